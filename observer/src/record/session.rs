@@ -1,0 +1,103 @@
+//! Records about the session itself: what it is, what it missed and what it cost.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::Pid;
+
+/// The first record of every session.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SessionStart {
+    pub session_id: String,
+    pub host: String,
+    pub boot_id: Option<String>,
+    pub kernel: String,
+    pub observer_version: String,
+    /// The processes that the user named, or the command that we started.
+    pub roots: Vec<Pid>,
+    pub interval_ms: u64,
+    /// The share of a thread's time that probes may take. `None` when the budget is off.
+    pub budget: Option<f64>,
+    pub ebpf: bool,
+    pub job_id: Option<String>,
+    pub run_id: Option<String>,
+    pub labels: BTreeMap<String, String>,
+}
+
+/// The last record of a session that was written whole.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SessionEnd {
+    pub reason: EndReason,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum EndReason {
+    Exited,
+    Duration,
+    Signal,
+}
+
+/// A producer's state, written at start and on each change.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Health {
+    /// `ebpf`, `nvml`, `amdgpu`, `block_io` and so on.
+    pub source: String,
+    pub state: HealthState,
+    /// The cause, for any state but healthy.
+    pub detail: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum HealthState {
+    Healthy,
+    /// This machine or this user cannot measure it.
+    Unsupported,
+    Degraded,
+    Failed,
+}
+
+/// A stretch of time in which a signal was not seen. A later record with the same signal, pid and
+/// start replaces this one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Gap {
+    pub signal: String,
+    pub pid: Option<Pid>,
+    pub start_ns: u64,
+    /// `None` while the gap is still open.
+    pub end_ns: Option<u64>,
+    pub reason: String,
+}
+
+/// What did not fit, so far.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Loss {
+    /// Events that the kernel could not hand over.
+    pub lost_events: u64,
+    /// Records that did not reach the journal.
+    pub dropped_records: u64,
+    /// The non-zero counters behind both, and those of other limits, by name.
+    pub causes: BTreeMap<String, u64>,
+}
+
+/// What observing has cost, so far.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Overhead {
+    /// Probed library calls. `None` without eBPF.
+    pub hits: Option<u64>,
+    /// Hits times their measured cost, summed over the target's threads.
+    pub target_added_ns: Option<u64>,
+    /// The measured cost of one entry probe on an emulated instruction.
+    pub hit_cost_ns: Option<u64>,
+    pub observer_cpu_ns: u64,
+    pub observer_rss_bytes: u64,
+    pub observer_peak_rss_bytes: u64,
+}
+
+/// The wall clock was set. Timestamps go on as before; add the offset to get the new wall time.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ClockStep {
+    pub wall_offset_ns: i64,
+}
