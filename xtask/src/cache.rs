@@ -4,7 +4,7 @@ use std::env;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 /// Written last, and holds the recipe. A folder without it is the remains of an interrupted run.
@@ -68,12 +68,16 @@ pub fn conda(sh: &Shell, dir: &Path, specs: &[&str]) -> Result<()> {
     let packages = root()?.join("conda");
     // micromamba refuses a folder that exists and is not an environment.
     sh.remove_path(dir)?;
-    cmd!(
+    // Its `--quiet` hides errors too, so keep all that it says and show that on failure.
+    let output = cmd!(
         sh,
-        "micromamba create --yes --quiet --root-prefix {packages} --prefix {dir}
+        "micromamba create --yes --root-prefix {packages} --prefix {dir}
          --override-channels --channel conda-forge {specs...}"
     )
-    .run()?;
+    .ignore_status()
+    .output()?;
+    let said = [output.stdout, output.stderr].concat();
+    ensure!(output.status.success(), "micromamba failed:\n{}", String::from_utf8_lossy(&said));
     Ok(())
 }
 

@@ -2,10 +2,17 @@
 
 mod build_ebpf;
 mod cache;
+mod demo;
+mod fetch;
+mod gpu_check;
 mod lint;
+mod project;
+mod test;
 mod toolchain;
+mod vm_test;
 
 use std::path::Path;
+use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
@@ -15,18 +22,42 @@ use xshell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Verb {
+    /// Observe a bundled workload, on a simulated GPU if there is no real one.
+    Demo,
+    /// Run the tests.
+    Test(test::Args),
+    /// Run the known-answer tests on other kernels, under QEMU.
+    VmTest(vm_test::Args),
+    /// Make a folder that checks the observer on a real GPU.
+    GpuCheck(gpu_check::Args),
     /// Rebuild the committed eBPF objects.
     BuildEbpf(build_ebpf::Args),
+    /// Download the real libraries, programs and kernels that tests use, and print their folder.
+    Fetch(fetch::Args),
     /// Run rustfmt, clippy, ruff and mypy.
     Lint,
 }
 
-fn main() -> Result<()> {
-    let verb = Verb::parse();
+fn main() -> ExitCode {
+    match run(Verb::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(verb: Verb) -> Result<()> {
     let sh = Shell::new()?;
     sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("..").canonicalize()?);
     match verb {
+        Verb::Demo => demo::run(&sh),
+        Verb::Test(args) => test::run(&sh, &args),
+        Verb::VmTest(args) => vm_test::run(&sh, &args),
+        Verb::GpuCheck(args) => gpu_check::run(&sh, &args),
         Verb::BuildEbpf(args) => build_ebpf::run(&sh, &args),
+        Verb::Fetch(args) => fetch::run(&sh, &args),
         Verb::Lint => lint::run(&sh),
     }
 }

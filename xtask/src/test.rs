@@ -1,0 +1,45 @@
+//! `cargo xtask test`: builds as the invoking user, and runs only the test binaries as root.
+
+use anyhow::Result;
+use serde_json::json;
+use xshell::{Shell, cmd};
+
+use crate::{fetch, project};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Fetch real libraries and programs (several GiB), and run the tests on those instead.
+    #[arg(long)]
+    real: bool,
+    /// Run only the tests whose name contains this.
+    filter: Option<String>,
+}
+
+pub fn run(sh: &Shell, args: &Args) -> Result<()> {
+    // Built here so that the tests, as root, leave no root-owned files in `target`.
+    let simulator = project::simulator(sh)?;
+    let mut cargo =
+        cmd!(sh, "cargo test --workspace --no-fail-fast").env("STORMLOG_TEST_SIM", simulator);
+    if args.real {
+        let assets = fetch::fetch(sh, fetch::names().filter(|name| !fetch::is_kernel(name)))?;
+        cargo = cargo.args(["--test", "real"]).env("STORMLOG_TEST_ASSETS", assets);
+    }
+    if let Some(sudo) = project::sudo()? {
+        // sudo resets PATH whatever it is told. Without SUDO_*, the observer does not hand its
+        // workloads back to the invoking user, so tests behave as they do for root.
+        let path = format!("PATH={}", sh.var("PATH")?);
+        let unset = ["SUDO_UID", "SUDO_GID", "SUDO_USER"].map(|name| format!("--unset={name}"));
+        let runner = [&[sudo.into(), "--preserve-env".into(), "env".into()], &unset[..], &[path]];
+        let setting = format!("target.'cfg(all())'.runner={}", json!(runner.concat()));
+        cargo = cargo.arg("--config").arg(setting);
+    }
+    // End-to-end tests measure time and kernel-wide counters, so they cannot share the machine.
+    let result = cargo.args(["--", "--test-threads=1"]).args(&args.filter).run();
+    if !args.real {
+        eprintln!(
+            "\nNOT RUN: the tests on real CUDA and HIP libraries, llama.cpp, PyTorch and Stormlog.\n\
+             Run them with `cargo xtask test --real`. They need no GPU."
+        );
+    }
+    Ok(result?)
+}
