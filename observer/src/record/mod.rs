@@ -11,12 +11,15 @@ mod device;
 mod gpu;
 mod host;
 mod kernel;
+mod ordinal;
 mod process;
 mod session;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::{clock::*, device::*, gpu::*, host::*, kernel::*, process::*, session::*};
+pub(crate) use self::{
+    clock::*, device::*, gpu::*, host::*, kernel::*, ordinal::*, process::*, session::*,
+};
 
 /// One observation, on the session's time axis.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
