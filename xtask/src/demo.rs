@@ -12,7 +12,7 @@ const OUT: &str = "stormlog-out";
 pub fn run(sh: &Shell) -> Result<()> {
     let observer = project::release_binary(sh)?;
     let simulator = project::simulator(sh)?;
-    let state = sh.create_temp_dir()?;
+    let state = tempfile::tempdir()?;
 
     // As arguments of `env`, because sudo drops LD_LIBRARY_PATH from its own environment.
     let mut variables = Vec::new();

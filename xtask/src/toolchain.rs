@@ -1,9 +1,11 @@
 //! The pinned tools that compile the eBPF programs to the same bytes on every machine.
 
 use std::env;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use serde_json::json;
 use xshell::{Cmd, Shell, cmd};
 
 use crate::cache;
@@ -21,7 +23,7 @@ pub const TARGET: &str = "bpfel-unknown-none";
 pub struct Toolchain {
     /// The sysroot that holds `bin/cargo` and `bin/rustc`.
     sysroot: PathBuf,
-    /// A folder laid out as a sysroot that holds `rust-src`: the real one, or one in the cache.
+    /// A sysroot that holds `rust-src`: the same one, or its twin in the cache.
     source_root: PathBuf,
 }
 
@@ -50,10 +52,13 @@ impl Toolchain {
             .map(PathBuf::from)
             .or_else(|| Some(env::home_dir()?.join(".cargo")))
             .context("cannot find cargo's folder: set CARGO_HOME")?;
+        // Cargo hashes the standard library's path, relative to the sysroot, into symbol names.
+        // Its build scripts count too, so the host gets the same sysroot as the target.
+        let sysroot_flag = format!("--sysroot={}", source_root.display());
+        let host_flags = format!("host.rustflags={}", json!([sysroot_flag]));
         let flags = [
+            sysroot_flag,
             format!("--cfg=bpf_target_arch=\"{arch}\""),
-            // Cargo hashes the path of `core`, relative to the sysroot, into symbol names.
-            format!("--sysroot={}", source_root.display()),
             format!("--remap-path-prefix={}=/rust", source_root.display()),
             format!("--remap-path-prefix={}=/cargo", cargo_home.display()),
             format!("--remap-path-prefix={}=/src", sh.current_dir().display()),
@@ -69,15 +74,15 @@ impl Toolchain {
         Ok(cmd!(
             sh,
             "{sysroot}/bin/cargo {verb} --package observer-ebpf --bin programs --features programs
-             --profile ebpf --target {TARGET} --target-dir {target_dir} -Z build-std=core"
+             --profile ebpf --target {TARGET} --target-dir {target_dir} -Z build-std=core
+             -Z host-config -Z target-applies-to-host --config {host_flags}"
         )
         .env("PATH", path)
         .env("RUSTC", sysroot.join("bin/rustc"))
         .env("RUSTC_BOOTSTRAP", "1")
         .env("LD_LIBRARY_PATH", sysroot.join("lib"))
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
-        .env("CARGO_INCREMENTAL", "0")
-        .env("__CARGO_TESTS_ONLY_SRC_ROOT", source_root.join(LIBRARY)))
+        .env("CARGO_INCREMENTAL", "0"))
     }
 
     fn bpf_linker(&self, sh: &Shell) -> Result<PathBuf> {
@@ -99,12 +104,9 @@ pub fn target_dir(sh: &Shell, arch: &str) -> PathBuf {
     sh.current_dir().join("target/ebpf-programs").join(arch)
 }
 
-/// Where `rust-src` lies in a sysroot.
-const LIBRARY: &str = "lib/rustlib/src/rust/library";
-
 fn source_root(sh: &Shell, sysroot: &Path) -> Result<PathBuf> {
     let name = format!("tools/rust-src-{RUST}");
-    let has_source = |root: &Path| root.join(LIBRARY).join("core").is_dir();
+    let has_source = |root: &Path| root.join("lib/rustlib/src/rust/library/core").is_dir();
     if !has_source(sysroot) && !has_source(&cache::root()?.join(&name)) {
         // Without rustup, or where it cannot download, conda-forge has the same tree.
         let _ = cmd!(sh, "rustup component add rust-src --toolchain {RUST}").ignore_stderr().run();
@@ -112,8 +114,11 @@ fn source_root(sh: &Shell, sysroot: &Path) -> Result<PathBuf> {
     if has_source(sysroot) {
         return Ok(sysroot.to_owned());
     }
-    cache::provide(&name, "", |dir| {
-        cache::conda(sh, dir, &["--no-deps", &format!("rust-src={RUST}")])
+    cache::provide(&name, &sysroot.to_string_lossy(), |dir| {
+        cache::conda(sh, dir, &["--no-deps", &format!("rust-src={RUST}")])?;
+        let host = cmd!(sh, "{sysroot}/bin/rustc --print host-tuple").read()?;
+        let host_libraries = Path::new("lib/rustlib").join(host);
+        Ok(symlink(sysroot.join(&host_libraries), dir.join(&host_libraries))?)
     })
     .context("no rust-src: run `rustup component add rust-src`")
 }

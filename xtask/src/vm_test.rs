@@ -39,7 +39,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
 
     let wanted = |name: &&str| args.kernel.is_empty() || args.kernel.iter().any(|k| k == name);
     let assets = fetch::fetch(sh, kernels().filter(wanted))?;
-    let scratch = sh.create_temp_dir()?;
+    let scratch = tempfile::tempdir()?;
     let initramfs = pack(sh, scratch.path(), &busybox, &args.filter)?;
 
     let mut failed = Vec::new();
