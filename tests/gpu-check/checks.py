@@ -1,0 +1,219 @@
+"""The checks. Each runs workloads and yields rows; to add one, write it and list it in CHECKS."""
+
+from __future__ import annotations
+
+import math
+import re
+import statistics
+import subprocess
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from harness import EXACT, Harness, Skipped
+
+MIB = 1 << 20
+# A probe on an emulated instruction adds about 1 us, and a single-stepped one 8 or more in a VM.
+ADDED_NS_LIMIT = 4000
+# The driver's page tables grow with the memory mapped, and no probe sees them.
+DRIVER_SLACK_BYTES = 32 * MIB
+# Some library kernels may be launched through handles that no public call returned.
+NAMED_SHARE_FLOOR = 0.95
+# The observer's default budget.
+SLOWDOWN_LIMIT = 0.01
+SLOWDOWN_PAIRS = 8
+
+
+@dataclass
+class Row:
+    status: str  # "pass", "FAIL", "skip", or "info" for a figure that has no right answer
+    subject: str
+    detail: str
+
+
+Check = Callable[[Harness], Iterator[Row]]
+
+
+def judge(subject: str, passed: bool, detail: str) -> Row:
+    return Row("pass" if passed else "FAIL", subject, detail)
+
+
+def same(subject: str, ours: Any, truth: Any, source: str, slack: float = 0) -> Row:
+    measured = ours is not None and truth is not None
+    passed = measured and (abs(ours - truth) <= slack if slack else ours == truth)
+    return judge(subject, passed, f"ours {ours}, {source} {truth}")
+
+
+def at(value: Any, path: str) -> Any:
+    """The value at a dotted path, or None where the observer did not measure it."""
+    for key in path.split("."):
+        value = (value or {}).get(key)
+    return value
+
+
+def figures(seen: Any, expected: dict[str, int], source: str) -> Iterator[Row]:
+    for path, truth in expected.items():
+        yield same(path, at(seen, path), truth, source)
+
+
+def host(harness: Harness) -> Iterator[Row]:
+    """What this machine is, and how long its NVML calls take."""
+    harness.observer_json("check", "check")
+    answer = harness.run_alone("host")
+    for subject, detail in answer["versions"].items():
+        yield Row("info", subject, detail)
+    for call, micros in answer["nvml_us"].items():
+        yield Row("info", f"NVML {call}", f"median {micros:.0f} us")
+
+
+def entry_points(harness: Harness) -> Iterator[Row]:
+    """Probes on exports see everything only if cuGetProcAddress hands out nothing else."""
+    answer = harness.run_alone("entry_points")
+    exports, others = answer["exports"], answer["others"]
+    detail = f"{len(exports)} exports, others: {others or 'none'}"
+    yield judge("cuGetProcAddress gives exports", bool(exports) and not others, detail)
+    for name in ("cuMemAlloc_v2", "cuLaunchKernel"):
+        yield Row("info", f"entry of {name}", exports.get(name, "not handed out"))
+
+
+def driver(harness: Harness) -> Iterator[Row]:
+    """Known calls straight to the driver. A figure too high means that one export calls another."""
+    alone = harness.run_alone("driver")
+    answer, seen = harness.run_observed("driver")
+    yield same("kernel's result under probes", answer["counter"], answer["threads"], "launched")
+    yield from figures(seen, answer["expected"], "called")
+
+    kernels = {kernel["name"]: kernel["launches"] for kernel in seen.get("kernels") or ()}
+    yield same(
+        "kernel names", kernels, {"count_up": answer["expected"]["launches.count"]}, "called"
+    )
+    libraries = seen.get("libraries") or ()
+    yield same("probed layers", [library["api"] for library in libraries], ["cuda_driver"], "want")
+    for library in libraries:
+        detail = f"{library['single_stepped']} of {library['functions']} in {library['path']}"
+        yield Row("info", "single-stepped functions", detail)
+    for call, before in alone["ns_per_call"].items():
+        added = answer["ns_per_call"][call] - before
+        yield judge(f"cost on {call}", added < ADDED_NS_LIMIT, f"{added:+.0f} ns on {before:.0f}")
+
+
+def library(workload: str, harness: Harness) -> Iterator[Row]:
+    """One library's work after a late attach, so that the profiler and we see the same stretch."""
+    with harness.warmed_up(workload) as child, harness.attached(child, "late", *EXACT):
+        answer = harness.step(child)
+    seen = harness.seen("late")
+    yield from figures(seen, answer["expected"], answer["source"])
+    yield Row("info", "share named after late attach", str(seen.get("kernels_named_share")))
+
+
+def bare_name(kernel: str) -> str:
+    """Drops the scope, type and arguments from a name, since two demanglers spell them apart."""
+    plain = re.sub(r"\(anonymous namespace\)|^std::enable_if<.*?>::type", "", kernel)
+    head = re.split(r"[<(]", plain)[0]
+    return re.split(r"::|\s", head.strip())[-1]
+
+
+def training(harness: Harness) -> Iterator[Row]:
+    """A training job from its first instruction."""
+    answer, seen = harness.run_observed("training")
+    yield from figures(seen, answer["expected"], answer["source"])
+    share = seen.get("kernels_named_share")
+    yield judge("share of launches named", (share or 0) >= NAMED_SHARE_FLOOR, str(share))
+    ours = {bare_name(k["name"]) for k in seen.get("kernels") or () if k["named_by"] == "name"}
+    strangers = sorted(ours - {bare_name(name) for name in answer["kernels"]})
+    detail = f"{len(ours)} names, unknown to the profiler: {strangers or 'none'}"
+    yield judge("kernel names", bool(ours) and not strangers, detail)
+
+
+def against_nvml(answer: Any, seen: Any) -> Iterator[Row]:
+    devices = [device for device in seen.get("devices") or () if device["ordinal"] == 0]
+    device = devices[0] if devices else {}
+    yield same("UUID of device 0", device.get("uuid"), answer["uuid"], "driver")
+    peak = answer["nvml_peak"]
+    ours = device.get("driver_peak_bytes")
+    yield same("driver_peak_bytes", ours, peak["process_bytes"], "NVML", DRIVER_SLACK_BYTES)
+    yield Row("info", "pids", f"the workload is {answer['pid']}, and NVML lists {peak['pids']}")
+
+
+def memory(allocator: str, harness: Harness) -> Iterator[Row]:
+    """The ledger under one of PyTorch's allocators, each of which uses other driver calls."""
+    env = dict.fromkeys(("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"), allocator)
+    answer, seen = harness.run_observed("memory", env)
+    # With the driver's pool, the driver call is the tensor's; otherwise it is a whole segment's.
+    held = "allocated_bytes" if "cudaMallocAsync" in allocator else "reserved_bytes"
+    statistic = {"peak_bytes": f"{held}.all.peak", "live_bytes": f"{held}.all.current"}
+    if allocator == "backend:native":
+        statistic.update(allocations="segment.all.allocated", frees="segment.all.freed")
+    expected = {f"device_memory.{ours}": answer["stats"][key] for ours, key in statistic.items()}
+    yield from figures(seen, expected, "memory_stats")
+
+    before, peak = answer["nvml_before"], answer["nvml_peak"]
+    key = "process_bytes" if before["process_bytes"] and peak["process_bytes"] else "device_bytes"
+    ours = at(seen, "device_memory.peak_bytes")
+    yield same("growth to the peak", ours, peak[key] - before[key], "NVML", DRIVER_SLACK_BYTES)
+    yield Row("info", "context, which no probe sees", f"{before[key] // MIB} MiB ({key})")
+    yield from against_nvml(answer, seen)
+
+
+def container(harness: Harness) -> Iterator[Row]:
+    """NVML names processes by pid, so try a workload whose pids are not ours."""
+    unshare = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    trial = subprocess.run(["env", *unshare, "true"], capture_output=True, text=True)
+    if trial.returncode != 0:
+        raise Skipped(f"cannot make a pid namespace: {trial.stderr.strip()}")
+    answer, seen = harness.run_observed("memory", wrapper=unshare)
+    expected = {"device_memory.peak_bytes": answer["stats"]["reserved_bytes.all.peak"]}
+    yield from figures(seen, expected, "memory_stats")
+    yield from against_nvml(answer, seen)
+
+
+def slowdown(harness: Harness) -> Iterator[Row]:
+    """A launch-bound training loop under the default budget.
+
+    Both halves of a pair run in one process, because two processes differ by more than 1%.
+    """
+    slowdowns = []
+    with harness.warmed_up("timed_training") as child:
+
+        def step_seconds(session: str | None) -> float:
+            if session is None:
+                return float(harness.step(child)["seconds_per_step"])
+            with harness.attached(child, session):
+                return step_seconds(None)
+
+        for pair in range(SLOWDOWN_PAIRS):
+            # The order alternates so that a drift in clock speed cancels.
+            order = (None, f"pair-{pair}") if pair % 2 else (f"pair-{pair}", None)
+            seconds = {session: step_seconds(session) for session in order}
+            slowdowns.append(seconds[f"pair-{pair}"] / seconds[None] - 1)
+
+    launches = harness.seen("pair-0").get("launches")
+    yield judge("launches were probed", bool(at(launches, "count")), str(launches))
+    mean = statistics.mean(slowdowns)
+    margin = 2 * statistics.stdev(slowdowns) / math.sqrt(len(slowdowns))
+    detail = f"{mean:+.2%} +/- {margin:.2%} over {len(slowdowns)} pairs"
+    if abs(mean - SLOWDOWN_LIMIT) < margin:
+        yield Row("info", "slowdown", f"{detail}: too noisy to tell from {SLOWDOWN_LIMIT:.0%}")
+    else:
+        yield judge("slowdown", mean <= SLOWDOWN_LIMIT, detail)
+
+
+# Most telling first, in case time runs out.
+CHECKS: dict[str, Check] = {
+    "host": host,
+    "entry-points": entry_points,
+    "driver": driver,
+    "training": training,
+    "memory": partial(memory, "backend:native"),
+    "slowdown": slowdown,
+    "cublas": partial(library, "cublas"),
+    "cudnn": partial(library, "cudnn"),
+    "nccl": partial(library, "nccl"),
+    "triton": partial(library, "triton"),
+    "copies": partial(library, "copies"),
+    "graphs": partial(library, "graphs"),
+    "memory-virtual": partial(memory, "expandable_segments:True"),
+    "memory-pool": partial(memory, "backend:cudaMallocAsync"),
+    "container": container,
+}

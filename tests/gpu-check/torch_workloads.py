@@ -1,0 +1,207 @@
+"""Workloads on PyTorch. See workloads.py for their shape."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from driver_workloads import MIB, Step
+from harness import Skipped
+from nvidia import Cuda, Nvml
+
+DEVICE = "cuda"
+REPEATS = 20
+# The observer asks NVML for a process's memory once a second.
+HOLD_PEAK_S = 2.5
+# The budget needs a moment to see the call rate, and several of its windows must fall in the rest.
+SETTLE_S, MEASURE_S = 1.0, 4.0
+
+COPY_FIGURES = {
+    "Memcpy HtoD": "copies.to_device_bytes",
+    "Memcpy DtoH": "copies.to_host_bytes",
+    "Memcpy DtoD": "copies.on_device_bytes",
+}
+
+
+def profiled(work: Callable[[], object], times: int) -> dict[str, Any]:
+    """Does the work, and returns the kernels and copies that the GPU says it ran."""
+    activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities) as profiler:
+        for _ in range(times):
+            work()
+        torch.cuda.synchronize()
+    with tempfile.TemporaryDirectory() as folder:
+        trace = Path(folder, "trace.json")
+        profiler.export_chrome_trace(str(trace))
+        events = json.loads(trace.read_bytes())["traceEvents"]
+
+    kernels = Counter(event["name"] for event in events if event.get("cat") == "kernel")
+    copies = [event for event in events if event.get("cat") == "gpu_memcpy"]
+    if not kernels and not copies:
+        raise RuntimeError("torch.profiler saw no GPU work; CUPTI may be unusable on this host")
+    expected = {"launches.count": sum(kernels.values())}
+    for kind, figure in COPY_FIGURES.items():
+        expected[figure] = sum(c["args"]["bytes"] for c in copies if c["name"].startswith(kind))
+    return {"source": "torch.profiler", "expected": expected, "kernels": kernels}
+
+
+def warmed_up(work: Callable[[], object]) -> Step:
+    for _ in range(3):
+        work()
+    torch.cuda.synchronize()
+    return lambda: profiled(work, REPEATS)
+
+
+def cublas() -> Step:
+    kinds = (torch.float32, torch.float16)
+    matrices = [torch.randn(1024, 1024, device=DEVICE, dtype=kind) for kind in kinds]
+    # With a bias, PyTorch goes through cuBLASLt.
+    return warmed_up(lambda: [(m @ m, nn.functional.linear(m, m, m[0])) for m in matrices])
+
+
+def cudnn() -> Step:
+    if not torch.backends.cudnn.is_available():
+        raise Skipped("this PyTorch has no cuDNN")
+    model = nn.Sequential(nn.Conv2d(32, 64, 3), nn.BatchNorm2d(64)).to(DEVICE)
+    images = torch.randn(16, 32, 56, 56, device=DEVICE, requires_grad=True)
+    return warmed_up(lambda: model(images).sum().backward())
+
+
+def nccl() -> Step:
+    if not (dist.is_available() and dist.is_nccl_available()):
+        raise Skipped("this PyTorch has no NCCL")
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    sent, received = torch.ones(2, MIB, device=DEVICE)
+
+    def work() -> None:
+        # A lone rank has nothing to sum, but it does launch kernels to average and to send.
+        dist.all_reduce(sent, op=dist.ReduceOp.AVG)
+        dist.all_to_all_single(received, sent)
+
+    return warmed_up(work)
+
+
+def triton() -> Step:
+    values = torch.zeros(1024, device=DEVICE)
+    try:
+        from triton_kernel import add_one
+
+        add_one[(1,)](values)
+    except (ImportError, RuntimeError) as error:
+        # It also needs a C compiler, which a bare GPU host may lack.
+        raise Skipped(f"Triton does not work here: {error}") from error
+    return warmed_up(lambda: add_one[(1,)](values))
+
+
+def copies() -> Step:
+    pageable, pinned = torch.ones(MIB), torch.ones(3 * MIB).pin_memory()
+
+    def work() -> None:
+        pageable.to(DEVICE).clone().cpu()
+        pinned.copy_(pinned.to(DEVICE, non_blocking=True), non_blocking=True)
+
+    return warmed_up(work)
+
+
+def graphs() -> Step:
+    values = torch.zeros(1024, device=DEVICE).add_(1)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        values.add_(1)
+
+    def step() -> dict[str, Any]:
+        for _ in range(REPEATS):
+            graph.replay()
+        torch.cuda.synchronize()
+        return {"source": "replayed", "expected": {"launches.graphs": REPEATS}}
+
+    return step
+
+
+def trainer() -> Callable[[], None]:
+    """One step on a transformer so small that launching, not computing, sets the pace."""
+    layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+    model = nn.TransformerEncoder(layer, 4).to(DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters())
+    batch = torch.randn(8, 32, 128)
+
+    def train() -> None:
+        optimizer.zero_grad()
+        loss = model(batch.to(DEVICE)).square().mean()
+        loss.backward()
+        optimizer.step()
+        loss.item()
+
+    return train
+
+
+def training() -> Step:
+    def job() -> None:
+        train = trainer()
+        for _ in range(REPEATS):
+            train()
+
+    # No warm-up: the profiler must see the process's whole life, as the observer does.
+    return lambda: profiled(job, 1)
+
+
+def timed_training() -> Step:
+    train = trainer()
+
+    def seconds_per_step(duration_s: float) -> float:
+        start, steps = time.perf_counter(), 0
+        while time.perf_counter() - start < duration_s:
+            train()
+            steps += 1
+        return (time.perf_counter() - start) / steps
+
+    def step() -> dict[str, Any]:
+        seconds_per_step(SETTLE_S)
+        return {"seconds_per_step": seconds_per_step(MEASURE_S)}
+
+    train()
+    seconds_per_step(SETTLE_S)
+    return step
+
+
+def memory() -> Step:
+    # Only torch.empty follows, so no library makes allocations that memory_stats cannot see.
+    torch.cuda.synchronize()
+    nvml, uuid = Nvml(), Cuda().uuid()
+    device = nvml.device(uuid)
+    tensors: list[torch.Tensor] = []
+
+    def allocate(count: int, size: int) -> None:
+        tensors.extend(torch.empty(size, dtype=torch.uint8, device=DEVICE) for _ in range(count))
+
+    def step() -> dict[str, Any]:
+        before = nvml.usage(device)
+        allocate(64, MIB)
+        allocate(16, 64 * MIB)
+        torch.cuda.synchronize()
+        peak = nvml.usage(device)
+        time.sleep(HOLD_PEAK_S)
+        del tensors[-8:]
+        torch.cuda.empty_cache()
+        allocate(1, 32 * MIB)
+        torch.cuda.synchronize()
+        return {
+            "pid": os.getpid(),
+            "uuid": uuid,
+            "stats": torch.cuda.memory_stats(),
+            "nvml_before": before,
+            "nvml_peak": peak,
+        }
+
+    return step
