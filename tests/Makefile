@@ -1,0 +1,62 @@
+# Builds the simulated GPU and the workloads under OUT. See sim/README.md.
+
+ifeq ($(filter /%,$(OUT)),)
+$(error set OUT to an absolute directory: make -C tests OUT=/tmp/simgpu)
+endif
+
+FLAGS := -O2 -g -Wall -Wextra -Werror -pthread -fPIC -fvisibility=hidden -fomit-frame-pointer \
+	-fasynchronous-unwind-tables -D_GNU_SOURCE -Isim -Iworkloads -MMD -MP
+
+objects = $(patsubst %,$(OUT)/obj/%.o,$(wildcard $(1)))
+
+DRIVER := $(call objects,sim/driver/*.c sim/core/*.c)
+RUNTIME := $(call objects,$(addprefix sim/runtime/,devices.c memory.c launches.c copies.c))
+BUILT_IN_DRIVER := $(call objects,sim/runtime/driver_built_in.c) $(DRIVER)
+KNOWN := $(call objects,workloads/common/program.c workloads/common/tally.c \
+	$(addprefix workloads/known/,main.c memory.c virtual.c copies.c launches.c))
+KNOWN_DRIVER := $(KNOWN) $(call objects,workloads/known/driver.c)
+
+LIBRARIES := $(addprefix $(OUT)/,lib/libcuda.so.1 lib/libcudart.so.12 lib/libamdhip64.so.6 \
+	lib-nodriver/libcudart.so.12)
+PROGRAMS := $(addprefix $(OUT)/bin/,known-driver known-driver-rpath known-driver-stripped \
+	known-runtime known-hip)
+
+.PHONY: all
+.DELETE_ON_ERROR:
+all: $(LIBRARIES) $(PROGRAMS)
+
+$(OUT)/lib/libcuda.so.1: $(call objects,sim/exports/libcuda.c) $(DRIVER)
+$(OUT)/lib/libcudart.so.12: $(RUNTIME) $(call objects,sim/exports/libcudart.c \
+	sim/runtime/driver_loaded.c sim/core/failures.c sim/core/table.c)
+$(OUT)/lib-nodriver/libcudart.so.12: $(call objects,sim/exports/libcudart.c) $(RUNTIME) \
+	$(BUILT_IN_DRIVER)
+$(OUT)/lib/libamdhip64.so.6: $(call objects,sim/exports/libamdhip64.c) $(RUNTIME) $(BUILT_IN_DRIVER)
+
+$(OUT)/bin/known-driver $(OUT)/bin/known-driver-rpath: $(KNOWN_DRIVER) \
+	$(call objects,workloads/known/driver_linked.c) $(OUT)/lib/libcuda.so.1
+$(OUT)/bin/known-driver-rpath: private LINK := -Wl,--enable-new-dtags,-rpath,'$$ORIGIN/../lib'
+$(OUT)/bin/known-driver-stripped: $(KNOWN_DRIVER) $(call objects,workloads/known/driver_looked_up.c)
+$(OUT)/bin/known-driver-stripped: private LINK := -s
+$(OUT)/bin/known-runtime: $(KNOWN) $(call objects,workloads/known/runtime.c) \
+	$(OUT)/lib/libcudart.so.12
+$(OUT)/bin/known-hip: $(KNOWN) $(call objects,workloads/known/hip.c) $(OUT)/lib/libamdhip64.so.6
+
+# -Bsymbolic: cuGetProcAddress must answer with this copy's exports when several are loaded.
+# nodelete: unloading would leave a second mapping of the state behind at each reload.
+$(LIBRARIES):
+	@mkdir -p $(@D)
+	$(CC) -shared -pthread -Wl,-soname,$(@F),-Bsymbolic,-z,defs,-z,nodelete -o $@ $^ -ldl
+
+$(PROGRAMS):
+	@mkdir -p $(@D)
+	$(CC) -pthread -o $@ $^ -ldl $(LINK)
+
+$(OUT)/obj/%.c.o: %.c Makefile
+	@mkdir -p $(@D)
+	$(CC) -std=gnu11 $(FLAGS) -c -o $@ $<
+
+$(OUT)/obj/%.cpp.o: %.cpp Makefile
+	@mkdir -p $(@D)
+	$(CXX) -std=gnu++17 $(FLAGS) -c -o $@ $<
+
+-include $(wildcard $(OUT)/obj/*/*.d $(OUT)/obj/*/*/*.d)

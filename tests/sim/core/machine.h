@@ -1,0 +1,62 @@
+// The simulated machine: what every process with the same SIMGPU_DIR shares.
+// Devices are numbered as NVML does, whatever CUDA_VISIBLE_DEVICES says.
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+enum { MAX_DEVICES = 16, MAX_PROCESSES = 128, UUID_SIZE = 48 };
+
+// Kernels take no time here. Instead, a launch marks the tick that it falls in as busy.
+enum { TICK_MS = 20, RECENT_TICKS = 25 };
+
+typedef struct {
+    _Atomic uint64_t recent[RECENT_TICKS + 1]; // a ring of tick numbers
+    _Atomic uint64_t busy_ticks;
+} Activity;
+
+typedef struct {
+    _Atomic uint64_t used_bytes;
+    _Atomic uint64_t pcie_sent_bytes, pcie_received_bytes;
+    _Atomic uint64_t nvlink_sent_bytes, nvlink_received_bytes;
+    Activity activity;
+} Device;
+
+// One process's use of one device.
+typedef struct {
+    atomic_int contexts;
+    _Atomic uint64_t used_bytes;
+    Activity activity;
+} Usage;
+
+typedef struct {
+    _Atomic pid_t own_pid; // as the process sees it; 0 when the slot is free
+    Usage usage[MAX_DEVICES];
+} Process;
+
+// All zeroes is a valid state, so a new file needs no setting up.
+typedef struct {
+    _Atomic uint64_t device_count, device_bytes, started_ns;
+    Device devices[MAX_DEVICES];
+    Process processes[MAX_PROCESSES];
+} Machine;
+
+// Valid after machine_open, which may be called any number of times.
+extern Machine *machine;
+void machine_open(void);
+void device_uuid(int device, char uuid[UUID_SIZE]);
+
+// Gives the memory of dead processes back to their devices.
+void machine_reap(void);
+// The pid of a live process in the caller's namespace, or its own pid if it has none there.
+pid_t process_outer_pid(const Process *process);
+
+// These act for the calling process.
+Usage *own_usage(int device);
+bool take_memory(int device, uint64_t bytes);
+void return_memory(int device, uint64_t bytes);
+void mark_busy(int device);
+
+unsigned busy_percent(const Activity *activity);
