@@ -1,0 +1,149 @@
+//! The cgroups that hold the watched processes, and those above that limit them.
+//!
+//! Reads the memory, CPU and pressure files of cgroup v1 and v2, and gives [`CgroupSample`].
+
+mod files;
+mod mounts;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use self::files::Controller;
+use self::mounts::{Mounts, Place};
+use super::counter::Counters;
+use super::health::Condition;
+use super::lane::{Next, Outcome, Poll, Source};
+use super::pace::Timer;
+use super::watch::PerProcess;
+use super::{numa, task, text};
+use crate::record::{Body, CgroupSample, Pid};
+
+/// Processes are seldom moved, and limits above them seldom added.
+const LOCATE_PERIOD: Duration = Duration::from_secs(10);
+
+/// Several for each of eight ranks. A target that makes cgroups without end gets no more.
+const MAX_GROUPS: usize = 64;
+
+/// Enough to tell whose cgroup it is.
+const MAX_PIDS: usize = 16;
+
+pub(super) struct Cgroups {
+    root: PathBuf,
+    mounts: Option<Mounts>,
+    has_several_nodes: bool,
+    members: PerProcess<Member>,
+    groups: BTreeMap<String, Group>,
+}
+
+#[derive(Default)]
+struct Member {
+    located: Timer,
+    places: Vec<Place>,
+}
+
+/// The directories that go by one path: one for v2, and one for each controller of v1.
+#[derive(Default)]
+struct Group {
+    directories: BTreeMap<Controller, PathBuf>,
+    is_in_use: bool,
+    holds_processes: bool,
+    pids: Vec<Pid>,
+    was_sampled: bool,
+    counters: Counters,
+}
+
+impl Cgroups {
+    pub fn new(root: &Path) -> Self {
+        let (mounts, has_several_nodes, members, groups) = Default::default();
+        Self { root: root.into(), mounts, has_several_nodes, members, groups }
+    }
+
+    fn assign_members(&mut self, poll: &Poll) {
+        let Some(mounts) = &self.mounts else { return };
+        for group in self.groups.values_mut() {
+            group.is_in_use = false;
+            group.pids.clear();
+        }
+        // The processes of a job mostly share their cgroups, which are then looked up once.
+        let mut places_of = BTreeMap::new();
+        for (watched, member) in self.members.follow(&poll.hub.watched) {
+            if member.located.is_due(poll.now, LOCATE_PERIOD)
+                && let Some(found) = task::find(&self.root.join("proc"), watched)
+                && !found.is_zombie
+                && let Ok(list) = text::try_read(found.directory.join("cgroup"))
+            {
+                member.located.restart(poll.now);
+                member.places =
+                    places_of.entry(list).or_insert_with_key(|list| mounts.locate(list)).clone();
+            }
+            for place in &member.places {
+                if self.groups.len() < MAX_GROUPS || self.groups.contains_key(&place.path) {
+                    self.groups.entry(place.path.clone()).or_default().admit(place, watched.pid);
+                }
+            }
+        }
+    }
+}
+
+impl Source for Cgroups {
+    const NAME: &'static str = "cgroup";
+    const FOLLOWS_PROCESSES: bool = true;
+
+    fn subject(&self) -> String {
+        "the cgroup file system".into()
+    }
+
+    fn poll(&mut self, poll: &Poll) -> Outcome {
+        if self.mounts.is_none() {
+            self.mounts = Mounts::find(&self.root);
+            self.has_several_nodes = numa::nodes(&self.root).len() > 1;
+        }
+        if self.mounts.is_none() {
+            return Outcome::new(Condition::unsupported("no cgroups are mounted"), Next::Never);
+        }
+        self.assign_members(poll);
+        // A cgroup is read once more after its last process has gone: that shows an OOM kill.
+        self.groups.retain(|path, group| {
+            if poll.is_early && group.was_sampled {
+                return true;
+            }
+            if let Some(sample) = group.sample(path, self.has_several_nodes) {
+                poll.hub.emit(Body::CgroupSample(Box::new(sample)));
+            }
+            group.is_in_use
+        });
+        let is_idle = self.members.is_empty() && self.groups.is_empty();
+        let next = if is_idle { Next::WhenNeeded } else { Next::Tick(poll.hub.slow_interval()) };
+        Outcome::new(Condition::HEALTHY, next)
+    }
+}
+
+impl Group {
+    fn admit(&mut self, place: &Place, pid: Pid) {
+        self.directories.entry(place.controller).or_insert_with(|| place.directory.clone());
+        self.is_in_use = true;
+        self.holds_processes |= !place.is_ancestor;
+        if self.pids.len() < MAX_PIDS && self.pids.last() != Some(&pid) {
+            self.pids.push(pid);
+        }
+    }
+
+    /// `None` when the cgroup has been removed.
+    fn sample(&mut self, path: &str, by_node: bool) -> Option<CgroupSample> {
+        self.was_sampled = true;
+        let mut sample = CgroupSample::default();
+        for (controller, directory) in &self.directories {
+            controller.read(directory, by_node, &mut self.counters, &mut sample);
+        }
+        (sample != CgroupSample::default()).then(|| CgroupSample {
+            path: text::printable(path),
+            ancestor: !self.holds_processes,
+            pids: self.pids.clone(),
+            ..sample
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests;

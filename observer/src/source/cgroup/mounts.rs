@@ -1,0 +1,96 @@
+//! From `/proc/PID/cgroup` to directories that we can read.
+
+use std::path::{Component, Path, PathBuf};
+
+use super::files::Controller;
+use crate::source::text;
+
+/// One controller's directory for one cgroup.
+#[derive(Clone)]
+pub(super) struct Place {
+    pub controller: Controller,
+    pub path: String,
+    pub directory: PathBuf,
+    pub is_ancestor: bool,
+}
+
+pub(super) struct Mounts(Vec<Mount>);
+
+struct Mount {
+    controller: Controller,
+    /// The cgroup that is mounted. In a container, that is often the container's own.
+    top: PathBuf,
+    directory: PathBuf,
+}
+
+impl Mounts {
+    /// `None` when no controller that we read is mounted.
+    pub fn find(root: &Path) -> Option<Self> {
+        let mut mounts = Vec::new();
+        for line in text::read(root.join("proc/self/mountinfo")).lines() {
+            let Some((mount, file_system)) = line.split_once(" - ") else { continue };
+            let controllers = match file_system.split(' ').collect::<Vec<_>>()[..] {
+                ["cgroup2", ..] => Controller::named(""),
+                ["cgroup", _, options] => Controller::named(options),
+                _ => continue,
+            };
+            let [_, _, _, top, point, ..] = mount.split(' ').collect::<Vec<_>>()[..] else {
+                continue;
+            };
+            let directory = root.join(unescape(point).trim_start_matches('/'));
+            mounts.extend(controllers.into_iter().map(|controller| Mount {
+                controller,
+                top: unescape(top).into(),
+                directory: directory.clone(),
+            }));
+        }
+        (!mounts.is_empty()).then_some(Self(mounts))
+    }
+
+    /// The places for a process whose `/proc/PID/cgroup` is `list`.
+    pub fn locate(&self, list: &str) -> Vec<Place> {
+        let mut places = Vec::new();
+        for line in list.lines() {
+            let [_, names, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { continue };
+            for controller in Controller::named(names) {
+                self.add_with_ancestors(controller, Path::new(path), &mut places);
+            }
+        }
+        places
+    }
+
+    /// Slurm and Kubernetes set limits above the cgroup that a process is in, so each ancestor
+    /// with a tighter limit than those below it is added too.
+    fn add_with_ancestors(&self, controller: Controller, own: &Path, places: &mut Vec<Place>) {
+        let mut tightest = [u64::MAX; 3];
+        for path in own.ancestors() {
+            let Some(directory) = self.directory(controller, path) else { return };
+            if controller.is_whole_machine(&directory) {
+                return;
+            }
+            let limits = controller.limits(&directory);
+            let below = tightest;
+            let limits = [limits.memory_bytes, limits.memory_high_bytes, limits.cpu_millicores];
+            for (tightest, limit) in tightest.iter_mut().zip(limits) {
+                *tightest = limit.unwrap_or(u64::MAX).min(*tightest);
+            }
+            if path == own || tightest != below {
+                let (is_ancestor, path) = (path != own, path.to_string_lossy().into());
+                places.push(Place { controller, path, directory, is_ancestor });
+            }
+        }
+    }
+
+    fn directory(&self, controller: Controller, path: &Path) -> Option<PathBuf> {
+        self.0.iter().filter(|mount| mount.controller == controller).find_map(|mount| {
+            let below = path.strip_prefix(&mount.top).ok()?;
+            // A cgroup outside our cgroup namespace shows as `/../other`, and is not mounted here.
+            let is_inside = below.components().all(|part| matches!(part, Component::Normal(_)));
+            is_inside.then(|| mount.directory.join(below))
+        })
+    }
+}
+
+fn unescape(path: &str) -> String {
+    path.replace("\\040", " ").replace("\\011", "\t").replace("\\012", "\n").replace("\\134", "\\")
+}

@@ -1,0 +1,127 @@
+//! What the lanes and the session share. No lock here is held across a read of anything.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::health::Condition;
+use super::lane::Lane;
+use super::watch::WatchList;
+use crate::record::{Body, Clock, Record};
+
+/// A few MiB at most, and over a minute of an eight-GPU job, should the session stall.
+const QUEUE_RECORDS: usize = 8192;
+
+pub(super) struct Hub {
+    pub clock: Clock,
+    /// The period of the cheap device samples.
+    pub interval: Duration,
+    /// Lanes count their periods from here, so that they wake a CPU together and not in turn.
+    pub epoch: Instant,
+    pub watched: WatchList,
+    queue: Mutex<Vec<Record>>,
+    dropped: AtomicU64,
+    lanes: Mutex<Vec<Arc<Lane>>>,
+    lane_ended: Condvar,
+    stopping: AtomicBool,
+}
+
+impl Hub {
+    pub fn new(clock: Clock, interval: Duration) -> Self {
+        Self {
+            clock,
+            interval: interval.max(Duration::from_millis(1)),
+            epoch: Instant::now(),
+            watched: WatchList::default(),
+            queue: Mutex::default(),
+            dropped: AtomicU64::new(0),
+            lanes: Mutex::default(),
+            lane_ended: Condvar::new(),
+            stopping: AtomicBool::new(false),
+        }
+    }
+
+    /// The period of everything but the cheap device samples.
+    pub fn slow_interval(&self) -> Duration {
+        self.interval.max(Duration::from_secs(1))
+    }
+
+    pub fn emit(&self, body: Body) {
+        let mut queue = lock(&self.queue);
+        // Devices are few, are said once, and give meaning to the records after them.
+        if queue.len() < QUEUE_RECORDS || matches!(body, Body::Device(_)) {
+            queue.push(Record { timestamp_ns: self.clock.now_ns(), body });
+        } else {
+            self.dropped.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    pub fn take(&self, out: &mut Vec<Record>) {
+        out.append(&mut lock(&self.queue));
+    }
+
+    pub fn dropped(&self) -> u64 {
+        self.dropped.load(Ordering::Relaxed)
+    }
+
+    pub fn add(&self, lane: Arc<Lane>) {
+        lock(&self.lanes).push(lane);
+    }
+
+    /// Each lane's source and condition, where it has one.
+    pub fn conditions(&self, is_final: bool) -> Vec<(&'static str, Condition)> {
+        let now = Instant::now();
+        let lanes = lock(&self.lanes);
+        lanes
+            .iter()
+            .filter_map(|lane| Some((lane.source, lane.condition(now, is_final)?)))
+            .collect()
+    }
+
+    /// Has the lanes that follow processes look for new ones now.
+    pub fn nudge(&self) {
+        lock(&self.lanes).iter().for_each(|lane| lane.nudge());
+    }
+
+    /// Has every lane poll once more and end.
+    pub fn stop(&self) {
+        self.stopping.store(true, Ordering::SeqCst);
+        lock(&self.lanes).iter().for_each(|lane| lane.wake());
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.load(Ordering::SeqCst)
+    }
+
+    pub fn announce_lane_ended(&self) {
+        // Without the lock, this could fall between the waiter's check and its sleep.
+        let _lanes = lock(&self.lanes);
+        self.lane_ended.notify_all();
+    }
+
+    pub fn wait_for_lanes(&self, limit: Duration) {
+        let any_running = |lanes: &mut Vec<Arc<Lane>>| lanes.iter().any(|lane| !lane.has_ended());
+        drop(self.lane_ended.wait_timeout_while(lock(&self.lanes), limit, any_running));
+    }
+}
+
+/// One lane's panic must not spread to the others, and leaves no shared value half written.
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_queue_drops_and_counts() {
+        let hub = Hub::new(Clock::start(), Duration::ZERO);
+        for _ in 0..QUEUE_RECORDS + 3 {
+            hub.emit(Body::DeviceSample(Box::default()));
+        }
+        let mut records = Vec::new();
+        hub.take(&mut records);
+        assert_eq!((records.len(), hub.dropped()), (QUEUE_RECORDS, 3));
+    }
+}

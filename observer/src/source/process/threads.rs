@@ -1,0 +1,90 @@
+//! Which threads of a process used its CPU time.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use crate::record::ThreadCpu;
+use crate::source::counter::Counter;
+use crate::source::lane::Poll;
+use crate::source::pace::Timer;
+use crate::source::task::{self, Stat};
+use crate::source::text;
+
+/// Enough to tell one busy thread from a busy pool.
+const BUSIEST: usize = 4;
+
+/// A process's user and system times are each rounded to ticks, so this much can be no thread's.
+const ROUNDING_TICKS: u64 = 2;
+
+/// Threads that seem idle are read this often, in case rounding hid their work.
+const FULL_SCAN_PERIOD: Duration = Duration::from_secs(10);
+
+pub(super) struct Threads {
+    by_tid: BTreeMap<u32, Thread>,
+    /// For the next threads found. Only those alive at an attach have a past to leave out.
+    start: Option<Counter>,
+    full_scan: Timer,
+}
+
+struct Thread {
+    cpu_ns: Counter,
+    recent_ns: u64,
+}
+
+impl Threads {
+    pub fn new(born_in_session: bool) -> Self {
+        let start = born_in_session.then_some(Counter::FROM_ZERO);
+        Self { by_tid: BTreeMap::new(), start, full_scan: Timer::default() }
+    }
+
+    /// `process_ns` is what the whole process used since the last call. Most threads of a GPU job
+    /// sleep, so they are read only when those that were busy before do not explain it.
+    pub fn busiest(&mut self, poll: &Poll, directory: &Path, process_ns: u64) -> Vec<ThreadCpu> {
+        if process_ns == 0 && self.start.is_some() {
+            return Vec::new();
+        }
+        let tasks = directory.join("task");
+        let mut explained_ns = ROUNDING_TICKS * task::tick_ns();
+        for (&tid, thread) in self.by_tid.iter_mut().filter(|(_, thread)| thread.recent_ns > 0) {
+            thread.read(&tasks, tid);
+            explained_ns = explained_ns.saturating_add(thread.recent_ns);
+        }
+        if self.full_scan.fire(poll.now, FULL_SCAN_PERIOD) || explained_ns < process_ns {
+            self.read_the_rest(&tasks);
+        }
+
+        let mut busy: Vec<_> = self.by_tid.iter().filter(|(_, t)| t.recent_ns > 0).collect();
+        busy.sort_by_key(|(_, thread)| Reverse(thread.recent_ns));
+        let describe = |(&tid, thread): (&u32, &Thread)| {
+            let name = text::read(tasks.join(format!("{tid}/comm")));
+            let name = text::printable(name.strip_suffix('\n').unwrap_or(&name));
+            ThreadCpu { tid, name, cpu_ns: thread.cpu_ns.total() }
+        };
+        busy.into_iter().take(BUSIEST).map(describe).collect()
+    }
+
+    fn read_the_rest(&mut self, tasks: &Path) {
+        let cpu_ns = self.start.replace(Counter::FROM_ZERO).unwrap_or_default();
+        let alive = text::numbered(tasks, "");
+        self.by_tid.retain(|tid, _| alive.binary_search(tid).is_ok());
+        for tid in alive {
+            let thread = self.by_tid.entry(tid).or_insert(Thread { cpu_ns, recent_ns: 0 });
+            if thread.recent_ns == 0 {
+                thread.read(tasks, tid);
+            }
+        }
+    }
+}
+
+impl Thread {
+    fn read(&mut self, tasks: &Path, tid: u32) {
+        let directory = tasks.join(tid.to_string());
+        // `schedstat` is finer and cheaper, but a kernel can lack it or leave it at 0.
+        let exact = text::numbers(&text::read(directory.join("schedstat"))).next();
+        let rounded = || Stat::read(&directory).map(|stat| stat.user_ns + stat.system_ns);
+        let reading = exact.filter(|&ns| ns > 0).or_else(rounded);
+        self.recent_ns = reading.map_or(0, |ns| self.cpu_ns.step(ns));
+    }
+}
