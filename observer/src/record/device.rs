@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Pid;
 
-/// A GPU or a MIG instance. Written before any record that uses its index.
+/// A GPU or a MIG instance. Written before any record that uses its index, and again if more
+/// becomes known of it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Device {
     /// Unique in the session. For a whole NVIDIA GPU, its NVML index. AMD GPUs count from 100, in

@@ -14,6 +14,7 @@ mod host;
 mod hub;
 mod lane;
 mod numa;
+mod nvml;
 mod occupants;
 mod pace;
 mod pressure;
@@ -22,6 +23,7 @@ mod task;
 mod text;
 mod watch;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -53,6 +55,7 @@ impl Sources {
         lane::spawn(&hub, numa::Placement::new(root));
         lane::spawn(&hub, cgroup::Cgroups::new(root));
         lane::spawn(&hub, host::Host::new(root));
+        lane::spawn(&hub, nvml::Discovery::default());
         lane::spawn(&hub, amdgpu::Discovery::new(root));
         Self { hub, announced: Announced::default() }
     }
@@ -130,16 +133,15 @@ pub(crate) fn survey() -> Survey {
     let mut records = Vec::new();
     sources.finish_within(SURVEY_WAIT, &mut records);
 
-    let mut survey = Survey::default();
+    let (mut health, mut devices) = (Vec::new(), BTreeMap::new());
     for record in records {
         match record.body {
-            Body::Health(health) => survey.health.push(health),
-            Body::Device(device) => survey.devices.push(*device),
+            Body::Health(state) => health.push(state),
+            Body::Device(device) => _ = devices.insert(device.index, *device),
             _ => {}
         }
     }
-    survey.devices.sort_by_key(|device| device.index);
-    survey
+    Survey { health, devices: devices.into_values().collect() }
 }
 
 #[cfg(test)]
@@ -150,7 +152,7 @@ mod tests {
     fn a_survey_gives_each_source_one_state_with_a_cause_unless_healthy() {
         let health = survey().health;
         let names: Vec<_> = health.iter().map(|health| health.source.as_str()).collect();
-        assert_eq!(names, ["amdgpu", "cgroup", "host", "numa", "procfs"]);
+        assert_eq!(names, ["amdgpu", "cgroup", "host", "numa", "nvml", "procfs"]);
         for health in health {
             let is_healthy = health.state == crate::record::HealthState::Healthy;
             assert_eq!(health.detail.is_none(), is_healthy, "{health:?}");

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use super::hub::Hub;
+use super::lane::Poll;
+use super::pace::{Changes, DETAIL_REPEAT};
 use super::watch::Watched;
 use super::{task, text};
 use crate::record::{Body, DeviceProcess, Pid};
@@ -29,23 +30,22 @@ pub(super) type Shares = BTreeMap<Option<Pid>, Share>;
 
 /// Who was on one device when last seen.
 #[derive(Default)]
-pub(super) struct Occupants(BTreeSet<Option<Pid>>);
+pub(super) struct Occupants(BTreeMap<Option<Pid>, Changes<Share>>);
 
 impl Occupants {
-    /// Emits `shares`. If they are the whole list, those no longer in it have left.
-    pub fn report(&mut self, hub: &Hub, index: u32, mut shares: Shares, is_whole: bool) {
-        let before = if is_whole { std::mem::take(&mut self.0) } else { BTreeSet::new() };
-        self.0.extend(shares.keys());
-        for pid in before {
-            shares.entry(pid).or_insert(Share { used_bytes: Some(0), utilization_percent: None });
+    /// Emits what is news in `shares`. If they are the whole list, those no longer in it have left.
+    pub fn report(&mut self, poll: &Poll, index: u32, shares: Shares, is_whole: bool) {
+        let emit = |pid, Share { used_bytes, utilization_percent }| {
+            let record = DeviceProcess { index, pid, used_bytes, utilization_percent };
+            poll.hub.emit(Body::DeviceProcess(record));
+        };
+        for (&pid, share) in &shares {
+            if self.0.entry(pid).or_default().admit(poll, share, DETAIL_REPEAT) {
+                emit(pid, *share);
+            }
         }
-        for (pid, Share { used_bytes, utilization_percent }) in shares {
-            hub.emit(Body::DeviceProcess(DeviceProcess {
-                index,
-                pid,
-                used_bytes,
-                utilization_percent,
-            }));
+        for (pid, _) in self.0.extract_if(.., |pid, _| is_whole && !shares.contains_key(pid)) {
+            emit(pid, Share { used_bytes: Some(0), utilization_percent: None });
         }
     }
 }
@@ -141,12 +141,13 @@ mod tests {
 
     #[test]
     fn leaving_is_told_once_and_only_from_a_whole_list() {
-        let (bench, mut occupants) = (Bench::new(), Occupants::default());
+        let (mut bench, mut occupants) = (Bench::new(), Occupants::default());
         let mut report = |shares: Shares, is_whole| -> Vec<_> {
-            occupants.report(&bench.hub, 0, shares, is_whole);
+            occupants.report(&bench.next_second(), 0, shares, is_whole);
             only!(DeviceProcess, bench.take()).iter().map(|record| record.used_bytes).collect()
         };
         assert_eq!(report([(Some(Pid(9)), Share::default())].into(), true), [None]);
+        assert_eq!(report([(Some(Pid(9)), Share::default())].into(), true), [], "no news");
         assert_eq!(report(Shares::new(), false), []);
         assert_eq!(report(Shares::new(), true), [Some(0)]);
         assert_eq!(report(Shares::new(), true), []);

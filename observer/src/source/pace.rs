@@ -19,6 +19,9 @@ const MAX_REST: Duration = Duration::from_secs(5);
 /// An unchanged device sample is repeated this often, so that a longer silence means a gap.
 pub(super) const DEVICE_REPEAT: Duration = Duration::from_secs(1);
 
+/// The same for the records that are read once a second.
+pub(super) const DETAIL_REPEAT: Duration = Duration::from_secs(5);
+
 /// When something was last done.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Timer(Option<Instant>);

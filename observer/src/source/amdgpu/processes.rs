@@ -107,7 +107,7 @@ impl Source for Processes {
             }
             // ROCm opens every card, whichever it uses.
             shares.retain(|_, share| share.used_bytes > Some(0));
-            occupants.report(poll.hub, card.index, shares, true);
+            occupants.report(poll, card.index, shares, true);
         }
         Outcome::new(None, Next::Tick(poll.hub.slow_interval()))
     }

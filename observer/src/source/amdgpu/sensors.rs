@@ -7,7 +7,7 @@ use crate::record::{Body, DeviceDetail, DeviceEvent, DeviceEventKind, DeviceSamp
 use crate::source::counter::Counters;
 use crate::source::health::Condition;
 use crate::source::lane::{Next, Outcome, Poll, Source};
-use crate::source::pace::{Changes, Costly, DEVICE_REPEAT};
+use crate::source::pace::{Changes, Costly, DETAIL_REPEAT, DEVICE_REPEAT};
 use crate::source::text;
 
 /// The speeds of PCIe generations 1 and up, as sysfs spells them.
@@ -71,13 +71,14 @@ pub(super) struct Detail {
     counters: Counters,
     error_reads: Costly,
     detail: DeviceDetail,
+    changes: Changes<DeviceDetail>,
 }
 
 impl Detail {
     pub fn new(card: Card) -> Self {
         let detail = DeviceDetail { index: card.index, ..DeviceDetail::default() };
-        let (hwmon, counters, error_reads) = Default::default();
-        Self { card, hwmon, counters, error_reads, detail }
+        let (hwmon, counters, error_reads, changes) = Default::default();
+        Self { card, hwmon, counters, error_reads, detail, changes }
     }
 
     fn read_hwmon(&mut self) {
@@ -138,7 +139,9 @@ impl Source for Detail {
             self.read_link_and_errors(poll);
             self.detail.memory_busy_percent =
                 text::value(self.card.directory.join("mem_busy_percent"));
-            poll.hub.emit(Body::DeviceDetail(Box::new(self.detail.clone())));
+            if self.changes.admit(poll, &self.detail, DETAIL_REPEAT) {
+                poll.hub.emit(Body::DeviceDetail(Box::new(self.detail.clone())));
+            }
             return Outcome::new(Condition::HEALTHY, Next::Tick(poll.hub.slow_interval()));
         }
         Outcome::new(None, Next::Tick(poll.hub.slow_interval()))

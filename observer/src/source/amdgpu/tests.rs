@@ -79,7 +79,7 @@ fn compute_memory_is_per_process_and_strangers_are_summed() {
     let (ours, strangers) = (Some(Pid(9)), (100, None, 23, None));
     assert_eq!(shares(&mut bench, &mut source), [strangers, (100, ours, 500, None)]);
     bench.remove("sys/class/kfd/kfd/proc/9");
-    assert_eq!(shares(&mut bench, &mut source), [strangers, (100, ours, 0, None)]);
+    assert_eq!(shares(&mut bench, &mut source), [(100, ours, 0, None)]);
 }
 
 #[test]

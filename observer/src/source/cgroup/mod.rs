@@ -14,7 +14,7 @@ use self::mounts::{Mounts, Place};
 use super::counter::Counters;
 use super::health::Condition;
 use super::lane::{Next, Outcome, Poll, Source};
-use super::pace::Timer;
+use super::pace::{Changes, DETAIL_REPEAT, Timer};
 use super::watch::PerProcess;
 use super::{numa, task, text};
 use crate::record::{Body, CgroupSample, Pid};
@@ -51,6 +51,7 @@ struct Group {
     pids: Vec<Pid>,
     was_sampled: bool,
     counters: Counters,
+    changes: Changes<CgroupSample>,
 }
 
 impl Cgroups {
@@ -108,7 +109,9 @@ impl Source for Cgroups {
             if poll.is_early && group.was_sampled {
                 return true;
             }
-            if let Some(sample) = group.sample(path, self.has_several_nodes) {
+            if let Some(sample) = group.sample(path, self.has_several_nodes)
+                && group.changes.admit(poll, &sample, DETAIL_REPEAT)
+            {
                 poll.hub.emit(Body::CgroupSample(Box::new(sample)));
             }
             group.is_in_use
