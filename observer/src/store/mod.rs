@@ -1,1 +1,67 @@
-//! Sessions on disk.
+//! Sessions on disk: the journal, which is the truth, and its projection for Stormlog.
+//!
+//! `docs/artifacts.md` describes the files.
+
+mod dir;
+mod error;
+#[cfg(test)]
+mod fixtures;
+mod format;
+mod heartbeat;
+mod journal;
+mod queue;
+mod reader;
+mod scribe;
+mod sessions;
+mod standing;
+mod tally;
+mod writer;
+
+use std::time::Duration;
+
+pub(crate) use self::{
+    error::Error,
+    reader::read_session,
+    sessions::{SessionEntry, Status, list_sessions},
+    tally::Counters,
+    writer::Writer,
+};
+
+/// How much an output directory may hold, and in pieces of what size.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    /// For all sessions together. The oldest segments make room for new ones.
+    pub max_bytes: u64,
+    pub max_age: Duration,
+    pub segment_bytes: u64,
+    pub segment_age: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            max_bytes: 4 << 30,
+            max_age: Duration::from_hours(30 * 24),
+            segment_bytes: 16 << 20,
+            segment_age: Duration::from_hours(1),
+        }
+    }
+}
+
+impl Limits {
+    /// Segments are removed whole, so a small cap needs small segments.
+    fn segment_size(&self) -> u64 {
+        self.segment_bytes.min(self.max_bytes / 8)
+    }
+
+    fn segment_is_due(&self, bytes: u64, age: Duration) -> bool {
+        bytes >= self.segment_size() || age >= self.segment_age
+    }
+}
+
+/// Who is given the files, when that is not the user that writes them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Owner {
+    pub uid: u32,
+    pub gid: u32,
+}

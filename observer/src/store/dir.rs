@@ -1,0 +1,197 @@
+//! A directory held by descriptor. Nothing inside it is reached through a link, and a file is only
+//! ever written through the descriptor that created it, so whoever else can write to the directory
+//! cannot steer root's writes out of it.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::{ffi::OsStr, sync::Arc};
+
+use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, Stat};
+use rustix::io::Errno;
+
+use super::{Error, Owner};
+
+/// The kernel's own limit on links in one path.
+const MAX_LINKS: u32 = 40;
+const FILE_MODE: Mode = Mode::RUSR.union(Mode::WUSR);
+/// Gives a handle on whatever has the name, a link included, and needs no right to read it.
+const HANDLE: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+
+#[derive(Clone, Debug)]
+pub(super) struct Dir {
+    fd: Arc<OwnedFd>,
+    path: PathBuf,
+    owner: Option<Owner>,
+}
+
+impl Dir {
+    /// For reading: the path itself may go through any link.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let fd = fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        Ok(Self { fd: fd.into(), path: path.into(), owner: None })
+    }
+
+    /// For writing: makes the directory and its parents as needed.
+    pub fn make(path: &Path, owner: Option<Owner>) -> Result<Self, Error> {
+        let failed = |cause: Errno| Error::Write { path: path.into(), cause: cause.into() };
+        let fd = fs::openat(CWD, if path.has_root() { "/" } else { "." }, HANDLE, Mode::empty());
+        let start = Self { fd: fd.map_err(failed)?.into(), path: PathBuf::new(), owner };
+        Ok(Self { path: path.into(), ..start.walk(path, true, &mut 0)? })
+    }
+
+    fn walk(mut self, path: &Path, make: bool, links: &mut u32) -> Result<Self, Error> {
+        for name in path {
+            let failed = |cause: Errno| self.write_error(name, cause);
+            let fd = match fs::openat(&self.fd, name, HANDLE, Mode::empty()) {
+                Err(Errno::NOENT) if make => self.make_child(name)?.fd,
+                other => other.map_err(failed)?.into(),
+            };
+            let stat = fs::fstat(&fd).map_err(failed)?;
+            self = match FileType::from_raw_mode(stat.st_mode) {
+                FileType::Directory => Self { fd, path: self.path.join(name), owner: self.owner },
+                FileType::Symlink => self.follow(name, &fd, stat.st_uid, links)?,
+                _ => return Err(failed(Errno::NOTDIR)),
+            };
+        }
+        Ok(self)
+    }
+
+    /// Root follows its own links, and the owner's where they lead to a directory of the owner's.
+    fn follow(&self, name: &OsStr, link: &OwnedFd, uid: u32, n: &mut u32) -> Result<Self, Error> {
+        let failed = |cause: Errno| self.write_error(name, cause);
+        let foreign = || Error::ForeignLink { path: self.path.join(name), uid };
+        let trusted = uid == 0 || !rustix::process::geteuid().is_root();
+        if !trusted && self.owner.is_none_or(|owner| owner.uid != uid) {
+            return Err(foreign());
+        }
+        *n += 1;
+        if *n > MAX_LINKS {
+            return Err(failed(Errno::LOOP));
+        }
+        let text = fs::readlinkat(link, "", Vec::new()).map_err(failed)?;
+        let target = self.clone().walk(Path::new(OsStr::from_bytes(text.as_bytes())), false, n)?;
+        if !trusted && fs::fstat(&target.fd).map_err(failed)?.st_uid != uid {
+            return Err(foreign());
+        }
+        Ok(target)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn write_error(&self, name: impl AsRef<Path>, cause: impl Into<io::Error>) -> Error {
+        Error::Write { path: self.path.join(name), cause: cause.into() }
+    }
+
+    pub fn child(&self, name: impl AsRef<Path>) -> io::Result<Self> {
+        let fd = fs::openat(&self.fd, name.as_ref(), HANDLE | OFlags::DIRECTORY, Mode::empty())?;
+        Ok(Self { fd: fd.into(), path: self.path.join(name), owner: self.owner })
+    }
+
+    /// Opens a directory, which it makes if there is none.
+    pub fn make_child(&self, name: impl AsRef<Path>) -> Result<Self, Error> {
+        let name = name.as_ref();
+        let made = match fs::mkdirat(&self.fd, name, Mode::RWXU) {
+            Ok(()) => true,
+            Err(Errno::EXIST) => false,
+            Err(cause) => return Err(self.write_error(name, cause)),
+        };
+        let child = self.child(name).map_err(|cause| {
+            match fs::statat(&self.fd, name, AtFlags::SYMLINK_NOFOLLOW) {
+                Ok(stat) if FileType::from_raw_mode(stat.st_mode).is_symlink() => {
+                    Error::ForeignLink { path: self.path.join(name), uid: stat.st_uid }
+                }
+                _ => self.write_error(name, cause),
+            }
+        })?;
+        if made {
+            self.give(&child.fd);
+        }
+        Ok(child)
+    }
+
+    /// Makes a file that does not exist yet.
+    pub fn create(&self, name: &str) -> Result<File, Error> {
+        let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let fd = fs::openat(&self.fd, name, flags, FILE_MODE);
+        let fd = fd.map_err(|cause| self.write_error(name, cause))?;
+        self.give(&fd);
+        Ok(fd.into())
+    }
+
+    fn give(&self, fd: impl AsFd) {
+        if let Some(Owner { uid, gid }) = self.owner {
+            let (uid, gid) = (fs::Uid::from_raw(uid), fs::Gid::from_raw(gid));
+            // FAT and root-squashed NFS refuse this, and a session there is better than none.
+            let _ = fs::chownat(fd, "", Some(uid), Some(gid), AtFlags::EMPTY_PATH);
+        }
+    }
+
+    pub fn read(&self, name: &str) -> io::Result<File> {
+        self.open_regular(name, OFlags::RDONLY)
+    }
+
+    /// Opens a file to lock it, which NFS allows only with write access.
+    pub fn lock_file(&self, name: &str) -> Result<File, Error> {
+        self.create(name).or_else(|error| match self.open_regular(name, OFlags::RDWR) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Err(error),
+            other => other.map_err(|cause| self.write_error(name, cause)),
+        })
+    }
+
+    fn open_regular(&self, name: &str, access: OFlags) -> io::Result<File> {
+        // Without NONBLOCK, opening a FIFO would wait for ever.
+        let flags = access | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let file = File::from(fs::openat(&self.fd, name, flags, Mode::empty())?);
+        if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("not a file")) }
+    }
+
+    /// Gives a file new contents in one step. The caller must be its only writer.
+    pub fn replace(&self, name: &str, contents: &[u8]) -> Result<(), Error> {
+        let draft = format!("{name}.tmp");
+        self.remove(&draft);
+        let written = self.create(&draft)?.write_all(contents);
+        let result = written.map_err(|cause| self.write_error(name, cause));
+        result.and_then(|()| self.rename(&draft, name)).inspect_err(|_| {
+            self.remove(&draft);
+        })
+    }
+
+    pub fn rename(&self, from: &str, to: &str) -> Result<(), Error> {
+        fs::renameat(&self.fd, from, &self.fd, to).map_err(|cause| self.write_error(to, cause))
+    }
+
+    /// Swaps two files, and tells whether this file system could.
+    pub fn exchange(&self, a: &str, b: &str) -> bool {
+        fs::renameat_with(&self.fd, a, &self.fd, b, RenameFlags::EXCHANGE).is_ok()
+    }
+
+    /// Tells whether the file is gone.
+    pub fn remove(&self, name: &str) -> bool {
+        matches!(fs::unlinkat(&self.fd, name, AtFlags::empty()), Ok(()) | Err(Errno::NOENT))
+    }
+
+    pub fn remove_if_empty(&self, name: &str) {
+        let _ = fs::unlinkat(&self.fd, name, AtFlags::REMOVEDIR);
+    }
+
+    /// `None` for anything but a regular file.
+    pub fn stat(&self, name: &str) -> Option<Stat> {
+        let stat = fs::statat(&self.fd, name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
+        FileType::from_raw_mode(stat.st_mode).is_file().then_some(stat)
+    }
+
+    pub fn names(&self) -> io::Result<Vec<String>> {
+        let fd = fs::openat(&self.fd, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        let mut names = Vec::new();
+        for entry in fs::Dir::new(fd)? {
+            names.extend(entry?.file_name().to_str().map(String::from));
+        }
+        names.retain(|name| name != "." && name != "..");
+        Ok(names)
+    }
+}

@@ -1,0 +1,57 @@
+//! What the journal's writer and its readers agree on.
+
+use serde::{Deserialize, Serialize};
+
+pub(super) const FORMAT: &str = "stormlog.observe.journal";
+/// Rises only when an older reader would misread. New record types and keys do not raise it.
+pub(super) const VERSION: u64 = 1;
+
+/// The folder of sessions, inside the output directory.
+pub(super) const SESSIONS: &str = "observe";
+pub(super) const LOCK: &str = "lock";
+pub(super) const STATUS: &str = "status.json";
+pub(super) const SPARE_STATUS: &str = "status.json.tmp";
+pub(super) const REPORT: &str = "report.json";
+
+/// The longest record, as JSON.
+pub(super) const MAX_RECORD_BYTES: usize = 1 << 20;
+/// The most that a segment may decompress to.
+pub(super) const MAX_SEGMENT_TEXT_BYTES: u64 = 1 << 30;
+
+/// Stands in place of the opening brace of a record that an earlier segment holds too.
+pub(super) const CARRIED: &[u8] = br#"{"carried":true,"#;
+
+/// The first line of each segment.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, tag = "type", rename = "segment")]
+pub(super) struct Header {
+    pub format: String,
+    pub version: u64,
+    pub session_id: String,
+    pub started_ns: u64,
+}
+
+/// One file of a journal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct SegmentName {
+    pub number: u32,
+    pub sealed: bool,
+}
+
+impl SegmentName {
+    pub fn parse(name: &str) -> Option<Self> {
+        let number = name.split('.').next()?.parse().ok()?;
+        let parsed = Self { number, sealed: !name.ends_with(".part") };
+        (parsed.file() == name).then_some(parsed)
+    }
+
+    pub fn file(self) -> String {
+        format!("{:06}.jsonl.zst{}", self.number, if self.sealed { "" } else { ".part" })
+    }
+}
+
+/// Whether a session id is fit to be a folder's name, and to be printed.
+pub(super) fn is_session_id(id: &str) -> bool {
+    id.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+}

@@ -1,0 +1,64 @@
+//! `status.json`: the proof that a session's writer is alive.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use serde::Serialize;
+
+use super::format::{SPARE_STATUS, STATUS};
+use super::{Counters, Error, Status, dir::Dir};
+
+#[derive(Debug, Serialize)]
+pub(super) struct Beat<'a> {
+    pub session_id: &'a str,
+    pub status: Status,
+    pub observer_pid: u32,
+    pub heartbeat_ns: u64,
+    pub queued_records: usize,
+    pub lost_events: u64,
+    #[serde(flatten)]
+    pub counters: Counters,
+}
+
+/// Two files take turns at being `status.json`. Each is overwritten while it is the spare, so a
+/// reader sees one whole beat, and a full disk is asked for no new block.
+pub(super) struct Heartbeat {
+    dir: Dir,
+    /// The current file, then the spare.
+    files: [File; 2],
+    /// A beat is padded to the longest so far, since truncating would be a second step.
+    length: usize,
+}
+
+impl Heartbeat {
+    pub fn create(dir: Dir, first: &Beat) -> Result<Self, Error> {
+        let files = [dir.create(STATUS)?, dir.create(SPARE_STATUS)?];
+        let mut heartbeat = Self { dir, files, length: 0 };
+        // Each file gets its block now.
+        heartbeat.write(first)?;
+        heartbeat.write(first)?;
+        Ok(heartbeat)
+    }
+
+    pub fn write(&mut self, beat: &Beat) -> Result<(), Error> {
+        let mut text =
+            serde_json::to_vec(beat).map_err(|cause| self.dir.write_error(STATUS, cause))?;
+        self.length = self.length.max(text.len());
+        text.resize(self.length, b' ');
+        text.push(b'\n');
+        let written = self.files[1].write_all_at(&text, 0).and_then(|()| {
+            if !self.dir.exchange(STATUS, SPARE_STATUS) {
+                return self.files[0].write_all_at(&text, 0);
+            }
+            self.files.swap(0, 1);
+            Ok(())
+        });
+        written.map_err(|cause| self.dir.write_error(STATUS, cause))
+    }
+}
+
+impl Drop for Heartbeat {
+    fn drop(&mut self) {
+        self.dir.remove(SPARE_STATUS);
+    }
+}

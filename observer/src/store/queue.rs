@@ -1,0 +1,150 @@
+//! The bounded queue between producers and the thread that writes.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use super::{format::MAX_RECORD_BYTES, tally::Tally};
+use crate::record::Record;
+
+/// Detail records are admitted up to here: a second of them at the highest rate that we promise.
+const DETAIL_LIMIT: Load = Load { records: 200_000, bytes: 16 << 20 };
+/// The room above that is kept for all other records.
+const LIMIT: Load = Load { records: 250_000, bytes: 20 << 20 };
+/// Below this the writer sleeps until its next flush, so that a quiet session costs no wake-ups.
+const WAKE: Load = Load { records: 2_000, bytes: 256 << 10 };
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Load {
+    records: usize,
+    bytes: usize,
+}
+
+impl Load {
+    fn fits(self, limit: Self) -> bool {
+        self.records <= limit.records && self.bytes <= limit.bytes
+    }
+}
+
+#[derive(Debug)]
+pub(super) enum Next<End> {
+    Batch(Vec<Record>),
+    Timeout,
+    /// The queue was closed with this, and is empty.
+    Closed(End),
+}
+
+#[derive(Debug)]
+pub(super) struct Queue<End> {
+    state: Mutex<State<End>>,
+    wake: Condvar,
+}
+
+#[derive(Debug)]
+struct State<End> {
+    /// Each with its size in bytes.
+    batches: VecDeque<(Vec<Record>, usize)>,
+    load: Load,
+    end: Option<End>,
+}
+
+impl<End> Queue<End> {
+    pub fn new() -> Self {
+        let state = State { batches: VecDeque::new(), load: Load::default(), end: None };
+        Self { state: Mutex::new(state), wake: Condvar::new() }
+    }
+
+    /// Drops and counts what does not fit. No one holds the lock across IO.
+    pub fn push(&self, mut batch: Vec<Record>, tally: &Tally) {
+        let (mut oversized, mut surplus) = (0, 0);
+        let mut state = self.lock();
+        let before = state.load;
+        batch.retain(|record| {
+            let (text, limit) = match record.body.is_detail() {
+                true => (0, DETAIL_LIMIT),
+                false => (json_bytes(record), LIMIT),
+            };
+            let bytes = state.load.bytes + size_of::<Record>() + text;
+            let load = Load { records: state.load.records + 1, bytes };
+            if text > MAX_RECORD_BYTES {
+                oversized += 1;
+            } else if !load.fits(limit) {
+                surplus += 1;
+            } else {
+                state.load = load;
+                return true;
+            }
+            false
+        });
+        if !batch.is_empty() {
+            batch.shrink_to_fit();
+            let bytes = state.load.bytes - before.bytes;
+            state.batches.push_back((batch, bytes));
+        }
+        if before.fits(WAKE) && !state.load.fits(WAKE) {
+            self.wake.notify_one();
+        }
+        tally.dropped("record_oversized", oversized);
+        tally.dropped("queue_full", surplus);
+    }
+
+    pub fn close(&self, end: End) {
+        self.lock().end = Some(end);
+        self.wake.notify_one();
+    }
+
+    /// Takes the oldest batch. If there is none, waits for a backlog, the close or the deadline.
+    pub fn next(&self, deadline: Instant) -> Next<End> {
+        let mut state = self.lock();
+        if state.batches.is_empty() {
+            let timeout = deadline.saturating_duration_since(Instant::now());
+            let quiet = |state: &mut State<End>| state.end.is_none() && state.load.fits(WAKE);
+            let woken = self.wake.wait_timeout_while(state, timeout, quiet);
+            state = woken.unwrap_or_else(PoisonError::into_inner).0;
+        }
+        let Some((batch, bytes)) = state.batches.pop_front() else {
+            return state.end.take().map_or(Next::Timeout, Next::Closed);
+        };
+        state.load.records -= batch.len();
+        state.load.bytes -= bytes;
+        Next::Batch(batch)
+    }
+
+    /// Drops the backlog's detail records, or all of it, and tells how many went.
+    pub fn shed(&self, details_only: bool) -> u64 {
+        let State { batches, load, .. } = &mut *self.lock();
+        let before = load.records;
+        for (batch, _) in batches.iter_mut() {
+            batch.retain(|record| details_only && !record.body.is_detail());
+        }
+        load.records = batches.iter().map(|(batch, _)| batch.len()).sum();
+        (before - load.records) as u64
+    }
+
+    pub fn len(&self) -> usize {
+        self.lock().load.records
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State<End>> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Stands in for the size of what a record holds on the heap.
+fn json_bytes(record: &Record) -> usize {
+    struct Count(usize);
+    impl io::Write for Count {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.0 += bytes.len();
+            Ok(bytes.len())
+        }
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+    let mut count = Count(0);
+    // A record that has no JSON form is counted when the journal meets it.
+    let _ = serde_json::to_writer(&mut count, record);
+    count.0
+}

@@ -1,0 +1,168 @@
+//! Reads a journal back, one record at a time.
+
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+
+use serde::Deserialize;
+
+use super::format::{
+    CARRIED, FORMAT, Header, MAX_RECORD_BYTES, MAX_SEGMENT_TEXT_BYTES, SegmentName, VERSION,
+};
+use super::{Error, SessionEntry, dir::Dir, sessions::segments};
+use crate::record::Record;
+
+/// 8 MiB, which admits a segment that was compressed again at any ordinary level.
+const MAX_WINDOW_LOG: u32 = 23;
+const MAX_LINE_BYTES: usize = CARRIED.len() + MAX_RECORD_BYTES + 1;
+/// A segment with this many lines that are not records is not worth reading on.
+const MAX_BAD_LINES: u64 = 1_000;
+
+/// Gives each whole record to `each`, in the order written, and returns what a person should know
+/// about the rest. Carried records are given only where the segments before them are gone.
+pub(crate) fn read_session(
+    session: &SessionEntry,
+    each: impl FnMut(Record),
+) -> Result<Vec<String>, Error> {
+    let failed = |cause| Error::Read { path: session.path.clone(), cause };
+    let folder = Dir::open(&session.path).map_err(failed)?;
+    let mut replay = Replay { each, records: 0, unknown: None, warnings: Vec::new() };
+    let mut expected = 1;
+    for segment in segments(&folder).map_err(failed)? {
+        if segment.number > expected {
+            replay.warnings.push(format!(
+                "{}: segments {expected} to {} were removed, so only their totals are known",
+                session.path.display(),
+                segment.number - 1
+            ));
+        }
+        expected = segment.number.saturating_add(1);
+        replay.segment(&folder, segment)?;
+    }
+    let Replay { records, unknown, mut warnings, .. } = replay;
+    if let Some((kind, count)) = unknown {
+        warnings.push(format!(
+            "{}: skipped {count} records that this version does not know, the first of type \
+             {kind:?}; upgrade stormlog-observe to read them",
+            session.path.display()
+        ));
+    }
+    if records == 0 {
+        let why = warnings.pop().map_or(String::new(), |warning| format!(" ({warning})"));
+        return Err(failed(io::Error::other(format!("it holds no whole record{why}"))));
+    }
+    Ok(warnings)
+}
+
+pub(super) fn read_header(folder: &Dir, segment: SegmentName) -> Option<Header> {
+    Lines::open(folder, segment).ok()?.header().ok()
+}
+
+struct Replay<F> {
+    each: F,
+    records: u64,
+    /// The first type that we could not read, and how many such records there were.
+    unknown: Option<(String, u64)>,
+    warnings: Vec<String>,
+}
+
+impl<F: FnMut(Record)> Replay<F> {
+    fn segment(&mut self, folder: &Dir, segment: SegmentName) -> Result<(), Error> {
+        let path = folder.path().join(segment.file());
+        let opened =
+            Lines::open(folder, segment).and_then(|mut lines| Ok((lines.header()?, lines)));
+        let mut bad_lines = Vec::new();
+        let result = match opened {
+            Ok((Header { version, .. }, _)) if version > VERSION => {
+                return Err(Error::NewerFormat { path, version });
+            }
+            Ok((_, lines)) => self.records(lines, &mut bad_lines),
+            Err(cause) => Err(cause),
+        };
+        let path = path.display();
+        if let Some(first) = bad_lines.first() {
+            let count = bad_lines.len();
+            self.warnings.push(format!("{path}:{first}: not a record; skipped {count} such lines"));
+        }
+        match result {
+            Ok(()) => {}
+            // An open segment has no end yet, and the session's status tells of that.
+            Err(cause) if cause.kind() == ErrorKind::UnexpectedEof && !segment.sealed => {}
+            Err(cause) if cause.kind() == ErrorKind::UnexpectedEof => {
+                self.warnings.push(format!("{path}: cut short; read up to its last whole record"));
+            }
+            Err(cause) => self.warnings.push(format!("{path}: {cause}; skipped the rest of it")),
+        }
+        Ok(())
+    }
+
+    fn records(&mut self, mut lines: Lines, bad_lines: &mut Vec<u64>) -> io::Result<()> {
+        #[derive(Deserialize)]
+        struct Typed {
+            r#type: String,
+        }
+        let wants_carried = self.records == 0;
+        while let Some(line) = lines.next()? {
+            if !wants_carried && line.starts_with(CARRIED) {
+                continue;
+            }
+            if let Ok(record) = serde_json::from_slice(line) {
+                self.records += 1;
+                (self.each)(record);
+            } else if let Ok(Typed { r#type }) = serde_json::from_slice(line) {
+                self.unknown.get_or_insert_with(|| (r#type.chars().take(64).collect(), 0)).1 += 1;
+            } else {
+                bad_lines.push(lines.number);
+                if bad_lines.len() as u64 == MAX_BAD_LINES {
+                    return Err(io::Error::other("too many lines are not records"));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The whole lines of one segment.
+struct Lines {
+    text: Box<dyn BufRead>,
+    line: Vec<u8>,
+    number: u64,
+    bytes_left: u64,
+}
+
+impl Lines {
+    fn open(folder: &Dir, segment: SegmentName) -> io::Result<Self> {
+        // A live session may have sealed it since it was listed.
+        let sealed = SegmentName { sealed: true, ..segment };
+        let file = folder.read(&segment.file()).or_else(|_| folder.read(&sealed.file()))?;
+        let mut decoder = zstd::Decoder::new(file)?;
+        decoder.window_log_max(MAX_WINDOW_LOG)?;
+        let text = Box::new(BufReader::with_capacity(64 << 10, decoder));
+        Ok(Self { text, line: Vec::new(), number: 0, bytes_left: MAX_SEGMENT_TEXT_BYTES })
+    }
+
+    fn header(&mut self) -> io::Result<Header> {
+        let header =
+            serde_json::from_slice::<Header>(self.next()?.ok_or(ErrorKind::UnexpectedEof)?);
+        let header = header.ok().filter(|header| header.format == FORMAT);
+        header.ok_or_else(|| io::Error::other("not a journal segment"))
+    }
+
+    fn next(&mut self) -> io::Result<Option<&[u8]>> {
+        self.line.clear();
+        self.number += 1;
+        let mut text = self.text.by_ref().take(MAX_LINE_BYTES as u64);
+        let length = text.read_until(b'\n', &mut self.line)?;
+        self.bytes_left = self.bytes_left.checked_sub(length as u64).ok_or_else(|| {
+            io::Error::other(format!("expands past {} GiB", MAX_SEGMENT_TEXT_BYTES >> 30))
+        })?;
+        match self.line.last() {
+            None => Ok(None),
+            Some(b'\n') => Ok(Some(&self.line)),
+            Some(_) if length < MAX_LINE_BYTES => Err(ErrorKind::UnexpectedEof.into()),
+            Some(_) => Err(io::Error::other(format!(
+                "line {} is longer than {} MiB",
+                self.number,
+                MAX_RECORD_BYTES >> 20
+            ))),
+        }
+    }
+}

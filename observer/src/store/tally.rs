@@ -1,0 +1,60 @@
+//! What the store lost, and why.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use serde::Serialize;
+
+use super::Error;
+
+/// The store's losses so far.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub(crate) struct Counters {
+    /// Records that did not reach the journal.
+    pub dropped_records: u64,
+    /// The parts of that number, and the counts of the store's other limits, by name.
+    pub causes: BTreeMap<String, u64>,
+    /// The latest failure. It stays after the disk recovers.
+    pub error: Option<String>,
+}
+
+/// The [`Counters`], shared between threads.
+#[derive(Debug, Default)]
+pub(super) struct Tally(Mutex<Counters>);
+
+impl Tally {
+    pub fn dropped(&self, cause: &str, records: u64) {
+        let mut counters = self.lock();
+        counters.dropped_records += records;
+        add(&mut counters, cause, records);
+    }
+
+    /// Counts a loss other than a record that did not reach the journal.
+    pub fn count(&self, cause: &str, count: u64) {
+        add(&mut self.lock(), cause, count);
+    }
+
+    pub fn note<T>(&self, result: Result<T, Error>) -> Option<T> {
+        result.inspect_err(|error| self.failed(error)).ok()
+    }
+
+    pub fn failed(&self, error: &Error) {
+        self.lock().error = Some(error.to_string());
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.lock().clone()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Counters> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn add(counters: &mut Counters, cause: &str, count: u64) {
+    if let Some(total) = counters.causes.get_mut(cause) {
+        *total += count;
+    } else if count > 0 {
+        counters.causes.insert(cause.into(), count);
+    }
+}
