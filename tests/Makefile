@@ -12,6 +12,7 @@ objects = $(patsubst %,$(OUT)/obj/%.o,$(wildcard $(1)))
 DRIVER := $(call objects,sim/driver/*.c sim/core/*.c)
 RUNTIME := $(call objects,$(addprefix sim/runtime/,devices.c memory.c launches.c copies.c))
 BUILT_IN_DRIVER := $(call objects,sim/runtime/driver_built_in.c) $(DRIVER)
+COMMON := $(call objects,workloads/common/*.c)
 KNOWN := $(call objects,workloads/common/program.c workloads/common/tally.c \
 	$(addprefix workloads/known/,main.c memory.c virtual.c copies.c launches.c))
 KNOWN_DRIVER := $(KNOWN) $(call objects,workloads/known/driver.c)
@@ -19,7 +20,7 @@ KNOWN_DRIVER := $(KNOWN) $(call objects,workloads/known/driver.c)
 LIBRARIES := $(addprefix $(OUT)/,lib/libcuda.so.1 lib/libcudart.so.12 lib/libamdhip64.so.6 \
 	lib-nodriver/libcudart.so.12)
 PROGRAMS := $(addprefix $(OUT)/bin/,known-driver known-driver-rpath known-driver-stripped \
-	known-runtime known-hip)
+	known-runtime known-hip script rate)
 
 .PHONY: all
 .DELETE_ON_ERROR:
@@ -40,6 +41,8 @@ $(OUT)/bin/known-driver-stripped: private LINK := -s
 $(OUT)/bin/known-runtime: $(KNOWN) $(call objects,workloads/known/runtime.c) \
 	$(OUT)/lib/libcudart.so.12
 $(OUT)/bin/known-hip: $(KNOWN) $(call objects,workloads/known/hip.c) $(OUT)/lib/libamdhip64.so.6
+$(OUT)/bin/script: $(COMMON) $(call objects,workloads/script/*.c)
+$(OUT)/bin/rate: $(COMMON) $(call objects,workloads/rate.c)
 
 # -Bsymbolic: cuGetProcAddress must answer with this copy's exports when several are loaded.
 # nodelete: unloading would leave a second mapping of the state behind at each reload.

@@ -1,6 +1,8 @@
 #include "common/program.h"
 
 #include <getopt.h>
+#include <math.h>
+#include <string.h>
 
 void expect(int wanted, int result, const char *call, const char *file, int line) {
     if (result != wanted)
@@ -10,10 +12,39 @@ void expect(int wanted, int result, const char *call, const char *file, int line
 uint64_t parse_number(const char *text) {
     char *end;
     errno = 0;
-    uint64_t value = strtoull(text, &end, 0);
-    if (end == text || *end || *text == '-' || errno)
+    uint64_t value = strtoull(text, &end, 10);
+    static const char UNITS[] = "KMGT";
+    const char *unit = *end && !end[1] ? strchr(UNITS, *end) : NULL;
+    int shift = unit ? 10 * (unit - UNITS + 1) : 0;
+    if (end == text || (*end && !unit) || *text == '-' || errno || value > UINT64_MAX >> shift)
         errx(2, "'%s' is not a whole number", text);
+    return value << shift;
+}
+
+double parse_decimal(const char *text) {
+    char *end;
+    double value = strtod(text, &end);
+    if (end == text || *end || !isfinite(value) || value < 0)
+        errx(2, "'%s' is not a number of 0 or more", text);
     return value;
+}
+
+int parse_choice(const char *word, const char *choices) {
+    const char *rest = choices;
+    for (int index = 0; *rest; index++) {
+        size_t length = strcspn(rest, "|");
+        if (strlen(word) == length && memcmp(word, rest, length) == 0)
+            return index;
+        rest += length + (rest[length] == '|');
+    }
+    errx(2, "'%s' is not one of %s", word, choices);
+}
+
+void print_json_string(const char *text) {
+    putchar('"');
+    for (const unsigned char *byte = (const unsigned char *)text; *byte; byte++)
+        printf(*byte < ' ' || *byte == '"' || *byte == '\\' ? "\\u%04x" : "%c", *byte);
+    putchar('"');
 }
 
 bool skip_input_line(void) {

@@ -15,7 +15,13 @@
 #define CHECK(call) expect(SUCCESS, call, #call, __FILE__, __LINE__)
 void expect(int wanted, int result, const char *call, const char *file, int line);
 
+// A whole number, which K, M, G or T may follow for a power of 1024.
 uint64_t parse_number(const char *text);
+// A number that is not negative, and may have a fraction.
+double parse_decimal(const char *text);
+// The index of `word` in `choices`, which are separated by `|`.
+int parse_choice(const char *word, const char *choices);
+void print_json_string(const char *text);
 // Returns false at the end of input.
 bool skip_input_line(void);
 // Prints `ready` on stderr, then blocks until stdin gives a line or ends.

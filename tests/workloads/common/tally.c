@@ -5,7 +5,7 @@
 
 #include "common/program.h"
 
-enum { MAX_DEVICES = 16, MAX_KERNELS = 32, MAX_LISTED_FAILURES = 4096 };
+enum { MAX_DEVICES = 16, MAX_KERNELS = 4096, MAX_LISTED_FAILURES = 4096 };
 
 typedef struct {
     size_t allocations, frees, failed, live_bytes, peak_bytes;
@@ -82,6 +82,16 @@ void tally_copy(CopyKind direction, size_t bytes) { copied_bytes[direction] += b
 
 void tally_sync(SyncKind kind) { syncs[kind]++; }
 
+void tally_forget_parent(void) {
+    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    device_memory = pinned_memory = (Ledger){0};
+    failure_count = launches = graph_launches = 0;
+    memset(devices, 0, sizeof devices);
+    memset(kernels, 0, sizeof kernels);
+    memset(copied_bytes, 0, sizeof copied_bytes);
+    memset(syncs, 0, sizeof syncs);
+}
+
 static void print_ledger(const char *key, const Ledger *ledger) {
     printf(",\"%s\":{\"allocations\":%zu,\"frees\":%zu,\"failed\":%zu,\"live_bytes\":%zu,"
            "\"peak_bytes\":%zu}",
@@ -99,8 +109,11 @@ static void print_devices(void) {
 
 static void print_launches(void) {
     printf(",\"launches\":{\"count\":%zu,\"graphs\":%zu},\"kernels\":{", launches, graph_launches);
-    for (int i = 0; i < MAX_KERNELS && kernels[i].name; i++)
-        printf("%s\"%s\":%zu", i ? "," : "", kernels[i].name, kernels[i].launches);
+    for (int i = 0; i < MAX_KERNELS && kernels[i].name; i++) {
+        printf("%s", i ? "," : "");
+        print_json_string(kernels[i].name);
+        printf(":%zu", kernels[i].launches);
+    }
     printf("}");
 }
 
@@ -112,6 +125,7 @@ static void print_failures(void) {
 }
 
 void tally_print(bool with_failures) {
+    HOLD(&lock);
     printf("{\"pid\":%d", getpid());
     print_ledger("device_memory", &device_memory);
     print_ledger("pinned_memory", &pinned_memory);

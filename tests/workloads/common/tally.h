@@ -24,6 +24,8 @@ void tally_launch(const char *name);
 void tally_graph_launch(void);
 void tally_copy(CopyKind direction, size_t bytes);
 void tally_sync(SyncKind kind);
+// Starts again from zero, in the child of a fork.
+void tally_forget_parent(void);
 
 // One line of JSON on stdout.
 void tally_print(bool with_failures);

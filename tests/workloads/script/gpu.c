@@ -1,0 +1,152 @@
+// Commands that call the CUDA driver. Those for memory are in memory.c.
+#include "script/gpu.h"
+
+static const char DEFAULT_KERNEL[] = "_Z10vector_addPKfS0_Pfi";
+
+// Guards `first_library` and the handles in every Library.
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static Library *first_library;
+
+void attempt(int result, const char *call) {
+    static atomic_flag reported = ATOMIC_FLAG_INIT;
+    if (result != SUCCESS && !atomic_flag_test_and_set(&reported))
+        warnx("%s returned %d", call, result);
+}
+
+static Library *new_library(const char *name) {
+    Library *library = zeroed(sizeof *library);
+    library->cu = open_driver(name);
+    if (!first_library)
+        first_library = library;
+    return library;
+}
+
+static void load(Runner *runner, const Step *step) {
+    HOLD(&lock);
+    runner->settings.library = new_library(step->operands[0].text ?: DEFAULT_DRIVER);
+    runner->context_is_current = false;
+    runner->kernel = NULL;
+}
+
+Library *enter_gpu(Runner *runner) {
+    if (runner->context_is_current)
+        return runner->settings.library;
+    HOLD(&lock);
+    if (!runner->settings.library)
+        runner->settings.library = first_library ?: new_library(DEFAULT_DRIVER);
+    Library *library = runner->settings.library;
+    const Driver *cu = &library->cu;
+    int device = runner->settings.device;
+    if (!library->initialized)
+        ATTEMPT(cu->cuInit(0));
+    if (!library->primaries[device])
+        ATTEMPT(cu->cuDevicePrimaryCtxRetain(&library->primaries[device], device));
+    ATTEMPT(cu->cuCtxSetCurrent(library->primaries[device]));
+    if (!library->initialized) {
+        ATTEMPT(cu->cuModuleLoadData(&library->module, ""));
+        ATTEMPT(cu->cuEventCreate(&library->event, 0));
+        // Simulated copies move no data, so bare addresses do, and leave the ledger alone.
+        ATTEMPT(cu->cuMemAddressReserve(&library->copy_addresses, VIRTUAL_GRANULARITY, 0, NULL, 0));
+    }
+    library->initialized = runner->context_is_current = true;
+    return library;
+}
+
+static void select_device(Runner *runner, const Step *step) {
+    if (step->operands[0].number >= MAX_DEVICES)
+        errx(2, "device: at most %d", MAX_DEVICES - 1);
+    runner->settings.device = step->operands[0].number;
+    runner->context_is_current = false;
+    enter_gpu(runner);
+}
+
+static void resolve_kernel(Runner *runner) {
+    Library *library = enter_gpu(runner);
+    if (!runner->settings.kernel_name)
+        runner->settings.kernel_name = DEFAULT_KERNEL;
+    ATTEMPT(library->cu.cuModuleGetFunction(&runner->kernel, library->module,
+                                            runner->settings.kernel_name));
+}
+
+static void select_kernel(Runner *runner, const Step *step) {
+    runner->settings.kernel_name = step->operands[0].text;
+    resolve_kernel(runner);
+}
+
+static void launch(Runner *runner, const Step *step) {
+    const Driver *cu = &enter_gpu(runner)->cu;
+    if (!runner->kernel)
+        resolve_kernel(runner);
+    for (uint64_t left = number_or(step->operands[0], 1); left; left--) {
+        ATTEMPT(cu->cuLaunchKernel(runner->kernel, 64, 1, 1, 256, 1, 1, 0, NULL, NULL, NULL));
+        tally_launch(runner->settings.kernel_name);
+    }
+}
+
+static Graph empty_graph(Library *library) {
+    const Driver *cu = &library->cu;
+    HOLD(&lock);
+    if (!library->graph) {
+        Graph captured = NULL;
+        ATTEMPT(cu->cuStreamBeginCapture_v2(NULL, 0));
+        ATTEMPT(cu->cuStreamEndCapture(NULL, &captured));
+        ATTEMPT(cu->cuGraphInstantiateWithFlags(&library->graph, captured, 0));
+    }
+    return library->graph;
+}
+
+static void launch_graph(Runner *runner, const Step *step) {
+    Library *library = enter_gpu(runner);
+    Graph graph = empty_graph(library);
+    for (uint64_t left = number_or(step->operands[0], 1); left; left--) {
+        ATTEMPT(library->cu.cuGraphLaunch(graph, NULL));
+        tally_graph_launch();
+    }
+}
+
+static void copy(Runner *runner, const Step *step) {
+    static char host[1];
+    Library *library = enter_gpu(runner);
+    const Driver *cu = &library->cu;
+    void *device = library->copy_addresses;
+    CopyKind direction = HOST_TO_DEVICE + step->operands[0].number;
+    size_t bytes = step->operands[1].number;
+    for (uint64_t left = number_or(step->operands[2], 1); left; left--) {
+        if (direction == HOST_TO_DEVICE)
+            ATTEMPT(cu->cuMemcpyHtoD_v2(device, host, bytes));
+        else if (direction == DEVICE_TO_HOST)
+            ATTEMPT(cu->cuMemcpyDtoH_v2(host, device, bytes));
+        else
+            ATTEMPT(cu->cuMemcpyDtoD_v2(device, device, bytes));
+        tally_copy(direction, bytes);
+    }
+}
+
+static void synchronize(Runner *runner, const Step *step) {
+    Library *library = enter_gpu(runner);
+    SyncKind kind = step->operands[0].number;
+    if (kind == SYNC_STREAM)
+        ATTEMPT(library->cu.cuStreamSynchronize(NULL));
+    else if (kind == SYNC_EVENT)
+        ATTEMPT(library->cu.cuEventSynchronize(library->event));
+    else
+        ATTEMPT(library->cu.cuCtxSynchronize());
+    tally_sync(kind);
+}
+
+static void print_tally(Runner *runner UNUSED, const Step *step UNUSED) { tally_print(true); }
+
+const Command GPU_COMMANDS[] = {
+    {"load [LIBRARY]", load, false},
+    {"device N", select_device, false},
+    {"alloc NAME SIZE [" ALLOCATION_KINDS "]", allocate_named, false},
+    {"free NAME", free_named, false},
+    {"reset", reset_context, false},
+    {"kernel TEXT", select_kernel, false},
+    {"launch [N]", launch, false},
+    {"graph [N]", launch_graph, false},
+    {"copy to-device|to-host|on-device SIZE [N]", copy, false},
+    {"sync [stream|event|device]", synchronize, false},
+    {"tally", print_tally, false},
+    {0},
+};

@@ -1,0 +1,33 @@
+// What the GPU commands share.
+#pragma once
+
+#include "common/library.h"
+#include "common/tally.h"
+#include "core/machine.h"
+#include "script/script.h"
+
+// One loaded copy of the driver.
+typedef struct Library {
+    Driver cu;
+    bool initialized;
+    Context primaries[MAX_DEVICES];
+    Module module;
+    Event event;
+    Graph graph;
+    void *copy_addresses;
+} Library;
+
+// gpu.c: loads and initialises the driver and sets the thread's context, where not yet done.
+Library *enter_gpu(Runner *runner);
+
+// A failed call does not end the script, as failures are staged too. Its first is reported.
+#define ATTEMPT(call) attempt(call, #call)
+void attempt(int result, const char *call);
+
+// memory.c
+void allocate_named(Runner *runner, const Step *step);
+void free_named(Runner *runner, const Step *step);
+void reset_context(Runner *runner, const Step *step);
+
+#define ALLOCATION_KINDS "plain|managed|pitched|async|pool|virtual|pinned|registered"
+typedef enum { PLAIN, MANAGED, PITCHED, ASYNC, POOL, VIRTUAL, HOST_PINNED, REGISTERED } Kind;
