@@ -12,13 +12,14 @@ objects = $(patsubst %,$(OUT)/obj/%.o,$(wildcard $(1)))
 DRIVER := $(call objects,sim/driver/*.c sim/core/*.c)
 RUNTIME := $(call objects,$(addprefix sim/runtime/,devices.c memory.c launches.c copies.c))
 BUILT_IN_DRIVER := $(call objects,sim/runtime/driver_built_in.c) $(DRIVER)
+NVML := $(call objects,sim/nvml/*.c sim/core/machine.c)
 COMMON := $(call objects,workloads/common/*.c)
 KNOWN := $(call objects,workloads/common/program.c workloads/common/tally.c \
 	$(addprefix workloads/known/,main.c memory.c virtual.c copies.c launches.c))
 KNOWN_DRIVER := $(KNOWN) $(call objects,workloads/known/driver.c)
 
 LIBRARIES := $(addprefix $(OUT)/,lib/libcuda.so.1 lib/libcudart.so.12 lib/libamdhip64.so.6 \
-	lib-nodriver/libcudart.so.12)
+	lib-nodriver/libcudart.so.12 lib/libnvidia-ml.so.1 lib-oldnvml/libnvidia-ml.so.1)
 PROGRAMS := $(addprefix $(OUT)/bin/,known-driver known-driver-rpath known-driver-stripped \
 	known-runtime known-hip script rate)
 
@@ -32,6 +33,9 @@ $(OUT)/lib/libcudart.so.12: $(RUNTIME) $(call objects,sim/exports/libcudart.c \
 $(OUT)/lib-nodriver/libcudart.so.12: $(call objects,sim/exports/libcudart.c) $(RUNTIME) \
 	$(BUILT_IN_DRIVER)
 $(OUT)/lib/libamdhip64.so.6: $(call objects,sim/exports/libamdhip64.c) $(RUNTIME) $(BUILT_IN_DRIVER)
+$(OUT)/lib/libnvidia-ml.so.1: $(call objects,sim/exports/libnvidia-ml.c) $(NVML)
+$(OUT)/lib-oldnvml/libnvidia-ml.so.1: $(call objects,sim/exports/libnvidia-ml-old.c) \
+	$(filter-out %/gpm.c.o,$(NVML))
 
 $(OUT)/bin/known-driver $(OUT)/bin/known-driver-rpath: $(KNOWN_DRIVER) \
 	$(call objects,workloads/known/driver_linked.c) $(OUT)/lib/libcuda.so.1

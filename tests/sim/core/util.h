@@ -10,6 +10,14 @@
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
 #define UNUSED __attribute__((unused))
 
+// Returns the call's code from the enclosing function, unless it is 0, which is success.
+#define TRY(call) \
+    do { \
+        int failure = (call); \
+        if (failure) \
+            return failure; \
+    } while (0)
+
 static inline uint64_t env_number(const char *name, uint64_t fallback) {
     const char *text = getenv(name);
     if (!text || !*text)

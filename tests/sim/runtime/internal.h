@@ -20,10 +20,3 @@ int primary_context(int ordinal, Context *result);
 extern _Thread_local bool in_per_thread_call;
 #define PTSZ(symbol) (in_per_thread_call ? driver.symbol##_ptsz : driver.symbol)
 #define PTDS(symbol) (in_per_thread_call ? driver.symbol##_ptds : driver.symbol)
-
-#define TRY(call) \
-    do { \
-        int failure = (call); \
-        if (failure != SUCCESS) \
-            return failure; \
-    } while (0)

@@ -1,0 +1,53 @@
+// The value of each reading: as nvml.conf sets it, or else from what the machine is doing.
+#include "nvml/internal.h"
+
+#define READING_ROW(name, idle, busy) {#name, idle, busy},
+static const struct {
+    const char *name;
+    uint64_t idle, busy;
+} TABLE[] = {READINGS(READING_ROW)};
+
+static const Activity *activity(const Gpu *gpu) { return &machine->devices[gpu->device].activity; }
+
+uint64_t reading_or(const Gpu *gpu, Reading which, uint64_t fallback) {
+    const Rule *rule = find_rule(SET, TABLE[which].name, gpu->device);
+    return rule ? rule->value : fallback;
+}
+
+double reading_at(const Gpu *gpu, Reading which, double busy_share) {
+    const Rule *rule = find_rule(SET, TABLE[which].name, gpu->device);
+    uint64_t idle = TABLE[which].idle, busy = TABLE[which].busy;
+    return rule ? rule->value : idle + (busy - idle) * busy_share;
+}
+
+uint64_t reading(const Gpu *gpu, Reading which) {
+    uint64_t idle = TABLE[which].idle, busy = TABLE[which].busy;
+    return reading_or(gpu, which, idle + (busy - idle) * busy_percent(activity(gpu)) / 100);
+}
+
+// A set power is left out, or the counter would run backwards when that is lowered.
+uint64_t energy_mj(const Gpu *gpu) {
+    uint64_t idle_mw = TABLE[READING_power_mw].idle, busy_mw = TABLE[READING_power_mw].busy;
+    uint64_t elapsed_ms = (clock_ns(CLOCK_MONOTONIC) - machine->started_ns) / 1000000;
+    uint64_t busy_ms = activity(gpu)->busy_ticks * TICK_MS;
+    return reading_or(gpu, READING_energy_mj,
+                      (idle_mw * elapsed_ms + (busy_mw - idle_mw) * busy_ms) / 1000);
+}
+
+uint64_t throttle_reasons(const Gpu *gpu) {
+    enum { IDLE = 1 };
+    return reading_or(gpu, READING_throttle_reasons, reading(gpu, READING_utilization) ? 0 : IDLE);
+}
+
+uint64_t ecc_errors(const Gpu *gpu, bool uncorrected) {
+    uint64_t count = 0;
+    EACH_RULE(rule)
+        count += rule->verb == ECC && rule->device == gpu->device &&
+                 strcmp(rule->name, uncorrected ? "double" : "single") == 0;
+    return reading_or(gpu, uncorrected ? READING_ecc_uncorrected : READING_ecc_corrected, count);
+}
+
+uint64_t link_share(const Gpu *gpu, unsigned link, uint64_t total) {
+    uint64_t links = reading(gpu, READING_nvlinks);
+    return total / links + (link < total % links);
+}
