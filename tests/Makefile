@@ -21,7 +21,7 @@ KNOWN_DRIVER := $(KNOWN) $(call objects,workloads/known/driver.c)
 LIBRARIES := $(addprefix $(OUT)/,lib/libcuda.so.1 lib/libcudart.so.12 lib/libamdhip64.so.6 \
 	lib-nodriver/libcudart.so.12 lib/libnvidia-ml.so.1 lib-oldnvml/libnvidia-ml.so.1)
 PROGRAMS := $(addprefix $(OUT)/bin/,known-driver known-driver-rpath known-driver-stripped \
-	known-runtime known-hip script rate)
+	known-runtime known-hip script rate vendor-calls throws demo)
 
 .PHONY: all
 .DELETE_ON_ERROR:
@@ -47,6 +47,10 @@ $(OUT)/bin/known-runtime: $(KNOWN) $(call objects,workloads/known/runtime.c) \
 $(OUT)/bin/known-hip: $(KNOWN) $(call objects,workloads/known/hip.c) $(OUT)/lib/libamdhip64.so.6
 $(OUT)/bin/script: $(COMMON) $(call objects,workloads/script/*.c)
 $(OUT)/bin/rate: $(COMMON) $(call objects,workloads/rate.c)
+$(OUT)/bin/vendor-calls: $(COMMON) $(call objects,workloads/vendor_calls.c)
+$(OUT)/bin/demo: $(COMMON) $(call objects,workloads/demo.c)
+$(OUT)/bin/throws: $(COMMON) $(call objects,workloads/throws.cpp) $(OUT)/lib/libcuda.so.1
+$(OUT)/bin/throws: private LINK := -lstdc++
 
 # -Bsymbolic: cuGetProcAddress must answer with this copy's exports when several are loaded.
 # nodelete: unloading would leave a second mapping of the state behind at each reload.

@@ -36,7 +36,7 @@ static inline uint64_t clock_ns(clockid_t clock) {
 }
 
 static inline void sleep_us(uint64_t microseconds) {
-    struct timespec left = {microseconds / 1000000, microseconds % 1000000 * 1000};
+    struct timespec left = {(time_t)(microseconds / 1000000), (long)(microseconds % 1000000 * 1000)};
     while (microseconds && nanosleep(&left, &left) != 0 && errno == EINTR) {}
 }
 

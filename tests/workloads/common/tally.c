@@ -124,9 +124,9 @@ static void print_failures(void) {
     printf("]");
 }
 
-void tally_print(bool with_failures) {
+void tally_print_members(bool with_failures) {
     HOLD(&lock);
-    printf("{\"pid\":%d", getpid());
+    printf("\"pid\":%d", getpid());
     print_ledger("device_memory", &device_memory);
     print_ledger("pinned_memory", &pinned_memory);
     print_devices();
@@ -139,6 +139,13 @@ void tally_print(bool with_failures) {
            syncs[SYNC_EVENT], syncs[SYNC_DEVICE]);
     if (with_failures)
         print_failures();
+}
+
+void tally_print(bool with_failures) {
+    flockfile(stdout);
+    printf("{");
+    tally_print_members(with_failures);
     printf("}\n");
     fflush(stdout);
+    funlockfile(stdout);
 }

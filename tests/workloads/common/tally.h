@@ -29,3 +29,5 @@ void tally_forget_parent(void);
 
 // One line of JSON on stdout.
 void tally_print(bool with_failures);
+// The same without the braces, for a caller that has members of its own to add.
+void tally_print_members(bool with_failures);
