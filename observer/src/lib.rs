@@ -1,5 +1,6 @@
 //! Observe a GPU job from outside, with eBPF and NVML.
 
+mod analysis;
 mod record;
 mod source;
 mod store;

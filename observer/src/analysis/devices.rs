@@ -1,0 +1,153 @@
+//! Each GPU over the session, whoever used it.
+
+use std::collections::BTreeMap;
+
+use super::bounded::Heaviest;
+use super::summary::{self, Level};
+use crate::record::{
+    Device, DeviceDetail, DeviceEvent, DeviceEventKind, DeviceProcess, DeviceSample, ThrottleReason,
+};
+
+/// Sixteen GPUs in seven MIG instances each, and as many again after repartitioning.
+const DEVICES: usize = 256;
+/// Pairs of kind and Xid number. The first are kept, since later errors follow from them.
+const EVENTS: usize = 32;
+/// Some idle GPUs report a power cap, so it counts only from this share of the limit upwards.
+const NEAR_POWER_LIMIT: f64 = 0.9;
+
+#[derive(Debug, Default)]
+pub(super) struct Devices {
+    by_index: BTreeMap<u32, DeviceState>,
+    cut: bool,
+}
+
+#[derive(Debug, Default)]
+struct DeviceState {
+    identity: Option<Device>,
+    /// The figures that need no more state than themselves.
+    figures: summary::Device,
+    utilization: Readings,
+    power: Readings,
+    throttle_readings: u64,
+    throttled: BTreeMap<ThrottleReason, u64>,
+    events: Heaviest<(DeviceEventKind, Option<u64>), summary::DeviceEvent, EVENTS>,
+}
+
+impl Devices {
+    fn state(&mut self, index: u32) -> Option<&mut DeviceState> {
+        if self.by_index.len() >= DEVICES && !self.by_index.contains_key(&index) {
+            self.cut = true;
+            return None;
+        }
+        Some(self.by_index.entry(index).or_default())
+    }
+
+    pub fn identify(&mut self, device: &Device) {
+        let Some(state) = self.state(device.index) else { return };
+        state.identity = Some(device.clone());
+    }
+
+    pub fn sample(&mut self, sample: &DeviceSample) {
+        let Some(DeviceState { figures, utilization, .. }) = self.state(sample.index) else {
+            return;
+        };
+        figures.total_bytes = sample.total_bytes.or(figures.total_bytes);
+        figures.peak_bytes = figures.peak_bytes.max(sample.used_bytes);
+        utilization.add(sample.utilization_percent.map(f64::from));
+    }
+
+    pub fn detail(&mut self, detail: &DeviceDetail) {
+        let Some(state) = self.state(detail.index) else { return };
+        let watts = |milliwatts: Option<u32>| milliwatts.map(|mw| f64::from(mw) / 1000.0);
+        let (power, figures) = (watts(detail.power_mw), &mut state.figures);
+        state.power.add(power);
+        figures.power_limit_watts = watts(detail.power_limit_mw).or(figures.power_limit_watts);
+        figures.energy_joules =
+            detail.energy_mj.map(|mj| mj as f64 / 1000.0).or(figures.energy_joules);
+        figures.peak_temperature_c = figures.peak_temperature_c.max(detail.temperature_c);
+
+        let Some(reasons) = &detail.throttle_reasons else { return };
+        let near_limit = power
+            .zip(figures.power_limit_watts)
+            .is_none_or(|(power, limit)| power >= NEAR_POWER_LIMIT * limit);
+        state.throttle_readings += 1;
+        for &reason in reasons {
+            let holds_work_back = match reason {
+                ThrottleReason::Idle => false,
+                ThrottleReason::PowerCap => near_limit,
+                _ => true,
+            };
+            if holds_work_back {
+                *state.throttled.entry(reason).or_default() += 1;
+            }
+        }
+    }
+
+    /// The use of a device by all processes outside the session.
+    pub fn outsiders(&mut self, usage: &DeviceProcess) {
+        let Some(DeviceState { figures, .. }) = self.state(usage.index) else { return };
+        figures.outside_peak_bytes = figures.outside_peak_bytes.max(usage.used_bytes);
+    }
+
+    pub fn event(&mut self, at_ns: u64, &DeviceEvent { index, kind, code }: &DeviceEvent) {
+        let Some(DeviceState { events, .. }) = self.state(index) else { return };
+        let first = summary::DeviceEvent { kind, code, count: 0, first_ns: at_ns };
+        let mut event = events.take(&(kind, code)).unwrap_or(first);
+        event.count += 1;
+        events.put((kind, code), u64::MAX - event.first_ns, event);
+    }
+
+    pub fn identities(&self) -> Vec<Device> {
+        self.by_index.values().filter_map(|state| state.identity.clone()).collect()
+    }
+
+    pub fn is_cut(&self) -> bool {
+        self.cut || self.by_index.values().any(|state| state.events.is_cut())
+    }
+
+    pub fn summaries(&self) -> Vec<summary::Device> {
+        self.by_index.iter().map(|(&index, state)| state.summary(index)).collect()
+    }
+}
+
+impl DeviceState {
+    fn summary(&self, index: u32) -> summary::Device {
+        let identity = self.identity.as_ref();
+        let readings = self.throttle_readings as f64;
+        let shares = self.throttled.iter().map(|(&reason, &n)| (reason, n as f64 / readings));
+        summary::Device {
+            index,
+            vendor: identity.map(|device| device.vendor),
+            name: identity.and_then(|device| device.name.clone()),
+            uuid: identity.and_then(|device| device.uuid.clone()),
+            parent: identity.and_then(|device| device.parent),
+            driver_version: identity.and_then(|device| device.driver_version.clone()),
+            utilization_percent: self.utilization.level(),
+            power_watts: self.power.level(),
+            throttled: (self.throttle_readings > 0).then(|| shares.collect()),
+            events: self.events.heaviest_first().copied().collect(),
+            ..self.figures.clone()
+        }
+    }
+}
+
+/// A gauge that is read at even intervals.
+#[derive(Debug, Default)]
+struct Readings {
+    count: u64,
+    sum: f64,
+    peak: f64,
+}
+
+impl Readings {
+    fn add(&mut self, reading: Option<f64>) {
+        let Some(value) = reading else { return };
+        self.count += 1;
+        self.sum += value;
+        self.peak = self.peak.max(value);
+    }
+
+    fn level(&self) -> Option<Level> {
+        (self.count > 0).then(|| Level { mean: self.sum / self.count as f64, peak: self.peak })
+    }
+}

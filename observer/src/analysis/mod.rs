@@ -1,0 +1,141 @@
+//! From records to answers: one streaming fold, for a live session and a replayed one alike.
+//!
+//! The state is bounded, and nothing here reads `/proc` or a clock. The journal repeats standing
+//! records in each segment, so folding one of those again must change nothing: keep the latest or
+//! the largest, and count only records that have no [`Body::standing_key`].
+
+mod bounded;
+mod coverage;
+mod devices;
+mod error_code;
+mod finding;
+mod gpu;
+mod host;
+mod process;
+mod processes;
+pub(crate) mod summary;
+mod usage;
+
+#[cfg(test)]
+pub(crate) mod fixture;
+#[cfg(test)]
+mod tests;
+
+use self::coverage::CoverageState;
+use self::devices::Devices;
+pub(crate) use self::finding::{Finding, Severity};
+use self::host::HostState;
+use self::process::Context;
+use self::processes::Processes;
+pub(crate) use self::summary::Summary;
+use crate::record::{Body, EndReason, Overhead, Record, SessionStart};
+
+/// What is known of one session so far.
+#[derive(Debug, Default)]
+pub(crate) struct Analysis {
+    start: Option<SessionStart>,
+    end_reason: Option<EndReason>,
+    first_ns: Option<u64>,
+    last_ns: Option<u64>,
+    overhead: Option<Overhead>,
+    coverage: CoverageState,
+    processes: Processes,
+    devices: Devices,
+    host: HostState,
+}
+
+impl Analysis {
+    pub fn push(&mut self, record: &Record) {
+        let at_ns = record.timestamp_ns;
+        self.first_ns.get_or_insert(at_ns);
+        self.last_ns = self.last_ns.max(Some(at_ns));
+        if record.body.is_detail() {
+            return;
+        }
+        if let Some(pid) = record.body.pid() {
+            return self.processes.push(pid, record);
+        }
+        match &record.body {
+            Body::SessionStart(start) => {
+                self.first_ns = Some(at_ns);
+                self.processes.set_roots(&start.roots);
+                self.start = Some(SessionStart::clone(start));
+            }
+            Body::SessionEnd(end) => self.end_reason = Some(end.reason),
+            Body::Overhead(overhead) => self.overhead = Some(overhead.clone()),
+            Body::Health(health) => self.coverage.health(health),
+            Body::Gap(gap) => self.coverage.gaps.push(gap),
+            Body::Loss(loss) => self.coverage.loss.clone_from(loss),
+            Body::Device(device) => self.devices.identify(device),
+            Body::DeviceSample(sample) => self.devices.sample(sample),
+            Body::DeviceDetail(detail) => self.devices.detail(detail),
+            Body::DeviceProcess(outsiders) => self.devices.outsiders(outsiders),
+            Body::DeviceEvent(event) => self.devices.event(at_ns, event),
+            Body::HostSample(sample) => self.host.sample(sample),
+            Body::CgroupSample(sample) => self.host.cgroup(sample),
+            _ => {}
+        }
+    }
+
+    /// `status` is `completed`, `running` or `interrupted`, which the records alone cannot tell.
+    pub fn summary(&self, status: &str) -> Summary {
+        let start = self.start.as_ref();
+        let context = Context {
+            ebpf: start.is_some_and(|start| start.ebpf),
+            gpu_gap: self.coverage.gaps.hide_gpu_calls(),
+            devices: &self.devices.identities(),
+        };
+        let last_ns = self.last_ns.unwrap_or_default();
+        let mut coverage = self.coverage.summary(context.ebpf, last_ns, self.processes.gaps());
+        coverage.truncated.extend(bounded::names_of_cut([
+            ("gaps", self.coverage.gaps.is_cut() || self.processes.gaps_are_cut()),
+            ("devices", self.devices.is_cut()),
+            ("cgroups", self.host.is_cut()),
+        ]));
+        Summary {
+            status: status.into(),
+            session: summary::Session {
+                id: start.map(|start| start.session_id.clone()),
+                host: start.map(|start| start.host.clone()),
+                kernel: start.map(|start| start.kernel.clone()),
+                observer_version: start.map(|start| start.observer_version.clone()),
+                start_ns: self.first_ns,
+                end_ns: self.last_ns,
+                end_reason: self.end_reason,
+                job_id: start.and_then(|s| s.job_id.clone()).or_else(|| self.processes.job_id()),
+                run_id: start.and_then(|start| start.run_id.clone()),
+                labels: start.map(|start| start.labels.clone()).unwrap_or_default(),
+            },
+            coverage,
+            processes: self.processes.summaries(&context),
+            other_processes: self.processes.others(),
+            devices: self.devices.summaries(),
+            host: self.host.summary(),
+            cgroups: self.host.cgroups(),
+            overhead: self.overhead.as_ref().map(|overhead| summary::Overhead {
+                budget: start.and_then(|start| start.budget),
+                hits: overhead.hits,
+                hit_cost_ns: overhead.hit_cost_ns,
+                target_added_ns: overhead.target_added_ns,
+                observer_cpu_ns: overhead.observer_cpu_ns,
+                observer_peak_rss_bytes: overhead.observer_peak_rss_bytes,
+            }),
+            findings: Vec::new(),
+        }
+    }
+}
+
+/// `part` of `whole`, which is unknown when there is no whole.
+fn share(part: u64, whole: u64) -> Option<f64> {
+    (whole > 0).then(|| part as f64 / whole as f64)
+}
+
+/// A sum that a damaged journal cannot overflow.
+pub(crate) fn total(values: impl IntoIterator<Item = u64>) -> u64 {
+    values.into_iter().fold(0, u64::saturating_add)
+}
+
+/// An empty list says "none", so it is given only where its entries would have been seen.
+fn list<T>(entries: Vec<T>, measured: bool) -> Option<Vec<T>> {
+    (measured || !entries.is_empty()).then_some(entries)
+}

@@ -1,0 +1,123 @@
+//! One process, from the first record of it to its exit, through any number of execs.
+
+use super::bounded::clipped;
+use super::coverage::Gaps;
+use super::gpu::GpuState;
+use super::summary::{self, Exit, OtherProcesses};
+use super::total;
+use super::usage::UsageState;
+use crate::record::{Body, Device, Pid, Process, Record};
+
+/// A process gets a gap for a library that it loads late, and has few of those.
+const GAPS: usize = 16;
+
+/// What a process's figures depend on, beyond its own records.
+#[derive(Debug, Default)]
+pub(super) struct Context<'a> {
+    pub ebpf: bool,
+    /// The whole session has a gap in GPU calls.
+    pub gpu_gap: bool,
+    pub devices: &'a [Device],
+}
+
+#[derive(Debug, Default)]
+pub(super) struct ProcessState {
+    pub pid: Pid,
+    pub start_ns: u64,
+    pub end_ns: Option<u64>,
+    /// Its pid was that of another observed process before.
+    pub reused: bool,
+    /// A record that is older than this is about an earlier holder of the pid.
+    pub not_before_ns: u64,
+    /// It has a rank that its parent does not.
+    pub leads_rank: bool,
+    pub identity: Option<Process>,
+    pub gaps: Gaps<GAPS>,
+    exit: Option<Exit>,
+    gpu: GpuState,
+    usage: UsageState,
+}
+
+impl ProcessState {
+    pub fn new(pid: Pid, start_ns: u64, reused: bool, not_before_ns: u64) -> Self {
+        Self { pid, start_ns, reused, not_before_ns, ..Self::default() }
+    }
+
+    pub fn push(&mut self, record: &Record) {
+        match &record.body {
+            Body::Process(process) => {
+                self.start_ns = self.start_ns.min(record.timestamp_ns);
+                let command = clipped(&process.command);
+                self.identity = Some(Process { command, ..Process::clone(process) });
+            }
+            Body::Exit(exit) => {
+                self.end_ns = Some(record.timestamp_ns);
+                let ended = self.exit.get_or_insert_default();
+                (ended.code, ended.signal) = (exit.code, exit.signal);
+            }
+            Body::OomKill(_) => self.exit.get_or_insert_default().oom_killed = true,
+            Body::Gap(gap) => self.gaps.push(gap),
+            body => {
+                self.gpu.push(record);
+                self.usage.push(body);
+            }
+        }
+    }
+
+    pub fn rank(&self) -> Option<u32> {
+        Some(self.identity.as_ref()?.rank?.rank)
+    }
+
+    /// Greater for a process that a reader would miss more.
+    pub fn importance(&self) -> impl Ord + use<> {
+        let oom_killed = self.exit.is_some_and(|exit| exit.oom_killed);
+        (self.leads_rank, self.gpu.is_active(), oom_killed, self.usage.weight_ns())
+    }
+
+    pub fn summary(&self, root: bool, context: &Context) -> summary::Process {
+        let identity = self.identity.as_ref();
+        let variables = identity.map(|process| process.device_variables.clone());
+        let watched = context.ebpf && !context.gpu_gap && !self.gaps.hide_gpu_calls();
+        summary::Process {
+            pid: self.pid,
+            parent: identity.and_then(|process| process.parent),
+            root,
+            rank: self.rank(),
+            job_id: identity.and_then(|process| process.job_id.clone()),
+            command: identity.map(|process| process.command.clone()),
+            start_ns: self.start_ns,
+            end_ns: self.end_ns,
+            exit: self.exit,
+            gpu: self.gpu.summary(watched, &variables.unwrap_or_default(), context.devices),
+            host: self.usage.summary(),
+            truncated: self.gpu.cut_lists().chain(self.usage.cut_lists()).collect(),
+            leads_rank: self.leads_rank,
+        }
+    }
+}
+
+impl Exit {
+    pub fn is_failure(self) -> bool {
+        self.signal.is_some() || self.code.is_some_and(|code| code != 0)
+    }
+}
+
+impl OtherProcesses {
+    pub fn add(&mut self, process: &summary::Process) {
+        let summary::HostUse { cpu, faults, disk, .. } = process.host;
+        self.count += 1;
+        self.failed += u64::from(process.exit.is_some_and(Exit::is_failure));
+        self.unfinished += u64::from(process.end_ns.is_none());
+        self.gpu_users += u64::from(process.gpu.active);
+        for (sum, value) in [
+            (&mut self.launches, process.gpu.launches.map(|launches| launches.count)),
+            (&mut self.cpu_ns, cpu.map(|cpu| total([cpu.user_ns, cpu.system_ns]))),
+            (&mut self.minor_faults, faults.map(|faults| faults.minor)),
+            (&mut self.major_faults, faults.map(|faults| faults.major)),
+            (&mut self.read_bytes, disk.map(|disk| disk.read_bytes)),
+            (&mut self.written_bytes, disk.map(|disk| disk.written_bytes)),
+        ] {
+            *sum = [*sum, value].into_iter().flatten().reduce(u64::saturating_add);
+        }
+    }
+}

@@ -1,0 +1,355 @@
+//! What the analysis gives. Field names are the JSON keys, which `docs/summary.md` explains and
+//! users script against. `None` is "not measured".
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::Finding;
+use crate::record::{
+    Api, DeviceEventKind, EndReason, HealthState, NamedBy, Pid, ThrottleReason, Vendor, Waits,
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct Summary {
+    pub status: String,
+    pub session: Session,
+    pub coverage: Coverage,
+    /// Roots first, then by start.
+    pub processes: Vec<Process>,
+    pub other_processes: OtherProcesses,
+    pub devices: Vec<Device>,
+    pub host: Option<Host>,
+    pub cgroups: Vec<Cgroup>,
+    pub overhead: Option<Overhead>,
+    /// A report has these beside its payload.
+    #[serde(skip)]
+    pub findings: Vec<Finding>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct Session {
+    pub id: Option<String>,
+    pub host: Option<String>,
+    pub kernel: Option<String>,
+    pub observer_version: Option<String>,
+    pub start_ns: Option<u64>,
+    /// The time of the last record.
+    pub end_ns: Option<u64>,
+    pub end_reason: Option<EndReason>,
+    pub job_id: Option<String>,
+    pub run_id: Option<String>,
+    pub labels: BTreeMap<String, String>,
+}
+
+impl Session {
+    pub fn duration_ns(&self) -> Option<u64> {
+        Some(self.end_ns?.saturating_sub(self.start_ns?))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct Coverage {
+    pub ebpf: bool,
+    pub lost_events: u64,
+    pub dropped_records: u64,
+    pub loss_causes: BTreeMap<String, u64>,
+    pub gaps: Vec<Gap>,
+    pub sources: Vec<Source>,
+    /// The session's lists that reached their limit.
+    pub truncated: Vec<&'static str>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct Gap {
+    pub signal: String,
+    pub pid: Option<Pid>,
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub reason: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct Source {
+    pub name: String,
+    pub state: HealthState,
+    /// Stays after the source has recovered.
+    pub last_problem: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct Process {
+    pub pid: Pid,
+    pub parent: Option<Pid>,
+    pub root: bool,
+    pub rank: Option<u32>,
+    pub job_id: Option<String>,
+    pub command: Option<String>,
+    pub start_ns: u64,
+    pub end_ns: Option<u64>,
+    pub exit: Option<Exit>,
+    #[serde(flatten)]
+    pub gpu: GpuUse,
+    #[serde(flatten)]
+    pub host: HostUse,
+    /// This process's lists that reached their limit.
+    pub truncated: Vec<&'static str>,
+    /// Whether it is a rank itself, and not a child that inherited a rank's variables.
+    #[serde(skip)]
+    pub leads_rank: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub(crate) struct Exit {
+    pub code: Option<i32>,
+    pub signal: Option<i32>,
+    pub oom_killed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct GpuUse {
+    pub device_memory: Option<Memory>,
+    pub pinned_memory: Option<Memory>,
+    pub untracked_frees: Option<u64>,
+    pub devices: Vec<ProcessDevice>,
+    pub failed_calls: Option<Vec<FailedCall>>,
+    pub launches: Option<Launches>,
+    pub kernels: Option<Vec<Kernel>>,
+    pub kernels_named_share: Option<f64>,
+    pub copies: Option<Copies>,
+    pub syncs: Option<Syncs>,
+    pub libraries: Option<Vec<Library>>,
+    /// Whether it did anything with a GPU. Mapping a library is not enough.
+    #[serde(skip)]
+    pub active: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub(crate) struct Memory {
+    pub allocations: u64,
+    pub frees: u64,
+    pub failed: u64,
+    pub live_bytes: u64,
+    pub peak_bytes: u64,
+    pub exact: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct ProcessDevice {
+    pub ordinal: Option<u32>,
+    pub index: Option<u32>,
+    pub uuid: Option<String>,
+    pub live_bytes: Option<u64>,
+    pub peak_bytes: Option<u64>,
+    pub driver_peak_bytes: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct FailedCall {
+    pub function: String,
+    pub code: u32,
+    pub error: Option<&'static str>,
+    /// A lower bound: a flood of failures is recorded only in part.
+    pub recorded: u64,
+    /// Of the last one.
+    pub requested_bytes: Option<u64>,
+    pub first_ns: u64,
+    pub last_ns: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub(crate) struct Launches {
+    pub count: u64,
+    pub graphs: u64,
+    pub exact: bool,
+    pub covered: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct Kernel {
+    pub name: String,
+    pub launches: u64,
+    pub named_by: NamedBy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub(crate) struct Copies {
+    pub count: u64,
+    pub to_device_bytes: u64,
+    pub to_host_bytes: u64,
+    pub on_device_bytes: u64,
+    pub on_host_bytes: u64,
+    pub undetermined_bytes: u64,
+    pub exact: bool,
+    pub covered: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub(crate) struct Syncs {
+    pub stream: Waits,
+    pub event: Waits,
+    pub device: Waits,
+    pub exact: bool,
+    pub covered: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct Library {
+    pub api: Api,
+    pub path: String,
+    pub functions: u32,
+    pub single_stepped: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct HostUse {
+    pub cpu: Option<Cpu>,
+    pub host_memory: Option<HostMemory>,
+    pub faults: Option<Faults>,
+    pub fault_files: Option<Vec<FaultFile>>,
+    pub disk: Option<Disk>,
+    pub disks: Option<Vec<DiskIo>>,
+    pub waits: Option<SchedulerWaits>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub(crate) struct Cpu {
+    pub user_ns: u64,
+    pub system_ns: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub(crate) struct HostMemory {
+    pub peak_bytes: u64,
+    pub peak_anonymous_bytes: u64,
+    pub peak_swap_bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub(crate) struct Faults {
+    pub minor: u64,
+    pub major: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct FaultFile {
+    pub path: String,
+    pub major_faults: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub(crate) struct Disk {
+    pub read_bytes: u64,
+    pub written_bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct DiskIo {
+    pub name: String,
+    pub read_bytes: u64,
+    pub written_bytes: u64,
+    pub requests: u64,
+    pub latency_ns: Option<Latency>,
+}
+
+/// The percentiles are upper bounds, at most twice the true figure.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub(crate) struct Latency {
+    pub mean: u64,
+    pub p50: u64,
+    pub p95: u64,
+    pub p99: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub(crate) struct SchedulerWaits {
+    pub run_queue: Option<Waits>,
+    pub off_cpu: Option<Waits>,
+    pub uninterruptible: Option<Waits>,
+    pub reclaim: Option<Waits>,
+}
+
+/// The sum of the processes that are not listed. Each figure is over those that had it measured.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub(crate) struct OtherProcesses {
+    pub count: u64,
+    /// Those that ended with a signal or a code other than 0.
+    pub failed: u64,
+    /// Those that were still running when they were summed, and whose later work is missing.
+    pub unfinished: u64,
+    pub gpu_users: u64,
+    pub launches: Option<u64>,
+    pub cpu_ns: Option<u64>,
+    pub minor_faults: Option<u64>,
+    pub major_faults: Option<u64>,
+    pub read_bytes: Option<u64>,
+    pub written_bytes: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub(crate) struct Device {
+    pub index: u32,
+    pub vendor: Option<Vendor>,
+    pub name: Option<String>,
+    pub uuid: Option<String>,
+    pub parent: Option<u32>,
+    pub driver_version: Option<String>,
+    pub total_bytes: Option<u64>,
+    pub peak_bytes: Option<u64>,
+    pub outside_peak_bytes: Option<u64>,
+    pub utilization_percent: Option<Level>,
+    pub power_watts: Option<Level>,
+    pub power_limit_watts: Option<f64>,
+    pub energy_joules: Option<f64>,
+    pub peak_temperature_c: Option<u32>,
+    /// The share of readings in which each reason held the clocks down.
+    pub throttled: Option<BTreeMap<ThrottleReason, f64>>,
+    pub events: Vec<DeviceEvent>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub(crate) struct Level {
+    pub mean: f64,
+    pub peak: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub(crate) struct DeviceEvent {
+    pub kind: DeviceEventKind,
+    pub code: Option<u64>,
+    pub count: u64,
+    pub first_ns: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub(crate) struct Host {
+    pub cpu_count: Option<u32>,
+    pub cpu_busy_share: Option<f64>,
+    pub memory_total_bytes: Option<u64>,
+    pub least_available_bytes: Option<u64>,
+    pub swapped_in_bytes: Option<u64>,
+    pub swapped_out_bytes: Option<u64>,
+    pub oom_kills: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub(crate) struct Cgroup {
+    pub path: String,
+    pub memory_peak_bytes: Option<u64>,
+    pub memory_limit_bytes: Option<u64>,
+    pub memory_limit_hits: Option<u64>,
+    pub refault_bytes: Option<u64>,
+    pub oom_kills: Option<u64>,
+    pub cpu_quota_millicores: Option<u64>,
+    pub throttled_ns: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub(crate) struct Overhead {
+    pub budget: Option<f64>,
+    pub hits: Option<u64>,
+    pub hit_cost_ns: Option<u64>,
+    pub target_added_ns: Option<u64>,
+    pub observer_cpu_ns: u64,
+    pub observer_peak_rss_bytes: u64,
+}
