@@ -1,6 +1,7 @@
 //! Observe a GPU job from outside, with eBPF and NVML.
 
 mod analysis;
+mod present;
 mod record;
 mod source;
 mod store;

@@ -85,7 +85,7 @@ class Harness:
         report = self.observer_json(f"{session}-report", "analyze", str(self.out / session))
         for process in report["payload"]["processes"]:
             # Not by pid: in a namespace of its own, the workload knows itself by another.
-            if process["command"].startswith(sys.executable):
+            if (process["command"] or "").startswith(sys.executable):
                 return process
         raise RuntimeError(f"the session {session} does not hold the workload")
 

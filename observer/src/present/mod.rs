@@ -1,0 +1,5 @@
+//! A [`Summary`](crate::analysis::Summary) for people and for programs. No output has an analysis
+//! of its own.
+
+pub(crate) mod report;
+pub(crate) mod text;

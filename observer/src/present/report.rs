@@ -1,0 +1,150 @@
+//! Stormlog's `report.json`, version 1. Its keys are a closed set, so ours go under `payload`.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::analysis::{Finding, Severity, Summary, total};
+
+#[derive(Serialize)]
+struct Report<'a> {
+    schema_version: u32,
+    format: &'static str,
+    report_kind: &'static str,
+    generated_at_utc: String,
+    tool: Value,
+    session_id: Option<&'a str>,
+    run_id: Option<&'a str>,
+    verdict: Value,
+    findings: Vec<Value>,
+    payload: Payload<'a>,
+}
+
+#[derive(Serialize)]
+struct Payload<'a> {
+    #[serde(flatten)]
+    summary: &'a Summary,
+    /// Not measured, so `null`.
+    phases: (),
+    cases: (),
+}
+
+/// The report that the subcommand `command` gives: ASCII, and the same for the same records. Its
+/// verdict fails on a warning.
+pub(crate) fn json(summary: &Summary, command: &str) -> String {
+    let session = &summary.session;
+    let last_record = UNIX_EPOCH + Duration::from_nanos(session.end_ns.unwrap_or(0));
+    let exit_code = summary.exit_code(Severity::Warning);
+    let report = Report {
+        schema_version: 1,
+        format: "stormlog.report",
+        report_kind: "observe",
+        generated_at_utc: humantime::format_rfc3339_seconds(last_record).to_string(),
+        tool: json!({
+            "name": env!("CARGO_PKG_NAME"),
+            "command": command,
+            "version": env!("CARGO_PKG_VERSION"),
+        }),
+        // Stormlog refuses an empty id.
+        session_id: session.id.as_deref().filter(|id| !id.trim().is_empty()),
+        run_id: session.run_id.as_deref().filter(|id| !id.trim().is_empty()),
+        verdict: json!({
+            "status": if exit_code == 0 { "pass" } else { "findings" },
+            "exit_code": exit_code,
+            "summary": headline(summary),
+        }),
+        findings: summary.findings.iter().enumerate().map(finding).collect(),
+        payload: Payload { summary, phases: (), cases: () },
+    };
+    let text = serde_json::to_string_pretty(&report).expect("every key in a summary is a string");
+    ascii(&text) + "\n"
+}
+
+fn headline(summary: &Summary) -> String {
+    let processes = total([summary.processes.len() as u64, summary.other_processes.count]);
+    let (status, findings) = (&summary.status, summary.findings.len());
+    format!("session {status}; processes: {processes}; findings: {findings}")
+}
+
+fn finding((number, Finding { kind, severity, title }): (usize, &Finding)) -> Value {
+    let id = format!("{kind}.{number}");
+    json!({ "id": id, "kind": kind, "severity": severity, "title": title, "evidence": [] })
+}
+
+/// In JSON, anything past `~` can only be inside a string, where an escape means the same.
+fn ascii(json: &str) -> String {
+    let mut ascii = String::with_capacity(json.len());
+    for c in json.chars() {
+        if c <= '~' {
+            ascii.push(c);
+        } else {
+            ascii.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+        }
+    }
+    ascii
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analysis::fixture::{Stream, training_job};
+
+    fn parsed(summary: &Summary) -> Value {
+        serde_json::from_str(&json(summary, "analyze")).unwrap()
+    }
+
+    #[test]
+    fn any_name_survives_as_ascii() {
+        let command = "naïve \u{1f600} \u{1b}[2J \u{7f} \u{202e} \"\\";
+        let summary = Stream::new(true).process(1, command).summary();
+        let text = json(&summary, "analyze");
+        assert!(text.bytes().all(|byte| byte == b'\n' || (b' '..=b'~').contains(&byte)));
+        assert_eq!(parsed(&summary)["payload"]["processes"][0]["command"], command);
+    }
+
+    #[test]
+    fn a_report_is_dated_by_its_last_record() {
+        let report = parsed(&Stream::new(true).wait_seconds(90).process(1, "job").summary());
+        assert_eq!(report["generated_at_utc"], "2027-01-15T08:01:30Z");
+    }
+
+    #[test]
+    fn what_was_not_measured_is_null_and_not_absent() {
+        let report = parsed(&Stream::new(false).process(1, "job").summary());
+        let payload = &report["payload"];
+        assert_eq!([payload.get("phases"), payload.get("cases")], [Some(&Value::Null); 2]);
+        for key in ["rank", "device_memory", "launches", "copies", "faults", "disk", "kernels"] {
+            assert_eq!(payload["processes"][0].get(key), Some(&Value::Null), "{key}");
+        }
+    }
+
+    #[test]
+    fn the_verdict_follows_the_findings() {
+        let mut summary = Stream::new(true).summary();
+        assert_eq!(parsed(&summary)["verdict"]["status"], "pass");
+        let title = "it leaks".into();
+        summary.findings.push(Finding { kind: "leak", severity: Severity::Warning, title });
+        let report = parsed(&summary);
+        assert_eq!(report["verdict"]["status"], "findings");
+        assert_eq!(report["verdict"]["exit_code"], 3);
+        assert_eq!(report["findings"][0]["severity"], "warning");
+        assert_eq!(summary.exit_code(Severity::Critical), 0);
+    }
+
+    #[test]
+    fn every_key_is_in_the_reference() {
+        fn check(value: &Value, reference: &str) {
+            for item in value.as_array().into_iter().flatten() {
+                check(item, reference);
+            }
+            for (key, value) in value.as_object().into_iter().flatten() {
+                assert!(reference.contains(&format!("`{key}`")), "docs/summary.md lacks {key}");
+                if !["labels", "loss_causes"].contains(&key.as_str()) {
+                    check(value, reference);
+                }
+            }
+        }
+        check(&parsed(&training_job().summary()), include_str!("../../../docs/summary.md"));
+    }
+}

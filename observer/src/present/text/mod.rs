@@ -1,0 +1,48 @@
+//! The summary that a capture prints when it ends, and `analyze` by default.
+
+mod coverage;
+mod machine;
+mod page;
+mod process;
+mod trouble;
+mod units;
+
+#[cfg(test)]
+mod tests;
+
+use self::page::Page;
+pub(crate) use self::page::printable;
+use self::units::duration;
+use crate::analysis::Summary;
+use crate::record::EndReason;
+
+/// What went wrong, then what each process did, the machine, and what was not measured.
+pub(crate) fn summary(summary: &Summary) -> String {
+    let mut page = Page::default();
+    heading(&mut page, summary);
+    trouble::write(&mut page, summary);
+    process::write(&mut page, summary);
+    machine::write(&mut page, summary);
+    coverage::write(&mut page, summary);
+    page.finish()
+}
+
+fn heading(page: &mut Page, Summary { status, session, .. }: &Summary) {
+    let id = session.id.as_deref().unwrap_or("without an id");
+    let host = session.host.as_deref().unwrap_or("an unknown host");
+    page.section(format!("Session {id} on {host}"));
+
+    let reason = session.end_reason.map(|reason| match reason {
+        EndReason::Exited => "until the job exited",
+        EndReason::Duration => "until the time was up",
+        EndReason::Signal => "until the observer was told to stop",
+    });
+    let length = session.duration_ns().map(|ns| format!("observed for {}", duration(ns)));
+    page.row("Status", [Some(status.clone()), length, reason.map(String::from)]);
+    let ids = [
+        session.job_id.as_ref().map(|id| format!("job {id}")),
+        session.run_id.as_ref().map(|id| format!("run {id}")),
+    ];
+    let labels = session.labels.iter().map(|(key, value)| Some(format!("{key}={value}")));
+    page.row("Labels", ids.into_iter().chain(labels));
+}
