@@ -27,6 +27,11 @@ impl CoverageState {
         self.sources.put(name.clone(), u64::from(!healthy), Source { name, state, last_problem });
     }
 
+    pub fn lacks(&self, name: &str) -> bool {
+        let is_out = |state| matches!(state, HealthState::Unsupported | HealthState::Failed);
+        self.sources.values().any(|source| source.name == name && is_out(source.state))
+    }
+
     pub fn summary<'a>(
         &'a self,
         ebpf: bool,

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::bounded::Heaviest;
-use super::summary::{self, Level};
+use super::gauge::Gauge;
+use super::summary;
 use crate::record::{
     Device, DeviceDetail, DeviceEvent, DeviceEventKind, DeviceProcess, DeviceSample, ThrottleReason,
 };
@@ -26,10 +27,12 @@ struct DeviceState {
     identity: Option<Device>,
     /// The figures that need no more state than themselves.
     figures: summary::Device,
-    utilization: Readings,
-    power: Readings,
-    throttle_readings: u64,
-    throttled: BTreeMap<ThrottleReason, u64>,
+    utilization: Gauge,
+    power: Gauge,
+    /// 1 while the reason holds, and 0 while it does not.
+    throttled: BTreeMap<ThrottleReason, Gauge>,
+    /// The same for a reason that has not come up yet.
+    never_throttled: Gauge,
     events: Heaviest<(DeviceEventKind, Option<u64>), summary::DeviceEvent, EVENTS>,
 }
 
@@ -47,40 +50,42 @@ impl Devices {
         state.identity = Some(device.clone());
     }
 
-    pub fn sample(&mut self, sample: &DeviceSample) {
+    pub fn sample(&mut self, at_ns: u64, sample: &DeviceSample) {
         let Some(DeviceState { figures, utilization, .. }) = self.state(sample.index) else {
             return;
         };
         figures.total_bytes = sample.total_bytes.or(figures.total_bytes);
         figures.peak_bytes = figures.peak_bytes.max(sample.used_bytes);
-        utilization.add(sample.utilization_percent.map(f64::from));
+        utilization.add(at_ns, sample.utilization_percent.map(f64::from));
     }
 
-    pub fn detail(&mut self, detail: &DeviceDetail) {
+    pub fn detail(&mut self, at_ns: u64, detail: &DeviceDetail) {
         let Some(state) = self.state(detail.index) else { return };
         let watts = |milliwatts: Option<u32>| milliwatts.map(|mw| f64::from(mw) / 1000.0);
         let (power, figures) = (watts(detail.power_mw), &mut state.figures);
-        state.power.add(power);
+        state.power.add(at_ns, power);
         figures.power_limit_watts = watts(detail.power_limit_mw).or(figures.power_limit_watts);
         figures.energy_joules =
             detail.energy_mj.map(|mj| mj as f64 / 1000.0).or(figures.energy_joules);
         figures.peak_temperature_c = figures.peak_temperature_c.max(detail.temperature_c);
 
-        let Some(reasons) = &detail.throttle_reasons else { return };
         let near_limit = power
             .zip(figures.power_limit_watts)
             .is_none_or(|(power, limit)| power >= NEAR_POWER_LIMIT * limit);
-        state.throttle_readings += 1;
-        for &reason in reasons {
-            let holds_work_back = match reason {
-                ThrottleReason::Idle => false,
-                ThrottleReason::PowerCap => near_limit,
-                _ => true,
-            };
-            if holds_work_back {
-                *state.throttled.entry(reason).or_default() += 1;
-            }
+        let holds_work_back = |reason: &&ThrottleReason| match reason {
+            ThrottleReason::Idle => false,
+            ThrottleReason::PowerCap => near_limit,
+            _ => true,
+        };
+        let reasons: Option<Vec<_>> = (detail.throttle_reasons.as_ref())
+            .map(|reasons| reasons.iter().filter(holds_work_back).copied().collect());
+        for &reason in reasons.iter().flatten() {
+            state.throttled.entry(reason).or_insert_with(|| state.never_throttled.clone());
         }
+        for (reason, gauge) in &mut state.throttled {
+            gauge.add(at_ns, reasons.as_ref().map(|reasons| reasons.contains(reason).into()));
+        }
+        state.never_throttled.add(at_ns, reasons.map(|_| 0.0));
     }
 
     /// The use of a device by all processes outside the session.
@@ -113,8 +118,8 @@ impl Devices {
 impl DeviceState {
     fn summary(&self, index: u32) -> summary::Device {
         let identity = self.identity.as_ref();
-        let readings = self.throttle_readings as f64;
-        let shares = self.throttled.iter().map(|(&reason, &n)| (reason, n as f64 / readings));
+        let shares =
+            self.throttled.iter().filter_map(|(&reason, on)| Some((reason, on.level()?.mean)));
         summary::Device {
             index,
             vendor: identity.map(|device| device.vendor),
@@ -124,30 +129,9 @@ impl DeviceState {
             driver_version: identity.and_then(|device| device.driver_version.clone()),
             utilization_percent: self.utilization.level(),
             power_watts: self.power.level(),
-            throttled: (self.throttle_readings > 0).then(|| shares.collect()),
+            throttled: self.never_throttled.level().map(|_| shares.collect()),
             events: self.events.heaviest_first().copied().collect(),
             ..self.figures.clone()
         }
-    }
-}
-
-/// A gauge that is read at even intervals.
-#[derive(Debug, Default)]
-struct Readings {
-    count: u64,
-    sum: f64,
-    peak: f64,
-}
-
-impl Readings {
-    fn add(&mut self, reading: Option<f64>) {
-        let Some(value) = reading else { return };
-        self.count += 1;
-        self.sum += value;
-        self.peak = self.peak.max(value);
-    }
-
-    fn level(&self) -> Option<Level> {
-        (self.count > 0).then(|| Level { mean: self.sum / self.count as f64, peak: self.peak })
     }
 }

@@ -9,6 +9,7 @@ mod coverage;
 mod devices;
 mod error_code;
 mod finding;
+mod gauge;
 mod gpu;
 mod host;
 mod process;
@@ -67,8 +68,8 @@ impl Analysis {
             Body::Gap(gap) => self.coverage.gaps.push(gap),
             Body::Loss(loss) => self.coverage.loss.clone_from(loss),
             Body::Device(device) => self.devices.identify(device),
-            Body::DeviceSample(sample) => self.devices.sample(sample),
-            Body::DeviceDetail(detail) => self.devices.detail(detail),
+            Body::DeviceSample(sample) => self.devices.sample(at_ns, sample),
+            Body::DeviceDetail(detail) => self.devices.detail(at_ns, detail),
             Body::DeviceProcess(outsiders) => self.devices.outsiders(outsiders),
             Body::DeviceEvent(event) => self.devices.event(at_ns, event),
             Body::HostSample(sample) => self.host.sample(sample),
@@ -80,13 +81,16 @@ impl Analysis {
     /// `status` is `completed`, `running` or `interrupted`, which the records alone cannot tell.
     pub fn summary(&self, status: &str) -> Summary {
         let start = self.start.as_ref();
+        let ebpf = start.is_some_and(|start| start.ebpf);
         let context = Context {
-            ebpf: start.is_some_and(|start| start.ebpf),
-            gpu_gap: self.coverage.gaps.hide_gpu_calls(),
+            gpu_calls: ebpf && !self.coverage.gaps.hide_gpu_calls(),
+            fault_files: ebpf && !self.coverage.lacks("fault_files"),
+            block_io: ebpf && !self.coverage.lacks("block_io"),
+            oom_kills: ebpf && !self.coverage.lacks("oom_kills"),
             devices: &self.devices.identities(),
         };
         let last_ns = self.last_ns.unwrap_or_default();
-        let mut coverage = self.coverage.summary(context.ebpf, last_ns, self.processes.gaps());
+        let mut coverage = self.coverage.summary(ebpf, last_ns, self.processes.gaps());
         coverage.truncated.extend(bounded::names_of_cut([
             ("gaps", self.coverage.gaps.is_cut() || self.processes.gaps_are_cut()),
             ("devices", self.devices.is_cut()),

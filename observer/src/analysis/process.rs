@@ -11,12 +11,14 @@ use crate::record::{Body, Device, Pid, Process, Record};
 /// A process gets a gap for a library that it loads late, and has few of those.
 const GAPS: usize = 16;
 
-/// What a process's figures depend on, beyond its own records.
+/// What a process's figures depend on, beyond its own records: above all, which signals the session
+/// had, so that no record of one means that there was nothing to record.
 #[derive(Debug, Default)]
 pub(super) struct Context<'a> {
-    pub ebpf: bool,
-    /// The whole session has a gap in GPU calls.
-    pub gpu_gap: bool,
+    pub gpu_calls: bool,
+    pub fault_files: bool,
+    pub block_io: bool,
+    pub oom_kills: bool,
     pub devices: &'a [Device],
 }
 
@@ -55,7 +57,7 @@ impl ProcessState {
                 let ended = self.exit.get_or_insert_default();
                 (ended.code, ended.signal) = (exit.code, exit.signal);
             }
-            Body::OomKill(_) => self.exit.get_or_insert_default().oom_killed = true,
+            Body::OomKill(_) => self.exit.get_or_insert_default().oom_killed = Some(true),
             Body::Gap(gap) => self.gaps.push(gap),
             body => {
                 self.gpu.push(record);
@@ -70,14 +72,14 @@ impl ProcessState {
 
     /// Greater for a process that a reader would miss more.
     pub fn importance(&self) -> impl Ord + use<> {
-        let oom_killed = self.exit.is_some_and(|exit| exit.oom_killed);
+        let oom_killed = self.exit.is_some_and(Exit::is_oom_kill);
         (self.leads_rank, self.gpu.is_active(), oom_killed, self.usage.weight_ns())
     }
 
     pub fn summary(&self, root: bool, context: &Context) -> summary::Process {
         let identity = self.identity.as_ref();
         let variables = identity.map(|process| process.device_variables.clone());
-        let watched = context.ebpf && !context.gpu_gap && !self.gaps.hide_gpu_calls();
+        let watched = context.gpu_calls && !self.gaps.hide_gpu_calls();
         summary::Process {
             pid: self.pid,
             parent: identity.and_then(|process| process.parent),
@@ -87,9 +89,14 @@ impl ProcessState {
             command: identity.map(|process| process.command.clone()),
             start_ns: self.start_ns,
             end_ns: self.end_ns,
-            exit: self.exit,
+            exit: self.exit.map(|exit| {
+                let ruled_out = context.oom_kills
+                    || exit.code.is_some()
+                    || exit.signal.is_some_and(|signal| signal != libc::SIGKILL);
+                Exit { oom_killed: exit.oom_killed.or(ruled_out.then_some(false)), ..exit }
+            }),
             gpu: self.gpu.summary(watched, &variables.unwrap_or_default(), context.devices),
-            host: self.usage.summary(),
+            host: self.usage.summary(context),
             truncated: self.gpu.cut_lists().chain(self.usage.cut_lists()).collect(),
             leads_rank: self.leads_rank,
         }
@@ -97,6 +104,10 @@ impl ProcessState {
 }
 
 impl Exit {
+    pub fn is_oom_kill(self) -> bool {
+        self.oom_killed == Some(true)
+    }
+
     pub fn is_failure(self) -> bool {
         self.signal.is_some() || self.code.is_some_and(|code| code != 0)
     }

@@ -103,7 +103,7 @@ pub(crate) struct Process {
 pub(crate) struct Exit {
     pub code: Option<i32>,
     pub signal: Option<i32>,
-    pub oom_killed: bool,
+    pub oom_killed: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -302,7 +302,7 @@ pub(crate) struct Device {
     pub power_limit_watts: Option<f64>,
     pub energy_joules: Option<f64>,
     pub peak_temperature_c: Option<u32>,
-    /// The share of readings in which each reason held the clocks down.
+    /// The share of time in which each reason held the clocks down.
     pub throttled: Option<BTreeMap<ThrottleReason, f64>>,
     pub events: Vec<DeviceEvent>,
 }

@@ -3,7 +3,8 @@ use super::processes::{ENDED, REMEMBERED, RUNNING};
 use super::summary::Process;
 use super::*;
 use crate::record::{
-    DeviceDetail, DeviceProcess, Health, HealthState, OomKill, Pid, ProcessSample, ThrottleReason,
+    DeviceDetail, DeviceProcess, Exit, Health, HealthState, OomKill, Pid, ProcessSample,
+    ThrottleReason,
 };
 
 fn pid(summary: &Summary, pid: u32) -> &Process {
@@ -193,7 +194,7 @@ fn a_latency_percentile_is_the_top_of_its_bucket() {
 #[test]
 fn a_power_cap_counts_only_near_the_limit() {
     let mut stream = Stream::new(true);
-    for watts in [70, 690] {
+    for watts in [70, 690, 690] {
         stream.add(Body::DeviceDetail(Box::new(DeviceDetail {
             power_mw: Some(watts * 1000),
             power_limit_mw: Some(700_000),
@@ -218,4 +219,21 @@ fn a_source_that_recovered_keeps_its_last_problem() {
         (source.state, source.last_problem.as_deref()),
         (HealthState::Healthy, Some("hung"))
     );
+}
+
+#[test]
+fn a_signal_that_the_session_lacked_is_null() {
+    let killed = || Body::Exit(Exit { pid: Pid(1), code: None, signal: Some(libc::SIGKILL) });
+    let seen = |stream: &mut Stream| {
+        let summary = stream.faults(1, 1).add(killed()).summary();
+        let process = pid(&summary, 1);
+        (process.host.disks.clone(), process.exit.unwrap().oom_killed)
+    };
+    assert_eq!(seen(&mut Stream::new(true)), (Some(vec![]), Some(false)));
+    let mut stream = Stream::new(true);
+    for source in ["block_io", "oom_kills"] {
+        let (source, state) = (source.into(), HealthState::Unsupported);
+        stream.add(Body::Health(Health { source, state, detail: None }));
+    }
+    assert_eq!(seen(&mut stream), (None, None));
 }

@@ -1,6 +1,7 @@
 //! What one process took from the host: CPU, memory, faults, disks and waits.
 
 use super::bounded::{Heaviest, clipped, names_of_cut};
+use super::process::Context;
 use super::summary::{self, Cpu, Disk, FaultFile, Faults, HostMemory, HostUse, Latency};
 use super::{list, total};
 use crate::record::{Body, DiskIo, ProcessSample, Usage};
@@ -97,15 +98,19 @@ impl UsageState {
         names_of_cut([("fault_files", self.files.is_cut()), ("disks", self.disks.is_cut())])
     }
 
-    pub fn summary(&self) -> HostUse {
+    pub fn summary(&self, context: &Context) -> HostUse {
+        // Only eBPF gives waits, so they show that it followed this process.
         let traced = self.waits.is_some();
         HostUse {
             cpu: self.cpu,
             host_memory: self.memory,
             faults: self.faults,
-            fault_files: list(self.files.heaviest_first().cloned().collect(), traced),
+            fault_files: list(
+                self.files.heaviest_first().cloned().collect(),
+                traced && context.fault_files,
+            ),
             disk: self.disk,
-            disks: list(self.disks.heaviest_first().cloned().collect(), traced),
+            disks: list(self.disks.heaviest_first().cloned().collect(), traced && context.block_io),
             waits: self.waits,
         }
     }

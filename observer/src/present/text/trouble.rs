@@ -49,12 +49,12 @@ fn moments(summary: &Summary) -> Vec<(u64, String, String)> {
 /// A small child that fails is everyday business for a shell script, so it does not count.
 fn died(process: &Process) -> bool {
     let matters = process.root || process.leads_rank || process.gpu.active;
-    process.exit.is_some_and(|exit| exit.oom_killed || (matters && exit.is_failure()))
+    process.exit.is_some_and(|exit| exit.is_oom_kill() || (matters && exit.is_failure()))
 }
 
 pub(super) fn ending(exit: Exit) -> String {
     match (exit.signal, exit.code) {
-        _ if exit.oom_killed => "killed by the kernel for lack of host memory".into(),
+        _ if exit.is_oom_kill() => "killed by the kernel for lack of host memory".into(),
         (Some(signal), _) => match signal_name(signal) {
             Some(name) => format!("killed by {name}"),
             None => format!("killed by signal {signal}"),
