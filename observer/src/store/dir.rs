@@ -195,3 +195,53 @@ impl Dir {
         Ok(names)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::{chown, lchown, symlink};
+
+    use super::*;
+
+    #[test]
+    fn nothing_inside_is_reached_through_a_link() {
+        let (out, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let file = other.path().join("file");
+        std::fs::write(&file, "kept").unwrap();
+        symlink(other.path(), out.path().join("folder")).unwrap();
+        for name in ["a", "a.tmp"] {
+            symlink(&file, out.path().join(name)).unwrap();
+        }
+        let dir = Dir::make(out.path(), None).unwrap();
+        assert!(matches!(dir.make_child("folder"), Err(Error::ForeignLink { .. })));
+        assert!(dir.create("a").is_err() && dir.read("a").is_err() && dir.lock_file("a").is_err());
+        dir.replace("a", b"new").unwrap();
+        assert_eq!(std::fs::read(file).unwrap(), b"kept");
+    }
+
+    #[test]
+    fn root_follows_only_links_that_give_their_maker_nothing() {
+        let temp = tempfile::tempdir().unwrap();
+        let (real, link) = (temp.path().join("real"), temp.path().join("link"));
+        std::fs::create_dir(&real).unwrap();
+        symlink("real", &link).unwrap();
+        let make = |owner| Dir::make(&link.join("out"), owner);
+        make(None).unwrap();
+        assert!(real.join("out").is_dir());
+
+        if rustix::process::geteuid().is_root() {
+            let owner = Some(Owner { uid: 4242, gid: 4242 });
+            lchown(&link, Some(4242), None).unwrap();
+            assert!(matches!(make(None), Err(Error::ForeignLink { uid: 4242, .. })));
+            assert!(matches!(make(owner), Err(Error::ForeignLink { .. })));
+            chown(&real, Some(4242), None).unwrap();
+            make(owner).unwrap();
+        }
+    }
+
+    #[test]
+    fn a_loop_of_links_is_an_error() {
+        let temp = tempfile::tempdir().unwrap();
+        symlink("out", temp.path().join("out")).unwrap();
+        assert!(matches!(Dir::make(&temp.path().join("out"), None), Err(Error::Write { .. })));
+    }
+}

@@ -52,3 +52,43 @@ pub fn read(dir: &Path, id: &str) -> (Vec<Record>, Vec<String>) {
 pub fn json(path: &Path) -> serde_json::Value {
     serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
 }
+
+/// A process's ledger, on its first device.
+pub fn memory(ms: u64, pid: u32, live_bytes: u64, peak_bytes: u64) -> Record {
+    let totals = MemoryTotals { live_bytes, peak_bytes, ..Default::default() };
+    let by_device = vec![DeviceMemory { ordinal: Some(0), totals }];
+    at(
+        ms,
+        Body::Memory(
+            Memory { pid: Pid(pid), device: totals, by_device, ..Default::default() }.into(),
+        ),
+    )
+}
+
+pub fn wait_until(done: impl Fn() -> bool) {
+    let pause = || std::thread::sleep(std::time::Duration::from_millis(10));
+    assert!(
+        (0..6_000).any(|_| done() || {
+            pause();
+            false
+        }),
+        "waited a minute"
+    );
+}
+
+/// Writes a whole session.
+pub fn write(out: &Path, id: &str, limits: Limits, records: Vec<Record>) {
+    let writer = create(out, id, limits);
+    let last_ms = records.last().map_or(0, |record| record.timestamp_ns / 1_000_000);
+    records.chunks(1_000).for_each(|batch| writer.push(batch.to_vec()));
+    // On a busy machine, `finish` would give up on a long backlog.
+    wait_until(|| writer.queued() <= 2_000);
+    writer.finish(vec![end(last_ms)], |_| "{}".into()).unwrap();
+}
+
+/// Every file below `dir`, and every folder.
+pub fn tree(dir: &Path) -> Vec<std::path::PathBuf> {
+    let paths = std::fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
+    let below = |path: &Path| if path.is_dir() { tree(path) } else { Vec::new() };
+    paths.flat_map(|path| [below(&path), vec![path]].concat()).collect()
+}

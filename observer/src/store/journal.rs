@@ -231,3 +231,130 @@ impl Segment {
         dir.write_error(SegmentName { number: self.number, sealed: false }.file(), cause)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::store::format::{FORMAT, VERSION};
+    use crate::store::{Status, fixtures::*};
+
+    /// With `segment_bytes` of 1, each flush starts a new segment.
+    fn journal(folder: &Path, segment_bytes: u64) -> Journal {
+        let header = Header {
+            format: FORMAT.into(),
+            version: VERSION,
+            session_id: "a".into(),
+            started_ns: 0,
+        };
+        let limits = Limits { segment_bytes, ..Limits::default() };
+        let dir = Dir::make(folder, None).unwrap();
+        let mut journal = Journal::create(dir, header, limits, Arc::default()).unwrap();
+        journal.append(&start("a"));
+        journal
+    }
+
+    fn any_record() -> impl Strategy<Value = Record> {
+        (0..4, 0..1_000u64, 1..4u32).prop_map(|(kind, ms, pid)| match kind {
+            0 => process(ms, pid),
+            1 => memory(ms, pid, ms, ms),
+            2 => exit(ms, pid),
+            _ => free(ms),
+        })
+    }
+
+    fn any_batches() -> impl Strategy<Value = Vec<Vec<Record>>> {
+        prop::collection::vec(prop::collection::vec(any_record(), 0..12), 1..8)
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(32))]
+
+        #[test]
+        fn each_record_is_read_once_however_segments_fall(batches in any_batches(), size in 1..600u64) {
+            let folder = tempfile::tempdir().unwrap();
+            let mut journal = journal(folder.path(), size);
+            for batch in &batches {
+                batch.iter().for_each(|record| journal.append(record));
+                journal.flush().unwrap();
+            }
+            journal.close(true).unwrap();
+            let expected = [vec![start("a")], batches.concat()].concat();
+            prop_assert_eq!(read(folder.path(), "a"), (expected, vec![]));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(3))]
+
+        #[test]
+        fn truncation_at_any_byte_keeps_every_whole_flush(batches in any_batches()) {
+            let folder = tempfile::tempdir().unwrap();
+            let mut journal = journal(folder.path(), u64::MAX);
+            // The file's length after each flush, and the records that it then held.
+            let mut flushes = Vec::new();
+            for batch in [vec![]].iter().chain(&batches) {
+                batch.iter().for_each(|record| journal.append(record));
+                journal.flush().unwrap();
+                flushes.push((journal.segment.bytes, journal.segment.records as usize));
+            }
+            journal.close(true).unwrap();
+            let all = [vec![start("a")], batches.concat()].concat();
+            let entry = session(folder.path(), "a");
+            for length in (0..journal.segment.bytes).rev() {
+                journal.segment.file.set_len(length).unwrap();
+                let mut records = Vec::new();
+                let result = crate::store::read_session(&entry, |record| records.push(record));
+                let flushed = flushes.iter().rfind(|flush| flush.0 <= length).map_or(0, |flush| flush.1);
+                prop_assert!(records.len() >= flushed && all.starts_with(&records), "at {length}");
+                match result {
+                    Ok(warnings) => prop_assert!(warnings[0].contains("cut short")),
+                    Err(error) => prop_assert!(records.is_empty() && error.is_invalid_input()),
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_full_disk_drops_and_counts_and_then_restates_what_stands() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut journal = journal(folder.path(), u64::MAX);
+        let full = File::options().write(true).open("/dev/full").unwrap();
+        let file = mem::replace(&mut journal.segment.file, full);
+        journal.append(&process(1, 7));
+        assert!(journal.flush().unwrap_err().to_string().contains("free space"));
+        [free(2), exit(3, 7)].iter().for_each(|record| journal.append(record));
+
+        journal.segment.file = file;
+        journal.flush().unwrap();
+        journal.append(&free(4));
+        journal.close(true).unwrap();
+        assert_eq!(read(folder.path(), "a").0, [start("a"), process(1, 7), exit(3, 7), free(4)]);
+        assert_eq!(journal.tally.counters().causes["write_failed"], 2);
+    }
+
+    #[test]
+    fn a_failed_seal_is_tried_again() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut journal = journal(folder.path(), 1);
+        let sealed = folder.path().join("000001.jsonl.zst");
+        std::fs::create_dir(&sealed).unwrap();
+        assert!(journal.flush().is_err());
+        std::fs::remove_dir(&sealed).unwrap();
+        journal.flush().unwrap();
+        assert!(sealed.is_file());
+        assert_eq!(session(folder.path(), "a").status, Status::Interrupted);
+    }
+
+    #[test]
+    fn an_old_segment_is_sealed_only_if_it_holds_a_record() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut journal = journal(folder.path(), u64::MAX);
+        journal.limits.segment_age = std::time::Duration::ZERO;
+        (0..3).for_each(|_| journal.flush().unwrap());
+        assert_eq!(journal.number(), 2);
+    }
+}

@@ -11,9 +11,11 @@ mod heartbeat;
 mod journal;
 mod queue;
 mod reader;
+mod retention;
 mod scribe;
 mod sessions;
 mod standing;
+mod stormlog;
 mod tally;
 mod writer;
 

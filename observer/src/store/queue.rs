@@ -148,3 +148,29 @@ fn json_bytes(record: &Record) -> usize {
     let _ = serde_json::to_writer(&mut count, record);
     count.0
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::fixtures::*;
+
+    #[test]
+    fn details_are_dropped_first_and_every_record_is_accounted_for() {
+        let (queue, tally) = (Queue::<()>::new(), Tally::default());
+        queue.push((0..300_000).map(free).collect(), &tally);
+        queue.push(vec![free(1), exit(2, 7)], &tally);
+
+        assert_eq!(queue.len() as u64 + tally.counters().causes["queue_full"], 300_002);
+        assert!(matches!(queue.next(Instant::now()), Next::Batch(batch) if batch[0] == free(0)));
+        assert!(matches!(queue.next(Instant::now()), Next::Batch(batch) if batch == [exit(2, 7)]));
+        assert_eq!(queue.lock().load.bytes, 0);
+    }
+
+    #[test]
+    fn a_few_large_records_meet_the_byte_limit() {
+        let (queue, tally) = (Queue::<()>::new(), Tally::default());
+        let large = crate::record::Process { command: "x".repeat(1_000_000), ..Default::default() };
+        queue.push(vec![at(0, crate::record::Body::Process(large.into())); 25], &tally);
+        assert_eq!((queue.len(), tally.counters().dropped_records), (20, 5));
+    }
+}

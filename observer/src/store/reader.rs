@@ -166,3 +166,60 @@ impl Lines {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::{fixtures::*, list_sessions};
+
+    /// Reads a segment that has `middle` between a start and an end.
+    fn replay(version: u64, middle: &str) -> Result<(Vec<Record>, Vec<String>), Error> {
+        let folder = tempfile::tempdir().unwrap();
+        let header = Header { format: FORMAT.into(), version, ..Header::default() };
+        let [header, start, end] =
+            [serde_json::json!(header), serde_json::json!(start("a")), serde_json::json!(end(1))];
+        let bytes = zstd::encode_all(format!("{header}\n{start}\n{middle}\n{end}\n").as_bytes(), 1);
+        std::fs::write(folder.path().join("000001.jsonl.zst"), bytes.unwrap()).unwrap();
+        let mut records = Vec::new();
+        let warnings = read_session(&list_sessions(folder.path())?[0], |r| records.push(r))?;
+        Ok((records, warnings))
+    }
+
+    #[test]
+    fn a_newer_format_is_named() {
+        let error = replay(9, "{}").unwrap_err();
+        assert!(error.is_invalid_input() && error.to_string().contains("format 9"), "{error}");
+    }
+
+    #[test]
+    fn unknown_types_cost_one_warning_with_no_escapes() {
+        let unknown = r#"{"timestamp_ns":1,"type":"new\u001b[2J"}"#;
+        let (records, warnings) = replay(VERSION, &[unknown; 3].join("\n")).unwrap();
+        assert_eq!((records, warnings.len()), (vec![start("a"), end(1)], 1));
+        assert!(warnings[0].contains("skipped 3") && !warnings[0].contains('\x1b'));
+    }
+
+    #[test]
+    fn a_bad_line_costs_that_line() {
+        let (records, warnings) = replay(VERSION, "{oops").unwrap();
+        assert_eq!(records, [start("a"), end(1)]);
+        assert!(warnings[0].contains("000001.jsonl.zst:3"), "{warnings:?}");
+    }
+
+    #[test]
+    fn an_endless_line_or_endless_bad_lines_end_the_segment() {
+        for (filler, cause) in [("x", "line 3 is longer"), ("\n", "too many lines")] {
+            let (records, warnings) = replay(VERSION, &filler.repeat(2 << 20)).unwrap();
+            assert_eq!(records, [start("a")]);
+            assert!(warnings.last().unwrap().contains(cause), "{warnings:?}");
+        }
+    }
+
+    #[test]
+    fn decompression_stops_at_its_limit() {
+        let text = Box::new(BufReader::new(io::repeat(b'\n')));
+        let mut lines = Lines { text, line: Vec::new(), number: 0, bytes_left: 1 };
+        assert!(lines.next().is_ok());
+        assert!(lines.next().unwrap_err().to_string().contains("expands past"));
+    }
+}

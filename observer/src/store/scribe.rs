@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::queue::{Next, Queue};
-use super::{Error, journal::Journal, tally::Tally};
+use super::retention::{self, Own};
+use super::stormlog::{Manifest, Sink};
+use super::{Error, Limits, Status, dir::Dir, journal::Journal, tally::Tally};
 use crate::record::{Body, Loss, Record};
 
 /// A killed observer may lose two seconds, of which this leaves over one to the producers.
@@ -17,22 +19,31 @@ pub(super) enum End {
         last: Vec<Record>,
         lost_events: u64,
     },
-    /// The writer was dropped, so the session stays as a crash would leave it.
+    /// The writer was dropped, so the session has no end and is interrupted.
     Abandon,
     Discard,
 }
 
 pub(super) struct Scribe {
+    pub id: String,
+    pub root: Dir,
+    /// The folder of all sessions.
+    pub parent: Dir,
+    pub limits: Limits,
     pub journal: Journal,
+    pub sink: Sink,
     pub tally: Arc<Tally>,
     /// The latest that came through.
     pub loss: Loss,
+    /// The two open segments when the directory was last tidied.
+    pub tidied_at: (u32, Option<String>),
 }
 
 impl Scribe {
     pub fn run(mut self, queue: &Queue<End>) -> Result<(), Error> {
         let mut deadline = Instant::now() + FLUSH_EVERY;
         let end = loop {
+            self.tidy();
             match queue.next(deadline) {
                 Next::Batch(batch) => batch.iter().for_each(|record| self.write(record)),
                 Next::Timeout => {}
@@ -42,14 +53,18 @@ impl Scribe {
             let now = Instant::now();
             if now >= deadline && (queue.len() == 0 || now >= deadline + FLUSH_EVERY / 8) {
                 deadline = now + FLUSH_EVERY;
-                self.flush();
+                self.tally.note(self.journal.flush());
+                self.tally.note(self.sink.flush());
             }
         };
-        match end {
-            End::Finish { last, lost_events } => self.finish(last, lost_events),
-            End::Abandon => self.journal.close(false),
-            End::Discard => Ok(()),
-        }
+        let whole = match end {
+            End::Finish { last, lost_events } => self.write_last(last, lost_events),
+            End::Abandon => false,
+            End::Discard => return self.sink.discard(),
+        };
+        let closed = self.journal.close(whole);
+        let status = if whole && closed.is_ok() { Status::Completed } else { Status::Interrupted };
+        closed.and(self.sink.close(status))
     }
 
     fn write(&mut self, record: &Record) {
@@ -57,28 +72,49 @@ impl Scribe {
             self.loss.clone_from(loss);
         }
         self.journal.append(record);
+        self.sink.apply(record);
     }
 
-    fn flush(&mut self) {
-        self.tally.note(self.journal.flush());
-    }
-
-    fn finish(mut self, mut last: Vec<Record>, lost_events: u64) -> Result<(), Error> {
+    /// Tells whether the records end the session.
+    fn write_last(&mut self, mut last: Vec<Record>, lost_events: u64) -> bool {
         // A disk that has room again takes the last records.
-        self.flush();
+        self.tally.note(self.journal.flush());
+        self.tidy();
         let end = last.pop_if(|record| matches!(record.body, Body::SessionEnd(_)));
         last.iter().for_each(|record| self.write(record));
-        if let Some(end) = &end {
-            let counters = self.tally.counters();
-            let mut loss = self.loss.clone();
-            loss.lost_events = loss.lost_events.max(lost_events);
-            loss.dropped_records = loss.dropped_records.max(counters.dropped_records);
-            loss.causes.extend(counters.causes);
-            if loss != self.loss {
-                self.write(&Record { timestamp_ns: end.timestamp_ns, body: Body::Loss(loss) });
-            }
-            self.write(end);
+        let Some(end) = end else { return false };
+        let counters = self.tally.counters();
+        let mut loss = self.loss.clone();
+        loss.lost_events = loss.lost_events.max(lost_events);
+        loss.dropped_records = loss.dropped_records.max(counters.dropped_records);
+        loss.causes.extend(counters.causes);
+        if loss != self.loss {
+            self.write(&Record { timestamp_ns: end.timestamp_ns, body: Body::Loss(loss) });
         }
-        self.journal.close(end.is_some())
+        self.write(&end);
+        true
+    }
+
+    /// Applies the limits and repairs what dead writers left: at the start, and after each new segment.
+    fn tidy(&mut self) {
+        let (open_segment, sink_segment) = (self.journal.number(), self.sink.segment());
+        if (open_segment, sink_segment) == (self.tidied_at.0, self.tidied_at.1.as_deref()) {
+            return;
+        }
+        self.tidied_at = (open_segment, sink_segment.map(String::from));
+        let own = Own { id: &self.id, open_segment };
+        let prune = |manifest: &Manifest| {
+            retention::prune(&self.root, &self.parent, manifest, &own, &self.limits)
+        };
+        let mut removed = None;
+        self.tally.note(Manifest::edit(&self.root, |manifest| {
+            removed = Some(prune(manifest));
+            manifest.repair(&self.root, &self.parent);
+            Ok(())
+        }));
+        // The cap holds for the journals even when the manifest cannot be had.
+        for number in removed.unwrap_or_else(|| prune(&Manifest::default())) {
+            self.journal.removed(number);
+        }
     }
 }

@@ -57,15 +57,9 @@ pub(crate) fn list_sessions(dir: &Path) -> Result<Vec<SessionEntry>, Error> {
 }
 
 fn describe(folder: &Dir) -> io::Result<Option<SessionEntry>> {
-    // Asked first, or a session that ends between the two looks would seem interrupted.
-    let live = is_live(folder);
     let segments = segments(folder)?;
-    let (Some(first), Some(last)) = (segments.first(), segments.last()) else { return Ok(None) };
-    let status = match (last.sealed, live) {
-        (true, _) => Status::Completed,
-        (false, true) => Status::Running,
-        (false, false) => Status::Interrupted,
-    };
+    let Some(first) = segments.first() else { return Ok(None) };
+    let status = status(folder)?;
     let header = segments.iter().find_map(|&segment| read_header(folder, segment));
     let (id, started_ns) = match header {
         Some(header) if is_session_id(&header.session_id) => (header.session_id, header.started_ns),
@@ -76,6 +70,16 @@ fn describe(folder: &Dir) -> io::Result<Option<SessionEntry>> {
         }
     };
     Ok(Some(SessionEntry { id, path: folder.path().into(), started_ns, status }))
+}
+
+pub(super) fn status(folder: &Dir) -> io::Result<Status> {
+    // Asked first, or a session that ends between the two looks would seem interrupted.
+    let live = is_live(folder);
+    Ok(match (segments(folder)?.last().is_some_and(|last| last.sealed), live) {
+        (true, _) => Status::Completed,
+        (false, true) => Status::Running,
+        (false, false) => Status::Interrupted,
+    })
 }
 
 /// The folders that could be sessions, with their names.

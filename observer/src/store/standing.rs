@@ -100,3 +100,53 @@ impl Standing {
 fn cost(key: &str, line: &[u8]) -> usize {
     ENTRY_BYTES + key.len() + line.len()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::record::{Kernel, NamedBy, Record};
+    use crate::store::fixtures::*;
+
+    fn carried(records: impl IntoIterator<Item = Record>) -> Vec<Record> {
+        let mut standing = Standing::default();
+        for record in records {
+            standing.note(&record.body, &serde_json::to_vec(&record).unwrap(), true);
+        }
+        assert!(standing.bytes <= MAX_BYTES);
+        standing
+            .in_order()
+            .iter()
+            .map(|entry| serde_json::from_slice(&entry.line).unwrap())
+            .collect()
+    }
+
+    #[test]
+    fn a_process_stays_before_its_totals_and_its_exit_after() {
+        let records =
+            [process(1, 7), memory(2, 7, 1, 1), process(3, 7), exit(4, 7), memory(5, 7, 0, 1)];
+        assert_eq!(carried(records), [process(3, 7), memory(5, 7, 0, 1), exit(4, 7)]);
+    }
+
+    #[test]
+    fn a_reused_pid_inherits_nothing() {
+        let records = [process(1, 7), memory(2, 7, 1, 1), exit(3, 7), process(4, 7)];
+        assert_eq!(carried(records), [process(4, 7)]);
+    }
+
+    #[test]
+    fn a_storm_of_children_neither_piles_up_nor_displaces_a_gpu_process() {
+        let rank = [process(1, 7), memory(2, 7, 1, 1), exit(3, 7)];
+        let storm = (100..5_000).flat_map(|pid| [process(4, pid), exit(5, pid)]);
+        let carried = carried(rank.clone().into_iter().chain(storm));
+        assert_eq!((&carried[..3], carried.len()), (&rank[..], 3 + 2 * MAX_EXITED));
+    }
+
+    #[test]
+    fn many_kernels_leave_room_for_processes() {
+        let kernel = |id| {
+            let (name, named_by) = ("k".repeat(10_000), NamedBy::Name);
+            at(1, Body::Kernel(Kernel { pid: Pid(7), id, name, named_by, launches: 1 }))
+        };
+        assert_eq!(carried((0..400).map(kernel).chain([process(2, 8)])).pop(), Some(process(2, 8)));
+    }
+}

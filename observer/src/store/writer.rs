@@ -13,8 +13,8 @@ use super::heartbeat::{Beat, Heartbeat};
 use super::scribe::{End, Scribe};
 use super::sessions::{self, Hold};
 use super::{Counters, Error, Limits, Owner, Status};
-use super::{dir::Dir, journal::Journal, queue::Queue, tally::Tally};
-use crate::record::{Body, Clock, Loss, Record};
+use super::{dir::Dir, journal::Journal, queue::Queue, stormlog::Sink, tally::Tally};
+use crate::record::{Body, Clock, Loss, Record, SessionStart};
 
 const BEAT_EVERY: Duration = Duration::from_secs(1);
 /// How long each step of the end may take. A working disk needs a small part of it.
@@ -31,6 +31,7 @@ pub(crate) struct Writer {
 
 struct Shared {
     id: String,
+    root: Dir,
     parent: Dir,
     folder: Dir,
     clock: Clock,
@@ -57,21 +58,23 @@ impl Writer {
         limits: Limits,
         owner: Option<Owner>,
     ) -> Result<Self, Error> {
-        let id = match &start.body {
-            Body::SessionStart(start) if is_session_id(&start.session_id) => &start.session_id,
+        let session = match &start.body {
+            Body::SessionStart(start) if is_session_id(&start.session_id) => start,
             _ => {
                 let cause = io::Error::other("the first record gives no usable session id");
                 return Err(Error::Write { path: dir.into(), cause });
             }
         };
+        let id = &session.session_id;
         let root = Dir::make(dir, owner)?;
         let parent = root.make_child(SESSIONS)?;
         let folder = parent.make_child(id)?;
         let hold = Arc::new(Hold::take(&folder)?);
         let (tally, lost_events) = Default::default();
         let (id, queue) = (id.clone(), Queue::new());
-        let shared = Arc::new(Shared { id, parent, folder, clock, queue, tally, lost_events });
-        let threads = Threads::start(&shared, start, limits, hold)
+        let shared =
+            Arc::new(Shared { id, root, parent, folder, clock, queue, tally, lost_events });
+        let threads = Threads::start(&shared, start, session, limits, hold)
             .inspect_err(|_| sessions::remove(&shared.parent, &shared.id))?;
         Ok(Self { shared, threads: Some(threads) })
     }
@@ -88,6 +91,11 @@ impl Writer {
     /// Sets the kernel's losses so far, which `status.json` shows beside ours.
     pub fn set_lost_events(&self, lost_events: u64) {
         self.shared.lost_events.store(lost_events, Relaxed);
+    }
+
+    #[cfg(test)]
+    pub(super) fn queued(&self) -> usize {
+        self.shared.queue.len()
     }
 
     /// The session's own folder.
@@ -141,9 +149,9 @@ impl Writer {
             _ => Status::Interrupted,
         };
         let last_step = prepare(&shared.tally.counters());
-        let _ = threads.stop.send(status);
         let closed = shared.spawn("store-end", move |shared| {
             let result = last_step(shared);
+            let _ = threads.stop.send(status);
             let _ = threads.heartbeat.recv();
             drop(threads.hold);
             result
@@ -162,6 +170,7 @@ impl Threads {
     fn start(
         shared: &Arc<Shared>,
         start: &Record,
+        session: &SessionStart,
         limits: Limits,
         hold: Arc<Hold>,
     ) -> Result<Self, Error> {
@@ -176,7 +185,18 @@ impl Threads {
         let mut journal = Journal::create(folder.clone(), header, limits, tally.clone())?;
         journal.append(start);
         journal.flush()?;
-        let scribe = Scribe { journal, tally: tally.clone(), loss: Loss::default() };
+        let sink = Sink::create(shared.root.clone(), start, session, limits, tally.clone())?;
+        let scribe = Scribe {
+            id: shared.id.clone(),
+            root: shared.root.clone(),
+            parent: shared.parent.clone(),
+            limits,
+            journal,
+            sink,
+            tally: tally.clone(),
+            loss: Loss::default(),
+            tidied_at: (0, None),
+        };
 
         let (stop, stopped) = mpsc::channel();
         let heartbeat = shared.spawn("store-beat", move |s| s.beat_until(heartbeat, &stopped))?;
@@ -232,8 +252,10 @@ impl Shared {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::MetadataExt;
+
     use super::*;
-    use crate::store::fixtures::*;
+    use crate::store::{fixtures::*, list_sessions};
 
     #[test]
     fn a_finished_session_reads_back_whole_with_its_report() {
@@ -249,5 +271,81 @@ mod tests {
         assert_eq!(read(out.path(), "a"), (expected, vec![]));
         assert_eq!(std::fs::read(folder.join(REPORT)).unwrap(), b"{}");
         assert_eq!(json(&folder.join("status.json"))["status"], "completed");
+    }
+
+    #[test]
+    fn the_final_loss_joins_our_drops_to_the_kernels() {
+        let out = tempfile::tempdir().unwrap();
+        let writer = create(out.path(), "a", Limits::default());
+        let huge = crate::record::Process { command: "x".repeat(2 << 20), ..Default::default() };
+        let loss = |dropped_records, causes: &[(&str, u64)]| {
+            let causes = causes.iter().map(|&(name, count)| (name.into(), count)).collect();
+            at(2, Body::Loss(Loss { lost_events: 5, dropped_records, causes }))
+        };
+        writer.push(vec![at(1, Body::Process(huge.into())), loss(0, &[("ring", 5)])]);
+        writer.finish(vec![end(2)], |counters| counters.dropped_records.to_string()).unwrap();
+
+        let records = read(out.path(), "a").0;
+        assert_eq!(records[2..], [loss(1, &[("ring", 5), ("record_oversized", 1)]), end(2)]);
+        assert_eq!(json(&out.path().join("observe/a/report.json")), 1);
+    }
+
+    #[test]
+    fn a_stuck_disk_holds_up_neither_the_heartbeat_nor_the_end() {
+        let out = tempfile::tempdir().unwrap();
+        let mut writer = create(out.path(), "a", Limits::default());
+        // The real scribe leaves, and one that never answers takes its place.
+        let (_never, stuck) = mpsc::channel();
+        writer.shared.queue.close(End::Abandon);
+        let scribe = std::mem::replace(&mut writer.threads.as_mut().unwrap().scribe, stuck);
+        scribe.recv().unwrap().unwrap();
+
+        writer.push(vec![free(1), process(2, 7)]);
+        let status = writer.path().join("status.json");
+        let result = writer.finish(vec![end(3)], |counters| {
+            assert_eq!(counters.causes["disk_too_slow"], 2);
+            wait_until(|| json(&status)["dropped_records"] == 2);
+            "{}".into()
+        });
+        assert!(matches!(result, Err(Error::Stuck { .. })));
+        assert_eq!(session(out.path(), "a").status, Status::Interrupted);
+    }
+
+    #[test]
+    fn a_discarded_session_leaves_nothing_to_read() {
+        let out = tempfile::tempdir().unwrap();
+        create(out.path(), "a", Limits::default()).discard();
+        assert!(list_sessions(out.path()).unwrap_err().is_invalid_input());
+        assert_eq!(tree(out.path()), ["observe/lock", "observe"].map(|name| out.path().join(name)));
+    }
+
+    #[test]
+    fn artifacts_are_private_to_their_owner() {
+        let temp = tempfile::tempdir().unwrap();
+        let uid = Some(rustix::process::geteuid().as_raw()).filter(|&uid| uid != 0).unwrap_or(4242);
+        let (out, owner) = (
+            temp.path().join("new/out"),
+            Some(Owner { uid, gid: rustix::process::getegid().as_raw() }),
+        );
+        let writer = Writer::create(&out, &start("a"), Clock::start(), Limits::default(), owner);
+        writer.unwrap().finish(vec![end(1)], |_| "{}".into()).unwrap();
+        for path in tree(temp.path()) {
+            let metadata = path.metadata().unwrap();
+            assert_eq!((metadata.uid(), metadata.mode() & 0o077), (uid, 0), "{path:?}");
+        }
+    }
+
+    #[test]
+    fn a_session_id_cannot_be_a_path_or_be_used_twice() {
+        let out = tempfile::tempdir().unwrap();
+        write(out.path(), "a", Limits::default(), vec![]);
+        for id in ["../b", "", "a"] {
+            let start = start(id);
+            assert!(
+                Writer::create(out.path(), &start, Clock::start(), Limits::default(), None)
+                    .is_err()
+            );
+        }
+        assert_eq!(read(out.path(), "a").0, [start("a"), end(0)]);
     }
 }

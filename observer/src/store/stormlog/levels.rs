@@ -1,0 +1,279 @@
+//! How much memory is in use where, by rank and device, and the most that ever was.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::record::{
+    Api, Body, Device, DeviceSample, HealthState, Pid, Process, Rank, Record, Vendor,
+    device_for_ordinal,
+};
+
+/// Processes beyond these are in the journal alone.
+const MAX_PROCESSES: usize = 4_096;
+/// Of the host, and of one process.
+const MAX_DEVICES: usize = 128;
+
+/// A number of bytes now, and at its highest.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Level {
+    pub now: u64,
+    pub peak: u64,
+    pub peak_ns: u64,
+}
+
+impl Level {
+    fn set(&mut self, now: u64, peak: u64, timestamp_ns: u64) {
+        self.now = now;
+        if now.max(peak) > self.peak {
+            (self.peak, self.peak_ns) = (now.max(peak), timestamp_ns);
+        }
+    }
+
+    /// Peaks need not have coincided, so they are not summed.
+    fn add(total: &mut Option<Self>, part: Self, timestamp_ns: u64) {
+        let total = total.get_or_insert_default();
+        total.set(total.now, part.peak, part.peak_ns);
+        total.set(total.now.saturating_add(part.now), 0, timestamp_ns);
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Place {
+    #[default]
+    Host,
+    /// By its index.
+    Device(u32),
+    /// A process's own number for a device that we cannot name.
+    Ordinal(u32),
+}
+
+/// One rank's use of one place.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Reading {
+    pub place: Place,
+    pub rank: Rank,
+    pub pid: Option<Pid>,
+    pub job_id: Option<String>,
+    pub vendor: Option<Vendor>,
+    pub uuid: Option<String>,
+    /// The job can see this device, and nothing tells whether it uses it.
+    pub guessed: bool,
+    /// The whole device, by its driver.
+    pub device: Option<Level>,
+    pub free_bytes: Option<u64>,
+    pub total_bytes: Option<u64>,
+    /// The rank's processes: by the driver, or on the host their resident memory.
+    pub processes: Option<Level>,
+    /// The rank's processes, by the ledger.
+    pub traced: Option<Level>,
+}
+
+impl Reading {
+    /// The best figure for Stormlog's `device_used_bytes`, and the name of its source. The ledger
+    /// is a floor under the driver's figure, and sees the peaks between the driver's samples.
+    pub fn used(&self) -> (Level, &'static str) {
+        let (mut used, source) = match (self.device, self.processes, self.traced) {
+            (Some(device), _, _) => (device, "device"),
+            (_, Some(resident), _) if self.place == Place::Host => (resident, "rss"),
+            (_, Some(processes), _) => (processes, "processes"),
+            (_, _, Some(traced)) => (traced, "traced"),
+            _ => (Level::default(), "none"),
+        };
+        if let Some(traced) = self.traced {
+            used.set(used.now.max(traced.now), traced.peak, traced.peak_ns);
+        }
+        (used, source)
+    }
+}
+
+/// Readings by rank and place.
+pub(super) type Readings = BTreeMap<(u32, Place), Reading>;
+
+#[derive(Debug, Default)]
+struct Member {
+    process: Process,
+    api: Option<Api>,
+    resident: Option<Level>,
+    /// By the process's ordinal.
+    traced: BTreeMap<Option<u32>, Level>,
+    /// By device index.
+    on_device: BTreeMap<u32, Option<Level>>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Levels {
+    members: BTreeMap<Pid, Member>,
+    /// Kept for one more reading, which has their peaks.
+    exited: Vec<Member>,
+    devices: Vec<Device>,
+    samples: BTreeMap<u32, (DeviceSample, Level)>,
+    ebpf: bool,
+    no_nvml: bool,
+    /// A process loaded a GPU library.
+    gpu_library: bool,
+    launched: bool,
+    /// The ledger or the driver has tied a process to a device.
+    attributed: bool,
+}
+
+impl Levels {
+    /// `None` when the record was about something that is not followed.
+    pub fn apply(&mut self, record: &Record) -> Option<()> {
+        let at = record.timestamp_ns;
+        match &record.body {
+            Body::SessionStart(start) => self.ebpf = start.ebpf,
+            Body::Health(health) if health.source == "nvml" => {
+                self.no_nvml = health.state == HealthState::Unsupported;
+            }
+            Body::Process(process) => {
+                let member = slot(&mut self.members, process.pid, MAX_PROCESSES)?;
+                member.process.clone_from(process);
+            }
+            Body::Exit(exit) => {
+                let member = self.members.remove(&exit.pid)?;
+                let used_gpu = !member.traced.is_empty() || !member.on_device.is_empty();
+                if self.exited.len() < MAX_PROCESSES / if used_gpu { 1 } else { 2 } {
+                    self.exited.push(member);
+                }
+            }
+            Body::Library(library) => {
+                self.gpu_library = true;
+                self.members.get_mut(&library.pid)?.api = Some(library.api);
+            }
+            Body::Calls(calls) => {
+                self.launched |= calls.launches.count.max(calls.launches.graphs) > 0
+            }
+            Body::Memory(memory) => {
+                let member = self.members.get_mut(&memory.pid)?;
+                member.traced.values_mut().for_each(|level| level.now = 0);
+                for device in &memory.by_device {
+                    self.attributed = true;
+                    let level = slot(&mut member.traced, device.ordinal, MAX_DEVICES)?;
+                    level.set(device.totals.live_bytes, device.totals.peak_bytes, at);
+                }
+            }
+            Body::ProcessSample(sample) => {
+                let parts = [sample.anonymous_bytes, sample.file_bytes, sample.shared_bytes];
+                let bytes = parts.into_iter().flatten().reduce(u64::saturating_add)?;
+                let member = self.members.get_mut(&sample.pid)?;
+                member.resident.get_or_insert_default().set(bytes, 0, at);
+            }
+            Body::Device(device) => {
+                self.devices.retain(|known| known.index != device.index);
+                self.devices.truncate(MAX_DEVICES - 1);
+                self.devices.push((**device).clone());
+            }
+            Body::DeviceSample(sample) => {
+                let used = sample.used_bytes?;
+                let (latest, level) = slot(&mut self.samples, sample.index, MAX_DEVICES)?;
+                latest.clone_from(sample);
+                level.set(used, 0, at);
+            }
+            Body::DeviceProcess(usage) => {
+                let member = self.members.get_mut(&usage.pid?)?;
+                self.attributed = true;
+                let level = slot(&mut member.on_device, usage.index, MAX_DEVICES)?;
+                let used = usage.used_bytes?;
+                level.get_or_insert_default().set(used, 0, at);
+            }
+            _ => {}
+        }
+        Some(())
+    }
+
+    /// The devices that the job uses; else those that it may be using; else the host.
+    pub fn read(&mut self, at: u64) -> Readings {
+        let mut readings = Readings::new();
+        // The exited count towards peaks, and hold nothing now.
+        let held = |level: Level, alive| if alive { level } else { Level { now: 0, ..level } };
+        let members = self.members.values().map(|member| (member, true));
+        let members = members.chain(self.exited.iter().map(|member| (member, false)));
+        for (member, alive) in members.clone() {
+            for (&ordinal, &level) in &member.traced {
+                let ordinal = ordinal.unwrap_or(0);
+                let place =
+                    self.device(member, ordinal).map_or(Place::Ordinal(ordinal), Place::Device);
+                let reading = self.entry(&mut readings, member, place);
+                Level::add(&mut reading.traced, held(level, alive), at);
+            }
+            for (&index, &level) in &member.on_device {
+                let reading = self.entry(&mut readings, member, Place::Device(index));
+                level.inspect(|&level| Level::add(&mut reading.processes, held(level, alive), at));
+            }
+        }
+        if !self.attributed
+            && let Some((member, _)) = members.clone().next()
+        {
+            for index in self.guess(member) {
+                self.entry(&mut readings, member, Place::Device(index)).guessed = true;
+            }
+        }
+        if readings.is_empty() {
+            // Stormlog takes one peak over all devices, so host memory must not stand beside a GPU's.
+            let gpu = self.gpu_library || self.attributed || !self.devices.is_empty();
+            for (member, alive) in members {
+                let reading = self.entry(&mut readings, member, Place::Host);
+                if let Some(level) = member.resident.filter(|_| self.no_nvml && !gpu) {
+                    Level::add(&mut reading.processes, held(level, alive), at);
+                }
+            }
+        }
+        self.exited.clear();
+        readings
+    }
+
+    fn device(&self, member: &Member, ordinal: u32) -> Option<u32> {
+        let apis = member.api.map_or(vec![Api::CudaDriver, Api::Hip], |api| vec![api]);
+        let variables = &member.process.device_variables;
+        let find = |api| device_for_ordinal(ordinal, api, variables, &self.devices);
+        apis.into_iter().find_map(find).map(|device| device.index)
+    }
+
+    /// Inside a container the driver's pids are not ours, and a late attach sees no allocation.
+    fn guess(&self, member: &Member) -> BTreeSet<u32> {
+        let ordinals = 0..self.devices.len() as u32;
+        let mut visible: BTreeSet<_> = ordinals.map_while(|n| self.device(member, n)).collect();
+        if visible.is_empty() && member.process.device_variables.is_empty() {
+            visible.extend(self.samples.keys());
+        }
+        // The probes would have seen the job start to use one of them.
+        if self.ebpf && !self.launched && visible.len() > 1 {
+            visible.clear();
+        }
+        visible
+    }
+
+    fn entry<'a>(&self, readings: &'a mut Readings, of: &Member, place: Place) -> &'a mut Reading {
+        let rank = of.process.rank.unwrap_or_default();
+        let reading = readings.entry((rank.rank, place)).or_insert_with(|| {
+            let vendor =
+                of.api.map(|api| if api == Api::Hip { Vendor::Amd } else { Vendor::Nvidia });
+            let mut reading = Reading { place, vendor, ..Reading::default() };
+            if let Place::Device(index) = place {
+                if let Some(device) = self.devices.iter().find(|device| device.index == index) {
+                    (reading.vendor, reading.uuid) = (Some(device.vendor), device.uuid.clone());
+                }
+                if let Some((sample, level)) = self.samples.get(&index) {
+                    reading.device = Some(*level);
+                    (reading.free_bytes, reading.total_bytes) =
+                        (sample.free_bytes, sample.total_bytes);
+                }
+            }
+            reading
+        });
+        // A launcher has no rank, and gives way to rank 0.
+        if reading.pid.is_none() || rank.world_size > reading.rank.world_size {
+            (reading.rank, reading.pid) = (rank, Some(of.process.pid));
+            reading.job_id.clone_from(&of.process.job_id);
+        }
+        reading
+    }
+}
+
+/// The value under `key`, made if the map has fewer than `limit`.
+pub(super) fn slot<K: Ord, V: Default>(
+    map: &mut BTreeMap<K, V>,
+    key: K,
+    limit: usize,
+) -> Option<&mut V> {
+    (map.len() < limit || map.contains_key(&key)).then(|| map.entry(key).or_default())
+}

@@ -1,0 +1,208 @@
+//! Writes one session's events as Stormlog segments, and keeps its entries in the manifest.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use super::event::{self, Event};
+use super::manifest::{Manifest, Segment, Session};
+use super::{COLLECTOR, levels::Reading, projection::Projection};
+use crate::record::{Record, SessionStart};
+use crate::store::{Error, Limits, Status, dir::Dir, tally::Tally};
+
+/// Stormlog loads events from the files, so only `query sessions` sees a live count lag by this.
+const PUBLISH_EVERY: Duration = Duration::from_secs(30);
+
+pub(in crate::store) struct Sink {
+    root: Dir,
+    limits: Limits,
+    tally: Arc<Tally>,
+    start: SessionStart,
+    started_ns: u64,
+    projection: Projection,
+    /// Not yet written.
+    events: Vec<Event>,
+    /// The lowest rank of the largest group seen, which stands for the session in the manifest.
+    leader: Reading,
+    latest_ns: u64,
+    open: Option<Open>,
+    published: Instant,
+}
+
+struct Open {
+    file: File,
+    entry: Segment,
+    since: Instant,
+}
+
+impl Sink {
+    /// Writes the `start` event, so the directory loads from now on.
+    pub fn create(
+        root: Dir,
+        record: &Record,
+        start: &SessionStart,
+        limits: Limits,
+        tally: Arc<Tally>,
+    ) -> Result<Self, Error> {
+        let mut sink = Self {
+            root,
+            limits,
+            tally,
+            start: start.clone(),
+            started_ns: record.timestamp_ns,
+            projection: Projection::default(),
+            events: Vec::new(),
+            leader: Reading::default(),
+            latest_ns: 0,
+            open: None,
+            published: Instant::now(),
+        };
+        sink.apply(record);
+        sink.flush().map(|()| sink)
+    }
+
+    pub fn apply(&mut self, record: &Record) {
+        self.latest_ns = self.latest_ns.max(record.timestamp_ns);
+        self.projection.apply(record, &mut self.events);
+    }
+
+    /// The open segment, which changes when it is rolled.
+    pub fn segment(&self) -> Option<&str> {
+        self.open.as_ref().map(|open| open.entry.filename.as_str())
+    }
+
+    pub fn flush(&mut self) -> Result<(), Error> {
+        let mut text = String::new();
+        let count = self.events.len() as u64;
+        for event in self.events.drain(..) {
+            event::push_line(&event.to_json(&self.start), &mut text);
+            if self.leader.pid.is_none()
+                || event.reading.rank.world_size > self.leader.rank.world_size
+            {
+                self.leader = event.reading;
+            }
+        }
+        if count > 0 {
+            let written = self.write(&text, count);
+            written.inspect_err(|_| self.tally.count("stormlog_events_dropped", count))?;
+        }
+        if self.published.elapsed() >= PUBLISH_EVERY {
+            self.published = Instant::now();
+            Manifest::edit(&self.root, |manifest| {
+                self.publish(manifest, Status::Running);
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, text: &str, count: u64) -> Result<(), Error> {
+        let due = self.open.as_ref().is_none_or(|open| {
+            self.limits.segment_is_due(open.entry.size_bytes, open.since.elapsed())
+        });
+        match (due.then(|| self.roll(text, count)), &mut self.open) {
+            (Some(Ok(())), _) | (None, None) => Ok(()),
+            (Some(Err(error)), None) => Err(error),
+            // If no new segment could be made, the old one grows on.
+            (rolled, Some(open)) => {
+                self.tally.note(rolled.unwrap_or(Ok(())));
+                open.append(&self.root, text, count)
+            }
+        }
+    }
+
+    /// Starts a segment with `text`, so that the manifest never lists an empty one.
+    fn roll(&mut self, text: &str, count: u64) -> Result<(), Error> {
+        let mut made = None;
+        let opened = Manifest::edit(&self.root, |manifest| {
+            let filename = manifest.next_segment_name(&self.root)?;
+            let file = self.root.create(&filename)?;
+            made = Some(filename.clone());
+            let session_id = Some(self.start.session_id.clone());
+            let entry = Segment { filename, session_id, ..Segment::default() };
+            let mut open = Open { file, entry, since: Instant::now() };
+            open.append(&self.root, text, count)?;
+            self.publish(manifest, Status::Running);
+            self.close_entries(manifest);
+            manifest.segments.push(open.entry.clone());
+            Ok(open)
+        });
+        if let (Err(_), Some(filename)) = (&opened, made) {
+            self.root.remove(&filename);
+        }
+        self.open = Some(opened?);
+        Ok(())
+    }
+
+    pub fn close(mut self, status: Status) -> Result<(), Error> {
+        let flushed = self.flush();
+        flushed.and(Manifest::edit(&self.root, |manifest| {
+            self.publish(manifest, status);
+            self.close_entries(manifest);
+            Ok(())
+        }))
+    }
+
+    pub fn discard(self) -> Result<(), Error> {
+        let id = &self.start.session_id;
+        Manifest::edit(&self.root, |manifest| {
+            manifest.segments_of(id).for_each(|segment| _ = self.root.remove(&segment.filename));
+            manifest.segments.retain(|segment| segment.session_id.as_ref() != Some(id));
+            manifest.sessions.retain(|session| &session.session_id != id);
+            Ok(())
+        })
+    }
+
+    fn publish(&self, manifest: &mut Manifest, status: Status) {
+        let rank = event::valid_rank(self.leader.rank);
+        let rest = [
+            ("started_at_ns", json!(self.started_ns)),
+            ("host", json!(event::host(&self.start))),
+            ("pid", json!(self.leader.pid.map_or(-1, |pid| i64::from(pid.0)))),
+            ("job_id", json!(event::job_id(&self.start, &self.leader))),
+            ("rank", json!(rank.rank)),
+            ("local_rank", json!(rank.local_rank)),
+            ("world_size", json!(rank.world_size)),
+        ];
+        let session = Session {
+            session_id: self.start.session_id.clone(),
+            source: COLLECTOR.into(),
+            status: json!(status),
+            ended_at_ns: (status != Status::Running).then_some(self.latest_ns),
+            rest: rest.into_iter().map(|(key, value)| (key.into(), value)).collect(),
+        };
+        put(&mut manifest.sessions, session, |session| &session.session_id);
+        if let Some(open) = &self.open {
+            put(&mut manifest.segments, open.entry.clone(), |segment| &segment.filename);
+        }
+    }
+
+    fn close_entries(&self, manifest: &mut Manifest) {
+        for segment in &mut manifest.segments {
+            segment.closed |= segment.session_id.as_ref() == Some(&self.start.session_id);
+        }
+    }
+}
+
+impl Open {
+    fn append(&mut self, root: &Dir, text: &str, count: u64) -> Result<(), Error> {
+        if let Err(cause) = self.file.write_all_at(text.as_bytes(), self.entry.size_bytes) {
+            // A torn line is harmless only while it is the last.
+            let _ = self.file.set_len(self.entry.size_bytes);
+            return Err(root.write_error(&self.entry.filename, cause));
+        }
+        self.entry.size_bytes += text.len() as u64;
+        self.entry.event_count += count;
+        Ok(())
+    }
+}
+
+fn put<T>(entries: &mut Vec<T>, entry: T, key: fn(&T) -> &String) {
+    match entries.iter_mut().find(|other| key(other) == key(&entry)) {
+        Some(old) => *old = entry,
+        None => entries.push(entry),
+    }
+}
