@@ -29,9 +29,9 @@ pub(crate) fn read_session(
     for segment in segments(&folder).map_err(failed)? {
         if segment.number > expected {
             replay.warnings.push(format!(
-                "{}: segments {expected} to {} were removed, so only their totals are known",
+                "{}: segments before {} were removed, so only their totals are known",
                 session.path.display(),
-                segment.number - 1
+                segment.number
             ));
         }
         expected = segment.number.saturating_add(1);

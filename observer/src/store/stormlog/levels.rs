@@ -93,8 +93,8 @@ struct Member {
     process: Process,
     api: Option<Api>,
     resident: Option<Level>,
-    /// By the process's ordinal.
-    traced: BTreeMap<Option<u32>, Level>,
+    /// By the process's ordinal. A context older than the attach is taken to be on the first device.
+    traced: BTreeMap<u32, Level>,
     /// By device index.
     on_device: BTreeMap<u32, Option<Level>>,
 }
@@ -144,11 +144,19 @@ impl Levels {
             }
             Body::Memory(memory) => {
                 let member = self.members.get_mut(&memory.pid)?;
+                let mut traced = BTreeMap::<u32, Level>::new();
+                for device in memory.by_device.iter().take(MAX_DEVICES) {
+                    let level = traced.entry(device.ordinal.unwrap_or(0)).or_default();
+                    let live = level.now.saturating_add(device.totals.live_bytes);
+                    level.set(live, device.totals.peak_bytes, at);
+                }
+                // With one device, the peak of the whole is that device's, however it was split.
+                let whole_peak = if traced.len() == 1 { memory.device.peak_bytes } else { 0 };
+                self.attributed |= !traced.is_empty();
                 member.traced.values_mut().for_each(|level| level.now = 0);
-                for device in &memory.by_device {
-                    self.attributed = true;
-                    let level = slot(&mut member.traced, device.ordinal, MAX_DEVICES)?;
-                    level.set(device.totals.live_bytes, device.totals.peak_bytes, at);
+                for (ordinal, new) in traced {
+                    let level = slot(&mut member.traced, ordinal, MAX_DEVICES)?;
+                    level.set(new.now, new.peak.max(whole_peak), at);
                 }
             }
             Body::ProcessSample(sample) => {
@@ -189,7 +197,6 @@ impl Levels {
         let members = members.chain(self.exited.iter().map(|member| (member, false)));
         for (member, alive) in members.clone() {
             for (&ordinal, &level) in &member.traced {
-                let ordinal = ordinal.unwrap_or(0);
                 let place =
                     self.device(member, ordinal).map_or(Place::Ordinal(ordinal), Place::Device);
                 let reading = self.entry(&mut readings, member, place);

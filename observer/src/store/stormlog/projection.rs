@@ -222,6 +222,19 @@ mod tests {
     }
 
     #[test]
+    fn memory_of_an_unknown_context_adds_to_the_first_devices() {
+        let totals = |peak_bytes| MemoryTotals { peak_bytes, ..Default::default() };
+        let by_device = [None, Some(0)].map(|ordinal| DeviceMemory { ordinal, totals: totals(5) });
+        let memory = Memory {
+            pid: Pid(7),
+            device: totals(8),
+            by_device: by_device.into(),
+            ..Default::default()
+        };
+        assert_eq!(peak(&project([at(1, Body::Memory(memory.into()))])), (Place::Ordinal(0), 8));
+    }
+
+    #[test]
     fn another_jobs_gpu_is_left_out() {
         let on_second = DeviceProcess { index: 1, pid: Some(Pid(7)), ..Default::default() };
         let claim = at(1500, Body::DeviceProcess(on_second));
