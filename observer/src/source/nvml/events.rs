@@ -86,8 +86,11 @@ impl Source for Events {
     }
 
     fn poll(&mut self, poll: &Poll) -> Outcome {
-        let result = self.collect(poll);
-        self.calls.ask("events", result);
+        match self.collect(poll) {
+            // This can be about any GPU of the machine. The other lanes know if it is ours.
+            Err(NvmlError::GpuLost) => {}
+            result => _ = self.calls.ask("events", result),
+        }
         Outcome::new(self.calls.trouble(poll), Next::Tick(poll.hub.slow_interval()))
     }
 }

@@ -16,7 +16,7 @@ use crate::source::text::{self, KIB};
 const ALL_LINKS: u32 = u32::MAX;
 
 /// `NVML_NVLINK_MAX_LINKS`.
-const MAX_NVLINKS: u32 = 18;
+const MAX_NVLINKS: u32 = 36;
 
 const PCIE_ERRORS: [u32; 3] = [
     NVML_FI_DEV_PCIE_COUNT_CORRECTABLE_ERRORS,
@@ -24,19 +24,26 @@ const PCIE_ERRORS: [u32; 3] = [
     NVML_FI_DEV_PCIE_COUNT_FATAL_ERROR,
 ];
 
-/// Over all links, up to Ampere.
-const NVLINK_ERRORS: [u32; 4] = [
-    NVML_FI_DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL,
-    NVML_FI_DEV_NVLINK_CRC_DATA_ERROR_COUNT_TOTAL,
-    NVML_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL,
-    NVML_FI_DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL,
-];
-
-/// Link by link, where there are no totals.
-const ERRORS_OF_ONE_NVLINK: [u32; 3] = [
-    NVML_FI_DEV_NVLINK_ERROR_DL_CRC,
-    NVML_FI_DEV_NVLINK_ERROR_DL_REPLAY,
-    NVML_FI_DEV_NVLINK_ERROR_DL_RECOVERY,
+/// Each generation of NVLink has its own counters. `true` where they are kept link by link.
+const NVLINK_ERRORS: [(&[u32], bool); 3] = [
+    (
+        &[
+            NVML_FI_DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL,
+            NVML_FI_DEV_NVLINK_CRC_DATA_ERROR_COUNT_TOTAL,
+            NVML_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL,
+            NVML_FI_DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL,
+        ],
+        false,
+    ),
+    (
+        &[
+            NVML_FI_DEV_NVLINK_ERROR_DL_CRC,
+            NVML_FI_DEV_NVLINK_ERROR_DL_REPLAY,
+            NVML_FI_DEV_NVLINK_ERROR_DL_RECOVERY,
+        ],
+        true,
+    ),
+    (&[NVML_FI_DEV_NVLINK_COUNT_RCV_ERRORS, NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS], true),
 ];
 
 #[derive(Default)]
@@ -69,11 +76,11 @@ impl Links {
         detail.active_nvlinks = known.filter(|_| known == detail.nvlinks).map(|_| active);
 
         let links = detail.nvlinks.unwrap_or(0).min(MAX_NVLINKS);
-        let of_link = |scope| ERRORS_OF_ONE_NVLINK.map(|id| Field { id, scope });
-        detail.nvlink_errors = (links > 0).then_some(()).and_then(|()| {
-            self.total(calls, device, &NVLINK_ERRORS.map(Field::of)).or_else(|| {
-                self.total(calls, device, &Vec::from_iter((0..links).flat_map(of_link)))
-            })
+        let mut ways = NVLINK_ERRORS.iter().filter(|_| links > 0);
+        detail.nvlink_errors = ways.find_map(|&(ids, is_by_link)| {
+            let scopes = 0..if is_by_link { links } else { 1 };
+            let fields = scopes.flat_map(|scope| ids.iter().map(move |&id| Field { id, scope }));
+            self.total(calls, device, &Vec::from_iter(fields))
         });
     }
 
