@@ -51,12 +51,15 @@ impl Timer {
 pub(super) struct Costly {
     timer: Timer,
     rest: Duration,
+    last_cost: Duration,
 }
 
 impl Costly {
     pub fn run<T>(&mut self, poll: &Poll, read: impl FnOnce() -> T) -> Option<T> {
         (self.timer.fire(poll.now, self.rest) || poll.is_last).then(|| {
             let (value, cost) = cpu_time_of(read);
+            // Twice in a row, since one read can be dear by chance, and the first always is.
+            let cost = cost.min(std::mem::replace(&mut self.last_cost, cost));
             self.rest = cost.saturating_mul(REST_FACTOR).min(MAX_REST);
             value
         })
@@ -110,8 +113,8 @@ mod tests {
                 spent += cpu_time_of(|| ()).1;
             }
         };
-        let ran = [(); 6].map(|()| costly.run(&bench.next_second(), burn).is_some());
-        assert_eq!(ran, [true, false, false, false, false, true]);
+        let ran = [(); 7].map(|()| costly.run(&bench.next_second(), burn).is_some());
+        assert_eq!(ran, [true, true, false, false, false, false, true]);
         assert!(costly.run(&Poll { is_last: true, ..bench.next_second() }, burn).is_some());
     }
 }

@@ -7,6 +7,7 @@ mod disk;
 mod network;
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use self::disk::Disks;
 use self::network::Network;
@@ -15,6 +16,9 @@ use super::health::Condition;
 use super::lane::{Next, Outcome, Poll, Source};
 use super::{pressure, task, text};
 use crate::record::{Body, HostSample};
+
+/// The costliest of the procfs reads, and the figures are background to the job's own.
+const PERIOD: Duration = Duration::from_secs(2);
 
 /// Keeps the record small on a node with hundreds of volumes or interfaces. The busiest are kept.
 const MAX_LISTED: usize = 16;
@@ -85,7 +89,7 @@ impl Source for Host {
         self.read_cpu(&mut sample);
         self.read_memory(&mut sample);
         self.network.read(poll, &self.root, &mut sample);
-        let next = Next::Tick(poll.hub.slow_interval());
+        let next = Next::Tick(PERIOD.max(poll.hub.interval));
         if sample == HostSample::default() {
             return Outcome::new(
                 Condition::failed("cannot read /proc/stat or /proc/meminfo"),
