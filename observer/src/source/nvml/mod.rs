@@ -80,3 +80,8 @@ impl Source for Discovery {
         }
     }
 }
+
+#[cfg(test)]
+mod rig;
+#[cfg(test)]
+mod tests;
