@@ -1,1 +1,35 @@
+//! The types that the eBPF programs share with the observer.
+//!
+//! This is an internal interface: it changes together with the committed objects.
 
+#![no_std]
+#![expect(missing_docs, reason = "no outside users; fields that need a comment have one")]
+
+mod catalog;
+mod config;
+mod counters;
+mod events;
+
+pub use self::{catalog::*, config::*, counters::*, events::*};
+
+/// Declares a fieldless enum together with `ALL` and a checked conversion from its number.
+macro_rules! numbered {
+    ($(#[$meta:meta])* $name:ident { $($(#[$variant_meta:meta])* $variant:ident),* $(,)? }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[repr(u32)]
+        pub enum $name { $($(#[$variant_meta])* $variant),* }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+            pub const COUNT: usize = Self::ALL.len();
+
+            #[inline(always)]
+            pub fn from_number(number: u32) -> Option<Self> {
+                $(if number == Self::$variant as u32 { return Some(Self::$variant); })*
+                None
+            }
+        }
+    };
+}
+use numbered;

@@ -1,0 +1,111 @@
+//! What is summed in the kernel and read once a tick.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Direction, Group, SyncKind, numbered};
+
+pub const MAX_PROCESSES: u32 = 2048;
+/// Threads are told apart by their tid modulo this. Threads that share a lane look like one busier
+/// thread, which errs on the side of the budget.
+pub const LANES: usize = 8;
+pub const LATENCY_BUCKETS: usize = 24;
+
+/// An observed process. Being in the map is what makes it one.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct ProcessState {
+    /// Changes with each exec, since handles mean nothing across one.
+    pub image: u32,
+    pub has_driver: u32,
+    /// Its id in the host's pid namespace, where the observer is in another. Otherwise 0.
+    pub host_pid: u64,
+    /// Calls that the ledger was never told of.
+    pub lost_calls: u64,
+    pub calls: CallCounters,
+    /// `calls` as it was at the last exec.
+    pub calls_before_image: CallCounters,
+    pub usage: UsageCounters,
+    pub hits: [[Timed; LANES]; Group::COUNT],
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Timed {
+    pub count: u64,
+    pub total_ns: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct CallCounters {
+    pub launches: u64,
+    pub graphs: u64,
+    pub copies: u64,
+    pub copy_bytes: [u64; Direction::COUNT],
+    /// Of copies whose direction only the observer can tell.
+    pub undirected_bytes: u64,
+    pub syncs: [Timed; SyncKind::COUNT],
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct UsageCounters {
+    /// The whole-life figures of every thread that was seen to run.
+    pub accounted: Accounted,
+    pub run_queue: Timed,
+    pub off_cpu: Timed,
+    pub uninterruptible: Timed,
+    pub reclaim: Timed,
+}
+
+/// What the kernel itself counts for each thread.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Accounted {
+    pub minor_faults: u64,
+    pub major_faults: u64,
+    pub read_bytes: u64,
+    pub written_bytes: u64,
+}
+
+/// Names a kernel, a file or a disk of one process. A key enters its map only together with the
+/// event that announces it, so the observer knows every key and never has to walk a map.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[repr(C)]
+pub struct Key {
+    pub pid: u32,
+    /// [`ProcessState::image`] for a kernel, otherwise 0.
+    pub image: u32,
+    pub id: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct DiskCounters {
+    pub read_bytes: u64,
+    pub written_bytes: u64,
+    pub requests: Timed,
+    /// Entry `n` counts latencies whose number of microseconds has `n` bits.
+    pub latency: [u64; LATENCY_BUCKETS],
+}
+
+numbered! {
+    /// Every way in which a program can fail to record something.
+    Failure {
+        /// A call's event did not fit the ring.
+        CallLost,
+        /// A fork, exec, exit or library load did not fit the ring.
+        LifecycleLost,
+        /// A name or a stack did not fit the ring.
+        DetailLost,
+        ProcessTableFull,
+        ThreadTableFull,
+        KernelTableFull,
+        FileTableFull,
+        DiskTableFull,
+        /// A call's argument was not in resident memory.
+        ArgumentUnreadable,
+        /// A batch held more copies than a program may loop over.
+        BatchTruncated,
+    }
+}

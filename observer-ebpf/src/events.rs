@@ -1,0 +1,135 @@
+//! What streams through the ring buffer. Every event starts with a [`Header`].
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{EVENT_OPERANDS, Key, ProcessState, numbered};
+
+/// A quarter of a second at 200,000 calls a second.
+pub const RING_BYTES: u32 = 4 << 20;
+/// Most kernel names fit the short form, and the rest of PyTorch's fit the long one.
+pub const SHORT_NAME: usize = 256;
+pub const LONG_NAME: usize = 4096;
+/// Enough to unwind from the driver, through the runtime, to its caller.
+pub const STACK_BYTES: usize = 4096;
+/// Stand in for the pointer of a copy, on a side whose kind of memory is stated.
+pub const ON_HOST: u64 = u64::MAX;
+pub const ON_DEVICE: u64 = u64::MAX - 1;
+pub const PATH_DEPTH: usize = 16;
+pub const COMPONENT_BYTES: usize = 128;
+
+numbered! {
+    Kind {
+        /// A bare header. `detail` is the child's pid.
+        Fork,
+        /// An [`ExecEvent`]. `detail` is the new image.
+        Exec,
+        /// An [`ExitEvent`]. `detail` is the wait status.
+        Exit,
+        /// A bare header: a thread left, and its process goes on.
+        ThreadExit,
+        /// A bare header.
+        OomKill,
+        /// A [`FileEvent`] whose key is the inode: the process is mapping a library that we may probe.
+        Library,
+        /// A bare header: probe time has added up.
+        Spent,
+        /// A [`CallEvent`]. `detail` is the row.
+        Call,
+        /// A [`CallEvent`] with destination, source and bytes, for a copy of unstated direction.
+        Copy,
+        /// A [`NameEvent`]. `detail` is the row.
+        Name,
+        /// A [`KernelEvent`], followed by a [`Stack`] if there was room. `detail` is the row.
+        Kernel,
+        /// A [`FileEvent`]: the first major fault on this file.
+        File,
+        /// A [`DiskEvent`]: the first IO to this disk.
+        Disk,
+    }
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Header {
+    /// `CLOCK_MONOTONIC`.
+    pub time_ns: u64,
+    /// A [`Kind`].
+    pub kind: u32,
+    pub pid: u32,
+    pub tid: u32,
+    pub detail: u32,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct ExecEvent {
+    pub header: Header,
+    /// All that is known of a program that is gone before its command line can be read.
+    pub name: [u8; 16],
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct ExitEvent {
+    pub header: Header,
+    pub state: ProcessState,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct CallEvent {
+    pub header: Header,
+    pub operands: [u64; EVENT_OPERANDS],
+    pub result: u64,
+}
+
+/// Followed by [`SHORT_NAME`] or [`LONG_NAME`] bytes, of which `length` are the name.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct NameEvent {
+    pub header: Header,
+    pub handle: u64,
+    /// Where the name is in the process, for when its page was not resident.
+    pub pointer: u64,
+    /// Launches of this handle so far. They belong to whatever it named before.
+    pub launches: u64,
+    pub length: u64,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct KernelEvent {
+    pub header: Header,
+    pub key: Key,
+}
+
+/// The caller's frame as it was at a function's entry, and the top of the stack.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Stack {
+    pub return_address: u64,
+    pub stack_pointer: u64,
+    pub frame_pointer: u64,
+    /// Memory from `stack_pointer` up. What could not be read is zero.
+    pub bytes: [u8; STACK_BYTES],
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct FileEvent {
+    /// `detail` is the number of components.
+    pub header: Header,
+    pub key: Key,
+    /// The file system's device, as the kernel numbers it.
+    pub device: u64,
+    /// The path within that file system, last component first.
+    pub components: [[u8; COMPONENT_BYTES]; PATH_DEPTH],
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct DiskEvent {
+    pub header: Header,
+    pub key: Key,
+    pub name: [u8; 32],
+}

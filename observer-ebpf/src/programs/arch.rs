@@ -1,0 +1,102 @@
+//! Calling conventions. Registers are numbered by their place in `pt_regs`.
+
+#[cfg(bpf_target_arch = "x86_64")]
+mod layout {
+    pub const PARAMETERS: [usize; 6] = [14, 13, 12, 11, 9, 8];
+    pub const RESULT: usize = 10;
+    pub const FRAME_POINTER: usize = 4;
+    pub const STACK_POINTER: usize = 19;
+    pub const LINK: Option<usize> = None;
+    pub const SYSCALL: usize = 15;
+    pub const MMAP: u32 = 9;
+    pub const MMAP_FLAGS: usize = 7;
+    pub const MMAP_DESCRIPTOR: usize = 9;
+}
+
+#[cfg(bpf_target_arch = "aarch64")]
+mod layout {
+    pub const PARAMETERS: [usize; 8] = [0, 1, 2, 3, 4, 5, 6, 7];
+    pub const RESULT: usize = 0;
+    pub const FRAME_POINTER: usize = 29;
+    pub const STACK_POINTER: usize = 31;
+    pub const LINK: Option<usize> = Some(30);
+    pub const SYSCALL: usize = 35;
+    pub const MMAP: u32 = 222;
+    pub const MMAP_FLAGS: usize = 3;
+    pub const MMAP_DESCRIPTOR: usize = 4;
+}
+
+use aya_ebpf::helpers::{bpf_get_attach_cookie, bpf_get_current_task_btf, bpf_task_pt_regs};
+use layout::*;
+use observer_ebpf::Cookie;
+
+use crate::kernel::{read, read_user};
+
+/// The registers at a uprobe.
+#[derive(Clone, Copy)]
+pub struct Registers(pub *mut u64);
+
+impl Registers {
+    #[inline(always)]
+    fn get(self, index: usize) -> u64 {
+        // SAFETY: the verifier checks the access. It must be at a constant offset, and a volatile
+        // read keeps the compiler from merging several into one at a computed offset.
+        unsafe { self.0.add(index).read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn cookie(self) -> Cookie {
+        // SAFETY: this is the program's context.
+        Cookie(unsafe { bpf_get_attach_cookie(self.0.cast()) })
+    }
+
+    #[inline(always)]
+    pub fn result(self) -> u32 {
+        self.get(RESULT) as u32
+    }
+
+    #[inline(always)]
+    pub fn stack_pointer(self) -> u64 {
+        self.get(STACK_POINTER)
+    }
+
+    #[inline(always)]
+    pub fn frame_pointer(self) -> u64 {
+        self.get(FRAME_POINTER)
+    }
+
+    /// The stack pointer as it was before the call.
+    #[inline(always)]
+    pub fn caller_stack_pointer(self) -> u64 {
+        self.stack_pointer() + if LINK.is_some() { 0 } else { 8 }
+    }
+
+    #[inline(always)]
+    pub fn return_address(self) -> u64 {
+        LINK.map_or_else(|| read_user(self.stack_pointer()).unwrap_or(0), |link| self.get(link))
+    }
+
+    #[inline(always)]
+    pub fn parameter(self, index: u8) -> Option<u64> {
+        let index = usize::from(index);
+        if index >= PARAMETERS.len() {
+            return read_user(self.caller_stack_pointer() + 8 * (index - PARAMETERS.len()) as u64);
+        }
+        let mut value = 0;
+        for (position, register) in PARAMETERS.into_iter().enumerate() {
+            // Branch-free, which spares the verifier a path for each register.
+            let chosen = ((index ^ position) as i64 - 1) >> 63;
+            value |= self.get(register) & core::hint::black_box(chosen) as u64;
+        }
+        Some(value)
+    }
+}
+
+/// The flags and descriptor of the `mmap` call that the current thread is in, if it is in one.
+#[inline(always)]
+pub fn current_mmap() -> Option<(u64, u32)> {
+    // SAFETY: the helpers take and give pointers that the verifier tracks.
+    let registers = unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64;
+    let at = |index: usize| registers + 8 * index as u64;
+    (read::<u32>(at(SYSCALL)) == MMAP).then(|| (read(at(MMAP_FLAGS)), read(at(MMAP_DESCRIPTOR))))
+}

@@ -1,0 +1,226 @@
+//! The two programs behind every probed function. The probe's cookie names its catalog row.
+
+use aya_ebpf::{
+    macros::{map, uprobe, uretprobe},
+    maps::Array,
+    programs::{ProbeContext, RetProbeContext},
+};
+use observer_ebpf::{
+    Action, CallEvent, Cookie, EVENT_OPERANDS, Failure, Group, Kind, LANES, Layer, MAX_ROWS,
+    Operand, ProcessState, Row, Source,
+};
+
+use crate::{
+    arch::Registers,
+    copies,
+    kernel::{CONFIG, Ids, now_ns, read_user, setting},
+    launches,
+    ring::{Priority, Slot, notify},
+    state::{PendingCall, add, add_time, current_thread, fail, observed},
+};
+
+#[map]
+static ROWS: Array<Row> = Array::with_max_entries(MAX_ROWS, 0);
+
+/// The observer is woken for each 2^21 ns, about 2 ms, that one group costs one lane.
+const SPENT_SHIFT: u32 = 21;
+/// The answer to a query about unfinished work. It is no failure.
+const NOT_READY: u32 = 600;
+
+/// One probe hit in an observed process.
+pub struct Call {
+    pub registers: Registers,
+    pub ids: Ids,
+    pub cookie: Cookie,
+    pub row: &'static Row,
+    pub process: &'static mut ProcessState,
+}
+
+#[uprobe]
+pub fn call_entry(context: ProbeContext) -> u32 {
+    if let Some(mut call) = Call::at(Registers(context.regs.cast())) {
+        call.enter();
+    }
+    0
+}
+
+#[uretprobe]
+pub fn call_return(context: RetProbeContext) -> u32 {
+    if let Some(mut call) = Call::at(Registers(context.regs.cast())) {
+        call.leave();
+    }
+    0
+}
+
+/// Does nothing. The benchmark attaches it to learn what the trap alone costs.
+#[uprobe]
+pub fn empty(_: ProbeContext) -> u32 {
+    0
+}
+
+/// From here on the process is seen through its driver. A runtime call that was counted before was
+/// the one that loaded the driver, and is about to be counted there.
+#[inline(always)]
+pub fn use_driver(process: &mut ProcessState) {
+    if process.has_driver == 0 {
+        process.has_driver = 1;
+        process.calls = process.calls_before_image;
+    }
+}
+
+impl Call {
+    #[inline(always)]
+    fn at(registers: Registers) -> Option<Self> {
+        let cookie = registers.cookie();
+        let (ids, process) = observed().filter(|(ids, _)| ids.pid == cookie.pid())?;
+        let row = ROWS.get(cookie.row())?;
+        if row.layer == Layer::Driver as u32 {
+            use_driver(process);
+        } else if row.layer == Layer::Runtime as u32 && process.has_driver != 0 {
+            return None;
+        }
+        Some(Self { registers, ids, cookie, row, process })
+    }
+
+    #[inline(always)]
+    fn enter(&mut self) {
+        self.charge();
+        match Action::from_number(self.row.action) {
+            Some(Action::Launch) => launches::launch(self),
+            Some(Action::GraphLaunch) => add(&mut self.process.calls.graphs, 1),
+            Some(Action::Register) => launches::name(self, self.operand(0), self.operand(1)),
+            Some(Action::Copy | Action::CopyTyped) => copies::copy(self),
+            Some(Action::CopyBatch) => copies::batch(self),
+            _ => self.remember(),
+        }
+    }
+
+    /// Adds this call's cost to its group, for the budget.
+    #[inline(always)]
+    fn charge(&mut self) {
+        let Some(lanes) = self.process.hits.get_mut(self.row.group as usize) else { return };
+        let lane = &mut lanes[self.ids.tid as usize % LANES];
+        let before_ns = lane.total_ns;
+        add_time(lane, self.cookie.cost_ns());
+        let crossed = (before_ns ^ (before_ns + self.cookie.cost_ns())) >> SPENT_SHIFT != 0;
+        if crossed && setting(&CONFIG.budgeted) != 0 && self.row.group > Group::Names as u32 {
+            notify(Kind::Spent, self.ids, 0);
+        }
+    }
+
+    #[inline(always)]
+    fn pending(&self) -> Option<&'static mut PendingCall> {
+        let [ledger, other] = &mut current_thread(self.ids.pid)?.calls;
+        Some(if self.row.group == Group::Ledger as u32 { ledger } else { other })
+    }
+
+    #[inline(always)]
+    fn remember(&mut self) {
+        let Some(pending) = self.pending() else {
+            add(&mut self.process.lost_calls, 1);
+            return fail(Failure::CallLost);
+        };
+        let stack_pointer = self.registers.stack_pointer();
+        let (row, layer) = (self.cookie.row(), self.row.layer);
+        // One allocation function may be built on another. Only the outer call counts, unless it is
+        // the runtime call that has just loaded the driver.
+        let nested =
+            pending.stack_pointer >= stack_pointer && pending.row != row && pending.layer == layer;
+        if nested && self.row.group == Group::Ledger as u32 {
+            return;
+        }
+        pending.stack_pointer = stack_pointer;
+        pending.row = row;
+        pending.layer = layer;
+        for index in 0..EVENT_OPERANDS {
+            pending.operands[index] = self.operand(index);
+        }
+        if self.row.action == Action::Sync as u32 {
+            pending.entered_ns = now_ns();
+        } else if self.row.action == Action::Release as u32 {
+            self.report(pending, 0);
+        }
+    }
+
+    #[inline(always)]
+    fn leave(&mut self) {
+        let Some(pending) = self.pending() else { return };
+        // Otherwise the call was nested, or began before its entry probe was attached.
+        if pending.stack_pointer == 0 || pending.row != self.cookie.row() {
+            return;
+        }
+        pending.stack_pointer = 0;
+        let result = self.registers.result();
+        if result == 0 {
+            for (value, operand) in pending.operands.iter_mut().zip(&self.row.operands) {
+                if operand.source == Source::Output as u8 {
+                    *value = fetch(*value, operand);
+                }
+            }
+        }
+        let action = self.row.action;
+        if action == Action::Sync as u32
+            && let Some(waits) = self.process.calls.syncs.get_mut(pending.operands[0] as usize)
+        {
+            add_time(waits, now_ns() - pending.entered_ns);
+        }
+        if action == Action::Resolve as u32 {
+            // Looking up a kernel that a module lacks is routine.
+            if result == 0 {
+                launches::name(self, pending.operands[0], pending.operands[1]);
+            }
+        } else if action == Action::Acquire as u32 || (result != 0 && result != NOT_READY) {
+            self.report(pending, result);
+        }
+    }
+
+    #[inline(always)]
+    fn report(&mut self, pending: &PendingCall, result: u32) {
+        let row = self.cookie.row();
+        if let Some(slot) = Slot::<CallEvent>::reserve(Priority::Call, Kind::Call, self.ids, row) {
+            slot.event.operands = pending.operands;
+            slot.event.result = result.into();
+            slot.send();
+        } else {
+            add(&mut self.process.lost_calls, 1);
+        }
+    }
+
+    /// An operand as it is at entry. For an output, that is its address.
+    #[inline(always)]
+    pub fn operand(&self, index: usize) -> u64 {
+        evaluate(self.registers, &self.row.operands[index])
+    }
+}
+
+#[inline(never)]
+fn evaluate(registers: Registers, operand: &Operand) -> u64 {
+    if operand.source == Source::Constant as u8 {
+        return operand.value.into();
+    }
+    let Some(parameter) = registers.parameter(operand.parameter) else {
+        fail(Failure::ArgumentUnreadable);
+        return 0;
+    };
+    if operand.source == Source::Field as u8 {
+        fetch(parameter + u64::from(operand.value), operand)
+    } else if operand.source == Source::Parameter as u8 && operand.narrow != 0 {
+        u64::from(parameter as u32)
+    } else {
+        parameter
+    }
+}
+
+#[inline(never)]
+fn fetch(address: u64, operand: &Operand) -> u64 {
+    let value = if operand.narrow != 0 {
+        read_user::<u32>(address).map(u64::from)
+    } else {
+        read_user(address)
+    };
+    // Callers pass null for an output that they do not want.
+    if value.is_none() && address != 0 {
+        fail(Failure::ArgumentUnreadable);
+    }
+    value.unwrap_or(0)
+}

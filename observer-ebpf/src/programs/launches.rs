@@ -1,0 +1,104 @@
+//! Launches by kernel, and the kernels' names.
+
+use aya_ebpf::{macros::map, maps::HashMap};
+use observer_ebpf::{
+    Failure, KernelEvent, Key, Kind, LONG_NAME, NameEvent, SHORT_NAME, STACK_BYTES, Stack,
+};
+
+use crate::{
+    arch::Registers,
+    calls::Call,
+    kernel::{read_user_bytes, read_user_text},
+    ring::{Priority, Slot},
+    state::{add, fail, insert_blank, lookup},
+};
+
+#[map]
+static KERNELS: HashMap<Key, u64> = HashMap::with_max_entries(32768, 0);
+
+/// A read fails whole, and the stack may end within what we ask for.
+const STACK_CHUNK: usize = 256;
+
+#[repr(C)]
+struct With<E, T>(E, T);
+
+#[inline(always)]
+fn key(call: &Call, handle: u64) -> Key {
+    Key { pid: call.ids.pid, image: call.process.image, id: handle }
+}
+
+#[inline(always)]
+pub fn launch(call: &mut Call) {
+    add(&mut call.process.calls.launches, 1);
+    let key = key(call, call.operand(0));
+    match lookup(&KERNELS, &key) {
+        Some(launches) => add(launches, 1),
+        None => first_launch(call, &key),
+    }
+}
+
+#[inline(never)]
+fn first_launch(call: &Call, key: &Key) {
+    let (ids, row) = (call.ids, call.cookie.row());
+    if let Some(slot) =
+        Slot::<With<KernelEvent, Stack>>::reserve(Priority::Detail, Kind::Kernel, ids, row)
+    {
+        slot.event.0.key = *key;
+        capture(call.registers, &mut slot.event.1);
+        announce(slot, key);
+    } else if let Some(slot) = Slot::<KernelEvent>::reserve(Priority::Key, Kind::Kernel, ids, row) {
+        slot.event.key = *key;
+        announce(slot, key);
+    }
+    match lookup(&KERNELS, key) {
+        Some(launches) => add(launches, 1),
+        None => fail(Failure::KernelTableFull),
+    }
+}
+
+/// The observer can name a call site only while the process lives, so this wakes it.
+#[inline(always)]
+fn announce<T>(slot: Slot<T>, key: &Key) {
+    if insert_blank(&KERNELS, key) { slot.send_now() } else { slot.discard() }
+}
+
+#[inline(always)]
+fn capture(registers: Registers, stack: &mut Stack) {
+    stack.return_address = registers.return_address();
+    stack.stack_pointer = registers.caller_stack_pointer();
+    stack.frame_pointer = registers.frame_pointer();
+    for start in (0..STACK_BYTES / STACK_CHUNK).map(|chunk| chunk * STACK_CHUNK) {
+        let into = &mut stack.bytes[start..start + STACK_CHUNK];
+        read_user_bytes(stack.stack_pointer + start as u64, into);
+    }
+}
+
+#[inline(never)]
+pub fn name(call: &Call, handle: u64, pointer: u64) {
+    if !send_name::<SHORT_NAME>(call, handle, pointer) {
+        send_name::<LONG_NAME>(call, handle, pointer);
+    }
+}
+
+/// False if the name needs the long form.
+#[inline(always)]
+fn send_name<const N: usize>(call: &Call, handle: u64, pointer: u64) -> bool {
+    let (ids, row) = (call.ids, call.cookie.row());
+    let Some(slot) =
+        Slot::<With<NameEvent, [u8; N]>>::reserve(Priority::Detail, Kind::Name, ids, row)
+    else {
+        return true;
+    };
+    let With(event, text) = slot.event;
+    let length = read_user_text(pointer, text);
+    if N == SHORT_NAME && length == N as i64 {
+        slot.discard();
+        return false;
+    }
+    event.handle = handle;
+    event.pointer = pointer;
+    event.launches = lookup(&KERNELS, &key(call, handle)).map_or(0, |launches| *launches);
+    event.length = (length.max(1) - 1) as u64;
+    slot.send();
+    true
+}

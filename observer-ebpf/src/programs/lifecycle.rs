@@ -1,0 +1,112 @@
+//! Hooks: `sched_process_fork`, `sched_process_exec`, `sched_process_exit`, `mark_victim`.
+//!
+//! Keeps the set of observed processes, without waiting for user space.
+
+use aya_ebpf::{
+    helpers::bpf_get_current_comm, macros::raw_tracepoint, programs::RawTracePointContext,
+};
+use aya_log_ebpf::debug;
+use observer_ebpf::{ExecEvent, ExitEvent, Failure, Field, Header, Kind, ProcessState};
+
+use crate::{
+    kernel::{CONFIG, Ids, current_task, member, now_ns, read_into, setting},
+    ring::{Priority, Slot, notify},
+    sched::settle,
+    state::{PROCESSES, THREADS, fail, insert_blank, lookup, new_thread, observed},
+};
+
+/// No pid is larger.
+const PID_LIMIT: u64 = 1 << 22;
+const SIGNAL_GROUP_EXIT: u32 = 0x4;
+
+#[raw_tracepoint]
+pub fn process_fork(context: RawTracePointContext) -> i32 {
+    let Some((parent, process)) = observed() else { return 0 };
+    let child = Ids::of(context.arg(1)).pid;
+    if child == parent.pid {
+        return 0;
+    }
+    insert_blank(&PROCESSES, &child);
+    let Some(state) = lookup(&PROCESSES, &child) else {
+        fail(Failure::ProcessTableFull);
+        debug!(&context, "no room for process {}, a child of {}", child, parent.pid);
+        return 0;
+    };
+    state.has_driver = process.has_driver;
+    notify(Kind::Fork, parent, child);
+    0
+}
+
+#[raw_tracepoint]
+pub fn process_exec(_: RawTracePointContext) -> i32 {
+    if let Some((ids, process)) = observed() {
+        process.image = now_ns() as u32;
+        process.has_driver = 0;
+        process.calls_before_image = process.calls;
+        let image = process.image;
+        if let Some(slot) = Slot::<ExecEvent>::reserve(Priority::Lifecycle, Kind::Exec, ids, image)
+        {
+            slot.event.name = bpf_get_current_comm().unwrap_or_default();
+            slot.send_now();
+        }
+    }
+    0
+}
+
+#[raw_tracepoint]
+pub fn process_exit(_: RawTracePointContext) -> i32 {
+    let task = current_task();
+    if let Some((ids, process)) = observed() {
+        if let Some(thread) = lookup(&THREADS, &task).or_else(|| new_thread(task, ids.pid)) {
+            settle(ids, process, thread);
+        }
+        let signal: u64 = member(task, Field::TaskSignal);
+        let group_status: u32 = member(signal, Field::SignalExitCode);
+        if member::<u32>(signal, Field::SignalLive) == 0 {
+            let status =
+                if group_status != 0 { group_status } else { member(task, Field::TaskExitCode) };
+            last_exit(ids, process, status);
+        } else if member::<u32>(signal, Field::SignalFlags) & SIGNAL_GROUP_EXIT == 0
+            && let Some(slot) =
+                Slot::<Header>::reserve(Priority::Lifecycle, Kind::ThreadExit, ids, 0)
+        {
+            // Probes hang on the main thread, and must be moved when it leaves.
+            if ids.tid == ids.pid { slot.send_now() } else { slot.send() }
+        }
+    }
+    // The process may be gone already, when its last threads exit together.
+    if lookup(&THREADS, &task).is_some() {
+        let _ = THREADS.remove(task);
+    }
+    0
+}
+
+/// The totals leave with the event, so that the pid is free for reuse at once.
+#[inline(always)]
+fn last_exit(ids: Ids, process: &ProcessState, status: u32) {
+    let Some(slot) = Slot::<ExitEvent>::reserve(Priority::Lifecycle, Kind::Exit, ids, status)
+    else {
+        let _ = PROCESSES.remove(ids.pid);
+        return;
+    };
+    read_into(core::ptr::from_ref(process) as u64, &mut slot.event.state);
+    // Several threads can find themselves the last. Only one of them removes the entry.
+    if PROCESSES.remove(ids.pid).is_ok() { slot.send_now() } else { slot.discard() }
+}
+
+#[raw_tracepoint]
+pub fn oom_victim(context: RawTracePointContext) -> i32 {
+    // A task since Linux 6.9; before that, its number in the host's namespace.
+    let victim: u64 = context.arg(0);
+    let ids = if victim > PID_LIMIT {
+        Ids::of(victim)
+    } else if setting(&CONFIG.pid_namespace) == 0 {
+        Ids { pid: victim as u32, tid: victim as u32 }
+    } else {
+        return 0;
+    };
+    if lookup(&PROCESSES, &ids.pid).is_some() {
+        notify(Kind::OomKill, ids, 0);
+    }
+    0
+}

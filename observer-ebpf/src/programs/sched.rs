@@ -1,0 +1,112 @@
+//! Hooks: `sched_switch`, `sched_wakeup`, and the begin and end of direct and cgroup reclaim.
+//!
+//! Gives run-queue wait, off-CPU time, reclaim stalls, and each process's faults and IO bytes.
+
+use aya_ebpf::{
+    helpers::bpf_get_current_pid_tgid, macros::raw_tracepoint, programs::RawTracePointContext,
+};
+use observer_ebpf::{Accounted, Field, ProcessState};
+
+use crate::{
+    files,
+    kernel::{CONFIG, Ids, current_task, member, now_ns, offset, setting},
+    state::{PROCESSES, THREADS, Thread, add, add_time, current_thread, lookup, observed},
+};
+
+const TASK_UNINTERRUPTIBLE: u32 = 0x2;
+
+#[raw_tracepoint]
+pub fn sched_switch(context: RawTracePointContext) -> i32 {
+    if let Some((ids, process)) = observed()
+        && let Some(thread) = current_thread(ids.pid)
+    {
+        thread.left_cpu_ns = now_ns();
+        thread.woken_ns = 0;
+        if setting(&CONFIG.pid_namespace) != 0 {
+            process.host_pid = bpf_get_current_pid_tgid() >> 32;
+        }
+        thread.uninterruptible =
+            member::<u32>(current_task(), Field::TaskState) & TASK_UNINTERRUPTIBLE;
+        settle(ids, process, thread);
+    }
+    if let Some(thread) = lookup(&THREADS, &context.arg(2))
+        && thread.left_cpu_ns != 0
+        && let Some(process) = lookup(&PROCESSES, &thread.pid)
+    {
+        // A thread that was never woken was preempted, and has been runnable all along.
+        let runnable_ns = thread.woken_ns.max(thread.left_cpu_ns);
+        add_time(&mut process.usage.run_queue, now_ns().saturating_sub(runnable_ns));
+        if thread.woken_ns != 0 {
+            let asleep_ns = runnable_ns - thread.left_cpu_ns;
+            add_time(&mut process.usage.off_cpu, asleep_ns);
+            if thread.uninterruptible != 0 {
+                add_time(&mut process.usage.uninterruptible, asleep_ns);
+            }
+        }
+        thread.left_cpu_ns = 0;
+    }
+    0
+}
+
+#[raw_tracepoint]
+pub fn sched_wakeup(context: RawTracePointContext) -> i32 {
+    if let Some(thread) = lookup(&THREADS, &context.arg(0))
+        && thread.left_cpu_ns != 0
+    {
+        thread.woken_ns = now_ns();
+    }
+    0
+}
+
+#[raw_tracepoint]
+pub fn reclaim_begin(_: RawTracePointContext) -> i32 {
+    if let Some((ids, _)) = observed()
+        && let Some(thread) = current_thread(ids.pid)
+    {
+        thread.reclaim_began_ns = now_ns();
+    }
+    0
+}
+
+#[raw_tracepoint]
+pub fn reclaim_end(_: RawTracePointContext) -> i32 {
+    if let Some((ids, process)) = observed()
+        && let Some(thread) = current_thread(ids.pid)
+        && thread.reclaim_began_ns != 0
+    {
+        add_time(&mut process.usage.reclaim, now_ns() - thread.reclaim_began_ns);
+        thread.reclaim_began_ns = 0;
+    }
+    0
+}
+
+/// Adds what the kernel has counted for the current thread since last time to its process.
+///
+/// This costs a page fault nothing, and unlike the fault tracepoints it sees the faults that the
+/// kernel takes on the thread's behalf, such as those of `MAP_POPULATE` and of pinning memory.
+#[inline(always)]
+pub fn settle(ids: Ids, process: &mut ProcessState, thread: &mut Thread) {
+    let task = current_task();
+    let io = |field| if offset(field) == 0 { 0 } else { member(task, field) };
+    let now = Accounted {
+        minor_faults: member(task, Field::TaskMinorFaults),
+        major_faults: member(task, Field::TaskMajorFaults),
+        read_bytes: io(Field::TaskReadBytes),
+        written_bytes: io(Field::TaskWriteBytes),
+    };
+    let before = core::mem::replace(&mut thread.settled, now);
+    let total = &mut process.usage.accounted;
+    add(&mut total.minor_faults, now.minor_faults.saturating_sub(before.minor_faults));
+    add(&mut total.major_faults, now.major_faults.saturating_sub(before.major_faults));
+    add(&mut total.read_bytes, now.read_bytes.saturating_sub(before.read_bytes));
+    add(&mut total.written_bytes, now.written_bytes.saturating_sub(before.written_bytes));
+
+    // The kernel counts a fault when it is over, and only then says which kind it was.
+    let major = now.major_faults != before.major_faults;
+    if major && thread.fault_inode != 0 {
+        files::count_major_fault(ids, thread);
+    }
+    if major || now.minor_faults != before.minor_faults {
+        thread.fault_inode = 0;
+    }
+}

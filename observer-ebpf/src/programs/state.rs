@@ -1,0 +1,128 @@
+//! The observed processes and threads, and the failure counters.
+
+use aya_ebpf::{
+    bindings::BPF_NOEXIST,
+    macros::map,
+    maps::{Array, HashMap},
+};
+use observer_ebpf::{
+    Accounted, EVENT_OPERANDS, Failure, Field, MAX_PROCESSES, ProcessState, Timed,
+};
+
+use crate::kernel::{Ids, current_task, member};
+
+const MAX_THREADS: u32 = 16384;
+const PF_EXITING: u32 = 0x4;
+
+#[map]
+pub static PROCESSES: HashMap<u32, ProcessState> = HashMap::with_max_entries(MAX_PROCESSES, 0);
+
+/// Keyed by `task_struct` address, which the scheduler's tracepoints give without a read.
+#[map]
+pub static THREADS: HashMap<u64, Thread> = HashMap::with_max_entries(MAX_THREADS, 0);
+
+#[map]
+static FAILURES: Array<u64> = Array::with_max_entries(Failure::COUNT as u32, 0);
+
+/// Zeroes to insert from, since values are too big for the stack.
+#[map]
+static BLANK: Array<ProcessState> = Array::with_max_entries(1, 0);
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Thread {
+    /// Non-zero while the thread is off its CPU.
+    pub left_cpu_ns: u64,
+    pub woken_ns: u64,
+    pub uninterruptible: u32,
+    pub pid: u32,
+    pub reclaim_began_ns: u64,
+    /// What has been added to the process so far.
+    pub settled: Accounted,
+    /// The file of the page fault in progress.
+    pub fault_inode: u64,
+    pub fault_file: u64,
+    /// One for the ledger, which is never detached and so never left stale, and one for the rest.
+    pub calls: [PendingCall; 2],
+}
+
+/// A call that has been entered and has not returned.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct PendingCall {
+    /// Zero when there is none.
+    pub stack_pointer: u64,
+    pub row: u32,
+    pub layer: u32,
+    pub entered_ns: u64,
+    pub operands: [u64; EVENT_OPERANDS],
+}
+
+#[inline(always)]
+pub fn lookup<K, V>(map: &'static HashMap<K, V>, key: &K) -> Option<&'static mut V> {
+    // SAFETY: the maps are preallocated, so a value stays valid while the program runs. Fields that
+    // several threads write are written with `add`.
+    map.get_ptr_mut(key).map(|value| unsafe { &mut *value })
+}
+
+/// Inserts an all-zero value, unless another thread just has.
+#[inline(always)]
+pub fn insert_blank<K, V>(map: &'static HashMap<K, V>, key: &K) -> bool {
+    const { assert!(size_of::<V>() <= size_of::<ProcessState>()) };
+    let Some(blank) = BLANK.get_ptr(0) else { return false };
+    // SAFETY: the blank is big enough, and every value type is plain data.
+    map.insert(key, unsafe { &*blank.cast::<V>() }, BPF_NOEXIST.into()).is_ok()
+}
+
+/// The current thread's ids and process, if it is observed.
+#[inline(always)]
+pub fn observed() -> Option<(Ids, &'static mut ProcessState)> {
+    let ids = Ids::current();
+    Some((ids, lookup(&PROCESSES, &ids.pid)?))
+}
+
+/// The current thread, which must be of the observed process `pid`.
+#[inline(always)]
+pub fn current_thread(pid: u32) -> Option<&'static mut Thread> {
+    let task = current_task();
+    if let Some(thread) = lookup(&THREADS, &task) {
+        return Some(thread);
+    }
+    // Nothing would remove an entry that was made after the exit hook.
+    if member::<u32>(task, Field::TaskFlags) & PF_EXITING != 0 {
+        return None;
+    }
+    new_thread(task, pid)
+}
+
+#[inline(always)]
+pub fn new_thread(task: u64, pid: u32) -> Option<&'static mut Thread> {
+    insert_blank(&THREADS, &task);
+    let Some(thread) = lookup(&THREADS, &task) else {
+        fail(Failure::ThreadTableFull);
+        return None;
+    };
+    thread.pid = pid;
+    Some(thread)
+}
+
+#[inline(always)]
+pub fn add(counter: &mut u64, amount: u64) {
+    use core::intrinsics::{AtomicOrdering, atomic_xadd};
+    // SAFETY: a reference is valid and aligned.
+    unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(counter, amount) };
+}
+
+#[inline(always)]
+pub fn add_time(timed: &mut Timed, duration_ns: u64) {
+    add(&mut timed.count, 1);
+    add(&mut timed.total_ns, duration_ns);
+}
+
+#[inline(always)]
+pub fn fail(failure: Failure) {
+    if let Some(counter) = FAILURES.get_ptr_mut(failure as u32) {
+        // SAFETY: an array's values live as long as the map.
+        add(unsafe { &mut *counter }, 1);
+    }
+}
