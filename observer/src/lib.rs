@@ -1,10 +1,19 @@
 //! Observe a GPU job from outside, with eBPF and NVML.
+//!
+//! The command line, the JSON and the files are the interface. This library offers only [`main`].
 
 mod analysis;
+mod cli;
+mod elf;
 mod present;
+mod probe;
 mod record;
+mod session;
 mod source;
 mod store;
+mod target;
+
+pub use self::cli::main;
 
 /// Property tests take the same cases on every run, so that CI fails only for a change.
 #[cfg(test)]

@@ -1,2 +1,5 @@
-//! The binary.
-fn main() {}
+//! The `stormlog-observe` command.
+
+fn main() -> std::process::ExitCode {
+    stormlog_observe::main()
+}

@@ -1,8 +1,7 @@
 //! `cargo xtask demo`: observes the bundled workload, on a real GPU if there is one.
 
-use std::path::Path;
-
 use anyhow::Result;
+use serde_json::Value;
 use xshell::{Shell, cmd};
 
 use crate::project;
@@ -16,7 +15,8 @@ pub fn run(sh: &Shell) -> Result<()> {
 
     // As arguments of `env`, because sudo drops LD_LIBRARY_PATH from its own environment.
     let mut variables = Vec::new();
-    if Path::new("/dev/nvidiactl").exists() {
+    let check: Value = serde_json::from_str(&cmd!(sh, "{observer} check --json").read()?)?;
+    if check["devices"][0]["vendor"] == "nvidia" {
         eprintln!("The demo runs on this machine's NVIDIA GPU.");
     } else {
         eprintln!(

@@ -1,5 +1,6 @@
 //! A [`Summary`](crate::analysis::Summary) for people and for programs. No output has an analysis
 //! of its own.
 
+pub(crate) mod check;
 pub(crate) mod report;
 pub(crate) mod text;

@@ -76,7 +76,7 @@ impl Sources {
         self.hub.watched.set_host_pid(pid, host_pid);
     }
 
-    /// Stops sampling a process. Its last procfs records come with the next [`Self::drain`].
+    /// Stops sampling a process.
     pub fn forget(&self, pid: Pid) {
         self.hub.watched.remove(pid);
     }

@@ -20,8 +20,6 @@ pub(crate) enum Error {
     Stuck { path: PathBuf },
     #[error("no session to read in {path}; pass the directory that was given as --out")]
     NothingToRead { path: PathBuf },
-    #[error("no session {id:?} in {path}; the folders under its observe/ name those it has")]
-    NoSuchSession { path: PathBuf, id: String },
     #[error(
         "{path} has journal format {version}, and this version reads up to {VERSION}; \
          upgrade stormlog-observe"
@@ -32,13 +30,7 @@ pub(crate) enum Error {
 impl Error {
     /// Whether the fault lies in what we were asked to read.
     pub fn is_invalid_input(&self) -> bool {
-        matches!(
-            self,
-            Self::Read { .. }
-                | Self::NothingToRead { .. }
-                | Self::NoSuchSession { .. }
-                | Self::NewerFormat { .. }
-        )
+        matches!(self, Self::Read { .. } | Self::NothingToRead { .. } | Self::NewerFormat { .. })
     }
 }
 

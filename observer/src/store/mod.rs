@@ -17,6 +17,7 @@ mod sessions;
 mod standing;
 mod stormlog;
 mod tally;
+mod writable;
 mod writer;
 
 use std::time::Duration;
@@ -26,6 +27,7 @@ pub(crate) use self::{
     reader::read_session,
     sessions::{SessionEntry, Status, list_sessions},
     tally::Counters,
+    writable::check_writable,
     writer::Writer,
 };
 

@@ -1,0 +1,54 @@
+//! `--pid` and `--container`: observe what is already running.
+
+use std::collections::BTreeSet;
+
+use super::{Error, capture, print};
+use crate::{
+    present::text,
+    record::Pid,
+    session::{Session, Signals},
+    target::{self, User},
+};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub(super) struct Arguments {
+    /// Observe this process and its descendants. May repeat
+    #[arg(long, value_delimiter = ',', required_unless_present = "container")]
+    pid: Vec<u32>,
+    /// Observe the processes of this container, named by its id or the start of it. May repeat
+    #[arg(long, value_name = "ID")]
+    container: Vec<String>,
+    #[command(flatten)]
+    capture: capture::Arguments,
+}
+
+pub(super) fn run(arguments: Arguments) -> Result<u8, Error> {
+    let user = User::behind_sudo();
+    let signals = Signals::catch()?;
+    let mut roots = BTreeSet::new();
+    for &pid in &arguments.pid {
+        roots.insert(target::process_of(Pid(pid))?);
+    }
+    for id in &arguments.container {
+        roots.extend(target::container_processes(id)?);
+    }
+    let roots: Vec<Pid> = roots.into_iter().collect();
+
+    let mut session = Session::start(arguments.capture.settings(user.as_ref()), roots.clone())?;
+    let what = match (session.observe_running(&roots), roots[0]) {
+        (0, pid) => {
+            session.discard();
+            return Err(target::Error::NoSuchProcess(pid).into());
+        }
+        (1, pid) => format!("pid {pid}"),
+        (count, pid) => format!("pid {pid} and {} more", count - 1),
+    };
+    capture::announce(&session, &what);
+    let reason = session.run(&signals, None)?;
+    let outcome = session.finish(reason, "attach");
+    // The session is whole even if its terminal has gone.
+    let _ = print(&text::summary(&outcome.summary));
+    outcome.written?;
+    Ok(0)
+}

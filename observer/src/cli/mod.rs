@@ -1,0 +1,90 @@
+//! The command line. Each command is one file, which parses and wires and does nothing else.
+
+mod analyze;
+mod attach;
+mod capture;
+mod check;
+mod run;
+mod values;
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use clap::{Parser, Subcommand};
+
+use crate::{present::text::printable, store, target};
+
+/// Observe a GPU job from outside, with eBPF and NVML.
+#[derive(Parser)]
+#[command(version, args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+#[command(arg_required_else_help = true)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    attach: attach::Arguments,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start a command and observe its whole life
+    Run(run::Arguments),
+    /// Say what this machine can measure, and how to get the rest
+    Check(check::Arguments),
+    /// Print a recorded session's summary
+    Analyze(analyze::Arguments),
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error(transparent)]
+    Target(#[from] target::Error),
+    #[error(transparent)]
+    Store(#[from] store::Error),
+    #[error("{0}")]
+    Input(String),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl Error {
+    /// By Stormlog's table.
+    fn exit_code(&self) -> u8 {
+        match self {
+            Self::Target(target::Error::ForeignProc) | Self::Io(_) => 1,
+            Self::Store(error) if !error.is_invalid_input() => 1,
+            Self::Target(_) | Self::Store(_) | Self::Input(_) => 5,
+        }
+    }
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let Arguments { command, attach } = Arguments::parse();
+    env_logger::Builder::from_env(env_logger::Env::new().filter_or("STORMLOG_LOG", "off")).init();
+    let result = match command {
+        None => attach::run(attach),
+        Some(Command::Run(arguments)) => run::run(arguments),
+        Some(Command::Check(arguments)) => check::run(&arguments),
+        Some(Command::Analyze(arguments)) => analyze::run(&arguments),
+    };
+    ExitCode::from(result.unwrap_or_else(|error| {
+        say(&format!("error: {error}"));
+        error.exit_code()
+    }))
+}
+
+/// One line on standard error. A terminal that has gone must not end the session.
+fn say(line: &str) {
+    let _ = io::stderr().write_all(format!("{}\n", printable(line)).as_bytes());
+}
+
+/// A reader such as `head` may stop early, and that is no error.
+fn print(text: &str) -> io::Result<()> {
+    match writeln!(io::stdout(), "{}", text.trim_end()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result,
+    }
+}

@@ -1,0 +1,58 @@
+//! `run`: start a command and observe its whole life.
+
+use std::{
+    ffi::OsString,
+    io::{self, Write},
+    os::unix::process::ExitStatusExt,
+};
+
+use super::{Error, capture, say};
+use crate::{
+    present::text,
+    session::{Session, Signals},
+    target::{Held, User},
+};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub(super) struct Arguments {
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    capture: capture::Arguments,
+}
+
+pub(super) fn run(arguments: Arguments) -> Result<u8, Error> {
+    let user = User::behind_sudo();
+    let signals = Signals::catch()?;
+    let settings = arguments.capture.settings(user.as_ref());
+    let held = Held::spawn(&arguments.command, user)?;
+    let mut session = Session::start(settings, vec![held.pid])?;
+    session.observe_held(&held);
+    capture::announce(&session, &format!("pid {}", held.pid));
+    let mut child = match held.release() {
+        Ok(child) => child,
+        Err(error) => {
+            session.discard();
+            return Err(error.into());
+        }
+    };
+
+    // Whatever becomes of the session, the command runs to its end and its exit code is ours.
+    match session.run(&signals, Some(&child)) {
+        Ok(reason) => {
+            let outcome = session.finish(reason, "run");
+            let _ = writeln!(io::stderr(), "\n{}", text::summary(&outcome.summary).trim_end());
+            if let Err(error) = &outcome.written {
+                say(&format!("error: {error}"));
+            }
+        }
+        Err(error) => {
+            drop(session);
+            say(&format!("error: observing has stopped: {error}"));
+        }
+    }
+    let status = signals.wait_for(&mut child)?;
+    Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+}

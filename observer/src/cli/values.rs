@@ -1,0 +1,85 @@
+//! Parsers for the values of options. clap puts the option and the value before their messages.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+
+const INTERVALS: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(60));
+const MAX_DURATION: Duration = Duration::from_hours(24 * 3650);
+/// Less cannot hold a segment, a heartbeat and a report.
+const MIN_SIZE: u64 = 64 << 10;
+const MAX_TEXT_BYTES: usize = 1024;
+
+/// A bare number is seconds.
+pub(super) fn duration(text: &str) -> Result<Duration, String> {
+    let seconds = text.trim().parse().ok().and_then(|it| Duration::try_from_secs_f64(it).ok());
+    let duration = seconds.or_else(|| humantime::parse_duration(text).ok());
+    let duration = duration.ok_or("expected a time such as 500ms, 30s or 2h")?;
+    let is_sensible = !duration.is_zero() && duration <= MAX_DURATION;
+    if is_sensible { Ok(duration) } else { Err("expected more than 0 and at most 10 years".into()) }
+}
+
+pub(super) fn interval(text: &str) -> Result<Duration, String> {
+    let interval = Some(duration(text)?).filter(|it| (INTERVALS.0..=INTERVALS.1).contains(it));
+    interval.ok_or("expected 10ms to 60s".into())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Budget(pub Option<f64>);
+
+pub(super) fn budget(text: &str) -> Result<Budget, String> {
+    if text.trim().eq_ignore_ascii_case("off") {
+        return Ok(Budget(None));
+    }
+    let percent = text.trim().strip_suffix('%').and_then(|it| it.trim().parse::<f64>().ok());
+    let percent = percent.filter(|it| (0.01..=100.0).contains(it));
+    percent
+        .map(|it| Budget(Some(it / 100.0)))
+        .ok_or("expected 0.01% to 100%, such as 1%, or off".into())
+}
+
+pub(super) fn size(text: &str) -> Result<u64, String> {
+    let size: ByteSize =
+        text.trim().parse().map_err(|_| "expected a size such as 500MB or 4GiB")?;
+    Some(size.0).filter(|&it| it >= MIN_SIZE).ok_or("expected at least 64KiB".into())
+}
+
+pub(super) fn name(text: &str) -> Result<String, String> {
+    match text.trim() {
+        "" => Err("it is blank".into()),
+        name if name.len() > MAX_TEXT_BYTES => {
+            Err(format!("it is longer than {MAX_TEXT_BYTES} bytes"))
+        }
+        name => Ok(name.into()),
+    }
+}
+
+pub(super) fn label(text: &str) -> Result<(String, String), String> {
+    let (key, value) =
+        text.split_once('=').filter(|it| !it.0.trim().is_empty()).ok_or("expected KEY=VALUE")?;
+    name(text).map(|_| (key.trim().into(), value.into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_are_read_as_people_type_them() {
+        for text in ["90", "90s", "1m 30s", "1.5m", " 90000ms "] {
+            assert_eq!(duration(text), Ok(Duration::from_secs(90)), "{text}");
+        }
+        for text in ["", "0", "-1", "soon", "inf", "1e30"] {
+            assert!(duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_budget_needs_its_percent_sign() {
+        assert_eq!(budget("0.5 %"), Ok(Budget(Some(0.005))));
+        assert_eq!(budget("OFF"), Ok(Budget(None)));
+        for text in ["1", "0%", "101%", "nan%"] {
+            assert!(budget(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! One step up a captured stack, by the file's unwind tables. Frame pointers are not needed.
+
+use std::{borrow::Cow, cell::RefCell, fmt, ops::Range};
+
+use gimli::{
+    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, EhFrameOffset, LittleEndian, Reader,
+    ReaderOffsetId, Register, RegisterRule, UnwindContext, UnwindSection,
+};
+use object::{LittleEndian as Le, elf};
+
+use super::Elf;
+
+const BLOCK_BYTES: usize = 512;
+/// Reads that one step may make. A real one needs a few dozen.
+const MAX_READS: u32 = 256;
+/// DWARF's numbers for the stack pointer and the frame pointer.
+const REGISTERS: (Register, Register) = if cfg!(target_arch = "aarch64") {
+    (gimli::AArch64::SP, gimli::AArch64::X29)
+} else {
+    (gimli::X86_64::RSP, gimli::X86_64::RBP)
+};
+
+/// A function that is waiting for a call to return.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Frame {
+    pub return_address: u64,
+    pub stack_pointer: u64,
+    pub frame_pointer: u64,
+}
+
+impl Elf {
+    /// The frame that called `frame`, whose call instruction is at link-time `address` in this file.
+    pub fn caller(
+        &self,
+        address: u64,
+        frame: Frame,
+        stack: impl Fn(u64) -> Option<u64>,
+    ) -> Option<Frame> {
+        let blocks = Blocks { elf: self, last: RefCell::default() };
+        let from = |address| {
+            let (segment, start) = self.locate(address)?;
+            let end = segment.p_offset.get(Le).checked_add(segment.p_filesz.get(Le))?;
+            Some(Window { blocks: &blocks, range: start as usize..end as usize })
+        };
+        let index_address = self.segments(elf::PT_GNU_EH_FRAME).next()?.p_vaddr.get(Le);
+        let bases = BaseAddresses::default().set_eh_frame_hdr(index_address);
+        let index = EhFrameHdr::from(from(index_address)?).parse(&bases, 8).ok()?;
+        let frames_address = index.eh_frame_ptr().direct().ok()?;
+        let bases = bases.set_eh_frame(frames_address);
+        let frames = EhFrame::from(from(frames_address)?);
+        let entry_address = index.table()?.lookup(address, &bases).ok()?.direct().ok()?;
+        let offset = EhFrameOffset(entry_address.checked_sub(frames_address)? as usize);
+        let entry = frames.fde_from_offset(&bases, offset, EhFrame::cie_from_offset).ok()?;
+        let mut context = UnwindContext::new();
+        let row = entry.unwind_info_for_address(&frames, &bases, &mut context, address).ok()?;
+
+        let CfaRule::RegisterAndOffset { register, offset } = *row.cfa() else { return None };
+        let base = match register {
+            register if register == REGISTERS.0 => frame.stack_pointer,
+            register if register == REGISTERS.1 => frame.frame_pointer,
+            _ => return None,
+        };
+        let stack_pointer = base.checked_add_signed(offset)?;
+        let saved = |register| match row.register(register) {
+            Some(RegisterRule::Offset(offset)) => stack(stack_pointer.checked_add_signed(offset)?),
+            _ => None,
+        };
+        Some(Frame {
+            return_address: saved(entry.cie().return_address_register())?,
+            stack_pointer,
+            frame_pointer: saved(REGISTERS.1).unwrap_or(frame.frame_pointer),
+        })
+    }
+}
+
+/// The file, read a block at a time: PyTorch's unwind tables are larger than our whole memory.
+struct Blocks<'a> {
+    elf: &'a Elf,
+    last: RefCell<Block>,
+}
+
+#[derive(Default)]
+struct Block {
+    start: usize,
+    bytes: Vec<u8>,
+    reads: u32,
+}
+
+impl Blocks<'_> {
+    fn byte(&self, offset: usize) -> Option<u8> {
+        let mut block = self.last.borrow_mut();
+        if offset.wrapping_sub(block.start) >= block.bytes.len() && block.reads < MAX_READS {
+            let bytes = self.elf.bytes_at(offset as u64, BLOCK_BYTES).ok()?;
+            *block = Block { start: offset, bytes, reads: block.reads + 1 };
+        }
+        block.bytes.get(offset.wrapping_sub(block.start)).copied()
+    }
+}
+
+#[derive(Clone)]
+struct Window<'a> {
+    blocks: &'a Blocks<'a>,
+    range: Range<usize>,
+}
+
+impl fmt::Debug for Window<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.range.fmt(f)
+    }
+}
+
+impl Window<'_> {
+    fn ended(&self) -> gimli::Error {
+        gimli::Error::UnexpectedEof(self.offset_id())
+    }
+}
+
+impl Reader for Window<'_> {
+    type Endian = LittleEndian;
+    type Offset = usize;
+
+    fn endian(&self) -> LittleEndian {
+        LittleEndian
+    }
+
+    fn len(&self) -> usize {
+        self.range.len()
+    }
+
+    fn empty(&mut self) {
+        self.range.end = self.range.start;
+    }
+
+    fn truncate(&mut self, length: usize) -> gimli::Result<()> {
+        *self = self.clone().split(length)?;
+        Ok(())
+    }
+
+    fn offset_from(&self, base: &Self) -> usize {
+        self.range.start.wrapping_sub(base.range.start)
+    }
+
+    fn offset_id(&self) -> ReaderOffsetId {
+        ReaderOffsetId(self.range.start as u64)
+    }
+
+    fn lookup_offset_id(&self, id: ReaderOffsetId) -> Option<usize> {
+        (id.0 as usize).checked_sub(self.range.start)
+    }
+
+    fn find(&self, byte: u8) -> gimli::Result<usize> {
+        let mut bytes = self.range.clone().map_while(|offset| self.blocks.byte(offset));
+        bytes.position(|it| it == byte).ok_or(self.ended())
+    }
+
+    fn skip(&mut self, length: usize) -> gimli::Result<()> {
+        self.split(length).map(drop)
+    }
+
+    fn split(&mut self, length: usize) -> gimli::Result<Self> {
+        if length > self.len() {
+            return Err(self.ended());
+        }
+        let start = self.range.start;
+        self.range.start += length;
+        Ok(Self { blocks: self.blocks, range: start..self.range.start })
+    }
+
+    // Unwinding borrows no text, and a hostile length must not become an allocation.
+    fn to_slice(&self) -> gimli::Result<Cow<'_, [u8]>> {
+        Err(self.ended())
+    }
+
+    fn to_string(&self) -> gimli::Result<Cow<'_, str>> {
+        Err(self.ended())
+    }
+
+    fn to_string_lossy(&self) -> gimli::Result<Cow<'_, str>> {
+        Err(self.ended())
+    }
+
+    fn read_slice(&mut self, buffer: &mut [u8]) -> gimli::Result<()> {
+        let taken = self.split(buffer.len())?;
+        for (byte, offset) in buffer.iter_mut().zip(taken.range) {
+            *byte = self.blocks.byte(offset).ok_or(self.ended())?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,232 @@
+//! The probes on one process: which libraries they are on, and which groups are attached.
+
+use std::{error::Error, rc::Rc};
+
+use observer_ebpf::{Cookie, Group};
+
+use super::{
+    Kit,
+    catalog::CATALOG,
+    closer::Ticket,
+    library::Library,
+    link::{Link, Program},
+};
+use crate::{record::Pid, target::View};
+
+/// A program can name any number of copies, and each costs up to ten descriptors.
+const MAX_LIBRARIES: usize = 16;
+
+pub(super) struct Attachment {
+    pub library: Rc<Library>,
+    /// When its probes were all in place.
+    pub since_ns: u64,
+    /// False while the library is only foreseen.
+    pub is_mapped: bool,
+    links: Vec<(Group, Link)>,
+}
+
+pub(super) struct Attachments {
+    pid: Pid,
+    /// The kernel keeps breakpoints in a process only for a link on one of its living threads.
+    anchor: u32,
+    has_lost_main_thread: bool,
+    /// A return probe would get this process killed by its seccomp filter.
+    pub without_returns: bool,
+    detached: Vec<Group>,
+    closing: Ticket,
+    pub list: Vec<Attachment>,
+}
+
+/// Names are never detached either, so they share the ledger's links.
+fn link_group(row: u16) -> Group {
+    match CATALOG[usize::from(row)].group() {
+        Group::Names => Group::Ledger,
+        group => group,
+    }
+}
+
+impl Attachments {
+    pub fn new(pid: Pid, view: View) -> Self {
+        Self {
+            pid,
+            anchor: view.tid,
+            has_lost_main_thread: view.tid != pid.0,
+            without_returns: false,
+            detached: Vec::new(),
+            closing: Ticket::default(),
+            list: Vec::new(),
+        }
+    }
+
+    pub fn view(&self) -> View {
+        View { tid: self.anchor }
+    }
+
+    pub fn all_closed(&self) -> bool {
+        self.closing.all_closed()
+    }
+
+    /// Attaches to a library, unless that has been done.
+    pub fn add(
+        &mut self,
+        kit: &mut Kit,
+        library: &Rc<Library>,
+    ) -> Result<&mut Attachment, Box<dyn Error>> {
+        if let Some(index) = self.list.iter().position(|it| Rc::ptr_eq(&it.library, library)) {
+            return Ok(&mut self.list[index]);
+        }
+        if self.list.len() >= MAX_LIBRARIES {
+            let unused = self.list.iter().rposition(|it| !it.is_mapped);
+            let unused = self.list.remove(unused.ok_or("the process has too many GPU libraries")?);
+            self.close(kit, unused.links);
+        }
+        self.check_seccomp(kit);
+        let mut links = Vec::new();
+        let mut groups = Group::ALL.iter().filter(|it| !self.detached.contains(it));
+        if let Err(cause) = groups.try_for_each(|&it| self.link(kit, library, it, true, &mut links))
+        {
+            self.close(kit, links);
+            return Err(cause);
+        }
+        let since_ns = kit.clock.now_ns();
+        Ok(self.list.push_mut(Attachment {
+            library: library.clone(),
+            since_ns,
+            is_mapped: false,
+            links,
+        }))
+    }
+
+    pub fn remove(&mut self, kit: &Kit, unwanted: impl Fn(&Attachment) -> bool) {
+        for attachment in self.list.extract_if(.., |it| unwanted(it)).collect::<Vec<_>>() {
+            self.close(kit, attachment.links);
+        }
+    }
+
+    /// Leaves exactly these groups detached.
+    pub fn set_detached(&mut self, kit: &mut Kit, detached: Vec<Group>) {
+        let returning: Vec<Group> =
+            self.detached.iter().copied().filter(|it| !detached.contains(it)).collect();
+        self.detached = detached;
+        self.relink(kit, |this, kit, attachment| {
+            let leaving =
+                attachment.links.extract_if(.., |(group, _)| this.detached.contains(group));
+            this.close(kit, leaving);
+            let Attachment { library, links, .. } = attachment;
+            returning.iter().try_for_each(|&group| this.link(kit, library, group, true, links))
+        });
+    }
+
+    /// Moves the probes to another thread if they hung on this one. True if that left a gap.
+    pub fn thread_exited(&mut self, kit: &mut Kit, tid: u32) -> bool {
+        if tid != self.anchor {
+            return false;
+        }
+        self.has_lost_main_thread = true;
+        let Some(view) = View::threads(self.pid).find(|it| it.tid != tid && it.has_memory()) else {
+            return false;
+        };
+        self.anchor = view.tid;
+        self.relink(kit, |this, kit, attachment| {
+            let Attachment { library, links, .. } = attachment;
+            let old: Vec<_> = links.extract_if(.., |(_, link)| link.is_perf()).collect();
+            let mut groups = Group::ALL.iter().filter(|it| !this.detached.contains(it));
+            let linked = groups.try_for_each(|&group| this.link(kit, library, group, false, links));
+            this.close(kit, old);
+            linked
+        });
+        kit.linker.multi.is_err()
+    }
+
+    pub fn exec(&mut self, kit: &mut Kit) {
+        // The thread that called exec has taken the main thread's place, but not its links.
+        let is_stale = std::mem::take(&mut self.has_lost_main_thread);
+        self.remove(kit, |it| is_stale || !it.library.is_current());
+        self.anchor = self.pid.0;
+        self.list.iter_mut().for_each(|it| it.is_mapped = false);
+        self.set_detached(kit, Vec::new());
+    }
+
+    /// True if return probes have just been given up.
+    pub fn check_seccomp(&mut self, kit: &Kit) -> bool {
+        if self.without_returns
+            || kit.costs.returns_survive_seccomp
+            || !self.view().has_seccomp_filter()
+        {
+            return false;
+        }
+        self.without_returns = true;
+        for attachment in &mut self.list {
+            let unsafe_links = attachment.links.extract_if(.., |(group, _)| needs_returns(*group));
+            kit.linker.closer.close(unsafe_links.map(|(_, link)| link), &self.closing);
+        }
+        true
+    }
+
+    fn relink(
+        &mut self,
+        kit: &mut Kit,
+        mut change: impl FnMut(&Self, &mut Kit, &mut Attachment) -> Result<(), Box<dyn Error>>,
+    ) {
+        let mut list = std::mem::take(&mut self.list);
+        for attachment in &mut list {
+            // It attached before, so the usual cause is that the process has just exited.
+            if change(self, kit, attachment).is_err() && self.view().has_memory() {
+                kit.count("reattach_failed");
+            }
+        }
+        self.list = list;
+    }
+
+    /// `is_new` is false for a group that only needs holding on another thread.
+    fn link(
+        &self,
+        kit: &mut Kit,
+        library: &Library,
+        group: Group,
+        is_new: bool,
+        links: &mut Vec<(Group, Link)>,
+    ) -> Result<(), Box<dyn Error>> {
+        if self.without_returns && needs_returns(group) {
+            return Ok(());
+        }
+        // The ledger must never see an entry without its return. Elsewhere an entry overwrites the
+        // last, and the danger is a return that is matched to an entry of an earlier window.
+        let mut programs = [Program::Entry, Program::Return];
+        if group == Group::Ledger {
+            programs.reverse();
+        }
+        let (path, costs, has_multi) = (library.attach_path(), kit.costs, kit.linker.multi.is_ok());
+        let mut made = Vec::new();
+        let result = programs.into_iter().try_for_each(|program| {
+            let points = library.points.iter().filter(|point| {
+                link_group(point.row) == group
+                    && (program == Program::Entry
+                        || CATALOG[usize::from(point.row)].action().needs_return())
+            });
+            let mut probes: Vec<_> = points
+                .map(|&it| (it.offset, Cookie::new(self.pid.0, it.row, costs.of(it)).0))
+                .collect();
+            if has_multi && is_new {
+                kit.linker.attach(program, &path, &probes, self.pid.0, &mut made)?;
+            }
+            if has_multi && (self.anchor == self.pid.0 || program == Program::Return) {
+                return Ok(());
+            }
+            if has_multi {
+                probes.iter_mut().for_each(|(_, cookie)| *cookie = Cookie::INERT.0);
+            }
+            kit.linker.attach_perf(program, &path, &probes, self.anchor, &mut made)
+        });
+        links.extend(made.into_iter().map(|link| (group, link)));
+        result
+    }
+
+    fn close(&self, kit: &Kit, links: impl IntoIterator<Item = (Group, Link)>) {
+        kit.linker.closer.close(links.into_iter().map(|(_, link)| link), &self.closing);
+    }
+}
+
+fn needs_returns(group: Group) -> bool {
+    !matches!(group, Group::Launch | Group::Copy)
+}

@@ -1,0 +1,54 @@
+//! Filling in the calls that were made between windows.
+
+use observer_ebpf::Group;
+
+use super::reading::{FIGURES, Reading, figures_of};
+
+/// Past this share, the rate without probes is a small difference of large numbers, and mostly noise.
+const MAX_PROBE_SHARE: f64 = 0.8;
+
+/// Calls per nanosecond.
+#[derive(Clone, Copy)]
+pub(super) struct Rates([f64; FIGURES]);
+
+impl Rates {
+    /// A thread makes no progress while it is in a probe, so that time is left out: between windows
+    /// it runs that much faster.
+    pub fn between(start: &Reading, end: &Reading, detachable: impl Fn(Group) -> bool) -> Self {
+        let span_ns = end.ns_since(start).max(1.0);
+        let own_ns = span_ns - end.spent_since(start, detachable).min(span_ns * MAX_PROBE_SHARE);
+        Self(std::array::from_fn(|figure| end.counted_since(start, figure) / own_ns))
+    }
+}
+
+/// Where a group was last watched, and how fast it was being called.
+#[derive(Clone, Copy)]
+pub(super) struct LastSeen {
+    pub reading: Reading,
+    pub rates: Rates,
+}
+
+#[derive(Default)]
+pub(super) struct Unseen {
+    figures: [f64; FIGURES],
+    pub time_ns: [f64; Group::COUNT],
+}
+
+impl Unseen {
+    /// Joins the rate last seen to the one seen next, by a straight line. Calls that were counted
+    /// meanwhile, as the probes came and went, are part of that.
+    pub fn bridge(&mut self, group: Group, last: &LastSeen, resumed: &Reading, rates: &Rates) {
+        let span_ns = resumed.ns_since(&last.reading);
+        self.time_ns[group as usize] += span_ns.max(1.0);
+        for figure in figures_of(group) {
+            let made = (last.rates.0[figure] + rates.0[figure]) / 2.0 * span_ns;
+            self.figures[figure] += made - resumed.counted_since(&last.reading, figure);
+        }
+    }
+
+    pub fn added_to(&self, reading: &Reading) -> [u64; FIGURES] {
+        std::array::from_fn(|it| {
+            reading.figures[it].saturating_add(self.figures[it].round() as u64)
+        })
+    }
+}

@@ -1,0 +1,254 @@
+//! The overhead budget of one process: which groups of probes stay on, and when the others get a
+//! window. This decides, from readings alone; the caller attaches and detaches.
+//!
+//! Groups that are on draw on a credit of probe time, which refills at a part of the budget. When it
+//! runs out the hottest are detached, and from then on share short windows at random times, paid
+//! from a second credit. A group that has gone quiet is left on again.
+
+mod estimate;
+mod reading;
+#[cfg(test)]
+mod tests;
+
+use observer_ebpf::{CallCounters, Group};
+
+use self::estimate::{LastSeen, Rates, Unseen};
+pub(super) use self::reading::Reading;
+use crate::record::{SECOND_NS, Sampling};
+
+// Parts of the budget. They add up to less than all of it, since a probe also costs its thread cache
+// misses, and attaching costs it page faults, neither of which is measured.
+/// For the groups that are on, while no group is windowed.
+const ALL_ON_PART: f64 = 0.6;
+/// For the groups that are on, beside windows.
+const SOME_ON_PART: f64 = 0.25;
+const WINDOW_PART: f64 = 0.4;
+/// A group that takes less than this is rare. It stays on whatever the ledger takes.
+const RARE_PART: f64 = 0.15;
+/// The ledger loses its exactness only to calls that alone take this much.
+const LEDGER_PART: f64 = 0.9;
+
+/// A burst may take the budget of this much time at once: at 1%, some 20,000 launches.
+const BURST_NS: f64 = 1.5e9;
+/// Groups that spent at least this much of what the hottest did are detached with it.
+const ALSO_HOT: f64 = 0.25;
+/// Short enough to follow a short run; then longer, since each window has a fixed cost.
+const PERIOD_NS: (f64, f64) = (0.15e9, 1e9);
+const WINDOWS_SO_FAR: f64 = 25.0;
+/// The timer's resolution.
+const MIN_WINDOW_NS: f64 = 1e6;
+/// How much of a group's cost is remembered from one window to the next. A window's length must not
+/// follow the last sample closely, or it would bias the estimate.
+const MEMORY: f64 = 0.6;
+
+const COUNTED: [Group; 3] = [Group::Launch, Group::Copy, Group::Sync];
+const FOR_LEDGER: [Group; 2] = [Group::Pool, Group::Context];
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Order {
+    Keep,
+    /// Detach every group that [`Budget::is_windowed`].
+    Detach,
+    /// Attach them again, then call [`Budget::opened`].
+    Attach,
+}
+
+struct Windowed {
+    last: LastSeen,
+    /// The share of a thread that it takes while attached, as a slowly fading peak.
+    share: f64,
+}
+
+pub(super) struct Budget {
+    /// `None` when the budget is off.
+    share: Option<f64>,
+    began_ns: u64,
+    last: Reading,
+    credit_ns: f64,
+    /// When `credit_ns` was last full.
+    when_full: Reading,
+    ledger_credit_ns: [f64; FOR_LEDGER.len()],
+    window_credit_ns: f64,
+    windowed: [Option<Windowed>; Group::COUNT],
+    windowed_since_ns: u64,
+    open: Option<Reading>,
+    /// When the open window ends, or the next one begins.
+    due_ns: Option<u64>,
+    unseen: Unseen,
+    random: fastrand::Rng,
+}
+
+impl Budget {
+    pub fn new(share: Option<f64>, now_ns: u64) -> Self {
+        let burst_ns = share.unwrap_or(0.0) * BURST_NS;
+        let last = Reading::of(&bytemuck::Zeroable::zeroed(), now_ns);
+        Self {
+            share,
+            began_ns: now_ns,
+            last,
+            credit_ns: burst_ns,
+            when_full: last,
+            ledger_credit_ns: [burst_ns; _],
+            window_credit_ns: 0.0,
+            windowed: Default::default(),
+            windowed_since_ns: now_ns,
+            open: None,
+            due_ns: None,
+            unseen: Unseen::default(),
+            random: fastrand::Rng::with_seed(now_ns),
+        }
+    }
+
+    pub fn is_windowed(&self, group: Group) -> bool {
+        self.windowed[group as usize].is_some()
+    }
+
+    pub fn due_ns(&self) -> Option<u64> {
+        self.due_ns
+    }
+
+    /// `detached` says that the last window's probes have all gone.
+    pub fn review(&mut self, now: &Reading, detached: bool) -> Order {
+        let Some(share) = self.share else { return Order::Keep };
+        let before = self.last;
+        self.account(share, now);
+        let is_due = self.due_ns.is_some_and(|due_ns| now.at_ns >= due_ns);
+        let hot = self.overdrawn(share, now);
+        let closes = self.open.is_some() && (is_due || self.window_credit_ns < 0.0);
+        if closes || !hot.is_empty() {
+            self.close_window(share, now);
+            self.demote(&hot, &before, now);
+            self.schedule(share, now);
+            return Order::Detach;
+        }
+        if is_due && self.open.is_none() {
+            if detached && self.window_credit_ns >= self.window_share() * MIN_WINDOW_NS {
+                return Order::Attach;
+            }
+            self.schedule(share, now);
+        }
+        Order::Keep
+    }
+
+    pub fn opened(&mut self, now: &Reading) {
+        let Some(share) = self.share else { return };
+        self.account(share, now);
+        let affordable_ns = self.window_credit_ns / self.window_share().max(f64::EPSILON);
+        let length_ns = affordable_ns.clamp(MIN_WINDOW_NS, self.period_ns(now));
+        self.open = Some(*now);
+        self.due_ns = Some(now.at_ns + length_ns as u64);
+    }
+
+    /// The program has ended. Completes the estimates, and counts every group as on again.
+    pub fn finish(&mut self, now: &Reading) {
+        self.close_window(0.0, now);
+        for &group in Group::ALL {
+            if let Some(Windowed { last, .. }) = self.windowed[group as usize].take() {
+                self.unseen.bridge(group, &last, now, &last.rates);
+            }
+        }
+        self.due_ns = None;
+    }
+
+    /// The calls, and the number of pool calls: as counted, plus those estimated between windows.
+    pub fn estimate(&self, now: &Reading) -> (CallCounters, u64) {
+        reading::split(self.unseen.added_to(now))
+    }
+
+    pub fn sampling(&self, group: Group, now: &Reading) -> Sampling {
+        let waiting = self.windowed[group as usize].as_ref();
+        let unseen_ns = self.unseen.time_ns[group as usize]
+            + waiting.map_or(0.0, |it| now.ns_since(&it.last.reading).max(1.0));
+        let covered = 1.0 - unseen_ns / now.at_ns.saturating_sub(self.began_ns).max(1) as f64;
+        Sampling { exact: unseen_ns == 0.0, covered: (covered.max(0.0) * 1e4).round() / 1e4 }
+    }
+
+    fn account(&mut self, share: f64, now: &Reading) {
+        let budget_ns = share * now.ns_since(&self.last);
+        let burst_ns = share * BURST_NS;
+        let windowed: [bool; Group::COUNT] = self.windowed.each_ref().map(Option::is_some);
+        let is_on = |group: Group| !windowed[group as usize];
+        let last = std::mem::replace(&mut self.last, *now);
+
+        let part = if windowed.contains(&true) { SOME_ON_PART } else { ALL_ON_PART };
+        let ledger_ns = now.spent_since(&last, |it| is_on(it) && !COUNTED.contains(&it));
+        let earned_ns = (part * budget_ns - ledger_ns).max(RARE_PART * budget_ns);
+        self.credit_ns +=
+            earned_ns - now.spent_since(&last, |it| is_on(it) && COUNTED.contains(&it));
+        if self.credit_ns >= burst_ns {
+            (self.credit_ns, self.when_full) = (burst_ns, *now);
+        }
+        for (credit_ns, group) in self.ledger_credit_ns.iter_mut().zip(FOR_LEDGER) {
+            let spent_ns = now.spent_since(&last, |it| it == group && is_on(it));
+            *credit_ns = burst_ns.min(*credit_ns + LEDGER_PART * budget_ns - spent_ns);
+        }
+        let earned_ns = WINDOW_PART * budget_ns - now.spent_since(&last, |it| !is_on(it));
+        let limit_ns = if windowed.contains(&true) { WINDOW_PART * burst_ns } else { 0.0 };
+        self.window_credit_ns = limit_ns.min(self.window_credit_ns + earned_ns);
+    }
+
+    /// The groups that have used up their credit.
+    fn overdrawn(&mut self, share: f64, now: &Reading) -> Vec<Group> {
+        let mut hot = Vec::new();
+        if self.credit_ns < 0.0 {
+            let spent = |group| now.spent_since(&self.when_full, |it| it == group);
+            let on = || COUNTED.into_iter().filter(|&it| !self.is_windowed(it));
+            let most_ns = on().map(spent).fold(0.0, f64::max);
+            hot.extend(on().filter(|&it| spent(it) >= ALSO_HOT * most_ns));
+            // So that the next call of a group that stays on does not detach it too.
+            (self.credit_ns, self.when_full) = (RARE_PART * share * BURST_NS, *now);
+        }
+        for (credit_ns, group) in self.ledger_credit_ns.iter_mut().zip(FOR_LEDGER) {
+            if *credit_ns < 0.0 {
+                *credit_ns = 0.0;
+                hot.push(group);
+            }
+        }
+        hot
+    }
+
+    fn demote(&mut self, hot: &[Group], before: &Reading, now: &Reading) {
+        if self.windowed.iter().all(Option::is_none) {
+            self.windowed_since_ns = now.at_ns;
+        }
+        let rates = Rates::between(before, now, |it| hot.contains(&it));
+        for &group in hot {
+            let share = now.spent_since(before, |it| it == group) / now.ns_since(before).max(1.0);
+            let last = LastSeen { reading: *now, rates };
+            self.windowed[group as usize] = Some(Windowed { last, share: share.min(1.0) });
+        }
+    }
+
+    fn close_window(&mut self, share: f64, now: &Reading) {
+        let Some(start) = self.open.take() else { return };
+        let rates = Rates::between(&start, now, |it| self.is_windowed(it));
+        for (slot, &group) in self.windowed.iter_mut().zip(Group::ALL) {
+            let Some(windowed) = slot else { continue };
+            self.unseen.bridge(group, &windowed.last, &start, &rates);
+            windowed.last = LastSeen { reading: *now, rates };
+            let taken = now.spent_since(&start, |it| it == group) / now.ns_since(&start).max(1.0);
+            windowed.share = taken.min(1.0).max(MEMORY * windowed.share);
+            if windowed.share < RARE_PART * share {
+                *slot = None;
+            }
+        }
+    }
+
+    fn schedule(&mut self, share: f64, now: &Reading) {
+        let lacking_ns = self.window_share() * MIN_WINDOW_NS - self.window_credit_ns;
+        let wait_ns = self.period_ns(now).max(lacking_ns / (WINDOW_PART * share));
+        // At random, so that windows cannot fall in step with the job's own rhythm.
+        let jittered_ns = wait_ns * (0.5 + self.random.f64());
+        let any = self.windowed.iter().any(Option::is_some);
+        self.due_ns = any.then_some(now.at_ns + (jittered_ns as u64).min(3600 * SECOND_NS));
+    }
+
+    fn period_ns(&self, now: &Reading) -> f64 {
+        let elapsed_ns = now.at_ns.saturating_sub(self.windowed_since_ns) as f64;
+        (elapsed_ns / WINDOWS_SO_FAR).clamp(PERIOD_NS.0, PERIOD_NS.1)
+    }
+
+    fn window_share(&self) -> f64 {
+        self.windowed.iter().flatten().map(|it| it.share).sum::<f64>().min(1.0)
+    }
+}

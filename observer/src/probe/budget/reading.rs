@@ -1,0 +1,65 @@
+//! A process's counters at one moment.
+
+use std::ops::Range;
+
+use observer_ebpf::{CallCounters, Group, LANES, ProcessState};
+
+const CALL_WORDS: usize = size_of::<CallCounters>() / 8;
+/// [`CallCounters`] word by word, then the number of pool calls.
+pub(super) const FIGURES: usize = CALL_WORDS + 1;
+
+/// The figures that a group's probes count.
+pub(super) fn figures_of(group: Group) -> Range<usize> {
+    let copies = std::mem::offset_of!(CallCounters, copies) / 8;
+    let syncs = std::mem::offset_of!(CallCounters, syncs) / 8;
+    match group {
+        Group::Launch => 0..copies,
+        Group::Copy => copies..syncs,
+        Group::Sync => syncs..CALL_WORDS,
+        Group::Pool => CALL_WORDS..FIGURES,
+        _ => 0..0,
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub(in crate::probe) struct Reading {
+    pub(super) at_ns: u64,
+    pub(super) figures: [u64; FIGURES],
+    spent_ns: [[u64; LANES]; Group::COUNT],
+}
+
+impl Reading {
+    pub fn of(state: &ProcessState, at_ns: u64) -> Self {
+        let mut figures = [0; FIGURES];
+        figures[..CALL_WORDS].copy_from_slice(bytemuck::cast_slice(&[state.calls]));
+        figures[CALL_WORDS] = state.hits[Group::Pool as usize].iter().map(|it| it.count).sum();
+        Self { at_ns, figures, spent_ns: state.hits.map(|lanes| lanes.map(|it| it.total_ns)) }
+    }
+
+    pub(super) fn ns_since(&self, earlier: &Self) -> f64 {
+        self.at_ns.saturating_sub(earlier.at_ns) as f64
+    }
+
+    pub(super) fn counted_since(&self, earlier: &Self, figure: usize) -> f64 {
+        self.figures[figure].saturating_sub(earlier.figures[figure]) as f64
+    }
+
+    /// The time that the chosen groups have taken from the thread that they cost most.
+    pub(super) fn spent_since(&self, earlier: &Self, chosen: impl Fn(Group) -> bool) -> f64 {
+        let in_lane = |lane: usize| -> u64 {
+            let groups = Group::ALL.iter().filter(|&&it| chosen(it)).map(|&it| it as usize);
+            groups
+                .map(|it| self.spent_ns[it][lane].saturating_sub(earlier.spent_ns[it][lane]))
+                .sum()
+        };
+        (0..LANES).map(in_lane).max().unwrap_or(0) as f64
+    }
+}
+
+/// The inverse of [`Reading::of`]: the calls, and the number of pool calls.
+pub(super) fn split(figures: [u64; FIGURES]) -> (CallCounters, u64) {
+    (
+        bytemuck::pod_read_unaligned(bytemuck::cast_slice(&figures[..CALL_WORDS])),
+        figures[CALL_WORDS],
+    )
+}

@@ -1,0 +1,166 @@
+//! What probes cost on this machine, and whether they are safe, found by probing ourselves.
+
+use std::{
+    error::Error,
+    hint::black_box,
+    io::{self, Read, Write},
+    path::Path,
+    time::Instant,
+};
+
+use observer_ebpf::{Action, Cookie};
+use rustix::process::{WaitOptions, waitpid};
+
+use super::{
+    catalog::CATALOG,
+    closer::Ticket,
+    library::Point,
+    link::{Link, Linker, Program},
+    maps::Maps,
+};
+use crate::{
+    record::Pid,
+    target::{Mappings, View},
+};
+
+/// The median batch is the cost, which leaves out the first touch and any preemption.
+const BATCHES: usize = 9;
+const CALLS_PER_BATCH: u32 = 32;
+const OWN_PROGRAM: &str = "/proc/self/exe";
+
+macro_rules! probed_function {
+    ($name:ident, $x86:literal) => {
+        #[unsafe(naked)]
+        extern "C" fn $name(_: u64) -> u32 {
+            #[cfg(target_arch = "x86_64")]
+            core::arch::naked_asm!($x86, "xor eax, eax", "ret");
+            #[cfg(target_arch = "aarch64")]
+            core::arch::naked_asm!("mov w0, #0", "ret");
+        }
+    };
+}
+
+probed_function!(emulated, "push rbp; pop rbp");
+probed_function!(stepped, "cmp rdi, 1");
+probed_function!(returning, "push rbx; pop rbx");
+
+/// The time that one call loses.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Costs {
+    pub emulated_ns: u64,
+    pub stepped_ns: u64,
+    /// On top of either.
+    pub return_ns: u64,
+    /// On some kernels from 6.11, a return probe makes a system call that seccomp filters kill.
+    pub returns_survive_seccomp: bool,
+}
+
+impl Costs {
+    pub fn of(&self, point: Point) -> u16 {
+        let entry_ns = if point.emulated { self.emulated_ns } else { self.stepped_ns };
+        let returns = CATALOG[usize::from(point.row)].action().needs_return();
+        (entry_ns + if returns { self.return_ns } else { 0 }).try_into().unwrap_or(u16::MAX)
+    }
+
+    /// Must run before the tracepoints are attached, which would follow our own children.
+    pub fn measure(linker: &mut Linker, maps: &mut Maps) -> Result<Self, Box<dyn Error>> {
+        let own = Pid(std::process::id());
+        let mut trial =
+            Trial { mappings: Mappings::read(View::main_thread(own))?, linker, links: Vec::new() };
+        maps.observe(own)?;
+        let costs = trial.run(own);
+        maps.release(own);
+        trial.linker.closer.close(trial.links, &Ticket::default());
+        costs
+    }
+}
+
+struct Trial<'a> {
+    mappings: Mappings,
+    linker: &'a mut Linker,
+    links: Vec<Link>,
+}
+
+type Function = extern "C" fn(u64) -> u32;
+
+impl Trial<'_> {
+    fn run(&mut self, own: Pid) -> Result<Costs, Box<dyn Error>> {
+        let returns_survive_seccomp = self.survives_seccomp()?;
+        self.attach(Program::Entry, emulated, Action::Launch, own)?;
+        self.attach(Program::Entry, stepped, Action::Launch, own)?;
+        let (emulated_ns, stepped_ns) = (time(emulated), time(stepped));
+        let mut return_ns = emulated_ns;
+        if returns_survive_seccomp || !View::main_thread(own).has_seccomp_filter() {
+            self.attach(Program::Entry, returning, Action::Sync, own)?;
+            self.attach(Program::Return, returning, Action::Sync, own)?;
+            return_ns = time(returning).saturating_sub(emulated_ns);
+        }
+        Ok(Costs { emulated_ns, stepped_ns, return_ns, returns_survive_seccomp })
+    }
+
+    fn attach(
+        &mut self,
+        program: Program,
+        function: Function,
+        action: Action,
+        pid: Pid,
+    ) -> Result<(), Box<dyn Error>> {
+        let address = function as usize as u64;
+        let mapping = self.mappings.at(address).ok_or("our own code is not mapped")?;
+        let row = CATALOG.iter().position(|entry| entry.action() == action).ok_or("no such row")?;
+        let probe =
+            (address - mapping.range.start + mapping.offset, Cookie::new(pid.0, row as u16, 0).0);
+        self.linker.attach(program, Path::new(OWN_PROGRAM), &[probe], pid.0, &mut self.links)
+    }
+
+    /// Tries a return probe on a child of ours that may do nothing but exit.
+    fn survives_seccomp(&mut self) -> Result<bool, Box<dyn Error>> {
+        let (mut gate_reader, mut gate) = io::pipe()?;
+        // SAFETY: the child makes only system calls, and leaves by `_exit`.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            drop(gate);
+            if gate_reader.read_exact(&mut [0]).is_ok() {
+                allow_only_exit();
+                black_box(returning as Function)(0);
+            }
+            // SAFETY: runs nothing of the parent's.
+            unsafe { libc::_exit(0) };
+        }
+        let child =
+            rustix::process::Pid::from_raw(child.max(0)).ok_or_else(io::Error::last_os_error)?;
+        let pid = Pid(child.as_raw_nonzero().get() as u32);
+        let attached = self.attach(Program::Return, returning, Action::Sync, pid);
+        gate.write_all(&[0])?;
+        let status = waitpid(Some(child), WaitOptions::empty())?;
+        attached.map(|()| status.is_some_and(|(_, status)| status.exited()))
+    }
+}
+
+fn allow_only_exit() {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter};
+    let statement = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut filter = [
+        statement(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        statement(BPF_JMP | BPF_JEQ, 1, libc::SYS_exit_group as u32),
+        statement(BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+        statement(BPF_RET, 0, libc::SECCOMP_RET_KILL_PROCESS),
+    ];
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    // SAFETY: the program outlives the calls. If they fail, the kernel has no filters to fear.
+    unsafe {
+        libc::prctl(libc::PR_SET_DUMPABLE, 0, 0, 0, 0);
+        libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+        libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program);
+    }
+}
+
+fn time(function: Function) -> u64 {
+    let mut batches = [0; BATCHES].map(|_| {
+        let start = Instant::now();
+        (0..CALLS_PER_BATCH).for_each(|_| _ = black_box(function)(0));
+        (start.elapsed() / CALLS_PER_BATCH).as_nanos() as u64
+    });
+    batches.sort_unstable();
+    batches[BATCHES / 2]
+}

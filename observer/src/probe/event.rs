@@ -1,0 +1,116 @@
+//! Decoding the ring buffer's events.
+
+use bytemuck::Pod;
+use observer_ebpf::{
+    CallEvent, DiskEvent, ExecEvent, ExitEvent, FileEvent, Header, KernelEvent, Key, Kind,
+    NameEvent, ProcessState, Stack,
+};
+
+use crate::{record::Pid, target::c_text};
+
+pub(super) enum Event<'a> {
+    Fork {
+        child: Pid,
+    },
+    Exec {
+        name: String,
+    },
+    Exit {
+        status: u32,
+        state: &'a ProcessState,
+    },
+    ThreadExit,
+    OomKill,
+    Library {
+        inode: u64,
+        name: String,
+    },
+    Spent,
+    Call(&'a CallEvent),
+    /// Destination, source, bytes.
+    Copy([u64; 3]),
+    Name(&'a NameEvent, &'a [u8]),
+    Kernel(Key, Option<&'a Stack>),
+    File {
+        key: Key,
+        device: u64,
+        path: String,
+    },
+    Disk {
+        key: Key,
+        name: String,
+    },
+}
+
+fn split<T: Pod>(bytes: &[u8]) -> Option<(&T, &[u8])> {
+    let (front, rest) = bytes.split_at_checked(size_of::<T>())?;
+    Some((bytemuck::try_from_bytes(front).ok()?, rest))
+}
+
+fn front<T: Pod>(bytes: &[u8]) -> Option<&T> {
+    split(bytes).map(|(value, _)| value)
+}
+
+pub(super) fn decode(bytes: &[u8]) -> Option<(Header, Event<'_>)> {
+    let header: Header = *front(bytes)?;
+    let event = match Kind::from_number(header.kind)? {
+        Kind::Fork => Event::Fork { child: Pid(header.detail) },
+        Kind::Exec => Event::Exec { name: c_text(&front::<ExecEvent>(bytes)?.name) },
+        Kind::Exit => {
+            Event::Exit { status: header.detail, state: &front::<ExitEvent>(bytes)?.state }
+        }
+        Kind::ThreadExit => Event::ThreadExit,
+        Kind::OomKill => Event::OomKill,
+        Kind::Spent => Event::Spent,
+        Kind::Call => Event::Call(front(bytes)?),
+        Kind::Copy => {
+            let [destination, source, bytes, _] = front::<CallEvent>(bytes)?.operands;
+            Event::Copy([destination, source, bytes])
+        }
+        Kind::Name => {
+            let (event, text) = split::<NameEvent>(bytes)?;
+            Event::Name(event, text.get(..event.length as usize)?)
+        }
+        Kind::Kernel => {
+            let (event, rest) = split::<KernelEvent>(bytes)?;
+            Event::Kernel(event.key, front(rest))
+        }
+        Kind::Library => {
+            let event: &FileEvent = front(bytes)?;
+            Event::Library { inode: event.key.id, name: c_text(&event.components[0]) }
+        }
+        Kind::File => {
+            let event: &FileEvent = front(bytes)?;
+            let components = event.components.get(..header.detail as usize)?;
+            let path = components.iter().rev().map(|it| format!("/{}", c_text(it))).collect();
+            Event::File { key: event.key, device: event.device, path }
+        }
+        Kind::Disk => {
+            let event: &DiskEvent = front(bytes)?;
+            Event::Disk { key: event.key, name: c_text(&event.name) }
+        }
+    };
+    Some((header, event))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded(512))]
+
+        #[test]
+        fn any_bytes_decode_to_their_own_kind_or_to_nothing(
+            kind in 0..16u64,
+            mut words in prop::collection::vec(prop_oneof![0..32u64, any::<u64>()], 2..600),
+        ) {
+            words[1] = kind;
+            if let Some((header, _)) = decode(bytemuck::cast_slice(&words)) {
+                prop_assert!(u64::from(header.kind) == kind && kind < Kind::COUNT as u64);
+            }
+        }
+    }
+}

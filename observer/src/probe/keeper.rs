@@ -1,0 +1,32 @@
+//! Leaving perf links to a process of their own, so that exit does not wait for each in turn.
+
+use std::{
+    fs,
+    io::{self, PipeWriter, Read},
+    os::fd::AsRawFd,
+};
+
+/// Forks a child that shares our links, which makes closing them here instant. Once the result is
+/// dropped, or we die, the child exits and the kernel detaches them as it goes.
+pub(super) fn start() -> io::Result<PipeWriter> {
+    let (mut gate_reader, gate) = io::pipe()?;
+    let mut others = Vec::new();
+    for entry in fs::read_dir("/proc/self/fd")?.flatten() {
+        let target = fs::read_link(entry.path()).unwrap_or_default();
+        let is_link = ["anon_inode:bpf_link", "anon_inode:bpf-link"]
+            .iter()
+            .any(|it| target.as_os_str() == *it);
+        let number = entry.file_name().to_string_lossy().parse::<i32>().ok();
+        others.extend(number.filter(|&it| !is_link && it != gate_reader.as_raw_fd()));
+    }
+    // SAFETY: the child makes only system calls, and leaves by `_exit`.
+    unsafe {
+        if libc::fork() == 0 {
+            // Whoever reads our output, or waits for our lock, must not wait for this.
+            others.iter().for_each(|&descriptor| _ = libc::close(descriptor));
+            let _ = gate_reader.read(&mut [0]);
+            libc::_exit(0);
+        }
+    }
+    Ok(gate)
+}

@@ -1,0 +1,105 @@
+//! What the probes on all processes share.
+
+use std::collections::BTreeMap;
+
+use aya::maps::{MapData, RingBuf};
+
+use super::{
+    Error, Options, allowance::Allowance, calibrate::Costs, library::Libraries, link::Linker, load,
+    maps::Maps, usage::Mounts,
+};
+use crate::{
+    record::{Body, Clock, Health, HealthState, Record},
+    target::{Search, Symbolizer},
+};
+
+/// With more links than this still closing, attaching ahead of need would only add to them.
+const MAX_CLOSING: usize = 128;
+
+pub(super) struct Kit {
+    pub clock: Clock,
+    pub options: Options,
+    pub linker: Linker,
+    pub maps: Maps,
+    pub costs: Costs,
+    pub health: Vec<Health>,
+    pub libraries: Libraries,
+    pub search: Search,
+    pub symbolizer: Symbolizer,
+    pub mounts: Mounts,
+    pub records: Vec<Record>,
+    /// What was left out, by cause.
+    pub counts: BTreeMap<&'static str, u64>,
+    early_attaches: Allowance,
+    details: Allowance,
+}
+
+impl Kit {
+    pub fn load(options: Options, clock: Clock) -> Result<(Self, RingBuf<MapData>), Error> {
+        let (ebpf, offsets) = load::load(&options)?;
+        let mut linker = Linker::new(ebpf);
+        let (mut maps, ring) =
+            Maps::take(&mut linker.ebpf).map_err(|cause| Error::kernel("open its maps", &cause))?;
+        let costs = Costs::measure(&mut linker, &mut maps)
+            .map_err(|cause| Error::kernel("attach a uprobe", &*cause))?;
+        let mut health =
+            vec![Health { source: "ebpf".into(), state: HealthState::Healthy, detail: None }];
+        health.extend(load::attach_tracepoints(&mut linker.ebpf, &offsets)?);
+        let lacking = |source: &str, state, detail: Option<String>| Health {
+            source: source.into(),
+            state: if detail.is_some() { state } else { HealthState::Healthy },
+            detail,
+        };
+        let slow = |cause| {
+            format!("{cause}, so probes are slow to detach and the budget's windows are rare")
+        };
+        health.push(lacking(
+            "uprobe_multi",
+            HealthState::Unsupported,
+            linker.multi.as_ref().err().map(slow),
+        ));
+        let killed =
+            "they would kill a process that has a seccomp filter, so such a process gets none";
+        let killed = (!costs.returns_survive_seccomp).then(|| killed.into());
+        health.push(lacking("return_probes", HealthState::Degraded, killed));
+        let kit = Self {
+            clock,
+            options,
+            linker,
+            maps,
+            costs,
+            health,
+            libraries: Libraries::default(),
+            search: Search::default(),
+            symbolizer: Symbolizer::default(),
+            mounts: Mounts::default(),
+            records: Vec::new(),
+            counts: BTreeMap::new(),
+            // Enough for a launcher and its ranks, and little for a storm of short children.
+            early_attaches: Allowance::new(48, 4),
+            // About 30 MB a day, and all of a job that allocates through a cache.
+            details: Allowance::new(200_000, 20),
+        };
+        Ok((kit, ring))
+    }
+
+    pub fn has(&self, signal: &str) -> bool {
+        self.health.iter().any(|it| it.source == signal && it.state == HealthState::Healthy)
+    }
+
+    /// Whether a process may have probes on libraries that it has not loaded yet.
+    pub fn may_attach_early(&mut self) -> bool {
+        self.linker.closer.backlog() < MAX_CLOSING && self.early_attaches.take(self.clock.now_ns())
+    }
+
+    pub fn emit(&mut self, timestamp_ns: u64, body: Body) {
+        if body.is_detail() && self.options.budget.is_some() && !self.details.take(timestamp_ns) {
+            return self.count("allocation_details_omitted");
+        }
+        self.records.push(Record { timestamp_ns, body });
+    }
+
+    pub fn count(&mut self, cause: &'static str) {
+        *self.counts.entry(cause).or_default() += 1;
+    }
+}

@@ -1,0 +1,145 @@
+//! Virtual memory management: memory that lives until it is both released and unmapped.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::{Block, MAX_BLOCKS};
+
+/// A handle can be given out again while its old memory is still mapped, so memory has its own id.
+type Id = u64;
+
+#[derive(Clone, Copy)]
+struct Backing {
+    handle: u64,
+    block: Block,
+    references: u32,
+    mappings: u32,
+}
+
+#[derive(Clone, Copy)]
+struct Mapped {
+    bytes: u64,
+    id: Id,
+}
+
+#[derive(Default)]
+pub(super) struct Physical {
+    next_id: Id,
+    backings: HashMap<Id, Backing>,
+    handles: HashMap<u64, Id>,
+    mapped: BTreeMap<u64, Mapped>,
+}
+
+/// What a release or an unmap changed.
+#[derive(Default)]
+pub(super) struct Undo {
+    released: Option<(u64, Id)>,
+    unmapped: Vec<(u64, Mapped)>,
+    freed: Vec<(Id, Backing)>,
+}
+
+impl Undo {
+    /// The memory that went back, by handle.
+    pub fn freed(&self) -> impl Iterator<Item = (u64, Block)> {
+        self.freed.iter().map(|(_, backing)| (backing.handle, backing.block))
+    }
+}
+
+impl Physical {
+    /// False if there is no room to remember it.
+    pub fn create(&mut self, handle: u64, block: Block) -> bool {
+        let room = self.backings.len() < MAX_BLOCKS;
+        if room {
+            self.next_id += 1;
+            self.backings
+                .insert(self.next_id, Backing { handle, block, references: 1, mappings: 0 });
+            self.handles.insert(handle, self.next_id);
+        }
+        room
+    }
+
+    pub fn retain(&mut self, handle: u64, address: u64) {
+        if let Some(id) = self.id_at(address)
+            && let Some(backing) = self.backings.get_mut(&id)
+            && self.handles.len() < 2 * MAX_BLOCKS
+        {
+            backing.references = backing.references.saturating_add(1);
+            self.handles.insert(handle, id);
+        }
+    }
+
+    /// False if there is no room to remember it. Memory from another process, or from before the
+    /// attach, is not ours to count.
+    pub fn map(&mut self, address: u64, bytes: u64, handle: u64) -> bool {
+        let room = self.mapped.len() < MAX_BLOCKS;
+        if let Some(&id) = self.handles.get(&handle).filter(|_| room) {
+            self.insert_mapping(address, Mapped { bytes, id });
+        }
+        room
+    }
+
+    /// `None` for a handle that we do not know.
+    pub fn release(&mut self, handle: u64) -> Option<Undo> {
+        let id = *self.handles.get(&handle)?;
+        let backing = self.backings.get_mut(&id)?;
+        backing.references = backing.references.saturating_sub(1);
+        if backing.references == 0 {
+            self.handles.remove(&handle);
+        }
+        let mut undo = Undo { released: Some((handle, id)), ..Undo::default() };
+        self.collect(id, &mut undo);
+        Some(undo)
+    }
+
+    /// One call can cover several mappings.
+    pub fn unmap(&mut self, address: u64, bytes: u64) -> Undo {
+        let mut undo = Undo::default();
+        let covered = self.mapped.extract_if(address..address.saturating_add(bytes), |_, _| true);
+        for (address, mapped) in covered.collect::<Vec<_>>() {
+            if let Some(backing) = self.backings.get_mut(&mapped.id) {
+                backing.mappings -= 1;
+            }
+            self.collect(mapped.id, &mut undo);
+            undo.unmapped.push((address, mapped));
+        }
+        undo
+    }
+
+    pub fn take_back(&mut self, undo: Undo) {
+        self.backings.extend(undo.freed);
+        for (address, mapped) in undo.unmapped {
+            self.insert_mapping(address, mapped);
+        }
+        if let Some((handle, id)) = undo.released
+            && let Some(backing) = self.backings.get_mut(&id)
+        {
+            backing.references += 1;
+            self.handles.insert(handle, id);
+        }
+    }
+
+    pub fn mapped_at(&self, address: u64) -> Option<Block> {
+        Some(self.backings.get(&self.id_at(address)?)?.block)
+    }
+
+    pub fn into_blocks(self) -> impl Iterator<Item = Block> {
+        self.backings.into_values().map(|backing| backing.block)
+    }
+
+    fn id_at(&self, address: u64) -> Option<Id> {
+        let (start, mapped) = self.mapped.range(..=address).next_back()?;
+        (address - start < mapped.bytes).then_some(mapped.id)
+    }
+
+    fn insert_mapping(&mut self, address: u64, mapped: Mapped) {
+        if let Some(backing) = self.backings.get_mut(&mapped.id) {
+            backing.mappings += 1;
+            self.mapped.insert(address, mapped);
+        }
+    }
+
+    fn collect(&mut self, id: Id, undo: &mut Undo) {
+        if self.backings.get(&id).is_some_and(|it| it.references == 0 && it.mappings == 0) {
+            undo.freed.extend(self.backings.remove_entry(&id));
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! A GPU library's probe sites, worked out once per file.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File, Metadata},
+    os::{fd::AsRawFd, unix::fs::MetadataExt},
+    path::PathBuf,
+    rc::Rc,
+};
+
+use super::{catalog, site};
+use crate::{
+    elf::{self, Elf, Table},
+    record::Api,
+};
+
+/// Each holds a descriptor, and a job uses a handful.
+const MAX_CACHED: usize = 64;
+/// The real driver has about 130 matching exports, so a file with more is not what it claims.
+const MAX_FUNCTIONS: usize = 512;
+/// How much to look at of a function whose symbol gives no size.
+const UNSIZED_BYTES: usize = 256;
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Error {
+    #[error(transparent)]
+    Elf(#[from] elf::Error),
+    #[error("it exports none of the functions that we know")]
+    NoFunctions,
+    #[error("it cannot be opened: {0}")]
+    Io(#[from] std::io::Error),
+}
+
+/// One function's probe.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Point {
+    /// In the file.
+    pub offset: u64,
+    pub row: u16,
+    pub emulated: bool,
+}
+
+/// Tells a file from another, and from itself once rewritten.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Version {
+    device: u64,
+    inode: u64,
+    bytes: u64,
+    modified: (i64, i64),
+}
+
+impl From<Metadata> for Version {
+    fn from(file: Metadata) -> Self {
+        let modified = (file.mtime(), file.mtime_nsec());
+        Self { device: file.dev(), inode: file.ino(), bytes: file.len(), modified }
+    }
+}
+
+pub(super) struct Library {
+    pub api: Api,
+    pub points: Vec<Point>,
+    elf: Elf,
+    version: Version,
+}
+
+impl Library {
+    pub fn read(file: File, api: Api, table: Table) -> Result<Self, Error> {
+        let version = file.metadata()?.into();
+        let elf = Elf::parse(file)?;
+        let rows = catalog::symbols(api);
+        // By address, since two names for one function must not become two probes.
+        let mut functions = BTreeMap::new();
+        elf.functions(table, |name, function| {
+            if let Some(&row) = rows.get(name).filter(|_| functions.len() < MAX_FUNCTIONS) {
+                functions.entry(function.address).or_insert((row, function.size));
+            }
+        })?;
+        let mut points = Vec::new();
+        for (address, (row, size)) in functions {
+            let Some(entry) = elf.code_offset(address) else { continue };
+            let length =
+                if size == 0 { UNSIZED_BYTES } else { site::MAX_FUNCTION_BYTES.min(size as usize) };
+            let code = elf.bytes_at(entry, length)?;
+            if !code.is_empty() {
+                let site = site::choose(&code);
+                points.push(Point { offset: entry + site.offset, row, emulated: site.emulated });
+            }
+        }
+        if points.is_empty() {
+            Err(Error::NoFunctions)
+        } else {
+            Ok(Self { api, points, elf, version })
+        }
+    }
+
+    pub fn inode(&self) -> u64 {
+        self.version.inode
+    }
+
+    /// Names this very file to the kernel, whatever its namespace and whether or not it was replaced.
+    pub fn attach_path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.elf.file().as_raw_fd()).into()
+    }
+
+    pub fn path(&self) -> String {
+        fs::read_link(self.attach_path()).unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    /// False once the file was overwritten in place, which makes its sites meaningless.
+    pub fn is_current(&self) -> bool {
+        self.elf.file().metadata().is_ok_and(|now| self.version == now.into())
+    }
+}
+
+/// The libraries met so far.
+#[derive(Default)]
+pub(super) struct Libraries(Vec<Rc<Library>>);
+
+impl Libraries {
+    pub fn get(&mut self, file: File, api: Api, table: Table) -> Result<Rc<Library>, Error> {
+        let version = file.metadata()?.into();
+        if let Some(known) = self.0.iter().find(|it| it.version == version && it.api == api) {
+            return Ok(known.clone());
+        }
+        if self.0.len() >= MAX_CACHED {
+            self.0.retain(|library| Rc::strong_count(library) > 1);
+        }
+        let library = Rc::new(Library::read(file, api, table)?);
+        self.0.push(library.clone());
+        Ok(library)
+    }
+}

@@ -1,0 +1,90 @@
+//! Typed access to the programs' maps.
+
+use aya::{
+    Ebpf,
+    maps::{Array, HashMap, Map, MapData, MapError, RingBuf},
+};
+use bytemuck::{Pod, Zeroable};
+use observer_ebpf::{DiskCounters, Failure, Key, ProcessState};
+
+use super::catalog::CATALOG;
+use crate::record::Pid;
+
+/// Lends aya's marker to a type that has bytemuck's.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Plain<T>(T);
+
+// SAFETY: both traits promise that any bytes are a valid value, and that there is no padding.
+unsafe impl<T: Pod> aya::Pod for Plain<T> {}
+
+/// Counters under keys that events announce.
+pub(super) struct Counters<V>(HashMap<MapData, Plain<Key>, Plain<V>>);
+
+impl<V: Pod> Counters<V> {
+    pub fn get(&self, key: Key) -> Option<V> {
+        self.0.get(&Plain(key), 0).ok().map(|value| value.0)
+    }
+
+    pub fn remove(&mut self, key: Key) {
+        // The only failure is a key that has gone already.
+        let _ = self.0.remove(&Plain(key));
+    }
+}
+
+pub(super) struct Maps {
+    processes: HashMap<MapData, u32, Plain<ProcessState>>,
+    failures: Array<MapData, u64>,
+    pub kernels: Counters<u64>,
+    pub files: Counters<u64>,
+    pub disks: Counters<DiskCounters>,
+}
+
+fn take<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T, MapError> {
+    ebpf.take_map(name).ok_or_else(|| MapError::InvalidName { name: name.into() })?.try_into()
+}
+
+impl Maps {
+    pub fn take(ebpf: &mut Ebpf) -> Result<(Self, RingBuf<MapData>), MapError> {
+        if let Some(map) = ebpf.map_mut("ROWS") {
+            let mut rows = Array::try_from(map)?;
+            (0..)
+                .zip(CATALOG.iter())
+                .try_for_each(|(index, it)| rows.set(index, Plain(it.row()), 0))?;
+        }
+        let maps = Self {
+            processes: take(ebpf, "PROCESSES")?,
+            failures: take(ebpf, "FAILURES")?,
+            kernels: Counters(take(ebpf, "KERNELS")?),
+            files: Counters(take(ebpf, "FILES")?),
+            disks: Counters(take(ebpf, "DISKS")?),
+        };
+        Ok((maps, take(ebpf, "EVENTS")?))
+    }
+
+    /// From here on the kernel follows this process and its new children.
+    pub fn observe(&mut self, pid: Pid) -> Result<(), MapError> {
+        if self.process(pid).is_some() {
+            return Ok(());
+        }
+        self.processes.insert(pid.0, Plain(ProcessState::zeroed()), 0)
+    }
+
+    pub fn release(&mut self, pid: Pid) {
+        // The only failure is a process that has gone already.
+        let _ = self.processes.remove(&pid.0);
+    }
+
+    /// `None` once the process has exited.
+    pub fn process(&self, pid: Pid) -> Option<ProcessState> {
+        self.processes.get(&pid.0, 0).ok().map(|state| state.0)
+    }
+
+    pub fn pids(&self) -> Vec<Pid> {
+        self.processes.keys().map_while(Result::ok).map(Pid).collect()
+    }
+
+    pub fn failures(&self, failure: Failure) -> u64 {
+        self.failures.get(&(failure as u32), 0).unwrap_or(0)
+    }
+}

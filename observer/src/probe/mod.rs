@@ -1,0 +1,335 @@
+//! The eBPF side: follows processes, keeps probes on their GPU libraries, and turns what the kernel
+//! sends and sums into records.
+
+mod allowance;
+mod attach;
+mod btf;
+mod budget;
+mod calibrate;
+mod calls;
+mod catalog;
+mod closer;
+mod event;
+mod keeper;
+mod kernels;
+mod kit;
+mod ledger;
+mod library;
+mod link;
+mod load;
+mod loads;
+mod maps;
+mod multi;
+mod privilege;
+mod process;
+mod site;
+mod space;
+mod usage;
+
+use std::{
+    collections::BTreeMap,
+    io,
+    os::fd::{AsRawFd, RawFd},
+};
+
+use aya::maps::{MapData, RingBuf};
+use observer_ebpf::{Failure, Header, Timed};
+
+use self::{event::Event, kit::Kit, process::Observed};
+use crate::{
+    record::{Body, Clock, Health, Loss, OomKill, Overhead, Pid, Record},
+    target::{Change, Invocation, View},
+};
+
+/// So that a flood cannot keep the session from its other work, or fill our memory.
+const EVENTS_PER_DRAIN: usize = 4096;
+
+/// The layer at which CUDA is probed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub(crate) enum ApiChoice {
+    /// The driver, or the runtime in a process that has no driver.
+    #[default]
+    Auto,
+    /// Only the driver.
+    Driver,
+    /// Only the runtime, also where it is linked into a program that was not stripped.
+    Runtime,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Options {
+    /// The share of a thread's time that probes may take.
+    pub budget: Option<f64>,
+    pub api: ApiChoice,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("eBPF needs privilege; run as root, for example with sudo")]
+    NoPrivilege,
+    #[error("the kernel's BTF ({}) cannot be read: {}; use a kernel built with CONFIG_DEBUG_INFO_BTF, and in a container mount /sys", btf::PATH, .0)]
+    NoBtf(io::Error),
+    #[error(
+        "the kernel would not let eBPF {step}: {cause}; it takes Linux 5.15 or later, and in a container, a privileged one"
+    )]
+    Kernel { step: &'static str, cause: String },
+}
+
+impl Error {
+    fn kernel(step: &'static str, cause: &dyn std::error::Error) -> Self {
+        Self::Kernel { step, cause: root_cause(cause) }
+    }
+}
+
+/// aya's outer messages hold whole verifier logs, which go to the debug log instead.
+fn root_cause(error: &dyn std::error::Error) -> String {
+    log::debug!("{error}");
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}
+
+pub(crate) struct Probes {
+    // Before `kit`, whose closer must outlive their links.
+    processes: BTreeMap<Pid, Observed>,
+    kit: Kit,
+    ring: RingBuf<MapData>,
+    /// Of the processes that have gone.
+    hits: Timed,
+    failures: [u64; Failure::COUNT],
+}
+
+impl Probes {
+    pub fn load(options: Options, clock: Clock) -> Result<Self, Error> {
+        let (kit, ring) = Kit::load(options, clock)?;
+        Ok(Self { processes: BTreeMap::new(), kit, ring, hits: Timed::default(), failures: [0; _] })
+    }
+
+    pub fn health(&self) -> &[Health] {
+        &self.kit.health
+    }
+
+    /// Readable when events should be drained.
+    pub fn descriptor(&self) -> RawFd {
+        self.ring.as_raw_fd()
+    }
+
+    /// Whether the kernel follows this process, whether or not we have heard of it yet.
+    pub fn follows(&self, pid: Pid) -> bool {
+        self.kit.maps.process(pid).is_some()
+    }
+
+    /// Observes a command of ours that has not started yet.
+    pub fn observe_held(&mut self, pid: Pid, invocation: &Invocation) {
+        if self.kit.maps.observe(pid).is_ok() {
+            self.processes.insert(pid, Observed::held(&mut self.kit, pid, invocation));
+        }
+    }
+
+    /// Observes a running process. False if it has gone, or there is no room for it.
+    pub fn observe(&mut self, pid: Pid, invocation: &Invocation) -> bool {
+        let is_new = self.follows(pid);
+        if self.kit.maps.observe(pid).is_err() {
+            self.kit.count("process_table_full");
+            return false;
+        }
+        // Only now is its exit sure to be an event.
+        let Some(view) = View::live(pid) else {
+            self.kit.maps.release(pid);
+            return false;
+        };
+        self.processes.insert(pid, Observed::running(&mut self.kit, pid, view, invocation, is_new));
+        true
+    }
+
+    /// Handles the events that are waiting, and whatever is due. True if more may be waiting.
+    pub fn drain(&mut self, changes: &mut Vec<(u64, Change)>) -> bool {
+        let Self { processes, kit, ring, hits, .. } = self;
+        let mut handled = 0;
+        while handled < EVENTS_PER_DRAIN
+            && let Some(bytes) = ring.next()
+        {
+            handled += 1;
+            if let Some((header, event)) = event::decode(&bytes) {
+                let at_ns = kit.clock.at_monotonic(header.time_ns);
+                let change = handle(processes, kit, hits, &header, at_ns, event);
+                changes.extend(change.map(|change| (at_ns, change)));
+            }
+        }
+        let now_ns = kit.clock.now_ns();
+        processes.values_mut().for_each(|process| process.advance(kit, now_ns));
+        handled == EVENTS_PER_DRAIN
+    }
+
+    /// When [`Self::drain`] must be called next.
+    pub fn due_ns(&self) -> u64 {
+        self.processes.values().map(Observed::due_ns).min().unwrap_or(u64::MAX)
+    }
+
+    /// Once an interval.
+    pub fn report_memory(&mut self) {
+        let now_ns = self.kit.clock.now_ns();
+        self.processes.values_mut().for_each(|it| it.report_memory(&mut self.kit, now_ns));
+    }
+
+    /// About once a second. Gives the forks and exits whose events were lost.
+    pub fn report(&mut self, changes: &mut Vec<(u64, Change)>) {
+        let before = self.check_failures();
+        if self.failures[Failure::LifecycleLost as usize] != before[Failure::LifecycleLost as usize]
+        {
+            self.resynchronize(changes);
+        }
+        for (&pid, process) in &mut self.processes {
+            let host_pid = process.report(&mut self.kit);
+            changes.extend(host_pid.map(|host_pid| (0, Change::OnHost { pid, host_pid })));
+        }
+        self.kit.symbolizer.close_unused();
+        self.kit.linker.flush_log();
+    }
+
+    /// Gives the counters as they were.
+    fn check_failures(&mut self) -> [u64; Failure::COUNT] {
+        let now = std::array::from_fn(|index| self.kit.maps.failures(Failure::ALL[index]));
+        std::mem::replace(&mut self.failures, now)
+    }
+
+    /// Brings our list of processes in line with the kernel's.
+    fn resynchronize(&mut self, changes: &mut Vec<(u64, Change)>) {
+        let followed = self.kit.maps.pids();
+        // The events of what happened before that list was read come first.
+        for _ in 0..observer_ebpf::RING_BYTES as usize / size_of::<Header>() / EVENTS_PER_DRAIN {
+            if !self.drain(changes) {
+                break;
+            }
+        }
+        let now_ns = self.kit.clock.now_ns();
+        let maps = &self.kit.maps;
+        let gone = self
+            .processes
+            .extract_if(.., |&pid, _| !followed.contains(&pid) && maps.process(pid).is_none());
+        for (pid, process) in gone.collect::<Vec<_>>() {
+            add(&mut self.hits, process.finish(&mut self.kit, None, now_ns));
+            changes.push((now_ns, Change::Exited { pid, status: None }));
+        }
+        self.processes.values_mut().for_each(Observed::rescan);
+        for pid in followed {
+            if !self.processes.contains_key(&pid) && self.follows(pid) {
+                let invocation = Invocation::of(View::main_thread(pid));
+                if self.observe(pid, &invocation) {
+                    changes.push((now_ns, Change::Found { pid, parent: None, invocation }));
+                }
+            }
+        }
+    }
+
+    /// Writes the final totals of every process, and starts to detach.
+    pub fn finish(&mut self, changes: &mut Vec<(u64, Change)>) {
+        let state = |pid| self.kit.maps.process(pid);
+        let mut states: BTreeMap<_, _> =
+            self.processes.keys().map(|&pid| (pid, state(pid))).collect();
+        // With no process left in the map no more events come, so this ends.
+        self.kit.maps.pids().into_iter().for_each(|pid| self.kit.maps.release(pid));
+        let now_ns = self.kit.clock.now_ns();
+        while self.drain(changes) {}
+        self.check_failures();
+        for (pid, process) in std::mem::take(&mut self.processes) {
+            let state = states.remove(&pid).flatten();
+            add(&mut self.hits, process.finish(&mut self.kit, state.as_ref(), now_ns));
+        }
+    }
+
+    pub fn take(&mut self, out: &mut Vec<Record>) {
+        out.append(&mut self.kit.records);
+    }
+
+    pub fn loss(&self) -> Loss {
+        let named =
+            Failure::ALL.iter().zip(self.failures).map(|(&it, count)| (failure_name(it), count));
+        let causes = named.chain(self.kit.counts.iter().map(|(&name, &count)| (name, count)));
+        let mut loss = Loss::default();
+        for (name, count) in causes.filter(|(_, count)| *count > 0) {
+            *loss.causes.entry(name.into()).or_default() += count;
+        }
+        loss.lost_events = [Failure::CallLost, Failure::LifecycleLost]
+            .map(|it| self.failures[it as usize])
+            .iter()
+            .sum();
+        loss
+    }
+
+    /// The target's side of the cost.
+    pub fn overhead(&self) -> Overhead {
+        let mut hits = self.hits;
+        self.processes.values().for_each(|it| add(&mut hits, it.hits));
+        Overhead {
+            hits: Some(hits.count),
+            target_added_ns: Some(hits.total_ns),
+            hit_cost_ns: Some(self.kit.costs.emulated_ns),
+            ..Overhead::default()
+        }
+    }
+}
+
+fn handle(
+    processes: &mut BTreeMap<Pid, Observed>,
+    kit: &mut Kit,
+    hits: &mut Timed,
+    header: &Header,
+    at_ns: u64,
+    event: Event,
+) -> Option<Change> {
+    let pid = Pid(header.pid);
+    let is_known_child = matches!(event, Event::Fork { child } if processes.contains_key(&child));
+    let Some(process) = processes.get_mut(&pid) else {
+        // Its keys would have nobody to remove them.
+        match event {
+            Event::Kernel(key, _) => kit.maps.kernels.remove(key),
+            Event::File { key, .. } => kit.maps.files.remove(key),
+            Event::Disk { key, .. } => kit.maps.disks.remove(key),
+            _ => {}
+        }
+        return None;
+    };
+    match event {
+        // It may have been found in procfs before this event was read.
+        Event::Fork { .. } if is_known_child => None,
+        Event::Fork { child } => {
+            let observed = process.fork(kit, child, at_ns);
+            processes.insert(child, observed);
+            Some(Change::Forked { parent: pid, child })
+        }
+        Event::Exec { name } => {
+            Some(Change::Execed { pid, name, invocation: process.exec(kit, header.detail, at_ns) })
+        }
+        Event::Exit { status, state } => {
+            add(hits, processes.remove(&pid)?.finish(kit, Some(state), at_ns));
+            Some(Change::Exited { pid, status: Some(status as i32) })
+        }
+        Event::OomKill => {
+            kit.emit(at_ns, Body::OomKill(OomKill { pid }));
+            None
+        }
+        event => {
+            process.handle(kit, header, at_ns, event);
+            None
+        }
+    }
+}
+
+fn add(total: &mut Timed, more: Timed) {
+    total.count += more.count;
+    total.total_ns += more.total_ns;
+}
+
+fn failure_name(failure: Failure) -> &'static str {
+    match failure {
+        Failure::CallLost => "calls_lost",
+        Failure::LifecycleLost => "process_events_lost",
+        Failure::DetailLost => "names_and_stacks_lost",
+        Failure::ProcessTableFull => "process_table_full",
+        Failure::ThreadTableFull => "thread_table_full",
+        Failure::KernelTableFull => "kernel_table_full",
+        Failure::FileTableFull => "file_table_full",
+        Failure::DiskTableFull => "disk_table_full",
+        Failure::ArgumentUnreadable => "arguments_unreadable",
+        Failure::BatchTruncated => "batches_truncated",
+    }
+}

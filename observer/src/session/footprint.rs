@@ -1,0 +1,71 @@
+//! The observer's own use of the machine: measuring it, and keeping it out of the job's way.
+
+use rustix::{
+    process::{self, Resource, Rlimit},
+    thread::{CpuSet, sched_getaffinity, sched_setaffinity},
+    time::{ClockId, clock_gettime},
+};
+
+use crate::{
+    record::{Overhead, Pid, SECOND_NS},
+    target::View,
+};
+
+/// Probes go on a new library, and a window ends, only as fast as this thread is woken.
+const NICENESS: i32 = -10;
+/// The first processes of a job are its launcher and its ranks.
+const MAX_PROCESSES: usize = 64;
+
+/// Call once the command has been forked, so that it inherits none of this. All of it may fail.
+pub(super) fn prepare() {
+    let _ = process::setpriority_process(None, NICENESS);
+    // A perf link is a descriptor for each function of each library of each process.
+    let maximum = process::getrlimit(Resource::Nofile).maximum;
+    let _ = process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+pub(super) fn measure(overhead: Overhead) -> Overhead {
+    let cpu = clock_gettime(ClockId::ProcessCPUTime);
+    let status = procfs::process::Process::myself().and_then(|it| it.status()).ok();
+    let bytes = |kib: Option<u64>| kib.unwrap_or(0) * 1024;
+    Overhead {
+        observer_cpu_ns: cpu.tv_sec as u64 * SECOND_NS + cpu.tv_nsec as u64,
+        observer_rss_bytes: bytes(status.as_ref().and_then(|it| it.vmrss)),
+        observer_peak_rss_bytes: bytes(status.and_then(|it| it.vmhwm)),
+        ..overhead
+    }
+}
+
+pub(super) struct Affinity {
+    allowed: CpuSet,
+    current: CpuSet,
+}
+
+impl Affinity {
+    pub fn new() -> Self {
+        let allowed = sched_getaffinity(None).unwrap_or_default();
+        Self { allowed, current: allowed }
+    }
+
+    /// Moves our threads to the CPUs that none of these processes may use, if there are any.
+    pub fn avoid(&mut self, pids: impl Iterator<Item = Pid>) {
+        let mut free = self.allowed;
+        let mut jobs =
+            pids.take(MAX_PROCESSES).filter_map(|pid| sched_getaffinity(Some(task(pid.0)?)).ok());
+        while free.count() > 0
+            && let Some(job) = jobs.next()
+        {
+            (0..CpuSet::MAX_CPU).filter(|&cpu| job.is_set(cpu)).for_each(|cpu| free.unset(cpu));
+        }
+        let wanted = if free.count() > 0 { free } else { self.allowed };
+        if std::mem::replace(&mut self.current, wanted) != wanted {
+            // A thread may have ended meanwhile.
+            View::threads(Pid(std::process::id()))
+                .for_each(|it| _ = sched_setaffinity(task(it.tid), &wanted));
+        }
+    }
+}
+
+fn task(id: u32) -> Option<process::Pid> {
+    process::Pid::from_raw(id.try_into().ok()?)
+}

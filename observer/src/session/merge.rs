@@ -1,0 +1,86 @@
+//! The loop that waits for events, signals and ticks.
+
+use std::{io, process::Child, time::Duration};
+
+use tokio::io::{Interest, unix::AsyncFd};
+
+use super::{Session, Signals};
+use crate::record::{EndReason, Pid, SECOND_NS};
+
+impl Session {
+    /// Observes until the processes have gone, the duration is over, or a signal says to stop. With a
+    /// `command` of ours, it is that command's exit that counts, and signals are passed on to it.
+    pub fn run(&mut self, signals: &Signals, command: Option<&Child>) -> io::Result<EndReason> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.block_on(self.merge(signals, command))
+    }
+
+    async fn merge(&mut self, signals: &Signals, command: Option<&Child>) -> io::Result<EndReason> {
+        // SAFETY: the signals and the probes outlive this function, and keep their descriptors.
+        let watch =
+            |descriptor| unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) };
+        let signalled = watch(signals.descriptor())?;
+        let events = self.probes().map(|it| watch(it.descriptor())).transpose()?;
+        let began_ns = self.clock.now_ns();
+        let interval_ns = self.settings.interval.as_nanos() as u64;
+        let end_ns = self
+            .settings
+            .duration
+            .map_or(u64::MAX, |it| began_ns.saturating_add(it.as_nanos() as u64));
+        let (mut tick_ns, mut second_ns) = (began_ns, began_ns + SECOND_NS / 10);
+        loop {
+            let has_more = self.drain();
+            let now_ns = self.clock.now_ns();
+            if now_ns >= second_ns {
+                second_ns = next(second_ns, SECOND_NS, now_ns);
+                self.each_second();
+            }
+            if now_ns >= tick_ns {
+                tick_ns = next(tick_ns, interval_ns, now_ns);
+                self.each_interval();
+            }
+            self.flush();
+            let is_over = match command {
+                Some(child) => !self.family.contains(Pid(child.id())),
+                None => self.family.pids().next().is_none(),
+            };
+            if is_over {
+                return Ok(EndReason::Exited);
+            } else if now_ns >= end_ns {
+                return Ok(EndReason::Duration);
+            }
+
+            let due_ns = self.probes().map_or(u64::MAX, |it| it.due_ns());
+            let wake_ns = tick_ns.min(second_ns).min(end_ns).min(due_ns);
+            let pause = Duration::from_nanos(wake_ns.saturating_sub(self.clock.now_ns()));
+            let readable = async {
+                match &events {
+                    Some(events) => events.readable().await,
+                    None => std::future::pending().await,
+                }
+            };
+            tokio::select! {
+                biased;
+                ready = signalled.readable() => {
+                    ready?.clear_ready();
+                    while let Some(signal) = signals.next() {
+                        match command {
+                            Some(child) => signal.forward(child),
+                            None if signal.asks_to_stop() => return Ok(EndReason::Signal),
+                            None => {}
+                        }
+                    }
+                    self.look_for_exits();
+                }
+                ready = readable => ready?.clear_ready(),
+                () = tokio::task::yield_now(), if has_more => {}
+                () = tokio::time::sleep(pause) => {}
+            }
+        }
+    }
+}
+
+/// Ticks that were missed are not made up for.
+fn next(last_ns: u64, period_ns: u64, now_ns: u64) -> u64 {
+    last_ns + ((now_ns - last_ns) / period_ns + 1) * period_ns
+}

@@ -1,0 +1,105 @@
+//! A snapshot of a process's address space.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader},
+    ops::Range,
+    os::unix::fs::MetadataExt,
+    path::Path,
+    rc::Rc,
+};
+
+use super::View;
+
+/// Four times the kernel's default limit.
+const MAX_MAPPINGS: usize = 262_144;
+const DELETED: &str = " (deleted)";
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Mapping {
+    pub range: Range<u64>,
+    pub offset: u64,
+    pub inode: u64,
+    pub readable: bool,
+    /// As the process sees it. Empty for anonymous memory.
+    pub path: Rc<str>,
+}
+
+#[derive(Default)]
+pub(crate) struct Mappings(Vec<Mapping>);
+
+impl Mappings {
+    pub fn read(view: View) -> io::Result<Self> {
+        let lines = BufReader::new(File::open(view.path("maps"))?).split(b'\n');
+        let mut mappings: Vec<Mapping> = Vec::new();
+        for line in lines.take(MAX_MAPPINGS) {
+            // A file name need not be UTF-8, which is why the procfs crate cannot do this.
+            mappings.extend(Mapping::parse(&String::from_utf8_lossy(&line?), mappings.last()));
+        }
+        // A process that is exiting shows none.
+        if mappings.is_empty() { Err(io::ErrorKind::NotFound.into()) } else { Ok(Self(mappings)) }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn at(&self, address: u64) -> Option<&Mapping> {
+        let index = self.0.partition_point(|mapping| mapping.range.end <= address);
+        self.0.get(index).filter(|mapping| mapping.range.contains(&address))
+    }
+
+    /// The first mapping of each file.
+    pub fn files(&self) -> impl Iterator<Item = &Mapping> {
+        self.0.iter().filter(|mapping| mapping.inode != 0 && mapping.offset == 0)
+    }
+}
+
+impl Mapping {
+    fn parse(line: &str, previous: Option<&Self>) -> Option<Self> {
+        let hex = |text| u64::from_str_radix(text, 16).ok();
+        let mut fields = line.splitn(6, ' ');
+        let (start, end) = fields.next()?.split_once('-')?;
+        let readable = fields.next()?.starts_with('r');
+        let offset = hex(fields.next()?)?;
+        let inode = fields.nth(1)?.parse().ok()?;
+        let path = fields.next().unwrap_or_default().trim_start();
+        let path = path.strip_suffix(DELETED).unwrap_or(path);
+        let shared = previous.map(|it| &it.path).filter(|it| ***it == *path).cloned();
+        let path = shared.unwrap_or_else(|| path.into());
+        Some(Self { range: hex(start)?..hex(end)?, offset, inode, readable, path })
+    }
+
+    pub fn file_name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or_default()
+    }
+
+    /// The very file that is mapped, even if its path now names another.
+    pub fn open(&self, view: View) -> io::Result<File> {
+        let link = format!("map_files/{:x}-{:x}", self.range.start, self.range.end);
+        // The link needs more privilege than the path, and goes when the mapping is split.
+        view.open_link(&link).or_else(|cause| {
+            let file = view.open_file(Path::new(&*self.path))?;
+            if file.metadata()?.ino() == self.inode { Ok(file) } else { Err(cause) }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_replaced_file_keeps_its_name_spaces_and_all() {
+        let line = "7f00-7f80 r-xp 00001000 fe:00 42      /opt/my libs/libcuda.so.1 (deleted)";
+        let mapping = Mapping::parse(line, None).unwrap();
+        assert_eq!(
+            (mapping.range.clone(), mapping.offset, mapping.inode),
+            (0x7f00..0x7f80, 4096, 42)
+        );
+        assert_eq!(
+            (&*mapping.path, mapping.file_name()),
+            ("/opt/my libs/libcuda.so.1", "libcuda.so.1")
+        );
+    }
+}

@@ -1,0 +1,178 @@
+//! Removing secrets from a command line before it is recorded.
+
+const MASK: &str = "[redacted]";
+/// A name that holds one of these as a word names a secret. `--max-tokens` and `--tokenizer` do not.
+const SECRET_WORDS: [&str; 19] = [
+    "token",
+    "secret",
+    "secrets",
+    "password",
+    "passwd",
+    "pass",
+    "pwd",
+    "passphrase",
+    "key",
+    "keys",
+    "apikey",
+    "auth",
+    "authorization",
+    "credential",
+    "credentials",
+    "cookie",
+    "signature",
+    "sig",
+    "pat",
+];
+/// For names that run their words together, such as `PGPASSWORD` and `accessToken`.
+const SECRET_ENDINGS: [&str; 6] =
+    ["password", "secret", "token", "apikey", "accesskey", "secretkey"];
+/// How the keys of well-known services start.
+const KEY_PREFIXES: [&str; 12] = [
+    "hf_",
+    "sk-",
+    "ghp_",
+    "gho_",
+    "ghs_",
+    "github_pat_",
+    "glpat-",
+    "xoxb-",
+    "xoxp-",
+    "AKIA",
+    "nvapi-",
+    "eyJ",
+];
+/// Shorter than any such key, and longer than most words that happen to start like one.
+const MIN_KEY_CHARS: usize = 16;
+/// Between these and their secret in an HTTP header.
+const SCHEMES: [&str; 3] = ["bearer", "basic", "token"];
+
+/// Joins the arguments. Each is searched as text too, since one can hold a whole script or JSON.
+pub(super) fn redact(arguments: &[String]) -> String {
+    let mut redacted = Vec::with_capacity(arguments.len());
+    let mut is_value = false;
+    for argument in arguments {
+        let name = argument.split('=').next().unwrap_or_default();
+        let names_secret = name.chars().all(in_name) && is_secret_name(name);
+        let hidden = is_value && !argument.starts_with("--");
+        redacted.push(match names_secret && name != argument {
+            _ if hidden => MASK.into(),
+            true => format!("{name}={MASK}"),
+            false => redact_text(argument),
+        });
+        is_value = !hidden && names_secret && name == argument && name.starts_with('-');
+    }
+    redacted.join(" ")
+}
+
+fn in_name(character: char) -> bool {
+    character.is_ascii_alphanumeric() || "-_.".contains(character)
+}
+
+fn is_secret_name(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    name.split(['-', '_', '.']).any(|word| {
+        SECRET_WORDS.contains(&word) || SECRET_ENDINGS.iter().any(|ending| word.ends_with(ending))
+    })
+}
+
+fn looks_like_key(word: &str) -> bool {
+    word.len() >= MIN_KEY_CHARS
+        && KEY_PREFIXES.iter().filter_map(|prefix| word.strip_prefix(prefix)).any(|rest| {
+            !rest.chars().all(|it| it.is_ascii_lowercase() || "_-.".contains(it))
+                || rest.chars().all(char::is_alphabetic)
+        })
+}
+
+fn redact_text(mut rest: &str) -> String {
+    let mut text = String::new();
+    while let Some(start) = rest.find(in_name) {
+        let end = rest[start..].find(|it| !in_name(it)).map_or(rest.len(), |length| start + length);
+        let word = &rest[start..end];
+        text += &rest[..start];
+        text += if looks_like_key(word) { MASK } else { word };
+        rest = &rest[end..];
+        let secret = url_credentials(rest).or_else(|| value_after(word, rest));
+        if let Some((from, to)) = secret.filter(|(from, to)| from < to) {
+            text += &rest[..from];
+            text += MASK;
+            rest = &rest[to..];
+        }
+    }
+    text + rest
+}
+
+/// Where `user:password` is in `://user:password@host`.
+fn url_credentials(rest: &str) -> Option<(usize, usize)> {
+    let after = rest.strip_prefix("://")?;
+    let authority = after.split(|it: char| it == '/' || it.is_whitespace()).next()?;
+    Some((3, 3 + authority.rfind('@')?))
+}
+
+/// Where the value is in `name=value`, `"name": "value"`, `Name: Bearer value` or `--name value`.
+fn value_after(name: &str, rest: &str) -> Option<(usize, usize)> {
+    let is_bearer = name.eq_ignore_ascii_case("bearer");
+    if !is_secret_name(name) && !is_bearer {
+        return None;
+    }
+    let mut value = match rest.trim_start_matches(['"', '\'', ']', ' ']).strip_prefix(['=', ':']) {
+        Some(value) => value.trim_start(),
+        None if (name.starts_with('-') || is_bearer) && rest.starts_with(' ') => rest.trim_start(),
+        None => return None,
+    };
+    if let Some((scheme, after)) = value.split_once(' ')
+        && SCHEMES.iter().any(|it| it.eq_ignore_ascii_case(scheme))
+    {
+        value = after;
+    }
+    let quote = value.chars().next().filter(|it| "\"'".contains(*it));
+    let value = &value[quote.map_or(0, char::len_utf8)..];
+    let ends =
+        |it: char| quote.map_or(it.is_whitespace() || "&;\"'".contains(it), |quote| it == quote);
+    let from = rest.len() - value.len();
+    Some((from, from + value.find(ends).unwrap_or(value.len())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn redacted(arguments: &[&str]) -> String {
+        redact(&arguments.iter().map(|it| it.to_string()).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn secrets_go_in_every_form_that_people_type() {
+        for arguments in [
+            &["serve", "--api-key", "hunter2"][..],
+            &["serve", "--hf_token=hunter2 and more"],
+            &["env", "PGPASSWORD=hunter2", "psql"],
+            &["train", "wandb.api_key=hunter2"],
+            &["sh", "-c", "HF_TOKEN=hunter2 python x.py --password 'a hunter2' --lr 1"],
+            &["curl", "-H", "Authorization: Bearer hunter2"],
+            &["pip", "--index-url=https://me:hunter2@example.com/simple"],
+            &["get", "https://example.com/model?X-Amz-Signature=hunter2&part=1"],
+            &["serve", "--config", r#"{"accessToken": "hunter2", "port": 80}"#],
+            &["python", "-c", "os.environ['WANDB_API_KEY'] = 'hunter2'"],
+            &["login", "hf_AbCdEfGhhunter2IjKlMnOp"],
+        ] {
+            let command = redacted(arguments);
+            assert!(!command.contains("hunter2") && command.contains(MASK), "{command}");
+        }
+    }
+
+    #[test]
+    fn ordinary_options_stay() {
+        let arguments = [
+            "python",
+            "hf_transfer_example.py",
+            "--max-tokens",
+            "64",
+            "--tokenizer=gpt2",
+            "--no-auth",
+            "--url",
+            "http://localhost:80/a@b",
+            "caf\u{e9}: 'x'",
+        ];
+        assert_eq!(redacted(&arguments), arguments.join(" "));
+    }
+}

@@ -1,0 +1,63 @@
+//! Finding processes and their descendants in `/proc`.
+
+use std::{collections::BTreeMap, fs};
+
+use procfs::process::{Process, StatFlags};
+
+use super::{Error, View};
+use crate::record::{Pid, SECOND_NS};
+
+/// The process that a user means by `id`, which may be one of its threads.
+pub(crate) fn process_of(id: Pid) -> Result<Pid, Error> {
+    let own = std::process::id();
+    if fs::read_link("/proc/self").ok() != Some(own.to_string().into()) {
+        return Err(Error::ForeignProc);
+    }
+    let missing = || Error::NoSuchProcess(id);
+    let status = View::main_thread(id).read("status", 4096).map_err(|_| missing())?;
+    let status = String::from_utf8_lossy(&status);
+    let group = status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok());
+    let pid = Pid(group.ok_or_else(missing)?);
+    let flags = stat(pid).ok_or_else(missing)?.flags;
+    if pid.0 == own || flags & StatFlags::PF_KTHREAD.bits() != 0 {
+        return Err(Error::NotObservable(pid));
+    }
+    View::live(pid).map(|_| pid).ok_or_else(missing)
+}
+
+pub(crate) fn started_ago_ns(pid: Pid) -> Option<u64> {
+    let started_ns = stat(pid)?.starttime * (SECOND_NS / procfs::ticks_per_second());
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+    (now.tv_sec as u64 * SECOND_NS + now.tv_nsec as u64).checked_sub(started_ns)
+}
+
+fn stat(pid: Pid) -> Option<procfs::process::Stat> {
+    Process::new(pid.0.try_into().ok()?).ok()?.stat().ok()
+}
+
+/// Every process but this one.
+pub(super) fn all_pids() -> impl Iterator<Item = Pid> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.filter(|&pid| pid != std::process::id()).map(Pid)
+}
+
+/// Remembers each process's parent, so that looking again reads only the new ones.
+#[derive(Default)]
+pub(crate) struct Descendants {
+    parents: BTreeMap<Pid, Pid>,
+}
+
+impl Descendants {
+    /// The running children of known processes that are not known themselves, with their parents.
+    pub fn children(&mut self, known: impl Fn(Pid) -> bool) -> Vec<(Pid, Pid)> {
+        let parent =
+            |pid| self.parents.get(&pid).copied().or_else(|| Some(Pid(stat(pid)?.ppid as u32)));
+        self.parents = all_pids().filter_map(|pid| Some((pid, parent(pid)?))).collect();
+        (self.parents.iter().map(|(&child, &parent)| (child, parent)))
+            .filter(|&(child, parent)| {
+                known(parent) && !known(child) && View::live(child).is_some()
+            })
+            .collect()
+    }
+}

@@ -1,0 +1,105 @@
+//! A process's folder in `/proc`, and the file system as that process sees it.
+
+use std::{
+    fs::{self, File},
+    io::{self, Read},
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::fs::FileExt,
+    },
+    path::{Path, PathBuf},
+};
+
+use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
+
+use crate::record::Pid;
+
+/// A way into a process through one of its threads. Once the main thread has left, the process's own
+/// folder shows no memory, root or environment.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct View {
+    pub tid: u32,
+}
+
+impl View {
+    pub fn main_thread(pid: Pid) -> Self {
+        Self { tid: pid.0 }
+    }
+
+    /// Through the oldest thread that still has the process's memory.
+    pub fn live(pid: Pid) -> Option<Self> {
+        let main = Some(Self::main_thread(pid)).filter(|it| it.has_memory());
+        main.or_else(|| Self::threads(pid).find(|it| it.has_memory()))
+    }
+
+    /// False once the thread is exiting.
+    pub fn has_memory(self) -> bool {
+        self.read("statm", 2).is_ok_and(|size| size != b"0 ")
+    }
+
+    pub fn threads(pid: Pid) -> impl Iterator<Item = Self> {
+        let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+        entries.filter_map(|entry| Some(Self { tid: entry.file_name().to_str()?.parse().ok()? }))
+    }
+
+    pub fn path(self, name: &str) -> PathBuf {
+        format!("/proc/{}/{name}", self.tid).into()
+    }
+
+    pub fn read(self, name: &str, limit: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(limit.min(8192) as usize);
+        File::open(self.path(name))?.take(limit).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Up to `length` bytes of the process's memory.
+    pub fn memory(self, address: u64, length: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; length];
+        let read = File::open(self.path("mem"))?.read_at(&mut bytes, address)?;
+        bytes.truncate(read);
+        Ok(bytes)
+    }
+
+    pub fn has_seccomp_filter(self) -> bool {
+        let status = self.read("status", 16384).unwrap_or_default();
+        String::from_utf8_lossy(&status).lines().any(|line| line == "Seccomp:\t2")
+    }
+
+    /// Finds a path as the process would, without opening what is there. Links cannot lead out of
+    /// its root.
+    fn find(self, path: &Path) -> io::Result<OwnedFd> {
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        let root = rustix::fs::open(self.path("root"), flags, Mode::empty())?;
+        let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+        Ok(rustix::fs::openat2(root, path, flags, Mode::empty(), resolve)?)
+    }
+
+    pub fn open_file(self, path: &Path) -> io::Result<File> {
+        open_regular(&self.find(path)?)
+    }
+
+    /// Opens the file behind one of the links in the process's folder, even a deleted one.
+    pub fn open_link(self, name: &str) -> io::Result<File> {
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        open_regular(&rustix::fs::open(self.path(name), flags, Mode::empty())?)
+    }
+
+    /// The names in a folder, up to `limit`.
+    pub fn list(self, folder: &Path, limit: usize) -> Vec<String> {
+        let entries = self.find(folder).and_then(|found| fs::read_dir(own_path(&found)));
+        let entries = entries.into_iter().flatten().flatten().take(limit);
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+    }
+}
+
+/// Opening a device or a pipe can block or have effects, so the type is checked first.
+fn open_regular(found: &OwnedFd) -> io::Result<File> {
+    if FileType::from_raw_mode(rustix::fs::fstat(found)?.st_mode) != FileType::RegularFile {
+        return Err(io::Error::other("not a regular file"));
+    }
+    File::open(own_path(found))
+}
+
+fn own_path(descriptor: &OwnedFd) -> PathBuf {
+    format!("/proc/self/fd/{}", descriptor.as_raw_fd()).into()
+}
