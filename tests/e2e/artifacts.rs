@@ -1,0 +1,59 @@
+//! What a session leaves on disk.
+
+use std::fs;
+
+use serde_json::Value;
+
+use crate::harness::*;
+
+#[test]
+fn the_journal_has_every_allocation_in_order_and_ends_with_the_report() {
+    let bed = Bed::new();
+    bed.run("", &script(&["alloc a 1M", "alloc b 2M pinned", "free a"])).ok();
+    let (allocations, frees) = (bed.records("allocation"), bed.records("free"));
+    let described: Vec<_> =
+        allocations.iter().map(|it| (it["kind"].as_str().unwrap(), number(&it["bytes"]))).collect();
+    assert_eq!(described, [("plain", 1 << 20), ("pinned", 2 << 20)]);
+    assert_eq!(frees[0]["address"], allocations[0]["address"]);
+    let [start, exit, end] =
+        ["session_start", "exit", "session_end"].map(|it| bed.records(it).remove(0));
+    assert!(
+        [&start, &allocations[0], &frees[0], &exit, &end]
+            .map(|it| number(&it["timestamp_ns"]))
+            .is_sorted()
+    );
+
+    let written: Value =
+        serde_json::from_slice(&fs::read(bed.session().join("report.json")).unwrap()).unwrap();
+    assert_eq!(written["payload"], bed.payload());
+}
+
+/// Each folder under `tests/sessions` was written by a release, and must open whole in every later one.
+#[test]
+fn sessions_of_every_format_version_still_open() {
+    let folders: Vec<_> =
+        fs::read_dir(source("sessions")).unwrap().map(|it| it.unwrap().path()).collect();
+    assert!(!folders.is_empty());
+    for folder in folders {
+        let ran = Ran::of(Bed::new().observer("analyze --json").arg(&folder));
+        assert_eq!(ran.stderr, "");
+        let report =
+            files_under(&folder).into_iter().find(|it| it.ends_with("report.json")).unwrap();
+        let then: Value = serde_json::from_slice(&fs::read(report).unwrap()).unwrap();
+        assert_contains(&ran.json()["payload"], &then["payload"], "payload");
+    }
+}
+
+/// Later versions may add keys, and measure what was not measured.
+fn assert_contains(now: &Value, then: &Value, path: &str) {
+    match then {
+        Value::Null => {}
+        Value::Object(keys) => keys
+            .iter()
+            .for_each(|(key, it)| assert_contains(&now[key], it, &format!("{path}.{key}"))),
+        Value::Array(items) => (0..)
+            .zip(items)
+            .for_each(|(index, it)| assert_contains(&now[index], it, &format!("{path}[{index}]"))),
+        _ => assert_eq!(now, then, "{path}"),
+    }
+}

@@ -1,0 +1,102 @@
+//! Polling the simulated NVML.
+
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+pub fn nvml_state(bed: &Bed) -> Value {
+    let all = bed.records("health");
+    all.iter().rfind(|it| it["source"] == "nvml").map_or(Value::Null, |it| it["state"].clone())
+}
+
+/// Runs a job that waits, until the journal has what is wanted.
+pub fn run_until(
+    bed: &Bed,
+    options: &str,
+    commands: &[&str],
+    is_enough: impl FnMut() -> bool,
+) -> Value {
+    let job = Running::until(
+        "ready",
+        &mut bed.runner(options, &script(&[commands, &["ready"]].concat())),
+    );
+    eventually("it has been sampled", is_enough);
+    job.finish().ok();
+    bed.payload()
+}
+
+pub fn has_process_memory(bed: &Bed) -> bool {
+    bed.records("device_process")
+        .iter()
+        .any(|it| it["pid"].is_u64() && it["used_bytes"].as_u64() > Some(1 << 29))
+}
+
+#[test]
+fn ordinals_lead_to_uuids_through_visible_devices() {
+    let bed = Bed::new().with("CUDA_VISIBLE_DEVICES", "1,0");
+    let payload = run_until(&bed, "", &["device 0", "alloc a 1G"], || has_process_memory(&bed));
+    let device = &payload["processes"][0]["devices"][0];
+    assert_eq!(
+        (&device["ordinal"], &device["uuid"]),
+        (&json!(0), &json!("GPU-00000000-0000-0000-0000-000000000001"))
+    );
+    assert_eq!(device["live_bytes"], 1 << 30);
+    assert!(number(&device["driver_peak_bytes"]) >= 1 << 30);
+    assert!(
+        number(&payload["devices"][1]["peak_bytes"]) > number(&payload["devices"][0]["peak_bytes"])
+    );
+}
+
+#[test]
+fn readings_and_xids_reach_the_summary() {
+    let bed = Bed::new();
+    bed.steer_nvml("set utilization 83\nset temperature 71\nxid 0 79\n");
+    let payload = run_until(&bed, "", &["alloc a 1G"], || {
+        !bed.records("device_event").is_empty() && !bed.records("device_detail").is_empty()
+    });
+    let device = &payload["devices"][0];
+    assert_eq!(
+        (&device["utilization_percent"]["peak"], &device["peak_temperature_c"]),
+        (&json!(83.0), &json!(71))
+    );
+    assert_eq!(
+        (&device["events"][0]["kind"], &device["events"][0]["code"]),
+        (&json!("xid"), &json!(79))
+    );
+}
+
+#[test]
+fn without_ebpf_nvml_and_procfs_make_a_session_that_says_what_it_lacks() {
+    let bed = Bed::new();
+    let payload = run_until(&bed, "--no-ebpf", &["touch 8M", "alloc a 1G", "launch 9"], || {
+        has_process_memory(&bed)
+    });
+    let seen = &payload["processes"][0];
+    assert_eq!(payload["coverage"]["ebpf"], false);
+    assert!(
+        ["device_memory", "launches", "copies"].iter().all(|&it| seen[it].is_null()),
+        "{seen:#}"
+    );
+    assert!(
+        number(&seen["devices"][0]["driver_peak_bytes"]) >= 1 << 30
+            && number(&seen["faults"]["minor"]) > 0
+    );
+    assert_eq!(seen["exit"]["code"], 0);
+}
+
+#[test]
+fn an_nvml_with_only_old_symbols_still_gives_memory() {
+    let bed = Bed::new().with("LD_LIBRARY_PATH", &format!("{}:{}", sim("lib-oldnvml"), sim("lib")));
+    let payload = run_until(&bed, "", &["alloc a 1G"], || has_process_memory(&bed));
+    assert!(number(&payload["devices"][0]["peak_bytes"]) >= 1 << 30);
+}
+
+#[test]
+fn under_mig_utilisation_is_unknown_and_not_zero() {
+    let bed = Bed::new();
+    bed.steer_nvml("mig 0 2\n");
+    let payload = run_until(&bed, "", &["alloc a 1G"], || has_process_memory(&bed));
+    assert!(payload["devices"][0]["utilization_percent"].is_null());
+    assert_eq!(list(&payload["devices"]).iter().filter(|it| it["parent"] == 0).count(), 2);
+    assert_eq!(nvml_state(&bed), "healthy");
+}

@@ -1,0 +1,167 @@
+//! Every count and byte total equals the workload's own. `cargo xtask vm-test` runs these too.
+
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+const MEMORY: [&str; 5] = ["allocations", "frees", "failed", "live_bytes", "peak_bytes"];
+
+#[track_caller]
+pub fn assert_totals(payload: &Value, tally: &Value) {
+    let seen = process(payload, &tally["pid"]);
+    for pool in ["device_memory", "pinned_memory"] {
+        for key in MEMORY {
+            assert_eq!(seen[pool][key], tally[pool][key], "{pool}.{key} of {seen:#}");
+        }
+    }
+    for part in ["launches", "copies"] {
+        for (key, truth) in tally[part].as_object().unwrap() {
+            assert_eq!(seen[part][key], *truth, "{part}.{key} of {seen:#}");
+        }
+    }
+    for (kind, truth) in tally["syncs"].as_object().unwrap() {
+        assert_eq!(seen["syncs"][kind]["count"], *truth, "{kind} syncs");
+    }
+    for part in ["device_memory", "launches", "copies", "syncs"] {
+        assert_eq!(seen[part]["exact"], true, "{part}");
+    }
+    assert_eq!(payload["coverage"]["lost_events"], 0);
+}
+
+#[track_caller]
+fn assert_everything(bed: &Bed, ran: Ran, api: &str) {
+    let (payload, tally) = (bed.payload(), ran.ok().json());
+    assert_totals(&payload, &tally);
+    let seen = process(&payload, &tally["pid"]);
+    let kernels = list(&seen["kernels"])
+        .iter()
+        .map(|it| (it["name"].as_str().unwrap().into(), it["launches"].clone()));
+    assert_eq!(Value::Object(kernels.collect()), tally["kernels"]);
+    assert_eq!(seen["kernels_named_share"], 1.0);
+    for (ordinal, truth) in tally["live_bytes_by_device"].as_object().unwrap() {
+        let ordinal: u64 = ordinal.parse().unwrap();
+        let device = list(&seen["devices"]).iter().find(|it| it["ordinal"] == ordinal);
+        assert_eq!(device.map_or(&json!(0), |it| &it["live_bytes"]), truth, "device {ordinal}");
+    }
+    assert_eq!(list(&seen["libraries"]).iter().map(|it| &it["api"]).collect::<Vec<_>>(), [api]);
+    assert_eq!(payload["coverage"]["gaps"], json!([]));
+    assert_eq!(payload["status"], "completed");
+}
+
+fn check(bed: Bed, options: &str, line: &str, api: &str) {
+    assert_everything(&bed, bed.run(&format!("--budget off {options}"), &workload(line)), api);
+}
+
+#[test]
+fn the_driver_from_many_threads() {
+    check(Bed::new(), "", "known-driver --threads 16", "cuda_driver");
+}
+
+#[test]
+fn hip_from_many_threads() {
+    check(Bed::new(), "", "known-hip --threads 16", "hip");
+}
+
+#[test]
+fn a_stripped_caller_that_looks_functions_up() {
+    check(Bed::new(), "", "known-driver-stripped", "cuda_driver");
+}
+
+#[test]
+fn a_runtime_over_a_driver_counts_once() {
+    check(Bed::new(), "", "known-runtime", "cuda_driver");
+}
+
+#[test]
+fn the_runtime_where_there_is_no_driver() {
+    check(
+        Bed::new().with("LD_LIBRARY_PATH", &sim("lib-nodriver")),
+        "",
+        "known-runtime",
+        "cuda_runtime",
+    );
+}
+
+#[test]
+fn the_runtime_when_asked_for() {
+    check(Bed::new(), "--api runtime", "known-runtime", "cuda_runtime");
+}
+
+#[test]
+fn a_driver_found_by_run_path() {
+    check(Bed::new().with("LD_LIBRARY_PATH", ""), "", "known-driver-rpath", "cuda_driver");
+}
+
+#[test]
+fn many_threads_on_one_cpu() {
+    let bed = Bed::new();
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap();
+    let cpu = (0..).find(|&it| allowed.is_set(it)).unwrap().to_string();
+    let words = [
+        vec!["taskset".into(), "-c".into(), cpu],
+        workload("known-driver --threads 32 --rounds 10"),
+    ];
+    assert_everything(&bed, bed.run("--budget off", &words.concat()), "cuda_driver");
+}
+
+#[test]
+fn attached_by_pid() {
+    for name in ["known-driver", "known-hip"] {
+        let bed = Bed::new();
+        let tally =
+            bed.run_attached("--budget off", &workload(&format!("{name} --wait"))).ok().json();
+        assert_totals(&bed.payload(), &tally);
+    }
+}
+
+#[test]
+fn a_failed_call_keeps_its_size_and_code() {
+    let bed = Bed::new().with("SIMGPU_MEMORY", "1073741824");
+    let tally = bed.run("", &script(&["alloc a 768M", "alloc b 512M", "tally"])).ok().json();
+    let payload = bed.payload();
+    assert_totals(&payload, &tally);
+    let failure = &process(&payload, &tally["pid"])["failed_calls"][0];
+    assert_eq!((&failure["code"], &failure["requested_bytes"]), (&json!(2), &json!(512 << 20)));
+}
+
+#[test]
+fn workers_are_still_seen_after_the_main_thread_has_left() {
+    let bed = Bed::new();
+    let words = script(&[
+        "load",
+        "ready",
+        "leave-main",
+        "ready",
+        "alloc a 1M",
+        "launch 20",
+        "sync",
+        "tally",
+    ]);
+    let mut target = bed.start(&words);
+    let observer = bed.attach(&target, "");
+    target.go_on();
+    target.wait_for("ready");
+    // Another observer's leaving takes out every breakpoint that no living thread is filtered for.
+    Ran::of(&mut bed.observer(&format!("--pid {} --duration 1s --out other", target.pid()))).ok();
+    let tally = target.finish().ok().json();
+    observer.finish().ok();
+    assert_totals(&bed.payload(), &tally);
+}
+
+#[test]
+fn an_exception_thrown_through_a_probed_function_is_caught() {
+    let bed = Bed::new();
+    let tally = bed.run("--budget off", &workload("throws")).ok().json();
+    assert_eq!(process(&bed.payload(), &tally["pid"])["launches"]["count"], tally["caught"]);
+}
+
+#[test]
+fn a_process_under_seccomp_survives_and_is_exact_or_says_why_not() {
+    let bed = Bed::new();
+    let words = script(&["load", "seccomp", "ready", "alloc a 1M", "launch 5", "sync", "tally"]);
+    let (tally, payload) = (bed.run_attached("", &words).ok().json(), bed.payload());
+    assert_eq!(process(&payload, &tally["pid"])["launches"]["count"], 5);
+    if !payload["coverage"]["gaps"].to_string().contains("seccomp") {
+        assert_totals(&payload, &tally);
+    }
+}

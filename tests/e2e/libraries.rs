@@ -1,0 +1,165 @@
+//! Finding the libraries that a process really uses, and saying what was missed.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::{harness::*, known_answer::assert_totals};
+
+const WORK: [&str; 4] = ["alloc a 3M", "launch 7", "copy to-device 1K 2", "tally"];
+
+/// Where nothing would think of looking.
+fn hidden_copy(bed: &Bed, folder: &str) -> String {
+    fs::create_dir_all(bed.path(folder)).unwrap();
+    let path = bed.path(&format!("{folder}/libcuda.so.1"));
+    fs::copy(sim("lib/libcuda.so.1"), &path).unwrap();
+    path
+}
+
+fn gaps_of(payload: &Value, pid: &Value) -> Vec<String> {
+    let own = list(&payload["coverage"]["gaps"])
+        .iter()
+        .filter(|it| it["pid"] == *pid && it["signal"] == "cuda");
+    own.map(|it| it["reason"].as_str().unwrap().into()).collect()
+}
+
+fn has_library(bed: &Bed, path: &str) -> bool {
+    bed.records("library").iter().any(|it| it["path"] == path)
+}
+
+#[test]
+fn a_library_loaded_later_from_an_unforeseen_place_is_probed_after_a_declared_gap() {
+    let bed = Bed::new();
+    let path = hidden_copy(&bed, "elsewhere");
+    let load = format!("load {path}");
+    let job = Running::until(
+        "ready",
+        &mut bed.runner("", &script(&[&[&load, "ready"], &WORK[..]].concat())),
+    );
+    eventually("it is probed", || has_library(&bed, &path));
+    let (tally, payload) = (job.finish().ok().json(), bed.payload());
+    assert_totals(&payload, &tally);
+    assert_eq!(gaps_of(&payload, &tally["pid"]), ["library loaded before its probes"]);
+}
+
+#[test]
+fn load_allocate_and_exit_at_once_is_exact_or_a_declared_gap() {
+    let bed = Bed::new();
+    let load = format!("load {}", hidden_copy(&bed, "elsewhere"));
+    let words = script(&["repeat 5", "fork", &load, "alloc a 1M", "tally", "end", "join", "end"]);
+    let (tallies, payload) = (bed.run("", &words).ok().lines(), bed.payload());
+    assert_eq!(tallies.len(), 5);
+    for tally in tallies.iter().filter(|it| gaps_of(&payload, &it["pid"]).is_empty()) {
+        assert_totals(&payload, tally);
+    }
+}
+
+#[test]
+fn several_copies_of_one_library_are_each_probed() {
+    let bed = Bed::new();
+    let [first, second] = ["one", "two"].map(|it| format!("load {}", hidden_copy(&bed, it)));
+    let words =
+        script(&[&first, &second, "ready", &first, "launch 3", &second, "launch 4", "tally"]);
+    let (tally, payload) = (bed.run_attached("", &words).ok().json(), bed.payload());
+    let seen = process(&payload, &tally["pid"]);
+    assert_eq!((&seen["launches"]["count"], list(&seen["libraries"]).len()), (&json!(7), 2));
+}
+
+#[test]
+fn a_library_that_was_replaced_on_disk_is_probed_as_mapped() {
+    let bed = Bed::new();
+    let path = hidden_copy(&bed, "upgraded");
+    let target = bed.start(&script(&[&[&format!("load {path}"), "ready"], &WORK[..]].concat()));
+    fs::remove_file(&path).unwrap();
+    fs::copy(sim("lib/libamdhip64.so.6"), &path).unwrap();
+    let observer = bed.attach(&target, "");
+    let tally = target.finish().ok().json();
+    observer.finish().ok();
+    assert_totals(&bed.payload(), &tally);
+}
+
+#[test]
+fn a_library_that_exists_only_in_the_targets_mount_namespace_is_probed() {
+    let bed = Bed::new();
+    let private = bed.path("private");
+    fs::create_dir(&private).unwrap();
+    let setup = format!(
+        r#"mount -t tmpfs none {private} && cp {} {private} && exec "$@""#,
+        sim("lib/libcuda.so.1")
+    );
+    let job = script(&[&[&format!("load {private}/libcuda.so.1"), "ready"], &WORK[..]].concat());
+    let words =
+        [["unshare", "--mount", "sh", "-c", &setup, "sh"].map(String::from).to_vec(), job].concat();
+    let tally = bed.run_attached("", &words).ok().json();
+    assert!(fs::read_dir(&private).unwrap().next().is_none());
+    assert_totals(&bed.payload(), &tally);
+}
+
+#[test]
+fn after_a_late_attach_old_memory_is_no_error_and_old_kernels_go_by_call_site() {
+    let bed = Bed::new();
+    let before = ["alloc old 8M", "launch", "ready"];
+    let after = ["free old", "launch 30", "kernel _Z5freshv", "launch 10", "ready", "pid"];
+    let mut target = bed.start(&script(&[&before[..], &after].concat()));
+    let observer = bed.attach(&target, "");
+    target.go_on();
+    eventually("its kernels are named", || bed.records("kernel").len() >= 2);
+    let pid = target.finish().ok().json()["pid"].take();
+    observer.finish().ok();
+
+    let payload = bed.payload();
+    let seen = process(&payload, &pid);
+    assert_eq!(gaps_of(&payload, &pid), ["attached after the process started"]);
+    assert_eq!(
+        [
+            &seen["untracked_frees"],
+            &seen["device_memory"]["failed"],
+            &seen["device_memory"]["live_bytes"]
+        ],
+        [1, 0, 0]
+    );
+    let [old, fresh] = list(&seen["kernels"]) else { panic!("{seen:#}") };
+    assert_eq!((&old["named_by"], &old["launches"]), (&json!("call_site"), &json!(30)));
+    assert!(old["name"].as_str().unwrap().contains("launch"), "{old}");
+    assert_eq!(*fresh, json!({"name": "fresh()", "launches": 10, "named_by": "name"}));
+    assert_eq!(seen["kernels_named_share"], 0.25);
+}
+
+#[test]
+fn probes_sit_on_emulated_instructions_wherever_there_is_one() {
+    for (name, expected) in [("known-driver", 0), ("known-hip", 1)] {
+        let bed = Bed::new();
+        bed.run("", &workload(name)).ok();
+        let library = &bed.records("library")[0];
+        let expected =
+            if cfg!(target_arch = "x86_64") { &json!(expected) } else { &library["functions"] };
+        assert_eq!(library["single_stepped"], *expected, "{name}");
+    }
+}
+
+#[test]
+fn a_process_that_is_not_observed_gets_no_breakpoints() {
+    let bed = Bed::new();
+    let words = script(&["load", "ready"]);
+    let [observed, bystander] = [(); 2].map(|()| bed.start(&words));
+    let observer = bed.attach(&observed, "");
+    assert!(has_patched_code(&observed) && !has_patched_code(&bystander));
+    observer.signal(rustix::process::Signal::TERM);
+    observer.finish().ok();
+    assert!(!has_patched_code(&observed));
+}
+
+/// Whether the driver's code in this process differs from the file.
+pub fn has_patched_code(target: &Running) -> bool {
+    use std::os::unix::fs::FileExt;
+    let maps = fs::read_to_string(format!("/proc/{}/maps", target.pid())).unwrap();
+    let line = maps.lines().find(|it| it.contains("r-xp") && it.contains("libcuda")).unwrap();
+    let fields: Vec<&str> = line.split([' ', '-']).filter(|it| !it.is_empty()).collect();
+    let [start, end, offset] = [0, 1, 4].map(|it| u64::from_str_radix(fields[it], 16).unwrap());
+    let read = |path: String, at| {
+        let mut bytes = vec![0; (end - start) as usize];
+        fs::File::open(path).unwrap().read_exact_at(&mut bytes, at).unwrap();
+        bytes
+    };
+    read(format!("/proc/{}/mem", target.pid()), start) != read(sim("lib/libcuda.so.1"), offset)
+}

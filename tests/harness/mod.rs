@@ -1,0 +1,270 @@
+//! Runs the built observer on workloads, and reads what it wrote.
+
+mod cgroup;
+mod running;
+
+use std::{
+    env,
+    ffi::OsStr,
+    fs,
+    io::{BufRead, BufReader},
+    path::{Path, PathBuf},
+    process::{Command, Output},
+    sync::LazyLock,
+    time::{Duration, Instant},
+};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub use self::{cgroup::MemoryCgroup, running::Running};
+
+/// Only there so that a test which would hang fails instead, also under an emulator.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub static OBSERVER: LazyLock<PathBuf> = LazyLock::new(|| {
+    env::var_os("STORMLOG_TEST_BINARY")
+        .unwrap_or(env!("CARGO_BIN_EXE_stormlog-observe").into())
+        .into()
+});
+
+static SIMULATOR: LazyLock<PathBuf> = LazyLock::new(|| {
+    env::var_os("STORMLOG_TEST_SIM").map(PathBuf::from).unwrap_or_else(|| {
+        let out = Path::new(env!("CARGO_TARGET_TMPDIR")).join("sim");
+        let mut make = Command::new("make");
+        make.args(["--silent", "--directory"])
+            .arg(source(""))
+            .arg(format!("OUT={}", out.display()));
+        assert!(make.status().unwrap().success(), "the simulated GPU did not build");
+        out
+    })
+});
+
+/// A file under `tests/`.
+pub fn source(path: &str) -> String {
+    format!("{}/../tests/{path}", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// A file of the simulator's, such as `bin/script`.
+pub fn sim(path: &str) -> String {
+    SIMULATOR.join(path).display().to_string()
+}
+
+/// The words that run the scripted workload.
+pub fn script(commands: &[&str]) -> Vec<String> {
+    [sim("bin/script")].into_iter().chain(commands.iter().map(|&it| it.into())).collect()
+}
+
+/// The words that run a workload of the simulator's, given as one line.
+pub fn workload(line: &str) -> Vec<String> {
+    let mut words: Vec<String> = line.split(' ').map(String::from).collect();
+    words[0] = sim(&format!("bin/{}", words[0]));
+    words
+}
+
+pub fn eventually(what: &str, mut is_so: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !is_so() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(25));
+    }
+}
+
+pub fn number(value: &Value) -> u64 {
+    value.as_u64().unwrap_or_else(|| panic!("{value} is not a count"))
+}
+
+pub fn list(value: &Value) -> &[Value] {
+    value.as_array().unwrap_or_else(|| panic!("{value} is not a list"))
+}
+
+/// The process that has this pid, in a report's payload.
+pub fn process<'a>(payload: &'a Value, pid: &Value) -> &'a Value {
+    let found = list(&payload["processes"]).iter().find(|it| it["pid"] == *pid);
+    found.unwrap_or_else(|| panic!("no process {pid} in {payload:#}"))
+}
+
+#[track_caller]
+pub fn assert_near(seen: u64, truth: u64, share: f64) {
+    assert!(
+        seen.abs_diff(truth) as f64 <= truth as f64 * share,
+        "{seen} is not within {share} of {truth}"
+    );
+}
+
+/// What a finished program printed.
+#[derive(Debug)]
+pub struct Ran {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl From<Output> for Ran {
+    fn from(output: Output) -> Self {
+        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        Self {
+            code: output.status.code(),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        }
+    }
+}
+
+impl Ran {
+    pub fn of(command: &mut Command) -> Self {
+        command.output().unwrap().into()
+    }
+
+    #[track_caller]
+    pub fn ok(self) -> Self {
+        assert_eq!(self.code, Some(0), "{}\n{}", self.stdout, self.stderr);
+        self
+    }
+
+    /// Each line of standard output.
+    pub fn lines(&self) -> Vec<Value> {
+        self.stdout.lines().map(|it| serde_json::from_str(it).unwrap()).collect()
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|_| panic!("not JSON: {self:?}"))
+    }
+}
+
+/// One test's folder, with its own simulated GPU and output directory.
+pub struct Bed {
+    dir: TempDir,
+    variables: Vec<(String, String)>,
+}
+
+impl Bed {
+    pub fn new() -> Self {
+        assert!(
+            rustix::process::geteuid().is_root(),
+            "these tests load eBPF: run `cargo xtask test`"
+        );
+        // On a disk, since /tmp may be memory.
+        let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let gpu = dir.path().display().to_string();
+        Self { dir, variables: Vec::new() }
+            .with("LD_LIBRARY_PATH", &sim("lib"))
+            .with("SIMGPU_DIR", &gpu)
+    }
+
+    /// Sets a variable for everything that is started from here.
+    pub fn with(mut self, name: &str, value: &str) -> Self {
+        self.variables.push((name.into(), value.into()));
+        self
+    }
+
+    pub fn path(&self, name: &str) -> String {
+        self.dir.path().join(name).display().to_string()
+    }
+
+    pub fn out(&self) -> String {
+        self.path("stormlog-out")
+    }
+
+    pub fn command(&self, words: &[impl AsRef<OsStr>]) -> Command {
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).envs(self.variables.clone()).current_dir(self.dir.path());
+        command.env_remove("SUDO_UID").stdin(std::process::Stdio::null());
+        command
+    }
+
+    /// `arguments` are split at spaces.
+    pub fn observer(&self, arguments: &str) -> Command {
+        let mut command = self.command(&[&*OBSERVER]);
+        command.args(arguments.split_whitespace());
+        command
+    }
+
+    pub fn runner(&self, options: &str, words: &[impl AsRef<OsStr>]) -> Command {
+        let mut command = self.observer(&format!("run {options} --"));
+        command.args(words);
+        command
+    }
+
+    pub fn run(&self, options: &str, words: &[impl AsRef<OsStr>]) -> Ran {
+        Ran::of(&mut self.runner(options, words))
+    }
+
+    /// Starts a workload, and waits until it says that it is ready.
+    pub fn start(&self, words: &[impl AsRef<OsStr>]) -> Running {
+        Running::until("ready", &mut self.command(words))
+    }
+
+    /// Starts an observer, and waits until its probes are live.
+    pub fn attach(&self, target: &Running, options: &str) -> Running {
+        Running::until(
+            "observing",
+            &mut self.observer(&format!("--pid {} {options}", target.pid())),
+        )
+    }
+
+    /// Attaches to a workload that waits, lets it go, and gives what it printed once both have ended.
+    pub fn run_attached(&self, options: &str, words: &[impl AsRef<OsStr>]) -> Ran {
+        let target = self.start(words);
+        let observer = self.attach(&target, options);
+        let ran = target.finish();
+        observer.finish().ok();
+        ran
+    }
+
+    /// Replaces the simulated NVML's instructions.
+    pub fn steer_nvml(&self, lines: &str) {
+        fs::write(self.path("nvml.new"), lines).unwrap();
+        fs::rename(self.path("nvml.new"), self.path("nvml.conf")).unwrap();
+    }
+
+    /// Of the newest session.
+    pub fn report(&self) -> Value {
+        let ran = Ran::of(&mut self.observer("analyze --json"));
+        assert!(matches!(ran.code, Some(0 | 3)), "{ran:?}");
+        ran.json()
+    }
+
+    pub fn payload(&self) -> Value {
+        self.report()["payload"].take()
+    }
+
+    /// The folder of the only session.
+    pub fn session(&self) -> PathBuf {
+        let entries = fs::read_dir(Path::new(&self.out()).join("observe")).unwrap();
+        let folders: Vec<_> =
+            entries.map(|it| it.unwrap().path()).filter(|it| it.is_dir()).collect();
+        assert_eq!(folders.len(), 1, "{folders:?}");
+        folders[0].clone()
+    }
+
+    pub fn segments(&self) -> Vec<PathBuf> {
+        let entries = fs::read_dir(self.session()).unwrap().map(|it| it.unwrap().path());
+        let mut segments: Vec<_> =
+            entries.filter(|it| it.to_string_lossy().contains(".jsonl.zst")).collect();
+        segments.sort();
+        segments
+    }
+
+    /// The journal's records of one type, read as any other program would.
+    pub fn records(&self, kind: &str) -> Vec<Value> {
+        let tag = format!(r#""type":"{kind}""#);
+        let files = self.segments().into_iter().filter_map(|it| fs::File::open(it).ok());
+        let lines = files.flat_map(|it| {
+            BufReader::new(zstd::Decoder::new(it).unwrap()).lines().map_while(Result::ok)
+        });
+        lines
+            .filter(|it| it.contains(&tag))
+            .filter_map(|it| serde_json::from_str(&it).ok())
+            .collect()
+    }
+}
+
+/// Every file under a folder.
+pub fn files_under(path: impl AsRef<Path>) -> Vec<PathBuf> {
+    match fs::read_dir(&path) {
+        Ok(entries) => entries.flat_map(|it| files_under(it.unwrap().path())).collect(),
+        Err(_) => vec![path.as_ref().into()],
+    }
+}
