@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Pid;
+use super::{Frame, Pid};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -49,6 +49,9 @@ pub(crate) struct CallFailed {
     pub ordinal: Option<u32>,
     /// Set when the call was an allocation.
     pub requested_bytes: Option<u64>,
+    /// Where an allocation that ran out of memory was made. Innermost first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stack: Vec<Frame>,
 }
 
 /// The totals of one process's ledger. Written at most once an interval, when they changed.

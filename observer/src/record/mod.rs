@@ -14,11 +14,12 @@ mod kernel;
 mod ordinal;
 mod process;
 mod session;
+mod sites;
 
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{
-    clock::*, device::*, gpu::*, host::*, kernel::*, ordinal::*, process::*, session::*,
+    clock::*, device::*, gpu::*, host::*, kernel::*, ordinal::*, process::*, session::*, sites::*,
 };
 
 /// One observation, on the session's time axis.
@@ -54,6 +55,11 @@ pub(crate) enum Body {
     Calls(Box<Calls>),
     Kernel(Kernel),
 
+    Runtime(Runtime),
+    Allocator(Box<Allocator>),
+    AllocatorOom(Box<AllocatorOom>),
+    Sites(Sites),
+
     Device(Box<Device>),
     DeviceSample(Box<DeviceSample>),
     DeviceDetail(Box<DeviceDetail>),
@@ -87,6 +93,9 @@ impl Body {
             Self::Memory(r) => format!("memory {}", r.pid),
             Self::Calls(r) => format!("calls {}", r.pid),
             Self::Kernel(r) => format!("kernel {} {}", r.pid, r.id),
+            Self::Runtime(r) => format!("runtime {}", r.pid),
+            Self::Allocator(r) => format!("allocator {} {:?}", r.pid, r.ordinal),
+            Self::Sites(r) => format!("sites {} {:?}", r.pid, r.pool),
             Self::Device(r) => format!("device {}", r.index),
             Self::Usage(r) => format!("usage {}", r.pid),
             Self::FileFaults(r) => format!("file {} {}", r.pid, r.path),
@@ -97,6 +106,7 @@ impl Body {
             | Self::Allocation(_)
             | Self::Free(_)
             | Self::CallFailed(_)
+            | Self::AllocatorOom(_)
             | Self::DeviceSample(_)
             | Self::DeviceDetail(_)
             | Self::DeviceProcess(_)
@@ -121,6 +131,10 @@ impl Body {
             Self::Memory(r) => Some(r.pid),
             Self::Calls(r) => Some(r.pid),
             Self::Kernel(r) => Some(r.pid),
+            Self::Runtime(r) => Some(r.pid),
+            Self::Allocator(r) => Some(r.pid),
+            Self::AllocatorOom(r) => Some(r.pid),
+            Self::Sites(r) => Some(r.pid),
             Self::DeviceProcess(r) => r.pid,
             Self::Usage(r) => Some(r.pid),
             Self::FileFaults(r) => Some(r.pid),

@@ -71,4 +71,6 @@ pub(crate) enum Api {
     CudaDriver,
     CudaRuntime,
     Hip,
+    /// PyTorch's allocator in `libc10`, which a job on the CPU has too. Its gaps' signal is `torch`.
+    Torch,
 }

@@ -132,7 +132,7 @@ impl Entry {
         let layer = match self.api {
             Api::CudaDriver => Layer::Driver,
             Api::CudaRuntime => Layer::Runtime,
-            Api::Hip => Layer::Other,
+            Api::Hip | Api::Torch => Layer::Other,
         };
         Row {
             action: self.action() as u32,
