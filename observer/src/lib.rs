@@ -12,6 +12,7 @@ mod session;
 mod source;
 mod store;
 mod target;
+mod units;
 
 pub use self::cli::main;
 

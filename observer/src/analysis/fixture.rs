@@ -109,6 +109,10 @@ impl Stream {
     }
 }
 
+pub(crate) fn python_frame(file: &str, line: u32, function: &str) -> Frame {
+    Frame { function: function.into(), file: Some(file.into()), line: Some(line), module: None }
+}
+
 /// A launcher and one rank, pid 2, which runs out of memory on the second of two GPUs. Every key
 /// of the summary is in it.
 pub(crate) fn training_job() -> Stream {

@@ -4,6 +4,7 @@
 //! records in each segment, so folding one of those again must change nothing: keep the latest or
 //! the largest, and count only records that have no [`Body::standing_key`].
 
+pub(crate) mod blame;
 mod bounded;
 mod coverage;
 mod devices;
@@ -24,7 +25,7 @@ mod tests;
 
 use self::coverage::CoverageState;
 use self::devices::Devices;
-pub(crate) use self::finding::{Finding, Severity};
+pub(crate) use self::finding::{Confidence, Finding, Severity};
 use self::host::HostState;
 use self::process::Context;
 use self::processes::Processes;
@@ -96,7 +97,7 @@ impl Analysis {
             ("devices", self.devices.is_cut()),
             ("cgroups", self.host.is_cut()),
         ]));
-        Summary {
+        let mut summary = Summary {
             status: status.into(),
             session: summary::Session {
                 id: start.map(|start| start.session_id.clone()),
@@ -125,7 +126,14 @@ impl Analysis {
                 observer_peak_rss_bytes: overhead.observer_peak_rss_bytes,
             }),
             findings: Vec::new(),
-        }
+        };
+        summary.findings = finding::in_order(self.findings(&summary));
+        summary
+    }
+
+    /// Asks each detector. `summary` is whole but for its findings.
+    fn findings(&self, _summary: &Summary) -> Vec<Finding> {
+        Vec::new()
     }
 }
 

@@ -42,7 +42,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8, Error> {
         Status::Interrupted => "interrupted",
     });
     print(&if arguments.json {
-        report::json(&summary, "analyze")
+        report::json(&summary, "analyze", arguments.fail_on)
     } else {
         text::summary(&summary)
     })?;

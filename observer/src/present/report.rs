@@ -1,5 +1,6 @@
 //! Stormlog's `report.json`, version 1. Its keys are a closed set, so ours go under `payload`.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, UNIX_EPOCH};
 
 use serde::Serialize;
@@ -18,6 +19,7 @@ struct Report<'a> {
     run_id: Option<&'a str>,
     verdict: Value,
     findings: Vec<Value>,
+    recommendations: Vec<&'a str>,
     payload: Payload<'a>,
 }
 
@@ -25,17 +27,19 @@ struct Report<'a> {
 struct Payload<'a> {
     #[serde(flatten)]
     summary: &'a Summary,
+    /// What Stormlog's findings have no key for, in the same order.
+    finding_details: Vec<Value>,
     /// Not measured, so `null`.
     phases: (),
     cases: (),
 }
 
 /// The report that the subcommand `command` gives: ASCII, and the same for the same records. Its
-/// verdict fails on a warning.
-pub(crate) fn json(summary: &Summary, command: &str) -> String {
+/// verdict fails on a finding that reaches `fail_on`.
+pub(crate) fn json(summary: &Summary, command: &str, fail_on: Severity) -> String {
     let session = &summary.session;
     let last_record = UNIX_EPOCH + Duration::from_nanos(session.end_ns.unwrap_or(0));
-    let exit_code = summary.exit_code(Severity::Warning);
+    let exit_code = summary.exit_code(fail_on);
     let report = Report {
         schema_version: 1,
         format: "stormlog.report",
@@ -54,8 +58,14 @@ pub(crate) fn json(summary: &Summary, command: &str) -> String {
             "exit_code": exit_code,
             "summary": headline(summary),
         }),
-        findings: summary.findings.iter().enumerate().map(finding).collect(),
-        payload: Payload { summary, phases: (), cases: () },
+        findings: summary.findings.iter().map(finding).collect(),
+        recommendations: recommendations(&summary.findings),
+        payload: Payload {
+            summary,
+            finding_details: summary.findings.iter().map(details).collect(),
+            phases: (),
+            cases: (),
+        },
     };
     let text = serde_json::to_string_pretty(&report).expect("every key in a summary is a string");
     ascii(&text) + "\n"
@@ -67,9 +77,30 @@ fn headline(summary: &Summary) -> String {
     format!("session {status}; processes: {processes}; findings: {findings}")
 }
 
-fn finding((number, Finding { kind, severity, title }): (usize, &Finding)) -> Value {
-    let id = format!("{kind}.{number}");
-    json!({ "id": id, "kind": kind, "severity": severity, "title": title, "evidence": [] })
+/// Stormlog has no keys for the confidence and the next step, so its readers get them in words.
+fn finding(finding: &Finding) -> Value {
+    let Finding { id, kind, severity, title, message, next_step, metrics, evidence, .. } = finding;
+    let confidence = finding.confidence.name();
+    json!({
+        "id": id,
+        "kind": kind,
+        "severity": severity,
+        "title": title,
+        "message": format!("{message} Confidence: {confidence}. {next_step}").trim(),
+        "metrics": metrics,
+        "evidence": evidence,
+    })
+}
+
+fn details(Finding { id, confidence, next_step, sites, .. }: &Finding) -> Value {
+    json!({ "id": id, "confidence": confidence, "next_step": next_step, "sites": sites })
+}
+
+/// Each next step once.
+fn recommendations(findings: &[Finding]) -> Vec<&str> {
+    let mut seen = BTreeSet::new();
+    let steps = findings.iter().map(|finding| finding.next_step.as_str());
+    steps.filter(|step| !step.is_empty() && seen.insert(*step)).collect()
 }
 
 /// In JSON, anything past `~` can only be inside a string, where an escape means the same.
@@ -88,17 +119,30 @@ fn ascii(json: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::analysis::fixture::{Stream, training_job};
+    use crate::analysis::Confidence;
+    use crate::analysis::blame::Holder;
+    use crate::analysis::fixture::{Stream, python_frame, training_job};
+    use crate::record::Pid;
+
+    fn leak() -> Finding {
+        Finding::new("leak", Severity::Warning, Confidence::High, "it leaks")
+            .say("It grows.")
+            .next_step("Free it.")
+            .evidence("memory", (1, 2), "it rose")
+            .about(Pid(7), None)
+            .metric("bytes_per_second", f64::INFINITY)
+            .sites(vec![Holder::of_call(&[python_frame("train.py", 41, "step")])])
+    }
 
     fn parsed(summary: &Summary) -> Value {
-        serde_json::from_str(&json(summary, "analyze")).unwrap()
+        serde_json::from_str(&json(summary, "analyze", Severity::Warning)).unwrap()
     }
 
     #[test]
     fn any_name_survives_as_ascii() {
         let command = "naïve \u{1f600} \u{1b}[2J \u{7f} \u{202e} \"\\";
         let summary = Stream::new(true).process(1, command).summary();
-        let text = json(&summary, "analyze");
+        let text = json(&summary, "analyze", Severity::Warning);
         assert!(text.bytes().all(|byte| byte == b'\n' || (b' '..=b'~').contains(&byte)));
         assert_eq!(parsed(&summary)["payload"]["processes"][0]["command"], command);
     }
@@ -123,13 +167,34 @@ mod tests {
     fn the_verdict_follows_the_findings() {
         let mut summary = Stream::new(true).summary();
         assert_eq!(parsed(&summary)["verdict"]["status"], "pass");
-        let title = "it leaks".into();
-        summary.findings.push(Finding { kind: "leak", severity: Severity::Warning, title });
+        summary.findings.push(leak());
         let report = parsed(&summary);
         assert_eq!(report["verdict"]["status"], "findings");
         assert_eq!(report["verdict"]["exit_code"], 3);
         assert_eq!(report["findings"][0]["severity"], "warning");
-        assert_eq!(summary.exit_code(Severity::Critical), 0);
+        let lenient: Value =
+            serde_json::from_str(&json(&summary, "analyze", Severity::Critical)).unwrap();
+        assert_eq!(lenient["verdict"]["status"], "pass");
+        assert_eq!(lenient["verdict"]["exit_code"], summary.exit_code(Severity::Critical));
+    }
+
+    #[test]
+    fn a_finding_has_only_the_keys_that_stormlog_knows() {
+        let mut summary = Stream::new(true).summary();
+        summary.findings = vec![leak(), leak()];
+        let report = parsed(&summary);
+        let expected = json!({
+            "id": "leak",
+            "kind": "leak",
+            "severity": "warning",
+            "title": "it leaks",
+            "message": "It grows. Confidence: high. Free it.",
+            "metrics": { "pid": 7, "rank": null, "bytes_per_second": null },
+            "evidence": [{ "kind": "memory", "start_ns": 1, "end_ns": 2, "description": "it rose" }],
+        });
+        assert_eq!(report["findings"][0], expected);
+        assert_eq!(report["recommendations"], json!(["Free it."]));
+        assert_eq!(report["payload"]["finding_details"][0]["sites"][0]["stack"][0]["line"], 41);
     }
 
     #[test]
@@ -140,11 +205,13 @@ mod tests {
             }
             for (key, value) in value.as_object().into_iter().flatten() {
                 assert!(reference.contains(&format!("`{key}`")), "docs/summary.md lacks {key}");
-                if !["labels", "loss_causes"].contains(&key.as_str()) {
+                if !["labels", "loss_causes", "metrics"].contains(&key.as_str()) {
                     check(value, reference);
                 }
             }
         }
-        check(&parsed(&training_job().summary()), include_str!("../../../docs/summary.md"));
+        let mut summary = training_job().summary();
+        summary.findings.push(leak());
+        check(&parsed(&summary), include_str!("../../../docs/summary.md"));
     }
 }

@@ -16,7 +16,7 @@ use std::{
 pub(crate) use self::signals::Signals;
 use self::{family::Family, footprint::Affinity};
 use crate::{
-    analysis::{Analysis, Summary},
+    analysis::{Analysis, Severity, Summary},
     present,
     probe::{self, Probes},
     record::{
@@ -283,7 +283,7 @@ impl Session {
         let last = in_order(&mut batch, &mut analysis);
         let written = writer.finish(last, |counters| {
             analysis.push(&Record { timestamp_ns, body: Body::Loss(with_store(loss, counters)) });
-            present::report::json(&analysis.summary("completed"), command)
+            present::report::json(&analysis.summary("completed"), command, Severity::Warning)
         });
         Outcome { summary: analysis.summary("completed"), written, _follower: follower }
     }

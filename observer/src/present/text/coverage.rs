@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::page::Page;
-use super::units::{count, duration, if_any, number};
 use crate::analysis::Summary;
 use crate::analysis::summary::{Gap, Source};
 use crate::record::HealthState;
+use crate::units::{count, duration, if_any, number};
 
 /// Pairs of signal and reason.
 const GAP_ROWS: usize = 6;

@@ -1,10 +1,10 @@
 //! The GPUs, the host and its limits, and what observing cost.
 
 use super::page::Page;
-use super::units::{bytes, count, duration, if_any, percent};
 use crate::analysis::Summary;
 use crate::analysis::summary::{Cgroup, Device, Host, Overhead};
 use crate::record::ThrottleReason;
+use crate::units::{bytes, count, duration, if_any, percent};
 
 const DEVICES: usize = 16;
 const CGROUPS: usize = 3;

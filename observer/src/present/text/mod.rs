@@ -1,25 +1,26 @@
 //! The summary that a capture prints when it ends, and `analyze` by default.
 
 mod coverage;
+mod findings;
 mod machine;
 mod page;
 mod process;
 mod trouble;
-mod units;
 
 #[cfg(test)]
 mod tests;
 
 use self::page::Page;
 pub(crate) use self::page::printable;
-use self::units::duration;
 use crate::analysis::Summary;
 use crate::record::EndReason;
+use crate::units::duration;
 
-/// What went wrong, then what each process did, the machine, and what was not measured.
+/// Findings and what went wrong, then what each process did, the machine, and what was not measured.
 pub(crate) fn summary(summary: &Summary) -> String {
     let mut page = Page::default();
     heading(&mut page, summary);
+    findings::write(&mut page, summary);
     trouble::write(&mut page, summary);
     process::write(&mut page, summary);
     machine::write(&mut page, summary);

@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 
 use super::page::Page;
 use super::trouble::ending;
-use super::units::{bytes, count, duration, if_any, number, percent};
 use crate::analysis::summary::{GpuUse, HostUse, Memory, OtherProcesses, Process, ProcessDevice};
 use crate::analysis::{Summary, total};
 use crate::record::{NamedBy, Waits};
+use crate::units::{bytes, count, duration, if_any, number, percent};
 
 /// A launcher, its eight ranks, and a few more.
 const SECTIONS: usize = 12;

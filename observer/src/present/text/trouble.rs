@@ -1,16 +1,14 @@
 //! What went wrong in the job, which a reader wants before anything else.
 
 use super::page::Page;
-use super::units::{bytes, duration, number};
 use crate::analysis::Summary;
 use crate::analysis::summary::{DeviceEvent, Exit, FailedCall, Process};
 use crate::record::DeviceEventKind;
+use crate::units::{bytes, duration, number};
 
 const ROWS: usize = 12;
 
 pub(super) fn write(page: &mut Page, summary: &Summary) {
-    let findings = summary.findings.iter().map(|f| (f.kind.into(), f.title.clone()));
-
     // The gravest are chosen, and then told in order: the first is the likeliest cause of the rest.
     let mut moments = moments(summary);
     let chosen = moments.len().min(ROWS);
@@ -21,7 +19,7 @@ pub(super) fn write(page: &mut Page, summary: &Summary) {
     });
 
     page.section("What went wrong");
-    page.first_rows(ROWS, findings.chain(moments).collect());
+    page.first_rows(ROWS, moments.collect());
 }
 
 /// When, to whom and what, the gravest kinds first.

@@ -2,12 +2,12 @@
 
 use bytesize::ByteSize;
 
-pub(super) fn bytes(bytes: u64) -> String {
+pub(crate) fn bytes(bytes: u64) -> String {
     ByteSize(bytes).display().iec().to_string()
 }
 
 /// With commas between thousands.
-pub(super) fn number(n: u64) -> String {
+pub(crate) fn number(n: u64) -> String {
     match n / 1000 {
         0 => n.to_string(),
         thousands => format!("{},{:03}", number(thousands), n % 1000),
@@ -15,7 +15,7 @@ pub(super) fn number(n: u64) -> String {
 }
 
 /// A number and a noun that takes a regular plural.
-pub(super) fn count(n: u64, noun: &str) -> String {
+pub(crate) fn count(n: u64, noun: &str) -> String {
     let plural = match noun {
         _ if n == 1 => "",
         _ if noun.ends_with("ch") || noun.ends_with('s') => "es",
@@ -24,7 +24,7 @@ pub(super) fn count(n: u64, noun: &str) -> String {
     format!("{} {noun}{plural}", number(n))
 }
 
-pub(super) fn duration(ns: u64) -> String {
+pub(crate) fn duration(ns: u64) -> String {
     let seconds = ns / 1_000_000_000;
     match seconds {
         0 if ns == 0 => "0 s".into(),
@@ -40,7 +40,7 @@ pub(super) fn duration(ns: u64) -> String {
 }
 
 /// Never rounds to none or to all what is not.
-pub(super) fn percent(share: f64) -> String {
+pub(crate) fn percent(share: f64) -> String {
     match share * 100.0 {
         p if p > 0.0 && p < 0.1 => "under 0.1%".into(),
         p if p > 0.0 && p < 9.95 => format!("{p:.1}%"),
@@ -50,7 +50,7 @@ pub(super) fn percent(share: f64) -> String {
 }
 
 /// `None` for a figure that is 0 or unknown, and so not worth a word.
-pub(super) fn if_any(n: impl Into<Option<u64>>, say: impl FnOnce(u64) -> String) -> Option<String> {
+pub(crate) fn if_any(n: impl Into<Option<u64>>, say: impl FnOnce(u64) -> String) -> Option<String> {
     n.into().filter(|&n| n > 0).map(say)
 }
 
