@@ -22,7 +22,7 @@ static struct {
     Operation operation;
     uint64_t rate, calls, work, threads, linger_ms;
     double seconds;
-    bool wait;
+    bool wait, repeat;
 } flags = {DEFAULT_DRIVER, "launch", .calls = UNSET, .work = UNSET, .threads = 1, .seconds = 1};
 
 typedef struct {
@@ -137,7 +137,8 @@ static void parse_flags(int argc, char **argv) {
         {"rate", required_argument, NULL, 'r'},    {"work", required_argument, NULL, 'k'},
         {"calls", required_argument, NULL, 'c'},   {"seconds", required_argument, NULL, 's'},
         {"threads", required_argument, NULL, 't'}, {"linger", required_argument, NULL, 'l'},
-        {"wait", no_argument, NULL, 'w'},          {0},
+        {"wait", no_argument, NULL, 'w'},          {"repeat", no_argument, NULL, 'p'},
+        {0},
     };
     for (int option; (option = getopt_long(argc, argv, "", OPTIONS, NULL)) != -1;) {
         if (option == 'o')
@@ -158,9 +159,11 @@ static void parse_flags(int argc, char **argv) {
             flags.linger_ms = parse_number(optarg);
         else if (option == 'w')
             flags.wait = true;
+        else if (option == 'p')
+            flags.repeat = true;
         else
             errx(2, "flags: --op " OPERATIONS ", --lib PATH, --rate N, --work STEPS, --calls N, "
-                    "--seconds S, --threads N, --linger MS, --wait");
+                    "--seconds S, --threads N, --linger MS, --wait, --repeat");
     }
     if (optind != argc)
         errx(2, "unexpected argument '%s'", argv[optind]);
@@ -180,7 +183,9 @@ int main(int argc, char **argv) {
     prepare();
     outcomes = zeroed(flags.threads * sizeof *outcomes);
     CHECK(pthread_barrier_init(&start_line, NULL, flags.threads));
-    run_on_threads(flags.threads, run_loop);
-    report();
+    do {
+        run_on_threads(flags.threads, run_loop);
+        report();
+    } while (flags.repeat && skip_input_line());
     sleep_us(1000 * flags.linger_ms);
 }
