@@ -1,5 +1,6 @@
 //! Project chores, run as `cargo xtask VERB`. Each verb is one file.
 
+mod bench;
 mod build_ebpf;
 mod cache;
 mod demo;
@@ -28,6 +29,8 @@ enum Verb {
     Test(test::Args),
     /// Run the known-answer tests on other kernels, under QEMU.
     VmTest(vm_test::Args),
+    /// Measure what observing costs, and hold it against the targets.
+    Bench(bench::Args),
     /// Make a folder that checks the observer on a real GPU.
     GpuCheck(gpu_check::Args),
     /// Rebuild the committed eBPF objects.
@@ -55,6 +58,7 @@ fn run(verb: Verb) -> Result<()> {
         Verb::Demo => demo::run(&sh),
         Verb::Test(args) => test::run(&sh, &args),
         Verb::VmTest(args) => vm_test::run(&sh, &args),
+        Verb::Bench(args) => bench::run(&sh, &args),
         Verb::GpuCheck(args) => gpu_check::run(&sh, &args),
         Verb::BuildEbpf(args) => build_ebpf::run(&sh, &args),
         Verb::Fetch(args) => fetch::run(&sh, &args),

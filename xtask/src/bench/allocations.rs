@@ -1,0 +1,86 @@
+//! How fast allocations and frees can be recorded with the budget off, and whether the books still
+//! balance when they cannot.
+
+use anyhow::{Result, ensure};
+
+use super::rig::{Estimate, Job, Observer, Rig, Row, Slice, Target, number};
+
+const EVENTS_A_SECOND: f64 = 200_000.0;
+/// The paced run aims this much higher, so that it does not fall short by chance.
+const HEADROOM: f64 = 1.1;
+/// Long enough that the queues cannot hide a writer that is too slow.
+const PACED_SECONDS: f64 = 10.0;
+const FLAT_OUT_SECONDS: f64 = 2.0;
+/// Several times what the ring holds.
+const STALLED_CALLS: u32 = 500_000;
+
+pub fn run(rig: &Rig) -> Result<Vec<Row>> {
+    let calls = |seconds| (HEADROOM * EVENTS_A_SECOND * rig.seconds(seconds).as_secs_f64()) as u64;
+    let seconds = rig.seconds(FLAT_OUT_SECONDS).as_secs_f64();
+    let flat_out = Books::keep(rig, &format!("--seconds {seconds}"), false)?;
+
+    // A probed call takes a good part of the time between two, and `--rate` leaves that out.
+    let spare_ns = 1e9 / (HEADROOM * EVENTS_A_SECOND) - flat_out.made.cpu_ns_per_call();
+    let work = Job::work_for(rig, spare_ns.max(0.0))?;
+    let paced =
+        Books::keep(rig, &format!("--work {work} --calls {}", calls(PACED_SECONDS)), false)?;
+
+    let stalled = Books::keep(rig, &format!("--calls {STALLED_CALLS}"), true)?;
+    ensure!(stalled.lost > 0.0, "a stopped observer lost none of {STALLED_CALLS} events");
+
+    let rate = |measure, books: &Books| {
+        Row::new(measure, Estimate::single(books.made.calls_per_second() / 1e3), "k/s")
+            .beside(format!("by CPU time {:.0}k/s", 1e6 / books.made.cpu_ns_per_call()))
+    };
+    Ok(vec![
+        rate("Events, paced", &paced).target(Target::AtLeast(EVENTS_A_SECOND / 1e3)),
+        paced.row("Not in the journal, paced", paced.made.calls - paced.recorded),
+        rate("Events, flat out", &flat_out),
+        flat_out.row("Neither recorded nor counted as lost, flat out", flat_out.unexplained()),
+        stalled.row("The same, with the observer stopped", stalled.unexplained()),
+    ])
+}
+
+struct Books {
+    made: Slice,
+    recorded: f64,
+    /// By the kernel, and so to the ledger too.
+    lost: f64,
+    /// On the way to the journal, after the ledger had them.
+    dropped: f64,
+    exact: bool,
+}
+
+impl Books {
+    /// With `stall`, the observer is stopped while the job runs: past the limit on any machine.
+    fn keep(rig: &Rig, flags: &str, stall: bool) -> Result<Self> {
+        let job = Job::rate(rig, &format!("--op alloc {flags}"), None)?;
+        let observer = Observer::attach(rig, &[job.pid()], &["--budget", "off"])?;
+        if stall {
+            observer.process.signal(libc::SIGSTOP)?;
+        }
+        let made = job.slice()?;
+        observer.process.signal(libc::SIGCONT)?;
+        let session = observer.stop()?;
+        let lost = number(&session.summary, "/coverage/lost_events")?;
+        let dropped = number(&session.summary, "/coverage/dropped_records")?;
+        let exact = session.summary["processes"][0]["device_memory"]["exact"] == true;
+        ensure!(
+            exact == (lost == 0.0),
+            "{lost} events were lost, and the ledger has exact={exact}"
+        );
+        Ok(Self { made, recorded: session.records(&["allocation", "free"])?, lost, dropped, exact })
+    }
+
+    fn unexplained(&self) -> f64 {
+        self.made.calls - self.recorded - self.lost - self.dropped
+    }
+
+    fn row(&self, measure: &str, events: f64) -> Row {
+        let Self { made: Slice { calls, .. }, recorded, lost, dropped, exact } = self;
+        let ledger = if *exact { "exact" } else { "inexact" };
+        Row::new(measure, Estimate::single(events), " events").target(Target::Within(0.0)).beside(
+            format!("{calls} made, {recorded} recorded, {lost} lost, {dropped} dropped; {ledger}"),
+        )
+    }
+}

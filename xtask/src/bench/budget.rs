@@ -1,0 +1,52 @@
+//! A launch-bound loop under the default budget: how much it slows, and how well it is counted.
+
+use anyhow::Result;
+
+use super::rig::paired::{Pairs, SLICE_SECONDS, SLOWDOWN};
+use super::rig::{
+    Estimate, Job, LaunchFunction, Observer, Rig, Row, Target, bpftrace::Bpftrace, number,
+};
+
+const THOUSANDS_A_SECOND: [f64; 3] = [10.0, 100.0, 400.0];
+const PAIRS: usize = 16;
+const BPFTRACE_PAIRS: usize = 4;
+const COUNTED_RUNS: usize = 3;
+const COUNTED_SECONDS: f64 = 4.0;
+
+pub fn run(rig: &Rig) -> Result<Vec<Row>> {
+    let driver = rig.simulated_driver()?;
+    let mut rows = Vec::new();
+    for thousands in THOUSANDS_A_SECOND {
+        let at = format!("at {thousands}k launches/s");
+        let work = Job::work_for(rig, 1e6 / thousands)?;
+        let start = |seconds| {
+            let seconds = rig.seconds(seconds).as_secs_f64();
+            Job::rate(rig, &format!("--work {work} --seconds {seconds}"), Some(&driver))
+        };
+
+        let job = start(SLICE_SECONDS)?;
+        let pairs = Pairs::observed(rig, PAIRS, job.pid(), || job.slice())?;
+        rows.push(pairs.slowdown(format!("Slowdown {at}"), "launches").target(SLOWDOWN));
+
+        let function = LaunchFunction::find(job.pid(), &driver)?;
+        let attach = || Bpftrace::attach(&function);
+        let pairs = Pairs::measure(BPFTRACE_PAIRS, || job.slice(), attach, Bpftrace::stop)?;
+        rows.push(pairs.slowdown(format!("Slowdown by bpftrace {at}"), "launches"));
+
+        let (mut errors, mut covered) = (Vec::new(), Vec::new());
+        for _ in 0..COUNTED_RUNS {
+            let job = start(COUNTED_SECONDS)?;
+            let observer = Observer::attach(rig, &[job.pid()], &[])?;
+            let made = job.slice()?.calls;
+            let launches = &observer.stop()?.summary["processes"][0]["launches"];
+            errors.push(100.0 * (number(launches, "/count")? / made - 1.0));
+            covered.push(100.0 * number(launches, "/covered")?);
+        }
+        rows.push(
+            Row::new(format!("Error of the count {at}"), Estimate::median(errors), "%")
+                .target(Target::Within(10.0))
+                .beside(format!("probes on for {:.1}% of the time", Estimate::mean(covered).value)),
+        );
+    }
+    Ok(rows)
+}

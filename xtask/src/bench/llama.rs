@@ -1,0 +1,32 @@
+//! How much llama.cpp's decoding slows.
+
+use std::time::Instant;
+
+use anyhow::Result;
+
+use super::rig::paired::{Pairs, SLICE_SECONDS, SLOWDOWN};
+use super::rig::{Process, Rig, Row, Slice};
+
+const PAIRS: usize = 24;
+/// It never stops decoding, and announces each token, so the slices are timed from outside.
+const FLAGS: &str = "--threads 1 --n-prompt 0 --n-gen 1 --repetitions 1000000 --progress";
+const TOKEN: &str = "llama-bench: benchmark 1/1: generation run";
+
+pub fn run(rig: &Rig) -> Result<Vec<Row>> {
+    let mut command = rig.pinned(rig.assets.join("llama/bin/llama-bench"));
+    command.args(FLAGS.split(' ')).arg("--model").arg(rig.assets.join("model/smollm2.gguf"));
+    let llama = Process::start(&mut command)?;
+    let slice = || {
+        llama.skip_lines();
+        llama.line_starting(TOKEN)?;
+        let (start, cpu_start_ns, mut calls) = (Instant::now(), llama.cpu_ns()?, 0.0);
+        while start.elapsed() < rig.seconds(SLICE_SECONDS) {
+            llama.line_starting(TOKEN)?;
+            calls += 1.0;
+        }
+        let elapsed_ns = start.elapsed().as_nanos() as f64;
+        Ok(Slice { calls, elapsed_ns, cpu_ns: llama.cpu_ns()? - cpu_start_ns })
+    };
+    let pairs = Pairs::observed(rig, PAIRS, llama.pid(), slice)?;
+    Ok(vec![pairs.slowdown("Slowdown of llama.cpp decode", "tokens").target(SLOWDOWN)])
+}

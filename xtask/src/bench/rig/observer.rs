@@ -1,0 +1,108 @@
+//! The observer under test, and the session that it leaves.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{MIB, Process, Rig, field};
+
+pub struct Observer {
+    pub process: Process,
+    /// From its start until it said `observing`.
+    pub attach_time: Duration,
+    out: TempDir,
+}
+
+impl Observer {
+    pub fn attach(rig: &Rig, pids: &[u32], flags: &[&str]) -> Result<Self> {
+        let out = rig.folder()?;
+        let mut command = rig.command(&rig.observer);
+        rig.share_gpus(&mut command, pids.len())?;
+        command.args(pids.iter().map(|pid| format!("--pid={pid}")));
+        command.args(flags).arg("--out").arg(out.path());
+        let start = Instant::now();
+        let process = Process::start(&mut command)?;
+        process.line_starting("observing")?;
+        Ok(Self { process, attach_time: start.elapsed(), out })
+    }
+
+    /// Fails if the session had no probes, since that would be a cheap one.
+    pub fn stop(self) -> Result<Session> {
+        let (exit_time, _) = self.process.interrupt()?;
+        let report = files(self.out.path())?.into_iter().find(|it| it.ends_with("report.json"));
+        let mut report: Value = serde_json::from_slice(&fs::read(report.context("no report")?)?)?;
+        let summary = report["payload"].take();
+        ensure!(summary["coverage"]["ebpf"] == true, "the observer ran without eBPF");
+        Ok(Session { summary, exit_time, out: self.out })
+    }
+
+    /// The size of those of its files whose name contains `part`.
+    pub fn bytes_in(&self, part: &str) -> Result<f64> {
+        let mut files = files(self.out.path())?;
+        files.retain(|it| it.file_name().is_some_and(|it| it.to_string_lossy().contains(part)));
+        Ok(files.iter().filter_map(|it| it.metadata().ok()).map(|it| it.len() as f64).sum())
+    }
+
+    /// What the kernel charges for its eBPF maps.
+    pub fn maps_mib(&self) -> Result<f64> {
+        let mut maps = BTreeMap::new();
+        for info in self.descriptors()?.iter().filter(|it| it.contains("map_type:")) {
+            maps.insert(field(info, "map_id")?, field(info, "memlock")?.parse::<f64>()?);
+        }
+        Ok(maps.values().sum::<f64>() / MIB)
+    }
+
+    pub fn has_multi_links(&self) -> Result<bool> {
+        let is_multi = |it: &String| field(it, "link_type").is_ok_and(|it| it == "uprobe_multi");
+        Ok(self.descriptors()?.iter().any(is_multi))
+    }
+
+    fn descriptors(&self) -> Result<Vec<String>> {
+        let entries = fs::read_dir(format!("/proc/{}/fdinfo", self.process.pid()))?;
+        Ok(entries.flatten().filter_map(|it| fs::read_to_string(it.path()).ok()).collect())
+    }
+}
+
+pub struct Session {
+    /// The payload of `report.json`.
+    pub summary: Value,
+    /// From SIGINT until the observer had exited.
+    pub exit_time: Duration,
+    out: TempDir,
+}
+
+impl Session {
+    /// How many of the journal's records have one of these types.
+    pub fn records(&self, types: &[&str]) -> Result<f64> {
+        let marks: Vec<_> = types.iter().map(|name| format!(r#""type":"{name}""#)).collect();
+        let mut count = 0.0;
+        for path in files(self.out.path())? {
+            if path.extension().is_some_and(|it| it == "zst") {
+                for line in BufReader::new(zstd::Decoder::new(File::open(path)?)?).lines() {
+                    let line = line?;
+                    count += f64::from(marks.iter().any(|mark| line.contains(mark)));
+                }
+            }
+        }
+        Ok(count)
+    }
+}
+
+pub fn number(json: &Value, pointer: &str) -> Result<f64> {
+    json.pointer(pointer).and_then(Value::as_f64).with_context(|| format!("no number at {pointer}"))
+}
+
+fn files(dir: &Path) -> Result<Vec<PathBuf>> {
+    let mut all = Vec::new();
+    for entry in fs::read_dir(dir)? {
+        let path = entry?.path();
+        all.extend(if path.is_dir() { files(&path)? } else { vec![path] });
+    }
+    Ok(all)
+}

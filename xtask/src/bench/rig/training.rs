@@ -1,0 +1,68 @@
+//! A job in the shape of training, on the simulated GPU.
+
+use std::path::Path;
+use std::thread;
+
+use anyhow::{Result, ensure};
+
+use super::{Observer, Process, Rig, Session, number};
+
+/// Until the observer has named the kernels and the budget has settled.
+const START_UP_SECONDS: f64 = 4.0;
+const KERNELS: usize = 50;
+
+/// Some 20 steps and 10,000 launches a second. As under a caching allocator, a step makes no driver
+/// allocation; an evaluation does, about once a second.
+fn script() -> String {
+    let layer = |index| format!("kernel layer_{index}, launch 10, sleep 0.8");
+    let layers = (0..KERNELS).map(layer).collect::<Vec<_>>().join(", ");
+    format!(
+        "alloc model 4G, alloc batch 64M pinned, repeat, \
+         repeat 20, copy to-device 4M, {layers}, copy to-host 4, sync stream, sleep 6, end, \
+         alloc evaluation 512M, launch 50, sync device, free evaluation, end"
+    )
+}
+
+/// One process for each rank, each on its own device.
+pub struct Training(Vec<Process>);
+
+impl Training {
+    /// The ranks have loaded the driver, and make no call yet.
+    pub fn waiting(rig: &Rig, ranks: usize, driver: Option<&Path>) -> Result<Self> {
+        let load = driver.map_or("load".into(), |it| format!("load {}", it.display()));
+        let start = |rank: usize| {
+            let mut command = rig.workload("script");
+            rig.share_gpus(&mut command, ranks)?;
+            command.args([&load, "ready", &format!("device {rank}")]).args(script().split(", "));
+            command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
+            Process::ready(command.env("WORLD_SIZE", ranks.to_string()))
+        };
+        (0..ranks).map(start).collect::<Result<_>>().map(Self)
+    }
+
+    /// A running job and its observer, once both are past their start-up.
+    pub fn observed(rig: &Rig, ranks: usize) -> Result<(Self, Observer)> {
+        let job = Self::waiting(rig, ranks, None)?;
+        let observer = Observer::attach(rig, &job.pids(), &[])?;
+        job.0.iter().try_for_each(Process::send_line)?;
+        thread::sleep(rig.seconds(START_UP_SECONDS));
+        Ok((job, observer))
+    }
+
+    pub fn pids(&self) -> Vec<u32> {
+        self.0.iter().map(Process::pid).collect()
+    }
+
+    /// Fails unless every rank still ran, and was seen by both the probes and NVML.
+    pub fn finish(self, observer: Observer) -> Result<Session> {
+        let session = observer.stop()?;
+        for rank in 0..self.0.len() {
+            let process = &session.summary["processes"][rank];
+            ensure!(process["exit"].is_null(), "a rank ended early: {}", process["exit"]);
+            for figure in ["/launches/count", "/devices/0/driver_peak_bytes"] {
+                ensure!(number(process, figure)? > 0.0, "a rank has 0 at {figure}");
+            }
+        }
+        Ok(session)
+    }
+}
