@@ -1,5 +1,7 @@
 //! The session's time axis.
 
+use std::{fs, time::SystemTime};
+
 use rustix::time::{ClockId, clock_gettime};
 
 /// Nanoseconds in a second.
@@ -9,30 +11,49 @@ pub(crate) const SECOND_NS: u64 = 1_000_000_000;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Clock {
     offset_ns: u64,
+    /// How far our monotonic clock is ahead of the kernel's own.
+    namespace_ns: i64,
 }
 
 impl Clock {
     pub fn start() -> Self {
-        let offset_ns = read_ns(ClockId::Realtime).wrapping_sub(read_ns(ClockId::Monotonic));
-        Self { offset_ns }
+        let offset_ns = wall_ns().wrapping_sub(monotonic_ns());
+        Self { offset_ns, namespace_ns: namespace_ns().unwrap_or(0) }
     }
 
     pub fn now_ns(self) -> u64 {
-        self.at_monotonic(read_ns(ClockId::Monotonic))
+        monotonic_ns().wrapping_add(self.offset_ns)
     }
 
-    /// Puts a `CLOCK_MONOTONIC` reading, which is what eBPF gives, on this axis.
+    /// Puts a reading of eBPF's on this axis. That is `CLOCK_MONOTONIC` outside any time namespace.
     pub fn at_monotonic(self, monotonic_ns: u64) -> u64 {
-        monotonic_ns.wrapping_add(self.offset_ns)
+        monotonic_ns.wrapping_add_signed(self.namespace_ns).wrapping_add(self.offset_ns)
     }
 
     /// How far the wall clock has moved away from this axis.
     pub fn wall_offset_ns(self) -> i64 {
-        read_ns(ClockId::Realtime).wrapping_sub(self.now_ns()) as i64
+        wall_ns().wrapping_sub(self.now_ns()) as i64
     }
 }
 
-fn read_ns(id: ClockId) -> u64 {
-    let time = clock_gettime(id);
+/// Read through libc, where a test can step it for one program.
+fn wall_ns() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
+}
+
+fn monotonic_ns() -> u64 {
+    let time = clock_gettime(ClockId::Monotonic);
     time.tv_sec as u64 * SECOND_NS + time.tv_nsec as u64
+}
+
+fn namespace_ns() -> Option<i64> {
+    // The file describes our children's namespace, which older kernels do not enter at an exec.
+    let link = |name| fs::read_link(format!("/proc/self/ns/{name}")).ok();
+    if link("time")? != link("time_for_children")? {
+        return None;
+    }
+    let offsets = fs::read_to_string("/proc/self/timens_offsets").ok()?;
+    let line = offsets.lines().find_map(|line| line.strip_prefix("monotonic"))?;
+    let mut numbers = line.split_whitespace().map(|it| it.parse::<i64>().ok());
+    numbers.next()??.checked_mul(SECOND_NS as i64)?.checked_add(numbers.next()??)
 }
