@@ -80,5 +80,8 @@ pub(super) fn announce(session: &Session, what: &str) {
     if let Some(error) = &session.probe_error {
         say(&format!("warning: no GPU calls will be seen, since {error}"));
     }
+    if let Some(denial) = &session.denial {
+        say(&format!("warning: {denial}"));
+    }
     say(&format!("observing {what} into {}", session.path().display()));
 }

@@ -65,8 +65,8 @@ pub(crate) struct Options {
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
-    #[error("eBPF needs privilege; run as root, for example with sudo")]
-    NoPrivilege,
+    #[error("{0}")]
+    NoPrivilege(String),
     #[error("the kernel's BTF ({}) cannot be read: {}; use a kernel built with CONFIG_DEBUG_INFO_BTF, and in a container mount /sys", btf::PATH, .0)]
     NoBtf(io::Error),
     #[error(

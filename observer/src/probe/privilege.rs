@@ -1,12 +1,16 @@
 //! The capabilities that probing needs.
 
-use rustix::thread::{CapabilitySet, capabilities};
+use rustix::thread::CapabilitySet;
 
 use super::Error;
+use crate::target::lacking;
 
 pub(super) fn require() -> Result<(), Error> {
-    let held = capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
-    let enough = held.contains(CapabilitySet::BPF | CapabilitySet::PERFMON)
-        || held.contains(CapabilitySet::SYS_ADMIN);
-    if enough { Ok(()) } else { Err(Error::NoPrivilege) }
+    // CAP_SYS_ADMIN stands in for both.
+    match lacking(CapabilitySet::SYS_ADMIN)
+        .and(lacking(CapabilitySet::BPF | CapabilitySet::PERFMON))
+    {
+        Some(remedy) => Err(Error::NoPrivilege(remedy)),
+        None => Ok(()),
+    }
 }

@@ -20,12 +20,12 @@ use crate::{
     present,
     probe::{self, Probes},
     record::{
-        Body, Clock, ClockStep, EndReason, Health, HealthState, Loss, Pid, Record, SECOND_NS,
+        Body, Clock, ClockStep, EndReason, Gap, Health, HealthState, Loss, Pid, Record, SECOND_NS,
         SessionEnd, SessionStart,
     },
     source::Sources,
     store::{self, Counters, Limits, Owner, Writer},
-    target::{Change, Descendants, Held, Invocation, Poller, View},
+    target::{Change, Denial, Descendants, Held, Invocation, Poller, View},
 };
 
 /// NTP slews the monotonic clock too, so any difference between the two is a step.
@@ -58,6 +58,8 @@ pub(crate) struct Session {
     follower: Follower,
     /// Why there are no probes, though they were wanted.
     pub probe_error: Option<probe::Error>,
+    /// The first running process that we could not read in full.
+    pub denial: Option<Denial>,
     sources: Sources,
     family: Family,
     writer: Writer,
@@ -105,6 +107,7 @@ impl Session {
             clock,
             follower,
             probe_error,
+            denial: None,
             sources,
             family: Family::default(),
             writer,
@@ -152,6 +155,7 @@ impl Session {
                 };
                 if is_followed {
                     self.apply(vec![(now_ns, Change::Found { pid, parent, invocation })], false);
+                    self.check_access(pid, now_ns);
                 }
             }
             let children = descendants.children(|pid| self.family.contains(pid));
@@ -162,6 +166,20 @@ impl Session {
                 .collect();
         }
         self.family.pids().count()
+    }
+
+    fn check_access(&mut self, pid: Pid, start_ns: u64) {
+        let Some(denial) = View::live(pid).and_then(|view| Denial::of(pid, view)) else { return };
+        let reason = denial.to_string();
+        if denial.hides_libraries && self.probes().is_some() {
+            let (signal, reason) = ("cuda".into(), reason.clone());
+            self.emit(Body::Gap(Gap { signal, pid: Some(pid), start_ns, end_ns: None, reason }));
+        }
+        if self.denial.is_none() {
+            let (source, state) = ("access".into(), HealthState::Degraded);
+            self.emit(Body::Health(Health { source, state, detail: Some(reason) }));
+            self.denial = Some(denial);
+        }
     }
 
     fn probes(&mut self) -> Option<&mut Probes> {

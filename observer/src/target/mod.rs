@@ -1,5 +1,6 @@
 //! Which processes to observe, who they are, and what they have mapped.
 
+mod access;
 mod container;
 mod identity;
 mod invocation;
@@ -16,6 +17,7 @@ mod view;
 use std::{io, path::PathBuf};
 
 pub(crate) use self::{
+    access::{Denial, lacking},
     container::container_processes,
     identity::identify,
     invocation::Invocation,

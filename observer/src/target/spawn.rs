@@ -54,6 +54,7 @@ impl Held {
             unsafe {
                 libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut())
             };
+            super::access::withhold()?;
             user.as_ref().map_or(Ok(()), become_user)
         };
         // SAFETY: the closure only makes system calls, and does not allocate.
