@@ -10,7 +10,7 @@ use super::{Error, capture, say};
 use crate::{
     present::text,
     session::{Session, Signals},
-    target::{Held, User},
+    target::{self, Held, User},
 };
 
 #[derive(clap::Args)]
@@ -26,6 +26,7 @@ pub(super) struct Arguments {
 pub(super) fn run(arguments: Arguments) -> Result<u8, Error> {
     let user = User::behind_sudo();
     let signals = Signals::catch()?;
+    target::require_own_proc()?;
     let settings = arguments.capture.settings(user.as_ref());
     let held = Held::spawn(&arguments.command, user)?;
     let mut session = Session::start(settings, vec![held.pid])?;

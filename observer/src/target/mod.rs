@@ -26,7 +26,7 @@ pub(crate) use self::{
     search::Search,
     spawn::Held,
     symbolize::{Location, Symbolizer, demangle},
-    tree::{Descendants, process_of, started_ago_ns},
+    tree::{Descendants, process_of, require_own_proc, started_ago_ns},
     user::User,
     view::View,
 };

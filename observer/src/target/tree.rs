@@ -7,19 +7,22 @@ use procfs::process::{Process, StatFlags};
 use super::{Error, View};
 use crate::record::{Pid, SECOND_NS};
 
+/// In another pid namespace's `/proc`, our pids would name strangers.
+pub(crate) fn require_own_proc() -> Result<(), Error> {
+    let is_own = fs::read_link("/proc/self").ok() == Some(std::process::id().to_string().into());
+    if is_own { Ok(()) } else { Err(Error::ForeignProc) }
+}
+
 /// The process that a user means by `id`, which may be one of its threads.
 pub(crate) fn process_of(id: Pid) -> Result<Pid, Error> {
-    let own = std::process::id();
-    if fs::read_link("/proc/self").ok() != Some(own.to_string().into()) {
-        return Err(Error::ForeignProc);
-    }
+    require_own_proc()?;
     let missing = || Error::NoSuchProcess(id);
     let status = View::main_thread(id).read("status", 4096).map_err(|_| missing())?;
     let status = String::from_utf8_lossy(&status);
     let group = status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok());
     let pid = Pid(group.ok_or_else(missing)?);
     let flags = stat(pid).ok_or_else(missing)?.flags;
-    if pid.0 == own || flags & StatFlags::PF_KTHREAD.bits() != 0 {
+    if pid.0 == std::process::id() || flags & StatFlags::PF_KTHREAD.bits() != 0 {
         return Err(Error::NotObservable(pid));
     }
     View::live(pid).map(|_| pid).ok_or_else(missing)
