@@ -1,7 +1,7 @@
 //! A GPU library's probe sites, worked out once per file.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, VecDeque},
     fs::{self, File, Metadata},
     os::{fd::AsRawFd, unix::fs::MetadataExt},
     path::PathBuf,
@@ -29,6 +29,14 @@ pub(super) enum Error {
     NoFunctions,
     #[error("it cannot be opened: {0}")]
     Io(#[from] std::io::Error),
+}
+
+impl Error {
+    /// False where the storage is at fault, and not the file.
+    fn is_lasting(&self) -> bool {
+        let (Self::Io(cause) | Self::Elf(elf::Error::Io(cause))) = self else { return true };
+        cause.raw_os_error().is_none_or(|code| code == libc::EINVAL)
+    }
 }
 
 /// One function's probe.
@@ -114,19 +122,32 @@ impl Library {
 
 /// The libraries met so far.
 #[derive(Default)]
-pub(super) struct Libraries(Vec<Rc<Library>>);
+pub(super) struct Libraries {
+    known: Vec<Rc<Library>>,
+    /// Newest first. Finding that a file is useless can take long, and each exec may ask again.
+    refused: VecDeque<(Version, Api, Rc<Error>)>,
+}
 
 impl Libraries {
-    pub fn get(&mut self, file: File, api: Api, table: Table) -> Result<Rc<Library>, Error> {
-        let version = file.metadata()?.into();
-        if let Some(known) = self.0.iter().find(|it| it.version == version && it.api == api) {
+    pub fn get(&mut self, file: File, api: Api, table: Table) -> Result<Rc<Library>, Rc<Error>> {
+        let version = file.metadata().map_err(Error::from)?.into();
+        if let Some(known) = self.known.iter().find(|it| it.version == version && it.api == api) {
             return Ok(known.clone());
         }
-        if self.0.len() >= MAX_CACHED {
-            self.0.retain(|library| Rc::strong_count(library) > 1);
+        if let Some((.., cause)) = self.refused.iter().find(|it| (it.0, it.1) == (version, api)) {
+            return Err(cause.clone());
         }
-        let library = Rc::new(Library::read(file, api, table)?);
-        self.0.push(library.clone());
+        if self.known.len() >= MAX_CACHED {
+            self.known.retain(|library| Rc::strong_count(library) > 1);
+        }
+        let library = Library::read(file, api, table).map_err(Rc::new).inspect_err(|cause| {
+            if cause.is_lasting() {
+                self.refused.truncate(MAX_CACHED);
+                self.refused.push_front((version, api, cause.clone()));
+            }
+        });
+        let library = Rc::new(library?);
+        self.known.push(library.clone());
         Ok(library)
     }
 }

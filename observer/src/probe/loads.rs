@@ -353,7 +353,7 @@ fn attach(
     file: File,
     api: Api,
 ) -> Result<usize, Box<dyn Error>> {
-    let library = kit.libraries.get(file, api, Table::Exports)?;
+    let library = kit.libraries.get(file, api, Table::Exports).map_err(|it| it.to_string())?;
     probes.add(kit, &library)?;
     Ok(probes.list.iter().position(|it| Rc::ptr_eq(&it.library, &library)).ok_or("not attached")?)
 }
