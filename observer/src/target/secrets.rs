@@ -119,11 +119,12 @@ fn value_after(name: &str, rest: &str) -> Option<(usize, usize)> {
         None if (name.starts_with('-') || is_bearer) && rest.starts_with(' ') => rest.trim_start(),
         None => return None,
     };
-    if let Some((scheme, after)) = value.split_once(' ')
-        && SCHEMES.iter().any(|it| it.eq_ignore_ascii_case(scheme))
-    {
-        value = after;
-    }
+    // Searching for the space instead would scan the rest of the text once for each secret in it.
+    let after_scheme = |scheme: &&str| {
+        let (start, after) = value.split_at_checked(scheme.len())?;
+        after.strip_prefix(' ').filter(|_| start.eq_ignore_ascii_case(scheme))
+    };
+    value = SCHEMES.iter().find_map(after_scheme).unwrap_or(value);
     let quote = value.chars().next().filter(|it| "\"'".contains(*it));
     let value = &value[quote.map_or(0, char::len_utf8)..];
     let ends =
@@ -158,6 +159,12 @@ mod tests {
             let command = redacted(arguments);
             assert!(!command.contains("hunter2") && command.contains(MASK), "{command}");
         }
+    }
+
+    #[test]
+    fn the_longest_command_line_of_nothing_but_secrets_is_no_quadratic_work() {
+        let command = redacted(&[&"?key=a&".repeat(300_000)]);
+        assert_eq!(command.matches(MASK).count(), 300_000);
     }
 
     #[test]
