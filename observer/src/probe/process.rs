@@ -189,6 +189,10 @@ impl Observed {
         self.pool_calls += u64::from(entry.group() == Group::Pool && !is_undoing);
         self.note_gaps();
         self.memory_changed |= entry.group() != Group::Context;
+        let allocates = matches!(operation, Operation::Allocate(_) | Operation::AllocatePitched);
+        if allocates && result == 0 && self.ledger.is_full() {
+            kit.count("ledger_full");
+        }
         let call = Call { tid: header.tid, function: &entry.name, operation, operands, result };
         self.ledger.apply(&call, &mut |body| match body {
             Body::CallFailed(_) if !self.failures.take(at_ns) => {

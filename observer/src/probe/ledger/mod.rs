@@ -76,6 +76,11 @@ impl Ledger {
         Memory { pid, device, pinned, by_device, untracked_frees, exact }
     }
 
+    /// Whether a new allocation would be summed and not remembered.
+    pub fn is_full(&self) -> bool {
+        self.blocks.len() >= MAX_BLOCKS
+    }
+
     /// Some calls went unseen, so the process may hold memory and contexts that we do not know.
     pub fn note_gap(&mut self) {
         self.contexts.note_gap();
@@ -171,7 +176,7 @@ impl Ledger {
         if address == 0 {
             return;
         }
-        if self.blocks.len() >= MAX_BLOCKS {
+        if self.is_full() {
             self.exact = false;
         } else if let Some(earlier) = self.blocks.insert(address, block) {
             // Its address is in use again, so it went back in a way that we did not see.
