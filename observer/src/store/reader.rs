@@ -8,7 +8,7 @@ use super::format::{
     CARRIED, FORMAT, Header, MAX_RECORD_BYTES, MAX_SEGMENT_TEXT_BYTES, SegmentName, VERSION,
 };
 use super::{Error, SessionEntry, dir::Dir, sessions::segments};
-use crate::record::Record;
+use crate::record::{Body, Gap, Record};
 
 /// 8 MiB, which admits a segment that was compressed again at any ordinary level.
 const MAX_WINDOW_LOG: u32 = 23;
@@ -17,17 +17,25 @@ const MAX_LINE_BYTES: usize = CARRIED.len() + MAX_RECORD_BYTES + 1;
 const MAX_BAD_LINES: u64 = 1_000;
 
 /// Gives each whole record to `each`, in the order written, and returns what a person should know
-/// about the rest. Carried records are given only where the segments before them are gone.
+/// about the rest. Where segments are gone, it gives the carried records and a `journal` gap.
 pub(crate) fn read_session(
     session: &SessionEntry,
     each: impl FnMut(Record),
 ) -> Result<Vec<String>, Error> {
     let failed = |cause| Error::Read { path: session.path.clone(), cause };
     let folder = Dir::open(&session.path).map_err(failed)?;
-    let mut replay = Replay { each, records: 0, unknown: None, warnings: Vec::new() };
+    let mut replay = Replay {
+        each,
+        records: 0,
+        last_ns: session.started_ns,
+        removed_since_ns: None,
+        unknown: None,
+        warnings: Vec::new(),
+    };
     let mut expected = 1;
     for segment in segments(&folder).map_err(failed)? {
         if segment.number > expected {
+            replay.removed_since_ns.get_or_insert(replay.last_ns);
             replay.warnings.push(format!(
                 "{}: segments before {} were removed, so only their totals are known",
                 session.path.display(),
@@ -37,6 +45,7 @@ pub(crate) fn read_session(
         expected = segment.number.saturating_add(1);
         replay.segment(&folder, segment)?;
     }
+    replay.close_gap();
     let Replay { records, unknown, mut warnings, .. } = replay;
     if let Some((kind, count)) = unknown {
         warnings.push(format!(
@@ -59,12 +68,28 @@ pub(super) fn read_header(folder: &Dir, segment: SegmentName) -> Option<Header> 
 struct Replay<F> {
     each: F,
     records: u64,
+    last_ns: u64,
+    /// Set from a missing segment until the next record that is not carried.
+    removed_since_ns: Option<u64>,
     /// The first type that we could not read, and how many such records there were.
     unknown: Option<(String, u64)>,
     warnings: Vec<String>,
 }
 
 impl<F: FnMut(Record)> Replay<F> {
+    fn close_gap(&mut self) {
+        if let Some(start_ns) = self.removed_since_ns.take() {
+            let gap = Gap {
+                signal: "journal".into(),
+                pid: None,
+                start_ns,
+                end_ns: Some(self.last_ns),
+                reason: "its segments were removed, so only their totals are known".into(),
+            };
+            (self.each)(Record { timestamp_ns: self.last_ns, body: Body::Gap(gap) });
+        }
+    }
+
     fn segment(&mut self, folder: &Dir, segment: SegmentName) -> Result<(), Error> {
         let path = folder.path().join(segment.file());
         let opened =
@@ -104,8 +129,12 @@ impl<F: FnMut(Record)> Replay<F> {
             if !wants_carried && line.starts_with(CARRIED) {
                 continue;
             }
-            if let Ok(record) = serde_json::from_slice(line) {
+            if let Ok(record) = serde_json::from_slice::<Record>(line) {
                 self.records += 1;
+                self.last_ns = self.last_ns.max(record.timestamp_ns);
+                if !line.starts_with(CARRIED) {
+                    self.close_gap();
+                }
                 (self.each)(record);
             } else if let Ok(Typed { r#type }) = serde_json::from_slice(line) {
                 self.unknown.get_or_insert_with(|| (r#type.chars().take(64).collect(), 0)).1 += 1;

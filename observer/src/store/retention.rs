@@ -121,7 +121,9 @@ mod tests {
         let (records, warnings) = read(out.path(), "a");
         assert_eq!(records[..3], [&[start("a")], &standing[..]].concat());
         assert!(warnings[0].contains("were removed"));
-        let [frees @ .., loss, _] = &records[3..] else { panic!("too few records") };
+        let [gap, frees @ .., loss, _] = &records[3..] else { panic!("too few records") };
+        let Body::Gap(gap) = &gap.body else { panic!("no gap in {gap:?}") };
+        assert_eq!((gap.start_ns, gap.end_ns), (0, Some(frees[0].timestamp_ns)));
         let Body::Loss(loss) = &loss.body else { panic!("no loss in {loss:?}") };
         assert_eq!(frees.last(), Some(&free(39_999)));
         assert_eq!(frees.len() as u64 + loss.causes["records_expired"], 40_003);
