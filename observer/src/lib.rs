@@ -5,6 +5,8 @@
 mod analysis;
 mod cli;
 mod elf;
+#[cfg(test)]
+mod fuzz;
 mod present;
 mod probe;
 mod record;
@@ -16,9 +18,5 @@ mod units;
 
 pub use self::cli::main;
 
-/// Property tests take the same cases on every run, so that CI fails only for a change.
 #[cfg(test)]
-fn seeded(cases: u32) -> proptest::test_runner::Config {
-    let rng_seed = proptest::test_runner::RngSeed::Fixed(0x5707);
-    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..<_>::default() }
-}
+use self::fuzz::seeded;

@@ -4,6 +4,8 @@
 //! every read is bounded, and big tables are streamed.
 
 mod symbols;
+#[cfg(test)]
+mod tests;
 mod unwind;
 
 use std::{

@@ -163,6 +163,30 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::fuzz::Damage;
+
+    /// `struct task_struct { int pid; struct { int tgid; }; }`, the inner one behind a typedef.
+    fn small() -> Vec<u8> {
+        let strings = b"\0task_struct\0pid\0tgid\0";
+        let types: [&[u32]; 4] = [
+            &[0, 1 << 24, 4, 32],
+            &[1, STRUCT << 24 | 2, 8, 13, 1, 0, 0, 3, 32],
+            &[0, ALIASES[0] << 24, 4],
+            &[0, STRUCT << 24 | 1, 4, 17, 1, 0],
+        ];
+        let length = 4 * types.concat().len() as u32;
+        let words = [&[MAGIC, 24, 0, length, length, strings.len() as u32][..], &types.concat()];
+        [bytemuck::cast_slice(&words.concat()), &strings[..]].concat()
+    }
+
+    #[test]
+    fn members_are_found_through_anonymous_structures() {
+        let offsets = Offsets::parse(&small()).unwrap().0;
+        assert_eq!(
+            [Field::TaskPid, Field::TaskTgid].map(|it| offsets[it as usize]),
+            [Some(0), Some(4)]
+        );
+    }
 
     #[test]
     fn this_kernel_has_the_members_that_follow_a_process() {
@@ -181,6 +205,14 @@ mod tests {
             let header = [MAGIC, 24, 0, length, 0, length];
             let bytes: Vec<u8> = header.iter().chain(&words).flat_map(|it| it.to_le_bytes()).collect();
             prop_assert!(Offsets::parse(&bytes).is_none_or(|it| it.0.iter().all(Option::is_none)));
+        }
+
+        #[test]
+        fn damaged_types_give_no_member_that_they_do_not_name(damage in Damage::several()) {
+            let mut bytes = small();
+            damage.iter().for_each(|it| it.apply(&mut bytes));
+            let found = Offsets::parse(&bytes).map_or(0, |it| it.0.iter().flatten().count());
+            prop_assert!(found <= 2);
         }
     }
 }

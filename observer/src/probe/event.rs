@@ -112,5 +112,24 @@ mod tests {
                 prop_assert!(u64::from(header.kind) == kind && kind < Kind::COUNT as u64);
             }
         }
+
+        #[test]
+        fn an_event_that_is_cut_or_misaligned_is_not_read_past_its_end(
+            kind in 0..Kind::COUNT as u64,
+            mut words in prop::collection::vec(crate::fuzz::edgy(), 2..80),
+            (skipped, cut) in (prop_oneof![4 => Just(0), 1 => 0..8usize], any::<prop::sample::Index>()),
+        ) {
+            words[1] = kind;
+            let bytes = &bytemuck::cast_slice::<_, u8>(&words)[skipped..];
+            let bytes = &bytes[..=cut.index(bytes.len())];
+            let needed = match decode(bytes) {
+                None => 0,
+                Some((_, Event::Name(event, text))) => size_of_val(event) + text.len(),
+                Some((_, Event::Call(event))) => size_of_val(event),
+                Some((_, Event::Exit { state, .. })) => size_of::<Header>() + size_of_val(state),
+                Some(_) => size_of::<Header>(),
+            };
+            prop_assert!(needed <= bytes.len() && (skipped == 0 || needed == 0));
+        }
     }
 }

@@ -85,6 +85,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::fuzz::Damage;
 
     const CMP: &[u8] = &[0x81, 0x3d, 1, 2, 3, 0, 0, 0xba, 0x1c, 0x32];
     const ENDBR: &[u8] = &[0xf3, 0x0f, 0x1e, 0xfa];
@@ -136,6 +137,19 @@ mod tests {
         #[test]
         fn any_bytes_give_a_site_inside_them(code in prop::collection::vec(any::<u8>(), 1..64)) {
             prop_assert!(choose_x86(&code).offset < code.len() as u64);
+        }
+
+        #[test]
+        fn a_damaged_prologue_gives_its_entry_or_an_emulated_instruction(damage in Damage::several()) {
+            let mut code = [ENDBR, CMP, LOAD_RAX, JE, PUSH_RBP, SUB_RSP, CMP, STORE_STACK, JUMP_RAX, RET].concat();
+            damage.iter().for_each(|it| it.apply(&mut code));
+            let site = choose_x86(&code);
+            let opcode = &code[site.offset as usize..];
+            let is_cheap = matches!(
+                opcode,
+                [0x50..=0x57 | 0x70..=0x7f | 0x90 | 0xe8 | 0xe9 | 0xeb, ..] | [0x41, 0x50..=0x57, ..] | [0x0f, 0x80..=0x8f, ..]
+            );
+            prop_assert!(site == STEPPED_ENTRY || is_cheap, "{site:?} in {code:x?}");
         }
     }
 }

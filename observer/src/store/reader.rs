@@ -198,7 +198,13 @@ impl Lines {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, sample::Index};
+    use serde_json::Value;
+
     use super::*;
+    use crate::analysis::{Analysis, Severity, fixture::training_job};
+    use crate::fuzz::{Damage, edgy};
+    use crate::present::{report, text};
     use crate::store::{fixtures::*, list_sessions};
 
     /// Reads a segment that has `middle` between a start and an end.
@@ -250,5 +256,74 @@ mod tests {
         let mut lines = Lines { text, line: Vec::new(), number: 0, bytes_left: 1 };
         assert!(lines.next().is_ok());
         assert!(lines.next().unwrap_err().to_string().contains("expands past"));
+    }
+
+    fn numbers(value: &mut Value) -> Vec<&mut Value> {
+        match value {
+            Value::Array(items) => items.iter_mut().flat_map(numbers).collect(),
+            Value::Object(keys) => keys.values_mut().flat_map(numbers).collect(),
+            Value::Number(_) => vec![value],
+            _ => Vec::new(),
+        }
+    }
+
+    fn as_lines(records: &[Value]) -> String {
+        records.iter().map(|it| format!("{it}\n")).collect()
+    }
+
+    fn training_records() -> Vec<Value> {
+        training_job().records.iter().map(|it| serde_json::json!(it)).collect()
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(128))]
+
+        #[test]
+        fn any_numbers_in_any_order_give_a_summary(
+            changes in prop::collection::vec((any::<Index>(), edgy()), 1..60),
+            moves in prop::collection::vec(any::<(Index, Index)>(), 0..4),
+        ) {
+            let mut records = training_records();
+            for (from, to) in moves {
+                records.insert(to.index(records.len()), from.get(&records).clone());
+            }
+            let mut places: Vec<_> = records.iter_mut().flat_map(numbers).collect();
+            changes.into_iter().for_each(|(place, value)| **place.get_mut(&mut places) = value.into());
+
+            let mut analysis = Analysis::default();
+            replay(VERSION, &as_lines(&records)).unwrap().0.iter().for_each(|it| analysis.push(it));
+            let summary = analysis.summary("completed");
+            prop_assert!(text::summary(&summary).starts_with("Session "));
+            prop_assert!(serde_json::from_str::<Value>(&report::json(&summary, "analyze", Severity::Warning)).is_ok());
+        }
+
+        #[test]
+        fn damaged_text_costs_only_its_lines(damage in Damage::several()) {
+            let whole = training_records();
+            let mut bytes = as_lines(&whole).into_bytes();
+            damage.iter().for_each(|it| it.apply(&mut bytes));
+            let records = replay(VERSION, &String::from_utf8_lossy(&bytes)).unwrap().0;
+            prop_assert!(records.len() >= whole.len() + 2 - 2 * damage.len());
+            prop_assert_eq!(records.last(), Some(&end(1)));
+        }
+
+        #[test]
+        fn a_damaged_segment_gives_records_or_is_invalid_input(damage in Damage::several()) {
+            let folder = tempfile::tempdir().unwrap();
+            let header = serde_json::json!(Header { format: FORMAT.into(), ..Header::default() });
+            let mut encoder = zstd::Encoder::new(Vec::new(), 1).unwrap();
+            for line in [vec![header], training_records()].concat() {
+                io::Write::write_all(&mut encoder, as_lines(&[line]).as_bytes()).unwrap();
+                io::Write::flush(&mut encoder).unwrap();
+            }
+            let mut bytes = encoder.finish().unwrap();
+            damage.iter().for_each(|it| it.apply(&mut bytes));
+            std::fs::write(folder.path().join("000001.jsonl.zst"), bytes).unwrap();
+            let mut records = 0;
+            match read_session(&list_sessions(folder.path()).unwrap()[0], |_| records += 1) {
+                Ok(_) => prop_assert!(records > 0),
+                Err(error) => prop_assert!(error.is_invalid_input()),
+            }
+        }
     }
 }

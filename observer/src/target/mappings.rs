@@ -87,7 +87,10 @@ impl Mapping {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::fuzz::Damage;
 
     #[test]
     fn a_replaced_file_keeps_its_name_spaces_and_all() {
@@ -101,5 +104,28 @@ mod tests {
             (&*mapping.path, mapping.file_name()),
             ("/opt/my libs/libcuda.so.1", "libcuda.so.1")
         );
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(512))]
+
+        #[test]
+        fn no_file_name_changes_the_other_fields(name in prop::collection::vec(any::<u8>(), 0..40)) {
+            let name = String::from_utf8_lossy(&name);
+            let mapping = Mapping::parse(&format!("10-20 r-xp 30 fe:00 42    /{name}"), None).unwrap();
+            prop_assert_eq!((mapping.range, mapping.offset, mapping.inode), (0x10..0x20, 0x30, 42));
+            prop_assert_eq!(&*mapping.path, format!("/{name}"));
+        }
+
+        #[test]
+        fn a_damaged_line_holds_only_its_own_addresses(damage in Damage::several(), address in 0x7e00..0x8000u64) {
+            let mut line = b"7f00-7f80 r-xp 00001000 fe:00 42      /opt/libcuda.so.1 (deleted)".to_vec();
+            damage.iter().for_each(|it| it.apply(&mut line));
+            let mappings = Mappings(Mapping::parse(&String::from_utf8_lossy(&line), None).into_iter().collect());
+            for mapping in &mappings.0 {
+                prop_assert_eq!(mappings.at(address).is_some(), mapping.range.contains(&address));
+                prop_assert!(!mapping.file_name().contains('/'));
+            }
+        }
     }
 }

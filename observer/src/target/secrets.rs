@@ -135,6 +135,8 @@ fn value_after(name: &str, rest: &str) -> Option<(usize, usize)> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     fn redacted(arguments: &[&str]) -> String {
@@ -181,5 +183,37 @@ mod tests {
             "caf\u{e9}: 'x'",
         ];
         assert_eq!(redacted(&arguments), arguments.join(" "));
+    }
+
+    /// Text made of what the redactor looks for.
+    fn noise() -> impl Strategy<Value = String> {
+        let known =
+            "key|--token|Bearer|basic|hf_|https|://|@|/|=|:|\"|'|]| |\t|&|;|-|a|\u{e9}|\u{3000}";
+        let piece = prop::sample::select(known.split('|').map(String::from).collect::<Vec<_>>());
+        let piece = prop_oneof![9 => piece, 1 => any::<char>().prop_map(String::from)];
+        prop::collection::vec(piece, 0..16).prop_map(|pieces| pieces.concat())
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(512))]
+
+        #[test]
+        fn no_neighbouring_text_uncovers_a_secret(before in noise(), after in noise(), form in 0..3usize) {
+            let secret: [&[&str]; 3] = [&["--api-key", "hunter2"], &["HF_TOKEN=hunter2"], &["https://me:hunter2@host/"]];
+            let command = redacted(&[&[&*before], secret[form], &[&after]].concat());
+            prop_assert!(!command.contains("hunter2"), "{command}");
+        }
+
+        #[test]
+        fn text_changes_only_by_masks(text in noise()) {
+            let command = redacted(&[&text]);
+            let mut rest = &*text;
+            for kept in command.split(MASK) {
+                let found = rest.split_once(kept);
+                prop_assert!(found.is_some(), "{command}");
+                rest = found.unwrap().1;
+            }
+            prop_assert!(command == text || command.contains(MASK));
+        }
     }
 }
