@@ -19,7 +19,8 @@ KNOWN := $(call objects,workloads/common/program.c workloads/common/tally.c \
 KNOWN_DRIVER := $(KNOWN) $(call objects,workloads/known/driver.c)
 
 LIBRARIES := $(addprefix $(OUT)/,lib/libcuda.so.1 lib/libcudart.so.12 lib/libamdhip64.so.6 \
-	lib-nodriver/libcudart.so.12 lib/libnvidia-ml.so.1 lib-oldnvml/libnvidia-ml.so.1)
+	lib-nodriver/libcudart.so.12 lib/libnvidia-ml.so.1 lib-oldnvml/libnvidia-ml.so.1 \
+	lib/libwallclock.so)
 PROGRAMS := $(addprefix $(OUT)/bin/,known-driver known-driver-rpath known-driver-stripped \
 	known-runtime known-hip script rate vendor-calls throws demo)
 
@@ -36,6 +37,7 @@ $(OUT)/lib/libamdhip64.so.6: $(call objects,sim/exports/libamdhip64.c) $(RUNTIME
 $(OUT)/lib/libnvidia-ml.so.1: $(call objects,sim/exports/libnvidia-ml.c) $(NVML)
 $(OUT)/lib-oldnvml/libnvidia-ml.so.1: $(call objects,sim/exports/libnvidia-ml-old.c) \
 	$(filter-out %/gpm.c.o,$(NVML))
+$(OUT)/lib/libwallclock.so: $(call objects,sim/wall_clock.c)
 
 $(OUT)/bin/known-driver $(OUT)/bin/known-driver-rpath: $(KNOWN_DRIVER) \
 	$(call objects,workloads/known/driver_linked.c) $(OUT)/lib/libcuda.so.1

@@ -1,11 +1,23 @@
 //! The built binary and real probes, over a simulated GPU. Run with `cargo xtask test`.
 
 mod artifacts;
+mod budget;
+mod clocks;
 mod commands;
+mod damage;
 mod devices;
+mod disks;
 #[path = "../harness/mod.rs"]
 mod harness;
+mod hostile;
 mod kernel;
+mod killed;
 mod known_answer;
 mod libraries;
+mod lifecycle;
+mod loss;
+mod namespaces;
+mod nvml_faults;
+mod privilege;
 mod processes;
+mod sharing;

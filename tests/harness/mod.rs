@@ -1,7 +1,9 @@
 //! Runs the built observer on workloads, and reads what it wrote.
 
 mod cgroup;
+mod namespace;
 mod running;
+mod watch;
 
 use std::{
     env,
@@ -17,7 +19,7 @@ use std::{
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub use self::{cgroup::MemoryCgroup, running::Running};
+pub use self::{cgroup::MemoryCgroup, namespace::Namespace, running::Running, watch::*};
 
 /// Only there so that a test which would hang fails instead, also under an emulator.
 const PATIENCE: Duration = Duration::from_secs(120);

@@ -19,6 +19,12 @@ pub struct Running {
 impl Running {
     /// Starts it, and waits for a line on standard error that starts with `prefix`.
     pub fn until(prefix: &str, command: &mut Command) -> Self {
+        let mut running = Self::spawn(command);
+        running.wait_for(prefix);
+        running
+    }
+
+    pub fn spawn(command: &mut Command) -> Self {
         let mut child = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -26,9 +32,7 @@ impl Running {
             .spawn()
             .unwrap();
         let stderr = BufReader::new(child.stderr.take().unwrap());
-        let mut running = Self { child, stderr, said: String::new() };
-        running.wait_for(prefix);
-        running
+        Self { child, stderr, said: String::new() }
     }
 
     pub fn wait_for(&mut self, prefix: &str) {
@@ -49,6 +53,12 @@ impl Running {
     /// Ends one wait of a workload's.
     pub fn go_on(&mut self) {
         self.child.stdin.as_ref().unwrap().write_all(b"\n").unwrap();
+    }
+
+    /// Ends one wait of a workload's, and waits for its next.
+    pub fn step(&mut self) {
+        self.go_on();
+        self.wait_for("ready");
     }
 
     pub fn signal(&self, signal: Signal) {

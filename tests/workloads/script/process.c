@@ -78,8 +78,10 @@ static void start_threads(Runner *runner, const Step *step) {
 }
 
 static void leave_main(Runner *runner, const Step *step) {
-    if (getpid() != syscall(SYS_gettid))
+    static pid_t last_heir_of;
+    if (getpid() != syscall(SYS_gettid) && getpid() != last_heir_of)
         errx(2, "leave-main: this is not the main thread");
+    last_heir_of = getpid();
     Runner heir = {.settings = runner->settings, .started = runner->started};
     start_thread((Thread){heir, step->next, .outlives_parent = true, .parent = pthread_self()});
     pthread_exit(NULL);

@@ -1,0 +1,56 @@
+//! More calls than the observer can take or remember.
+
+use rustix::process::Signal;
+
+use crate::harness::*;
+
+#[test]
+fn past_the_rings_limit_recorded_plus_lost_equals_calls_made() {
+    let bed = Bed::new();
+    let flood = ["repeat 60000", "alloc a 4K", "free a", "end", "tally", "exit 4"];
+    let target = bed.start(&script(&[&["device 0", "ready"], &flood[..]].concat()));
+    let observer = bed.attach(&target, "--budget off");
+    observer.stop();
+    let tally = target.finish().json()["device_memory"].take();
+    observer.signal(Signal::CONT);
+    let summary = observer.finish().ok().stdout;
+
+    let payload = bed.payload();
+    let (seen, lost) = (&payload["processes"][0], number(&payload["coverage"]["lost_events"]));
+    let calls = |it: &serde_json::Value| number(&it["allocations"]) + number(&it["frees"]);
+    assert!(lost > 0);
+    assert_eq!(calls(&seen["device_memory"]) + lost, calls(&tally));
+    assert_eq!(seen["device_memory"]["exact"], false);
+    assert_eq!(seen["exit"]["code"], 4, "an exit has room of its own");
+    assert_eq!(bed.heartbeat()["lost_events"], lost);
+    assert!(summary.contains("NOT EXACT") && summary.contains("lost in the kernel"), "{summary}");
+}
+
+#[test]
+fn endless_allocations_keep_memory_flat_and_say_so() {
+    let bed = Bed::new();
+    let round = ["ready", "repeat 40000", "alloc a 1", "end"];
+    let words = script(&[&["device 0", "repeat 20"], &round[..], &["end", "ready"]].concat());
+    let mut target = bed.start(&words);
+    let observer = bed.attach(&target, "");
+    let mut kib_after = |rounds| {
+        for _ in 0..rounds {
+            target.step();
+            observer.catch_up();
+        }
+        observer.proc_number("status", "RssAnon")
+    };
+    // The ledger is full after seven rounds. Ten more would take over 16 MiB to remember.
+    let (full, later) = (kib_after(10), kib_after(10));
+    assert!(later < full + 4096, "it grew from {full} to {later} KiB");
+    target.finish().ok();
+    observer.finish().ok();
+
+    let payload = bed.payload();
+    let (memory, coverage) = (&payload["processes"][0]["device_memory"], &payload["coverage"]);
+    assert_eq!([&memory["allocations"], &memory["live_bytes"]], [800_000; 2]);
+    assert_eq!(memory["exact"], false);
+    for cause in ["ledger_full", "allocation_details_omitted"] {
+        assert!(number(&coverage["loss_causes"][cause]) > 0, "{coverage:#}");
+    }
+}

@@ -1,0 +1,218 @@
+//! Who may do what: sudo, planted links, and the least capabilities.
+
+use std::{
+    fs,
+    os::unix::fs::{MetadataExt, PermissionsExt, chown, lchown, symlink},
+    path::Path,
+    process::Command,
+};
+
+use crate::{commands::NOBODY, harness::*, known_answer::assert_totals};
+
+const STRANGER: u32 = 4242;
+const WORK: [&str; 3] = ["alloc a 1M", "launch 5", "tally"];
+
+/// A folder that any user can write to, with the observer, the scripted workload and the driver.
+struct Commons(tempfile::TempDir);
+
+impl Commons {
+    fn new() -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        fs::set_permissions(dir.path(), fs::Permissions::from_mode(0o777)).unwrap();
+        for (from, name) in [
+            (OBSERVER.clone(), "observer"),
+            (sim("bin/script").into(), "script"),
+            (sim("lib/libcuda.so.1").into(), "libcuda.so.1"),
+        ] {
+            fs::copy(from, dir.path().join(name)).unwrap();
+        }
+        Self(dir)
+    }
+
+    /// `line` is split at spaces.
+    fn command(&self, line: &str) -> Command {
+        let words = behind(line, Vec::new());
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).current_dir(self.0.path()).env_remove("SUDO_UID");
+        command.env("LD_LIBRARY_PATH", self.0.path());
+        command
+    }
+
+    fn as_user(&self, uid: u32, capabilities: &str, line: &str) -> Command {
+        self.command(&format!(
+            "setpriv --reuid={uid} --regid={uid} --clear-groups \
+             --inh-caps={capabilities} --ambient-caps={capabilities} {line}"
+        ))
+    }
+
+    fn payload(&self) -> serde_json::Value {
+        Ran::of(&mut self.command("./observer analyze --json")).ok().json()["payload"].take()
+    }
+
+    /// Observes a rank of `owner`'s as nobody. Gives its tally, and what the observer said.
+    fn attach(&self, owner: u32, capabilities: &str) -> (serde_json::Value, Ran) {
+        let mut job = self.as_user(owner, "-all", "env RANK=1 WORLD_SIZE=2 ./script load ready");
+        let target = Running::until("ready", job.args(WORK));
+        let line = format!("./observer --pid {}", target.pid());
+        let observer = Running::until("observing", &mut self.as_user(NOBODY, capabilities, &line));
+        (target.finish().ok().json(), observer.finish().ok())
+    }
+}
+
+fn assert_private(out: &Path, uid: u32) {
+    let files = files_under(out);
+    assert!(files.len() >= 6, "{files:?}");
+    for path in files.iter().flat_map(|it| it.ancestors().take_while(|it| it.starts_with(out))) {
+        let file = path.metadata().unwrap();
+        assert_eq!((file.uid(), file.gid(), file.mode() & 0o077), (uid, uid, 0), "{path:?}");
+    }
+}
+
+#[test]
+fn under_sudo_the_command_runs_as_the_user_who_alone_can_read_the_artifacts() {
+    let commons = Commons::new();
+    let sudo = format!("env SUDO_UID={NOBODY} SUDO_GID={NOBODY} sh -c");
+    let line = r#"umask 0; exec ./observer run -- sh -c 'cat /proc/self/status; echo "$USER"'"#;
+    let said = Ran::of(commons.command(&sudo).arg(line)).ok().stdout;
+    let ids = format!("\t{NOBODY}").repeat(4);
+    let groups = format!("Groups:\t{NOBODY} ");
+    let no_capabilities = format!("CapPrm:\t{:016}", 0);
+    for line in
+        [format!("Uid:{ids}"), format!("Gid:{ids}"), groups, no_capabilities, "nobody".into()]
+    {
+        assert!(said.lines().any(|it| it == line), "no {line:?} in {said}");
+    }
+    assert_private(&commons.0.path().join("stormlog-out"), NOBODY);
+    Ran::of(&mut commons.as_user(NOBODY, "-all", "./observer analyze")).ok();
+    assert_eq!(Ran::of(&mut commons.as_user(STRANGER, "-all", "./observer analyze")).code, Some(5));
+
+    let tally = Ran::of(
+        commons.command(&sudo).args([r#"./observer run -- ./script "$@""#, "sh"]).args(WORK),
+    );
+    assert_totals(&commons.payload(), &tally.ok().json());
+}
+
+#[test]
+fn root_follows_no_link_that_another_user_planted() {
+    let bed = Bed::new();
+    let (folder, file) = (bed.path("precious"), bed.path("precious/file"));
+    fs::create_dir(&folder).unwrap();
+    fs::write(&file, "kept").unwrap();
+    let planted = [
+        ("", &folder),
+        ("/observe", &folder),
+        ("/observe/0ld-session", &folder),
+        ("/observe/lock", &file),
+        ("/manifest.json", &file),
+        ("/manifest.json.tmp", &file),
+        ("/stormlog_attachments.json", &file),
+        ("/segment-000001.jsonl", &file),
+    ];
+    for (case, (name, target)) in planted.into_iter().enumerate() {
+        let link = bed.path(&format!("out{case}{name}"));
+        if !name.is_empty() {
+            let parent = Path::new(&link).parent().unwrap();
+            fs::create_dir_all(parent).unwrap();
+            chown(parent, Some(STRANGER), None).unwrap();
+        }
+        symlink(target, &link).unwrap();
+        lchown(&link, Some(STRANGER), None).unwrap();
+        let mut command =
+            bed.runner(&format!("--no-ebpf --max-age 1ms --out out{case}"), &["true"]);
+        let ran = Ran::of(command.env("SUDO_UID", NOBODY.to_string()).env("SUDO_GID", "0"));
+        let is_refused = ran.code == Some(1) && ran.stderr.contains(&format!("out{case}{name}"));
+        assert!(is_refused || (ran.code == Some(0) && case > 1), "{name}: {ran:?}");
+        assert_eq!(files_under(&folder), [Path::new(&file)], "{name}");
+        assert_eq!(fs::read_to_string(&file).unwrap(), "kept", "{name}");
+        assert_eq!([&folder, &file].map(|it| fs::metadata(it).unwrap().uid()), [0, 0], "{name}");
+    }
+}
+
+#[test]
+fn bpf_and_perfmon_are_enough_for_ones_own_processes() {
+    let commons = Commons::new();
+    let ran =
+        Ran::of(commons.as_user(NOBODY, "+bpf,+perfmon", "./observer run -- ./script").args(WORK));
+    assert_totals(&commons.payload(), &ran.ok().json());
+    let (tally, ran) = commons.attach(NOBODY, "+bpf,+perfmon");
+    assert_totals(&commons.payload(), &tally);
+    assert!(!ran.stderr.contains("warning"), "{ran:?}");
+    assert_private(&commons.0.path().join("stormlog-out"), NOBODY);
+}
+
+#[test]
+fn a_missing_capability_is_named() {
+    let commons = Commons::new();
+    for (held, missing) in [("+bpf", "lacks CAP_PERFMON;"), ("+perfmon", "lacks CAP_BPF;")] {
+        let observer = |line| Ran::of(&mut commons.as_user(NOBODY, held, line)).ok();
+        assert!(observer("./observer run -- true").stderr.contains(missing), "{held}");
+        assert_eq!(commons.payload()["coverage"]["ebpf"], false);
+        assert!(observer("./observer check").stdout.contains(missing), "{held}");
+    }
+}
+
+#[test]
+fn another_users_process_takes_ptrace_and_dac_read_search_too() {
+    let commons = Commons::new();
+    let (tally, ran) = commons.attach(STRANGER, "+bpf,+perfmon,+sys_ptrace,+dac_read_search");
+    let payload = commons.payload();
+    assert_totals(&payload, &tally);
+    assert!(payload["processes"][0]["rank"] == 1 && !ran.stderr.contains("warning"), "{ran:?}");
+
+    let (tally, ran) = commons.attach(STRANGER, "+bpf,+perfmon,+sys_ptrace");
+    let payload = commons.payload();
+    assert_totals(&payload, &tally);
+    assert!(payload["processes"][0]["rank"].is_null());
+    assert!(ran.stderr.contains("lacks CAP_DAC_READ_SEARCH;"), "{ran:?}");
+
+    let (_, ran) = commons.attach(STRANGER, "+bpf,+perfmon,+dac_read_search");
+    let payload = commons.payload();
+    assert!(payload["processes"][0]["launches"].is_null(), "unknown is not 0");
+    assert!(ran.stderr.contains("lacks CAP_SYS_PTRACE;"), "{ran:?}");
+    assert!(payload["coverage"]["sources"].to_string().contains("CAP_SYS_PTRACE"));
+}
+
+#[test]
+fn the_command_does_not_inherit_the_observers_capabilities() {
+    let held = "+bpf,+perfmon,+sys_ptrace,+dac_read_search,+ipc_lock";
+    let line = "./observer run -- grep -E Cap(Inh|Prm|Eff|Amb) /proc/self/status";
+    let said = Ran::of(&mut Commons::new().as_user(NOBODY, held, line)).ok().stdout;
+    // RDMA needs this one, and the observer does not.
+    let ipc_lock = format!("{:016x}", 1 << 14);
+    assert_eq!(said.lines().filter(|it| it.ends_with(&ipc_lock)).count(), 4, "{said}");
+}
+
+#[test]
+fn no_ebpf_loads_nothing_into_the_kernel() {
+    use std::os::unix::process::CommandExt;
+
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter};
+
+    /// From here on, either call that could load or attach something is fatal.
+    fn forbid_loading() -> std::io::Result<()> {
+        let statement = |code: u32, jt, k| sock_filter { code: code as u16, jt, jf: 0, k };
+        let mut filter = [
+            statement(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+            statement(BPF_JMP | BPF_JEQ, 2, libc::SYS_bpf as u32),
+            statement(BPF_JMP | BPF_JEQ, 1, libc::SYS_perf_event_open as u32),
+            statement(BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+            statement(BPF_RET, 0, libc::SECCOMP_RET_KILL_PROCESS),
+        ];
+        let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+        // SAFETY: the program outlives the call.
+        match unsafe {
+            libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program)
+        } {
+            0 => Ok(()),
+            _ => Err(std::io::Error::last_os_error()),
+        }
+    }
+
+    let bed = Bed::new();
+    for (options, code) in [("--no-ebpf", Some(0)), ("", None)] {
+        let mut command = bed.runner(options, &script(&WORK));
+        // SAFETY: the function makes one system call.
+        assert_eq!(Ran::of(unsafe { command.pre_exec(forbid_loading) }).code, code, "{options}");
+    }
+    assert_eq!(bed.payload()["status"], "completed");
+}

@@ -1,0 +1,54 @@
+//! Namespaces of a test's own. What is mounted or started in one ends with it.
+
+use std::{ffi::OsStr, fs, process::Command};
+
+use super::{Bed, OBSERVER, Running};
+
+pub struct Namespace<'a> {
+    bed: &'a Bed,
+    holder: Running,
+    has_pids: bool,
+}
+
+impl<'a> Namespace<'a> {
+    /// A mount namespace, in which `setup` has run. `cleanup` runs if the test's process dies.
+    pub fn mounts(bed: &'a Bed, setup: &str, cleanup: &str) -> Self {
+        let line = format!("{setup} && echo ready >&2 && read _; {cleanup}");
+        Self { bed, holder: bed.start(&["unshare", "--mount", "sh", "-c", &line]), has_pids: false }
+    }
+
+    /// A pid namespace with its own `/proc`, as in a container.
+    pub fn pids(bed: &'a Bed) -> Self {
+        let line = "echo ready >&2; read _";
+        let words = ["unshare", "--pid", "--kill-child", "--mount-proc", "sh", "-c", line];
+        Self { bed, holder: bed.start(&words), has_pids: true }
+    }
+
+    /// The way to one of its files from outside.
+    pub fn reach(&self, path: &str) -> String {
+        format!("/proc/{}/root{path}", self.holder.pid())
+    }
+
+    pub fn command(&self, words: &[impl AsRef<OsStr>]) -> Command {
+        let own = format!("/proc/{}", self.holder.pid());
+        let mut command = self.bed.command(&["nsenter"]);
+        command.args([format!("--mount={own}/ns/mnt"), format!("--wd={own}/cwd")]);
+        command.args(self.has_pids.then(|| format!("--pid={own}/ns/pid_for_children")));
+        command.args(words);
+        command
+    }
+
+    /// `arguments` are split at spaces.
+    pub fn observer(&self, arguments: &str) -> Command {
+        let mut command = self.command(&[&*OBSERVER]);
+        command.args(arguments.split_whitespace());
+        command
+    }
+
+    /// Starts a workload, waits until it is ready, and gives its pid in here.
+    pub fn start(&self, words: &[String]) -> (Running, u32) {
+        let mut command = self.command(&["sh", "-c", r#"echo $$ > pid && exec "$@""#, "sh"]);
+        let running = Running::until("ready", command.args(words));
+        (running, fs::read_to_string(self.bed.path("pid")).unwrap().trim().parse().unwrap())
+    }
+}
