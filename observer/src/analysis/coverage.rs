@@ -59,13 +59,13 @@ impl CoverageState {
     }
 }
 
-/// The longest gaps of one process, or of the session, by signal and start.
+/// The longest gaps of one process, or of the session, by signal, start and reason.
 #[derive(Debug, Default)]
-pub(super) struct Gaps<const LIMIT: usize>(Heaviest<(String, u64), Gap, LIMIT>);
+pub(super) struct Gaps<const LIMIT: usize>(Heaviest<(String, u64, String), Gap, LIMIT>);
 
 impl<const LIMIT: usize> Gaps<LIMIT> {
     pub fn push(&mut self, gap: &Gap) {
-        let key = (gap.signal.clone(), gap.start_ns);
+        let key = (gap.signal.clone(), gap.start_ns, gap.reason.clone());
         match gap.end_ns.unwrap_or(u64::MAX).saturating_sub(gap.start_ns) {
             0 => drop(self.0.take(&key)),
             // The summary's zeros rest on there being no gap in GPU calls, so those go last.

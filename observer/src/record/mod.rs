@@ -83,7 +83,7 @@ impl Body {
         Some(match self {
             Self::SessionStart(_) => "session".into(),
             Self::Health(r) => format!("health {}", r.source),
-            Self::Gap(r) => format!("gap {} {:?} {}", r.signal, r.pid, r.start_ns),
+            Self::Gap(r) => format!("gap {} {:?} {} {}", r.signal, r.pid, r.start_ns, r.reason),
             Self::Loss(_) => "loss".into(),
             Self::Overhead(_) => "overhead".into(),
             Self::Process(r) => format!("process {}", r.pid),

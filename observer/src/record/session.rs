@@ -59,8 +59,8 @@ pub(crate) enum HealthState {
     Failed,
 }
 
-/// A stretch of time in which a signal was not seen. A later record with the same signal, pid and
-/// start replaces this one.
+/// A stretch of time in which a signal was not seen. A later record with the same signal, pid,
+/// start and reason replaces this one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Gap {
     pub signal: String,
