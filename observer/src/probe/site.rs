@@ -14,6 +14,8 @@ use iced_x86::{
 pub(super) const MAX_FUNCTION_BYTES: usize = 65536;
 /// Real prologues reach a cheap site by their second instruction.
 const MAX_SKIPPED: usize = 4;
+/// The only prefix with which the kernel emulates a push.
+const REX_B: u8 = 0x41;
 const PRESERVED: [Register; 8] = {
     use Register::*;
     [RDI, RSI, RDX, RCX, R8, R9, RSP, RBP]
@@ -37,7 +39,7 @@ fn choose_x86(code: &[u8]) -> Site {
     let instructions = || Decoder::new(64, code, DecoderOptions::NONE).into_iter();
     for instruction in instructions().take(MAX_SKIPPED + 1) {
         let offset = instruction.ip();
-        if is_emulated(&instruction) {
+        if is_emulated(&instruction, code[offset as usize]) {
             let passed_once = || {
                 code.len() < MAX_FUNCTION_BYTES
                     && !instructions().any(|it| (1..=offset).contains(&it.near_branch_target()))
@@ -56,11 +58,9 @@ fn choose_x86(code: &[u8]) -> Site {
 }
 
 /// Only the forms without prefixes, which every kernel since 4.15 emulates.
-fn is_emulated(instruction: &Instruction) -> bool {
+fn is_emulated(instruction: &Instruction, first_byte: u8) -> bool {
     match instruction.code() {
-        Code::Push_r64 => {
-            instruction.len() == 1 + usize::from(instruction.op0_register() >= Register::R8)
-        }
+        Code::Push_r64 => instruction.len() == 1 + usize::from(first_byte == REX_B),
         Code::Nopd => instruction.len() == 1,
         Code::Jmp_rel32_64 | Code::Call_rel32_64 => instruction.len() == 5,
         _ if instruction.is_jmp_short() || instruction.is_jcc_short() => instruction.len() == 2,
@@ -113,6 +113,11 @@ mod tests {
         assert_eq!(choose_x86(&[PUSH_RBP, RET].concat()), cheap_at(0));
         assert_eq!(choose_x86(&[ENDBR, PUSH_RBP].concat()), cheap_at(4));
         assert_eq!(choose_x86(&[LOAD_RAX, PUSH_R14].concat()), cheap_at(7));
+    }
+
+    #[test]
+    fn a_push_with_a_needless_prefix_is_not_cheap() {
+        assert_eq!(choose_x86(&[0x4d, 0x53, 0xc3]), STEPPED_ENTRY);
     }
 
     #[test]
