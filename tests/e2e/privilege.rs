@@ -173,6 +173,23 @@ fn another_users_process_takes_ptrace_and_dac_read_search_too() {
 }
 
 #[test]
+fn where_perf_links_take_sys_admin_the_gap_says_so() {
+    let commons = Commons::new();
+    // Without its main thread, a process needs perf links on any kernel.
+    let mut job = commons.as_user(NOBODY, "-all", "./script load leave-main ready");
+    let target = Running::until("ready", job.args(WORK));
+    let line = format!("./observer --pid {}", target.pid());
+    let observer =
+        Running::until("observing", &mut commons.as_user(NOBODY, "+bpf,+perfmon", &line));
+    let tally = target.finish().ok().json();
+    observer.finish().ok();
+    let payload = commons.payload();
+    if !payload["coverage"].to_string().contains("lacks CAP_SYS_ADMIN;") {
+        assert_totals(&payload, &tally);
+    }
+}
+
+#[test]
 fn the_command_does_not_inherit_the_observers_capabilities() {
     let held = "+bpf,+perfmon,+sys_ptrace,+dac_read_search,+ipc_lock";
     let line = "./observer run -- grep -E Cap(Inh|Prm|Eff|Amb) /proc/self/status";

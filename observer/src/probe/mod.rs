@@ -84,7 +84,8 @@ impl Error {
 /// aya's outer messages hold whole verifier logs, which go to the debug log instead.
 fn root_cause(error: &dyn std::error::Error) -> String {
     log::debug!("{error}");
-    error.source().map_or_else(|| error.to_string(), root_cause)
+    privilege::explain(error)
+        .unwrap_or_else(|| error.source().map_or_else(|| error.to_string(), root_cause))
 }
 
 pub(crate) struct Probes {
