@@ -33,6 +33,8 @@ $(OUT)/lib/libcudart.so.12: $(RUNTIME) $(call objects,sim/exports/libcudart.c \
 	sim/runtime/driver_loaded.c sim/core/failures.c sim/core/table.c)
 $(OUT)/lib-nodriver/libcudart.so.12: $(call objects,sim/exports/libcudart.c) $(RUNTIME) \
 	$(BUILT_IN_DRIVER)
+# Aligned as the real one is, which makes the loader map it in another way.
+$(OUT)/lib-nodriver/libcudart.so.12: private LINK := -Wl,-z,max-page-size=0x200000,-z,noseparate-code
 $(OUT)/lib/libamdhip64.so.6: $(call objects,sim/exports/libamdhip64.c) $(RUNTIME) $(BUILT_IN_DRIVER)
 $(OUT)/lib/libnvidia-ml.so.1: $(call objects,sim/exports/libnvidia-ml.c) $(NVML)
 $(OUT)/lib-oldnvml/libnvidia-ml.so.1: $(call objects,sim/exports/libnvidia-ml-old.c) \
@@ -58,7 +60,7 @@ $(OUT)/bin/throws: private LINK := -lstdc++
 # nodelete: unloading would leave a second mapping of the state behind at each reload.
 $(LIBRARIES):
 	@mkdir -p $(@D)
-	$(CC) -shared -pthread -Wl,-soname,$(@F),-Bsymbolic,-z,defs,-z,nodelete -o $@ $^ -ldl
+	$(CC) -shared -pthread -Wl,-soname,$(@F),-Bsymbolic,-z,defs,-z,nodelete -o $@ $^ -ldl $(LINK)
 
 $(PROGRAMS):
 	@mkdir -p $(@D)

@@ -52,7 +52,7 @@ numbered! {
         TaskExitCode, TaskFiles, TaskMinorFaults, TaskMajorFaults, TaskReadBytes, TaskWriteBytes,
         SignalFlags, SignalLive, SignalExitCode,
         PidLevel, PidNumbers, UpidNamespace, NamespaceInode,
-        FilesTable, TableFiles, FileDentry,
+        FilesTable, FilesNext, TableFiles, FileDentry,
         DentryName, DentryInode, DentryParent, DentryAlias,
         InodeNumber, InodeSuper, InodeAliases, SuperDevice, MappingHost, PageMapping,
         BioSize, BioFlags, BioDevice, DeviceDisk, DiskName, RequestBio,

@@ -14,6 +14,8 @@ pub const STACK_BYTES: usize = 4096;
 /// Stand in for the pointer of a copy, on a side whose kind of memory is stated.
 pub const ON_HOST: u64 = u64::MAX;
 pub const ON_DEVICE: u64 = u64::MAX - 1;
+/// Copies that are read of one batch. Bounded by the verifier's patience.
+pub const MAX_BATCH: usize = 128;
 pub const PATH_DEPTH: usize = 16;
 pub const COMPONENT_BYTES: usize = 128;
 
@@ -37,6 +39,8 @@ numbered! {
         Call,
         /// A [`CallEvent`] with destination, source and bytes, for a copy of unstated direction.
         Copy,
+        /// A [`BatchEvent`]. `detail` is the number of copies.
+        Batch,
         /// A [`NameEvent`]. `detail` is the row.
         Name,
         /// A [`KernelEvent`], followed by a [`Stack`] if there was room. `detail` is the row.
@@ -81,6 +85,14 @@ pub struct CallEvent {
     pub header: Header,
     pub operands: [u64; EVENT_OPERANDS],
     pub result: u64,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct BatchEvent {
+    pub header: Header,
+    /// Destinations, sources and bytes, of copies of unstated direction.
+    pub arrays: [[u64; MAX_BATCH]; 3],
 }
 
 /// Followed by [`SHORT_NAME`] or [`LONG_NAME`] bytes, of which `length` are the name.

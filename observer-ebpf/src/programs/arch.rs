@@ -9,6 +9,7 @@ mod layout {
     pub const LINK: Option<usize> = None;
     pub const SYSCALL: usize = 15;
     pub const MMAP: u32 = 9;
+    pub const MMAP_PROTECTION: usize = 12;
     pub const MMAP_FLAGS: usize = 7;
     pub const MMAP_DESCRIPTOR: usize = 9;
 }
@@ -22,6 +23,7 @@ mod layout {
     pub const LINK: Option<usize> = Some(30);
     pub const SYSCALL: usize = 35;
     pub const MMAP: u32 = 222;
+    pub const MMAP_PROTECTION: usize = 2;
     pub const MMAP_FLAGS: usize = 3;
     pub const MMAP_DESCRIPTOR: usize = 4;
 }
@@ -92,11 +94,21 @@ impl Registers {
     }
 }
 
-/// The flags and descriptor of the `mmap` call that the current thread is in, if it is in one.
+pub struct Mmap {
+    pub protection: u32,
+    pub flags: u32,
+    pub descriptor: u32,
+}
+
+/// The `mmap` call that the current thread is in, if it is in one.
 #[inline(always)]
-pub fn current_mmap() -> Option<(u64, u32)> {
+pub fn current_mmap() -> Option<Mmap> {
     // SAFETY: the helpers take and give pointers that the verifier tracks.
     let registers = unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64;
     let at = |index: usize| registers + 8 * index as u64;
-    (read::<u32>(at(SYSCALL)) == MMAP).then(|| (read(at(MMAP_FLAGS)), read(at(MMAP_DESCRIPTOR))))
+    (read::<u32>(at(SYSCALL)) == MMAP).then(|| Mmap {
+        protection: read(at(MMAP_PROTECTION)),
+        flags: read(at(MMAP_FLAGS)),
+        descriptor: read(at(MMAP_DESCRIPTOR)),
+    })
 }

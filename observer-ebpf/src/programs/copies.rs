@@ -1,16 +1,19 @@
 //! Copied bytes by direction.
 
-use observer_ebpf::{Action, CallEvent, Direction, Failure, Kind, ON_DEVICE, ON_HOST};
+use core::hint::black_box;
+
+use bytemuck::{bytes_of_mut, cast_slice_mut};
+use observer_ebpf::{
+    Action, BatchEvent, CallEvent, Direction, Failure, Kind, MAX_BATCH, ON_DEVICE, ON_HOST,
+};
 
 use crate::{
     calls::Call,
-    kernel::read_user,
+    kernel::read_user_bytes,
     ring::{Priority, Slot},
     state::{add, fail},
 };
 
-/// Bounded by the verifier's patience.
-const MAX_BATCH: u64 = 128;
 const MEMORY_HOST: u64 = 1;
 const MEMORY_UNIFIED: u64 = 4;
 
@@ -39,22 +42,38 @@ pub fn copy(call: &mut Call) {
     }
 }
 
+/// The arrays go in one event: Linux 6.1's verifier does not finish a loop that sends one for each.
 #[inline(never)]
 pub fn batch(call: &mut Call) {
-    let (destinations, sources, sizes) = (call.operand(0), call.operand(1), call.operand(2));
     let count = call.operand(3);
     add(&mut call.process.calls.copies, count);
-    if count > MAX_BATCH {
+    if count == 0 {
+        return;
+    } else if count > MAX_BATCH as u64 {
         fail(Failure::BatchTruncated);
     }
-    for index in 0..count.min(MAX_BATCH) {
-        let element = |array: u64| read_user::<u64>(array + 8 * index);
-        match (element(destinations), element(sources), element(sizes)) {
-            (Some(destination), Some(source), Some(bytes)) => {
-                undirected(call, destination, source, bytes)
-            }
-            _ => return fail(Failure::ArgumentUnreadable),
+    // The verifier needs the remainder for a bound, and the compiler would drop it as idle.
+    let count = black_box((count as usize).min(MAX_BATCH) - 1) % MAX_BATCH + 1;
+    let arrays = [call.operand(0), call.operand(1), call.operand(2)];
+    if let Some(slot) =
+        Slot::<BatchEvent>::reserve(Priority::Call, Kind::Batch, call.ids, count as u32)
+    {
+        let mut copy = |index: usize| {
+            read_user_bytes(arrays[index], cast_slice_mut(&mut slot.event.arrays[index][..count]))
+        };
+        if copy(0) && copy(1) && copy(2) {
+            slot.send();
+        } else {
+            slot.discard();
+            fail(Failure::ArgumentUnreadable);
         }
+    }
+    // Last, so that the verifier has nothing to go through again after each number of rounds.
+    // It sees an end only to a loop whose length is constant.
+    for index in (0..MAX_BATCH).take_while(|&index| index < black_box(count)) {
+        let mut bytes = 0;
+        read_user_bytes(arrays[2] + 8 * index as u64, bytes_of_mut(&mut bytes));
+        add(&mut call.process.calls.undirected_bytes, bytes);
     }
 }
 

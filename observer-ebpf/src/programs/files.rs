@@ -23,7 +23,9 @@ use crate::{
 static FILES: HashMap<Key, u64> = HashMap::with_max_entries(8192, 0);
 
 /// The kernel ignores this flag, and only the dynamic loader still passes it.
-const MAP_DENYWRITE: u64 = 0x800;
+const MAP_DENYWRITE: u32 = 0x800;
+const MAP_PRIVATE_ANONYMOUS: u32 = 0x22;
+const PROT_NONE: u32 = 0;
 const DRIVER: Prefix = Prefix::new("libcuda.");
 
 #[raw_tracepoint]
@@ -98,11 +100,18 @@ fn write_path(mut dentry: u64, event: &mut FileEvent) {
 #[raw_tracepoint]
 pub fn library_mapped(_: RawTracePointContext) -> i32 {
     let Some((ids, process)) = observed() else { return 0 };
-    let Some((_, descriptor)) = current_mmap().filter(|(flags, _)| flags & MAP_DENYWRITE != 0)
-    else {
+    let Some(mmap) = current_mmap() else { return 0 };
+    let files = member(current_task(), Field::TaskFiles);
+    let descriptor = if mmap.flags & MAP_DENYWRITE != 0 {
+        mmap.descriptor
+    } else if mmap.flags == MAP_PRIVATE_ANONYMOUS && mmap.protection == PROT_NONE {
+        // For a library aligned to more than a page, as libcudart is, glibc 2.35 and later reserve
+        // room first, and the file's own mapping looks for none. It is the file last opened.
+        member::<u32>(files, Field::FilesNext).saturating_sub(1)
+    } else {
         return 0;
     };
-    let table = member(member(current_task(), Field::TaskFiles), Field::FilesTable);
+    let table = member(files, Field::FilesTable);
     let file = read(member::<u64>(table, Field::TableFiles) + 8 * u64::from(descriptor));
     let dentry = member(file, Field::FileDentry);
     let name: u64 = read(member(dentry, Field::DentryName));

@@ -45,13 +45,12 @@ pub fn read_user<T: Pod>(address: u64) -> Option<T> {
     unsafe { bpf_probe_read_user(address as *const T) }.ok()
 }
 
-/// Zeroes `into` if the address is bad.
+/// If the address is bad, zeroes `into` and gives false.
 #[inline(always)]
-pub fn read_user_bytes(address: u64, into: &mut [u8]) {
+pub fn read_user_bytes(address: u64, into: &mut [u8]) -> bool {
+    let (start, length) = (into.as_mut_ptr().cast(), into.len() as u32);
     // SAFETY: the helper checks the address, and the length is the slice's.
-    unsafe {
-        generated::bpf_probe_read_user(into.as_mut_ptr().cast(), into.len() as u32, address as _)
-    };
+    unsafe { generated::bpf_probe_read_user(start, length, address as _) == 0 }
 }
 
 /// Gives the length with the terminator, or a negative number if the address is bad.

@@ -41,6 +41,7 @@ fn paths(field: Field) -> &'static [&'static str] {
         UpidNamespace => &["upid.ns"],
         NamespaceInode => &["pid_namespace.ns.inum"],
         FilesTable => &["files_struct.fdt"],
+        FilesNext => &["files_struct.next_fd"],
         TableFiles => &["fdtable.fd"],
         FileDentry => &["file.f_path.dentry"],
         DentryName => &["dentry.d_name.name"],

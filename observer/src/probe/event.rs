@@ -2,8 +2,8 @@
 
 use bytemuck::Pod;
 use observer_ebpf::{
-    CallEvent, DiskEvent, ExecEvent, ExitEvent, FileEvent, Header, KernelEvent, Key, Kind,
-    NameEvent, ProcessState, Stack,
+    BatchEvent, CallEvent, DiskEvent, ExecEvent, ExitEvent, FileEvent, Header, KernelEvent, Key,
+    Kind, NameEvent, ProcessState, Stack,
 };
 
 use crate::{record::Pid, target::c_text};
@@ -27,8 +27,8 @@ pub(super) enum Event<'a> {
     },
     Spent,
     Call(&'a CallEvent),
-    /// Destination, source, bytes.
-    Copy([u64; 3]),
+    /// Destinations, sources, bytes.
+    Copies([&'a [u64]; 3]),
     Name(&'a NameEvent, &'a [u8]),
     Kernel(Key, Option<&'a Stack>),
     File {
@@ -64,8 +64,13 @@ pub(super) fn decode(bytes: &[u8]) -> Option<(Header, Event<'_>)> {
         Kind::Spent => Event::Spent,
         Kind::Call => Event::Call(front(bytes)?),
         Kind::Copy => {
-            let [destination, source, bytes, _] = front::<CallEvent>(bytes)?.operands;
-            Event::Copy([destination, source, bytes])
+            let [destination, source, bytes, _] = &front::<CallEvent>(bytes)?.operands;
+            Event::Copies([destination, source, bytes].map(std::slice::from_ref))
+        }
+        Kind::Batch => {
+            let arrays = &front::<BatchEvent>(bytes)?.arrays;
+            let filled = |index: usize| arrays[index].get(..header.detail as usize);
+            Event::Copies([filled(0)?, filled(1)?, filled(2)?])
         }
         Kind::Name => {
             let (event, text) = split::<NameEvent>(bytes)?;

@@ -70,6 +70,7 @@ const SIGNALS: [Signal; 7] = {
             fields: &[
                 TaskFiles,
                 FilesTable,
+                FilesNext,
                 TableFiles,
                 FileDentry,
                 DentryName,

@@ -129,9 +129,12 @@ impl Observed {
         let api = || CATALOG.get(header.detail as usize).map_or(Api::CudaDriver, |it| it.api);
         match event {
             Event::Call(call) => self.call(kit, header, at_ns, call),
-            Event::Copy(operands) => {
+            Event::Copies(arrays) => {
                 self.note_gaps();
-                self.directed.add(kit, &self.ledger, &mut self.space, operands);
+                for index in 0..arrays[0].len() {
+                    let operands = arrays.map(|array| array[index]);
+                    self.directed.add(kit, &self.ledger, &mut self.space, operands);
+                }
             }
             Event::Name(event, text) => {
                 let key = Key { pid: self.pid.0, image: self.image, id: event.handle };
