@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::{harness::*, known_answer::assert_totals};
+use crate::harness::*;
 
 const HOUR_NS: i64 = 3_600_000_000_000;
 

@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::symlink};
 
 use serde_json::Value;
 
-use crate::{harness::*, known_answer::assert_totals};
+use crate::harness::*;
 
 const TMPFS: &str = "mount -t tmpfs -o size=4M none disk";
 const EXT4: &str = "truncate -s 128M image && mkfs.ext4 -q image && mount -o loop image disk";

@@ -7,7 +7,7 @@ use std::{
 
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 
-use crate::{harness::*, known_answer::assert_totals};
+use crate::harness::*;
 
 const TIB: u64 = 1 << 40;
 /// Places in the ELF header, and in a section's.

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::{harness::*, known_answer::assert_totals};
+use crate::harness::*;
 
 const WORK: [&str; 4] = ["alloc a 3M", "launch 7", "copy to-device 1K 2", "tally"];
 

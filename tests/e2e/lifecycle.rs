@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::{harness::*, known_answer::assert_totals};
+use crate::harness::*;
 
 #[test]
 fn a_killed_target_keeps_its_last_totals() {

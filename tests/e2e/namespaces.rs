@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{harness::*, known_answer::assert_totals};
+use crate::harness::*;
 
 /// A shell function: `with_pid PID COMMAND...`. A short-lived thread may take the pid first.
 const WITH_PID: &str = r#"with_pid() {

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::{devices::nvml_state, harness::*, known_answer::assert_totals};
+use crate::{devices::nvml_state, harness::*};
 
 fn job(bed: &Bed) -> Running {
     let words = script(&["alloc a 1G", "ready", "launch 8", "ready", "tally"]);

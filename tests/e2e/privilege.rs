@@ -7,7 +7,7 @@ use std::{
     process::Command,
 };
 
-use crate::{commands::NOBODY, harness::*, known_answer::assert_totals};
+use crate::{commands::NOBODY, harness::*};
 
 const STRANGER: u32 = 4242;
 const WORK: [&str; 3] = ["alloc a 1M", "launch 5", "tally"];

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{harness::*, known_answer::assert_totals};
+use crate::harness::*;
 
 #[test]
 fn descendants_are_followed_through_fork_and_exec_with_their_ranks() {

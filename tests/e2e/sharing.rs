@@ -5,7 +5,7 @@ use std::fs;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::{harness::*, known_answer::assert_totals};
+use crate::harness::*;
 
 fn payload_of(bed: &Bed, arguments: &str) -> Value {
     Ran::of(&mut bed.observer(&format!("analyze --json {arguments}"))).ok().json()["payload"].take()

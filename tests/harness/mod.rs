@@ -3,6 +3,7 @@
 mod cgroup;
 mod namespace;
 mod running;
+mod tally;
 mod watch;
 
 use std::{
@@ -19,7 +20,9 @@ use std::{
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub use self::{cgroup::MemoryCgroup, namespace::Namespace, running::Running, watch::*};
+pub use self::{
+    cgroup::MemoryCgroup, namespace::Namespace, running::Running, tally::assert_totals, watch::*,
+};
 
 /// Only there so that a test which would hang fails instead, also under an emulator.
 const PATIENCE: Duration = Duration::from_secs(120);
