@@ -17,13 +17,8 @@ pub struct Args {
 
 pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     // Built here so that the tests, as root, leave no root-owned files in `target`.
-    let simulator = project::simulator(sh)?;
-    let mut cargo =
-        cmd!(sh, "cargo test --workspace --no-fail-fast").env("STORMLOG_TEST_SIM", simulator);
-    if args.real {
-        let assets = fetch::fetch(sh, fetch::names().filter(|name| !fetch::is_kernel(name)))?;
-        cargo = cargo.args(["--test", "real"]).env("STORMLOG_TEST_ASSETS", assets);
-    }
+    let _simulator = sh.push_env("STORMLOG_TEST_SIM", project::simulator(sh)?);
+    let mut options = vec!["--workspace".to_owned(), "--no-fail-fast".to_owned()];
     if let Some(sudo) = project::sudo()? {
         // sudo resets PATH whatever it is told. Without SUDO_*, the observer does not hand its
         // workloads back to the invoking user, so tests behave as they do for root.
@@ -31,15 +26,25 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
         let unset = ["SUDO_UID", "SUDO_GID", "SUDO_USER"].map(|name| format!("--unset={name}"));
         let runner = [&[sudo.into(), "--preserve-env".into(), "env".into()], &unset[..], &[path]];
         let setting = format!("target.'cfg(all())'.runner={}", json!(runner.concat()));
-        cargo = cargo.arg("--config").arg(setting);
+        options.extend(["--config".into(), setting]);
     }
+    let (options, filter) = (&options, &args.filter);
     // End-to-end tests measure time and kernel-wide counters, so they cannot share the machine.
-    let result = cargo.args(["--", "--test-threads=1"]).args(&args.filter).run();
-    if !args.real {
-        eprintln!(
-            "\nNOT RUN: the tests on real CUDA and HIP libraries, llama.cpp, PyTorch and Stormlog.\n\
-             Run them with `cargo xtask test --real`. They need no GPU."
-        );
+    let test = |targets: &[&str], which: &[&str]| {
+        cmd!(sh, "cargo test {options...} {targets...} -- --test-threads=1 {which...} {filter...}")
+            .run()
+    };
+    if args.real {
+        let assets = fetch::fetch(sh, fetch::names().filter(|name| !fetch::is_kernel(name)))?;
+        let _assets = sh.push_env("STORMLOG_TEST_ASSETS", assets);
+        // The unit tests that need an asset are the ignored ones.
+        let units = test(&["--lib"], &["--ignored"]);
+        return Ok(test(&["--test", "real"], &[]).and(units)?);
     }
+    let result = test(&[], &[]);
+    eprintln!(
+        "\nNOT RUN: the tests on real CUDA and HIP libraries, llama.cpp, PyTorch and Stormlog.\n\
+         Run them with `cargo xtask test --real`. They need no GPU."
+    );
     Ok(result?)
 }

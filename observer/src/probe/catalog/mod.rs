@@ -1,6 +1,8 @@
 //! The functions that we probe. Supporting a new one is one row in `driver.rs` or `runtime.rs`.
 
 mod driver;
+#[cfg(test)]
+mod exports;
 mod runtime;
 
 use std::{collections::HashMap, sync::LazyLock};

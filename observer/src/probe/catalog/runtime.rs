@@ -45,7 +45,11 @@ pub(super) fn shared() -> Vec<Declared> {
 }
 
 pub(super) fn cuda() -> Vec<Declared> {
-    vec![("__*GetKernel *GetKernel", AliasKernel, vec![out(0), arg(1)])]
+    vec![
+        ("__*GetKernel *GetKernel", AliasKernel, vec![out(0), arg(1)]),
+        linear_copy("*MemcpyWithAttributesAsync", 2, INFERRED),
+        sync("*ThreadSynchronize", SyncKind::Device),
+    ]
 }
 
 pub(super) fn hip() -> Vec<Declared> {
