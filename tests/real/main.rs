@@ -1,0 +1,25 @@
+//! The built binary on real vendor libraries and programs. Run with `cargo xtask test --real`.
+
+#[path = "../harness/mod.rs"]
+#[expect(dead_code, reason = "shared with the `e2e` tests, which use all of it")]
+mod harness;
+mod llama;
+mod stormlog;
+mod torchrun;
+mod vendors;
+
+use std::{env, path::Path};
+
+/// A file under the folder that `cargo xtask fetch` fills.
+fn asset(path: &str) -> String {
+    let assets = env::var("STORMLOG_TEST_ASSETS")
+        .expect("STORMLOG_TEST_ASSETS is not set: run `cargo xtask test --real`");
+    let path = format!("{assets}/{path}");
+    assert!(Path::new(&path).exists(), "{path} is missing: run `cargo xtask fetch`");
+    path
+}
+
+/// A bed on which no library is simulated.
+fn real_bed() -> harness::Bed {
+    harness::Bed::new().with("LD_LIBRARY_PATH", "")
+}

@@ -1,0 +1,148 @@
+//! Stormlog itself reads what the observer wrote.
+
+use std::{collections::BTreeMap, fs, process::Stdio, thread::sleep, time::Duration};
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::{asset, harness::*};
+
+const KILLS: usize = 6;
+/// From before the probes are live until after the second flush.
+const LATEST_KILL_MS: u64 = 2500;
+
+/// What Stormlog's loader gives for each session, held against the lines on disk.
+fn load(bed: &Bed) -> BTreeMap<String, Value> {
+    let words = [asset("stormlog/bin/python"), source("real/read_sink.py"), bed.out()];
+    let sessions: BTreeMap<String, Value> =
+        serde_json::from_value(Ran::of(&mut bed.command(&words)).ok().json()).unwrap();
+
+    let mut written = Vec::new();
+    for path in files_under(bed.out()).iter().filter(|it| it.extension() == Some("jsonl".as_ref()))
+    {
+        let text = fs::read_to_string(path).unwrap();
+        written.extend(text.lines().filter_map(|it| serde_json::from_str::<Value>(it).ok()));
+    }
+    for (id, session) in &sessions {
+        assert_eq!(session["events"], of_session(&written, id).len(), "{id}");
+        assert_eq!(session["warnings"], json!([]), "{id}");
+    }
+    let loaded: u64 = sessions.values().map(|it| number(&it["events"])).sum();
+    assert_eq!(loaded, written.len() as u64);
+    sessions
+}
+
+fn of_session<'a>(rows: &'a [Value], id: &str) -> Vec<&'a Value> {
+    rows.iter().filter(|it| it["session_id"] == id).collect()
+}
+
+/// The same, and checks that `stormlog query` agrees. It reads other files, and hides its failures.
+fn load_and_query(bed: &Bed) -> BTreeMap<String, Value> {
+    let query = |what: &str| {
+        let mut command = bed.command(&[&asset("stormlog/bin/stormlog"), "query"]);
+        list(&Ran::of(command.args(what.split(' ')).args([&bed.out(), "--json"])).ok().json())
+            .to_vec()
+    };
+    let sessions = load(bed);
+    let [listed, events, peaks] =
+        ["sessions", "events", "summary --metric peak_device_used_bytes --group-by session"]
+            .map(query);
+    assert_eq!(listed.len(), sessions.len());
+    for (id, session) in &sessions {
+        let row = of_session(&listed, id)[0];
+        assert_eq!([&row["status"], &row["event_count"]], [&session["status"], &session["events"]]);
+        assert_eq!(session["events"], of_session(&events, id).len());
+        let peak = of_session(&peaks, id).first().map_or(&Value::Null, |it| &it["value"]);
+        assert_eq!(*peak, session["peak_bytes"]);
+    }
+    sessions
+}
+
+/// Checks the completed session that observed the workload with this tally.
+#[track_caller]
+fn assert_whole(sessions: &BTreeMap<String, Value>, tally: &Value) {
+    let root = |session: &Value| session["report"]["payload"]["processes"][0]["pid"].clone();
+    let session = sessions.values().find(|it| root(it) == tally["pid"]).expect("no such session");
+    assert_eq!(session["status"], "completed");
+    assert_eq!(session["peak_bytes"], tally["device_memory"]["peak_bytes"]);
+    assert!(number(&session["events"]) >= 3, "a start, a sample and a stop");
+    assert_totals(&session["report"]["payload"], tally);
+}
+
+#[test]
+fn a_session_loads_with_its_events_its_peak_and_its_report() {
+    let bed = Bed::new();
+    let job = ["alloc a 1G", "sleep 1200", "alloc b 2G", "sleep 1200", "free b", "tally"];
+    let tally = bed.run("", &script(&job)).ok().json();
+    assert_whole(&load_and_query(&bed), &tally);
+}
+
+#[test]
+fn a_peak_shorter_than_the_interval_is_the_peak() {
+    let bed = Bed::new();
+    let job = ["alloc a 1G", "sleep 300", "alloc b 5G", "free b", "sleep 300", "tally"];
+    let tally = bed.run("--interval 5s", &script(&job)).ok().json();
+    assert_whole(&load_and_query(&bed), &tally);
+}
+
+#[test]
+fn two_observers_share_a_directory() {
+    let bed = Bed::new();
+    // On a device each, since Stormlog's figure is the whole device's.
+    let targets = [0, 1].map(|device| {
+        let (choose, allocate) = (format!("device {device}"), format!("alloc a {}G", device + 1));
+        bed.start(&script(&["load", "ready", &choose, &allocate, "sleep 1500", "tally"]))
+    });
+    let observers = targets.each_ref().map(|it| bed.attach(it, ""));
+    let targets = targets.map(|mut target| {
+        target.go_on();
+        target
+    });
+    let tallies = targets.map(|it| it.finish().ok().json());
+    observers.into_iter().for_each(|it| _ = it.finish().ok());
+
+    let sessions = load_and_query(&bed);
+    assert_eq!(sessions.len(), 2);
+    tallies.iter().for_each(|tally| assert_whole(&sessions, tally));
+}
+
+#[test]
+fn the_directory_loads_whenever_the_observer_is_killed() {
+    let bed = Bed::new();
+    let short_job = || bed.run("", &script(&["alloc a 1G", "tally"])).ok().json();
+    let before = short_job();
+    let churn = ["load", "ready", "repeat", "alloc a 64M", "launch", "sleep 5", "free a", "end"];
+    let mut target = bed.start(&script(&churn));
+    target.go_on();
+
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..KILLS {
+        let mut command = bed.observer(&format!("--pid {}", target.pid()));
+        let mut observer = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        sleep(Duration::from_millis(random.u64(..LATEST_KILL_MS)));
+        observer.kill().unwrap();
+        assert_eq!(observer.wait().unwrap().code(), None, "it had ended by itself");
+        assert_whole(&load(&bed), &before);
+    }
+    // However slow the machine, this one has seen the job's memory when it dies.
+    let observer = bed.attach(&target, "--job-id last");
+    eventually("it has written a sample", || {
+        let mut texts =
+            files_under(bed.out()).into_iter().filter_map(|it| fs::read_to_string(it).ok());
+        let held = format!(r#""device_used_bytes":{}"#, 64 << 20);
+        texts.any(|text| text.lines().any(|it| it.contains(r#""last""#) && it.contains(&held)))
+    });
+    observer.signal(Signal::KILL);
+    observer.finish();
+    let killed = bed.payload()["session"]["id"].as_str().unwrap().to_owned();
+    assert_eq!(load(&bed)[&killed]["peak_bytes"], 64 << 20);
+    drop(target);
+
+    // The next writer repairs the manifest.
+    let after = short_job();
+    let sessions = load_and_query(&bed);
+    [before, after].iter().for_each(|tally| assert_whole(&sessions, tally));
+    let interrupted = sessions.values().filter(|it| it["status"] == "interrupted").count();
+    assert_eq!(interrupted, sessions.len() - 2);
+    assert_eq!(sessions[&killed]["status"], "interrupted");
+}
