@@ -37,7 +37,8 @@ fn a_pid_that_is_reused_within_the_job_starts_another_process() {
 
 #[test]
 fn a_stranger_that_gets_a_targets_pid_is_not_observed() {
-    for options in ["", "--no-ebpf"] {
+    // The long interval lets the stranger be seen before the exit is.
+    for options in ["", "--no-ebpf --interval 2s"] {
         let bed = Bed::new();
         let space = Namespace::pids(&bed);
         let [(first, pid), (other, other_pid)] =

@@ -14,6 +14,13 @@ struct Followed {
     arguments: Vec<String>,
 }
 
+impl Followed {
+    /// Asked after a read by pid, this tells that the answer was not a successor's.
+    fn still_has_its_pid(&self) -> bool {
+        self.handle.stat().is_ok()
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Poller {
     followed: BTreeMap<Pid, Followed>,
@@ -48,7 +55,9 @@ impl Poller {
         let mut changes = Vec::new();
         for (&pid, followed) in &mut self.followed {
             let invocation = View::live(pid).map(Invocation::of).unwrap_or_default();
-            if !invocation.arguments.is_empty() && invocation.arguments != followed.arguments {
+            let differs =
+                !invocation.arguments.is_empty() && invocation.arguments != followed.arguments;
+            if differs && followed.still_has_its_pid() {
                 followed.arguments.clone_from(&invocation.arguments);
                 changes.push(Change::Execed { pid, name: String::new(), invocation });
             }
@@ -58,7 +67,11 @@ impl Poller {
             let before = changes.len();
             for (pid, parent) in children {
                 let invocation = View::live(pid).map(Invocation::of).unwrap_or_default();
-                if self.followed.len() < MAX_FOLLOWED && self.follow(pid, &invocation) {
+                let has_room = self.followed.len() < MAX_FOLLOWED;
+                if has_room
+                    && self.followed[&parent].still_has_its_pid()
+                    && self.follow(pid, &invocation)
+                {
                     changes.push(Change::Found { pid, parent: Some(parent), invocation });
                 }
             }

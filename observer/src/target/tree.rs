@@ -59,7 +59,9 @@ impl Descendants {
         self.parents = all_pids().filter_map(|pid| Some((pid, parent(pid)?))).collect();
         (self.parents.iter().map(|(&child, &parent)| (child, parent)))
             .filter(|&(child, parent)| {
-                known(parent) && !known(child) && View::live(child).is_some()
+                // What we remember may be of an earlier holder of the pid.
+                let is_still_so = || stat(child).is_some_and(|it| it.ppid as u32 == parent.0);
+                known(parent) && !known(child) && is_still_so() && View::live(child).is_some()
             })
             .collect()
     }
