@@ -97,9 +97,27 @@ fn open_regular(found: &OwnedFd) -> io::Result<File> {
     if FileType::from_raw_mode(rustix::fs::fstat(found)?.st_mode) != FileType::RegularFile {
         return Err(io::Error::other("not a regular file"));
     }
-    File::open(own_path(found))
+    // Nor may a lease on the file make us wait.
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    Ok(rustix::fs::open(own_path(found), flags, Mode::empty())?.into())
 }
 
 fn own_path(descriptor: &OwnedFd) -> PathBuf {
     format!("/proc/self/fd/{}", descriptor.as_raw_fd()).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_leased_file_is_not_waited_for() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let open = || View::main_thread(Pid(std::process::id())).open_file(file.path());
+        // SAFETY: both commands take a number. With no owner, breaking the lease signals nobody.
+        let results = [(libc::F_SETLEASE, libc::F_WRLCK), (libc::F_SETOWN, 0)]
+            .map(|(command, value)| unsafe { libc::fcntl(file.as_raw_fd(), command, value) });
+        assert_eq!(results, [0, 0]);
+        assert_eq!(open().unwrap_err().kind(), io::ErrorKind::WouldBlock);
+    }
 }
