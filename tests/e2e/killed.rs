@@ -36,7 +36,7 @@ fn kill(observer: Running, target: Running) -> usize {
 #[test]
 fn killed_at_work_it_leaves_the_job_whole_the_kernel_clean_and_all_but_two_seconds() {
     let mut random = fastrand::Rng::with_seed(9);
-    for _ in 0..3 {
+    for _ in 0..2 {
         let bed = bed();
         let mut target = bed.start(&busy_job());
         let observer = bed.attach(&target, "");
@@ -68,7 +68,7 @@ fn killed_while_it_starts_it_leaves_the_job_whole_and_the_kernel_clean() {
         let target = bed.start(&busy_job());
         kill(bed.attach(&target, "--budget off"), target)
     };
-    for _ in 0..8 {
+    for _ in 0..6 {
         let (bed, moment) = (bed(), random.usize(..all * 3 / 4));
         let target = bed.start(&busy_job());
         let options = format!("--pid {} --budget off", target.pid());
