@@ -20,9 +20,9 @@ KNOWN_DRIVER := $(KNOWN) $(call objects,workloads/known/driver.c)
 
 LIBRARIES := $(addprefix $(OUT)/,lib/libcuda.so.1 lib/libcudart.so.12 lib/libamdhip64.so.6 \
 	lib-nodriver/libcudart.so.12 lib/libnvidia-ml.so.1 lib-oldnvml/libnvidia-ml.so.1 \
-	lib/libwallclock.so)
+	lib/libwallclock.so lib-torch/libc10.so)
 PROGRAMS := $(addprefix $(OUT)/bin/,known-driver known-driver-rpath known-driver-stripped \
-	known-runtime known-hip script rate vendor-calls throws demo)
+	known-runtime known-hip script rate vendor-calls throws demo native-leak)
 
 .PHONY: all
 .DELETE_ON_ERROR:
@@ -40,6 +40,8 @@ $(OUT)/lib/libnvidia-ml.so.1: $(call objects,sim/exports/libnvidia-ml.c) $(NVML)
 $(OUT)/lib-oldnvml/libnvidia-ml.so.1: $(call objects,sim/exports/libnvidia-ml-old.c) \
 	$(filter-out %/gpm.c.o,$(NVML))
 $(OUT)/lib/libwallclock.so: $(call objects,sim/wall_clock.c)
+$(OUT)/lib-torch/libc10.so: $(call objects,sim/torch/allocator.cpp) $(OUT)/lib/libcuda.so.1
+$(OUT)/lib-torch/libc10.so: private LINK := -lstdc++
 
 $(OUT)/bin/known-driver $(OUT)/bin/known-driver-rpath: $(KNOWN_DRIVER) \
 	$(call objects,workloads/known/driver_linked.c) $(OUT)/lib/libcuda.so.1
@@ -55,6 +57,8 @@ $(OUT)/bin/vendor-calls: $(COMMON) $(call objects,workloads/vendor_calls.c)
 $(OUT)/bin/demo: $(COMMON) $(call objects,workloads/demo.c)
 $(OUT)/bin/throws: $(COMMON) $(call objects,workloads/throws.cpp) $(OUT)/lib/libcuda.so.1
 $(OUT)/bin/throws: private LINK := -lstdc++
+$(OUT)/bin/native-leak: $(call objects,workloads/native_leak.cpp) $(OUT)/lib/libcuda.so.1
+$(OUT)/bin/native-leak: private LINK := -lstdc++
 
 # -Bsymbolic: cuGetProcAddress must answer with this copy's exports when several are loaded.
 # nodelete: unloading would leave a second mapping of the state behind at each reload.

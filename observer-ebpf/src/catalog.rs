@@ -9,6 +9,8 @@ pub const MAX_ROWS: u32 = 512;
 pub const OPERANDS: usize = 7;
 /// Operands that reach user space in an event.
 pub const EVENT_OPERANDS: usize = 4;
+/// In the driver, the runtime and HIP alike.
+pub const OUT_OF_MEMORY: u32 = 2;
 
 numbered! {
     /// Probes that are attached and detached together.
@@ -24,6 +26,8 @@ numbered! {
         Launch,
         Copy,
         Sync,
+        /// PyTorch's allocators.
+        Tensor,
     }
 }
 
@@ -35,6 +39,10 @@ numbered! {
         /// Send the operands at entry, and again at return only if the call failed. Another thread
         /// can be given the same address before this one returns, so the release must come first.
         Release,
+        /// Send the operands at entry, with a fifth in place of the result.
+        Report,
+        /// The same, at once.
+        Alarm,
         /// Handle, name pointer: sent when the call returns.
         Resolve,
         /// Handle, name pointer: sent at entry.
@@ -114,6 +122,8 @@ pub struct Row {
     pub group: u32,
     /// A [`Layer`].
     pub layer: u32,
+    /// Non-zero if the call is sent with its stack whenever its second operand, a size, is positive.
+    pub traced: u32,
     pub operands: [Operand; OPERANDS],
 }
 

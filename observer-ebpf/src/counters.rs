@@ -19,13 +19,27 @@ pub struct ProcessState {
     pub has_driver: u32,
     /// Its id in the host's pid namespace, where the observer is in another. Otherwise 0.
     pub host_pid: u64,
+    /// How many stacks were taken, and in which second.
+    pub stacks: u64,
+    pub stack_second: u64,
     /// Calls that the ledger was never told of.
     pub lost_calls: u64,
     pub calls: CallCounters,
     /// `calls` as it was at the last exec.
     pub calls_before_image: CallCounters,
     pub usage: UsageCounters,
+    pub pace: Pace,
     pub hits: [[Timed; LANES]; Group::COUNT],
+}
+
+/// The wait for a CPU of whichever thread the probes have lately cost most.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Pace {
+    pub task: u64,
+    pub queued_ns: u64,
+    /// Non-zero during a wait, which is not yet in `queued_ns`.
+    pub queued_since_ns: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]

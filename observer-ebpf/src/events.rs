@@ -37,13 +37,17 @@ numbered! {
         Spent,
         /// A [`CallEvent`]. `detail` is the row.
         Call,
+        /// The same, followed by [`PythonFrame`](crate::PythonFrame)s.
+        PythonCall,
+        /// The same, followed by a [`StackTop`] and its bytes.
+        NativeCall,
         /// A [`CallEvent`] with destination, source and bytes, for a copy of unstated direction.
         Copy,
         /// A [`BatchEvent`]. `detail` is the number of copies.
         Batch,
         /// A [`NameEvent`]. `detail` is the row.
         Name,
-        /// A [`KernelEvent`], followed by a [`Stack`] if there was room. `detail` is the row.
+        /// A [`KernelEvent`], followed by a [`StackTop`] and its bytes if there was room. `detail` is the row.
         Kernel,
         /// A [`FileEvent`]: the first major fault on this file.
         File,
@@ -115,15 +119,15 @@ pub struct KernelEvent {
     pub key: Key,
 }
 
-/// The caller's frame as it was at a function's entry, and the top of the stack.
+/// The frame of a probed function's caller.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Stack {
+pub struct StackTop {
     pub return_address: u64,
     pub stack_pointer: u64,
     pub frame_pointer: u64,
-    /// Memory from `stack_pointer` up. What could not be read is zero.
-    pub bytes: [u8; STACK_BYTES],
+    /// The address of the bytes that follow. What could not be read is zero.
+    pub base: u64,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

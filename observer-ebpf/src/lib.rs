@@ -9,8 +9,9 @@ mod catalog;
 mod config;
 mod counters;
 mod events;
+mod python;
 
-pub use self::{catalog::*, config::*, counters::*, events::*};
+pub use self::{catalog::*, config::*, counters::*, events::*, python::*};
 
 /// Declares a fieldless enum together with `ALL` and a checked conversion from its number.
 macro_rules! numbered {

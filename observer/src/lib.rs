@@ -9,6 +9,7 @@ mod elf;
 mod fuzz;
 mod present;
 mod probe;
+mod python;
 mod record;
 mod session;
 mod source;

@@ -78,6 +78,11 @@ const ASSETS: &[Asset] = &[
         file: "bin/python",
         source: Source::Conda(&["pytorch-cpu==2.14.1", "python=3.13", "numpy"]),
     },
+    Asset { name: "python-3.10", file: "bin/python", source: Source::Conda(&["python=3.10"]) },
+    Asset { name: "python-3.11", file: "bin/python", source: Source::Conda(&["python=3.11"]) },
+    Asset { name: "python-3.12", file: "bin/python", source: Source::Conda(&["python=3.12"]) },
+    Asset { name: "python-3.13", file: "bin/python", source: Source::Conda(&["python=3.13"]) },
+    Asset { name: "python-3.14", file: "bin/python", source: Source::Conda(&["python=3.14"]) },
     Asset { name: "kernel-6.1", file: "vmlinuz", source: Source::DebianKernel("6.1") },
     Asset { name: "kernel-6.12", file: "vmlinuz", source: Source::DebianKernel("6.12") },
 ];

@@ -6,6 +6,7 @@ mod layout {
     pub const RESULT: usize = 10;
     pub const FRAME_POINTER: usize = 4;
     pub const STACK_POINTER: usize = 19;
+    pub const PROGRAM_COUNTER: usize = 16;
     pub const LINK: Option<usize> = None;
     pub const SYSCALL: usize = 15;
     pub const MMAP: u32 = 9;
@@ -20,6 +21,7 @@ mod layout {
     pub const RESULT: usize = 0;
     pub const FRAME_POINTER: usize = 29;
     pub const STACK_POINTER: usize = 31;
+    pub const PROGRAM_COUNTER: usize = 32;
     pub const LINK: Option<usize> = Some(30);
     pub const SYSCALL: usize = 35;
     pub const MMAP: u32 = 222;
@@ -30,7 +32,7 @@ mod layout {
 
 use aya_ebpf::helpers::{bpf_get_attach_cookie, bpf_get_current_task_btf, bpf_task_pt_regs};
 use layout::*;
-use observer_ebpf::Cookie;
+use observer_ebpf::{Cookie, StackTop};
 
 use crate::kernel::{read, read_user};
 
@@ -62,20 +64,21 @@ impl Registers {
         self.get(STACK_POINTER)
     }
 
-    #[inline(always)]
-    pub fn frame_pointer(self) -> u64 {
-        self.get(FRAME_POINTER)
-    }
-
     /// The stack pointer as it was before the call.
     #[inline(always)]
-    pub fn caller_stack_pointer(self) -> u64 {
+    fn caller_stack_pointer(self) -> u64 {
         self.stack_pointer() + if LINK.is_some() { 0 } else { 8 }
     }
 
     #[inline(always)]
-    pub fn return_address(self) -> u64 {
-        LINK.map_or_else(|| read_user(self.stack_pointer()).unwrap_or(0), |link| self.get(link))
+    pub fn stack_top(self, has_returned: bool) -> StackTop {
+        let (return_address, stack_pointer) = match LINK {
+            _ if has_returned => (self.get(PROGRAM_COUNTER), self.stack_pointer()),
+            Some(link) => (self.get(link), self.caller_stack_pointer()),
+            None => (read_user(self.stack_pointer()).unwrap_or(0), self.caller_stack_pointer()),
+        };
+        let frame_pointer = self.get(FRAME_POINTER);
+        StackTop { return_address, stack_pointer, frame_pointer, base: stack_pointer }
     }
 
     #[inline(always)]

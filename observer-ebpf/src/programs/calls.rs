@@ -6,16 +6,17 @@ use aya_ebpf::{
     programs::{ProbeContext, RetProbeContext},
 };
 use observer_ebpf::{
-    Action, CallEvent, Cookie, EVENT_OPERANDS, Failure, Group, Kind, LANES, Layer, MAX_ROWS,
+    Action, Cookie, EVENT_OPERANDS, Failure, Group, Kind, LANES, Layer, MAX_ROWS, OUT_OF_MEMORY,
     Operand, ProcessState, Row, Source,
 };
 
 use crate::{
     arch::Registers,
     copies,
-    kernel::{CONFIG, Ids, now_ns, read_user, setting},
+    kernel::{CONFIG, Ids, current_task, now_ns, read_user, setting},
     launches,
-    ring::{Priority, Slot, notify},
+    ring::notify,
+    stacks::{self, Report},
     state::{PendingCall, add, add_time, current_thread, fail, observed},
 };
 
@@ -34,6 +35,7 @@ pub struct Call {
     pub cookie: Cookie,
     pub row: &'static Row,
     pub process: &'static mut ProcessState,
+    pub has_returned: bool,
 }
 
 #[uprobe]
@@ -47,6 +49,7 @@ pub fn call_entry(context: ProbeContext) -> u32 {
 #[uretprobe]
 pub fn call_return(context: RetProbeContext) -> u32 {
     if let Some(mut call) = Call::at(Registers(context.regs.cast())) {
+        call.has_returned = true;
         call.leave();
     }
     0
@@ -79,31 +82,35 @@ impl Call {
         } else if row.layer == Layer::Runtime as u32 && process.has_driver != 0 {
             return None;
         }
-        Some(Self { registers, ids, cookie, row, process })
+        Some(Self { registers, ids, cookie, row, process, has_returned: false })
     }
 
     #[inline(always)]
     fn enter(&mut self) {
-        self.charge();
+        self.charge(1, self.cookie.cost_ns());
         match Action::from_number(self.row.action) {
             Some(Action::Launch) => launches::launch(self),
             Some(Action::GraphLaunch) => add(&mut self.process.calls.graphs, 1),
             Some(Action::Register) => launches::name(self, self.operand(0), self.operand(1)),
             Some(Action::Copy | Action::CopyTyped) => copies::copy(self),
             Some(Action::CopyBatch) => copies::batch(self),
+            Some(Action::Report | Action::Alarm) => self.report_entry(),
             _ => self.remember(),
         }
     }
 
-    /// Adds this call's cost to its group, for the budget.
+    /// Adds to the cost of this call's group, for the budget.
     #[inline(always)]
-    fn charge(&mut self) {
+    pub fn charge(&mut self, hits: u64, cost_ns: u64) {
         let Some(lanes) = self.process.hits.get_mut(self.row.group as usize) else { return };
         let lane = &mut lanes[self.ids.tid as usize % LANES];
         let before_ns = lane.total_ns;
-        add_time(lane, self.cookie.cost_ns());
-        let crossed = (before_ns ^ (before_ns + self.cookie.cost_ns())) >> SPENT_SHIFT != 0;
+        add(&mut lane.count, hits);
+        add(&mut lane.total_ns, cost_ns);
+        let crossed = (before_ns ^ (before_ns + cost_ns)) >> SPENT_SHIFT != 0;
         if crossed && setting(&CONFIG.budgeted) != 0 && self.row.group > Group::Names as u32 {
+            self.process.pace.task = current_task();
+            self.process.pace.queued_since_ns = 0;
             notify(Kind::Spent, self.ids, 0);
         }
     }
@@ -176,14 +183,18 @@ impl Call {
 
     #[inline(always)]
     fn report(&mut self, pending: &PendingCall, result: u32) {
-        let row = self.cookie.row();
-        if let Some(slot) = Slot::<CallEvent>::reserve(Priority::Call, Kind::Call, self.ids, row) {
-            slot.event.operands = pending.operands;
-            slot.event.result = result.into();
-            slot.send();
-        } else {
-            add(&mut self.process.lost_calls, 1);
-        }
+        let is_urgent = result == OUT_OF_MEMORY;
+        stacks::send(
+            self,
+            &Report { operands: pending.operands, result: result.into(), is_urgent },
+        );
+    }
+
+    #[inline(always)]
+    fn report_entry(&mut self) {
+        let operands = [self.operand(0), self.operand(1), self.operand(2), self.operand(3)];
+        let is_urgent = self.row.action == Action::Alarm as u32;
+        stacks::send(self, &Report { operands, result: self.operand(4), is_urgent });
     }
 
     /// An operand as it is at entry. For an output, that is its address.

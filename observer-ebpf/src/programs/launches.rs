@@ -2,14 +2,14 @@
 
 use aya_ebpf::{macros::map, maps::HashMap};
 use observer_ebpf::{
-    Failure, KernelEvent, Key, Kind, LONG_NAME, NameEvent, SHORT_NAME, STACK_BYTES, Stack,
+    Failure, KernelEvent, Key, Kind, LONG_NAME, NameEvent, SHORT_NAME, STACK_BYTES, StackTop,
 };
 
 use crate::{
     arch::Registers,
     calls::Call,
     kernel::{read_user_bytes, read_user_text},
-    ring::{Priority, Slot},
+    ring::{Priority, Slot, With},
     state::{add, fail, insert_blank, lookup},
 };
 
@@ -19,8 +19,7 @@ static KERNELS: HashMap<Key, u64> = HashMap::with_max_entries(32768, 0);
 /// A read fails whole, and the stack may end within what we ask for.
 const STACK_CHUNK: usize = 256;
 
-#[repr(C)]
-struct With<E, T>(E, T);
+type Stack = With<StackTop, [u8; STACK_BYTES]>;
 
 #[inline(always)]
 fn key(call: &Call, handle: u64) -> Key {
@@ -63,13 +62,10 @@ fn announce<T>(slot: Slot<T>, key: &Key) {
 }
 
 #[inline(always)]
-fn capture(registers: Registers, stack: &mut Stack) {
-    stack.return_address = registers.return_address();
-    stack.stack_pointer = registers.caller_stack_pointer();
-    stack.frame_pointer = registers.frame_pointer();
+fn capture(registers: Registers, With(top, bytes): &mut Stack) {
+    *top = registers.stack_top(false);
     for start in (0..STACK_BYTES / STACK_CHUNK).map(|chunk| chunk * STACK_CHUNK) {
-        let into = &mut stack.bytes[start..start + STACK_CHUNK];
-        read_user_bytes(stack.stack_pointer + start as u64, into);
+        read_user_bytes(top.base + start as u64, &mut bytes[start..start + STACK_CHUNK]);
     }
 }
 

@@ -12,6 +12,7 @@ use crate::{
     kernel::{CONFIG, Ids, current_task, member, now_ns, read_into, setting},
     ring::{Priority, Slot, notify},
     sched::settle,
+    stacks::PYTHONS,
     state::{PROCESSES, THREADS, fail, insert_blank, lookup, new_thread, observed},
 };
 
@@ -42,6 +43,7 @@ pub fn process_exec(_: RawTracePointContext) -> i32 {
     if let Some((ids, process)) = observed() {
         process.image = now_ns() as u32;
         process.has_driver = 0;
+        let _ = PYTHONS.remove(ids.pid);
         process.calls_before_image = process.calls;
         let image = process.image;
         if let Some(slot) = Slot::<ExecEvent>::reserve(Priority::Lifecycle, Kind::Exec, ids, image)

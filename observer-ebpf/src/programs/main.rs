@@ -18,6 +18,7 @@ mod launches;
 mod lifecycle;
 mod ring;
 mod sched;
+mod stacks;
 mod state;
 
 #[unsafe(link_section = "license")]

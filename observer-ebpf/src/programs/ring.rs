@@ -30,6 +30,10 @@ pub enum Priority {
     Lifecycle,
 }
 
+/// An event and what follows it.
+#[repr(C)]
+pub struct With<E, T>(pub E, pub T);
+
 /// Reserved ring space. `T` must be plain data that starts with a [`Header`].
 pub struct Slot<T: 'static> {
     pub event: &'static mut T,

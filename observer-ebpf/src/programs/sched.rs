@@ -13,6 +13,7 @@ use crate::{
     state::{PROCESSES, THREADS, Thread, add, add_time, current_thread, lookup, observed},
 };
 
+const TASK_RUNNING: u32 = 0;
 const TASK_UNINTERRUPTIBLE: u32 = 0x2;
 
 #[raw_tracepoint]
@@ -25,8 +26,11 @@ pub fn sched_switch(context: RawTracePointContext) -> i32 {
         if setting(&CONFIG.pid_namespace) != 0 {
             process.host_pid = bpf_get_current_pid_tgid() >> 32;
         }
-        thread.uninterruptible =
-            member::<u32>(current_task(), Field::TaskState) & TASK_UNINTERRUPTIBLE;
+        let state: u32 = member(current_task(), Field::TaskState);
+        thread.uninterruptible = state & TASK_UNINTERRUPTIBLE;
+        if state == TASK_RUNNING && process.pace.task == current_task() {
+            process.pace.queued_since_ns = thread.left_cpu_ns;
+        }
         settle(ids, process, thread);
     }
     if let Some(thread) = lookup(&THREADS, &context.arg(2))
@@ -35,7 +39,12 @@ pub fn sched_switch(context: RawTracePointContext) -> i32 {
     {
         // A thread that was never woken was preempted, and has been runnable all along.
         let runnable_ns = thread.woken_ns.max(thread.left_cpu_ns);
-        add_time(&mut process.usage.run_queue, now_ns().saturating_sub(runnable_ns));
+        let queued_ns = now_ns().saturating_sub(runnable_ns);
+        add_time(&mut process.usage.run_queue, queued_ns);
+        if process.pace.task == context.arg::<u64>(2) {
+            process.pace.queued_since_ns = 0;
+            process.pace.queued_ns += queued_ns;
+        }
         if thread.woken_ns != 0 {
             let asleep_ns = runnable_ns - thread.left_cpu_ns;
             add_time(&mut process.usage.off_cpu, asleep_ns);
@@ -54,6 +63,11 @@ pub fn sched_wakeup(context: RawTracePointContext) -> i32 {
         && thread.left_cpu_ns != 0
     {
         thread.woken_ns = now_ns();
+        if let Some(process) = lookup(&PROCESSES, &thread.pid)
+            && process.pace.task == context.arg::<u64>(0)
+        {
+            process.pace.queued_since_ns = thread.woken_ns;
+        }
     }
     0
 }

@@ -3,6 +3,7 @@
 //! The files are not trusted, and can be huge or shrink while we read. So they are never mapped,
 //! every read is bounded, and big tables are streamed.
 
+mod lines;
 mod symbols;
 #[cfg(test)]
 mod tests;
@@ -20,7 +21,10 @@ use object::{
     elf::{self, Dyn64, FileHeader64, ProgramHeader64, SectionHeader64},
 };
 
-pub(crate) use self::{symbols::Table, unwind::Frame};
+pub(crate) use self::{
+    symbols::Table,
+    unwind::{Frame, Rule},
+};
 
 /// Real files have a few dozen segments, sections and dynamic entries.
 const MAX_HEADERS: u64 = 4096;
@@ -43,6 +47,8 @@ pub(crate) struct Elf {
     file: File,
     segments: Vec<ProgramHeader64<Le>>,
     sections: Vec<SectionHeader64<Le>>,
+    /// The index of the section that holds their names.
+    section_names: u16,
 }
 
 impl Elf {
@@ -61,7 +67,7 @@ impl Elf {
         }
         let segments = read_table(&file, header.e_phoff.get(Le), counts[0])?;
         let sections = read_table(&file, header.e_shoff.get(Le), counts[1])?;
-        Ok(Self { file, segments, sections })
+        Ok(Self { file, segments, sections, section_names: header.e_shstrndx.get(Le).0 })
     }
 
     pub fn file(&self) -> &File {

@@ -31,9 +31,26 @@ pub(crate) struct Function {
 
 impl Elf {
     /// Calls `visit` with each function in the table and its name.
-    pub fn functions(
+    pub fn functions(&self, table: Table, visit: impl FnMut(&[u8], Function)) -> Result<(), Error> {
+        self.named(table, true, visit)
+    }
+
+    /// The address of each of these exports, be it code or data.
+    pub fn exports<const N: usize>(&self, names: [&str; N]) -> [Option<u64>; N] {
+        let mut addresses = [None; N];
+        // A damaged table exports what it can.
+        let _ = self.named(Table::Exports, false, |name, symbol| {
+            if let Some(index) = names.iter().position(|it| it.as_bytes() == name) {
+                addresses[index] = Some(symbol.address);
+            }
+        });
+        addresses
+    }
+
+    fn named(
         &self,
         table: Table,
+        only_code: bool,
         mut visit: impl FnMut(&[u8], Function),
     ) -> Result<(), Error> {
         let Some((symbols, strings)) = self.table(table) else { return Ok(()) };
@@ -41,7 +58,7 @@ impl Elf {
             return Err(Error::TooLarge("string table"));
         }
         let names = self.bytes_at(strings.sh_offset.get(Le), strings.sh_size.get(Le) as usize)?;
-        self.scan(symbols, |function| {
+        self.scan(symbols, only_code, |function| {
             let rest = names.get(function.name_offset as usize..).unwrap_or_default();
             // Unterminated names must not make this quadratic, and no name we look for is long.
             if let Ok(name) = CStr::from_bytes_until_nul(&rest[..rest.len().min(256)]) {
@@ -60,7 +77,7 @@ impl Elf {
             [Table::Full, Table::Exports].iter().flat_map(|it| self.table(*it))
         {
             // A damaged table names what it can.
-            let _ = self.scan(symbols, |function| {
+            let _ = self.scan(symbols, true, |function| {
                 let first = order.partition_point(|&index| addresses[index] < function.address);
                 let inside = |&index: &usize| addresses[index] - function.address < function.size;
                 let last = first + order[first..].partition_point(inside);
@@ -85,6 +102,7 @@ impl Elf {
     fn scan(
         &self,
         table: &SectionHeader64<Le>,
+        only_code: bool,
         mut visit: impl FnMut(Function),
     ) -> Result<(), Error> {
         const ENTRY_BYTES: u64 = size_of::<Sym64<Le>>() as u64;
@@ -96,7 +114,8 @@ impl Elf {
             let offset = table.sh_offset.get(Le).saturating_add(first * ENTRY_BYTES);
             let length = SYMBOLS_PER_READ.min(count - first);
             for symbol in read_table::<Sym64<Le>>(&self.file, offset, length)? {
-                if symbol.st_type() == elf::STT_FUNC && symbol.st_shndx.get(Le) != elf::SHN_UNDEF {
+                let is_wanted = !only_code || symbol.st_type() == elf::STT_FUNC;
+                if is_wanted && symbol.st_shndx.get(Le) != elf::SHN_UNDEF {
                     visit(Function {
                         address: symbol.st_value.get(Le),
                         size: symbol.st_size.get(Le),

@@ -51,7 +51,8 @@ fn exports(elf: &Elf) -> Vec<u64> {
 }
 
 fn caller(elf: &Elf, address: u64, stack_pointer: u64) -> Option<Frame> {
-    elf.caller(address, Frame { return_address: 0, stack_pointer, frame_pointer: 0 }, Some)
+    elf.unwind_rule(address)?
+        .caller(Frame { return_address: 0, stack_pointer, frame_pointer: 0 }, Some)
 }
 
 #[test]

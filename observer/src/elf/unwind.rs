@@ -28,14 +28,33 @@ pub(crate) struct Frame {
     pub frame_pointer: u64,
 }
 
+/// How to get from a frame at one instruction to its caller's.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rule {
+    from_frame_pointer: bool,
+    /// To the caller's stack pointer, from which the other two count.
+    offset: i64,
+    return_address_at: i64,
+    frame_pointer_at: Option<i64>,
+}
+
+impl Rule {
+    /// `stack` reads a word of the stack.
+    pub fn caller(self, frame: Frame, stack: impl Fn(u64) -> Option<u64>) -> Option<Frame> {
+        let base = if self.from_frame_pointer { frame.frame_pointer } else { frame.stack_pointer };
+        let stack_pointer = base.checked_add_signed(self.offset)?;
+        let saved = |offset| stack(stack_pointer.checked_add_signed(offset)?);
+        Some(Frame {
+            return_address: saved(self.return_address_at)?,
+            stack_pointer,
+            frame_pointer: self.frame_pointer_at.and_then(saved).unwrap_or(frame.frame_pointer),
+        })
+    }
+}
+
 impl Elf {
-    /// The frame that called `frame`, whose call instruction is at link-time `address` in this file.
-    pub fn caller(
-        &self,
-        address: u64,
-        frame: Frame,
-        stack: impl Fn(u64) -> Option<u64>,
-    ) -> Option<Frame> {
+    /// For the instruction at a link-time address.
+    pub fn unwind_rule(&self, address: u64) -> Option<Rule> {
         let blocks = Blocks { elf: self, last: RefCell::default() };
         let from = |address| {
             let (segment, start) = self.locate(address)?;
@@ -55,20 +74,15 @@ impl Elf {
         let row = entry.unwind_info_for_address(&frames, &bases, &mut context, address).ok()?;
 
         let CfaRule::RegisterAndOffset { register, offset } = *row.cfa() else { return None };
-        let base = match register {
-            register if register == REGISTERS.0 => frame.stack_pointer,
-            register if register == REGISTERS.1 => frame.frame_pointer,
-            _ => return None,
-        };
-        let stack_pointer = base.checked_add_signed(offset)?;
-        let saved = |register| match row.register(register) {
-            Some(RegisterRule::Offset(offset)) => stack(stack_pointer.checked_add_signed(offset)?),
+        let saved_at = |register| match row.register(register) {
+            Some(RegisterRule::Offset(offset)) => Some(offset),
             _ => None,
         };
-        Some(Frame {
-            return_address: saved(entry.cie().return_address_register())?,
-            stack_pointer,
-            frame_pointer: saved(REGISTERS.1).unwrap_or(frame.frame_pointer),
+        (register == REGISTERS.0 || register == REGISTERS.1).then_some(Rule {
+            from_frame_pointer: register == REGISTERS.1,
+            offset,
+            return_address_at: saved_at(entry.cie().return_address_register())?,
+            frame_pointer_at: saved_at(REGISTERS.1),
         })
     }
 }

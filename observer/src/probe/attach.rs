@@ -228,5 +228,5 @@ impl Attachments {
 }
 
 fn needs_returns(group: Group) -> bool {
-    !matches!(group, Group::Launch | Group::Copy)
+    !matches!(group, Group::Launch | Group::Copy | Group::Tensor)
 }

@@ -33,6 +33,7 @@ fn paths(field: Field) -> &'static [&'static str] {
         TaskMajorFaults => &["task_struct.maj_flt"],
         TaskReadBytes => &["task_struct.ioac.read_bytes"],
         TaskWriteBytes => &["task_struct.ioac.write_bytes"],
+        TaskThreadPointer => &["task_struct.thread.fsbase", "task_struct.thread.uw.tp_value"],
         SignalFlags => &["signal_struct.flags"],
         SignalLive => &["signal_struct.live"],
         SignalExitCode => &["signal_struct.group_exit_code"],

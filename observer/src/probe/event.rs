@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use observer_ebpf::{
     BatchEvent, CallEvent, DiskEvent, ExecEvent, ExitEvent, FileEvent, Header, KernelEvent, Key,
-    Kind, NameEvent, ProcessState, Stack,
+    Kind, NameEvent, ProcessState, PythonFrame, StackTop,
 };
 
 use crate::{record::Pid, target::c_text};
@@ -26,11 +26,11 @@ pub(super) enum Event<'a> {
         name: String,
     },
     Spent,
-    Call(&'a CallEvent),
     /// Destinations, sources, bytes.
     Copies([&'a [u64]; 3]),
+    Call(&'a CallEvent, Trace<'a>),
     Name(&'a NameEvent, &'a [u8]),
-    Kernel(Key, Option<&'a Stack>),
+    Kernel(Key, Option<Stack<'a>>),
     File {
         key: Key,
         device: u64,
@@ -40,6 +40,23 @@ pub(super) enum Event<'a> {
         key: Key,
         name: String,
     },
+}
+
+/// Where a call was made.
+pub(super) enum Trace<'a> {
+    None,
+    Python(&'a [PythonFrame]),
+    Native(Stack<'a>),
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Stack<'a> {
+    pub top: &'a StackTop,
+    pub bytes: &'a [u8],
+}
+
+fn stack(bytes: &[u8]) -> Option<Stack<'_>> {
+    split(bytes).map(|(top, bytes)| Stack { top, bytes })
 }
 
 fn split<T: Pod>(bytes: &[u8]) -> Option<(&T, &[u8])> {
@@ -62,7 +79,16 @@ pub(super) fn decode(bytes: &[u8]) -> Option<(Header, Event<'_>)> {
         Kind::ThreadExit => Event::ThreadExit,
         Kind::OomKill => Event::OomKill,
         Kind::Spent => Event::Spent,
-        Kind::Call => Event::Call(front(bytes)?),
+        Kind::Call => Event::Call(front(bytes)?, Trace::None),
+        Kind::PythonCall => {
+            let (event, rest) = split(bytes)?;
+            let frames: &[PythonFrame] = bytemuck::try_cast_slice(rest).ok()?;
+            Event::Call(event, Trace::Python(frames.split(|it| it.code == 0).next()?))
+        }
+        Kind::NativeCall => {
+            let (event, rest) = split(bytes)?;
+            Event::Call(event, Trace::Native(stack(rest)?))
+        }
         Kind::Copy => {
             let [destination, source, bytes, _] = &front::<CallEvent>(bytes)?.operands;
             Event::Copies([destination, source, bytes].map(std::slice::from_ref))
@@ -78,7 +104,7 @@ pub(super) fn decode(bytes: &[u8]) -> Option<(Header, Event<'_>)> {
         }
         Kind::Kernel => {
             let (event, rest) = split::<KernelEvent>(bytes)?;
-            Event::Kernel(event.key, front(rest))
+            Event::Kernel(event.key, stack(rest))
         }
         Kind::Library => {
             let event: &FileEvent = front(bytes)?;
@@ -130,7 +156,7 @@ mod tests {
             let needed = match decode(bytes) {
                 None => 0,
                 Some((_, Event::Name(event, text))) => size_of_val(event) + text.len(),
-                Some((_, Event::Call(event))) => size_of_val(event),
+                Some((_, Event::Call(event, _))) => size_of_val(event),
                 Some((_, Event::Exit { state, .. })) => size_of::<Header>() + size_of_val(state),
                 Some(_) => size_of::<Header>(),
             };

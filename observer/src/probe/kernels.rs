@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use observer_ebpf::{Key, NameEvent, Stack};
+use observer_ebpf::{Key, NameEvent};
 
-use super::{Kit, catalog, space::Space};
+use super::{Kit, catalog, event::Stack, space::Space};
 use crate::{
     record::{Api, Body, Kernel, NamedBy, Pid},
     target::{Location, c_text, demangle},
@@ -122,7 +122,7 @@ impl Kernels {
         space: &mut Space,
         key: Key,
         api: Api,
-        stack: Option<&Stack>,
+        stack: Option<Stack>,
     ) {
         let (label, named_by) = match self.name_of(space, key.id) {
             Ok(name) => (Label::Known(name), NamedBy::Name),
@@ -203,7 +203,7 @@ impl Launched {
 }
 
 /// The first frame outside the GPU libraries.
-fn caller(kit: &mut Kit, space: &mut Space, stack: &Stack) -> Option<Location> {
+fn caller(kit: &mut Kit, space: &mut Space, stack: Stack) -> Option<Location> {
     space.unwind(kit, stack).find(|it| catalog::api_of(it.file_name()).is_none())
 }
 

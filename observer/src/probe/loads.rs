@@ -48,13 +48,20 @@ pub(super) struct Loads {
     pub due_ns: u64,
     /// Held back for a moment, since an exec or a driver can make them pointless.
     notices: Vec<(Api, u64, Body)>,
+    expects_interpreter: bool,
     pub has_driver: bool,
     /// Some calls may have gone unseen.
     pub has_gap: bool,
+    /// A library has been mapped since this was last cleared.
+    pub has_news: bool,
 }
 
 fn signal(api: Api) -> &'static str {
-    if api == Api::Hip { "hip" } else { "cuda" }
+    match api {
+        Api::CudaDriver | Api::CudaRuntime => "cuda",
+        Api::Hip => "hip",
+        Api::Torch => "torch",
+    }
 }
 
 impl Loads {
@@ -66,8 +73,10 @@ impl Loads {
             scanned_ns: now_ns,
             due_ns: now_ns + SECOND_NS,
             notices: Vec::new(),
+            expects_interpreter: false,
             has_driver: false,
             has_gap: false,
+            has_news: false,
         }
     }
 
@@ -152,6 +161,10 @@ impl Loads {
     ) {
         if let Some(api) = catalog::api_of(name) {
             self.loaded(kit, probes, inode, name, api, at_ns, LOADED_EARLY);
+        } else if probes.list.iter().any(|it| it.is_mapped) {
+            // An interpreter, which is not among the mappings just yet.
+            self.due_ns = self.due_ns.min(at_ns + SECOND_NS / 20);
+            self.expects_interpreter = true;
         }
     }
 
@@ -191,7 +204,10 @@ impl Loads {
             probes.remove(kit, |it| it.library.api == Api::CudaRuntime);
             self.pending.retain(|it| it.api != Api::CudaRuntime);
             self.notices.retain(|(api, ..)| *api != Api::CudaRuntime);
-            self.has_gap = self.notices.iter().any(|(.., body)| matches!(body, Body::Gap(_)));
+            self.has_gap = self
+                .notices
+                .iter()
+                .any(|(api, _, body)| *api != Api::Torch && matches!(body, Body::Gap(_)));
         }
     }
 
@@ -218,6 +234,7 @@ impl Loads {
                 }
             }
             self.scanned_ns = now_ns;
+            self.has_news |= std::mem::take(&mut self.expects_interpreter);
         }
         self.abandon(now_ns, now_ns.saturating_sub(GIVE_UP_NS));
         let period_ns = if kit.has(LIBRARY_LOADS) { SCAN_PERIOD_NS } else { SECOND_NS };
@@ -283,6 +300,7 @@ impl Loads {
         if std::mem::replace(&mut attachment.is_mapped, true) {
             return;
         }
+        self.has_news |= reason != INHERITED;
         let Library { api, ref points, .. } = *attachment.library;
         let single_stepped = points.iter().filter(|it| !it.emulated).count() as u32;
         let library = record::Library {
@@ -321,7 +339,7 @@ impl Loads {
     }
 
     fn gap(&mut self, api: Api, start_ns: u64, end_ns: Option<u64>, reason: String) {
-        self.has_gap = true;
+        self.has_gap |= api != Api::Torch;
         let gap = Gap { signal: signal(api).into(), pid: Some(self.pid), start_ns, end_ns, reason };
         self.notices.push((api, end_ns.unwrap_or(start_ns), Body::Gap(gap)));
     }
@@ -338,9 +356,12 @@ impl Loads {
         *self = Self::new(self.pid, at_ns);
     }
 
-    /// True if a library was among what was written.
+    /// True if a GPU library was among what was written.
     pub fn report(&mut self, kit: &mut Kit, now_ns: u64) -> bool {
-        let any_library = self.notices.iter().any(|(.., body)| matches!(body, Body::Library(_)));
+        let any_library = self
+            .notices
+            .iter()
+            .any(|(api, _, body)| *api != Api::Torch && matches!(body, Body::Library(_)));
         self.notices.drain(..).for_each(|(_, at_ns, body)| kit.emit(at_ns.min(now_ns), body));
         any_library
     }

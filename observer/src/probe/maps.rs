@@ -5,7 +5,7 @@ use aya::{
     maps::{Array, HashMap, Map, MapData, MapError, RingBuf},
 };
 use bytemuck::{Pod, Zeroable};
-use observer_ebpf::{DiskCounters, Failure, Key, ProcessState};
+use observer_ebpf::{DiskCounters, Failure, Key, ProcessState, PythonLayout};
 
 use super::catalog::CATALOG;
 use crate::record::Pid;
@@ -34,6 +34,7 @@ impl<V: Pod> Counters<V> {
 
 pub(super) struct Maps {
     processes: HashMap<MapData, u32, Plain<ProcessState>>,
+    pythons: HashMap<MapData, u32, Plain<PythonLayout>>,
     failures: Array<MapData, u64>,
     pub kernels: Counters<u64>,
     pub files: Counters<u64>,
@@ -54,6 +55,7 @@ impl Maps {
         }
         let maps = Self {
             processes: take(ebpf, "PROCESSES")?,
+            pythons: take(ebpf, "PYTHONS")?,
             failures: take(ebpf, "FAILURES")?,
             kernels: Counters(take(ebpf, "KERNELS")?),
             files: Counters(take(ebpf, "FILES")?),
@@ -78,6 +80,14 @@ impl Maps {
     /// `None` once the process has exited.
     pub fn process(&self, pid: Pid) -> Option<ProcessState> {
         self.processes.get(&pid.0, 0).ok().map(|state| state.0)
+    }
+
+    pub fn set_python(&mut self, pid: Pid, layout: Option<PythonLayout>) {
+        // There is room for every process, and most have no entry to remove.
+        let _ = match layout {
+            Some(layout) => self.pythons.insert(pid.0, Plain(layout), 0),
+            None => self.pythons.remove(&pid.0),
+        };
     }
 
     pub fn pids(&self) -> Vec<Pid> {

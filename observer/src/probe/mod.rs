@@ -23,6 +23,7 @@ mod multi;
 mod privilege;
 mod process;
 mod site;
+mod sites;
 mod space;
 mod usage;
 

@@ -9,10 +9,11 @@ use super::{
     budget::{Budget, Order, Reading},
     calls::{self, Directed},
     catalog::{CATALOG, Operation},
-    event::Event,
+    event::{Event, Trace},
     kernels::Kernels,
     ledger::{Call, Ledger},
     loads::{LATE_ATTACH, Loads},
+    sites::Sites,
     space::Space,
     usage::Usage,
 };
@@ -44,6 +45,8 @@ pub(super) struct Observed {
     calls: Option<Calls>,
     kernels: Kernels,
     kernels_due_ns: u64,
+    sites: Sites,
+    lost_calls: u64,
     usage: Usage,
     pub hits: Timed,
 }
@@ -68,6 +71,8 @@ impl Observed {
             calls: None,
             kernels: Kernels::default(),
             kernels_due_ns: now_ns,
+            sites: Sites::new(pid, now_ns),
+            lost_calls: 0,
             usage: Usage::default(),
             hits: Timed::default(),
         }
@@ -96,6 +101,7 @@ impl Observed {
         }
         let started_ns = now_ns.saturating_sub(started_ago_ns(pid).unwrap_or(0));
         this.loads.scan(kit, &mut this.probes, Some((started_ns, LATE_ATTACH)));
+        this.inspect(kit);
         this.loads.foresee(kit, &mut this.probes, invocation, false);
         this
     }
@@ -103,6 +109,7 @@ impl Observed {
     pub fn fork(&self, kit: &mut Kit, child: Pid, at_ns: u64) -> Self {
         let mut this = Self::new(kit, child, View::main_thread(child), at_ns);
         this.loads.inherit(kit, &mut this.probes, &self.probes, at_ns);
+        this.sites.inherit(kit, &self.sites);
         this
     }
 
@@ -110,9 +117,11 @@ impl Observed {
         if self.budget.due_ns().is_some()
             && let Some(state) = kit.maps.process(self.pid)
         {
-            self.budget.finish(&Reading::of(&state, at_ns));
+            self.budget.finish(&Reading::of(&state, kit.clock, at_ns));
         }
         self.image = image;
+        self.sites.finish(kit, at_ns);
+        self.sites = Sites::new(self.pid, at_ns);
         self.probes.exec(kit);
         self.loads.exec(kit, at_ns);
         self.space = Space::new(self.probes.view());
@@ -128,7 +137,7 @@ impl Observed {
     pub fn handle(&mut self, kit: &mut Kit, header: &Header, at_ns: u64, event: Event) {
         let api = || CATALOG.get(header.detail as usize).map_or(Api::CudaDriver, |it| it.api);
         match event {
-            Event::Call(call) => self.call(kit, header, at_ns, call),
+            Event::Call(call, trace) => self.call(kit, at_ns, call, &trace),
             Event::Copies(arrays) => {
                 self.note_gaps();
                 for index in 0..arrays[0].len() {
@@ -154,6 +163,7 @@ impl Observed {
                     self.kernels.forget_runtime(kit);
                 }
                 self.space.forget();
+                self.inspect(kit);
             }
             Event::ThreadExit => {
                 self.ledger.thread_exited(header.tid);
@@ -172,14 +182,35 @@ impl Observed {
         }
     }
 
-    fn call(&mut self, kit: &mut Kit, header: &Header, at_ns: u64, event: &CallEvent) {
+    fn inspect(&mut self, kit: &mut Kit) {
+        if std::mem::take(&mut self.loads.has_news) {
+            self.sites.inspect(kit, self.probes.view());
+        }
+    }
+
+    fn call(&mut self, kit: &mut Kit, at_ns: u64, event: &CallEvent, trace: &Trace) {
+        let header = &event.header;
         let Some(entry) = CATALOG.get(header.detail as usize) else { return };
         let (operation, operands, result) = (entry.operation, event.operands, event.result as u32);
-        if operation == Operation::AliasKernel {
-            if result == 0 {
-                self.kernels.aliased(kit, operands[0], operands[1]);
+        let (sites, space) = (&mut self.sites, &mut self.space);
+        match operation {
+            Operation::AliasKernel if result == 0 => {
+                return self.kernels.aliased(kit, operands[0], operands[1]);
             }
-            return;
+            Operation::AliasKernel => return,
+            Operation::Tensor | Operation::HostTensor => {
+                return sites.tensor(kit, space, operation, event, trace, at_ns);
+            }
+            Operation::TensorRefused | Operation::HostTensorRefused
+                if self.failures.take(at_ns) =>
+            {
+                sites.refused(kit, space, operation, event, trace, at_ns);
+                return self.report_memory(kit, at_ns);
+            }
+            Operation::TensorRefused | Operation::HostTensorRefused => {
+                return kit.count("repeated_failures_omitted");
+            }
+            _ => {}
         }
         // A window shows half a story: an allocation whose free will not be seen, or a device that
         // the thread is about to leave. Only a failure to allocate stands on its own.
@@ -201,7 +232,10 @@ impl Observed {
             Body::CallFailed(_) if !self.failures.take(at_ns) => {
                 kit.count("repeated_failures_omitted")
             }
-            body => kit.emit(at_ns, body),
+            mut body => {
+                self.sites.driver(kit, &mut self.space, &mut body, trace, at_ns);
+                kit.emit(at_ns, body);
+            }
         });
     }
 
@@ -226,13 +260,16 @@ impl Observed {
         }
         if self.loads.due_ns <= now_ns {
             self.loads.scan(kit, &mut self.probes, None);
+            self.inspect(kit);
         }
     }
 
     fn govern(&mut self, kit: &mut Kit) {
         let pid = self.pid;
-        let read = |kit: &Kit| Some(Reading::of(&kit.maps.process(pid)?, kit.clock.now_ns()));
+        let read =
+            |kit: &Kit| Some(Reading::of(&kit.maps.process(pid)?, kit.clock, kit.clock.now_ns()));
         let Some(reading) = read(kit) else { return };
+        self.budget.hunt_cost_ns = self.sites.hunt_wanted(reading.at_ns);
         match self.budget.review(&reading, self.probes.all_closed()) {
             Order::Keep => {}
             Order::Attach => {
@@ -240,10 +277,17 @@ impl Observed {
                 self.budget.opened(&read(kit).unwrap_or(reading));
             }
             Order::Detach => {
-                let groups = Group::ALL.iter().copied().filter(|&it| self.budget.is_windowed(it));
-                self.probes.set_detached(kit, groups.collect());
+                self.probes.set_detached(kit, self.budget.detached());
+                let is_windowed = self.budget.is_windowed(Group::Tensor);
+                self.sites.set_watch(
+                    is_windowed,
+                    self.budget.is_hunting(),
+                    self.budget.hunt_own_share,
+                    reading.at_ns,
+                );
                 if self.budget.is_windowed(Group::Pool) {
                     self.ledger.forget_pool();
+                    self.sites.forget_device();
                     self.memory_changed = true;
                 }
                 if self.budget.is_windowed(Group::Context) {
@@ -254,6 +298,7 @@ impl Observed {
     }
 
     pub fn report_memory(&mut self, kit: &mut Kit, at_ns: u64) {
+        self.sites.report_allocators(kit, at_ns, false);
         if std::mem::take(&mut self.memory_changed) {
             let mut memory = self.ledger.memory();
             memory.device.allocations += self.skipped_pool_calls / 2;
@@ -272,6 +317,7 @@ impl Observed {
         // Offsets into a file that was overwritten are no longer those of instructions.
         self.probes.remove(kit, |it| !it.is_mapped && !it.library.is_current());
         self.space.forget();
+        self.sites.report(kit, &mut self.space, now_ns);
         let state = kit.maps.process(self.pid)?;
         self.report_state(kit, &state, now_ns);
         Some(state.host_pid as u32).filter(|&it| it != 0)
@@ -285,14 +331,18 @@ impl Observed {
         };
         self.usage.report(kit, self.pid, at_ns, &state.usage);
         let any_library = self.loads.report(kit, at_ns);
-        if !any_library && self.calls.is_none() && self.hits.count == 0 {
+        if std::mem::replace(&mut self.lost_calls, state.lost_calls) != state.lost_calls {
+            self.sites.note_loss();
+        }
+        let tensor_hits: u64 = state.hits[Group::Tensor as usize].iter().map(|it| it.count).sum();
+        if !any_library && self.calls.is_none() && self.hits.count == tensor_hits {
             return;
         }
         if state.lost_calls > 0 {
             self.ledger.note_loss();
             self.memory_changed = true;
         }
-        let reading = Reading::of(state, at_ns);
+        let reading = Reading::of(state, kit.clock, at_ns);
         let mut calls = calls::record(
             self.pid,
             &self.budget,
@@ -326,11 +376,12 @@ impl Observed {
         self.kernels.retire_all(kit);
         self.kernels_due_ns = 0;
         if let Some(state) = state {
-            self.budget.finish(&Reading::of(state, at_ns));
+            self.budget.finish(&Reading::of(state, kit.clock, at_ns));
             self.report_state(kit, state, at_ns);
         }
         self.loads.report(kit, at_ns);
         self.report_memory(kit, at_ns);
+        self.sites.finish(kit, at_ns);
         self.usage.release(kit);
         self.hits
     }

@@ -1,10 +1,12 @@
 //! One process's address space, read when an address needs explaining.
 
-use observer_ebpf::Stack;
+use std::collections::HashMap;
 
-use super::Kit;
+use observer_ebpf::StackTop;
+
+use super::{Kit, event::Stack};
 use crate::{
-    elf::Frame,
+    elf::{Frame, Rule},
     target::{Location, Mapping, Mappings, View},
 };
 
@@ -12,21 +14,29 @@ use crate::{
 /// cause a stream of reads.
 const FRESH_NS: u64 = 100_000_000;
 const MAX_FRAMES: usize = 32;
+const MAX_CALLS: usize = 8192;
 
 pub(super) struct Space {
     pub view: View,
     mappings: Mappings,
     read_ns: u64,
+    /// By return address.
+    calls: HashMap<u64, (Location, Option<Rule>)>,
 }
 
 impl Space {
     pub fn new(view: View) -> Self {
-        Self { view, mappings: Mappings::default(), read_ns: 0 }
+        Self { view, mappings: Mappings::default(), read_ns: 0, calls: HashMap::new() }
     }
 
     /// The snapshot is out of date, or has not been needed for a while.
     pub fn forget(&mut self) {
-        *self = Self::new(self.view);
+        (self.mappings, self.read_ns) = Default::default();
+    }
+
+    /// A library can be unloaded, and another take its addresses.
+    pub fn forget_code(&mut self) {
+        self.calls = HashMap::new();
     }
 
     /// `Err` when the mappings cannot be read.
@@ -47,19 +57,36 @@ impl Space {
     }
 
     /// The call instruction of each frame, innermost first.
-    pub fn unwind(&mut self, kit: &mut Kit, stack: &Stack) -> impl Iterator<Item = Location> {
-        let &Stack { return_address, stack_pointer, frame_pointer, ref bytes } = stack;
+    pub fn unwind(&mut self, kit: &mut Kit, stack: Stack) -> impl Iterator<Item = Location> {
+        let StackTop { return_address, stack_pointer, frame_pointer, base } = *stack.top;
         let word = move |address: u64| {
-            let offset = usize::try_from(address.checked_sub(stack_pointer)?).ok()?;
-            Some(u64::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?))
+            let offset = usize::try_from(address.checked_sub(base)?).ok()?;
+            Some(u64::from_ne_bytes(*stack.bytes.get(offset..)?.first_chunk()?))
         };
         let mut next = Some(Frame { return_address, stack_pointer, frame_pointer });
         let step = move || {
             let frame = next.take()?;
-            let location = self.locate(kit, frame.return_address.checked_sub(1)?)?;
-            next = location.elf.caller(location.address, frame, word);
+            let (location, rule) = self.call_before(kit, frame.return_address)?;
+            next = rule.and_then(|it| it.caller(frame, word));
             Some(location)
         };
         std::iter::from_fn(step).take(MAX_FRAMES)
+    }
+
+    fn call_before(
+        &mut self,
+        kit: &mut Kit,
+        return_address: u64,
+    ) -> Option<(Location, Option<Rule>)> {
+        if let Some(known) = self.calls.get(&return_address) {
+            return Some(known.clone());
+        }
+        let location = self.locate(kit, return_address.checked_sub(1)?)?;
+        let rule = location.elf.unwind_rule(location.address);
+        if self.calls.len() >= MAX_CALLS {
+            self.forget_code();
+        }
+        self.calls.insert(return_address, (location.clone(), rule));
+        Some((location, rule))
     }
 }

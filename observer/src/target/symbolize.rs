@@ -3,7 +3,7 @@
 use std::{collections::HashMap, fmt, rc::Rc};
 
 use super::{Mapping, View};
-use crate::elf::Elf;
+use crate::{elf::Elf, record::Frame};
 
 /// Each costs a descriptor. Calls to a GPU come through a handful of files.
 const MAX_OPEN_FILES: usize = 128;
@@ -49,19 +49,36 @@ impl Symbolizer {
 impl Location {
     /// The function at each location, with one pass over each file's symbols.
     pub fn functions(locations: &[&Self]) -> Vec<Option<String>> {
+        Self::by_file(locations, Elf::names_at)
+    }
+
+    /// With their source lines, where there is debug information.
+    pub fn frames(locations: &[&Self]) -> Vec<Frame> {
+        let lines =
+            Self::by_file(locations, |elf, addresses| elf.lines_at(addresses).unwrap_or_default());
+        let parts = locations.iter().zip(Self::functions(locations)).zip(lines);
+        let frames = parts.map(|((location, function), line)| {
+            let (file, line) = line.unzip();
+            let function = function.map_or_else(|| location.file_and_offset(), |it| demangle(&it));
+            Frame { function, file, line, module: Some(location.path.to_string()) }
+        });
+        frames.collect()
+    }
+
+    fn by_file<T: Clone>(
+        locations: &[&Self],
+        look_up: impl Fn(&Elf, &[u64]) -> Vec<Option<T>>,
+    ) -> Vec<Option<T>> {
         let mut order: Vec<usize> = (0..locations.len()).collect();
         let file = |index: usize| Rc::as_ptr(&locations[index].elf);
         order.sort_by_key(|&index| file(index));
-        let mut names = vec![None; locations.len()];
+        let mut answers = vec![None; locations.len()];
         for same_file in order.chunk_by(|&a, &b| file(a) == file(b)) {
             let addresses: Vec<u64> = same_file.iter().map(|&it| locations[it].address).collect();
-            for (&index, name) in
-                same_file.iter().zip(locations[same_file[0]].elf.names_at(&addresses))
-            {
-                names[index] = name;
-            }
+            let found = look_up(&locations[same_file[0]].elf, &addresses);
+            same_file.iter().zip(found).for_each(|(&index, answer)| answers[index] = answer);
         }
-        names
+        answers
     }
 
     pub fn is_code(&self) -> bool {

@@ -60,6 +60,12 @@ impl View {
         Ok(bytes)
     }
 
+    /// Its writable private memory, touched or not.
+    pub fn private_bytes(self) -> Option<u64> {
+        let statm = procfs::process::Process::new(self.tid as i32).ok()?.statm().ok()?;
+        Some(statm.data * procfs::page_size())
+    }
+
     pub fn has_seccomp_filter(self) -> bool {
         let status = self.read("status", 16384).unwrap_or_default();
         String::from_utf8_lossy(&status).lines().any(|line| line == "Seccomp:\t2")

@@ -7,6 +7,11 @@ use super::reading::{FIGURES, Reading, figures_of};
 /// Past this share, the rate without probes is a small difference of large numbers, and mostly noise.
 const MAX_PROBE_SHARE: f64 = 0.8;
 
+/// The part of the time that the busiest thread spent outside the chosen groups' probes.
+pub(super) fn own_share(start: &Reading, end: &Reading, chosen: impl Fn(Group) -> bool) -> f64 {
+    1.0 - MAX_PROBE_SHARE.min(end.spent_since(start, chosen) / end.running_ns_since(start).max(1.0))
+}
+
 /// Calls per nanosecond.
 #[derive(Clone, Copy)]
 pub(super) struct Rates([f64; FIGURES]);
@@ -15,8 +20,7 @@ impl Rates {
     /// A thread makes no progress while it is in a probe, so that time is left out: between windows
     /// it runs that much faster.
     pub fn between(start: &Reading, end: &Reading, detachable: impl Fn(Group) -> bool) -> Self {
-        let span_ns = end.ns_since(start).max(1.0);
-        let own_ns = span_ns - end.spent_since(start, detachable).min(span_ns * MAX_PROBE_SHARE);
+        let own_ns = end.running_ns_since(start).max(1.0) * own_share(start, end, detachable);
         Self(std::array::from_fn(|figure| end.counted_since(start, figure) / own_ns))
     }
 }
@@ -38,8 +42,8 @@ impl Unseen {
     /// Joins the rate last seen to the one seen next, by a straight line. Calls that were counted
     /// meanwhile, as the probes came and went, are part of that.
     pub fn bridge(&mut self, group: Group, last: &LastSeen, resumed: &Reading, rates: &Rates) {
-        let span_ns = resumed.ns_since(&last.reading);
-        self.time_ns[group as usize] += span_ns.max(1.0);
+        self.time_ns[group as usize] += resumed.ns_since(&last.reading).max(1.0);
+        let span_ns = resumed.running_ns_since(&last.reading);
         for figure in figures_of(group) {
             let made = (last.rates.0[figure] + rates.0[figure]) / 2.0 * span_ns;
             self.figures[figure] += made - resumed.counted_since(&last.reading, figure);

@@ -4,6 +4,9 @@
 //! Groups that are on draw on a credit of probe time, which refills at a part of the budget. When it
 //! runs out the hottest are detached, and from then on share short windows at random times, paid
 //! from a second credit. A group that has gone quiet is left on again.
+//!
+//! A *hunt* is a window on the tensor group alone, long enough to see which tensors outlive a step.
+//! Hunts are rare, and have a third credit.
 
 mod estimate;
 mod reading;
@@ -23,6 +26,8 @@ const ALL_ON_PART: f64 = 0.6;
 /// For the groups that are on, beside windows.
 const SOME_ON_PART: f64 = 0.25;
 const WINDOW_PART: f64 = 0.4;
+/// While hunts are wanted, in place of [`WINDOW_PART`].
+const WINDOW_AND_HUNT_PARTS: (f64, f64) = (0.15, 0.45);
 /// A group that takes less than this is rare. It stays on whatever the ledger takes.
 const RARE_PART: f64 = 0.15;
 /// The ledger loses its exactness only to calls that alone take this much.
@@ -41,15 +46,15 @@ const MIN_WINDOW_NS: f64 = 1e6;
 /// follow the last sample closely, or it would bias the estimate.
 const MEMORY: f64 = 0.6;
 
-const COUNTED: [Group; 3] = [Group::Launch, Group::Copy, Group::Sync];
+const COUNTED: [Group; 4] = [Group::Launch, Group::Copy, Group::Sync, Group::Tensor];
 const FOR_LEDGER: [Group; 2] = [Group::Pool, Group::Context];
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Order {
     Keep,
-    /// Detach every group that [`Budget::is_windowed`].
+    /// Leave exactly the groups of [`Budget::detached`] detached.
     Detach,
-    /// Attach them again, then call [`Budget::opened`].
+    /// Attach every group, then call [`Budget::opened`].
     Attach,
 }
 
@@ -74,6 +79,13 @@ pub(super) struct Budget {
     open: Option<Reading>,
     /// When the open window ends, or the next one begins.
     due_ns: Option<u64>,
+    /// The probe time that the next hunt should have, if one is wanted.
+    pub hunt_cost_ns: Option<f64>,
+    hunt_credit_ns: f64,
+    /// Where the hunt in progress began, and what it may cost.
+    hunt: Option<(Reading, f64)>,
+    /// The part of the last hunt that was not probe time.
+    pub hunt_own_share: f64,
     unseen: Unseen,
     random: fastrand::Rng,
 }
@@ -81,7 +93,7 @@ pub(super) struct Budget {
 impl Budget {
     pub fn new(share: Option<f64>, now_ns: u64) -> Self {
         let burst_ns = share.unwrap_or(0.0) * BURST_NS;
-        let last = Reading::of(&bytemuck::Zeroable::zeroed(), now_ns);
+        let last = Reading::blank(now_ns);
         Self {
             share,
             began_ns: now_ns,
@@ -94,6 +106,10 @@ impl Budget {
             windowed_since_ns: now_ns,
             open: None,
             due_ns: None,
+            hunt_cost_ns: None,
+            hunt_credit_ns: 0.0,
+            hunt: None,
+            hunt_own_share: 1.0,
             unseen: Unseen::default(),
             random: fastrand::Rng::with_seed(now_ns),
         }
@@ -101,6 +117,23 @@ impl Budget {
 
     pub fn is_windowed(&self, group: Group) -> bool {
         self.windowed[group as usize].is_some()
+    }
+
+    pub fn is_hunting(&self) -> bool {
+        self.hunt.is_some()
+    }
+
+    /// Between windows.
+    pub fn detached(&self) -> Vec<Group> {
+        Group::ALL
+            .iter()
+            .copied()
+            .filter(|&it| self.is_windowed(it) && !self.is_hunted(it))
+            .collect()
+    }
+
+    fn is_hunted(&self, group: Group) -> bool {
+        group == Group::Tensor && self.is_hunting()
     }
 
     pub fn due_ns(&self) -> Option<u64> {
@@ -115,9 +148,14 @@ impl Budget {
         let is_due = self.due_ns.is_some_and(|due_ns| now.at_ns >= due_ns);
         let hot = self.overdrawn(share, now);
         let closes = self.open.is_some() && (is_due || self.window_credit_ns < 0.0);
-        if closes || !hot.is_empty() {
+        let hunt_ends = self.hunt.is_some_and(|(start, cost_ns)| {
+            now.spent_since(&start, |it| it == Group::Tensor) >= cost_ns
+        });
+        if closes || hunt_ends || !hot.is_empty() {
+            let is_attached = self.open.is_some();
             self.close_window(share, now);
             self.demote(&hot, &before, now);
+            self.update_hunt(hunt_ends, is_attached, now);
             self.schedule(share, now);
             return Order::Detach;
         }
@@ -147,7 +185,7 @@ impl Budget {
                 self.unseen.bridge(group, &last, now, &last.rates);
             }
         }
-        self.due_ns = None;
+        (self.due_ns, self.hunt) = (None, None);
     }
 
     /// The calls, and the number of pool calls: as counted, plus those estimated between windows.
@@ -182,9 +220,34 @@ impl Budget {
             let spent_ns = now.spent_since(&last, |it| it == group && is_on(it));
             *credit_ns = burst_ns.min(*credit_ns + LEDGER_PART * budget_ns - spent_ns);
         }
-        let earned_ns = WINDOW_PART * budget_ns - now.spent_since(&last, |it| !is_on(it));
+        let (window_part, hunt_part) = self.parts();
+        let hunted_ns = now.spent_since(&last, |it| self.is_hunted(it));
+        let limit_ns = self.hunt_cost_ns.unwrap_or(0.0);
+        self.hunt_credit_ns = limit_ns.min(self.hunt_credit_ns + hunt_part * budget_ns - hunted_ns);
+        let earned_ns = window_part * budget_ns
+            - now.spent_since(&last, |it| !is_on(it) && !self.is_hunted(it));
         let limit_ns = if windowed.contains(&true) { WINDOW_PART * burst_ns } else { 0.0 };
         self.window_credit_ns = limit_ns.min(self.window_credit_ns + earned_ns);
+    }
+
+    /// For windows, and for hunts.
+    fn parts(&self) -> (f64, f64) {
+        let hunts =
+            self.is_hunting() || self.hunt_cost_ns.is_some() && self.is_windowed(Group::Tensor);
+        if hunts { WINDOW_AND_HUNT_PARTS } else { (WINDOW_PART, 0.0) }
+    }
+
+    /// A hunt begins as a window that is left open. It may borrow half of its cost, so that the
+    /// first comes soon.
+    fn update_hunt(&mut self, has_spent: bool, is_attached: bool, now: &Reading) {
+        let is_windowed = self.is_windowed(Group::Tensor);
+        if let Some((start, _)) = self.hunt.take_if(|_| has_spent || !is_windowed) {
+            self.hunt_own_share = estimate::own_share(&start, now, |it| it == Group::Tensor);
+        } else if is_attached && is_windowed && self.hunt.is_none() {
+            let affordable =
+                self.hunt_cost_ns.filter(|&cost_ns| self.hunt_credit_ns >= cost_ns / 2.0);
+            self.hunt = affordable.map(|cost_ns| (*now, cost_ns));
+        }
     }
 
     /// The groups that have used up their credit.
@@ -220,13 +283,16 @@ impl Budget {
     }
 
     fn close_window(&mut self, share: f64, now: &Reading) {
-        let Some(start) = self.open.take() else { return };
+        // If the job hardly ran, the window says nothing.
+        let is_telling = |start: &Reading| now.running_ns_since(start) >= MIN_WINDOW_NS / 4.0;
+        let Some(start) = self.open.take().filter(is_telling) else { return };
         let rates = Rates::between(&start, now, |it| self.is_windowed(it));
         for (slot, &group) in self.windowed.iter_mut().zip(Group::ALL) {
             let Some(windowed) = slot else { continue };
             self.unseen.bridge(group, &windowed.last, &start, &rates);
             windowed.last = LastSeen { reading: *now, rates };
-            let taken = now.spent_since(&start, |it| it == group) / now.ns_since(&start).max(1.0);
+            let taken =
+                now.spent_since(&start, |it| it == group) / now.running_ns_since(&start).max(1.0);
             windowed.share = taken.min(1.0).max(MEMORY * windowed.share);
             if windowed.share < RARE_PART * share {
                 *slot = None;
@@ -236,7 +302,7 @@ impl Budget {
 
     fn schedule(&mut self, share: f64, now: &Reading) {
         let lacking_ns = self.window_share() * MIN_WINDOW_NS - self.window_credit_ns;
-        let wait_ns = self.period_ns(now).max(lacking_ns / (WINDOW_PART * share));
+        let wait_ns = self.period_ns(now).max(lacking_ns / (self.parts().0 * share));
         // At random, so that windows cannot fall in step with the job's own rhythm.
         let jittered_ns = wait_ns * (0.5 + self.random.f64());
         let any = self.windowed.iter().any(Option::is_some);
@@ -249,6 +315,10 @@ impl Budget {
     }
 
     fn window_share(&self) -> f64 {
-        self.windowed.iter().flatten().map(|it| it.share).sum::<f64>().min(1.0)
+        let shares = self
+            .detached()
+            .into_iter()
+            .filter_map(|it| Some(self.windowed[it as usize].as_ref()?.share));
+        shares.sum::<f64>().min(1.0)
     }
 }

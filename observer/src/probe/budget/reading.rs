@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use observer_ebpf::{CallCounters, Group, LANES, ProcessState};
+use observer_ebpf::{CallCounters, Group, LANES, Pace, ProcessState};
+
+use crate::record::Clock;
 
 const CALL_WORDS: usize = size_of::<CallCounters>() / 8;
 /// [`CallCounters`] word by word, then the number of pool calls.
@@ -23,21 +25,44 @@ pub(super) fn figures_of(group: Group) -> Range<usize> {
 
 #[derive(Clone, Copy, Default)]
 pub(in crate::probe) struct Reading {
-    pub(super) at_ns: u64,
+    pub at_ns: u64,
+    /// How long its hottest thread has waited for a CPU.
+    queued_ns: u64,
     pub(super) figures: [u64; FIGURES],
     spent_ns: [[u64; LANES]; Group::COUNT],
 }
 
 impl Reading {
-    pub fn of(state: &ProcessState, at_ns: u64) -> Self {
+    pub(super) fn blank(at_ns: u64) -> Self {
+        Self { at_ns, ..Self::default() }
+    }
+
+    pub fn of(state: &ProcessState, clock: Clock, at_ns: u64) -> Self {
         let mut figures = [0; FIGURES];
         figures[..CALL_WORDS].copy_from_slice(bytemuck::cast_slice(&[state.calls]));
         figures[CALL_WORDS] = state.hits[Group::Pool as usize].iter().map(|it| it.count).sum();
-        Self { at_ns, figures, spent_ns: state.hits.map(|lanes| lanes.map(|it| it.total_ns)) }
+        let Pace { queued_ns, queued_since_ns, .. } = state.pace;
+        let still_ns = if queued_since_ns == 0 {
+            0
+        } else {
+            at_ns.saturating_sub(clock.at_monotonic(queued_since_ns))
+        };
+        Self {
+            at_ns,
+            queued_ns: queued_ns + still_ns,
+            figures,
+            spent_ns: state.hits.map(|lanes| lanes.map(|it| it.total_ns)),
+        }
     }
 
     pub(super) fn ns_since(&self, earlier: &Self) -> f64 {
         self.at_ns.saturating_sub(earlier.at_ns) as f64
+    }
+
+    /// Without the time in which others had the CPU. A short window gets all of a CPU or none of it,
+    /// so on a busy machine only this gives a rate that holds between windows too.
+    pub(super) fn running_ns_since(&self, earlier: &Self) -> f64 {
+        (self.ns_since(earlier) - (self.queued_ns as f64 - earlier.queued_ns as f64)).max(0.0)
     }
 
     pub(super) fn counted_since(&self, earlier: &Self, figure: usize) -> f64 {

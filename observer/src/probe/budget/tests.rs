@@ -21,6 +21,7 @@ struct Outcome {
 
 /// `rate` gives the calls a second that the thread makes when nothing slows it.
 fn run(share: Option<f64>, seconds: u64, rate: impl Fn(Group, f64) -> f64) -> Outcome {
+    let clock = crate::record::Clock::start();
     let mut budget = Budget::new(share, 0);
     let mut attached = [true; Group::COUNT];
     let (mut made, mut seen) = ([0.0; Group::COUNT], [0.0; Group::COUNT]);
@@ -42,7 +43,7 @@ fn run(share: Option<f64>, seconds: u64, rate: impl Fn(Group, f64) -> f64) -> Ou
         state.calls.launches = seen[Group::Launch as usize] as u64;
         state.calls.copies = seen[Group::Copy as usize] as u64;
         if noticed || now_ns % TICK_NS == 0 || budget.due_ns().is_some_and(|it| it <= now_ns) {
-            let reading = Reading::of(&state, now_ns);
+            let reading = Reading::of(&state, clock, now_ns);
             match budget.review(&reading, true) {
                 Order::Keep => {}
                 Order::Detach => {
@@ -55,7 +56,7 @@ fn run(share: Option<f64>, seconds: u64, rate: impl Fn(Group, f64) -> f64) -> Ou
             }
         }
     }
-    let end = Reading::of(&state, end_ns);
+    let end = Reading::of(&state, clock, end_ns);
     let windowed_at_end = budget.due_ns().is_some();
     budget.finish(&end);
     let (calls, pool_calls) = budget.estimate(&end);

@@ -1,9 +1,10 @@
-//! The functions that we probe. Supporting a new one is one row in `driver.rs` or `runtime.rs`.
+//! The functions that we probe. Supporting a new one is one row in one of the files beside this.
 
 mod driver;
 #[cfg(test)]
 mod exports;
 mod runtime;
+mod torch;
 
 use std::{collections::HashMap, sync::LazyLock};
 
@@ -56,6 +57,14 @@ pub(super) enum Operation {
     ResetDevice,
     /// A new handle, and the handle that it stands for.
     AliasKernel,
+    /// Pointer, bytes (negative for a free), allocated, reserved, device.
+    Tensor,
+    /// Pointer, bytes (0 for a free).
+    HostTensor,
+    /// Device, bytes, allocated, reserved.
+    TensorRefused,
+    /// Device, bytes.
+    HostTensorRefused,
     /// The programs act on these themselves. [`Action`] gives their operands.
     InKernel(Action),
 }
@@ -82,6 +91,7 @@ pub(super) static CATALOG: LazyLock<Vec<Entry>> = LazyLock::new(|| {
     (entries(Api::CudaDriver, "cu", driver::rows()))
         .chain(entries(Api::CudaRuntime, "cuda", [runtime::shared(), runtime::cuda()].concat()))
         .chain(entries(Api::Hip, "hip", [runtime::shared(), runtime::hip()].concat()))
+        .chain(entries(Api::Torch, "", torch::rows()))
         .collect()
 });
 
@@ -98,12 +108,13 @@ pub(super) fn api_of(file_name: &str) -> Option<Api> {
         "libcuda" => Some(Api::CudaDriver),
         "libcudart" => Some(Api::CudaRuntime),
         "libamdhip64" => Some(Api::Hip),
+        "libc10" => Some(Api::Torch),
         _ => None,
     }
 }
 
-/// How those names start, for the kernel's first look.
-pub(super) const LIBRARY_PREFIXES: [&str; 2] = ["libcuda", "libamdhi"];
+/// How those names start, for the kernel's first look, and that of an interpreter which is loaded later.
+pub(super) const LIBRARY_PREFIXES: [&str; 4] = ["libcuda", "libamdhi", "libc10.", "libpytho"];
 
 impl Entry {
     pub fn action(&self) -> Action {
@@ -111,6 +122,8 @@ impl Entry {
         match self.operation {
             InKernel(action) => action,
             Free | FreeAsync | ReleasePhysical | Unmap => Action::Release,
+            Tensor | HostTensor => Action::Report,
+            TensorRefused | HostTensorRefused => Action::Alarm,
             _ => Action::Acquire,
         }
     }
@@ -124,6 +137,7 @@ impl Entry {
             InKernel(Action::Launch | Action::GraphLaunch) => Group::Launch,
             InKernel(Action::Copy | Action::CopyTyped | Action::CopyBatch) => Group::Copy,
             InKernel(Action::Sync) => Group::Sync,
+            Tensor | HostTensor => Group::Tensor,
             _ => Group::Ledger,
         }
     }
@@ -131,6 +145,8 @@ impl Entry {
     pub fn row(&self) -> Row {
         let mut operands = [constant(0); OPERANDS];
         operands[..self.operands.len()].copy_from_slice(&self.operands);
+        use Operation::*;
+        let allocates = matches!(self.operation, Allocate(_) | AllocatePitched | CreatePhysical);
         let layer = match self.api {
             Api::CudaDriver => Layer::Driver,
             Api::CudaRuntime => Layer::Runtime,
@@ -140,6 +156,7 @@ impl Entry {
             action: self.action() as u32,
             group: self.group() as u32,
             layer: layer as u32,
+            traced: u32::from(allocates || self.api == Api::Torch),
             operands,
         }
     }
@@ -224,7 +241,8 @@ mod tests {
     #[test]
     fn rows_fit_their_map_and_no_name_has_two() {
         assert!(CATALOG.len() <= MAX_ROWS as usize);
-        let names = [Api::CudaDriver, Api::CudaRuntime, Api::Hip].map(|api| symbols(api).len());
+        let names =
+            [Api::CudaDriver, Api::CudaRuntime, Api::Hip, Api::Torch].map(|api| symbols(api).len());
         assert_eq!(names.iter().sum::<usize>(), CATALOG.len() * VARIANTS.len());
     }
 

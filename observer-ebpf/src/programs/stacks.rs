@@ -1,0 +1,175 @@
+//! Sending a call to the observer, with the stack of an allocation: Python's frames where the thread
+//! has them, else the top of its native stack for the observer to unwind.
+
+use aya_ebpf::{macros::map, maps::HashMap};
+use bytemuck::Zeroable;
+use observer_ebpf::{
+    CallEvent, EVENT_OPERANDS, Field, Group, Kind, MAX_PROCESSES, PYTHON_DEPTH, PythonFrame,
+    PythonLayout, STAMP_WORDS, StackTop, stamp,
+};
+
+use crate::{
+    calls::Call,
+    kernel::{current_task, member, now_ns, read_user, read_user_bytes},
+    ring::{Priority, Slot, With},
+    state::{add, lookup},
+};
+
+#[map]
+pub static PYTHONS: HashMap<u32, PythonLayout> = HashMap::with_max_entries(MAX_PROCESSES, 0);
+
+/// Thread states and interpreters that are searched for the current thread.
+const MAX_STEPS: u32 = 192;
+/// glibc keeps a thread's descriptor at its thread pointer, or on aarch64 just below.
+const DESCRIPTOR_BYTES: u64 = 4096;
+/// A read fails whole, and no page is smaller.
+const PAGE_BYTES: usize = 4096;
+/// At least 8 KiB above the stack pointer.
+const STACK_PAGES: usize = 3;
+/// In about a second. The budget limits tensors; nothing else would limit driver allocations.
+const DRIVER_STACKS: u64 = 1024;
+const NATIVE_TENSOR_STACKS: u64 = 4096;
+const SECOND_SHIFT: u32 = 30;
+
+pub struct Report {
+    pub operands: [u64; EVENT_OPERANDS],
+    pub result: u64,
+    /// The process may be about to die, and its stack can be named only while it lives.
+    pub is_urgent: bool,
+}
+
+#[inline(never)]
+pub fn send(call: &mut Call, report: &Report) {
+    if call.row.traced != 0 && report.operands[1] as i64 > 0 {
+        let began_ns = now_ns();
+        let is_sent = send_with_stack(call, report, began_ns);
+        call.charge(0, now_ns() - began_ns);
+        if is_sent {
+            return;
+        }
+    }
+    match Slot::<CallEvent>::reserve(Priority::Call, Kind::Call, call.ids, call.cookie.row()) {
+        Some(slot) => {
+            fill(slot.event, report);
+            slot.send();
+        }
+        None => add(&mut call.process.lost_calls, 1),
+    }
+}
+
+#[inline(always)]
+fn fill(event: &mut CallEvent, report: &Report) {
+    event.operands = report.operands;
+    event.result = report.result;
+}
+
+#[inline(always)]
+fn send_with_stack(call: &mut Call, report: &Report, now_ns: u64) -> bool {
+    if call.process.stack_second != now_ns >> SECOND_SHIFT {
+        call.process.stack_second = now_ns >> SECOND_SHIFT;
+        call.process.stacks = 0;
+    }
+    let is_tensor = call.row.group == Group::Tensor as u32;
+    // A failure has a share of its own, so that a flood of successes cannot hide it.
+    let limit = if is_tensor || report.is_urgent { NATIVE_TENSOR_STACKS } else { DRIVER_STACKS };
+    let has_room = call.process.stacks < limit + u64::from(report.is_urgent) * 16;
+    if !has_room && !is_tensor {
+        return false;
+    }
+    if let Some(layout) = lookup(&PYTHONS, &call.ids.pid) {
+        let frame = top_frame(layout);
+        if frame != 0 {
+            add(&mut call.process.stacks, u64::from(!is_tensor));
+            return send_python(call, report, layout, frame);
+        }
+    }
+    add(&mut call.process.stacks, u64::from(has_room));
+    has_room && send_native(call, report)
+}
+
+#[inline(always)]
+fn word(address: u64) -> u64 {
+    read_user(address).unwrap_or(0)
+}
+
+/// PyTorch lets go of the GIL around its work, so the interpreter's current thread is not ours.
+#[inline(never)]
+fn top_frame(layout: &PythonLayout) -> u64 {
+    let own: u64 = member(current_task(), Field::TaskThreadPointer);
+    let mut interpreter = word(layout.interpreters);
+    let mut link = interpreter + layout.interpreter_threads;
+    for _ in 0..MAX_STEPS {
+        let thread = word(link);
+        link = thread + layout.thread_next;
+        if thread == 0 {
+            interpreter = word(interpreter + layout.interpreter_next);
+            if interpreter == 0 {
+                break;
+            }
+            link = interpreter + layout.interpreter_threads;
+        } else if own.wrapping_sub(word(thread + layout.thread_id)) < DESCRIPTOR_BYTES {
+            let frame = layout.top_frame(thread, word);
+            if frame != 0 {
+                return frame;
+            }
+        }
+    }
+    0
+}
+
+#[inline(never)]
+fn send_python(call: &Call, report: &Report, layout: &PythonLayout, mut frame: u64) -> bool {
+    type Event = With<CallEvent, [PythonFrame; PYTHON_DEPTH]>;
+    let Some(slot) =
+        Slot::<Event>::reserve(Priority::Detail, Kind::PythonCall, call.ids, call.cookie.row())
+    else {
+        return false;
+    };
+    fill(&mut slot.event.0, report);
+    for entry in &mut slot.event.1 {
+        if frame == 0 {
+            *entry = PythonFrame::zeroed();
+            break;
+        }
+        frame = read_frame(layout, frame, entry);
+    }
+    if report.is_urgent {
+        slot.send_now()
+    } else {
+        slot.send()
+    }
+    true
+}
+
+/// Gives the frame that called this one.
+#[inline(never)]
+fn read_frame(layout: &PythonLayout, frame: u64, entry: &mut PythonFrame) -> u64 {
+    let (code, position, previous) = layout.frame(frame, word);
+    let mut words = [0; STAMP_WORDS];
+    read_user_bytes(code + layout.code_stamp, bytemuck::must_cast_slice_mut(&mut words));
+    *entry = PythonFrame { code, position, stamp: stamp(&words) };
+    previous
+}
+
+#[inline(never)]
+fn send_native(call: &Call, report: &Report) -> bool {
+    type Event = With<CallEvent, With<StackTop, [[u8; PAGE_BYTES]; STACK_PAGES]>>;
+    let Some(slot) =
+        Slot::<Event>::reserve(Priority::Detail, Kind::NativeCall, call.ids, call.cookie.row())
+    else {
+        return false;
+    };
+    let With(event, With(top, pages)) = slot.event;
+    fill(event, report);
+    *top = call.registers.stack_top(call.has_returned);
+    top.base &= !(PAGE_BYTES as u64 - 1);
+    for (index, page) in pages.iter_mut().enumerate() {
+        read_user_bytes(top.base + (index * PAGE_BYTES) as u64, page);
+    }
+    if report.is_urgent {
+        slot.send_now()
+    } else {
+        slot.send()
+    }
+    true
+}

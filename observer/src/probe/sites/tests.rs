@@ -1,0 +1,124 @@
+//! Holdings against a modelled training loop, seen always or only in hunts.
+
+use std::collections::VecDeque;
+
+use super::*;
+
+const LEAK: SiteId = 1;
+const ACTIVATIONS: SiteId = 2;
+const HISTORY: SiteId = 3;
+const CALL_NS: u64 = 10_000;
+const LEAKED_BYTES: u64 = 4096;
+
+#[derive(Clone, Copy)]
+struct Job {
+    layers: u64,
+    leaks: bool,
+    /// How many steps' outputs it remembers, in a queue.
+    history: usize,
+    frees_have_sizes: bool,
+    is_hunted: bool,
+}
+
+/// The sites that grow after fifteen seconds, with their rate as a share of the leak's.
+fn growing(job: Job, seed: u64) -> Vec<(SiteId, f64)> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let (mut holdings, mut hunts) = (Holdings::default(), Hunts::default());
+    let (mut now_ns, mut change_ns, mut is_hunting) = (SECOND_NS, SECOND_NS, false);
+    if job.is_hunted {
+        holdings.set_watch(Watch::Glimpses, 1.0);
+    }
+    let mut call = |address, bytes, site: Option<SiteId>| {
+        now_ns += if job.is_hunted { CALL_NS } else { 50 * CALL_NS };
+        if job.is_hunted && now_ns >= change_ns {
+            is_hunting = !is_hunting;
+            let watch = if is_hunting { Watch::Hunt { began_ns: now_ns } } else { Watch::Glimpses };
+            holdings.set_watch(watch, 1.0).into_iter().for_each(|it| hunts.ended(it, now_ns));
+            // A call costs 1.5 us, and hunts have half of a 1% budget.
+            let cost_ns = hunts.wanted(u64::MAX).unwrap();
+            let wait_ns = if is_hunting {
+                cost_ns / 0.15
+            } else {
+                cost_ns / 0.005 * (0.7 + 0.3 * random.f64())
+            };
+            change_ns = now_ns + wait_ns as u64;
+        }
+        match site {
+            _ if job.is_hunted && !is_hunting => {}
+            Some(site) => holdings.allocate(address, bytes, site, now_ns),
+            None => holdings.free(address, if job.frees_have_sizes { bytes } else { 0 }, now_ns),
+        }
+        if now_ns % SECOND_NS == 0 {
+            holdings.age(now_ns);
+        }
+        now_ns < 16 * SECOND_NS
+    };
+    let (mut history, mut steps) = (VecDeque::new(), 0);
+    loop {
+        steps += 1;
+        (0..job.layers).for_each(|layer| _ = call(1 + layer, 1 << 24, Some(ACTIVATIONS)));
+        if job.leaks {
+            call(steps << 32, LEAKED_BYTES, Some(LEAK));
+        }
+        if job.history > 0 {
+            let oldest = (history.len() >= job.history).then(|| history.pop_front().unwrap());
+            oldest.into_iter().for_each(|it| _ = call(it, 512, None));
+            history.push_back(oldest.unwrap_or(steps << 16 | 1 << 15));
+            call(history[history.len() - 1], 512, Some(HISTORY));
+        }
+        if !(0..job.layers)
+            .rev()
+            .map(|layer| call(1 + layer, 1 << 24, None))
+            .fold(true, |a, b| a && b)
+        {
+            break;
+        }
+    }
+    let true_rate = (LEAKED_BYTES * steps) as f64 / 15.0;
+    holdings
+        .sites()
+        .filter_map(|(site, _, growth)| Some((site, growth?.bytes_per_second as f64 / true_rate)))
+        .collect()
+}
+
+fn jobs(leaks: bool) -> impl Iterator<Item = (Job, u64)> {
+    (0..24).map(move |seed| {
+        let (layers, history) = ([20, 200, 800][seed % 3], [0, 50][seed / 3 % 2]);
+        let job = Job {
+            layers,
+            leaks,
+            history,
+            frees_have_sizes: seed / 6 % 2 == 0,
+            is_hunted: seed % 3 > 0 || seed >= 6,
+        };
+        (job, seed as u64)
+    })
+}
+
+#[test]
+fn the_leaking_site_is_confirmed_and_no_other() {
+    for (job, seed) in jobs(true) {
+        let found = growing(job, seed);
+        // Long steps allow few hunts, and a queue of unknown sizes casts doubt on each.
+        let may_need_longer = job.layers == 800 && job.history > 0 && !job.frees_have_sizes;
+        let is_right =
+            matches!(found[..], [(LEAK, 0.5..2.0)]) || may_need_longer && found.is_empty();
+        assert!(is_right, "seed {seed}: {found:?}");
+    }
+}
+
+#[test]
+fn activations_and_a_bounded_queue_are_never_confirmed() {
+    for (job, seed) in jobs(false).step_by(2) {
+        assert_eq!(growing(job, seed), [], "seed {seed}");
+    }
+}
+
+#[test]
+fn a_step_longer_than_every_hunt_confirms_nothing_innocent() {
+    let job =
+        Job { layers: 20_000, leaks: false, history: 0, frees_have_sizes: true, is_hunted: true };
+    for seed in 0..4 {
+        assert_eq!(growing(job, seed), [], "seed {seed}");
+    }
+}
