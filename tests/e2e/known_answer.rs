@@ -19,7 +19,10 @@ fn assert_everything(bed: &Bed, ran: Ran, api: &str) {
         let device = list(&seen["devices"]).iter().find(|it| it["ordinal"] == ordinal);
         assert_eq!(device.map_or(&json!(0), |it| &it["live_bytes"]), truth, "device {ordinal}");
     }
-    assert_eq!(list(&seen["libraries"]).iter().map(|it| &it["api"]).collect::<Vec<_>>(), [api]);
+    let mut layers: Vec<_> = list(&seen["libraries"]).iter().map(|it| &it["api"]).collect();
+    // A runtime is listed too if the observer happened to report before it had loaded the driver.
+    layers.retain(|&it| (it.as_str(), api) != (Some("cuda_runtime"), "cuda_driver"));
+    assert_eq!(layers, [api]);
     assert_eq!(payload["coverage"]["gaps"], json!([]));
     assert_eq!(payload["status"], "completed");
 }
