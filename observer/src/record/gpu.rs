@@ -37,6 +37,11 @@ pub(crate) struct Free {
     pub tid: u32,
     pub address: u64,
     pub bytes: Option<u64>,
+    /// Where it was, as its allocation said.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ordinal: Option<u32>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub pinned: bool,
 }
 
 /// A probed call returned an error.

@@ -255,13 +255,15 @@ impl Ledger {
 
     fn freed(&mut self, tid: u32, address: u64, block: Block, emit: &mut impl FnMut(Body)) {
         self.totals.free(block);
-        emit(Body::Free(Free { pid: self.pid, tid, address, bytes: Some(block.bytes) }));
+        let (bytes, ordinal) = (Some(block.bytes), block.ordinal.map(u32::from));
+        let pinned = block.kind == MemoryKind::Pinned;
+        emit(Body::Free(Free { pid: self.pid, tid, address, bytes, ordinal, pinned }));
     }
 
     fn untracked(&mut self, tid: u32, address: u64, emit: &mut impl FnMut(Body)) {
         self.untracked_frees += 1;
         self.undo.insert(tid, Undo::Untracked);
-        emit(Body::Free(Free { pid: self.pid, tid, address, bytes: None }));
+        emit(Body::Free(Free { pid: self.pid, tid, address, ..Free::default() }));
     }
 }
 
