@@ -22,6 +22,9 @@ use crate::record::{Body, CgroupSample, Pid};
 /// Processes are seldom moved, and limits above them seldom added.
 const LOCATE_PERIOD: Duration = Duration::from_secs(10);
 
+/// Except at the start, when a launcher puts itself in the job's cgroup before it execs the job.
+const EARLY_LOCATES: u32 = 3;
+
 /// Several for each of eight ranks. A target that makes cgroups without end gets no more.
 const MAX_GROUPS: usize = 64;
 
@@ -39,6 +42,7 @@ pub(super) struct Cgroups {
 #[derive(Default)]
 struct Member {
     located: Timer,
+    locates: u32,
     places: Vec<Place>,
 }
 
@@ -69,12 +73,13 @@ impl Cgroups {
         // The processes of a job mostly share their cgroups, which are then looked up once.
         let mut places_of = BTreeMap::new();
         for (watched, member) in self.members.follow(&poll.hub.watched) {
-            if member.located.is_due(poll.now, LOCATE_PERIOD)
+            if (member.locates < EARLY_LOCATES || member.located.is_due(poll.now, LOCATE_PERIOD))
                 && let Some(found) = task::find(&self.root.join("proc"), watched)
                 && !found.is_zombie
                 && let Ok(list) = text::try_read(found.directory.join("cgroup"))
             {
                 member.located.restart(poll.now);
+                member.locates = member.locates.saturating_add(u32::from(!poll.is_early));
                 member.places =
                     places_of.entry(list).or_insert_with_key(|list| mounts.locate(list)).clone();
             }
