@@ -22,8 +22,29 @@ pub(super) struct Devices {
     cut: bool,
 }
 
+/// A device's latest sample that had a figure for its memory.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct DeviceMemory {
+    pub at_ns: u64,
+    pub used_bytes: u64,
+    pub free_bytes: Option<u64>,
+    pub total_bytes: Option<u64>,
+    /// The time of the first such sample, and what was used then.
+    pub first: (u64, u64),
+}
+
+impl DeviceMemory {
+    /// What is used, given a `change` since the sample and what is known to be held now.
+    pub fn used_with(self, change: i64, held_bytes: u64) -> u64 {
+        let used_bytes = self.used_bytes.saturating_add_signed(change).max(held_bytes);
+        // Managed memory can exceed the device.
+        used_bytes.min(self.total_bytes.unwrap_or(u64::MAX))
+    }
+}
+
 #[derive(Debug, Default)]
 struct DeviceState {
+    memory: Option<DeviceMemory>,
     identity: Option<Device>,
     /// The figures that need no more state than themselves.
     figures: summary::Device,
@@ -51,12 +72,22 @@ impl Devices {
     }
 
     pub fn sample(&mut self, at_ns: u64, sample: &DeviceSample) {
-        let Some(DeviceState { figures, utilization, .. }) = self.state(sample.index) else {
+        let Some(DeviceState { figures, utilization, memory, .. }) = self.state(sample.index)
+        else {
             return;
         };
         figures.total_bytes = sample.total_bytes.or(figures.total_bytes);
         figures.peak_bytes = figures.peak_bytes.max(sample.used_bytes);
         utilization.add(at_ns, sample.utilization_percent.map(f64::from));
+        if let Some(used_bytes) = sample.used_bytes {
+            let first = memory.map_or((at_ns, used_bytes), |memory| memory.first);
+            let (free_bytes, total_bytes) = (sample.free_bytes, figures.total_bytes);
+            *memory = Some(DeviceMemory { at_ns, used_bytes, free_bytes, total_bytes, first });
+        }
+    }
+
+    pub fn memory(&self, index: u32) -> Option<DeviceMemory> {
+        self.by_index.get(&index)?.memory
     }
 
     pub fn detail(&mut self, at_ns: u64, detail: &DeviceDetail) {

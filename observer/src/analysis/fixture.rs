@@ -122,7 +122,7 @@ pub(crate) fn training_job() -> Stream {
         allocations: 412,
         frees: 96,
         failed: 1,
-        live_bytes: 61 * GIB,
+        live_bytes: 72 * GIB,
         peak_bytes: 72 * GIB,
     };
     let sampling = Sampling { exact: false, covered: 0.12 };
@@ -149,6 +149,34 @@ pub(crate) fn training_job() -> Stream {
             exact: true,
             ..Default::default()
         })),
+        Body::Runtime(Runtime {
+            pid,
+            python: Some("3.12".into()),
+            python_frames: true,
+            opaque_pools: Vec::new(),
+        }),
+        Body::Allocator(Box::new(Allocator {
+            pid,
+            ordinal: Some(0),
+            allocated_bytes: 69 * GIB,
+            reserved_bytes: Some(72 * GIB),
+            peak_allocated_bytes: 70 * GIB,
+            peak_reserved_bytes: Some(72 * GIB),
+            largest_bytes: 4 * GIB,
+            exact: true,
+            ..Default::default()
+        })),
+        Body::Sites(Sites {
+            pid,
+            pool: Pool::Tensors,
+            exact: true,
+            sites: vec![Site {
+                stack: vec![python_frame("train.py", 41, "step")],
+                live_bytes: 55 * GIB,
+                live_count: 880,
+                ..Default::default()
+            }],
+        }),
         Body::Calls(Box::new(Calls {
             pid,
             launches: Launches { count: 1_200_000, graphs: 0, sampling },

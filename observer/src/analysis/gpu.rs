@@ -7,7 +7,7 @@ use super::bounded::{Heaviest, clipped, names_of_cut};
 use super::summary::{self, FailedCall, GpuUse, ProcessDevice};
 use super::{error_code, list, share, total};
 use crate::record::{
-    Body, CallFailed, Calls, Device, Memory, MemoryTotals, NamedBy, Record, Syncs,
+    Api, Body, CallFailed, Calls, Device, Memory, MemoryTotals, NamedBy, Record, Syncs,
     device_for_ordinal,
 };
 
@@ -28,6 +28,8 @@ pub(super) struct GpuState {
     libraries: Heaviest<String, summary::Library, LIBRARIES>,
     /// A device's index, and the most that its driver charged this process.
     driver_peaks: Heaviest<u32, (u32, Option<u64>), DEVICES>,
+    /// PyTorch can work from its cache for hours without a call to the driver's allocator.
+    has_tensors: bool,
 }
 
 impl GpuState {
@@ -35,6 +37,7 @@ impl GpuState {
         match &record.body {
             Body::Memory(memory) => self.memory = Some(memory.clone()),
             Body::Calls(calls) => self.calls = Some(calls.clone()),
+            Body::Allocator(allocator) => self.has_tensors |= allocator.ordinal.is_some(),
             Body::CallFailed(failure) => self.fail(record.timestamp_ns, failure),
             Body::Kernel(kernel) => {
                 let (launches, named_by) = (kernel.launches, kernel.named_by);
@@ -84,8 +87,15 @@ impl GpuState {
             || self.calls.as_deref().is_some_and(|Calls { launches, copies, syncs, .. }| {
                 launches.count > 0 || launches.graphs > 0 || copies.count > 0 || waited(syncs)
             })
+            || self.has_tensors
             || self.failures.values().next().is_some()
             || self.driver_peaks.values().next().is_some()
+    }
+
+    /// Launches and copies so far.
+    pub fn calls(&self) -> u64 {
+        let calls = self.calls.iter();
+        total(calls.flat_map(|it| [it.launches.count, it.launches.graphs, it.copies.count]))
     }
 
     pub fn cut_lists(&self) -> impl Iterator<Item = &'static str> {
@@ -169,7 +179,8 @@ impl GpuState {
         variables: &BTreeMap<String, String>,
         devices: &[Device],
     ) -> Vec<ProcessDevice> {
-        let api = self.libraries.heaviest_first().next().map(|library| library.api);
+        let apis = self.libraries.heaviest_first().map(|library| library.api);
+        let api = apis.min_by_key(|&api| api == Api::Torch);
         let mut driver_peaks: BTreeMap<_, _> = self.driver_peaks.values().copied().collect();
         let mut joined = Vec::new();
         for held in self.memory.iter().flat_map(|memory| &memory.by_device) {

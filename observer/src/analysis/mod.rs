@@ -6,6 +6,7 @@
 
 pub(crate) mod blame;
 mod bounded;
+mod code;
 mod coverage;
 mod devices;
 mod error_code;
@@ -13,13 +14,18 @@ mod finding;
 mod gauge;
 mod gpu;
 mod host;
+mod layers;
+mod oom;
 mod process;
 mod processes;
+mod recent;
 pub(crate) mod summary;
 mod usage;
 
 #[cfg(test)]
 pub(crate) mod fixture;
+#[cfg(test)]
+mod fixture_memory;
 #[cfg(test)]
 mod tests;
 
@@ -27,6 +33,9 @@ use self::coverage::CoverageState;
 use self::devices::Devices;
 pub(crate) use self::finding::{Confidence, Finding, Severity};
 use self::host::HostState;
+pub(crate) use self::layers::{Level, Place};
+pub(crate) use self::oom::{Alarm, Witness};
+use self::oom::{Known, Ooms};
 use self::process::Context;
 use self::processes::Processes;
 pub(crate) use self::summary::Summary;
@@ -44,10 +53,37 @@ pub(crate) struct Analysis {
     processes: Processes,
     devices: Devices,
     host: HostState,
+    ooms: Ooms,
 }
 
 impl Analysis {
     pub fn push(&mut self, record: &Record) {
+        self.fold(record);
+        let pid = record.body.pid();
+        if let Some(process) = pid.and_then(|it| self.processes.holder_mut(it, record.timestamp_ns))
+        {
+            process.follow_layers(record, &self.devices);
+        }
+        if record.body.is_detail() {
+            self.ooms.detail(record);
+        } else {
+            let known = Known::new(
+                self.start.as_ref(),
+                self.first_ns,
+                &self.coverage,
+                &self.processes,
+                &self.devices,
+            );
+            self.ooms.push(record, &known);
+        }
+    }
+
+    /// The OOMs that became known since the last call.
+    pub fn take_alarms(&mut self) -> Vec<Alarm> {
+        self.ooms.take_alarms()
+    }
+
+    fn fold(&mut self, record: &Record) {
         let at_ns = record.timestamp_ns;
         self.first_ns.get_or_insert(at_ns);
         self.last_ns = self.last_ns.max(Some(at_ns));
@@ -96,6 +132,7 @@ impl Analysis {
             ("gaps", self.coverage.gaps.is_cut() || self.processes.gaps_are_cut()),
             ("devices", self.devices.is_cut()),
             ("cgroups", self.host.is_cut()),
+            ("ooms", self.ooms.is_cut()),
         ]));
         let mut summary = Summary {
             status: status.into(),
@@ -132,8 +169,15 @@ impl Analysis {
     }
 
     /// Asks each detector. `summary` is whole but for its findings.
-    fn findings(&self, _summary: &Summary) -> Vec<Finding> {
-        Vec::new()
+    fn findings(&self, summary: &Summary) -> Vec<Finding> {
+        let known = Known::new(
+            self.start.as_ref(),
+            self.first_ns,
+            &self.coverage,
+            &self.processes,
+            &self.devices,
+        );
+        self.ooms.findings(&known, summary.status != "running")
     }
 }
 

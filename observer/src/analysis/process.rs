@@ -1,8 +1,14 @@
 //! One process, from the first record of it to its exit, through any number of execs.
 
+use std::collections::BTreeMap;
+
 use super::bounded::clipped;
+use super::code::Code;
 use super::coverage::Gaps;
+use super::devices::Devices;
 use super::gpu::GpuState;
+use super::layers::{Layers, Level, Map};
+use super::recent::Recent;
 use super::summary::{self, Exit, OtherProcesses};
 use super::total;
 use super::usage::UsageState;
@@ -35,6 +41,10 @@ pub(super) struct ProcessState {
     pub leads_rank: bool,
     pub identity: Option<Process>,
     pub gaps: Gaps<GAPS>,
+    pub layers: Layers,
+    pub code: Code,
+    /// The host memory that the kernel cannot drop.
+    resident: Recent<u64>,
     exit: Option<Exit>,
     gpu: GpuState,
     usage: UsageState,
@@ -62,8 +72,50 @@ impl ProcessState {
             body => {
                 self.gpu.push(record);
                 self.usage.push(body);
+                self.code.push(body);
             }
         }
+        if let Body::ProcessSample(sample) = &record.body
+            && let Some(anonymous) = sample.anonymous_bytes
+        {
+            let bytes = total([anonymous, sample.shared_bytes.unwrap_or(0)]);
+            self.resident.add(record.timestamp_ns, bytes);
+        }
+    }
+
+    /// Apart from [`Self::push`], since it takes single allocations too, and needs the devices.
+    pub fn follow_layers(&mut self, record: &Record, devices: &Devices) {
+        if record.body.is_detail() {
+            self.layers.detail(record);
+        } else {
+            self.layers.push(record, self.start_ns, variables(self.identity.as_ref()), devices);
+        }
+    }
+
+    pub fn variables(&self) -> &BTreeMap<String, String> {
+        variables(self.identity.as_ref())
+    }
+
+    pub fn who(&self) -> Process {
+        self.identity.clone().unwrap_or(Process { pid: self.pid, ..Process::default() })
+    }
+
+    pub fn gpu_calls(&self) -> u64 {
+        self.gpu.calls()
+    }
+
+    pub fn cpu_ns(&self) -> Option<u64> {
+        self.usage.cpu_ns()
+    }
+
+    pub fn resident_bytes(&self) -> Option<u64> {
+        self.resident.latest()
+    }
+
+    /// Oldest first.
+    pub fn resident_history(&self) -> Vec<(u64, Level)> {
+        let level = |held_bytes| Level { held_bytes, ..Level::default() };
+        self.resident.iter().map(|(at_ns, bytes)| (at_ns, level(bytes))).collect()
     }
 
     pub fn rank(&self) -> Option<u32> {
@@ -78,7 +130,7 @@ impl ProcessState {
 
     pub fn summary(&self, root: bool, context: &Context) -> summary::Process {
         let identity = self.identity.as_ref();
-        let variables = identity.map(|process| process.device_variables.clone());
+        let map = Map { variables: self.variables(), devices: context.devices };
         let watched = context.gpu_calls && !self.gaps.hide_gpu_calls();
         summary::Process {
             pid: self.pid,
@@ -95,12 +147,24 @@ impl ProcessState {
                     || exit.signal.is_some_and(|signal| signal != libc::SIGKILL);
                 Exit { oom_killed: exit.oom_killed.or(ruled_out.then_some(false)), ..exit }
             }),
-            gpu: self.gpu.summary(watched, &variables.unwrap_or_default(), context.devices),
+            gpu: self.gpu.summary(watched, map.variables, context.devices),
+            memory: summary::MemoryUse {
+                layers: self.layers.summary(watched, &map),
+                allocator: self.layers.allocators(),
+                sites: self.code.sites(),
+                python: self.code.python(),
+                pool_note: self.code.pool_note(),
+            },
             host: self.usage.summary(context),
             truncated: self.gpu.cut_lists().chain(self.usage.cut_lists()).collect(),
             leads_rank: self.leads_rank,
         }
     }
+}
+
+fn variables(identity: Option<&Process>) -> &BTreeMap<String, String> {
+    static NONE: BTreeMap<String, String> = BTreeMap::new();
+    identity.map_or(&NONE, |process| &process.device_variables)
 }
 
 impl Exit {

@@ -113,6 +113,19 @@ impl Processes {
         }
     }
 
+    /// The process that had this pid at that time, unless another has had it since.
+    pub fn holder(&self, pid: Pid, at_ns: u64) -> Option<&ProcessState> {
+        self.current.get(&pid).map(Box::as_ref).filter(|it| at_ns >= it.not_before_ns)
+    }
+
+    pub fn holder_mut(&mut self, pid: Pid, at_ns: u64) -> Option<&mut ProcessState> {
+        self.current.get_mut(&pid).map(Box::as_mut).filter(|it| at_ns >= it.not_before_ns)
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = &ProcessState> {
+        self.current.values().map(Box::as_ref).filter(|process| process.end_ns.is_none())
+    }
+
     fn all(&self) -> impl Iterator<Item = &ProcessState> {
         self.replaced.iter().chain(self.current.values().map(Box::as_ref))
     }

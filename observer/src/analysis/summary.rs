@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::Finding;
 use crate::record::{
-    Api, DeviceEventKind, EndReason, HealthState, NamedBy, Pid, ThrottleReason, Vendor, Waits,
+    Api, DeviceEventKind, EndReason, HealthState, NamedBy, Pid, Pool, ThrottleReason, Vendor, Waits,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -91,6 +91,8 @@ pub(crate) struct Process {
     #[serde(flatten)]
     pub gpu: GpuUse,
     #[serde(flatten)]
+    pub memory: MemoryUse,
+    #[serde(flatten)]
     pub host: HostUse,
     /// This process's lists that reached their limit.
     pub truncated: Vec<&'static str>,
@@ -142,6 +144,57 @@ pub(crate) struct ProcessDevice {
     pub live_bytes: Option<u64>,
     pub peak_bytes: Option<u64>,
     pub driver_peak_bytes: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct MemoryUse {
+    pub layers: Vec<Layers>,
+    pub allocator: Option<Vec<Allocator>>,
+    pub sites: Option<Vec<Site>>,
+    pub python: Option<Python>,
+    pub pool_note: Option<String>,
+}
+
+/// One process on one device, at one moment.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub(crate) struct Layers {
+    pub ordinal: Option<u32>,
+    pub index: Option<u32>,
+    pub at_ns: u64,
+    pub device_used_bytes: Option<u64>,
+    /// The sum of the next three.
+    pub process_bytes: Option<u64>,
+    pub traced_bytes: Option<u64>,
+    pub before_attach_bytes: Option<u64>,
+    pub unexplained_bytes: Option<i64>,
+    pub reserved_bytes: Option<u64>,
+    pub allocated_bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub(crate) struct Allocator {
+    pub ordinal: Option<u32>,
+    pub allocated_bytes: u64,
+    pub reserved_bytes: Option<u64>,
+    pub peak_allocated_bytes: u64,
+    pub peak_reserved_bytes: Option<u64>,
+    pub largest_bytes: u64,
+    pub exact: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct Site {
+    pub pool: Pool,
+    pub place: String,
+    pub live_bytes: u64,
+    pub live_count: u64,
+    pub exact: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct Python {
+    pub version: Option<String>,
+    pub note: Option<&'static str>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]

@@ -90,6 +90,10 @@ impl UsageState {
         disk.written_bytes = disk.written_bytes.max(written_bytes);
     }
 
+    pub fn cpu_ns(&self) -> Option<u64> {
+        self.cpu.map(|cpu| total([cpu.user_ns, cpu.system_ns]))
+    }
+
     pub fn weight_ns(&self) -> u64 {
         weight_ns(self.cpu, self.faults, self.disk)
     }

@@ -96,6 +96,12 @@ fn details(Finding { id, confidence, next_step, sites, .. }: &Finding) -> Value 
     json!({ "id": id, "confidence": confidence, "next_step": next_step, "sites": sites })
 }
 
+/// A finding with its details, for where there is no payload to put those in.
+pub(crate) fn whole_finding(of: &Finding) -> Value {
+    let parts = [finding(of), details(of)];
+    parts.iter().filter_map(Value::as_object).flat_map(Clone::clone).collect()
+}
+
 /// Each next step once.
 fn recommendations(findings: &[Finding]) -> Vec<&str> {
     let mut seen = BTreeSet::new();

@@ -2,6 +2,7 @@
 
 mod coverage;
 mod findings;
+mod layers;
 mod machine;
 mod page;
 mod process;

@@ -6,7 +6,7 @@ use super::page::Page;
 use super::trouble::ending;
 use crate::analysis::summary::{GpuUse, HostUse, Memory, OtherProcesses, Process, ProcessDevice};
 use crate::analysis::{Summary, total};
-use crate::record::{NamedBy, Waits};
+use crate::record::{Api, NamedBy, Waits};
 use crate::units::{bytes, count, duration, if_any, number, percent};
 
 /// A launcher, its eight ranks, and a few more.
@@ -27,7 +27,12 @@ pub(super) fn write(page: &mut Page, summary: &Summary) {
     let mut sections = 0;
     for (position, process) in summary.processes.iter().enumerate() {
         if shown.contains(&position) {
-            section(page, process, sections < DETAILED_SECTIONS);
+            section(
+                page,
+                process,
+                summary.session.start_ns.unwrap_or(0),
+                sections < DETAILED_SECTIONS,
+            );
             sections += 1;
         } else {
             others.add(process);
@@ -50,15 +55,18 @@ fn choose(Summary { processes, other_processes, .. }: &Summary) -> Vec<usize> {
     chosen.take(SECTIONS).map(|(position, _)| position).collect()
 }
 
-fn section(page: &mut Page, process: &Process, detailed: bool) {
+fn section(page: &mut Page, process: &Process, start_ns: u64, detailed: bool) {
     let rank = process.rank.map(|rank| format!(", rank {rank}")).unwrap_or_default();
     let command = process.command.as_deref().unwrap_or("(command unknown)");
     page.section(format!("pid {}{rank}: {command}", process.pid));
     if process.gpu.active {
         gpu_memory(page, &process.gpu);
-        gpu_calls(page, &process.gpu, detailed);
-    } else if process.gpu.libraries.as_ref().is_some_and(|libraries| !libraries.is_empty()) {
+    } else if process.gpu.libraries.iter().flatten().any(|library| library.api != Api::Torch) {
         page.row("GPU", [Some("a library is loaded, but no work was seen".into())]);
+    }
+    super::layers::write(page, &process.memory, start_ns, detailed);
+    if process.gpu.active {
+        gpu_calls(page, &process.gpu, detailed);
     }
     host_use(page, &process.host, detailed);
     let lifetime = process.end_ns.map(|end_ns| duration(end_ns.saturating_sub(process.start_ns)));

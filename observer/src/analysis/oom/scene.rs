@@ -1,0 +1,190 @@
+//! Who held what at the moment that an allocation failed.
+
+use std::cmp::Reverse;
+
+use super::Known;
+use crate::analysis::blame::Holder;
+use crate::analysis::code::{self, Holders};
+use crate::analysis::layers::{Level, Map, Place};
+use crate::analysis::process::ProcessState;
+use crate::analysis::total;
+use crate::record::{AllocatorOom, CallFailed, Frame, Pid, Pool, Process};
+
+/// How many other processes are named.
+const NEIGHBOURS: usize = 3;
+
+/// What could not be had.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Wanted {
+    /// By the process's ordinal.
+    Device(Option<u32>),
+    Pinned,
+    Host,
+}
+
+impl Wanted {
+    pub fn by(call: &CallFailed) -> Self {
+        if call.function.contains("Host") { Self::Pinned } else { Self::Device(call.ordinal) }
+    }
+
+    /// A device that is not known may be any.
+    pub fn may_be(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Device(a), Self::Device(b)) => a.zip(b).is_none_or(|(a, b)| a == b),
+            _ => self == other,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Scene {
+    pub at_ns: u64,
+    pub process: Process,
+    /// Tells the holders of one pid apart.
+    pub process_start_ns: u64,
+    pub wanted: Wanted,
+    /// The driver's function. `None` when it was PyTorch that gave up.
+    pub function: Option<String>,
+    pub requested_bytes: Option<u64>,
+    pub call: Option<Holder>,
+    pub own: Level,
+    pub holders: Holders,
+    pub pool_note: Option<String>,
+    pub history: Vec<(u64, Level)>,
+    pub is_hip: bool,
+    /// `None` for the host's memory.
+    pub place: Option<Place>,
+    /// `None` also when the device was not being sampled.
+    pub room: Option<Room>,
+    /// The observed processes that held the most of the device besides, with their ranks.
+    pub neighbours: Vec<(Pid, Option<u32>, u64)>,
+    /// All of those together.
+    pub neighbour_bytes: u64,
+    /// Whether the driver has listed the process, so that what it held includes its context.
+    pub is_charged: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Room {
+    pub used_bytes: u64,
+    pub free_bytes: Option<u64>,
+    pub total_bytes: Option<u64>,
+}
+
+impl Scene {
+    pub fn of_call(at_ns: u64, call: &CallFailed, known: &Known) -> Option<Self> {
+        let process = known.processes.holder(call.pid, at_ns)?;
+        let mut scene = Self::new(at_ns, process, Wanted::by(call), &call.stack, known);
+        scene.function = Some(crate::analysis::bounded::clipped(&call.function));
+        scene.requested_bytes = call.requested_bytes;
+        scene.look_around(known);
+        Some(scene)
+    }
+
+    pub fn of_torch(at_ns: u64, oom: &AllocatorOom, known: &Known) -> Option<Self> {
+        let process = known.processes.holder(oom.pid, at_ns)?;
+        let wanted = if oom.ordinal.is_some() { Wanted::Device(oom.ordinal) } else { Wanted::Host };
+        let mut scene = Self::new(at_ns, process, wanted, &oom.stack, known);
+        scene.requested_bytes = Some(oom.requested_bytes);
+        if oom.ordinal.is_some() {
+            (scene.own.allocated_bytes, scene.own.reserved_bytes) =
+                (oom.allocated_bytes, oom.reserved_bytes);
+            scene.own.held_bytes = scene.own.held_bytes.max(oom.reserved_bytes.unwrap_or(0));
+            scene.holders = process.code.holders(Pool::Tensors);
+        }
+        scene.look_around(known);
+        Some(scene)
+    }
+
+    fn new(at_ns: u64, of: &ProcessState, wanted: Wanted, stack: &[Frame], known: &Known) -> Self {
+        let map = Map { variables: of.variables(), devices: &known.devices.identities() };
+        let (place, history, own) = match wanted {
+            Wanted::Device(ordinal) => {
+                let place = of.layers.place(ordinal, &map);
+                (Some(place), of.layers.history(place), of.layers.level(place, &map, known.devices))
+            }
+            Wanted::Pinned | Wanted::Host => {
+                let history = of.resident_history();
+                let own = history.last().map(|&(_, level)| level).unwrap_or_default();
+                (None, history, own)
+            }
+        };
+        let pool = match wanted {
+            // The sites of PyTorch's segments are whichever lines happened to make its cache grow.
+            Wanted::Device(_) if own.allocated_bytes.is_some() => Pool::Tensors,
+            Wanted::Device(_) => Pool::Device,
+            Wanted::Pinned => Pool::Pinned,
+            Wanted::Host => Pool::HostTensors,
+        };
+        Self {
+            at_ns,
+            process: of.who(),
+            process_start_ns: of.start_ns,
+            wanted,
+            function: None,
+            requested_bytes: None,
+            call: (!stack.is_empty()).then(|| Holder::of_call(&code::bounded(stack))),
+            own,
+            holders: of.code.holders(pool),
+            pool_note: of.code.pool_note(),
+            history,
+            is_hip: of.layers.is_hip(),
+            place,
+            room: None,
+            neighbours: Vec::new(),
+            neighbour_bytes: 0,
+            is_charged: place.is_some_and(|place| of.layers.is_charged(place)),
+        }
+    }
+
+    /// The device's last sample is up to an interval old, and a job can fill a GPU in less. So what
+    /// the observed processes took and gave back since is added to it.
+    fn look_around(&mut self, known: &Known) {
+        let Some(place @ Place::Device(index)) = self.place else { return };
+        let (devices, memory) = (known.devices.identities(), known.devices.memory(index));
+        let mut change = 0_i64;
+        for process in known.processes.running().filter(|it| it.layers.is_on_a_gpu()) {
+            let map = Map { variables: process.variables(), devices: &devices };
+            let since_ns = memory.map_or(u64::MAX, |memory| memory.at_ns);
+            change = change.saturating_add(process.layers.change_since(since_ns, place, &map));
+            let held_bytes = process.layers.level(place, &map, known.devices).held_bytes;
+            if process.pid != self.process.pid && held_bytes > 0 {
+                self.neighbours.push((process.pid, process.rank(), held_bytes));
+            }
+        }
+        self.neighbour_bytes = total(self.neighbours.iter().map(|&(.., bytes)| bytes));
+        self.neighbours.sort_by_key(|&(.., bytes)| Reverse(bytes));
+        self.neighbours.truncate(NEIGHBOURS);
+        self.room = memory.map(|memory| {
+            let used_bytes =
+                memory.used_with(change, total([self.own.held_bytes, self.neighbour_bytes]));
+            // The driver keeps some for itself, which is neither used nor free.
+            let usable = memory.free_bytes.map(|free| total([free, memory.used_bytes]));
+            let free_bytes = usable.or(memory.total_bytes).map(|it| it.saturating_sub(used_bytes));
+            Room { used_bytes, free_bytes, total_bytes: memory.total_bytes }
+        });
+        self.own.used_bytes = self.room.map(|room| room.used_bytes);
+    }
+
+    pub fn rank(&self) -> Option<u32> {
+        self.process.rank.map(|rank| rank.rank)
+    }
+
+    pub fn free_bytes(&self) -> Option<u64> {
+        self.room?.free_bytes
+    }
+
+    pub fn total_bytes(&self) -> Option<u64> {
+        self.room?.total_bytes
+    }
+
+    /// What PyTorch had taken from the driver and put no tensor in.
+    pub fn cached_bytes(&self) -> Option<u64> {
+        Some(self.own.reserved_bytes?.saturating_sub(self.own.allocated_bytes?))
+    }
+
+    /// What was in use beyond the process's own.
+    pub fn other_bytes(&self) -> Option<u64> {
+        Some(self.room?.used_bytes.saturating_sub(self.own.held_bytes))
+    }
+}
