@@ -18,6 +18,7 @@ mod lifecycle;
 mod loss;
 mod namespaces;
 mod nvml_faults;
+mod oom;
 mod privilege;
 mod processes;
 mod sharing;

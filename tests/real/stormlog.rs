@@ -86,6 +86,33 @@ fn a_peak_shorter_than_the_interval_is_the_peak() {
 }
 
 #[test]
+fn an_oom_is_listed_once_and_adds_no_session() {
+    let bed = Bed::new();
+    let job = ["alloc model 12G", "sleep 1200", "alloc batch 6G", "exit 1"];
+    assert_eq!(bed.run("", &script(&job)).code, Some(1));
+    let sessions = load_and_query(&bed);
+    let (id, session) = sessions.first_key_value().unwrap();
+    assert_eq!(session["report"]["findings"][0]["kind"], "oom");
+
+    for dir in [&bed.out(), "stormlog-out", "."] {
+        let query = |what| {
+            let words = [&asset("stormlog/bin/stormlog"), "query", what, dir, "--json"];
+            list(&Ran::of(&mut bed.command(&words)).ok().json()).to_vec()
+        };
+        let [oom] = query("ooms").try_into().unwrap();
+        assert_eq!([&oom["session_id"], &oom["reason"]], [id, "driver_allocation_failed"]);
+        let [listed] = query("sessions").try_into().unwrap();
+        assert_eq!(
+            [&listed["status"], &listed["oom_bundle_count"]],
+            [&json!("completed"), &json!(1)]
+        );
+        assert_eq!(session["events"], query("events").len(), "{dir}");
+        let [issue] = query("issues").try_into().unwrap();
+        assert_eq!(issue["kind"], "oom", "{issue}");
+    }
+}
+
+#[test]
 fn two_observers_share_a_directory() {
     let bed = Bed::new();
     // On a device each, since Stormlog's figure is the whole device's.

@@ -1,6 +1,7 @@
 //! A session's life: it starts the producers, puts their records in order, and hands them to the
 //! store and the analysis.
 
+mod dump;
 mod family;
 mod footprint;
 mod merge;
@@ -282,6 +283,7 @@ impl Session {
         if !self.batch.is_empty() {
             let batch = in_order(&mut self.batch, &mut self.analysis);
             self.writer.push(batch);
+            dump_ooms(&mut self.analysis, &self.writer);
         }
     }
 
@@ -299,6 +301,7 @@ impl Session {
         let timestamp_ns = clock.now_ns();
         batch.push(Record { timestamp_ns, body: Body::SessionEnd(SessionEnd { reason }) });
         let last = in_order(&mut batch, &mut analysis);
+        dump_ooms(&mut analysis, &writer);
         let written = writer.finish(last, |counters| {
             analysis.push(&Record { timestamp_ns, body: Body::Loss(with_store(loss, counters)) });
             present::report::json(&analysis.summary("completed"), command, Severity::Warning)
@@ -317,6 +320,10 @@ fn in_order(batch: &mut Vec<Record>, analysis: &mut Analysis) -> Vec<Record> {
     batch.sort_by_key(|record| record.timestamp_ns);
     batch.iter().for_each(|record| analysis.push(record));
     std::mem::take(batch)
+}
+
+fn dump_ooms(analysis: &mut Analysis, writer: &Writer) {
+    analysis.take_alarms().into_iter().for_each(|alarm| writer.dump(dump::of(alarm)));
 }
 
 fn with_store(mut loss: Loss, counters: &Counters) -> Loss {

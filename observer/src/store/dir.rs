@@ -16,6 +16,8 @@ use super::{Error, Owner};
 
 /// The kernel's own limit on links in one path.
 const MAX_LINKS: u32 = 40;
+/// How many names are tried for a new directory.
+const MAX_NAMES: usize = 100;
 const FILE_MODE: Mode = Mode::RUSR.union(Mode::WUSR);
 /// Gives a handle on whatever has the name, a link included, and needs no right to read it.
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
@@ -112,6 +114,28 @@ impl Dir {
             self.give(&child.fd);
         }
         Ok(child)
+    }
+
+    /// Makes a directory, with the first of these names that is not taken.
+    pub fn make_new_child(
+        &self,
+        names: impl IntoIterator<Item = String>,
+    ) -> Result<(String, Self), Error> {
+        for name in names.into_iter().take(MAX_NAMES) {
+            match fs::mkdirat(&self.fd, &name, Mode::RWXU) {
+                Err(Errno::EXIST) => continue,
+                made => made.map_err(|cause| self.write_error(&name, cause))?,
+            }
+            let child = self.child(&name).map_err(|cause| self.write_error(&name, cause))?;
+            self.give(&child.fd);
+            return Ok((name, child));
+        }
+        Err(self.write_error("", Errno::EXIST))
+    }
+
+    /// The directory as something to sync.
+    pub fn handle(&self) -> io::Result<File> {
+        Ok(fs::openat(&self.fd, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?.into())
     }
 
     /// Makes a file that does not exist yet.

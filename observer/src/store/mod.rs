@@ -3,6 +3,7 @@
 //! `docs/artifacts.md` describes the files.
 
 mod dir;
+mod dumps;
 mod error;
 #[cfg(test)]
 mod fixtures;
@@ -16,6 +17,7 @@ mod scribe;
 mod sessions;
 mod standing;
 mod stormlog;
+mod syncer;
 mod tally;
 mod writable;
 mod writer;
@@ -26,6 +28,7 @@ pub(crate) use self::{
     error::Error,
     reader::read_session,
     sessions::{SessionEntry, Status, list_sessions},
+    stormlog::dump::{Dump, DumpRow},
     tally::Counters,
     writable::check_writable,
     writer::Writer,

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use super::{format::MAX_RECORD_BYTES, tally::Tally};
+use super::{Dump, format::MAX_RECORD_BYTES, tally::Tally};
 use crate::record::Record;
 
 /// Detail records are admitted up to here: a second of them at the highest rate that we promise.
@@ -14,6 +14,8 @@ const DETAIL_LIMIT: Load = Load { records: 200_000, bytes: 16 << 20 };
 const LIMIT: Load = Load { records: 250_000, bytes: 20 << 20 };
 /// Below this the writer sleeps until its next flush, so that a quiet session costs no wake-ups.
 const WAKE: Load = Load { records: 2_000, bytes: 256 << 10 };
+/// All the ranks of a host can run out of memory at once.
+const DUMPS: usize = 16;
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Load {
@@ -30,6 +32,7 @@ impl Load {
 #[derive(Debug)]
 pub(super) enum Next<End> {
     Batch(Vec<Record>),
+    Dump(Box<Dump>),
     Timeout,
     /// The queue was closed with this, and is empty.
     Closed(End),
@@ -46,12 +49,15 @@ struct State<End> {
     /// Each with its size in bytes.
     batches: VecDeque<(Vec<Record>, usize)>,
     load: Load,
+    /// Each with the number of batches that are ahead of it.
+    dumps: VecDeque<(Box<Dump>, usize)>,
     end: Option<End>,
 }
 
 impl<End> Queue<End> {
     pub fn new() -> Self {
-        let state = State { batches: VecDeque::new(), load: Load::default(), end: None };
+        let (batches, load, dumps) = Default::default();
+        let state = State { batches, load, dumps, end: None };
         Self { state: Mutex::new(state), wake: Condvar::new() }
     }
 
@@ -89,6 +95,17 @@ impl<End> Queue<End> {
         tally.dropped("queue_full", surplus);
     }
 
+    /// Has the writer take it as soon as it has written the records that came before.
+    pub fn push_dump(&self, dump: Dump, tally: &Tally) {
+        let mut state = self.lock();
+        if state.dumps.len() >= DUMPS {
+            return tally.count("oom_bundles_dropped", 1);
+        }
+        let ahead = state.batches.len();
+        state.dumps.push_back((dump.into(), ahead));
+        self.wake.notify_one();
+    }
+
     pub fn close(&self, end: End) {
         self.lock().end = Some(end);
         self.wake.notify_one();
@@ -99,10 +116,16 @@ impl<End> Queue<End> {
         let mut state = self.lock();
         if state.batches.is_empty() {
             let timeout = deadline.saturating_duration_since(Instant::now());
-            let quiet = |state: &mut State<End>| state.end.is_none() && state.load.fits(WAKE);
+            let quiet = |state: &mut State<End>| {
+                state.end.is_none() && state.dumps.is_empty() && state.load.fits(WAKE)
+            };
             let woken = self.wake.wait_timeout_while(state, timeout, quiet);
             state = woken.unwrap_or_else(PoisonError::into_inner).0;
         }
+        if let Some((dump, _)) = state.dumps.pop_front_if(|(_, ahead)| *ahead == 0) {
+            return Next::Dump(dump);
+        }
+        state.dumps.iter_mut().for_each(|(_, ahead)| *ahead -= 1);
         let Some((batch, bytes)) = state.batches.pop_front() else {
             return state.end.take().map_or(Next::Timeout, Next::Closed);
         };

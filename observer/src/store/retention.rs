@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use super::format::{LOCK, REPORT, STATUS};
-use super::{Limits, dir::Dir, sessions, stormlog::Manifest};
+use super::{Limits, dir::Dir, dumps, sessions, stormlog::Manifest};
 
 /// A file that may be removed.
 struct Piece {
@@ -31,7 +31,7 @@ pub(super) fn prune(
     limits: &Limits,
 ) -> Vec<u32> {
     let (mut ids, mut pieces) = (Vec::new(), Vec::new());
-    let (mut total, mut own_bytes, mut writers) = (0, 0, 0);
+    let (mut total, mut own_bytes, mut writers) = (dumps::prune(root, limits), 0, 0);
     for (id, folder) in sessions::folders(parent).into_iter().flatten() {
         // Every session has a lock file, so a folder without one is somebody else's.
         let (Some(_), Ok(journal)) = (folder.stat(LOCK), sessions::segments(&folder)) else {

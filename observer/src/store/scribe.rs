@@ -1,12 +1,14 @@
 //! The thread that takes records off the queue and puts them on disk.
 
+use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::queue::{Next, Queue};
 use super::retention::{self, Own};
 use super::stormlog::{Manifest, Sink};
-use super::{Error, Limits, Status, dir::Dir, journal::Journal, tally::Tally};
+use super::{Dump, Error, Limits, Status, dumps, sessions};
+use super::{dir::Dir, journal::Journal, syncer::Syncer, tally::Tally};
 use crate::record::{Body, Loss, Record};
 
 /// A killed observer may lose two seconds, of which this leaves over one to the producers.
@@ -37,6 +39,8 @@ pub(super) struct Scribe {
     pub loss: Loss,
     /// The two open segments when the directory was last tidied.
     pub tidied_at: (u32, Option<String>),
+    /// From the first OOM on.
+    pub syncer: Option<Syncer>,
 }
 
 impl Scribe {
@@ -46,6 +50,7 @@ impl Scribe {
             self.tidy();
             match queue.next(deadline) {
                 Next::Batch(batch) => batch.iter().for_each(|record| self.write(record)),
+                Next::Dump(dump) => self.dump(&dump),
                 Next::Timeout => {}
                 Next::Closed(end) => break end,
             }
@@ -64,7 +69,34 @@ impl Scribe {
         };
         let closed = self.journal.close(whole);
         let status = if whole && closed.is_ok() { Status::Completed } else { Status::Interrupted };
-        closed.and(self.sink.close(status))
+        // What followed an OOM is part of its story.
+        let after_oom = self.syncer.take().map(|syncer| (syncer, self.newest_files()));
+        let closed = closed.and(self.sink.close(status));
+        if let Some((syncer, files)) = after_oom {
+            syncer.sync(files);
+            syncer.finish();
+        }
+        closed
+    }
+
+    /// The host may die next, so nothing waits for the next flush or for the kernel's writeback.
+    fn dump(&mut self, dump: &Dump) {
+        self.tally.note(self.journal.flush());
+        let mut files = self.sink.dump(dump);
+        self.tally.note(self.sink.flush());
+        files.extend(self.newest_files());
+        self.syncer.get_or_insert_with(|| Syncer::start(self.tally.clone())).sync(files);
+        dumps::prune(&self.root, &self.limits);
+    }
+
+    /// The session's files that the kernel may not have written back, and the folders above them.
+    fn newest_files(&self) -> Vec<File> {
+        let Ok(folder) = self.parent.child(&self.id) else { return Vec::new() };
+        let segments = sessions::segments(&folder).unwrap_or_default();
+        let journal = segments.iter().rev().take(2).map(|segment| folder.read(&segment.file()));
+        let sink = self.sink.files().map(|name| self.root.read(name));
+        let folders = [&folder, &self.parent, &self.root].map(Dir::handle);
+        journal.chain(sink).chain(folders).flatten().collect()
     }
 
     fn write(&mut self, record: &Record) {

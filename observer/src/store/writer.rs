@@ -12,7 +12,7 @@ use super::format::{FORMAT, Header, REPORT, SESSIONS, VERSION, is_session_id};
 use super::heartbeat::{Beat, Heartbeat};
 use super::scribe::{End, Scribe};
 use super::sessions::{self, Hold};
-use super::{Counters, Error, Limits, Owner, Status};
+use super::{Counters, Dump, Error, Limits, Owner, Status};
 use super::{dir::Dir, journal::Journal, queue::Queue, stormlog::Sink, tally::Tally};
 use crate::record::{Body, Clock, Loss, Record, SessionStart};
 
@@ -82,6 +82,11 @@ impl Writer {
     /// Never blocks. What does not fit is dropped and counted.
     pub fn push(&self, records: Vec<Record>) {
         self.shared.queue.push(records, &self.shared.tally);
+    }
+
+    /// Never blocks. Writes an OOM bundle, and forces it and the records so far to disk.
+    pub fn dump(&self, dump: Dump) {
+        self.shared.queue.push_dump(dump, &self.shared.tally);
     }
 
     pub fn counters(&self) -> Counters {
@@ -196,6 +201,7 @@ impl Threads {
             tally: tally.clone(),
             loss: Loss::default(),
             tidied_at: (0, None),
+            syncer: None,
         };
 
         let (stop, stopped) = mpsc::channel();

@@ -16,6 +16,10 @@ pub(super) struct Event {
     pub reading: Reading,
     pub used_bytes: u64,
     pub traced_bytes: Option<u64>,
+    pub allocated_bytes: Option<u64>,
+    /// Since the last event of the same rank and device.
+    pub change_bytes: Option<i64>,
+    pub context: Option<String>,
     pub metadata: Map<String, Value>,
 }
 
@@ -27,6 +31,9 @@ impl Event {
             reading: reading.clone(),
             used_bytes: reading.used().0.now,
             traced_bytes: reading.traced.map(|level| level.now),
+            allocated_bytes: reading.allocator.map(|allocator| allocator.allocated.now),
+            change_bytes: None,
+            context: None,
             metadata: Map::new(),
         }
     }
@@ -61,17 +68,22 @@ impl Event {
                 Place::Host => -1,
                 Place::Device(id) | Place::Ordinal(id) => i64::from(id),
             },
-            "allocator_allocated_bytes": null,
-            "allocator_reserved_bytes": null,
+            "allocator_allocated_bytes": self.allocated_bytes,
+            "allocator_reserved_bytes": self.reserved_bytes(),
             "allocator_active_bytes": null,
             "allocator_inactive_bytes": null,
-            "allocator_change_bytes": null,
+            "allocator_change_bytes": self.allocated_bytes.and(self.change_bytes),
             "device_used_bytes": used,
             "device_free_bytes": free,
             "device_total_bytes": total,
-            "context": null,
+            "context": self.context,
             "metadata": self.full_metadata(),
         })
+    }
+
+    /// A peak lay between two readings, so the cache may have been larger than either says.
+    fn reserved_bytes(&self) -> Option<u64> {
+        Some(self.reading.allocator?.reserved_bytes?.max(self.allocated_bytes?))
     }
 
     fn full_metadata(&self) -> Map<String, Value> {
@@ -85,8 +97,8 @@ impl Event {
             "backend": backend,
             "telemetry_collector": COLLECTOR,
             "sampling_source": reading.used().1,
-            "supports_allocator_allocated": false,
-            "supports_allocator_reserved": false,
+            "supports_allocator_allocated": self.allocated_bytes.is_some(),
+            "supports_allocator_reserved": self.reserved_bytes().is_some(),
             "supports_allocator_active": false,
             "supports_allocator_inactive": false,
             "supports_device_used": true,

@@ -36,6 +36,28 @@ impl Level {
     }
 }
 
+/// PyTorch's.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Allocator {
+    pub allocated: Level,
+    pub reserved_bytes: Option<u64>,
+}
+
+impl Allocator {
+    fn add(total: &mut Option<Self>, part: Self, is_alive: bool, timestamp_ns: u64) {
+        let now = |bytes| if is_alive { bytes } else { 0 };
+        let mut allocated = total.map(|total| total.allocated);
+        Level::add(
+            &mut allocated,
+            Level { now: now(part.allocated.now), ..part.allocated },
+            timestamp_ns,
+        );
+        let reserved = [total.and_then(|total| total.reserved_bytes), part.reserved_bytes.map(now)];
+        let reserved_bytes = reserved.into_iter().flatten().reduce(u64::saturating_add);
+        *total = allocated.map(|allocated| Self { allocated, reserved_bytes });
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Place {
     #[default]
@@ -65,6 +87,8 @@ pub(super) struct Reading {
     pub processes: Option<Level>,
     /// The rank's processes, by the ledger.
     pub traced: Option<Level>,
+    /// The rank's processes.
+    pub allocator: Option<Allocator>,
 }
 
 impl Reading {
@@ -81,6 +105,14 @@ impl Reading {
         if let Some(traced) = self.traced {
             used.set(used.now.max(traced.now), traced.peak, traced.peak_ns);
         }
+        // After a late attach, the ledger has not seen the cache being filled.
+        if let Some(allocator) = self.allocator.filter(|_| source == "traced" || source == "none")
+            && self.place != Place::Host
+        {
+            let reserved = allocator.reserved_bytes.unwrap_or(0);
+            used.set(used.now.max(reserved), allocator.allocated.peak, allocator.allocated.peak_ns);
+            return (used, "traced");
+        }
         (used, source)
     }
 }
@@ -95,6 +127,8 @@ struct Member {
     resident: Option<Level>,
     /// By the process's ordinal. A context older than the attach is taken to be on the first device.
     traced: BTreeMap<u32, Level>,
+    /// By the process's ordinal, and `None` for the CPU.
+    allocators: BTreeMap<Option<u32>, Allocator>,
     /// By device index.
     on_device: BTreeMap<u32, Option<Level>>,
 }
@@ -130,12 +164,15 @@ impl Levels {
             }
             Body::Exit(exit) => {
                 let member = self.members.remove(&exit.pid)?;
-                let used_gpu = !member.traced.is_empty() || !member.on_device.is_empty();
+                let used_gpu = !member.traced.is_empty()
+                    || !member.on_device.is_empty()
+                    || member.allocators.keys().any(Option::is_some);
                 if self.exited.len() < MAX_PROCESSES / if used_gpu { 1 } else { 2 } {
                     self.exited.push(member);
                 }
             }
-            Body::Library(library) => {
+            // A job on the CPU has PyTorch's library too.
+            Body::Library(library) if library.api != Api::Torch => {
                 self.gpu_library = true;
                 self.members.get_mut(&library.pid)?.api = Some(library.api);
             }
@@ -158,6 +195,18 @@ impl Levels {
                     let level = slot(&mut member.traced, ordinal, MAX_DEVICES)?;
                     level.set(new.now, new.peak.max(whole_peak), at);
                 }
+            }
+            Body::Allocator(new) => {
+                let allocators = &mut self.members.get_mut(&new.pid)?.allocators;
+                // The CPU's totals are ours, and stop once calls go unseen.
+                if new.ordinal.is_none() && !new.exact {
+                    allocators.remove(&None);
+                    return None;
+                }
+                self.attributed |= new.ordinal.is_some();
+                let allocator = slot(allocators, new.ordinal, MAX_DEVICES)?;
+                allocator.allocated.set(new.allocated_bytes, new.peak_allocated_bytes, at);
+                allocator.reserved_bytes = new.reserved_bytes;
             }
             Body::ProcessSample(sample) => {
                 let parts = [sample.anonymous_bytes, sample.file_bytes, sample.shared_bytes];
@@ -202,6 +251,13 @@ impl Levels {
                 let reading = self.entry(&mut readings, member, place);
                 Level::add(&mut reading.traced, held(level, alive), at);
             }
+            for (&ordinal, &allocator) in &member.allocators {
+                let Some(ordinal) = ordinal else { continue };
+                let place =
+                    self.device(member, ordinal).map_or(Place::Ordinal(ordinal), Place::Device);
+                let reading = self.entry(&mut readings, member, place);
+                Allocator::add(&mut reading.allocator, allocator, alive, at);
+            }
             for (&index, &level) in &member.on_device {
                 let reading = self.entry(&mut readings, member, Place::Device(index));
                 level.inspect(|&level| Level::add(&mut reading.processes, held(level, alive), at));
@@ -221,6 +277,9 @@ impl Levels {
                 let reading = self.entry(&mut readings, member, Place::Host);
                 if let Some(level) = member.resident.filter(|_| self.no_nvml && !gpu) {
                     Level::add(&mut reading.processes, held(level, alive), at);
+                }
+                if let Some(&allocator) = member.allocators.get(&None).filter(|_| !gpu) {
+                    Allocator::add(&mut reading.allocator, allocator, alive, at);
                 }
             }
         }

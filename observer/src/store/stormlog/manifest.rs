@@ -13,7 +13,7 @@ use crate::record::SECOND_NS;
 use crate::store::format::{LOCK, MAX_RECORD_BYTES, SESSIONS, is_session_id};
 use crate::store::{Error, Status, dir::Dir, sessions};
 
-const MANIFEST: &str = "manifest.json";
+pub(super) const MANIFEST: &str = "manifest.json";
 const FORMAT: &str = "stormlog.append_only_telemetry_sink";
 const ATTACHMENTS: &str = "stormlog_attachments.json";
 const ATTACHMENT_KIND: &str = "stormlog_observe_journal";
@@ -213,7 +213,7 @@ fn read_json<T: DeserializeOwned>(root: &Dir, name: &str) -> Result<Option<T>, E
 }
 
 /// Without contents, removes the file: Stormlog takes a manifest that lists nothing for an error.
-fn write_json(root: &Dir, name: &str, contents: Option<&Value>) -> Result<(), Error> {
+pub(super) fn write_json(root: &Dir, name: &str, contents: Option<&Value>) -> Result<(), Error> {
     let Some(contents) = contents else {
         root.remove(name);
         return Ok(());

@@ -1,8 +1,9 @@
 //! The files that make an output directory open in Stormlog as it is.
 //!
 //! `levels` follows the records, `projection` decides which events they come to, `event` gives
-//! those their JSON form, and `sink` and `manifest` put them on disk.
+//! those their JSON form, and `sink` and `manifest` put them on disk. `dump` is the OOM bundle.
 
+pub(super) mod dump;
 mod event;
 mod levels;
 mod manifest;
@@ -12,4 +13,4 @@ mod sink;
 pub(super) use self::{manifest::Manifest, sink::Sink};
 
 /// Our name as the collector of events, and as the source of sessions.
-const COLLECTOR: &str = "stormlog-observe";
+pub(super) const COLLECTOR: &str = "stormlog-observe";

@@ -29,6 +29,9 @@ pub(super) struct Projection {
 struct Series {
     peak_used: u64,
     peak_traced: u64,
+    peak_allocated: u64,
+    /// In the last event.
+    allocated_bytes: Option<u64>,
     /// The highest peak that has not been written.
     pending: Option<Event>,
     wrote_sample_last: bool,
@@ -73,9 +76,9 @@ impl Projection {
             }
             let peak = series.pending.take_if(|_| last || series.wrote_sample_last);
             series.wrote_sample_last = last || peak.is_none();
-            events.extend(peak);
+            events.extend(peak.map(|peak| series.with_change(peak)));
             if series.wrote_sample_last {
-                events.push(Event::new("sample", at, reading));
+                events.push(series.with_change(Event::new("sample", at, reading)));
             }
         }
         for (_, series) in self.series.iter_mut().filter(|(key, _)| !readings.contains_key(key)) {
@@ -117,18 +120,31 @@ impl Projection {
 impl Series {
     fn note_peak(&mut self, reading: &Reading) {
         let (used, traced) = (reading.used().0, reading.traced.unwrap_or_default());
+        let allocated = reading.allocator.unwrap_or_default().allocated;
         let peak = |at, used_bytes| Event { used_bytes, ..Event::new("peak", at, reading) };
         if used.peak > self.peak_used {
             self.peak_used = used.peak;
             self.pending = Some(peak(used.peak_ns, used.peak));
         } else if traced.peak > self.peak_traced && self.pending.is_none() {
             self.pending = Some(peak(traced.peak_ns, used.now.max(traced.peak)));
+        } else if allocated.peak > self.peak_allocated && self.pending.is_none() {
+            self.pending = Some(peak(allocated.peak_ns, used.now));
         }
+        self.peak_allocated = self.peak_allocated.max(allocated.peak);
         self.peak_traced = self.peak_traced.max(traced.peak);
         if let Some(pending) = &mut self.pending {
             pending.reading.guessed &= reading.guessed;
             pending.traced_bytes = reading.traced.map(|_| self.peak_traced);
+            pending.reading.allocator = pending.reading.allocator.or(reading.allocator);
+            pending.allocated_bytes = pending.reading.allocator.map(|_| self.peak_allocated);
         }
+    }
+
+    fn with_change(&mut self, event: Event) -> Event {
+        let before = std::mem::replace(&mut self.allocated_bytes, event.allocated_bytes);
+        let change =
+            event.allocated_bytes.zip(before).and_then(|(now, then)| now.checked_signed_diff(then));
+        Event { change_bytes: change, ..event }
     }
 }
 
@@ -268,6 +284,66 @@ mod tests {
         assert_eq!(peak(&project(cpu)), (Place::Host, 800));
         let slow_nvml = [resident(1, 800), resident(2000, 800), gpu(0), used(2500, 0, 5)];
         assert_eq!(peak(&project(slow_nvml)), (Place::Device(0), 5));
+    }
+
+    fn torch(ms: u64, ordinal: Option<u32>, allocated_bytes: u64, peak: u64) -> [Record; 2] {
+        let (pid, api, path) = (Pid(7), Api::Torch, "libc10.so".into());
+        let library = Library { pid, api, path, functions: 2, single_stepped: 0 };
+        let allocator = Allocator {
+            pid,
+            ordinal,
+            allocated_bytes,
+            reserved_bytes: ordinal.map(|_| 1000),
+            peak_allocated_bytes: peak,
+            exact: true,
+            ..Default::default()
+        };
+        [at(ms, Body::Library(library.into())), at(ms, Body::Allocator(allocator.into()))]
+    }
+
+    /// The kind of each event, its allocator fields, and their two flags.
+    fn allocator_fields(events: &[Event]) -> serde_json::Value {
+        let fields = events.iter().map(|event| {
+            let json = event.to_json(&SessionStart::default());
+            let field = |name| json[format!("allocator_{name}_bytes")].clone();
+            let flag = |name| {
+                json["metadata"]["memory_capabilities"][format!("supports_allocator_{name}")]
+                    .clone()
+            };
+            let (allocated, reserved) = ("allocated", "reserved");
+            json!([
+                event.kind,
+                field(allocated),
+                field(reserved),
+                field("change"),
+                flag(allocated),
+                flag(reserved)
+            ])
+        });
+        fields.collect()
+    }
+
+    #[test]
+    fn pytorchs_figures_and_their_peak_fill_the_allocator_fields() {
+        let records = [torch(1, Some(0), 300, 300), torch(1500, Some(0), 200, 900)].concat();
+        let events = project([gpu(0), used(1, 0, 1200)].into_iter().chain(records));
+        let expected = json!([
+            ["start", null, null, null, false, false],
+            ["sample", 300, 1000, null, true, true],
+            ["peak", 900, 1000, 600, true, true],
+            ["sample", 200, 1000, -700, true, true],
+            ["stop", 200, 1000, null, true, true],
+        ]);
+        assert_eq!(allocator_fields(&events), expected);
+        assert_eq!(peak(&events), (Place::Device(0), 1200));
+    }
+
+    #[test]
+    fn pytorch_on_the_cpu_is_still_a_job_on_the_cpu() {
+        let records = [nvml(0, HealthState::Unsupported), resident(1, 800)];
+        let events = project(records.into_iter().chain(torch(2, None, 300, 300)));
+        assert_eq!(peak(&events), (Place::Host, 800));
+        assert_eq!(allocator_fields(&events)[2], json!(["sample", 300, null, 0, true, false]));
     }
 
     #[test]

@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
+use super::dump::{DUMPS, Dump};
 use super::event::{self, Event};
-use super::manifest::{Manifest, Segment, Session};
+use super::manifest::{MANIFEST, Manifest, Segment, Session};
 use super::{COLLECTOR, levels::Reading, projection::Projection};
 use crate::record::{Record, SessionStart};
 use crate::store::{Error, Limits, Status, dir::Dir, tally::Tally};
@@ -30,6 +31,7 @@ pub(in crate::store) struct Sink {
     latest_ns: u64,
     open: Option<Open>,
     published: Instant,
+    dumps: u32,
 }
 
 struct Open {
@@ -59,6 +61,7 @@ impl Sink {
             latest_ns: 0,
             open: None,
             published: Instant::now(),
+            dumps: 0,
         };
         sink.apply(record);
         sink.flush().map(|()| sink)
@@ -72,6 +75,22 @@ impl Sink {
     /// The open segment, which changes when it is rolled.
     pub fn segment(&self) -> Option<&str> {
         self.open.as_ref().map(|open| open.entry.filename.as_str())
+    }
+
+    /// The files that make the session open in Stormlog.
+    pub fn files(&self) -> impl Iterator<Item = &str> {
+        self.segment().into_iter().chain([MANIFEST])
+    }
+
+    /// Writes an OOM's bundle and queues its event. Gives what must be synced for the bundle.
+    pub fn dump(&mut self, dump: &Dump) -> Vec<File> {
+        self.dumps += 1;
+        let session = json!(self.session(Status::Running));
+        let written = self.tally.note(dump.write(&self.root, &self.start, &session, self.dumps));
+        self.tally.count("oom_bundles_dropped", u64::from(written.is_none()));
+        let path = written.as_ref().map(|(name, _)| format!("{DUMPS}/{name}"));
+        self.events.push(dump.event(path.as_deref()));
+        written.map(|(_, files)| files).unwrap_or_default()
     }
 
     pub fn flush(&mut self) -> Result<(), Error> {
@@ -156,7 +175,7 @@ impl Sink {
         })
     }
 
-    fn publish(&self, manifest: &mut Manifest, status: Status) {
+    fn session(&self, status: Status) -> Session {
         let rank = event::valid_rank(self.leader.rank);
         let rest = [
             ("started_at_ns", json!(self.started_ns)),
@@ -167,14 +186,17 @@ impl Sink {
             ("local_rank", json!(rank.local_rank)),
             ("world_size", json!(rank.world_size)),
         ];
-        let session = Session {
+        Session {
             session_id: self.start.session_id.clone(),
             source: COLLECTOR.into(),
             status: json!(status),
             ended_at_ns: (status != Status::Running).then_some(self.latest_ns),
             rest: rest.into_iter().map(|(key, value)| (key.into(), value)).collect(),
-        };
-        put(&mut manifest.sessions, session, |session| &session.session_id);
+        }
+    }
+
+    fn publish(&self, manifest: &mut Manifest, status: Status) {
+        put(&mut manifest.sessions, self.session(status), |session| &session.session_id);
         if let Some(open) = &self.open {
             put(&mut manifest.segments, open.entry.clone(), |segment| &segment.filename);
         }

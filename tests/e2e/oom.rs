@@ -1,0 +1,157 @@
+//! Running out of memory, on the simulated GPU and on the host.
+
+use std::{fs, path::PathBuf};
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+const MIB: u64 = 1 << 20;
+
+fn small_gpu() -> Bed {
+    Bed::new().with("SIMGPU_MEMORY", &(1000 * MIB).to_string()).with("SIMGPU_DEVICES", "1")
+}
+
+fn findings(bed: &Bed, kind: &str) -> Vec<Value> {
+    list(&bed.report()["findings"]).iter().filter(|it| it["kind"] == kind).cloned().collect()
+}
+
+#[track_caller]
+fn finding(bed: &Bed, kind: &str) -> Value {
+    let [finding] = findings(bed, kind).try_into().unwrap();
+    finding
+}
+
+/// Those that are whole.
+fn bundles(bed: &Bed) -> Vec<PathBuf> {
+    let files = files_under(bed.path("stormlog-out/oom_dumps")).into_iter();
+    files.filter(|it| it.ends_with("manifest.json")).map(|it| it.parent().unwrap().into()).collect()
+}
+
+fn read(path: PathBuf) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+#[test]
+fn a_job_that_dies_of_a_failed_allocation_gets_one_finding_and_one_bundle() {
+    let bed = small_gpu();
+    let neighbour = bed.start(&script(&["alloc theirs 300M", "ready"]));
+    let job =
+        script(&["ready", "alloc model 500M", "repeat 3", "alloc batch 400M", "end", "exit 1"]);
+    let target = bed.start(&job);
+    let observer = bed.attach(&target, "");
+    eventually("the device is sampled", || !bed.records("device_sample").is_empty());
+    target.finish();
+    let printed = observer.finish().ok().stdout;
+    drop(neighbour);
+
+    let oom = finding(&bed, "oom");
+    assert_eq!(oom["severity"], "critical");
+    let names = ["requested_bytes", "free_bytes", "process_bytes", "other_bytes"];
+    assert_eq!(names.map(|name| number(&oom["metrics"][name]) / MIB), [400, 200, 500, 300]);
+    assert_eq!(oom["metrics"]["count"], 3);
+    assert!(printed.contains("ran out of memory on GPU 0"), "{printed}");
+    assert_eq!(Ran::of(&mut bed.observer("analyze --fail-on critical")).code, Some(3));
+
+    let [bundle] = bundles(&bed).try_into().unwrap();
+    let manifest = read(bundle.join("manifest.json"));
+    assert_eq!(manifest["session_id"], bed.report()["session_id"]);
+    assert_eq!(manifest["event_count"], list(&read(bundle.join("events.json"))).len());
+    let kept = read(bundle.join("metadata.json"))["custom_metadata"]["finding"].take();
+    assert_eq!(kept["metrics"], oom["metrics"]);
+
+    let events = fs::read_to_string(bed.path("stormlog-out/segment-000001.jsonl")).unwrap();
+    let events = events.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let errors: Vec<_> = events.filter(|event| event["event_type"] == "error").collect();
+    let [error] = errors.try_into().unwrap();
+    assert!(bundle.ends_with(error["metadata"]["oom_dump_path"].as_str().unwrap()), "{error}");
+}
+
+#[test]
+fn a_job_that_frees_and_tries_again_has_no_oom() {
+    let bed = small_gpu();
+    bed.run(
+        "",
+        &script(&["alloc cache 700M", "alloc batch 400M", "free cache", "alloc batch 400M"]),
+    )
+    .ok();
+    assert!(findings(&bed, "oom").is_empty() && bundles(&bed).is_empty());
+    assert_eq!(finding(&bed, "oom_retry")["severity"], "info");
+}
+
+#[test]
+fn a_job_that_works_on_without_the_memory_has_no_oom() {
+    let bed = small_gpu();
+    let job = script(&["alloc workspace 2G", "repeat 30", "launch 5", "sleep 100", "end"]);
+    bed.run("", &job).ok();
+    assert!(findings(&bed, "oom").is_empty());
+    assert_eq!(finding(&bed, "oom_retry")["metrics"]["requested_bytes"], 2048 * MIB);
+}
+
+#[test]
+fn a_job_that_gives_up_with_code_0_still_ran_out() {
+    let bed = small_gpu();
+    bed.run("", &script(&["launch 5", "alloc model 2G"])).ok();
+    assert_eq!(finding(&bed, "oom")["severity"], "critical");
+    assert_eq!(bundles(&bed).len(), 1);
+}
+
+#[test]
+fn the_bundle_of_a_job_that_hangs_outlives_a_killed_observer() {
+    let bed = small_gpu();
+    let mut target = bed.start(&script(&["ready", "alloc model 2G", "wait"]));
+    let observer = bed.attach(&target, "");
+    target.go_on();
+    eventually("a bundle is written", || !bundles(&bed).is_empty());
+    observer.signal(Signal::KILL);
+    observer.finish();
+    assert_eq!(bed.payload()["status"], "interrupted");
+    assert_eq!(finding(&bed, "oom")["severity"], "critical");
+}
+
+#[test]
+fn the_layers_add_up_after_a_late_attach() {
+    let bed = small_gpu();
+    bed.steer_nvml(&format!("set context_bytes {}", 50 * MIB));
+    let mut target = bed.start(&script(&["alloc older 200M", "ready", "alloc newer 300M", "wait"]));
+    let observer = bed.attach(&target, "");
+    let charged =
+        |mib| bed.records("device_process").iter().any(|it| it["used_bytes"] == mib * MIB);
+    eventually("the driver lists the process", || charged(250));
+    target.go_on();
+    eventually("the driver has seen it grow", || charged(550));
+    target.finish();
+    observer.finish().ok();
+
+    let layers = bed.payload()["processes"][0]["layers"].take();
+    let [layers] = list(&layers) else { panic!("{layers}") };
+    let names = ["device_used", "process", "traced", "before_attach", "unexplained"];
+    assert_eq!(
+        names.map(|it| number(&layers[format!("{it}_bytes")]) / MIB),
+        [550, 550, 300, 250, 0]
+    );
+    assert_eq!([&layers["index"], &layers["reserved_bytes"]], [&json!(0), &json!(null)]);
+}
+
+#[test]
+fn a_host_oom_kill_names_the_limit_with_and_without_ebpf() {
+    for options in ["", "--no-ebpf"] {
+        let bed = Bed::new();
+        let cgroup = MemoryCgroup::new(&format!("stormlog-oom-{}", std::process::id()), 48 * MIB);
+        let job = cgroup.around(script(&["touch 16M", "wait", "touch 256M"]));
+        let observer = Running::until("observing", &mut bed.runner(options, &job));
+        eventually("the job is sampled in its cgroup", || {
+            let holds = |it: &Value| it["anonymous_bytes"].as_u64() >= Some(16 * MIB);
+            bed.records("cgroup_sample").iter().any(|it| it["memory_limit_bytes"] == 48 * MIB)
+                && bed.records("process_sample").iter().any(holds)
+        });
+        assert_eq!(observer.finish().code, Some(128 + 9));
+        let kill = finding(&bed, "host_oom_kill");
+        assert_eq!(kill["severity"], "critical", "{options}: {kill}");
+        assert_eq!(kill["metrics"]["limit_bytes"], 48 * MIB);
+        assert!(number(&kill["metrics"]["process_bytes"]) >= 16 * MIB);
+        let [bundle] = bundles(&bed).try_into().unwrap();
+        assert_eq!(read(bundle.join("manifest.json"))["reason"], "host_oom_kill");
+    }
+}
