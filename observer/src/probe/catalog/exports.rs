@@ -36,7 +36,8 @@ const VENDORS: [Vendor; 3] = [
     Vendor {
         api: Api::Hip,
         libraries: &["hip/lib/libamdhip64.so.6"],
-        too_new: "hipDrvLaunchKernelEx hipKernelGetFunction hipLibraryGetKernel hipMemcpyBatchAsync",
+        too_new: "hipDrvLaunchKernelEx hipKernelGetFunction hipLaunchKernelExC \
+                  hipLibraryGetKernel hipMemcpyBatchAsync",
         skipped: "",
     },
 ];
