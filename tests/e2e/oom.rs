@@ -69,6 +69,30 @@ fn a_job_that_dies_of_a_failed_allocation_gets_one_finding_and_one_bundle() {
 }
 
 #[test]
+fn a_pytorch_error_is_one_finding_with_its_line_and_fills_the_allocator_fields() {
+    let bed = small_gpu();
+    let (program, library) = (source("workloads/tensors.py"), sim("lib-torch/libc10.so"));
+    let leak = (20 * MIB).to_string();
+    let job = ["python3", &program, &library, "--wait", "--leak", &leak, "--seconds", "100"];
+    assert_eq!(bed.run_attached("--budget off", &job).code, Some(1));
+
+    let oom = finding(&bed, "oom");
+    let text = fs::read_to_string(&program).unwrap();
+    let line = text.lines().position(|it| it.ends_with("# LEAK")).unwrap() + 1;
+    assert!(oom["message"].as_str().unwrap().contains(&format!("tensors.py:{line} ")), "{oom}");
+    assert_eq!([&oom["metrics"]["requested_bytes"], &oom["metrics"]["count"]], [20 * MIB, 1]);
+    assert!(findings(&bed, "oom_retry").is_empty());
+    let allocator = bed.payload()["processes"][0]["allocator"][0].take();
+    assert_eq!(allocator["reserved_bytes"], oom["metrics"]["reserved_bytes"]);
+
+    let [bundle] = bundles(&bed).try_into().unwrap();
+    assert_eq!(read(bundle.join("metadata.json"))["exception_type"], "OutOfMemoryError");
+    let events = fs::read_to_string(bed.path("stormlog-out/segment-000001.jsonl")).unwrap();
+    let peak = format!(r#""allocator_allocated_bytes":{},"#, allocator["peak_allocated_bytes"]);
+    assert!(events.contains(&peak), "{peak} in {events}");
+}
+
+#[test]
 fn a_job_that_frees_and_tries_again_has_no_oom() {
     let bed = small_gpu();
     bed.run(

@@ -1,6 +1,6 @@
 //! Everything that the probes know of one process.
 
-use observer_ebpf::{CallEvent, Group, Header, Key, ProcessState, Timed};
+use observer_ebpf::{CallEvent, Group, Header, Key, OUT_OF_MEMORY, ProcessState, Timed};
 
 use super::{
     Kit,
@@ -40,6 +40,7 @@ pub(super) struct Observed {
     skipped_pool_calls: u64,
     memory_changed: bool,
     failures: Allowance,
+    failure_reports: Allowance,
     directed: Directed,
     /// `None` until the process is known to have a GPU library.
     calls: Option<Calls>,
@@ -67,6 +68,7 @@ impl Observed {
             memory_changed: false,
             // A loop that fails on every call says the same thing each time.
             failures: Allowance::new(4096, 2),
+            failure_reports: Allowance::new(1, 1),
             directed: Directed::default(),
             calls: None,
             kernels: Kernels::default(),
@@ -237,6 +239,11 @@ impl Observed {
                 kit.emit(at_ns, body);
             }
         });
+        // Whether the job works on is told by how its calls rise from here, so they are written now.
+        if result == OUT_OF_MEMORY && self.failure_reports.take(at_ns) {
+            self.calls = None;
+            self.report(kit);
+        }
     }
 
     fn note_gaps(&mut self) {

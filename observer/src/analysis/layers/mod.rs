@@ -161,9 +161,10 @@ impl Layers {
         }
     }
 
-    /// This and the next tell whether the record was new.
+    /// This and the next tell whether the record was new. Totals that were written for an event have
+    /// its time, which can be earlier than that of the totals before, so only the same time is a repeat.
     fn ledger(&mut self, at_ns: u64, memory: &Memory) -> bool {
-        if self.ledger_ns >= Some(at_ns) {
+        if self.ledger_ns == Some(at_ns) {
             return false;
         }
         self.ledger_ns = Some(at_ns);
@@ -174,7 +175,7 @@ impl Layers {
 
     fn allocator(&mut self, at_ns: u64, allocator: &Allocator) -> bool {
         let latest = slot(&mut self.allocators, allocator.ordinal);
-        let older = latest.filter(|latest| latest.0 < at_ns);
+        let older = latest.filter(|latest| latest.0 != at_ns || latest.1 != *allocator);
         older.map(|older| *older = (at_ns, allocator.clone())).is_some()
     }
 

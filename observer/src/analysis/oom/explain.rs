@@ -228,11 +228,7 @@ fn others(scene: &Scene) -> String {
         false => "processes outside the job, or the job itself where we could not see",
     };
     parts.extend((rest > 0).then(|| format!("{} by {whom}", bytes(rest))));
-    if parts.is_empty() {
-        String::new()
-    } else {
-        format!("The rest was held: {}.", parts.join(", "))
-    }
+    if parts.is_empty() { String::new() } else { format!("Also in use: {}.", parts.join(", ")) }
 }
 
 fn sequel(Failure { scene, sequel, .. }: &Failure) -> String {
