@@ -15,6 +15,7 @@ mod session;
 mod source;
 mod store;
 mod target;
+mod threads;
 mod units;
 
 pub use self::cli::main;

@@ -6,6 +6,7 @@ mod clocks;
 mod commands;
 mod damage;
 mod devices;
+mod diagnose;
 mod disks;
 #[path = "../harness/mod.rs"]
 mod harness;

@@ -1,4 +1,4 @@
-//! What one process is written in, and which of its lines hold the most memory.
+//! What one process is written in, which of its lines hold the most memory, and where its threads are.
 
 use std::collections::BTreeMap;
 
@@ -12,11 +12,14 @@ const HOLDERS: usize = 5;
 /// Deeper than the probes read.
 const FRAMES: usize = 128;
 const FRAMEWORKS: usize = 4;
+/// As many as are read.
+const THREADS: usize = 1024;
 
 #[derive(Debug, Default)]
 pub(super) struct Code {
     runtime: Option<Runtime>,
     pools: BTreeMap<Pool, Holders>,
+    threads: Vec<summary::Thread>,
 }
 
 /// The lines that hold the most of one pool, the largest first.
@@ -44,8 +47,22 @@ impl Code {
                 lines.iter_mut().for_each(|line| line.stack = bounded(&line.stack));
                 self.pools.insert(sites.pool, Holders { lines, exact: sites.exact });
             }
+            Body::Thread(thread) if self.threads.len() < THREADS => {
+                self.threads.push(summary::Thread {
+                    tid: thread.tid,
+                    name: thread.name.as_deref().map(clipped),
+                    state: thread.state.as_deref().map(clipped),
+                    wchan: thread.wchan.as_deref().map(clipped),
+                    python_stack: thread.python_stack.as_deref().map(bounded),
+                    native_stack: thread.native_stack.as_deref().map(bounded),
+                });
+            }
             _ => {}
         }
+    }
+
+    pub fn threads(&self) -> Option<Vec<summary::Thread>> {
+        super::list(self.threads.clone(), false)
     }
 
     pub fn holders(&self, pool: Pool) -> Holders {

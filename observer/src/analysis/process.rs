@@ -156,6 +156,7 @@ impl ProcessState {
                 pool_note: self.code.pool_note(),
             },
             host: self.usage.summary(context),
+            threads: self.code.threads(),
             truncated: self.gpu.cut_lists().chain(self.usage.cut_lists()).collect(),
             leads_rank: self.leads_rank,
         }

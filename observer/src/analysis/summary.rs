@@ -7,7 +7,8 @@ use serde::Serialize;
 
 use super::Finding;
 use crate::record::{
-    Api, DeviceEventKind, EndReason, HealthState, NamedBy, Pid, Pool, ThrottleReason, Vendor, Waits,
+    Api, DeviceEventKind, EndReason, Frame, HealthState, NamedBy, Pid, Pool, ThrottleReason,
+    Vendor, Waits,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -94,6 +95,7 @@ pub(crate) struct Process {
     pub memory: MemoryUse,
     #[serde(flatten)]
     pub host: HostUse,
+    pub threads: Option<Vec<Thread>>,
     /// This process's lists that reached their limit.
     pub truncated: Vec<&'static str>,
     /// Whether it is a rank itself, and not a child that inherited a rank's variables.
@@ -195,6 +197,16 @@ pub(crate) struct Site {
 pub(crate) struct Python {
     pub version: Option<String>,
     pub note: Option<&'static str>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(crate) struct Thread {
+    pub tid: Option<u32>,
+    pub name: Option<String>,
+    pub state: Option<String>,
+    pub wchan: Option<String>,
+    pub python_stack: Option<Vec<Frame>>,
+    pub native_stack: Option<Vec<Frame>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]

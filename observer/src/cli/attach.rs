@@ -1,6 +1,6 @@
 //! `--pid` and `--container`: observe what is already running.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use super::{Error, capture, print};
 use crate::{
@@ -24,8 +24,19 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: Arguments) -> Result<u8, Error> {
-    let user = User::behind_sudo();
     let signals = Signals::catch()?;
+    let mut session = start(arguments, None)?;
+    let reason = session.run(&signals, None)?;
+    let outcome = session.finish(reason, "attach");
+    // The session is whole even if its terminal has gone.
+    let _ = print(&text::summary(&outcome.summary));
+    outcome.written?;
+    Ok(0)
+}
+
+/// Attaches, for `duration` unless the arguments give one.
+pub(super) fn start(arguments: Arguments, duration: Option<Duration>) -> Result<Session, Error> {
+    let user = User::behind_sudo();
     let mut roots = BTreeSet::new();
     for &pid in &arguments.pid {
         roots.insert(target::process_of(Pid(pid))?);
@@ -35,7 +46,9 @@ pub(super) fn run(arguments: Arguments) -> Result<u8, Error> {
     }
     let roots: Vec<Pid> = roots.into_iter().collect();
 
-    let mut session = Session::start(arguments.capture.settings(user.as_ref()), roots.clone())?;
+    let mut settings = arguments.capture.settings(user.as_ref());
+    settings.duration = settings.duration.or(duration);
+    let mut session = Session::start(settings, roots.clone())?;
     let what = match (session.observe_running(&roots), roots[0]) {
         (0, pid) => {
             session.discard();
@@ -45,10 +58,5 @@ pub(super) fn run(arguments: Arguments) -> Result<u8, Error> {
         (count, pid) => format!("pid {pid} and {} more", count - 1),
     };
     capture::announce(&session, &what);
-    let reason = session.run(&signals, None)?;
-    let outcome = session.finish(reason, "attach");
-    // The session is whole even if its terminal has gone.
-    let _ = print(&text::summary(&outcome.summary));
-    outcome.written?;
-    Ok(0)
+    Ok(session)
 }

@@ -4,6 +4,7 @@ mod analyze;
 mod attach;
 mod capture;
 mod check;
+mod diagnose;
 mod run;
 mod values;
 
@@ -35,6 +36,8 @@ enum Command {
     Check(check::Arguments),
     /// Print a recorded session's summary
     Analyze(analyze::Arguments),
+    /// Observe for 5 s, read every thread's stack, and pack both as a Stormlog diagnose bundle
+    Diagnose(attach::Arguments),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -69,6 +72,7 @@ pub fn main() -> ExitCode {
         Some(Command::Run(arguments)) => run::run(arguments),
         Some(Command::Check(arguments)) => check::run(&arguments),
         Some(Command::Analyze(arguments)) => analyze::run(&arguments),
+        Some(Command::Diagnose(arguments)) => diagnose::run(arguments),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         say(&format!("error: {error}"));

@@ -4,6 +4,7 @@
 //! every read is bounded, and big tables are streamed.
 
 mod lines;
+mod prologue;
 mod symbols;
 #[cfg(test)]
 mod tests;

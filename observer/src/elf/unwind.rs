@@ -31,7 +31,9 @@ pub(crate) struct Frame {
 /// How to get from a frame at one instruction to its caller's.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Rule {
-    from_frame_pointer: bool,
+    /// The link-time address at which the function starts.
+    pub function: u64,
+    pub from_frame_pointer: bool,
     /// To the caller's stack pointer, from which the other two count.
     offset: i64,
     return_address_at: i64,
@@ -79,6 +81,7 @@ impl Elf {
             _ => None,
         };
         (register == REGISTERS.0 || register == REGISTERS.1).then_some(Rule {
+            function: entry.initial_address(),
             from_frame_pointer: register == REGISTERS.1,
             offset,
             return_address_at: saved_at(entry.cie().return_address_register())?,

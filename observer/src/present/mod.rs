@@ -2,5 +2,6 @@
 //! of its own.
 
 pub(crate) mod check;
+pub(crate) mod diagnose;
 pub(crate) mod report;
 pub(crate) mod text;

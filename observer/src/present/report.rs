@@ -67,7 +67,12 @@ pub(crate) fn json(summary: &Summary, command: &str, fail_on: Severity) -> Strin
             cases: (),
         },
     };
-    let text = serde_json::to_string_pretty(&report).expect("every key in a summary is a string");
+    pretty(&report)
+}
+
+/// Indented, and in ASCII.
+pub(super) fn pretty(value: &impl Serialize) -> String {
+    let text = serde_json::to_string_pretty(value).expect("every key in a summary is a string");
     ascii(&text) + "\n"
 }
 
@@ -103,7 +108,7 @@ pub(crate) fn whole_finding(of: &Finding) -> Value {
 }
 
 /// Each next step once.
-fn recommendations(findings: &[Finding]) -> Vec<&str> {
+pub(super) fn recommendations(findings: &[Finding]) -> Vec<&str> {
     let mut seen = BTreeSet::new();
     let steps = findings.iter().map(|finding| finding.next_step.as_str());
     steps.filter(|step| !step.is_empty() && seen.insert(*step)).collect()
@@ -128,7 +133,7 @@ mod tests {
     use crate::analysis::Confidence;
     use crate::analysis::blame::Holder;
     use crate::analysis::fixture::{Stream, python_frame, training_job};
-    use crate::record::Pid;
+    use crate::record::{Body, Pid, Thread};
 
     fn leak() -> Finding {
         Finding::new("leak", Severity::Warning, Confidence::High, "it leaks")
@@ -216,7 +221,8 @@ mod tests {
                 }
             }
         }
-        let mut summary = training_job().summary();
+        let thread = Thread { pid: Pid(2), ..Thread::default() };
+        let mut summary = training_job().add(Body::Thread(thread.into())).summary();
         summary.findings.push(leak());
         check(&parsed(&summary), include_str!("../../../docs/summary.md"));
     }

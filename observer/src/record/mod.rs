@@ -15,11 +15,13 @@ mod ordinal;
 mod process;
 mod session;
 mod sites;
+mod thread;
 
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{
     clock::*, device::*, gpu::*, host::*, kernel::*, ordinal::*, process::*, session::*, sites::*,
+    thread::*,
 };
 
 /// One observation, on the session's time axis.
@@ -59,6 +61,7 @@ pub(crate) enum Body {
     Allocator(Box<Allocator>),
     AllocatorOom(Box<AllocatorOom>),
     Sites(Sites),
+    Thread(Box<Thread>),
 
     Device(Box<Device>),
     DeviceSample(Box<DeviceSample>),
@@ -107,6 +110,7 @@ impl Body {
             | Self::Free(_)
             | Self::CallFailed(_)
             | Self::AllocatorOom(_)
+            | Self::Thread(_)
             | Self::DeviceSample(_)
             | Self::DeviceDetail(_)
             | Self::DeviceProcess(_)
@@ -135,6 +139,7 @@ impl Body {
             Self::Allocator(r) => Some(r.pid),
             Self::AllocatorOom(r) => Some(r.pid),
             Self::Sites(r) => Some(r.pid),
+            Self::Thread(r) => Some(r.pid),
             Self::DeviceProcess(r) => r.pid,
             Self::Usage(r) => Some(r.pid),
             Self::FileFaults(r) => Some(r.pid),

@@ -6,6 +6,7 @@ mod family;
 mod footprint;
 mod merge;
 mod signals;
+mod stacks;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -126,6 +127,11 @@ impl Session {
 
     pub fn path(&self) -> &Path {
         self.writer.path()
+    }
+
+    /// The output directory, and whose its files are.
+    pub fn out(&self) -> (PathBuf, Option<Owner>) {
+        (self.settings.out.clone(), self.settings.owner)
     }
 
     pub fn observe_held(&mut self, held: &Held) {

@@ -28,6 +28,7 @@ pub(crate) use self::{
     error::Error,
     reader::read_session,
     sessions::{SessionEntry, Status, list_sessions},
+    stormlog::diagnosis::{Diagnosis, write_diagnosis},
     stormlog::dump::{Dump, DumpRow},
     tally::Counters,
     writable::check_writable,

@@ -6,6 +6,7 @@ mod layers;
 mod machine;
 mod page;
 mod process;
+mod threads;
 mod trouble;
 
 #[cfg(test)]
@@ -24,6 +25,7 @@ pub(crate) fn summary(summary: &Summary) -> String {
     findings::write(&mut page, summary);
     trouble::write(&mut page, summary);
     process::write(&mut page, summary);
+    threads::write(&mut page, summary);
     machine::write(&mut page, summary);
     coverage::write(&mut page, summary);
     page.finish()

@@ -1,8 +1,10 @@
 //! The files that make an output directory open in Stormlog as it is.
 //!
 //! `levels` follows the records, `projection` decides which events they come to, `event` gives
-//! those their JSON form, and `sink` and `manifest` put them on disk. `dump` is the OOM bundle.
+//! those their JSON form, and `sink` and `manifest` put them on disk. `dump` and
+//! `diagnosis` are the two bundles.
 
+pub(super) mod diagnosis;
 pub(super) mod dump;
 mod event;
 mod levels;

@@ -1,0 +1,41 @@
+//! `diagnose`: a short capture with every thread's stack, packed as a Stormlog diagnose bundle.
+
+use std::time::Duration;
+
+use super::{Error, attach, print, say};
+use crate::{
+    analysis::Severity,
+    present::{diagnose, text},
+    record::EndReason,
+    session::Signals,
+    store,
+};
+
+/// Long enough for a few readings of everything that is read once a second.
+const DURATION: Duration = Duration::from_secs(5);
+const INTERRUPTED: u8 = 130;
+
+pub(super) fn run(arguments: attach::Arguments) -> Result<u8, Error> {
+    let signals = Signals::catch()?;
+    let mut session = attach::start(arguments, Some(DURATION))?;
+    let stacks = session.read_stacks()?;
+    let reason = session.run(&signals, None)?;
+    session.record_stacks(stacks, reason != EndReason::Signal);
+    let (folder, (out, owner)) = (session.path().to_owned(), session.out());
+    let outcome = session.finish(reason, "diagnose");
+    let _ = print(&text::summary(&outcome.summary));
+    outcome.written?;
+
+    let mut timeline = diagnose::Timeline::default();
+    for session in store::list_sessions(&folder)? {
+        store::read_session(&session, |record| timeline.push(&record))?;
+    }
+    let exit_code = match reason {
+        EndReason::Signal => INTERRUPTED,
+        _ => outcome.summary.exit_code(Severity::Warning),
+    };
+    let bundle = diagnose::bundle(&outcome.summary, &timeline, exit_code);
+    let path = store::write_diagnosis(&out, owner, bundle)?;
+    say(&format!("wrote the bundle {}", path.display()));
+    Ok(exit_code)
+}
