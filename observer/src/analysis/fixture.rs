@@ -1,11 +1,13 @@
 //! Record streams for tests.
 
-use super::{Analysis, Summary};
+use std::ops::Range;
+
+use super::{Analysis, Finding, Summary};
 use crate::record::*;
 
 pub(crate) const START_NS: u64 = 1_800_000_000 * SECOND_NS;
 pub(crate) const MIB: u64 = 1 << 20;
-const GIB: u64 = 1 << 30;
+pub(crate) const GIB: u64 = 1 << 30;
 
 /// A session whose root is pid 1, and whose records are a microsecond apart.
 pub(crate) struct Stream {
@@ -98,6 +100,84 @@ impl Stream {
         })))
     }
 
+    /// Moves the clock to this long after the start.
+    pub fn at(&mut self, seconds: f64) -> &mut Self {
+        self.now_ns = self.now_ns.max(START_NS + (seconds * 1e9) as u64);
+        self
+    }
+
+    /// Calls `each` ten times a second, with the time since the start.
+    pub fn during(
+        &mut self,
+        seconds: Range<u32>,
+        mut each: impl FnMut(&mut Self, f64),
+    ) -> &mut Self {
+        for tick in seconds.start * 10..seconds.end * 10 {
+            let seconds = f64::from(tick) / 10.0;
+            each(self.at(seconds), seconds);
+        }
+        self.at(seconds.end.into())
+    }
+
+    pub fn totals(&mut self, pid: u32, device: MemoryTotals, pinned: MemoryTotals) -> &mut Self {
+        let by_device = vec![DeviceMemory { ordinal: Some(0), totals: device }];
+        let memory = Memory { pid: Pid(pid), device, pinned, by_device, ..Default::default() };
+        self.add(Body::Memory(Box::new(Memory { exact: true, ..memory })))
+    }
+
+    pub fn device_memory(&mut self, pid: u32, live_bytes: u64) -> &mut Self {
+        self.totals(pid, holding(live_bytes), MemoryTotals::default())
+    }
+
+    pub fn allocator(&mut self, pid: u32, allocated_bytes: u64, reserved_bytes: u64) -> &mut Self {
+        self.add(Body::Allocator(Box::new(Allocator {
+            pid: Pid(pid),
+            ordinal: Some(0),
+            allocated_bytes,
+            reserved_bytes: Some(reserved_bytes),
+            low_bytes: allocated_bytes,
+            high_bytes: allocated_bytes,
+            peak_allocated_bytes: allocated_bytes,
+            peak_reserved_bytes: Some(reserved_bytes),
+            ..Default::default()
+        })))
+    }
+
+    /// `None` for the processes outside the session.
+    pub fn by_driver(&mut self, pid: Option<u32>, index: u32, bytes: u64) -> &mut Self {
+        let (pid, used_bytes) = (pid.map(Pid), Some(bytes));
+        self.add(Body::DeviceProcess(DeviceProcess {
+            index,
+            pid,
+            used_bytes,
+            ..Default::default()
+        }))
+    }
+
+    /// Of 80 GiB.
+    pub fn device_used(&mut self, index: u32, bytes: u64) -> &mut Self {
+        let (used_bytes, total_bytes) = (Some(bytes), Some(80 * GIB));
+        let sample = DeviceSample { index, used_bytes, total_bytes, ..Default::default() };
+        self.add(Body::DeviceSample(Box::new(sample)))
+    }
+
+    pub fn resident(&mut self, pid: u32, bytes: u64) -> &mut Self {
+        let (pid, anonymous_bytes) = (Pid(pid), Some(bytes));
+        let sample = ProcessSample { pid, anonymous_bytes, ..Default::default() };
+        self.add(Body::ProcessSample(Box::new(sample)))
+    }
+
+    pub fn findings(&self, kind: &str) -> Vec<Finding> {
+        self.summary().findings.into_iter().filter(|finding| finding.kind == kind).collect()
+    }
+
+    /// The only one of this kind.
+    pub fn finding(&self, kind: &str) -> Finding {
+        let mut findings = self.findings(kind);
+        assert_eq!(findings.len(), 1, "{findings:#?}");
+        findings.remove(0)
+    }
+
     pub fn analysis(&self) -> Analysis {
         let mut analysis = Analysis::default();
         self.records.iter().for_each(|record| analysis.push(record));
@@ -107,6 +187,10 @@ impl Stream {
     pub fn summary(&self) -> Summary {
         self.analysis().summary("completed")
     }
+}
+
+pub(crate) fn holding(live_bytes: u64) -> MemoryTotals {
+    MemoryTotals { allocations: 1, live_bytes, peak_bytes: live_bytes, ..Default::default() }
 }
 
 pub(crate) fn python_frame(file: &str, line: u32, function: &str) -> Frame {

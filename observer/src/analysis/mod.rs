@@ -8,17 +8,22 @@ pub(crate) mod blame;
 mod bounded;
 mod code;
 mod coverage;
+mod curve;
 mod devices;
 mod error_code;
 mod finding;
 mod gauge;
 mod gpu;
+mod history;
 mod host;
 mod layers;
+mod leak;
 mod oom;
 mod process;
 mod processes;
 mod recent;
+mod room;
+mod subject;
 pub(crate) mod summary;
 mod usage;
 
@@ -38,6 +43,7 @@ pub(crate) use self::oom::{Alarm, Witness};
 use self::oom::{Known, Ooms};
 use self::process::Context;
 use self::processes::Processes;
+use self::room::Room;
 pub(crate) use self::summary::Summary;
 use crate::record::{Body, EndReason, Overhead, Record, SessionStart};
 
@@ -54,6 +60,7 @@ pub(crate) struct Analysis {
     devices: Devices,
     host: HostState,
     ooms: Ooms,
+    room: Room,
 }
 
 impl Analysis {
@@ -90,6 +97,7 @@ impl Analysis {
         if record.body.is_detail() {
             return;
         }
+        self.room.push(record);
         if let Some(pid) = record.body.pid() {
             return self.processes.push(pid, record);
         }
@@ -177,7 +185,11 @@ impl Analysis {
             &self.processes,
             &self.devices,
         );
-        self.ooms.findings(&known, summary.status != "running")
+        let mut findings = self.ooms.findings(&known, summary.status != "running");
+        let interval_ms = self.start.as_ref().map_or(0, |start| start.interval_ms);
+        let subjects = self.processes.subjects(summary, interval_ms.saturating_mul(1_000_000));
+        findings.extend(leak::findings(&subjects, &self.room));
+        findings
     }
 }
 

@@ -7,6 +7,7 @@ use super::code::Code;
 use super::coverage::Gaps;
 use super::devices::Devices;
 use super::gpu::GpuState;
+use super::history::History;
 use super::layers::{Layers, Level, Map};
 use super::recent::Recent;
 use super::summary::{self, Exit, OtherProcesses};
@@ -45,6 +46,7 @@ pub(super) struct ProcessState {
     pub code: Code,
     /// The host memory that the kernel cannot drop.
     resident: Recent<u64>,
+    pub history: History,
     exit: Option<Exit>,
     gpu: GpuState,
     usage: UsageState,
@@ -56,6 +58,7 @@ impl ProcessState {
     }
 
     pub fn push(&mut self, record: &Record) {
+        self.history.push(record);
         match &record.body {
             Body::Process(process) => {
                 self.start_ns = self.start_ns.min(record.timestamp_ns);

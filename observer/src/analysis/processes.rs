@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::mem;
 
 use super::process::{Context, ProcessState};
-use super::summary::{self, OtherProcesses};
+use super::subject::Subject;
+use super::summary::{self, OtherProcesses, Summary};
 use crate::record::{Body, Gap, Pid, Record};
 
 /// How many ended processes stay listed. Twice as many may gather, so that pruning is rare.
@@ -138,6 +139,16 @@ impl Processes {
         let mut all: Vec<_> = self.all().map(|p| p.summary(self.is_root(p), context)).collect();
         all.sort_by_key(|process| (!process.root, process.start_ns, process.pid));
         all
+    }
+
+    /// Each of the listed processes, with what its summary leaves out.
+    pub fn subjects<'a>(&'a self, summary: &'a Summary, interval_ns: u64) -> Vec<Subject<'a>> {
+        let states: HashMap<_, _> = self.all().map(|p| ((p.pid, p.start_ns), p)).collect();
+        let subject = |process: &'a summary::Process| {
+            let history = &states.get(&(process.pid, process.start_ns))?.history;
+            Some(Subject { summary, process, history, interval_ns })
+        };
+        summary.processes.iter().filter_map(subject).collect()
     }
 
     pub fn others(&self) -> OtherProcesses {

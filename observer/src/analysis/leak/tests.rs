@@ -1,0 +1,354 @@
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::shapes::{self, Carrier, Case};
+use crate::analysis::fixture::{GIB, MIB, START_NS, Stream, holding, python_frame};
+use crate::analysis::{Confidence, Finding, Severity};
+use crate::record::*;
+
+const KIB: u64 = 1 << 10;
+
+fn replay(case: &Case) -> Stream {
+    let mut stream = Stream::new(true);
+    if let Body::SessionStart(start) = &mut stream.records[0].body {
+        start.interval_ms = (case.interval_seconds * 1000.0) as u64;
+    }
+    for &(seconds, bytes) in &case.readings {
+        stream.at(seconds);
+        match case.carrier {
+            Carrier::Device => stream.device_memory(1, bytes),
+            Carrier::Pinned => stream.totals(1, MemoryTotals::default(), holding(bytes)),
+            Carrier::Tensors => stream.allocator(1, bytes, 1 << 42),
+            Carrier::Driver => stream.by_driver(Some(1), 0, bytes),
+            Carrier::Resident => stream.resident(1, bytes),
+        };
+    }
+    stream.exit(1, 0);
+    stream
+}
+
+fn rate(finding: &Finding) -> f64 {
+    finding.metrics["bytes_per_second"].as_f64().unwrap()
+}
+
+fn is_near(value: f64, truth: u64, margin: f64) -> bool {
+    (value / truth as f64 - 1.0).abs() <= margin
+}
+
+fn judge(seeds: Range<u64>) {
+    let (mut leaking, mut healthy, mut missed, mut false_alarms, mut off) = (0, 0, 0, 0, 0);
+    let mut wrong = BTreeMap::<_, u32>::new();
+    for case in seeds.map(shapes::case) {
+        let findings = replay(&case).findings("leak");
+        let alarm = findings.iter().find(|finding| finding.severity >= Severity::Warning);
+        *(if case.bytes_per_second.is_some() { &mut leaking } else { &mut healthy }) += 1;
+        match (case.bytes_per_second, alarm) {
+            (Some(truth), Some(finding)) => {
+                off += u32::from(!is_near(rate(finding), truth as u64, 0.25))
+            }
+            (None, None) if findings.is_empty() => {}
+            (truth, _) => {
+                *(if truth.is_some() { &mut missed } else { &mut false_alarms }) += 1;
+                *wrong.entry(case.shape).or_default() += 1;
+            }
+        }
+    }
+    let found = leaking - missed;
+    println!("found {found} of {leaking} leaks, {off} of them with a rate over 25% off");
+    println!("{false_alarms} false alarms in {healthy} healthy curves; wrong: {wrong:?}");
+    assert!(found * 100 >= leaking * 95 && false_alarms * 100 <= healthy && off * 100 <= found * 2);
+}
+
+/// The thresholds were set on seeds below 12,000.
+#[test]
+fn of_900_curves_95_percent_of_leaks_are_found_with_1_percent_false_alarms() {
+    judge(1_000_000..1_000_900);
+}
+
+#[test]
+#[ignore = "takes minutes; gives the figures in docs/findings.md"]
+fn the_same_holds_for_9000_other_curves() {
+    judge(2_000_000..2_009_000);
+}
+
+/// Each site is its line in `train.py`, what it holds, and its rate if it is confirmed.
+fn sites(stream: &mut Stream, pool: Pool, sites: &[(u32, u64, Option<u64>)]) {
+    let site = |&(line, live_bytes, rate): &(u32, u64, Option<u64>)| Site {
+        id: line,
+        stack: vec![python_frame("train.py", line, "step")],
+        live_bytes,
+        live_count: 10,
+        growth: rate.map(|bytes_per_second| Growth {
+            bytes_per_second,
+            since_ns: START_NS,
+            rises: 3,
+        }),
+    };
+    let sites = sites.iter().map(site).collect();
+    stream.add(Body::Sites(Sites { pid: Pid(1), pool, exact: false, sites }));
+}
+
+fn places(finding: &Finding) -> Vec<&str> {
+    finding.sites.iter().map(|site| site.place.as_str()).collect()
+}
+
+fn grown(seconds: f64, bytes_per_second: u64) -> u64 {
+    (seconds * bytes_per_second as f64) as u64
+}
+
+/// Line 41 keeps 10 MiB a second for a minute, which every layer shows.
+fn torch_leak() -> Stream {
+    let mut stream = Stream::new(true);
+    stream.launches(1, 1000).during(0..60, |it, t| {
+        let kept = grown(t, 10 * MIB);
+        let reserved = (GIB + kept).next_multiple_of(20 * MIB);
+        it.allocator(1, GIB + kept, reserved).device_memory(1, reserved);
+        it.by_driver(Some(1), 0, reserved + GIB).device_used(0, reserved + GIB);
+        it.resident(1, GIB + kept / 10);
+        let innocent = [(7, GIB, None), (8, kept, Some(90 * MIB)), (9, kept / 1000, Some(KIB))];
+        sites(it, Pool::Tensors, &[&innocent[..], &[(41, kept, Some(12 * MIB))]].concat());
+        sites(it, Pool::Device, &[(99, reserved, Some(10 * MIB))]);
+    });
+    stream
+}
+
+#[test]
+fn a_tensor_leak_is_told_once_with_its_line_and_no_other() {
+    let finding = torch_leak().finding("leak");
+    assert_eq!(finding.title, "pid 1 leaks 10.0 MiB/s of tensor memory on GPU 0");
+    assert_eq!(places(&finding), ["train.py:41 in step"]);
+    assert!(finding.message.contains("train.py:41"), "{}", finding.message);
+    assert_eq!((finding.severity, finding.confidence), (Severity::Warning, Confidence::High));
+    let left = 78 * GIB - 600 * MIB;
+    assert!(is_near(
+        finding.metrics["seconds_until_full"].as_f64().unwrap(),
+        left / (10 * MIB),
+        0.01
+    ));
+}
+
+#[test]
+fn the_example_in_the_reference_is_what_that_leak_prints() {
+    let text = crate::present::text::summary(&torch_leak().summary());
+    let finding = text.split("\n\n").nth(1).unwrap();
+    assert!(include_str!("../../../../docs/findings.md").contains(finding), "{finding}");
+}
+
+#[test]
+fn freeing_everything_at_the_end_hides_neither_the_leak_nor_its_line() {
+    let mut stream = torch_leak();
+    sites(&mut stream, Pool::Tensors, &[(41, 100 * MIB, Some(12 * MIB))]);
+    stream.allocator(1, GIB + 100 * MIB, 2 * GIB).at(61.0).allocator(1, 0, 0).device_memory(1, 0);
+    sites(&mut stream, Pool::Tensors, &[]);
+    let finding = stream.by_driver(Some(1), 0, 0).at(62.0).exit(1, 0).finding("leak");
+    assert!(is_near(rate(&finding), 10 * MIB, 0.02));
+    assert!(finding.sites[0].live_bytes > 590 * MIB);
+}
+
+#[test]
+fn a_leak_that_ends_in_an_oom_is_critical_even_if_the_job_lingers() {
+    let mut stream = torch_leak();
+    let oom = AllocatorOom { pid: Pid(1), ordinal: Some(0), ..Default::default() };
+    stream.add(Body::AllocatorOom(oom.into())).at(61.0).allocator(1, GIB, 2 * GIB);
+    sites(&mut stream, Pool::Tensors, &[]);
+    let finding = stream.at(200.0).exit(1, 1).finding("leak");
+    assert_eq!(
+        (finding.severity, places(&finding)),
+        (Severity::Critical, vec!["train.py:41 in step"])
+    );
+    assert!(finding.message.contains("ran out at 1 min 0 s"), "{}", finding.message);
+}
+
+#[test]
+fn repeated_standing_records_change_nothing() {
+    let mut stream = torch_leak();
+    let whole = stream.summary();
+    let repeats = stream.records[100..120].iter().filter(|it| it.body.standing_key().is_some());
+    let repeats: Vec<_> = repeats.cloned().collect();
+    stream.records.splice(120..120, repeats);
+    assert_eq!(stream.summary(), whole);
+}
+
+#[test]
+fn a_growing_cache_never_names_the_lines_that_made_it_grow() {
+    let mut stream = Stream::new(true);
+    stream.during(0..60, |it, t| {
+        let reserved = GIB + grown(t, 10 * MIB);
+        it.allocator(1, GIB, reserved).device_memory(1, reserved);
+        sites(it, Pool::Device, &[(99, reserved, Some(10 * MIB))]);
+    });
+    let finding = stream.finding("leak");
+    assert!(finding.title.contains("reserved") && finding.sites.is_empty(), "{finding:?}");
+    assert!(finding.message.contains("No line is named"));
+}
+
+#[test]
+fn an_extension_that_leaks_beside_pytorch_is_named_by_its_driver_site() {
+    let mut stream = Stream::new(true);
+    stream.during(0..60, |it, t| {
+        it.allocator(1, GIB, 2 * GIB).device_memory(1, 2 * GIB + grown(t, MIB));
+        sites(it, Pool::Device, &[(99, grown(t, MIB), Some(MIB))]);
+    });
+    assert_eq!(places(&stream.finding("leak")), ["train.py:99 in step"]);
+}
+
+#[test]
+fn a_clean_device_leak_is_found_in_five_seconds_at_any_pace() {
+    for (seconds, per_second) in (5..=8).flat_map(|s| [1, 2, 3, 4, 5, 10, 50].map(|n| (s, n))) {
+        let mut stream = Stream::new(true);
+        stream.during(0..seconds, |it, t| {
+            it.device_memory(1, GIB + grown(t, per_second) * 4 * MIB);
+        });
+        let finding = stream.device_memory(1, 0).exit(1, 0).finding("leak");
+        assert!(is_near(rate(&finding), per_second * 4 * MIB, 0.15), "{seconds} s: {finding:?}");
+        assert_eq!(finding.severity, Severity::Warning);
+    }
+}
+
+#[test]
+fn without_ebpf_the_drivers_figure_shows_it_and_says_why_there_is_no_line() {
+    let mut stream = Stream::new(false);
+    for second in 0..7 {
+        let held = GIB + second * 100 * MIB;
+        stream.at(second as f64).by_driver(Some(1), 0, held).device_used(0, held);
+    }
+    let finding = stream.finding("leak");
+    assert!(finding.message.contains("need eBPF") && is_near(rate(&finding), 100 * MIB, 0.15));
+    assert_eq!(finding.severity, Severity::Critical);
+}
+
+/// Fifteen seconds of resident memory that jumps by up to 200 MiB, and line 41's state each second.
+fn noisy_host(site: impl Fn(u64) -> (u64, Option<u64>)) -> Stream {
+    let (mut stream, mut rng) = (Stream::new(true), fastrand::Rng::with_seed(4));
+    for second in 0..=15 {
+        stream.at(second as f64).resident(1, 300 * MIB + rng.u64(..200 * MIB));
+        let (live_bytes, rate) = site(second);
+        sites(&mut stream, Pool::HostTensors, &[(41, live_bytes, rate)]);
+    }
+    stream
+}
+
+#[test]
+fn a_confirmed_site_carries_a_leak_that_noise_hides() {
+    let finding = noisy_host(|t| (t * 30 * KIB, (t > 4).then_some(30 * KIB))).finding("leak");
+    assert_eq!((places(&finding), rate(&finding)), (vec!["train.py:41 in step"], 30.0 * 1024.0));
+    assert_eq!((finding.severity, finding.confidence), (Severity::Warning, Confidence::Medium));
+}
+
+#[test]
+fn a_site_that_stopped_or_keeps_only_scalars_carries_none() {
+    assert_eq!(noisy_host(|t| (t.min(7) * MIB, (t < 14).then_some(MIB))).summary().findings, []);
+    assert_eq!(noisy_host(|t| (t.min(7) * MIB, Some(MIB))).summary().findings, []);
+    assert_eq!(noisy_host(|t| (t * 400, Some(400))).summary().findings, []);
+}
+
+#[test]
+fn a_flat_curve_overrules_a_confirmed_site() {
+    let mut stream = Stream::new(true);
+    stream.during(0..15, |it, t| {
+        sites(it.allocator(1, GIB, GIB), Pool::Tensors, &[(41, grown(t, MIB), Some(MIB))]);
+    });
+    assert_eq!(stream.findings("leak"), []);
+}
+
+#[test]
+fn host_tensors_and_pinned_memory_are_not_told_again_as_resident_memory() {
+    let (mut tensors, mut pinned) = (Stream::new(true), Stream::new(true));
+    tensors.during(0..15, |it, t| {
+        it.resident(1, GIB + grown(t, 8 * MIB));
+        sites(it, Pool::HostTensors, &[(41, grown(t, MIB), Some(5 * MIB))]);
+    });
+    pinned.during(0..15, |it, t| {
+        it.resident(1, GIB + grown(t, 8 * MIB));
+        it.totals(1, MemoryTotals::default(), holding(grown(t, 8 * MIB)));
+    });
+    assert_eq!(tensors.finding("leak").title, "pid 1 leaks 8.0 MiB/s of tensor memory on the host");
+    assert_eq!(pinned.finding("leak").title, "pid 1 leaks 8.0 MiB/s of pinned host memory");
+}
+
+#[test]
+fn the_cgroups_limit_decides_when_host_memory_is_full() {
+    let mut stream = Stream::new(true);
+    stream.during(0..20, |it, t| {
+        let held = GIB + grown(t, 10 * MIB);
+        let (anonymous_bytes, memory_limit_bytes) = (Some(held), Some(2 * GIB));
+        let cgroup = CgroupSample { anonymous_bytes, memory_limit_bytes, ..Default::default() };
+        let host = HostSample { memory_available_bytes: Some(500 * GIB), ..Default::default() };
+        it.resident(1, held)
+            .add(Body::CgroupSample(cgroup.into()))
+            .add(Body::HostSample(host.into()));
+    });
+    let finding = stream.finding("leak");
+    assert!(is_near(finding.metrics["seconds_until_full"].as_f64().unwrap(), 82, 0.02));
+    assert_eq!(finding.severity, Severity::Critical);
+}
+
+#[test]
+fn loading_and_compiling_are_not_accused() {
+    let growing = |pid, reads: u64| {
+        let mut stream = Stream::new(true);
+        stream.during(0..20, |it, t| {
+            let bytes = grown(t, 100 * MIB);
+            let (anonymous_bytes, read_bytes) = (Some(bytes), Some(bytes * reads));
+            let sample =
+                ProcessSample { pid: Pid(pid), anonymous_bytes, read_bytes, ..Default::default() };
+            it.add(Body::ProcessSample(sample.into()));
+        });
+        let findings = stream.exit(pid, 0).findings("leak");
+        findings.first().map(|finding| (finding.severity, finding.confidence))
+    };
+    assert_eq!(growing(1, 1), Some((Severity::Info, Confidence::Low)));
+    assert_eq!(growing(2, 0), None);
+    assert_eq!(growing(1, 0), Some((Severity::Warning, Confidence::Low)));
+}
+
+#[test]
+fn a_ledger_that_missed_frees_is_checked_against_the_driver() {
+    let seen = |true_rate: u64| {
+        let mut stream = Stream::new(true);
+        stream.launches(1, 1).during(0..20, |it, t| {
+            let device = holding(grown(t, 10 * MIB));
+            it.add(Body::Memory(Memory { pid: Pid(1), device, ..Default::default() }.into()));
+            it.by_driver(Some(1), 0, GIB + grown(t, true_rate));
+        });
+        stream
+    };
+    assert_eq!(seen(0).findings("leak"), []);
+    assert!(seen(10 * MIB).finding("leak").message.contains("Some calls were not seen"));
+}
+
+#[test]
+fn absurd_figures_and_times_do_not_panic() {
+    let mut rng = fastrand::Rng::with_seed(9);
+    for _ in 0..200 {
+        let (mut stream, step) = (Stream::new(true), u64::MAX >> rng.u32(7..40));
+        for n in 0..40 {
+            stream.now_ns += step;
+            let bytes = if rng.u8(..20) == 0 { u64::MAX } else { (u64::MAX >> 6) * n };
+            stream.device_memory(1, bytes).allocator(1, bytes / 2, bytes).resident(1, bytes);
+            stream.by_driver(Some(1), 0, bytes).device_used(0, bytes);
+            sites(&mut stream, Pool::Tensors, &[(1, bytes, Some(rng.u64(..)))]);
+        }
+        assert!(stream.findings("leak").len() <= 3);
+    }
+}
+
+#[test]
+fn a_sampled_site_stands_while_it_is_not_looked_at_again() {
+    let mut stream = Stream::new(true);
+    sites(stream.resident(1, GIB).at(5.0), Pool::HostTensors, &[(41, 5 * MIB, Some(MIB))]);
+    assert_eq!(places(&stream.at(15.0).resident(1, GIB).finding("leak")), ["train.py:41 in step"]);
+    assert_eq!(stream.at(120.0).resident(1, GIB).findings("leak"), []);
+}
+
+#[test]
+fn a_heap_that_creeps_by_less_than_its_tensors_fails_no_build() {
+    let severity = |peak_allocated_bytes| {
+        let allocator = Allocator { pid: Pid(1), peak_allocated_bytes, ..Default::default() };
+        let mut stream = Stream::new(true);
+        stream.add(Body::Allocator(allocator.into()));
+        stream.during(0..15, |it, t| _ = it.resident(1, GIB + grown(t, 4 * MIB)));
+        stream.finding("leak").severity
+    };
+    assert_eq!([severity(60 * MIB), severity(MIB)], [Severity::Info, Severity::Warning]);
+}
