@@ -4,6 +4,7 @@
 //! records in each segment, so folding one of those again must change nothing: keep the latest or
 //! the largest, and count only records that have no [`Body::standing_key`].
 
+mod advice;
 pub(crate) mod blame;
 mod bounded;
 mod code;
@@ -34,6 +35,7 @@ mod fixture_memory;
 #[cfg(test)]
 mod tests;
 
+use self::advice::AllocationKinds;
 use self::coverage::CoverageState;
 use self::devices::Devices;
 pub(crate) use self::finding::{Confidence, Finding, Severity};
@@ -61,6 +63,7 @@ pub(crate) struct Analysis {
     host: HostState,
     ooms: Ooms,
     room: Room,
+    kinds: AllocationKinds,
 }
 
 impl Analysis {
@@ -95,7 +98,7 @@ impl Analysis {
         self.first_ns.get_or_insert(at_ns);
         self.last_ns = self.last_ns.max(Some(at_ns));
         if record.body.is_detail() {
-            return;
+            return self.kinds.push(&record.body);
         }
         self.room.push(record);
         if let Some(pid) = record.body.pid() {
@@ -189,6 +192,7 @@ impl Analysis {
         let interval_ms = self.start.as_ref().map_or(0, |start| start.interval_ms);
         let subjects = self.processes.subjects(summary, interval_ms.saturating_mul(1_000_000));
         findings.extend(leak::findings(&subjects, &self.room));
+        findings.extend(advice::findings(summary, &subjects, &self.room, &self.kinds));
         findings
     }
 }
