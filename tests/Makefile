@@ -20,7 +20,7 @@ KNOWN_DRIVER := $(KNOWN) $(call objects,workloads/known/driver.c)
 
 LIBRARIES := $(addprefix $(OUT)/,lib/libcuda.so.1 lib/libcudart.so.12 lib/libamdhip64.so.6 \
 	lib-nodriver/libcudart.so.12 lib/libnvidia-ml.so.1 lib-oldnvml/libnvidia-ml.so.1 \
-	lib/libwallclock.so lib-torch/libc10.so)
+	lib/libwallclock.so lib-torch/libc10.so lib/libtorchpreload.so)
 PROGRAMS := $(addprefix $(OUT)/bin/,known-driver known-driver-rpath known-driver-stripped \
 	known-runtime known-hip script rate vendor-calls throws demo native-leak)
 
@@ -40,6 +40,8 @@ $(OUT)/lib/libnvidia-ml.so.1: $(call objects,sim/exports/libnvidia-ml.c) $(NVML)
 $(OUT)/lib-oldnvml/libnvidia-ml.so.1: $(call objects,sim/exports/libnvidia-ml-old.c) \
 	$(filter-out %/gpm.c.o,$(NVML))
 $(OUT)/lib/libwallclock.so: $(call objects,sim/wall_clock.c)
+$(OUT)/lib/libtorchpreload.so: $(RUNTIME) $(call objects,sim/torch/preload.c \
+	sim/runtime/driver_loaded.c sim/core/failures.c sim/core/table.c) $(OUT)/lib/libcuda.so.1
 $(OUT)/lib-torch/libc10.so: $(call objects,sim/torch/allocator.cpp) $(OUT)/lib/libcuda.so.1
 $(OUT)/lib-torch/libc10.so: private LINK := -lstdc++
 

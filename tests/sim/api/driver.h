@@ -37,6 +37,10 @@ typedef struct {
     unsigned attribute_count;
 } DriverLaunchConfig;
 
+typedef struct {
+    unsigned char bytes[16];
+} Uuid;
+
 enum { LOOKUP_PER_THREAD = 2 };
 
 #define GRID_AND_BLOCK unsigned, unsigned, unsigned, unsigned, unsigned, unsigned
@@ -46,8 +50,10 @@ enum { LOOKUP_PER_THREAD = 2 };
     ROW(cuDriverGetVersion, NOTHING, drv_version, int *) \
     ROW(cuDeviceGetCount, INIT, drv_device_count, int *) \
     ROW(cuDeviceGet, INIT, drv_device, int *, int) \
+    ROW(cuDeviceGetUuid, INIT, drv_device_uuid, Uuid *, int) \
     \
     ROW(cuDevicePrimaryCtxRetain, INIT, drv_primary_retain, Context *, int) \
+    ROW(cuDevicePrimaryCtxGetState, INIT, drv_primary_state, int, unsigned *, int *) \
     ROW(cuDevicePrimaryCtxRelease, INIT, drv_primary_release, int) \
     ROW(cuDevicePrimaryCtxRelease_v2, INIT, drv_primary_release, int) \
     ROW(cuDevicePrimaryCtxReset, INIT, drv_primary_reset, int) \

@@ -19,6 +19,7 @@ typedef struct {
 // The calls that differ between the two only in their prefix and their twins' suffixes.
 #define COMMON_RUNTIME_API(ROW, api, sync_twin, async_twin) \
     ROW(api##GetDeviceCount, INIT, rt_device_count, int *) \
+    ROW(api##GetDevice, INIT, rt_get_device, int *) \
     ROW(api##SetDevice, INIT, rt_set_device, int) \
     ROW(api##DeviceReset, CONTEXT, rt_reset) \
     ROW(api##MemGetInfo, CONTEXT, rt_memory_info, size_t *, size_t *) \

@@ -47,6 +47,8 @@ typedef struct {
 extern Machine *machine;
 void machine_open(void);
 void device_uuid(int device, char uuid[UUID_SIZE]);
+enum { PCI_DOMAIN = 0x5151 };
+static inline unsigned char pci_bus(int device) { return 1 + device; }
 
 // Gives the memory of dead processes back to their devices.
 void machine_reap(void);

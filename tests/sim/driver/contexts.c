@@ -54,6 +54,15 @@ int drv_primary_retain(Context *result, int ordinal) {
     return SUCCESS;
 }
 
+int drv_primary_state(int ordinal, unsigned *flags, int *active) {
+    ContextState *context = primary(ordinal);
+    if (!context)
+        return INVALID_DEVICE;
+    *flags = 0;
+    *active = context->references > 0;
+    return SUCCESS;
+}
+
 int drv_primary_release(int ordinal) {
     ContextState *context = primary(ordinal);
     return context ? release(context) : INVALID_DEVICE;

@@ -76,3 +76,12 @@ int drv_device(int *device, int ordinal) {
     *device = ordinal;
     return SUCCESS;
 }
+
+// The bytes that device_uuid spells.
+int drv_device_uuid(Uuid *uuid, int ordinal) {
+    int device = device_of_ordinal(ordinal);
+    if (device < 0)
+        return INVALID_DEVICE;
+    *uuid = (Uuid){.bytes[15] = device};
+    return SUCCESS;
+}

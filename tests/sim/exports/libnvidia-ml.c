@@ -38,3 +38,8 @@ PUBLIC int nvmlDeviceGetNumaNodeId(Gpu *gpu, unsigned *node) {
     *node = reading(gpu, READING_numa_node);
     return SUCCESS;
 }
+
+// PyTorch cannot word an OutOfMemoryError unless these exist.
+PUBLIC int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NVML_NOT_SUPPORTED; }
+PUBLIC int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NVML_NOT_SUPPORTED; }
+PUBLIC int nvmlDeviceGetGpuFabricInfoV(void) { return NVML_NOT_SUPPORTED; }

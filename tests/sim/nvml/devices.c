@@ -85,8 +85,8 @@ PUBLIC int nvmlDeviceGetCudaComputeCapability(Gpu *gpu, int *major, int *minor) 
 // In a PCI domain that real machines do not use, so that sysfs has nothing under this address.
 static int pci_info(const char *symbol, Gpu *gpu, PciInfo *info) {
     TRY(enter_gpu(symbol, gpu));
-    unsigned char bus = 1 + gpu->device;
-    *info = (PciInfo){.domain = 0x5151, .bus = bus, .device_id = 0x233010de};
+    unsigned char bus = pci_bus(gpu->device);
+    *info = (PciInfo){.domain = PCI_DOMAIN, .bus = bus, .device_id = 0x233010de};
     snprintf(info->short_bus_id, sizeof info->short_bus_id, "5151:%02X:00.0", bus);
     snprintf(info->bus_id, sizeof info->bus_id, "00005151:%02X:00.0", bus);
     return SUCCESS;
@@ -95,6 +95,19 @@ static int pci_info(const char *symbol, Gpu *gpu, PciInfo *info) {
 PUBLIC int nvmlDeviceGetPciInfo_v2(Gpu *gpu, PciInfo *info) { return pci_info(__func__, gpu, info); }
 
 PUBLIC int nvmlDeviceGetPciInfo_v3(Gpu *gpu, PciInfo *info) { return pci_info(__func__, gpu, info); }
+
+PUBLIC int nvmlDeviceGetHandleByPciBusId_v2(const char *bus_id, Gpu **result) {
+    ENTER();
+    unsigned domain, bus;
+    if (sscanf(bus_id, "%x:%x:", &domain, &bus) != 2)
+        return NVML_INVALID_ARGUMENT;
+    for (int device = 0; device < (int)machine->device_count; device++)
+        if (domain == PCI_DOMAIN && bus == pci_bus(device)) {
+            *result = gpu_handle(device, 0);
+            return SUCCESS;
+        }
+    return NVML_NOT_FOUND;
+}
 
 PUBLIC int nvmlDeviceGetMigMode(Gpu *gpu, unsigned *current, unsigned *pending) {
     ENTER_WHOLE(gpu);

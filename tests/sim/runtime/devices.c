@@ -35,6 +35,11 @@ int primary_context(int ordinal, Context *result) {
 
 int rt_device_count(int *count) { return driver.cuDeviceGetCount(count); }
 
+int rt_get_device(int *ordinal) {
+    *ordinal = current_ordinal;
+    return SUCCESS;
+}
+
 int rt_set_device(int ordinal) {
     Context context;
     TRY(primary_context(ordinal, &context));
