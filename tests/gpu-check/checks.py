@@ -156,6 +156,41 @@ def memory(allocator: str, harness: Harness) -> Iterator[Row]:
     yield from against_nvml(answer, seen)
 
 
+def lines(finding: Any) -> list[str]:
+    """The FILE:LINE of each site that a finding names."""
+    return [site["place"].rsplit(" in ", 1)[0] for site in finding["sites"]]
+
+
+def allocator_totals(answer: Any, seen: Any) -> Iterator[Row]:
+    allocators = {entry["ordinal"]: entry for entry in seen.get("allocator") or ()}
+    yield from figures(allocators.get(0), answer["totals"], "PyTorch")
+
+
+def leak(harness: Harness) -> Iterator[Row]:
+    """A loop that keeps its outputs, attached late and under the default budget."""
+    with harness.warmed_up("leak") as child, harness.attached(child, "late"):
+        answer = harness.step(child)
+    found = harness.findings("late", "leak")
+    yield same("leak findings", len(found), 1, "want")
+    places = [line for finding in found for line in lines(finding)]
+    yield same("lines blamed", places, [answer["place"]], "leaking")
+    yield from allocator_totals(answer, harness.seen("late"))
+
+
+def oom(harness: Harness) -> Iterator[Row]:
+    """One OutOfMemoryError, which is several failed driver calls."""
+    answer, seen = harness.run_observed("oom")
+    found = harness.findings("oom", "oom")
+    yield same("oom findings", len(found), 1, "raised")
+    for finding in found:
+        requested = at(finding, "metrics.requested_bytes")
+        yield same("requested_bytes", requested, answer["size"], "asked")
+        yield same("line that asked", lines(finding)[:1], [answer["place"]], "raised at")
+    bundles = list((harness.out / "oom").glob("oom_dumps/*/manifest.json"))
+    yield same("bundles", len(bundles), 1, "raised")
+    yield from allocator_totals(answer, seen)
+
+
 def container(harness: Harness) -> Iterator[Row]:
     """NVML names processes by pid, so try a workload whose pids are not ours."""
     unshare = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
@@ -206,6 +241,8 @@ CHECKS: dict[str, Check] = {
     "driver": driver,
     "training": training,
     "memory": partial(memory, "backend:native"),
+    "oom": oom,
+    "leak": leak,
     "slowdown": slowdown,
     "cublas": partial(library, "cublas"),
     "cudnn": partial(library, "cudnn"),

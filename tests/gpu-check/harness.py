@@ -80,10 +80,18 @@ class Harness:
         answer = self._run(workload, [*observe, *wrapper, *WORKLOADS, workload], env or {})
         return answer, self.seen(workload)
 
+    def report(self, session: str) -> Any:
+        return self.observer_json(f"{session}-report", "analyze", str(self.out / session))
+
+    def findings(self, session: str, kind: str) -> list[Any]:
+        """A session's findings of one kind, each with its details."""
+        report = self.report(session)
+        pairs = zip(report["findings"], report["payload"]["finding_details"])
+        return [{**finding, **details} for finding, details in pairs if finding["kind"] == kind]
+
     def seen(self, session: str) -> Any:
         """The workload's entry in a session's summary."""
-        report = self.observer_json(f"{session}-report", "analyze", str(self.out / session))
-        for process in report["payload"]["processes"]:
+        for process in self.report(session)["payload"]["processes"]:
             # Not by pid: in a namespace of its own, the workload knows itself by another.
             if (process["command"] or "").startswith(sys.executable):
                 return process

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -25,6 +26,8 @@ REPEATS = 20
 HOLD_PEAK_S = 2.5
 # The budget needs a moment to see the call rate, and several of its windows must fall in the rest.
 SETTLE_S, MEASURE_S = 1.0, 4.0
+# The observer promises the leaking line within 15 seconds.
+LEAK_STEPS, LEAK_STEP_S = 300, 0.05
 
 COPY_FIGURES = {
     "Memcpy HtoD": "copies.to_device_bytes",
@@ -203,5 +206,55 @@ def memory() -> Step:
             "nvml_before": before,
             "nvml_peak": peak,
         }
+
+    return step
+
+
+def next_line() -> str:
+    """The line after the caller's, as FILE:LINE."""
+    caller = sys._getframe(1)
+    return f"{caller.f_code.co_filename}:{caller.f_lineno + 1}"
+
+
+def allocator_totals() -> dict[str, int]:
+    return {
+        "allocated_bytes": torch.cuda.memory_allocated(),
+        "reserved_bytes": torch.cuda.memory_reserved(),
+        "peak_allocated_bytes": torch.cuda.max_memory_allocated(),
+        "peak_reserved_bytes": torch.cuda.max_memory_reserved(),
+    }
+
+
+def leak() -> Step:
+    """Keeps each step's output, beside activations that are far larger and are given back."""
+    kept = [torch.empty(256 * MIB, dtype=torch.uint8, device=DEVICE)]
+
+    def step() -> dict[str, Any]:
+        for _ in range(LEAK_STEPS):
+            activations = torch.empty(64 * MIB, dtype=torch.uint8, device=DEVICE)
+            place = next_line()
+            kept.append(torch.empty(MIB, dtype=torch.uint8, device=DEVICE))
+            time.sleep(LEAK_STEP_S)
+            del activations
+        return {"place": place, "totals": allocator_totals()}
+
+    return step
+
+
+def oom() -> Step:
+    """Asks for the whole device while it holds a part, so the device is never filled."""
+    kept: list[torch.Tensor] = []
+
+    def step() -> dict[str, Any]:
+        kept.append(torch.empty(256 * MIB + 1, dtype=torch.uint8, device=DEVICE))
+        torch.empty(64 * MIB, dtype=torch.uint8, device=DEVICE)
+        # In whole segments, so that PyTorch has nothing to round.
+        size = torch.cuda.mem_get_info()[1] // (2 * MIB) * (2 * MIB)
+        try:
+            place = next_line()
+            torch.empty(size, dtype=torch.uint8, device=DEVICE)
+        except torch.cuda.OutOfMemoryError:
+            return {"place": place, "size": size, "totals": allocator_totals()}
+        raise Skipped("this driver hands out more memory than the GPU has")
 
     return step
