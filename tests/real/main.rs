@@ -1,5 +1,6 @@
 //! The built binary on real vendor libraries and programs. Run with `cargo xtask test --real`.
 
+mod cuda_torch;
 mod diagnose;
 #[path = "../harness/mod.rs"]
 #[expect(dead_code, reason = "shared with the `e2e` tests, which use all of it")]

@@ -36,6 +36,9 @@ struct Asset {
     source: Source,
 }
 
+/// PyTorch for CUDA. It is larger than all the rest together, so it is fetched only by name.
+pub const CUDA_TORCH: &str = "torch-cuda";
+
 const ASSETS: &[Asset] = &[
     Asset {
         name: "libcuda-595",
@@ -78,6 +81,7 @@ const ASSETS: &[Asset] = &[
         file: "bin/python",
         source: Source::Conda(&["pytorch-cpu==2.14.1", "python=3.13", "numpy"]),
     },
+    Asset { name: CUDA_TORCH, file: "bin/python", source: Source::Venv(&["torch==2.16.0"]) },
     Asset { name: "python-3.10", file: "bin/python", source: Source::Conda(&["python=3.10"]) },
     Asset { name: "python-3.11", file: "bin/python", source: Source::Conda(&["python=3.11"]) },
     Asset { name: "python-3.12", file: "bin/python", source: Source::Conda(&["python=3.12"]) },
@@ -89,13 +93,16 @@ const ASSETS: &[Asset] = &[
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// What to fetch [default: everything].
+    /// What to fetch [default: everything but torch-cuda].
     #[arg(value_parser = PossibleValuesParser::new(names()))]
     names: Vec<String>,
 }
 
 pub fn run(sh: &Shell, args: &Args) -> Result<()> {
-    let wanted = |name: &&str| args.names.is_empty() || args.names.iter().any(|n| n == name);
+    let wanted = |name: &&str| match &args.names[..] {
+        [] => *name != CUDA_TORCH,
+        named => named.iter().any(|n| n == name),
+    };
     println!("{}", fetch(sh, names().filter(wanted))?.display());
     Ok(())
 }

@@ -6,11 +6,17 @@ use xshell::{Shell, cmd};
 
 use crate::{fetch, project};
 
+const HEAVY_NOT_RUN: &str = "NOT RUN: the tests on PyTorch for CUDA, which is over 5 GiB.\n\
+    Run them with `cargo xtask test --heavy`. They need no GPU.";
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Fetch real libraries and programs (several GiB), and run the tests on those instead.
     #[arg(long)]
     real: bool,
+    /// Fetch PyTorch for CUDA (over 5 GiB), and run the tests on that, over the simulated GPU.
+    #[arg(long, conflicts_with = "real")]
+    heavy: bool,
     /// Run only the tests whose name contains this.
     filter: Option<String>,
 }
@@ -34,17 +40,26 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
         cmd!(sh, "cargo test {options...} {targets...} -- --test-threads=1 {which...} {filter...}")
             .run()
     };
+    if args.heavy {
+        let assets = fetch::fetch(sh, [fetch::CUDA_TORCH, "stormlog"])?;
+        let _assets = sh.push_env("STORMLOG_TEST_ASSETS", assets);
+        // Among the tests on real programs, the heavy ones are the ignored ones.
+        return Ok(test(&["--test", "real"], &["--ignored"])?);
+    }
     if args.real {
-        let assets = fetch::fetch(sh, fetch::names().filter(|name| !fetch::is_kernel(name)))?;
+        let needed = |name: &&str| !fetch::is_kernel(name) && *name != fetch::CUDA_TORCH;
+        let assets = fetch::fetch(sh, fetch::names().filter(needed))?;
         let _assets = sh.push_env("STORMLOG_TEST_ASSETS", assets);
         // The unit tests that need an asset are the ignored ones.
         let units = test(&["--lib"], &["--ignored"]);
-        return Ok(test(&["--test", "real"], &[]).and(units)?);
+        let result = test(&["--test", "real"], &[]).and(units);
+        eprintln!("\n{HEAVY_NOT_RUN}");
+        return Ok(result?);
     }
     let result = test(&[], &[]);
     eprintln!(
         "\nNOT RUN: the tests on real CUDA and HIP libraries, llama.cpp, PyTorch and Stormlog.\n\
-         Run them with `cargo xtask test --real`. They need no GPU."
+         Run them with `cargo xtask test --real`. They need no GPU.\n{HEAVY_NOT_RUN}"
     );
     Ok(result?)
 }
