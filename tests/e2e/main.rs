@@ -5,6 +5,7 @@ mod budget;
 mod clocks;
 mod commands;
 mod damage;
+mod demo;
 mod devices;
 mod diagnose;
 mod disks;

@@ -1,12 +1,17 @@
-// `demo` is three seconds in the shape of a training job, on a simulated GPU or a real one.
+// `demo` is eight seconds in the shape of a training job that leaks, and then runs out of memory.
 // Nothing is learnt: every kernel only scales one buffer into another.
+//
+// A real GPU may have other users, so the leak is modest, and what fails is one request that could
+// never fit. `--until-full`, for a small simulated GPU, goes on until the leak itself ends the job.
 #include "common/library.h"
 #include "common/program.h"
 
-enum { STEPS = 60, STEP_MS = 50, LAYERS = 6, EVALUATE_EVERY = 20, THREADS_PER_BLOCK = 256 };
-// Under 400 MiB in all, so that it fits beside other work on a small card.
+enum { STEPS = 160, STEP_MS = 50, LAYERS = 6, EVALUATE_EVERY = 20, THREADS_PER_BLOCK = 256 };
+// 660 MiB at the peak, of which 320 have leaked.
 static const size_t BATCH_BYTES = 4 * MIB, LAYER_BYTES = 8 * MIB, ACTIVATION_BYTES = 16 * MIB,
-                    EVALUATION_BYTES = 96 * MIB;
+                    EVALUATION_BYTES = 96 * MIB, OUTPUT_BYTES = 2 * MIB;
+// With less than this free, the demo could be what makes another job fail.
+static const size_t ROOM_BYTES = 2048 * MIB;
 
 // Each is `void demo::NAME(const float *in, float *out, int count)`.
 #define KERNELS(ROW) \
@@ -43,11 +48,21 @@ static struct {
 } layers[LAYERS];
 static void *host_batch, *batch;
 
-static void *allocate(size_t bytes) {
-    void *address;
-    CHECK(cu.cuMemAlloc_v2(&address, bytes));
-    return address;
+// Exits with ENOMEM, which tells the planned end from any other failure.
+static void check_allocation(int result, size_t bytes) {
+    if (result == OUT_OF_MEMORY)
+        errx(ENOMEM, "out of GPU memory, asking for %zu MiB", bytes / MIB);
+    CHECK(result);
 }
+
+// A macro, and its callers are not inlined, so that each allocation has its own line and function.
+#define ALLOCATE(bytes) \
+    ({ \
+        void *address; \
+        check_allocation(cu.cuMemAlloc_v2(&address, bytes), bytes); \
+        address; \
+    })
+#define NAMED __attribute__((noinline))
 
 static void launch(Kernel kernel, void *in, void *out, size_t bytes) {
     int count = bytes / sizeof(float);
@@ -69,27 +84,27 @@ static void start_gpu(void) {
         CHECK(cu.cuModuleGetFunction(&functions[kernel], module, SYMBOLS[kernel]));
 }
 
-static void load_model(void) {
+NAMED static void load_model(void) {
     void *checkpoint = memset(zeroed(LAYER_BYTES), 0x3c, LAYER_BYTES);
     for (int i = 0; i < LAYERS; i++) {
-        layers[i].weights = allocate(LAYER_BYTES);
-        layers[i].gradients = allocate(LAYER_BYTES);
-        layers[i].moments = allocate(LAYER_BYTES);
+        layers[i].weights = ALLOCATE(LAYER_BYTES);
+        layers[i].gradients = ALLOCATE(LAYER_BYTES);
+        layers[i].moments = ALLOCATE(LAYER_BYTES);
         CHECK(cu.cuMemcpyHtoD_v2(layers[i].weights, checkpoint, LAYER_BYTES));
     }
     free(checkpoint);
     CHECK(cu.cuMemHostAlloc(&host_batch, BATCH_BYTES, 0));
-    batch = allocate(BATCH_BYTES);
+    batch = ALLOCATE(BATCH_BYTES);
 }
 
-static void train_step(int step) {
+NAMED static void train_step(int step) {
     // Stands for the time that real kernels take. The rest of a step goes on waiting for data.
     const uint64_t layer_us = 1000 * STEP_MS / (3 * LAYERS);
     void *activations[LAYERS];
     memset(host_batch, step, BATCH_BYTES);
     CHECK(cu.cuMemcpyHtoDAsync_v2(batch, host_batch, BATCH_BYTES, stream));
     for (int i = 0; i < LAYERS; i++) {
-        activations[i] = allocate(ACTIVATION_BYTES);
+        activations[i] = ALLOCATE(ACTIVATION_BYTES);
         launch(LINEAR, layers[i].weights, activations[i], LAYER_BYTES);
         launch(GELU, activations[i], activations[i], ACTIVATION_BYTES);
         sleep_us(layer_us);
@@ -107,8 +122,8 @@ static void train_step(int step) {
 }
 
 // Needs more than a training step, so the memory peaks here.
-static void evaluate(void) {
-    void *logits = allocate(EVALUATION_BYTES), *scores = allocate(EVALUATION_BYTES);
+NAMED static void evaluate(void) {
+    void *logits = ALLOCATE(EVALUATION_BYTES), *scores = ALLOCATE(EVALUATION_BYTES);
     for (int i = 0; i < LAYERS; i++)
         launch(LINEAR, layers[i].weights, logits, LAYER_BYTES);
     launch(LOSS, logits, scores, EVALUATION_BYTES);
@@ -118,31 +133,42 @@ static void evaluate(void) {
     CHECK(cu.cuMemFree_v2(logits));
 }
 
-static void unload_model(void) {
-    for (int i = 0; i < LAYERS; i++) {
-        CHECK(cu.cuMemFree_v2(layers[i].weights));
-        CHECK(cu.cuMemFree_v2(layers[i].gradients));
-        CHECK(cu.cuMemFree_v2(layers[i].moments));
-    }
-    CHECK(cu.cuMemFree_v2(batch));
-    CHECK(cu.cuMemFreeHost(host_batch));
+// The bug: a copy of each step's output is made for the log, and never freed.
+NAMED static void log_output(void) {
+    void *output = ALLOCATE(OUTPUT_BYTES); // LEAK
+    CHECK(cu.cuMemcpyDtoD_v2(output, batch, OUTPUT_BYTES));
 }
 
-int main(void) {
+// Larger than the device, so it is refused whatever other jobs hold or free meanwhile.
+NAMED static void ask_for_too_much(size_t total_bytes) {
+    CHECK(cu.cuMemFree_v2(ALLOCATE(2 * total_bytes)));
+    errx(1, "this driver hands out more memory than the GPU has, so there is no OOM to show");
+}
+
+int main(int argc, char **argv) {
+    bool until_full = argc == 2 && strcmp(argv[1], "--until-full") == 0;
+    if (argc > 1 && !until_full)
+        errx(2, "usage: demo [--until-full]");
     setvbuf(stdout, NULL, _IOLBF, 0);
     start_gpu();
+    size_t free_bytes, total_bytes;
+    CHECK(cu.cuMemGetInfo_v2(&free_bytes, &total_bytes));
+    if (!until_full && free_bytes < ROOM_BYTES)
+        errx(1, "GPU 0 has %zu MiB free, and the demo wants %zu; choose another with "
+                "CUDA_VISIBLE_DEVICES", free_bytes / MIB, ROOM_BYTES / MIB);
     load_model();
-    printf("demo: training %d layers for %d steps\n", LAYERS, STEPS);
+    printf("demo: training %d layers\n", LAYERS);
     uint64_t start_us = clock_ns(CLOCK_MONOTONIC) / 1000;
-    for (int step = 1; step <= STEPS; step++) {
+    for (int step = 1; until_full || step <= STEPS; step++) {
         train_step(step);
+        log_output();
         if (step % EVALUATE_EVERY == 0) {
             evaluate();
-            printf("demo: step %d/%d, evaluated\n", step, STEPS);
+            printf("demo: step %d, evaluated\n", step);
         }
         uint64_t due_us = start_us + 1000 * STEP_MS * step;
         uint64_t now_us = clock_ns(CLOCK_MONOTONIC) / 1000;
         sleep_us(due_us > now_us ? due_us - now_us : 0);
     }
-    unload_model();
+    ask_for_too_much(total_bytes);
 }
