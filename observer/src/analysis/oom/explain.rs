@@ -126,7 +126,7 @@ fn witnessed(finding: Finding, Failure { scene, first_ns, count: n, .. }: &Failu
     finding
         .evidence(kind, (*first_ns, scene.at_ns), format!("{what} {times}"))
         .about(scene.process.pid, scene.rank())
-        .metric("device_index", scene.place.and_then(Place::index))
+        .metric("device", scene.place.and_then(Place::index))
         .metric("requested_bytes", scene.requested_bytes)
         .metric("count", *n)
 }
