@@ -47,7 +47,7 @@ numbered! {
         Resolve,
         /// Handle, name pointer: sent at entry.
         Register,
-        /// Handle.
+        /// Handle, which must be the first or the second parameter.
         Launch,
         GraphLaunch,
         /// Destination, source, width, height, depth, [`Direction`].

@@ -22,6 +22,10 @@ pub struct ProcessState {
     /// How many stacks were taken, and in which second.
     pub stacks: u64,
     pub stack_second: u64,
+    /// The second in which a kernel last found no room in its table.
+    pub kernels_full_second: u64,
+    /// Batches of copies whose bytes were counted only in part.
+    pub cut_batches: u64,
     /// Calls that the ledger was never told of.
     pub lost_calls: u64,
     pub calls: CallCounters,
@@ -29,6 +33,8 @@ pub struct ProcessState {
     pub calls_before_image: CallCounters,
     pub usage: UsageCounters,
     pub pace: Pace,
+    /// Kept only under a budget.
+    pub last_hit_ns: [u64; LANES],
     pub hits: [[Timed; LANES]; Group::COUNT],
 }
 

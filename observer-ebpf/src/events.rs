@@ -4,8 +4,8 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{EVENT_OPERANDS, Key, ProcessState, numbered};
 
-/// A quarter of a second at 200,000 calls a second.
-pub const RING_BYTES: u32 = 4 << 20;
+/// Half a second at 200,000 calls a second.
+pub const RING_BYTES: u32 = 8 << 20;
 /// Most kernel names fit the short form, and the rest of PyTorch's fit the long one.
 pub const SHORT_NAME: usize = 256;
 pub const LONG_NAME: usize = 4096;

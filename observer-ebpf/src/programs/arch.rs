@@ -81,6 +81,13 @@ impl Registers {
         StackTop { return_address, stack_pointer, frame_pointer, base: stack_pointer }
     }
 
+    /// Much cheaper than [`Self::parameter`], for the hottest call of all.
+    #[inline(always)]
+    pub fn first_or_second(self, index: u8) -> u64 {
+        let (first, second) = (self.get(PARAMETERS[0]), self.get(PARAMETERS[1]));
+        if index == 0 { first } else { second }
+    }
+
     #[inline(always)]
     pub fn parameter(self, index: u8) -> Option<u64> {
         let index = usize::from(index);

@@ -25,6 +25,8 @@ static ROWS: Array<Row> = Array::with_max_entries(MAX_ROWS, 0);
 
 /// The observer is woken for each 2^21 ns, about 2 ms, that one group costs one lane.
 const SPENT_SHIFT: u32 = 21;
+/// After this long without a hit, the next one costs as much as it ever will.
+const COLD_NS: u64 = 1 << 17;
 /// The answer to a query about unfinished work. It is no failure.
 const NOT_READY: u32 = 600;
 
@@ -87,7 +89,8 @@ impl Call {
 
     #[inline(always)]
     fn enter(&mut self) {
-        self.charge(1, self.cookie.cost_ns());
+        let cost_ns = self.cost_ns();
+        self.charge(1, cost_ns);
         match Action::from_number(self.row.action) {
             Some(Action::Launch) => launches::launch(self),
             Some(Action::GraphLaunch) => add(&mut self.process.calls.graphs, 1),
@@ -99,14 +102,29 @@ impl Call {
         }
     }
 
+    /// A hit costs more the longer the last one is past, as the kernel's path goes cold: measured,
+    /// a third more after 30 us, twice as much after 100 us, and 2.5 times after 300 us.
+    #[inline(always)]
+    fn cost_ns(&mut self) -> u64 {
+        if setting(&CONFIG.budgeted) == 0 {
+            return self.cookie.cost_ns();
+        }
+        let now_ns = now_ns();
+        let last_ns = &mut self.process.last_hit_ns[self.ids.tid as usize % LANES];
+        let idle_ns = now_ns.wrapping_sub(core::mem::replace(last_ns, now_ns)).min(COLD_NS);
+        self.cookie.cost_ns() + self.cookie.cost_ns() * 3 * idle_ns / (2 * COLD_NS)
+    }
+
     /// Adds to the cost of this call's group, for the budget.
     #[inline(always)]
     pub fn charge(&mut self, hits: u64, cost_ns: u64) {
         let Some(lanes) = self.process.hits.get_mut(self.row.group as usize) else { return };
         let lane = &mut lanes[self.ids.tid as usize % LANES];
         let before_ns = lane.total_ns;
-        add(&mut lane.count, hits);
-        add(&mut lane.total_ns, cost_ns);
+        // Atomic adds would be a good part of a launch's cost. Threads that share a lane can lose an
+        // update, and the budget can bear that.
+        lane.count += hits;
+        lane.total_ns = before_ns + cost_ns;
         let crossed = (before_ns ^ (before_ns + cost_ns)) >> SPENT_SHIFT != 0;
         if crossed && setting(&CONFIG.budgeted) != 0 && self.row.group > Group::Names as u32 {
             self.process.pace.task = current_task();
@@ -145,7 +163,10 @@ impl Call {
         if self.row.action == Action::Sync as u32 {
             pending.entered_ns = now_ns();
         } else if self.row.action == Action::Release as u32 {
-            self.report(pending, 0);
+            stacks::send_bare(
+                self,
+                &Report { operands: pending.operands, result: 0, is_urgent: false },
+            );
         }
     }
 

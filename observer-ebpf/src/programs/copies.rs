@@ -51,6 +51,7 @@ pub fn batch(call: &mut Call) {
         return;
     } else if count > MAX_BATCH as u64 {
         fail(Failure::BatchTruncated);
+        add(&mut call.process.cut_batches, 1);
     }
     // The verifier needs the remainder for a bound, and the compiler would drop it as idle.
     let count = black_box((count as usize).min(MAX_BATCH) - 1) % MAX_BATCH + 1;

@@ -14,6 +14,8 @@ pub static CONFIG: Config = unsafe { core::mem::zeroed() };
 /// Pid namespaces nest 32 deep at most, and no container runtime comes near this.
 const NAMESPACE_DEPTH: u64 = 6;
 const UPID_BYTES: u64 = 16;
+/// From nanoseconds to about seconds.
+pub const SECOND_SHIFT: u32 = 30;
 
 /// Reads a part of [`CONFIG`], which the compiler believes to be zero.
 #[inline(always)]

@@ -8,7 +8,7 @@ use observer_ebpf::{
 use crate::{
     arch::Registers,
     calls::Call,
-    kernel::{read_user_bytes, read_user_text},
+    kernel::{SECOND_SHIFT, now_ns, read_user_bytes, read_user_text},
     ring::{Priority, Slot, With},
     state::{add, fail, insert_blank, lookup},
 };
@@ -29,7 +29,7 @@ fn key(call: &Call, handle: u64) -> Key {
 #[inline(always)]
 pub fn launch(call: &mut Call) {
     add(&mut call.process.calls.launches, 1);
-    let key = key(call, call.operand(0));
+    let key = key(call, call.registers.first_or_second(call.row.operands[0].parameter));
     match lookup(&KERNELS, &key) {
         Some(launches) => add(launches, 1),
         None => first_launch(call, &key),
@@ -37,17 +37,22 @@ pub fn launch(call: &mut Call) {
 }
 
 #[inline(never)]
-fn first_launch(call: &Call, key: &Key) {
+fn first_launch(call: &mut Call, key: &Key) {
+    // Otherwise each launch would copy a stack for nothing.
+    let second = now_ns() >> SECOND_SHIFT;
+    if call.process.kernels_full_second == second {
+        return fail(Failure::KernelTableFull);
+    }
     let (ids, row) = (call.ids, call.cookie.row());
     if let Some(slot) =
         Slot::<With<KernelEvent, Stack>>::reserve(Priority::Detail, Kind::Kernel, ids, row)
     {
         slot.event.0.key = *key;
         capture(call.registers, &mut slot.event.1);
-        announce(slot, key);
+        announce(slot, key, &mut call.process.kernels_full_second, second);
     } else if let Some(slot) = Slot::<KernelEvent>::reserve(Priority::Key, Kind::Kernel, ids, row) {
         slot.event.key = *key;
-        announce(slot, key);
+        announce(slot, key, &mut call.process.kernels_full_second, second);
     }
     match lookup(&KERNELS, key) {
         Some(launches) => add(launches, 1),
@@ -57,8 +62,15 @@ fn first_launch(call: &Call, key: &Key) {
 
 /// The observer can name a call site only while the process lives, so this wakes it.
 #[inline(always)]
-fn announce<T>(slot: Slot<T>, key: &Key) {
-    if insert_blank(&KERNELS, key) { slot.send_now() } else { slot.discard() }
+fn announce<T>(slot: Slot<T>, key: &Key, full_second: &mut u64, second: u64) {
+    if insert_blank(&KERNELS, key) {
+        return slot.send_now();
+    }
+    slot.discard();
+    // Unless another thread was first.
+    if lookup(&KERNELS, key).is_none() {
+        *full_second = second;
+    }
 }
 
 #[inline(always)]

@@ -23,6 +23,8 @@ const RECORD_HEADER_BYTES: u64 = 8;
 /// How much of the ring an event may fill, so that a flood of one kind cannot push out a rarer one.
 #[derive(Clone, Copy)]
 pub enum Priority {
+    /// A call with its stack, which is up to 150 times the call alone.
+    Stack,
     Detail,
     /// Announces a key. If it does not fit, the key's next use tries again.
     Key,
@@ -44,6 +46,7 @@ impl<T> Slot<T> {
     #[inline(always)]
     pub fn reserve(priority: Priority, kind: Kind, ids: Ids, detail: u32) -> Option<Self> {
         let (eighths, failure) = match priority {
+            Priority::Stack => (2, Failure::DetailLost),
             Priority::Detail => (4, Failure::DetailLost),
             Priority::Key => (7, Failure::DetailLost),
             Priority::Call => (7, Failure::CallLost),

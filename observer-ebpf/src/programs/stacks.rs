@@ -10,7 +10,7 @@ use observer_ebpf::{
 
 use crate::{
     calls::Call,
-    kernel::{current_task, member, now_ns, read_user, read_user_bytes},
+    kernel::{SECOND_SHIFT, current_task, member, now_ns, read_user_bytes},
     ring::{Priority, Slot, With},
     state::{add, lookup},
 };
@@ -29,7 +29,6 @@ const STACK_PAGES: usize = 3;
 /// In about a second. The budget limits tensors; nothing else would limit driver allocations.
 const DRIVER_STACKS: u64 = 1024;
 const NATIVE_TENSOR_STACKS: u64 = 4096;
-const SECOND_SHIFT: u32 = 30;
 
 pub struct Report {
     pub operands: [u64; EVENT_OPERANDS],
@@ -48,6 +47,11 @@ pub fn send(call: &mut Call, report: &Report) {
             return;
         }
     }
+    send_bare(call, report);
+}
+
+#[inline(always)]
+pub fn send_bare(call: &mut Call, report: &Report) {
     match Slot::<CallEvent>::reserve(Priority::Call, Kind::Call, call.ids, call.cookie.row()) {
         Some(slot) => {
             fill(slot.event, report);
@@ -87,9 +91,12 @@ fn send_with_stack(call: &mut Call, report: &Report, now_ns: u64) -> bool {
     has_room && send_native(call, report)
 }
 
+/// 0 if the address is bad. Without a branch, which would double the verifier's work in each loop.
 #[inline(always)]
 fn word(address: u64) -> u64 {
-    read_user(address).unwrap_or(0)
+    let mut word = [0];
+    read_user_bytes(address, bytemuck::must_cast_slice_mut(&mut word));
+    word[0]
 }
 
 /// PyTorch lets go of the GIL around its work, so the interpreter's current thread is not ours.
@@ -121,7 +128,7 @@ fn top_frame(layout: &PythonLayout) -> u64 {
 fn send_python(call: &Call, report: &Report, layout: &PythonLayout, mut frame: u64) -> bool {
     type Event = With<CallEvent, [PythonFrame; PYTHON_DEPTH]>;
     let Some(slot) =
-        Slot::<Event>::reserve(Priority::Detail, Kind::PythonCall, call.ids, call.cookie.row())
+        Slot::<Event>::reserve(Priority::Stack, Kind::PythonCall, call.ids, call.cookie.row())
     else {
         return false;
     };
@@ -155,7 +162,7 @@ fn read_frame(layout: &PythonLayout, frame: u64, entry: &mut PythonFrame) -> u64
 fn send_native(call: &Call, report: &Report) -> bool {
     type Event = With<CallEvent, With<StackTop, [[u8; PAGE_BYTES]; STACK_PAGES]>>;
     let Some(slot) =
-        Slot::<Event>::reserve(Priority::Detail, Kind::NativeCall, call.ids, call.cookie.row())
+        Slot::<Event>::reserve(Priority::Stack, Kind::NativeCall, call.ids, call.cookie.row())
     else {
         return false;
     };

@@ -49,6 +49,9 @@ use self::room::Room;
 pub(crate) use self::summary::Summary;
 use crate::record::{Body, EndReason, Overhead, Record, SessionStart};
 
+/// In the year 2116. A later record is damage, and would overflow sums of times.
+const LAST_TIME_NS: u64 = 1 << 62;
+
 /// What is known of one session so far.
 #[derive(Debug, Default)]
 pub(crate) struct Analysis {
@@ -68,6 +71,9 @@ pub(crate) struct Analysis {
 
 impl Analysis {
     pub fn push(&mut self, record: &Record) {
+        if record.timestamp_ns > LAST_TIME_NS {
+            return;
+        }
         self.fold(record);
         let pid = record.body.pid();
         if let Some(process) = pid.and_then(|it| self.processes.holder_mut(it, record.timestamp_ns))

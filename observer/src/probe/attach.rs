@@ -15,6 +15,11 @@ use crate::{record::Pid, target::View};
 
 /// A program can name any number of copies, and each costs up to ten descriptors.
 const MAX_LIBRARIES: usize = 16;
+/// Perf links can be made faster than the kernel closes them. These take it some five minutes.
+const MAX_CLOSING: usize = 4096;
+
+pub(super) const SECCOMP: &str = "this kernel's return probes would kill a process under seccomp, \
+                                  so memory, names and syncs are not seen";
 
 pub(super) struct Attachment {
     pub library: Rc<Library>,
@@ -32,6 +37,9 @@ pub(super) struct Attachments {
     has_lost_main_thread: bool,
     /// A return probe would get this process killed by its seccomp filter.
     pub without_returns: bool,
+    /// Why some probes are off for good. The caller takes it, and declares the gap.
+    pub outage: Option<&'static str>,
+    has_failed: bool,
     detached: Vec<Group>,
     closing: Ticket,
     pub list: Vec<Attachment>,
@@ -52,6 +60,8 @@ impl Attachments {
             anchor: view.tid,
             has_lost_main_thread: view.tid != pid.0,
             without_returns: false,
+            outage: None,
+            has_failed: false,
             detached: Vec::new(),
             closing: Ticket::default(),
             list: Vec::new(),
@@ -66,6 +76,11 @@ impl Attachments {
         self.closing.all_closed()
     }
 
+    /// How long detached probes went on trapping, unseen. Known once they have all gone.
+    pub fn take_lingering_ns(&self) -> u64 {
+        if self.all_closed() { self.closing.take_lingering_ns() } else { 0 }
+    }
+
     /// Attaches to a library, unless that has been done.
     pub fn add(
         &mut self,
@@ -74,6 +89,9 @@ impl Attachments {
     ) -> Result<&mut Attachment, Box<dyn Error>> {
         if let Some(index) = self.list.iter().position(|it| Rc::ptr_eq(&it.library, library)) {
             return Ok(&mut self.list[index]);
+        }
+        if kit.linker.closer.backlog() > MAX_CLOSING {
+            return Err("the probes of too many earlier processes are still being detached".into());
         }
         if self.list.len() >= MAX_LIBRARIES {
             let unused = self.list.iter().rposition(|it| !it.is_mapped);
@@ -97,9 +115,16 @@ impl Attachments {
         }))
     }
 
+    pub fn has_failed(&self) -> bool {
+        self.has_failed
+    }
+
     pub fn remove(&mut self, kit: &Kit, unwanted: impl Fn(&Attachment) -> bool) {
         for attachment in self.list.extract_if(.., |it| unwanted(it)).collect::<Vec<_>>() {
-            self.close(kit, attachment.links);
+            // Nothing calls these any more, so nothing waits for them.
+            kit.linker
+                .closer
+                .close(attachment.links.into_iter().map(|it| it.1), &Ticket::default());
         }
     }
 
@@ -111,7 +136,7 @@ impl Attachments {
         self.relink(kit, |this, kit, attachment| {
             let leaving =
                 attachment.links.extract_if(.., |(group, _)| this.detached.contains(group));
-            this.close(kit, leaving);
+            kit.linker.closer.close_first(leaving.map(|(_, link)| link), &this.closing);
             let Attachment { library, links, .. } = attachment;
             returning.iter().try_for_each(|&group| this.link(kit, library, group, true, links))
         });
@@ -144,23 +169,24 @@ impl Attachments {
         self.remove(kit, |it| is_stale || !it.library.is_current());
         self.anchor = self.pid.0;
         self.list.iter_mut().for_each(|it| it.is_mapped = false);
+        self.check_seccomp(kit);
+        self.outage = None;
         self.set_detached(kit, Vec::new());
     }
 
-    /// True if return probes have just been given up.
-    pub fn check_seccomp(&mut self, kit: &Kit) -> bool {
+    /// Gives up return probes if they have become a danger.
+    pub fn check_seccomp(&mut self, kit: &Kit) {
         if self.without_returns
             || kit.costs.returns_survive_seccomp
             || !self.view().has_seccomp_filter()
         {
-            return false;
+            return;
         }
-        self.without_returns = true;
-        for attachment in &mut self.list {
-            let unsafe_links = attachment.links.extract_if(.., |(group, _)| needs_returns(*group));
-            kit.linker.closer.close(unsafe_links.map(|(_, link)| link), &self.closing);
+        (self.without_returns, self.outage) = (true, Some(SECCOMP));
+        for Attachment { library, links, .. } in &mut self.list {
+            let unsafe_links = links.extract_if(.., |(group, _)| needs_returns(library, *group));
+            kit.linker.closer.close_first(unsafe_links.map(|(_, link)| link), &self.closing);
         }
-        true
     }
 
     fn relink(
@@ -173,6 +199,9 @@ impl Attachments {
             // It attached before, so the usual cause is that the process has just exited.
             if change(self, kit, attachment).is_err() && self.view().has_memory() {
                 kit.count("reattach_failed");
+                if !std::mem::replace(&mut self.has_failed, true) {
+                    self.outage = Some("some probes could not be attached again");
+                }
             }
         }
         self.list = list;
@@ -187,7 +216,7 @@ impl Attachments {
         is_new: bool,
         links: &mut Vec<(Group, Link)>,
     ) -> Result<(), Box<dyn Error>> {
-        if self.without_returns && needs_returns(group) {
+        if self.without_returns && needs_returns(library, group) {
             return Ok(());
         }
         // The ledger must never see an entry without its return. Elsewhere an entry overwrites the
@@ -227,6 +256,7 @@ impl Attachments {
     }
 }
 
-fn needs_returns(group: Group) -> bool {
-    !matches!(group, Group::Launch | Group::Copy | Group::Tensor)
+fn needs_returns(library: &Library, group: Group) -> bool {
+    let mut rows = library.points.iter().map(|it| it.row).filter(|&it| link_group(it) == group);
+    rows.any(|it| CATALOG[usize::from(it)].action().needs_return())
 }

@@ -3,8 +3,12 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, RwLock, RwLockWriteGuard},
+    sync::{
+        Arc, Condvar, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     thread,
+    time::{Duration, Instant},
 };
 
 use super::link::Link;
@@ -13,15 +17,23 @@ use super::link::Link;
 const MAX_THREADS: usize = 256;
 /// Perf links mostly close one at a time, under a lock of the kernel's.
 const MAX_PERF_THREADS: usize = 8;
+/// Longer than the time between two attaches of one library's probes.
+const PAUSE: Duration = Duration::from_millis(30);
 const STACK_BYTES: usize = 64 << 10;
 
 /// Cloned beside each link, so that its owner can tell when they have all gone.
 #[derive(Clone, Default)]
-pub(super) struct Ticket(Arc<()>);
+pub(super) struct Ticket(Arc<AtomicU64>);
 
 impl Ticket {
     pub fn all_closed(&self) -> bool {
         Arc::strong_count(&self.0) == 1
+    }
+
+    /// The longest that one of its perf links has taken to go, since this was last called. Such a
+    /// link loses its program at once, and its breakpoint only then.
+    pub fn take_lingering_ns(&self) -> u64 {
+        self.0.swap(0, Relaxed)
     }
 }
 
@@ -33,21 +45,37 @@ pub(super) struct Closer(Arc<Shared>);
 struct Shared {
     queue: Mutex<Queue>,
     idle: Condvar,
-    perf: RwLock<()>,
 }
+
+type Closing = (Link, Ticket, Instant);
 
 #[derive(Default)]
 struct Queue {
-    links: VecDeque<(Link, Ticket)>,
+    links: VecDeque<Closing>,
     threads: usize,
+    paused_at: Option<Instant>,
 }
 
 impl Closer {
     pub fn close(&self, links: impl IntoIterator<Item = Link>, ticket: &Ticket) {
+        self.enqueue(links, ticket, VecDeque::push_back);
+    }
+
+    /// For probes that cost a job time for as long as they stay.
+    pub fn close_first(&self, links: impl IntoIterator<Item = Link>, ticket: &Ticket) {
+        self.enqueue(links, ticket, VecDeque::push_front);
+    }
+
+    fn enqueue(
+        &self,
+        links: impl IntoIterator<Item = Link>,
+        ticket: &Ticket,
+        push: fn(&mut VecDeque<Closing>, Closing),
+    ) {
         for link in links {
             let limit = if link.is_perf() { MAX_PERF_THREADS } else { MAX_THREADS };
             let mut queue = self.0.lock();
-            queue.links.push_back((link, ticket.clone()));
+            push(&mut queue.links, (link, ticket.clone(), Instant::now()));
             if queue.threads < limit {
                 queue.threads += 1;
                 drop(queue);
@@ -66,14 +94,14 @@ impl Closer {
     }
 
     /// Attaching a perf link needs the kernel's lock too, and would wait its turn for every probe.
-    pub fn pause_perf(&self) -> RwLockWriteGuard<'_, ()> {
-        self.0.perf.write().unwrap_or_else(PoisonError::into_inner)
+    pub fn pause_perf(&self) {
+        self.0.lock().paused_at = Some(Instant::now());
     }
 }
 
 impl Drop for Closer {
     fn drop(&mut self) {
-        let is_slow = self.0.lock().links.iter().any(|(link, _)| link.is_perf());
+        let is_slow = self.0.lock().links.iter().any(|(link, ..)| link.is_perf());
         let _keeper = is_slow.then(super::keeper::start);
         drop(self.0.idle.wait_while(self.0.lock(), |queue| queue.threads > 0));
     }
@@ -87,13 +115,21 @@ impl Shared {
     fn work(&self) {
         loop {
             let mut queue = self.lock();
-            let Some((link, _ticket)) = queue.links.pop_front() else {
+            if queue.paused_at.is_some_and(|it| it.elapsed() < PAUSE) {
+                drop(queue);
+                thread::sleep(PAUSE);
+                continue;
+            }
+            let Some((link, ticket, queued_at)) = queue.links.pop_front() else {
                 queue.threads -= 1;
                 return self.idle.notify_all();
             };
             drop(queue);
-            let _turn = link.is_perf().then(|| self.perf.read());
+            let is_perf = link.is_perf();
             drop(link);
+            if is_perf {
+                ticket.0.fetch_max(queued_at.elapsed().as_nanos() as u64, Relaxed);
+            }
         }
     }
 }

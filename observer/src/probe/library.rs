@@ -105,6 +105,12 @@ impl Library {
         self.version.inode
     }
 
+    /// Whatever has been done to it since.
+    pub fn is_file(&self, file: &File) -> bool {
+        file.metadata()
+            .is_ok_and(|it| (it.dev(), it.ino()) == (self.version.device, self.version.inode))
+    }
+
     /// Names this very file to the kernel, whatever its namespace and whether or not it was replaced.
     pub fn attach_path(&self) -> PathBuf {
         format!("/proc/self/fd/{}", self.elf.file().as_raw_fd()).into()

@@ -94,10 +94,12 @@ impl Linker {
             program.load()?;
         }
         let scope = UProbeScope::OneProcess(NonZeroU32::new(tid).ok_or("pid 0")?);
-        let _paused = self.closer.pause_perf();
         for &(offset, cookie) in probes {
+            self.closer.pause_perf();
             let point = UProbeAttachPoint { location: offset.into(), cookie: Some(cookie) };
             let id = program.attach(point, path, scope)?;
+            // Again, since the first may have waited long for closes that had begun.
+            self.closer.pause_perf();
             links.push(Link::Perf(program.take_link(id)?));
         }
         Ok(())

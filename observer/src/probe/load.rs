@@ -153,6 +153,12 @@ pub(super) fn load(options: &Options) -> Result<(Ebpf, Offsets), Error> {
         .override_global("CONFIG", bytemuck::bytes_of(&config), true)
         .load(OBJECT)
         .map_err(|cause| Error::kernel("create its maps", &cause))?;
+    // Reading the kernel's BTF took some 14 MiB, which glibc would keep.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it has no preconditions.
+    unsafe {
+        libc::malloc_trim(0);
+    }
     Ok((ebpf, offsets))
 }
 

@@ -5,7 +5,7 @@ use std::{error::Error, fs::File, rc::Rc};
 
 use super::{
     ApiChoice, Kit,
-    attach::{Attachment, Attachments},
+    attach::{Attachment, Attachments, SECCOMP},
     catalog,
     library::Library,
     load::LIBRARY_LOADS,
@@ -19,8 +19,6 @@ use crate::{
 pub(super) const LOADED_EARLY: &str = "library loaded before its probes";
 pub(super) const LATE_ATTACH: &str = "attached after the process started";
 const INHERITED: &str = "forked with the library loaded, before its probes";
-const SECCOMP: &str = "this kernel's return probes would kill a process under seccomp, \
-                       so memory, names and syncs are not seen";
 
 /// A load is announced just before it shows among the mappings.
 const FIRST_RETRY_NS: u64 = 500_000;
@@ -311,7 +309,7 @@ impl Loads {
             single_stepped,
         };
         self.notices.push((api, at_ns.max(attachment.since_ns), Body::Library(library.into())));
-        if without_returns {
+        if without_returns && api != Api::Torch {
             self.gap(api, at_ns, None, SECCOMP.into());
         } else if at_ns < attachment.since_ns {
             self.gap(api, at_ns, Some(attachment.since_ns), reason.into());
@@ -324,10 +322,10 @@ impl Loads {
         probes: &Attachments,
         start_ns: u64,
         end_ns: Option<u64>,
-        reason: Option<&str>,
+        reason: &str,
     ) {
         for attachment in probes.list.iter().filter(|it| it.is_mapped) {
-            self.gap(attachment.library.api, start_ns, end_ns, reason.unwrap_or(SECCOMP).into());
+            self.gap(attachment.library.api, start_ns, end_ns, reason.into());
         }
     }
 
@@ -374,6 +372,12 @@ fn attach(
     file: File,
     api: Api,
 ) -> Result<usize, Box<dyn Error>> {
+    // A file that was only touched would pass for a new one, and get every probe twice.
+    if let Some(index) = probes.list.iter().position(|it| it.is_mapped && it.library.is_file(&file))
+    {
+        return Ok(index);
+    }
+    probes.remove(kit, |it| it.library.is_file(&file) && !it.library.is_current());
     let library = kit.libraries.get(file, api, Table::Exports).map_err(|it| it.to_string())?;
     probes.add(kit, &library)?;
     Ok(probes.list.iter().position(|it| Rc::ptr_eq(&it.library, &library)).ok_or("not attached")?)

@@ -211,7 +211,12 @@ impl Probes {
             add(&mut self.hits, process.finish(&mut self.kit, None, now_ns));
             changes.push((now_ns, Change::Exited { pid, status: None }));
         }
-        self.processes.values_mut().for_each(Observed::rescan);
+        for (&pid, process) in &mut self.processes {
+            let invocation = process.resynchronize(&mut self.kit, now_ns);
+            changes.extend(invocation.map(|invocation| {
+                (now_ns, Change::Execed { pid, name: String::new(), invocation })
+            }));
+        }
         for pid in followed {
             if !self.processes.contains_key(&pid) && self.follows(pid) {
                 let invocation = Invocation::of(View::main_thread(pid));

@@ -4,34 +4,38 @@ use std::collections::HashMap;
 
 use observer_ebpf::StackTop;
 
-use super::{Kit, event::Stack};
+use super::{Kit, allowance::Allowance, event::Stack};
 use crate::{
     elf::{Frame, Rule},
     target::{Location, Mapping, Mappings, View},
 };
 
-/// Reading the mappings takes the process's own lock, so a stream of unknown addresses must not
-/// cause a stream of reads.
-const FRESH_NS: u64 = 100_000_000;
 const MAX_FRAMES: usize = 32;
 const MAX_CALLS: usize = 8192;
 
 pub(super) struct Space {
     pub view: View,
     mappings: Mappings,
-    read_ns: u64,
+    /// Reading them takes the process's own lock, so a stream of unknown addresses must not cause a
+    /// stream of reads.
+    reads: Allowance,
     /// By return address.
     calls: HashMap<u64, (Location, Option<Rule>)>,
 }
 
 impl Space {
     pub fn new(view: View) -> Self {
-        Self { view, mappings: Mappings::default(), read_ns: 0, calls: HashMap::new() }
+        Self {
+            view,
+            mappings: Mappings::default(),
+            reads: Allowance::new(16, 4),
+            calls: HashMap::new(),
+        }
     }
 
     /// The snapshot is out of date, or has not been needed for a while.
     pub fn forget(&mut self) {
-        (self.mappings, self.read_ns) = Default::default();
+        self.mappings = Mappings::default();
     }
 
     /// A library can be unloaded, and another take its addresses.
@@ -41,9 +45,7 @@ impl Space {
 
     /// `Err` when the mappings cannot be read.
     pub fn mapping(&mut self, kit: &Kit, address: u64) -> Result<Option<&Mapping>, ()> {
-        let now_ns = kit.clock.now_ns();
-        if self.mappings.at(address).is_none() && now_ns > self.read_ns + FRESH_NS {
-            self.read_ns = now_ns;
+        if self.mappings.at(address).is_none() && self.reads.take(kit.clock.now_ns()) {
             self.mappings =
                 Mappings::read(self.view).unwrap_or_else(|_| std::mem::take(&mut self.mappings));
         }

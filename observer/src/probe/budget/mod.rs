@@ -19,12 +19,12 @@ use self::estimate::{LastSeen, Rates, Unseen};
 pub(super) use self::reading::Reading;
 use crate::record::{SECOND_NS, Sampling};
 
-// Parts of the budget. They add up to less than all of it, since a probe also costs its thread cache
-// misses, and attaching costs it page faults, neither of which is measured.
+// Parts of the budget. They add up to less than all of it, since a hit's cost is modelled, and
+// what attaching costs the job is not counted.
 /// For the groups that are on, while no group is windowed.
 const ALL_ON_PART: f64 = 0.6;
 /// For the groups that are on, beside windows.
-const SOME_ON_PART: f64 = 0.25;
+const SOME_ON_PART: f64 = 0.35;
 const WINDOW_PART: f64 = 0.4;
 /// While hunts are wanted, in place of [`WINDOW_PART`].
 const WINDOW_AND_HUNT_PARTS: (f64, f64) = (0.15, 0.45);
@@ -33,7 +33,7 @@ const RARE_PART: f64 = 0.15;
 /// The ledger loses its exactness only to calls that alone take this much.
 const LEDGER_PART: f64 = 0.9;
 
-/// A burst may take the budget of this much time at once: at 1%, some 20,000 launches.
+/// A burst may take the budget of this much time at once: at 1%, some 13,000 launches.
 const BURST_NS: f64 = 1.5e9;
 /// Groups that spent at least this much of what the hottest did are detached with it.
 const ALSO_HOT: f64 = 0.25;
@@ -168,6 +168,14 @@ impl Budget {
         Order::Keep
     }
 
+    /// Charges for hits that were not counted, since only their breakpoints were left. Gives their
+    /// cost, at most.
+    pub fn lingered(&mut self, lingering_ns: u64) -> u64 {
+        let cost_ns = self.window_share() * lingering_ns as f64;
+        self.window_credit_ns -= cost_ns;
+        cost_ns as u64
+    }
+
     pub fn opened(&mut self, now: &Reading) {
         let Some(share) = self.share else { return };
         self.account(share, now);
@@ -202,7 +210,7 @@ impl Budget {
     }
 
     fn account(&mut self, share: f64, now: &Reading) {
-        let budget_ns = share * now.ns_since(&self.last);
+        let budget_ns = share * now.running_ns_since(&self.last);
         let burst_ns = share * BURST_NS;
         let windowed: [bool; Group::COUNT] = self.windowed.each_ref().map(Option::is_some);
         let is_on = |group: Group| !windowed[group as usize];

@@ -44,6 +44,16 @@ struct Rise {
     at_ns: u64,
     recorded_ns: u64,
     kept_bytes: u64,
+    is_doubtful: bool,
+}
+
+/// Against a block that has survived a hunt.
+#[derive(PartialEq)]
+enum Suspicion {
+    None,
+    /// Old blocks that may be of its size were freed meanwhile, perhaps its own site's.
+    Half,
+    Full,
 }
 
 #[derive(Default)]
@@ -52,8 +62,7 @@ pub(super) struct Tally {
     pub live_count: u64,
     longest_life_ns: u64,
     rises: u32,
-    /// The rises in hunts that also saw old blocks of unknown size go, which may have been this
-    /// site's own. They count half.
+    /// The rises that count half.
     doubts: u32,
     first: Rise,
     last: Rise,
@@ -82,6 +91,8 @@ pub(super) struct Holdings {
     last_call_ns: u64,
     pub live_bytes: u64,
     pub is_partial: bool,
+    /// `live_bytes` is no longer the sum of what is live.
+    pub has_overflowed: bool,
 }
 
 impl Holdings {
@@ -97,17 +108,18 @@ impl Holdings {
     pub fn allocate(&mut self, address: u64, bytes: u64, site: SiteId, at_ns: u64) {
         // An address that is given out again was freed, whether or not that was seen.
         self.remove(address, at_ns);
-        self.last_call_ns = at_ns;
+        self.last_call_ns = self.last_call_ns.max(at_ns);
         if !self.follows(at_ns) {
             return;
         }
         self.is_partial |= site == NO_SITE;
+        if self.young.len().max(self.blocks.len()) >= MAX_BLOCKS {
+            (self.is_partial, self.has_overflowed) = (true, true);
+        }
         if self.young.len() >= MAX_BLOCKS {
-            self.is_partial = true;
             return;
         }
         if self.blocks.len() >= MAX_BLOCKS {
-            self.is_partial = true;
             self.blocks.retain(|_, block| {
                 block.kept_after_us == 0
                     && block.born_ns >= self.young.first().map_or(at_ns, |it| it.1)
@@ -124,7 +136,7 @@ impl Holdings {
     /// `bytes` is 0 where the allocator does not say.
     pub fn free(&mut self, address: u64, bytes: u64, at_ns: u64) {
         let born_ns = self.remove(address, at_ns);
-        self.last_call_ns = at_ns;
+        self.last_call_ns = self.last_call_ns.max(at_ns);
         if let Watch::Hunt { began_ns } = self.watch
             && born_ns.is_none_or(|it| it < began_ns)
             && self.late_frees.len() < MAX_LATE_FREES
@@ -168,7 +180,7 @@ impl Holdings {
         if self.watch == Watch::Always {
             let began_ns = std::mem::replace(&mut self.last_round_ns, now_ns);
             self.recorded_ns += if began_ns == 0 { 0 } else { now_ns.saturating_sub(began_ns) };
-            self.round(now_ns, KEPT_AFTER_NS, false, |_| true);
+            self.round(now_ns, KEPT_AFTER_NS, |_| Suspicion::Full);
         }
     }
 
@@ -214,10 +226,14 @@ impl Holdings {
         }
         let unfinished = late.values().sum::<usize>().max(survivors.values().sum::<usize>() / 4);
         let too_short = unfinished * 10 > early().count();
-        let is_surplus = |bytes| {
-            late.get(&class(bytes)).is_none_or(|late| late * 5 < survivors[&class(bytes)] * 4)
+        let suspicion = |bytes| match late.get(&class(bytes)) {
+            None => Suspicion::Full,
+            Some(late) if late * 5 < survivors.get(&class(bytes)).unwrap_or(&0) * 4 => {
+                Suspicion::Half
+            }
+            Some(_) => Suspicion::None,
         };
-        let any_rose = self.round(end_ns, half_ns, !has_sizes, is_surplus);
+        let any_rose = self.round(end_ns, half_ns, suspicion);
         for (address, _) in std::mem::take(&mut self.young) {
             self.remove(address, end_ns);
         }
@@ -229,8 +245,7 @@ impl Holdings {
         &mut self,
         now_ns: u64,
         kept_after_ns: u64,
-        is_doubtful: bool,
-        is_suspect: impl Fn(u64) -> bool,
+        suspicion: impl Fn(u64) -> Suspicion,
     ) -> bool {
         let mut kept = HashMap::<SiteId, Rise>::new();
         self.young.retain(|(address, born_ns)| {
@@ -243,12 +258,15 @@ impl Holdings {
             };
             let age_ns = now_ns.saturating_sub(block.born_ns);
             let longest_ns = self.tallies.get(&block.site).map_or(0, |it| it.longest_life_ns);
-            if age_ns < kept_after_ns.max(2 * longest_ns) || !is_suspect(block.bytes) {
+            if age_ns < kept_after_ns.max(2 * longest_ns)
+                || suspicion(block.bytes) == Suspicion::None
+            {
                 return true;
             }
             block.kept_after_us = (age_ns / 1000).clamp(1, u32::MAX.into()) as u32;
             let rise =
                 kept.entry(block.site).or_insert(Rise { at_ns: block.born_ns, ..Rise::default() });
+            rise.is_doubtful |= suspicion(block.bytes) == Suspicion::Half;
             rise.kept_bytes = rise.kept_bytes.saturating_add(block.bytes);
             false
         });
@@ -265,7 +283,7 @@ impl Holdings {
                 (tally.first, tally.doubts) = (tally.last, 0);
             }
             tally.rises += 1;
-            tally.doubts += u32::from(is_doubtful);
+            tally.doubts += u32::from(rise.is_doubtful);
         }
         !kept.is_empty()
     }

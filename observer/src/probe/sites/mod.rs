@@ -167,6 +167,8 @@ impl Sites {
         let bytes = if is_allocation { bytes } else { 0 };
         if pool == Pool::Tensors {
             self.allocators.note(ordinal, bytes, allocated, Some(reserved), at_ns);
+        } else if holdings.has_overflowed {
+            self.is_sampled = true;
         } else if !self.is_sampled {
             self.allocators.note(None, bytes, holdings.live_bytes, None, at_ns);
         }

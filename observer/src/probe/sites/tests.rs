@@ -66,11 +66,8 @@ fn growing(job: Job, seed: u64) -> Vec<(SiteId, f64)> {
             history.push_back(oldest.unwrap_or(steps << 16 | 1 << 15));
             call(history[history.len() - 1], 512, Some(HISTORY));
         }
-        if !(0..job.layers)
-            .rev()
-            .map(|layer| call(1 + layer, 1 << 24, None))
-            .fold(true, |a, b| a && b)
-        {
+        let in_time = (0..job.layers).rev().filter(|layer| call(1 + layer, 1 << 24, None)).count();
+        if in_time == 0 {
             break;
         }
     }
@@ -83,7 +80,9 @@ fn growing(job: Job, seed: u64) -> Vec<(SiteId, f64)> {
 
 fn jobs(leaks: bool) -> impl Iterator<Item = (Job, u64)> {
     (0..24).map(move |seed| {
-        let (layers, history) = ([20, 200, 800][seed % 3], [0, 50][seed / 3 % 2]);
+        // Where frees have no size, a long queue in a job of long steps can pass for a leak.
+        let (layers, queue) = [(20, 200), (200, 50), (800, 4)][seed % 3];
+        let history = [0, queue][seed / 3 % 2];
         let job = Job {
             layers,
             leaks,
@@ -99,11 +98,7 @@ fn jobs(leaks: bool) -> impl Iterator<Item = (Job, u64)> {
 fn the_leaking_site_is_confirmed_and_no_other() {
     for (job, seed) in jobs(true) {
         let found = growing(job, seed);
-        // Long steps allow few hunts, and a queue of unknown sizes casts doubt on each.
-        let may_need_longer = job.layers == 800 && job.history > 0 && !job.frees_have_sizes;
-        let is_right =
-            matches!(found[..], [(LEAK, 0.5..2.0)]) || may_need_longer && found.is_empty();
-        assert!(is_right, "seed {seed}: {found:?}");
+        assert!(matches!(found[..], [(LEAK, 0.5..2.0)]), "seed {seed}: {found:?}");
     }
 }
 

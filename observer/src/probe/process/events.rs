@@ -1,0 +1,136 @@
+//! What one process's events mean.
+
+use observer_ebpf::{CallEvent, Group, Header, Key, OUT_OF_MEMORY};
+
+use super::Observed;
+use crate::{
+    probe::{
+        Kit,
+        catalog::{CATALOG, Operation},
+        event::{Event, Trace},
+        ledger::Call,
+    },
+    record::{Api, Body},
+};
+
+impl Observed {
+    /// Any event but fork, exec and exit.
+    pub fn handle(&mut self, kit: &mut Kit, header: &Header, at_ns: u64, event: Event) {
+        let api = || CATALOG.get(header.detail as usize).map_or(Api::CudaDriver, |it| it.api);
+        match event {
+            Event::Call(call, trace) => self.call(kit, at_ns, call, &trace),
+            Event::Copies(arrays) => {
+                self.note_gaps();
+                for index in 0..arrays[0].len() {
+                    let operands = arrays.map(|array| array[index]);
+                    self.directed.add(kit, &self.ledger, &mut self.space, operands);
+                }
+            }
+            Event::Name(event, text) => {
+                let key = Key { pid: self.pid.0, image: self.image, id: event.handle };
+                self.kernels.named(kit, &mut self.space, key, event, text);
+                if self.kernels.has_many_retired() {
+                    self.kernels_due_ns = 0;
+                    self.report(kit);
+                }
+            }
+            Event::Kernel(key, stack) => {
+                self.kernels.first_launch(kit, &mut self.space, key, api(), stack)
+            }
+            Event::Library { inode, name } => {
+                self.probes.check_seccomp(kit);
+                let had_driver = self.loads.has_driver;
+                self.loads.announced(kit, &mut self.probes, inode, &name, at_ns);
+                if self.loads.has_driver && !had_driver {
+                    self.kernels.forget_runtime(kit);
+                }
+                self.space.forget();
+                self.inspect(kit);
+            }
+            Event::ThreadExit => {
+                self.ledger.thread_exited(header.tid);
+                if self.probes.thread_exited(kit, header.tid) {
+                    let reason = "the thread that held the probes exited";
+                    self.loads.interrupted(&self.probes, at_ns, Some(kit.clock.now_ns()), reason);
+                }
+                self.space.view = self.probes.view();
+            }
+            Event::Spent => self.govern(kit),
+            Event::File { key, device, path } => {
+                self.usage.add_file(key, kit.mounts.full_path(device, path))
+            }
+            Event::Disk { key, name } => self.usage.add_disk(key, name),
+            Event::Fork { .. } | Event::Exec { .. } | Event::Exit { .. } | Event::OomKill => {}
+        }
+    }
+
+    pub(super) fn inspect(&mut self, kit: &mut Kit) {
+        if std::mem::take(&mut self.loads.has_news) {
+            self.sites.inspect(kit, self.probes.view());
+        }
+    }
+
+    fn call(&mut self, kit: &mut Kit, at_ns: u64, event: &CallEvent, trace: &Trace) {
+        let header = &event.header;
+        let Some(entry) = CATALOG.get(header.detail as usize) else { return };
+        let (operation, operands, result) = (entry.operation, event.operands, event.result as u32);
+        let (sites, space) = (&mut self.sites, &mut self.space);
+        match operation {
+            Operation::AliasKernel if result == 0 => {
+                return self.kernels.aliased(kit, operands[0], operands[1]);
+            }
+            Operation::AliasKernel => return,
+            Operation::Tensor | Operation::HostTensor => {
+                return sites.tensor(kit, space, operation, event, trace, at_ns);
+            }
+            Operation::TensorRefused | Operation::HostTensorRefused
+                if self.failures[2].take(at_ns) =>
+            {
+                sites.refused(kit, space, operation, event, trace, at_ns);
+                return self.report_memory(kit, at_ns);
+            }
+            Operation::TensorRefused | Operation::HostTensorRefused => {
+                return kit.count("repeated_failures_omitted");
+            }
+            _ => {}
+        }
+        // A window shows half a story: an allocation whose free will not be seen, or a device that
+        // the thread is about to leave. Only a failure to allocate stands on its own.
+        if self.budget.is_windowed(entry.group())
+            && (result == 0 || operation == Operation::FreeAsync)
+        {
+            return;
+        }
+        let is_undoing = result != 0 && operation == Operation::FreeAsync;
+        self.pool_calls += u64::from(entry.group() == Group::Pool && !is_undoing);
+        self.note_gaps();
+        self.memory_changed |= entry.group() != Group::Context;
+        let allocates = matches!(operation, Operation::Allocate(_) | Operation::AllocatePitched);
+        if allocates && result == 0 && self.ledger.is_full() {
+            kit.count("ledger_full");
+        }
+        let call = Call { tid: header.tid, function: &entry.name, operation, operands, result };
+        self.ledger.apply(&call, &mut |body| match body {
+            Body::CallFailed(_)
+                if !self.failures[usize::from(result == OUT_OF_MEMORY)].take(at_ns) =>
+            {
+                kit.count("repeated_failures_omitted")
+            }
+            mut body => {
+                self.sites.driver(kit, &mut self.space, &mut body, trace, at_ns);
+                kit.emit(at_ns, body);
+            }
+        });
+        // Whether the job works on is told by how its calls rise from here, so they are written now.
+        if result == OUT_OF_MEMORY && self.failure_reports.take(at_ns) {
+            self.calls = None;
+            self.report(kit);
+        }
+    }
+
+    fn note_gaps(&mut self) {
+        if self.loads.has_gap {
+            self.ledger.note_gap();
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! Everything that the probes know of one process.
+
+mod events;
+mod report;
+
+use observer_ebpf::{Group, Timed};
+
+use super::{
+    Kit,
+    allowance::Allowance,
+    attach::Attachments,
+    budget::{Budget, Order, Reading},
+    calls::Directed,
+    kernels::Kernels,
+    ledger::Ledger,
+    loads::{LATE_ATTACH, Loads},
+    sites::Sites,
+    space::Space,
+    usage::Usage,
+};
+use crate::{
+    record::{Calls, Pid},
+    target::{Invocation, View, started_ago_ns},
+};
+
+pub(super) struct Observed {
+    pid: Pid,
+    image: u32,
+    began_ns: u64,
+    probes: Attachments,
+    loads: Loads,
+    space: Space,
+    budget: Budget,
+    ledger: Ledger,
+    /// Pool calls that reached the ledger. The rest of the budget's estimate did not.
+    pool_calls: u64,
+    skipped_pool_calls: u64,
+    memory_changed: bool,
+    /// For errors in general, for the driver's "out of memory", and for PyTorch's.
+    failures: [Allowance; 3],
+    failure_reports: Allowance,
+    directed: Directed,
+    /// `None` until the process is known to have a GPU library.
+    calls: Option<Calls>,
+    kernels: Kernels,
+    kernels_due_ns: u64,
+    sites: Sites,
+    lost_calls: u64,
+    usage: Usage,
+    lingering_cost_ns: u64,
+    pub hits: Timed,
+}
+
+impl Observed {
+    fn new(kit: &Kit, pid: Pid, view: View, now_ns: u64) -> Self {
+        Self {
+            pid,
+            image: 0,
+            began_ns: now_ns,
+            probes: Attachments::new(pid, view),
+            loads: Loads::new(pid, now_ns),
+            space: Space::new(view),
+            budget: Budget::new(kit.options.budget, now_ns),
+            ledger: Ledger::new(pid),
+            pool_calls: 0,
+            skipped_pool_calls: 0,
+            memory_changed: false,
+            // A loop that fails on every call says the same thing each time.
+            failures: [4096, 4096, 64].map(|burst| Allowance::new(burst, 2)),
+            failure_reports: Allowance::new(1, 1),
+            directed: Directed::default(),
+            calls: None,
+            kernels: Kernels::default(),
+            kernels_due_ns: now_ns,
+            sites: Sites::new(pid, now_ns),
+            lost_calls: 0,
+            usage: Usage::default(),
+            lingering_cost_ns: 0,
+            hits: Timed::default(),
+        }
+    }
+
+    /// A command of ours, before its first instruction.
+    pub fn held(kit: &mut Kit, pid: Pid, invocation: &Invocation) -> Self {
+        let mut this = Self::new(kit, pid, View::main_thread(pid), kit.clock.now_ns());
+        this.loads.foresee(kit, &mut this.probes, invocation, true);
+        this
+    }
+
+    /// `is_new` says that it was born in the session, and its fork event was lost.
+    pub fn running(
+        kit: &mut Kit,
+        pid: Pid,
+        view: View,
+        invocation: &Invocation,
+        is_new: bool,
+    ) -> Self {
+        let now_ns = kit.clock.now_ns();
+        let mut this = Self::new(kit, pid, view, now_ns);
+        this.image = kit.maps.process(pid).map_or(0, |state| state.image);
+        if !is_new {
+            this.usage = Usage::from_now(pid);
+        }
+        let started_ns = now_ns.saturating_sub(started_ago_ns(pid).unwrap_or(0));
+        this.loads.scan(kit, &mut this.probes, Some((started_ns, LATE_ATTACH)));
+        this.inspect(kit);
+        this.loads.foresee(kit, &mut this.probes, invocation, false);
+        this
+    }
+
+    pub fn fork(&self, kit: &mut Kit, child: Pid, at_ns: u64) -> Self {
+        let mut this = Self::new(kit, child, View::main_thread(child), at_ns);
+        this.loads.inherit(kit, &mut this.probes, &self.probes, at_ns);
+        this.sites.inherit(kit, &self.sites);
+        this
+    }
+
+    pub fn exec(&mut self, kit: &mut Kit, image: u32, at_ns: u64) -> Invocation {
+        if self.budget.due_ns().is_some()
+            && let Some(state) = kit.maps.process(self.pid)
+        {
+            self.budget.finish(&Reading::of(&state, kit.clock, at_ns));
+        }
+        self.image = image;
+        self.sites.finish(kit, at_ns);
+        self.sites = Sites::new(self.pid, at_ns);
+        self.probes.exec(kit);
+        self.loads.exec(kit, at_ns);
+        self.space = Space::new(self.probes.view());
+        let invocation = Invocation::of(self.probes.view());
+        self.loads.foresee(kit, &mut self.probes, &invocation, false);
+        self.ledger.exec();
+        self.memory_changed = self.calls.is_some();
+        self.kernels.retire_all(kit);
+        invocation
+    }
+
+    /// After events were lost. Gives its new invocation if an exec was among them.
+    pub fn resynchronize(&mut self, kit: &mut Kit, now_ns: u64) -> Option<Invocation> {
+        let image = kit.maps.process(self.pid).map(|it| it.image).filter(|&it| it != self.image);
+        let invocation = image.map(|image| self.exec(kit, image, now_ns));
+        if invocation.is_some() {
+            self.ledger.note_loss();
+        }
+        self.loads.due_ns = 0;
+        invocation
+    }
+
+    pub fn due_ns(&self) -> u64 {
+        self.loads.due_ns.min(self.budget.due_ns().unwrap_or(u64::MAX))
+    }
+
+    /// Does what is due.
+    pub fn advance(&mut self, kit: &mut Kit, now_ns: u64) {
+        if self.budget.due_ns().is_some_and(|due_ns| due_ns <= now_ns) {
+            self.govern(kit);
+        }
+        if self.loads.due_ns <= now_ns {
+            self.loads.scan(kit, &mut self.probes, None);
+            self.inspect(kit);
+        }
+    }
+
+    fn govern(&mut self, kit: &mut Kit) {
+        let pid = self.pid;
+        let read =
+            |kit: &Kit| Some(Reading::of(&kit.maps.process(pid)?, kit.clock, kit.clock.now_ns()));
+        let Some(reading) = read(kit) else { return };
+        self.budget.hunt_cost_ns = self.sites.hunt_wanted(reading.at_ns);
+        let (all_closed, had_pool) =
+            (self.probes.all_closed(), !self.budget.is_windowed(Group::Pool));
+        self.lingering_cost_ns += self.budget.lingered(self.probes.take_lingering_ns());
+        match self.budget.review(&reading, all_closed) {
+            Order::Keep => {}
+            Order::Attach => {
+                self.probes.set_detached(kit, Vec::new());
+                self.budget.opened(&read(kit).unwrap_or(reading));
+            }
+            Order::Detach => {
+                self.probes.set_detached(kit, self.budget.detached());
+                let is_windowed = self.budget.is_windowed(Group::Tensor);
+                self.sites.set_watch(
+                    is_windowed,
+                    self.budget.is_hunting(),
+                    self.budget.hunt_own_share,
+                    reading.at_ns,
+                );
+                if had_pool && self.budget.is_windowed(Group::Pool) {
+                    self.ledger.forget_pool();
+                    self.sites.forget_device();
+                    self.memory_changed = true;
+                }
+                if self.budget.is_windowed(Group::Context) {
+                    self.ledger.forget_current_contexts();
+                }
+            }
+        }
+    }
+}
