@@ -7,7 +7,7 @@ use super::rig::{Estimate, Job, Observer, Rig, Row, Slice, Target, number};
 
 const EVENTS_A_SECOND: f64 = 200_000.0;
 /// The paced run aims this much higher, so that it does not fall short by chance.
-const HEADROOM: f64 = 1.1;
+const HEADROOM: f64 = 1.3;
 /// Long enough that the queues cannot hide a writer that is too slow.
 const PACED_SECONDS: f64 = 10.0;
 const FLAT_OUT_SECONDS: f64 = 2.0;

@@ -2,16 +2,16 @@
 
 use anyhow::Result;
 
-use super::rig::paired::{Pairs, SLICE_SECONDS, SLOWDOWN};
+use super::rig::paired::{Pairs, SLICE_SECONDS};
 use super::rig::{
-    Estimate, Job, LaunchFunction, Observer, Rig, Row, Target, bpftrace::Bpftrace, number,
+    Estimate, Job, LaunchFunction, Observer, Rig, Row, Target, bpftrace::Bpftrace, number, twins,
 };
 
 const THOUSANDS_A_SECOND: [f64; 3] = [10.0, 100.0, 400.0];
-const PAIRS: usize = 16;
+const PAIRS: usize = 6;
 const BPFTRACE_PAIRS: usize = 4;
-const COUNTED_RUNS: usize = 3;
-const COUNTED_SECONDS: f64 = 4.0;
+const COUNTED_RUNS: usize = 4;
+const COUNTED_SECONDS: f64 = 6.0;
 
 pub fn run(rig: &Rig) -> Result<Vec<Row>> {
     let driver = rig.simulated_driver()?;
@@ -24,14 +24,17 @@ pub fn run(rig: &Rig) -> Result<Vec<Row>> {
             Job::rate(rig, &format!("--work {work} --seconds {seconds}"), Some(&driver))
         };
 
+        let both = [start(SLICE_SECONDS)?, start(SLICE_SECONDS)?].map(Job::into_twin);
+        rows.push(twins::slowdown(rig, format!("Slowdown {at}"), both)?);
+
         let job = start(SLICE_SECONDS)?;
         let pairs = Pairs::observed(rig, PAIRS, job.pid(), || job.slice())?;
-        rows.push(pairs.slowdown(format!("Slowdown {at}"), "launches").target(SLOWDOWN));
+        rows.push(pairs.slowdown(format!("By the clock, in a new session, {at}"), "launches"));
 
         let function = LaunchFunction::find(job.pid(), &driver)?;
         let attach = || Bpftrace::attach(&function);
         let pairs = Pairs::measure(BPFTRACE_PAIRS, || job.slice(), attach, Bpftrace::stop)?;
-        rows.push(pairs.slowdown(format!("Slowdown by bpftrace {at}"), "launches"));
+        rows.push(pairs.slowdown(format!("By the clock, under bpftrace, {at}"), "launches"));
 
         let (mut errors, mut covered) = (Vec::new(), Vec::new());
         for _ in 0..COUNTED_RUNS {

@@ -7,7 +7,7 @@ use super::rig::{
     empty::Empty, number,
 };
 
-const ROUNDS: usize = 16;
+const ROUNDS: usize = 40;
 /// A turn is the median of several short slices, which leaves out the first touch and preemption.
 const SLICES: usize = 15;
 const CALLS_PER_SLICE: usize = 2000;

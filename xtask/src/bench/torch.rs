@@ -2,14 +2,15 @@
 
 use anyhow::Result;
 
-use super::rig::paired::{Pairs, SLICE_SECONDS, SLOWDOWN};
-use super::rig::{Job, Rig, Row};
+use super::rig::{Job, Rig, Row, twins};
 
-const PAIRS: usize = 24;
+const SLICE_SECONDS: f64 = 1.5;
 
 pub fn run(rig: &Rig) -> Result<Vec<Row>> {
-    let mut command = rig.script(rig.assets.join("torch/bin/python"), "train.py");
-    let job = Job::start(command.arg(rig.seconds(SLICE_SECONDS).as_secs_f64().to_string()))?;
-    let pairs = Pairs::observed(rig, PAIRS, job.pid(), || job.slice())?;
-    Ok(vec![pairs.slowdown("Slowdown of a PyTorch training loop", "steps").target(SLOWDOWN)])
+    let start = || {
+        let mut command = rig.script(rig.assets.join("torch/bin/python"), "train.py");
+        Job::start(command.arg(rig.seconds(SLICE_SECONDS).as_secs_f64().to_string()))
+    };
+    let both = [start()?, start()?].map(Job::into_twin);
+    Ok(vec![twins::slowdown(rig, "Slowdown of a PyTorch training loop".into(), both)?])
 }

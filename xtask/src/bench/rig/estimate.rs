@@ -19,7 +19,14 @@ impl Estimate {
     pub fn mean(samples: impl IntoIterator<Item = f64>) -> Self {
         let all = sorted(samples);
         let value = all.iter().sum::<f64>() / all.len() as f64;
-        Self { value, low: all[0], high: all[all.len() - 1], samples: all.len(), confident: false }
+        let (samples, n) = (all.len(), all.len() as f64);
+        if samples < 16 {
+            return Self { value, low: all[0], high: all[samples - 1], samples, confident: false };
+        }
+        let variance = all.iter().map(|it| (it - value).powi(2)).sum::<f64>() / (n - 1.0);
+        // Student's t for 16 samples, which errs on the wide side for more.
+        let margin = 2.13 * (variance / n).sqrt();
+        Self { value, low: value - margin, high: value + margin, samples, confident: true }
     }
 
     /// The interval is the sign test's, which assumes nothing about the shape of the noise.

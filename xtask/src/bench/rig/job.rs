@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::Result;
 use serde_json::Value;
 
-use super::{Process, Rig, number};
+use super::{Process, Rig, number, twins::Twin};
 
 #[derive(Clone, Copy)]
 pub struct Slice {
@@ -56,6 +56,10 @@ impl Job {
 
     pub fn pid(&self) -> u32 {
         self.0.pid()
+    }
+
+    pub fn into_twin(self) -> Twin<impl FnMut() -> Result<Slice> + Send> {
+        Twin { pid: self.pid(), slice: move || self.slice() }
     }
 
     pub fn slice(&self) -> Result<Slice> {

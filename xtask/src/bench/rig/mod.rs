@@ -10,6 +10,7 @@ mod process;
 mod site;
 pub mod table;
 mod training;
+pub mod twins;
 
 use std::ffi::OsStr;
 use std::fs;

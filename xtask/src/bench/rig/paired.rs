@@ -5,10 +5,8 @@
 
 use anyhow::Result;
 
-use super::{Estimate, Observer, Rig, Row, Slice, Target};
+use super::{Estimate, Observer, Rig, Row, Slice};
 
-/// The default budget.
-pub const SLOWDOWN: Target = Target::AtMost(1.0);
 /// Long enough to hold several of the budget's windows.
 pub const SLICE_SECONDS: f64 = 0.5;
 
