@@ -85,10 +85,13 @@ fn many_threads_on_one_cpu() {
 
 #[test]
 fn attached_by_pid() {
+    // It lingers, since after a late attach some copies' direction is read from its mappings.
     for name in ["known-driver", "known-hip"] {
         let bed = Bed::new();
-        let tally =
-            bed.run_attached("--budget off", &workload(&format!("{name} --wait"))).ok().json();
+        let tally = bed
+            .run_attached("--budget off", &workload(&format!("{name} --wait --linger 1000")))
+            .ok()
+            .json();
         assert_totals(&bed.payload(), &tally);
     }
 }

@@ -163,3 +163,20 @@ pub fn has_patched_code(target: &Running) -> bool {
     };
     read(format!("/proc/{}/mem", target.pid()), start) != read(sim("lib/libcuda.so.1"), offset)
 }
+
+#[test]
+fn a_library_that_was_touched_while_mapped_is_not_counted_twice() {
+    let bed = Bed::new();
+    let [touched, other] = ["one", "two"].map(|it| hidden_copy(&bed, it));
+    let (first, second) = (format!("load {touched}"), format!("load {other}"));
+    let mut target =
+        bed.start(&script(&[&first, "ready", &second, "ready", &first, "launch 5", "pid"]));
+    let observer = bed.attach(&target, "");
+    Ran::of(&mut bed.command(&["touch", &touched])).ok();
+    // Loading another makes the observer look at every mapping again.
+    target.go_on();
+    eventually("it has looked", || has_library(&bed, &other));
+    let pid = target.finish().ok().json()["pid"].take();
+    observer.finish().ok();
+    assert_eq!(process(&bed.payload(), &pid)["launches"]["count"], 5);
+}

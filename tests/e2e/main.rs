@@ -15,6 +15,7 @@ mod hostile;
 mod kernel;
 mod killed;
 mod known_answer;
+mod leaks;
 mod libraries;
 mod lifecycle;
 mod loss;

@@ -14,7 +14,7 @@ fn payload_of(bed: &Bed, arguments: &str) -> Value {
 #[test]
 fn two_observers_of_one_target_are_both_exact_while_a_third_is_killed() {
     let bed = Bed::new();
-    let target = bed.start(&workload("known-driver --wait"));
+    let target = bed.start(&workload("known-driver --wait --linger 1000"));
     let [first, second, third] =
         ["a", "b", "c"].map(|out| bed.attach(&target, &format!("--budget off --out {out}")));
     third.signal(Signal::KILL);

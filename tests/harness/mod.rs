@@ -1,6 +1,7 @@
 //! Runs the built observer on workloads, and reads what it wrote.
 
 mod cgroup;
+mod leaks;
 mod namespace;
 mod running;
 mod tally;
@@ -21,7 +22,8 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub use self::{
-    cgroup::MemoryCgroup, namespace::Namespace, running::Running, tally::assert_totals, watch::*,
+    cgroup::MemoryCgroup, leaks::*, namespace::Namespace, running::Running, tally::assert_totals,
+    watch::*,
 };
 
 /// Only there so that a test which would hang fails instead, also under an emulator.

@@ -3,9 +3,10 @@
 mod cuda_torch;
 mod diagnose;
 #[path = "../harness/mod.rs"]
-#[expect(dead_code, reason = "shared with the `e2e` tests, which use all of it")]
+#[expect(dead_code, unused_imports, reason = "shared with the `e2e` tests, which use all of it")]
 mod harness;
 mod llama;
+mod python;
 mod stormlog;
 mod torchrun;
 mod vendors;

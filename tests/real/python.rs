@@ -1,0 +1,107 @@
+//! Lines of real interpreters, and of real PyTorch.
+
+use std::{fs, process::Command};
+
+use serde_json::{Value, json};
+
+use crate::{asset, harness::*, real_bed};
+
+const JOB: &str = "workloads/tensors.py";
+
+/// The stack that holds the most tensors.
+fn leak_stack(bed: &Bed, python: &str, options: &str) -> Vec<Value> {
+    bed.run(
+        "--budget off",
+        &tensors(python, &format!("--leak 1048576 --step-ms 20 --seconds 1.5 {options}")),
+    )
+    .ok();
+    let sites = bed.records("sites").into_iter().rfind(|it| it["pool"] == "tensors").unwrap();
+    let leak = list(&sites["sites"]).iter().max_by_key(|it| number(&it["live_count"]));
+    list(&leak.unwrap()["stack"]).into()
+}
+
+fn check_version(version: &str) {
+    let home = asset(&format!("python-{version}"));
+    for (options, is_stripped) in [("", false), ("--thread", true)] {
+        let bed = Bed::new().with("PYTHONHOME", &home);
+        let mut python = format!("{home}/bin/python");
+        if is_stripped {
+            // Under a name that does not give it away, too.
+            Ran::of(Command::new("strip").args([&python, "-o", &bed.path("trainer")])).ok();
+            python = bed.path("trainer");
+        }
+        let stack = leak_stack(&bed, &python, options);
+        let frame = |function, mark| json!({"function": function, "file": source(JOB), "line": marked_line(JOB, mark)});
+        assert_eq!(stack[..2], [frame("étape", "LEAK"), frame("train", "STEP")], "{options}");
+        let outermost = stack.last().unwrap()["function"].as_str().unwrap();
+        assert!(
+            outermost.ends_with(if is_stripped { "_bootstrap" } else { "<module>" }),
+            "{stack:#?}"
+        );
+        assert_eq!(bed.records("runtime").pop().unwrap()["python"], version);
+    }
+}
+
+#[test]
+fn python_3_10() {
+    check_version("3.10");
+}
+
+#[test]
+fn python_3_11() {
+    check_version("3.11");
+}
+
+#[test]
+fn python_3_12() {
+    check_version("3.12");
+}
+
+#[test]
+fn python_3_13() {
+    check_version("3.13");
+}
+
+#[test]
+fn python_3_14() {
+    check_version("3.14");
+}
+
+#[test]
+fn an_unknown_interpreter_gives_native_frames_and_a_note() {
+    let home = asset("python-3.14");
+    let bed = Bed::new().with("PYTHONHOME", &home);
+    // The cookie that marks its table of offsets, changed as a later version might change it.
+    let python = bed.path("python");
+    fs::copy(format!("{home}/bin/python"), &python).unwrap();
+    let mut bytes = fs::read(&python).unwrap();
+    let is_table = |it: &[u8]| it.starts_with(b"xdebugpy") && it.ends_with(&[14, 3]);
+    let table = bytes.windows(12).position(is_table).unwrap();
+    bytes[table] = b'y';
+    fs::write(&python, bytes).unwrap();
+
+    let stack = leak_stack(&bed, &python, "");
+    assert!(stack.iter().all(|it| it["module"].is_string()), "{stack:#?}");
+    assert!(stack.iter().any(|it| it["function"] == "tensor_new"), "{stack:#?}");
+    let text = Ran::of(&mut bed.observer("analyze")).stdout;
+    assert!(text.contains("native"), "{text}");
+}
+
+/// Attaches to the loop while it runs. Gives the report, and the bytes a second that it would keep.
+fn train(mode: &str) -> (Value, u64) {
+    let bed = real_bed();
+    let words = [asset("torch/bin/python"), source("real/leaky_training.py"), mode.into()];
+    let rate = number(&bed.run_attached("--duration 15s", &words).ok().json());
+    (bed.report(), rate)
+}
+
+#[test]
+fn a_pytorch_loop_that_keeps_its_outputs_gets_the_allocating_line() {
+    let (report, rate) = train("leak");
+    assert_near(assert_blames_leak(&report, "real/leaky_training.py"), rate, 0.5);
+}
+
+#[test]
+fn the_fixed_pytorch_loop_gets_no_finding() {
+    assert_eq!(train("fixed").0["findings"], json!([]));
+}
