@@ -18,8 +18,8 @@ use crate::{
 #[map]
 pub static PYTHONS: HashMap<u32, PythonLayout> = HashMap::with_max_entries(MAX_PROCESSES, 0);
 
-/// Thread states and interpreters that are searched for the current thread.
-const MAX_STEPS: u32 = 192;
+/// Thread states that are searched for the current thread.
+const MAX_THREADS: u32 = 128;
 /// glibc keeps a thread's descriptor at its thread pointer, or on aarch64 just below.
 const DESCRIPTOR_BYTES: u64 = 4096;
 /// A read fails whole, and no page is smaller.
@@ -81,7 +81,8 @@ fn send_with_stack(call: &mut Call, report: &Report, now_ns: u64) -> bool {
         return false;
     }
     if let Some(layout) = lookup(&PYTHONS, &call.ids.pid) {
-        let frame = top_frame(layout);
+        let thread = own_thread(layout);
+        let frame = if thread == 0 { 0 } else { layout.top_frame(thread, word) };
         if frame != 0 {
             add(&mut call.process.stacks, u64::from(!is_tensor));
             return send_python(call, report, layout, frame);
@@ -101,25 +102,16 @@ fn word(address: u64) -> u64 {
 
 /// PyTorch lets go of the GIL around its work, so the interpreter's current thread is not ours.
 #[inline(never)]
-fn top_frame(layout: &PythonLayout) -> u64 {
+fn own_thread(layout: &PythonLayout) -> u64 {
     let own: u64 = member(current_task(), Field::TaskThreadPointer);
-    let mut interpreter = word(layout.interpreters);
-    let mut link = interpreter + layout.interpreter_threads;
-    for _ in 0..MAX_STEPS {
+    let mut link = word(layout.interpreters) + layout.interpreter_threads;
+    // Only one path goes round: with more, Linux 6.1's verifier tries every combination of them.
+    for _ in 0..MAX_THREADS {
         let thread = word(link);
-        link = thread + layout.thread_next;
-        if thread == 0 {
-            interpreter = word(interpreter + layout.interpreter_next);
-            if interpreter == 0 {
-                break;
-            }
-            link = interpreter + layout.interpreter_threads;
-        } else if own.wrapping_sub(word(thread + layout.thread_id)) < DESCRIPTOR_BYTES {
-            let frame = layout.top_frame(thread, word);
-            if frame != 0 {
-                return frame;
-            }
+        if thread == 0 || own.wrapping_sub(word(thread + layout.thread_id)) < DESCRIPTOR_BYTES {
+            return thread;
         }
+        link = thread + layout.thread_next;
     }
     0
 }
