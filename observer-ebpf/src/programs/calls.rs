@@ -213,9 +213,18 @@ impl Call {
 
     #[inline(always)]
     fn report_entry(&mut self) {
-        let operands = [self.operand(0), self.operand(1), self.operand(2), self.operand(3)];
+        let Some(thread) = current_thread(self.ids.pid) else {
+            add(&mut self.process.lost_calls, 1);
+            return fail(Failure::CallLost);
+        };
+        // Through a map, where the verifier forgets how each value came about. Linux 6.1's would
+        // go through the sending of a stack again for every combination.
+        for (index, value) in thread.operands.iter_mut().enumerate() {
+            *value = self.operand(index);
+        }
+        let [operands @ .., result] = *core::hint::black_box(&thread.operands);
         let is_urgent = self.row.action == Action::Alarm as u32;
-        stacks::send(self, &Report { operands, result: self.operand(4), is_urgent });
+        stacks::send(self, &Report { operands, result, is_urgent });
     }
 
     /// An operand as it is at entry. For an output, that is its address.

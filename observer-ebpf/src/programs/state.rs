@@ -42,6 +42,8 @@ pub struct Thread {
     /// The file of the page fault in progress.
     pub fault_inode: u64,
     pub fault_file: u64,
+    /// Of a call that is sent at its entry.
+    pub operands: [u64; EVENT_OPERANDS + 1],
     /// One for the ledger, which is never detached and so never left stale, and one for the rest.
     pub calls: [PendingCall; 2],
 }
