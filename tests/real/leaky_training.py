@@ -8,7 +8,7 @@ import torch
 torch.set_num_threads(1)
 model = torch.nn.Sequential(torch.nn.Linear(256, 1024), torch.nn.ReLU(), torch.nn.Linear(1024, 64))
 optimizer = torch.optim.Adam(model.parameters())
-outputs = []
+outputs: list[torch.Tensor | None] = []
 
 
 def step() -> None:

@@ -61,6 +61,7 @@ pub struct PendingCall {
 }
 
 #[inline(always)]
+#[expect(clippy::mut_from_ref, reason = "the kernel owns the value, not the handle on its map")]
 pub fn lookup<K, V>(map: &'static HashMap<K, V>, key: &K) -> Option<&'static mut V> {
     // SAFETY: the maps are preallocated, so a value stays valid while the program runs. Fields that
     // several threads write are written with `add`.
