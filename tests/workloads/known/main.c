@@ -79,7 +79,7 @@ static void work(int index) {
     if (api.create)
         keep_virtual_memory(&worker);
     keep_memory(&worker);
-    free(worker.pageable);
+    // `pageable` stays mapped: after a late attach, only the mappings tell that it is host memory.
 }
 
 int main(int argc, char **argv) {
