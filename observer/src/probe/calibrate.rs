@@ -5,7 +5,7 @@ use std::{
     hint::black_box,
     io::{self, Read, Write},
     path::Path,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use observer_ebpf::{Action, Cookie};
@@ -23,8 +23,10 @@ use crate::{
     target::{Mappings, View},
 };
 
-/// The median batch is the cost, which leaves out the first touch and any preemption.
-const BATCHES: usize = 9;
+/// The fastest batch is the cost. Start-up disturbs most batches of a short trial, and a cost that
+/// is a quarter too high makes the estimated count of a hot loop a tenth too high.
+const TRIAL: Duration = Duration::from_millis(4);
+const MIN_BATCHES: usize = 5;
 const CALLS_PER_BATCH: u32 = 32;
 /// A job's own work cools the caches between hits, and the kernel has a whole library's probes to
 /// search. Among launches 2.5 us apart, a hit costs this much more than in our tight loop.
@@ -159,11 +161,11 @@ fn allow_only_exit() {
 }
 
 fn time(function: Function) -> u64 {
-    let mut batches = [0; BATCHES].map(|_| {
+    let (began, mut batches, mut fastest) = (Instant::now(), 0, Duration::MAX);
+    while batches < MIN_BATCHES || began.elapsed() < TRIAL {
         let start = Instant::now();
         (0..CALLS_PER_BATCH).for_each(|_| _ = black_box(function)(0));
-        (start.elapsed() / CALLS_PER_BATCH).as_nanos() as u64
-    });
-    batches.sort_unstable();
-    batches[BATCHES / 2]
+        (batches, fastest) = (batches + 1, fastest.min(start.elapsed()));
+    }
+    (fastest / CALLS_PER_BATCH).as_nanos() as u64
 }
