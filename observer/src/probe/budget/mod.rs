@@ -40,6 +40,8 @@ const ALSO_HOT: f64 = 0.25;
 /// Short enough to follow a short run; then longer, since each window has a fixed cost.
 const PERIOD_NS: (f64, f64) = (0.15e9, 1e9);
 const WINDOWS_SO_FAR: f64 = 25.0;
+/// Windows that cover this much of the time are long enough to estimate from at any period.
+const WELL_COVERED: f64 = 0.1;
 /// The timer's resolution.
 const MIN_WINDOW_NS: f64 = 1e6;
 /// How much of a group's cost is remembered from one window to the next. A window's length must not
@@ -319,7 +321,10 @@ impl Budget {
 
     fn period_ns(&self, now: &Reading) -> f64 {
         let elapsed_ns = now.at_ns.saturating_sub(self.windowed_since_ns) as f64;
-        (elapsed_ns / WINDOWS_SO_FAR).clamp(PERIOD_NS.0, PERIOD_NS.1)
+        let covered = self.parts().0 * self.share.unwrap_or(0.0) / self.window_share();
+        // A hunt begins with a window, so those must stay frequent.
+        let slack = if self.is_windowed(Group::Tensor) { 0.0 } else { covered / WELL_COVERED };
+        (elapsed_ns / WINDOWS_SO_FAR).max(slack * PERIOD_NS.1).clamp(PERIOD_NS.0, PERIOD_NS.1)
     }
 
     fn window_share(&self) -> f64 {
