@@ -63,6 +63,10 @@ impl Kernels {
         event: &NameEvent,
         text: &[u8],
     ) {
+        // Some programs look a kernel up before every launch.
+        if matches!(self.names.get(&key.id), Some(Name::Text(known)) if known.as_bytes() == text) {
+            return;
+        }
         let name =
             if text.is_empty() { Name::At(event.pointer) } else { Name::Text(c_text(text).into()) };
         self.remember(kit, key.id, name);
