@@ -46,13 +46,16 @@ where
         for _ in 0..rig.repeats(SLICES) {
             ratios.push(ratio()?);
         }
-        accounted.push(super::number(&observer.stop()?.summary, "/overhead/hits")?);
+        let summary = observer.stop()?.summary;
+        let figure = |pointer| super::number(&summary, pointer);
+        let cpu_ns = figure("/processes/0/cpu/user_ns")? + figure("/processes/0/cpu/system_ns")?;
+        accounted.push(100.0 * figure("/overhead/target_added_ns")? / cpu_ns);
         twins.reverse();
     }
     let [first, second] = ratios;
     let slowdowns = first.iter().zip(second).map(|(a, b)| 100.0 * ((a * b).sqrt() - 1.0));
-    let hits = Estimate::mean(accounted).value;
+    let accounted = Estimate::mean(accounted).value;
     Ok(Row::new(measure, Estimate::mean(slowdowns), "%")
         .target(SLOWDOWN)
-        .beside(format!("{hits:.0} probed calls a session")))
+        .beside(format!("{accounted:.2}% by the session's own account, with its burst")))
 }
