@@ -13,6 +13,8 @@ use super::field_mib;
 
 /// Longer than any child should be silent.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// bpftrace misses a signal that comes between two of its polls.
+const INTERRUPT_AGAIN: Duration = Duration::from_secs(5);
 
 pub struct Process {
     child: Child,
@@ -80,9 +82,10 @@ impl Process {
         let (start, mut said) = (Instant::now(), Vec::new());
         self.signal(libc::SIGINT)?;
         loop {
-            match self.lines.recv_timeout(PATIENCE) {
+            match self.lines.recv_timeout(INTERRUPT_AGAIN) {
                 Ok(line) => said.push(line),
                 Err(RecvTimeoutError::Disconnected) => break,
+                Err(_) if start.elapsed() < PATIENCE => self.signal(libc::SIGINT)?,
                 Err(RecvTimeoutError::Timeout) => bail!("`{}` does not exit", self.command),
             }
         }
