@@ -1,7 +1,16 @@
 //! The loop that waits for events, signals and ticks.
 
-use std::{io, process::Child, time::Duration};
+use std::{
+    io,
+    os::fd::{AsRawFd, OwnedFd},
+    process::Child,
+    time::Duration,
+};
 
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
+    timerfd_settime,
+};
 use tokio::io::{Interest, unix::AsyncFd};
 
 use super::{Session, Signals};
@@ -11,14 +20,17 @@ impl Session {
     /// Observes until the processes have gone, the duration is over, or a signal says to stop. With a
     /// `command` of ours, it is that command's exit that counts, and signals are passed on to it.
     pub fn run(&mut self, signals: &Signals, command: Option<&Child>) -> io::Result<EndReason> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
         runtime.block_on(self.merge(signals, command))
     }
 
     async fn merge(&mut self, signals: &Signals, command: Option<&Child>) -> io::Result<EndReason> {
-        // SAFETY: the signals and the probes outlive this function, and keep their descriptors.
+        // tokio's timer wheel would wake us twice for each tick.
+        let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+        // SAFETY: the timer, the signals and the probes outlive their watches.
         let watch =
             |descriptor| unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) };
+        let expired = watch(timer.as_raw_fd())?;
         let signalled = watch(signals.descriptor())?;
         let events = self.probes().map(|it| watch(it.descriptor())).transpose()?;
         let began_ns = self.clock.now_ns();
@@ -27,7 +39,9 @@ impl Session {
             .settings
             .duration
             .map_or(u64::MAX, |it| began_ns.saturating_add(it.as_nanos() as u64));
-        let (mut tick_ns, mut second_ns) = (began_ns, began_ns + SECOND_NS / 10);
+        // In step with the sources, so that one wake-up of a CPU serves both.
+        let mut tick_ns = self.sources.epoch_ns();
+        let mut second_ns = next(tick_ns, SECOND_NS / 10, began_ns + SECOND_NS / 20);
         loop {
             let has_more = self.drain();
             let now_ns = self.clock.now_ns();
@@ -52,7 +66,7 @@ impl Session {
 
             let due_ns = self.probes().map_or(u64::MAX, |it| it.due_ns());
             let wake_ns = tick_ns.min(second_ns).min(end_ns).min(due_ns);
-            let pause = Duration::from_nanos(wake_ns.saturating_sub(self.clock.now_ns()));
+            arm(&timer, wake_ns.saturating_sub(self.clock.now_ns()))?;
             let readable = async {
                 match &events {
                     Some(events) => events.readable().await,
@@ -74,10 +88,18 @@ impl Session {
                 }
                 ready = readable => ready?.clear_ready(),
                 () = tokio::task::yield_now(), if has_more => {}
-                () = tokio::time::sleep(pause) => {}
+                ready = expired.readable() => ready?.clear_ready(),
             }
         }
     }
+}
+
+fn arm(timer: &OwnedFd, pause_ns: u64) -> io::Result<()> {
+    // Zero would disarm it.
+    let it_value = Duration::from_nanos(pause_ns.max(1)).try_into().map_err(io::Error::other)?;
+    let once = Itimerspec { it_interval: Timespec::default(), it_value };
+    timerfd_settime(timer, TimerfdTimerFlags::empty(), &once)?;
+    Ok(())
 }
 
 /// Ticks that were missed are not made up for.

@@ -60,6 +60,11 @@ impl Sources {
         Self { hub, announced: Announced::default() }
     }
 
+    /// The time from which the sources count their periods.
+    pub fn epoch_ns(&self) -> u64 {
+        self.hub.clock.now_ns().saturating_sub(self.hub.epoch.elapsed().as_nanos() as u64)
+    }
+
     /// Samples a process from now on. Its counters start at its birth if that was in the session,
     /// and otherwise now. This reads no file.
     pub fn watch(&self, pid: Pid, born_in_session: bool) {

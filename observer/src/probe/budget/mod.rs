@@ -42,7 +42,7 @@ const PERIOD_NS: (f64, f64) = (0.15e9, 1e9);
 const WINDOWS_SO_FAR: f64 = 25.0;
 /// Windows that cover this much of the time are long enough to estimate from at any period.
 const WELL_COVERED: f64 = 0.1;
-/// The timer's resolution.
+/// A shorter window would be mostly its own opening and closing.
 const MIN_WINDOW_NS: f64 = 1e6;
 /// How much of a group's cost is remembered from one window to the next. A window's length must not
 /// follow the last sample closely, or it would bias the estimate.
