@@ -64,6 +64,8 @@ struct Windowed {
     last: LastSeen,
     /// The share of a thread that it takes while attached, as a slowly fading peak.
     share: f64,
+    /// Its last window was far quieter than that.
+    is_fading: bool,
 }
 
 pub(super) struct Budget {
@@ -288,7 +290,8 @@ impl Budget {
         for &group in hot {
             let share = now.spent_since(before, |it| it == group) / now.ns_since(before).max(1.0);
             let last = LastSeen { reading: *now, rates };
-            self.windowed[group as usize] = Some(Windowed { last, share: share.min(1.0) });
+            self.windowed[group as usize] =
+                Some(Windowed { last, share: share.min(1.0), is_fading: false });
         }
     }
 
@@ -303,6 +306,7 @@ impl Budget {
             windowed.last = LastSeen { reading: *now, rates };
             let taken =
                 now.spent_since(&start, |it| it == group) / now.running_ns_since(&start).max(1.0);
+            windowed.is_fading = taken < MEMORY * windowed.share;
             windowed.share = taken.min(1.0).max(MEMORY * windowed.share);
             if windowed.share < RARE_PART * share {
                 *slot = None;
@@ -322,8 +326,10 @@ impl Budget {
     fn period_ns(&self, now: &Reading) -> f64 {
         let elapsed_ns = now.at_ns.saturating_sub(self.windowed_since_ns) as f64;
         let covered = self.parts().0 * self.share.unwrap_or(0.0) / self.window_share();
-        // A hunt begins with a window, so those must stay frequent.
-        let slack = if self.is_windowed(Group::Tensor) { 0.0 } else { covered / WELL_COVERED };
+        // It takes a window to begin a hunt, and several to find that a group has gone quiet.
+        let is_urgent = self.is_windowed(Group::Tensor)
+            || self.windowed.iter().flatten().any(|it| it.is_fading);
+        let slack = if is_urgent { 0.0 } else { covered / WELL_COVERED };
         (elapsed_ns / WINDOWS_SO_FAR).max(slack * PERIOD_NS.1).clamp(PERIOD_NS.0, PERIOD_NS.1)
     }
 
