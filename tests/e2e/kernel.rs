@@ -19,8 +19,10 @@ fn major_faults_name_their_file_and_reads_their_disk() {
     let path = bed.path("weights.bin");
     Ran::of(&mut bed.command(&script(&[&format!("write {path} 8M"), &format!("evict {path}")])))
         .ok();
-    bed.run("", &script(&[&format!("map {path} random")])).ok();
-    let seen = bed.payload()["processes"][0].take();
+    let accounted = vec!["python3".into(), source("real/rusage.py")];
+    let job = [accounted, script(&[&format!("map {path} random")])].concat();
+    let (truth, payload) = (bed.run("", &job).ok().json(), bed.payload());
+    let seen = process(&payload, &truth["pid"]);
     let pages = (8 << 20) / rustix::param::page_size() as u64;
     assert_eq!(seen["fault_files"][0], json!({"path": path, "major_faults": pages}));
     assert_near(number(&seen["faults"]["major"]), pages, 0.02);
@@ -29,7 +31,9 @@ fn major_faults_name_their_file_and_reads_their_disk() {
     assert_near(number(&disk["read_bytes"]), 8 << 20, 0.02);
     assert_near(number(&disk["requests"]), pages, 0.02);
     assert!(number(&disk["latency_ns"]["mean"]) > 0);
-    assert_near(number(&seen["waits"]["uninterruptible"]["count"]), pages, 0.5);
+    // A fast disk may answer before the thread has gone to sleep, so the kernel's count is the truth.
+    let (slept, sleeps) = (&seen["waits"]["uninterruptible"]["count"], number(&truth["sleeps"]));
+    assert!(number(slept).abs_diff(sleeps) <= 16 + sleeps / 50, "{slept} sleeps of {sleeps}");
 }
 
 #[test]

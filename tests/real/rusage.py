@@ -13,6 +13,7 @@ accounting = {
     "pid": pid,
     "minor": usage.ru_minflt,
     "major": usage.ru_majflt,
+    "sleeps": usage.ru_nvcsw,
     "read_bytes": usage.ru_inblock * BLOCK_BYTES,
 }
 print(json.dumps(accounting))
