@@ -22,8 +22,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub use self::{
-    cgroup::MemoryCgroup, leaks::*, namespace::Namespace, running::Running, tally::assert_totals,
-    watch::*,
+    cgroup::*, leaks::*, namespace::Namespace, running::Running, tally::assert_totals, watch::*,
 };
 
 /// Only there so that a test which would hang fails instead, also under an emulator.

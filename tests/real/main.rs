@@ -2,14 +2,18 @@
 
 mod cuda_torch;
 mod diagnose;
+mod hangs;
 #[path = "../harness/mod.rs"]
 #[expect(dead_code, unused_imports, reason = "shared with the `e2e` tests, which use all of it")]
 mod harness;
 mod llama;
+mod marks;
 mod python;
+mod ranks;
 mod stormlog;
 mod torchrun;
 mod vendors;
+mod verdicts;
 
 use std::{env, path::Path};
 

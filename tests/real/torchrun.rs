@@ -4,17 +4,29 @@ use serde_json::{Value, json};
 
 use crate::{asset, harness::*, real_bed};
 
-/// Runs two ranks, and checks that they have the job id `job_id` when torchrun's is `run_id`.
-fn check(options: &str, run_id: &str, job_id: Value) {
-    let bed = real_bed().with("GLOO_SOCKET_IFNAME", "lo").with("OMP_NUM_THREADS", "1");
-    let options =
-        format!("--nproc-per-node 2 --master-addr 127.0.0.1 --master-port 29500 {options}");
+/// A bed for the ranks of a gloo job.
+pub fn gloo_bed() -> Bed {
+    real_bed().with("GLOO_SOCKET_IFNAME", "lo").with("OMP_NUM_THREADS", "1")
+}
+
+/// The words that run `program`, a file under `tests/real` and its arguments, under torchrun.
+pub fn torchrun(options: &str, program: &str) -> Vec<String> {
     // torchrun's store listens on every interface, so give it a network that has only loopback.
     let isolated = ["unshare", "--net", "sh", "-c", r#"ip link set lo up && exec "$@""#, "sh"];
     let mut words = isolated.map(String::from).to_vec();
     words.push(asset("torch/bin/torchrun"));
+    let options = format!("--master-addr 127.0.0.1 --master-port 29500 {options}");
     words.extend(options.split_whitespace().map(String::from));
-    words.push(source("real/all_reduce.py"));
+    let mut program = program.split_whitespace().map(String::from);
+    words.extend(program.next().map(|file| source(&format!("real/{file}"))));
+    words.extend(program);
+    words
+}
+
+/// Runs two ranks, and checks that they have the job id `job_id` when torchrun's is `run_id`.
+fn check(options: &str, run_id: &str, job_id: Value) {
+    let bed = gloo_bed();
+    let words = torchrun(&format!("--nproc-per-node 2 {options}"), "all_reduce.py");
     let ran = Ran::of(bed.runner("", &words).env_remove("SLURM_JOB_ID"));
     let (ranks, payload) = (ran.ok().lines(), bed.payload());
 

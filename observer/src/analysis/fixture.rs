@@ -262,6 +262,7 @@ pub(crate) fn training_job() -> Stream {
             }],
         }),
         Body::Calls(Box::new(Calls {
+            memory_calls: None,
             pid,
             launches: Launches { count: 1_200_000, graphs: 0, sampling },
             copies: Copies { count: 900, to_device_bytes: 14 * GIB, ..Default::default() },

@@ -8,6 +8,7 @@ mod advice;
 pub(crate) mod blame;
 mod bounded;
 mod code;
+pub(crate) mod context;
 mod coverage;
 mod curve;
 mod devices;
@@ -15,13 +16,17 @@ mod error_code;
 mod finding;
 mod gauge;
 mod gpu;
+pub(crate) mod hang;
 mod history;
 mod host;
 mod layers;
 mod leak;
 mod oom;
+pub(crate) mod phases;
 mod process;
 mod processes;
+pub(crate) mod profile;
+pub(crate) mod ranks;
 mod recent;
 mod room;
 mod subject;
@@ -36,15 +41,20 @@ mod fixture_memory;
 mod tests;
 
 use self::advice::AllocationKinds;
+use self::context::ContextState;
 use self::coverage::CoverageState;
 use self::devices::Devices;
 pub(crate) use self::finding::{Confidence, Finding, Severity};
+use self::hang::HangState;
 use self::host::HostState;
 pub(crate) use self::layers::{Level, Place};
 pub(crate) use self::oom::{Alarm, Witness};
 use self::oom::{Known, Ooms};
+use self::phases::PhaseState;
 use self::process::Context;
 use self::processes::Processes;
+use self::profile::ProfileState;
+use self::ranks::RankState;
 use self::room::Room;
 pub(crate) use self::summary::Summary;
 use crate::record::{Body, EndReason, Overhead, Record, SessionStart};
@@ -67,6 +77,12 @@ pub(crate) struct Analysis {
     ooms: Ooms,
     room: Room,
     kinds: AllocationKinds,
+    context: ContextState,
+    phases: PhaseState,
+    profile: ProfileState,
+    ranks: RankState,
+    /// A live session asks it whether the job has stalled.
+    pub hangs: HangState,
 }
 
 impl Analysis {
@@ -107,6 +123,11 @@ impl Analysis {
             return self.kinds.push(&record.body);
         }
         self.room.push(record);
+        self.context.push(record);
+        self.phases.push(record);
+        self.profile.push(record);
+        self.ranks.push(record);
+        self.hangs.push(record);
         if let Some(pid) = record.body.pid() {
             return self.processes.push(pid, record);
         }
@@ -179,8 +200,18 @@ impl Analysis {
                 observer_cpu_ns: overhead.observer_cpu_ns,
                 observer_peak_rss_bytes: overhead.observer_peak_rss_bytes,
             }),
+            context: None,
+            phases: None,
+            profile: None,
+            ranks: None,
+            hang: None,
             findings: Vec::new(),
         };
+        summary.context = self.context.summary(&summary);
+        summary.phases = self.phases.summary(&summary);
+        summary.profile = self.profile.summary(&summary);
+        summary.ranks = self.ranks.summary(&summary);
+        summary.hang = self.hangs.summary(&summary);
         summary.findings = finding::in_order(self.findings(&summary));
         summary
     }
@@ -199,6 +230,11 @@ impl Analysis {
         let subjects = self.processes.subjects(summary, interval_ms.saturating_mul(1_000_000));
         findings.extend(leak::findings(&subjects, &self.room));
         findings.extend(advice::findings(summary, &subjects, &self.room, &self.kinds));
+        findings.extend(self.hangs.findings(summary));
+        findings.extend(self.ranks.findings(summary));
+        findings.extend(self.phases.findings(summary));
+        findings.extend(self.context.findings(summary));
+        findings.extend(self.profile.findings(summary));
         findings
     }
 }

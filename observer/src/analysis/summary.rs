@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::Finding;
+use super::{Finding, context::Context, hang::Hang, phases::Phase, profile::Profile, ranks::Ranks};
 use crate::record::{
     Api, DeviceEventKind, EndReason, Frame, HealthState, NamedBy, Pid, Pool, ThrottleReason,
     Vendor, Waits,
@@ -23,6 +23,11 @@ pub(crate) struct Summary {
     pub host: Option<Host>,
     pub cgroups: Vec<Cgroup>,
     pub overhead: Option<Overhead>,
+    pub context: Option<Context>,
+    pub phases: Option<Vec<Phase>>,
+    pub profile: Option<Profile>,
+    pub ranks: Option<Ranks>,
+    pub hang: Option<Hang>,
     /// A report has these beside its payload.
     #[serde(skip)]
     pub findings: Vec<Finding>,

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     probe::{ApiChoice, Options},
-    session::{Session, Settings},
+    session::{Preparation, Session, Settings},
     store::{Limits, Owner},
     target::User,
 };
@@ -37,6 +37,9 @@ pub(super) struct Arguments {
     /// Load nothing into the kernel: sample only NVML, sysfs and procfs
     #[arg(long)]
     no_ebpf: bool,
+    /// Sample host stacks, Python and native. The run is marked as perturbed
+    #[arg(long)]
+    cpu_profile: bool,
     /// Joins the sessions of one job [default: from torchrun or Slurm]
     #[arg(long, value_name = "ID", value_parser = values::name)]
     job_id: Option<String>,
@@ -71,6 +74,9 @@ impl Arguments {
             job_id: self.job_id,
             run_id: self.run_id,
             labels: self.label.into_iter().collect(),
+            cpu_profile: self.cpu_profile,
+            stall_timeout: None,
+            preparation: Preparation::default(),
         }
     }
 }

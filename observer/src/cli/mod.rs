@@ -5,6 +5,7 @@ mod attach;
 mod capture;
 mod check;
 mod diagnose;
+mod prepare;
 mod run;
 mod values;
 

@@ -4,9 +4,10 @@ use std::{
     ffi::OsString,
     io::{self, Write},
     os::unix::process::ExitStatusExt,
+    time::Duration,
 };
 
-use super::{Error, capture, say};
+use super::{Error, capture, prepare, say, values};
 use crate::{
     present::text,
     session::{Session, Signals},
@@ -19,6 +20,11 @@ pub(super) struct Arguments {
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
+    /// End the command once it has made no progress for this long, such as 10m
+    #[arg(long, value_name = "TIME", value_parser = values::duration)]
+    stall_timeout: Option<Duration>,
+    #[command(flatten)]
+    prepare: prepare::Arguments,
     #[command(flatten)]
     capture: capture::Arguments,
 }
@@ -27,7 +33,9 @@ pub(super) fn run(arguments: Arguments) -> Result<u8, Error> {
     let user = User::behind_sudo();
     let signals = Signals::catch()?;
     target::require_own_proc()?;
-    let settings = arguments.capture.settings(user.as_ref());
+    let mut settings = arguments.capture.settings(user.as_ref());
+    settings.stall_timeout = arguments.stall_timeout;
+    settings.preparation = prepare::run(arguments.prepare, user.as_ref(), &signals)?;
     let held = Held::spawn(&arguments.command, user)?;
     let mut session = Session::start(settings, vec![held.pid])?;
     session.observe_held(&held);

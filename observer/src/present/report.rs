@@ -30,7 +30,6 @@ struct Payload<'a> {
     /// What Stormlog's findings have no key for, in the same order.
     finding_details: Vec<Value>,
     /// Not measured, so `null`.
-    phases: (),
     cases: (),
 }
 
@@ -63,7 +62,6 @@ pub(crate) fn json(summary: &Summary, command: &str, fail_on: Severity) -> Strin
         payload: Payload {
             summary,
             finding_details: summary.findings.iter().map(details).collect(),
-            phases: (),
             cases: (),
         },
     };
@@ -168,7 +166,7 @@ mod tests {
     fn what_was_not_measured_is_null_and_not_absent() {
         let report = parsed(&Stream::new(false).process(1, "job").summary());
         let payload = &report["payload"];
-        assert_eq!([payload.get("phases"), payload.get("cases")], [Some(&Value::Null); 2]);
+        assert_eq!([payload.get("ranks"), payload.get("cases")], [Some(&Value::Null); 2]);
         for key in ["rank", "device_memory", "launches", "copies", "faults", "disk", "kernels"] {
             assert_eq!(payload["processes"][0].get(key), Some(&Value::Null), "{key}");
         }
@@ -215,8 +213,10 @@ mod tests {
                 check(item, reference);
             }
             for (key, value) in value.as_object().into_iter().flatten() {
-                assert!(reference.contains(&format!("`{key}`")), "docs/summary.md lacks {key}");
-                if !["labels", "loss_causes", "metrics"].contains(&key.as_str()) {
+                assert!(reference.contains(&format!("`{key}`")), "the docs lack {key}");
+                if !["labels", "loss_causes", "metrics", "figures", "variables"]
+                    .contains(&key.as_str())
+                {
                     check(value, reference);
                 }
             }
@@ -224,6 +224,14 @@ mod tests {
         let thread = Thread { pid: Pid(2), ..Thread::default() };
         let mut summary = training_job().add(Body::Thread(thread.into())).summary();
         summary.findings.push(leak());
-        check(&parsed(&summary), include_str!("../../../docs/summary.md"));
+        let reference = [
+            include_str!("../../../docs/summary.md"),
+            include_str!("../../../docs/phases.md"),
+            include_str!("../../../docs/ranks.md"),
+            include_str!("../../../docs/hangs.md"),
+            include_str!("../../../docs/cpu-profile.md"),
+            include_str!("../../../docs/context.md"),
+        ];
+        check(&parsed(&summary), &reference.concat());
     }
 }

@@ -63,7 +63,10 @@ pub(super) fn record(
             graphs: calls.graphs,
             sampling: budget.sampling(Group::Launch, now),
         },
+        memory_calls: None,
         copies: Copies {
+            pageable_bytes: None,
+            total_ns: None,
             count: calls.copies,
             to_device_bytes: bytes(Direction::ToDevice),
             to_host_bytes: bytes(Direction::ToHost),
@@ -74,6 +77,13 @@ pub(super) fn record(
                 .fold(calls.undirected_bytes, u64::saturating_sub),
             sampling: budget.sampling(Group::Copy, now),
         },
-        syncs: Syncs { stream, event, device, sampling: budget.sampling(Group::Sync, now) },
+        syncs: Syncs {
+            stream,
+            event,
+            device,
+            unfinished_ns: 0,
+            spinning_ns: None,
+            sampling: budget.sampling(Group::Sync, now),
+        },
     }
 }

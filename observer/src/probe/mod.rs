@@ -187,6 +187,11 @@ impl Probes {
         self.kit.linker.flush_log();
     }
 
+    /// Writes every process's totals as they are now, for the boundary of a phase.
+    pub fn snapshot(&mut self) {
+        self.processes.values_mut().for_each(|it| it.snapshot(&mut self.kit));
+    }
+
     /// Gives the counters as they were.
     fn check_failures(&mut self) -> [u64; Failure::COUNT] {
         let now = std::array::from_fn(|index| self.kit.maps.failures(Failure::ALL[index]));

@@ -69,6 +69,10 @@ pub(crate) struct Memory {
     pub by_device: Vec<DeviceMemory>,
     /// Frees of memory that was allocated before the attach.
     pub untracked_frees: u64,
+    /// The most device memory that was live since the previous record, where that is above
+    /// `device.live_bytes`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub high_bytes: Option<u64>,
     /// False once an event was lost, or pool calls were sampled.
     pub exact: bool,
 }
@@ -97,6 +101,9 @@ pub(crate) struct Calls {
     pub launches: Launches,
     pub copies: Copies,
     pub syncs: Syncs,
+    /// Calls that allocate or free memory, and the time in them. `None` where it is not measured.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_calls: Option<Waits>,
 }
 
 /// Whether figures were counted or estimated.
@@ -132,6 +139,13 @@ pub(crate) struct Copies {
     pub on_host_bytes: u64,
     /// Copies that name no direction, between pointers older than the attach.
     pub undetermined_bytes: u64,
+    /// The part of the bytes to and from the device that went in copies of 1 MiB or more, whose
+    /// host side is not page-locked. `None` when memory may have been pinned before the attach.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pageable_bytes: Option<u64>,
+    /// Time inside the calls. `None` where it is not measured.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub total_ns: Option<u64>,
     #[serde(flatten)]
     pub sampling: Sampling,
 }
@@ -141,6 +155,13 @@ pub(crate) struct Syncs {
     pub stream: Waits,
     pub event: Waits,
     pub device: Waits,
+    /// Time so far in syncs that have not returned. It is not yet in the totals above.
+    #[serde(default)]
+    pub unfinished_ns: u64,
+    /// The part of the totals, and of the time in copies, that the threads spent on a CPU or
+    /// waiting for one. `None` where it is not measured.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spinning_ns: Option<u64>,
     #[serde(flatten)]
     pub sampling: Sampling,
 }

@@ -7,21 +7,26 @@
 //! - What was not measured is `None`, never 0.
 
 mod clock;
+mod collective;
+mod context;
 mod device;
 mod gpu;
 mod host;
 mod kernel;
 mod ordinal;
+mod phase;
 mod process;
+mod profile;
 mod session;
 mod sites;
+mod stall;
 mod thread;
 
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{
-    clock::*, device::*, gpu::*, host::*, kernel::*, ordinal::*, process::*, session::*, sites::*,
-    thread::*,
+    clock::*, collective::*, context::*, device::*, gpu::*, host::*, kernel::*, ordinal::*,
+    phase::*, process::*, profile::*, session::*, sites::*, stall::*, thread::*,
 };
 
 /// One observation, on the session's time axis.
@@ -44,6 +49,11 @@ pub(crate) enum Body {
     Loss(Loss),
     Overhead(Overhead),
     ClockStep(ClockStep),
+    Context(Box<Context>),
+
+    Phase(Box<Phase>),
+    Progress(Box<Progress>),
+    Stall(Box<Stall>),
 
     Process(Box<Process>),
     Exit(Exit),
@@ -56,12 +66,15 @@ pub(crate) enum Body {
     Memory(Box<Memory>),
     Calls(Box<Calls>),
     Kernel(Kernel),
+    Collectives(Box<Collectives>),
+    Round(Box<Round>),
 
     Runtime(Runtime),
     Allocator(Box<Allocator>),
     AllocatorOom(Box<AllocatorOom>),
     Sites(Sites),
     Thread(Box<Thread>),
+    Profile(Box<Profile>),
 
     Device(Box<Device>),
     DeviceSample(Box<DeviceSample>),
@@ -104,7 +117,14 @@ impl Body {
             Self::FileFaults(r) => format!("file {} {}", r.pid, r.path),
             Self::DiskIo(r) => format!("disk {} {}", r.pid, r.disk),
             Self::ProcessSample(r) => format!("sample {}", r.pid),
+            Self::Collectives(r) => format!("collectives {}", r.pid),
+            Self::Context(r) => return r.standing_key(),
+            Self::Phase(r) => return r.standing_key(),
+            Self::Progress(r) => return r.standing_key(),
+            Self::Stall(r) => return r.standing_key(),
+            Self::Profile(r) => return r.standing_key(),
             Self::SessionEnd(_)
+            | Self::Round(_)
             | Self::ClockStep(_)
             | Self::Allocation(_)
             | Self::Free(_)
@@ -135,6 +155,9 @@ impl Body {
             Self::Memory(r) => Some(r.pid),
             Self::Calls(r) => Some(r.pid),
             Self::Kernel(r) => Some(r.pid),
+            Self::Collectives(r) => Some(r.pid),
+            Self::Round(r) => Some(r.pid),
+            Self::Profile(r) => Some(r.pid),
             Self::Runtime(r) => Some(r.pid),
             Self::Allocator(r) => Some(r.pid),
             Self::AllocatorOom(r) => Some(r.pid),

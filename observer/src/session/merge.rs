@@ -48,6 +48,7 @@ impl Session {
             if now_ns >= second_ns {
                 second_ns = next(second_ns, SECOND_NS, now_ns);
                 self.each_second();
+                self.watch_progress(command);
             }
             if now_ns >= tick_ns {
                 tick_ns = next(tick_ns, interval_ns, now_ns);

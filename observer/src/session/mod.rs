@@ -1,12 +1,15 @@
 //! A session's life: it starts the producers, puts their records in order, and hands them to the
 //! store and the analysis.
 
+mod context;
 mod dump;
 mod family;
 mod footprint;
 mod merge;
+mod profiler;
 mod signals;
 mod stacks;
+mod watchdog;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,8 +18,10 @@ use std::{
     time::Duration,
 };
 
-pub(crate) use self::signals::Signals;
-use self::{family::Family, footprint::Affinity};
+use self::{
+    context::Gatherer, family::Family, footprint::Affinity, profiler::Profiler, watchdog::Watchdog,
+};
+pub(crate) use self::{context::Preparation, signals::Signals};
 use crate::{
     analysis::{Analysis, Severity, Summary},
     present,
@@ -46,6 +51,10 @@ pub(crate) struct Settings {
     pub job_id: Option<String>,
     pub run_id: Option<String>,
     pub labels: BTreeMap<String, String>,
+    pub cpu_profile: bool,
+    /// How long a command of ours may go without progress.
+    pub stall_timeout: Option<Duration>,
+    pub preparation: Preparation,
 }
 
 /// How processes are followed.
@@ -68,6 +77,9 @@ pub(crate) struct Session {
     analysis: Analysis,
     batch: Vec<Record>,
     affinity: Affinity,
+    gatherer: Gatherer,
+    profiler: Profiler,
+    watchdog: Watchdog,
     loss: Loss,
     wall_offset_ns: i64,
     overhead_due_ns: u64,
@@ -83,7 +95,7 @@ pub(crate) struct Outcome {
 
 impl Session {
     /// Nothing is observed until [`Self::observe_held`] or [`Self::observe_running`].
-    pub fn start(settings: Settings, roots: Vec<Pid>) -> Result<Self, store::Error> {
+    pub fn start(mut settings: Settings, roots: Vec<Pid>) -> Result<Self, store::Error> {
         let clock = Clock::start();
         let timestamp_ns = clock.now_ns();
         let sources = Sources::start(clock, settings.interval);
@@ -105,6 +117,9 @@ impl Session {
         let mut analysis = Analysis::default();
         analysis.push(&start);
         Ok(Self {
+            gatherer: Gatherer::new(std::mem::take(&mut settings.preparation)),
+            profiler: Profiler::new(settings.cpu_profile),
+            watchdog: Watchdog::new(settings.stall_timeout),
             settings,
             clock,
             follower,
@@ -240,6 +255,7 @@ impl Session {
             probes.take(&mut self.batch);
         }
         self.look_for_exits();
+        self.profile(false);
         self.sources.drain(&mut self.batch);
     }
 
@@ -254,6 +270,7 @@ impl Session {
         }
         self.apply(changes, true);
         self.affinity.avoid(self.family.pids());
+        self.gather_context(false);
 
         let wall_offset_ns = self.clock.wall_offset_ns();
         if wall_offset_ns.abs_diff(self.wall_offset_ns) >= CLOCK_STEP_NS {
@@ -294,6 +311,9 @@ impl Session {
     }
 
     pub fn finish(mut self, reason: EndReason, command: &str) -> Outcome {
+        self.finish_watching();
+        self.profile(true);
+        self.gather_context(true);
         let mut changes = Vec::new();
         if let Some(probes) = self.probes() {
             probes.finish(&mut changes);

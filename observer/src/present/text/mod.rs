@@ -1,11 +1,16 @@
 //! The summary that a capture prints when it ends, and `analyze` by default.
 
+mod context;
 mod coverage;
 mod findings;
+mod hang;
 mod layers;
 mod machine;
 mod page;
+mod phases;
 mod process;
+mod profile;
+mod ranks;
 mod threads;
 mod trouble;
 
@@ -24,9 +29,14 @@ pub(crate) fn summary(summary: &Summary) -> String {
     heading(&mut page, summary);
     findings::write(&mut page, summary);
     trouble::write(&mut page, summary);
+    hang::write(&mut page, summary);
+    phases::write(&mut page, summary);
+    ranks::write(&mut page, summary);
     process::write(&mut page, summary);
+    profile::write(&mut page, summary);
     threads::write(&mut page, summary);
     machine::write(&mut page, summary);
+    context::write(&mut page, summary);
     coverage::write(&mut page, summary);
     page.finish()
 }

@@ -73,7 +73,7 @@ impl Ledger {
     pub fn memory(&self) -> Memory {
         let (device, pinned, by_device) = self.totals.report();
         let (pid, untracked_frees, exact) = (self.pid, self.untracked_frees, self.exact);
-        Memory { pid, device, pinned, by_device, untracked_frees, exact }
+        Memory { pid, device, pinned, by_device, untracked_frees, high_bytes: None, exact }
     }
 
     /// Whether a new allocation would be summed and not remembered.

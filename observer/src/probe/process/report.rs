@@ -38,6 +38,14 @@ impl Observed {
         Some(state.host_pid as u32).filter(|&it| it != 0)
     }
 
+    pub fn snapshot(&mut self, kit: &mut Kit) {
+        let Some(state) = kit.maps.process(self.pid) else { return };
+        let now_ns = kit.clock.now_ns();
+        self.kernels_due_ns = 0;
+        self.report_state(kit, &state, now_ns);
+        self.report_memory(kit, now_ns);
+    }
+
     fn declare_outage(&mut self, now_ns: u64) {
         if let Some(reason) = self.probes.outage.take() {
             self.loads.interrupted(&self.probes, now_ns.saturating_sub(SECOND_NS), None, reason);

@@ -1,0 +1,6 @@
+//! The phases section.
+
+use super::Page;
+use crate::analysis::Summary;
+
+pub(super) fn write(_page: &mut Page, _summary: &Summary) {}

@@ -1,0 +1,85 @@
+//! Records from probes on NCCL, RCCL and gloo.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Pid, Sampling};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum CollectiveOp {
+    AllReduce,
+    AllGather,
+    ReduceScatter,
+    AllToAll,
+    Broadcast,
+    Reduce,
+    Gather,
+    Scatter,
+    Barrier,
+    Send,
+    Receive,
+}
+
+impl CollectiveOp {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AllReduce => "all_reduce",
+            Self::AllGather => "all_gather",
+            Self::ReduceScatter => "reduce_scatter",
+            Self::AllToAll => "all_to_all",
+            Self::Broadcast => "broadcast",
+            Self::Reduce => "reduce",
+            Self::Gather => "gather",
+            Self::Scatter => "scatter",
+            Self::Barrier => "barrier",
+            Self::Send => "send",
+            Self::Receive => "receive",
+        }
+    }
+}
+
+/// One call of a collective.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Collective {
+    pub op: CollectiveOp,
+    /// The same in every rank of a communicator. `None` for one that is older than the attach.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub communicator: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bytes: Option<u64>,
+    pub entered_ns: u64,
+}
+
+/// One process's collectives. Written about once a second, when they changed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Collectives {
+    pub pid: Pid,
+    pub count: u64,
+    pub bytes: u64,
+    /// Time inside gloo's collectives. `None` for NCCL and RCCL, whose calls only enqueue.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub blocked_ns: Option<u64>,
+    /// The last call that was seen.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last: Option<Collective>,
+    /// Whether the end of `last`, or the return of a sync after it, has yet to be seen. `None`
+    /// where the probes were detached since.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub is_open: Option<bool>,
+    #[serde(flatten)]
+    pub sampling: Sampling,
+}
+
+/// A collective that ended at the record's time.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Round {
+    pub pid: Pid,
+    #[serde(flatten)]
+    pub call: Collective,
+    /// The call only enqueued, and the end is that of the sync that followed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub enqueued: bool,
+    /// From the end of the process's previous round to this call.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub away_ns: Option<u64>,
+}
