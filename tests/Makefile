@@ -12,7 +12,7 @@ objects = $(patsubst %,$(OUT)/obj/%.o,$(wildcard $(1)))
 DRIVER := $(call objects,sim/driver/*.c sim/core/*.c)
 RUNTIME := $(call objects,$(addprefix sim/runtime/,devices.c memory.c launches.c copies.c))
 BUILT_IN_DRIVER := $(call objects,sim/runtime/driver_built_in.c) $(DRIVER)
-NVML := $(call objects,sim/nvml/*.c sim/core/machine.c)
+NVML := $(call objects,sim/nvml/*.c sim/core/machine.c sim/core/queue.c)
 COMMON := $(call objects,workloads/common/*.c)
 KNOWN := $(call objects,workloads/common/program.c workloads/common/tally.c \
 	$(addprefix workloads/known/,main.c memory.c virtual.c copies.c launches.c))
@@ -20,7 +20,8 @@ KNOWN_DRIVER := $(KNOWN) $(call objects,workloads/known/driver.c)
 
 LIBRARIES := $(addprefix $(OUT)/,lib/libcuda.so.1 lib/libcudart.so.12 lib/libamdhip64.so.6 \
 	lib-nodriver/libcudart.so.12 lib/libnvidia-ml.so.1 lib-oldnvml/libnvidia-ml.so.1 \
-	lib/libwallclock.so lib-torch/libc10.so lib/libtorchpreload.so)
+	lib/libwallclock.so lib-torch/libc10.so lib/libtorchpreload.so lib/libnccl.so.2 \
+	lib/librccl.so.1)
 PROGRAMS := $(addprefix $(OUT)/bin/,known-driver known-driver-rpath known-driver-stripped \
 	known-runtime known-hip script rate vendor-calls throws demo native-leak)
 
@@ -39,6 +40,8 @@ $(OUT)/lib/libamdhip64.so.6: $(call objects,sim/exports/libamdhip64.c) $(RUNTIME
 $(OUT)/lib/libnvidia-ml.so.1: $(call objects,sim/exports/libnvidia-ml.c) $(NVML)
 $(OUT)/lib-oldnvml/libnvidia-ml.so.1: $(call objects,sim/exports/libnvidia-ml-old.c) \
 	$(filter-out %/gpm.c.o,$(NVML))
+$(OUT)/lib/libnccl.so.2 $(OUT)/lib/librccl.so.1: $(call objects,sim/exports/libnccl.c \
+	sim/core/failures.c) $(OUT)/lib/libcuda.so.1
 $(OUT)/lib/libwallclock.so: $(call objects,sim/wall_clock.c)
 $(OUT)/lib/libtorchpreload.so: $(RUNTIME) $(call objects,sim/torch/preload.c \
 	sim/runtime/driver_loaded.c sim/core/failures.c sim/core/table.c) $(OUT)/lib/libcuda.so.1

@@ -41,11 +41,36 @@ typedef struct {
     unsigned char bytes[16];
 } Uuid;
 
+typedef struct Seat Seat; // in core/queue.h
+
+// What an instantiated graph's handle points to. Without a seat, it is one kernel.
+typedef struct {
+    Seat *seat;
+    uint64_t transfer_ns;
+} GraphState;
+
 enum { LOOKUP_PER_THREAD = 2 };
 
 #define GRID_AND_BLOCK unsigned, unsigned, unsigned, unsigned, unsigned, unsigned
 
-#define DRIVER_API(ROW) \
+#define DRIVER_API(ROW) DRIVER_PROMPT_API(ROW) DRIVER_WAITING_API(ROW)
+
+// Calls that wait for queued work.
+#define DRIVER_WAITING_API(ROW) \
+    TWINS(ROW, _ptsz, cuStreamSynchronize, drv_sync, Stream) \
+    ROW(cuEventSynchronize, CONTEXT, drv_sync, Event) \
+    ROW(cuCtxSynchronize, CONTEXT, drv_sync_current) \
+    ROW(cuCtxSynchronize_v2, CONTEXT, drv_sync, Context) \
+    TWINS(ROW, _ptds, cuMemcpy, drv_copy, void *, void *, size_t) \
+    TWINS(ROW, _ptds, cuMemcpyHtoD_v2, drv_copy, void *, void *, size_t) \
+    TWINS(ROW, _ptds, cuMemcpyDtoH_v2, drv_copy, void *, void *, size_t) \
+    TWINS(ROW, _ptds, cuMemcpyDtoD_v2, drv_copy, void *, void *, size_t) \
+    TWINS(ROW, _ptds, cuMemcpyPeer, drv_copy_peer, void *, Context, void *, Context, size_t) \
+    TWINS(ROW, _ptds, cuMemcpy2D_v2, drv_copy_2d, const Copy2D *) \
+    TWINS(ROW, _ptds, cuMemcpy2DUnaligned_v2, drv_copy_2d, const Copy2D *) \
+    TWINS(ROW, _ptds, cuMemcpy3D_v2, drv_copy_3d, const Copy3D *)
+
+#define DRIVER_PROMPT_API(ROW) \
     ROW(cuInit, NOTHING, drv_init, unsigned) \
     ROW(cuDriverGetVersion, NOTHING, drv_version, int *) \
     ROW(cuDeviceGetCount, INIT, drv_device_count, int *) \
@@ -62,6 +87,7 @@ enum { LOOKUP_PER_THREAD = 2 };
     ROW(cuCtxCreate_v3, INIT, drv_context_create_v3, Context *, void *, int, unsigned, int) \
     ROW(cuCtxCreate_v4, INIT, drv_context_create_v4, Context *, void *, unsigned, int) \
     ROW(cuCtxDestroy_v2, INIT, drv_context_destroy, Context) \
+    ROW(cuCtxSetFlags, CONTEXT, drv_context_flags, unsigned) \
     ROW(cuCtxSetCurrent, INIT, drv_context_set, Context) \
     ROW(cuCtxGetCurrent, INIT, drv_context_get, Context *) \
     ROW(cuCtxPushCurrent_v2, INIT, drv_context_push, Context) \
@@ -113,26 +139,14 @@ enum { LOOKUP_PER_THREAD = 2 };
           unsigned, Stream, void **) \
     TWINS(ROW, _ptsz, cuLaunchKernelEx, drv_launch_config, const DriverLaunchConfig *, Function, \
           void **, void **) \
-    TWINS(ROW, _ptsz, cuStreamSynchronize, drv_sync, Stream) \
-    ROW(cuEventSynchronize, CONTEXT, drv_sync, Event) \
-    ROW(cuCtxSynchronize, CONTEXT, drv_sync_current) \
-    ROW(cuCtxSynchronize_v2, CONTEXT, drv_sync, Context) \
     \
-    TWINS(ROW, _ptds, cuMemcpy, drv_copy, void *, void *, size_t) \
-    TWINS(ROW, _ptds, cuMemcpyHtoD_v2, drv_copy, void *, void *, size_t) \
-    TWINS(ROW, _ptds, cuMemcpyDtoH_v2, drv_copy, void *, void *, size_t) \
-    TWINS(ROW, _ptds, cuMemcpyDtoD_v2, drv_copy, void *, void *, size_t) \
     TWINS(ROW, _ptsz, cuMemcpyAsync, drv_copy_async, void *, void *, size_t, Stream) \
     TWINS(ROW, _ptsz, cuMemcpyHtoDAsync_v2, drv_copy_async, void *, void *, size_t, Stream) \
     TWINS(ROW, _ptsz, cuMemcpyDtoHAsync_v2, drv_copy_async, void *, void *, size_t, Stream) \
     TWINS(ROW, _ptsz, cuMemcpyDtoDAsync_v2, drv_copy_async, void *, void *, size_t, Stream) \
-    TWINS(ROW, _ptds, cuMemcpyPeer, drv_copy_peer, void *, Context, void *, Context, size_t) \
     TWINS(ROW, _ptsz, cuMemcpyPeerAsync, drv_copy_peer_async, void *, Context, void *, Context, \
           size_t, Stream) \
-    TWINS(ROW, _ptds, cuMemcpy2D_v2, drv_copy_2d, const Copy2D *) \
-    TWINS(ROW, _ptds, cuMemcpy2DUnaligned_v2, drv_copy_2d, const Copy2D *) \
     TWINS(ROW, _ptsz, cuMemcpy2DAsync_v2, drv_copy_2d_async, const Copy2D *, Stream) \
-    TWINS(ROW, _ptds, cuMemcpy3D_v2, drv_copy_3d, const Copy3D *) \
     TWINS(ROW, _ptsz, cuMemcpy3DAsync_v2, drv_copy_3d_async, const Copy3D *, Stream) \
     TWINS(ROW, _ptsz, cuMemcpyBatchAsync, drv_copy_batch, void **, void **, size_t *, size_t, \
           CopyAttributes *, size_t *, size_t, size_t *, Stream) \
@@ -151,10 +165,16 @@ DRIVER_LOOKUP_API(DECLARE_EXPORT)
 
 // Not NVIDIA's: `hook` runs inside every kernel launch, so that a test can throw through one.
 PUBLIC void simgpuSetLaunchHook(void (*hook)(void));
+// Nor these: how long the current context's kernels take, and what the simulated NCCL needs.
+PUBLIC void simgpuSetKernelTime(uint64_t duration_ns);
+PUBLIC int simgpuQueueCollective(Seat *seat, uint64_t transfer_ns);
+PUBLIC Seat simgpuTakeSeat(uint64_t key, unsigned rank, unsigned size);
+PUBLIC void simgpuExchangeOffers(const Seat *seat, uint64_t offer);
 
 #define DRIVER_FIELD(symbol, needs, implementation, ...) int (*symbol)(__VA_ARGS__);
 typedef struct {
     DRIVER_API(DRIVER_FIELD)
+    void (*simgpuSetKernelTime)(uint64_t duration_ns);
 } Driver;
 
 // cuGetProcAddress takes a name without its `_v2`, `_ptsz` and so on.

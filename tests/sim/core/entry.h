@@ -51,6 +51,10 @@
 #define SUBTRACT_FIRST(target) \
     "subq $8, %rsp\n .cfi_adjust_cfa_offset 8\n call " target "\n" \
     "addq $8, %rsp\n .cfi_adjust_cfa_offset -8\n ret\n"
+// Starts as COMPARE_FIRST does, but stays on the stack. No stack arguments here either.
+#define COMPARE_AND_CALL(target) \
+    "cmpl $0x321cba00, driver_shutdown_mark(%rip)\n je 1f\n" SUBTRACT_FIRST(target) \
+    "1: movl $4, %eax\n ret\n"
 
 #define FORWARD(SHAPE, symbol, target, ...) \
     __asm__(".pushsection .text\n .p2align 4\n .globl " #symbol "\n" \
@@ -68,11 +72,13 @@
 #endif
 
 // `enter` checks or provides what the row needs, and returns a Result.
-#define EXPORT(SHAPE, enter, symbol, needs, implementation, ...) \
+#define BODY(enter, symbol, needs, implementation, ...) \
     __attribute__((used)) static int body_##symbol(PARAMETERS(__VA_ARGS__)) { \
         int result = injected_failure(#symbol); \
         if (result == SUCCESS) \
             result = enter(needs); \
         return result == SUCCESS ? implementation(ARGUMENTS(__VA_ARGS__)) : result; \
-    } \
+    }
+#define EXPORT(SHAPE, enter, symbol, needs, implementation, ...) \
+    BODY(enter, symbol, needs, implementation, __VA_ARGS__) \
     FORWARD(SHAPE, symbol, body_##symbol, __VA_ARGS__)

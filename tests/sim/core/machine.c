@@ -95,6 +95,8 @@ static void free_dead_slots(void) {
             continue;
         for (int device = 0; device < MAX_DEVICES; device++) {
             machine->devices[device].used_bytes -= process->usage[device].used_bytes;
+            if (process->usage[device].queue)
+                release_queue(queue_of(&process->usage[device]));
             process->usage[device] = (Usage){0};
         }
         process->own_pid = 0;
@@ -169,10 +171,38 @@ void mark_busy(int device) {
     mark_tick(&own_usage(device)->activity, tick);
 }
 
-unsigned busy_percent(const Activity *activity) {
+static double recent_share(const Queue *queue) {
+    return queue ? queue_busy_share(queue, RECENT_TICKS * TICK_MS * 1000000ull) : 0;
+}
+
+static unsigned busy_percent(const Activity *activity, double queued_share) {
     uint64_t now = current_tick();
     unsigned busy = 0;
     for (uint64_t tick = now - RECENT_TICKS; tick != now; tick++)
         busy += activity->recent[tick % LENGTH(activity->recent)] == tick;
-    return 100 * busy / RECENT_TICKS;
+    unsigned percent = 100 * busy / RECENT_TICKS + (unsigned)(100 * queued_share + 0.5);
+    return percent < 100 ? percent : 100;
+}
+
+unsigned process_busy_percent(const Usage *usage) {
+    return busy_percent(&usage->activity, recent_share(queue_of(usage)));
+}
+
+#define EACH_QUEUE(queue, on_device) \
+    for (Queue *queue = machine->queues; queue < machine->queues + machine->queue_count; queue++) \
+        if (queue->taken && queue->device == on_device)
+
+unsigned device_busy_percent(int device) {
+    double share = 0;
+    EACH_QUEUE(queue, device)
+        share += recent_share(queue);
+    return busy_percent(&machine->devices[device].activity, share);
+}
+
+uint64_t device_busy_ns(int device) {
+    const Device *state = &machine->devices[device];
+    uint64_t busy_ns = state->activity.busy_ticks * TICK_MS * 1000000 + state->past_busy_ns;
+    EACH_QUEUE(queue, device)
+        busy_ns += queue_busy_ns(queue);
+    return busy_ns;
 }

@@ -4,12 +4,15 @@
 
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <sys/types.h>
 
+#include "core/queue.h"
+
 enum { MAX_DEVICES = 16, MAX_PROCESSES = 128, UUID_SIZE = 48 };
 
-// Kernels take no time here. Instead, a launch marks the tick that it falls in as busy.
+// Unless it is given a time, a kernel takes none. Instead, its launch marks the tick that it falls in as busy.
 enum { TICK_MS = 20, RECENT_TICKS = 25 };
 
 typedef struct {
@@ -22,6 +25,7 @@ typedef struct {
     _Atomic uint64_t pcie_sent_bytes, pcie_received_bytes;
     _Atomic uint64_t nvlink_sent_bytes, nvlink_received_bytes;
     Activity activity;
+    _Atomic uint64_t past_busy_ns; // of queues that are gone
 } Device;
 
 // One process's use of one device.
@@ -29,6 +33,7 @@ typedef struct {
     atomic_int contexts;
     _Atomic uint64_t used_bytes;
     Activity activity;
+    atomic_uint queue; // its index + 1, or 0 before any timed work
 } Usage;
 
 typedef struct {
@@ -41,6 +46,10 @@ typedef struct {
     _Atomic uint64_t device_count, device_bytes, started_ns;
     Device devices[MAX_DEVICES];
     Process processes[MAX_PROCESSES];
+    _Atomic uint64_t queue_count;   // the most that were ever taken
+    _Atomic uint32_t meetings_held; // the futex of those who wait for a collective
+    Queue queues[MAX_PROCESSES];
+    Meeting meetings[MAX_MEETINGS];
 } Machine;
 
 // Valid after machine_open, which may be called any number of times.
@@ -61,4 +70,13 @@ bool take_memory(int device, uint64_t bytes);
 void return_memory(int device, uint64_t bytes);
 void mark_busy(int device);
 
-unsigned busy_percent(const Activity *activity);
+static inline Queue *queue_of(const Usage *usage) {
+    unsigned number = usage->queue;
+    return number ? &machine->queues[number - 1] : NULL;
+}
+
+// Over the recent ticks.
+unsigned process_busy_percent(const Usage *usage);
+unsigned device_busy_percent(int device);
+// Since the machine started.
+uint64_t device_busy_ns(int device);

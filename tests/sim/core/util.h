@@ -40,6 +40,14 @@ static inline void sleep_us(uint64_t microseconds) {
     while (microseconds && nanosleep(&left, &left) != 0 && errno == EINTR) {}
 }
 
+// SplitMix64.
+static inline uint64_t next_random(uint64_t *state) {
+    uint64_t bits = *state += 0x9e3779b97f4a7c15;
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+    return bits ^ bits >> 31;
+}
+
 static inline void *zeroed(size_t bytes) {
     void *memory = calloc(1, bytes);
     if (!memory)

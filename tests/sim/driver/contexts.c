@@ -113,6 +113,11 @@ int drv_context_set(Context context) {
     return context ? drv_context_push(context) : SUCCESS;
 }
 
+int drv_context_flags(unsigned flags) {
+    current_context()->wait_mode = flags & (WAIT_SPINNING | WAIT_YIELDING | WAIT_BLOCKING);
+    return SUCCESS;
+}
+
 int drv_context_get(Context *result) {
     *result = top();
     return SUCCESS;

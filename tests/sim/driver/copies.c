@@ -1,7 +1,7 @@
 // Copies move no data. They only add to the link counters that NVML reports.
 #include "driver/internal.h"
 
-int drv_copy(void *destination, void *source, size_t bytes) {
+int drv_copy_async(void *destination, void *source, size_t bytes, Stream stream UNUSED) {
     if (!destination || !source)
         return INVALID_VALUE;
     Device *device = &machine->devices[current_context()->device];
@@ -13,13 +13,20 @@ int drv_copy(void *destination, void *source, size_t bytes) {
     return SUCCESS;
 }
 
-int drv_copy_async(void *destination, void *source, size_t bytes, Stream stream UNUSED) {
-    return drv_copy(destination, source, bytes);
+// As in CUDA, a copy between device addresses does not hold the host up.
+static int finish(void *destination, void *source, int result) {
+    if (!is_device_address(destination) || !is_device_address(source))
+        wait_for_device();
+    return result;
+}
+
+int drv_copy(void *destination, void *source, size_t bytes) {
+    return finish(destination, source, drv_copy_async(destination, source, bytes, NULL));
 }
 
 int drv_copy_attributes(void *destination, void *source, size_t bytes,
-                        CopyAttributes *attributes UNUSED, Stream stream UNUSED) {
-    return drv_copy(destination, source, bytes);
+                        CopyAttributes *attributes UNUSED, Stream stream) {
+    return drv_copy_async(destination, source, bytes, stream);
 }
 
 int drv_copy_peer(void *destination, Context destination_context, void *source,
@@ -43,25 +50,29 @@ int drv_copy_peer_async(void *destination, Context destination_context, void *so
 
 #define ADDRESS(side) ((side).type == MEMORY_HOST ? (side).host : (side).device)
 
-int drv_copy_2d(const Copy2D *copy) {
-    return drv_copy(ADDRESS(copy->destination), ADDRESS(copy->source),
-                    copy->width_bytes * copy->height);
+int drv_copy_2d_async(const Copy2D *copy, Stream stream) {
+    return drv_copy_async(ADDRESS(copy->destination), ADDRESS(copy->source),
+                          copy->width_bytes * copy->height, stream);
 }
 
-int drv_copy_2d_async(const Copy2D *copy, Stream stream UNUSED) { return drv_copy_2d(copy); }
+int drv_copy_2d(const Copy2D *copy) {
+    return finish(ADDRESS(copy->destination), ADDRESS(copy->source), drv_copy_2d_async(copy, NULL));
+}
+
+int drv_copy_3d_async(const Copy3D *copy, Stream stream) {
+    return drv_copy_async(ADDRESS(copy->destination), ADDRESS(copy->source),
+                          copy->width_bytes * copy->height * copy->depth, stream);
+}
 
 int drv_copy_3d(const Copy3D *copy) {
-    return drv_copy(ADDRESS(copy->destination), ADDRESS(copy->source),
-                    copy->width_bytes * copy->height * copy->depth);
+    return finish(ADDRESS(copy->destination), ADDRESS(copy->source), drv_copy_3d_async(copy, NULL));
 }
-
-int drv_copy_3d_async(const Copy3D *copy, Stream stream UNUSED) { return drv_copy_3d(copy); }
 
 int drv_copy_batch(void **destinations, void **sources, size_t *sizes, size_t count,
                    CopyAttributes *attributes UNUSED, size_t *attribute_starts UNUSED,
                    size_t attribute_count UNUSED, size_t *failed_index, Stream stream UNUSED) {
     for (size_t i = 0; i < count; i++) {
-        int result = drv_copy(destinations[i], sources[i], sizes[i]);
+        int result = drv_copy_async(destinations[i], sources[i], sizes[i], NULL);
         if (result != SUCCESS) {
             if (failed_index)
                 *failed_index = i;

@@ -22,6 +22,8 @@ typedef struct {
     int device;
     bool primary;
     atomic_int references;
+    _Atomic uint64_t kernel_ns;
+    _Atomic WaitMode wait_mode;
 } ContextState;
 
 // NULL if the thread has none, or it was destroyed.
@@ -37,3 +39,4 @@ void free_context_memory(ContextState *context);
 
 // launches.c
 extern void (*launch_hook)(void);
+void wait_for_device(void);

@@ -1,4 +1,4 @@
-// Launches, graphs, streams, events and waiting. Nothing runs: a launch only marks its device busy.
+// Launches, graphs, streams, events and waiting. Nothing runs: a launch only makes its device busy.
 #include "driver/internal.h"
 
 void (*launch_hook)(void);
@@ -11,7 +11,12 @@ __attribute__((constructor)) static void read_sync_time(void) {
 static int run(void *work) {
     if (!work)
         return INVALID_HANDLE;
-    mark_busy(current_context()->device);
+    ContextState *context = current_context();
+    uint64_t kernel_ns = context->kernel_ns;
+    if (kernel_ns)
+        queue_job(context->device, kernel_ns, NULL, context->wait_mode);
+    else
+        mark_busy(context->device);
     return SUCCESS;
 }
 
@@ -39,7 +44,7 @@ int drv_launch_config(const DriverLaunchConfig *config, Function function, void 
                       config->shared_bytes, config->stream, arguments, extra);
 }
 
-// Streams, events and graphs have no state; they only need distinct handles.
+// Streams, events and captured graphs have no state; they only need distinct handles.
 int drv_object_create(void **result, unsigned flags UNUSED) {
     *result = zeroed(1);
     return SUCCESS;
@@ -52,12 +57,29 @@ int drv_capture_begin(Stream stream UNUSED, int mode UNUSED) { return SUCCESS; }
 int drv_capture_end(Stream stream UNUSED, Graph *result) { return drv_object_create(result, 0); }
 
 int drv_graph_instantiate(Graph *result, Graph graph, uint64_t flags UNUSED) {
-    return graph ? drv_object_create(result, 0) : INVALID_VALUE;
+    if (!graph)
+        return INVALID_VALUE;
+    *result = zeroed(sizeof(GraphState));
+    return SUCCESS;
 }
 
-int drv_graph_launch(Graph graph, Stream stream UNUSED) { return run(graph); }
+int drv_graph_launch(Graph graph, Stream stream UNUSED) {
+    const GraphState *state = graph;
+    if (!state || !state->seat)
+        return run(graph);
+    ContextState *context = current_context();
+    queue_job(context->device, state->transfer_ns, state->seat, context->wait_mode);
+    return SUCCESS;
+}
+
+void wait_for_device(void) {
+    ContextState *context = current_context();
+    if (context)
+        wait_for_queue(context->device, context->wait_mode);
+}
 
 int drv_sync_current(void) {
+    wait_for_device();
     sleep_us(sync_us);
     return SUCCESS;
 }

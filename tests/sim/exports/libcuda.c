@@ -12,10 +12,31 @@ static int enter(Needs needs) {
 }
 
 #define EXPORT_ROW(...) EXPORT(COMPARE_FIRST, enter, __VA_ARGS__)
-DRIVER_API(EXPORT_ROW)
+DRIVER_PROMPT_API(EXPORT_ROW)
 DRIVER_LOOKUP_API(EXPORT_ROW)
 
+#define EXPORT_WAITING_ROW(...) EXPORT(COMPARE_AND_CALL, enter, __VA_ARGS__)
+DRIVER_WAITING_API(EXPORT_WAITING_ROW)
+
 void simgpuSetLaunchHook(void (*hook)(void)) { launch_hook = hook; }
+
+void simgpuSetKernelTime(uint64_t duration_ns) {
+    if (enter(CONTEXT) == SUCCESS)
+        current_context()->kernel_ns = duration_ns;
+}
+
+int simgpuQueueCollective(Seat *seat, uint64_t transfer_ns) {
+    TRY(enter(CONTEXT));
+    queue_job(current_context()->device, transfer_ns, seat, current_context()->wait_mode);
+    return SUCCESS;
+}
+
+Seat simgpuTakeSeat(uint64_t key, unsigned rank, unsigned size) {
+    machine_open();
+    return take_seat(key, rank, size);
+}
+
+void simgpuExchangeOffers(const Seat *seat, uint64_t offer) { exchange_offers(seat, offer); }
 
 #define LOOKUP_ROW(symbol, needs, ...) {#symbol, needs, symbol},
 static const struct Export {

@@ -5,7 +5,7 @@ enum { GPM_VERSION = 1 };
 
 typedef struct GpmSample {
     Gpu *gpu; // NULL until it is taken
-    uint64_t time_ns, busy_ticks;
+    uint64_t time_ns, busy_ns;
     uint64_t pcie_sent, pcie_received, nvlink_sent, nvlink_received;
 } GpmSample;
 
@@ -45,7 +45,7 @@ static int take_sample(Gpu *gpu, GpmSample *sample) {
     *sample = (GpmSample){
         .gpu = gpu,
         .time_ns = clock_ns(CLOCK_MONOTONIC),
-        .busy_ticks = holds_work(gpu) ? machine->devices[gpu->device].activity.busy_ticks : 0,
+        .busy_ns = holds_work(gpu) ? device_busy_ns(gpu->device) : 0,
         .pcie_sent = TRAFFIC(gpu, pcie_sent_bytes),
         .pcie_received = TRAFFIC(gpu, pcie_received_bytes),
         .nvlink_sent = TRAFFIC(gpu, nvlink_sent_bytes),
@@ -69,7 +69,7 @@ PUBLIC int nvmlGpmMigSampleGet(Gpu *gpu, unsigned instance, GpmSample *sample) {
 // A percentage or MiB/s, or -1 for a metric that is not offered.
 static double metric_value(unsigned id, const GpmSample *first, const GpmSample *second) {
     double seconds = (second->time_ns - first->time_ns) / 1e9;
-    double busy_share = (second->busy_ticks - first->busy_ticks) * TICK_MS / 1e3 / seconds;
+    double busy_share = (second->busy_ns - first->busy_ns) / 1e9 / seconds;
 #define ACTIVITY(name) reading_at(second->gpu, READING_##name, busy_share < 1 ? busy_share : 1)
 #define RATE(counter) ((second->counter - first->counter) / seconds / (1 << 20))
     switch (id) {

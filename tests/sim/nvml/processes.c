@@ -37,7 +37,7 @@ static void find_users(const Gpu *gpu, PidView view, Users *users) {
             users->list[users->count++] = (User){
                 view == OWN_PIDS ? process->own_pid : process_outer_pid(process),
                 usage->used_bytes + reading(gpu, READING_context_bytes),
-                busy_percent(&usage->activity),
+                process_busy_percent(usage),
             };
     }
     EACH_RULE(rule)

@@ -7,8 +7,6 @@ static const struct {
     uint64_t idle, busy;
 } TABLE[] = {READINGS(READING_ROW)};
 
-static const Activity *activity(const Gpu *gpu) { return &machine->devices[gpu->device].activity; }
-
 uint64_t reading_or(const Gpu *gpu, Reading which, uint64_t fallback) {
     const Rule *rule = find_rule(SET, TABLE[which].name, gpu->device);
     return rule ? rule->value : fallback;
@@ -22,14 +20,14 @@ double reading_at(const Gpu *gpu, Reading which, double busy_share) {
 
 uint64_t reading(const Gpu *gpu, Reading which) {
     uint64_t idle = TABLE[which].idle, busy = TABLE[which].busy;
-    return reading_or(gpu, which, idle + (busy - idle) * busy_percent(activity(gpu)) / 100);
+    return reading_or(gpu, which, idle + (busy - idle) * device_busy_percent(gpu->device) / 100);
 }
 
 // A set power is left out, or the counter would run backwards when that is lowered.
 uint64_t energy_mj(const Gpu *gpu) {
     uint64_t idle_mw = TABLE[READING_power_mw].idle, busy_mw = TABLE[READING_power_mw].busy;
     uint64_t elapsed_ms = (clock_ns(CLOCK_MONOTONIC) - machine->started_ns) / 1000000;
-    uint64_t busy_ms = activity(gpu)->busy_ticks * TICK_MS;
+    uint64_t busy_ms = device_busy_ns(gpu->device) / 1000000;
     return reading_or(gpu, READING_energy_mj,
                       (idle_mw * elapsed_ms + (busy_mw - idle_mw) * busy_ms) / 1000);
 }

@@ -28,6 +28,29 @@ static void load(Runner *runner, const Step *step) {
     runner->kernel = NULL;
 }
 
+static void apply_timing(const Runner *runner) {
+    // In the order of the choices in the command's usage.
+    const WaitMode MODES[] = {WAIT_SPINNING, WAIT_BLOCKING, WAIT_YIELDING};
+    const Driver *cu = &runner->settings.library->cu;
+    if (runner->settings.kernel_time)
+        cu->simgpuSetKernelTime(runner->settings.kernel_time->number);
+    if (runner->settings.sync_mode)
+        ATTEMPT(cu->cuCtxSetFlags(MODES[runner->settings.sync_mode->number]));
+}
+
+// These two make no context of their own, so they may come before `device`.
+static void set_kernel_time(Runner *runner, const Step *step) {
+    runner->settings.kernel_time = step->operands;
+    if (runner->context_is_current)
+        apply_timing(runner);
+}
+
+static void set_sync_mode(Runner *runner, const Step *step) {
+    runner->settings.sync_mode = step->operands;
+    if (runner->context_is_current)
+        apply_timing(runner);
+}
+
 Library *enter_gpu(Runner *runner) {
     if (runner->context_is_current)
         return runner->settings.library;
@@ -48,6 +71,7 @@ Library *enter_gpu(Runner *runner) {
         // Simulated copies move no data, so bare addresses do, and leave the ledger alone.
         ATTEMPT(cu->cuMemAddressReserve(&library->copy_addresses, VIRTUAL_GRANULARITY, 0, NULL, 0));
     }
+    apply_timing(runner);
     library->initialized = runner->context_is_current = true;
     return library;
 }
@@ -83,15 +107,18 @@ static void launch(Runner *runner, const Step *step) {
     }
 }
 
+Graph new_graph(const Driver *cu) {
+    Graph captured = NULL, graph = NULL;
+    ATTEMPT(cu->cuStreamBeginCapture_v2(NULL, 0));
+    ATTEMPT(cu->cuStreamEndCapture(NULL, &captured));
+    ATTEMPT(cu->cuGraphInstantiateWithFlags(&graph, captured, 0));
+    return graph;
+}
+
 static Graph empty_graph(Library *library) {
-    const Driver *cu = &library->cu;
     HOLD(&lock);
-    if (!library->graph) {
-        Graph captured = NULL;
-        ATTEMPT(cu->cuStreamBeginCapture_v2(NULL, 0));
-        ATTEMPT(cu->cuStreamEndCapture(NULL, &captured));
-        ATTEMPT(cu->cuGraphInstantiateWithFlags(&library->graph, captured, 0));
-    }
+    if (!library->graph)
+        library->graph = new_graph(&library->cu);
     return library->graph;
 }
 
@@ -104,13 +131,26 @@ static void launch_graph(Runner *runner, const Step *step) {
     }
 }
 
+// One that is too small is kept, as another thread may be copying from it.
+static void *pinned_buffer(Library *library, size_t bytes) {
+    HOLD(&lock);
+    Block *buffer = &library->pinned_buffer;
+    if (buffer->bytes < bytes) {
+        *buffer = (Block){.bytes = bytes, .place = PINNED};
+        CHECK(library->cu.cuMemHostAlloc(&buffer->address, bytes, 0));
+        tally_allocation(*buffer);
+    }
+    return buffer->address;
+}
+
 static void copy(Runner *runner, const Step *step) {
-    static char host[1];
+    static char pageable[1];
     Library *library = enter_gpu(runner);
     const Driver *cu = &library->cu;
     void *device = library->copy_addresses;
     CopyKind direction = HOST_TO_DEVICE + step->operands[0].number;
     size_t bytes = step->operands[1].number;
+    void *host = step->operands[3].number ? pinned_buffer(library, bytes) : pageable;
     for (uint64_t left = number_or(step->operands[2], 1); left; left--) {
         if (direction == HOST_TO_DEVICE)
             ATTEMPT(cu->cuMemcpyHtoD_v2(device, host, bytes));
@@ -143,9 +183,11 @@ const Command GPU_COMMANDS[] = {
     {"free NAME", free_named, false},
     {"reset", reset_context, false},
     {"kernel TEXT", select_kernel, false},
+    {"kernel-time MS", set_kernel_time, false},
+    {"sync-mode spin|block|yield", set_sync_mode, false},
     {"launch [N]", launch, false},
     {"graph [N]", launch_graph, false},
-    {"copy to-device|to-host|on-device SIZE [N]", copy, false},
+    {"copy to-device|to-host|on-device SIZE [N] [pageable|pinned]", copy, false},
     {"sync [stream|event|device]", synchronize, false},
     {"tally", print_tally, false},
     {0},

@@ -15,10 +15,12 @@ typedef struct Library {
     Event event;
     Graph graph;
     void *copy_addresses;
+    Block pinned_buffer;
 } Library;
 
 // gpu.c: loads and initialises the driver and sets the thread's context, where not yet done.
 Library *enter_gpu(Runner *runner);
+Graph new_graph(const Driver *cu);
 
 // A failed call does not end the script, as failures are staged too. Its first is reported.
 #define ATTEMPT(call) attempt(call, #call)

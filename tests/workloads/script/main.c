@@ -5,5 +5,6 @@ int main(int argc UNUSED, char **argv) {
     setvbuf(stdout, NULL, _IOLBF, 0);
     // Unbuffered, so that `wait` leaves later lines to a child or to the program it execs.
     setvbuf(stdin, NULL, _IONBF, 0);
-    run_to_end(&(Runner){0}, parse_script(argv + 1));
+    run_to_end(&(Runner){.settings.random_state = (uint32_t)atoi(getenv("RANK") ?: "0")},
+               parse_script(argv + 1));
 }

@@ -3,7 +3,8 @@
 
 #include "script/script.h"
 
-static const Command *const TABLES[] = {GPU_COMMANDS, HOST_COMMANDS, PROCESS_COMMANDS};
+static const Command *const TABLES[] = {GPU_COMMANDS, COLLECTIVE_COMMANDS, HOST_COMMANDS,
+                                        PROCESS_COMMANDS};
 
 static _Noreturn void fail_with_usage(const char *problem, const char *argument) {
     fputs("Commands, one to an argument:\n", stderr);
@@ -23,7 +24,7 @@ static const Command *find_command(const char *name) {
 }
 
 static uint64_t parse_value(const char *type, const char *text) {
-    if (!strcmp(type, "N") || !strcmp(type, "SIZE") || !strcmp(type, "CODE"))
+    if (!strcmp(type, "N") || !strcmp(type, "SIZE") || !strcmp(type, "RANK") || !strcmp(type, "CODE"))
         return parse_number(text);
     if (!strcmp(type, "MS"))
         return parse_decimal(text) * 1e6;

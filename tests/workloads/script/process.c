@@ -11,14 +11,27 @@
 #include "common/tally.h"
 #include "script/script.h"
 
-static void run_steps(Runner *runner, const Step *step) {
+void run_steps(Runner *runner, const Step *step) {
     for (; step; step = step->next)
         step->command->run(runner, step);
 }
 
+static void run_round(Runner *runner, const Step *step, uint64_t round) {
+    uint64_t outer = runner->settings.round;
+    runner->settings.round = round;
+    run_steps(runner, step->body);
+    runner->settings.round = outer;
+}
+
 static void repeat(Runner *runner, const Step *step) {
-    for (uint64_t left = number_or(step->operands[0], UINT64_MAX); left; left--)
-        run_steps(runner, step->body);
+    for (uint64_t done = 0; done < number_or(step->operands[0], UINT64_MAX);)
+        run_round(runner, step, ++done);
+}
+
+static void repeat_for(Runner *runner, const Step *step) {
+    uint64_t end_ns = clock_ns(CLOCK_MONOTONIC) + step->operands[0].number;
+    for (uint64_t done = 0; clock_ns(CLOCK_MONOTONIC) < end_ns;)
+        run_round(runner, step, ++done);
 }
 
 static void remember(Runner *runner, Started details) {
@@ -177,6 +190,7 @@ static void kill_self(Runner *runner UNUSED, const Step *step) {
 
 const Command PROCESS_COMMANDS[] = {
     {"repeat [N]", repeat, true},
+    {"for MS", repeat_for, true},
     {"thread [N]", start_threads, true},
     {"fork [N]", start_children, true},
     {"reexec", exec_self, true},

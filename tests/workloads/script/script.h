@@ -5,7 +5,7 @@
 
 #include "common/program.h"
 
-enum { MAX_OPERANDS = 3 };
+enum { MAX_OPERANDS = 4 };
 
 typedef struct {
     const char *text; // NULL if an optional operand was left out
@@ -31,6 +31,10 @@ typedef struct {
         struct Library *library;
         int device;
         const char *kernel_name;
+        const Operand *kernel_time, *sync_mode;
+        struct Named *communicator;
+        uint64_t random_state;
+        uint64_t round; // of the innermost loop, from 1
     } settings;
     bool context_is_current;
     void *kernel;
@@ -39,15 +43,15 @@ typedef struct {
 
 typedef struct Command {
     // Its name, then its operands, with the optional ones in brackets. An operand's name sets
-    // its type: N, SIZE and CODE are whole numbers, MS is a duration, `a|b` is a choice, TEXT is
-    // the rest of the argument, and any other is one word.
+    // its type: N, SIZE, RANK and CODE are whole numbers, MS is a duration, `a|b` is a choice,
+    // TEXT is the rest of the argument, and any other is one word.
     const char *usage;
     void (*run)(Runner *runner, const Step *step);
     bool has_body;
 } Command;
 
 // Each ends with an empty row.
-extern const Command GPU_COMMANDS[], HOST_COMMANDS[], PROCESS_COMMANDS[];
+extern const Command GPU_COMMANDS[], COLLECTIVE_COMMANDS[], HOST_COMMANDS[], PROCESS_COMMANDS[];
 
 static inline uint64_t number_or(Operand operand, uint64_t fallback) {
     return operand.text ? operand.number : fallback;
@@ -56,7 +60,9 @@ static inline uint64_t number_or(Operand operand, uint64_t fallback) {
 // parse.c
 Step *parse_script(char **arguments);
 
-// process.c: runs the steps, then waits for the threads and children that they started.
+// process.c
+void run_steps(Runner *runner, const Step *steps);
+// Runs the steps, then waits for the threads and children that they started.
 void run_to_end(Runner *runner, const Step *steps);
 
 // memory.c
