@@ -22,3 +22,8 @@ impl HangState {
         Vec::new()
     }
 }
+
+/// The hang of one job, from the summaries of its hosts.
+pub(crate) fn finding(_hosts: &[&Summary]) -> Option<Finding> {
+    None
+}
