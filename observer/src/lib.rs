@@ -7,9 +7,11 @@ mod cli;
 mod elf;
 #[cfg(test)]
 mod fuzz;
+mod marks;
 mod present;
 mod probe;
 mod python;
+mod ration;
 mod record;
 mod session;
 mod source;

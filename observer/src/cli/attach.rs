@@ -19,8 +19,16 @@ pub(super) struct Arguments {
     /// Observe the processes of this container, named by its id or the start of it. May repeat
     #[arg(long, value_name = "ID")]
     container: Vec<String>,
+    #[arg(long, hide = true, value_name = "REGEX=PHASE", value_parser = no_output)]
+    mark: Option<String>,
     #[command(flatten)]
     capture: capture::Arguments,
+}
+
+fn no_output(_: &str) -> Result<String, &'static str> {
+    Err(
+        "only `run` can read a job's output; a running job can append to the file that its STORMLOG_MARKERS names",
+    )
 }
 
 pub(super) fn run(arguments: Arguments) -> Result<u8, Error> {

@@ -6,6 +6,7 @@ mod capture;
 mod check;
 mod diagnose;
 mod prepare;
+mod relay;
 mod run;
 mod values;
 
@@ -39,6 +40,8 @@ enum Command {
     Analyze(analyze::Arguments),
     /// Observe for 5 s, read every thread's stack, and pack both as a Stormlog diagnose bundle
     Diagnose(attach::Arguments),
+    #[command(hide = true)]
+    Relay(relay::Arguments),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -74,6 +77,7 @@ pub fn main() -> ExitCode {
         Some(Command::Check(arguments)) => check::run(&arguments),
         Some(Command::Analyze(arguments)) => analyze::run(&arguments),
         Some(Command::Diagnose(arguments)) => diagnose::run(arguments),
+        Some(Command::Relay(arguments)) => relay::run(arguments),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         say(&format!("error: {error}"));

@@ -4,12 +4,18 @@ use std::{
     ffi::OsString,
     io::{self, Write},
     os::unix::process::ExitStatusExt,
+    path::Path,
     time::Duration,
 };
 
 use super::{Error, capture, prepare, say, values};
 use crate::{
+    marks::{
+        self, OwnFile,
+        relay::{Relays, Rule},
+    },
     present::text,
+    record::EndReason,
     session::{Session, Signals},
     target::{self, Held, User},
 };
@@ -20,6 +26,9 @@ pub(super) struct Arguments {
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
+    /// Begin PHASE when a line of the command's output matches REGEX. May repeat
+    #[arg(long, value_name = "REGEX=PHASE", allow_hyphen_values = true)]
+    mark: Vec<Rule>,
     /// End the command once it has made no progress for this long, such as 10m
     #[arg(long, value_name = "TIME", value_parser = values::duration)]
     stall_timeout: Option<Duration>,
@@ -36,8 +45,15 @@ pub(super) fn run(arguments: Arguments) -> Result<u8, Error> {
     let mut settings = arguments.capture.settings(user.as_ref());
     settings.stall_timeout = arguments.stall_timeout;
     settings.preparation = prepare::run(arguments.prepare, user.as_ref(), &signals)?;
-    let held = Held::spawn(&arguments.command, user)?;
+    let (relays, streams) = Relays::start(&arguments.mark, user.as_ref()).map_err(|cause| {
+        io::Error::other(format!("cannot relay the output for --mark: {cause}"))
+    })?;
+    let markers = OwnFile::create(user.as_ref());
+    // The command's appends must work even if nothing can read them.
+    let path = markers.as_ref().map_or(Path::new("/dev/null"), OwnFile::path);
+    let held = Held::spawn(&arguments.command, user, (marks::VARIABLE, path), streams)?;
     let mut session = Session::start(settings, vec![held.pid])?;
+    session.read_marks(markers.as_ref(), &relays);
     session.observe_held(&held);
     capture::announce(&session, &format!("pid {}", held.pid));
     let mut child = match held.release() {
@@ -51,7 +67,14 @@ pub(super) fn run(arguments: Arguments) -> Result<u8, Error> {
     // Whatever becomes of the session, the command runs to its end and its exit code is ours.
     match session.run(&signals, Some(&child)) {
         Ok(reason) => {
+            let has_exited = reason == EndReason::Exited;
+            if has_exited {
+                relays.wait_for_matches();
+            }
             let outcome = session.finish(reason, "run");
+            if has_exited {
+                signals.wait_for_hangups(relays.drain());
+            }
             let _ = writeln!(io::stderr(), "\n{}", text::summary(&outcome.summary).trim_end());
             if let Err(error) = &outcome.written {
                 say(&format!("error: {error}"));
@@ -63,5 +86,6 @@ pub(super) fn run(arguments: Arguments) -> Result<u8, Error> {
         }
     }
     let status = signals.wait_for(&mut child)?;
+    signals.wait_for_hangups(relays.drain());
     Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
 }

@@ -1,6 +1,6 @@
 //! Records of what the job says about itself: its phases and its progress.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -24,8 +24,9 @@ pub(crate) struct Phase {
 }
 
 impl Phase {
+    /// The journal stops repeating a phase once it has ended.
     pub(super) fn standing_key(&self) -> Option<String> {
-        None
+        Some(format!("phase {}", self.id))
     }
 }
 
@@ -55,6 +56,9 @@ pub(crate) struct Progress {
     /// The latest value of each of the job's own figures, such as `loss`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub figures: BTreeMap<String, f64>,
+    /// The figures whose latest value is NaN or infinite, which JSON cannot hold.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub not_finite: BTreeSet<String>,
     /// How long the steps since the previous record took; an even sample of them if they are many.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub step_ns: Vec<u64>,
@@ -62,6 +66,6 @@ pub(crate) struct Progress {
 
 impl Progress {
     pub(super) fn standing_key(&self) -> Option<String> {
-        None
+        Some(format!("progress {:?}", self.rank))
     }
 }

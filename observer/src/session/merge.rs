@@ -1,8 +1,8 @@
-//! The loop that waits for events, signals and ticks.
+//! The loop that waits for events, marks, signals and ticks.
 
 use std::{
     io,
-    os::fd::{AsRawFd, OwnedFd},
+    os::fd::{AsRawFd, OwnedFd, RawFd},
     process::Child,
     time::Duration,
 };
@@ -27,12 +27,13 @@ impl Session {
     async fn merge(&mut self, signals: &Signals, command: Option<&Child>) -> io::Result<EndReason> {
         // tokio's timer wheel would wake us twice for each tick.
         let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-        // SAFETY: the timer, the signals and the probes outlive their watches.
+        // SAFETY: the timer, the signals, the probes and the marks outlive their watches.
         let watch =
             |descriptor| unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) };
         let expired = watch(timer.as_raw_fd())?;
         let signalled = watch(signals.descriptor())?;
         let events = self.probes().map(|it| watch(it.descriptor())).transpose()?;
+        let marked = self.marks.descriptor().map(watch).transpose()?;
         let began_ns = self.clock.now_ns();
         let interval_ns = self.settings.interval.as_nanos() as u64;
         let end_ns = self
@@ -44,6 +45,7 @@ impl Session {
         let mut second_ns = next(tick_ns, SECOND_NS / 10, began_ns + SECOND_NS / 20);
         loop {
             let has_more = self.drain();
+            self.take_marks();
             let now_ns = self.clock.now_ns();
             if now_ns >= second_ns {
                 second_ns = next(second_ns, SECOND_NS, now_ns);
@@ -68,12 +70,6 @@ impl Session {
             let due_ns = self.probes().map_or(u64::MAX, |it| it.due_ns());
             let wake_ns = tick_ns.min(second_ns).min(end_ns).min(due_ns);
             arm(&timer, wake_ns.saturating_sub(self.clock.now_ns()))?;
-            let readable = async {
-                match &events {
-                    Some(events) => events.readable().await,
-                    None => std::future::pending().await,
-                }
-            };
             tokio::select! {
                 biased;
                 ready = signalled.readable() => {
@@ -87,11 +83,20 @@ impl Session {
                     }
                     self.look_for_exits();
                 }
-                ready = readable => ready?.clear_ready(),
+                woken = edge(events.as_ref()) => woken?,
+                woken = edge(marked.as_ref()) => woken?,
                 () = tokio::task::yield_now(), if has_more => {}
                 ready = expired.readable() => ready?.clear_ready(),
             }
         }
+    }
+}
+
+/// Waits until there is something new to read, which without a descriptor is never.
+async fn edge(watched: Option<&AsyncFd<RawFd>>) -> io::Result<()> {
+    match watched {
+        Some(watched) => watched.readable().await.map(|mut ready| ready.clear_ready()),
+        None => std::future::pending().await,
     }
 }
 

@@ -5,6 +5,7 @@ mod context;
 mod dump;
 mod family;
 mod footprint;
+mod marks;
 mod merge;
 mod profiler;
 mod signals;
@@ -24,6 +25,7 @@ use self::{
 pub(crate) use self::{context::Preparation, signals::Signals};
 use crate::{
     analysis::{Analysis, Severity, Summary},
+    marks::Marks,
     present,
     probe::{self, Probes},
     record::{
@@ -72,6 +74,7 @@ pub(crate) struct Session {
     /// The first running process that we could not read in full.
     pub denial: Option<Denial>,
     sources: Sources,
+    marks: Marks,
     family: Family,
     writer: Writer,
     analysis: Analysis,
@@ -126,6 +129,7 @@ impl Session {
             probe_error,
             denial: None,
             sources,
+            marks: Marks::new(clock),
             family: Family::default(),
             writer,
             analysis,
@@ -187,6 +191,7 @@ impl Session {
                 .map(|(it, parent)| (it, Some(parent)))
                 .collect();
         }
+        self.marks.wait_until_open();
         self.family.pids().count()
     }
 
@@ -219,6 +224,11 @@ impl Session {
     fn apply(&mut self, changes: Vec<(u64, Change)>, are_newborn: bool) {
         let mut exits = Vec::new();
         for (timestamp_ns, change) in changes {
+            if let Change::Found { pid, invocation, .. } | Change::Execed { pid, invocation, .. } =
+                &change
+            {
+                self.marks.follow(*pid, invocation);
+            }
             if let Some(body) = self.family.apply(change, are_newborn, &self.sources) {
                 let list = if matches!(body, Body::Exit(_)) { &mut exits } else { &mut self.batch };
                 list.push(Record { timestamp_ns, body });
@@ -295,6 +305,7 @@ impl Session {
         if self.sources.dropped() > 0 {
             loss.causes.insert("samples_dropped".into(), self.sources.dropped());
         }
+        loss.causes.extend(self.marks.causes().iter().cloned());
         let loss = with_store(loss, &self.writer.counters());
         if loss != self.loss {
             self.loss = loss.clone();
@@ -311,6 +322,7 @@ impl Session {
     }
 
     pub fn finish(mut self, reason: EndReason, command: &str) -> Outcome {
+        self.marks.finish(&mut self.batch);
         self.finish_watching();
         self.profile(true);
         self.gather_context(true);

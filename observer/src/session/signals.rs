@@ -3,10 +3,13 @@
 use std::{
     fs::File,
     io::{self, Read},
-    os::fd::{AsRawFd, FromRawFd, RawFd},
+    os::fd::{AsRawFd, BorrowedFd, FromRawFd, RawFd},
 };
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    process::{Pid, Signal, kill_process},
+};
 
 const CAUGHT: [i32; 7] = [
     libc::SIGINT,
@@ -81,7 +84,6 @@ impl Signals {
         &self,
         child: &mut std::process::Child,
     ) -> io::Result<std::process::ExitStatus> {
-        use rustix::event::{PollFd, PollFlags, poll};
         loop {
             if let Some(status) = child.try_wait()? {
                 return Ok(status);
@@ -89,6 +91,19 @@ impl Signals {
             // Its exit is a signal too. An interrupted wait only leads to another look.
             let _ = poll(&mut [PollFd::new(&self.0, PollFlags::IN)], None);
             std::iter::from_fn(|| self.next()).for_each(|signal| signal.forward(child));
+        }
+    }
+
+    /// Waits for the other side of each socket to hang up, unless a signal asks to stop.
+    pub fn wait_for_hangups<'a>(&self, sockets: impl Iterator<Item = BorrowedFd<'a>>) {
+        for socket in sockets {
+            let mut both =
+                [PollFd::new(&socket, PollFlags::RDHUP), PollFd::new(&self.0, PollFlags::IN)];
+            while poll(&mut both, None).is_err() || both[0].revents().is_empty() {
+                if std::iter::from_fn(|| self.next()).any(Received::asks_to_stop) {
+                    return;
+                }
+            }
         }
     }
 

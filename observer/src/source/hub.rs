@@ -24,6 +24,7 @@ pub(super) struct Hub {
     lanes: Mutex<Vec<Arc<Lane>>>,
     lane_ended: Condvar,
     stopping: AtomicBool,
+    boundaries: AtomicU64,
 }
 
 impl Hub {
@@ -38,6 +39,7 @@ impl Hub {
             lanes: Mutex::default(),
             lane_ended: Condvar::new(),
             stopping: AtomicBool::new(false),
+            boundaries: AtomicU64::new(0),
         }
     }
 
@@ -81,6 +83,18 @@ impl Hub {
     /// Has the lanes that follow processes look for new ones now.
     pub fn nudge(&self) {
         lock(&self.lanes).iter().for_each(|lane| lane.nudge());
+    }
+
+    /// Has the lanes of these sources poll in full now, between two of their ticks.
+    pub fn mark_boundary(&self, sources: &[&str]) {
+        self.boundaries.fetch_add(1, Ordering::SeqCst);
+        let lanes = lock(&self.lanes);
+        lanes.iter().filter(|lane| sources.contains(&lane.source)).for_each(|lane| lane.hurry());
+    }
+
+    /// How many boundaries of phases there have been.
+    pub fn boundaries(&self) -> u64 {
+        self.boundaries.load(Ordering::SeqCst)
     }
 
     /// Has every lane poll once more and end.

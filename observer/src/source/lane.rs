@@ -66,6 +66,7 @@ pub(super) struct Lane {
     follows_processes: bool,
     thread: OnceLock<Thread>,
     nudged: AtomicBool,
+    hurried: AtomicBool,
     status: Mutex<Status>,
 }
 
@@ -86,6 +87,7 @@ pub(super) fn spawn<S: Source>(hub: &Arc<Hub>, mut source: S) {
         follows_processes: S::FOLLOWS_PROCESSES,
         thread: OnceLock::new(),
         nudged: AtomicBool::new(false),
+        hurried: AtomicBool::new(false),
         status: Mutex::default(),
     });
     hub.add(lane.clone());
@@ -105,14 +107,17 @@ impl Lane {
     fn run(&self, hub: &Arc<Hub>, source: &mut impl Source) {
         // A wake-up from before this line is not lost: the first poll comes after it.
         self.thread.get_or_init(thread::current);
-        let mut due = None;
+        let (mut due, mut may_hurry) = (None, false);
         loop {
             let (now, is_last) = (Instant::now(), hub.is_stopping());
-            let is_early = !is_last && due.is_some_and(|due| now < due);
+            let is_hurried = self.hurried.swap(false, Ordering::SeqCst) && may_hurry;
+            let is_early = !is_last && !is_hurried && due.is_some_and(|due| now < due);
             self.nudged.store(false, Ordering::SeqCst);
             lock(&self.status).polling_since = Some(now);
             let Outcome { condition, next } = source.poll(&Poll { hub, now, is_early, is_last });
             *lock(&self.status) = Status { condition, has_answered: true, ..Status::default() };
+            // A lane that has chosen to rest is too costly to be hurried.
+            may_hurry = if is_early { may_hurry } else { matches!(next, Next::Tick(_)) };
             due = match next {
                 _ if is_last => return,
                 Next::Never => return,
@@ -121,12 +126,13 @@ impl Lane {
                 Next::Tick(period) => next_tick(hub.epoch, period, Instant::now()),
                 Next::After(delay) => Instant::now().checked_add(delay),
             };
-            self.sleep(hub, due);
+            self.sleep(hub, due, may_hurry);
         }
     }
 
-    fn sleep(&self, hub: &Hub, until: Option<Instant>) {
-        while !hub.is_stopping() && !self.nudged.load(Ordering::SeqCst) {
+    fn sleep(&self, hub: &Hub, until: Option<Instant>, may_hurry: bool) {
+        let is_hurried = || may_hurry && self.hurried.load(Ordering::SeqCst);
+        while !hub.is_stopping() && !self.nudged.load(Ordering::SeqCst) && !is_hurried() {
             match until.map(|until| until.saturating_duration_since(Instant::now())) {
                 Some(Duration::ZERO) => return,
                 Some(left) => thread::park_timeout(left),
@@ -148,6 +154,11 @@ impl Lane {
             self.nudged.store(true, Ordering::SeqCst);
             self.wake();
         }
+    }
+
+    pub fn hurry(&self) {
+        self.hurried.store(true, Ordering::SeqCst);
+        self.wake();
     }
 
     pub fn wake(&self) {
@@ -231,6 +242,16 @@ mod tests {
         let (has_begun, answer) = puppet(&hub);
         hub.nudge();
         answer.send(Next::WhenNeeded).unwrap();
+        has_begun.recv_timeout(AMPLE).unwrap();
+        answer.send(Next::Never).unwrap();
+    }
+
+    #[test]
+    fn a_boundary_brings_a_poll_long_before_the_tick() {
+        let hub = Bench::new().hub;
+        let (has_begun, answer) = puppet(&hub);
+        hub.mark_boundary(&[Puppet::NAME]);
+        answer.send(Next::Tick(1000 * AMPLE)).unwrap();
         has_begun.recv_timeout(AMPLE).unwrap();
         answer.send(Next::Never).unwrap();
     }

@@ -30,7 +30,6 @@ use std::time::Duration;
 
 use self::health::Announced;
 use self::hub::Hub;
-#[cfg(doc)]
 use self::lane::Source;
 use crate::record::{Body, Clock, Device, Health, Pid, Record};
 
@@ -79,6 +78,15 @@ impl Sources {
     /// Needed only when the observer is in another, from which procfs does not show it.
     pub fn set_host_pid(&self, pid: Pid, host_pid: u32) {
         self.hub.watched.set_host_pid(pid, host_pid);
+    }
+
+    /// Has processes, cgroups and the host sampled now, for the boundary of a phase. It does not wait.
+    pub fn sample_now(&self) {
+        self.hub.mark_boundary(&[
+            process::Processes::NAME,
+            cgroup::Cgroups::NAME,
+            host::Host::NAME,
+        ]);
     }
 
     /// Stops sampling a process.

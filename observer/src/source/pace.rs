@@ -72,16 +72,18 @@ pub(super) fn cpu_time_of<T>(work: impl FnOnce() -> T) -> (T, Duration) {
     (work(), now().saturating_sub(before))
 }
 
-/// Lets through a value that changed, and one that did not once in a while.
+/// Lets through a value that changed, and one that did not once in a while and after a boundary.
 #[derive(Default)]
 pub(super) struct Changes<T> {
     last: Option<T>,
+    boundaries: u64,
     timer: Timer,
 }
 
 impl<T: Clone + PartialEq> Changes<T> {
     pub fn admit(&mut self, poll: &Poll, value: &T, repeat_after: Duration) -> bool {
-        let is_news = self.last.as_ref() != Some(value);
+        let boundaries = std::mem::replace(&mut self.boundaries, poll.hub.boundaries());
+        let is_news = self.last.as_ref() != Some(value) || boundaries != self.boundaries;
         let admit = is_news || poll.is_last || self.timer.is_due(poll.now, repeat_after);
         if admit {
             self.last = Some(value.clone());

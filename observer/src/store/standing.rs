@@ -44,6 +44,12 @@ impl Standing {
     pub fn note(&mut self, body: &Body, line: &[u8], written: bool) -> bool {
         let Some(key) = body.standing_key() else { return true };
         let pid = body.pid();
+        // A job can have phases without end. One that has ended stays only until it is on disk.
+        if written && matches!(body, Body::Phase(phase) if phase.end_ns.is_some()) {
+            let old = self.groups.get_mut(&pid).and_then(|group| group.entries.remove(&key));
+            self.bytes -= old.map_or(0, |old| cost(&key, &old.line));
+            return true;
+        }
         if let Body::Process(process) = body
             && self.groups.get(&pid).is_some_and(|group| group.exited)
         {
@@ -52,7 +58,14 @@ impl Standing {
         let old = self.groups.get(&pid).and_then(|group| group.entries.get(&key));
         let order = old.map_or(self.next_order, |old| old.order);
         let bytes = self.bytes - old.map_or(0, |old| cost(&key, &old.line)) + cost(&key, line);
-        let bulk = matches!(body, Body::Kernel(_) | Body::FileFaults(_) | Body::Gap(_));
+        let bulk = matches!(
+            body,
+            Body::Kernel(_)
+                | Body::FileFaults(_)
+                | Body::Gap(_)
+                | Body::Phase(_)
+                | Body::Progress(_)
+        );
         let limit = if bulk && old.is_none() { MAX_BYTES_WITH_BULK } else { MAX_BYTES };
         if bytes > limit {
             // Without its exit, the process would seem alive for ever.
@@ -104,7 +117,7 @@ fn cost(key: &str, line: &[u8]) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::record::{Kernel, NamedBy, Record};
+    use crate::record::{Kernel, NamedBy, Phase, Progress, Record};
     use crate::store::fixtures::*;
 
     fn carried(records: impl IntoIterator<Item = Record>) -> Vec<Record> {
@@ -139,6 +152,19 @@ mod tests {
         let storm = (100..5_000).flat_map(|pid| [process(4, pid), exit(5, pid)]);
         let carried = carried(rank.clone().into_iter().chain(storm));
         assert_eq!((&carried[..3], carried.len()), (&rank[..], 3 + 2 * MAX_EXITED));
+    }
+
+    #[test]
+    fn only_open_phases_and_the_latest_progress_are_carried() {
+        let phase =
+            |id, end_ns| at(id, Body::Phase(Phase { id, end_ns, ..Phase::default() }.into()));
+        let progress =
+            |steps| at(steps, Body::Progress(Progress { steps, ..Progress::default() }.into()));
+        let steps = (2..50_000).flat_map(|id| [phase(id, None), progress(id), phase(id, Some(id))]);
+        assert_eq!(
+            carried([phase(1, None)].into_iter().chain(steps)),
+            [phase(1, None), progress(49_999)]
+        );
     }
 
     #[test]

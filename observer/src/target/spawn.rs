@@ -4,7 +4,10 @@ use std::{
     env,
     ffi::OsString,
     io::{self, PipeWriter, Read, Write},
-    os::{fd::AsRawFd, unix::process::CommandExt},
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::process::CommandExt,
+    },
     path::{Path, PathBuf},
     process::{Child, Command},
     thread::{self, JoinHandle},
@@ -23,16 +26,28 @@ pub(crate) struct Held {
 }
 
 impl Held {
-    pub fn spawn(words: &[OsString], user: Option<User>) -> Result<Self, Error> {
+    /// `streams` take the place of our standard output and error.
+    pub fn spawn(
+        words: &[OsString],
+        user: Option<User>,
+        variable: (&str, &Path),
+        streams: Option<[OwnedFd; 2]>,
+    ) -> Result<Self, Error> {
         let name = Path::new(&words[0]);
-        Self::fork(name, words, user)
+        let mut command = Command::new(name);
+        command.args(&words[1..]).envs(user.iter().flat_map(|user| user.environment.clone()));
+        command.env(variable.0, variable.1);
+        if let Some([output, error]) = streams {
+            command.stdout(output).stderr(error);
+        }
+        Self::fork(command, words, user)
             .map_err(|cause| Error::Command { program: name.into(), cause })
     }
 
-    fn fork(name: &Path, words: &[OsString], user: Option<User>) -> io::Result<Self> {
+    fn fork(mut command: Command, words: &[OsString], user: Option<User>) -> io::Result<Self> {
         let text = |it: &OsString| it.to_string_lossy().into_owned();
         let invocation = Invocation {
-            program: find_program(name)?,
+            program: find_program(command.get_program().as_ref())?,
             arguments: words.iter().map(text).collect(),
             environment: env::vars_os().map(|(key, it)| text(&key) + "=" + &text(&it)).collect(),
             directory: env::current_dir().unwrap_or_default(),
@@ -40,8 +55,6 @@ impl Held {
         let (mut pid_reader, mut pid_writer) = io::pipe()?;
         let (mut gate_reader, gate) = io::pipe()?;
         let gate_descriptor = gate.as_raw_fd();
-        let mut command = Command::new(name);
-        command.args(&words[1..]).envs(user.iter().flat_map(|user| user.environment.clone()));
         let wait = move || {
             // SAFETY: the child's copy of the descriptor has no other owner that will run.
             unsafe { libc::close(gate_descriptor) };

@@ -1,0 +1,45 @@
+//! A supply that can be spent in a burst, and comes back slowly.
+
+#[derive(Debug)]
+pub(crate) struct Ration {
+    burst: u64,
+    /// How long one unit takes to come back.
+    period_ns: u64,
+    whole_at_ns: u64,
+}
+
+impl Ration {
+    pub const fn new(burst: u64, period_ns: u64) -> Self {
+        Self { burst, period_ns, whole_at_ns: 0 }
+    }
+
+    pub fn left(&self, now_ns: u64) -> u64 {
+        self.burst.saturating_sub(self.whole_at_ns.saturating_sub(now_ns).div_ceil(self.period_ns))
+    }
+
+    pub fn spend(&mut self, now_ns: u64, units: u64) {
+        self.whole_at_ns =
+            self.whole_at_ns.max(now_ns).saturating_add(units.saturating_mul(self.period_ns));
+    }
+
+    /// Spends one unit if there is one. Half the burst is kept for what is rare, so that it is not
+    /// crowded out by what comes all the time.
+    pub fn take(&mut self, now_ns: u64, is_rare: bool) -> bool {
+        let has_one = self.left(now_ns) > if is_rare { 0 } else { self.burst / 2 };
+        self.spend(now_ns, has_one.into());
+        has_one
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_common_leaves_half_the_burst_to_what_is_rare() {
+        let mut ration = Ration::new(8, 10);
+        let mut taken = |(at_ns, is_rare)| (0..20).filter(|_| ration.take(at_ns, is_rare)).count();
+        let turns = [(0, false), (0, true), (25, false), (25, true), (1000, true)];
+        assert_eq!(turns.map(&mut taken), [4, 4, 0, 2, 8]);
+    }
+}
