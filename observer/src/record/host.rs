@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Pid, Waits};
 
-/// One process by procfs. Counters leave out its children.
+/// One process by procfs. Counters leave out its children, unless they say otherwise.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ProcessSample {
     pub pid: Pid,
@@ -20,6 +20,15 @@ pub(crate) struct ProcessSample {
     pub cpu_user_ns: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_system_ns: Option<u64>,
+    /// Of the children that it has reaped, and theirs. Some lived too briefly to be sampled.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub children_cpu_ns: Option<u64>,
+    /// Runnable, but waiting for a CPU, summed over the threads that were seen busy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run_queue_ns: Option<u64>,
+    /// Those of its main thread, in the kernel's list form, such as `0-15,32-47`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allowed_cpus: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub minor_faults: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -102,6 +111,9 @@ pub(crate) struct CgroupSample {
     /// File pages that were evicted and had to be read again.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub refault_bytes: Option<u64>,
+    /// The same without the cgroups below. Only version 1 has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub local_refault_bytes: Option<u64>,
     /// How often use ran into the limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory_limit_hits: Option<u64>,
@@ -160,6 +172,9 @@ pub(crate) struct HostSample {
     pub memory_total_bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory_available_bytes: Option<u64>,
+    /// Not even in the page cache.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_free_bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub swap_total_bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -195,6 +210,9 @@ pub(crate) struct Disk {
     pub name: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kind: Option<DiskKind>,
+    /// For a stacked device, the kind of the first disk at its bottom.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backing_kind: Option<DiskKind>,
     pub read_bytes: u64,
     pub written_bytes: u64,
     /// Completed reads and writes, and their time from submission to completion.

@@ -140,6 +140,8 @@ fn read_v1_memory(directory: &Path, counters: &mut Counters, sample: &mut Cgroup
     sample.swap_bytes = text::field(&stat, "total_swap");
     let refaults = text::field(&stat, "total_workingset_refault_file");
     sample.refault_bytes = counters.scaled("refaults", refaults, text::page_bytes());
+    let local = text::field(&stat, "workingset_refault_file");
+    sample.local_refault_bytes = counters.scaled("local_refaults", local, text::page_bytes());
     let limit_hits = text::value(directory.join("memory.failcnt"));
     sample.memory_limit_hits = counters.advance("limit_hits", limit_hits);
     sample.oom_kills = counters.advance("oom_kills", text::field(&oom, "oom_kill"));

@@ -1,7 +1,7 @@
 //! Whole disks, from `/proc/diskstats` and `/sys/block`.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::record::{Disk, DiskKind, Waits};
 use crate::source::counter::Counters;
@@ -26,12 +26,27 @@ const KIND_BY_PREFIX: [(&str, DiskKind); 11] = [
     ("loop", DiskKind::Stacked),
 ];
 
+/// SCSI and NVMe disks that are not what they say, by the start of `device/vendor` or `device/model`.
+const KIND_BY_MAKE: [(&str, DiskKind); 7] = [
+    ("QEMU", DiskKind::Virtual),
+    ("VMware", DiskKind::Virtual),
+    ("VBOX", DiskKind::Virtual),
+    ("Virtual Disk", DiskKind::Virtual),
+    ("PersistentDisk", DiskKind::Network),
+    ("nvme_card-pd", DiskKind::Network),
+    ("Amazon Elastic Block Store", DiskKind::Network),
+];
+
+/// Encryption on a volume on RAID on multipath is four.
+const MAX_STACK_DEPTH: usize = 8;
+
 /// By name. A partition is there as `None`.
 #[derive(Default)]
 pub(super) struct Disks(BTreeMap<String, Option<Tracked>>);
 
 struct Tracked {
     kind: Option<DiskKind>,
+    backing_kind: Option<DiskKind>,
     counters: Counters,
 }
 
@@ -59,9 +74,11 @@ impl Disks {
 impl Tracked {
     fn new(root: &Path, name: &str) -> Option<Self> {
         let directory = root.join("sys/block").join(name.replace('/', "!"));
-        directory
-            .exists()
-            .then(|| Self { kind: kind(&directory, name), counters: Counters::default() })
+        directory.exists().then(|| Self {
+            kind: kind(&directory, name),
+            backing_kind: backing_kind(&directory),
+            counters: Counters::default(),
+        })
     }
 
     fn advance(&mut self, name: &str, figures: &[u64]) -> Option<Disk> {
@@ -82,6 +99,7 @@ impl Tracked {
         self.counters.any_moved().then(|| Disk {
             name: name.into(),
             kind: self.kind,
+            backing_kind: self.backing_kind,
             read_bytes,
             written_bytes,
             requests: Waits { count, total_ns },
@@ -90,7 +108,23 @@ impl Tracked {
     }
 }
 
+fn backing_kind(directory: &Path) -> Option<DiskKind> {
+    let below = |directory: &Path| {
+        let slaves = directory.join("slaves");
+        let device = slaves.join(text::names(&slaves).first()?).canonicalize().ok()?;
+        Some(if device.join("partition").exists() { device.parent()?.into() } else { device })
+    };
+    let stack = std::iter::successors(below(directory), |device: &PathBuf| below(device));
+    let bottom = stack.take(MAX_STACK_DEPTH).last()?;
+    kind(&bottom, bottom.file_name()?.to_str()?).filter(|&kind| kind != DiskKind::Stacked)
+}
+
 fn kind(directory: &Path, name: &str) -> Option<DiskKind> {
+    let make = ["device/vendor", "device/model"].map(|file| text::read(directory.join(file)));
+    let is_its_make = |start| make.iter().any(|text| text.starts_with(start));
+    if let Some(&(_, kind)) = KIND_BY_MAKE.iter().find(|(start, _)| is_its_make(*start)) {
+        return Some(kind);
+    }
     if name.starts_with("nvme") {
         let transport = text::value::<String>(directory.join("device/transport"));
         let is_remote = matches!(transport.as_deref(), Some("tcp" | "rdma" | "fc"));

@@ -60,6 +60,7 @@ impl Host {
         let bytes = |key| text::kib_field(&meminfo, key);
         sample.memory_total_bytes = bytes("MemTotal");
         sample.memory_available_bytes = bytes("MemAvailable");
+        sample.memory_free_bytes = bytes("MemFree");
         sample.swap_total_bytes = bytes("SwapTotal");
         sample.swap_used_bytes =
             bytes("SwapTotal").zip(bytes("SwapFree")).map(|(all, free)| all.saturating_sub(free));
@@ -161,6 +162,24 @@ mod tests {
         let disks: Vec<_> =
             disks.iter().map(|d| (&*d.name, d.kind.unwrap(), d.read_bytes)).collect();
         assert_eq!(disks, [("sda", DiskKind::Hdd, 5120), ("vda", DiskKind::Virtual, 5120)]);
+    }
+
+    #[test]
+    fn a_stacked_device_is_known_by_its_bottom_and_a_cloud_disk_by_its_make() {
+        let mut bench = Bench::new();
+        bench.write("sys/block/nvme0n1/nvme0n1p2/partition", "2");
+        bench.link("sys/block/md0/slaves/nvme0n1p2", "../../nvme0n1/nvme0n1p2");
+        bench.link("sys/block/dm-0/slaves/md0", "../../md0");
+        bench.write("sys/block/nvme1n1/device/model", "Amazon Elastic Block Store    \n");
+        let mut source = Host::new(bench.root());
+        let [_, samples] = [1, 2].map(|n| {
+            let row = format!("{n} ").repeat(16);
+            bench.write("proc/diskstats", format!("252 0 dm-0 {row}\n259 4 nvme1n1 {row}\n"));
+            only!(HostSample, bench.poll(&mut source))
+        });
+        let kinds: Vec<_> = samples[0].disks.iter().map(|d| (d.kind, d.backing_kind)).collect();
+        let volume = (Some(DiskKind::Stacked), Some(DiskKind::Nvme));
+        assert_eq!(kinds, [volume, (Some(DiskKind::Network), None)]);
     }
 
     #[test]

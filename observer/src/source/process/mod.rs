@@ -94,6 +94,7 @@ struct Tracked {
 struct Totals {
     user_ns: Counter,
     system_ns: Counter,
+    children_ns: Counter,
     minor_faults: Counter,
     major_faults: Counter,
     threads: Threads,
@@ -106,6 +107,7 @@ impl Totals {
         Self {
             user_ns: start,
             system_ns: start,
+            children_ns: start,
             minor_faults: start,
             major_faults: start,
             threads: Threads::new(born_in_session),
@@ -125,6 +127,7 @@ impl Tracked {
         self.io_denied = !is_zombie
             && io.as_ref().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied);
         let io = io.ok();
+        let busiest_threads = totals.threads.busiest(poll, directory, cpu_ns);
         ProcessSample {
             pid: watched.pid,
             anonymous_bytes: text::kib_field(&status, "RssAnon"),
@@ -133,12 +136,15 @@ impl Tracked {
             swap_bytes: text::kib_field(&status, "VmSwap"),
             cpu_user_ns: Some(totals.user_ns.total()),
             cpu_system_ns: Some(totals.system_ns.total()),
+            children_cpu_ns: totals.children_ns.advance(Some(stat.reaped_cpu_ns)),
+            run_queue_ns: totals.threads.queued_ns,
+            allowed_cpus: text::line(&status, "Cpus_allowed_list").map(Into::into),
             minor_faults: totals.minor_faults.advance(Some(stat.minor_faults)),
             major_faults: totals.major_faults.advance(Some(stat.major_faults)),
             read_bytes: io.map(|io| io.read),
             written_bytes: io.map(|io| io.written),
             thread_count: Some(stat.thread_count.saturating_sub(stat.has_exited.into())),
-            busiest_threads: totals.threads.busiest(poll, directory, cpu_ns),
+            busiest_threads,
         }
     }
 }

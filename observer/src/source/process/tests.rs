@@ -89,6 +89,19 @@ fn a_thread_that_wakes_is_found_and_its_name_made_printable() {
 }
 
 #[test]
+fn time_on_a_run_queue_counts_from_the_attach() {
+    let mut bench = Bench::new();
+    let mut source = Processes::new(bench.root());
+    bench.hub.watched.add(Pid(9), false);
+    let queued = [(10, 700), (20, 750)].map(|(ticks, queued_ns)| {
+        bench.write_stat("proc/9", 'R', &[(USER_TICKS, ticks)]);
+        bench.write("proc/9/task/9/schedstat", format!("{ticks} {queued_ns} 1\n"));
+        sample(&mut bench, &mut source).unwrap().run_queue_ns
+    });
+    assert_eq!(queued, [Some(0), Some(50)]);
+}
+
+#[test]
 fn a_sleeping_process_is_sampled_rarely_and_none_needs_no_polls() {
     let mut bench = Bench::new();
     let mut source = Processes::new(bench.root());
