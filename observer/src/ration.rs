@@ -1,5 +1,14 @@
 //! A supply that can be spent in a burst, and comes back slowly.
 
+use std::collections::BTreeMap;
+
+use crate::record::SECOND_NS;
+
+/// A name that comes again sooner than this belongs to a loop.
+const RARE_AFTER_NS: u64 = 10 * SECOND_NS;
+/// More than the parts of one step.
+const MAX_RECENT_NAMES: usize = 64;
+
 #[derive(Debug)]
 pub(crate) struct Ration {
     burst: u64,
@@ -28,6 +37,22 @@ impl Ration {
         let has_one = self.left(now_ns) > if is_rare { 0 } else { self.burst / 2 };
         self.spend(now_ns, has_one.into());
         has_one
+    }
+}
+
+/// Tells the names that come all the time from those that do not.
+#[derive(Debug, Default)]
+pub(crate) struct Rarity(BTreeMap<String, u64>);
+
+impl Rarity {
+    /// Notes that the name has come. `step 1` and `step 2` count as one name.
+    pub fn is_rare(&mut self, name: &str, at_ns: u64) -> bool {
+        let is_recent = |came_ns: u64| at_ns.saturating_sub(came_ns) < RARE_AFTER_NS;
+        if self.0.len() >= MAX_RECENT_NAMES {
+            self.0.clear();
+        }
+        let stem = name.replace(|it: char| it.is_ascii_digit(), "");
+        !self.0.insert(stem, at_ns).is_some_and(is_recent)
     }
 }
 

@@ -1,1 +1,184 @@
-//! marks.
+//! How phases and progress get into a session.
+
+mod attached;
+mod output;
+
+use std::{fs, os::unix::fs::MetadataExt, path::Path};
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::{
+    commands::{NOBODY, public_folder},
+    harness::*,
+};
+
+/// The words that run a shell script, in which `mark TEXT` appends a line, and `ready` waits as the
+/// workloads do.
+fn shell(text: &str) -> [String; 3] {
+    let prelude = r#"mark() { printf '%s\n' "$1" >> "$STORMLOG_MARKERS"; }
+                     ready() { echo ready >&2; read -r _; :; }"#;
+    ["sh".into(), "-c".into(), format!("{prelude}\n{text}")]
+}
+
+/// Those that have ended, in the order in which they began.
+fn phases(bed: &Bed) -> Vec<Value> {
+    let mut phases = bed.records("phase");
+    phases.retain(|it| !it["end_ns"].is_null());
+    phases.sort_by_key(|it| number(&it["id"]));
+    phases
+}
+
+fn names(bed: &Bed) -> Vec<String> {
+    phases(bed).iter().map(|it| it["name"].as_str().unwrap().into()).collect()
+}
+
+fn wait_for_phase(bed: &Bed, name: &str) {
+    bed.wait_for_record("phase", |it| it["name"] == name);
+}
+
+/// What the summary says is wrong with the markers.
+fn problem(bed: &Bed) -> String {
+    let payload = bed.payload();
+    let source = list(&payload["coverage"]["sources"]).iter().find(|it| it["name"] == "markers");
+    source.map_or("", |it| it["last_problem"].as_str().unwrap()).into()
+}
+
+#[test]
+fn the_python_in_the_docs_marks_blocks_and_steps_of_ranks_that_write_at_once() {
+    let doc = fs::read_to_string(source("../docs/markers.md")).unwrap();
+    let blocks = doc.split("```python\n").skip(1).map(|it| it.split("```").next().unwrap());
+    let job = "batches = [[0] * 7] * 150\nload_model = save = lambda *_: None\n\
+               train_step = lambda *_: float('nan') if os.environ['RANK'] == '3' else 0.25\n";
+    let bed = Bed::new();
+    fs::write(bed.path("train.py"), job.to_owned() + &String::from_iter(blocks)).unwrap();
+    Ran::of(bed.command(&["python3", "train.py"]).env("RANK", "0")).ok();
+    bed.run("", &shell("for rank in 0 1 2 3; do RANK=$rank python3 train.py & done; wait")).ok();
+
+    let (phases, progress) = (phases(&bed), bed.records("progress"));
+    for rank in 0..4 {
+        let own: Vec<_> = phases.iter().filter(|it| it["rank"] == rank).collect();
+        let nesting: Vec<_> = own.iter().map(|it| [&it["name"], &it["parent"]]).collect();
+        let train = &own[1]["id"];
+        let inner = json!(["checkpoint", train]);
+        assert_eq!(json!(nesting), json!([["load", null], ["train", null], inner, inner]));
+        let last = progress.iter().rfind(|it| it["rank"] == rank).unwrap();
+        assert_eq!([&last["steps"], &last["step"], &last["tokens"]], [150, 149, 150 * 7]);
+        let loss = if rank == 3 { json!([null, ["loss"]]) } else { json!([0.25, null]) };
+        assert_eq!(json!([last["figures"]["loss"], last["not_finite"]]), loss);
+    }
+    assert_eq!(problem(&bed), "");
+}
+
+#[test]
+fn a_file_as_people_save_it_gives_the_same_phases_and_a_bad_line_costs_only_itself() {
+    let bed = Bed::new();
+    let long = "x".repeat(1 << 20);
+    let text =
+        format!("\u{feff}load\r\n\r\n{{'step': 1}}\r\n{long}\n{{\"end\":\"x\"}}\n  train \n\nsave");
+    fs::write(bed.path("lines"), text).unwrap();
+    bed.run("", &shell(r#"cat lines >> "$STORMLOG_MARKERS""#)).ok();
+    assert_eq!(names(&bed), ["load", "train", "save"]);
+    assert_eq!(
+        bed.payload()["coverage"]["loss_causes"],
+        json!({"markers_malformed": 1, "markers_over_limit": 1, "markers_unmatched": 1})
+    );
+    let problem = problem(&bed);
+    for words in ["`{'step': 1}` is not JSON", "longer than 4096 bytes", "not open"] {
+        assert!(problem.contains(words), "{problem}");
+    }
+}
+
+#[test]
+fn a_boundary_brings_fresh_counters_long_before_the_next_sample() {
+    let bed = Bed::new();
+    let work = ["ready", "alloc a 3M", "touch 64M", "mark second", "ready"];
+    let mut job = Running::until("ready", &mut bed.runner("--interval 60s", &script(&work)));
+    bed.wait_for_record("process_sample", |_| true);
+    job.step();
+    bed.wait_for_record("process_sample", |it| number(&it["anonymous_bytes"]) >= 64 << 20);
+    bed.wait_for_record("memory", |it| it["device"]["live_bytes"] == 3 << 20);
+    job.finish().ok();
+    let start_ns = number(&bed.records("session_start")[0]["timestamp_ns"]);
+    let ended_ns = number(&phases(&bed)[0]["end_ns"]);
+    assert!(ended_ns < start_ns + 60_000_000_000, "those were the regular samples");
+}
+
+#[test]
+fn the_file_stays_small_also_after_the_session_and_goes_with_the_command() {
+    let bed = Bed::new();
+    let line = r#"echo "$STORMLOG_MARKERS" > path; ready
+                  yes "$(printf %999s)" | head -c 30000000 >> "$STORMLOG_MARKERS"; ready"#;
+    let mut job = Running::until("ready", &mut bed.runner("--duration 100ms", &shell(line)));
+    eventually("the session is whole", || bed.session().join("report.json").exists());
+    job.step();
+    let path = fs::read_to_string(bed.path("path")).unwrap();
+    let file = || fs::metadata(path.trim());
+    eventually("its blocks are freed", || file().unwrap().blocks() * 512 < 3 << 20);
+    assert_eq!(file().unwrap().len(), 30_000_000);
+    job.finish().ok();
+    assert!(file().is_err());
+}
+
+#[test]
+fn a_flood_is_skipped_and_counted_and_the_next_phase_is_seen() {
+    let bed = Bed::new();
+    let line = r#"truncate -s 1G "$STORMLOG_MARKERS"; mark; mark after; ready"#;
+    let job = Running::until("ready", &mut bed.runner("", &shell(line)));
+    wait_for_phase(&bed, "after");
+    job.finish().ok();
+    assert!(number(&bed.payload()["coverage"]["loss_causes"]["marker_bytes_skipped"]) > 1 << 29);
+}
+
+#[test]
+fn under_sudo_only_the_user_can_write_the_file_and_the_streams_are_theirs() {
+    let (bed, folder) = (Bed::new(), public_folder());
+    let line = r#"mark load; stat -c '%u %a %F' "$STORMLOG_MARKERS" > /dev/stdout"#;
+    let mut command = bed.runner(&format!("--mark regular=seen --out {}", bed.out()), &shell(line));
+    command.current_dir(&folder).envs(["SUDO_UID", "SUDO_GID"].map(|it| (it, NOBODY.to_string())));
+    assert_eq!(Ran::of(&mut command).ok().stdout, format!("{NOBODY} 600 regular file\n"));
+    let mut names = names(&bed);
+    names.sort();
+    assert_eq!(names, ["load", "seen"]);
+}
+
+#[test]
+fn appends_go_on_working_when_the_observer_is_killed() {
+    let bed = Bed::new();
+    let line = r#"mark a; ready; mark b; cat "$STORMLOG_MARKERS"; rm "$STORMLOG_MARKERS""#;
+    let observer = Running::until("ready", &mut bed.runner("", &shell(line)));
+    observer.signal(Signal::KILL);
+    observer.wait_for_state('Z');
+    assert_eq!(observer.finish().stdout, "a\nb\n");
+}
+
+#[test]
+fn a_file_that_cannot_be_made_or_is_removed_is_reported_and_the_job_runs() {
+    let bed = Bed::new().with("TMPDIR", "/no/such/folder");
+    bed.run("--no-ebpf", &shell("mark a")).ok();
+    assert!(problem(&bed).contains("no file can be made in /no/such/folder"), "{}", problem(&bed));
+
+    let bed = Bed::new();
+    let line = r#"mark a; rm "$STORMLOG_MARKERS"; mark b; echo "$STORMLOG_MARKERS""#;
+    let path = bed.run("--no-ebpf", &shell(line)).ok().stdout;
+    assert!(problem(&bed).contains("removed or replaced") && !Path::new(path.trim()).exists());
+    assert_eq!(names(&bed), ["a"]);
+}
+
+#[test]
+fn an_open_phase_and_the_latest_progress_outlast_the_first_segments() {
+    let bed = Bed::new();
+    let churn = ["repeat 200", "repeat 100", "alloc a 4K", "free a", "end", "sleep 5", "end"];
+    let marks = ["mark load", "mark train", r#"mark {"step":9}"#];
+    let words = script(&[&marks[..], &churn, &["ready"]].concat());
+    let job = Running::until("ready", &mut bed.runner("--max-size 64KiB --budget off", &words));
+    eventually("the first segment has gone", || {
+        bed.segments().first().is_some_and(|it| !it.to_string_lossy().contains("000001.jsonl"))
+    });
+    job.finish().ok();
+    let carried = |kind| bed.records(kind).into_iter().rfind(|it| it["carried"] == true).unwrap();
+    assert_eq!(
+        (&carried("phase")["name"], &carried("progress")["step"]),
+        (&json!("train"), &json!(9))
+    );
+}

@@ -37,7 +37,7 @@ fn of_session<'a>(rows: &'a [Value], id: &str) -> Vec<&'a Value> {
 }
 
 /// The same, and checks that `stormlog query` agrees. It reads other files, and hides its failures.
-fn load_and_query(bed: &Bed) -> BTreeMap<String, Value> {
+pub fn load_and_query(bed: &Bed) -> BTreeMap<String, Value> {
     let query = |what: &str| {
         let mut command = bed.command(&[&asset("stormlog/bin/stormlog"), "query"]);
         list(&Ran::of(command.args(what.split(' ')).args([&bed.out(), "--json"])).ok().json())

@@ -8,8 +8,6 @@ mod origin;
 mod own;
 mod reader;
 pub(crate) mod relay;
-mod stack;
-mod steps;
 mod tail;
 mod tracker;
 mod trouble;

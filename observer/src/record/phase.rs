@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-/// A named stretch of the job's life. Written when it begins, and again when it ends.
+/// A named stretch of the job's life. Written when it begins, and again when it ends. The
+/// record has the time at which its line was read, and `start_ns` or `end_ns` may be earlier.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Phase {
     /// Unique in the session, and rising. A name that comes again gets a new id.

@@ -279,6 +279,9 @@ impl Session {
             }
         }
         self.apply(changes, true);
+        if self.settings.interval > Duration::from_secs(1) {
+            self.sources.drain(&mut self.batch);
+        }
         self.affinity.avoid(self.family.pids());
         self.gather_context(false);
 

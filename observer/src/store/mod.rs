@@ -26,7 +26,7 @@ use std::time::Duration;
 
 pub(crate) use self::{
     error::Error,
-    reader::read_session,
+    reader::{job_id, read_session},
     sessions::{SessionEntry, Status, list_sessions},
     stormlog::diagnosis::{Diagnosis, write_diagnosis},
     stormlog::dump::{Dump, DumpRow},

@@ -15,6 +15,8 @@ const MAX_WINDOW_LOG: u32 = 23;
 const MAX_LINE_BYTES: usize = CARRIED.len() + MAX_RECORD_BYTES + 1;
 /// A segment with this many lines that are not records is not worth reading on.
 const MAX_BAD_LINES: u64 = 1_000;
+/// A launcher starts its ranks long before this.
+const MAX_LINES_BEFORE_JOB_ID: u32 = 50_000;
 
 /// Gives each whole record to `each`, in the order written, and returns what a person should know
 /// about the rest. Where segments are gone, it gives the carried records and a `journal` gap.
@@ -59,6 +61,27 @@ pub(crate) fn read_session(
         return Err(failed(io::Error::other(format!("it holds no whole record{why}"))));
     }
     Ok(warnings)
+}
+
+/// The first job id that the session or one of its processes has.
+pub(crate) fn job_id(session: &SessionEntry) -> Option<String> {
+    let folder = Dir::open(&session.path).ok()?;
+    let mut left = MAX_LINES_BEFORE_JOB_ID;
+    for segment in segments(&folder).ok()? {
+        let Ok(mut lines) = Lines::open(&folder, segment) else { continue };
+        while let Ok(Some(line)) = lines.next() {
+            left = left.checked_sub(1)?;
+            let id = match serde_json::from_slice(line) {
+                Ok(Record { body: Body::SessionStart(start), .. }) => start.job_id,
+                Ok(Record { body: Body::Process(process), .. }) => process.job_id,
+                _ => None,
+            };
+            if id.is_some() {
+                return id;
+            }
+        }
+    }
+    None
 }
 
 pub(super) fn read_header(folder: &Dir, segment: SegmentName) -> Option<Header> {

@@ -237,8 +237,21 @@ impl Levels {
         Some(())
     }
 
-    /// The devices that the job uses; else those that it may be using; else the host.
+    /// As [`Self::peek`], and forgets the processes that have exited.
     pub fn read(&mut self, at: u64) -> Readings {
+        let readings = self.peek(at);
+        self.exited.clear();
+        readings
+    }
+
+    /// What its launcher says of the rank with this number.
+    pub fn rank(&self, number: u32) -> Option<Rank> {
+        let members = self.members.values().chain(&self.exited);
+        members.filter_map(|member| member.process.rank).find(|rank| rank.rank == number)
+    }
+
+    /// The devices that the job uses; else those that it may be using; else the host.
+    pub fn peek(&self, at: u64) -> Readings {
         let mut readings = Readings::new();
         // The exited count towards peaks, and hold nothing now.
         let held = |level: Level, alive| if alive { level } else { Level { now: 0, ..level } };
@@ -283,7 +296,6 @@ impl Levels {
                 }
             }
         }
-        self.exited.clear();
         readings
     }
 

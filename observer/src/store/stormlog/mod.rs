@@ -1,6 +1,6 @@
 //! The files that make an output directory open in Stormlog as it is.
 //!
-//! `levels` follows the records, `projection` decides which events they come to, `event` gives
+//! `levels` follows the records, `projection` and `phases` decide which events they come to, `event` gives
 //! those their JSON form, and `sink` and `manifest` put them on disk. `dump` and
 //! `diagnosis` are the two bundles.
 
@@ -9,6 +9,7 @@ pub(super) mod dump;
 mod event;
 mod levels;
 mod manifest;
+mod phases;
 mod projection;
 mod sink;
 

@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::event::Event;
 use super::levels::{Levels, Place, Reading, slot};
+use super::phases::Phases;
 use crate::record::{Body, Health, HealthState, Record, SECOND_NS};
 
 /// Far more than the ranks of a host times its devices.
@@ -16,6 +17,7 @@ const MAX_SERIES: usize = 1_024;
 
 #[derive(Debug, Default)]
 pub(super) struct Projection {
+    pub phases: Phases,
     levels: Levels,
     series: BTreeMap<(u32, Place), Series>,
     /// Events of the session as a whole repeat these figures, since Stormlog allows no blank.
@@ -55,6 +57,7 @@ impl Projection {
                 return;
             }
             Body::Health(health) => events.extend(self.health(at, health)),
+            Body::Phase(phase) => self.phases.apply(at, phase, &self.levels, &self.latest, events),
             _ => {}
         }
         if at >= self.due_ns {
@@ -85,6 +88,7 @@ impl Projection {
             // A guess that ended was wrong, so its peak is another job's.
             events.extend(series.pending.take().filter(|peak| !peak.reading.guessed));
         }
+        self.phases.include_ranks(at, &readings, events);
         if let Some(first) = readings.into_values().next() {
             self.latest = first;
         }

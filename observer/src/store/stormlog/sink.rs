@@ -94,12 +94,16 @@ impl Sink {
     }
 
     pub fn flush(&mut self) -> Result<(), Error> {
+        let dropped = std::mem::take(&mut self.projection.phases.dropped);
+        self.tally.count("stormlog_phases_dropped", dropped);
         let mut text = String::new();
         let count = self.events.len() as u64;
         for event in self.events.drain(..) {
             event::push_line(&event.to_json(&self.start), &mut text);
-            if self.leader.pid.is_none()
-                || event.reading.rank.world_size > self.leader.rank.world_size
+            // A phase's rank is the job's own word, and ranks mark in any order.
+            if !event.kind.starts_with("phase_")
+                && (self.leader.pid.is_none()
+                    || event.reading.rank.world_size > self.leader.rank.world_size)
             {
                 self.leader = event.reading;
             }

@@ -1,11 +1,18 @@
 //! Turns markers into records. It reads no file and no clock.
 
+mod stack;
+mod steps;
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeMap;
 
-use super::{
-    marker::Marker,
+use self::{
     stack::{Open, Stack},
     steps::Steps,
+};
+use super::{
+    marker::Marker,
     trouble::{Cause, Problem, Trouble},
 };
 use crate::{
@@ -39,9 +46,8 @@ pub(super) struct Tracker {
     steps: BTreeMap<Option<u32>, Steps>,
     records: Vec<Record>,
     start_ns: u64,
+    /// The time of the records that are being written: when their lines were read.
     now_ns: u64,
-    /// Of the latest record. The session sorts by time, and must leave ours in their order.
-    written_ns: u64,
     begun: u64,
     phases: Ration,
     boundary_progress: Ration,
@@ -60,7 +66,6 @@ impl Tracker {
             records: Vec::new(),
             start_ns,
             now_ns: start_ns,
-            written_ns: start_ns,
             begun: 0,
             phases: ration(),
             boundary_progress: ration(),
@@ -100,7 +105,7 @@ impl Tracker {
         if !self.stacks.contains_key(&rank) && rank.is_some() && self.ranks() >= MAX_RANKS {
             return Err(Cause::OverLimit.since(format!("goes past {MAX_RANKS} ranks")));
         }
-        self.now_ns = moment.now_ns;
+        self.now_ns = self.now_ns.max(moment.now_ns);
         let (at_ns, mut result) = match time_of(marker, moment) {
             Ok(at_ns) => (at_ns, Ok(())),
             Err(problem) => (moment.now_ns, Err(problem)),
@@ -158,12 +163,12 @@ impl Tracker {
         let stack = self.stacks.entry(phase.rank).or_default();
         stack.make_room(is_plain)?;
         stack.latest_ns = phase.start_ns;
-        let is_rare = stack.is_rare(&phase.name, phase.start_ns);
+        let is_rare = stack.rarity.is_rare(&phase.name, phase.start_ns);
         let is_recorded = self.phases.take(self.now_ns, is_rare);
         if is_recorded {
             self.begun += 1;
             (phase.id, phase.parent) = (self.begun, stack.parent());
-            self.boundary(phase.clone(), phase.start_ns, is_rare);
+            self.boundary(phase.clone(), is_rare);
         } else {
             self.trouble.note(Cause::TooManyPhases, 1, || {
                 let name = &phase.name;
@@ -178,14 +183,13 @@ impl Tracker {
         let stack = self.stack(rank);
         stack.latest_ns = at_ns;
         for open in stack.close(depth).into_iter().filter(|it| it.is_recorded) {
-            self.boundary(Phase { end_ns: Some(at_ns), ..open.phase }, at_ns, open.is_rare);
+            self.boundary(Phase { end_ns: Some(at_ns), ..open.phase }, open.is_rare);
         }
     }
 
     /// Progress comes first, so that each step falls on its own side of the boundary.
-    fn boundary(&mut self, phase: Phase, at_ns: u64, is_rare: bool) {
-        self.written_ns = self.written_ns.max(at_ns);
-        let timestamp_ns = self.written_ns;
+    fn boundary(&mut self, phase: Phase, is_rare: bool) {
+        let timestamp_ns = self.now_ns;
         for (&rank, steps) in &mut self.steps {
             if (phase.rank.is_none() || rank.is_none() || rank == phase.rank)
                 && !steps.is_written(timestamp_ns)
@@ -202,10 +206,10 @@ impl Tracker {
     /// Writes the progress that is due by `until_ns`.
     fn write_progress(&mut self, now_ns: u64, until_ns: u64) {
         let is_due = |steps: &&mut Steps| steps.due_ns().is_some_and(|it| it <= until_ns);
+        self.now_ns = self.now_ns.max(now_ns);
         for steps in self.steps.values_mut().filter(is_due) {
-            self.written_ns = self.written_ns.max(now_ns);
-            let body = Body::Progress(steps.write(self.written_ns).into());
-            self.records.push(Record { timestamp_ns: self.written_ns, body });
+            let body = Body::Progress(steps.write(self.now_ns).into());
+            self.records.push(Record { timestamp_ns: self.now_ns, body });
         }
     }
 
@@ -225,7 +229,7 @@ impl Tracker {
     pub fn finish(&mut self, now_ns: u64) {
         self.write_progress(now_ns, u64::MAX);
         for rank in Vec::from_iter(self.stacks.keys().copied()) {
-            self.close(rank, 0, now_ns);
+            self.close(rank, 0, self.now_ns);
         }
         self.is_over = true;
     }

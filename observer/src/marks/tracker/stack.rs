@@ -1,16 +1,13 @@
 //! The open phases of one rank, or of the whole job.
 
-use std::collections::BTreeMap;
-
-use super::trouble::{Cause, Problem};
-use crate::record::{Phase, SECOND_NS};
+use crate::{
+    marks::trouble::{Cause, Problem},
+    ration::Rarity,
+    record::Phase,
+};
 
 /// Deeper than anyone nests on purpose, so this is where a missing `end` shows.
 const MAX_DEPTH: usize = 16;
-/// A name that comes again sooner than this belongs to a loop, and gives way to those that do not.
-const RARE_AFTER_NS: u64 = 10 * SECOND_NS;
-/// More than the parts of one step.
-const MAX_RECENT_NAMES: usize = 64;
 
 pub(super) struct Open {
     pub phase: Phase,
@@ -27,9 +24,9 @@ pub(super) struct Stack {
     pub open: Vec<Open>,
     /// Of the latest boundary. None comes before it, whatever time its line gives.
     pub latest_ns: u64,
+    pub rarity: Rarity,
     /// Phases that were refused for their depth. Their ends must not end others.
     excess: u64,
-    began_ns: BTreeMap<String, u64>,
 }
 
 impl Stack {
@@ -63,15 +60,5 @@ impl Stack {
 
     pub fn parent(&self) -> Option<u64> {
         self.open.iter().rfind(|it| it.is_recorded).map(|it| it.phase.id)
-    }
-
-    /// Notes that a phase begins. `step 1` and `step 2` count as one name.
-    pub fn is_rare(&mut self, name: &str, at_ns: u64) -> bool {
-        let is_recent = |began_ns: u64| at_ns.saturating_sub(began_ns) < RARE_AFTER_NS;
-        if self.began_ns.len() >= MAX_RECENT_NAMES {
-            self.began_ns.clear();
-        }
-        let stem = name.replace(|it: char| it.is_ascii_digit(), "");
-        !self.began_ns.insert(stem, at_ns).is_some_and(is_recent)
     }
 }

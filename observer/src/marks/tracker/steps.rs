@@ -1,10 +1,12 @@
 //! One rank's steps, tokens and figures, and how long its steps take.
 
-use super::{
-    marker::Marker,
-    trouble::{Cause, Problem},
+use crate::{
+    marks::{
+        marker::Marker,
+        trouble::{Cause, Problem},
+    },
+    record::{Phase, Progress, SECOND_NS},
 };
-use crate::record::{Phase, Progress, SECOND_NS};
 
 /// Every record repeats them all.
 const MAX_FIGURES: usize = 32;

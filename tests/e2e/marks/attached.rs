@@ -1,0 +1,86 @@
+//! The marker file of a process that was already running.
+
+use std::os::unix::fs::{PermissionsExt, chown, symlink};
+
+use super::*;
+
+fn with_file(name: &str) -> Bed {
+    Bed::new().with("STORMLOG_MARKERS", name)
+}
+
+#[test]
+fn a_running_jobs_file_is_read_from_its_end_and_left_as_it_is() {
+    let bed = with_file("marks");
+    let line = r#"mark before; printf half >> marks; ready; mark line; mark after
+                  yes "$(printf %999s)" | head -c 3000000 >> marks; mark last"#;
+    bed.run_attached("", &shell(line)).ok();
+    assert_eq!(names(&bed), ["after", "last"]);
+    let text = fs::read_to_string(bed.path("marks")).unwrap();
+    assert!(text.starts_with("before\nhalfline\nafter\n") && !text.contains('\0'));
+}
+
+#[test]
+fn a_file_that_comes_later_is_written_anew_or_is_replaced_is_followed() {
+    let bed = with_file("marks");
+    let line = "ready; mark one; ready; echo two > marks; ready; rm marks; mark three; ready
+                echo four > new; mv new marks; ready";
+    let mut target = bed.start(&shell(line));
+    let observer = bed.attach(&target, "");
+    let expected = ["one", "two", "three", "four"];
+    for name in expected {
+        target.step();
+        wait_for_phase(&bed, name);
+    }
+    target.finish().ok();
+    observer.finish().ok();
+    assert_eq!((names(&bed), problem(&bed)), (expected.map(String::from).into(), String::new()));
+}
+
+#[test]
+fn the_path_is_the_one_that_the_job_sees() {
+    let bed = Bed::new();
+    fs::create_dir(bed.path("private")).unwrap();
+    let bed = {
+        let path = bed.path("private/marks");
+        bed.with("STORMLOG_MARKERS", &path)
+    };
+    let words = shell("mount -t tmpfs none private; mark before; ready; mark inside");
+    bed.run_attached("", &behind("unshare --mount", words.into())).ok();
+    assert_eq!(names(&bed), ["inside"]);
+    assert!(!Path::new(&bed.path("private/marks")).exists());
+}
+
+#[test]
+fn only_a_regular_file_that_the_jobs_user_can_read_is_read() {
+    let folder = public_folder();
+    let path = |name: &str| folder.path().join(name);
+    fs::create_dir(path("closed")).unwrap();
+    let files = ["own", "roots", "closed/open"];
+    files.iter().for_each(|name| fs::write(path(name), "").unwrap());
+    for (name, mode) in
+        [("own", 0o600), ("roots", 0o640), ("closed", 0o700), ("closed/open", 0o666)]
+    {
+        fs::set_permissions(path(name), fs::Permissions::from_mode(mode)).unwrap();
+    }
+    chown(path("own"), Some(NOBODY), None).unwrap();
+    symlink(path("roots"), path("link")).unwrap();
+    Ran::of(Bed::new().command(&["mkfifo", "--mode=666"]).arg(path("pipe"))).ok();
+
+    let denied = "Permission denied";
+    for (name, words) in
+        [("own", ""), ("link", denied), ("closed/open", denied), ("pipe", "not a regular file")]
+    {
+        let bed = with_file(path(name).to_str().unwrap());
+        let as_nobody = format!("setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups");
+        let target = bed.start(&behind(&as_nobody, shell("ready").into()));
+        let observer = bed.attach(&target, "--no-ebpf");
+        for file in files {
+            let line = format!("echo {file} >> {}", path(file).display());
+            Ran::of(&mut bed.command(&shell(&line))).ok();
+        }
+        target.finish().ok();
+        observer.finish().ok();
+        assert_eq!(names(&bed), if name == "own" { vec!["own"] } else { vec![] });
+        assert!(problem(&bed).contains(words), "{name}: {}", problem(&bed));
+    }
+}
