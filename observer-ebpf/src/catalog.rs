@@ -28,6 +28,8 @@ numbered! {
         Sync,
         /// PyTorch's allocators.
         Tensor,
+        /// NCCL, RCCL and gloo.
+        Collective,
     }
 }
 
@@ -43,6 +45,8 @@ numbered! {
         Report,
         /// The same, at once.
         Alarm,
+        /// As `Report`, and the return of the next sync is an event too.
+        Enqueue,
         /// Handle, name pointer: sent when the call returns.
         Resolve,
         /// Handle, name pointer: sent at entry.
@@ -64,6 +68,15 @@ numbered! {
 impl Action {
     pub const fn needs_return(self) -> bool {
         matches!(self, Self::Acquire | Self::Release | Self::Resolve | Self::Sync)
+    }
+
+    /// A copy is counted at its entry, and its return only adds the time and any error.
+    pub const fn wants_return(self) -> bool {
+        self.needs_return() || self.is_timed_copy()
+    }
+
+    pub const fn is_timed_copy(self) -> bool {
+        matches!(self, Self::Copy | Self::CopyTyped)
     }
 }
 
@@ -132,6 +145,8 @@ numbered! {
         Driver,
         /// Gives way once the process has a driver, so that nothing counts twice.
         Runtime,
+        /// Makes calls to the others, which are probed while its own is pending.
+        Collective,
         Other,
     }
 }

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::numbered;
 
-pub const LIBRARY_PREFIXES: usize = 4;
+pub const LIBRARY_PREFIXES: usize = 7;
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]

@@ -31,6 +31,12 @@ pub struct ProcessState {
     pub calls: CallCounters,
     /// `calls` as it was at the last exec.
     pub calls_before_image: CallCounters,
+    /// Calls that allocate or free.
+    pub memory_calls: Timed,
+    /// When a collective was last enqueued, until a sync that began later has returned.
+    pub enqueued_ns: u64,
+    /// When each lane's thread entered the copy, and the sync, that it is still in.
+    pub waiting_since_ns: [[u64; LANES]; 2],
     pub usage: UsageCounters,
     pub pace: Pace,
     /// Kept only under a budget.
@@ -64,7 +70,11 @@ pub struct CallCounters {
     pub copy_bytes: [u64; Direction::COUNT],
     /// Of copies whose direction only the observer can tell.
     pub undirected_bytes: u64,
+    pub copy_ns: u64,
+    /// The part of `copy_ns` in which the thread was not asleep.
+    pub copy_spin_ns: u64,
     pub syncs: [Timed; SyncKind::COUNT],
+    pub sync_spin_ns: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]

@@ -16,6 +16,8 @@ pub const ON_HOST: u64 = u64::MAX;
 pub const ON_DEVICE: u64 = u64::MAX - 1;
 /// Copies that are read of one batch. Bounded by the verifier's patience.
 pub const MAX_BATCH: usize = 128;
+/// From this size on, it matters whether the host's side of a copy is page-locked.
+pub const LARGE_COPY_BYTES: u64 = 1 << 20;
 pub const PATH_DEPTH: usize = 16;
 pub const COMPONENT_BYTES: usize = 128;
 
@@ -43,6 +45,10 @@ numbered! {
         NativeCall,
         /// A [`CallEvent`] with destination, source and bytes, for a copy of unstated direction.
         Copy,
+        /// A [`CallEvent`] with the host's pointer and the bytes, for a large copy to or from a device.
+        LargeCopy,
+        /// A bare header: the first sync since a collective was enqueued has returned.
+        Synced,
         /// A [`BatchEvent`]. `detail` is the number of copies.
         Batch,
         /// A [`NameEvent`]. `detail` is the row.

@@ -18,6 +18,7 @@ use crate::{
     ring::notify,
     stacks::{self, Report},
     state::{PendingCall, add, add_time, current_thread, fail, observed},
+    waits,
 };
 
 #[map]
@@ -95,11 +96,28 @@ impl Call {
             Some(Action::Launch) => launches::launch(self),
             Some(Action::GraphLaunch) => add(&mut self.process.calls.graphs, 1),
             Some(Action::Register) => launches::name(self, self.operand(0), self.operand(1)),
-            Some(Action::Copy | Action::CopyTyped) => copies::copy(self),
+            Some(Action::Copy | Action::CopyTyped) => self.copy(),
             Some(Action::CopyBatch) => copies::batch(self),
             Some(Action::Report | Action::Alarm) => self.report_entry(),
+            Some(Action::Enqueue) => self.enqueue(),
             _ => self.remember(),
         }
+    }
+
+    #[inline(never)]
+    fn copy(&mut self) {
+        if let Some(thread) = current_thread(self.ids.pid) {
+            let [.., pending] = &mut thread.calls;
+            self.claim(pending);
+            waits::begin(self, pending, thread.asleep_ns);
+        }
+        copies::copy(self);
+    }
+
+    #[inline(always)]
+    fn enqueue(&mut self) {
+        self.process.enqueued_ns = now_ns();
+        self.report_entry();
     }
 
     /// A hit costs more the longer the last one is past, as the kernel's path goes cold: measured,
@@ -133,15 +151,29 @@ impl Call {
         }
     }
 
+    /// This call's slot, and how long its thread has slept so far.
     #[inline(always)]
-    fn pending(&self) -> Option<&'static mut PendingCall> {
-        let [ledger, other] = &mut current_thread(self.ids.pid)?.calls;
-        Some(if self.row.group == Group::Ledger as u32 { ledger } else { other })
+    fn pending(&self) -> Option<(&'static mut PendingCall, u64)> {
+        let thread = current_thread(self.ids.pid)?;
+        let [ledger, communicator, other] = &mut thread.calls;
+        let slot = match self.row {
+            row if row.group == Group::Ledger as u32 => ledger,
+            row if row.layer == Layer::Collective as u32 => communicator,
+            _ => other,
+        };
+        Some((slot, thread.asleep_ns))
+    }
+
+    #[inline(always)]
+    fn claim(&self, pending: &mut PendingCall) {
+        pending.stack_pointer = self.registers.stack_pointer();
+        pending.row = self.cookie.row();
+        pending.layer = self.row.layer;
     }
 
     #[inline(always)]
     fn remember(&mut self) {
-        let Some(pending) = self.pending() else {
+        let Some((pending, asleep_ns)) = self.pending() else {
             add(&mut self.process.lost_calls, 1);
             return fail(Failure::CallLost);
         };
@@ -154,15 +186,15 @@ impl Call {
         if nested && self.row.group == Group::Ledger as u32 {
             return;
         }
-        pending.stack_pointer = stack_pointer;
-        pending.row = row;
-        pending.layer = layer;
+        self.claim(pending);
         for index in 0..EVENT_OPERANDS {
             pending.operands[index] = self.operand(index);
         }
         if self.row.action == Action::Sync as u32 {
-            pending.entered_ns = now_ns();
-        } else if self.row.action == Action::Release as u32 {
+            return waits::begin(self, pending, asleep_ns);
+        }
+        pending.entered_ns = now_ns();
+        if self.row.action == Action::Release as u32 {
             stacks::send_bare(
                 self,
                 &Report { operands: pending.operands, result: 0, is_urgent: false },
@@ -172,14 +204,14 @@ impl Call {
 
     #[inline(always)]
     fn leave(&mut self) {
-        let Some(pending) = self.pending() else { return };
+        let Some((pending, asleep_ns)) = self.pending() else { return };
         // Otherwise the call was nested, or began before its entry probe was attached.
         if pending.stack_pointer == 0 || pending.row != self.cookie.row() {
             return;
         }
         pending.stack_pointer = 0;
         let result = self.registers.result();
-        if result == 0 {
+        if result == 0 && self.row.group != Group::Copy as u32 {
             for (value, operand) in pending.operands.iter_mut().zip(&self.row.operands) {
                 if operand.source == Source::Output as u8 {
                     *value = fetch(*value, operand);
@@ -187,10 +219,12 @@ impl Call {
             }
         }
         let action = self.row.action;
-        if action == Action::Sync as u32
-            && let Some(waits) = self.process.calls.syncs.get_mut(pending.operands[0] as usize)
-        {
-            add_time(waits, now_ns() - pending.entered_ns);
+        if action == Action::Sync as u32 {
+            waits::end_sync(self, pending, asleep_ns);
+        } else if self.row.group == Group::Copy as u32 {
+            waits::end_copy(self, pending, asleep_ns);
+        } else if self.row.traced != 0 || action == Action::Release as u32 {
+            add_time(&mut self.process.memory_calls, now_ns() - pending.entered_ns);
         }
         if action == Action::Resolve as u32 {
             // Looking up a kernel that a module lacks is routine.

@@ -4,7 +4,8 @@ use core::hint::black_box;
 
 use bytemuck::{bytes_of_mut, cast_slice_mut};
 use observer_ebpf::{
-    Action, BatchEvent, CallEvent, Direction, Failure, Kind, MAX_BATCH, ON_DEVICE, ON_HOST,
+    Action, BatchEvent, CallEvent, Direction, Failure, Kind, LARGE_COPY_BYTES, MAX_BATCH,
+    ON_DEVICE, ON_HOST,
 };
 
 use crate::{
@@ -38,7 +39,15 @@ pub fn copy(call: &mut Call) {
     }
     match call.process.calls.copy_bytes.get_mut(direction as usize) {
         Some(total) => add(total, bytes),
-        None => undirected(call, call.operand(0), call.operand(1), bytes),
+        None => return undirected(call, call.operand(0), call.operand(1), bytes),
+    }
+    // A typed copy keeps its host pointer in a field that is no operand.
+    if bytes >= LARGE_COPY_BYTES && call.row.action == Action::Copy as u32 {
+        if direction == Direction::ToDevice as u64 {
+            send(call, Kind::LargeCopy, [call.operand(1), bytes, 0]);
+        } else if direction == Direction::ToHost as u64 {
+            send(call, Kind::LargeCopy, [call.operand(0), bytes, 0]);
+        }
     }
 }
 
@@ -82,8 +91,13 @@ pub fn batch(call: &mut Call) {
 #[inline(never)]
 fn undirected(call: &mut Call, destination: u64, source: u64, bytes: u64) {
     add(&mut call.process.calls.undirected_bytes, bytes);
-    if let Some(slot) = Slot::<CallEvent>::reserve(Priority::Call, Kind::Copy, call.ids, 0) {
-        slot.event.operands = [destination, source, bytes, 0];
+    send(call, Kind::Copy, [destination, source, bytes]);
+}
+
+#[inline(always)]
+fn send(call: &Call, kind: Kind, [first, second, third]: [u64; 3]) {
+    if let Some(slot) = Slot::<CallEvent>::reserve(Priority::Call, kind, call.ids, 0) {
+        slot.event.operands = [first, second, third, 0];
         slot.event.result = 0;
         slot.send();
     }

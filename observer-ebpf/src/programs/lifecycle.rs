@@ -43,6 +43,7 @@ pub fn process_exec(_: RawTracePointContext) -> i32 {
     if let Some((ids, process)) = observed() {
         process.image = now_ns() as u32;
         process.has_driver = 0;
+        process.waiting_since_ns = Default::default();
         let _ = PYTHONS.remove(ids.pid);
         process.calls_before_image = process.calls;
         let image = process.image;

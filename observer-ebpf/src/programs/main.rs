@@ -20,6 +20,7 @@ mod ring;
 mod sched;
 mod stacks;
 mod state;
+mod waits;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

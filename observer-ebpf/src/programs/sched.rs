@@ -47,6 +47,7 @@ pub fn sched_switch(context: RawTracePointContext) -> i32 {
         }
         if thread.woken_ns != 0 {
             let asleep_ns = runnable_ns - thread.left_cpu_ns;
+            thread.asleep_ns += asleep_ns;
             add_time(&mut process.usage.off_cpu, asleep_ns);
             if thread.uninterruptible != 0 {
                 add_time(&mut process.usage.uninterruptible, asleep_ns);

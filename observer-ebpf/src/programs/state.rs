@@ -37,6 +37,8 @@ pub struct Thread {
     pub uninterruptible: u32,
     pub pid: u32,
     pub reclaim_began_ns: u64,
+    /// In all, since it was first seen.
+    pub asleep_ns: u64,
     /// What has been added to the process so far.
     pub settled: Accounted,
     /// The file of the page fault in progress.
@@ -44,8 +46,9 @@ pub struct Thread {
     pub fault_file: u64,
     /// Of a call that is sent at its entry.
     pub operands: [u64; EVENT_OPERANDS + 1],
-    /// One for the ledger, which is never detached and so never left stale, and one for the rest.
-    pub calls: [PendingCall; 2],
+    /// One for the ledger, which is never detached and so never left stale, one for the making of a
+    /// communicator, and one for the rest.
+    pub calls: [PendingCall; 3],
 }
 
 /// A call that has been entered and has not returned.
@@ -57,6 +60,8 @@ pub struct PendingCall {
     pub row: u32,
     pub layer: u32,
     pub entered_ns: u64,
+    /// [`Thread::asleep_ns`] as it was then.
+    pub asleep_ns: u64,
     pub operands: [u64; EVENT_OPERANDS],
 }
 

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{record::Pid, target::View};
 
-/// A program can name any number of copies, and each costs up to ten descriptors.
+/// A program can name any number of copies, and each costs up to eleven descriptors.
 const MAX_LIBRARIES: usize = 16;
 /// Perf links can be made faster than the kernel closes them. These take it some five minutes.
 const MAX_CLOSING: usize = 4096;
@@ -27,7 +27,13 @@ pub(super) struct Attachment {
     pub since_ns: u64,
     /// False while the library is only foreseen.
     pub is_mapped: bool,
-    links: Vec<(Group, Link)>,
+    links: Vec<Held>,
+}
+
+struct Held {
+    group: Group,
+    program: Program,
+    link: Link,
 }
 
 pub(super) struct Attachments {
@@ -124,7 +130,7 @@ impl Attachments {
             // Nothing calls these any more, so nothing waits for them.
             kit.linker
                 .closer
-                .close(attachment.links.into_iter().map(|it| it.1), &Ticket::default());
+                .close(attachment.links.into_iter().map(|it| it.link), &Ticket::default());
         }
     }
 
@@ -134,9 +140,8 @@ impl Attachments {
             self.detached.iter().copied().filter(|it| !detached.contains(it)).collect();
         self.detached = detached;
         self.relink(kit, |this, kit, attachment| {
-            let leaving =
-                attachment.links.extract_if(.., |(group, _)| this.detached.contains(group));
-            kit.linker.closer.close_first(leaving.map(|(_, link)| link), &this.closing);
+            let leaving = attachment.links.extract_if(.., |it| this.detached.contains(&it.group));
+            kit.linker.closer.close_first(leaving.map(|it| it.link), &this.closing);
             let Attachment { library, links, .. } = attachment;
             returning.iter().try_for_each(|&group| this.link(kit, library, group, true, links))
         });
@@ -154,7 +159,7 @@ impl Attachments {
         self.anchor = view.tid;
         self.relink(kit, |this, kit, attachment| {
             let Attachment { library, links, .. } = attachment;
-            let old: Vec<_> = links.extract_if(.., |(_, link)| link.is_perf()).collect();
+            let old: Vec<_> = links.extract_if(.., |it| it.link.is_perf()).collect();
             let mut groups = Group::ALL.iter().filter(|it| !this.detached.contains(it));
             let linked = groups.try_for_each(|&group| this.link(kit, library, group, false, links));
             this.close(kit, old);
@@ -184,8 +189,10 @@ impl Attachments {
         }
         (self.without_returns, self.outage) = (true, Some(SECCOMP));
         for Attachment { library, links, .. } in &mut self.list {
-            let unsafe_links = links.extract_if(.., |(group, _)| needs_returns(library, *group));
-            kit.linker.closer.close_first(unsafe_links.map(|(_, link)| link), &self.closing);
+            let unsafe_links = links.extract_if(.., |it| {
+                it.program == Program::Return || needs_returns(library, it.group)
+            });
+            kit.linker.closer.close_first(unsafe_links.map(|it| it.link), &self.closing);
         }
     }
 
@@ -214,7 +221,7 @@ impl Attachments {
         library: &Library,
         group: Group,
         is_new: bool,
-        links: &mut Vec<(Group, Link)>,
+        links: &mut Vec<Held>,
     ) -> Result<(), Box<dyn Error>> {
         if self.without_returns && needs_returns(library, group) {
             return Ok(());
@@ -226,18 +233,17 @@ impl Attachments {
             programs.reverse();
         }
         let (path, costs, has_multi) = (library.attach_path(), kit.costs, kit.linker.multi.is_ok());
-        let mut made = Vec::new();
-        let result = programs.into_iter().try_for_each(|program| {
+        let mut attach = |program, made: &mut Vec<Link>| {
             let points = library.points.iter().filter(|point| {
                 link_group(point.row) == group
                     && (program == Program::Entry
-                        || CATALOG[usize::from(point.row)].action().needs_return())
+                        || CATALOG[usize::from(point.row)].action().wants_return())
             });
             let mut probes: Vec<_> = points
                 .map(|&it| (it.offset, Cookie::new(self.pid.0, it.row, costs.of(it)).0))
                 .collect();
             if has_multi && is_new {
-                kit.linker.attach(program, &path, &probes, self.pid.0, &mut made)?;
+                kit.linker.attach(program, &path, &probes, self.pid.0, made)?;
             }
             if has_multi && (self.anchor == self.pid.0 || program == Program::Return) {
                 return Ok(());
@@ -245,14 +251,20 @@ impl Attachments {
             if has_multi {
                 probes.iter_mut().for_each(|(_, cookie)| *cookie = Cookie::INERT.0);
             }
-            kit.linker.attach_perf(program, &path, &probes, self.anchor, &mut made)
-        });
-        links.extend(made.into_iter().map(|link| (group, link)));
-        result
+            kit.linker.attach_perf(program, &path, &probes, self.anchor, made)
+        };
+        let mut safe =
+            programs.into_iter().filter(|&it| it == Program::Entry || !self.without_returns);
+        safe.try_for_each(|program| {
+            let mut made = Vec::new();
+            let result = attach(program, &mut made);
+            links.extend(made.into_iter().map(|link| Held { group, program, link }));
+            result
+        })
     }
 
-    fn close(&self, kit: &Kit, links: impl IntoIterator<Item = (Group, Link)>) {
-        kit.linker.closer.close(links.into_iter().map(|(_, link)| link), &self.closing);
+    fn close(&self, kit: &Kit, links: impl IntoIterator<Item = Held>) {
+        kit.linker.closer.close(links.into_iter().map(|it| it.link), &self.closing);
     }
 }
 

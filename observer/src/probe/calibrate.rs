@@ -63,7 +63,7 @@ pub(super) struct Costs {
 impl Costs {
     pub fn of(&self, point: Point) -> u16 {
         let entry_ns = if point.emulated { self.emulated_ns } else { self.stepped_ns };
-        let returns = CATALOG[usize::from(point.row)].action().needs_return();
+        let returns = CATALOG[usize::from(point.row)].action().wants_return();
         ((entry_ns + if returns { self.return_ns } else { 0 }) as f64 * IN_A_JOB) as u16
     }
 

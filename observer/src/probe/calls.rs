@@ -1,6 +1,6 @@
 //! One process's launches, copies and syncs, as a record.
 
-use observer_ebpf::{Direction, Group, ON_DEVICE, ON_HOST};
+use observer_ebpf::{Direction, Group, LARGE_COPY_BYTES, ON_DEVICE, ON_HOST, ProcessState};
 
 use super::{
     Kit,
@@ -11,9 +11,15 @@ use super::{
 };
 use crate::record::{Calls, Copies, Launches, Pid, Syncs};
 
-/// The bytes of copies that name no direction, by the direction that their pointers gave.
+/// What the pointers of copies have told.
 #[derive(Default)]
-pub(super) struct Directed([u64; Direction::COUNT]);
+pub(super) struct Directed {
+    /// Of copies that name no direction.
+    bytes: [u64; Direction::COUNT],
+    pageable_bytes: u64,
+    /// Some host memory may have been pinned unseen.
+    has_doubts: bool,
+}
 
 impl Directed {
     pub fn add(
@@ -31,30 +37,65 @@ impl Directed {
                 .is_on_device(pointer)
                 .or_else(|| space.mapping(kit, pointer).ok()?.map(|it| !it.readable)),
         };
-        if let (Some(source), Some(destination)) = (is_on_device(source), is_on_device(destination))
-        {
-            let total = &mut self.0[Direction::between(source, destination) as usize];
-            *total = total.wrapping_add(bytes);
+        let (Some(from), Some(to)) = (is_on_device(source), is_on_device(destination)) else {
+            return;
+        };
+        let total = &mut self.bytes[Direction::between(from, to) as usize];
+        *total = total.wrapping_add(bytes);
+        let host_pointer = if to { source } else { destination };
+        if from != to && bytes >= LARGE_COPY_BYTES && host_pointer != ON_HOST {
+            self.add_large(ledger, host_pointer, bytes);
+        }
+    }
+
+    pub fn add_large(&mut self, ledger: &Ledger, host_pointer: u64, bytes: u64) {
+        match ledger.is_pageable(host_pointer) {
+            Some(true) => self.pageable_bytes = self.pageable_bytes.saturating_add(bytes),
+            Some(false) => {}
+            None => self.has_doubts = true,
         }
     }
 }
 
-/// `undirected_bytes` is the number counted, of which `directed` explains a part.
+/// `part` of what was counted, grown as the count was by the estimate.
+fn scaled(part: u64, estimated: u64, counted: u64) -> u64 {
+    (u128::from(part) * u128::from(estimated) / u128::from(counted.max(1))) as u64
+}
+
+/// Time so far in the copies and syncs that were entered since their probes last came.
+pub(super) fn unfinished_ns(kit: &Kit, state: &ProcessState, budget: &Budget, at_ns: u64) -> u64 {
+    let lanes = [Group::Copy, Group::Sync].into_iter().zip(state.waiting_since_ns);
+    let waits = lanes.flat_map(|(group, lanes)| {
+        let entered = lanes.into_iter().filter(|&it| it != 0).map(|it| kit.clock.at_monotonic(it));
+        entered.filter(move |&it| budget.on_since_ns(group).is_some_and(|since_ns| it >= since_ns))
+    });
+    waits.map(|entered_ns| at_ns.saturating_sub(entered_ns)).sum()
+}
+
+/// The times are left unknown unless `has_returns`.
 pub(super) fn record(
     pid: Pid,
     budget: &Budget,
     now: &Reading,
-    undirected_bytes: u64,
+    state: &ProcessState,
     directed: &Directed,
+    has_returns: bool,
 ) -> Calls {
     let (calls, _) = budget.estimate(now);
-    let scaled = directed.0.map(|bytes| {
-        (u128::from(bytes) * u128::from(calls.undirected_bytes)
-            / u128::from(undirected_bytes.max(1))) as u64
-    });
+    let counted = &state.calls;
+    let told =
+        directed.bytes.map(|it| scaled(it, calls.undirected_bytes, counted.undirected_bytes));
     let bytes = |direction: Direction| {
-        calls.copy_bytes[direction as usize].saturating_add(scaled[direction as usize])
+        calls.copy_bytes[direction as usize].saturating_add(told[direction as usize])
     };
+    let to_and_from = |bytes: &dyn Fn(Direction) -> u64| {
+        bytes(Direction::ToDevice).saturating_add(bytes(Direction::ToHost))
+    };
+    let as_counted =
+        |it| counted.copy_bytes[it as usize].saturating_add(directed.bytes[it as usize]);
+    let pageable_bytes =
+        scaled(directed.pageable_bytes, to_and_from(&bytes), to_and_from(&as_counted));
+    let has_all_memory_calls = has_returns && budget.sampling(Group::Pool, now).exact;
     let [stream, event, device] = calls.syncs.map(waits);
     Calls {
         pid,
@@ -63,18 +104,16 @@ pub(super) fn record(
             graphs: calls.graphs,
             sampling: budget.sampling(Group::Launch, now),
         },
-        memory_calls: None,
+        memory_calls: has_all_memory_calls.then(|| waits(state.memory_calls)),
         copies: Copies {
-            pageable_bytes: None,
-            total_ns: None,
+            pageable_bytes: (has_returns && !directed.has_doubts).then_some(pageable_bytes),
+            total_ns: has_returns.then_some(calls.copy_ns),
             count: calls.copies,
             to_device_bytes: bytes(Direction::ToDevice),
             to_host_bytes: bytes(Direction::ToHost),
             on_device_bytes: bytes(Direction::OnDevice),
             on_host_bytes: bytes(Direction::OnHost),
-            undetermined_bytes: scaled
-                .into_iter()
-                .fold(calls.undirected_bytes, u64::saturating_sub),
+            undetermined_bytes: told.into_iter().fold(calls.undirected_bytes, u64::saturating_sub),
             sampling: budget.sampling(Group::Copy, now),
         },
         syncs: Syncs {
@@ -82,7 +121,7 @@ pub(super) fn record(
             event,
             device,
             unfinished_ns: 0,
-            spinning_ns: None,
+            spinning_ns: has_returns.then(|| calls.sync_spin_ns.saturating_add(calls.copy_spin_ns)),
             sampling: budget.sampling(Group::Sync, now),
         },
     }

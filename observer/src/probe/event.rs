@@ -28,6 +28,11 @@ pub(super) enum Event<'a> {
     Spent,
     /// Destinations, sources, bytes.
     Copies([&'a [u64]; 3]),
+    LargeCopy {
+        host_pointer: u64,
+        bytes: u64,
+    },
+    Synced,
     Call(&'a CallEvent, Trace<'a>),
     Name(&'a NameEvent, &'a [u8]),
     Kernel(Key, Option<Stack<'a>>),
@@ -93,6 +98,11 @@ pub(super) fn decode(bytes: &[u8]) -> Option<(Header, Event<'_>)> {
             let [destination, source, bytes, _] = &front::<CallEvent>(bytes)?.operands;
             Event::Copies([destination, source, bytes].map(std::slice::from_ref))
         }
+        Kind::LargeCopy => {
+            let [host_pointer, bytes, ..] = front::<CallEvent>(bytes)?.operands;
+            Event::LargeCopy { host_pointer, bytes }
+        }
+        Kind::Synced => Event::Synced,
         Kind::Batch => {
             let arrays = &front::<BatchEvent>(bytes)?.arrays;
             let filled = |index: usize| arrays[index].get(..header.detail as usize);
@@ -135,7 +145,7 @@ mod tests {
 
         #[test]
         fn any_bytes_decode_to_their_own_kind_or_to_nothing(
-            kind in 0..16u64,
+            kind in 0..20u64,
             mut words in prop::collection::vec(prop_oneof![0..32u64, any::<u64>()], 2..600),
         ) {
             words[1] = kind;

@@ -32,6 +32,10 @@ pub(super) enum Error {
 }
 
 impl Error {
+    pub fn is_unrelated(&self) -> bool {
+        matches!(self, Self::NoFunctions)
+    }
+
     /// False where the storage is at fault, and not the file.
     fn is_lasting(&self) -> bool {
         let (Self::Io(cause) | Self::Elf(elf::Error::Io(cause))) = self else { return true };

@@ -7,7 +7,7 @@ use super::{
     ApiChoice, Kit,
     attach::{Attachment, Attachments, SECCOMP},
     catalog,
-    library::Library,
+    library::{self, Library},
     load::LIBRARY_LOADS,
 };
 use crate::{
@@ -37,6 +37,10 @@ struct Load {
     reason: &'static str,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Unusable(Rc<library::Error>);
+
 pub(super) struct Loads {
     pid: Pid,
     pending: Vec<Load>,
@@ -59,7 +63,12 @@ fn signal(api: Api) -> &'static str {
         Api::CudaDriver | Api::CudaRuntime => "cuda",
         Api::Hip => "hip",
         Api::Torch => "torch",
+        Api::Nccl | Api::Gloo => "collectives",
     }
+}
+
+fn is_gpu(api: Api) -> bool {
+    api != Api::Torch && !api.is_collective()
 }
 
 impl Loads {
@@ -159,7 +168,9 @@ impl Loads {
     ) {
         if let Some(api) = catalog::api_of(name) {
             self.loaded(kit, probes, inode, name, api, at_ns, LOADED_EARLY);
-        } else if probes.list.iter().any(|it| it.is_mapped) {
+        } else if name.starts_with(catalog::INTERPRETER)
+            && probes.list.iter().any(|it| it.is_mapped)
+        {
             // An interpreter, which is not among the mappings just yet.
             self.due_ns = self.due_ns.min(at_ns + SECOND_NS / 20);
             self.expects_interpreter = true;
@@ -205,7 +216,7 @@ impl Loads {
             self.has_gap = self
                 .notices
                 .iter()
-                .any(|(api, _, body)| *api != Api::Torch && matches!(body, Body::Gap(_)));
+                .any(|(api, _, body)| is_gpu(*api) && matches!(body, Body::Gap(_)));
         }
     }
 
@@ -275,8 +286,12 @@ impl Loads {
             }
             Err(_) if !probes.view().has_memory() => return,
             Err(cause) => {
-                let cause = super::root_cause(&*cause);
-                self.gap(api, at_ns, None, format!("cannot probe {}: {cause}", mapping.path));
+                // NCCL's plugins bear its name, and PyTorch can be built without gloo.
+                let unusable = cause.downcast_ref::<Unusable>();
+                if !(api.is_collective() && unusable.is_some_and(|it| it.0.is_unrelated())) {
+                    let cause = super::root_cause(&*cause);
+                    self.gap(api, at_ns, None, format!("cannot probe {}: {cause}", mapping.path));
+                }
                 self.refused.truncate(MAX_REMEMBERED);
                 self.refused.insert(0, mapping.inode);
                 true
@@ -295,7 +310,10 @@ impl Loads {
         reason: &str,
         without_returns: bool,
     ) {
-        if std::mem::replace(&mut attachment.is_mapped, true) {
+        // No collective comes in the moment after its library is loaded.
+        if std::mem::replace(&mut attachment.is_mapped, true)
+            || attachment.library.api.is_collective()
+        {
             return;
         }
         self.has_news |= reason != INHERITED;
@@ -324,7 +342,9 @@ impl Loads {
         end_ns: Option<u64>,
         reason: &str,
     ) {
-        for attachment in probes.list.iter().filter(|it| it.is_mapped) {
+        for attachment in
+            probes.list.iter().filter(|it| it.is_mapped && !it.library.api.is_collective())
+        {
             self.gap(attachment.library.api, start_ns, end_ns, reason.into());
         }
     }
@@ -332,12 +352,14 @@ impl Loads {
     /// Gives up on the loads that were announced by `before_ns`.
     pub fn abandon(&mut self, now_ns: u64, before_ns: u64) {
         for load in self.pending.extract_if(.., |it| it.at_ns <= before_ns).collect::<Vec<_>>() {
-            self.gap(load.api, load.at_ns, Some(now_ns), load.reason.into());
+            if !load.api.is_collective() {
+                self.gap(load.api, load.at_ns, Some(now_ns), load.reason.into());
+            }
         }
     }
 
     fn gap(&mut self, api: Api, start_ns: u64, end_ns: Option<u64>, reason: String) {
-        self.has_gap |= api != Api::Torch;
+        self.has_gap |= is_gpu(api);
         let gap = Gap { signal: signal(api).into(), pid: Some(self.pid), start_ns, end_ns, reason };
         self.notices.push((api, end_ns.unwrap_or(start_ns), Body::Gap(gap)));
     }
@@ -378,7 +400,7 @@ fn attach(
         return Ok(index);
     }
     probes.remove(kit, |it| it.library.is_file(&file) && !it.library.is_current());
-    let library = kit.libraries.get(file, api, Table::Exports).map_err(|it| it.to_string())?;
+    let library = kit.libraries.get(file, api, Table::Exports).map_err(Unusable)?;
     probes.add(kit, &library)?;
     Ok(probes.list.iter().position(|it| Rc::ptr_eq(&it.library, &library)).ok_or("not attached")?)
 }

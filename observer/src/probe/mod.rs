@@ -9,6 +9,7 @@ mod calibrate;
 mod calls;
 mod catalog;
 mod closer;
+mod collectives;
 mod event;
 mod keeper;
 mod kernels;

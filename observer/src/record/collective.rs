@@ -42,7 +42,8 @@ impl CollectiveOp {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Collective {
     pub op: CollectiveOp,
-    /// The same in every rank of a communicator. `None` for one that is older than the attach.
+    /// The same in every rank of a communicator: for gloo, its number of ranks. `None` for one of
+    /// NCCL's that is older than the attach.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub communicator: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -50,10 +51,19 @@ pub(crate) struct Collective {
     pub entered_ns: u64,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Seat {
+    pub rank: u32,
+    pub size: u32,
+}
+
 /// One process's collectives. Written about once a second, when they changed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Collectives {
     pub pid: Pid,
+    /// Its place in the largest communicator that it was seen to join.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seat: Option<Seat>,
     pub count: u64,
     pub bytes: u64,
     /// Time inside gloo's collectives. `None` for NCCL and RCCL, whose calls only enqueue.

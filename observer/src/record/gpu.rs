@@ -155,7 +155,7 @@ pub(crate) struct Syncs {
     pub stream: Waits,
     pub event: Waits,
     pub device: Waits,
-    /// Time so far in syncs that have not returned. It is not yet in the totals above.
+    /// Time so far in syncs and copies that have not returned. It is in no total yet.
     #[serde(default)]
     pub unfinished_ns: u64,
     /// The part of the totals, and of the time in copies, that the threads spent on a CPU or

@@ -17,7 +17,7 @@ pub(crate) fn device_for_ordinal<'a>(
     match api {
         Api::CudaDriver | Api::CudaRuntime => cuda_device(ordinal as usize, variables, devices),
         Api::Hip => hip_device(ordinal as usize, variables, devices),
-        Api::Torch => cuda_device(ordinal as usize, variables, devices)
+        Api::Torch | Api::Nccl | Api::Gloo => cuda_device(ordinal as usize, variables, devices)
             .or_else(|| hip_device(ordinal as usize, variables, devices)),
     }
 }

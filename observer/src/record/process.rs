@@ -73,4 +73,13 @@ pub(crate) enum Api {
     Hip,
     /// PyTorch's allocator in `libc10`, which a job on the CPU has too. Its gaps' signal is `torch`.
     Torch,
+    /// NCCL or RCCL. It and gloo get no [`Library`] record, since PyTorch maps them in every job.
+    Nccl,
+    Gloo,
+}
+
+impl Api {
+    pub fn is_collective(self) -> bool {
+        matches!(self, Self::Nccl | Self::Gloo)
+    }
 }

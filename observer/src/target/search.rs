@@ -24,8 +24,13 @@ const SYSTEM_DRIVERS: [&str; 3] = [
     "/usr/lib64/libcuda.so.1",
 ];
 /// Where wheels keep their copies, under `site-packages`.
-const WHEEL_FOLDERS: [&str; 4] =
-    ["torch/lib", "nvidia/cuda_runtime/lib", "nvidia/cu13/lib", "_rocm_sdk_core/lib"];
+const WHEEL_FOLDERS: [&str; 5] = [
+    "torch/lib",
+    "nvidia/nccl/lib",
+    "nvidia/cuda_runtime/lib",
+    "nvidia/cu13/lib",
+    "_rocm_sdk_core/lib",
+];
 
 #[derive(Default)]
 pub(crate) struct Search {

@@ -6,9 +6,10 @@
 //! from a second credit. A group that has gone quiet is left on again.
 //!
 //! A *hunt* is a window on the tensor group alone, long enough to see which tensors outlive a step.
-//! Hunts are rare, and have a third credit.
+//! Hunts are rare, and have a third credit. A *meeting* is a window on collectives that all ranks share.
 
 mod estimate;
+mod meeting;
 mod reading;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,7 @@ mod tests;
 use observer_ebpf::{CallCounters, Group};
 
 use self::estimate::{LastSeen, Rates, Unseen};
+use self::meeting::{Means, Meetings};
 pub(super) use self::reading::Reading;
 use crate::record::{SECOND_NS, Sampling};
 
@@ -28,6 +30,8 @@ const SOME_ON_PART: f64 = 0.35;
 const WINDOW_PART: f64 = 0.4;
 /// While hunts are wanted, in place of [`WINDOW_PART`].
 const WINDOW_AND_HUNT_PARTS: (f64, f64) = (0.15, 0.45);
+/// While meetings are held, this much of those parts goes to them.
+const MEETING_CUT: f64 = 0.3;
 /// A group that takes less than this is rare. It stays on whatever the ledger takes.
 const RARE_PART: f64 = 0.15;
 /// The ledger loses its exactness only to calls that alone take this much.
@@ -48,7 +52,8 @@ const MIN_WINDOW_NS: f64 = 1e6;
 /// follow the last sample closely, or it would bias the estimate.
 const MEMORY: f64 = 0.6;
 
-const COUNTED: [Group; 4] = [Group::Launch, Group::Copy, Group::Sync, Group::Tensor];
+const COUNTED: [Group; 5] =
+    [Group::Launch, Group::Copy, Group::Sync, Group::Tensor, Group::Collective];
 const FOR_LEDGER: [Group; 2] = [Group::Pool, Group::Context];
 
 #[derive(Debug, PartialEq)]
@@ -90,6 +95,11 @@ pub(super) struct Budget {
     hunt: Option<(Reading, f64)>,
     /// The part of the last hunt that was not probe time.
     pub hunt_own_share: f64,
+    /// The groups that rounds need: none until the process makes a collective call.
+    pub meets_for: &'static [Group],
+    meetings: Meetings,
+    /// When each group was last left on.
+    on_since_ns: [u64; Group::COUNT],
     unseen: Unseen,
     random: fastrand::Rng,
 }
@@ -114,6 +124,9 @@ impl Budget {
             hunt_credit_ns: 0.0,
             hunt: None,
             hunt_own_share: 1.0,
+            meets_for: &[],
+            meetings: Meetings::default(),
+            on_since_ns: [now_ns; _],
             unseen: Unseen::default(),
             random: fastrand::Rng::with_seed(now_ns),
         }
@@ -129,11 +142,22 @@ impl Budget {
 
     /// Between windows.
     pub fn detached(&self) -> Vec<Group> {
-        Group::ALL
-            .iter()
-            .copied()
-            .filter(|&it| self.is_windowed(it) && !self.is_hunted(it))
-            .collect()
+        Group::ALL.iter().copied().filter(|&it| self.is_windowed(it) && !self.is_held(it)).collect()
+    }
+
+    /// Since when every call of a group has been seen. `None` while it is windowed.
+    pub fn on_since_ns(&self, group: Group) -> Option<u64> {
+        (!self.is_windowed(group)).then_some(self.on_since_ns[group as usize])
+    }
+
+    /// Whether a collective that begins now will be seen to end.
+    pub fn sees_rounds(&self) -> bool {
+        self.meets_for.iter().all(|&it| !self.is_windowed(it) || self.is_held(it))
+    }
+
+    /// Attached for a hunt or a meeting, which pays for it.
+    fn is_held(&self, group: Group) -> bool {
+        self.is_hunted(group) || self.meetings.is_open() && self.meets_for.contains(&group)
     }
 
     fn is_hunted(&self, group: Group) -> bool {
@@ -141,7 +165,7 @@ impl Budget {
     }
 
     pub fn due_ns(&self) -> Option<u64> {
-        self.due_ns
+        self.due_ns.into_iter().chain(self.meetings.due_ns).min()
     }
 
     /// `detached` says that the last window's probes have all gone.
@@ -155,12 +179,14 @@ impl Budget {
         let hunt_ends = self.hunt.is_some_and(|(start, cost_ns)| {
             now.spent_since(&start, |it| it == Group::Tensor) >= cost_ns
         });
-        if closes || hunt_ends || !hot.is_empty() {
+        let meeting_turns = self.review_meetings(share, now, detached);
+        if closes || hunt_ends || meeting_turns || !hot.is_empty() {
             let is_attached = self.open.is_some();
             self.close_window(share, now);
             self.demote(&hot, &before, now);
             self.update_hunt(hunt_ends, is_attached, now);
             self.schedule(share, now);
+            self.review_meetings(share, now, false);
             return Order::Detach;
         }
         if is_due && self.open.is_none() {
@@ -170,6 +196,13 @@ impl Budget {
             self.schedule(share, now);
         }
         Order::Keep
+    }
+
+    fn review_meetings(&mut self, share: f64, now: &Reading, is_ready: bool) -> bool {
+        let mut held = self.meets_for.to_vec();
+        held.retain(|&it| self.is_windowed(it));
+        let means = Means { each_ns: share * BURST_NS, share: MEETING_CUT * WINDOW_PART * share };
+        self.meetings.review(now, &means, &held, is_ready)
     }
 
     /// Charges for hits that were not counted, since only their breakpoints were left. Gives their
@@ -195,14 +228,19 @@ impl Budget {
         for &group in Group::ALL {
             if let Some(Windowed { last, .. }) = self.windowed[group as usize].take() {
                 self.unseen.bridge(group, &last, now, &last.rates);
+                self.on_since_ns[group as usize] = now.at_ns;
             }
         }
-        (self.due_ns, self.hunt) = (None, None);
+        (self.due_ns, self.hunt, self.meetings) = (None, None, Meetings::default());
     }
 
     /// The calls, and the number of pool calls: as counted, plus those estimated between windows.
     pub fn estimate(&self, now: &Reading) -> (CallCounters, u64) {
         reading::split(self.unseen.added_to(now))
+    }
+
+    pub fn collective_hits(&self, now: &Reading) -> u64 {
+        self.unseen.added_to(now)[reading::figures_of(Group::Collective).start]
     }
 
     pub fn sampling(&self, group: Group, now: &Reading) -> Sampling {
@@ -236,8 +274,8 @@ impl Budget {
         let hunted_ns = now.spent_since(&last, |it| self.is_hunted(it));
         let limit_ns = self.hunt_cost_ns.unwrap_or(0.0);
         self.hunt_credit_ns = limit_ns.min(self.hunt_credit_ns + hunt_part * budget_ns - hunted_ns);
-        let earned_ns = window_part * budget_ns
-            - now.spent_since(&last, |it| !is_on(it) && !self.is_hunted(it));
+        let earned_ns =
+            window_part * budget_ns - now.spent_since(&last, |it| !is_on(it) && !self.is_held(it));
         let limit_ns = if windowed.contains(&true) { WINDOW_PART * burst_ns } else { 0.0 };
         self.window_credit_ns = limit_ns.min(self.window_credit_ns + earned_ns);
     }
@@ -246,7 +284,9 @@ impl Budget {
     fn parts(&self) -> (f64, f64) {
         let hunts =
             self.is_hunting() || self.hunt_cost_ns.is_some() && self.is_windowed(Group::Tensor);
-        if hunts { WINDOW_AND_HUNT_PARTS } else { (WINDOW_PART, 0.0) }
+        let (windows, hunts) = if hunts { WINDOW_AND_HUNT_PARTS } else { (WINDOW_PART, 0.0) };
+        let left = if self.meetings.due_ns.is_some() { 1.0 - MEETING_CUT } else { 1.0 };
+        (left * windows, left * hunts)
     }
 
     /// A hunt begins as a window that is left open. It may borrow half of its cost, so that the
@@ -310,6 +350,7 @@ impl Budget {
             windowed.share = taken.min(1.0).max(MEMORY * windowed.share);
             if windowed.share < RARE_PART * share {
                 *slot = None;
+                self.on_since_ns[group as usize] = now.at_ns;
             }
         }
     }

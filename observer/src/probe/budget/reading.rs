@@ -7,8 +7,10 @@ use observer_ebpf::{CallCounters, Group, LANES, Pace, ProcessState};
 use crate::record::Clock;
 
 const CALL_WORDS: usize = size_of::<CallCounters>() / 8;
-/// [`CallCounters`] word by word, then the number of pool calls.
-pub(super) const FIGURES: usize = CALL_WORDS + 1;
+/// [`CallCounters`] word by word, then the hits of each of [`STREAMED`].
+pub(super) const FIGURES: usize = CALL_WORDS + STREAMED.len();
+/// Their calls are events, of which the kernel counts only the hits.
+const STREAMED: [Group; 2] = [Group::Pool, Group::Collective];
 
 /// The figures that a group's probes count.
 pub(super) fn figures_of(group: Group) -> Range<usize> {
@@ -18,7 +20,8 @@ pub(super) fn figures_of(group: Group) -> Range<usize> {
         Group::Launch => 0..copies,
         Group::Copy => copies..syncs,
         Group::Sync => syncs..CALL_WORDS,
-        Group::Pool => CALL_WORDS..FIGURES,
+        Group::Pool => CALL_WORDS..CALL_WORDS + 1,
+        Group::Collective => CALL_WORDS + 1..FIGURES,
         _ => 0..0,
     }
 }
@@ -40,7 +43,9 @@ impl Reading {
     pub fn of(state: &ProcessState, clock: Clock, at_ns: u64) -> Self {
         let mut figures = [0; FIGURES];
         figures[..CALL_WORDS].copy_from_slice(bytemuck::cast_slice(&[state.calls]));
-        figures[CALL_WORDS] = state.hits[Group::Pool as usize].iter().map(|it| it.count).sum();
+        for (figure, group) in figures[CALL_WORDS..].iter_mut().zip(STREAMED) {
+            *figure = state.hits[group as usize].iter().map(|it| it.count).sum();
+        }
         let Pace { queued_ns, queued_since_ns, .. } = state.pace;
         let still_ns = if queued_since_ns == 0 {
             0

@@ -17,6 +17,9 @@ struct Outcome {
     pool_calls: u64,
     sampling: [Sampling; Group::COUNT],
     windowed_at_end: bool,
+    collectives: u64,
+    /// When each meeting began.
+    meetings: Vec<u64>,
 }
 
 /// `rate` gives the calls a second that the thread makes when nothing slows it.
@@ -26,6 +29,7 @@ fn run(share: Option<f64>, seconds: u64, rate: impl Fn(Group, f64) -> f64) -> Ou
     let mut attached = [true; Group::COUNT];
     let (mut made, mut seen) = ([0.0; Group::COUNT], [0.0; Group::COUNT]);
     let mut state = ProcessState::zeroed();
+    let (mut meetings, mut saw_rounds) = (Vec::new(), true);
     let end_ns = seconds * SECOND_NS;
     for now_ns in (STEP_NS..=end_ns).step_by(STEP_NS as usize) {
         let rates = Group::ALL.iter().map(|&it| rate(it, now_ns as f64 / 1e9) / 1e9);
@@ -42,12 +46,19 @@ fn run(share: Option<f64>, seconds: u64, rate: impl Fn(Group, f64) -> f64) -> Ou
         }
         state.calls.launches = seen[Group::Launch as usize] as u64;
         state.calls.copies = seen[Group::Copy as usize] as u64;
+        if seen[Group::Collective as usize] > 0.0 {
+            budget.meets_for = &[Group::Collective, Group::Sync];
+        }
+        if !std::mem::replace(&mut saw_rounds, budget.sees_rounds()) && saw_rounds {
+            meetings.push(now_ns);
+        }
         if noticed || now_ns % TICK_NS == 0 || budget.due_ns().is_some_and(|it| it <= now_ns) {
             let reading = Reading::of(&state, clock, now_ns);
             match budget.review(&reading, true) {
                 Order::Keep => {}
                 Order::Detach => {
-                    attached = std::array::from_fn(|it| !budget.is_windowed(Group::ALL[it]))
+                    attached =
+                        std::array::from_fn(|it| !budget.detached().contains(&Group::ALL[it]));
                 }
                 Order::Attach => {
                     attached = [true; _];
@@ -62,7 +73,16 @@ fn run(share: Option<f64>, seconds: u64, rate: impl Fn(Group, f64) -> f64) -> Ou
     let (calls, pool_calls) = budget.estimate(&end);
     let slowdown = seen.iter().sum::<f64>() * HIT_NS / end_ns as f64;
     let sampling = std::array::from_fn(|it| budget.sampling(Group::ALL[it], &end));
-    Outcome { made, slowdown, calls, pool_calls, sampling, windowed_at_end }
+    Outcome {
+        made,
+        slowdown,
+        calls,
+        pool_calls,
+        sampling,
+        windowed_at_end,
+        collectives: budget.collective_hits(&end),
+        meetings,
+    }
 }
 
 impl Outcome {
@@ -138,4 +158,22 @@ fn with_the_budget_off_everything_is_counted() {
     let outcome = run(None, 2, only(Group::Launch, 400e3));
     assert!(outcome.is_exact(Group::Launch) && outcome.slowdown > 0.2);
     assert_eq!(outcome.calls.launches, outcome.made[Group::Launch as usize] as u64);
+}
+
+#[test]
+fn ranks_whose_collectives_are_hot_share_their_meetings_and_keep_the_budget() {
+    let [calm, hot] = [9e3, 90e3].map(|rate| {
+        run(Some(0.01), 120, |group, _| match group {
+            Group::Collective => rate,
+            Group::Launch => 100e3,
+            Group::Sync => 50.0,
+            _ => 0.0,
+        })
+    });
+    for outcome in [&calm, &hot] {
+        assert!(outcome.slowdown < 0.01, "{}", outcome.slowdown);
+        assert!(outcome.error(Group::Collective, outcome.collectives) < 0.1);
+    }
+    let shared = hot.meetings.iter().filter(|it| calm.meetings.contains(it));
+    assert!(shared.count() >= 6, "{:?} {:?}", calm.meetings, hot.meetings);
 }

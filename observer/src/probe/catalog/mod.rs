@@ -1,5 +1,6 @@
 //! The functions that we probe. Supporting a new one is one row in one of the files beside this.
 
+mod collectives;
 mod driver;
 #[cfg(test)]
 mod exports;
@@ -10,7 +11,8 @@ use std::{collections::HashMap, sync::LazyLock};
 
 use observer_ebpf::{Action, Direction, Group, Layer, OPERANDS, Operand, Row, Source, SyncKind};
 
-use crate::record::{Api, MemoryKind};
+pub(super) use self::collectives::gloo_seat;
+use crate::record::{Api, CollectiveOp, MemoryKind};
 
 /// Each is a separate function with the arguments of the plain name. `_v2` is not among them: it
 /// marks a change of arguments, so rows spell it out.
@@ -65,6 +67,15 @@ pub(super) enum Operation {
     TensorRefused,
     /// Device, bytes.
     HostTensorRefused,
+    /// Communicator, elements, `ncclDataType_t`.
+    Enqueue(CollectiveOp),
+    /// Communicator, the start of its unique id, rank, size.
+    MakeCommunicator,
+    /// Communicator, its parent, colour.
+    SplitCommunicator,
+    /// Context, elements, bytes in each.
+    Block(CollectiveOp),
+    Unblock,
     /// The programs act on these themselves. [`Action`] gives their operands.
     InKernel(Action),
 }
@@ -92,6 +103,8 @@ pub(super) static CATALOG: LazyLock<Vec<Entry>> = LazyLock::new(|| {
         .chain(entries(Api::CudaRuntime, "cuda", [runtime::shared(), runtime::cuda()].concat()))
         .chain(entries(Api::Hip, "hip", [runtime::shared(), runtime::hip()].concat()))
         .chain(entries(Api::Torch, "", torch::rows()))
+        .chain(entries(Api::Nccl, "nccl", collectives::nccl()))
+        .chain(entries(Api::Gloo, "", collectives::gloo()))
         .collect()
 });
 
@@ -109,12 +122,16 @@ pub(super) fn api_of(file_name: &str) -> Option<Api> {
         "libcudart" => Some(Api::CudaRuntime),
         "libamdhip64" => Some(Api::Hip),
         "libc10" => Some(Api::Torch),
+        "libnccl" | "librccl" => Some(Api::Nccl),
+        "libtorch_cpu" => Some(Api::Gloo),
         _ => None,
     }
 }
 
 /// How those names start, for the kernel's first look, and that of an interpreter which is loaded later.
-pub(super) const LIBRARY_PREFIXES: [&str; 4] = ["libcuda", "libamdhi", "libc10.", "libpytho"];
+pub(super) const LIBRARY_PREFIXES: [&str; 7] =
+    ["libcuda", "libamdhi", "libc10.", "libnccl", "librccl", "libtorch", INTERPRETER];
+pub(super) const INTERPRETER: &str = "libpython";
 
 impl Entry {
     pub fn action(&self) -> Action {
@@ -122,7 +139,8 @@ impl Entry {
         match self.operation {
             InKernel(action) => action,
             Free | FreeAsync | ReleasePhysical | Unmap => Action::Release,
-            Tensor | HostTensor => Action::Report,
+            Tensor | HostTensor | Block(_) | Unblock => Action::Report,
+            Enqueue(_) => Action::Enqueue,
             TensorRefused | HostTensorRefused => Action::Alarm,
             _ => Action::Acquire,
         }
@@ -134,6 +152,8 @@ impl Entry {
             Allocate(MemoryKind::Pool) | FreeAsync => Group::Pool,
             SetContext | PushContext | PopContext | SetDevice => Group::Context,
             AliasKernel | InKernel(Action::Resolve | Action::Register) => Group::Names,
+            MakeCommunicator | SplitCommunicator => Group::Names,
+            Enqueue(_) | Block(_) | Unblock => Group::Collective,
             InKernel(Action::Launch | Action::GraphLaunch) => Group::Launch,
             InKernel(Action::Copy | Action::CopyTyped | Action::CopyBatch) => Group::Copy,
             InKernel(Action::Sync) => Group::Sync,
@@ -150,6 +170,7 @@ impl Entry {
         let layer = match self.api {
             Api::CudaDriver => Layer::Driver,
             Api::CudaRuntime => Layer::Runtime,
+            Api::Nccl | Api::Gloo => Layer::Collective,
             Api::Hip | Api::Torch => Layer::Other,
         };
         Row {
@@ -241,8 +262,8 @@ mod tests {
     #[test]
     fn rows_fit_their_map_and_no_name_has_two() {
         assert!(CATALOG.len() <= MAX_ROWS as usize);
-        let names =
-            [Api::CudaDriver, Api::CudaRuntime, Api::Hip, Api::Torch].map(|api| symbols(api).len());
+        let names = [Api::CudaDriver, Api::CudaRuntime, Api::Hip, Api::Torch, Api::Nccl, Api::Gloo]
+            .map(|api| symbols(api).len());
         assert_eq!(names.iter().sum::<usize>(), CATALOG.len() * VARIANTS.len());
     }
 

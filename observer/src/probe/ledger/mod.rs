@@ -76,6 +76,10 @@ impl Ledger {
         Memory { pid, device, pinned, by_device, untracked_frees, high_bytes: None, exact }
     }
 
+    pub fn take_high_bytes(&mut self) -> Option<u64> {
+        self.totals.take_high_bytes()
+    }
+
     /// Whether a new allocation would be summed and not remembered.
     pub fn is_full(&self) -> bool {
         self.blocks.len() >= MAX_BLOCKS
@@ -121,12 +125,24 @@ impl Ledger {
 
     /// Whether a pointer is device memory, if the ledger can tell.
     pub fn is_on_device(&self, pointer: u64) -> Option<bool> {
-        let below = self.blocks.range(..=pointer).next_back();
-        let inside = below.filter(|(start, block)| pointer - **start < block.bytes).map(|it| *it.1);
-        match inside.or_else(|| self.physical.mapped_at(pointer)) {
+        match self.block_at(pointer) {
             Some(block) => Some(block.kind != MemoryKind::Pinned),
             None => (self.exact && self.contexts.saw_everything()).then_some(false),
         }
+    }
+
+    /// Whether a host pointer is memory that the driver does not know, if the ledger can tell.
+    pub fn is_pageable(&self, pointer: u64) -> Option<bool> {
+        match self.block_at(pointer) {
+            Some(_) => Some(false),
+            None => (self.contexts.saw_everything() && !self.is_full()).then_some(true),
+        }
+    }
+
+    fn block_at(&self, pointer: u64) -> Option<Block> {
+        let below = self.blocks.range(..=pointer).next_back();
+        let inside = below.filter(|(start, block)| pointer - **start < block.bytes).map(|it| *it.1);
+        inside.or_else(|| self.physical.mapped_at(pointer))
     }
 
     pub fn apply(&mut self, call: &Call, emit: &mut impl FnMut(Body)) {

@@ -10,6 +10,8 @@ pub(super) struct Totals {
     device: MemoryTotals,
     pinned: MemoryTotals,
     by_device: BTreeMap<Option<u16>, MemoryTotals>,
+    /// The most device memory since it was last taken.
+    high_bytes: u64,
 }
 
 impl Totals {
@@ -19,11 +21,18 @@ impl Totals {
         (self.device, self.pinned, by_device.collect())
     }
 
+    pub fn take_high_bytes(&mut self) -> Option<u64> {
+        Some(std::mem::take(&mut self.high_bytes)).filter(|&it| it > self.device.live_bytes)
+    }
+
     pub fn allocate(&mut self, block: Block) {
         self.update(block, |totals| {
             totals.allocations += 1;
             hold(totals, block);
         });
+        if block.kind != MemoryKind::Pinned {
+            self.high_bytes = self.high_bytes.max(self.device.live_bytes);
+        }
     }
 
     pub fn free(&mut self, block: Block) {

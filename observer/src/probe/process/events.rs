@@ -6,7 +6,8 @@ use super::Observed;
 use crate::{
     probe::{
         Kit,
-        catalog::{CATALOG, Operation},
+        catalog::{self, CATALOG, Operation},
+        collectives,
         event::{Event, Trace},
         ledger::Call,
     },
@@ -25,6 +26,14 @@ impl Observed {
                     let operands = arrays.map(|array| array[index]);
                     self.directed.add(kit, &self.ledger, &mut self.space, operands);
                 }
+            }
+            Event::LargeCopy { host_pointer, bytes } => {
+                self.note_gaps();
+                self.directed.add_large(&self.ledger, host_pointer, bytes);
+            }
+            Event::Synced => {
+                let rounds = self.collectives.synced(at_ns);
+                rounds.into_iter().for_each(|it| kit.emit(at_ns, Body::Round(it.into())));
             }
             Event::Name(event, text) => {
                 let key = Key { pid: self.pid.0, image: self.image, id: event.handle };
@@ -76,6 +85,11 @@ impl Observed {
         let (operation, operands, result) = (entry.operation, event.operands, event.result as u32);
         let (sites, space) = (&mut self.sites, &mut self.space);
         match operation {
+            _ if entry.api.is_collective() && result != 0 => return,
+            _ if entry.api.is_collective() => {
+                let call = collectives::Call { operation, operands, tid: header.tid, at_ns };
+                return self.collective(kit, &call);
+            }
             Operation::AliasKernel if result == 0 => {
                 return self.kernels.aliased(kit, operands[0], operands[1]);
             }
@@ -125,6 +139,17 @@ impl Observed {
         if result == OUT_OF_MEMORY && self.failure_reports.take(at_ns) {
             self.calls = None;
             self.report(kit);
+        }
+    }
+
+    fn collective(&mut self, kit: &mut Kit, call: &collectives::Call) {
+        let view = self.space.view;
+        if let Some(round) = self.collectives.apply(call, |it| catalog::gloo_seat(view, it)) {
+            kit.emit(call.at_ns, Body::Round(round.into()));
+        }
+        let groups = self.collectives.groups();
+        if std::mem::replace(&mut self.budget.meets_for, groups) != groups {
+            self.collectives.set_watched(self.budget.sees_rounds(), call.at_ns);
         }
     }
 

@@ -11,6 +11,7 @@ use super::{
     attach::Attachments,
     budget::{Budget, Order, Reading},
     calls::Directed,
+    collectives::Tracker,
     kernels::Kernels,
     ledger::Ledger,
     loads::{LATE_ATTACH, Loads},
@@ -42,6 +43,7 @@ pub(super) struct Observed {
     directed: Directed,
     /// `None` until the process is known to have a GPU library.
     calls: Option<Calls>,
+    collectives: Tracker,
     kernels: Kernels,
     kernels_due_ns: u64,
     sites: Sites,
@@ -70,6 +72,7 @@ impl Observed {
             failure_reports: Allowance::new(1, 1),
             directed: Directed::default(),
             calls: None,
+            collectives: Tracker::new(pid),
             kernels: Kernels::default(),
             kernels_due_ns: now_ns,
             sites: Sites::new(pid, now_ns),
@@ -130,6 +133,7 @@ impl Observed {
         let invocation = Invocation::of(self.probes.view());
         self.loads.foresee(kit, &mut self.probes, &invocation, false);
         self.ledger.exec();
+        self.collectives.exec(at_ns);
         self.memory_changed = self.calls.is_some();
         self.kernels.retire_all(kit);
         invocation
@@ -178,6 +182,7 @@ impl Observed {
             }
             Order::Detach => {
                 self.probes.set_detached(kit, self.budget.detached());
+                self.collectives.set_watched(self.budget.sees_rounds(), kit.clock.now_ns());
                 let is_windowed = self.budget.is_windowed(Group::Tensor);
                 self.sites.set_watch(
                     is_windowed,

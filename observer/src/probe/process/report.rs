@@ -17,6 +17,7 @@ impl Observed {
         self.sites.report_allocators(kit, at_ns, false);
         if std::mem::take(&mut self.memory_changed) {
             let mut memory = self.ledger.memory();
+            memory.high_bytes = self.ledger.take_high_bytes();
             memory.device.allocations += self.skipped_pool_calls / 2;
             memory.device.frees += self.skipped_pool_calls / 2;
             memory.exact &= !self.probes.without_returns && !self.probes.has_failed();
@@ -63,26 +64,33 @@ impl Observed {
         if std::mem::replace(&mut self.lost_calls, state.lost_calls) != state.lost_calls {
             self.sites.note_loss();
         }
-        let tensor_hits: u64 = state.hits[Group::Tensor as usize].iter().map(|it| it.count).sum();
-        if !any_library && self.calls.is_none() && self.hits.count == tensor_hits {
+        let reading = Reading::of(state, kit.clock, at_ns);
+        let sampling = self.budget.sampling(Group::Collective, &reading);
+        if let Some(totals) =
+            self.collectives.report(sampling, self.budget.collective_hits(&reading))
+        {
+            kit.emit(at_ns, Body::Collectives(totals.into()));
+        }
+        // A job on the CPU has these too.
+        let host_hits = [Group::Tensor, Group::Collective].map(|it| state.hits[it as usize]);
+        let host_hits: u64 = host_hits.as_flattened().iter().map(|it| it.count).sum();
+        if !any_library && self.calls.is_none() && self.hits.count == host_hits {
             return;
         }
         if state.lost_calls > 0 {
             self.ledger.note_loss();
             self.memory_changed = true;
         }
-        let reading = Reading::of(state, kit.clock, at_ns);
-        let mut calls = calls::record(
-            self.pid,
-            &self.budget,
-            &reading,
-            state.calls.undirected_bytes,
-            &self.directed,
-        );
+        let has_returns = !self.probes.without_returns;
+        let mut calls =
+            calls::record(self.pid, &self.budget, &reading, state, &self.directed, has_returns);
+        if has_returns {
+            calls.syncs.unfinished_ns = calls::unfinished_ns(kit, state, &self.budget, at_ns);
+        }
         let is_whole = !self.probes.has_failed();
         calls.launches.sampling.exact &= is_whole;
         calls.copies.sampling.exact &= is_whole && state.cut_batches == 0;
-        calls.syncs.sampling.exact &= is_whole && !self.probes.without_returns;
+        calls.syncs.sampling.exact &= is_whole && has_returns;
         if !self.budget.sampling(Group::Pool, &reading).exact {
             self.skipped_pool_calls =
                 self.budget.estimate(&reading).1.saturating_sub(self.pool_calls);

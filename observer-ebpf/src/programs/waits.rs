@@ -1,0 +1,58 @@
+//! Time in the calls that wait for the GPU, and how much of it the thread spent spinning.
+
+use observer_ebpf::{Group, Header, Kind, LANES};
+
+use crate::{
+    calls::Call,
+    kernel::now_ns,
+    ring::{Priority, Slot},
+    state::{PendingCall, add, add_time},
+};
+
+#[inline(always)]
+fn waiting_since_ns<'a>(call: &'a mut Call) -> &'a mut u64 {
+    let [copies, syncs] = &mut call.process.waiting_since_ns;
+    let lanes = if call.row.group == Group::Copy as u32 { copies } else { syncs };
+    &mut lanes[call.ids.tid as usize % LANES]
+}
+
+#[inline(always)]
+pub fn begin(call: &mut Call, pending: &mut PendingCall, asleep_ns: u64) {
+    pending.entered_ns = now_ns();
+    pending.asleep_ns = asleep_ns;
+    *waiting_since_ns(call) = pending.entered_ns;
+}
+
+/// Gives the call's time, and the part in which its thread was awake.
+#[inline(always)]
+fn end(call: &mut Call, pending: &PendingCall, asleep_ns: u64) -> (u64, u64) {
+    let since_ns = waiting_since_ns(call);
+    // Otherwise another thread of the lane has begun to wait.
+    if *since_ns == pending.entered_ns {
+        *since_ns = 0;
+    }
+    let total_ns = now_ns() - pending.entered_ns;
+    (total_ns, total_ns.saturating_sub(asleep_ns - pending.asleep_ns))
+}
+
+#[inline(never)]
+pub fn end_copy(call: &mut Call, pending: &PendingCall, asleep_ns: u64) {
+    let (total_ns, spin_ns) = end(call, pending, asleep_ns);
+    add(&mut call.process.calls.copy_ns, total_ns);
+    add(&mut call.process.calls.copy_spin_ns, spin_ns);
+}
+
+#[inline(never)]
+pub fn end_sync(call: &mut Call, pending: &PendingCall, asleep_ns: u64) {
+    let (total_ns, spin_ns) = end(call, pending, asleep_ns);
+    add(&mut call.process.calls.sync_spin_ns, spin_ns);
+    if let Some(waits) = call.process.calls.syncs.get_mut(pending.operands[0] as usize) {
+        add_time(waits, total_ns);
+    }
+    if (1..=pending.entered_ns).contains(&call.process.enqueued_ns) {
+        call.process.enqueued_ns = 0;
+        if let Some(slot) = Slot::<Header>::reserve(Priority::Call, Kind::Synced, call.ids, 0) {
+            slot.send();
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! Windows that every rank opens at the same time, so that their collectives can be matched.
+//!
+//! Ranks cannot talk to each other, and may be on different hosts. So a meeting begins at a multiple
+//! of a power of two of Unix time, and a rank that can afford few still joins some of the others'.
+
+use observer_ebpf::Group;
+
+use super::Reading;
+
+/// About a second: long enough for a few steps, and for clocks that differ by a fraction of that.
+const LENGTH_NS: u64 = 1 << 30;
+const SHORTEST_PERIOD_NS: u64 = 1 << 31;
+
+#[derive(Default)]
+pub(super) struct Meetings {
+    open: Option<Reading>,
+    /// When the open one ends, or the next one begins.
+    pub due_ns: Option<u64>,
+    period_ns: u64,
+}
+
+/// What meetings may cost.
+pub(super) struct Means {
+    pub each_ns: f64,
+    /// The share of a thread's time.
+    pub share: f64,
+}
+
+impl Meetings {
+    pub fn is_open(&self) -> bool {
+        self.open.is_some()
+    }
+
+    /// True if one has begun or ended. `held` are the groups that are attached only for a meeting, and
+    /// `is_ready` that earlier probes have all gone.
+    pub fn review(&mut self, now: &Reading, means: &Means, held: &[Group], is_ready: bool) -> bool {
+        let is_needed = !held.is_empty();
+        let is_due = self.due_ns.is_some_and(|due_ns| now.at_ns >= due_ns);
+        let was_open = self.is_open();
+        if let Some(start) = self.open {
+            let spent_ns = now.spent_since(&start, |it| held.contains(&it));
+            if is_needed && !is_due && spent_ns < means.each_ns {
+                return false;
+            }
+            self.period_ns = ((spent_ns / means.share) as u64).min(1 << 42).next_power_of_two();
+            (self.open, self.due_ns) = (None, None);
+        } else if is_due && is_needed && is_ready {
+            (self.open, self.due_ns) = (Some(*now), Some(now.at_ns + LENGTH_NS));
+            return true;
+        }
+        if is_due || self.due_ns.is_none() || !is_needed {
+            let period_ns = self.period_ns.max(SHORTEST_PERIOD_NS);
+            self.due_ns = is_needed.then(|| (now.at_ns + 1).next_multiple_of(period_ns));
+        }
+        was_open
+    }
+}

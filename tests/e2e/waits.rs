@@ -1,0 +1,50 @@
+//! Time in the calls that wait for the GPU, and copies from pageable memory.
+
+use serde_json::Value;
+
+use crate::harness::*;
+
+const SECOND_NS: u64 = 1_000_000_000;
+
+fn calls(commands: &[&str]) -> Value {
+    let bed = Bed::new();
+    bed.run("", &script(commands)).ok();
+    bed.records("calls").pop().unwrap()
+}
+
+#[test]
+fn spinning_in_a_sync_or_a_copy_is_told_from_sleeping_in_it() {
+    for (mode, spins) in [("sync-mode spin", true), ("sync-mode block", false)] {
+        let calls = calls(&[mode, "kernel-time 500", "launch", "sync", "launch", "copy to-host 4"]);
+        let waits =
+            [&calls["syncs"]["stream"]["total_ns"], &calls["copies"]["total_ns"]].map(number);
+        assert!(waits.iter().all(|&it| it > SECOND_NS / 4), "{calls}");
+        let share =
+            number(&calls["syncs"]["spinning_ns"]) as f64 / waits.iter().sum::<u64>() as f64;
+        assert!(if spins { share > 0.9 } else { share < 0.3 }, "{mode}: {calls}");
+    }
+}
+
+#[test]
+fn a_sync_that_has_not_returned_shows_as_unfinished() {
+    let bed = Bed::new();
+    let mut job =
+        bed.start(&script(&["sync-mode block", "kernel-time 600000", "ready", "launch", "sync"]));
+    let _observer = bed.attach(&job, "");
+    job.go_on();
+    bed.wait_for_record("calls", |it| number(&it["syncs"]["unfinished_ns"]) > SECOND_NS);
+    assert_eq!(bed.records("calls").pop().unwrap()["syncs"]["stream"]["count"], 0);
+}
+
+#[test]
+fn only_large_copies_with_an_unpinned_host_side_count_as_pageable() {
+    let calls = calls(&[
+        "copy to-device 8M 2",
+        "copy to-host 4M",
+        "copy to-device 4K 9",
+        "copy to-device 2M 5 pinned",
+        "copy on-device 8M",
+    ]);
+    assert_eq!(calls["copies"]["pageable_bytes"], 20 << 20);
+    assert!(number(&calls["memory_calls"]["total_ns"]) > 0);
+}
