@@ -32,3 +32,4 @@ mod profile;
 mod ranks;
 mod sharing;
 mod verdicts;
+mod waits;

@@ -3,6 +3,7 @@
 mod cgroup;
 mod leaks;
 mod namespace;
+mod ranks;
 mod running;
 mod tally;
 mod watch;
@@ -22,7 +23,8 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub use self::{
-    cgroup::*, leaks::*, namespace::Namespace, running::Running, tally::assert_totals, watch::*,
+    cgroup::*, leaks::*, namespace::Namespace, ranks::*, running::Running, tally::assert_totals,
+    watch::*,
 };
 
 /// Only there so that a test which would hang fails instead, also under an emulator.

@@ -19,6 +19,7 @@ mod gpu;
 pub(crate) mod hang;
 mod history;
 mod host;
+mod join;
 mod layers;
 mod leak;
 mod oom;
@@ -32,6 +33,7 @@ mod room;
 mod subject;
 pub(crate) mod summary;
 mod usage;
+mod wording;
 
 #[cfg(test)]
 pub(crate) mod fixture;
@@ -47,6 +49,7 @@ use self::devices::Devices;
 pub(crate) use self::finding::{Confidence, Finding, Severity};
 use self::hang::HangState;
 use self::host::HostState;
+pub(crate) use self::join::join;
 pub(crate) use self::layers::{Level, Place};
 pub(crate) use self::oom::{Alarm, Witness};
 use self::oom::{Known, Ooms};
@@ -56,6 +59,7 @@ use self::processes::Processes;
 use self::profile::ProfileState;
 use self::ranks::RankState;
 use self::room::Room;
+use self::subject::Subject;
 pub(crate) use self::summary::Summary;
 use crate::record::{Body, EndReason, Overhead, Record, SessionStart};
 
@@ -119,12 +123,12 @@ impl Analysis {
         let at_ns = record.timestamp_ns;
         self.first_ns.get_or_insert(at_ns);
         self.last_ns = self.last_ns.max(Some(at_ns));
+        self.phases.push(record);
         if record.body.is_detail() {
             return self.kinds.push(&record.body);
         }
         self.room.push(record);
         self.context.push(record);
-        self.phases.push(record);
         self.profile.push(record);
         self.ranks.push(record);
         self.hangs.push(record);
@@ -205,15 +209,21 @@ impl Analysis {
             profile: None,
             ranks: None,
             hang: None,
+            other_hosts: Vec::new(),
             findings: Vec::new(),
         };
         summary.context = self.context.summary(&summary);
         summary.phases = self.phases.summary(&summary);
         summary.profile = self.profile.summary(&summary);
-        summary.ranks = self.ranks.summary(&summary);
+        summary.ranks = self.ranks.summary(&summary, &self.subjects(&summary));
         summary.hang = self.hangs.summary(&summary);
         summary.findings = finding::in_order(self.findings(&summary));
         summary
+    }
+
+    fn subjects<'a>(&'a self, summary: &'a Summary) -> Vec<Subject<'a>> {
+        let interval_ms = self.start.as_ref().map_or(0, |start| start.interval_ms);
+        self.processes.subjects(summary, interval_ms.saturating_mul(1_000_000))
     }
 
     /// Asks each detector. `summary` is whole but for its findings.
@@ -226,12 +236,11 @@ impl Analysis {
             &self.devices,
         );
         let mut findings = self.ooms.findings(&known, summary.status != "running");
-        let interval_ms = self.start.as_ref().map_or(0, |start| start.interval_ms);
-        let subjects = self.processes.subjects(summary, interval_ms.saturating_mul(1_000_000));
+        let subjects = self.subjects(summary);
         findings.extend(leak::findings(&subjects, &self.room));
         findings.extend(advice::findings(summary, &subjects, &self.room, &self.kinds));
         findings.extend(self.hangs.findings(summary));
-        findings.extend(self.ranks.findings(summary));
+        findings.extend(summary.ranks.iter().flat_map(|it| it.findings.clone()));
         findings.extend(self.phases.findings(summary));
         findings.extend(self.context.findings(summary));
         findings.extend(self.profile.findings(summary));

@@ -41,6 +41,8 @@ pub(super) struct ProcessState {
     /// It has a rank that its parent does not.
     pub leads_rank: bool,
     pub identity: Option<Process>,
+    /// Its rank by its collectives, for one that no variable gives a rank.
+    seat: Option<u32>,
     pub gaps: Gaps<GAPS>,
     pub layers: Layers,
     pub code: Code,
@@ -72,6 +74,10 @@ impl ProcessState {
             }
             Body::OomKill(_) => self.exit.get_or_insert_default().oom_killed = Some(true),
             Body::Gap(gap) => self.gaps.push(gap),
+            Body::Collectives(totals) if self.rank().is_none() => {
+                self.seat = totals.seat.map(|it| it.rank);
+                self.leads_rank = self.seat.is_some();
+            }
             body => {
                 self.gpu.push(record);
                 self.usage.push(body);
@@ -122,7 +128,7 @@ impl ProcessState {
     }
 
     pub fn rank(&self) -> Option<u32> {
-        Some(self.identity.as_ref()?.rank?.rank)
+        self.identity.as_ref().and_then(|it| it.rank).map(|it| it.rank).or(self.seat)
     }
 
     /// Greater for a process that a reader would miss more.

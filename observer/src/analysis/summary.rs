@@ -28,6 +28,8 @@ pub(crate) struct Summary {
     pub profile: Option<Profile>,
     pub ranks: Option<Ranks>,
     pub hang: Option<Hang>,
+    /// The other sessions of the job, when they were joined to this one.
+    pub other_hosts: Vec<Summary>,
     /// A report has these beside its payload.
     #[serde(skip)]
     pub findings: Vec<Finding>,

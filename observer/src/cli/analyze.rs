@@ -2,17 +2,17 @@
 
 use std::path::PathBuf;
 
-use super::{Error, capture::DEFAULT_OUT, print, say};
+use super::{Error, capture::DEFAULT_OUT, job, print};
 use crate::{
-    analysis::{Analysis, Severity},
+    analysis::Severity,
     present::{report, text},
-    store::{self, SessionEntry, Status},
+    store::{self, SessionEntry},
 };
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub(super) struct Arguments {
-    /// Output directories, or sessions' own folders
+    /// Output directories, or sessions' own folders. The hosts of one job are joined
     #[arg(value_name = "DIR", default_value = DEFAULT_OUT)]
     dirs: Vec<PathBuf>,
     /// The session's id, or the start of it [default: the newest]
@@ -27,20 +27,11 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<u8, Error> {
-    let mut sessions = Vec::new();
-    for dir in &arguments.dirs {
-        sessions.extend(store::list_sessions(dir)?);
-    }
-    let session = choose(&sessions, arguments.session.as_deref())?;
-    let mut analysis = Analysis::default();
-    for warning in store::read_session(session, |record| analysis.push(&record))? {
-        say(&format!("warning: {warning}"));
-    }
-    let summary = analysis.summary(match session.status {
-        Status::Running => "running",
-        Status::Completed => "completed",
-        Status::Interrupted => "interrupted",
-    });
+    let dirs = arguments.dirs.iter().map(|dir| store::list_sessions(dir));
+    let dirs = dirs.collect::<Result<Vec<_>, _>>()?;
+    let sessions = dirs.concat();
+    let chosen = choose(&sessions, arguments.session.as_deref())?;
+    let summary = job::read(chosen, &dirs)?;
     print(&if arguments.json {
         report::json(&summary, "analyze", arguments.fail_on)
     } else {

@@ -5,6 +5,7 @@ mod attach;
 mod capture;
 mod check;
 mod diagnose;
+mod job;
 mod prepare;
 mod relay;
 mod run;

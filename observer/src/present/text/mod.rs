@@ -29,16 +29,25 @@ pub(crate) fn summary(summary: &Summary) -> String {
     heading(&mut page, summary);
     findings::write(&mut page, summary);
     trouble::write(&mut page, summary);
-    hang::write(&mut page, summary);
-    phases::write(&mut page, summary);
     ranks::write(&mut page, summary);
-    process::write(&mut page, summary);
-    profile::write(&mut page, summary);
-    threads::write(&mut page, summary);
-    machine::write(&mut page, summary);
-    context::write(&mut page, summary);
-    coverage::write(&mut page, summary);
+    details(&mut page, summary);
+    for host in &summary.other_hosts {
+        heading(&mut page, host);
+        trouble::write(&mut page, host);
+        details(&mut page, host);
+    }
     page.finish()
+}
+
+fn details(page: &mut Page, summary: &Summary) {
+    hang::write(page, summary);
+    phases::write(page, summary);
+    process::write(page, summary);
+    profile::write(page, summary);
+    threads::write(page, summary);
+    machine::write(page, summary);
+    context::write(page, summary);
+    coverage::write(page, summary);
 }
 
 fn heading(page: &mut Page, Summary { status, session, .. }: &Summary) {

@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 
 use super::page::Page;
-use super::trouble::ending;
 use crate::analysis::summary::{GpuUse, HostUse, Memory, OtherProcesses, Process, ProcessDevice};
 use crate::analysis::{Summary, total};
 use crate::record::{Api, NamedBy, Waits};
@@ -70,7 +69,7 @@ fn section(page: &mut Page, process: &Process, start_ns: u64, detailed: bool) {
     }
     host_use(page, &process.host, detailed);
     let lifetime = process.end_ns.map(|end_ns| duration(end_ns.saturating_sub(process.start_ns)));
-    let end = process.exit.map_or("still running when last seen".into(), ending);
+    let end = process.exit.map_or("still running when last seen".into(), |it| it.in_words());
     page.row("End", [Some(end), lifetime.map(|lifetime| format!("observed for {lifetime}"))]);
 }
 

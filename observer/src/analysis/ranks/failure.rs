@@ -1,0 +1,127 @@
+//! `rank_failure`: the first rank to go. The others' errors usually follow from it.
+
+use super::rank::Rank;
+use crate::analysis::summary::{Exit, FailedCall, Process};
+use crate::analysis::{Confidence, Finding, Severity};
+use crate::record::{DeviceEventKind, SECOND_NS};
+use crate::units::{count, duration};
+
+pub(super) const KIND: &str = "rank_failure";
+
+/// After one of these errors a context is lost, however long its process takes to exit.
+const FATAL_CODES: [u32; 11] = [214, 700, 702, 710, 714, 715, 716, 717, 718, 719, 999];
+/// Any other error counts only this shortly before the exit.
+const RECENT_NS: u64 = 30 * SECOND_NS;
+/// A user or a scheduler ends every rank within this.
+const TOGETHER_NS: u64 = SECOND_NS;
+/// The order of two exits that are closer than this is chance.
+const CLEAR_LEAD_NS: u64 = 10_000_000;
+
+struct Death<'a> {
+    rank: &'a Rank<'a>,
+    exit: Exit,
+    error: Option<&'a FailedCall>,
+    /// On the common clock: of its fatal error, or else of its exit.
+    began_ns: u64,
+    end_ns: u64,
+}
+
+impl<'a> Death<'a> {
+    fn of(rank: &'a Rank<'a>) -> Option<Self> {
+        let Process { exit, end_ns, gpu, .. } = rank.process;
+        let (exit, end_ns) = (exit.filter(|it| it.is_failure())?, (*end_ns)?);
+        let calls = || gpu.failed_calls.iter().flatten();
+        let fatal =
+            calls().filter(|it| FATAL_CODES.contains(&it.code)).min_by_key(|it| it.first_ns);
+        let recent =
+            calls().filter(|it| it.last_ns + RECENT_NS >= end_ns).max_by_key(|it| it.last_ns);
+        Some(Self {
+            rank,
+            exit,
+            error: fatal.or(recent),
+            began_ns: rank.common_ns(fatal.map_or(end_ns, |it| it.first_ns.min(end_ns))),
+            end_ns: rank.common_ns(end_ns),
+        })
+    }
+
+    /// Asked to stop, by a signal or by a shell's code for one.
+    fn was_told(&self) -> bool {
+        let signal = self.exit.signal.or(self.exit.code.map(|it| it.saturating_sub(128)));
+        matches!(signal, Some(libc::SIGTERM | libc::SIGINT | libc::SIGHUP))
+    }
+}
+
+pub(super) fn find(ranks: &[Rank], world_size: Option<u32>) -> Option<(u32, Finding)> {
+    let mut deaths: Vec<_> = ranks.iter().filter_map(Death::of).collect();
+    deaths.sort_by_key(|it| it.began_ns);
+    let (first, rest) = deaths.split_first()?;
+    let was_killed = first.exit.signal == Some(libc::SIGKILL) && !first.exit.is_oom_kill();
+    let together = deaths.len() == ranks.len()
+        && rest.iter().all(|it| it.exit == first.exit && it.end_ns <= first.end_ns + TOGETHER_NS);
+    let is_from_outside = first.began_ns == first.end_ns
+        && (first.was_told() && deaths.len() == ranks.len()
+            || was_killed && together && !rest.is_empty());
+    if is_from_outside || ranks.len() < 2 {
+        return None;
+    }
+
+    let (rank, next) = (first.rank, rest.first());
+    let lead_ns = next.map(|it| it.began_ns - first.began_ns);
+    let doubt_ns = next.filter(|it| it.rank.host != rank.host).map_or(0, |next| {
+        let doubts =
+            [rank, next.rank].map(|it| it.offset.map_or(SECOND_NS, |it| it.uncertainty_ns));
+        doubts[0].saturating_add(doubts[1])
+    });
+    let is_clear = lead_ns.is_none_or(|it| it > doubt_ns.max(CLEAR_LEAD_NS));
+    let are_all_here = world_size.is_none_or(|it| it as usize <= ranks.len());
+    let confidence = match (is_clear, are_all_here) {
+        (true, true) => Confidence::High,
+        (true, false) => Confidence::Medium,
+        (false, _) => Confidence::Low,
+    };
+    let ending = first.exit.in_words();
+    let mut finding = rank
+        .finding(KIND, (Severity::Warning, confidence), &format!("failed first: {ending}"))
+        .say(format!(
+            "{} was the first to fail: {ending}, at {}.",
+            rank.who(),
+            rank.when(first.end_ns)
+        ))
+        .evidence("exit", (first.end_ns, first.end_ns), ending);
+    if let Some(call) = first.error {
+        let at_ns = rank.common_ns(call.first_ns);
+        finding = finding.say(format!("At {}, {}.", rank.when(at_ns), call.in_words()));
+    }
+    let events =
+        rank.devices().flat_map(|device| device.events.iter().map(move |it| (device.index, it)));
+    let events = events.filter(|(_, it)| it.kind != DeviceEventKind::EccCorrected);
+    let event = events.min_by_key(|(_, it)| rank.common_ns(it.first_ns).abs_diff(first.began_ns));
+    if let Some((index, event)) = event {
+        let when = rank.when(rank.common_ns(event.first_ns));
+        finding = finding.say(format!("At {when}, on its GPU {index}, {}.", event.in_words()));
+    }
+    if let Some((next, lead_ns)) = next.zip(lead_ns) {
+        let (others, lead) = (count(rest.len() as u64, "other rank"), duration(lead_ns));
+        let doubt = if is_clear { "" } else { ", which is too close to be sure of the order" };
+        let number = next.rank.number();
+        finding =
+            finding.say(format!("{others} failed after it: rank {number} {lead} later{doubt}."));
+    }
+    let left_early =
+        |it: &&Rank| it.process.end_ns.is_some_and(|at_ns| it.common_ns(at_ns) < first.began_ns);
+    if let Some(early) = ranks.iter().find(left_early) {
+        finding =
+            finding.say(format!("Rank {} had already exited without an error.", early.number()));
+    }
+    let xid = event.and_then(|(_, it)| it.code.filter(|_| it.kind == DeviceEventKind::Xid));
+    let finding = finding
+        .metric("signal", first.exit.signal.map(|it| it as u32))
+        .metric("exit_code", first.exit.code.map(|it| it as u32))
+        .metric("cuda_error", first.error.map(|it| it.code))
+        .metric("xid", xid)
+        .next_step(match event {
+            Some(_) => "Have that GPU checked before the job runs on it again.",
+            None => "Read that rank's log first: the others' errors are likely to follow from it.",
+        });
+    Some((rank.number(), finding))
+}
