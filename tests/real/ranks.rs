@@ -31,6 +31,11 @@ fn a_delayed_rank_is_named_and_a_balanced_job_has_none() {
         bed.run("", &job(options)).ok();
         let report = bed.report();
         check(&report, expected);
+        assert!(bed.records("round").iter().all(|it| it["communicator"] == 2));
+        for totals in bed.records("collectives") {
+            let rank = &process(&report["payload"], &totals["pid"])["rank"];
+            assert_eq!(totals["seat"], json!({"rank": rank, "size": 2}));
+        }
         for member in list(&report["payload"]["ranks"]["members"]) {
             let seen = &member["collectives"];
             assert_eq!([&seen["count"], &seen["bytes"]], [&json!(50), &json!(50 * 4096 * 4)]);

@@ -32,10 +32,10 @@ fn assert_exact(bed: &Bed, ran: Ran, api: &str) -> Value {
     assert_totals(&payload, &tally);
     let seen = process(&payload, &tally["pid"]);
 
-    // Launches and copies have no return probe, so their results are not seen.
+    // Launches have no return probe, so their results are not seen.
     let mut failures = BTreeSet::new();
     for (function, codes) in tally["codes"].as_object().unwrap() {
-        let is_seen = !function.contains("Launch") && !function.contains("Memcpy");
+        let is_seen = !function.contains("Launch");
         let codes = codes.as_object().unwrap().iter().filter(|(code, _)| is_seen && *code != "0");
         failures
             .extend(codes.map(|(code, count)| format!("{function} gave {code}, {count} times")));

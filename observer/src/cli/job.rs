@@ -33,9 +33,7 @@ pub(super) fn read(chosen: &SessionEntry, dirs: &[Vec<SessionEntry>]) -> Result<
         nearest_first.sort_by_key(|it| it.started_ns.abs_diff(chosen.started_ns));
         for session in nearest_first {
             let is_near = |ns: u64| session.started_ns.abs_diff(ns) <= length_ns + START_SPREAD_NS;
-            if nearest_ns.is_none_or(is_near)
-                && summary(session)?.session.job_id.as_ref() == Some(&job_id)
-            {
+            if nearest_ns.is_none_or(is_near) && store::job_id(session).as_ref() == Some(&job_id) {
                 nearest_ns.get_or_insert(session.started_ns);
                 let other = summary(session)?;
                 // The same ranks again are another run, or another observer of this one.

@@ -69,9 +69,12 @@ pub(super) fn gloo() -> Vec<Declared> {
     ]
 }
 
-/// A `gloo::Context` has its rank and its number of ranks after its virtual table.
+/// A `gloo::Context` starts with its rank, its number of ranks and a `base` that PyTorch leaves at 2.
+/// Some versions have a virtual table before them.
 pub(in crate::probe) fn gloo_seat(view: View, context: u64) -> Option<Seat> {
-    let bytes = view.memory(context.checked_add(8)?, 8).ok()?;
-    let [rank, size]: [u32; 2] = bytemuck::try_pod_read_unaligned(&bytes).ok()?;
-    (rank < size).then_some(Seat { rank, size })
+    let words: [u32; 5] = bytemuck::try_pod_read_unaligned(&view.memory(context, 20).ok()?).ok()?;
+    words.windows(3).step_by(2).find_map(|it| match *it {
+        [rank, size, 2] if rank < size => Some(Seat { rank, size }),
+        _ => None,
+    })
 }

@@ -15,7 +15,7 @@ struct Vendor {
     skipped: &'static str,
 }
 
-const VENDORS: [Vendor; 3] = [
+const VENDORS: [Vendor; 4] = [
     Vendor {
         api: Api::CudaDriver,
         libraries: &["libcuda-595/libcuda.so.1", "libcuda-575/libcuda.so.1"],
@@ -40,6 +40,7 @@ const VENDORS: [Vendor; 3] = [
                   hipLibraryGetKernel hipMemcpyBatchAsync",
         skipped: "",
     },
+    Vendor { api: Api::Gloo, libraries: &["torch/lib/libtorch_cpu.so"], too_new: "", skipped: "" },
 ];
 
 impl Vendor {
@@ -61,6 +62,9 @@ impl Vendor {
 
 /// A name without any suffix, so that one of a kind that we do not know yet shows too.
 fn stem(name: &str) -> &str {
+    if name.starts_with("_ZN") {
+        return name;
+    }
     let start = name.len() - name.trim_start_matches('_').len();
     name[start..].find('_').map_or(name, |length| &name[..start + length])
 }
