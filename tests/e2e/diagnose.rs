@@ -30,7 +30,7 @@ fn switches(pid: u32) -> String {
 }
 
 #[test]
-fn a_blocked_thread_is_unwound_to_main_without_waking_it_and_a_running_one_says_so() {
+fn a_blocked_thread_is_unwound_without_waking_it_and_a_running_one_without_stopping_it() {
     let bed = Bed::new();
     let spinner = ["thread", "name spinner", "ready", "spin 600000", "end"];
     let mut target = bed.start(&script(&[&spinner[..], &["sleep 600000"]].concat()));
@@ -54,7 +54,11 @@ fn a_blocked_thread_is_unwound_to_main_without_waking_it_and_a_running_one_says_
     );
     assert!(main["wchan"].as_str().unwrap().contains("nanosleep"), "{main:#}");
     assert!(list(&main["native_stack"]).iter().any(|it| it["function"] == "main"), "{main:#}");
-    assert!(main["python_stack"].is_null() && spinner["native_stack"].is_null());
+    assert!(
+        list(&spinner["native_stack"]).iter().any(|it| it["function"] == "spin"),
+        "{spinner:#}"
+    );
+    assert!(main["python_stack"].is_null() && bed.payload()["hang"].is_null());
     assert!(printed.contains("spinner, running"), "{printed}");
     assert_eq!(bed.payload()["processes"][0]["threads"], threads);
 

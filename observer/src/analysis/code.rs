@@ -19,7 +19,9 @@ const THREADS: usize = 1024;
 pub(super) struct Code {
     runtime: Option<Runtime>,
     pools: BTreeMap<Pool, Holders>,
+    /// Of the latest look.
     threads: Vec<summary::Thread>,
+    look: u32,
 }
 
 /// The lines that hold the most of one pool, the largest first.
@@ -32,6 +34,11 @@ pub(super) struct Holders {
 
 impl Code {
     pub fn push(&mut self, body: &Body) {
+        if let Body::Thread(thread) = body
+            && thread.look > self.look
+        {
+            (self.threads, self.look) = (Vec::new(), thread.look);
+        }
         match body {
             Body::Runtime(runtime) => {
                 let frameworks = runtime.opaque_pools.iter().take(FRAMEWORKS);

@@ -18,9 +18,11 @@ const INTERRUPTED: u8 = 130;
 pub(super) fn run(arguments: attach::Arguments) -> Result<u8, Error> {
     let signals = Signals::catch()?;
     let mut session = attach::start(arguments, Some(DURATION))?;
-    let stacks = session.read_stacks()?;
+    session.read_stacks(DURATION)?;
     let reason = session.run(&signals, None)?;
-    session.record_stacks(stacks, reason != EndReason::Signal);
+    if reason != EndReason::Signal {
+        session.await_stacks();
+    }
     let (folder, (out, owner)) = (session.path().to_owned(), session.out());
     let outcome = session.finish(reason, "diagnose");
     let _ = print(&text::summary(&outcome.summary));

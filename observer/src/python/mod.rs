@@ -6,22 +6,18 @@
 mod code;
 mod layout;
 mod lines;
+mod stacks;
 
 use std::{fs::File, os::unix::fs::FileExt};
 
-use observer_ebpf::{PythonFrame, PythonLayout};
+use observer_ebpf::PythonLayout;
 
-pub(crate) use self::code::Code;
 use self::layout::Objects;
+pub(crate) use self::{code::Code, stacks::Stacks};
 use crate::{
     elf::Elf,
-    record::Frame,
     target::{Mapping, Mappings, View},
 };
-
-const MAX_THREADS: usize = 4096;
-/// Deep enough to reach a program's own code from inside a framework.
-const MAX_DEPTH: usize = 128;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Interpreter {
@@ -98,38 +94,5 @@ impl Interpreter {
             Some(Self { minor, layout, objects, code_type })
         };
         Some(known().ok_or(Unknown(minor)))
-    }
-
-    /// Each thread's frames, innermost first, by the id that the thread has in its own namespace.
-    /// Python 3.10 does not keep that id, and gives the thread's `pthread_t`.
-    pub fn threads(&self, view: View) -> Vec<(u64, Vec<Frame>)> {
-        let Some(memory) = Memory::open(view) else { return Vec::new() };
-        let (layout, memory) = (&self.layout, &memory);
-        let word = |address| memory.value(address).unwrap_or(0);
-        let list = move |first: u64, next: u64| {
-            std::iter::successors(Some(first), move |it| memory.member(*it, next))
-                .take_while(|&it| it != 0)
-        };
-        let interpreters =
-            list(word(layout.interpreters), layout.interpreter_next).take(MAX_THREADS);
-        let threads = interpreters.flat_map(|it| {
-            list(word(it.wrapping_add(layout.interpreter_threads)), layout.thread_next)
-        });
-        let describe = |frame| {
-            let (code, position, _) = layout.frame(frame, word);
-            let stamp = observer_ebpf::stamp(&memory.value(code.checked_add(layout.code_stamp)?)?);
-            let frame = PythonFrame { code, position, stamp };
-            Code::read(self, memory, &frame)?.frame(position)
-        };
-        let frames =
-            |thread| list(layout.top_frame(thread, word), layout.frame_previous).take(MAX_DEPTH);
-        (threads.take(MAX_THREADS))
-            .map(|it| {
-                (
-                    word(it.wrapping_add(self.objects.thread_number)),
-                    frames(it).filter_map(describe).collect(),
-                )
-            })
-            .collect()
     }
 }

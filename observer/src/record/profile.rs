@@ -2,15 +2,37 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Pid;
+use super::{Frame, Pid};
 
+/// The name of the profiler in `health` records.
+pub(crate) const PROFILER: &str = "cpu_profile";
+
+/// The samples of one process from `start_ns` to the record's time. They are in no other record.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Profile {
     pub pid: Pid,
+    pub start_ns: u64,
+    pub frames: Vec<Frame>,
+    pub stacks: Vec<SampledStack>,
+    /// Samples that came faster than they could be read.
+    pub lost: u64,
 }
 
 impl Profile {
     pub(super) fn standing_key(&self) -> Option<String> {
         None
     }
+}
+
+/// One thread's samples that had the same stacks.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SampledStack {
+    pub tid: u32,
+    pub thread: String,
+    /// Indices into `frames`, innermost first.
+    pub python: Vec<u32>,
+    pub native: Vec<u32>,
+    pub count: u64,
+    /// The CPU time that they stand for.
+    pub cpu_ns: u64,
 }

@@ -1,62 +1,123 @@
-//! Adds every thread's stack to a session. Reading them can wait on a hung target's locks, so it
-//! has a thread of its own.
+//! Looks twice at every thread's stack. Reading them can wait on a hung target's locks, so it has a
+//! thread of its own.
 
 use std::{
-    collections::BTreeSet,
+    collections::BTreeMap,
     io,
-    sync::mpsc::{self, Receiver},
+    sync::mpsc::{self, Receiver, RecvTimeoutError, Sender},
     time::{Duration, Instant},
 };
 
 use super::Session;
 use crate::{
-    record::{Body, Gap, Pid, Record},
-    threads::{self, Threads},
+    record::{Body, Gap, Pid, Stalled, Thread},
+    threads::{self, Reader, Threads},
 };
 
-/// After the capture. Naming the frames in PyTorch's libraries takes about a second a process.
-const PATIENCE: Duration = Duration::from_secs(20);
+/// Above the ranks and data loaders of most hosts. Ranks are read first.
+const MAX_PROCESSES: usize = 256;
+/// When there is no time for the whole pause, a thread that works has still woken in this much.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
 
 /// Stacks that are being read.
-pub(crate) struct Stacks {
-    began_ns: u64,
-    awaited: BTreeSet<Pid>,
-    read: Receiver<(Pid, u64, Threads)>,
+pub(super) struct Look {
+    pub began_ns: u64,
+    /// What has come so far, of each process's two readings.
+    seen: BTreeMap<Pid, Vec<Threads>>,
+    unread: usize,
+    read: Receiver<(Pid, Threads)>,
+    /// Dropping it cuts the pause short.
+    pause: Option<Sender<()>>,
+}
+
+impl Look {
+    /// The second reading begins `pause` after the first has ended.
+    fn start(
+        began_ns: u64,
+        mut pids: Vec<Pid>,
+        samples: bool,
+        pause: Duration,
+    ) -> io::Result<Self> {
+        let unread = pids.split_off(pids.len().min(MAX_PROCESSES)).len();
+        let seen = pids.iter().map(|&pid| (pid, Vec::new())).collect();
+        let ((done, read), (hurry, hurried)) = (mpsc::channel(), mpsc::channel());
+        std::thread::Builder::new().name("stacks".into()).spawn(move || {
+            let mut reader = Reader::new(samples);
+            let mut read_all =
+                || pids.iter().all(|&pid| done.send((pid, reader.read(pid))).is_ok());
+            if read_all() {
+                std::thread::sleep(SHORTEST_PAUSE);
+                let _ = hurried.recv_timeout(pause.saturating_sub(SHORTEST_PAUSE));
+                read_all();
+            }
+        })?;
+        Ok(Self { began_ns, seen, unread, read, pause: Some(hurry) })
+    }
+
+    /// Takes what comes within `patience`. True once that is all.
+    pub fn collect(&mut self, patience: Duration) -> bool {
+        let deadline = Instant::now() + patience;
+        loop {
+            match self.read.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+                Ok((pid, threads)) => {
+                    let readings = self.seen.entry(pid).or_default();
+                    // What a process did before it exited is still worth having.
+                    if readings.is_empty() || !threads.threads.is_empty() {
+                        readings.push(threads);
+                    }
+                }
+                Err(error) => return error == RecvTimeoutError::Disconnected,
+            }
+        }
+    }
+
+    /// Keeps only the means to tell whether its thread has returned.
+    pub fn spent(self) -> Self {
+        Self { seen: BTreeMap::new(), ..self }
+    }
+
+    pub fn hurry(&mut self) {
+        self.pause = None;
+    }
+
+    pub fn processes(&self) -> Vec<Stalled> {
+        let describe = |(&pid, readings): (_, &Vec<Threads>)| match readings.first() {
+            Some(first) => threads::compare(pid, first, readings.get(1)),
+            None => Stalled { pid, ..Stalled::default() },
+        };
+        self.seen.iter().map(describe).collect()
+    }
 }
 
 impl Session {
     /// Starts on the processes that there are now.
-    pub fn read_stacks(&self) -> io::Result<Stacks> {
-        let (clock, awaited) = (self.clock, self.family.pids().collect::<BTreeSet<_>>());
-        let (began_ns, pids) = (clock.now_ns(), awaited.clone());
-        let (done, read) = mpsc::channel();
-        std::thread::Builder::new().name("stacks".into()).spawn(move || {
-            _ = pids
-                .into_iter()
-                .try_for_each(|pid| done.send((pid, clock.now_ns(), threads::read(pid))));
-        })?;
-        Ok(Stacks { began_ns, awaited, read })
+    pub(super) fn look(&mut self, pause: Duration) -> io::Result<Look> {
+        let mut pids: Vec<_> = self.family.pids().collect();
+        pids.sort_by_key(|&pid| !self.analysis.hangs.matters(pid));
+        Look::start(self.clock.now_ns(), pids, self.settings.probes.is_some(), pause)
     }
 
-    /// Records them, and a gap for each that is missing. Unless `waits`, only those that are ready.
-    pub fn record_stacks(&mut self, Stacks { began_ns, mut awaited, read }: Stacks, waits: bool) {
-        let deadline = Instant::now() + if waits { PATIENCE } else { Duration::ZERO };
-        while let Ok((pid, timestamp_ns, Threads { threads, problem })) =
-            read.recv_timeout(deadline.saturating_duration_since(Instant::now()))
-        {
-            awaited.remove(&pid);
-            let bodies = threads.into_iter().map(|thread| Body::Thread(thread.into()));
-            self.batch.extend(bodies.map(|body| Record { timestamp_ns, body }));
-            problem.inspect(|reason| self.lacks_stacks(pid, began_ns, reason));
+    /// Records the latest stacks, and a gap for each that is missing.
+    pub(super) fn record_stacks(&mut self, look: &mut Look, number: u32) {
+        for (pid, mut readings) in std::mem::take(&mut look.seen) {
+            let Some(Threads { threads, problem, .. }) = readings.pop() else {
+                self.lacks_stacks(Some(pid), look.began_ns, "they could not be read in time");
+                continue;
+            };
+            for thread in threads {
+                self.emit(Body::Thread(Thread { look: number, ..thread }.into()));
+            }
+            problem.inspect(|reason| self.lacks_stacks(Some(pid), look.began_ns, reason));
             self.flush();
         }
-        for pid in awaited {
-            self.lacks_stacks(pid, began_ns, "they could not be read in time");
+        if look.unread > 0 {
+            let reason = format!("only {MAX_PROCESSES} processes are read");
+            self.lacks_stacks(None, look.began_ns, &reason);
         }
     }
 
-    fn lacks_stacks(&mut self, pid: Pid, start_ns: u64, reason: &str) {
+    fn lacks_stacks(&mut self, pid: Option<Pid>, start_ns: u64, reason: &str) {
         let (signal, reason) = ("stacks".into(), reason.into());
-        self.emit(Body::Gap(Gap { signal, pid: Some(pid), start_ns, end_ns: None, reason }));
+        self.emit(Body::Gap(Gap { signal, pid, start_ns, end_ns: None, reason }));
     }
 }

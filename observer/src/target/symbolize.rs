@@ -1,6 +1,14 @@
 //! From addresses in a process to files and function names.
 
-use std::{collections::HashMap, fmt, rc::Rc};
+use std::{
+    collections::HashMap,
+    fmt,
+    fs::File,
+    io::{self, Write},
+    rc::Rc,
+};
+
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::{Mapping, View};
 use crate::{elf::Elf, record::Frame};
@@ -9,6 +17,8 @@ use crate::{elf::Elf, record::Frame};
 const MAX_OPEN_FILES: usize = 128;
 /// Longer than all but a few of PyTorch's kernels, which are cut here.
 const MAX_DEMANGLED: usize = 4096;
+/// It has a few pages.
+const MAX_VDSO_BYTES: u64 = 256 << 10;
 
 /// A place in a file. It stays valid after the process has gone.
 #[derive(Clone)]
@@ -28,7 +38,8 @@ impl Symbolizer {
     pub fn locate(&mut self, view: View, mapping: &Mapping, address: u64) -> Option<Location> {
         let key = (mapping.inode, mapping.path.clone());
         if !self.files.contains_key(&key) {
-            let elf = Elf::parse(mapping.open(view).ok()?).ok()?;
+            let file = if mapping.is_vdso() { copy(view, mapping) } else { mapping.open(view) };
+            let elf = Elf::parse(file.ok()?).ok()?;
             if self.files.len() >= MAX_OPEN_FILES {
                 self.files.clear();
             }
@@ -46,6 +57,21 @@ impl Symbolizer {
     }
 }
 
+impl Mapping {
+    /// The kernel's own library, in which a thread that spins on the clock is mostly found.
+    pub fn is_vdso(&self) -> bool {
+        *self.path == *"[vdso]"
+    }
+}
+
+/// For a library that has no file.
+fn copy(view: View, mapping: &Mapping) -> io::Result<File> {
+    let length = (mapping.range.end - mapping.range.start).min(MAX_VDSO_BYTES);
+    let mut file = File::from(memfd_create("vdso", MemfdFlags::CLOEXEC)?);
+    file.write_all(&view.memory(mapping.range.start, length as usize)?)?;
+    Ok(file)
+}
+
 impl Location {
     /// The function at each location, with one pass over each file's symbols.
     pub fn functions(locations: &[&Self]) -> Vec<Option<String>> {
@@ -56,12 +82,21 @@ impl Location {
     pub fn frames(locations: &[&Self]) -> Vec<Frame> {
         let lines =
             Self::by_file(locations, |elf, addresses| elf.lines_at(addresses).unwrap_or_default());
-        let parts = locations.iter().zip(Self::functions(locations)).zip(lines);
-        let frames = parts.map(|((location, function), line)| {
+        let frames = Self::frames_without_lines(locations).into_iter().zip(lines);
+        let frames = frames.map(|(frame, line)| {
             let (file, line) = line.unzip();
-            let function = function.map_or_else(|| location.file_and_offset(), |it| demangle(&it));
-            Frame { function, file, line, module: Some(location.path.to_string()) }
+            Frame { file, line, ..frame }
         });
+        frames.collect()
+    }
+
+    pub fn frames_without_lines(locations: &[&Self]) -> Vec<Frame> {
+        let frames =
+            locations.iter().zip(Self::functions(locations)).map(|(location, name)| Frame {
+                function: name.map_or_else(|| location.file_and_offset(), |it| demangle(&it)),
+                module: Some(location.path.to_string()),
+                ..Frame::default()
+            });
         frames.collect()
     }
 

@@ -1,67 +1,42 @@
-//! The native stack of a blocked thread. The kernel shows its stack pointer and program counter,
-//! and no other register.
+//! Copying one thread's native stack. For a blocked thread the kernel shows the stack pointer and
+//! the program counter, and no other register. A running one has to be sampled.
 
-use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
-use crate::{
-    elf,
-    record::Frame,
-    target::{Location, Mappings, Symbolizer, View},
-};
+use super::{sampler::Sampler, unwind::UNKNOWN};
+use crate::{elf, target::View};
 
 /// A framework's frames are large, and the interpreter puts many of its own between them.
 const STACK_BYTES: usize = 256 << 10;
-const MAX_FRAMES: usize = 64;
-/// So that a thread's record fits the journal.
-const MAX_NAME_CHARS: usize = 256;
+/// A sample's length must fit 16 bits.
+const SAMPLED_STACK_BYTES: u32 = 63 << 10;
+/// Long enough that the thread is interrupted only once or twice.
+const PERIOD_NS: u64 = 500_000;
 /// A thread that wakes while it is read is read again.
 const ATTEMPTS: usize = 3;
-/// Stands for a frame pointer that no frame so far has saved.
-const UNKNOWN: u64 = 0;
+/// After this long without a sample, the thread may have gone to sleep.
+const WAIT: Duration = Duration::from_millis(20);
 
-pub(super) struct Unwinder<'a> {
-    view: View,
-    mappings: &'a Mappings,
-    symbolizer: Symbolizer,
+/// `None` for a thread that neither holds still nor gets a CPU before `sample_until`.
+pub(super) fn copy(thread: View, sample_until: Option<Instant>) -> Option<(elf::Frame, Vec<u8>)> {
+    let blocked = || (0..ATTEMPTS).find_map(|_| copy_blocked(thread));
+    blocked().or_else(|| {
+        let deadline = sample_until?;
+        let mut sampler = Sampler::open(thread.tid, PERIOD_NS, SAMPLED_STACK_BYTES).ok()?;
+        loop {
+            let copy = sampler.wait(WAIT).map(|it| (it.top, it.stack)).or_else(blocked);
+            if copy.is_some() || Instant::now() >= deadline || !thread.has_memory() {
+                return copy;
+            }
+        }
+    })
 }
 
-impl<'a> Unwinder<'a> {
-    pub fn new(view: View, mappings: &'a Mappings) -> Self {
-        Self { view, mappings, symbolizer: Symbolizer::default() }
-    }
-
-    /// Innermost first. `None` for a thread that does not hold still.
-    pub fn stack(&mut self, thread: View) -> Option<Vec<Location>> {
-        let (top, bytes) = (0..ATTEMPTS).find_map(|_| {
-            let before = thread.read("syscall", 256).ok()?;
-            let top = top_frame(str::from_utf8(&before).ok()?)?;
-            let bytes = self.view.memory(top.stack_pointer, STACK_BYTES).ok()?;
-            (thread.read("syscall", 256).ok()? == before).then_some((top, bytes))
-        })?;
-        let word = |address: u64| {
-            let offset = usize::try_from(address.checked_sub(top.stack_pointer)?).ok()?;
-            Some(u64::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?))
-        };
-        let mut next = Some(top);
-        let step = || {
-            let mut frame = next.take()?;
-            let location = self.locate(frame.return_address.checked_sub(1)?)?;
-            next = location.elf.unwind_rule(location.address).and_then(|rule| {
-                if rule.from_frame_pointer && frame.frame_pointer == UNKNOWN {
-                    let frame_bytes = location.elf.frame_bytes(rule.function)?;
-                    frame.frame_pointer = frame.stack_pointer.checked_add(frame_bytes)?;
-                }
-                rule.caller(frame, word).filter(|it| it.stack_pointer > frame.stack_pointer)
-            });
-            Some(location)
-        };
-        Some(std::iter::from_fn(step).take(MAX_FRAMES).collect())
-    }
-
-    fn locate(&mut self, address: u64) -> Option<Location> {
-        let mapping = self.mappings.at(address).filter(|it| it.inode != 0)?;
-        self.symbolizer.locate(self.view, mapping, address).filter(Location::is_code)
-    }
+fn copy_blocked(thread: View) -> Option<(elf::Frame, Vec<u8>)> {
+    let before = thread.read("syscall", 256).ok()?;
+    let top = top_frame(str::from_utf8(&before).ok()?)?;
+    let bytes = thread.memory(top.stack_pointer, STACK_BYTES).ok()?;
+    (thread.read("syscall", 256).ok()? == before).then_some((top, bytes))
 }
 
 /// From `NUMBER ARGUMENTS... SP PC`, or `-1 SP PC` outside a system call. `running` gives `None`.
@@ -72,19 +47,6 @@ fn top_frame(syscall: &str) -> Option<elf::Frame> {
     // After a system call it points past its instruction, as a return address does.
     let return_address = counter.checked_add(u64::from(syscall.starts_with('-')))?;
     Some(elf::Frame { return_address, stack_pointer, frame_pointer: UNKNOWN })
-}
-
-/// Names the frames of all stacks, with one pass over each file.
-pub(super) fn frames(stacks: &[Option<Vec<Location>>]) -> Vec<Option<Vec<Frame>>> {
-    let key = |location: &Location| (location.path.clone(), location.address);
-    let places: BTreeMap<_, _> =
-        stacks.iter().flatten().flatten().map(|it| (key(it), it)).collect();
-    let named = Location::frames(&places.values().copied().collect::<Vec<_>>()).into_iter();
-    let cut =
-        |it: Frame| Frame { function: it.function.chars().take(MAX_NAME_CHARS).collect(), ..it };
-    let named: BTreeMap<_, _> = places.into_keys().zip(named.map(cut)).collect();
-    let name = |stack: &Vec<Location>| stack.iter().map(|it| named[&key(it)].clone()).collect();
-    stacks.iter().map(|stack| stack.as_ref().map(name)).collect()
 }
 
 #[cfg(test)]

@@ -1,6 +1,21 @@
-//! The hang section.
+//! A stall that gave no finding. One that did has its ranks there, as evidence.
 
 use super::Page;
 use crate::analysis::Summary;
+use crate::analysis::hang::{self, Outcome};
+use crate::units::duration;
 
-pub(super) fn write(_page: &mut Page, _summary: &Summary) {}
+const GROUPS: usize = 8;
+
+pub(super) fn write(page: &mut Page, summary: &Summary) {
+    let is_told = summary.findings.iter().any(|it| it.kind == "hang");
+    let Some(stall) = summary.hang.as_ref().filter(|it| !is_told && it.outcome != Outcome::Resumed)
+    else {
+        return;
+    };
+    page.section(format!("No progress was seen for {}", duration(stall.duration_ns)));
+    let rows = hang::groups(stall.ranks.iter()).into_iter().map(|it| {
+        (String::new(), format!("{}: {}", hang::names(it.iter().copied()), it[0].doing()))
+    });
+    page.first_rows(GROUPS, rows.collect());
+}
