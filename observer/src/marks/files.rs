@@ -21,7 +21,7 @@ use crate::{
 
 /// One for each rank of a large host.
 const MAX_FILES: usize = 64;
-/// Half a MB a second is several thousand steps, and takes about 1% of a core to read.
+/// Half a MB a second is several thousand steps. A job that writes more costs us no more.
 const BYTES: Ration = Ration::new(8 << 20, SECOND_NS / 500_000);
 /// A file that is not there is looked for this often, in case its folder is not there either.
 const SEARCH_PERIOD_NS: u64 = 2 * SECOND_NS;
@@ -41,6 +41,7 @@ struct Followed {
     /// `None` for our own file.
     origin: Option<Origin>,
     tail: Option<Tail>,
+    watch: Option<i32>,
     has_failed: bool,
 }
 
@@ -53,9 +54,8 @@ impl Files {
 
     pub fn add_own(&mut self, file: File, shared: &Shared) {
         let mut own = Followed::default();
-        match watch(&self.inotify, &file) {
-            Ok(()) => own.tail = Some(Tail::new(file, true)),
-            Err(cause) => own.fail(&cause, shared),
+        if let Err(cause) = own.adopt(Tail::new(file, true), &self.inotify) {
+            own.fail(&cause, shared);
         }
         self.followed.push(own);
     }
@@ -89,19 +89,18 @@ impl Files {
     fn open(&self, followed: &mut Followed, shared: &Shared) -> bool {
         let Some(origin) = &followed.origin else { return true };
         let opened = origin.open().and_then(|file| {
-            watch(&self.inotify, &file)?;
-            Ok(Tail::new(file, false))
+            let tail = Tail::new(file, false);
+            let is_it =
+                |it: &Followed| it.tail.as_ref().map(Tail::identity) == Some(tail.identity());
+            let is_known = is_it(followed) || self.followed.iter().any(is_it);
+            if is_known { Ok(()) } else { followed.adopt(tail, &self.inotify) }
         });
-        match &opened {
-            Err(cause) if cause.kind() != io::ErrorKind::NotFound => followed.fail(cause, shared),
-            _ => {}
+        if let Err(cause) = &opened
+            && cause.kind() != io::ErrorKind::NotFound
+        {
+            followed.fail(cause, shared);
         }
-        let Ok(tail) = opened else { return false };
-        let is_it = |it: &Followed| it.tail.as_ref().map(Tail::identity) == Some(tail.identity());
-        if !is_it(followed) && !self.followed.iter().any(is_it) {
-            followed.tail = Some(tail);
-        }
-        true
+        opened.is_ok()
     }
 
     /// Opens whatever is at each path now. A file that is new is read from its start.
@@ -177,6 +176,18 @@ impl Files {
 }
 
 impl Followed {
+    fn adopt(&mut self, tail: Tail, inotify: &OwnedFd) -> io::Result<()> {
+        let path = format!("/proc/self/fd/{}", tail.file.as_raw_fd());
+        let flags = WatchFlags::MODIFY | WatchFlags::ATTRIB | WatchFlags::MOVE_SELF;
+        let watch = inotify::add_watch(inotify, path, flags)
+            .map_err(|cause| io::Error::other(format!("inotify cannot watch it: {cause}")))?;
+        if let Some(old) = self.watch.replace(watch) {
+            let _ = inotify::remove_watch(inotify, old);
+        }
+        self.tail = Some(tail);
+        Ok(())
+    }
+
     fn fail(&mut self, cause: &io::Error, shared: &Shared) {
         if !std::mem::replace(&mut self.has_failed, true) {
             let name = self.origin.as_ref().map_or("the marker file".into(), |it| {
@@ -193,12 +204,6 @@ impl Followed {
             self.fail(&io::Error::other("it was removed or replaced; only append to it"), shared);
         }
     }
-}
-
-fn watch(inotify: &OwnedFd, file: &File) -> io::Result<()> {
-    let flags = WatchFlags::MODIFY | WatchFlags::ATTRIB | WatchFlags::MOVE_SELF;
-    let watched = inotify::add_watch(inotify, format!("/proc/self/fd/{}", file.as_raw_fd()), flags);
-    watched.map(drop).map_err(|cause| io::Error::other(format!("inotify cannot watch it: {cause}")))
 }
 
 fn read(tail: &mut Tail, bytes: &mut Ration, moment: Moment, shared: &Shared) -> io::Result<()> {

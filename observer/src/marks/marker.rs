@@ -22,7 +22,6 @@ pub(super) struct Marker {
     pub end: Option<String>,
     pub step: Option<u64>,
     pub tokens: Option<u64>,
-    /// NaN for one that is not finite.
     pub figures: Vec<(String, f64)>,
 }
 
@@ -100,8 +99,9 @@ fn count(value: &Value) -> Option<u64> {
     value.as_u64().or_else(whole_float).or_else(|| value.as_str()?.trim().parse().ok())
 }
 
+/// A figure is often formatted before it is written.
 fn figure(value: &Value) -> Option<f64> {
-    value.as_f64().or_else(|| NOT_FINITE.contains(&value.as_str()?).then_some(f64::NAN))
+    value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())
 }
 
 fn json<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, Problem> {
@@ -149,12 +149,12 @@ mod tests {
     #[test]
     fn a_step_is_read_as_python_writes_it() {
         let marker = parse(
-            r#"{"step": 3.0, "rank": "2", "tokens": null, "a \" NaN": 1e-3, "loss": NaN, "low": -Infinity, "note": "x"}"#,
+            r#"{"step": 3.0, "rank": "2", "tokens": null, "a \" NaN": 1e-3, "loss": NaN, "low": -Infinity, "lr": "0.5", "note": "x"}"#,
         );
         assert_eq!((marker.step, marker.rank, marker.tokens), (Some(3), Some(2), None));
         assert_eq!(
             format!("{:?}", marker.figures),
-            r#"[("a \" NaN", 0.001), ("loss", NaN), ("low", NaN)]"#
+            r#"[("a \" NaN", 0.001), ("loss", NaN), ("low", -inf), ("lr", 0.5)]"#
         );
     }
 

@@ -37,6 +37,31 @@ fn a_file_that_comes_later_is_written_anew_or_is_replaced_is_followed() {
 }
 
 #[test]
+fn a_job_that_an_observed_shell_starts_later_names_its_own_file() {
+    let bed = Bed::new();
+    let job = "until [ -e go ]; do echo late >> marks || exit; sleep 0.05; done";
+    let mut target = bed.start(&shell(&format!("ready; STORMLOG_MARKERS=marks sh -c '{job}'")));
+    let observer = bed.attach(&target, "");
+    target.go_on();
+    wait_for_phase(&bed, "late");
+    fs::write(bed.path("go"), "").unwrap();
+    target.finish().ok();
+    observer.finish().ok();
+    assert_eq!(problem(&bed), "");
+}
+
+#[test]
+fn a_program_with_more_rights_than_its_caller_names_no_file() {
+    let bed = with_file("marks");
+    // As a set-user-ID program starts: its real user is not its effective one.
+    let line = format!("setpriv --ruid={NOBODY} bash -pc");
+    let words = behind(&line, vec![shell("ready; mark secret")[2].clone()]);
+    bed.run_attached("--no-ebpf", &words).ok();
+    assert_eq!(fs::read_to_string(bed.path("marks")).unwrap(), "secret\n");
+    assert!(names(&bed).is_empty());
+}
+
+#[test]
 fn the_path_is_the_one_that_the_job_sees() {
     let bed = Bed::new();
     fs::create_dir(bed.path("private")).unwrap();

@@ -27,7 +27,8 @@ fn either_stream_marks_phases_and_passes_through_unchanged() {
     let mut bytes: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(1 << 20).collect();
     bytes.extend([b'x'; 3 << 20].iter().chain(b"\nlr=1 at 10%\rlr=1 at 90%\r\nno line end"));
     fs::write(bed.path("bytes"), &bytes).unwrap();
-    let line = "echo loading >&2; until [ -e go ]; do sleep 0.05; done; cat bytes; exit 9";
+    let line =
+        "echo loading >&2; until [ -e go -o ! -e bytes ]; do sleep 0.05; done; cat bytes; exit 9";
     let mut command = bed.runner(
         r"--mark ^loading$=load --mark ^lr=1\sat=train --mark line\send$=last",
         &shell(line),
