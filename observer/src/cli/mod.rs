@@ -51,6 +51,8 @@ enum Error {
     Target(#[from] target::Error),
     #[error(transparent)]
     Store(#[from] store::Error),
+    #[error("interrupted before the command started")]
+    Interrupted,
     #[error("{0}")]
     Input(String),
     #[error(transparent)]
@@ -62,6 +64,7 @@ impl Error {
     fn exit_code(&self) -> u8 {
         match self {
             Self::Target(target::Error::ForeignProc) | Self::Io(_) => 1,
+            Self::Interrupted => 130,
             Self::Store(error) if !error.is_invalid_input() => 1,
             Self::Target(_) | Self::Store(_) | Self::Input(_) => 5,
         }

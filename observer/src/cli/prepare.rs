@@ -1,15 +1,42 @@
 //! What `run` does to the machine before it starts the command.
 
-use super::Error;
+use std::{path::PathBuf, time::Duration};
+
+use super::{Error, say, values};
 use crate::{
     session::{Preparation, Signals},
     target::User,
 };
 
+/// Each is a line of the report. A folder counts as one.
+const MAX_PATHS: usize = 64;
+
 #[derive(clap::Args)]
 #[group(skip)]
-pub(super) struct Arguments {}
+pub(super) struct Arguments {
+    /// First wait until the CPUs and GPUs are quiet, for at most this long [default: 5m]
+    #[arg(long, value_name = "TIME", value_parser = values::duration, num_args = 0..=1, default_missing_value = "5m")]
+    wait_quiet: Option<Duration>,
+    /// First drop this file, or the files in this folder, from the page cache. May repeat
+    #[arg(long, value_name = "PATH")]
+    cold_start: Vec<PathBuf>,
+}
 
-pub(super) fn run(_: Arguments, _: Option<&User>, _: &Signals) -> Result<Preparation, Error> {
-    Ok(Preparation::default())
+pub(super) fn run(
+    Arguments { wait_quiet, cold_start }: Arguments,
+    user: Option<&User>,
+    signals: &Signals,
+) -> Result<Preparation, Error> {
+    if cold_start.len() > MAX_PATHS {
+        return Err(Error::Input(format!(
+            "--cold-start takes at most {MAX_PATHS} paths; name their folder"
+        )));
+    }
+    Preparation::make(wait_quiet, &cold_start, user, signals, say).map_err(|refusal| {
+        if refusal.is_interruption() {
+            Error::Interrupted
+        } else {
+            Error::Input(refusal.to_string())
+        }
+    })
 }

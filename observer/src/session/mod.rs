@@ -160,6 +160,7 @@ impl Session {
             Follower::Probes(probes) => probes.observe_held(pid, &invocation),
             Follower::Poller(poller) => _ = poller.follow(pid, &invocation),
         }
+        self.gatherer.begin(&invocation);
         self.apply(vec![(now_ns, Change::Found { pid, parent: None, invocation })], true);
     }
 

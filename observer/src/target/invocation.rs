@@ -1,11 +1,47 @@
 //! How a program was started, or is about to be.
 
-use std::{fs, path::PathBuf};
+use std::{collections::BTreeMap, fs, path::PathBuf};
 
-use super::View;
+use super::{View, secrets};
 
 /// The kernel allows a quarter of the stack limit for arguments and environment together.
 const MAX_BYTES: u64 = 2 << 20;
+/// How the variables start that change what a job computes with, or how fast.
+const RELEVANT_PREFIXES: [&str; 31] = [
+    "CUDA_",
+    "CUBLAS_",
+    "CUDNN_",
+    "NVIDIA_TF32_",
+    "NVIDIA_VISIBLE_",
+    "NCCL_",
+    "RCCL_",
+    "GLOO_",
+    "UCX_",
+    "FI_",
+    "HIP_",
+    "HSA_",
+    "ROCR_",
+    "MIOPEN_",
+    "PYTORCH_",
+    "TORCH_",
+    "TORCHINDUCTOR_",
+    "TORCHDYNAMO_",
+    "TRITON_",
+    "XLA_",
+    "JAX_",
+    "GGML_",
+    "VLLM_",
+    "OMP_",
+    "GOMP_",
+    "KMP_",
+    "MKL_",
+    "OPENBLAS_",
+    "MALLOC_",
+    "LD_PRELOAD",
+    "LD_LIBRARY_PATH",
+];
+const MAX_NAME_BYTES: usize = 128;
+const MAX_VALUE_BYTES: usize = 512;
 
 /// Holds secrets, so it must never be written anywhere.
 #[derive(Clone, Default)]
@@ -30,6 +66,25 @@ impl Invocation {
             program: link("exe"),
             directory: link("cwd"),
         }
+    }
+
+    /// Without secrets. `None` where the environment could not be read.
+    pub fn relevant_variables(&self) -> Option<BTreeMap<String, String>> {
+        let relevant = |entry: &String| {
+            let (name, _) = entry.split_once('=')?;
+            let is_plain = name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
+            let is_listed = RELEVANT_PREFIXES.iter().any(|it| name.starts_with(it));
+            (is_listed && is_plain && name.len() <= MAX_NAME_BYTES).then_some(())?;
+            let redacted = secrets::redact(std::slice::from_ref(entry));
+            let (_, value) = redacted.split_once('=')?;
+            let value = match value.split_at(value.floor_char_boundary(MAX_VALUE_BYTES)) {
+                (whole, "") => whole.into(),
+                (start, _) => format!("{start}..."),
+            };
+            Some((name.into(), value))
+        };
+        (!self.environment.is_empty())
+            .then(|| self.environment.iter().filter_map(relevant).collect())
     }
 
     pub fn variable(&self, name: &str) -> Option<&str> {

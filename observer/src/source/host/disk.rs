@@ -108,6 +108,13 @@ impl Tracked {
     }
 }
 
+impl DiskKind {
+    /// Of the whole disk that has this folder in sysfs, or of what it is stacked on.
+    pub(crate) fn of(directory: &Path) -> Option<Self> {
+        backing_kind(directory).or_else(|| kind(directory, directory.file_name()?.to_str()?))
+    }
+}
+
 fn backing_kind(directory: &Path) -> Option<DiskKind> {
     let below = |directory: &Path| {
         let slaves = directory.join("slaves");
