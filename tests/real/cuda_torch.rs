@@ -147,3 +147,15 @@ fn the_memory_checks_of_gpu_check_pass() {
     println!("{table}");
     assert!(table.ends_with(" 0 failed, 0 skipped\n"));
 }
+
+#[test]
+#[ignore = "heavy: run `cargo xtask test --heavy`"]
+fn each_collective_of_the_real_nccl_counts_once_with_its_size() {
+    let bed = Bed::new();
+    let files = files_under(asset("torch-cuda/lib"));
+    let library = files.iter().find(|it| it.ends_with("libnccl.so.2")).unwrap();
+    let words = ["python3".into(), source("real/nccl_calls.py"), library.display().to_string()];
+    let truth = bed.run_attached("", &words).ok().json();
+    let seen = bed.records("collectives").pop().unwrap();
+    assert_eq!([&seen["count"], &seen["bytes"]], [&truth["count"], &truth["bytes"]]);
+}

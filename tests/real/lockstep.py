@@ -18,7 +18,7 @@ parser.add_argument("--count-from", type=Path, help="steps count only once this 
 options = parser.parse_args()
 
 
-def wait_for_a_batch_that_never_comes():
+def wait_for_a_batch_that_never_comes() -> None:
     time.sleep(3600)
 
 
