@@ -17,8 +17,10 @@ use std::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         unix::{fs::fchown, net::UnixStream, process::CommandExt},
     },
-    process::Command,
+    process::{Child, Command},
     sync::Arc,
+    thread,
+    time::{Duration, Instant},
 };
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -33,12 +35,15 @@ const NAME: &std::ffi::CStr = c"mark-relay";
 const MESSAGES_PER_READ: usize = 512;
 /// A relay that is not held up needs a millisecond.
 const LAST_MATCH_WAIT: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+/// A relay whose stream has closed is gone by then. One that a descendant keeps busy is left.
+const EXIT_WAIT: Duration = Duration::from_millis(50);
 
 /// The time by the wall clock, the rule's index, and how many matches before it found no room.
 type Message = [u64; 3];
 
 #[derive(Default)]
 pub(crate) struct Relays {
+    children: Vec<Child>,
     sockets: Vec<Arc<UnixStream>>,
     /// By rule.
     phases: Arc<[String]>,
@@ -51,7 +56,7 @@ impl Relays {
             return Ok((Self::default(), None));
         }
         let phases = rules.iter().map(|it| it.phase.clone()).collect();
-        let mut relays = Self { sockets: Vec::new(), phases };
+        let mut relays = Self { children: Vec::new(), sockets: Vec::new(), phases };
         let output = relays.add(io::stdout().as_fd(), rules, user)?;
         // Two relays to one place would change the order of the lines.
         let error = match channel::are_one(io::stdout(), io::stderr())? {
@@ -79,7 +84,7 @@ impl Relays {
         command.arg("--").args(rules.iter().map(|it| format!("{}={}", it.pattern, it.phase)));
         // It inherits our blocked signals, so neither Ctrl-C nor a SIGTERM to the group ends it.
         command.stdin(reader).stdout(stream.try_clone_to_owned()?).stderr(OwnedFd::from(theirs));
-        command.spawn()?;
+        self.children.push(command.spawn()?);
         drop(command);
         let mut first = [1];
         socket.read_exact(&mut first)?;
@@ -111,6 +116,18 @@ impl Relays {
         // It fails if the relay has ended, which is as good.
         self.sockets.iter().for_each(|it| _ = it.shutdown(Shutdown::Write));
         self.sockets.iter().map(AsFd::as_fd)
+    }
+}
+
+/// The first process of a container often reaps no orphans.
+impl Drop for Relays {
+    fn drop(&mut self) {
+        let start = Instant::now();
+        for child in &mut self.children {
+            while matches!(child.try_wait(), Ok(None)) && start.elapsed() < EXIT_WAIT {
+                thread::sleep(Duration::from_millis(1));
+            }
+        }
     }
 }
 
