@@ -22,6 +22,10 @@ impl Ration {
         Self { burst, period_ns, whole_at_ns: 0 }
     }
 
+    pub const fn per_second(burst: u64, units: u64) -> Self {
+        Self::new(burst, SECOND_NS / units)
+    }
+
     pub fn left(&self, now_ns: u64) -> u64 {
         self.burst.saturating_sub(self.whole_at_ns.saturating_sub(now_ns).div_ceil(self.period_ns))
     }
@@ -31,9 +35,14 @@ impl Ration {
             self.whole_at_ns.max(now_ns).saturating_add(units.saturating_mul(self.period_ns));
     }
 
-    /// Spends one unit if there is one. Half the burst is kept for what is rare, so that it is not
-    /// crowded out by what comes all the time.
-    pub fn take(&mut self, now_ns: u64, is_rare: bool) -> bool {
+    /// Spends one unit if there is one.
+    pub fn take(&mut self, now_ns: u64) -> bool {
+        self.take_by_rarity(now_ns, true)
+    }
+
+    /// The same, but half the burst is kept for what is rare, so that it is not crowded out by what
+    /// comes all the time.
+    pub fn take_by_rarity(&mut self, now_ns: u64, is_rare: bool) -> bool {
         let has_one = self.left(now_ns) > if is_rare { 0 } else { self.burst / 2 };
         self.spend(now_ns, has_one.into());
         has_one
@@ -63,7 +72,8 @@ mod tests {
     #[test]
     fn what_is_common_leaves_half_the_burst_to_what_is_rare() {
         let mut ration = Ration::new(8, 10);
-        let mut taken = |(at_ns, is_rare)| (0..20).filter(|_| ration.take(at_ns, is_rare)).count();
+        let mut taken =
+            |(at_ns, is_rare)| (0..20).filter(|_| ration.take_by_rarity(at_ns, is_rare)).count();
         let turns = [(0, false), (0, true), (25, false), (25, true), (1000, true)];
         assert_eq!(turns.map(&mut taken), [4, 4, 0, 2, 8]);
     }

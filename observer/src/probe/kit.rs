@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use aya::maps::{MapData, RingBuf};
 
 use super::{
-    Error, Options, allowance::Allowance, calibrate::Costs, library::Libraries, link::Linker, load,
-    maps::Maps, usage::Mounts,
+    Error, Options, calibrate::Costs, library::Libraries, link::Linker, load, maps::Maps,
+    usage::Mounts,
 };
 use crate::{
+    ration::Ration,
     record::{Body, Clock, Health, HealthState, Record},
     target::{Search, Symbolizer},
 };
@@ -30,8 +31,8 @@ pub(super) struct Kit {
     pub records: Vec<Record>,
     /// What was left out, by cause.
     pub counts: BTreeMap<&'static str, u64>,
-    early_attaches: Allowance,
-    details: Allowance,
+    early_attaches: Ration,
+    details: Ration,
 }
 
 impl Kit {
@@ -76,9 +77,9 @@ impl Kit {
             records: Vec::new(),
             counts: BTreeMap::new(),
             // Enough for a launcher and its ranks, and little for a storm of short children.
-            early_attaches: Allowance::new(48, 4),
+            early_attaches: Ration::per_second(48, 4),
             // About 30 MB a day, and all of a job that allocates through a cache.
-            details: Allowance::new(200_000, 20),
+            details: Ration::per_second(200_000, 20),
         };
         Ok((kit, ring))
     }

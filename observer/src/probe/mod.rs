@@ -1,7 +1,6 @@
 //! The eBPF side: follows processes, keeps probes on their GPU libraries, and turns what the kernel
 //! sends and sums into records.
 
-mod allowance;
 mod attach;
 mod btf;
 mod budget;

@@ -4,9 +4,10 @@ use std::collections::HashMap;
 
 use observer_ebpf::StackTop;
 
-use super::{Kit, allowance::Allowance, event::Stack};
+use super::{Kit, event::Stack};
 use crate::{
     elf::{Frame, Rule},
+    ration::Ration,
     target::{Location, Mapping, Mappings, View},
 };
 
@@ -18,7 +19,7 @@ pub(super) struct Space {
     mappings: Mappings,
     /// Reading them takes the process's own lock, so a stream of unknown addresses must not cause a
     /// stream of reads.
-    reads: Allowance,
+    reads: Ration,
     /// By return address.
     calls: HashMap<u64, (Location, Option<Rule>)>,
 }
@@ -28,7 +29,7 @@ impl Space {
         Self {
             view,
             mappings: Mappings::default(),
-            reads: Allowance::new(16, 4),
+            reads: Ration::per_second(16, 4),
             calls: HashMap::new(),
         }
     }

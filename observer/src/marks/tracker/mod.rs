@@ -164,7 +164,7 @@ impl Tracker {
         stack.make_room(is_plain)?;
         stack.latest_ns = phase.start_ns;
         let is_rare = stack.rarity.is_rare(&phase.name, phase.start_ns);
-        let is_recorded = self.phases.take(self.now_ns, is_rare);
+        let is_recorded = self.phases.take_by_rarity(self.now_ns, is_rare);
         if is_recorded {
             self.begun += 1;
             (phase.id, phase.parent) = (self.begun, stack.parent());
@@ -193,14 +193,15 @@ impl Tracker {
         for (&rank, steps) in &mut self.steps {
             if (phase.rank.is_none() || rank.is_none() || rank == phase.rank)
                 && !steps.is_written(timestamp_ns)
-                && self.boundary_progress.take(self.now_ns, is_rare)
+                && self.boundary_progress.take_by_rarity(self.now_ns, is_rare)
             {
                 let body = Body::Progress(steps.write(timestamp_ns).into());
                 self.records.push(Record { timestamp_ns, body });
             }
         }
         self.records.push(Record { timestamp_ns, body: Body::Phase(phase.into()) });
-        self.wants_snapshot = self.wants_snapshot || self.snapshots.take(self.now_ns, is_rare);
+        self.wants_snapshot =
+            self.wants_snapshot || self.snapshots.take_by_rarity(self.now_ns, is_rare);
     }
 
     /// Writes the progress that is due by `until_ns`.

@@ -7,7 +7,6 @@ use observer_ebpf::{Group, Timed};
 
 use super::{
     Kit,
-    allowance::Allowance,
     attach::Attachments,
     budget::{Budget, Order, Reading},
     calls::Directed,
@@ -20,6 +19,7 @@ use super::{
     usage::Usage,
 };
 use crate::{
+    ration::Ration,
     record::{Calls, Pid},
     target::{Invocation, View, started_ago_ns},
 };
@@ -38,8 +38,8 @@ pub(super) struct Observed {
     skipped_pool_calls: u64,
     memory_changed: bool,
     /// For errors in general, for the driver's "out of memory", and for PyTorch's.
-    failures: [Allowance; 3],
-    failure_reports: Allowance,
+    failures: [Ration; 3],
+    failure_reports: Ration,
     directed: Directed,
     /// `None` until the process is known to have a GPU library.
     calls: Option<Calls>,
@@ -68,8 +68,8 @@ impl Observed {
             skipped_pool_calls: 0,
             memory_changed: false,
             // A loop that fails on every call says the same thing each time.
-            failures: [4096, 4096, 64].map(|burst| Allowance::new(burst, 2)),
-            failure_reports: Allowance::new(1, 1),
+            failures: [4096, 4096, 64].map(|burst| Ration::per_second(burst, 2)),
+            failure_reports: Ration::per_second(1, 1),
             directed: Directed::default(),
             calls: None,
             collectives: Tracker::new(pid),

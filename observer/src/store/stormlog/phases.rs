@@ -73,7 +73,7 @@ impl Phases {
         let is_rare = self.rarity.entry(phase.rank).or_default().is_rare(&phase.name, at);
         if matches!(parent, Some(None))
             || self.open.len() >= MAX_OPEN
-            || !self.pairs.take(at, is_rare)
+            || !self.pairs.take_by_rarity(at, is_rare)
         {
             self.dropped += 1;
             return;
