@@ -201,35 +201,11 @@ fn the_command_does_not_inherit_the_observers_capabilities() {
 
 #[test]
 fn no_ebpf_loads_nothing_into_the_kernel() {
-    use std::os::unix::process::CommandExt;
-
-    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter};
-
-    /// From here on, either call that could load or attach something is fatal.
-    fn forbid_loading() -> std::io::Result<()> {
-        let statement = |code: u32, jt, k| sock_filter { code: code as u16, jt, jf: 0, k };
-        let mut filter = [
-            statement(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-            statement(BPF_JMP | BPF_JEQ, 2, libc::SYS_bpf as u32),
-            statement(BPF_JMP | BPF_JEQ, 1, libc::SYS_perf_event_open as u32),
-            statement(BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
-            statement(BPF_RET, 0, libc::SECCOMP_RET_KILL_PROCESS),
-        ];
-        let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-        // SAFETY: the program outlives the call.
-        match unsafe {
-            libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program)
-        } {
-            0 => Ok(()),
-            _ => Err(std::io::Error::last_os_error()),
-        }
-    }
-
     let bed = Bed::new();
     for (options, code) in [("--no-ebpf", Some(0)), ("", None)] {
         let mut command = bed.runner(options, &script(&WORK));
-        // SAFETY: the function makes one system call.
-        assert_eq!(Ran::of(unsafe { command.pre_exec(forbid_loading) }).code, code, "{options}");
+        forbid_loading(&mut command, libc::SECCOMP_RET_KILL_PROCESS);
+        assert_eq!(Ran::of(&mut command).code, code, "{options}");
     }
     assert_eq!(bed.payload()["status"], "completed");
 }

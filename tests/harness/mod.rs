@@ -1,10 +1,12 @@
 //! Runs the built observer on workloads, and reads what it wrote.
 
 mod cgroup;
+mod job;
 mod leaks;
 mod namespace;
 mod ranks;
 mod running;
+mod seccomp;
 mod tally;
 mod watch;
 
@@ -23,8 +25,8 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub use self::{
-    cgroup::*, leaks::*, namespace::Namespace, ranks::*, running::Running, tally::assert_totals,
-    watch::*,
+    cgroup::*, job::*, leaks::*, namespace::Namespace, ranks::*, running::Running,
+    seccomp::forbid_loading, tally::assert_totals, watch::*,
 };
 
 /// Only there so that a test which would hang fails instead, also under an emulator.

@@ -73,7 +73,7 @@ impl Pair<'_> {
             Some("disk sleep") => Activity::DiskSleep,
             _ if !self.woke && !is_running(self.now) => Activity::Sleeping,
             _ if !is_read(self.before) || !is_read(self.now) => Activity::Unknown,
-            _ if self.has_moved() => Activity::Working,
+            _ if self.has_moved() || wait::is_compiling(native(self.now)) => Activity::Working,
             _ if is_running(self.before) && is_running(self.now) => Activity::Spinning,
             _ => Activity::Polling,
         }

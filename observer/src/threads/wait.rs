@@ -37,6 +37,9 @@ const COLLECTIVES: &[(&str, &str)] = &[
 ];
 /// For a wait that could be for any collective.
 pub(crate) const UNNAMED: &str = "a collective";
+/// Parts of the names of GPU calls that load code, and the libraries that then compile it.
+const LOADS: &[&str] = &["ModuleLoad", "LibraryLoad", "cuLink"];
+const COMPILERS: &[&str] = &["libnvidia-ptxjit", "libnvidia-nvvm", "libnvrtc", "libamd_comgr"];
 /// Parts of the names of libc's functions that wait for a descriptor.
 const INPUT: &[&str] = &["poll", "select", "accept", "recv", "read"];
 /// The starts of the names of a process group's threads.
@@ -73,7 +76,13 @@ fn gpu_call(native: &[Frame]) -> Option<usize> {
     let function = &native[index].function;
     let has_caller = native[index + 1..].iter().any(|it| !is_system(it));
     let is_wait = function.contains("Synchronize") || has_caller && !function.contains("Query");
-    is_wait.then_some(index)
+    (is_wait && !is_compiling(native)).then_some(index)
+}
+
+/// That can take minutes, all in one call.
+pub(super) fn is_compiling(native: &[Frame]) -> bool {
+    let loads = |frame: &Frame| LOADS.iter().any(|it| frame.function.contains(it));
+    native.iter().any(|it| is_from(it, COMPILERS) || is_from(it, GPU_LIBRARIES) && loads(it))
 }
 
 fn for_input(native: &[Frame]) -> Option<&str> {
@@ -130,6 +139,7 @@ pub(super) mod tests {
         assert_eq!(told(&[], call), Some((WaitKind::Gpu, "cuLaunchKernel".into())));
         assert_eq!(steady_part(&native(call)), &native(call)[2..]);
         assert_eq!(told(&[], "wait@libc.so.6 0x1@libcuda.so.1 start_thread@libc.so.6"), None);
+        assert_eq!(told(&[], &format!("0x2@libnvidia-ptxjitcompiler.so.1 {call}")), None);
         assert_eq!(told(&[], "cuEventQuery@libcuda.so.1 watch@libtorch_cuda.so"), None);
     }
 

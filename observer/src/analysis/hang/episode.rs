@@ -7,9 +7,9 @@ use crate::record::{Collectives, Exit, Pid, SECOND_NS, Stall, Stalled, WaitKind}
 
 /// A job that dies lets its calls return, but within a reading or two.
 const DYING_NS: u64 = 2 * SECOND_NS;
-/// Two rises of an estimate this far apart are real.
+/// Two doubtful beats this far apart are real.
 const SECOND_RISE_NS: u64 = SECOND_NS / 2;
-/// A job that was still stuck this long after a doubtful rise would have had a new stall recorded.
+/// A job that was still stuck this long after a doubtful beat would have had a new stall recorded.
 const DOUBT_NS: u64 = 600 * SECOND_NS;
 
 #[derive(Debug)]

@@ -27,8 +27,8 @@ pub(crate) use self::{
 };
 use super::{Finding, Summary, bounded::clipped, total};
 use crate::record::{
-    Activity, Api, Body, Collectives, Pid, ProcessSample, Rank, Record, SECOND_NS, Stall, Stalled,
-    Wait,
+    Activity, Api, Body, Collectives, Pid, ProcessSample, Rank, Record, SECOND_NS, Seat, Stall,
+    Stalled, Wait, WaitKind,
 };
 
 /// As many as are read.
@@ -101,7 +101,10 @@ impl HangState {
 
     fn learn(&mut self, body: &Body) -> Option<()> {
         match body {
-            Body::Process(it) => self.seat(it.pid, it.rank?),
+            Body::Process(it) => {
+                let Rank { rank, world_size, .. } = it.rank?;
+                self.seat(it.pid, Seat { rank, size: world_size });
+            }
             Body::Library(it) => {
                 let known = tracked(&mut self.processes, it.pid)?;
                 known.uses_framework = true;
@@ -112,15 +115,18 @@ impl HangState {
                 tracked(&mut self.processes, it.pid)?.is_in_sync = it.syncs.unfinished_ns > 0;
             }
             Body::Collectives(it) => {
-                tracked(&mut self.processes, it.pid)?.collectives = Some(it.clone());
+                let known = tracked(&mut self.processes, it.pid)?;
+                known.collectives = Some(it.clone());
+                let seat = it.seat.filter(|_| !known.is_rank)?;
+                self.seat(it.pid, seat);
             }
             _ => {}
         }
         Some(())
     }
 
-    fn seat(&mut self, pid: Pid, Rank { rank, world_size, .. }: Rank) {
-        self.world_size = self.world_size.max(Some(world_size).filter(|&it| it > 0));
+    fn seat(&mut self, pid: Pid, Seat { rank, size }: Seat) {
+        self.world_size = self.world_size.max(Some(size));
         if self.ranks.len() < RANKS {
             self.ranks.insert(rank);
         }
@@ -137,7 +143,7 @@ impl HangState {
         };
         let (then_ns, before_ns) = known.cpu;
         let elapsed_ns = at_ns.saturating_sub(then_ns);
-        if known.is_probed() || elapsed_ns < SECOND_NS / 2 {
+        if known.has_gpu_probes || known.collectives.is_some() || elapsed_ns < SECOND_NS / 2 {
             return;
         }
         let cpu_ns = total([sample.cpu_user_ns, sample.cpu_system_ns].into_iter().flatten());
@@ -168,9 +174,12 @@ impl HangState {
     }
 
     /// Two looks can find a healthy rank in the same call. It was one call only if the thread never
-    /// woke, or if probes would have counted another.
+    /// woke, as in gloo, or if the GPU's probes would have counted another.
     fn confirmed(&self, process: &Stalled) -> Stalled {
-        let is_probed = self.processes.get(&process.pid).is_some_and(Known::is_probed);
+        let is_on_gpu =
+            process.has_nccl || process.wait.as_ref().is_some_and(|it| it.kind == WaitKind::Gpu);
+        let is_probed =
+            is_on_gpu && self.processes.get(&process.pid).is_some_and(|it| it.has_gpu_probes);
         let place = process.place.as_deref().map(clipped);
         let wait = process.wait.as_ref().map(|it| Wait { function: clipped(&it.function), ..*it });
         let (wait, activity) = match process.activity {
@@ -248,11 +257,5 @@ impl HangState {
         stall.processes.iter().any(|it| waits_for_work(&self.confirmed(it)) || is_in_gloo(it))
             || self.world_size.is_some_and(|size| size as usize > self.ranks.len())
             || self.episode.as_ref().is_some_and(|it| it.stall.since_ns == stall.since_ns)
-    }
-}
-
-impl Known {
-    fn is_probed(&self) -> bool {
-        self.has_gpu_probes || self.collectives.is_some()
     }
 }

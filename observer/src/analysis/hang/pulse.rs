@@ -17,10 +17,12 @@ const PERIODS: (u64, u64) = (10, 2);
 const PAUSE_NS: u64 = 3 * SECOND_NS / 2;
 /// Of the latest pauses, and of the latest long ones.
 const REMEMBERED: usize = 15;
-/// Between two readings. A log or a heartbeat file dirties a few pages.
+/// Between readings, twice in a row. A log or a heartbeat file dirties a few pages.
 const IO_BYTES: u64 = 64 << 10;
-/// Between two readings. A load from the page cache shows only as growth.
+/// The same for resident memory. A load from the page cache shows only as growth.
 const GROWTH_BYTES: u64 = 1 << 20;
+/// This many times as much is progress at once. An idle launcher reads a little now and then.
+const AT_ONCE: u64 = 16;
 /// A process is busy if it uses this much CPU time, and one part in fifty of a core. A launcher
 /// that polls its children uses less.
 const BUSY: (u64, u64) = (30_000_000, 50);
@@ -32,8 +34,14 @@ pub(super) struct Beat {
     pub at_ns: u64,
     /// A step, a collective or a GPU call, and not only memory or IO, which a crash has too.
     pub is_work: bool,
-    /// An estimate can rise once more after the calls have stopped.
+    /// An estimate can rise once more after the calls have stopped, and a hung job can flush a log.
     pub is_certain: bool,
+}
+
+#[derive(Debug, Default)]
+struct Growth {
+    bytes: Option<u64>,
+    has_grown: bool,
 }
 
 #[derive(Debug, Default)]
@@ -42,8 +50,8 @@ struct Counts {
     collectives: u64,
     allocations: u64,
     /// By the probes, and by procfs.
-    io_bytes: [Option<u64>; 2],
-    resident_bytes: Option<u64>,
+    io_bytes: [Growth; 2],
+    resident_bytes: Growth,
     /// When its CPU time was last judged, and that time.
     cpu: Option<(u64, u64)>,
     /// It makes tensors on the CPU too fast for them to be followed.
@@ -147,10 +155,10 @@ impl Pulse {
             }
             Body::Usage(it) => {
                 let last = &mut tracked(&mut self.processes, it.pid)?.io_bytes[0];
-                grows(last, total([it.read_bytes, it.written_bytes]), IO_BYTES)
-                    .then_some(other(true))
+                last.grows(total([it.read_bytes, it.written_bytes]), IO_BYTES)
+                    .then_some(other(false))
             }
-            Body::ProcessSample(it) => self.sample(at_ns, it)?.then_some(other(true)),
+            Body::ProcessSample(it) => self.sample(at_ns, it)?.then_some(other(false)),
             body => {
                 self.note_life(at_ns, body);
                 None
@@ -180,10 +188,8 @@ impl Pulse {
         }
         let io = sum(&[sample.read_bytes, sample.written_bytes]);
         let resident = sum(&[sample.anonymous_bytes, sample.file_bytes, sample.shared_bytes]);
-        let did_io = io.is_some_and(|it| grows(&mut counts.io_bytes[1], it, IO_BYTES));
-        Some(
-            did_io | resident.is_some_and(|it| grows(&mut counts.resident_bytes, it, GROWTH_BYTES)),
-        )
+        let did_io = io.is_some_and(|it| counts.io_bytes[1].grows(it, IO_BYTES));
+        Some(did_io | resident.is_some_and(|it| counts.resident_bytes.grows(it, GROWTH_BYTES)))
     }
 
     fn note_life(&mut self, at_ns: u64, body: &Body) {
@@ -212,8 +218,12 @@ fn rises(last: &mut u64, now: u64) -> bool {
     std::mem::replace(last, now) < now
 }
 
-fn grows(last: &mut Option<u64>, now: u64, least: u64) -> bool {
-    last.replace(now).is_some_and(|before| now.saturating_sub(before) >= least)
+impl Growth {
+    fn grows(&mut self, bytes: u64, least: u64) -> bool {
+        let step = self.bytes.replace(bytes).map_or(0, |before| bytes.saturating_sub(before));
+        let has_grown = std::mem::replace(&mut self.has_grown, step >= least);
+        step >= least * if has_grown { 1 } else { AT_ONCE }
+    }
 }
 
 fn remember(pauses: &mut VecDeque<u64>, pause_ns: u64) {

@@ -110,7 +110,9 @@ fn stacks(page: &mut Page, kind: &[&Thread]) {
     let is_shown = |it: &&Frame| !(has_python && wait::is_from(it, INTERPRETER));
     let own = blame::frame(python(thread));
     for (label, stack) in [("  Python", python(thread)), ("  Native", native(thread))] {
-        let frames: Vec<_> = stack.iter().filter(is_shown).collect();
+        let mut frames: Vec<_> = stack.iter().filter(is_shown).collect();
+        // Every thread begins in libc.
+        frames.truncate(frames.iter().rposition(|it| !wait::is_system(it)).unwrap_or(0) + 1);
         let (inner, outer) = frames.split_at(frames.len().min(FRAMES));
         let own = own.filter(|it| outer.contains(it) && !inner.contains(it));
         let more = if_any(outer.len() as u64, |n| format!("and {}", count(n, "outer frame")));
@@ -120,7 +122,7 @@ fn stacks(page: &mut Page, kind: &[&Thread]) {
 }
 
 /// Without the folders and the parameters, which would push the rest off the line.
-pub(super) fn line(frame: &Frame) -> String {
+fn line(frame: &Frame) -> String {
     let file = frame.file.as_ref().map(|path| match path.rmatch_indices('/').nth(1) {
         Some((at, _)) => path[at + 1..].into(),
         None => path.clone(),

@@ -41,7 +41,8 @@ pub(super) struct Gatherer {
 struct Followed {
     pid: Pid,
     inner_tid: u64,
-    name: Arc<str>,
+    /// Read at a sample, since a thread is mostly named just after it starts.
+    name: Option<Arc<str>>,
     sampler: Sampler,
     sampled: Instant,
 }
@@ -133,8 +134,8 @@ impl Gatherer {
     fn follow(&self, state: &mut State, pid: Pid, view: View, status: Status) -> io::Result<()> {
         let sampler = Sampler::open(view.tid, PERIOD_NS << state.slowed, STACK_BYTES)?;
         epoll::add(&self.epoll, &sampler, EventData::new_u64(view.tid.into()), EventFlags::IN)?;
-        let (name, inner_tid) = (status.name.unwrap_or_default().into(), status.inner_tid);
-        let followed = Followed { pid, inner_tid, name, sampler, sampled: Instant::now() };
+        let inner_tid = status.inner_tid;
+        let followed = Followed { pid, inner_tid, name: None, sampler, sampled: Instant::now() };
         state.threads.insert(view.tid, followed);
         Ok(())
     }
@@ -153,10 +154,12 @@ impl Gatherer {
         let stacks = state.processes.get_mut(&thread.pid).and_then(|it| it.stacks(View { tid }));
         let python = stacks.map(|it| it.of(thread.inner_tid)).unwrap_or_default();
         thread.sampled = Instant::now();
+        let read = || Status::of(View { tid }).and_then(|it| it.name).unwrap_or_default().into();
+        let name = thread.name.get_or_insert_with(read).clone();
         while let Some(sample) = thread.sampler.take() {
             state.samples += 1;
             let (pid, lost, python) = (thread.pid, thread.sampler.lost, python.clone());
-            let taken = Taken { pid, tid, thread: thread.name.clone(), sample, python, lost };
+            let taken = Taken { pid, tid, thread: name.clone(), sample, python, lost };
             thread.sampler.lost = if self.taken.try_send(taken).is_ok() { 0 } else { lost + 1 };
         }
     }
@@ -182,15 +185,11 @@ impl State {
             _ => self.slowed,
         };
         let has_changed = std::mem::replace(&mut self.slowed, slowed) != slowed;
-        for (&tid, thread) in &mut self.threads {
+        for thread in self.threads.values_mut() {
             if has_changed {
                 thread.sampler.set_period(PERIOD_NS << slowed);
             }
-            if thread.sampled.elapsed() < elapsed
-                && let Some(name) = Status::of(View { tid }).and_then(|it| it.name)
-            {
-                thread.name = name.into();
-            }
+            thread.name = None;
         }
     }
 
