@@ -43,6 +43,8 @@ pub(crate) struct Sampled {
     pub threads: Vec<Entry>,
     pub python_functions: Vec<Entry>,
     pub python_lines: Vec<Entry>,
+    /// Time by the nearest Python line that the job's author can change.
+    pub own_lines: Vec<Entry>,
     pub native_functions: Vec<Entry>,
     pub stacks: Vec<Stack>,
 }
@@ -73,6 +75,7 @@ struct Tallies {
     threads: Tally<String>,
     python_functions: Tally<String>,
     python_lines: Tally<String>,
+    own_lines: Tally<String>,
     native_functions: Tally<String>,
     stacks: Tally<[Vec<String>; 2]>,
 }
@@ -152,6 +155,9 @@ impl Tallies {
             self.threads.add(&[clipped(&stack.thread)], cpu_ns);
             self.python_functions.add(&named(&stack.python, &functions), cpu_ns);
             self.python_lines.add(&python, cpu_ns);
+            let frames = stack.python.iter().filter_map(|&it| profile.frames.get(it as usize));
+            self.own_lines
+                .add(blame::place(&frames.cloned().collect::<Vec<_>>()).as_slice(), cpu_ns);
             self.native_functions.add(&native, cpu_ns);
             self.stacks
                 .add(&[[python, native].map(|it| it.into_iter().take(FRAMES).collect())], cpu_ns);
@@ -160,6 +166,7 @@ impl Tallies {
             &mut self.threads,
             &mut self.python_functions,
             &mut self.python_lines,
+            &mut self.own_lines,
             &mut self.native_functions,
         ];
         lists.map(|it| it.prune(ENTRIES.1)).contains(&true) | self.stacks.prune(STACKS.1)
@@ -195,6 +202,7 @@ impl Tallies {
             threads: entries(&self.threads),
             python_functions: entries(&self.python_functions),
             python_lines: entries(&self.python_lines),
+            own_lines: entries(&self.own_lines),
             native_functions: entries(&self.native_functions),
             stacks: stacks.collect(),
         }
@@ -277,6 +285,7 @@ mod tests {
         assert_eq!(process.python_functions[0].name, "a.py in f");
         assert_eq!(shares(&process.python_functions), [(0.75, 0.75), (0.25, 1.0)]);
         assert_eq!(shares(&process.python_lines), [(0.5, 0.5), (0.25, 0.75), (0.25, 1.0)]);
+        assert_eq!(shares(&process.own_lines), [(0.5, 0.5), (0.25, 0.25), (0.25, 0.25)]);
         assert!(profile.perturbed && !profile.truncated);
         let json = serde_json::to_string(&profile).unwrap();
         for key in

@@ -71,18 +71,16 @@ impl Unwinder {
             let mapping = mappings.at(address).filter(|it| it.inode != 0 || it.is_vdso())?;
             let mut location =
                 self.symbolizer.locate(view, mapping, address).filter(Location::is_code)?;
-            if let Some(rule) = self.rule(mapping.inode, &location) {
-                let mut caller = || {
-                    if rule.from_frame_pointer && frame.frame_pointer == UNKNOWN {
-                        let frame_bytes = location.elf.frame_bytes(rule.function)?;
-                        frame.frame_pointer = frame.stack_pointer.checked_add(frame_bytes)?;
-                    }
-                    rule.caller(frame, word).filter(|it| it.stack_pointer > frame.stack_pointer)
-                };
-                next = caller();
-                if self.detail == Detail::Functions {
-                    location.address = rule.function;
+            let rule = self.rule(mapping.inode, &location);
+            next = rule.and_then(|rule| {
+                if rule.from_frame_pointer && frame.frame_pointer == UNKNOWN {
+                    let frame_bytes = location.elf.frame_bytes(rule.function)?;
+                    frame.frame_pointer = frame.stack_pointer.checked_add(frame_bytes)?;
                 }
+                rule.caller(frame, word).filter(|it| it.stack_pointer > frame.stack_pointer)
+            });
+            if let Some(rule) = rule.filter(|_| self.detail == Detail::Functions) {
+                location.address = rule.function;
             }
             Some((mapping.inode, location))
         };

@@ -40,7 +40,7 @@ pub(super) fn write(page: &mut Page, summary: &Summary) {
         }
         for (label, entries) in [
             ("Python", &process.python_functions),
-            ("Python lines", &process.python_lines),
+            ("Own lines", &process.own_lines),
             ("Native", &process.native_functions),
         ] {
             page.list(
