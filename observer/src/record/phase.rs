@@ -22,6 +22,9 @@ pub(crate) struct Phase {
     /// `None` while it goes on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub end_ns: Option<u64>,
+    /// Counters were read right after this record. Those that were not written had not moved.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub sampled: bool,
 }
 
 impl Phase {

@@ -199,9 +199,10 @@ impl Tracker {
                 self.records.push(Record { timestamp_ns, body });
             }
         }
-        self.records.push(Record { timestamp_ns, body: Body::Phase(phase.into()) });
         self.wants_snapshot =
             self.wants_snapshot || self.snapshots.take_by_rarity(self.now_ns, is_rare);
+        let phase = Phase { sampled: self.wants_snapshot, ..phase };
+        self.records.push(Record { timestamp_ns, body: Body::Phase(phase.into()) });
     }
 
     /// Writes the progress that is due by `until_ns`.
