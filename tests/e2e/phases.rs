@@ -1,1 +1,114 @@
-//! phases.
+//! The figures of marked phases, and phases that are inferred.
+
+use serde_json::Value;
+
+use crate::harness::*;
+
+const GIB: u64 = 1 << 30;
+
+fn names(payload: &Value) -> Vec<&str> {
+    list(&payload["phases"]).iter().map(|it| it["name"].as_str().unwrap()).collect()
+}
+
+/// Marks a phase, and goes on once the counters have been read for it.
+fn enter(bed: &Bed, job: &mut Running, name: &str) {
+    job.step();
+    bed.wait_for_record("phase", |it| it["name"] == name);
+    job.step();
+}
+
+#[test]
+fn each_marked_phase_has_its_own_memory_copies_kernels_and_steps() {
+    let bed = Bed::new();
+    let load = ["alloc weights 2G", "alloc staging 1G", "copy to-device 256M 2", "free staging"];
+    let step = r#"mark {"step":%i,"tokens":4,"loss":%i}"#;
+    let train = ["kernel gemm", "repeat 50", "launch 6", "sync", step, "end"];
+    let commands = [
+        &["device 0", "kernel-time 1", "ready", "mark load", "ready"],
+        &load[..],
+        &["ready", "mark train", "ready"],
+        &train,
+        &["ready", "mark done"],
+    ];
+    let mut job =
+        Running::until("ready", &mut bed.runner("--budget off", &script(&commands.concat())));
+    enter(&bed, &mut job, "load");
+    enter(&bed, &mut job, "train");
+    let summary = job.finish().ok().stderr;
+    assert!(summary.contains("300 launches (1.5 a token) of gemm"), "{summary}");
+    assert!(summary.contains("no durations on the GPU"), "{summary}");
+
+    let report = bed.report();
+    assert_eq!(names(&report["payload"]), ["load", "train", "done"]);
+    let [load, train, _] = list(&report["payload"]["phases"]) else { unreachable!() };
+    let device = |phase: &Value| {
+        ["change_bytes", "peak_bytes"].map(|it| number(&phase["memory"]["device"][it]))
+    };
+    assert_eq!([device(load), device(train)], [[2 * GIB, 3 * GIB], [0, 2 * GIB]]);
+    assert_eq!([load, train].map(|it| number(&it["copies"]["to_device_bytes"])), [GIB / 2, 0]);
+    assert_eq!([load, train].map(|it| number(&it["launches"]["count"])), [0, 300]);
+    assert_eq!((number(&train["steps"]["count"]), number(&train["tokens"])), (50, 200));
+    assert_eq!(train["kernels"][0]["per_step"], 6.0);
+    assert_eq!(train["figures"]["loss"]["last"], 50.0);
+    assert!(number(&train["calls"]["stream_sync_ns"]) > 0, "{train:#}");
+    assert_eq!(findings(&report, "pageable_copies")[0]["metrics"]["pageable_bytes"], GIB / 2);
+    assert_eq!(report["verdict"]["exit_code"], 0);
+}
+
+#[test]
+fn without_markers_a_whole_life_is_inferred() {
+    let load = ["repeat 30", "alloc weights 128M", "sleep 100", "end"];
+    let steady = ["kernel-time 10", "for 5000", "launch 10", "sync", "end"];
+    for options in ["", "--no-ebpf"] {
+        let bed = Bed::new();
+        bed.run(options, &script(&[&load[..], &steady, &["sleep 3000"]].concat())).ok();
+        let payload = bed.payload();
+        // Counters that come once a second can make the start of the work look like a warm-up.
+        let phases = list(&payload["phases"]).iter().filter(|it| it["name"] != "warm-up");
+        let [load, steady, shutdown] = phases.collect::<Vec<_>>()[..] else {
+            panic!("{:#}", payload["phases"])
+        };
+        assert_eq!([load, steady, shutdown].map(|it| &it["name"]), ["load", "steady", "shutdown"]);
+        assert!(steady["limit"].as_str().unwrap().starts_with("gpu"), "{steady:#}");
+        assert!(number(&load["memory"]["driver"]["change_bytes"]) >= GIB, "{load:#}");
+        assert_eq!(
+            [&shutdown["limit"], &shutdown["inferred"]],
+            [&Value::from("idle"), &true.into()]
+        );
+    }
+}
+
+#[test]
+fn a_late_attach_to_a_steady_job_has_one_phase() {
+    let bed = Bed::new();
+    let work = ["thread", "repeat", "launch 10", "sync", "end", "end", "ready"];
+    let job = bed.start(&script(
+        &[&["alloc weights 4G", "touch 64M", "kernel-time 10"], &work[..]].concat(),
+    ));
+    bed.attach(&job, "--duration 4s").finish().ok();
+    let payload = bed.payload();
+    assert_eq!(names(&payload), ["steady"]);
+    let steady = &payload["phases"][0];
+    assert_eq!(steady["limit"], "gpu", "{steady:#}");
+    let driver = &steady["memory"]["driver"];
+    assert_eq!([&driver["change_bytes"], &driver["peak_bytes"]], [0, 4 * GIB]);
+}
+
+#[test]
+fn one_ranks_waiting_is_not_anothers() {
+    let bed = Bed::new();
+    let rank = |rank: u32, round: &str| {
+        let mark = format!(r#"'mark {{"phase":"train","rank":{rank}}}'"#);
+        let setup =
+            format!("'device {rank}' 'alloc weights 1G' 'kernel-time 10' 'sync-mode block'");
+        let variables = format!("RANK={rank} LOCAL_RANK={rank} WORLD_SIZE=2");
+        format!("{variables} {} {setup} {mark} 'for 3000' {round} end &", sim("bin/script"))
+    };
+    let ranks = format!("{} {} wait", rank(0, "'launch 20' sync"), rank(1, "'sleep 200'"));
+    bed.run("", &["sh", "-c", &ranks]).ok();
+    let payload = bed.payload();
+    let of = |rank: u32| list(&payload["phases"]).iter().find(|it| it["rank"] == rank).unwrap();
+    assert_eq!([&of(0)["limit"], &of(1)["limit"]], ["gpu", "idle"], "{:#}", payload["phases"]);
+    assert_eq!(of(1)["calls"]["stream_sync_ns"], 0);
+    assert_eq!([&of(0)["gpus"][0]["index"], &of(1)["gpus"][0]["index"]], [0, 1]);
+}

@@ -1,1 +1,198 @@
-//! verdicts.
+//! A workload for every verdict, alone and beside a noisy neighbour.
+//!
+//! The job has one CPU and the neighbour another, so that the true answer is the same for both.
+
+use serde_json::Value;
+
+use crate::harness::*;
+
+const LIMIT_BYTES: u64 = 24 << 20;
+const ON_GPU: [&str; 2] = ["alloc weights 1G", "kernel-time 10"];
+const GPU_BOUND: [&str; 2] = ["launch 50", "sync"];
+
+/// The words that run a command on the first or the second of our CPUs.
+fn on_cpu(nth: usize, words: Vec<String>) -> Vec<String> {
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap();
+    let mut cpus = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
+    behind(&format!("taskset -c {}", cpus.nth(nth).expect("these tests need two CPUs")), words)
+}
+
+fn cgroup_name(role: &str) -> String {
+    format!("stormlog-{role}-{}", std::process::id())
+}
+
+/// A file twice as large as [`LIMIT_BYTES`], of which nothing is in the page cache.
+fn cold_file(bed: &Bed, name: &str) {
+    let commands = [format!("write {name} {}", 2 * LIMIT_BYTES), format!("evict {name}")];
+    Ran::of(&mut bed.command(&script(&[&commands[0], &commands[1]]))).ok();
+}
+
+/// Burns its CPU, thrashes its own cgroup, reads and writes the disk, and keeps GPU 0 busy.
+struct Neighbour {
+    _running: Running,
+    _cgroup: MemoryCgroup,
+}
+
+impl Neighbour {
+    fn start(bed: &Bed) -> Self {
+        cold_file(bed, "noise");
+        let cgroup = MemoryCgroup::new(&cgroup_name("neighbour"), LIMIT_BYTES);
+        let for_ever =
+            |round: &[&'static str]| [&["thread", "repeat"], round, &["end", "end"]].concat();
+        let commands = [
+            vec!["alloc theirs 1G", "kernel-time 20", "sync-mode block"],
+            for_ever(&["launch 50", "sync"]),
+            for_ever(&["spin 10"]),
+            for_ever(&["map noise"]),
+            for_ever(&["read noise direct", "write log 256K"]),
+            vec!["ready"],
+        ];
+        let running = bed.start(&cgroup.around(on_cpu(1, script(&commands.concat()))));
+        Self { _running: running, _cgroup: cgroup }
+    }
+}
+
+/// Does `round` again and again in a phase named `work`.
+fn job(setup: &[&str], round: &[&str]) -> Vec<String> {
+    on_cpu(0, script(&[setup, &["mark work", "for 3000"], round, &["end", "mark done"]].concat()))
+}
+
+fn work(bed: &Bed, options: &str, words: &[String]) -> Value {
+    bed.run(options, words).ok();
+    let payload = bed.payload();
+    list(&payload["phases"]).iter().find(|it| it["name"] == "work").unwrap().clone()
+}
+
+#[track_caller]
+fn assert_limit(phase: &Value, limit: &str) {
+    eprintln!("{} ({}): {}", phase["limit"], phase["confidence"], phase["why"]);
+    // The kind of disk is the machine's.
+    let seen = phase["limit"].as_str().unwrap();
+    assert!(seen == limit || (limit == "disk" && seen.starts_with("disk (")), "{phase:#}");
+}
+
+/// Gives the phase of both runs.
+#[track_caller]
+fn check(bed: &Bed, words: &[String], limit: &str) -> [Value; 2] {
+    let alone = work(bed, "", words);
+    assert_limit(&alone, limit);
+    let _neighbour = Neighbour::start(bed);
+    let beside = work(bed, "", words);
+    assert_limit(&beside, limit);
+    [alone, beside]
+}
+
+#[track_caller]
+fn assert_says(phases: &[Value], words: &str) {
+    for phase in phases {
+        assert!(phase["why"].as_str().unwrap().contains(words), "{phase:#}");
+    }
+}
+
+#[test]
+fn gpu() {
+    let [alone, beside] = check(&Bed::new(), &job(&ON_GPU, &GPU_BOUND), "gpu");
+    assert_eq!([&alone["gpus"][0]["shared"], &beside["gpus"][0]["shared"]], [false, true]);
+    assert_eq!(list(&alone["gpus"]).len(), 1, "the idle GPU is not the job's");
+}
+
+#[test]
+fn gpu_whose_utilisation_is_unknown_while_a_thread_spins_for_it() {
+    let bed = Bed::new();
+    bed.steer_nvml("mig 0 2\n");
+    assert_says(&check(&bed, &job(&ON_GPU, &GPU_BOUND), "gpu"), "not known");
+}
+
+#[test]
+fn gpu_throttled() {
+    let bed = Bed::new();
+    bed.steer_nvml("set throttle_reasons 64\n");
+    assert_says(&check(&bed, &job(&ON_GPU, &GPU_BOUND), "gpu (throttled)"), "heat");
+}
+
+#[test]
+fn gpu_imbalance() {
+    let setup = [&["device 1", "alloc half 1G", "device 0"], &ON_GPU[..]].concat();
+    assert_says(&check(&Bed::new(), &job(&setup, &GPU_BOUND), "gpu imbalance"), "GPU 1 only");
+}
+
+#[test]
+fn gpu_and_host_wait() {
+    check(&Bed::new(), &job(&ON_GPU, &["launch 6", "sync", "spin 40"]), "gpu + host wait");
+}
+
+#[test]
+fn cpu_one_thread() {
+    let setup = ["alloc weights 1G", "kernel-time 0.01"];
+    check(&Bed::new(), &job(&setup, &["spin 10", "launch", "sync"]), "cpu (one thread)");
+}
+
+#[test]
+fn cpu_many_threads_that_queue_behind_each_other() {
+    let pool = ["thread 7", "for 3000", "spin 10", "end", "end"];
+    check(&Bed::new(), &job(&pool, &["spin 10"]), "cpu (many threads)");
+}
+
+#[test]
+fn cpu_contention() {
+    let bed = Bed::new();
+    let rivals = script(&["thread 2", "repeat", "spin 10", "end", "end", "ready"]);
+    let _rivals = bed.start(&on_cpu(0, rivals));
+    assert_says(&check(&bed, &job(&[], &["spin 10"]), "cpu contention"), "other processes");
+}
+
+#[test]
+fn cpu_contention_from_a_quota() {
+    let cgroup = Cgroup::with_cpu(&cgroup_name("quota"), 25);
+    let words = cgroup.around(job(&[], &["spin 10"]));
+    assert_says(&check(&Bed::new(), &words, "cpu contention"), "quota of 25% of a core");
+}
+
+#[test]
+fn disk() {
+    let bed = Bed::new();
+    cold_file(&bed, "data");
+    let phases = check(&bed, &job(&[], &["read data", "evict data"]), "disk");
+    for phase in phases {
+        let disk = &phase["disks"][0];
+        assert!(number(&disk["read_bytes"]) >= LIMIT_BYTES, "{phase:#}");
+        assert_says(std::slice::from_ref(&phase), disk["name"].as_str().unwrap());
+    }
+}
+
+#[test]
+fn ram() {
+    let (bed, cgroup) = (Bed::new(), MemoryCgroup::new(&cgroup_name("job"), LIMIT_BYTES));
+    cold_file(&bed, "weights");
+    let words = cgroup.around(job(&["map weights"], &["map weights"]));
+    assert_says(&check(&bed, &words, "ram"), "/weights");
+}
+
+#[test]
+fn idle() {
+    check(&Bed::new(), &job(&["alloc weights 1G"], &["sleep 500"]), "idle");
+}
+
+#[test]
+fn too_short() {
+    // By the job's own times, so that no stall of the machine can lengthen it.
+    let marks = r#"now=$(date +%s%N); printf '{"%s":"work","time_ns":%s}\n' \
+        begin $now end $((now + 1000)) >> "$STORMLOG_MARKERS""#;
+    check(&Bed::new(), &["sh", "-c", marks].map(String::from), "too short");
+}
+
+#[test]
+fn without_ebpf_polling_gives_the_same_with_less_confidence() {
+    let (bed, cgroup) = (Bed::new(), MemoryCgroup::new(&cgroup_name("job"), LIMIT_BYTES));
+    cold_file(&bed, "weights");
+    for (words, limit) in [
+        (job(&ON_GPU, &GPU_BOUND), "gpu"),
+        (job(&[], &["spin 10"]), "cpu (one thread)"),
+        (job(&[], &["read weights", "evict weights"]), "disk"),
+        (cgroup.around(job(&["map weights"], &["map weights"])), "ram"),
+    ] {
+        let phase = work(&bed, "--no-ebpf", &words);
+        assert_limit(&phase, limit);
+        assert_ne!(phase["confidence"], "high");
+    }
+}

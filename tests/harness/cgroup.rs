@@ -1,39 +1,69 @@
-//! A memory cgroup of a test's own, under cgroup v1 or v2.
+//! A cgroup of a test's own, under cgroup v1 or v2.
 
-use std::{fs, path::PathBuf};
+use std::{fs, ops::Deref, path::PathBuf};
 
-pub struct MemoryCgroup(PathBuf);
+pub struct Cgroup {
+    directory: PathBuf,
+    is_v1: bool,
+}
 
-impl MemoryCgroup {
-    pub fn new(name: &str, limit_bytes: u64) -> Self {
+impl Cgroup {
+    fn new(controller: &str, name: &str) -> Self {
         let own = fs::read_to_string("/proc/self/cgroup").unwrap();
-        let v1 = own.lines().find_map(|line| Some(line.split_once(":memory:")?.1));
+        let v1 = own.lines().find_map(|line| {
+            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+            controllers.split(',').any(|it| it == controller).then_some(path)
+        });
         // Under v2, a cgroup that holds processes cannot give its children a controller.
-        let (parent, limit, swap) = match v1 {
-            Some(path) => (
-                format!("/sys/fs/cgroup/memory{path}"),
-                "memory.limit_in_bytes",
-                "memory.swappiness",
-            ),
-            None => ("/sys/fs/cgroup".into(), "memory.max", "memory.swap.max"),
-        };
-        let this = Self(PathBuf::from(parent).join(name));
-        fs::create_dir(&this.0).unwrap();
-        fs::write(this.0.join(limit), limit_bytes.to_string()).unwrap();
-        // There is no such file without swap.
-        let _ = fs::write(this.0.join(swap), "0");
+        let parent = v1.map(|path| format!("{controller}{path}")).unwrap_or_default();
+        let directory = PathBuf::from("/sys/fs/cgroup").join(parent).join(name);
+        fs::create_dir(&directory).unwrap();
+        Self { directory, is_v1: v1.is_some() }
+    }
+
+    /// Of a file's two names, the one for this version.
+    fn file(&self, v1: &str, v2: &str) -> PathBuf {
+        self.directory.join(if self.is_v1 { v1 } else { v2 })
+    }
+
+    /// A quota, as a share of one CPU.
+    pub fn with_cpu(name: &str, percent: u64) -> Self {
+        let this = Self::new("cpu", name);
+        // Of the default period, 100 ms.
+        fs::write(this.file("cpu.cfs_quota_us", "cpu.max"), (percent * 1000).to_string()).unwrap();
         this
     }
 
     /// The words that run a command inside it.
     pub fn around(&self, words: Vec<String>) -> Vec<String> {
-        let enter = format!(r#"echo $$ > {}/cgroup.procs && exec "$@""#, self.0.display());
+        let enter = format!(r#"echo $$ > {}/cgroup.procs && exec "$@""#, self.directory.display());
         ["sh".into(), "-c".into(), enter, "sh".into()].into_iter().chain(words).collect()
     }
 }
 
-impl Drop for MemoryCgroup {
+impl Drop for Cgroup {
     fn drop(&mut self) {
-        let _ = fs::remove_dir(&self.0);
+        let _ = fs::remove_dir(&self.directory);
+    }
+}
+
+pub struct MemoryCgroup(Cgroup);
+
+impl MemoryCgroup {
+    pub fn new(name: &str, limit_bytes: u64) -> Self {
+        let cgroup = Cgroup::new("memory", name);
+        let limit = cgroup.file("memory.limit_in_bytes", "memory.max");
+        fs::write(limit, limit_bytes.to_string()).unwrap();
+        // There is no such file without swap.
+        let _ = fs::write(cgroup.file("memory.swappiness", "memory.swap.max"), "0");
+        Self(cgroup)
+    }
+}
+
+impl Deref for MemoryCgroup {
+    type Target = Cgroup;
+
+    fn deref(&self) -> &Cgroup {
+        &self.0
     }
 }

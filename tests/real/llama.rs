@@ -8,16 +8,21 @@ use crate::{asset, harness::*, real_bed};
 
 const TOLERANCE: f64 = 0.02;
 
-/// Benchmarks a model that is not in the page cache. Gives what was seen, and the model's size.
-fn check(within: impl FnOnce(Vec<String>) -> Vec<String>) -> (Value, u64) {
-    let bed = real_bed();
+/// The path and size of a model that is not in the page cache.
+pub fn cold_model(bed: &Bed) -> (String, u64) {
     // A copy, since pages that another process has mapped cannot be evicted.
     let model = bed.path("model.gguf");
     let model_bytes = fs::copy(asset("model/smollm2.gguf"), &model).unwrap();
     File::open(&model).unwrap().sync_all().unwrap();
     Ran::of(&mut bed.command(&script(&[&format!("evict {model}")]))).ok();
+    (model, model_bytes)
+}
 
-    let mut bench = vec![asset("llama/bin/llama-bench"), "--model".into(), model.clone()];
+/// Benchmarks a model that is not in the page cache. Gives what was seen, and the model's size.
+fn check(within: impl FnOnce(Vec<String>) -> Vec<String>) -> (Value, u64) {
+    let bed = real_bed();
+    let (model, model_bytes) = cold_model(&bed);
+    let mut bench = vec![asset("llama/bin/llama-bench"), "--model".into(), model];
     bench.extend("-p 0 -n 2 -r 1 -t 1 --no-warmup".split(' ').map(String::from));
     let parent = vec![asset("stormlog/bin/python"), source("real/rusage.py")];
     let truth = bed.run("", &[parent, within(bench)].concat()).ok().json();

@@ -172,9 +172,9 @@ pub(crate) struct HostSample {
     pub memory_total_bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory_available_bytes: Option<u64>,
-    /// Not even in the page cache.
+    /// Taken back because the machine, and not a cgroup, was short of memory.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub memory_free_bytes: Option<u64>,
+    pub reclaimed_bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub swap_total_bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]

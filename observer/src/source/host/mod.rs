@@ -60,7 +60,6 @@ impl Host {
         let bytes = |key| text::kib_field(&meminfo, key);
         sample.memory_total_bytes = bytes("MemTotal");
         sample.memory_available_bytes = bytes("MemAvailable");
-        sample.memory_free_bytes = bytes("MemFree");
         sample.swap_total_bytes = bytes("SwapTotal");
         sample.swap_used_bytes =
             bytes("SwapTotal").zip(bytes("SwapFree")).map(|(all, free)| all.saturating_sub(free));
@@ -70,6 +69,7 @@ impl Host {
         sample.swapped_in_bytes = count("pswpin", text::page_bytes());
         sample.swapped_out_bytes = count("pswpout", text::page_bytes());
         sample.refault_bytes = count("workingset_refault_file", text::page_bytes());
+        sample.reclaimed_bytes = count("pgsteal_kswapd", text::page_bytes());
         sample.oom_kills = count("oom_kill", 1);
     }
 }

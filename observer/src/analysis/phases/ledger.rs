@@ -1,0 +1,129 @@
+//! Gives each change to the phases in which it happened, by their share of its time.
+
+use std::collections::BTreeMap;
+
+use super::change::{Audience, Cause, Change, Move, Span, What};
+use super::history::History;
+use super::marked::Marked;
+use super::tally::{Key, Subject, Tally};
+use super::world::{Lanes, World};
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Ledger {
+    pub marked: Marked,
+    /// Kept until the first marker.
+    pub history: History,
+    /// When phases begin: with the first process, or after a part of the journal that is gone.
+    pub start_ns: Option<u64>,
+    /// What the job and each lane hold of each layer of memory, and since when.
+    levels: BTreeMap<Key, (f64, u64)>,
+}
+
+impl Ledger {
+    pub fn is_marked(&self) -> bool {
+        !self.marked.entries.is_empty()
+    }
+
+    /// `is_ending` says that the job ends within moments.
+    pub fn book(&mut self, world: &World, change: Change, is_ending: bool) {
+        let audience = match change.audience {
+            Audience::Lanes(lanes) => lanes,
+            Audience::Gpu(index) => world.users_of(index),
+        };
+        let span = self.marked.sharpen(change.span);
+        let mut share_out =
+            |span, give: &dyn Fn(&mut Tally, f64)| self.share(world, audience, span, give);
+        match change.what {
+            What::Sums(sums) => share_out(span, &|tally, share| {
+                sums.iter().for_each(|&(key, amount)| tally.add(key, amount * share));
+            }),
+            What::Named(list, key, amount) => {
+                share_out(span, &|tally, share| tally.add_named(list, &key, amount * share));
+            }
+            What::Peak(key, level) => share_out(span, &|tally, _| tally.raise(key, level)),
+            What::Value(key, value) => {
+                let moment = Span::between(span.to_ns, span.to_ns);
+                share_out(moment, &|tally, _| tally.note_figure(&key, [(span.to_ns, value); 2]));
+            }
+            What::Move(it) => {
+                let counts = it.cause == Cause::Work || (it.cause == Cause::Exit && !is_ending);
+                self.shift(world, span, it, if counts { it.by_bytes } else { 0.0 });
+            }
+        }
+    }
+
+    fn shift(&mut self, world: &World, span: Span, it: Move, change_bytes: f64) {
+        for subject in [Subject::Job, Subject::Lane(it.lane)] {
+            let key = (subject, it.layer);
+            let (old, since_ns) = self.levels.get(&key).copied().unwrap_or((0.0, span.from_ns));
+            self.levels.insert(key, ((old + it.by_bytes).max(0.0), span.to_ns.max(since_ns)));
+            self.hold(world, key, old, [since_ns, span.from_ns]);
+            let peak = old + it.by_bytes.max(it.rise_bytes).max(0.0);
+            self.share(world, audience_of(subject), span, &|tally, share| {
+                tally.raise(key, peak);
+                tally.add(key, change_bytes * share);
+            });
+        }
+    }
+
+    fn hold(&mut self, world: &World, key: Key, level: f64, [from_ns, to_ns]: [u64; 2]) {
+        if from_ns < to_ns {
+            let span = Span::between(from_ns, to_ns);
+            self.share(world, audience_of(key.0), span, &|tally, _| tally.raise(key, level));
+        }
+    }
+
+    fn share(
+        &mut self,
+        world: &World,
+        audience: Lanes,
+        span: Span,
+        give: &dyn Fn(&mut Tally, f64),
+    ) {
+        let Some(start_ns) = self.start_ns.filter(|_| audience != Lanes::default()) else { return };
+        let offer = |tally: &mut Tally, overlap_ns: u64| {
+            if overlap_ns > 0 {
+                give(tally, overlap_ns as f64 / span.ns());
+            }
+        };
+        if self.is_marked() {
+            for entry in &mut self.marked.entries {
+                let overlap_ns = entry.watch.overlap_ns(span.from_ns, span.to_ns);
+                if overlap_ns > 0 && world.lanes_of(entry.rank).meets(audience) {
+                    offer(&mut entry.tally, overlap_ns);
+                }
+            }
+        } else {
+            self.history.cover(start_ns, span.to_ns);
+            let recent = self.history.stretches.iter_mut().rev();
+            for it in recent.take_while(|it| it.to_ns > span.from_ns) {
+                let overlap_ns =
+                    it.to_ns.min(span.to_ns).saturating_sub(it.from_ns.max(span.from_ns));
+                offer(&mut it.tally, overlap_ns);
+            }
+        }
+    }
+
+    /// Forgets all that came before, but for what is held.
+    pub fn restart(&mut self, at_ns: u64) {
+        (self.start_ns, self.history) = (Some(at_ns), History::default());
+        for entry in &mut self.marked.entries {
+            (entry.tally, entry.count) = (Tally::default(), entry.watch.is_running().into());
+            entry.unsampled = 0;
+            entry.watch.restart(at_ns);
+        }
+    }
+
+    pub fn finish(&mut self, world: &World, end_ns: u64) {
+        for (key, (level, since_ns)) in std::mem::take(&mut self.levels) {
+            self.hold(world, key, level, [since_ns, end_ns]);
+        }
+        if let Some(start_ns) = self.start_ns.filter(|_| !self.is_marked()) {
+            self.history.cover(start_ns, end_ns);
+        }
+    }
+}
+
+fn audience_of(subject: Subject) -> Lanes {
+    if let Subject::Lane(lane) = subject { Lanes::only(lane) } else { Lanes::ALL }
+}

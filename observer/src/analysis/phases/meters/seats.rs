@@ -1,0 +1,113 @@
+//! Which GPUs one process is on, and how busy it keeps each.
+
+use std::collections::BTreeMap;
+
+use super::POLL_NS;
+use super::gpus::UTILIZATION_LAG_NS;
+use crate::analysis::phases::change::{Sink, Span};
+use crate::analysis::phases::tally::{Figure, Subject};
+use crate::analysis::phases::world::{Lane, THINGS, World};
+use crate::record::{Api, Body, device_for_ordinal};
+
+/// More GPUs than a host has.
+const SEATS: usize = 32;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Seats {
+    pub variables: BTreeMap<String, String>,
+    born_ns: u64,
+    by_index: BTreeMap<u32, Seat>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Seat {
+    bytes: u64,
+    percent: Option<u32>,
+    /// The driver names the process. Otherwise only its calls show that it is here.
+    is_listed: bool,
+    since_ns: u64,
+}
+
+impl Seats {
+    pub fn new(born_ns: u64) -> Self {
+        Self { born_ns, ..Self::default() }
+    }
+
+    pub fn push(&mut self, sink: &mut Sink, lane: Lane, at_ns: u64, body: &Body) {
+        match body {
+            Body::DeviceProcess(usage) => {
+                // A reading tells of the time since the poll before.
+                let to_ns = at_ns.saturating_sub(UTILIZATION_LAG_NS);
+                let from_ns = to_ns.saturating_sub(POLL_NS.max(sink.interval_ns));
+                let came_ns = from_ns + UTILIZATION_LAG_NS;
+                let Some(seat) = self.seat(usage.index, came_ns) else { return };
+                let has_left = usage.used_bytes == Some(0) && usage.utilization_percent.is_none();
+                seat.settle(sink, lane, usage.index, if has_left { at_ns } else { from_ns });
+                seat.bytes = usage.used_bytes.unwrap_or(seat.bytes);
+                (seat.percent, seat.is_listed) = (usage.utilization_percent, true);
+                seat.settle(sink, lane, usage.index, to_ns);
+            }
+            Body::Memory(memory) if !self.by_index.values().any(|seat| seat.is_listed) => {
+                for device in memory.by_device.iter().take(SEATS) {
+                    let index = self.index_of(device.ordinal, &sink.world);
+                    self.infer(sink, lane, at_ns, index, device.totals.live_bytes);
+                }
+            }
+            Body::Calls(calls) if self.by_index.is_empty() && calls.launches.count > 0 => {
+                let from_ns = at_ns.saturating_sub(POLL_NS);
+                self.infer(sink, lane, from_ns, self.index_of(None, &sink.world), 0);
+            }
+            Body::ProcessSample(_) => {
+                for (&index, seat) in self.by_index.iter_mut().filter(|it| !it.1.is_listed) {
+                    seat.settle(sink, lane, index, at_ns);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// With no ordinal, the only device that it can see.
+    fn index_of(&self, ordinal: Option<u32>, world: &World) -> Option<u32> {
+        let find =
+            |ordinal| device_for_ordinal(ordinal, Api::Torch, &self.variables, &world.devices);
+        Some(find(ordinal.or(find(1).is_none().then_some(0))?)?.index)
+    }
+
+    fn infer(&mut self, sink: &mut Sink, lane: Lane, at_ns: u64, index: Option<u32>, bytes: u64) {
+        let Some(index) = index else { return };
+        let Some(seat) = self.seat(index, at_ns) else { return };
+        seat.settle(sink, lane, index, at_ns);
+        seat.bytes = bytes;
+    }
+
+    fn seat(&mut self, index: u32, at_ns: u64) -> Option<&mut Seat> {
+        let since_ns = at_ns.max(self.born_ns);
+        let has_room = self.by_index.len() < SEATS || self.by_index.contains_key(&index);
+        has_room.then(|| self.by_index.entry(index).or_insert(Seat { since_ns, ..Seat::default() }))
+    }
+
+    pub fn settle(&mut self, sink: &mut Sink, lane: Lane, to_ns: u64) {
+        self.by_index.iter_mut().for_each(|(&index, seat)| seat.settle(sink, lane, index, to_ns));
+    }
+}
+
+impl Seat {
+    fn settle(&mut self, sink: &mut Sink, lane: Lane, index: u32, to_ns: u64) {
+        let users = &mut sink.world.gpu_users;
+        if users.len() >= THINGS && !users.contains_key(&index) {
+            return;
+        }
+        let most = users.entry(index).or_default().entry(lane).or_default();
+        *most = self.bytes.max(*most);
+        if to_ns > self.since_ns {
+            let span = Span::between(std::mem::replace(&mut self.since_ns, to_ns), to_ns);
+            let amounts = [
+                (Figure::Time, Some(span.ns())),
+                (Figure::Held, Some(span.ns() * self.bytes as f64)),
+                (Figure::Measured, self.percent.map(|_| span.ns())),
+                (Figure::Busy, self.percent.map(|it| span.ns() * f64::from(it.min(100)) / 100.0)),
+            ];
+            sink.sums(lane, span, Subject::Seat(lane, index), amounts);
+        }
+    }
+}

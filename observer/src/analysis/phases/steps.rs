@@ -1,0 +1,105 @@
+//! How long a step takes, and where that time goes.
+
+use super::entry::Steps;
+use super::tally::Figure::*;
+use super::tally::Subject;
+use super::verdict::{CpuUse, StorageUse};
+use super::view::View;
+use super::world::Lane;
+
+/// Less is a log, and no checkpoint.
+const CHECKPOINT_BYTES: f64 = (1 << 20) as f64;
+
+/// The lanes whose reports count: ranks if they make any, and else the job as a whole.
+fn reporters(view: View, figure: super::tally::Figure) -> Vec<(Lane, f64)> {
+    let amount = |lane| (lane, view.tally.get(Subject::Lane(lane), figure));
+    let ranks = view.lanes.iter().filter(|&lane| lane != Lane::UNRANKED).map(amount);
+    let ranks: Vec<_> = ranks.filter(|it| it.1 > 0.0).collect();
+    if ranks.is_empty() { vec![amount(Lane::UNRANKED)] } else { ranks }
+}
+
+/// Ranks take the same steps, so this is the count of the one that took the most.
+pub(super) fn count(view: View) -> Option<f64> {
+    reporters(view, Steps).iter().map(|it| it.1).reduce(f64::max).filter(|&steps| steps >= 0.5)
+}
+
+/// Each rank has tokens of its own.
+pub(super) fn tokens(view: View) -> Option<f64> {
+    Some(reporters(view, Tokens).iter().map(|it| it.1).sum()).filter(|&tokens| tokens >= 0.5)
+}
+
+pub(super) fn of(view: View) -> Option<Steps> {
+    let count = count(view)?;
+    let lanes = reporters(view, Steps);
+    let bins = view.tally.each(Count).filter(|(subject, _)| {
+        matches!(subject, Subject::StepBin(lane, _) if lanes.iter().any(|it| it.0 == *lane))
+    });
+    let bins: Vec<_> =
+        bins.map(|(bin, steps)| (view.tally.get(bin, Time) / steps, steps)).collect();
+    let timed: f64 = bins.iter().map(|bin| bin.1).sum();
+    let mean_ns = match timed > 0.0 {
+        true => bins.iter().map(|(ns, steps)| ns * steps).sum::<f64>() / timed,
+        false => view.ns() / count,
+    };
+
+    let ranks = Some(view.ranks()).filter(|it| !it.is_empty()).unwrap_or(vec![view]);
+    let splits: Vec<_> = ranks.into_iter().map(split).collect();
+    let part = |place: usize| {
+        let share: f64 = splits.iter().map(|split| split[place]).sum::<Option<f64>>()?;
+        Some((share / splits.len() as f64 * mean_ns) as u64)
+    };
+    let parts: [_; 5] = std::array::from_fn(part);
+    let [compute_ns, gpu_wait_ns, data_wait_ns, collective_ns, checkpoint_ns] = parts;
+    Some(Steps {
+        count: count.round() as u64,
+        mean_ns: mean_ns.round() as u64,
+        p95_ns: percentile(bins, 0.95).map(|ns| ns.round() as u64),
+        compute_ns,
+        gpu_wait_ns,
+        data_wait_ns,
+        collective_ns,
+        checkpoint_ns,
+        checkpoint_bytes: view.measured(Written).map(|bytes| checkpointed(bytes) as u64),
+        other_ns: parts.iter().flatten().fold(mean_ns as u64, |left, &ns| left.saturating_sub(ns)),
+    })
+}
+
+fn checkpointed(written_bytes: f64) -> f64 {
+    if written_bytes >= CHECKPOINT_BYTES { written_bytes.round() } else { 0.0 }
+}
+
+/// One rank's time as shares, in the order of [`Steps`]. Threads overlap, so each part gets at most
+/// what the better known ones leave.
+fn split(view: View) -> [Option<f64>; 5] {
+    let (cpu, storage) = (CpuUse::of(view), StorageUse::of(view));
+    let mut left = 1.0_f64;
+    let mut take = |share: f64| {
+        let taken = share.clamp(0.0, left);
+        left -= taken;
+        taken
+    };
+    let share = |figure| view.measured(figure).map(|ns| ns / view.ns());
+    let gpu = share(GpuWait).map(&mut take);
+    let writes = f64::from(checkpointed(view.sum(Written)) > 0.0);
+    let copying = storage.kernel_share * storage.writing * writes;
+    let checkpoint = share(WriteWait).map(|wait| take(wait * writes + copying));
+    let workers = view.share(WorkerTime);
+    let compute = view.world.measures(UserTime).then(|| take(cpu.computing - workers - copying));
+    let collective = share(CollectiveTime).map(&mut take);
+    // A step that sleeps while its workers are busy is waiting for them.
+    let data = share(ReadWait).map(|wait| take(wait + workers));
+    // Without probes, spinning for the GPU looks like computing.
+    let is_blind = gpu.is_none() && !view.world.ebpf && !view.world.gpu_users.is_empty();
+    [compute.filter(|_| !is_blind), gpu, data, collective, checkpoint]
+}
+
+/// Of values with their weights.
+pub(super) fn percentile(mut values: Vec<(f64, f64)>, share: f64) -> Option<f64> {
+    values.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let mut left = share * values.iter().map(|it| it.1).sum::<f64>();
+    let reached = values.into_iter().find(|&(_, weight)| {
+        left -= weight;
+        left <= 0.0
+    });
+    reached.map(|it| it.0)
+}
