@@ -183,3 +183,40 @@ impl Knowledge {
 fn shown(path: &Path) -> String {
     path.components().collect::<PathBuf>().to_string_lossy().into_owned()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn of_command(command: &Invocation) -> Context {
+        let mut knowledge = Knowledge::new(Context::default());
+        knowledge.of_command(command, None, &|_| {});
+        knowledge.context
+    }
+
+    #[test]
+    fn a_command_is_known_before_it_starts_but_for_its_libraries() {
+        let folder = tempfile::tempdir().unwrap();
+        let [program, script] = ["python3", "job.py"].map(|name| folder.path().join(name));
+        std::fs::write(&program, "").unwrap();
+        std::fs::write(&script, "abc").unwrap();
+        let arguments = vec!["python3".into(), "./job.py".into()];
+        let directory = folder.path().into();
+        let context =
+            of_command(&Invocation { program, arguments, directory, ..Default::default() });
+        assert!(context.executable.unwrap().sha256.unwrap().starts_with("e3b0c442"));
+        let HashedFile { path, sha256 } = context.script.unwrap();
+        assert!(Path::new(&path) == script && sha256.unwrap().starts_with("ba7816bf"));
+        assert_eq!((context.library_versions, context.variables), (None, None));
+    }
+
+    #[test]
+    fn a_huge_environment_is_cut_and_says_so() {
+        let environment = (0..200).map(|it| format!("NCCL_{it}={}", "€".repeat(2000))).collect();
+        let context = of_command(&Invocation { environment, ..Default::default() });
+        let variables = context.variables.unwrap();
+        assert_eq!(variables.len(), MAX_VARIABLES);
+        assert_eq!(variables["NCCL_0"], "€".repeat(170) + "...");
+        assert_eq!(context.truncated, ["variables".into()].into());
+    }
+}
