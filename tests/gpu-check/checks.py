@@ -23,6 +23,8 @@ NAMED_SHARE_FLOOR = 0.95
 # The observer's default budget.
 SLOWDOWN_LIMIT = 0.01
 SLOWDOWN_PAIRS = 8
+# The workload's own figure includes Python's part of each call.
+SYNC_SLACK = 0.1
 
 
 @dataclass
@@ -96,6 +98,37 @@ def driver(harness: Harness) -> Iterator[Row]:
     for call, before in alone["ns_per_call"].items():
         added = answer["ns_per_call"][call] - before
         yield judge(f"cost on {call}", added < ADDED_NS_LIMIT, f"{added:+.0f} ns on {before:.0f}")
+
+
+def verdicts(harness: Harness) -> Iterator[Row]:
+    """A thread that spins in a real driver's sync is waiting, and one that spins outside is not."""
+    answer, _ = harness.run_observed("phases")
+    payload = harness.report("phases")["payload"]
+    phases = {phase["name"]: phase for phase in payload["phases"] or ()}
+    for name, limit in {"device": "gpu", "host": "cpu (one thread)"}.items():
+        phase = phases.get(name, {})
+        yield same(f"verdict on {name}", phase.get("limit"), limit, "want")
+        yield Row("info", f"evidence on {name}", str(phase.get("why")))
+    waits, device = answer["device"], phases.get("device", {})
+    ours, truth = at(device, "calls.stream_sync_ns"), waits["wall_ns"]
+    yield same("stream_sync_ns", ours, truth, "timed", SYNC_SLACK * truth)
+    spun = waits["cpu_ns"] > truth / 2
+    yield same("spinning is seen", "spun" in device.get("why", ""), spun, "thread's clock")
+    version = at(payload, "context.driver_version")
+    yield same("driver_version", version, answer["driver_version"], "NVML")
+    yield Row("info", "other load", str(at(payload, "context.other_load")))
+
+
+def collectives(harness: Harness) -> Iterator[Row]:
+    """Known collectives of one rank through PyTorch's own NCCL, and the versions that it maps."""
+    answer, _ = harness.run_observed("collectives")
+    payload = harness.report("collectives")["payload"]
+    members = at(payload, "ranks.members") or [{}]
+    yield from figures(members[0], answer["expected"], "called")
+    libraries = at(payload, "context.library_versions") or ()
+    versions = {entry["name"]: entry["version"] for entry in libraries}
+    yield same("PyTorch's version", versions.get("PyTorch"), answer["torch"], "its metadata")
+    yield Row("info", "library versions", str(versions))
 
 
 def library(workload: str, harness: Harness) -> Iterator[Row]:
@@ -243,6 +276,8 @@ CHECKS: dict[str, Check] = {
     "memory": partial(memory, "backend:native"),
     "oom": oom,
     "leak": leak,
+    "verdicts": verdicts,
+    "collectives": collectives,
     "slowdown": slowdown,
     "cublas": partial(library, "cublas"),
     "cudnn": partial(library, "cudnn"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import os
 import platform
 import statistics
 import sys
@@ -22,6 +23,8 @@ Step = Callable[[], dict[str, Any]]
 MIB = 1 << 20
 OUT_OF_MEMORY = 2
 BATCHES, BATCH_CALLS = 20, 500
+# NVML's utilisation lags by up to a second, which must be a small part of a phase.
+PHASE_S = 8.0
 
 PROBED_FUNCTIONS = """
     cuMemAlloc cuMemAllocPitch cuMemAllocManaged cuMemFree cuMemAllocAsync cuMemAllocFromPoolAsync
@@ -44,6 +47,24 @@ COUNT_UP_PTX = b"""
     ld.param.u64 %rd0, [counter];
     cvta.to.global.u64 %rd1, %rd0;
     atom.global.add.u32 %r0, [%rd1], 1;
+    ret;
+}
+"""
+
+LINGER_PTX = b"""
+.version 7.0
+.target sm_52
+.address_size 64
+.visible .entry linger()
+{
+    .reg .pred %early;
+    .reg .b64 %now, %end;
+    mov.u64 %end, %globaltimer;
+    add.u64 %end, %end, 2000000;
+again:
+    mov.u64 %now, %globaltimer;
+    setp.lt.u64 %early, %now, %end;
+    @%early bra again;
     ret;
 }
 """
@@ -132,11 +153,43 @@ def allocate_each_kind(cuda: Cuda) -> int:
     return 3 * size.value + pitch.value * rows
 
 
+def load_kernel(cuda: Cuda, ptx: bytes, name: bytes) -> Any:
+    cuda.call("cuCtxSetCurrent", cuda.get(c_void_p, "cuDevicePrimaryCtxRetain", cuda.device))
+    module = cuda.get(c_void_p, "cuModuleLoadData", ptx)
+    return cuda.get(c_void_p, "cuModuleGetFunction", module, name)
+
+
+def phases() -> Step:
+    """Two marked phases of 2 ms kernels. One core is busy in both: first waiting, then working."""
+    cuda = Cuda()
+    kernel = load_kernel(cuda, LINGER_PTX, b"linger")
+    cuda.get(c_uint64, "cuMemAlloc_v2", c_size_t(MIB))
+
+    def phase(name: str, launches: int, host_s: float) -> dict[str, int]:
+        """Returns the time that it spent in syncs."""
+        with Path(os.environ["STORMLOG_MARKERS"]).open("a") as markers:
+            print(name, file=markers)
+        wall_ns, cpu_ns, end = 0, 0, time.monotonic() + PHASE_S
+        while (start := time.monotonic()) < end:
+            for _ in range(launches):
+                cuda.call("cuLaunchKernel", kernel, 1, 1, 1, 1, 1, 1, 0, None, None, None)
+            while time.monotonic() < start + host_s:
+                pass
+            before = time.thread_time_ns()
+            wall_ns += elapsed_ns(lambda: cuda.call("cuStreamSynchronize", None))
+            cpu_ns += time.thread_time_ns() - before
+        return {"wall_ns": wall_ns, "cpu_ns": cpu_ns}
+
+    return lambda: {
+        "device": phase("device", 20, 0),
+        "host": phase("host", 1, 0.04),
+        "driver_version": Nvml().text("nvmlSystemGetDriverVersion"),
+    }
+
+
 def driver() -> Step:
     cuda = Cuda()
-    cuda.call("cuCtxSetCurrent", cuda.get(c_void_p, "cuDevicePrimaryCtxRetain", cuda.device))
-    module = cuda.get(c_void_p, "cuModuleLoadData", COUNT_UP_PTX)
-    kernel = cuda.get(c_void_p, "cuModuleGetFunction", module, b"count_up")
+    kernel = load_kernel(cuda, COUNT_UP_PTX, b"count_up")
 
     def step() -> dict[str, Any]:
         size = c_size_t(MIB)

@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -80,11 +81,15 @@ def cudnn() -> Step:
     return warmed_up(lambda: model(images).sum().backward())
 
 
-def nccl() -> Step:
+def join_alone() -> None:
     if not (dist.is_available() and dist.is_nccl_available()):
         raise Skipped("this PyTorch has no NCCL")
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+
+
+def nccl() -> Step:
+    join_alone()
     sent, received = torch.ones(2, MIB, device=DEVICE)
 
     def work() -> None:
@@ -93,6 +98,23 @@ def nccl() -> Step:
         dist.all_to_all_single(received, sent)
 
     return warmed_up(work)
+
+
+def collectives() -> Step:
+    join_alone()
+    values = torch.ones(MIB, device=DEVICE)
+
+    def step() -> dict[str, Any]:
+        for _ in range(REPEATS):
+            dist.all_reduce(values, op=dist.ReduceOp.AVG)
+            torch.cuda.synchronize()
+        size = values.numel() * values.element_size()
+        return {
+            "torch": metadata.version("torch"),
+            "expected": {"collectives.count": REPEATS, "collectives.bytes": REPEATS * size},
+        }
+
+    return step
 
 
 def triton() -> Step:

@@ -19,8 +19,10 @@ ContextState *current_context(void) {
 
 static void retain(ContextState *context) {
     HOLD(&lock);
-    if (context->references++ == 0)
+    if (context->references++ == 0) {
         own_usage(context->device)->contexts++;
+        context->kernel_ns = 1000 * env_number("SIMGPU_KERNEL_US", 0);
+    }
 }
 
 static int release(ContextState *context) {
