@@ -103,6 +103,12 @@ impl Marked {
         })
     }
 
+    /// A moment inside the phases that this rank, or the whole job, has open now.
+    pub fn now_open(&self, rank: Option<u32>) -> Option<Span> {
+        let own = self.entries.iter().filter(|it| it.rank.zip(rank).is_none_or(|(a, b)| a == b));
+        own.map(|it| it.watch.last_ns()).max().map(|at_ns| Span::between(at_ns, at_ns + 1))
+    }
+
     pub fn is_cut(&self) -> bool {
         self.entries.len() > ENTRIES
     }

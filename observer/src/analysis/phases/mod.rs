@@ -64,7 +64,7 @@ impl PhaseState {
                 self.ledger.restart(self.now_ns);
             }
             body if body.is_detail() && !self.ledger.is_marked() => return,
-            _ => self.meters.push(&mut self.sink, record, self.ledger.is_marked()),
+            _ => self.meters.push(&mut self.sink, record, &self.ledger.marked),
         }
         self.ledger.start_ns = self.ledger.start_ns.or(self.meters.family.began_ns);
         self.book(self.now_ns.saturating_sub(DELAY_NS), false);

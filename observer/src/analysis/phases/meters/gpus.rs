@@ -49,8 +49,9 @@ impl Gpus {
         let Some(gpu) = self.gpu(sample.index) else { return };
         // A job that has let go of the device worked until then, whatever the average says now.
         let before = std::mem::replace(&mut gpu.used_bytes, sample.used_bytes);
-        let lag_ns =
-            if sample.used_bytes < before.map(|it| it / 2) { 0 } else { UTILIZATION_LAG_NS };
+        let has_let_go = sample.utilization_percent == Some(0)
+            && sample.used_bytes.zip(before).is_some_and(|(now, before)| now <= before / 2);
+        let lag_ns = if has_let_go { 0 } else { UTILIZATION_LAG_NS };
         gpu.settle(
             sink,
             sample.index,

@@ -14,6 +14,7 @@ use self::gpus::Gpus;
 use self::machine::Machine;
 use self::progress::Reports;
 use super::change::Sink;
+use super::marked::Marked;
 use super::tally::Figure;
 use crate::record::{Body, HealthState, Record, SECOND_NS};
 
@@ -29,8 +30,7 @@ pub(super) struct Meters {
 }
 
 impl Meters {
-    /// `is_marked` says whether the job has marked any phase.
-    pub fn push(&mut self, sink: &mut Sink, record: &Record, is_marked: bool) {
+    pub fn push(&mut self, sink: &mut Sink, record: &Record, marked: &Marked) {
         let at_ns = record.timestamp_ns;
         match &record.body {
             Body::SessionStart(start) if self.family.began_ns.is_none() => {
@@ -52,7 +52,15 @@ impl Meters {
             Body::CgroupSample(sample) => {
                 self.machine.cgroup(sink, at_ns, sample, self.family.lanes(&sample.pids));
             }
-            Body::Progress(progress) => self.progress.push(sink, at_ns, progress, is_marked),
+            Body::Progress(progress) => {
+                let began_ns = self.family.began_ns.unwrap_or(0);
+                self.progress.push(
+                    sink,
+                    [began_ns, at_ns],
+                    progress,
+                    marked.now_open(progress.rank),
+                );
+            }
             _ => self.family.push(sink, record),
         }
     }

@@ -26,7 +26,14 @@ struct Reporter {
 }
 
 impl Reports {
-    pub fn push(&mut self, sink: &mut Sink, at_ns: u64, progress: &Progress, is_marked: bool) {
+    /// A report comes before each boundary, so all of it belongs to the marked phases that are `open`.
+    pub fn push(
+        &mut self,
+        sink: &mut Sink,
+        [began_ns, at_ns]: [u64; 2],
+        progress: &Progress,
+        open: Option<Span>,
+    ) {
         let lane = sink.world.lane(progress.rank);
         let reporter = self.0.entry(lane).or_default();
         if at_ns < reporter.at_ns || (progress.rank.is_some() && lane == Lane::UNRANKED) {
@@ -34,10 +41,9 @@ impl Reports {
         }
         let audience =
             if progress.rank.is_some() { lane.into() } else { Audience::Lanes(Lanes::ALL) };
-        // A step belongs to the marked phase in which it ended.
-        let took_ns = if is_marked { 0 } else { total(progress.step_ns.iter().copied()) };
-        let before_ns = std::mem::replace(&mut reporter.at_ns, at_ns);
-        let span = Span::polled(before_ns, at_ns, POLL_NS, took_ns);
+        let took_ns = total(progress.step_ns.iter().copied());
+        let before_ns = std::mem::replace(&mut reporter.at_ns, at_ns).max(began_ns);
+        let span = open.unwrap_or_else(|| Span::polled(before_ns, at_ns, POLL_NS, took_ns));
         let steps = reporter.counters.step(Figure::Steps, progress.steps);
         let tokens = reporter.counters.step(Figure::Tokens, progress.tokens);
         sink.sums(audience, span, Subject::Lane(lane), [steps, tokens]);

@@ -54,6 +54,15 @@ fn kernels_are_counted_for_each_step_and_token_and_figures_have_their_ends() {
 }
 
 #[test]
+fn no_step_is_lost_at_the_start_of_a_phase_or_a_session() {
+    let mut job = Job::new(true);
+    job.pause(0.01).stream.add(progress(None, 10, 1.0));
+    assert_eq!(job.does(1.0, IDLE).only().steps.unwrap().count, 10);
+    job.mark("train").pause(0.01).stream.add(progress(None, 30, 1.0));
+    assert_eq!(job.does(1.0, IDLE).only().steps.unwrap().count, 20);
+}
+
+#[test]
 fn ranks_take_the_same_steps_and_their_own_tokens() {
     let mut job = Job::with_ranks(2);
     job.mark("train").all_do(2.0, &[(10, COMPUTING), (11, COMPUTING)]);

@@ -159,6 +159,10 @@ fn a_first_read_is_disk_and_a_second_is_ram() {
     let reclaiming = Doing { reclaim: 0.05, ..READING };
     assert_eq!(beside(true, full(0), reclaiming).limit.to_string(), "disk (nvme)");
     assert_verdict(&beside(true, full(READING.read), reclaiming), "ram", High, MODEL);
+    let spinning_pool = Doing { user: 15.0, ..reclaiming };
+    assert_eq!(beside(true, full(READING.read), spinning_pool).limit, Limit::Ram);
+    let prefetching = Doing { faults: 0, ..spinning_pool };
+    assert_eq!(beside(true, full(READING.read), prefetching).limit, Limit::ManyThreads);
 }
 
 #[test]
@@ -221,15 +225,9 @@ fn children_too_brief_to_be_sampled_count_through_their_parent() {
     let mut job = Job::new(true);
     job.mark("build");
     for second in 1..=5 {
-        let (cpu_user_ns, cpu_system_ns, children_cpu_ns) =
-            (Some(0), Some(0), Some(second * SECOND_NS));
-        let sample = ProcessSample {
-            pid: Pid(1),
-            cpu_user_ns,
-            cpu_system_ns,
-            children_cpu_ns,
-            ..Default::default()
-        };
+        let mut sample = ProcessSample { pid: Pid(1), ..Default::default() };
+        (sample.cpu_user_ns, sample.cpu_system_ns) = (Some(0), Some(0));
+        sample.children_cpu_ns = Some(second * SECOND_NS);
         job.pause(1.0).stream.add(Body::ProcessSample(sample.into()));
     }
     assert_verdict(&job.only(), "cpu (one thread)", High, "took turns");

@@ -18,7 +18,9 @@ const BYTE_NS: f64 = 4.0;
 const FAULT_NS: f64 = 100_000.0;
 /// Of the time, for storage to be the limit. Reading again is pure waste, so less will do there.
 const STALLED: f64 = 0.4;
-const STALLED_AGAIN: f64 = 0.25;
+const STALLED_AGAIN: f64 = 0.15;
+/// In each second, for the data to be mapped. With a large readahead a few bring gigabytes.
+const FAULTS_AT_WORK: f64 = 10.0;
 /// Of the time in which threads did anything. With less, a few prefetch for the many that compute.
 const STALLED_OF_ACTIVE: f64 = 0.25;
 /// From here the verdict is plain.
@@ -85,18 +87,22 @@ impl<'a> StorageUse<'a> {
         }
         let stalled = self.asleep(cpu) + self.kernel_share;
         let working = (cpu.computing - self.kernel_share).max(0.0);
-        let is_hidden = cpu.has_a_thread_flat_out() && working >= 1.0 - STALLED_AGAIN;
-        if is_hidden || stalled < STALLED_OF_ACTIVE * (stalled + working) {
-            return None;
-        }
+        let is_hidden = (cpu.has_a_thread_flat_out() && working >= 1.0 - STALLED_OF_ACTIVE)
+            || stalled < STALLED_OF_ACTIVE * (stalled + working);
+        // A fault stops the thread that needs the page, and a pool spins until that one is done.
+        let faults_at_work = self.view.per_second(self.faults) >= FAULTS_AT_WORK
+            && self.view.share(WorkerTime) < NOTABLE;
         let (confidence, time) = (sure_from(CLEARLY_STALLED, stalled), percent(stalled.min(1.0)));
+        let effect = format!("spent {time} of the time on that");
         match self.swapping().or_else(|| self.rereading()) {
-            Some((sure, cause)) if stalled >= STALLED_AGAIN => {
-                let why = format!("{cause}, and spent {time} of the time on that.");
-                Some(Verdict::new(Limit::Ram, sure.min(confidence), why))
+            Some((sure, cause)) if stalled >= STALLED_AGAIN && (faults_at_work || !is_hidden) => {
+                Some(Verdict::new(
+                    Limit::Ram,
+                    sure.min(confidence),
+                    format!("{cause}, and {effect}."),
+                ))
             }
-            _ => (stalled >= STALLED)
-                .then(|| self.on_disk(confidence, &format!("spent {time} of the time on that"))),
+            _ => (stalled >= STALLED && !is_hidden).then(|| self.on_disk(confidence, &effect)),
         }
     }
 
