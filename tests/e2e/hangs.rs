@@ -59,7 +59,7 @@ fn with_every_core_spinning_the_absent_rank_is_named_also_after_the_observer_is_
     assert_eq!(of_ranks(&report, "state"), json!(vec!["spinning"; 8]));
     assert_eq!(of_ranks(&report, "waits_in")[0], "cuStreamSynchronize");
     assert_eq!(of_ranks(&report, "collective")[0], "all_reduce");
-    assert!(of_ranks(&report, "place")[5].as_str().unwrap().contains(".c:"), "{report:#}");
+    assert!(of_ranks(&report, "place")[5].as_str().unwrap().ends_with(" in spin"), "{report:#}");
     drop(job);
     let report = bed.report();
     assert_eq!(report["payload"]["status"], "interrupted");

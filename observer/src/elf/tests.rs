@@ -71,6 +71,18 @@ fn every_export_of_a_whole_library_is_code_with_a_name() {
     }
 }
 
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_stub_that_calls_another_file_is_unwound_before_and_after_its_push() {
+    let elf = parse(&LIBRARY).unwrap();
+    let is_stubs = |it: &&SectionHeader64<Le>| {
+        it.sh_entsize.get(Le) == 16 && it.sh_flags.get(Le).contains(elf::SHF_EXECINSTR)
+    };
+    let stub = elf.sections.iter().find(is_stubs).unwrap().sh_addr.get(Le) + 16;
+    let above = [stub, stub + 15].map(|it| caller(&elf, it, 800).unwrap().stack_pointer);
+    assert_eq!(above, [808, 816]);
+}
+
 proptest! {
     #![proptest_config(crate::seeded(256))]
 

@@ -75,7 +75,10 @@ impl Elf {
         let mut context = UnwindContext::new();
         let row = entry.unwind_info_for_address(&frames, &bases, &mut context, address).ok()?;
 
-        let CfaRule::RegisterAndOffset { register, offset } = *row.cfa() else { return None };
+        let (register, offset) = match *row.cfa() {
+            CfaRule::RegisterAndOffset { register, offset } => (register, offset),
+            CfaRule::Expression(it) => (REGISTERS.0, in_stub(it.get(&frames).ok()?.0, address)?),
+        };
         let saved_at = |register| match row.register(register) {
             Some(RegisterRule::Offset(offset)) => Some(offset),
             _ => None,
@@ -88,6 +91,15 @@ impl Elf {
             frame_pointer_at: saved_at(REGISTERS.1),
         })
     }
+}
+
+/// The one expression that is known: x86-64's for the stubs through which a file calls another,
+/// where a running thread can be found. It adds a word past the `push` in each stub's 16 bytes.
+fn in_stub(mut expression: Window, address: u64) -> Option<i64> {
+    const LITERAL_0: u8 = 0x30;
+    let bytes: [u8; 11] = expression.read_u8_array().ok().filter(|_| expression.is_empty())?;
+    let [0x77, 8, 0x80, 0, 0x3f, 0x1a, pushed, 0x2a, 0x33, 0x24, 0x22] = bytes else { return None };
+    Some(if address % 16 >= pushed.checked_sub(LITERAL_0)?.into() { 16 } else { 8 })
 }
 
 /// The file, read a block at a time: PyTorch's unwind tables are larger than our whole memory.

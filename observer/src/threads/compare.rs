@@ -79,7 +79,7 @@ impl Pair<'_> {
         }
     }
 
-    /// A loop is one place, with all that it calls.
+    /// A function is one place, also while it is in a call.
     fn has_moved(&self) -> bool {
         let (before, now) = match python(self.now) {
             [] => (wait::steady_part(native(self.before)), wait::steady_part(native(self.now))),

@@ -22,6 +22,8 @@ use crate::{
 
 /// A rank of a large job has a few hundred.
 const MAX_THREADS: usize = 1024;
+/// A running thread can be caught at an instruction that cannot be unwound.
+const ATTEMPTS: usize = 3;
 /// For all running threads of a process to get a CPU, on a machine that is oversubscribed.
 const SAMPLING: Duration = Duration::from_secs(1);
 
@@ -65,8 +67,14 @@ impl Reader {
             let python_stack =
                 python.as_mut().map(|it| it.remove(&status.inner_tid).unwrap_or_default());
             stacks.push(space.and_then(|space| {
-                let (top, bytes) = native::copy(view, sample_until)?;
-                Some(self.unwinder.unwind(space, top, &bytes))
+                let copies = std::iter::from_fn(|| native::copy(view, sample_until)).take(ATTEMPTS);
+                let mut last = None;
+                for (top, bytes) in copies {
+                    if last.insert(self.unwinder.unwind(space, top, &bytes)).has_caller() {
+                        break;
+                    }
+                }
+                last
             }));
             switches.insert(view.tid, status.switches);
             threads.push(Thread {

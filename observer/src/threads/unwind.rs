@@ -32,6 +32,12 @@ pub(super) struct Unwound {
     ends_at_probe: bool,
 }
 
+impl Unwound {
+    pub fn has_caller(&self) -> bool {
+        self.places.len() + usize::from(self.ends_at_probe) > 1
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Detail {
     Lines,
