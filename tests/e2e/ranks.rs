@@ -108,15 +108,29 @@ fn under_graph_replay_syncs_name_a_late_rank_and_blame_none_for_a_slow_gpu() {
 }
 
 #[test]
+fn a_rank_that_is_slow_between_its_call_and_its_sync_is_named() {
+    let bed = bed();
+    let ranks = (0..4).map(|rank| {
+        let load = if rank == 2 { "sleep 90" } else { "sleep 5" };
+        nccl_rank(rank, 4, &["kernel-time 1", "repeat 45", load, "sync", "launch", "allreduce 1M"])
+    });
+    bed.run("", &together(ranks)).ok();
+    assert_eq!(named(&bed.report(), "straggler"), [2]);
+}
+
+#[test]
 fn hot_collectives_are_matched_in_windows_that_the_ranks_share() {
     let bed = bed();
     let ranks = (0..2).map(|rank| {
         let sleep = if rank == 1 { "sleep 30" } else { "sleep 1" };
-        nccl_rank(rank, 2, &["repeat 200", sleep, "allreduce 4 30", "sync"])
+        nccl_rank(rank, 2, &["repeat 300", sleep, "allreduce 4 200", "sync"])
     });
-    bed.run("--budget 0.1%", &together(ranks)).ok();
+    bed.run("--budget 0.3%", &together(ranks)).ok();
     let report = bed.report();
     assert_eq!(report["payload"]["ranks"]["members"][0]["collectives"]["exact"], false);
+    // A rank's first round in a window has no previous one.
+    let rounds = bed.records("round");
+    assert!(rounds.iter().filter(|it| it["away_ns"].is_null()).count() >= 4, "{}", rounds.len());
     assert_eq!(named(&report, "straggler"), [1], "{report:#}");
 }
 

@@ -127,9 +127,9 @@ impl Devices {
 
     pub fn event(&mut self, at_ns: u64, &DeviceEvent { index, kind, code }: &DeviceEvent) {
         let Some(DeviceState { events, .. }) = self.state(index) else { return };
-        let first = summary::DeviceEvent { kind, code, count: 0, first_ns: at_ns };
+        let first = summary::DeviceEvent { kind, code, count: 0, first_ns: at_ns, last_ns: at_ns };
         let mut event = events.take(&(kind, code)).unwrap_or(first);
-        event.count += 1;
+        (event.count, event.last_ns) = (event.count + 1, at_ns);
         events.put((kind, code), u64::MAX - event.first_ns, event);
     }
 

@@ -243,7 +243,6 @@ impl Analysis {
         findings.extend(summary.ranks.iter().flat_map(|it| it.findings.clone()));
         findings.extend(self.phases.findings(summary));
         findings.extend(self.context.findings(summary));
-        findings.extend(self.profile.findings(summary));
         findings
     }
 }

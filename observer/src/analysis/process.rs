@@ -13,7 +13,7 @@ use super::recent::Recent;
 use super::summary::{self, Exit, OtherProcesses};
 use super::total;
 use super::usage::UsageState;
-use crate::record::{Body, Device, Pid, Process, Record};
+use crate::record::{Body, Device, Pid, Process, Record, Seat};
 
 /// A process gets a gap for a library that it loads late, and has few of those.
 const GAPS: usize = 16;
@@ -41,8 +41,8 @@ pub(super) struct ProcessState {
     /// It has a rank that its parent does not.
     pub leads_rank: bool,
     pub identity: Option<Process>,
-    /// Its rank by its collectives, for one that no variable gives a rank.
-    seat: Option<u32>,
+    /// Its place by its collectives.
+    seat: Option<Seat>,
     pub gaps: Gaps<GAPS>,
     pub layers: Layers,
     pub code: Code,
@@ -74,10 +74,7 @@ impl ProcessState {
             }
             Body::OomKill(_) => self.exit.get_or_insert_default().oom_killed = Some(true),
             Body::Gap(gap) => self.gaps.push(gap),
-            Body::Collectives(totals) if self.rank().is_none() => {
-                self.seat = totals.seat.map(|it| it.rank);
-                self.leads_rank = self.seat.is_some();
-            }
+            Body::Collectives(totals) => self.seat = totals.seat,
             body => {
                 self.gpu.push(record);
                 self.usage.push(body);
@@ -127,8 +124,14 @@ impl ProcessState {
         self.resident.iter().map(|(at_ns, bytes)| (at_ns, level(bytes))).collect()
     }
 
+    /// By its variables, unless it is in a larger communicator than they tell of.
+    pub fn seat(&self) -> Option<Seat> {
+        let given = self.identity.as_ref().and_then(|it| it.rank).map(Seat::from);
+        [self.seat, given].into_iter().flatten().max_by_key(|it| it.size)
+    }
+
     pub fn rank(&self) -> Option<u32> {
-        self.identity.as_ref().and_then(|it| it.rank).map(|it| it.rank).or(self.seat)
+        self.seat().map(|it| it.rank)
     }
 
     /// Greater for a process that a reader would miss more.

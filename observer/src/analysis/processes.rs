@@ -25,6 +25,9 @@ pub(super) struct Processes {
     /// Earlier holders.
     replaced: Vec<ProcessState>,
     ended: usize,
+    /// Slurm numbers the launchers that it starts, whose workers then have ranks in a larger world.
+    /// A place in a world of up to this size is no rank.
+    launchers: u32,
     others: OtherProcesses,
     others_had_gaps: bool,
     summed: Summed,
@@ -36,21 +39,14 @@ impl Processes {
     }
 
     pub fn push(&mut self, pid: Pid, record: &Record) {
-        let parent_rank = match &record.body {
-            Body::Process(process) => {
-                Some(process.parent.and_then(|parent| self.current.get(&parent)?.rank()))
-            }
-            _ => None,
-        };
         let Some(process) = self.owner(pid, record) else { return };
-        let (was_running, old_rank) = (process.end_ns.is_none(), process.rank());
+        let (was_running, old_seat) = (process.end_ns.is_none(), process.seat());
         process.push(record);
-        if let Some(parent_rank) = parent_rank
-            && process.rank() != old_rank
-        {
-            process.leads_rank = process.rank().is_some() && process.rank() != parent_rank;
+        let has_ended = was_running && process.end_ns.is_some();
+        if process.seat() != old_seat {
+            self.reseat(pid);
         }
-        if was_running && process.end_ns.is_some() {
+        if has_ended {
             self.ended += 1;
         }
 
@@ -59,6 +55,19 @@ impl Processes {
         }
         if self.current.len() + self.replaced.len() - self.ended > 2 * RUNNING {
             self.prune(RUNNING, |process| process.end_ns.is_none());
+        }
+    }
+
+    fn reseat(&mut self, pid: Pid) {
+        let parent = self.current.get(&pid).and_then(|it| it.identity.as_ref()?.parent);
+        let inherited = parent.and_then(|it| self.current.get(&it)?.seat());
+        let Some(process) = self.current.get_mut(&pid) else { return };
+        let seat = process.seat();
+        process.leads_rank = seat.is_some() && seat != inherited;
+        if let Some((seat, outer)) = seat.zip(inherited)
+            && seat.size > outer.size
+        {
+            self.launchers = self.launchers.max(outer.size);
         }
     }
 
@@ -136,7 +145,14 @@ impl Processes {
     }
 
     pub fn summaries(&self, context: &Context) -> Vec<summary::Process> {
-        let mut all: Vec<_> = self.all().map(|p| p.summary(self.is_root(p), context)).collect();
+        let summary = |process: &ProcessState| {
+            let summary = process.summary(self.is_root(process), context);
+            match process.seat().is_some_and(|it| it.size <= self.launchers) {
+                true => summary::Process { rank: None, leads_rank: false, ..summary },
+                false => summary,
+            }
+        };
+        let mut all: Vec<_> = self.all().map(summary).collect();
         all.sort_by_key(|process| (!process.root, process.start_ns, process.pid));
         all
     }

@@ -7,7 +7,7 @@ use std::{
 
 use serde::Serialize;
 
-use super::{Finding, Summary, blame, bounded::clipped, share, total};
+use super::{Summary, blame, bounded::clipped, share, total};
 use crate::record::{self, Body, Frame, HealthState, PROFILER, Pid, Record};
 
 /// Those that used the most CPU time.
@@ -126,11 +126,6 @@ impl ProfileState {
             processes,
             truncated: self.is_cut,
         })
-    }
-
-    /// A profile is for reading, and judges nothing.
-    pub fn findings(&self, _summary: &Summary) -> Vec<Finding> {
-        Vec::new()
     }
 }
 

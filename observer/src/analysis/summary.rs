@@ -391,6 +391,7 @@ pub(crate) struct DeviceEvent {
     pub code: Option<u64>,
     pub count: u64,
     pub first_ns: u64,
+    pub last_ns: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Pid, Sampling};
+use super::{Pid, Rank, Sampling};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -55,6 +55,12 @@ pub(crate) struct Collective {
 pub(crate) struct Seat {
     pub rank: u32,
     pub size: u32,
+}
+
+impl From<Rank> for Seat {
+    fn from(Rank { rank, world_size, .. }: Rank) -> Self {
+        Self { rank, size: world_size }
+    }
 }
 
 /// One process's collectives. Written about once a second, when they changed.

@@ -1,12 +1,17 @@
 //! The offset between two hosts' clocks. All ranks leave a collective at nearly the same moment, so
 //! the differences between the ends of like calls pile up at the offset.
 
+use std::collections::VecDeque;
+
 use super::{
     median,
     meetings::are_alike,
     trace::{Round, Trace},
 };
 
+/// Pairs of ranks that are tried for two hosts, and how many rounds show their communicators.
+const PAIRS: usize = 2;
+const LATEST: usize = 32;
 /// Rounds of the other host that are held against all of the first's.
 const SAMPLES: usize = 128;
 /// A job's rhythm makes piles one step apart. The true one is the sharpest, at some width.
@@ -24,15 +29,38 @@ pub(super) struct Offset {
     pub uncertainty_ns: u64,
 }
 
-/// Of each host, against the first. `None` where they have too few rounds in common.
+/// Of each host, against the first. `None` where it has too few rounds in common with any that is
+/// known: a host may share no communicator with the first, and one with a third that does.
 pub(super) fn offsets(hosts: &[&[Trace]]) -> Vec<Option<Offset>> {
-    let rounds = |host: usize| {
-        let most = hosts[host].iter().rev().max_by_key(|it| it.rounds.len());
-        most.map_or(&[][..], |it| &it.rounds)
-    };
-    let offset =
-        |host| if host == 0 { Some(Offset::default()) } else { between(rounds(0), rounds(host)) };
-    (0..hosts.len()).map(offset).collect()
+    let mut offsets = vec![None; hosts.len()];
+    offsets[0] = Some(Offset::default());
+    let mut solved = VecDeque::from([(0, Offset::default())]);
+    while let Some((known, base)) = solved.pop_front() {
+        for (host, offset) in offsets.iter_mut().enumerate().filter(|it| it.1.is_none()) {
+            *offset =
+                partners(hosts[known], hosts[host]).find_map(|(a, b)| between(a, b)).map(|it| {
+                    Offset {
+                        ahead_ns: base.ahead_ns.saturating_add(it.ahead_ns),
+                        scatter_ns: base.scatter_ns.saturating_add(it.scatter_ns),
+                        uncertainty_ns: base.uncertainty_ns.saturating_add(it.uncertainty_ns),
+                    }
+                });
+            solved.extend(offset.map(|it| (host, it)));
+        }
+    }
+    offsets
+}
+
+/// The rounds of pairs of ranks that may be in one communicator.
+fn partners<'a>(
+    first: &'a [Trace],
+    other: &'a [Trace],
+) -> impl Iterator<Item = (&'a [Round], &'a [Round])> {
+    let latest = |rounds: &'a [Round]| rounds.iter().rev().take(LATEST);
+    let pairs = first.iter().flat_map(|a| other.iter().map(|b| (&a.rounds[..], &b.rounds[..])));
+    let are_partners =
+        move |&(a, b): &_| latest(a).any(|a| latest(b).any(|b| are_alike(&a.call, &b.call)));
+    pairs.filter(are_partners).take(PAIRS)
 }
 
 fn between(first: &[Round], other: &[Round]) -> Option<Offset> {

@@ -10,7 +10,7 @@ pub(super) const KIND: &str = "rank_failure";
 
 /// After one of these errors a context is lost, however long its process takes to exit.
 const FATAL_CODES: [u32; 11] = [214, 700, 702, 710, 714, 715, 716, 717, 718, 719, 999];
-/// Any other error counts only this shortly before the exit.
+/// Any other error, and an event on its GPU, counts only this close to the failure.
 const RECENT_NS: u64 = 30 * SECOND_NS;
 /// A user or a scheduler ends every rank within this.
 const TOGETHER_NS: u64 = SECOND_NS;
@@ -18,7 +18,7 @@ const TOGETHER_NS: u64 = SECOND_NS;
 const CLEAR_LEAD_NS: u64 = 10_000_000;
 
 struct Death<'a> {
-    rank: &'a Rank<'a>,
+    rank: Rank<'a>,
     exit: Exit,
     error: Option<&'a FailedCall>,
     /// On the common clock: of its fatal error, or else of its exit.
@@ -27,7 +27,7 @@ struct Death<'a> {
 }
 
 impl<'a> Death<'a> {
-    fn of(rank: &'a Rank<'a>) -> Option<Self> {
+    fn of(rank: Rank<'a>) -> Option<Self> {
         let Process { exit, end_ns, gpu, .. } = rank.process;
         let (exit, end_ns) = (exit.filter(|it| it.is_failure())?, (*end_ns)?);
         let calls = || gpu.failed_calls.iter().flatten();
@@ -36,11 +36,11 @@ impl<'a> Death<'a> {
         let recent =
             calls().filter(|it| it.last_ns + RECENT_NS >= end_ns).max_by_key(|it| it.last_ns);
         Some(Self {
-            rank,
             exit,
             error: fatal.or(recent),
             began_ns: rank.common_ns(fatal.map_or(end_ns, |it| it.first_ns.min(end_ns))),
             end_ns: rank.common_ns(end_ns),
+            rank,
         })
     }
 
@@ -51,25 +51,31 @@ impl<'a> Death<'a> {
     }
 }
 
-pub(super) fn find(ranks: &[Rank], world_size: Option<u32>) -> Option<(u32, Finding)> {
-    let mut deaths: Vec<_> = ranks.iter().filter_map(Death::of).collect();
+pub(super) fn find<'a>(ranks: &[Rank<'a>], world_size: Option<u32>) -> Option<(u32, Finding)> {
+    let first_death =
+        |rank: &Rank<'a>| rank.lives().filter_map(Death::of).min_by_key(|it| it.began_ns);
+    let mut deaths: Vec<_> = ranks.iter().filter_map(first_death).collect();
     deaths.sort_by_key(|it| it.began_ns);
     let (first, rest) = deaths.split_first()?;
     let was_killed = first.exit.signal == Some(libc::SIGKILL) && !first.exit.is_oom_kill();
     let together = deaths.len() == ranks.len()
         && rest.iter().all(|it| it.exit == first.exit && it.end_ns <= first.end_ns + TOGETHER_NS);
+    // Some ranks may catch the signal, and exit cleanly.
+    let all_ended = ranks.iter().all(|it| it.process.end_ns.is_some());
     let is_from_outside = first.began_ns == first.end_ns
-        && (first.was_told() && deaths.len() == ranks.len()
+        && (first.was_told()
+            && all_ended
+            && rest.first().is_none_or(|it| it.began_ns <= first.end_ns + TOGETHER_NS)
             || was_killed && together && !rest.is_empty());
     if is_from_outside || ranks.len() < 2 {
         return None;
     }
 
-    let (rank, next) = (first.rank, rest.first());
+    let (rank, next) = (&first.rank, rest.first());
     let lead_ns = next.map(|it| it.began_ns - first.began_ns);
     let doubt_ns = next.filter(|it| it.rank.host != rank.host).map_or(0, |next| {
         let doubts =
-            [rank, next.rank].map(|it| it.offset.map_or(SECOND_NS, |it| it.uncertainty_ns));
+            [rank, &next.rank].map(|it| it.offset.map_or(SECOND_NS, |it| it.uncertainty_ns));
         doubts[0].saturating_add(doubts[1])
     });
     let is_clear = lead_ns.is_none_or(|it| it > doubt_ns.max(CLEAR_LEAD_NS));
@@ -95,9 +101,14 @@ pub(super) fn find(ranks: &[Rank], world_size: Option<u32>) -> Option<(u32, Find
     let events =
         rank.devices().flat_map(|device| device.events.iter().map(move |it| (device.index, it)));
     let events = events.filter(|(_, it)| it.kind != DeviceEventKind::EccCorrected);
-    let event = events.min_by_key(|(_, it)| rank.common_ns(it.first_ns).abs_diff(first.began_ns));
-    if let Some((index, event)) = event {
-        let when = rank.when(rank.common_ns(event.first_ns));
+    let times = events.flat_map(|(index, it)| {
+        [it.first_ns, it.last_ns].map(|ns| (rank.common_ns(ns), index, it))
+    });
+    let distance_ns = |at_ns: u64| at_ns.abs_diff(first.began_ns);
+    let event =
+        times.filter(|it| distance_ns(it.0) <= RECENT_NS).min_by_key(|it| distance_ns(it.0));
+    if let Some((at_ns, index, event)) = event {
+        let when = rank.when(at_ns);
         finding = finding.say(format!("At {when}, on its GPU {index}, {}.", event.in_words()));
     }
     if let Some((next, lead_ns)) = next.zip(lead_ns) {
@@ -107,13 +118,15 @@ pub(super) fn find(ranks: &[Rank], world_size: Option<u32>) -> Option<(u32, Find
         finding =
             finding.say(format!("{others} failed after it: rank {number} {lead} later{doubt}."));
     }
-    let left_early =
-        |it: &&Rank| it.process.end_ns.is_some_and(|at_ns| it.common_ns(at_ns) < first.began_ns);
+    let left_early = |it: &&Rank| {
+        it.process.exit.is_some_and(|it| !it.is_failure())
+            && it.process.end_ns.is_some_and(|at_ns| it.common_ns(at_ns) < first.began_ns)
+    };
     if let Some(early) = ranks.iter().find(left_early) {
         finding =
             finding.say(format!("Rank {} had already exited without an error.", early.number()));
     }
-    let xid = event.and_then(|(_, it)| it.code.filter(|_| it.kind == DeviceEventKind::Xid));
+    let xid = event.and_then(|(.., it)| it.code.filter(|_| it.kind == DeviceEventKind::Xid));
     let finding = finding
         .metric("signal", first.exit.signal.map(|it| it as u32))
         .metric("exit_code", first.exit.code.map(|it| it as u32))

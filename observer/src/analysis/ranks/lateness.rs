@@ -15,7 +15,7 @@ const EXCUSED: usize = 2;
 #[derive(Clone, Copy)]
 pub(super) struct Arrival {
     pub at_ns: u64,
-    /// After the median of the others; negative if before.
+    /// After the median of the others, through its own doing; negative if before.
     late_ns: i64,
     step_ns: u64,
     wait_ns: u64,
@@ -46,14 +46,15 @@ pub(super) fn of(ranks: usize, meetings: &[Meeting]) -> Vec<Vec<Arrival>> {
             let first = meeting.iter().find(|it| it.host == part.host).unwrap_or(part);
             part.round.call.entered_ns.wrapping_sub(first.round.end_ns) as i64
         };
-        let mut order: Vec<(i64, &Part)> = meeting.iter().map(|it| (came_ns(it), it)).collect();
-        order.sort_by_key(|it| it.0);
-        for (place, &(came_ns, part)) in order.iter().enumerate() {
-            let middle = (order.len() - 1) / 2;
-            let usual_ns = order[if place <= middle { middle + 1 } else { middle }].0;
+        let came: Vec<i64> = meeting.iter().map(came_ns).collect();
+        // A rank that is late because it waited for another in an earlier collective was not away longer.
+        let away = meeting.iter().map(|it| it.round.away_ns.map(|ns| ns.min(1 << 62) as i64));
+        let Some(away) = away.collect::<Option<Vec<_>>>() else { continue };
+        for ((part, late_ns), longer_ns) in meeting.iter().zip(excesses(&came)).zip(excesses(&away))
+        {
             arrivals[part.index].push(Arrival {
                 at_ns: part.round.end_ns,
-                late_ns: came_ns.saturating_sub(usual_ns),
+                late_ns: late_ns.min(longer_ns.max(0)),
                 step_ns: step_ns.max(1),
                 wait_ns: part.wait_ns(),
                 enqueued: part.round.enqueued,
@@ -61,6 +62,15 @@ pub(super) fn of(ranks: usize, meetings: &[Meeting]) -> Vec<Vec<Arrival>> {
         }
     }
     arrivals
+}
+
+/// Of each value, over the median of the others. There are at least two.
+fn excesses(values: &[i64]) -> impl Iterator<Item = i64> {
+    let mut sorted = values.to_vec();
+    sorted.sort_unstable();
+    let middle = (sorted.len() - 1) / 2;
+    let (lower, upper) = (sorted[middle], sorted[middle + 1]);
+    values.iter().map(move |&it| it.saturating_sub(if it <= lower { upper } else { lower }))
 }
 
 pub(super) fn sum(arrivals: &[Arrival]) -> Lateness {

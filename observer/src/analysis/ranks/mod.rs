@@ -108,7 +108,7 @@ fn compare(hosts: &[(&Summary, &[Trace])]) -> Option<Ranks> {
         offset_ns: offset.map(|it| it.ahead_ns),
         uncertainty_ns: offset.map(|it| it.uncertainty_ns),
     });
-    let world_size = ranks.iter().filter_map(|it| it.trace.world_size).max();
+    let world_size = ranks.iter().map(|it| it.trace.world_size).max();
     let mut notes = Vec::new();
     if let Some(size) = world_size.filter(|&it| it as usize > ranks.len()) {
         let seen = ranks.len();

@@ -10,6 +10,7 @@ use crate::analysis::summary::{Device, Process};
 use crate::analysis::{Confidence, Finding, Severity, Summary, share};
 use crate::units::duration;
 
+#[derive(Clone, Copy)]
 pub(super) struct Rank<'a> {
     pub trace: &'a Trace,
     pub process: &'a Process,
@@ -36,6 +37,13 @@ impl<'a> Rank<'a> {
 
     pub fn number(&self) -> u32 {
         self.trace.rank
+    }
+
+    /// The rank as each process that has been it: a launcher may start it again.
+    pub fn lives(self) -> impl Iterator<Item = Self> {
+        let own = self.summary.processes.iter().filter(move |it| it.rank == Some(self.number()));
+        let workers = own.filter(move |it| it.leads_rank || it.pid == self.process.pid);
+        workers.map(move |process| Self { process, ..self })
     }
 
     /// A time of its own, on the first session's clock.

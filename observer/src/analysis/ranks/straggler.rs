@@ -27,8 +27,10 @@ const GPU_PART: f64 = 0.5;
 const GPU_PART_BESIDE_FAULT: f64 = 0.1;
 /// Ranks that wait less than this for their GPUs are not held up by one.
 const GPU_WAIT_SHARE: f64 = 0.2;
-const REPLAYS: u64 = 10;
-/// Ranks in lockstep replay graphs at one rate, give or take the ends of the readings.
+/// Fewer graph launches or syncs than this are no rhythm.
+const STEPS: u64 = 10;
+/// Ranks in lockstep sync at one rate, give or take the ends of the readings. One that syncs less
+/// waits less for that reason alone.
 const PACE_TOLERANCE: f64 = 0.1;
 /// Whole-run sync shares are coarse, so they must differ by this much.
 const REPLAY_LOST_SHARE: f64 = 0.2;
@@ -56,8 +58,12 @@ pub(super) fn find(
     }
     let replays = ranks.iter().all(replays_graphs);
     let has_rounds = arrivals.iter().any(|it| it.len() as u64 >= LATE_ROUNDS);
-    let enqueues = replays || arrivals.iter().flatten().any(|it| it.enqueued);
-    let mut suspects = if replays { by_syncs(ranks) } else { by_arrivals(arrivals) };
+    let enqueues = replays || ranks.iter().flat_map(|it| &it.trace.rounds).any(|it| it.enqueued);
+    let mut suspects = if replays { Vec::new() } else { by_arrivals(arrivals) };
+    // A rank that is slow between a call and its sync does not end its rounds with the others.
+    if enqueues && suspects.iter().all(|it| it.gpu_part > GPU_PART) {
+        suspects.extend(by_syncs(ranks));
+    }
     suspects.sort_by(|a, b| b.lost_share.total_cmp(&a.lost_share));
 
     let gpu_wait = median(ranks.iter().filter_map(Rank::gpu_wait_share));
@@ -112,17 +118,18 @@ fn by_arrivals(arrivals: &[Vec<Arrival>]) -> Vec<Suspect> {
 fn replays_graphs(rank: &Rank) -> bool {
     let graphs =
         rank.trace.waits.map_or(0, |(first, last)| last.graphs.saturating_sub(first.graphs));
-    graphs >= REPLAYS && graphs / 4 > rank.trace.rounds.len() as u64
+    graphs >= STEPS && graphs / 4 > rank.trace.collectives.map_or(0, |it| it.count)
 }
 
 /// A rank that comes late has less to wait.
 fn by_syncs(ranks: &[Rank]) -> Vec<Suspect> {
     let pace = |rank: &Rank| {
         let (first, last) = rank.trace.waits?;
-        share(last.graphs.saturating_sub(first.graphs), last.at_ns.saturating_sub(first.at_ns))
+        let calls = Some(last.calls.saturating_sub(first.calls)).filter(|&it| it >= STEPS)?;
+        share(calls, last.at_ns.saturating_sub(first.at_ns))
     };
     let suspect = |(index, rank): (usize, &Rank)| {
-        let in_step = (pace(rank)? / usual(ranks, index, pace)? - 1.0).abs() <= PACE_TOLERANCE;
+        let in_step = pace(rank)? >= (1.0 - PACE_TOLERANCE) * usual(ranks, index, pace)?;
         let own = rank.gpu_wait_share()?;
         let lost_share = usual(ranks, index, Rank::gpu_wait_share)? - own;
         let suspect = Suspect { index, lost_share, gpu_part: own / lost_share, lateness: None };
@@ -161,7 +168,7 @@ fn late(ranks: &[Rank], &Suspect { index, lost_share, lateness, gpu_part }: &Sus
             finding
                 .say(format!(
                     "{} seems to be late on the host: the others spend {lost} more of their time in \
-                     syncs. The ranks replay graphs, which make no NCCL calls, so no arrival was seen.",
+                     syncs. Its arrivals could not be timed, as when graphs are replayed.",
                     rank.who(),
                 ))
                 .evidence("calls", span(rank), format!("it waits for its GPU {own} of the time"))

@@ -227,7 +227,7 @@ fn under_graph_replay_the_rank_that_waits_least_is_named_with_low_confidence() {
         for second in 1..6 {
             stream.at(second as f64);
             (0..4).for_each(|rank| {
-                _ = stream.add(calls(rank, 0, 20 * second, wait_ms(rank) * MS * second))
+                _ = stream.add(calls(rank, 20 * second, 20 * second, wait_ms(rank) * MS * second))
             });
         }
         stream
@@ -365,4 +365,72 @@ fn a_process_without_variables_gets_its_rank_from_its_communicator() {
     let summary =
         Stream::new(true).process(2, "python").add(Body::Collectives(totals.into())).summary();
     assert_eq!((summary.processes[0].rank, summary.ranks.unwrap().world_size), (Some(3), Some(4)));
+}
+
+#[test]
+fn a_rank_that_is_late_because_it_waited_in_another_group_is_not_blamed() {
+    // Rank 1 has waited for a slow peer, so it comes late here after no more work than the others.
+    let mut stream = gloo(2, late_by(30, 1)).stream();
+    for record in &mut stream.records {
+        if let Body::Round(round) = &mut record.body {
+            round.away_ns = Some(MS);
+        }
+    }
+    assert_eq!(straggler(&stream.summary()), None);
+}
+
+#[test]
+fn a_rank_that_never_syncs_is_not_blamed_for_waiting_less() {
+    let mut stream = Stream::new(true);
+    stream.rank(pid(0), 1, 0).rank(pid(1), 1, 1);
+    for second in 1..6 {
+        stream.at(second as f64).add(calls(0, 20 * second, 20 * second, 900 * MS * second));
+        stream.add(calls(1, 0, 20 * second, 0));
+    }
+    assert_eq!(straggler(&stream.summary()), None);
+}
+
+#[test]
+fn a_launcher_that_slurm_has_numbered_is_no_rank() {
+    let mut stream = Stream::new(true);
+    for (pid, parent) in [(1, None), (2, Some(Pid(1))), (3, Some(Pid(1)))] {
+        let rank = Some(Rank { rank: 1, local_rank: 0, world_size: 2 });
+        stream.add(Body::Process(
+            Process { pid: Pid(pid), parent, rank, ..Process::default() }.into(),
+        ));
+    }
+    let summary = stream.rank(4, 2, 4).rank(5, 2, 5).summary();
+    let ranks: Vec<_> = summary.processes.iter().map(|it| it.rank).collect();
+    assert_eq!(ranks, [None, None, None, Some(4), Some(5)]);
+    assert_eq!(summary.ranks.unwrap().members.len(), 2);
+}
+
+#[test]
+fn a_host_that_shares_a_communicator_only_with_a_third_gets_its_offset_through_that() {
+    let job = gloo(3, |rank, step| (20 + step % 7 + 40 * u64::from(rank == 2), 0));
+    let host = |rank: u32, ahead_ns, communicator: fn(usize) -> u64| {
+        let mut stream = job.on_host(rank..rank + 1, 0..100, ahead_ns);
+        for (index, record) in stream.records.iter_mut().enumerate() {
+            if let Body::Round(round) = &mut record.body {
+                round.call.communicator = Some(communicator(index));
+            }
+        }
+        stream.summary()
+    };
+    let others = vec![host(2, 9 * SECOND_NS, |_| 1), host(1, 5 * SECOND_NS, |it| it as u64 % 2)];
+    let joined = join(host(0, 0, |_| 0), others);
+    assert_eq!(straggler(&joined), Some(2));
+    assert!(joined.ranks.unwrap().clocks[1].offset_ns.unwrap().abs_diff(9_000_000_000) < MS);
+}
+
+#[test]
+fn a_rank_that_crashed_and_was_started_again_failed_first_and_an_old_xid_is_not_its_cause() {
+    let mut stream = nccl(late_by(0, 0)).stream();
+    with_devices(&mut stream, |_| DeviceDetail::default());
+    let xid = DeviceEvent { index: 4, kind: DeviceEventKind::Xid, code: Some(13) };
+    kill(stream.add(Body::DeviceEvent(xid)).wait_seconds(3600), 4, libc::SIGSEGV);
+    let totals = Collectives { pid: Pid(900), count: 1, ..Collectives::default() };
+    stream.rank(900, 1, 4).add(Body::Collectives(totals.into())).exit(900, 0);
+    let metrics = stream.finding("rank_failure").metrics;
+    assert!(metrics["pid"] == pid(4) && metrics["xid"].is_null(), "{metrics:?}");
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use super::{CollectiveTotals, memory::Levels};
 use crate::analysis::{subject::Subject, total};
 use crate::record::{
-    Body, Calls, Collective, CollectiveOp, DeviceDetail, HostSample, Numa, Pid, Record,
+    Body, Calls, Collective, CollectiveOp, DeviceDetail, HostSample, Numa, Pid, Record, Seat,
 };
 
 /// More than any host has.
@@ -29,14 +29,14 @@ pub(crate) struct RankState {
 
 #[derive(Debug)]
 struct Tracked {
-    rank: u32,
+    seat: Seat,
     load: Load,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Trace {
     pub rank: u32,
-    pub world_size: Option<u32>,
+    pub world_size: u32,
     /// The process that made its collectives.
     pub pid: Option<Pid>,
     pub collectives: Option<CollectiveTotals>,
@@ -47,7 +47,7 @@ pub(super) struct Trace {
     /// Of all its processes, since its first round or graph launch.
     pub load: Load,
     pub load_span: Option<(u64, u64)>,
-    /// The first and the last reading since it launched something.
+    /// The first and the last reading since it launched something, and the ranks first met.
     pub waits: Option<(GpuWaits, GpuWaits)>,
     pub numa: BTreeMap<Pid, Numa>,
     // The rest is filled in for a summary.
@@ -80,6 +80,8 @@ pub(super) struct GpuWaits {
     pub pid: Pid,
     pub at_ns: u64,
     pub waited_ns: u64,
+    /// Syncs and copies.
+    pub calls: u64,
     pub graphs: u64,
 }
 
@@ -105,13 +107,16 @@ impl RankState {
     pub fn push(&mut self, record: &Record) {
         match &record.body {
             Body::Process(process) => {
-                let inherited = || Some(self.processes.get(&process.parent?)?.rank);
-                if let Some(rank) = process.rank.map(|it| it.rank).or_else(inherited) {
-                    self.track(process.pid, rank, process.rank.map(|it| it.world_size));
-                }
+                let inherited = || Some(self.processes.get(&process.parent?)?.seat);
+                process
+                    .rank
+                    .map(Seat::from)
+                    .or_else(inherited)
+                    .inspect(|&it| self.track(process.pid, it));
             }
-            Body::Collectives(totals) if !self.processes.contains_key(&totals.pid) => {
-                totals.seat.inspect(|seat| self.track(totals.pid, seat.rank, Some(seat.size)));
+            Body::Collectives(totals) => {
+                let known = self.processes.get(&totals.pid).map_or(0, |it| it.seat.size);
+                totals.seat.filter(|it| it.size > known).inspect(|&it| self.track(totals.pid, it));
             }
             Body::Exit(exit) => _ = self.processes.remove(&exit.pid),
             Body::DeviceDetail(detail) => self.link(detail),
@@ -119,19 +124,23 @@ impl RankState {
             _ => {}
         }
         if let Some(process) = record.body.pid().and_then(|pid| self.processes.get_mut(&pid))
-            && let Some(trace) = self.traces.get_mut(&process.rank)
+            && let Some(trace) = self.traces.get_mut(&process.seat.rank)
+            && trace.world_size == process.seat.size
         {
             trace.push(record, &mut process.load);
         }
     }
 
-    fn track(&mut self, pid: Pid, rank: u32, world_size: Option<u32>) {
-        let has_room = self.traces.len() < RANKS || self.traces.contains_key(&rank);
+    fn track(&mut self, pid: Pid, seat: Seat) {
+        let has_room = self.traces.len() < RANKS || self.traces.contains_key(&seat.rank);
         if has_room && self.processes.len() < PROCESSES {
-            self.processes.entry(pid).or_insert(Tracked { rank, load: Load::default() }).rank =
-                rank;
-            let trace = self.traces.entry(rank).or_default();
-            (trace.rank, trace.world_size) = (rank, trace.world_size.max(world_size));
+            self.processes.entry(pid).or_insert(Tracked { seat, load: Load::default() }).seat =
+                seat;
+            let trace = self.traces.entry(seat.rank).or_default();
+            if seat.size > trace.world_size {
+                // What there is so far was a launcher's, or its workers' before they knew their ranks.
+                *trace = Trace { rank: seat.rank, world_size: seat.size, ..Trace::default() };
+            }
         }
     }
 
@@ -149,20 +158,14 @@ impl RankState {
         }
     }
 
-    /// Each rank with the process that does its work. A launcher that was given a rank of its own,
-    /// as torchrun is under Slurm, is none.
+    /// Each rank with the process that does its work.
     pub(super) fn traces(&self, subjects: &[Subject]) -> Vec<Trace> {
-        let is_launcher = |of: &Subject| {
-            let children = subjects.iter().filter(|it| it.process.parent == Some(of.process.pid));
-            children.filter_map(|it| it.process.rank).any(|rank| Some(rank) != of.process.rank)
-        };
         let complete = |trace: &Trace| {
             let own = subjects.iter().rev().filter(|it| it.process.rank == Some(trace.rank));
             let worker = own.max_by_key(|Subject { process, .. }| {
                 let cpu_ns = process.host.cpu.map(|it| it.user_ns);
                 (Some(process.pid) == trace.pid, process.gpu.active, process.leads_rank, cpu_ns)
-            });
-            let worker = worker.filter(|it| trace.pid.is_some() || !is_launcher(it))?;
+            })?;
             let indices = worker.process.gpu.devices.iter().filter_map(|it| it.index);
             Some(Trace {
                 pid: Some(worker.process.pid),
@@ -236,19 +239,26 @@ impl Trace {
         if launches.count == 0 && launches.graphs == 0 {
             return;
         }
-        let waits = [syncs.stream, syncs.event, syncs.device].map(|it| it.total_ns);
-        let waited_ns =
-            total(waits.into_iter().chain(copies.total_ns).chain([syncs.unfinished_ns]));
-        let now = GpuWaits { pid: *pid, at_ns, waited_ns, graphs: launches.graphs };
-        match &mut self.waits {
-            // Replay begins after a warm-up, which says nothing of it.
-            Some((first, last)) if first.pid == *pid && (first.graphs > 0 || now.graphs == 0) => {
-                *last = now
-            }
-            waits => *waits = Some((now, now)),
-        }
+        let waits = [syncs.stream, syncs.event, syncs.device];
+        let waited = waits.iter().map(|it| it.total_ns).chain(copies.total_ns);
+        let now = GpuWaits {
+            pid: *pid,
+            at_ns,
+            waited_ns: total(waited.chain([syncs.unfinished_ns])),
+            calls: total(waits.iter().map(|it| it.count).chain([copies.count])),
+            graphs: launches.graphs,
+        };
         if now.graphs > 0 {
             self.load_span.get_or_insert((at_ns, at_ns));
+        }
+        // Ranks start at their own pace, and replay begins after a warm-up.
+        let met_ns = self.load_span.map_or(0, |it| it.0);
+        let goes_on = |first: &GpuWaits| {
+            first.pid == *pid && first.at_ns >= met_ns && (first.graphs > 0 || now.graphs == 0)
+        };
+        match &mut self.waits {
+            Some((first, last)) if goes_on(first) => *last = now,
+            waits => *waits = Some((now, now)),
         }
     }
 

@@ -7,8 +7,10 @@ use observer_ebpf::Group;
 
 use super::Reading;
 
-/// About a second: long enough for a few steps, and for clocks that differ by a fraction of that.
-const LENGTH_NS: u64 = 1 << 30;
+/// Long enough for a few slow steps. Mostly its cost ends it sooner.
+const LENGTH_NS: u64 = 1 << 33;
+/// A rank whose last window is still closing tries again this often, for this long.
+const RETRY_NS: (u64, u64) = (1 << 23, 1 << 28);
 const SHORTEST_PERIOD_NS: u64 = 1 << 31;
 
 #[derive(Default)]
@@ -47,6 +49,9 @@ impl Meetings {
         } else if is_due && is_needed && is_ready {
             (self.open, self.due_ns) = (Some(*now), Some(now.at_ns + LENGTH_NS));
             return true;
+        } else if is_due && is_needed && now.at_ns % SHORTEST_PERIOD_NS < RETRY_NS.1 {
+            self.due_ns = Some(now.at_ns + RETRY_NS.0);
+            return false;
         }
         if is_due || self.due_ns.is_none() || !is_needed {
             let period_ns = self.period_ns.max(SHORTEST_PERIOD_NS);
