@@ -182,3 +182,11 @@ fn an_open_phase_and_the_latest_progress_outlast_the_first_segments() {
         (&json!("train"), &json!(9))
     );
 }
+
+#[test]
+fn a_bad_line_is_quoted_without_its_secret() {
+    let bed = Bed::new();
+    fs::write(bed.path("line"), "{'api_key': 'hunter2'}\n").unwrap();
+    bed.run("", &shell(r#"mark "$(cat line)""#)).ok();
+    assert!(problem(&bed).contains("api_key") && !problem(&bed).contains("hunter2"));
+}

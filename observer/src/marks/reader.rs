@@ -153,7 +153,7 @@ impl Work {
         for found in matches {
             let mut tracker = self.shared.tracker();
             found.note_loss(&mut tracker.trouble);
-            tracker.matched(&found.phase, found.time_ns, moment);
+            found.phase.inspect(|phase| tracker.matched(phase, found.time_ns, moment));
         }
         self.files.read(moment, &self.shared);
     }

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::record::{Health, HealthState};
+use crate::{
+    record::{Health, HealthState},
+    target::redact,
+};
 
 /// They share one line of the summary.
 const MAX_EXAMPLES: usize = 3;
@@ -18,6 +21,7 @@ pub(super) enum Cause {
     TooManyPhases,
     Flood,
     MatchesLost,
+    OutputLost,
     Unreadable,
 }
 
@@ -35,6 +39,7 @@ impl Cause {
             Self::TooManyPhases => "phases_dropped",
             Self::Flood => "marker_bytes_skipped",
             Self::MatchesLost => "output_matches_lost",
+            Self::OutputLost => "output_bytes_lost",
             Self::Unreadable => "marker_files_unread",
         }
     }
@@ -68,7 +73,7 @@ impl Trouble {
 
     pub fn note_line(&mut self, line: &[u8], problem: Problem) {
         self.note(problem.cause, 1, || {
-            let text = String::from_utf8_lossy(line);
+            let text = redact(&[String::from_utf8_lossy(line).into()]);
             let mut chars = text.trim().chars().filter(|it| !it.is_control());
             let excerpt: String = chars.by_ref().take(EXCERPT_CHARS).collect();
             let more = if chars.next().is_some() { "..." } else { "" };

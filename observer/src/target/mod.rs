@@ -2,6 +2,7 @@
 
 mod access;
 mod container;
+mod credentials;
 mod identity;
 mod invocation;
 mod mappings;
@@ -19,11 +20,13 @@ use std::{io, path::PathBuf};
 pub(crate) use self::{
     access::{Denial, lacking},
     container::container_processes,
+    credentials::Credentials,
     identity::identify,
     invocation::Invocation,
     mappings::{Mapping, Mappings},
     poller::Poller,
     search::Search,
+    secrets::redact,
     spawn::Held,
     symbolize::{Location, Symbolizer, demangle},
     tree::{Descendants, process_of, require_own_proc, started_ago_ns},

@@ -47,7 +47,7 @@ const MIN_KEY_CHARS: usize = 16;
 const SCHEMES: [&str; 3] = ["bearer", "basic", "token"];
 
 /// Joins the arguments. Each is searched as text too, since one can hold a whole script or JSON.
-pub(super) fn redact(arguments: &[String]) -> String {
+pub(crate) fn redact(arguments: &[String]) -> String {
     let mut redacted = Vec::with_capacity(arguments.len());
     let mut is_value = false;
     for argument in arguments {

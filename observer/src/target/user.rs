@@ -1,14 +1,10 @@
-//! The person behind `sudo`, or behind a process.
+//! The person behind `sudo`.
 
 use std::{
     env,
     ffi::{CStr, OsStr, OsString},
     os::unix::ffi::OsStrExt,
 };
-
-use rustix::{process::Gid, thread::set_thread_groups};
-
-use super::View;
 
 /// The kernel's limit.
 const MAX_GROUPS: usize = 65536;
@@ -46,29 +42,5 @@ impl User {
             }
         }
         Some(user)
-    }
-
-    /// The user as whom a process opens files.
-    pub fn of(view: View) -> Option<Self> {
-        let status = view.read("status", 16 * MAX_GROUPS as u64).ok()?;
-        let status = String::from_utf8_lossy(&status);
-        let ids = |key| -> Option<Vec<u32>> {
-            let line = status.lines().find_map(|line| line.strip_prefix(key))?;
-            line.split_whitespace().map(|id| id.parse().ok()).collect()
-        };
-        let (uid, gid) = (*ids("Uid:")?.last()?, *ids("Gid:")?.last()?);
-        Some(Self { uid, gid, groups: ids("Groups:")?, environment: Vec::new() })
-    }
-
-    /// From now on the calling thread, and no other, opens files as this user. Without the right to
-    /// change user, it stays as it is.
-    pub fn lend_file_rights(&self) {
-        let groups: Vec<_> = self.groups.iter().map(|&it| Gid::from_raw_unchecked(it)).collect();
-        let _ = set_thread_groups(&groups);
-        // SAFETY: both calls take only a number.
-        unsafe {
-            libc::setfsgid(self.gid);
-            libc::setfsuid(self.uid);
-        }
     }
 }

@@ -186,3 +186,11 @@ fn a_rule_that_cannot_work_is_a_usage_error_that_says_why() {
         assert!(ran.code == Some(2) && ran.stderr.contains(words), "{ran:?}");
     }
 }
+
+#[test]
+fn output_that_a_full_disk_refuses_is_counted() {
+    let bed = Bed::new();
+    let full = File::options().write(true).open("/dev/full").unwrap();
+    Ran::of(bed.runner("--mark loading=load", &shell("echo loading")).stdout(full)).ok();
+    assert_eq!(bed.payload()["coverage"]["loss_causes"]["output_bytes_lost"], 8);
+}

@@ -40,6 +40,8 @@ const EXIT_WAIT: Duration = Duration::from_millis(50);
 
 /// The time by the wall clock, the rule's index, and how many matches before it found no room.
 type Message = [u64; 3];
+/// In place of the index: the count is of bytes that could not be passed on.
+const UNWRITTEN: u64 = u64::MAX;
 
 #[derive(Default)]
 pub(crate) struct Relays {
@@ -139,7 +141,8 @@ pub(super) struct Matches {
 
 pub(super) struct Match {
     pub time_ns: u64,
-    pub phase: String,
+    /// `None` for word of output that was lost.
+    pub phase: Option<String>,
     lost: u64,
 }
 
@@ -153,7 +156,7 @@ impl Matches {
         };
         for &[time_ns, rule, lost] in &messages[..bytes / size_of::<Message>()] {
             let phase = self.phases.get(rule as usize).cloned();
-            out.extend(phase.map(|phase| Match { time_ns, phase, lost }));
+            out.push(Match { time_ns, phase, lost });
         }
         bytes > 0
     }
@@ -167,7 +170,11 @@ impl AsFd for Matches {
 
 impl Match {
     pub fn note_loss(&self, trouble: &mut Trouble) {
-        if self.lost > 0 {
+        if self.phase.is_none() {
+            let words =
+                || "some of the command's output could not be written, as on a full disk".into();
+            trouble.note(Cause::OutputLost, self.lost, words);
+        } else if self.lost > 0 {
             let words = || "lines matched --mark faster than they were taken".into();
             trouble.note(Cause::MatchesLost, self.lost, words);
         }

@@ -18,7 +18,7 @@ use rustix::{
 };
 
 use super::{
-    Message, NAME, channel,
+    Message, NAME, UNWRITTEN, channel,
     rule::{Matcher, Rule},
 };
 
@@ -134,7 +134,11 @@ impl Pump {
             // As after `| head`. The command now gets the SIGPIPE that it would have had without us.
             Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => None,
             // A full disk or a closed terminal would have lost these bytes too, and sent no signal.
-            _ => Some(bytes.len()),
+            Err(_) => {
+                self.reporter.iter_mut().for_each(|it| it.unwritten += bytes.len() as u64);
+                Some(bytes.len())
+            }
+            Ok(()) => Some(bytes.len()),
         }
     }
 }
@@ -165,12 +169,22 @@ struct Reporter {
     latest: Option<(usize, Instant)>,
     /// The latest match, if it found no room. It names the phase that the job is in.
     unsent: Option<Message>,
+    /// Bytes that the stream refused, of which the observer has not been told.
+    unwritten: u64,
 }
 
 impl Reporter {
     fn new(socket: UnixStream, rules: Vec<Rule>) -> Self {
         let (fed_ns, unfinished, latest, unsent) = Default::default();
-        Self { socket, matcher: Matcher::new(rules), fed_ns, unfinished, latest, unsent }
+        Self {
+            socket,
+            matcher: Matcher::new(rules),
+            fed_ns,
+            unfinished,
+            latest,
+            unsent,
+            unwritten: 0,
+        }
     }
 
     fn feed(&mut self, bytes: &[u8]) {
@@ -210,5 +224,9 @@ impl Reporter {
     fn send(&mut self) {
         // So few bytes go whole or not at all.
         self.unsent.take_if(|it| (&self.socket).write(bytemuck::cast_slice(it)).is_ok());
+        let loss: Message = [0, UNWRITTEN, self.unwritten];
+        if self.unwritten > 0 && (&self.socket).write(bytemuck::cast_slice(&loss)).is_ok() {
+            self.unwritten = 0;
+        }
     }
 }

@@ -6,7 +6,7 @@ use std::{
     io,
     os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
-    ptr, thread,
+    ptr,
 };
 
 use rustix::{
@@ -16,7 +16,12 @@ use rustix::{
 };
 
 use super::Refusal;
-use crate::{record::ColdStart, session::Signals, target::User, units};
+use crate::{
+    record::ColdStart,
+    session::Signals,
+    target::{Credentials, User},
+    units,
+};
 
 /// How much of a file is asked about at once.
 const WINDOW_BYTES: u64 = 1 << 30;
@@ -58,9 +63,11 @@ pub(super) fn start(
 }
 
 /// Tells `work` whether the kernel will say what is cached of other users' files.
-fn as_user<T: Send>(user: Option<&User>, work: impl FnOnce(bool) -> T + Send) -> T {
-    let lend_and_work = || {
-        user.into_iter().for_each(User::lend_file_rights);
+fn as_user<T: Send>(
+    user: Option<&User>,
+    work: impl FnOnce(bool) -> Result<T, Refusal> + Send,
+) -> Result<T, Refusal> {
+    let work = || {
         // This opens no file that the user could not.
         let sees_all = capabilities(None).is_ok_and(|mut sets| {
             sets.effective |= CapabilitySet::FOWNER;
@@ -68,8 +75,10 @@ fn as_user<T: Send>(user: Option<&User>, work: impl FnOnce(bool) -> T + Send) ->
         });
         work(sees_all)
     };
-    let result = thread::scope(|scope| scope.spawn(lend_and_work).join());
-    result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    match user {
+        Some(user) => Credentials::from(user).lend(work).map_err(Refusal::Rights)?,
+        None => work(),
+    }
 }
 
 /// The real path of a file or folder that can be read.

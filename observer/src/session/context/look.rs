@@ -8,7 +8,7 @@ use std::{
 use super::{git, libraries, program, storage::Mounts};
 use crate::{
     record::{Context, HashedFile, Pid},
-    target::{Invocation, Mappings, User, View},
+    target::{Credentials, Invocation, Mappings, User, View},
 };
 
 /// Each is several times what a large job has.
@@ -34,19 +34,38 @@ struct Seen {
     /// `None` for a command that has not started.
     mapped: Option<BTreeSet<String>>,
     mounts: Mounts,
-    user: Option<User>,
+    rights: Rights,
+}
+
+/// With which the files that a process names are opened.
+enum Rights {
+    Ours,
+    Lent(Credentials),
+    Unknown,
+}
+
+impl Rights {
+    /// What cannot be read with them stays unknown.
+    fn within(&self, work: impl FnOnce() + Send) {
+        match self {
+            Self::Ours => work(),
+            Self::Lent(credentials) => _ = credentials.lend(work),
+            Self::Unknown => {}
+        }
+    }
 }
 
 impl Seen {
     fn of(pid: Pid) -> Option<Self> {
         let view = View::live(pid)?;
+        let rights = Credentials::of(view).map_or(Rights::Unknown, Rights::Lent);
         let mapped = Mappings::read(view).ok();
         Some(Self {
             view,
             invocation: Invocation::of(view),
             mapped: mapped.map(|all| all.files().map(|it| it.path.to_string()).collect()),
             mounts: Mounts::of(view),
-            user: Some(User::of(view)?),
+            rights,
         })
     }
 }
@@ -66,7 +85,8 @@ impl Knowledge {
     ) {
         let view = View::main_thread(Pid(std::process::id()));
         let (invocation, mounts) = (command.clone(), Mounts::of(view));
-        self.learn(Some(Seen { view, invocation, mapped: None, mounts, user }), &[], publish);
+        let rights = user.map_or(Rights::Ours, |it| Rights::Lent((&it).into()));
+        self.learn(Some(Seen { view, invocation, mapped: None, mounts, rights }), &[], publish);
     }
 
     pub fn of_processes(&mut self, root: Option<Pid>, others: &[Pid], publish: &dyn Fn(&Context)) {
@@ -80,14 +100,13 @@ impl Knowledge {
         publish(&self.context);
         // The job chooses these paths, so they are opened with no more rights than it has.
         for seen in others.iter().chain(&root) {
-            seen.user.iter().for_each(User::lend_file_rights);
-            self.add_libraries(seen);
+            seen.rights.within(|| self.add_libraries(seen));
             self.add_storage(seen);
         }
         if let Some(root) = root {
-            self.add_checkout(&root);
+            root.rights.within(|| self.add_checkout(&root));
             publish(&self.context);
-            self.add_program(&root);
+            root.rights.within(|| self.add_program(&root));
         }
         publish(&self.context);
     }

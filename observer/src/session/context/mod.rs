@@ -70,6 +70,8 @@ pub(crate) enum Refusal {
     Interrupted,
     #[error("--cold-start cannot read {}: {cause}; name a file or folder of the job's", .path.display())]
     Path { path: PathBuf, cause: io::Error },
+    #[error("--cold-start cannot take on the rights of the user behind sudo: {0}")]
+    Rights(io::Error),
 }
 
 impl Refusal {
