@@ -70,7 +70,7 @@ fn without_markers_a_whole_life_is_inferred() {
         };
         assert_eq!([load, steady, shutdown].map(|it| &it["name"]), ["load", "steady", "shutdown"]);
         assert!(steady["limit"].as_str().unwrap().starts_with("gpu"), "{steady:#}");
-        assert!(number(&load["memory"]["driver"]["change_bytes"]) >= GIB, "{load:#}");
+        assert_eq!(shutdown["memory"]["driver"]["peak_bytes"], 30 * GIB / 8);
         assert_eq!(
             [&shutdown["limit"], &shutdown["inferred"]],
             [&Value::from("idle"), &true.into()]

@@ -25,6 +25,8 @@ struct Seat {
     percent: Option<u32>,
     /// The driver names the process. Otherwise only its calls show that it is here.
     is_listed: bool,
+    /// When it made its first call here, or 0 if the driver was the first to tell.
+    came_ns: u64,
     since_ns: u64,
 }
 
@@ -39,12 +41,15 @@ impl Seats {
                 // A reading tells of the time since the poll before.
                 let to_ns = at_ns.saturating_sub(UTILIZATION_LAG_NS);
                 let from_ns = to_ns.saturating_sub(POLL_NS.max(sink.interval_ns));
-                let came_ns = from_ns + UTILIZATION_LAG_NS;
-                let Some(seat) = self.seat(usage.index, came_ns) else { return };
+                let polled_ns = from_ns + UTILIZATION_LAG_NS;
+                let Some(seat) = self.seat(usage.index, polled_ns) else { return };
                 let has_left = usage.used_bytes == Some(0) && usage.utilization_percent.is_none();
                 seat.settle(sink, lane, usage.index, if has_left { at_ns } else { from_ns });
                 seat.bytes = usage.used_bytes.unwrap_or(seat.bytes);
-                (seat.percent, seat.is_listed) = (usage.utilization_percent, true);
+                // An average over a time in which it was not there yet would stand until the next poll.
+                let is_partial = at_ns < seat.came_ns + 2 * UTILIZATION_LAG_NS;
+                seat.percent = usage.utilization_percent.filter(|_| !is_partial);
+                seat.is_listed = true;
                 seat.settle(sink, lane, usage.index, to_ns);
             }
             Body::Memory(memory) if !self.by_index.values().any(|seat| seat.is_listed) => {
@@ -75,7 +80,9 @@ impl Seats {
 
     fn infer(&mut self, sink: &mut Sink, lane: Lane, at_ns: u64, index: Option<u32>, bytes: u64) {
         let Some(index) = index else { return };
+        let is_new = !self.by_index.contains_key(&index);
         let Some(seat) = self.seat(index, at_ns) else { return };
+        seat.came_ns = if is_new { at_ns } else { seat.came_ns };
         seat.settle(sink, lane, index, at_ns);
         seat.bytes = bytes;
     }

@@ -127,6 +127,24 @@ fn a_gpu_with_only_a_stray_context_is_no_imbalance() {
 }
 
 #[test]
+fn imbalance_beside_a_neighbour_does_not_wait_for_the_drivers_next_reading() {
+    let mut job = Job::new(true);
+    job.around.gpu_percent = Some(100);
+    job.mark("work").stream.device_memory(1, GIB);
+    for index in [0, 1] {
+        let (pid, used_bytes, utilization_percent) = (Some(Pid(1)), Some(GIB), Some(1));
+        job.stream.add(Body::DeviceProcess(DeviceProcess {
+            index,
+            pid,
+            used_bytes,
+            utilization_percent,
+        }));
+    }
+    job.does(4.0, Doing { gpu: None, ..feeding(0, None) });
+    assert_verdict(&job.only(), "gpu imbalance", High, "GPU 1 only 0%");
+}
+
+#[test]
 fn queueing_is_contention_only_behind_others() {
     let on_two_cpus = |cores, doing| {
         let mut job = Job::new(true);

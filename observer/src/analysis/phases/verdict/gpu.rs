@@ -37,6 +37,8 @@ pub(in crate::analysis::phases) struct Gpu {
     /// The share of time in which it did this job's work, or this rank's.
     pub busy: Option<f64>,
     pub is_shared: bool,
+    /// With anybody's work.
+    device_busy: Option<f64>,
 }
 
 pub(in crate::analysis::phases) struct GpuUse<'a> {
@@ -56,9 +58,10 @@ impl<'a> GpuUse<'a> {
             used_by(view, lane).for_each(|index| seated.entry(index).or_default().push(lane));
         }
         let gpus: Vec<_> = seated.iter().map(|(&index, lanes)| gpu(view, index, lanes)).collect();
-        let is_sharp = view.interleaved_ns.is_none_or(|ns| ns >= SHORTEST_NS);
+
         let all = gpus.iter().map(|gpu| gpu.busy).sum::<Option<f64>>();
-        let busy = all.filter(|_| is_sharp && !gpus.is_empty()).map(|sum| sum / gpus.len() as f64);
+        let busy =
+            all.filter(|_| is_sharp(view) && !gpus.is_empty()).map(|sum| sum / gpus.len() as f64);
         let ranks = view.ranks().len().max(1) as f64;
         let waiting = view.measured(GpuWait).map(|ns| (ns / ranks / view.ns()).min(1.0));
         Self { view, gpus, busy, waiting }
@@ -158,10 +161,12 @@ impl<'a> GpuUse<'a> {
     }
 
     pub(super) fn imbalance(&self) -> Option<Verdict> {
-        let known = || self.gpus.iter().filter_map(|gpu| Some((gpu.index, gpu.busy?)));
+        // A job that waits while its other GPUs are idle waits for this one.
+        let busy = |gpu: &Gpu| gpu.busy.or_else(|| Some(gpu.device_busy?.min(self.waiting?)));
+        let known = || self.gpus.iter().filter_map(|gpu| Some((gpu.index, busy(gpu)?)));
         let (busiest, most) = known().max_by(|a, b| a.1.total_cmp(&b.1))?;
         let (idlest, least) = known().min_by(|a, b| a.1.total_cmp(&b.1))?;
-        (self.busy.is_some() && most >= UNEVEN.0 && most - least > UNEVEN.1).then(|| {
+        (is_sharp(self.view) && most >= UNEVEN.0 && most - least > UNEVEN.1).then(|| {
             let (high, low) = (percent(most), percent(least));
             let why = format!("GPU {busiest} was {high} busy, and GPU {idlest} only {low}.");
             Verdict::new(Limit::Imbalance, sure_from(MOSTLY, most - least), why)
@@ -205,6 +210,11 @@ impl<'a> GpuUse<'a> {
     }
 }
 
+/// Whether utilisation is quick enough to follow the phase.
+fn is_sharp(view: View) -> bool {
+    view.interleaved_ns.is_none_or(|ns| ns >= SHORTEST_NS)
+}
+
 /// The devices on which a lane works or keeps its data, without those where it only has a context.
 fn used_by(view: View, lane: Lane) -> impl Iterator<Item = u32> {
     let get = move |index, figure| view.tally.get(Subject::Seat(lane, index), figure);
@@ -225,7 +235,9 @@ fn gpu(view: View, index: u32, lanes: &[Lane]) -> Gpu {
     };
     let device = |figure| view.tally.get(Subject::Gpu(index), figure);
     let share = |busy_ns: f64, measured_ns: f64, of_ns: f64| {
-        (measured_ns > 0.0 && measured_ns >= of_ns / 2.0).then(|| (busy_ns / view.ns()).min(1.0))
+        // The time before the first reading was like the rest.
+        let scaled_ns = busy_ns * (of_ns / measured_ns).max(1.0);
+        (measured_ns > 0.0 && measured_ns >= of_ns / 2.0).then(|| (scaled_ns / view.ns()).min(1.0))
     };
     let whole = share(device(Busy), device(Measured), own(Time).min(view.ns()));
     let is_shared = device(Shared) >= SHARED * view.ns() || has_other_ranks(view, index);
@@ -236,7 +248,7 @@ fn gpu(view: View, index: u32, lanes: &[Lane]) -> Gpu {
     };
     // A device that it was seen on for less time than it waited for one has missed most of its work.
     let was_followed = own(Time) >= view.sum(GpuWait).min(view.ns()) / 2.0;
-    Gpu { index, busy: busy.filter(|_| was_followed), is_shared }
+    Gpu { index, busy: busy.filter(|_| was_followed), is_shared, device_busy: whole }
 }
 
 fn has_other_ranks(view: View, index: u32) -> bool {
