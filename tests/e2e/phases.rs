@@ -24,16 +24,19 @@ fn each_marked_phase_has_its_own_memory_copies_kernels_and_steps() {
     let step = r#"mark {"step":%i,"tokens":4,"loss":%i}"#;
     let train = ["kernel gemm", "repeat 50", "launch 6", "sync", step, "end"];
     let commands = [
-        &["device 0", "kernel-time 1", "ready", "mark load", "ready"],
+        &["device 0", "kernel-time 1", "ready", "mark load", "sleep 200", "ready"],
         &load[..],
-        &["ready", "mark train", "ready"],
+        &["ready", "mark train", "sleep 200", "ready"],
         &train,
         &["ready", "mark done"],
     ];
     let mut job =
         Running::until("ready", &mut bed.runner("--budget off", &script(&commands.concat())));
     enter(&bed, &mut job, "load");
+    // A snapshot that comes late is shared out by time, so nothing is left for it.
+    bed.wait_for_record("calls", |it| it["copies"]["to_device_bytes"] == GIB / 2);
     enter(&bed, &mut job, "train");
+    bed.wait_for_record("kernel", |it| it["launches"] == 300);
     let summary = job.finish().ok().stderr;
     assert!(summary.contains("300 launches (1.5 a token) of gemm"), "{summary}");
     assert!(summary.contains("no durations on the GPU"), "{summary}");

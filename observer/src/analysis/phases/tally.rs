@@ -90,6 +90,8 @@ pub(super) enum Figure {
     ThrottledTime,
     MemoryStall,
     Reclaimed,
+    /// Changes in the level of swap, up or down.
+    SwapMoved,
     // The rest are levels: the sum is their change, and they have a peak.
     DeviceMemory,
     DriverMemory,

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::POLL_NS;
 use crate::analysis::phases::change::{Cause, Move, Sink, Span, What};
 use crate::analysis::phases::tally::Figure::{self, *};
+use crate::analysis::phases::tally::Subject;
 use crate::analysis::phases::world::Lane;
 use crate::analysis::total;
 use crate::record::{Body, MemoryKind};
@@ -109,6 +110,9 @@ impl Holdings {
             let span =
                 Span::polled(old.read_ns.unwrap_or(self.born_ns), at_ns, reading.period_ns, 0);
             let layer = reading.part.0;
+            if layer == Swap && !is_old {
+                sink.sums(lane, span, Subject::Lane(lane), [(SwapMoved, Some(by_bytes.abs()))]);
+            }
             sink.put(lane, span, What::Move(Move { lane, layer, by_bytes, rise_bytes, cause }));
         }
     }

@@ -228,6 +228,20 @@ fn its_own_swapping_is_ram() {
 }
 
 #[test]
+fn old_swap_does_not_make_a_cold_load_ram() {
+    let mut job = Job::new(false);
+    let swapped = ProcessSample { pid: Pid(1), swap_bytes: Some(GIB), ..Default::default() };
+    job.stream.add(Body::ProcessSample(swapped.into()));
+    assert_eq!(job.pause(2.0).mark("load").does(5.0, READING).limits(), ["load: disk (nvme)"]);
+}
+
+#[test]
+fn reclaim_is_ram_also_beside_a_little_io() {
+    let logging = Doing { system: 0.7, reclaim: 0.7, written: 2 * MIB, ..IDLE };
+    assert_verdict(&alone(logging), "ram", High, "memory to be freed");
+}
+
+#[test]
 fn ranks_are_judged_apart() {
     assert_verdict(&ranks([COMPUTING; 8]), "cpu (one thread)", High, "All 8 ranks");
     assert_verdict(&ranks((0..4).map(|n| feeding(n, Some(98)))), "gpu", High, "Its 4 GPUs");

@@ -48,16 +48,25 @@ pub(in crate::analysis::phases) struct StorageUse<'a> {
 impl<'a> StorageUse<'a> {
     pub fn of(view: View<'a>) -> Self {
         let [read, written, faults] = [Read, Written, MajorFaults].map(|figure| view.sum(figure));
-        let most_ns = (read + written) * BYTE_NS + faults * FAULT_NS;
-        let kernel_share = view.sum(SystemTime).min(most_ns) / view.ns();
-        Self {
-            view,
-            read,
-            written,
-            faults,
-            writing: written / (read + written).max(1.0),
-            kernel_share,
+        let writing = written / (read + written).max(1.0);
+        let mut this = Self { view, read, written, faults, writing, kernel_share: 0.0 };
+        // A hypervisor can serve a request while the thread seems to run.
+        let most_ns = (read + written) * BYTE_NS + faults * FAULT_NS + this.request_ns();
+        this.kernel_share = view.sum(SystemTime).min(most_ns) / view.ns();
+        this
+    }
+
+    /// The time that its requests took. Without the block probes, its share of the disk's.
+    fn request_ns(&self) -> f64 {
+        let view = self.view;
+        if view.world.sees_block_io {
+            return (0..view.world.disks.len() as u16).map(|id| view.requests(id, Time)).sum();
         }
+        self.host_disk(|_| true).map_or(0.0, |id| {
+            let get = |figure| view.tally.get(Subject::Disk(id), figure);
+            let by_bytes = (self.read + self.written) / (get(Read) + get(Written));
+            get(Time) * by_bytes.max(self.faults / get(Count).max(1.0)).min(1.0)
+        })
     }
 
     fn is_active(&self) -> bool {
@@ -73,12 +82,7 @@ impl<'a> StorageUse<'a> {
         if view.world.measures(ReadWait) {
             return view.share(ReadWait) + view.share(WriteWait);
         }
-        let implied_ns = self.host_disk(|_| true).map_or(0.0, |id| {
-            let get = |figure| view.tally.get(Subject::Disk(id), figure);
-            let by_bytes = (self.read + self.written) / (get(Read) + get(Written));
-            get(Time) * by_bytes.max(self.faults / get(Count).max(1.0)).min(1.0)
-        });
-        (implied_ns / view.ns()).min(cpu.demand().ceil().max(1.0) - cpu.demand())
+        (self.request_ns() / view.ns()).min(cpu.demand().ceil().max(1.0) - cpu.demand())
     }
 
     pub(super) fn verdict(&self, cpu: &CpuUse) -> Option<Verdict> {
@@ -102,14 +106,14 @@ impl<'a> StorageUse<'a> {
                     format!("{cause}, and {effect}."),
                 ))
             }
-            _ => (stalled >= STALLED && !is_hidden).then(|| self.on_disk(confidence, &effect)),
+            _ if stalled >= STALLED && !is_hidden => Some(self.on_disk(confidence, &effect)),
+            _ => self.reclaiming(),
         }
     }
 
     /// For a job that sleeps on IO which it submitted without blocking.
     pub(super) fn in_flight(&self) -> Option<Verdict> {
-        let disks = 0..self.view.world.disks.len() as u16;
-        let depth = disks.map(|id| self.view.requests(id, Time)).sum::<f64>() / self.view.ns();
+        let depth = self.request_ns() / self.view.ns();
         let effect = format!("slept with {depth:.1} requests in flight on average");
         (self.is_active() && depth >= CLEARLY_STALLED)
             .then(|| self.on_disk(Confidence::Medium, &effect))
@@ -176,8 +180,11 @@ impl<'a> StorageUse<'a> {
             self.view.tally.peak(self.view.holder(), Swap).filter(|&it| it >= SWAP_BYTES)?;
         let in_files: f64 = self.view.named(List::Files).iter().map(|file| file.1).sum();
         let faults = self.faults - in_files;
-        let is_swapping =
-            faults >= self.faults / 2.0 && self.view.per_second(faults) >= LEAST_FAULTS;
+        // Without the files behind faults, only swap that moves tells it from a mapped file.
+        let is_in_use = self.view.world.sees_fault_files || self.view.sum(SwapMoved) >= LEAST_BYTES;
+        let is_swapping = is_in_use
+            && faults >= self.faults / 2.0
+            && self.view.per_second(faults) >= LEAST_FAULTS;
         let (swapped, faults) = (bytes(swapped as u64), count(faults as u64, "major fault"));
         is_swapping.then(|| {
             (
@@ -225,7 +232,7 @@ impl<'a> StorageUse<'a> {
         Some(format!(" under its cgroup's limit of {}", bytes(limit)))
     }
 
-    /// Short of memory with no IO to show for it, as above a cgroup's `memory.high`.
+    /// Short of memory without reading anything again, as above a cgroup's `memory.high`.
     fn reclaiming(&self) -> Option<Verdict> {
         let view = self.view;
         let stalls = view.cgroups().filter(|it| it.1.memory_limit_bytes.is_some());
