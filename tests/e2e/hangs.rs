@@ -233,6 +233,8 @@ fn the_timeout_spares_jobs_that_compute_or_print() {
         let bed = bed();
         (Running::spawn(&mut bed.runner("--stall-timeout 4s", &script(commands))), bed)
     };
+    let refused = bed().run("--interval 60s --stall-timeout 30s", &script(&["print ran"]));
+    assert_eq!((refused.code, &*refused.stdout), (Some(2), ""));
     for (running, bed) in jobs.map(start) {
         running.finish().ok();
         assert_eq!(hang(&bed.report()), None);

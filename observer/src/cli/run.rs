@@ -44,6 +44,11 @@ pub(super) fn run(arguments: Arguments) -> Result<u8, Error> {
     target::require_own_proc()?;
     let mut settings = arguments.capture.settings(user.as_ref());
     settings.stall_timeout = arguments.stall_timeout;
+    // A sample needs one before it, and is taken in up to an interval later.
+    if settings.stall_timeout.is_some_and(|it| it / 3 < settings.interval) {
+        let problem = "--stall-timeout must be at least three times --interval\n";
+        clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, problem).exit();
+    }
     settings.preparation = prepare::run(arguments.prepare, user.as_ref(), &signals)?;
     let (relays, streams) = Relays::start(&arguments.mark, user.as_ref()).map_err(|cause| {
         io::Error::other(format!("cannot relay the output for --mark: {cause}"))

@@ -37,6 +37,9 @@ pub(crate) struct Stalled {
     pub has_nccl: bool,
     /// It has the threads of a process group, which a forked data loader does not inherit.
     pub has_group: bool,
+    /// One of its Python threads waits for a request.
+    #[serde(default)]
+    pub listens: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -36,6 +36,7 @@ pub(crate) fn compare(pid: Pid, first: &Threads, second: Option<&Threads>) -> St
     let mut stalled = Stalled {
         pid,
         has_nccl: latest.has_nccl,
+        listens: latest.threads.iter().any(|it| wait::is_listening(python(it), native(it))),
         has_group: (latest.threads.iter().filter_map(|it| it.name.as_deref()))
             .any(wait::is_group_thread),
         ..Stalled::default()

@@ -90,6 +90,13 @@ fn for_input(native: &[Frame]) -> Option<&str> {
     functions.find(|name| !name.contains("thread") && INPUT.iter().any(|it| name.contains(it)))
 }
 
+/// Whether it is a Python thread that waits for input, and not for a pool's or a loader's pipe.
+pub(super) fn is_listening(python: &[Frame], native: &[Frame]) -> bool {
+    let is_pool = |it: &Frame| it.file.as_ref().is_some_and(|it| it.contains("/multiprocessing/"));
+    // A process that a pool started has its frames at the outer end.
+    !python.is_empty() && !python.iter().take(3).any(is_pool) && for_input(native).is_some()
+}
+
 /// A native stack without the inner frames that differ each time a spinning thread is looked at.
 pub(crate) fn steady_part(native: &[Frame]) -> &[Frame] {
     &native
@@ -157,6 +164,9 @@ pub(super) mod tests {
     #[test]
     fn a_server_waits_for_input_and_a_lock_does_not() {
         assert_eq!(told(&[], "epoll_wait@libc.so.6 main@app").unwrap().0, WaitKind::Input);
+        let listens =
+            |file| is_listening(&[python_frame(file, 1, "wait")], &native("poll@libc.so.6"));
+        assert!(listens("/lib/selectors.py") && !listens("/lib/multiprocessing/connection.py"));
         assert_eq!(told(&[], "pthread_cond_wait@libc.so.6 read_all@app"), None);
     }
 }

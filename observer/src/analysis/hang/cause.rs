@@ -62,8 +62,9 @@ fn is_serving(absent: &[&Member], entered: &[&Member]) -> bool {
     let follows = |it: &&Member| {
         it.collective.as_ref().is_some_and(|name| FROM_LEADER.iter().any(|it| name.starts_with(it)))
     };
-    let listens =
-        |it: &Member| it.waits_for == Some(WaitKind::Input) || it.state == Activity::Polling;
+    let listens = |it: &Member| {
+        it.listens || it.waits_for == Some(WaitKind::Input) || it.state == Activity::Polling
+    };
     matches!(absent, [it] if it.rank.unwrap_or(0) == 0 && listens(it))
         && entered.iter().all(follows)
 }

@@ -7,6 +7,8 @@ use crate::record::{Collectives, Exit, Pid, SECOND_NS, Stall, Stalled, WaitKind}
 
 /// A job that dies lets its calls return, but within a reading or two.
 const DYING_NS: u64 = 2 * SECOND_NS;
+/// One that lives this long after a call has returned did not die of the wait.
+const SURVIVED_NS: u64 = 30 * SECOND_NS;
 /// Two doubtful beats this far apart are real.
 const SECOND_RISE_NS: u64 = SECOND_NS / 2;
 /// A job that was still stuck this long after a doubtful beat would have had a new stall recorded.
@@ -19,6 +21,7 @@ pub(super) struct Episode {
     pub stall: Stall,
     /// As they were then.
     pub collectives: BTreeMap<Pid, Collectives>,
+    pub world_size: Option<u32>,
     /// The first progress since, and whether it was real.
     resumed: Option<(u64, bool)>,
     /// The first and the last work since.
@@ -27,8 +30,21 @@ pub(super) struct Episode {
 }
 
 impl Episode {
-    pub fn new(at_ns: u64, stall: Stall, collectives: BTreeMap<Pid, Collectives>) -> Self {
-        Self { at_ns, stall, collectives, resumed: None, worked_ns: None, died_ns: None }
+    pub fn new(
+        at_ns: u64,
+        stall: Stall,
+        collectives: BTreeMap<Pid, Collectives>,
+        world_size: Option<u32>,
+    ) -> Self {
+        Self {
+            at_ns,
+            stall,
+            collectives,
+            world_size,
+            resumed: None,
+            worked_ns: None,
+            died_ns: None,
+        }
     }
 
     pub fn beat(&mut self, Beat { at_ns, is_work, is_certain }: Beat) {
@@ -51,7 +67,10 @@ impl Episode {
             return;
         }
         let is_unknown = exit.code.or(exit.signal).is_none();
-        if exit.code == Some(0) || is_unknown && self.resumed.is_some() {
+        let has_survived = self
+            .worked_ns
+            .is_some_and(|(first_ns, _)| at_ns.saturating_sub(first_ns) > SURVIVED_NS);
+        if exit.code == Some(0) || has_survived || is_unknown && self.resumed.is_some() {
             self.beat(Beat { at_ns, is_work: false, is_certain: true });
         } else if !self.has_worked() {
             self.died_ns.get_or_insert(at_ns);

@@ -34,6 +34,8 @@ pub(crate) struct Member {
     /// The probes saw the end of its last collective.
     #[serde(skip)]
     pub has_returned: bool,
+    #[serde(skip)]
+    pub listens: bool,
     /// How it ended, such as `exited with code 1`.
     #[serde(skip)]
     pub end: Option<String>,
@@ -92,6 +94,7 @@ impl Member {
             place: process.place.clone(),
             call,
             has_returned: is_open == Some(false),
+            listens: process.listens,
             end: None,
         }
     }
@@ -124,7 +127,14 @@ pub(super) fn of(episode: &Episode, summary: &Summary) -> Vec<Member> {
             _ => others.push(stalled),
         }
     }
-    let exited = then.iter().filter(|it| it.leads_rank && has_ended(it));
+    // A rank that ended before any of these began belongs to an earlier job.
+    let began_ns = families
+        .values()
+        .flatten()
+        .filter(|(_, it)| it.leads_rank)
+        .map(|(_, it)| it.start_ns)
+        .min();
+    let exited = then.iter().filter(|it| it.leads_rank && has_ended(it) && it.end_ns >= began_ns);
     let mut ranks: BTreeMap<_, _> = exited.map(|it| (it.rank, Member::exited(it))).collect();
     for (rank, mut family) in families {
         family.sort_by_key(|(it, process)| {

@@ -64,7 +64,8 @@ pub(crate) enum Outcome {
 /// What is known of a running process.
 #[derive(Debug, Default)]
 struct Known {
-    is_rank: bool,
+    /// Set for a rank.
+    world_size: Option<u32>,
     uses_framework: bool,
     has_gpu_probes: bool,
     is_in_sync: bool,
@@ -78,7 +79,6 @@ pub(crate) struct HangState {
     pulse: Pulse,
     processes: BTreeMap<Pid, Known>,
     ranks: BTreeSet<u32>,
-    world_size: Option<u32>,
     episode: Option<Episode>,
 }
 
@@ -91,7 +91,8 @@ impl HangState {
         match &record.body {
             Body::Stall(stall) => self.stall(at_ns, stall),
             Body::Exit(exit) => {
-                let is_rank = self.processes.remove(&exit.pid).is_some_and(|it| it.is_rank);
+                let is_rank =
+                    self.processes.remove(&exit.pid).is_some_and(|it| it.world_size.is_some());
                 self.episode.iter_mut().for_each(|it| it.exit(at_ns, exit, is_rank));
             }
             Body::ProcessSample(sample) if self.episode.is_some() => self.sample(at_ns, sample),
@@ -117,7 +118,7 @@ impl HangState {
             Body::Collectives(it) => {
                 let known = tracked(&mut self.processes, it.pid)?;
                 known.collectives = Some(it.clone());
-                let seat = it.seat.filter(|_| !known.is_rank)?;
+                let seat = it.seat.filter(|_| known.world_size.is_none())?;
                 self.seat(it.pid, seat);
             }
             _ => {}
@@ -126,13 +127,17 @@ impl HangState {
     }
 
     fn seat(&mut self, pid: Pid, Seat { rank, size }: Seat) {
-        self.world_size = self.world_size.max(Some(size));
         if self.ranks.len() < RANKS {
             self.ranks.insert(rank);
         }
         if let Some(known) = tracked(&mut self.processes, pid) {
-            known.is_rank = true;
+            known.world_size = Some(size);
         }
+    }
+
+    /// Of the ranks that run: an earlier job of the same script may have had more.
+    fn world_size(&self) -> Option<u32> {
+        self.processes.values().filter_map(|it| it.world_size).max()
     }
 
     /// Where no probe could show that a waiting rank has gone on, its CPU time can.
@@ -167,8 +172,12 @@ impl HangState {
                     Some((it.pid, *self.processes.get(&it.pid)?.collectives.clone()?))
                 });
                 let collectives = collectives.collect();
-                self.episode =
-                    Some(Episode::new(at_ns, Stall { processes, ..*stall }, collectives));
+                self.episode = Some(Episode::new(
+                    at_ns,
+                    Stall { processes, ..*stall },
+                    collectives,
+                    self.world_size(),
+                ));
             }
         }
     }
@@ -201,7 +210,7 @@ impl HangState {
             duration_ns: end_ns.saturating_sub(since_ns),
             seen_ns: episode.at_ns,
             timeout_ns,
-            world_size: self.world_size,
+            world_size: episode.world_size,
             ranks: members::of(episode, summary),
         })
     }
@@ -238,7 +247,9 @@ impl HangState {
 
     pub fn matters(&self, pid: Pid) -> bool {
         let known = self.processes.get(&pid);
-        known.is_some_and(|it| it.is_rank || it.uses_framework || it.collectives.is_some())
+        known.is_some_and(|it| {
+            it.world_size.is_some() || it.uses_framework || it.collectives.is_some()
+        })
     }
 
     /// Whether the probes know of a sync or a collective that has not returned.
@@ -255,7 +266,7 @@ impl HangState {
             collectives.is_some_and(|it| members::blocks(it))
         };
         stall.processes.iter().any(|it| waits_for_work(&self.confirmed(it)) || is_in_gloo(it))
-            || self.world_size.is_some_and(|size| size as usize > self.ranks.len())
+            || self.world_size().is_some_and(|size| size as usize > self.ranks.len())
             || self.episode.as_ref().is_some_and(|it| it.stall.since_ns == stall.since_ns)
     }
 }

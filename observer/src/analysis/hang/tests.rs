@@ -261,3 +261,28 @@ fn standing_records_that_come_again_change_nothing() {
     stream.records.extend(latest.into_values());
     assert_eq!(stream.summary(), before);
 }
+
+#[test]
+fn a_leader_that_waits_for_its_listening_thread_is_an_idle_server_too() {
+    let leader = Stalled { listens: true, ..doing(0, Activity::Sleeping, None) };
+    let workers = (1..8).map(|it| in_call(it, "broadcast"));
+    assert_eq!(verdict(stall(&mut job(0..8), workers.chain([leader]))), None);
+}
+
+#[test]
+fn a_job_that_fails_long_after_its_wait_ended_did_not_die_of_it() {
+    let mut stream = without_3(Activity::Sleeping);
+    stream.wait_seconds(5).launches(10, 99).wait_seconds(3600).exit(10, 1);
+    assert_eq!(verdict(&stream), None);
+}
+
+#[test]
+fn the_ranks_of_an_earlier_job_are_not_absent_from_the_next() {
+    let mut stream = job(0..8);
+    (0..8).for_each(|rank| _ = stream.exit(pid(rank).0, 0));
+    (0..4).for_each(|rank| _ = stream.rank(pid(20 + rank).0, 1, rank));
+    let waits =
+        |it| if it == 22 { doing(it, Activity::Sleeping, None) } else { in_call(it, "barrier") };
+    assert_eq!(verdict(stall(&mut stream, (20..24).map(waits))), warns_of(2));
+    assert_eq!(stream.summary().hang.unwrap().ranks.len(), 4);
+}
