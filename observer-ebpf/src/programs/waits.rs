@@ -10,7 +10,7 @@ use crate::{
 };
 
 #[inline(always)]
-fn waiting_since_ns<'a>(call: &'a mut Call) -> &'a mut u64 {
+fn waiting_since_ns(call: &mut Call) -> &mut u64 {
     let [copies, syncs] = &mut call.process.waiting_since_ns;
     let lanes = if call.row.group == Group::Copy as u32 { copies } else { syncs };
     &mut lanes[call.ids.tid as usize % LANES]
