@@ -265,7 +265,13 @@ fn the_cause_is_what_sets_the_rank_apart() {
         (Body::Numa(far), "NUMA placement"),
         (usage(Usage::default()), "do not stand out"),
     ] {
-        let message = gloo(4, late_by(30, 2)).stream().add(body).finding("straggler").message;
+        let message = gloo(4, late_by(30, 2))
+            .stream()
+            .add(body)
+            .wait_seconds(600)
+            .add(usage(Usage::default()))
+            .finding("straggler")
+            .message;
         assert!(message.contains(words), "{message}");
     }
 }

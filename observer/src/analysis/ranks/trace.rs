@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 use super::{CollectiveTotals, memory::Levels};
 use crate::analysis::{subject::Subject, total};
 use crate::record::{
-    Body, Calls, Collective, CollectiveOp, DeviceDetail, HostSample, Numa, Pid, Record, Seat,
+    Body, Calls, Collective, CollectiveOp, DeviceDetail, HostSample, Numa, Pid, Record, SECOND_NS,
+    Seat,
 };
 
 /// More than any host has.
@@ -44,9 +45,12 @@ pub(super) struct Trace {
     pub rounds: Vec<Round>,
     /// Only slots whose number has this many trailing zeros are kept.
     thinned: u32,
-    /// Of all its processes, since its first round or graph launch.
+    /// Of all its processes, from its first round or graph launch until the reading after its last.
     pub load: Load,
     pub load_span: Option<(u64, u64)>,
+    /// The same until now, which counts only if the rank goes on.
+    later_load: Load,
+    active_ns: u64,
     /// The first and the last reading since it launched something, and the ranks first met.
     pub waits: Option<(GpuWaits, GpuWaits)>,
     pub numa: BTreeMap<Pid, Numa>,
@@ -190,7 +194,7 @@ impl Trace {
                 let (exact, covered) = (it.sampling.exact, it.sampling.covered);
                 self.collectives =
                     Some(CollectiveTotals { count, bytes, blocked_ns, exact, covered });
-                self.pid = Some(it.pid);
+                (self.pid, self.active_ns) = (Some(it.pid), at_ns);
             }
             // The stages of a pipeline wait for each other by design.
             Body::Round(it) if matches!(it.call.op, CollectiveOp::Send | CollectiveOp::Receive) => {
@@ -199,6 +203,7 @@ impl Trace {
                 let (call, enqueued, away_ns) = (it.call, it.enqueued, it.away_ns);
                 self.add_round(Round { call, end_ns: at_ns, enqueued, away_ns });
                 self.load_span.get_or_insert((at_ns, at_ns));
+                self.active_ns = at_ns;
             }
             Body::Calls(calls) => self.add_waits(at_ns, calls),
             Body::Numa(numa) if self.numa.len() < 4 || self.pid == Some(numa.pid) => {
@@ -226,10 +231,12 @@ impl Trace {
             _ => {}
         }
         if let Some((_, end_ns)) = &mut self.load_span {
-            *end_ns = at_ns.max(*end_ns);
             let rises = now.figures().into_iter().zip(before.figures());
-            for (sum, (now, before)) in self.load.figures().into_iter().zip(rises) {
+            for (sum, (now, before)) in self.later_load.figures().into_iter().zip(rises) {
                 *sum = sum.saturating_add(now.saturating_sub(*before));
+            }
+            if at_ns <= self.active_ns + SECOND_NS {
+                (self.load, *end_ns) = (self.later_load, at_ns.max(*end_ns));
             }
         }
         *before = now;
@@ -248,7 +255,8 @@ impl Trace {
             calls: total(waits.iter().map(|it| it.count).chain([copies.count])),
             graphs: launches.graphs,
         };
-        if now.graphs > 0 {
+        if now.graphs > self.waits.map_or(0, |(_, last)| last.graphs) {
+            self.active_ns = at_ns;
             self.load_span.get_or_insert((at_ns, at_ns));
         }
         // Ranks start at their own pace, and replay begins after a warm-up.
