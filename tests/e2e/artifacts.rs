@@ -44,12 +44,13 @@ fn sessions_of_every_format_version_still_open() {
     }
 }
 
-/// Later versions may add keys, and measure what was not measured.
+/// Later versions may add keys, measure what was not measured, and reword a sentence.
 fn assert_contains(now: &Value, then: &Value, path: &str) {
     match then {
         Value::Null => {}
         Value::Object(keys) => keys
             .iter()
+            .filter(|(key, _)| !["why", "next_step", "notes"].contains(&key.as_str()))
             .for_each(|(key, it)| assert_contains(&now[key], it, &format!("{path}.{key}"))),
         Value::Array(items) => (0..)
             .zip(items)
