@@ -65,6 +65,28 @@ fn under_run_the_absent_rank_is_named_and_the_timeout_ends_the_job() {
 }
 
 #[test]
+fn two_directories_whose_clocks_differ_name_it_together() {
+    let bed = gloo_bed();
+    let job = Launcher::start(&bed, &format!("--steps 20 --count-from {}", bed.path("go")));
+    let children = format!("/proc/{0}/task/{0}/children", job.running().pid());
+    let children = fs::read_to_string(children).unwrap();
+    let ranks: Vec<_> = children.split_whitespace().collect();
+    let pids = [format!("{},{}", ranks[0], ranks[2]), ranks[1].into()];
+    let observers = bed.attach_two_hosts(pids, 3600, "--job-id 7");
+    fs::write(bed.path("go"), "").unwrap();
+    let report = || Ran::of(&mut bed.observer("analyze host0 host1 --json")).json();
+    eventually("the hosts agree on a rank", || {
+        hang(&report())
+            .is_some_and(|it| it["severity"] == "warning" && !it["metrics"]["rank"].is_null())
+    });
+    for observer in observers {
+        observer.signal(Signal::INT);
+        observer.finish().ok();
+    }
+    assert_rank_1_is_absent(&report());
+}
+
+#[test]
 fn after_a_late_attach_it_is_named_and_then_diagnose_puts_it_first() {
     let bed = gloo_bed();
     let job = Launcher::start(&bed, &format!("--steps 20 --count-from {}", bed.path("go")));
