@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Pid;
+use super::{Pid, SECOND_NS};
+
+/// A job that goes on for this long after it was asked to stop has not taken that as its end.
+pub(crate) const STOPPING_NS: u64 = 300 * SECOND_NS;
 
 /// The first record of every session.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -48,6 +51,12 @@ pub(crate) struct SessionEnd {
     pub reason: EndReason,
 }
 
+impl From<EndReason> for SessionEnd {
+    fn from(reason: EndReason) -> Self {
+        Self { reason }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum EndReason {
@@ -87,6 +96,18 @@ pub(crate) struct Gap {
     /// `None` while the gap is still open.
     pub end_ns: Option<u64>,
     pub reason: String,
+}
+
+impl Gap {
+    /// The signal of a time in which the observer did not run.
+    pub const OBSERVER: &str = "observer";
+    /// The signal of a time whose records are not in the journal.
+    pub const JOURNAL: &str = "journal";
+
+    /// Whether no reading at all is known from it. The totals after it include what happened in it.
+    pub fn hides_everything(&self) -> bool {
+        [Self::OBSERVER, Self::JOURNAL].contains(&self.signal.as_str())
+    }
 }
 
 /// A warning by one of Stormlog's trackers.

@@ -42,7 +42,7 @@ use crate::{
     present, probe,
     record::{
         Body, Clock, ClockStep, EndReason, Gap, Health, HealthState, Loss, Pid, Record, SECOND_NS,
-        SessionEnd,
+        STOPPING_NS, SessionEnd,
     },
     store::{self, Counters, Owner, Reports, Writer},
     target::{Denial, View},
@@ -75,6 +75,7 @@ pub(crate) struct Session {
     loss: Loss,
     wall_offset_ns: i64,
     overhead_due_ns: u64,
+    stop_asked_ns: Option<u64>,
 }
 
 /// What is left when a session has ended.
@@ -115,6 +116,7 @@ impl Session {
             loss: Loss::default(),
             wall_offset_ns: 0,
             overhead_due_ns: 0,
+            stop_asked_ns: None,
         }
     }
 
@@ -143,6 +145,13 @@ impl Session {
 
     fn emit(&mut self, body: Body) {
         self.batch.push(Record { timestamp_ns: self.clock.now_ns(), body });
+    }
+
+    /// The job has been asked to stop, as by Ctrl-C, so the way in which it ends is no failure.
+    fn note_stop_request(&mut self) {
+        let now_ns = self.clock.now_ns();
+        self.stop_asked_ns.take_if(|it| now_ns - *it > STOPPING_NS);
+        self.stop_asked_ns.get_or_insert(now_ns);
     }
 
     /// Takes what the supply has ready.

@@ -15,7 +15,7 @@ pub fn start(id: &str) -> Record {
 }
 
 pub fn end(ms: u64) -> Record {
-    at(ms, Body::SessionEnd(SessionEnd { reason: EndReason::Exited }))
+    at(ms, Body::SessionEnd(EndReason::Exited.into()))
 }
 
 pub fn process(ms: u64, pid: u32) -> Record {

@@ -109,7 +109,7 @@ impl<'a, F: FnMut(Record)> Translator<'a, F> {
     /// False if there was no event.
     pub fn finish(mut self, status: Status) -> bool {
         if status == Status::Completed && !self.members.is_empty() {
-            self.out.emit(Body::SessionEnd(SessionEnd { reason: EndReason::Signal }));
+            self.out.emit(Body::SessionEnd(SessionEnd::from(EndReason::Signal)));
         }
         !self.members.is_empty()
     }
