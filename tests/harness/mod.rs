@@ -115,11 +115,16 @@ pub struct Ran {
     pub stderr: String,
 }
 
+/// As `$?` gives it: 128 plus the signal for a program that died of one.
+pub fn shell_code(status: std::process::ExitStatus) -> Option<i32> {
+    status.code().or(std::os::unix::process::ExitStatusExt::signal(&status).map(|it| 128 + it))
+}
+
 impl From<Output> for Ran {
     fn from(output: Output) -> Self {
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
         Self {
-            code: output.status.code(),
+            code: shell_code(output.status),
             stdout: text(&output.stdout),
             stderr: text(&output.stderr),
         }
