@@ -183,7 +183,7 @@ fn a_session_that_ends_before_the_outcome_says_so() {
     let mut stream = nearly_full();
     let unsure = ("oom", Severity::Warning, Confidence::Low);
     assert_eq!(verdict(&stream.refused(300).ooms("interrupted")[0]), unsure);
-    stream.add(Body::SessionEnd(SessionEnd { reason: EndReason::Duration }));
+    stream.add(Body::SessionEnd(EndReason::Duration.into()));
     assert_eq!((verdict(&stream.oom()), stream.alarms()), (unsure, 1));
 }
 

@@ -334,7 +334,7 @@ impl Job {
     }
 
     pub fn exit(&mut self) -> &mut Self {
-        self.stream.exit(1, 0).add(Body::SessionEnd(SessionEnd { reason: EndReason::Exited }));
+        self.stream.exit(1, 0).add(Body::SessionEnd(EndReason::Exited.into()));
         self
     }
 
