@@ -343,6 +343,6 @@ pub(crate) fn training_job() -> Stream {
         stream.add(body);
     }
     stream.failure(2, "cuMemAlloc_v2", 2).wait_seconds(1).exit(2, 1).wait_seconds(1).exit(1, 1);
-    stream.add(Body::SessionEnd(SessionEnd { reason: EndReason::Exited }));
+    stream.add(Body::SessionEnd(EndReason::Exited.into()));
     stream
 }

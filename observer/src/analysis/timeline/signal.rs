@@ -111,7 +111,7 @@ impl Signal {
     /// Whether a gap of this name can have hidden part of it.
     pub fn is_hidden_by(self, gap: &str) -> bool {
         match gap {
-            "journal" | "samples" => true,
+            "journal" | "observer" | "samples" => true,
             "cuda" | "hip" => {
                 matches!(self, Self::Traced | Self::Pinned | Self::Launches | Self::SyncWait)
                     || self.panel() == Panel::Copies
