@@ -1,7 +1,7 @@
 //! Which layer explains a rise best. A leak shows in every layer below its own, and is told once.
 
 use super::rise::{self, Rise, Sight, seconds};
-use super::{Layer, Leak};
+use super::{Layer, Leak, onset};
 use crate::analysis::blame::Holder;
 use crate::analysis::curve::Curve;
 use crate::analysis::history::Ooms;
@@ -12,7 +12,7 @@ use crate::record::SECOND_NS;
 
 /// A sampled site's rate is good to a factor of two or so. One that claims more than this many times
 /// the curve's is mistaken.
-pub(super) const PLAUSIBLE: f64 = 3.0;
+const PLAUSIBLE: f64 = 3.0;
 /// A site that is this many times slower than the leak has nothing to do with it.
 const NEGLIGIBLE: f64 = 50.0;
 /// A layer that grows by this share of the one below explains it. The rest is rounding to segments.
@@ -114,13 +114,13 @@ fn on_host(subject: &Subject, leaks: &mut Vec<Leak>) {
     if let Some(tensors) = &mut tensors
         && rate <= NEGLIGIBLE * tensors.rise.bytes_per_second
     {
-        let agrees =
-            (1.0 / PLAUSIBLE..=PLAUSIBLE).contains(&(rate / tensors.rise.bytes_per_second));
-        if tensors.shown_by.is_none() && agrees {
-            (tensors.rise, tensors.shown_by) = (resident.rise, resident.shown_by);
-        } else {
-            tensors.resident = Some(resident.rise);
+        // Where the lines' estimate accounts for the host's rate, the measured figure is the better.
+        let share = tensors.rise.bytes_per_second / rate;
+        if tensors.shown_by.is_none() && (EXPLAINS..=PLAUSIBLE).contains(&share) {
+            resident.sites = std::mem::take(&mut tensors.sites);
+            return leaks.push(resident);
         }
+        tensors.resident = Some(resident.rise);
     // Pinned and unified memory is resident too, and a kept tensor keeps its graph on the host.
     } else if let Some(cause) =
         leaks.iter_mut().find(|it| it.rise.bytes_per_second >= EXPLAINS * rate)
@@ -149,14 +149,19 @@ fn in_layer<'a>(
 }
 
 /// Where a rise may end, and the OOM there. The job's end comes last, since a job that ran out may
-/// linger, or catch the error and carry on.
+/// linger. An OOM that it got over ends nothing.
 fn ends(subject: &Subject, layer: Layer) -> impl Iterator<Item = (u64, Option<u64>)> {
     let Ooms { first_ns, last_ns } = match layer {
         Layer::Pinned => subject.history.ran_out_of_pinned(),
         Layer::HostTensors | Layer::Resident => subject.history.host_ooms,
         _ => subject.history.ran_out_on_device(),
     };
+    let got_over = subject.summary.findings.iter().any(|finding| {
+        finding.kind == "oom_retry"
+            && finding.metrics.get("pid") == Some(&subject.process.pid.0.into())
+    });
     let ooms = [last_ns, first_ns.filter(|_| first_ns != last_ns)].into_iter().flatten();
+    let ooms = ooms.filter(move |_| !got_over);
     ooms.map(|at_ns| (at_ns, Some(at_ns))).chain([(subject.end_ns(), None)])
 }
 
@@ -170,7 +175,8 @@ fn by_curve<'a>(
     for (device, curve, sight) in tracks {
         let found = ends(subject, layer).find_map(|(end_ns, oom_ns)| {
             let until_ns = rise::before_shutdown(curve, end_ns);
-            Some((rise::find(curve, sight, until_ns, oom_ns.is_some())?, oom_ns))
+            let rise = rise::find(curve, sight, until_ns, oom_ns.is_some())?;
+            Some((onset::traced_back(curve, rise), oom_ns))
         });
         let Some((rise, oom_ns)) = found else { continue };
         let leak = match &mut leak {
@@ -251,6 +257,11 @@ impl Leak {
     fn new(layer: Layer, rise: Rise, shown_by: Option<&'static str>) -> Self {
         let (devices, sites) = (Vec::new(), Vec::new());
         Self { layer, rise, shown_by, devices, sites, oom_ns: None, resident: None }
+    }
+
+    /// Whether its lines account for it, as far as their rates can tell.
+    pub(super) fn is_traced(&self) -> bool {
+        self.sites.iter().map(rate_of).sum::<f64>() * PLAUSIBLE >= self.rise.bytes_per_second
     }
 }
 

@@ -1,12 +1,15 @@
 //! `leak`: memory whose floor keeps rising, and the lines that hold it.
 //!
-//! [`rise`] judges one curve. [`layers`] chooses the layer that explains a rise best, so that one
-//! leak gives one finding. [`doubts`] says how far to believe it, and [`wording`] writes it down.
+//! [`rise`] judges one curve, and [`onset`] dates what it finds. [`layers`] chooses the layer that
+//! explains a rise best, so that one leak gives one finding. [`forecast`] says when memory is full,
+//! [`verdict`] whether it is a leak or only growth, and [`wording`] writes it down.
 
-mod doubts;
+mod forecast;
 mod layers;
+mod onset;
 mod rise;
 mod suspects;
+mod verdict;
 mod wording;
 
 #[cfg(test)]
@@ -73,8 +76,8 @@ pub(super) fn findings(subjects: &[Subject], room: &Room) -> Vec<Finding> {
     let mut findings = Vec::new();
     for subject in subjects {
         for leak in layers::leaks(subject, room) {
-            let doubts = doubts::about(subject, &leak);
-            findings.extend(doubts.map(|doubts| wording::finding(subject, room, leak, doubts)));
+            let verdict = verdict::on(subject, room, &leak);
+            findings.extend(verdict.map(|verdict| wording::finding(subject, leak, verdict)));
         }
     }
     findings

@@ -33,6 +33,12 @@ struct Suspect {
     cleared: Option<(u64, bool)>,
 }
 
+impl Suspect {
+    fn has_kept_all(&self) -> bool {
+        self.cleared.is_none_or(|(_, freed)| !freed)
+    }
+}
+
 impl Suspects {
     pub fn push(&mut self, at_ns: u64, sites: &Sites) {
         if at_ns <= self.last_ns {
@@ -53,7 +59,14 @@ impl Suspects {
                 site.live_bytes > known.site.live_bytes || rises(site) > rises(&known.site)
             });
             if is_news {
-                let site = Site { stack: bounded(&site.stack), ..*site };
+                let mut site = Site { stack: bounded(&site.stack), ..*site };
+                // Confirmation starts over after a pause or a lost event, but the leak does not.
+                let earlier = self.by_id.get(&site.id).filter(|known| known.has_kept_all());
+                if let Some((now, then)) =
+                    site.growth.as_mut().zip(earlier.and_then(|it| it.site.growth))
+                {
+                    now.since_ns = now.since_ns.min(then.since_ns);
+                }
                 self.by_id
                     .insert(site.id, Suspect { site, grew_ns: at_ns, quiet: 0, cleared: None });
             }

@@ -4,15 +4,15 @@ use std::ops::Range;
 use super::shapes::{self, Carrier, Case};
 use crate::analysis::fixture::{GIB, MIB, START_NS, Stream, holding, python_frame};
 use crate::analysis::{Confidence, Finding, Severity};
+use crate::analysis::{history::History, room::Room, subject::Subject};
 use crate::record::*;
 
 const KIB: u64 = 1 << 10;
 
-fn replay(case: &Case) -> Stream {
-    let mut stream = Stream::new(true);
-    if let Body::SessionStart(start) = &mut stream.records[0].body {
-        start.interval_ms = (case.interval_seconds * 1000.0) as u64;
-    }
+/// Only the curve and the detector take part, since the other folds would cost ten times as much.
+fn findings_on(case: &Case) -> Vec<Finding> {
+    let (mut stream, mut history) = (Stream::new(true), History::default());
+    stream.process(1, "job");
     for &(seconds, bytes) in &case.readings {
         stream.at(seconds);
         match case.carrier {
@@ -22,9 +22,12 @@ fn replay(case: &Case) -> Stream {
             Carrier::Driver => stream.by_driver(Some(1), 0, bytes),
             Carrier::Resident => stream.resident(1, bytes),
         };
+        history.push(&stream.records.pop().unwrap());
     }
-    stream.exit(1, 0);
-    stream
+    let summary = &stream.exit(1, 0).summary();
+    let (process, interval_ns) = (&summary.processes[0], (case.interval_seconds * 1e9) as u64);
+    let subject = Subject { summary, process, history: &history, interval_ns };
+    super::findings(&[subject], &Room::default())
 }
 
 fn rate(finding: &Finding) -> f64 {
@@ -39,14 +42,13 @@ fn judge(seeds: Range<u64>) {
     let (mut leaking, mut healthy, mut missed, mut false_alarms, mut off) = (0, 0, 0, 0, 0);
     let mut wrong = BTreeMap::<_, u32>::new();
     for case in seeds.map(shapes::case) {
-        let findings = replay(&case).findings("leak");
-        let alarm = findings.iter().find(|finding| finding.severity >= Severity::Warning);
+        let findings = findings_on(&case);
         *(if case.bytes_per_second.is_some() { &mut leaking } else { &mut healthy }) += 1;
-        match (case.bytes_per_second, alarm) {
+        match (case.bytes_per_second, findings.first()) {
             (Some(truth), Some(finding)) => {
                 off += u32::from(!is_near(rate(finding), truth as u64, 0.25))
             }
-            (None, None) if findings.is_empty() => {}
+            (None, None) => {}
             (truth, _) => {
                 *(if truth.is_some() { &mut missed } else { &mut false_alarms }) += 1;
                 *wrong.entry(case.shape).or_default() += 1;
@@ -201,7 +203,6 @@ fn a_clean_device_leak_is_found_in_five_seconds_at_any_pace() {
         });
         let finding = stream.device_memory(1, 0).exit(1, 0).finding("leak");
         assert!(is_near(rate(&finding), per_second * 4 * MIB, 0.15), "{seconds} s: {finding:?}");
-        assert_eq!(finding.severity, Severity::Warning);
     }
 }
 
@@ -214,7 +215,141 @@ fn without_ebpf_the_drivers_figure_shows_it_and_says_why_there_is_no_line() {
     }
     let finding = stream.finding("leak");
     assert!(finding.message.contains("need eBPF") && is_near(rate(&finding), 100 * MIB, 0.15));
-    assert_eq!(finding.severity, Severity::Critical);
+}
+
+/// Host memory grows by 10 MiB a second from a process's birth, on a host with 20 GiB left.
+fn growing_host(seconds: u64, mut each: impl FnMut(&mut Stream, u64)) -> Stream {
+    let mut stream = Stream::new(true);
+    for second in 0..=seconds {
+        let host = HostSample { memory_available_bytes: Some(20 * GIB), ..Default::default() };
+        stream.at(second as f64).resident(1, (second + 1) * 10 * MIB);
+        each(stream.add(Body::HostSample(host.into())), second);
+    }
+    stream
+}
+
+fn rank(finding: &Finding) -> (Severity, Confidence) {
+    (finding.severity, finding.confidence)
+}
+
+#[test]
+fn short_growth_without_a_line_is_a_note_with_no_forecast_in_every_layer() {
+    let mut streams = vec![growing_host(24, |_, _| ())];
+    for layer in 0..4 {
+        let mut stream = Stream::new(true);
+        stream.launches(1, 1).during(0..24, |it, t| {
+            let bytes = GIB + grown(t, 100 * MIB);
+            match layer {
+                0 => it.device_memory(1, bytes),
+                1 => it.totals(1, MemoryTotals::default(), holding(bytes)),
+                2 => it.allocator(1, bytes, 8 * GIB),
+                _ => it.by_driver(Some(1), 0, bytes),
+            }
+            .device_used(0, bytes);
+        });
+        streams.push(stream);
+    }
+    for finding in streams.iter().map(|stream| stream.finding("leak")) {
+        assert!(finding.title.starts_with("pid 1 shows growth of"), "{}", finding.title);
+        assert!(!finding.message.contains("full in") && !finding.message.contains("leak"));
+        assert!(
+            finding.severity == Severity::Info && finding.metrics["seconds_until_full"].is_null()
+        );
+    }
+}
+
+#[test]
+fn the_same_growth_is_a_leak_once_it_has_lasted_ten_minutes() {
+    let finding = growing_host(620, |_, _| ()).finding("leak");
+    assert_eq!(finding.title, "pid 1 leaks 10.0 MiB/s of host memory");
+    assert_eq!(rank(&finding), (Severity::Critical, Confidence::High));
+}
+
+#[test]
+fn a_leak_with_its_line_has_high_confidence_though_it_has_run_since_the_start() {
+    let stream = growing_host(24, |it, t| {
+        sites(it, Pool::HostTensors, &[(41, t * MIB, Some(9 * MIB))]);
+    });
+    assert_eq!(rank(&stream.finding("leak")), (Severity::Critical, Confidence::High));
+}
+
+#[test]
+fn libraries_that_were_read_at_the_start_do_not_make_a_leak_pass_for_loading() {
+    let mut stream = growing_host(24, |it, t| {
+        sites(it, Pool::HostTensors, &[(41, t * MIB, Some(9 * MIB))]);
+    });
+    for (second, sample) in
+        (0..).zip(stream.records.iter_mut().filter_map(|it| match &mut it.body {
+            Body::ProcessSample(sample) => Some(sample),
+            _ => None,
+        }))
+    {
+        sample.file_bytes = Some(u64::min(second, 3) * 90 * MIB);
+    }
+    assert_eq!(stream.finding("leak").severity, Severity::Critical);
+}
+
+#[test]
+fn the_hosts_growth_is_never_given_as_that_of_its_tensors() {
+    let finding = |tensor_rate| {
+        let line =
+            |it: &mut Stream, t| sites(it, Pool::HostTensors, &[(41, t * MIB, Some(tensor_rate))]);
+        growing_host(24, line).finding("leak")
+    };
+    assert_eq!(finding(8 * MIB).title, "pid 1 leaks 10.0 MiB/s of host memory");
+    let small = finding(4 * MIB);
+    assert_eq!(small.title, "pid 1 leaks 4.0 MiB/s of tensor memory on the host");
+    assert_eq!(small.metrics["resident_bytes_per_second"], 10 * MIB);
+}
+
+/// The finding on a minute of host memory, and the second at which it is said to begin.
+fn dated(mib: impl Fn(u64) -> u64) -> (Finding, u64) {
+    let mut stream = Stream::new(true);
+    (0..=60).for_each(|t| _ = stream.at(t as f64).resident(1, GIB + mib(t) * MIB));
+    let finding = stream.finding("leak");
+    let since_ns = finding.metrics["since_ns"].as_u64().unwrap();
+    (finding, (since_ns - START_NS) / SECOND_NS)
+}
+
+#[test]
+fn a_leak_that_was_there_all_along_is_given_no_later_start() {
+    for at in [8, 17, 27, 33] {
+        let stepped = dated(|t| 5 * t + if t > at { 200 } else { 0 });
+        let paused = dated(|t| 5 * (t - t.saturating_sub(at - 4).min(4)));
+        let slower = dated(|t| 3 * t + 3 * t.saturating_sub(at));
+        for (finding, second) in [stepped, paused, slower] {
+            let message = finding.message;
+            assert!(second <= 3 && message.contains("as long as it was observed"), "{message}");
+        }
+    }
+}
+
+#[test]
+fn a_leak_that_begins_later_keeps_its_start() {
+    let (finding, second) = dated(|t| 100 * t.min(3) + 5 * t.saturating_sub(28));
+    assert!(
+        (25..=30).contains(&second) && finding.message.contains("into the session"),
+        "{second}"
+    );
+}
+
+#[test]
+fn a_line_that_is_confirmed_anew_keeps_its_start_and_sampling_names_none() {
+    let message = |first_confirmed| {
+        let mut stream = noisy_host(|t| (t * MIB, (t >= first_confirmed).then_some(MIB)));
+        for record in &mut stream.records {
+            let at_ns = record.timestamp_ns;
+            let Body::Sites(Sites { sites, .. }) = &mut record.body else { continue };
+            if let Some(growth) = &mut sites[0].growth
+                && at_ns >= START_NS + 10 * SECOND_NS
+            {
+                growth.since_ns = START_NS + 8 * SECOND_NS;
+            }
+        }
+        stream.finding("leak").message
+    };
+    assert!(message(3).contains("as long as it was observed"), "{}", message(3));
+    assert!(message(10).contains("for at least as long as"), "{}", message(10));
 }
 
 /// Fifteen seconds of resident memory that jumps by up to 200 MiB, and line 41's state each second.
@@ -262,8 +397,8 @@ fn host_tensors_and_pinned_memory_are_not_told_again_as_resident_memory() {
         it.resident(1, GIB + grown(t, 8 * MIB));
         it.totals(1, MemoryTotals::default(), holding(grown(t, 8 * MIB)));
     });
-    assert_eq!(tensors.finding("leak").title, "pid 1 leaks 8.0 MiB/s of tensor memory on the host");
-    assert_eq!(pinned.finding("leak").title, "pid 1 leaks 8.0 MiB/s of pinned host memory");
+    assert_eq!(tensors.finding("leak").title, "pid 1 leaks 8.0 MiB/s of host memory");
+    assert!(pinned.finding("leak").title.contains("of pinned host memory"));
 }
 
 #[test]
@@ -277,6 +412,7 @@ fn the_cgroups_limit_decides_when_host_memory_is_full() {
         it.resident(1, held)
             .add(Body::CgroupSample(cgroup.into()))
             .add(Body::HostSample(host.into()));
+        sites(it, Pool::HostTensors, &[(41, held, Some(10 * MIB))]);
     });
     let finding = stream.finding("leak");
     assert!(is_near(finding.metrics["seconds_until_full"].as_f64().unwrap(), 82, 0.02));
@@ -293,13 +429,16 @@ fn loading_and_compiling_are_not_accused() {
             let sample =
                 ProcessSample { pid: Pid(pid), anonymous_bytes, read_bytes, ..Default::default() };
             it.add(Body::ProcessSample(sample.into()));
+            if pid == 1 {
+                sites(it, Pool::HostTensors, &[(41, bytes, Some(100 * MIB))]);
+            }
         });
         let findings = stream.exit(pid, 0).findings("leak");
         findings.first().map(|finding| (finding.severity, finding.confidence))
     };
     assert_eq!(growing(1, 1), Some((Severity::Info, Confidence::Low)));
     assert_eq!(growing(2, 0), None);
-    assert_eq!(growing(1, 0), Some((Severity::Warning, Confidence::Low)));
+    assert_eq!(growing(1, 0), Some((Severity::Warning, Confidence::High)));
 }
 
 #[test]
@@ -342,13 +481,16 @@ fn a_sampled_site_stands_while_it_is_not_looked_at_again() {
 }
 
 #[test]
-fn a_heap_that_creeps_by_less_than_its_tensors_fails_no_build() {
-    let severity = |peak_allocated_bytes| {
-        let allocator = Allocator { pid: Pid(1), peak_allocated_bytes, ..Default::default() };
-        let mut stream = Stream::new(true);
-        stream.add(Body::Allocator(allocator.into()));
-        stream.during(0..15, |it, t| _ = it.resident(1, GIB + grown(t, 4 * MIB)));
-        stream.finding("leak").severity
-    };
-    assert_eq!([severity(60 * MIB), severity(MIB)], [Severity::Info, Severity::Warning]);
+fn a_line_that_holds_little_of_a_growing_heap_does_not_make_that_a_leak() {
+    // Confirmed too lately to carry a finding of its own.
+    let mut stream = growing_host(24, |it, t| {
+        sites(it, Pool::HostTensors, &[(41, t * KIB, (t > 21).then_some(MIB))]);
+    });
+    for record in &mut stream.records {
+        if let Body::Sites(Sites { sites, .. }) = &mut record.body {
+            sites[0].growth.iter_mut().for_each(|it| it.since_ns = START_NS + 20 * SECOND_NS);
+        }
+    }
+    let finding = stream.finding("leak");
+    assert_eq!((finding.severity, finding.sites.len()), (Severity::Info, 1));
 }

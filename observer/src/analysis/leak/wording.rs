@@ -1,81 +1,98 @@
 //! A leak as a finding: what, how fast, since when, where, and how long until memory is full.
 
-use super::doubts::Doubts;
-use super::layers::{PLAUSIBLE, rate_of};
-use super::rise::{Rise, seconds};
+use super::layers::rate_of;
+use super::rise::Rise;
+use super::verdict::Verdict;
 use super::{Layer, Leak};
-use crate::analysis::room::Room;
 use crate::analysis::subject::{Subject, gpu};
 use crate::analysis::{Finding, Severity};
+use crate::record::SECOND_NS;
 use crate::units::{bytes, count, duration};
 
-/// Sooner than anyone is likely to look.
-const CRITICAL_SECONDS: f64 = 3600.0;
 /// Beyond a year, a forecast says nothing that a person needs.
 const FORECAST_SECONDS: f64 = 365.0 * 86_400.0;
+/// A rise that begins within this long of a process's first sight, or a twentieth of the time that it
+/// was observed, had no start that could be seen.
+const FIRST_SIGHT_NS: u64 = 2 * SECOND_NS;
 const RECORD_AGAIN: &str = "Run the job under `stormlog-observe run` to get the line.";
+const UNDER_LOAD: &str = "To tell, run one long case with --prompts repeated.";
+const OBSERVE_LONGER: &str = "Observe for over ten minutes to see whether it levels off.";
 
-pub(super) fn finding(subject: &Subject, room: &Room, leak: Leak, doubts: Doubts) -> Finding {
+pub(super) fn finding(subject: &Subject, leak: Leak, verdict: Verdict) -> Finding {
     let Rise { since_ns, until_ns, bytes_per_second, from_bytes, to_bytes } = leak.rise;
-    let full_in = match leak.oom_ns {
-        Some(_) => Some(0.0),
-        None => seconds_until_full(subject, room, &leak),
-    };
-    let severity = match full_in {
-        _ if doubts.is_explained => Severity::Info,
-        Some(seconds) if seconds <= CRITICAL_SECONDS => Severity::Critical,
-        _ => Severity::Warning,
-    };
+    let Verdict { severity, confidence, seconds_until_full, doubts } = verdict;
     let (who, what, rate) = (subject.who(), what(&leak), per_second(bytes_per_second));
-    let verb = if doubts.is_explained { "may leak" } else { "leaks" };
-    let grown = (bytes_per_second * seconds(until_ns - since_ns)) as u64;
-    let lasted = duration(until_ns - since_ns);
+    let (grown, lasted) = (to_bytes.saturating_sub(from_bytes), duration(until_ns - since_ns));
+    let title = match severity {
+        Severity::Info => format!("{who} shows growth of {what}: {} in {lasted}", bytes(grown)),
+        _ => format!("{who} leaks {rate} of {what}"),
+    };
+    let next_step = match severity {
+        Severity::Info if subject.summary.serving.is_some() => UNDER_LOAD,
+        _ if subject.is_imported() => RECORD_AGAIN,
+        Severity::Info => OBSERVE_LONGER,
+        _ => next_step(&leak),
+    };
 
-    let mut finding = Finding::new(
-        "leak",
-        severity,
-        doubts.confidence,
-        format!("{who} {verb} {rate} of {what}"),
-    )
-    .say(format!(
-        "In {who}, {what} has grown by {rate} since {} into the session: about {} in {lasted}.",
-        subject.when(since_ns),
-        bytes(grown),
-    ))
-    .say(whose(subject, &leak))
-    .say(leak.resident.map_or_else(String::new, |rise| {
-        format!("Resident memory grows with it, by {}.", per_second(rise.bytes_per_second))
-    }))
-    .say(match (leak.oom_ns, full_in.filter(|&seconds| seconds < FORECAST_SECONDS)) {
-        (Some(at_ns), _) => format!("Memory ran out at {}.", subject.when(at_ns)),
-        (None, Some(seconds)) => format!(
-            "At this rate memory is full in {}.",
-            duration((seconds.ceil().max(1.0) * 1e9) as u64)
-        ),
-        (None, None) => String::new(),
-    })
-    .say(doubts.reasons.join(" "))
-    .next_step(if subject.is_imported() { RECORD_AGAIN } else { next_step(&leak) })
-    .about(subject.process.pid, subject.process.rank)
-    .metric("bytes_per_second", bytes_per_second.round() as u64)
-    .metric("grown_bytes", grown)
-    .metric("since_ns", since_ns)
-    .metric("seconds_until_full", full_in.map(|seconds| seconds.round() as u64))
-    .metric("device", only_device(&leak));
+    let mut finding = Finding::new("leak", severity, confidence, title)
+        .say(format!(
+            "In {who}, {what} has grown by {rate} {}: about {} in {lasted}.",
+            since(subject, &leak),
+            bytes(grown),
+        ))
+        .say(whose(subject, &leak))
+        .say(leak.resident.map_or_else(String::new, |rise| {
+            format!("Its host memory as a whole grows by {}.", per_second(rise.bytes_per_second))
+        }))
+        .say(match (leak.oom_ns, seconds_until_full.filter(|&it| it < FORECAST_SECONDS)) {
+            (Some(at_ns), _) => format!("Memory ran out at {}.", subject.when(at_ns)),
+            (None, Some(seconds)) => format!(
+                "At this rate memory is full in {}.",
+                duration((seconds.ceil().max(1.0) * 1e9) as u64)
+            ),
+            (None, None) => String::new(),
+        })
+        .say(doubts.join(" "))
+        .next_step(next_step)
+        .about(subject.process.pid, subject.process.rank)
+        .metric("bytes_per_second", bytes_per_second.round() as u64)
+        .metric("grown_bytes", grown)
+        .metric("since_ns", since_ns)
+        .metric("seconds_until_full", seconds_until_full.map(|seconds| seconds.round() as u64))
+        .metric("device", only_device(&leak));
     if let Some(rise) = leak.resident {
         finding = finding.metric("resident_bytes_per_second", rise.bytes_per_second.round() as u64);
     }
     if let Some(records) = leak.shown_by {
         let (from, to) = (bytes(from_bytes), bytes(to_bytes));
-        let floor = format!("the floor rose from {from} to {to} in {lasted}");
+        let part = if leak.layer == Layer::Resident { " of its anonymous part" } else { "" };
+        let floor = format!("the floor{part} rose from {from} to {to} in {lasted}");
         finding = finding.evidence(records, (since_ns, until_ns), floor);
     }
+    let sampled = if is_sampled(subject, &leak) { " that were sampled" } else { "" };
     for site in &leak.sites {
         let (held, blocks) = (bytes(site.live_bytes), count(site.live_count, "allocation"));
-        let kept = format!("{} was seen to keep {held} in {blocks}", site.place);
+        let kept = format!("{} was seen to keep {held} in {blocks}{sampled}", site.place);
         finding = finding.evidence("sites", (site.since_ns.unwrap_or(since_ns), until_ns), kept);
     }
     finding.sites(leak.sites)
+}
+
+/// A start is named only where the time before it was seen without the rise.
+fn since(subject: &Subject, leak: &Leak) -> String {
+    let Rise { since_ns, .. } = leak.rise;
+    let unseen_ns = FIRST_SIGHT_NS.max(subject.life_ns() / 20);
+    if since_ns.saturating_sub(subject.process.start_ns) <= unseen_ns {
+        "for as long as it was observed".into()
+    } else if leak.shown_by.is_none() && is_sampled(subject, leak) {
+        "for at least as long as samples have shown it".into()
+    } else {
+        format!("since {} into the session", subject.when(since_ns))
+    }
+}
+
+fn is_sampled(subject: &Subject, leak: &Leak) -> bool {
+    subject.history.suspects.get(&leak.layer.pool()).is_some_and(|suspects| !suspects.exact)
 }
 
 fn per_second(rate: f64) -> String {
@@ -113,9 +130,11 @@ fn whose(subject: &Subject, leak: &Leak) -> String {
         let lines: Vec<_> = (leak.sites.iter())
             .map(|site| format!("{} (about {})", site.place, per_second(rate_of(site))))
             .collect();
-        let explained: f64 = leak.sites.iter().map(rate_of).sum();
-        let how_much =
-            if explained * PLAUSIBLE < leak.rise.bytes_per_second { "Part of it" } else { "It" };
+        let how_much = match (leak.layer, leak.is_traced()) {
+            (Layer::Resident, _) => "The part in tensors",
+            (_, true) => "It",
+            (_, false) => "Part of it",
+        };
         let runtime = subject.history.runtime.as_ref();
         let note = match runtime.is_some_and(|it| it.python.is_some() && !it.python_frames) {
             true => " This Python's frames cannot be read, so the stacks are native.",
@@ -164,35 +183,4 @@ fn next_step(leak: &Leak) -> &'static str {
             "Observe for longer, or with a larger --budget, so that a line can be confirmed."
         }
     }
-}
-
-/// From the last peaks and not from the floor, since it is a peak that fails.
-fn seconds_until_full(subject: &Subject, room: &Room, leak: &Leak) -> Option<f64> {
-    let Rise { since_ns, until_ns, bytes_per_second, .. } = leak.rise;
-    let lately_ns = until_ns - (until_ns - since_ns) / 5;
-    if !leak.layer.is_on_device() {
-        let rate = leak.resident.map_or(0.0, |rise| rise.bytes_per_second).max(bytes_per_second);
-        return Some(room.left_on_host(subject.process.pid, lately_ns, until_ns)? as f64 / rate);
-    }
-    let on_device = |&(index, rate): &(Option<u32>, f64)| {
-        let only =
-            || if let [only] = &subject.summary.devices[..] { Some(only.index) } else { None };
-        let index = index.or_else(only)?;
-        let used = room.devices.get(index)?.ceiling(lately_ns, until_ns)?;
-        let free = subject.device(index)?.total_bytes?.saturating_sub(used);
-        let spare = match leak.layer {
-            Layer::Tensors => spare_in_cache(subject, index, lately_ns, until_ns).unwrap_or(0),
-            _ => 0,
-        };
-        Some((free as f64 + spare as f64) / rate)
-    };
-    leak.devices.iter().filter_map(on_device).reduce(f64::min)
-}
-
-fn spare_in_cache(subject: &Subject, index: u32, from_ns: u64, to_ns: u64) -> Option<u64> {
-    let Subject { history, .. } = subject;
-    let (ordinal, reserved) =
-        history.reserved.iter().find(|it| subject.index_of(it.0) == Some(index))?;
-    let allocated = history.tensors.get(ordinal)?.ceiling(from_ns, to_ns)?;
-    reserved.ceiling(from_ns, to_ns)?.checked_sub(allocated)
 }

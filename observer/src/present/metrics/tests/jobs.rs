@@ -112,15 +112,15 @@ fn a_flood_of_crashes_is_bounded_and_does_not_push_out_an_oom() {
 fn a_leak_has_its_rate_and_a_forecast_that_counts_down_between_renewals() {
     let ((board, _), mut stream) = (serve(), Stream::new(true));
     stream.device(0).process(1, "job").by_driver(Some(1), 0, GIB);
-    stream.during(0..60, |stream, seconds| {
-        let bytes = GIB + (seconds * 100.0) as u64 * MIB;
-        stream.device_memory(1, bytes).device_used(0, bytes).launches(1, bytes);
-    });
+    for second in 0..=660 {
+        let bytes = GIB + second * 100 * MIB;
+        stream.at(second as f64).device_memory(1, bytes).device_used(0, bytes).launches(1, bytes);
+    }
     let truth = stream.finding("leak").metrics;
     let mut tenant = Tenant::new(&board, "s", stream);
-    tenant.publish_at(60);
-    tenant.publish_at(62);
-    tenant.publish_at(63);
+    tenant.publish_at(660);
+    tenant.publish_at(662);
+    tenant.publish_at(663);
     let text = Text::of(&board);
     assert_eq!(
         text.all("job_leak_bytes_per_second gpu=0"),
