@@ -23,6 +23,8 @@ const CHANGES: usize = 256;
 /// The driver's list is read at least every five seconds, so a process that first shows in it
 /// later than this was not on the device when we attached.
 const FIRST_LIST_NS: u64 = 6 * SECOND_NS;
+/// A reading of the driver's is stamped within this long of when it was taken.
+const READING_NS: u64 = SECOND_NS / 20;
 
 /// A GPU, as far as we can name it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -158,9 +160,13 @@ impl Layers {
         }
         self.looked_ns = self.looked_ns.max(at_ns);
         for place in self.places(&map) {
-            let moment = self.moment(at_ns, place, &map, devices);
+            let mut moment = self.moment(at_ns, place, &map, devices);
             let Some(recent) = slot(&mut self.recent, place) else { continue };
             recent.add(at_ns, moment.level);
+            let charge = place.index().and_then(|index| self.charges.get(&index));
+            if let Some(charge) = charge.filter(|charge| charge.at_ns == at_ns) {
+                moment = self.moment_with(charge.traced_bytes, at_ns, place, &map, devices);
+            }
             if self.peaks.get(&place).is_none_or(|peak| moment.height() > peak.height()) {
                 self.peaks.insert(place, moment);
             }
@@ -196,9 +202,9 @@ impl Layers {
         let Some(&mut Charge { older_bytes, .. }) = slot(&mut self.charges, usage.index) else {
             return;
         };
-        let traced_bytes = self.traced_on(Place::Device(usage.index), map);
         // 0 only says that the process has left the device.
         let bytes = usage.used_bytes.filter(|&bytes| bytes > 0);
+        let traced_bytes = self.traced_when_read(at_ns, bytes, Place::Device(usage.index), map);
         let older_bytes = older_bytes.or_else(|| {
             let beyond = bytes?.saturating_sub(traced_bytes);
             Some(match all.memory(usage.index).map(|memory| memory.first) {
@@ -251,17 +257,53 @@ impl Layers {
         super::total(there.map(|(_, &bytes)| bytes))
     }
 
+    /// The ledger's figure when the driver read `bytes`. The reading arrives after later allocations,
+    /// and its time is not exact, so this is the nearest figure in time that the reading can hold.
+    fn traced_when_read(&self, at_ns: u64, bytes: Option<u64>, place: Place, map: &Map) -> u64 {
+        let (mut traced, mut until_ns) = (self.traced_on(place, map), u64::MAX);
+        let mut nearby = Vec::new();
+        let changes = self.changes_since(at_ns.saturating_sub(READING_NS), place, map);
+        for (from_ns, change) in changes.chain([(0, 0)]) {
+            let distance_ns = at_ns.abs_diff(at_ns.max(from_ns).min(until_ns));
+            let is_too_much = bytes.is_some_and(|bytes| traced > bytes);
+            nearby.push((distance_ns > READING_NS, is_too_much, distance_ns, traced));
+            (traced, until_ns) = (traced.saturating_add_signed(change.saturating_neg()), from_ns);
+        }
+        nearby.into_iter().min().map_or(traced, |(.., traced)| traced)
+    }
+
     /// By how much the ledger's figure has moved after a time.
     pub fn change_since(&self, since_ns: u64, place: Place, map: &Map) -> i64 {
+        self.changes_since(since_ns, place, map).fold(0, |sum, it| it.1.saturating_add(sum))
+    }
+
+    /// With their times, the latest first.
+    fn changes_since(
+        &self,
+        since_ns: u64,
+        place: Place,
+        map: &Map,
+    ) -> impl Iterator<Item = (u64, i64)> {
         let ordinals: Vec<_> =
             self.traced.keys().filter(|&&ordinal| self.place(ordinal, map) == place).collect();
-        let later = self.changes.iter().rev().take_while(|&&(at_ns, ..)| at_ns > since_ns);
-        let there = later.filter(|(_, ordinal, _)| ordinals.contains(&ordinal));
-        there.fold(0, |sum, &(.., change)| sum.saturating_add(change))
+        let later = self.changes.iter().rev().take_while(move |&&(at_ns, ..)| at_ns > since_ns);
+        let there = later.filter(move |(_, ordinal, _)| ordinals.contains(&ordinal));
+        there.map(|&(at_ns, _, change)| (at_ns, change))
     }
 
     fn moment(&self, at_ns: u64, place: Place, map: &Map, devices: &Devices) -> Moment {
-        let traced_bytes = self.traced_on(place, map);
+        self.moment_with(self.traced_on(place, map), at_ns, place, map, devices)
+    }
+
+    /// As it was when the ledger stood at `traced_bytes`.
+    fn moment_with(
+        &self,
+        traced_bytes: u64,
+        at_ns: u64,
+        place: Place,
+        map: &Map,
+        devices: &Devices,
+    ) -> Moment {
         let allocator = self.gpu_allocators().find(|it| self.place(it.ordinal, map) == place);
         let reserved_bytes = allocator.and_then(|it| it.reserved_bytes);
         let charge = place.index().and_then(|index| self.charges.get(&index)).copied();
@@ -272,7 +314,9 @@ impl Layers {
             _ => traced_bytes.max(reserved_bytes.unwrap_or(0)),
         };
         let used_bytes = place.index().and_then(|index| devices.memory(index)).map(|memory| {
-            memory.used_with(self.change_since(memory.at_ns, place, map), held_bytes)
+            let undone = self.traced_on(place, map).wrapping_sub(traced_bytes) as i64;
+            let change = self.change_since(memory.at_ns, place, map).saturating_sub(undone);
+            memory.used_with(change, held_bytes)
         });
         Moment {
             at_ns,
@@ -310,17 +354,20 @@ impl Layers {
         self.ordinals().next().is_some() || !self.charges.is_empty()
     }
 
-    /// `None` unless PyTorch's allocator was heard from.
+    /// `None` unless PyTorch's allocator was heard from. The CPU's totals are our own count, which
+    /// stops for good once calls go unseen, and then says nothing of the run.
     pub fn allocators(&self) -> Option<Vec<summary::Allocator>> {
-        let all = self.allocators.values().map(|(_, it)| summary::Allocator {
-            ordinal: it.ordinal,
-            allocated_bytes: it.allocated_bytes,
-            reserved_bytes: it.reserved_bytes,
-            peak_allocated_bytes: it.peak_allocated_bytes,
-            peak_reserved_bytes: it.peak_reserved_bytes,
-            largest_bytes: Some(it.largest_bytes).filter(|&bytes| bytes > 0),
-            exact: it.exact,
-        });
+        let latest = self.allocators.values().map(|(_, it)| it);
+        let all =
+            latest.filter(|it| it.ordinal.is_some() || it.exact).map(|it| summary::Allocator {
+                ordinal: it.ordinal,
+                allocated_bytes: it.allocated_bytes,
+                reserved_bytes: it.reserved_bytes,
+                peak_allocated_bytes: it.peak_allocated_bytes,
+                peak_reserved_bytes: it.peak_reserved_bytes,
+                largest_bytes: Some(it.largest_bytes).filter(|&bytes| bytes > 0),
+                exact: it.exact,
+            });
         super::list(all.collect(), false)
     }
 

@@ -45,6 +45,32 @@ fn a_reading_of_the_drivers_is_not_set_against_a_later_ledger() {
 }
 
 #[test]
+fn a_reading_that_arrives_after_later_allocations_is_set_against_the_ledger_of_its_time() {
+    // Its time is right, or it was stamped just after the next allocation.
+    for stamped in [1.01, 1.022] {
+        let mut stream = Stream::on_gpu(true);
+        stream.at(1.0).allocate(1, 500).at(1.02).allocate(1, 50).at(1.09).allocate(1, 50);
+        stream.ledger(1, 600).now_ns = START_NS;
+        stream.at(stamped).used(510).charged(1, 510);
+        assert_eq!(figures(&stream)[..5], [510, 510, 500, 0, 10].map(Some), "{stamped}");
+    }
+}
+
+#[test]
+fn memory_that_is_allocated_and_not_on_the_device_is_not_told_as_a_negative_size() {
+    let mut stream = Stream::on_gpu(true);
+    stream.allocate(1, 500).ledger(1, 500).wait_seconds(1).charged(1, 450);
+    let text = crate::present::text::summary(&stream.summary());
+    assert!(text.contains("500.0 MiB traced, 50.0 MiB of that not on the device"), "{text}");
+}
+
+#[test]
+fn a_count_of_cpu_tensors_that_stopped_is_not_given_as_their_peak() {
+    let allocator = Allocator { pid: Pid(1), peak_allocated_bytes: MIB, ..Default::default() };
+    assert_eq!(memory(Stream::new(true).add(Body::Allocator(allocator.into()))).allocator, None);
+}
+
+#[test]
 fn a_late_attach_tells_older_memory_from_unexplained() {
     let mut stream = Stream::new(true);
     stream.device(0).process(1, "job").gap(Some(1), 0, Some(START_NS)).used(400).charged(1, 400);
@@ -80,7 +106,8 @@ fn pytorch_on_the_cpu_is_no_gpu_job_and_its_gap_hides_no_gpu_call() {
     let mut stream = Stream::new(true);
     stream.process(1, "job").add(Body::Library(library.into()));
     stream.add(Body::Gap(Gap { signal: "torch".into(), pid: Some(pid), ..Default::default() }));
-    stream.add(Body::Allocator(Allocator { pid, allocated_bytes: 9, ..Default::default() }.into()));
+    let allocator = Allocator { pid, allocated_bytes: 9, exact: true, ..Default::default() };
+    stream.add(Body::Allocator(allocator.into()));
     let summary = stream.summary();
     let process = &summary.processes[0];
     assert!(!process.gpu.active && process.memory.layers.is_empty());

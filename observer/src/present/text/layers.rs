@@ -27,8 +27,8 @@ pub(super) fn write(page: &mut Page, memory: &MemoryUse, start_ns: u64, detailed
         // The sites of PyTorch's segments are whichever lines happened to make its cache grow.
         if detailed && (pool != Pool::Device || sites(Pool::Tensors).next().is_none()) {
             let lines = sites(pool).take(SITES).map(|site| {
-                let least = if site.exact { "" } else { "at least " };
-                format!("{least}{} at {}", bytes(site.live_bytes), site.place)
+                let sampled = if site.exact { "" } else { "a sample of " };
+                format!("{sampled}{} at {}", bytes(site.live_bytes), site.place)
             });
             page.list(label, lines);
         }
@@ -62,7 +62,8 @@ fn write_layers(page: &mut Page, layers: &Layers, start_ns: u64) {
         ],
     );
     let unexplained = layers.unexplained_bytes.map(|n| {
-        format!("{}{} unexplained", if n < 0 { "-" } else { "" }, bytes(n.unsigned_abs()))
+        let what = if n < 0 { "of that not on the device" } else { "unexplained" };
+        format!("{} {what}", bytes(n.unsigned_abs()))
     });
     let older =
         if_any(layers.before_attach_bytes, |n| format!("{} from before the attach", bytes(n)));
