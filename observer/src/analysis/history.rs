@@ -118,7 +118,8 @@ impl History {
     fn sample(&mut self, at_ns: u64, sample: &ProcessSample) {
         let Some(anonymous) = sample.anonymous_bytes else { return };
         self.resident.add(at_ns, anonymous.saturating_add(sample.swap_bytes.unwrap_or(0)));
-        self.intake.add(at_ns, total([sample.file_bytes, sample.read_bytes].into_iter().flatten()));
+        let intake = [sample.file_bytes, sample.counted_elsewhere_bytes, sample.read_bytes];
+        self.intake.add(at_ns, total(intake.into_iter().flatten()));
     }
 
     /// When it ran out of device memory. PyTorch answers the driver's refusal by emptying its cache,

@@ -153,6 +153,12 @@ impl Processes {
         process.seat().filter(|it| it.size > self.launchers).map(|it| it.rank)
     }
 
+    /// A summary that has only what is known here.
+    pub fn outline(&self, context: &Context) -> Summary {
+        let processes = self.summaries(context);
+        Summary { processes, other_processes: self.others, ..Summary::default() }
+    }
+
     pub fn summaries(&self, context: &Context) -> Vec<summary::Process> {
         let summary = |process: &ProcessState| {
             let summary = process.summary(self.is_root(process), context);

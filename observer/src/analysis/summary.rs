@@ -12,7 +12,7 @@ use crate::record::{
     Vendor, Waits,
 };
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub(crate) struct Summary {
     pub status: String,
     pub session: Session,
@@ -38,7 +38,7 @@ pub(crate) struct Summary {
     pub findings: Vec<Finding>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub(crate) struct Session {
     pub id: Option<String>,
     pub host: Option<String>,
@@ -62,7 +62,7 @@ impl Session {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub(crate) struct Coverage {
     pub ebpf: bool,
     pub lost_events: u64,
@@ -299,6 +299,8 @@ pub(crate) struct Cpu {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub(crate) struct HostMemory {
     pub peak_bytes: u64,
+    /// With the pages that are counted under older processes.
+    pub peak_rss_bytes: u64,
     pub peak_anonymous_bytes: u64,
     pub peak_swap_bytes: Option<u64>,
 }

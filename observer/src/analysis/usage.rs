@@ -25,6 +25,8 @@ pub(super) struct UsageState {
     memory: Option<HostMemory>,
     /// Anonymous, file, shared and swapped bytes, in the latest sample that had any.
     pub resident: [Option<u64>; 4],
+    /// The first three together.
+    pub host_bytes: u64,
     pub waits: Option<summary::SchedulerWaits>,
     files: Heaviest<String, FaultFile, FILES>,
     disks: Heaviest<String, summary::DiskIo, DISKS>,
@@ -72,11 +74,13 @@ impl UsageState {
             cpu.user_ns = cpu.user_ns.max(user_ns);
             cpu.system_ns = cpu.system_ns.max(system_ns);
         }
-        if let Some(anonymous) = sample.anonymous_bytes {
-            let resident = [Some(anonymous), sample.file_bytes, sample.shared_bytes];
-            self.resident = [resident[0], resident[1], resident[2], sample.swap_bytes];
+        if let Some((anonymous, bytes)) = sample.anonymous_bytes.zip(sample.host_bytes()) {
+            self.resident =
+                [Some(anonymous), sample.file_bytes, sample.shared_bytes, sample.swap_bytes];
+            self.host_bytes = bytes;
             let peaks = self.memory.get_or_insert_default();
-            peaks.peak_bytes = peaks.peak_bytes.max(total(resident.into_iter().flatten()));
+            peaks.peak_bytes = peaks.peak_bytes.max(bytes);
+            peaks.peak_rss_bytes = peaks.peak_rss_bytes.max(sample.rss_bytes().unwrap_or(0));
             peaks.peak_anonymous_bytes = peaks.peak_anonymous_bytes.max(anonymous);
             peaks.peak_swap_bytes = peaks.peak_swap_bytes.max(sample.swap_bytes);
         }
@@ -110,7 +114,7 @@ impl UsageState {
         let traced = self.waits.is_some();
         HostUse {
             cpu: self.cpu,
-            host_memory: self.memory.filter(|it| it.peak_bytes > 0),
+            host_memory: self.memory.filter(|it| it.peak_rss_bytes > 0),
             faults: self.faults,
             fault_files: list(
                 self.files.heaviest_first().cloned().collect(),

@@ -5,6 +5,9 @@ use serde::{Deserialize, Serialize};
 use super::{Pid, Waits};
 
 /// One process by procfs. Counters leave out its children, unless they say otherwise.
+///
+/// A page that several processes of the job have is in the memory figures of the oldest alone, so
+/// that those add up to the job's.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ProcessSample {
     pub pid: Pid,
@@ -16,6 +19,9 @@ pub(crate) struct ProcessSample {
     pub shared_bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub swap_bytes: Option<u64>,
+    /// What else it has in RAM, which is counted under older processes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub counted_elsewhere_bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_user_ns: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -42,6 +48,19 @@ pub(crate) struct ProcessSample {
     /// The threads that used the most CPU since the last sample.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub busiest_threads: Vec<ThreadCpu>,
+}
+
+impl ProcessSample {
+    /// What every output calls host memory: its part of the job's pages in RAM.
+    pub fn host_bytes(&self) -> Option<u64> {
+        let mapped = [self.file_bytes, self.shared_bytes].into_iter().flatten();
+        Some(mapped.fold(self.anonymous_bytes?, u64::saturating_add))
+    }
+
+    /// As `ps` gives it, which must not be summed over processes.
+    pub fn rss_bytes(&self) -> Option<u64> {
+        Some(self.host_bytes()?.saturating_add(self.counted_elsewhere_bytes.unwrap_or(0)))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

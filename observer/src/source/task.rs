@@ -7,7 +7,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::text;
 use super::watch::Watched;
-use crate::record::SECOND_NS;
+use crate::record::{Pid, SECOND_NS};
 
 /// Bounds the work on a target that leaks descriptors. GPUs are opened early, so they come first.
 const MAX_DESCRIPTORS: usize = 4096;
@@ -27,6 +27,9 @@ pub(super) struct Stat {
     pub thread_count: u32,
     pub start_ticks: u64,
     pub resident_pages: u64,
+    pub parent: Pid,
+    /// It has not run `exec` since its fork, so it may share its parent's pages.
+    pub is_forked: bool,
     /// A command of ours before its exec, whose memory is still a copy of ours.
     pub is_held: bool,
 }
@@ -38,6 +41,8 @@ impl Stat {
         let fields: Vec<_> = text.rsplit_once(')')?.1.split_ascii_whitespace().take(22).collect();
         // Numbered as in proc_pid_stat(5).
         let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        let parent = Pid(field(4)?.try_into().ok()?);
+        let is_forked = field(9)? & libc::PF_FORKNOEXEC as u64 != 0;
         Some(Self {
             has_exited: matches!(*fields.first()?, "Z" | "X"),
             minor_faults: field(10)?,
@@ -49,8 +54,9 @@ impl Stat {
             thread_count: field(20)?.try_into().ok()?,
             start_ticks: field(22)?,
             resident_pages: field(24)?,
-            is_held: field(4)? == u64::from(std::process::id())
-                && field(9)? & libc::PF_FORKNOEXEC as u64 != 0,
+            parent,
+            is_forked,
+            is_held: is_forked && parent.0 == std::process::id(),
         })
     }
 }

@@ -16,6 +16,8 @@ pub(super) struct Watched {
     /// A process that started later than this only has the same pid. In clock ticks since boot.
     pub since_ticks: u64,
     pub host_pid: OnceLock<u32>,
+    /// Which job it is part of, where the sources serve several.
+    pub job: OnceLock<u64>,
     /// Its pid in its own namespace, once a lane has needed it.
     pub inner_pid: OnceLock<u32>,
     /// The number of the last boundary of a phase of its job's.
@@ -44,6 +46,7 @@ impl WatchList {
                 born_in_session,
                 since_ticks: task::ticks_since_boot(),
                 host_pid: OnceLock::new(),
+                job: OnceLock::new(),
                 inner_pid: OnceLock::new(),
                 boundary: AtomicU64::new(0),
             })
@@ -54,6 +57,12 @@ impl WatchList {
     pub fn set_host_pid(&self, pid: Pid, host_pid: u32) {
         if let Some(watched) = lock(&self.0).by_pid.get(&pid) {
             watched.host_pid.get_or_init(|| host_pid);
+        }
+    }
+
+    pub fn set_job(&self, pid: Pid, job: u64) {
+        if let Some(watched) = lock(&self.0).by_pid.get(&pid) {
+            watched.job.get_or_init(|| job);
         }
     }
 

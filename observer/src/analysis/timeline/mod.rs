@@ -219,7 +219,10 @@ impl Timeline {
                     .for_each(|n| level(Signal::Driver, Some(it.index), [n; 3]));
             }
             Body::ProcessSample(it) => {
-                it.anonymous_bytes.into_iter().for_each(|n| level(Signal::Resident, None, [n; 3]));
+                if let Some(bytes) = it.host_bytes() {
+                    level(Signal::Resident, None, [bytes; 3]);
+                    level(Signal::JobResident, None, [bytes; 3]);
+                }
             }
             _ => {}
         }
@@ -231,7 +234,7 @@ impl Timeline {
         if levels.len() == LEVELS && !levels.contains_key(&key) {
             return;
         }
-        let (before, key) = (levels.insert(key, range[1]), (key.0, *owner));
+        let (before, key) = (levels.insert(key, range[1]), (key.0, key.0.summed_under(*owner)));
         let (sum, parts) = self.sums.entry(key).or_default();
         let others = *sum - u128::from(before.unwrap_or(0));
         (*sum, *parts) = (others + u128::from(range[1]), *parts + u32::from(before.is_none()));
@@ -247,9 +250,10 @@ impl Timeline {
         };
         let mut changed = BTreeSet::new();
         for ((signal, _), bytes) in levels {
-            let (sum, parts) = self.sums.entry((signal, owner)).or_default();
+            let key = (signal, signal.summed_under(owner));
+            let (sum, parts) = self.sums.entry(key).or_default();
             (*sum, *parts) = (*sum - u128::from(bytes), *parts - 1);
-            changed.insert((signal, owner));
+            changed.insert(key);
         }
         for key in changed {
             match self.sums[&key] {
@@ -274,6 +278,9 @@ impl Timeline {
         let end_ns = self.now_ns.max(grid.axis.start_ns);
         rates.finish(end_ns, &mut grid);
         grid.finish(end_ns);
+        if !grid.series.keys().any(|it| matches!(it, (Signal::Resident, Owner::Rank(_)))) {
+            grid.series.remove(&(Signal::JobResident, Owner::Job));
+        }
         Chart::new(grid, end_ns, self.bands.values(), self.stacks.all(), summary)
     }
 }

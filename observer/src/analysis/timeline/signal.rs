@@ -14,6 +14,8 @@ pub(crate) enum Signal {
     Reserved,
     Allocated,
     Resident,
+    /// Over all processes. Only a job that has ranks needs it.
+    JobResident,
     Pinned,
     Utilization,
     Power,
@@ -83,6 +85,7 @@ impl Signal {
             Self::Reserved => (Panel::Memory, "reserved"),
             Self::Allocated => (Panel::Memory, "tensors"),
             Self::Resident => (Panel::HostMemory, "resident"),
+            Self::JobResident => (Panel::HostMemory, "resident, whole job"),
             Self::Pinned => (Panel::HostMemory, "pinned"),
             Self::Utilization => (Panel::Utilization, "GPU busy"),
             Self::Power => (Panel::Power, "power"),
@@ -100,12 +103,19 @@ impl Signal {
         }
     }
 
+    /// Whose track a process of this owner adds to.
+    pub(super) fn summed_under(self, owner: Owner) -> Owner {
+        if self == Self::JobResident { Owner::Job } else { owner }
+    }
+
     /// Whether its source repeats an unchanged reading, so that silence is a gap.
     pub(super) fn is_polled(self) -> bool {
-        matches!(
-            self,
-            Self::DeviceUsed | Self::Driver | Self::Resident | Self::Utilization | Self::Power
-        )
+        self.is_resident()
+            || matches!(self, Self::DeviceUsed | Self::Driver | Self::Utilization | Self::Power)
+    }
+
+    fn is_resident(self) -> bool {
+        matches!(self, Self::Resident | Self::JobResident)
     }
 
     /// Whether a gap of this name can have hidden part of it.
@@ -117,8 +127,8 @@ impl Signal {
                     || self.panel() == Panel::Copies
             }
             "torch" => matches!(self, Self::Reserved | Self::Allocated),
-            "nvml" | "amdgpu" => self.is_polled() && self != Self::Resident,
-            "procfs" => matches!(self, Self::Resident | Self::Cpu),
+            "nvml" | "amdgpu" => self.is_polled() && !self.is_resident(),
+            "procfs" => self.is_resident() || self == Self::Cpu,
             _ => false,
         }
     }

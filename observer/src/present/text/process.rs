@@ -19,6 +19,8 @@ const DETAILED_SECTIONS: usize = 3;
 const KERNELS: usize = 5;
 const FILES: usize = 3;
 const DISKS: usize = 3;
+/// Any two processes share less than this, in the C library and the like.
+const NOTABLE_SHARED_BYTES: u64 = 16 << 20;
 
 pub(super) fn write(page: &mut Page, summary: &Summary) {
     let shown = choose(summary);
@@ -197,10 +199,13 @@ fn host_use(page: &mut Page, host: &HostUse, detailed: bool) {
         ],
     );
     let swap = host.host_memory.and_then(|memory| memory.peak_swap_bytes);
+    let sharing =
+        host.host_memory.filter(|it| it.peak_rss_bytes - it.peak_bytes >= NOTABLE_SHARED_BYTES);
     page.row(
         "Host memory",
         [
             host.host_memory.map(|memory| format!("peak {}", bytes(memory.peak_bytes))),
+            sharing.map(|it| format!("RSS {} with others' pages", bytes(it.peak_rss_bytes))),
             if_any(swap, |n| format!("{} swapped out", bytes(n))),
             host.faults.map(|faults| count(faults.minor, "minor fault")),
             host.faults.map(|faults| count(faults.major, "major fault")),

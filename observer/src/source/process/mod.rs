@@ -1,16 +1,23 @@
 //! Each watched process's memory, CPU, faults and IO.
 //!
-//! Reads `stat`, `status` and `io` under `/proc/PID`, and gives [`ProcessSample`].
+//! Reads `stat`, `status` and `io` under `/proc/PID`, and at times `smaps_rollup`. Gives
+//! [`ProcessSample`].
 
 mod io;
+mod job;
+mod sharing;
 mod threads;
+mod walks;
 
+use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use self::io::OwnIo;
+use self::sharing::{Member, Memory};
 use self::threads::Threads;
+use self::walks::Schedule;
 use super::counter::Counter;
 use super::health::Condition;
 use super::lane::{Next, Outcome, Poll, Source};
@@ -18,7 +25,7 @@ use super::pace::{self, Changes};
 use super::task::{self, Found, Stat};
 use super::text;
 use super::watch::{PerProcess, Watched};
-use crate::record::{Body, ProcessSample};
+use crate::record::ProcessSample;
 
 /// A process whose `stat` does not move is asleep, and is read in full only this often.
 const IDLE_PERIOD: Duration = Duration::from_secs(5);
@@ -31,28 +38,43 @@ const MAX_REST: Duration = Duration::from_secs(30);
 
 pub(super) struct Processes {
     proc: PathBuf,
+    /// By job.
+    walks: BTreeMap<Option<u64>, Schedule>,
     tracked: PerProcess<Tracked>,
 }
 
 impl Processes {
     pub fn new(root: &Path) -> Self {
-        Self { proc: root.join("proc"), tracked: PerProcess::default() }
+        Self { proc: root.join("proc"), walks: BTreeMap::new(), tracked: PerProcess::default() }
     }
 
-    /// Returns whether any process's IO is closed to us.
-    fn sample_all(&mut self, poll: &Poll) -> bool {
-        let mut any_denied = false;
-        for (watched, tracked) in self.tracked.follow(&poll.hub.watched) {
-            if (poll.concerns(watched) || tracked.totals.is_none())
-                && let Some(found) = task::find(&self.proc, watched)
-                && tracked.stat.admit(poll, &found.stat, IDLE_PERIOD)
-            {
-                let sample = tracked.sample(poll, watched, &found);
-                watched.emit(poll.hub, Body::ProcessSample(Box::new(sample)));
+    /// Returns whether any process's IO is closed to us, and the CPU time that it took without walks.
+    fn sample_all(&mut self, poll: &Poll) -> (bool, Duration) {
+        let (mut jobs, cost) = pace::cpu_time_of(|| {
+            let mut jobs = BTreeMap::<_, Vec<_>>::new();
+            for (watched, tracked) in self.tracked.follow(&poll.hub.watched) {
+                tracked.read(poll, &self.proc, watched);
+                jobs.entry(watched.job.get().copied()).or_default().push((watched, tracked));
             }
-            any_denied |= tracked.io_denied;
+            jobs
+        });
+        let any_denied = jobs.values().flatten().any(|(_, tracked)| tracked.io_denied);
+        let crowded = jobs.values().filter(|job| job.len() > 1).count().max(1) as u32;
+        let ((), emitting) = pace::cpu_time_of(|| {
+            for job in jobs.values_mut() {
+                job.sort_by_key(|(_, tracked)| tracked.latest.as_ref().map(|it| it.0.start_ticks));
+                job::find_families(job);
+                job::emit(poll, job);
+            }
+        });
+        // After the samples, whose times it would put off. They carry what it finds a poll later.
+        self.walks.retain(|id, _| jobs.contains_key(id));
+        if job::is_regular(poll) && !poll.is_last {
+            for (&id, job) in &mut jobs {
+                job::walk(self.walks.entry(id).or_default(), (poll, crowded), &self.proc, job);
+            }
         }
-        any_denied
+        (any_denied, cost + emitting)
     }
 }
 
@@ -65,7 +87,7 @@ impl Source for Processes {
     }
 
     fn poll(&mut self, poll: &Poll) -> Outcome {
-        let (any_denied, cost) = pace::cpu_time_of(|| self.sample_all(poll));
+        let (any_denied, cost) = self.sample_all(poll);
         let condition = match any_denied {
             true => {
                 Condition::degraded("no permission to read /proc/PID/io: run as its user or root")
@@ -89,6 +111,15 @@ struct Tracked {
     stat: Changes<Stat>,
     totals: Option<Totals>,
     io_denied: bool,
+    /// The last reading, without its memory, and whether it has yet to be emitted.
+    latest: Option<(Stat, ProcessSample)>,
+    is_fresh: bool,
+    /// By that reading. A zombie has none, and stays the `member` that it was until it is forgotten.
+    held: Option<Memory>,
+    member: Option<Member>,
+    /// Its part of the job's memory, as last emitted.
+    told_bytes: u64,
+    has_seen_a_poll: bool,
 }
 
 struct Totals {
@@ -117,6 +148,16 @@ impl Totals {
 }
 
 impl Tracked {
+    fn read(&mut self, poll: &Poll, proc: &Path, watched: &Watched) {
+        if (poll.concerns(watched) || self.totals.is_none())
+            && let Some(found) = task::find(proc, watched)
+            && self.stat.admit(poll, &found.stat, IDLE_PERIOD)
+        {
+            self.latest = Some((found.stat, self.sample(poll, watched, &found)));
+            self.is_fresh = true;
+        }
+    }
+
     fn sample(&mut self, poll: &Poll, watched: &Watched, found: &Found) -> ProcessSample {
         let Found { stat, directory, is_zombie } = found;
         let totals = self.totals.get_or_insert_with(|| Totals::new(watched.born_in_session));
@@ -130,12 +171,12 @@ impl Tracked {
         let busiest_threads = totals.threads.busiest(poll, directory, cpu_ns);
         let memory =
             |key| text::kib_field(&status, key).map(|it| if stat.is_held { 0 } else { it });
+        self.held = memory("RssAnon").map(|anonymous| Memory {
+            private: [anonymous, memory("VmSwap").unwrap_or(0)],
+            mapped: ["RssFile", "RssShmem"].map(|key| memory(key).unwrap_or(0)),
+        });
         ProcessSample {
             pid: watched.pid,
-            anonymous_bytes: memory("RssAnon"),
-            file_bytes: memory("RssFile"),
-            shared_bytes: memory("RssShmem"),
-            swap_bytes: memory("VmSwap"),
             cpu_user_ns: Some(totals.user_ns.total()),
             cpu_system_ns: Some(totals.system_ns.total()),
             children_cpu_ns: totals.children_ns.advance(Some(stat.reaped_cpu_ns)),
@@ -147,6 +188,7 @@ impl Tracked {
             written_bytes: io.map(|io| io.written),
             thread_count: Some(stat.thread_count.saturating_sub(stat.has_exited.into())),
             busiest_threads,
+            ..ProcessSample::default()
         }
     }
 }

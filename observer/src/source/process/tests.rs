@@ -127,3 +127,54 @@ fn a_real_parent_is_not_charged_for_its_childs_writes() {
     assert!(sample.written_bytes.unwrap() < 1 << 20, "{sample:?}");
     assert!(sample.anonymous_bytes > Some(0) && sample.minor_faults > Some(0), "{sample:?}");
 }
+
+const PARENT: usize = 4;
+const FLAGS: usize = 9;
+const MIB: u64 = 1 << 20;
+
+/// Makes process 9, and its forked workers 10 and 11. Each has 800 MiB of heap and 200 of libraries.
+fn forked_workers(bench: &Bench, faults: u64, copied_mib: u64) {
+    for pid in [9, 10, 11] {
+        let flags = if pid == 9 { 0 } else { libc::PF_FORKNOEXEC as u64 };
+        let (directory, fields) = (format!("proc/{pid}"), [(PARENT, 9), (FLAGS, flags)]);
+        bench.write_stat(&directory, 'R', &[&fields[..], &[(MINOR_FAULTS, faults)]].concat());
+        bench.write(&format!("{directory}/status"), "RssAnon: 819200 kB\nRssFile: 204800 kB\n");
+        let anonymous = (copied_mib << 10) + ((800 - copied_mib) << 10) / 3;
+        let rollup = format!(
+            "Pss_Anon: {anonymous} kB\nPss_File: 68266 kB\nPss_Shmem: 0 kB\n\
+             Anonymous: 819200 kB\nSwap: 0 kB\nSwapPss: 0 kB\n"
+        );
+        bench.write(&format!("{directory}/smaps_rollup"), rollup);
+        bench.hub.watched.add(Pid(pid), true);
+    }
+}
+
+/// Each process's latest figure in MiB, after some polls.
+fn host_mib(bench: &mut Bench, source: &mut Processes, polls: usize) -> Vec<u64> {
+    let samples = (0..polls).flat_map(|_| only!(ProcessSample, bench.poll(source)));
+    let latest = BTreeMap::from_iter(samples.map(|it| (it.pid, it.host_bytes().unwrap())));
+    latest.into_values().map(|bytes| (bytes + MIB / 2) / MIB).collect()
+}
+
+#[test]
+fn forked_workers_add_nothing_until_they_copy_pages() {
+    let mut bench = Bench::new();
+    let mut source = Processes::new(bench.root());
+    forked_workers(&bench, 1, 0);
+    assert_eq!(host_mib(&mut bench, &mut source, 3), [1000, 0, 0]);
+    forked_workers(&bench, 2, 300);
+    assert_eq!(host_mib(&mut bench, &mut source, 30), [1000, 300, 300]);
+    let worker = only!(ProcessSample, [(); 5].map(|()| bench.poll(&mut source)).concat()).pop();
+    assert_eq!(worker.unwrap().rss_bytes(), Some(1000 * MIB));
+}
+
+#[test]
+fn the_agents_jobs_each_count_the_pages_that_they_have_in_common() {
+    let mut bench = Bench::new();
+    let mut source = Processes::new(bench.root());
+    forked_workers(&bench, 1, 0);
+    for (pid, job) in [(9, 1), (10, 1), (11, 2)] {
+        bench.hub.watched.set_job(Pid(pid), job);
+    }
+    assert_eq!(host_mib(&mut bench, &mut source, 1), [1000, 0, 1000]);
+}
