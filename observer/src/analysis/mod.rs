@@ -177,6 +177,7 @@ impl Analysis {
         summary.profile = self.profile.summary(&summary);
         summary.ranks = self.ranks.summary(&summary, &self.subjects(&summary));
         summary.hang = self.hangs.summary(&summary);
+        summary.findings = self.oom_findings(summary.status != "running");
         summary.findings = finding::in_order(self.findings(&summary));
         summary
     }
@@ -219,8 +220,6 @@ impl Analysis {
                 identity: start.map(|start| start.identity.clone()).unwrap_or_default(),
             },
             coverage,
-            processes: self.processes.summaries(&context),
-            other_processes: self.processes.others(),
             devices: self.devices.summaries(),
             host: self.host.summary(),
             cgroups: self.host.cgroups(),
@@ -232,15 +231,7 @@ impl Analysis {
                 observer_cpu_ns: overhead.observer_cpu_ns,
                 observer_peak_rss_bytes: overhead.observer_peak_rss_bytes,
             }),
-            context: None,
-            phases: None,
-            profile: None,
-            ranks: None,
-            hang: None,
-            serving: None,
-            cases: None,
-            other_hosts: Vec::new(),
-            findings: Vec::new(),
+            ..self.processes.outline(&context)
         }
     }
 
@@ -260,9 +251,9 @@ impl Analysis {
         self.ooms.findings(&known, is_over)
     }
 
-    /// Asks each detector. `summary` is whole but for its findings.
+    /// Asks each detector. `summary` is whole, but has only the findings on OOMs.
     fn findings(&self, summary: &Summary) -> Vec<Finding> {
-        let mut findings = self.oom_findings(summary.status != "running");
+        let mut findings = summary.findings.clone();
         let subjects = self.subjects(summary);
         findings.extend(leak::findings(&subjects, &self.room));
         findings.extend(advice::findings(summary, &subjects, &self.room, &self.kinds));

@@ -237,6 +237,11 @@ impl Intake {
         self.affinity.avoid(self.family.pids());
     }
 
+    /// See [`Sources::set_job`].
+    pub fn set_job(&self, pid: Pid, job: u64) {
+        self.sources.set_job(pid, job);
+    }
+
     /// Has the sources sample these processes and the host. It does not wait.
     pub fn sample_now(&self, pids: &[Pid]) {
         self.sources.sample_now(pids);

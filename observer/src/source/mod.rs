@@ -98,6 +98,11 @@ impl Sources {
         self.hub.watched.set_host_pid(pid, host_pid);
     }
 
+    /// Says which job a watched process is part of. Pages count once within each job.
+    pub fn set_job(&self, pid: Pid, job: u64) {
+        self.hub.watched.set_job(pid, job);
+    }
+
     /// Has these processes, their cgroups and the host sampled now, for the boundary of a phase. It
     /// does not wait.
     pub fn sample_now(&self, pids: &[Pid]) {

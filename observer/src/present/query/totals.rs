@@ -106,7 +106,7 @@ fn row(table: &mut Table, picture: &Picture, rank: Option<u32>, ranks: &[u32]) {
         end_ns.zip(start_ns).map(|(end_ns, start_ns)| end_ns.saturating_sub(start_ns)),
         peak(&[Signal::Driver, Signal::Traced, Signal::Reserved, Signal::Allocated]),
         peak(&[Signal::DeviceUsed]),
-        peak(&[Signal::Resident]),
+        peak(&[Signal::Resident, Signal::JobResident]),
         counted(|it| Some(it.gpu.launches?.count), |it| it.other_processes.launches),
         counted(|it| Some(it.gpu.copies?.to_device_bytes), |_| None),
         counted(|it| Some(it.gpu.copies?.to_host_bytes), |_| None),

@@ -115,12 +115,15 @@ fn the_legacy_form_needs_only_a_time_and_a_figure() {
     let (records, _) =
         read("tf.json", json!({ "events": Vec::from_iter((0..60).map(event)) }).to_string())
             .unwrap();
-    assert_eq!(titles(&records), ["pid unknown leaks 1.0 MiB/s of tensor memory on GPU 1"]);
+    assert_eq!(
+        titles(&records),
+        ["pid unknown shows growth of tensor memory on GPU 1: 58.0 MiB in 59.0 s"]
+    );
     assert_eq!(summary(&records).session.host, None);
 }
 
 #[test]
-fn a_rise_of_the_whole_device_is_a_leak_with_a_doubt() {
+fn a_rise_of_the_whole_device_is_growth_with_a_doubt() {
     let mut events = leak();
     events.pop();
     for event in &mut events {
@@ -128,7 +131,10 @@ fn a_rise_of_the_whole_device_is_a_leak_with_a_doubt() {
             (event["allocator_allocated_bytes"].take(), Value::Null);
     }
     let findings = summary(&read("run.jsonl", lines(&events)).unwrap().0).findings;
-    assert_eq!(findings[0].title, "pid 41 leaks 1.0 MiB/s of device memory on GPU 0");
+    assert_eq!(
+        findings[0].title,
+        "pid 41 shows growth of device memory on GPU 0: 58.0 MiB in 59.0 s"
+    );
     assert!(findings[0].message.contains("another process may be what grows"));
 }
 
