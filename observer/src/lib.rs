@@ -11,6 +11,7 @@ mod elf;
 mod fuzz;
 mod load;
 mod marks;
+mod patience;
 mod present;
 mod probe;
 mod python;
