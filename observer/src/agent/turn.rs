@@ -120,6 +120,7 @@ impl Agent {
         self.intake.each_second();
         self.route();
         self.abandon_failed();
+        self.announce_removals();
         self.publish();
         self.jobs.each_second(&self.intake, &self.vitals.overhead);
         if self.jobs.reap(Duration::ZERO) {
@@ -144,6 +145,12 @@ impl Agent {
             }
         }
         Ok(())
+    }
+
+    pub(super) fn announce_removals(&self) {
+        for line in self.desk.archive.take_removals() {
+            self.desk.log.say(line);
+        }
     }
 
     /// A job whose session could not be opened, or has died, loses its probes until a later scan.

@@ -61,6 +61,11 @@ impl Account {
         Ok((Self { archive, id, parent, folder, bundles }, limits))
     }
 
+    /// The folder of all sessions, which is made again if it is gone.
+    pub fn sessions(&self) -> Result<Dir, Error> {
+        sessions_folder(self.shared())
+    }
+
     fn shared(&self) -> &Shared {
         &self.archive.0.shared
     }

@@ -13,6 +13,8 @@ use crate::store::{dir::Dir, format::is_session_id};
 const LOOK_EVERY: Duration = Duration::from_secs(30);
 /// How long a session that someone else removed may go on counting.
 const RECOUNT_EVERY: Duration = Duration::from_mins(10);
+/// That wait to be announced. More than there can be sessions.
+const MAX_REMOVALS: usize = 16_384;
 
 pub(super) fn start(shared: Arc<Shared>) -> io::Result<()> {
     let thread = std::thread::Builder::new().name("store-janitor".into());
@@ -64,6 +66,7 @@ impl Janitor {
         match step {
             Step::Remove { id } => {
                 folder::remove(&sessions, &id);
+                self.announce("the session", &id);
                 self.0.books().removed(&id);
             }
             Step::Trim { id, bytes } => {
@@ -72,18 +75,27 @@ impl Janitor {
                 else {
                     return self.take(Step::Remove { id });
                 };
+                self.announce("the oldest segments of", &id);
                 self.0.books().trimmed(&id, freed);
                 self.0.note(&id);
             }
             Step::Shorten { id, piece } => {
                 let folder = folder::open(&sessions, &id);
                 folder.iter().for_each(|folder| folder::remove_part(folder, &piece.part));
+                self.announce("the oldest segment of", &id);
                 let is_live = self.0.books().shortened(&id, piece);
                 if !is_live {
                     folder.iter().for_each(folder::mend);
                     self.0.note(&id);
                 }
             }
+        }
+    }
+
+    fn announce(&self, what: &str, id: &str) {
+        let mut removals = self.0.removals();
+        if removals.len() < MAX_REMOVALS {
+            removals.push(format!("removed {what} {id}, to stay within --max-size and --max-age"));
         }
     }
 

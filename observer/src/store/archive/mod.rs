@@ -52,6 +52,8 @@ struct Shared {
     /// Never held across IO.
     books: Mutex<Books>,
     wake: Condvar,
+    /// What the janitor has removed, until the agent has said so.
+    removals: Mutex<Vec<String>>,
 }
 
 struct Disk {
@@ -66,7 +68,8 @@ impl Archive {
         let warnings = site.warnings();
         let books = Mutex::new(Books::new(limits, index::read(&site.sessions)));
         let disk = Mutex::new(Disk { site, index: Index::default() });
-        let shared = Arc::new(Shared { path: dir.into(), disk, books, wake: Condvar::new() });
+        let (wake, removals) = Default::default();
+        let shared = Arc::new(Shared { path: dir.into(), disk, books, wake, removals });
         shared.save(&mut shared.disk());
         let failed = |cause| Error::Write { path: dir.into(), cause };
         let pulse = Pulse::start().map_err(failed)?;
@@ -110,6 +113,11 @@ impl Archive {
         self.0.shared.wake_janitor();
     }
 
+    /// One line for each removal since the last call.
+    pub fn take_removals(&self) -> Vec<String> {
+        std::mem::take(&mut self.0.shared.removals())
+    }
+
     pub fn usage(&self) -> Usage {
         self.0.shared.books().usage()
     }
@@ -129,6 +137,10 @@ impl Shared {
 
     fn disk(&self) -> MutexGuard<'_, Disk> {
         self.disk.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn removals(&self) -> MutexGuard<'_, Vec<String>> {
+        self.removals.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn wake_janitor(&self) {

@@ -14,6 +14,8 @@ fn tiny_sessions_count_in_blocks_and_an_older_oom_outlives_them() {
     let (mut ids, usage) = (bed.ids(), bed.archive.usage());
     assert_eq!((usage.sessions, usage.removed_sessions), (ids.len() as u64, 301 - usage.sessions));
     assert_eq!(ids.pop().unwrap(), "oom");
+    let removals = bed.archive.take_removals();
+    assert!(removals.iter().any(|it| it.starts_with("removed the session 100,")), "{removals:?}");
     assert!(ids.iter().map(|id| id.parse::<usize>().unwrap()).eq(400 - ids.len()..400));
     let taken = du(bed.out.path());
     assert!((MIB * 3 / 4..=MIB).contains(&taken) && usage.bytes <= MIB, "{taken}, {usage:?}");
