@@ -21,6 +21,9 @@ parser.add_argument("--first-ms", type=float, default=20)
 parser.add_argument("--token-ms", type=float, default=5)
 parser.add_argument("--slots", type=int, default=100_000)
 parser.add_argument("--no-usage", action="store_true")
+parser.add_argument("--texts", type=int, default=10**9, help="later tokens have no text")
+parser.add_argument("--silent", action="store_true", help="sends no event for those")
+parser.add_argument("--cached-ms", type=float, help="--first-ms for a prompt that it has seen")
 parser.add_argument("--key")
 parser.add_argument("--tls", help="a folder with cert.pem and key.pem")
 parser.add_argument("--faults", default="", help="such as 3=die,5=garbage, by request number")
@@ -29,6 +32,7 @@ parser.add_argument("--log")
 options = parser.parse_args()
 faults = dict(it.split("=") for it in options.faults.split(",") if it)
 state = {"seen": 0, "running": 0, "waiting": 0, "resets": 0, "tokens": 0}
+prompts = set()
 slots = asyncio.Semaphore(options.slots)
 
 
@@ -53,11 +57,16 @@ async def until(moment):
 
 async def generate(body, fault, writer, sent):
     count, start = body["max_tokens"], time.monotonic()
+    count = 0 if fault == "empty" else count
     usage = {"prompt_tokens": 7, "completion_tokens": count}
+    prompt, first_ms = json.dumps(body["messages"]), options.first_ms
+    if options.cached_ms is not None:
+        first_ms = options.cached_ms if prompt in prompts else first_ms
+        prompts.add(prompt)
     if body["stream"]:
         writer.write(head(200, "text/event-stream") + b": hello\n\n" + delta(None))
     for index in range(count):
-        await until(start + (options.first_ms + index * options.token_ms) / 1000)
+        await until(start + (first_ms + index * options.token_ms) / 1000)
         if fault and index == 2:
             if fault == "die":
                 print("the last words", file=sys.stderr, flush=True)
@@ -69,7 +78,10 @@ async def generate(body, fault, writer, sent):
             return
         if body["stream"]:
             sent.append(time.monotonic())
-            writer.write(TOKEN)
+            if index < options.texts:
+                writer.write(TOKEN)
+            elif not options.silent:
+                writer.write(delta(""))
     end = {} if options.no_usage else {"usage": usage}
     if body["stream"]:
         writer.write(delta("", "length") + event({"choices": [], **end}) + b"data: [DONE]\n\n")

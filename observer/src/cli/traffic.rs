@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use super::{Error, usage, values};
-use crate::load::{Address, Arrival, Matrix, Plan, Prompts};
+use crate::load::{Address, ApiKey, Arrival, Matrix, Plan, Prompts};
 use crate::record::{Figure, Objective, Serving};
 
-const KEY_VARIABLE: &str = "OPENAI_API_KEY";
 const OBJECTIVES: &str = "expected ttft, tpot, itl or e2e with _p50, _p95 or _p99, as in \
                           ttft_p95=200ms; or failed=1%; or output_tokens_per_second=100";
 
@@ -20,7 +19,7 @@ pub(super) struct Arguments {
     /// [default: the first that the server lists]
     #[arg(long, value_name = "NAME", value_parser = values::name)]
     model: Option<String>,
-    /// Never stored [default: OPENAI_API_KEY]
+    /// Never stored [default: OPENAI_API_KEY, for loopback and the origin of OPENAI_BASE_URL]
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
     /// Clients, a case for each. In an open loop, the most requests in flight [default: 1,4,8]
@@ -41,7 +40,7 @@ pub(super) struct Arguments {
     /// unique, repeated, shared-prefix[:SHARE], mix, or a JSONL file
     #[arg(long, value_name = "KIND|FILE", default_value = "unique")]
     prompts: String,
-    /// Decides the prompts and the arrivals
+    /// Decides the arrivals. Prompts have other words in each run
     #[arg(long, value_name = "N", default_value = "0")]
     seed: u64,
     /// Ask for whole answers. There is then no time to the first token
@@ -87,10 +86,9 @@ impl Arguments {
         if self.no_stream && self.slo.iter().any(needs_stream) {
             usage("with --no-stream, e2e is the only latency that --slo can hold");
         }
-        let key = self.api_key.or(std::env::var(KEY_VARIABLE).ok());
         let plan = Plan {
             address: self.url.map(|it| Address::parse(&it).unwrap_or_else(|why| usage(&why))),
-            api_key: key.map(|it| it.trim().to_owned()).filter(|it| !it.is_empty()),
+            api_key: ApiKey::find(self.api_key, |name| std::env::var(name).ok()),
             model: self.model,
             engine: None,
             ready_timeout: None,

@@ -23,6 +23,8 @@ const SHOWN: (usize, usize) = (8, 300);
 pub(super) struct Sender {
     pub plan: Plan,
     pub server: Server,
+    /// Gives this run prompts of its own, which a server that is up cannot have in its cache.
+    pub salt: u64,
     pub clock: Clock,
     pub outbox: Outbox,
     pub stop: watch::Sender<Option<Trouble>>,
@@ -52,7 +54,8 @@ impl Sender {
                 arrival.schedule(case.rate, cell.requests, cell.seed).into_iter().zip(0..)
             {
                 let length = due.input_length.or(case.input_length).unwrap_or(0);
-                let prompt = matrix.prompts.make(cell.seed, (cell.before, index), length);
+                let prompt =
+                    matrix.prompts.make(cell.seed ^ self.salt, (cell.before, index), length);
                 let max_tokens = due.max_tokens.or(prompt.max_tokens).unwrap_or(case.max_tokens);
                 let input = Tokens { count: prompt.estimate(), from_server: false };
                 let body = request::body(&self.server, prompt, max_tokens, matrix.stream);
@@ -90,18 +93,21 @@ impl Sender {
     ) {
         request.sent_ns = self.clock.now_ns();
         request.intended_ns = due_ns.unwrap_or(request.sent_ns);
-        let exchange = Exchange {
+        let mut exchange = Exchange {
             request: &mut request,
             clock: self.clock,
             timeout: self.plan.timeout,
             max_tokens,
+            streamed: None,
         };
         let problem = match unless_stopped(&self.stop, exchange.run(&self.server, body)).await {
             Ok(result) => result.err(),
             Err((FailureKind::Died, _)) => Some(Problem::new(Outcome::Error, "the server died")),
             Err(_) => Some(Problem::new(Outcome::Cancelled, "the load was stopped")),
         };
-        request.end_ns = self.clock.now_ns();
+        let end_ns = self.clock.now_ns();
+        let problem = exchange.finish(problem);
+        request.end_ns = end_ns;
         self.judge(&request, problem.as_ref());
         if let Some(Problem { outcome, ours, .. }) = problem {
             (request.outcome, request.problem) = (outcome, Some(ours));

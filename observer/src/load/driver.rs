@@ -14,6 +14,8 @@ use crate::units::count;
 
 /// Often enough for a case of a few seconds. A scrape takes an engine a few milliseconds.
 const SCRAPE_PAUSE: Duration = Duration::from_millis(250);
+const KEY_WITHHELD: &str = "OPENAI_API_KEY is not sent, since the server is neither on loopback nor \
+                            at OPENAI_BASE_URL; if it needs a key, give --api-key";
 
 pub(super) async fn run(
     plan: Plan,
@@ -32,10 +34,14 @@ pub(super) async fn run(
     outbox.send(News::Found {
         url: server.endpoint.address.shown(),
         engine: server.engine.map(|it| it.name),
-        model: server.model.clone(),
+        model: crate::target::redact(std::slice::from_ref(&server.model)),
         at_ns: clock.now_ns(),
     });
-    let sender = Arc::new(Sender { plan, server, clock, outbox, stop, health: Default::default() });
+    if plan.api_key.as_ref().is_some_and(|it| it.for_server(&server.endpoint.address).is_none()) {
+        outbox.send(News::Say(KEY_WITHHELD.into()));
+    }
+    let (salt, health) = (uuid::Uuid::new_v4().as_u64_pair().1, Default::default());
+    let sender = Arc::new(Sender { plan, server, salt, clock, outbox, stop, health });
     let scraper = sender.clone();
     let scraper = tokio::spawn(async move {
         loop {

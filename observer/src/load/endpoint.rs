@@ -2,11 +2,13 @@
 
 use std::{
     error::Error,
-    net::{SocketAddr, TcpStream},
+    net::{IpAddr, SocketAddr, TcpStream},
     time::Duration,
 };
 
 use reqwest::{Client, Method, RequestBuilder, Response, Url, redirect::Policy};
+
+use crate::target::redact;
 
 /// Of an answer that is read whole. A page of metrics can be a few megabytes.
 const MAX_ANSWER_BYTES: usize = 16 << 20;
@@ -36,7 +38,7 @@ impl Address {
 
     /// Without what may be secret.
     pub fn shown(&self) -> String {
-        self.0.origin().ascii_serialization() + self.0.path()
+        redact(&[self.0.origin().ascii_serialization() + self.0.path()])
     }
 
     pub(super) fn api(&self, path: &str) -> Url {
@@ -62,7 +64,38 @@ impl Address {
 
     fn is_local(&self) -> bool {
         let host = self.0.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        host == "localhost" || host.parse().is_ok_and(|it: std::net::IpAddr| it.is_loopback())
+        host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.to_canonical().is_loopback())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum ApiKey {
+    /// `--api-key`, which is for whatever server the same command names.
+    Given(String),
+    /// `OPENAI_API_KEY`, which is often set for another service than the one under load.
+    Inherited { key: String, base: Option<Address> },
+}
+
+impl ApiKey {
+    /// `variable` reads the environment.
+    pub fn find(option: Option<String>, variable: impl Fn(&str) -> Option<String>) -> Option<Self> {
+        let filled = |text: String| Some(text.trim().to_owned()).filter(|it| !it.is_empty());
+        if let Some(key) = option {
+            return filled(key).map(Self::Given);
+        }
+        let base = variable("OPENAI_BASE_URL").and_then(|it| Address::parse(&it).ok());
+        Some(Self::Inherited { key: filled(variable("OPENAI_API_KEY")?)?, base })
+    }
+
+    /// The key, if it may go there.
+    pub(super) fn for_server(&self, server: &Address) -> Option<&str> {
+        match self {
+            Self::Given(key) => Some(key),
+            Self::Inherited { key, base } => {
+                let is_base = base.as_ref().is_some_and(|it| it.0.origin() == server.0.origin());
+                (is_base || server.is_local()).then_some(key)
+            }
+        }
     }
 }
 
@@ -74,7 +107,7 @@ pub(crate) struct Endpoint {
 }
 
 impl Endpoint {
-    pub(super) fn new(address: Address, api_key: Option<String>) -> Result<Self, String> {
+    pub(super) fn new(address: Address, api_key: Option<&ApiKey>) -> Result<Self, String> {
         #[expect(
             deprecated,
             reason = "the other provider is a large C library, for its post-quantum ciphers"
@@ -90,6 +123,7 @@ impl Endpoint {
             // Connecting costs nothing here, and an idle connection holds one of llama-server's threads.
             client = client.pool_max_idle_per_host(0);
         }
+        let api_key = api_key.and_then(|it| it.for_server(&address)).map(String::from);
         Ok(Self { address, client: client.build().map_err(cause)?, api_key })
     }
 
@@ -136,6 +170,44 @@ mod tests {
             assert_eq!(address.root("metrics").as_str(), "http://h/metrics", "{text}");
         }
         assert!(Address::parse("ftp://h").is_err() && Address::parse("").is_err());
+    }
+
+    /// Whether a request for `url` would carry a key. It is built, and never sent.
+    fn has_key(option: Option<&str>, base: Option<&str>, server: &str, url: &str) -> bool {
+        let variable = |name: &str| if name == "OPENAI_API_KEY" { Some("k") } else { base };
+        let key = ApiKey::find(option.map(Into::into), |name| variable(name).map(Into::into));
+        let endpoint = Endpoint::new(Address::parse(server).unwrap(), key.as_ref()).unwrap();
+        let request = endpoint.ask(Method::GET, Address::parse(url).unwrap().api("models"));
+        request.build().unwrap().headers().values().any(|it| it == "Bearer k")
+    }
+
+    #[test]
+    fn the_environments_key_goes_only_to_loopback_and_to_the_origin_of_its_base_url() {
+        let base = Some("http://API.example:81/other/v1");
+        let loopback = ["localhost:1", "127.0.0.2", "[::1]:1", "[::ffff:127.0.0.1]"];
+        for url in loopback {
+            assert!(has_key(None, None, url, url) && has_key(None, base, url, url), "{url}");
+        }
+        assert!(has_key(None, base, "api.example:81", "api.example:81"));
+        for url in [
+            "api.example",
+            "api.example:82",
+            "sub.api.example:81",
+            "localhost.example",
+            "127.0.0.1.example",
+            "http://localhost@other.example",
+            "192.0.2.1:81",
+        ] {
+            assert!(!has_key(None, base, url, url) && !has_key(None, None, url, url), "{url}");
+        }
+        assert!(!has_key(None, Some("https://api.example:81"), "api.example:81", "api.example:81"));
+    }
+
+    #[test]
+    fn a_given_key_goes_to_the_named_server_and_to_no_other() {
+        assert!(has_key(Some("k"), None, "a.example", "a.example"));
+        assert!(!has_key(Some("k"), None, "a.example", "b.example"));
+        assert!(!has_key(Some(""), None, "localhost", "localhost"));
     }
 
     #[test]

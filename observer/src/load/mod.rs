@@ -1,6 +1,7 @@
 //! Traffic for an OpenAI-compatible server. It runs on a thread of its own, and tells the session
 //! its [`News`]. `docs/inference.md` has the method.
 
+mod answer;
 mod arrival;
 mod case;
 mod driver;
@@ -22,7 +23,7 @@ use tokio::sync::watch;
 
 pub(crate) use self::{
     arrival::Arrival,
-    endpoint::{Address, Endpoint},
+    endpoint::{Address, ApiKey, Endpoint},
     engine::Engine,
     plan::{Matrix, Plan},
     prompts::Prompts,

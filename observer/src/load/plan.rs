@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use super::{Address, Arrival, Engine, Prompts, prompts::seed_of};
+use super::{Address, ApiKey, Arrival, Engine, Prompts, prompts::seed_of};
 use crate::record::{Case, Workload};
 
 pub(super) const MAX_TOKENS: u32 = 2_000_000;
@@ -21,14 +21,14 @@ const LEAST_REQUESTS: u32 = 16;
 /// So that most of a closed case is at its full concurrency.
 const ROUNDS: u32 = 4;
 const OPEN_REQUESTS: u32 = 64;
-/// Raised when the same options would send other requests.
+/// Raised when the same options would send requests of other lengths, or at other times.
 const GENERATOR: u32 = 1;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Plan {
     /// `None` to find the port of a server of ours.
     pub address: Option<Address>,
-    pub api_key: Option<String>,
+    pub api_key: Option<ApiKey>,
     pub model: Option<String>,
     /// As its command suggests.
     pub engine: Option<&'static Engine>,
@@ -144,7 +144,8 @@ impl Matrix {
 }
 
 impl Plan {
-    /// The digest leaves out the server and the model, which are what one compares.
+    /// The digest leaves out the server and the model, which are what one compares, and the words
+    /// that each run makes up.
     pub fn workload(&self) -> Workload {
         let Matrix { arrival, prompts, stream, seed, warm_up, .. } = &self.matrix;
         let cell = |Cell { case, requests, seed, .. }| {

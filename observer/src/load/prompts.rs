@@ -1,4 +1,5 @@
-//! What requests say. A prompt depends only on the seed and on its place in the workload.
+//! What requests say. A prompt depends only on a seed and on its place in the workload, and its
+//! length does not depend on the seed.
 
 use std::path::Path;
 
@@ -77,8 +78,8 @@ impl Prompts {
         }
     }
 
-    /// `seed` is the case's, and a file goes on after the requests `before` it, so that no case finds
-    /// another's prompts in the server's cache.
+    /// `seed` is of this case in this run, and a file goes on after the requests `before` it, so that
+    /// no case finds another's prompts in the server's cache.
     pub(super) fn make(&self, seed: u64, (before, index): (u32, u32), length: u32) -> Prompt {
         let (mut common, mut own) = (Rng::with_seed(seed), Rng::with_seed(seed_of(seed, index)));
         let text = match self {
@@ -94,7 +95,7 @@ impl Prompts {
                 let length = length * MIX_LENGTHS[index as usize % MIX_LENGTHS.len()] / 4;
                 let times = (length.saturating_sub(estimate(request)) / estimate(text)).max(1);
                 let text = format!("{text} ").repeat(times as usize);
-                format!("{}. {text}\n{request}", own.u32(..1_000_000))
+                format!("{}. {text}\n{request}", own.u32(100_000_000..1_000_000_000))
             }
             Self::File(entries) => {
                 let (messages, max_tokens) =

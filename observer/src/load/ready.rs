@@ -57,7 +57,7 @@ pub(super) async fn wait(plan: &Plan, orders: &watch::Receiver<Orders>) -> Resul
 
 async fn ask(plan: &Plan, address: Address) -> Result<Server, Refusal> {
     let shown = address.shown();
-    let endpoint = Endpoint::new(address.clone(), plan.api_key.clone()).map_err(Refusal::Never)?;
+    let endpoint = Endpoint::new(address.clone(), plan.api_key.as_ref()).map_err(Refusal::Never)?;
     let get = async |url| match endpoint.fetch(Method::GET, url).await {
         Err(cause) => Err(Refusal::NotYet(format!("{shown} does not answer: {cause}"))),
         Ok((status @ 502..=504, _)) => Err(Refusal::NotYet(format!("{shown} answers {status}"))),

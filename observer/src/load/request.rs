@@ -10,17 +10,17 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
+use super::answer::{Content, StreamedAnswer};
 use super::endpoint::{cause, whole};
 use super::prompts::{Prompt, estimate};
 use super::ready::Server;
 use crate::record::{Clock, Outcome, Request, Stage, Tokens};
 use crate::units::duration;
 
-/// So that a request stays a short line of the journal. Later ones count in every other figure.
-const MAX_GAPS: usize = 16_384;
 const MAX_EVENT_BYTES: usize = 1 << 20;
 /// A server may add text that `max_tokens` does not count, but not without end.
-const SPARE_EVENTS: u32 = 65_536;
+const SPARE_EVENTS: usize = 65_536;
+const NO_TOKEN: &str = "the answer has no token";
 
 pub(super) struct Problem {
     pub outcome: Outcome,
@@ -38,6 +38,10 @@ impl Problem {
 
 fn error(ours: impl Into<String>) -> Problem {
     Problem::new(Outcome::Error, ours)
+}
+
+fn count(value: &Value) -> Option<u32> {
+    value.as_u64()?.try_into().ok()
 }
 
 /// An event of a stream, or a whole answer.
@@ -62,14 +66,32 @@ struct Message {
     content: Option<String>,
     reasoning_content: Option<String>,
     reasoning: Option<String>,
+    refusal: Option<String>,
     tool_calls: Option<Vec<serde::de::IgnoredAny>>,
 }
 
 impl Message {
+    fn texts(&self) -> impl Iterator<Item = &String> {
+        [&self.content, &self.reasoning_content, &self.reasoning, &self.refusal]
+            .into_iter()
+            .flatten()
+    }
+
+    fn content(&self) -> Content {
+        match self.texts().next() {
+            _ if self.estimate() > 0 => Content::Text,
+            Some(_) => Content::Empty,
+            None => Content::Absent,
+        }
+    }
+
+    fn has_reasoning(&self) -> bool {
+        [&self.reasoning_content, &self.reasoning].into_iter().flatten().any(|it| !it.is_empty())
+    }
+
     fn estimate(&self) -> u32 {
-        let texts = [&self.content, &self.reasoning_content, &self.reasoning].into_iter().flatten();
         let calls = self.tool_calls.as_ref().map_or(0, |it| it.len() as u32);
-        texts.filter(|it| !it.is_empty()).map(|it| estimate(it).max(1)).sum::<u32>() + calls
+        self.texts().filter(|it| !it.is_empty()).map(|it| estimate(it).max(1)).sum::<u32>() + calls
     }
 }
 
@@ -94,11 +116,12 @@ pub(super) struct Exchange<'a> {
     pub clock: Clock,
     pub timeout: Duration,
     pub max_tokens: u32,
+    pub streamed: Option<StreamedAnswer>,
 }
 
 impl Exchange<'_> {
-    /// Whatever came before a problem stays in the request.
-    pub async fn run(mut self, server: &Server, body: String) -> Result<(), Problem> {
+    /// Call [`Self::finish`] afterwards, also if this was cancelled.
+    pub async fn run(&mut self, server: &Server, body: String) -> Result<(), Problem> {
         let (endpoint, deadline) = (&server.endpoint, Instant::now() + self.timeout);
         let post = endpoint.ask(Method::POST, endpoint.address.api("chat/completions"));
         let sent = post.header(CONTENT_TYPE, "application/json").body(body).send();
@@ -121,11 +144,22 @@ impl Exchange<'_> {
         let answer = self.take(&text?.map_err(error)?)?;
         let choice = answer.choices.into_iter().flatten().next();
         let message = choice.and_then(|it| it.message).ok_or(error("the answer has no message"))?;
-        self.estimate(message.estimate());
-        Ok(())
+        let output = &mut self.request.output;
+        if !output.from_server {
+            output.count = message.estimate();
+        }
+        // Servers count the token that ends an answer.
+        if message.estimate() == 0 && output.count <= 1 { Err(error(NO_TOKEN)) } else { Ok(()) }
     }
 
-    async fn stream(mut self, response: Response, mut deadline: Instant) -> Result<(), Problem> {
+    /// Whatever came before a problem stays in the request.
+    pub fn finish(self, problem: Option<Problem>) -> Option<Problem> {
+        let Some(streamed) = self.streamed else { return problem };
+        streamed.settle(self.request, self.max_tokens);
+        problem.or_else(|| self.request.first_token_ns.is_none().then(|| error(NO_TOKEN)))
+    }
+
+    async fn stream(&mut self, response: Response, mut deadline: Instant) -> Result<(), Problem> {
         let unparsed = AtomicUsize::new(0);
         let bytes = response.bytes_stream().map(|chunk| {
             let chunk = chunk.map_err(|it| io::Error::other(cause(it)))?;
@@ -136,8 +170,8 @@ impl Exchange<'_> {
                 false => Ok(chunk),
             }
         });
-        let (mut events, mut texts, mut is_finished) =
-            (pin!(sse_stream::SseByteStream::new(bytes)), 0, false);
+        let (mut events, mut has_reasoning) = (pin!(sse_stream::SseByteStream::new(bytes)), false);
+        self.streamed = Some(StreamedAnswer::default());
         while let Some(event) =
             timeout_at(deadline, events.next()).await.map_err(|_| self.silence())?
         {
@@ -146,37 +180,35 @@ impl Exchange<'_> {
             let event = event.map_err(|it| error(format!("the stream broke: {it}")))?;
             let answer = match event.data.as_deref().map_or("", str::trim) {
                 "" => continue,
-                "[DONE]" => return Ok(()),
+                "[DONE]" => {
+                    self.streamed.get_or_insert_default().finish_ns.get_or_insert(now_ns);
+                    return Ok(());
+                }
                 data => self.take(data)?,
             };
-            let Some(choice) = answer.choices.into_iter().flatten().next() else { continue };
-            is_finished |= choice.finish_reason.is_some();
-            if choice.delta.is_some_and(|it| it.estimate() > 0) {
-                (texts, deadline) = (texts + 1, Instant::now() + self.timeout);
-                self.token(now_ns);
-                self.estimate(texts);
+            let streamed = self.streamed.get_or_insert_default();
+            if let Some(choice) = answer.choices.into_iter().flatten().next() {
+                let content = choice.delta.as_ref().map_or(Content::Absent, Message::content);
+                has_reasoning |= choice.delta.as_ref().is_some_and(Message::has_reasoning);
+                streamed.push(now_ns, content, choice.finish_reason.is_some());
+                // Empty events that only keep the stream alive must not put the timeout off for ever.
+                let may_be_token = content == Content::Empty
+                    && streamed.has_text()
+                    && streamed.events() <= self.max_tokens as usize;
+                if content == Content::Text || may_be_token {
+                    deadline = Instant::now() + self.timeout;
+                }
             }
-            if texts > self.max_tokens + SPARE_EVENTS {
+            if let Some(usage) = &answer.usage {
+                let reasoning = count(&usage["completion_tokens_details"]["reasoning_tokens"]);
+                streamed.unsent_reasoning = reasoning.filter(|_| !has_reasoning).unwrap_or(0);
+            }
+            if streamed.events() > self.max_tokens as usize + SPARE_EVENTS {
                 return Err(error("the stream goes on far past max_tokens"));
             }
         }
+        let is_finished = self.streamed.as_ref().is_some_and(|it| it.finish_ns.is_some());
         if is_finished { Ok(()) } else { Err(error("the stream ended before the answer did")) }
-    }
-
-    fn token(&mut self, now_ns: u64) {
-        let request = &mut *self.request;
-        request.first_token_ns.get_or_insert(now_ns);
-        if let Some(last_ns) = request.last_token_ns.replace(now_ns)
-            && request.gaps_us.len() < MAX_GAPS
-        {
-            request.gaps_us.push(((now_ns - last_ns) / 1000).try_into().unwrap_or(u32::MAX));
-        }
-    }
-
-    fn estimate(&mut self, count: u32) {
-        if !self.request.output.from_server {
-            self.request.output.count = count;
-        }
     }
 
     /// Parses it, and keeps what the server says of its own work.
@@ -192,12 +224,12 @@ impl Exchange<'_> {
         if reasons.any(|it| ["abort", "error"].contains(&it)) {
             return Err(quoting("the server aborted the answer"));
         }
-        let count = |it: &Value| it.as_u64().and_then(|it| u32::try_from(it).ok());
         let request = &mut *self.request;
         if let Some(usage) = &answer.usage {
             let given = |key| count(&usage[key]).map(|count| Tokens { count, from_server: true });
             request.input = given("prompt_tokens").unwrap_or(request.input);
-            request.output = given("completion_tokens").unwrap_or(request.output);
+            request.output =
+                given("completion_tokens").filter(|it| it.count > 0).unwrap_or(request.output);
             request.cached_tokens = count(&usage["prompt_tokens_details"]["cached_tokens"]);
         }
         if let Some(timings) = &answer.timings {
@@ -217,8 +249,8 @@ impl Exchange<'_> {
     }
 
     fn silence(&self) -> Problem {
-        let what =
-            if self.request.first_token_ns.is_some() { "the stream stalled" } else { "no answer" };
+        let has_begun = self.streamed.as_ref().is_some_and(StreamedAnswer::has_text);
+        let what = if has_begun { "the stream stalled" } else { "no answer" };
         Problem::new(
             Outcome::Timeout,
             format!("{what} for {}", duration(self.timeout.as_nanos() as u64)),

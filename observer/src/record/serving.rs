@@ -24,7 +24,7 @@ pub(crate) struct Serving {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Workload {
     pub seed: u64,
-    /// The same for two runs that send the same requests.
+    /// The same for two runs whose requests have the same lengths and times.
     pub digest: String,
     pub arrival: String,
     pub prompts: String,
@@ -110,7 +110,10 @@ pub(crate) struct Request {
     pub output: Tokens,
     /// Those of the input that the server took from its prefix cache.
     pub cached_tokens: Option<u32>,
-    /// Between one event with text and the next.
+    /// Those of the output that had no text, and came before `first_token_ns`.
+    #[serde(default)]
+    pub tokens_before_first: u32,
+    /// Between one token's event and the next.
     pub gaps_us: Vec<u32>,
     /// By the server's own clock.
     pub prefill: Option<Stage>,
@@ -133,8 +136,16 @@ impl Request {
     /// The tokens after the first, and the time that they took. Unknown if all came in one event.
     pub fn decoding(&self) -> Option<Stage> {
         let ms = milliseconds(self.first_token_ns?, self.last_token_ns?);
-        let tokens = f64::from(self.output.count.checked_sub(1)?);
+        let tokens = f64::from(self.tokens_after_first());
         (ms > 0.0 && tokens > 0.0).then_some(Stage { tokens, ms })
+    }
+
+    pub fn tokens_after_first(&self) -> u32 {
+        self.output.count.saturating_sub(self.tokens_before_first).saturating_sub(1)
+    }
+
+    pub fn tpot_ms(&self) -> Option<f64> {
+        self.decoding().map(|it| it.ms / it.tokens)
     }
 }
 

@@ -1,5 +1,7 @@
 //! Servers that fail: the result is clear, finished requests are kept, and no process is left.
 
+mod answers;
+
 use rustix::process::Signal;
 use serde_json::{Value, json};
 

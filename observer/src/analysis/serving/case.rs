@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::spread::{Gaps, Spread};
+use super::objectives;
+use super::spread::{Failures, Gaps, Spread};
 use crate::analysis::bounded::clipped;
 use crate::analysis::phases::{Limit, Phase};
-use crate::record::{self, EngineSample, Outcome, Request, Stage, Tokens};
+use crate::analysis::share;
+use crate::record::{self, EngineSample, Objective, Outcome, Request, Stage, Tokens};
 
 /// As many as a run can have.
 const REQUESTS: u64 = 1_000_000;
@@ -26,6 +28,11 @@ pub(crate) struct Case {
     pub failed: u64,
     pub outcomes: BTreeMap<Outcome, u64>,
     pub problems: BTreeMap<String, u64>,
+    /// The share of all requests that kept every objective. `None` without objectives.
+    pub attainment: Option<f64>,
+    pub goodput_per_second: Option<f64>,
+    #[serde(skip)]
+    pub of_all_requests: Latencies,
     /// The rest is of the requests that succeeded.
     pub input_tokens: u64,
     pub output_tokens: u64,
@@ -53,6 +60,15 @@ pub(crate) struct Case {
     pub pace: Option<f64>,
 }
 
+/// What objectives are held against: each request that failed counts as endless.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Latencies {
+    pub ttft_ms: Option<Spread>,
+    pub tpot_ms: Option<Spread>,
+    pub itl_ms: Option<Spread>,
+    pub e2e_ms: Option<Spread>,
+}
+
 /// Of the whole server while the case ran.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub(crate) struct Engine {
@@ -70,6 +86,8 @@ pub(super) struct Tally {
     problems: BTreeMap<String, u64>,
     /// When each was sent, and was over.
     flights: Vec<(u64, u64)>,
+    /// How many kept every objective, if there are any.
+    attained: Option<u64>,
     input: Count,
     output: Count,
     cached_tokens: Option<u64>,
@@ -133,7 +151,7 @@ impl Tally {
         }
     }
 
-    pub fn request(&mut self, request: &Request) {
+    pub fn request(&mut self, request: &Request, objectives: &[Objective]) {
         if self.flights.len() as u64 >= REQUESTS {
             return;
         }
@@ -145,6 +163,11 @@ impl Tally {
             *self.problems.entry(problem).or_default() += 1;
         }
         self.lateness.extend((!request.held).then(|| request.lateness_ms()));
+        if !objectives.is_empty() {
+            let is_good = request.outcome == Outcome::Ok
+                && objectives.iter().all(|it| objectives::is_kept_by(it, request));
+            *self.attained.get_or_insert(0) += u64::from(is_good);
+        }
         if request.outcome != Outcome::Ok {
             return;
         }
@@ -154,7 +177,7 @@ impl Tally {
             *self.cached_tokens.get_or_insert(0) += u64::from(cached);
         }
         self.ttft.extend(request.ttft_ms());
-        self.tpot.extend(request.decoding().map(|it| it.ms / it.tokens));
+        self.tpot.extend(request.tpot_ms());
         self.e2e.push(request.e2e_ms());
         self.prefill.extend(request.prefill.map(|it| it.ms));
         request.gaps_us.iter().for_each(|&it| self.gaps.add(it));
@@ -173,6 +196,7 @@ impl Tally {
         let per_second = |count: u64| seconds.map(|it| count as f64 / it);
         let [decode, server_prefill, server_decode] =
             self.stages.map(|it| (it.ms > 0.0).then(|| it.tokens / it.ms * 1e3));
+        let failures = Failures { failed: requests - succeeded, succeeded };
         Case {
             name,
             concurrency,
@@ -182,11 +206,19 @@ impl Tally {
             start_ns,
             end_ns,
             requests,
-            failed: requests - succeeded,
+            failed: failures.failed,
             outcomes: Outcome::ALL
                 .map(|it| (it, self.outcomes.get(&it).copied().unwrap_or(0)))
                 .into(),
             problems: self.problems.clone(),
+            attainment: self.attained.and_then(|it| share(it, requests)),
+            goodput_per_second: self.attained.and_then(per_second),
+            of_all_requests: Latencies {
+                ttft_ms: Spread::with_failures(&self.ttft, failures),
+                tpot_ms: Spread::with_failures(&self.tpot, failures),
+                itl_ms: self.gaps.spread_with(failures),
+                e2e_ms: Spread::with_failures(&self.e2e, failures),
+            },
             input_tokens: self.input.tokens,
             output_tokens: self.output.tokens,
             input_tokens_source: self.input.source,

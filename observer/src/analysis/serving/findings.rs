@@ -1,6 +1,6 @@
 //! What went wrong under load.
 
-use super::{Bend, Case, Serving, bend::FULL_CACHE};
+use super::{Bend, Case, Serving, bend::FULL_CACHE, objectives};
 use crate::analysis::{Confidence, Finding, Severity, Summary};
 use crate::record::{Failure, FailureKind, Figure, Objective, Outcome};
 use crate::units::{bytes, count, milliseconds, number, percent};
@@ -90,7 +90,7 @@ fn failed_requests(cases: &[Case]) -> Option<Finding> {
     let title = format!("{} of {} failed", number(failed), count(all, "request"));
     let finding = about(worst, "failed_requests", Severity::Warning, title)
         .say(format!("Most were in {}: {}.", worst.name, Vec::from_iter(problems).join(", ")))
-        .say("Latencies are of the others alone.")
+        .say("The latencies that are shown are of the others alone.")
         .next_step("The server's own words were shown during the run. Lower the load or the lengths, or raise --timeout.")
         .metric("failed", failed);
     Some(finding)
@@ -99,17 +99,7 @@ fn failed_requests(cases: &[Case]) -> Option<Finding> {
 /// A case that lacks the figure has not shown that it keeps the limit.
 fn missed(objective: &Objective, cases: &[Case]) -> Option<Finding> {
     let Objective { figure, percentile, limit } = *objective;
-    let value = |case: &Case| {
-        let spread = match figure {
-            Figure::Ttft => case.ttft_ms,
-            Figure::Tpot => case.tpot_ms,
-            Figure::Itl => case.itl_ms,
-            Figure::E2e => case.e2e_ms,
-            Figure::Failed => return crate::analysis::share(case.failed, case.requests),
-            Figure::OutputTokensPerSecond => return case.output_tokens_per_second,
-        };
-        Some(spread?.at(percentile?))
-    };
+    let value = |case: &Case| objectives::value(objective, case);
     let is_least = figure == Figure::OutputTokensPerSecond;
     let keeps = |value| if is_least { value >= limit } else { value <= limit };
     let words = |value: f64| match figure {
@@ -126,13 +116,26 @@ fn missed(objective: &Objective, cases: &[Case]) -> Option<Finding> {
         missing.len(),
         count(cases.len() as u64, "case")
     );
-    let each = missing
-        .iter()
-        .map(|it| format!("{} in {}", value(it).map_or("unknown".into(), words), it.name));
+    let each = missing.iter().map(|case| match value(case) {
+        Some(f64::INFINITY) => format!(
+            "not reached in {}, where {} of {} failed",
+            case.name,
+            number(case.failed),
+            count(case.requests, "request")
+        ),
+        value => format!("{} in {}", value.map_or("unknown".into(), words), case.name),
+    });
+    let counts_failures = percentile.is_some() && missing.iter().any(|it| it.failed > 0);
     let finding = about(missing.first()?, "slo", Severity::Warning, title)
-        .say(format!("It is {}.", Vec::from_iter(each).join(", ")))
+        .say(format!("It is {}.", Vec::from_iter(each).join("; ")))
+        .say(if counts_failures {
+            "A request that failed counts as slower than any limit."
+        } else {
+            ""
+        })
         .metric("limit", limit)
-        .metric("value", value(missing[0]));
+        .metric("value", value(missing[0]).filter(|it| it.is_finite()))
+        .metric("attainment", missing[0].attainment);
     Some(finding)
 }
 

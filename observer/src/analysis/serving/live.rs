@@ -27,9 +27,11 @@ impl Served {
         for (sum, tokens) in self.tokens.iter_mut().zip([request.input, request.output]) {
             *sum += u64::from(tokens.count);
         }
-        let tpot_ms = request.decoding().map(|it| it.ms / it.tokens);
-        let each =
-            self.latencies.iter_mut().zip([request.ttft_ms(), tpot_ms, Some(request.e2e_ms())]);
+        let each = self.latencies.iter_mut().zip([
+            request.ttft_ms(),
+            request.tpot_ms(),
+            Some(request.e2e_ms()),
+        ]);
         for ((sum, counts), seconds) in each.filter_map(|it| Some((it.0, it.1? / 1e3))) {
             *sum += seconds;
             counts[LATENCY_BUCKETS.partition_point(|&bound| bound < seconds)] += 1;

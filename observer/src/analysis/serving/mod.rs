@@ -4,6 +4,7 @@ mod bend;
 mod case;
 mod findings;
 mod live;
+mod objectives;
 mod spread;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -60,7 +61,7 @@ impl ServingState {
                 self.warm_up_requests += u64::from(request.case.is_none());
                 let is_its = |it: &&mut Tally| Some(&it.case.name) == request.case.as_ref();
                 if let Some(tally) = self.cases.iter_mut().rfind(is_its) {
-                    tally.request(request);
+                    tally.request(request, self.setup.as_ref().map_or(&[], |it| &it.objectives));
                     self.served.get_or_insert_default().request(request);
                 }
             }

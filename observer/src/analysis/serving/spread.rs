@@ -16,21 +16,53 @@ pub(crate) struct Spread {
     pub mean: f64,
 }
 
+/// How a case's requests ended.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Failures {
+    pub failed: u64,
+    pub succeeded: u64,
+}
+
+impl Failures {
+    /// How many values the failed requests stand for, where the others gave `count`.
+    fn beside(self, count: usize) -> usize {
+        match self.succeeded {
+            0 => self.failed as usize,
+            succeeded => (count as u64).saturating_mul(self.failed).div_ceil(succeeded) as usize,
+        }
+    }
+}
+
 impl Spread {
     pub(super) fn of(values: &[f64]) -> Option<Self> {
-        let mut sorted = values.to_vec();
-        sorted.sort_by(f64::total_cmp);
-        Self::of_ranked(sorted.len(), sorted.iter().sum(), |rank| sorted[rank])
+        Self::with_failures(values, Failures::default())
     }
 
-    fn of_ranked(count: usize, sum: f64, value: impl Fn(usize) -> f64) -> Option<Self> {
-        let last = count.checked_sub(1)?;
+    /// As if each request that failed had taken for ever.
+    pub(super) fn with_failures(values: &[f64], failures: Failures) -> Option<Self> {
+        let mut sorted = values.to_vec();
+        sorted.sort_by(f64::total_cmp);
+        Self::of_ranked(sorted.len(), sorted.iter().sum(), failures, |rank| sorted[rank])
+    }
+
+    fn of_ranked(
+        count: usize,
+        sum: f64,
+        failures: Failures,
+        value: impl Fn(usize) -> f64,
+    ) -> Option<Self> {
+        let endless = failures.beside(count);
+        let last = (count + endless).checked_sub(1)?;
         let [p50, p95, p99] = [0.5, 0.95, 0.99].map(|share| {
             let rank = share * last as f64;
+            if rank.ceil() as usize >= count {
+                return f64::INFINITY;
+            }
             let (low, high) = (value(rank as usize), value(rank.ceil() as usize));
             low + (high - low) * rank.fract()
         });
-        Some(Self { p50, p95, p99, mean: sum / count as f64 })
+        let mean = if endless == 0 { sum / count as f64 } else { f64::INFINITY };
+        Some(Self { p50, p95, p99, mean })
     }
 
     pub fn at(self, percentile: u8) -> f64 {
@@ -53,9 +85,13 @@ impl Gaps {
     }
 
     pub fn spread(&self) -> Option<Spread> {
+        self.spread_with(Failures::default())
+    }
+
+    pub fn spread_with(&self, failures: Failures) -> Option<Spread> {
         let ms = |us: &u32| f64::from(*us) / 1e3;
         let sum = self.0.iter().map(|(us, &count)| ms(us) * count as f64).sum();
-        Spread::of_ranked(self.0.values().sum(), sum, |rank| {
+        Spread::of_ranked(self.0.values().sum(), sum, failures, |rank| {
             let mut seen = 0;
             let mut reached = self.0.iter().skip_while(|it| {
                 seen += it.1;

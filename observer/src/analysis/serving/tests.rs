@@ -101,3 +101,50 @@ fn percentiles_are_interpolated_and_gaps_give_the_same() {
     assert!(spread.p50 == 1.5 && (spread.p95 - 3.7).abs() < 1e-9 && spread.mean == 2.0);
     assert_eq!((gaps.spread(), Spread::of(&[])), (Some(spread), None));
 }
+
+/// One case of 100 requests. Those that succeed take 100 ms to the first of three tokens, or as
+/// long as `slow` of them do, 900 ms.
+fn with_failures(objective: (Figure, u8), failed: u32, slow: u32) -> Summary {
+    let (figure, percentile) = objective;
+    let objectives = vec![Objective { figure, percentile: Some(percentile), limit: 500.0 }];
+    let case = record::Case { name: "c".into(), end_ns: Some(2000 * MS), ..Default::default() };
+    let mut stream = Stream::new(false);
+    stream.add(Body::Serving(record::Serving { objectives, ..Default::default() }.into()));
+    stream.add(Body::Case(case.into()));
+    for index in 0..100 {
+        let first_ns = if index < failed + slow { 900 * MS } else { 100 * MS };
+        let request = Request {
+            case: Some("c".into()),
+            outcome: if index < failed { Outcome::Rejected } else { Outcome::Ok },
+            first_token_ns: Some(first_ns),
+            last_token_ns: Some(first_ns + 20 * MS),
+            end_ns: first_ns + 20 * MS,
+            output: Tokens { count: 3, from_server: true },
+            gaps_us: vec![10_000; 2],
+            ..Request::default()
+        };
+        stream.add(Body::Request(request.into()));
+    }
+    stream.summary()
+}
+
+#[test]
+fn a_failed_request_misses_every_latency_objective() {
+    for figure in [Figure::Ttft, Figure::Tpot, Figure::Itl, Figure::E2e] {
+        for (percentile, failed, code) in
+            [(95, 0, 0), (95, 4, 0), (95, 6, 4), (50, 49, 0), (50, 51, 4), (99, 2, 4), (50, 100, 4)]
+        {
+            let summary = with_failures((figure, percentile), failed, 0);
+            assert_eq!(summary.load_exit_code(), code, "{figure:?} p{percentile}, {failed} failed");
+        }
+    }
+}
+
+#[test]
+fn slow_and_failed_requests_share_one_allowance_and_neither_is_attained() {
+    let summary = with_failures((Figure::Ttft, 95), 3, 3);
+    let case = &summary.cases.as_ref().unwrap()[0];
+    assert_eq!((case.attainment, case.goodput_per_second), (Some(0.94), Some(47.0)));
+    assert_eq!((case.ttft_ms.unwrap().p95, summary.load_exit_code()), (100.0, 4));
+    assert_eq!(two_slots(Default::default(), 0.5).summary().cases.unwrap()[0].attainment, None);
+}
