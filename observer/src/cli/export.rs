@@ -5,7 +5,11 @@ use std::path::{Path, PathBuf};
 use clap::ValueEnum;
 
 use super::input::{Inputs, Stretch};
-use super::{Error, output::write_file, say};
+use super::{
+    Error,
+    output::{contents, spare_users_file, write_file},
+    say,
+};
 use crate::analysis::Summary;
 use crate::analysis::timeline::{Chart, Panel};
 use crate::present::export::{self, figure, perfetto, pprof};
@@ -96,7 +100,14 @@ fn write_figure(arguments: &Arguments, summary: &Summary, chart: &Chart) -> Resu
     }
     let stem = stem(&arguments.out);
     let files = figure::files(summary, chart, &panels, arguments.width)?;
-    files.iter().try_for_each(|it| arguments.inputs.spare(&stem.with_added_extension(it.0)))?;
+    let earlier = contents(&stem.with_added_extension("svg")).unwrap_or_default();
+    for (extension, bytes) in &files {
+        let path = stem.with_added_extension(extension);
+        arguments.inputs.spare(&path)?;
+        if path != arguments.out {
+            spare_users_file(&path, |old| old == bytes || figure::is_of(&earlier, old))?;
+        }
+    }
     for (extension, bytes) in files {
         write_file(&stem.with_added_extension(extension), |file| file.write_all(&bytes))?;
     }

@@ -3,26 +3,34 @@
 use std::path::PathBuf;
 
 use super::input::{Inputs, Stretch};
-use super::{Error, output::write_file, say};
-use crate::{analysis::timeline::COLUMNS, present::html};
+use super::{
+    Error,
+    output::{spare_users_file, write_file},
+    say,
+};
+use crate::{analysis::timeline::COLUMNS, present::html, store::PAGE};
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub(super) struct Arguments {
     #[command(flatten)]
     inputs: Inputs,
-    /// The page to write
-    #[arg(long, value_name = "FILE.html", default_value = "report.html")]
-    out: PathBuf,
+    /// The page to write [default: report.html]
+    #[arg(long, value_name = "FILE.html")]
+    out: Option<PathBuf>,
     #[command(flatten)]
     stretch: Stretch,
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<u8, Error> {
-    arguments.inputs.spare(&arguments.out)?;
+    let named = arguments.out.clone().filter(|it| !it.is_dir());
+    let out =
+        &named.clone().unwrap_or_else(|| arguments.out.clone().unwrap_or_default().join(PAGE));
+    arguments.inputs.spare(out)?;
+    if named.is_none() {
+        spare_users_file(out, html::is_ours)?;
+    }
     let (picture, chart) = arguments.inputs.chart(arguments.stretch, COLUMNS)?;
-    let out = &arguments.out;
-    let out = if out.is_dir() { &out.join("report.html") } else { out };
     write_file(out, |file| file.write_all(html::page(&picture, &chart).as_bytes()))?;
     say(&format!("wrote {}", out.display()));
     Ok(0)

@@ -18,12 +18,18 @@ use crate::analysis::timeline::Chart;
 use crate::analysis::{Picture, Summary};
 use crate::units::duration;
 
+const MADE_BY: &str = "Made by stormlog-observe ";
 const UPLOT_LICENCE: &str = include_str!("uplot/LICENSE");
 const STYLES: [&str; 2] = [include_str!("uplot/uPlot.min.css"), include_str!("page.css")];
 const SCRIPTS: [&str; 2] = [include_str!("uplot/uPlot.iife.min.js"), include_str!("page.js")];
 /// Whatever a name in the page holds, it cannot reach out.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; \
                       img-src data:; base-uri 'none'; form-action 'none'";
+
+/// Whether a file is a page that this or an earlier version wrote.
+pub(crate) fn is_ours(file: &[u8]) -> bool {
+    String::from_utf8_lossy(file).contains(&format!("<summary>{MADE_BY}"))
+}
 
 pub(crate) fn page(picture: &Picture, chart: &Chart) -> String {
     let summary = &picture.summary;
@@ -58,7 +64,7 @@ pub(crate) fn page(picture: &Picture, chart: &Chart) -> String {
                 }
                 footer {
                     details {
-                        summary { "Made by stormlog-observe " (env!("CARGO_PKG_VERSION")) ". Charts by uPlot" }
+                        summary { (MADE_BY) (env!("CARGO_PKG_VERSION")) ". Charts by uPlot" }
                         pre { (UPLOT_LICENCE) }
                     }
                 }

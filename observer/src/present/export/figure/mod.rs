@@ -8,6 +8,7 @@ use std::io;
 use std::sync::Arc;
 
 use resvg::{tiny_skia, usvg};
+use sha2::{Digest, Sha256};
 
 use crate::analysis::Summary;
 use crate::analysis::timeline::{Chart, Panel, Track};
@@ -17,6 +18,8 @@ const PNG_DPI: f64 = 300.0;
 const INCHES_PER_METRE: f64 = 39.37;
 /// It is built in, so that the result does not depend on the fonts of a machine.
 const FONT: &str = "DejaVu Sans";
+/// Begins the SVG's last line, by which a later export knows the files that it may replace.
+const DIGESTS: &str = "\n<!-- stormlog-observe wrote: ";
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub(crate) enum Width {
@@ -72,13 +75,23 @@ pub(crate) fn files(
     });
     super::csv(&figure.chart, &drawn.cloned().collect::<Vec<_>>(), &mut csv)?;
     let caption = caption::of(&figure).into_bytes();
-    Ok(vec![
-        ("pdf", in_fixed_order(&pdf)),
-        ("png", png(&tree)?),
-        ("svg", svg.into_bytes()),
-        ("csv", csv),
-        ("txt", caption),
-    ])
+    let mut files =
+        vec![("pdf", in_fixed_order(&pdf)), ("png", png(&tree)?), ("csv", csv), ("txt", caption)];
+    let parts = files.iter().map(|it| &it.1[..]).chain([svg.as_bytes()]);
+    let digests = Vec::from_iter(parts.map(digest)).join(" ");
+    files.push(("svg", format!("{svg}{DIGESTS}{digests} -->\n").into_bytes()));
+    Ok(files)
+}
+
+/// Whether `file` is one of the figure that has this SVG, and has not been changed since.
+pub(crate) fn is_of(svg: &[u8], file: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(svg);
+    let Some((drawing, digests)) = text.rsplit_once(DIGESTS) else { return false };
+    digests.contains(&digest(if file == svg { drawing.as_bytes() } else { file }))
+}
+
+fn digest(bytes: &[u8]) -> String {
+    Sha256::digest(bytes)[..8].iter().map(|it| format!("{it:02x}")).collect()
 }
 
 /// svg2pdf lists a page's resources, such as `/gs0 7 0 R`, in the order of a hash map. Sorting
