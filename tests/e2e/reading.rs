@@ -148,3 +148,30 @@ fn a_path_with_nothing_to_read_exits_5_and_leaves_the_output_alone() {
     }
     assert_eq!(fs::read_to_string(bed.path("kept")).unwrap(), "old");
 }
+
+#[test]
+fn a_file_that_was_not_named_is_replaced_only_if_it_is_as_we_wrote_it() {
+    let bed = Bed::new();
+    let code = |arguments: &str| Ran::of(bed.observer(arguments).arg(source("sessions/v1"))).code;
+    let figure = "export --format figure --out results";
+    for (name, command) in [("results.csv", figure), ("report.html", "report")] {
+        fs::write(bed.path(name), "mine").unwrap();
+        assert_eq!(code(command), Some(5));
+        assert_eq!(fs::read_to_string(bed.path(name)).unwrap(), "mine");
+    }
+    assert_eq!(files_under(bed.path("")).len(), 2);
+    assert_eq!([code("report --out report.html"), code("report")], [Some(0); 2]);
+
+    fs::remove_file(bed.path("results.csv")).unwrap();
+    assert_eq!([code(figure), code(&format!("{figure} --until 1s"))], [Some(0); 2]);
+    fs::write(bed.path("results.txt"), "A caption of my own.").unwrap();
+    assert_eq!(code(figure), Some(5));
+}
+
+#[test]
+fn launches_from_before_the_probes_make_a_total_an_estimate() {
+    let bed = Bed::new();
+    bed.run_attached("", &script(&["launch 975", "ready", "launch 25"]));
+    assert_eq!(query(&bed, "summary", "launches"), json!([25]));
+    assert_eq!(query(&bed, "summary", "estimated"), json!([true]));
+}

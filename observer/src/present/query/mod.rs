@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 
 pub(crate) use self::totals::{PHASES, TOTALS, by_phase, by_rank, by_session};
 use super::table::Table;
-use crate::analysis::{Finding, Picture, Summary, total};
+use crate::analysis::{Finding, Picture, Summary, summary::Gap, total};
+use crate::record;
 use crate::store::SessionEntry;
 
 pub(crate) const SESSIONS: [&str; 11] = [
@@ -54,7 +55,7 @@ pub(crate) fn session(table: &mut Table, entry: &SessionEntry, report: &Value) {
         entry.id,
         session["start_ns"],
         span.map(|(start_ns, end_ns)| end_ns.saturating_sub(start_ns)),
-        entry.status,
+        if payload["status"] == "incomplete" { "incomplete" } else { entry.status.name() },
         session["host"],
         session["job_id"],
         payload["ranks"]["members"].as_array().map(Vec::len),
@@ -72,6 +73,28 @@ pub(crate) fn list(value: &Value) -> impl Iterator<Item = &Value> {
 /// No ranks means all. A job without ranks is rank 0, as in Stormlog.
 pub(crate) fn is_among(ranks: &[u32], rank: Option<u32>) -> bool {
     ranks.is_empty() || ranks.contains(&rank.unwrap_or(0))
+}
+
+/// Whether a count of these ranks' GPU calls between two times may be short, or out of its time.
+fn has_gap(summary: &Summary, ranks: &[u32], (since_ns, until_ns): (u64, u64)) -> bool {
+    summary.hosts().any(|host| {
+        let last_ns = host.session.end_ns.unwrap_or(0);
+        let is_chosen =
+            |pid| host.processes.iter().any(|it| it.pid == pid && is_among(ranks, it.rank));
+        let matters = |gap: &Gap| match &*gap.signal {
+            "cuda" | "hip" => {
+                gap.pid.is_none_or(is_chosen) && gap.start_ns <= until_ns && gap.end_ns >= since_ns
+            }
+            // The totals after such a gap include it, so it matters only where a count begins or ends.
+            record::Gap::JOURNAL | record::Gap::OBSERVER => [since_ns, until_ns.min(last_ns)]
+                .iter()
+                .any(|it| (gap.start_ns..=gap.end_ns).contains(it)),
+            _ => false,
+        };
+        host.coverage.gaps.iter().any(matters)
+            || host.coverage.truncated.contains(&"gaps")
+            || host.status == "interrupted" && until_ns >= last_ns
+    })
 }
 
 pub(crate) fn ooms(table: &mut Table, picture: &Picture, ranks: &[u32], kinds: &[String]) {
@@ -132,8 +155,53 @@ pub(crate) fn kernels(table: &mut Table, picture: &Picture, ranks: &[u32]) {
     kernels.retain(|(_, (launches, _))| *launches > 0);
     kernels.sort_by_key(|(_, (launches, _))| Reverse(*launches));
     let all = total(kernels.iter().map(|(_, (launches, _))| *launches));
+    let has_gap = has_gap(&picture.summary, ranks, picture.bounds);
     for ((name, named_by), (launches, estimated)) in kernels {
+        let estimated = estimated || has_gap;
         let share = launches as f64 / all as f64;
         table.push(json!([picture.summary.session.id, launches, share, estimated, named_by, name]));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analysis::fixture::{START_NS, Stream};
+    use crate::analysis::{Fold, Moment, Window};
+    use crate::record::{Body, SECOND_NS};
+
+    /// Of the session's row and of its kernel's, between these seconds.
+    fn estimated(stream: &Stream, seconds: [Option<u64>; 2]) -> bool {
+        let [since, until] = seconds.map(|it| Some(Moment::After(it? * SECOND_NS)));
+        let mut fold = Fold::new(Window { since, until }, Some(64));
+        stream.records.iter().for_each(|it| fold.push(it));
+        let picture = fold.picture("completed");
+        let (mut totals, mut named) = (Table::new(&TOTALS), Table::new(&KERNELS));
+        by_session(&mut totals, &picture, &[]);
+        kernels(&mut named, &picture, &[]);
+        let estimated = &totals.rows[0][TOTALS.iter().position(|&it| it == "estimated").unwrap()];
+        assert!(named.rows.iter().all(|row| row[3] == *estimated));
+        *estimated == true
+    }
+
+    #[test]
+    fn launches_that_a_gap_may_have_hidden_are_not_called_exact() {
+        let mut stream = Stream::new(true);
+        stream.process(1, "job").at(5.0).launches(1, 25).kernel(1, 0, "k", 25);
+        assert!(!estimated(&stream, [None, None]));
+        stream.gap(Some(1), START_NS, Some(START_NS + SECOND_NS)).at(9.0).launches(1, 30);
+        assert!(estimated(&stream, [None, None]) && !estimated(&stream, [Some(6), None]));
+    }
+
+    #[test]
+    fn a_time_without_readings_matters_only_at_the_ends_of_a_count() {
+        let mut stream = Stream::new(true);
+        stream.process(1, "job").at(1.0).launches(1, 25).at(2.0);
+        let (start_ns, signal) = (stream.now_ns, record::Gap::OBSERVER.into());
+        let end_ns = Some(start_ns + 10 * SECOND_NS);
+        stream.add(Body::Gap(record::Gap { signal, start_ns, end_ns, ..Default::default() }));
+        stream.at(12.5).launches(1, 1000);
+        assert!(!estimated(&stream, [None, None]));
+        assert!(estimated(&stream, [None, Some(8)]) && estimated(&stream, [Some(8), None]));
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::json;
 
-use super::is_among;
+use super::{has_gap, is_among};
 use crate::analysis::summary::Process;
 use crate::analysis::timeline::Signal;
 use crate::analysis::{Picture, Summary, total};
@@ -110,7 +110,7 @@ fn row(table: &mut Table, picture: &Picture, rank: Option<u32>, ranks: &[u32]) {
         counted(|it| Some(it.gpu.launches?.count), |it| it.other_processes.launches),
         counted(|it| Some(it.gpu.copies?.to_device_bytes), |_| None),
         counted(|it| Some(it.gpu.copies?.to_host_bytes), |_| None),
-        processes(summary, ranks).any(|it| is_estimated(it.1)),
+        processes(summary, ranks).any(|it| is_estimated(it.1)) || has_gap(summary, ranks, *bounds),
         counted(
             |it| it.host.cpu.map(|it| total([it.user_ns, it.system_ns])),
             |it| it.other_processes.cpu_ns
@@ -145,7 +145,8 @@ pub(crate) fn by_phase(table: &mut Table, picture: &Picture, ranks: &[u32]) {
             on_gpu.iter().flatten().map(|it| it.peak_bytes).max(),
             phase.memory.host.map(|it| it.peak_bytes),
             phase.launches.map(|it| it.count),
-            phase.launches.is_some_and(|it| it.estimated),
+            phase.launches.is_some_and(|it| it.estimated)
+                || has_gap(summary, phase.rank.as_slice(), (phase.start_ns, phase.end_ns)),
             phase.cpu.map(|it| total([it.user_ns, it.system_ns])),
             phase.major_faults,
             phase.disk.map(|it| it.read_bytes),
