@@ -1,6 +1,9 @@
-//! Journals that were cut short, or that a later version wrote.
+//! Sessions with holes, journals that a later version wrote, and jobs that ended badly.
 
-use std::fs;
+use std::{fs, time::Duration};
+
+use rustix::process::Signal;
+use serde_json::Value;
 
 use crate::harness::*;
 
@@ -31,13 +34,103 @@ fn a_journal_cut_anywhere_gives_its_whole_records_or_names_the_cause() {
             assert_eq!(ran.code, Some(5), "{cut}: {ran:?}");
             continue;
         }
-        let payload = ran.ok().json()["payload"].take();
+        let payload = ran.json()["payload"].take();
+        let is_whole = !bed.records("session_end").is_empty();
+        let expected = if is_whole { (Some(0), "completed") } else { (Some(3), "incomplete") };
+        assert_eq!((ran.code, payload["status"].as_str().unwrap()), expected, "{cut}");
         let seen = payload["processes"][0]["device_memory"]["allocations"].as_u64().unwrap_or(0);
         let last = bed.records("memory").pop().map_or(0, |it| number(&it["device"]["allocations"]));
         assert_eq!(seen, last, "{cut}");
         allocations.push(seen);
     }
     assert!(allocations.is_sorted() && allocations.last() >= Some(&1), "{allocations:?}");
+}
+
+/// The kind and severity of each finding that fails `analyze`.
+fn grave(report: &Value) -> Vec<String> {
+    let findings = list(&report["findings"]).iter().filter(|it| it["severity"] != "info");
+    findings.map(|it| format!("{} {}", it["kind"], it["severity"]).replace('"', "")).collect()
+}
+
+#[test]
+fn without_its_last_segment_a_session_is_incomplete_and_still_has_its_oom() {
+    let bed = Bed::new();
+    let words = ["repeat 20000", "alloc a 4K", "free a", "end", "ready", "alloc b 64G", "exit 1"];
+    let job = Running::until("ready", &mut bed.runner("--max-size 1MiB", &script(&words)));
+    eventually("there is a second segment", || bed.segments().len() > 1);
+    bed.wait_for_heartbeat();
+    job.finish();
+    assert_eq!(grave(&bed.report()), ["oom critical"]);
+    while !bed.records("call_failed").is_empty() {
+        fs::remove_file(bed.segments().pop().unwrap()).unwrap();
+    }
+
+    let report = bed.report();
+    assert_eq!(report["payload"]["status"], "incomplete");
+    assert_eq!(grave(&report), ["oom critical", "damaged_journal warning"]);
+    let rows = Ran::of(&mut bed.observer("query sessions --json")).ok().json();
+    assert_eq!(rows[0]["status"], "incomplete");
+    let rows = Ran::of(&mut bed.observer("query summary --json")).ok().json();
+    assert_eq!(rows[0]["estimated"], true);
+}
+
+#[test]
+fn a_flipped_bit_in_an_open_segment_changes_no_figure_in_silence() {
+    let bed = Bed::new();
+    let words = script(&["alloc a 123456789", "launch 4321", "ready"]);
+    let observer = Running::until("ready", &mut bed.runner("--budget off", &words));
+    bed.wait_for_record("calls", |it| it["launches"]["count"] == 4321);
+    observer.signal(Signal::KILL);
+    observer.finish();
+    let (segment, truth) = (&bed.segments()[0], bed.payload());
+    let (whole, mut random) = (fs::read(segment).unwrap(), fastrand::Rng::with_seed(9));
+    for _ in 0..60 {
+        let mut bytes = whole.clone();
+        bytes[random.usize(..whole.len())] ^= 1 << random.u8(..8);
+        fs::write(segment, bytes).unwrap();
+        let ran = Ran::of(&mut bed.observer("analyze --json"));
+        assert!(matches!(ran.code, Some(3 | 5)) || ran.json()["payload"] == truth, "{ran:?}");
+    }
+}
+
+#[test]
+fn a_stopped_observer_leaves_a_gap_and_no_idle_gpu() {
+    let bed = Bed::new();
+    let work = ["sync-mode block", "kernel-time 5", "for 4000", "launch 10", "sync", "end"];
+    let words = script(&[&["alloc a 1G", "ready"], &work[..]].concat());
+    let mut observer = Running::until("ready", &mut bed.runner("", &words));
+    bed.wait_for_record("device_sample", |it| it["used_bytes"] == 1 << 30);
+    observer.stop();
+    observer.go_on();
+    std::thread::sleep(Duration::from_secs(3));
+    observer.signal(Signal::CONT);
+    let summary = observer.finish().ok().stderr;
+
+    let payload = bed.payload();
+    let gaps = list(&payload["coverage"]["gaps"]).iter().filter(|it| it["signal"] == "observer");
+    let longest_ns = gaps.map(|it| number(&it["end_ns"]) - number(&it["start_ns"])).max();
+    assert!(longest_ns >= Some(3_000_000_000), "{summary}");
+    assert!(summary.contains("it was stopped"), "{summary}");
+    let longest = list(&payload["phases"]).iter().max_by_key(|it| number(&it["duration_ns"]));
+    assert_ne!(longest.unwrap()["limit"], "gpu + host wait", "{summary}");
+}
+
+#[test]
+fn a_crash_fails_analyze_and_a_request_to_stop_does_not() {
+    let bed = Bed::new();
+    bed.run("", &script(&["launch", "kill SEGV"]));
+    assert_eq!(Ran::of(&mut bed.observer("analyze --fail-on critical")).code, Some(3));
+    assert_eq!(grave(&bed.report()), ["job_failure critical"]);
+
+    // As torchrun does.
+    let words = ["sh", "-c", "trap 'exit 1' TERM; echo ready >&2; while :; do sleep 0.05; done"];
+    let observer = Running::until("ready", &mut bed.runner("", &words));
+    observer.signal(Signal::TERM);
+    assert_eq!(observer.finish().code, Some(1));
+    Ran::of(&mut bed.observer("analyze")).ok();
+
+    bed.run("--stall-timeout 2s", &["sleep", "60"]);
+    assert_eq!(grave(&bed.report()), ["hang critical"]);
 }
 
 /// Records a session, and changes the text of its journal.

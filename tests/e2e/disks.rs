@@ -1,5 +1,6 @@
-//! The disk fills, hangs, or reaches the cap.
+//! The disk fills, hangs, reaches the cap, or loses the directory.
 
+use std::time::{Duration, SystemTime};
 use std::{fs, os::unix::fs::symlink};
 
 use serde_json::Value;
@@ -131,6 +132,7 @@ fn at_the_cap_the_oldest_records_go_and_the_summary_says_so() {
     bed.wait_for_heartbeat();
     let ran = job.finish().ok();
     assert!(ran.stderr.contains("records_expired"), "{}", ran.stderr);
+    assert!(ran.stderr.contains("removed the oldest"), "{}", ran.stderr);
 
     let bytes: u64 = files_under(bed.out()).iter().map(|it| it.metadata().unwrap().len()).sum();
     assert!(bytes <= 128 << 10, "{bytes} bytes");
@@ -145,13 +147,42 @@ fn at_the_cap_the_oldest_records_go_and_the_summary_says_so() {
     assert!(summary.contains("segments were removed"), "{summary}");
 }
 
+fn sessions(bed: &Bed) -> usize {
+    list(&Ran::of(&mut bed.observer("query sessions --json")).ok().json()).len()
+}
+
 #[test]
-fn a_session_that_a_later_one_has_trimmed_says_so_too() {
+fn another_session_goes_only_by_an_age_that_was_given_and_not_in_silence() {
     let bed = Bed::new();
-    bed.run("--max-size 1MiB", &workload("rate --op alloc --calls 45000")).ok();
-    let first = format!("--session {}", bed.report()["session_id"].as_str().unwrap());
-    let sizes: Vec<u64> = bed.segments().iter().map(|it| it.metadata().unwrap().len()).collect();
-    assert!(sizes.len() > 1 && removed_stretch(&bed, &first).is_none(), "{sizes:?}");
-    bed.run(&format!("--max-size {}", sizes.iter().sum::<u64>()), &["true"]).ok();
-    assert!(removed_stretch(&bed, &first).is_some() && removed_stretch(&bed, "").is_none());
+    bed.run("", &script(&["repeat 20000", "alloc a 4K", "free a", "end", "alloc b 64G", "exit 1"]));
+    let (folder, files) = (bed.session(), files_under(bed.out()));
+    assert!(files.iter().any(|it| it.to_string_lossy().contains("oom_dump_")));
+    let long_ago = SystemTime::now() - Duration::from_hours(40 * 24);
+    files.iter().for_each(|it| fs::File::open(it).unwrap().set_modified(long_ago).unwrap());
+    for options in ["--no-ebpf", "--no-ebpf --max-size 128KiB"] {
+        bed.run(options, &["true"]).ok();
+        assert!(files.iter().all(|it| it.exists()), "{options}");
+    }
+
+    let said = bed.run("--no-ebpf --max-age 30days", &["true"]).ok().stderr;
+    let removals: Vec<_> = said.lines().filter(|it| it.starts_with("removed")).collect();
+    let id = folder.file_name().unwrap().to_str().unwrap();
+    assert!(removals.len() == 2 && removals[0].contains(id), "{said}");
+    assert!(removals[1].contains("oom_dump_") && !folder.exists() && sessions(&bed) == 3);
+}
+
+#[test]
+fn a_directory_that_is_deleted_mid_run_comes_back_with_the_whole_session() {
+    let bed = Bed::new();
+    let words = script(&["alloc a 1M", "ready", "alloc b 2M", "tally"]);
+    let mut job = Running::until("ready", &mut bed.runner("--duration 20s", &words));
+    bed.wait_for_record("allocation", |_| true);
+    eventually("it is deleted", || fs::remove_dir_all(bed.out()).is_ok());
+    job.wait_for("warning: files of the session");
+    assert_eq!(bed.payload()["status"], "running");
+    let tally = job.finish().ok().json();
+
+    assert_eq!(bed.payload()["status"], "completed");
+    assert_totals(&bed.payload(), &tally);
+    assert!(bed.records("allocation").len() == 2 && bed.session().join("report.html").exists());
 }

@@ -68,8 +68,11 @@ impl<const LIMIT: usize> Gaps<LIMIT> {
         let key = (gap.signal.clone(), gap.start_ns, gap.reason.clone());
         match gap.end_ns.unwrap_or(u64::MAX).saturating_sub(gap.start_ns) {
             0 => drop(self.0.take(&key)),
-            // The summary's zeros rest on there being no gap in GPU calls, so those go last.
-            _ if hides_gpu_calls(gap) => self.0.put(key, u64::MAX, gap.clone()),
+            // The summary's zeros rest on there being no gap in GPU calls, so those go last,
+            // with the journal's, which decide its status.
+            _ if hides_gpu_calls(gap) || gap.signal == Gap::JOURNAL => {
+                self.0.put(key, u64::MAX, gap.clone())
+            }
             length_ns => self.0.put(key, length_ns, gap.clone()),
         }
     }

@@ -1,6 +1,6 @@
 //! One job from the sessions of its hosts.
 
-use super::{Summary, finding, hang, ranks};
+use super::{Summary, finding, hang, job_failure, ranks};
 
 /// `first`, with the others inside it, and with the ranks and findings of the whole job.
 pub(crate) fn join(mut first: Summary, others: Vec<Summary>) -> Summary {
@@ -18,6 +18,8 @@ pub(crate) fn join(mut first: Summary, others: Vec<Summary>) -> Summary {
             finding::Finding { title: format!("on {name}, {}", it.title), ..it.clone() }
         }));
     }
-    first.findings = finding::in_order(hang.into_iter().chain(findings).collect());
+    let mut findings = hang.into_iter().chain(findings).collect();
+    job_failure::join(&mut findings, &hosts);
+    first.findings = finding::in_order(findings);
     Summary { ranks, other_hosts: others, ..first }
 }

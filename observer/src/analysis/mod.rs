@@ -20,10 +20,12 @@ mod gpu;
 pub(crate) mod hang;
 mod history;
 mod host;
+mod job_failure;
 mod join;
 mod layers;
 mod leak;
 pub(crate) mod live;
+mod lost_records;
 mod oom;
 pub(crate) mod phases;
 mod picture;
@@ -68,7 +70,9 @@ use self::ranks::RankState;
 use self::room::Room;
 use self::subject::Subject;
 pub(crate) use self::summary::Summary;
-use crate::record::{Body, EndReason, Overhead, Record, SessionStart};
+use crate::record::{
+    Body, DeviceDetail, DeviceSample, Gap, Overhead, Record, SessionEnd, SessionStart,
+};
 
 /// In the year 2116. A later record is damage, and would overflow sums of times.
 const LAST_TIME_NS: u64 = 1 << 62;
@@ -77,7 +81,9 @@ const LAST_TIME_NS: u64 = 1 << 62;
 #[derive(Debug, Default)]
 pub(crate) struct Analysis {
     start: Option<SessionStart>,
-    end_reason: Option<EndReason>,
+    end: Option<SessionEnd>,
+    /// Those of the session's `report.json`, for a journal that lacks records.
+    saved_findings: Vec<Finding>,
     first_ns: Option<u64>,
     last_ns: Option<u64>,
     overhead: Option<Overhead>,
@@ -150,10 +156,13 @@ impl Analysis {
                 self.processes.set_roots(&start.roots);
                 self.start = Some(SessionStart::clone(start));
             }
-            Body::SessionEnd(end) => self.end_reason = Some(end.reason),
+            Body::SessionEnd(end) => self.end = Some(end.clone()),
             Body::Overhead(overhead) => self.overhead = Some(overhead.clone()),
             Body::Health(health) => self.coverage.health(health),
-            Body::Gap(gap) => self.coverage.gaps.push(gap),
+            Body::Gap(gap) => {
+                self.coverage.gaps.push(gap);
+                self.end_readings(gap);
+            }
             Body::Loss(loss) => self.coverage.loss.clone_from(loss),
             Body::Device(device) => self.devices.identify(device),
             Body::DeviceSample(sample) => self.devices.sample(at_ns, sample),
@@ -165,6 +174,24 @@ impl Analysis {
             Body::Phase(phase) => self.marks.phase(phase),
             Body::Progress(progress) => self.marks.progress(progress),
             _ => self.serving.push(record),
+        }
+    }
+
+    /// A GPU's reading holds until its next one, but not across a time in which it was not read.
+    fn end_readings(&mut self, gap: &Gap) {
+        if !gap.hides_everything() && !["nvml", "amdgpu"].contains(&gap.signal.as_str()) {
+            return;
+        }
+        for index in self.devices.identities().into_iter().map(|it| it.index) {
+            if self.devices.memory(index).is_some_and(|it| it.at_ns <= gap.start_ns) {
+                let sample =
+                    Body::DeviceSample(DeviceSample { index, ..Default::default() }.into());
+                let detail =
+                    Body::DeviceDetail(DeviceDetail { index, ..Default::default() }.into());
+                [sample, detail]
+                    .into_iter()
+                    .for_each(|body| self.fold(&Record { timestamp_ns: gap.start_ns, body }));
+            }
         }
     }
 
@@ -201,6 +228,8 @@ impl Analysis {
             ("cgroups", self.host.is_cut()),
             ("ooms", self.ooms.is_cut()),
         ]));
+        let lacks_end = self.end.is_none() && coverage.gaps.iter().any(lost_records::is_damage);
+        let status = if status == "completed" && lacks_end { "incomplete" } else { status };
         let text =
             |of: fn(&SessionStart) -> &String| start.map(of).filter(|it| !it.is_empty()).cloned();
         Summary {
@@ -213,7 +242,7 @@ impl Analysis {
                 collector: start.and_then(|start| start.collector.clone()),
                 start_ns: self.first_ns,
                 end_ns: self.last_ns,
-                end_reason: self.end_reason,
+                end_reason: self.end.as_ref().map(|it| it.reason),
                 job_id: start.and_then(|s| s.job_id.clone()).or_else(|| self.processes.job_id()),
                 run_id: start.and_then(|start| start.run_id.clone()),
                 labels: start.map(|start| start.labels.clone()).unwrap_or_default(),
@@ -263,6 +292,13 @@ impl Analysis {
         findings.extend(self.phases.findings(summary));
         findings.extend(self.context.findings(summary));
         findings.extend(serving::findings(summary));
+        lost_records::complete(&mut findings, &self.saved_findings, summary);
+        job_failure::judge(
+            &mut findings,
+            summary,
+            self.end.as_ref().and_then(|it| it.stop_asked_ns),
+        );
+        findings.extend(lost_records::damage(summary));
         findings
     }
 }

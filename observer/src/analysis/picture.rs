@@ -1,8 +1,8 @@
 //! The analysis and the timeline of a stretch of a session, folded together.
 
 use super::timeline::{Chart, Frame, Timeline};
-use super::{Analysis, LAST_TIME_NS, Summary, join};
-use crate::record::Record;
+use super::{Analysis, LAST_TIME_NS, Summary, join, lost_records};
+use crate::record::{Gap, Record};
 
 /// A time as a user gives it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -83,6 +83,14 @@ impl Fold {
         self.analysis.push(record);
         if let Some(timeline) = &mut self.timeline {
             timeline.push(record, &self.analysis);
+        }
+    }
+
+    /// `report` gives the session's `report.json`, and is called only if the journal lacks records.
+    pub fn recall(&mut self, report: impl FnOnce() -> Option<serde_json::Value>) {
+        if self.analysis.coverage.gaps.iter().any(|it| it.signal == Gap::JOURNAL) {
+            self.analysis.saved_findings =
+                lost_records::saved_findings(&report().unwrap_or_default());
         }
     }
 

@@ -66,10 +66,10 @@ pub(super) struct Arguments {
     /// Where the node's /etc and /var are, for the names of users, pods and containers [default: /]
     #[arg(long, value_name = "DIR", value_parser = folder)]
     pub node_root: Option<PathBuf>,
-    /// Remove the directory's oldest records once it holds this much [default: 4GiB]
+    /// Remove the session's oldest records once it holds this much. For the agent, of all its sessions [default: 4GiB]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     pub max_size: Option<u64>,
-    /// Remove the directory's records once they are this old [default: 30days]
+    /// Remove the directory's records once they are this old, also other sessions' [default: never; for the agent, 30days]
     #[arg(long, value_name = "TIME", value_parser = values::age)]
     pub max_age: Option<Duration>,
 }
@@ -116,6 +116,7 @@ impl Arguments {
             limits: Limits {
                 max_bytes: self.max_size.unwrap_or(defaults.max_bytes),
                 max_age: self.max_age.unwrap_or(defaults.max_age),
+                is_age_given: self.max_age.is_some(),
                 ..defaults
             },
             owner: user.map(|it| Owner { uid: it.uid, gid: it.gid }),
@@ -145,6 +146,9 @@ pub(super) fn name_page(folder: &Path) {
     let page = folder.join(PAGE);
     say(&match page.exists() {
         true => format!("the report is {}", page.display()),
+        false if !folder.exists() => {
+            format!("the session has been moved from {}", folder.display())
+        }
         false => "--max-size leaves no room for report.html; `report` makes one".into(),
     });
 }

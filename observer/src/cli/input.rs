@@ -156,6 +156,7 @@ pub(super) fn picture(
 ) -> Result<Picture, Error> {
     let mut fold = Fold::new(window, columns);
     read(session, |record| fold.push(&record))?;
+    fold.recall(|| store::saved_report(session));
     Ok(fold.picture(session.status.name()))
 }
 

@@ -170,14 +170,15 @@ impl Common {
     }
 
     fn session(&self, table: &mut Table, session: &SessionEntry) -> Result<(), Error> {
-        let report: Value = match store::saved_report(session) {
-            Some(report) => report,
-            None => {
-                let summary = input::picture(session, Window::default(), None)?.summary;
-                serde_json::from_str(&report::json(&summary, "query", Severity::Warning))
-                    .map_err(io::Error::from)?
-            }
-        };
+        let report: Value =
+            match store::saved_report(session).filter(|_| !store::lacks_its_end(session)) {
+                Some(report) => report,
+                None => {
+                    let summary = input::picture(session, Window::default(), None)?.summary;
+                    serde_json::from_str(&report::json(&summary, "query", Severity::Warning))
+                        .map_err(io::Error::from)?
+                }
+            };
         let payload = &report["payload"];
         let [start_ns, end_ns] =
             ["start_ns", "end_ns"].map(|it| payload["session"][it].as_u64().unwrap_or(0));

@@ -173,6 +173,7 @@ impl Reader {
                 let lock = || fold.lock().unwrap_or_else(PoisonError::into_inner);
                 let warnings = store::read_with(session, &progress, |it| lock().push(&it))?;
                 warning = warning.take().or(warnings.into_iter().next());
+                lock().recall(|| store::saved_report(session));
                 Ok(lock().picture(session.status_now().name()))
             })?;
             Ok((picture, warning.or(other)))

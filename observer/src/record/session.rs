@@ -49,11 +49,14 @@ pub(crate) struct Identity {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct SessionEnd {
     pub reason: EndReason,
+    /// When the job was last asked to stop, by a signal that reached us too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stop_asked_ns: Option<u64>,
 }
 
 impl From<EndReason> for SessionEnd {
     fn from(reason: EndReason) -> Self {
-        Self { reason }
+        Self { reason, stop_asked_ns: None }
     }
 }
 
@@ -103,6 +106,10 @@ impl Gap {
     pub const OBSERVER: &str = "observer";
     /// The signal of a time whose records are not in the journal.
     pub const JOURNAL: &str = "journal";
+
+    /// The reasons for a gap in the journal that nobody intended.
+    pub const DAMAGED: &str = "a segment is damaged or cut short";
+    pub const MISSING: &str = "a segment is missing";
 
     /// Whether no reading at all is known from it. The totals after it include what happened in it.
     pub fn hides_everything(&self) -> bool {

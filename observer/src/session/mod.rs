@@ -21,6 +21,7 @@ mod trial;
 mod wait;
 mod watchdog;
 
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use self::{
@@ -193,6 +194,7 @@ impl Session {
             self.report_overhead();
         }
         self.report_loss();
+        announce(self.writer.announcements());
         if self.settings.board.is_some() {
             self.flush();
             self.gauges.vitals.loss.clone_from(&self.loss);
@@ -246,15 +248,19 @@ impl Session {
             gauges,
             clock,
             marks,
+            stop_asked_ns,
             ..
         } = self;
         let mut loss = supply.loss();
         loss.causes.extend(marks.causes().iter().cloned());
         let timestamp_ns = clock.now_ns();
-        batch.push(Record { timestamp_ns, body: Body::SessionEnd(SessionEnd { reason }) });
+        batch.push(Record {
+            timestamp_ns,
+            body: Body::SessionEnd(SessionEnd { reason, stop_asked_ns }),
+        });
         let last = in_order(&mut batch, &mut analysis, &mut timeline);
         dump_ooms(&mut analysis, &writer);
-        let mut summary = None;
+        let (mut summary, announcements) = (None, writer.announcements());
         let written = writer.finish(last, |counters| {
             analysis.push(&Record { timestamp_ns, body: Body::Loss(with_store(loss, counters)) });
             let summary = summary.insert(analysis.summary("completed"));
@@ -263,6 +269,7 @@ impl Session {
             let page = page.filter(|it| it.len() as u64 <= room);
             Reports { json: present::report::json(summary, command, Severity::Warning), page }
         });
+        announce(announcements);
         let summary = summary.unwrap_or_else(|| analysis.summary("completed"));
         gauges.finish(&analysis, &summary);
         Outcome { summary, written, _supply: supply }
@@ -270,7 +277,9 @@ impl Session {
 
     /// For a command that could not be started.
     pub fn discard(self) {
+        let announcements = self.writer.announcements();
         self.writer.discard();
+        announce(announcements);
     }
 }
 
@@ -286,6 +295,13 @@ fn in_order(
         timeline.iter_mut().for_each(|it| it.push(record, analysis));
     }
     std::mem::take(batch)
+}
+
+/// Tells the user what the store has removed or lost. A terminal that has gone is no error.
+fn announce(lines: impl Fn() -> Vec<String>) {
+    for line in lines() {
+        let _ = io::stderr().write_all((present::text::printable(&line) + "\n").as_bytes());
+    }
 }
 
 fn dump_ooms(analysis: &mut Analysis, writer: &Writer) {

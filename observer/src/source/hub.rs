@@ -7,10 +7,12 @@ use std::time::{Duration, Instant};
 use super::health::Condition;
 use super::lane::Lane;
 use super::watch::WatchList;
-use crate::record::{Body, Clock, Pid, Record};
+use crate::record::{Body, Clock, Gap, Pid, Record};
 
 /// A few MiB at most, and over a minute of an eight-GPU job, should the session stall.
 const QUEUE_RECORDS: usize = 8192;
+/// A busy machine can make every thread of ours this late for a tick. Longer is a gap.
+const LATE: Duration = Duration::from_secs(1);
 
 pub(super) struct Hub {
     pub clock: Clock,
@@ -20,6 +22,8 @@ pub(super) struct Hub {
     pub epoch: Instant,
     pub watched: WatchList,
     queue: Mutex<Vec<Record>>,
+    /// When a lane or the session was last here.
+    visited_ns: AtomicU64,
     dropped: AtomicU64,
     lanes: Mutex<Vec<Arc<Lane>>>,
     lane_ended: Condvar,
@@ -35,6 +39,7 @@ impl Hub {
             epoch: Instant::now(),
             watched: WatchList::default(),
             queue: Mutex::default(),
+            visited_ns: AtomicU64::new(clock.now_ns()),
             dropped: AtomicU64::new(0),
             lanes: Mutex::default(),
             lane_ended: Condvar::new(),
@@ -49,7 +54,7 @@ impl Hub {
     }
 
     pub fn emit(&self, body: Body) {
-        let mut queue = lock(&self.queue);
+        let mut queue = self.visit();
         // Devices are few, are said once, and give meaning to the records after them.
         if queue.len() < QUEUE_RECORDS || matches!(body, Body::Device(_)) {
             queue.push(Record { timestamp_ns: self.clock.now_ns(), body });
@@ -59,7 +64,27 @@ impl Hub {
     }
 
     pub fn take(&self, out: &mut Vec<Record>) {
-        out.append(&mut lock(&self.queue));
+        out.append(&mut self.visit());
+    }
+
+    /// Some thread comes by at every tick, so a longer silence is a time in which none of them ran.
+    /// Its gap is dated at its start, and so goes before the kernel's events from within it.
+    fn visit(&self) -> MutexGuard<'_, Vec<Record>> {
+        let (mut queue, now_ns) = (lock(&self.queue), self.clock.now_ns());
+        let start_ns = self.visited_ns.swap(now_ns, Ordering::Relaxed);
+        let is_late = Duration::from_nanos(now_ns - start_ns) > self.slow_interval() + LATE;
+        if is_late && queue.len() < QUEUE_RECORDS {
+            let signal = Gap::OBSERVER.into();
+            let reason = "it was stopped or got no CPU, so it took no samples".into();
+            let gap = Gap { signal, pid: None, start_ns, end_ns: Some(now_ns), reason };
+            queue.push(Record { timestamp_ns: start_ns, body: Body::Gap(gap) });
+        }
+        queue
+    }
+
+    /// Those of lanes that have got stuck, or have recovered, since the last call.
+    pub fn gaps(&self) -> Vec<Gap> {
+        lock(&self.lanes).iter().filter_map(|lane| lane.gap(self.clock)).collect()
     }
 
     pub fn dropped(&self) -> u64 {
@@ -128,6 +153,22 @@ pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_silence_of_every_thread_is_a_gap_that_comes_before_the_next_sample() {
+        let hub = Hub::new(Clock::start(), Duration::ZERO);
+        hub.visited_ns.fetch_sub(10_000_000_000, Ordering::Relaxed);
+        hub.emit(Body::DeviceSample(Box::default()));
+        let mut records = Vec::new();
+        hub.take(&mut records);
+        let [Record { timestamp_ns, body: Body::Gap(gap) }, sample] = &records[..] else {
+            panic!("{records:?}")
+        };
+        assert!(gap.hides_everything() && *timestamp_ns == gap.start_ns);
+        assert!(
+            (gap.start_ns + 10_000_000_000..=sample.timestamp_ns).contains(&gap.end_ns.unwrap())
+        );
+    }
 
     #[test]
     fn a_full_queue_drops_and_counts() {

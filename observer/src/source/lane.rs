@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use super::health::Condition;
 use super::hub::{Hub, lock};
 use super::watch::Watched;
+use crate::record::{Clock, Gap};
 
 /// At the session's end there is no later chance to notice a hang, so less counts as one.
 const FINAL_PATIENCE: Duration = Duration::from_secs(1);
@@ -79,6 +80,8 @@ pub(super) struct Lane {
     nudged: AtomicBool,
     hurried: AtomicBool,
     status: Mutex<Status>,
+    /// While it is known to be stuck.
+    gap: Mutex<Option<Gap>>,
 }
 
 #[derive(Default)]
@@ -100,6 +103,7 @@ pub(super) fn spawn<S: Source>(hub: &Arc<Hub>, mut source: S) {
         nudged: AtomicBool::new(false),
         hurried: AtomicBool::new(false),
         status: Mutex::default(),
+        gap: Mutex::default(),
     });
     hub.add(lane.clone());
     let spawned = thread::Builder::new().name(format!("poll-{}", S::NAME)).spawn({
@@ -186,6 +190,22 @@ impl Lane {
         lock(&self.status).has_ended
     }
 
+    /// An open gap once a poll is stuck, and the same with its end once that has returned.
+    pub fn gap(&self, clock: Clock) -> Option<Gap> {
+        let polling = lock(&self.status).polling_since.map(|since| since.elapsed());
+        let mut gap = lock(&self.gap);
+        let Some(stuck) = polling.filter(|&it| it > self.patience) else {
+            return gap.take().map(|it| Gap { end_ns: Some(clock.now_ns()), ..it });
+        };
+        let new = || Gap {
+            signal: self.source.into(),
+            start_ns: clock.now_ns().saturating_sub(stuck.as_nanos() as u64),
+            reason: format!("{} did not answer", self.subject),
+            ..Gap::default()
+        };
+        gap.is_none().then(|| gap.insert(new()).clone())
+    }
+
     /// What its last poll found, unless the present one is stuck.
     pub fn condition(&self, now: Instant, is_final: bool) -> Option<Condition> {
         let status = lock(&self.status);
@@ -246,8 +266,12 @@ mod tests {
         hub.stop();
         hub.wait_for_lanes(Duration::from_millis(1));
         assert_eq!(hub.conditions(false)[0].1, Condition::failed("the puppet does not answer"));
+        let open = hub.gaps().remove(0);
+        assert_eq!((&*open.signal, open.end_ns, hub.gaps()), ("puppet", None, vec![]));
         answer.send(Next::Never).unwrap();
         hub.wait_for_lanes(AMPLE);
+        let closed = hub.gaps().remove(0);
+        assert!(closed.start_ns == open.start_ns && closed.end_ns > Some(open.start_ns));
         assert_eq!(hub.conditions(true)[0].1, Condition::HEALTHY);
     }
 

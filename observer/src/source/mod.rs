@@ -140,6 +140,9 @@ impl Sources {
         self.hub.take(out);
         let conditions = self.hub.conditions(is_final);
         let timestamp_ns = self.hub.clock.now_ns();
+        out.extend(
+            self.hub.gaps().into_iter().map(|it| Record { timestamp_ns, body: Body::Gap(it) }),
+        );
         let changes = self.announced.changes(&conditions).into_iter();
         out.extend(changes.map(|health| Record { timestamp_ns, body: Body::Health(health) }));
     }

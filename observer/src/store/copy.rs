@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::format::{FORMAT, Header, REPORT, SESSIONS, VERSION};
+use super::format::{Header, REPORT, SESSIONS};
 use super::sessions::Hold;
 use super::{Dump, Error, Limits, Status};
 use super::{dir::Dir, journal::Journal, stormlog::Sink, tally::Tally, writer::session_of};
@@ -30,12 +30,7 @@ impl Copy {
         let (session_id, folder) =
             root.make_child(SESSIONS)?.make_new_child([session.session_id.clone()])?;
         let hold = Hold::take(&folder)?;
-        let header = Header {
-            format: FORMAT.into(),
-            version: VERSION,
-            session_id,
-            started_ns: start.timestamp_ns,
-        };
+        let header = Header::new(session_id, start.timestamp_ns);
         let mut journal = Journal::create(folder.clone(), header, limits, false, tally.clone())?;
         journal.append(start);
         let sink = Sink::create(root, start, session, limits, false, tally.clone())?;

@@ -2,12 +2,13 @@
 //! ever written through the descriptor that created it, so whoever else can write to the directory
 //! cannot steer root's writes out of it.
 
+use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Read, Seek, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::{ffi::OsStr, sync::Arc};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, Stat, StatxFlags};
 use rustix::io::Errno;
@@ -25,7 +26,8 @@ const HANDLE: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXE
 
 #[derive(Clone, Debug)]
 pub(super) struct Dir {
-    fd: Arc<OwnedFd>,
+    /// Clones share it, so that all follow when the directory has to be made again.
+    fd: Arc<Mutex<Arc<OwnedFd>>>,
     path: PathBuf,
     owner: Option<Owner>,
     /// Whether anyone may list the directories that `make_child` makes.
@@ -37,11 +39,34 @@ pub(crate) fn add_file(folder: &Path, owner: Option<Owner>, name: &str) -> Resul
     Dir::make(folder, owner)?.create(name)
 }
 
+fn shared(fd: impl Into<Arc<OwnedFd>>) -> Arc<Mutex<Arc<OwnedFd>>> {
+    Arc::new(Mutex::new(fd.into()))
+}
+
 impl Dir {
+    fn fd(&self) -> Arc<OwnedFd> {
+        self.fd.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        !self.own_stat().is_ok_and(|stat| stat.st_nlink > 0)
+    }
+
+    /// Has it and its clones stand for another directory.
+    pub fn redirect(&self, to: &Self) {
+        let fd = to.fd();
+        *self.fd.lock().unwrap_or_else(PoisonError::into_inner) = fd;
+    }
+
+    /// Makes the directory at its path, as [`Self::make`] did.
+    pub fn make_again(&self) -> Result<Self, Error> {
+        Self::make(&self.path, self.owner)
+    }
+
     /// For reading: the path itself may go through any link.
     pub fn open(path: &Path) -> io::Result<Self> {
         let fd = fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(Self { fd: fd.into(), path: path.into(), owner: None, public: false })
+        Ok(Self { fd: shared(fd), path: path.into(), owner: None, public: false })
     }
 
     /// For writing: makes the directory and its parents as needed.
@@ -57,20 +82,20 @@ impl Dir {
     fn make_as(path: &Path, owner: Option<Owner>, public: bool) -> Result<Self, Error> {
         let failed = |cause: Errno| Error::Write { path: path.into(), cause: cause.into() };
         let fd = fs::openat(CWD, if path.has_root() { "/" } else { "." }, HANDLE, Mode::empty());
-        let start = Self { fd: fd.map_err(failed)?.into(), path: PathBuf::new(), owner, public };
+        let start = Self { fd: shared(fd.map_err(failed)?), path: PathBuf::new(), owner, public };
         Ok(Self { path: path.into(), ..start.walk(path, true, &mut 0)? })
     }
 
     fn walk(mut self, path: &Path, make: bool, links: &mut u32) -> Result<Self, Error> {
         for name in path {
             let failed = |cause: Errno| self.write_error(name, cause);
-            let fd = match fs::openat(&self.fd, name, HANDLE, Mode::empty()) {
-                Err(Errno::NOENT) if make => self.make_child(name)?.fd,
+            let fd = match fs::openat(self.fd(), name, HANDLE, Mode::empty()) {
+                Err(Errno::NOENT) if make => self.make_child(name)?.fd(),
                 other => other.map_err(failed)?.into(),
             };
             let stat = fs::fstat(&fd).map_err(failed)?;
             self = match FileType::from_raw_mode(stat.st_mode) {
-                FileType::Directory => Self { fd, path: self.path.join(name), ..self },
+                FileType::Directory => Self { fd: shared(fd), path: self.path.join(name), ..self },
                 FileType::Symlink => self.follow(name, &fd, stat.st_uid, links)?,
                 _ => return Err(failed(Errno::NOTDIR)),
             };
@@ -92,7 +117,7 @@ impl Dir {
         }
         let text = fs::readlinkat(link, "", Vec::new()).map_err(failed)?;
         let target = self.clone().walk(Path::new(OsStr::from_bytes(text.as_bytes())), false, n)?;
-        if !trusted && fs::fstat(&target.fd).map_err(failed)?.st_uid != uid {
+        if !trusted && fs::fstat(target.fd()).map_err(failed)?.st_uid != uid {
             return Err(foreign());
         }
         Ok(target)
@@ -107,8 +132,8 @@ impl Dir {
     }
 
     pub fn child(&self, name: impl AsRef<Path>) -> io::Result<Self> {
-        let fd = fs::openat(&self.fd, name.as_ref(), HANDLE | OFlags::DIRECTORY, Mode::empty())?;
-        Ok(Self { fd: fd.into(), path: self.path.join(name), ..*self })
+        let fd = fs::openat(self.fd(), name.as_ref(), HANDLE | OFlags::DIRECTORY, Mode::empty())?;
+        Ok(Self { fd: shared(fd), path: self.path.join(name), ..*self })
     }
 
     /// What is made in it from now on goes to `owner`.
@@ -124,7 +149,7 @@ impl Dir {
     /// Gives the directory, which we have just made, to its owner.
     pub fn hand_over(&self) {
         if self.owner.is_some() && self.is_as_we_make_it() {
-            self.give(&self.fd);
+            self.give(self.fd());
         }
     }
 
@@ -135,12 +160,12 @@ impl Dir {
     }
 
     pub fn own_stat(&self) -> io::Result<Stat> {
-        Ok(fs::fstat(&self.fd)?)
+        Ok(fs::fstat(self.fd())?)
     }
 
     /// When it was made, which no one can set. Not every file system tells.
     pub fn born_s(&self) -> Option<u64> {
-        let stat = fs::statx(&self.fd, "", AtFlags::EMPTY_PATH, StatxFlags::BTIME).ok()?;
+        let stat = fs::statx(self.fd(), "", AtFlags::EMPTY_PATH, StatxFlags::BTIME).ok()?;
         let is_known = stat.stx_mask & StatxFlags::BTIME.bits() != 0;
         u64::try_from(stat.stx_btime.tv_sec).ok().filter(|&born_s| is_known && born_s > 0)
     }
@@ -148,13 +173,13 @@ impl Dir {
     /// Opens a directory, which it makes if there is none.
     pub fn make_child(&self, name: impl AsRef<Path>) -> Result<Self, Error> {
         let name = name.as_ref();
-        let made = match fs::mkdirat(&self.fd, name, Mode::RWXU) {
+        let made = match fs::mkdirat(self.fd(), name, Mode::RWXU) {
             Ok(()) => true,
             Err(Errno::EXIST) => false,
             Err(cause) => return Err(self.write_error(name, cause)),
         };
         let child = self.child(name).map_err(|cause| {
-            match fs::statat(&self.fd, name, AtFlags::SYMLINK_NOFOLLOW) {
+            match fs::statat(self.fd(), name, AtFlags::SYMLINK_NOFOLLOW) {
                 Ok(stat) if FileType::from_raw_mode(stat.st_mode).is_symlink() => {
                     Error::ForeignLink { path: self.path.join(name), uid: stat.st_uid }
                 }
@@ -163,7 +188,7 @@ impl Dir {
         })?;
         if made && self.public && child.is_as_we_make_it() {
             // Some file systems have no modes.
-            let _ = fs::chmodat(&child.fd, ".", PUBLIC_MODE, AtFlags::empty());
+            let _ = fs::chmodat(child.fd(), ".", PUBLIC_MODE, AtFlags::empty());
         } else if made {
             child.hand_over();
         }
@@ -176,7 +201,7 @@ impl Dir {
         names: impl IntoIterator<Item = String>,
     ) -> Result<(String, Self), Error> {
         for name in names.into_iter().take(MAX_NAMES) {
-            match fs::mkdirat(&self.fd, &name, Mode::RWXU) {
+            match fs::mkdirat(self.fd(), &name, Mode::RWXU) {
                 Err(Errno::EXIST) => continue,
                 made => made.map_err(|cause| self.write_error(&name, cause))?,
             }
@@ -189,13 +214,13 @@ impl Dir {
 
     /// The directory as something to sync.
     pub fn handle(&self) -> io::Result<File> {
-        Ok(fs::openat(&self.fd, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?.into())
+        Ok(fs::openat(self.fd(), ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?.into())
     }
 
     /// Makes a file that does not exist yet.
     pub fn create(&self, name: &str) -> Result<File, Error> {
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let fd = fs::openat(&self.fd, name, flags, FILE_MODE);
+        let fd = fs::openat(self.fd(), name, flags, FILE_MODE);
         let fd = fd.map_err(|cause| self.write_error(name, cause))?;
         self.give(&fd);
         Ok(fd.into())
@@ -232,7 +257,7 @@ impl Dir {
     fn open_regular(&self, name: &str, access: OFlags) -> io::Result<File> {
         // Without NONBLOCK, opening a FIFO would wait for ever.
         let flags = access | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let file = File::from(fs::openat(&self.fd, name, flags, Mode::empty())?);
+        let file = File::from(fs::openat(self.fd(), name, flags, Mode::empty())?);
         if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("not a file")) }
     }
 
@@ -252,27 +277,42 @@ impl Dir {
         })
     }
 
+    /// Makes a file with the first bytes of another, which may have lost its name.
+    pub fn create_from(&self, name: &str, mut old: &File, bytes: u64) -> Result<File, Error> {
+        let mut file = self.create(name)?;
+        let copied = old.rewind().and_then(|()| io::copy(&mut old.take(bytes), &mut file));
+        copied.map(|_| file).map_err(|cause| {
+            self.remove(name);
+            self.write_error(name, cause)
+        })
+    }
+
+    /// Whether `name` is still this file.
+    pub fn holds(&self, name: &str, file: &File) -> bool {
+        self.stat(name).zip(fs::fstat(file).ok()).is_some_and(|(a, b)| a.st_ino == b.st_ino)
+    }
+
     pub fn rename(&self, from: &str, to: &str) -> Result<(), Error> {
-        fs::renameat(&self.fd, from, &self.fd, to).map_err(|cause| self.write_error(to, cause))
+        fs::renameat(self.fd(), from, self.fd(), to).map_err(|cause| self.write_error(to, cause))
     }
 
     /// Swaps two files, and tells whether this file system could.
     pub fn exchange(&self, a: &str, b: &str) -> bool {
-        fs::renameat_with(&self.fd, a, &self.fd, b, RenameFlags::EXCHANGE).is_ok()
+        fs::renameat_with(self.fd(), a, self.fd(), b, RenameFlags::EXCHANGE).is_ok()
     }
 
     /// Tells whether the file is gone.
     pub fn remove(&self, name: &str) -> bool {
-        matches!(fs::unlinkat(&self.fd, name, AtFlags::empty()), Ok(()) | Err(Errno::NOENT))
+        matches!(fs::unlinkat(self.fd(), name, AtFlags::empty()), Ok(()) | Err(Errno::NOENT))
     }
 
     pub fn remove_if_empty(&self, name: &str) {
-        let _ = fs::unlinkat(&self.fd, name, AtFlags::REMOVEDIR);
+        let _ = fs::unlinkat(self.fd(), name, AtFlags::REMOVEDIR);
     }
 
     /// `None` for anything but a regular file.
     pub fn stat(&self, name: &str) -> Option<Stat> {
-        let stat = fs::statat(&self.fd, name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
+        let stat = fs::statat(self.fd(), name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
         FileType::from_raw_mode(stat.st_mode).is_file().then_some(stat)
     }
 
@@ -285,7 +325,7 @@ impl Dir {
         &self,
         entries: usize,
     ) -> io::Result<impl Iterator<Item = io::Result<String>> + use<>> {
-        let fd = fs::openat(&self.fd, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        let fd = fs::openat(self.fd(), ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
         Ok(fs::Dir::new(fd)?.take(entries).filter_map(|entry| match entry {
             Ok(entry) => {
                 let name = entry.file_name().to_str().ok()?;

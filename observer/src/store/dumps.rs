@@ -1,20 +1,17 @@
-//! Keeps a directory's OOM bundles within their limits.
+//! Keeps a session's OOM bundles within their limits.
 
-use std::collections::BTreeMap;
 use std::io::Read;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use serde::Deserialize;
 
 use super::stormlog::COLLECTOR;
 use super::stormlog::dump::{self, DUMPS, FILES, MANIFEST};
-use super::{Limits, dir::Dir};
+use super::{Limits, dir::Dir, tally::Tally};
 
 /// A session keeps this many of its first bundles, which show the cause, and as many of its latest.
 pub(super) const EACH_END: usize = 8;
-/// For all sessions together.
-const MAX_BUNDLES: usize = 64;
-/// They may take one part in this many of the directory.
+/// They may take one part in this many of the session.
 const PARTS: u64 = 16;
 /// Ours are under 1 kB.
 const MAX_MANIFEST_BYTES: u64 = 64 << 10;
@@ -35,29 +32,31 @@ struct Bundle {
     bytes: u64,
 }
 
-/// Removes the bundles of ours that are too many or too old, and gives the size of the rest. The
-/// newest stays, however large.
-pub(super) fn prune(root: &Dir, limits: &Limits) -> u64 {
+/// Removes the bundles of session `id` that are too many, and any of ours that have expired. Gives
+/// the size of those that the session keeps. Its newest stays, however large.
+pub(super) fn prune(root: &Dir, id: &str, limits: &Limits, tally: &Tally) -> u64 {
     let Ok(dumps) = root.child(DUMPS) else { return 0 };
+    let remove = |bundle: &Bundle, why: &str| {
+        dump::remove(&dumps, &bundle.name);
+        tally.announce(format!("removed {}, {why}", dumps.path().join(&bundle.name).display()));
+    };
     let names = dumps.names().unwrap_or_default().into_iter();
     let mut bundles: Vec<_> = names.filter_map(|name| describe(&dumps, name)).collect();
     bundles.sort();
-    let mut counts = BTreeMap::<_, (usize, usize)>::new();
-    bundles.iter().for_each(|bundle| counts.entry(&bundle.session_id).or_default().0 += 1);
+    for bundle in bundles.extract_if(.., |it| limits.has_expired(it.modified)) {
+        remove(&bundle, "which is older than --max-age");
+    }
+    bundles.retain(|it| it.session_id == id);
 
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let (mut kept, mut kept_bytes) = (0, 0_u64);
-    for bundle in bundles.iter().rev() {
-        let (all, seen) = counts.entry(&bundle.session_id).or_default();
-        *seen += 1;
-        let bytes = kept_bytes.saturating_add(bundle.bytes);
-        let stays = (*seen <= EACH_END || *all - *seen < EACH_END)
-            && (kept == 0 || kept < MAX_BUNDLES && bytes <= limits.max_bytes / PARTS)
-            && now.saturating_sub(bundle.modified) <= limits.max_age;
-        if stays {
-            (kept, kept_bytes) = (kept + 1, bytes);
+    let mut kept_bytes = 0_u64;
+    for (place, bundle) in bundles.iter().enumerate().rev() {
+        let (later, bytes) = (bundles.len() - 1 - place, kept_bytes.saturating_add(bundle.bytes));
+        if place >= EACH_END && later >= EACH_END {
+            remove(bundle, "since a session keeps only its first OOM bundles and its latest");
+        } else if later > 0 && bytes > limits.max_bytes / PARTS {
+            remove(bundle, "to stay within --max-size");
         } else {
-            dump::remove(&dumps, &bundle.name);
+            kept_bytes = bytes;
         }
     }
     kept_bytes
@@ -128,14 +127,16 @@ mod tests {
     }
 
     #[test]
-    fn a_small_directory_keeps_the_newest_and_only_ours_expire() {
+    fn a_small_session_keeps_its_newest_and_only_ours_expire_when_asked() {
         let out = tempfile::tempdir().unwrap();
         dump(out.path(), "a", Limits { max_bytes: 32 << 10, ..Limits::default() }, 3);
         assert_eq!(numbers(out.path()), [3]);
         let theirs = out.path().join(DUMPS).join("oom_dump_20260101T000000Z_5_cuda_9");
         std::fs::create_dir(&theirs).unwrap();
         std::fs::write(theirs.join(MANIFEST), r#"{"session_id": "a"}"#).unwrap();
-        write(out.path(), "b", Limits { max_age: Duration::ZERO, ..Limits::default() }, vec![]);
+        write(out.path(), "b", Limits { max_bytes: 1 << 10, ..Limits::default() }, vec![]);
+        assert_eq!(numbers(out.path()), [3, 9]);
+        write(out.path(), "c", expiring_at_once(), vec![]);
         assert_eq!(numbers(out.path()), [9]);
     }
 

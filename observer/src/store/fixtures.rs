@@ -34,6 +34,10 @@ pub fn free(ms: u64) -> Record {
     )
 }
 
+pub fn expiring_at_once() -> Limits {
+    Limits { max_age: std::time::Duration::ZERO, is_age_given: true, ..Limits::default() }
+}
+
 pub fn create(out: &Path, id: &str, limits: Limits) -> Writer {
     Writer::create(out, &start(id), Clock::start(), limits, None).unwrap()
 }
@@ -47,6 +51,19 @@ pub fn read(dir: &Path, id: &str) -> (Vec<Record>, Vec<String>) {
     let mut records = Vec::new();
     let warnings = read_session(&session(dir, id), |record| records.push(record)).unwrap();
     (records, warnings)
+}
+
+pub fn without_gaps(mut records: Vec<Record>) -> Vec<Record> {
+    records.retain(|it| !matches!(it.body, Body::Gap(_)));
+    records
+}
+
+/// Those that have an end.
+pub fn gaps(records: &[Record]) -> Vec<&Gap> {
+    let gaps = records
+        .iter()
+        .filter_map(|it| if let Body::Gap(gap) = &it.body { Some(gap) } else { None });
+    gaps.filter(|it| it.end_ns.is_some()).collect()
 }
 
 pub fn json(path: &Path) -> serde_json::Value {

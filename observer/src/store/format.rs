@@ -35,8 +35,20 @@ pub(super) const MAX_RECORD_BYTES: usize = 1 << 20;
 /// The most that a segment may decompress to.
 pub(super) const MAX_SEGMENT_TEXT_BYTES: u64 = 1 << 30;
 
+/// The reason for a gap in a journal.
+pub(super) const UNWRITTEN: &str = "the disk did not take its records";
+
 /// Stands in place of the opening brace of a record that an earlier segment holds too.
 pub(super) const CARRIED: &[u8] = br#"{"carried":true,"#;
+
+/// Begins the line that ends each flush.
+pub(super) const CHECKSUM: &[u8] = br#"{"type":"checksum","#;
+
+/// For the lines since the last such line. zstd's own checksum comes only when a segment is
+/// sealed, and does not tell where the damage is.
+pub(super) fn checksum_line(crc: &flate2::Crc) -> String {
+    format!("{{\"type\":\"checksum\",\"crc32\":{}}}\n", crc.sum())
+}
 
 /// The first line of each segment.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -46,6 +58,14 @@ pub(super) struct Header {
     pub version: u64,
     pub session_id: String,
     pub started_ns: u64,
+    /// Whether each flush ends with a checksum.
+    pub checksums: bool,
+}
+
+impl Header {
+    pub fn new(session_id: String, started_ns: u64) -> Self {
+        Self { format: FORMAT.into(), version: VERSION, session_id, started_ns, checksums: true }
+    }
 }
 
 /// One file of a journal.

@@ -1,18 +1,20 @@
 //! `status.json`: the proof that a session's writer is alive.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, BufReader, Read};
 use std::os::unix::fs::FileExt;
 use std::sync::Weak;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::format::{SPARE_STATUS, STATUS};
 use super::{Counters, Error, Status, dir::Dir};
 
 const BEAT_EVERY: Duration = Duration::from_secs(1);
+/// Ours are under 1 kB.
+const MAX_STATUS_BYTES: u64 = 64 << 10;
 
 pub(super) trait Beating: Send + Sync {
     fn beat(&self);
@@ -59,8 +61,22 @@ pub(super) struct Beat<'a> {
     pub heartbeat_ns: u64,
     pub queued_records: usize,
     pub lost_events: u64,
+    /// The number of the journal's last segment, once the session has ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_segment: Option<u32>,
     #[serde(flatten)]
     pub counters: Counters,
+}
+
+/// What a [`Beat`] tells of how far the journal went.
+#[derive(Deserialize)]
+pub(super) struct LastBeat {
+    pub heartbeat_ns: u64,
+    pub last_segment: Option<u32>,
+}
+
+pub(super) fn last_beat(folder: &Dir) -> Option<LastBeat> {
+    serde_json::from_reader(BufReader::new(folder.read(STATUS).ok()?.take(MAX_STATUS_BYTES))).ok()
 }
 
 /// Two files take turns at being `status.json`. Each is overwritten while it is the spare, so a
@@ -81,6 +97,15 @@ impl Heartbeat {
         heartbeat.write(first)?;
         heartbeat.write(first)?;
         Ok(heartbeat)
+    }
+
+    /// Makes its files again, if they were deleted.
+    pub fn restore(&mut self) -> Result<(), Error> {
+        if self.dir.stat(STATUS).is_none() {
+            self.dir.remove(SPARE_STATUS);
+            self.files = [self.dir.create(STATUS)?, self.dir.create(SPARE_STATUS)?];
+        }
+        Ok(())
     }
 
     pub fn write(&mut self, beat: &Beat) -> Result<(), Error> {

@@ -9,9 +9,12 @@ use std::os::unix::fs::FileExt;
 use std::time::Instant;
 use std::{collections::BTreeMap, mem, sync::Arc};
 
-use super::format::{CARRIED, Header, MAX_RECORD_BYTES, MAX_SEGMENT_TEXT_BYTES, SegmentName};
+use super::format::{
+    CARRIED, Header, MAX_RECORD_BYTES, MAX_SEGMENT_TEXT_BYTES, SegmentName, UNWRITTEN,
+    checksum_line,
+};
 use super::{Error, Limits, dir::Dir, standing::Standing, tally::Tally};
-use crate::record::Record;
+use crate::record::{Body, Gap, Record};
 
 /// The fastest level, whose window and tables take about 1 MiB.
 const ZSTD_LEVEL: i32 = 1;
@@ -21,6 +24,8 @@ const ARCHIVE_WINDOW_LOG: u32 = 17;
 const ARCHIVE_HASH_LOG: u32 = 12;
 /// Under load, flush after this much text: it bounds the buffer, and how far a segment overshoots.
 const FLUSH_TEXT_BYTES: u64 = 256 << 10;
+/// So many of the latest finished segments stay open, to be saved if their directory is deleted.
+const HELD_SEGMENTS: usize = 32;
 
 pub(super) struct Journal {
     dir: Dir,
@@ -32,6 +37,8 @@ pub(super) struct Journal {
     standing: Standing,
     /// Whether the last flush failed. Until one succeeds, new records are dropped.
     stalled: bool,
+    /// The times of the first and the last record that were dropped for that.
+    unwritten_ns: Option<(u64, u64)>,
     /// Whether the segment may not grow, and no other could be made.
     overgrown: bool,
     /// The numbers and lengths of finished segments, until the scribe takes them.
@@ -40,6 +47,8 @@ pub(super) struct Journal {
     unsealed: Vec<u32>,
     /// How many records each finished segment holds.
     records: BTreeMap<u32, u64>,
+    /// Finished segments, by number. An archive has too many writers for this.
+    held: BTreeMap<u32, File>,
     line: Vec<u8>,
 }
 
@@ -53,7 +62,8 @@ impl Journal {
     ) -> Result<Self, Error> {
         let mut standing = Standing::default();
         let segment = Segment::create(&dir, 1, &header, archived, &mut standing)?;
-        let (stalled, overgrown, closed, unsealed, records, line) = Default::default();
+        let (stalled, overgrown, closed, unsealed, records, line, unwritten_ns, held) =
+            Default::default();
         Ok(Self {
             dir,
             header,
@@ -63,6 +73,8 @@ impl Journal {
             segment,
             standing,
             stalled,
+            unwritten_ns,
+            held,
             overgrown,
             closed,
             unsealed,
@@ -83,6 +95,9 @@ impl Journal {
         let written = !self.stalled && self.segment.add(&self.line).is_ok();
         if !written {
             self.tally.dropped("write_failed", 1);
+            let at_ns = record.timestamp_ns;
+            let (_, last_ns) = self.unwritten_ns.get_or_insert((at_ns, at_ns));
+            *last_ns = at_ns.max(*last_ns);
         }
         if !self.standing.note(&record.body, &self.line, written) {
             self.tally.count("records_not_carried", 1);
@@ -111,7 +126,12 @@ impl Journal {
 
     fn write_out(&mut self) -> Result<(), Error> {
         let mut result = self.segment.flush();
-        if result.is_ok() && self.stalled {
+        if result.is_ok() && mem::take(&mut self.stalled) {
+            if let Some((start_ns, end_ns)) = self.unwritten_ns.take() {
+                let (signal, reason) = (Gap::JOURNAL.into(), UNWRITTEN.into());
+                let gap = Gap { signal, pid: None, start_ns, end_ns: Some(end_ns), reason };
+                self.append(&Record { timestamp_ns: start_ns, body: Body::Gap(gap) });
+            }
             // What was dropped meanwhile may have been the only word on a process or its exit.
             for entry in self.standing.in_order().into_iter().filter(|entry| !entry.written) {
                 entry.written = self.segment.add(&entry.line).is_ok();
@@ -131,7 +151,45 @@ impl Journal {
         self.unsealed.push(last.number);
         let ended = last.end();
         self.closed.push((last.number, last.bytes));
-        ended.map_err(|cause| last.error(&self.dir, cause))
+        let ended = ended.map_err(|cause| last.error(&self.dir, cause));
+        if !self.archived {
+            self.held.insert(last.number, last.file);
+            if self.held.len() > HELD_SEGMENTS {
+                self.held.pop_first();
+            }
+        }
+        ended
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        self.dir.stat(&SegmentName { number: self.segment.number, sealed: false }.file()).is_none()
+    }
+
+    /// Writes the segments that were deleted again, as far as they are still open.
+    pub fn restore(&mut self) -> Result<(), Error> {
+        if !self.is_deleted() {
+            return Ok(());
+        }
+        let Segment { number, file, bytes, .. } = &mut self.segment;
+        let name = SegmentName { number: *number, sealed: false }.file();
+        *file = self.dir.create_from(&name, file, *bytes)?;
+        let exists = |number| {
+            [true, false]
+                .iter()
+                .any(|&sealed| self.dir.stat(&SegmentName { number, sealed }.file()).is_some())
+        };
+        // If the disk fills meanwhile, the newest matter most.
+        for (&number, file) in self.held.iter_mut().rev().filter(|it| !exists(*it.0)) {
+            let name = SegmentName { number, sealed: true }.file();
+            let Some(new) = self.tally.note(self.dir.create_from(&name, file, u64::MAX)) else {
+                break;
+            };
+            *file = new;
+            self.unsealed.retain(|&other| other != number);
+        }
+        let lost = Vec::from_iter(self.records.keys().copied().filter(|&it| !exists(it)));
+        lost.into_iter().for_each(|number| self.forget(number, "records_deleted"));
+        Ok(())
     }
 
     /// A rename that fails is tried again at the next flush.
@@ -155,8 +213,13 @@ impl Journal {
 
     /// Counts the records of a segment that retention took.
     pub fn removed(&mut self, number: u32) {
+        self.forget(number, "records_expired");
+    }
+
+    fn forget(&mut self, number: u32, cause: &str) {
         self.unsealed.retain(|&other| other != number);
-        self.tally.count("records_expired", self.records.remove(&number).unwrap_or(0));
+        self.held.remove(&number);
+        self.tally.count(cause, self.records.remove(&number).unwrap_or(0));
     }
 
     /// Ends the last segment, and seals it if the session is `whole`.
@@ -181,6 +244,8 @@ struct Segment {
     file: File,
     /// Its buffer keeps what the disk has not taken, so a failed write can be tried again.
     encoder: zstd::Encoder<'static, Vec<u8>>,
+    /// Of the text since the last checksum.
+    crc: flate2::Crc,
     opened: Instant,
     bytes: u64,
     /// The header and the carried records, which do not make a segment due.
@@ -219,16 +284,11 @@ impl Segment {
             encoder.window_log(ARCHIVE_WINDOW_LOG)?;
             encoder.set_parameter(zstd::stream::raw::CParameter::HashLog(ARCHIVE_HASH_LOG))?;
         }
-        serde_json::to_writer(&mut encoder, header)?;
-        encoder.write_all(b"\n")?;
-        for entry in standing.in_order() {
-            encoder.write_all(CARRIED)?;
-            encoder.write_all(&entry.line[1..])?;
-        }
         let mut segment = Self {
             number,
             file,
             encoder,
+            crc: flate2::Crc::new(),
             opened: Instant::now(),
             bytes: 0,
             opening_bytes: 0,
@@ -237,24 +297,46 @@ impl Segment {
             unflushed_text: 0,
             unflushed_records: 0,
         };
+        segment.write(&serde_json::to_vec(header)?)?;
+        segment.write(b"\n")?;
+        // One who only lists the session reads no further.
+        segment.write_checksum()?;
+        for entry in standing.in_order() {
+            segment.write(CARRIED)?;
+            segment.write(&entry.line[1..])?;
+        }
         segment.flush()?;
         segment.opening_bytes = segment.bytes;
         Ok(segment)
     }
 
+    fn write(&mut self, text: &[u8]) -> io::Result<()> {
+        self.crc.update(text);
+        self.encoder.write_all(text)
+    }
+
+    fn write_checksum(&mut self) -> io::Result<()> {
+        match mem::take(&mut self.crc) {
+            crc if crc.amount() == 0 => Ok(()),
+            crc => self.encoder.write_all(checksum_line(&crc).as_bytes()),
+        }
+    }
+
     fn add(&mut self, line: &[u8]) -> io::Result<()> {
-        self.encoder.write_all(line)?;
+        self.write(line)?;
         self.unflushed_text += line.len() as u64;
         self.unflushed_records += 1;
         Ok(())
     }
 
     fn flush(&mut self) -> io::Result<()> {
+        self.write_checksum()?;
         self.encoder.flush()?;
         self.write_buffer()
     }
 
     fn end(&mut self) -> io::Result<()> {
+        self.write_checksum()?;
         self.encoder.do_finish()?;
         self.write_buffer()
     }
@@ -281,17 +363,11 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::store::format::{FORMAT, VERSION};
     use crate::store::{Status, fixtures::*};
 
     /// With `segment_bytes` of 1, each flush starts a new segment.
     fn journal(folder: &Path, segment_bytes: u64) -> Journal {
-        let header = Header {
-            format: FORMAT.into(),
-            version: VERSION,
-            session_id: "a".into(),
-            started_ns: 0,
-        };
+        let header = Header::new("a".into(), 0);
         let limits = Limits { segment_bytes, ..Limits::default() };
         let dir = Dir::make(folder, None).unwrap();
         let mut journal = Journal::create(dir, header, limits, false, Arc::default()).unwrap();
@@ -323,8 +399,9 @@ mod tests {
                 batch.iter().for_each(|record| journal.append(record));
                 journal.flush().unwrap();
             }
+            journal.append(&end(1_000));
             journal.close(true).unwrap();
-            let expected = [vec![start("a")], batches.concat()].concat();
+            let expected = [vec![start("a")], batches.concat(), vec![end(1_000)]].concat();
             prop_assert_eq!(read(folder.path(), "a"), (expected, vec![]));
         }
     }
@@ -350,6 +427,8 @@ mod tests {
                 journal.segment.file.set_len(length).unwrap();
                 let mut records = Vec::new();
                 let result = crate::store::read_session(&entry, |record| records.push(record));
+                prop_assert_eq!(gaps(&records).len(), usize::from(result.is_ok()));
+                let records = without_gaps(records);
                 let flushed = flushes.iter().rfind(|flush| flush.0 <= length).map_or(0, |flush| flush.1);
                 prop_assert!(records.len() >= flushed && all.starts_with(&records), "at {length}");
                 match result {
@@ -357,6 +436,64 @@ mod tests {
                     Err(error) => prop_assert!(records.is_empty() && error.is_invalid_input()),
                 }
             }
+        }
+    }
+
+    #[test]
+    fn no_flipped_bit_changes_or_hides_a_record_unseen() {
+        for is_sealed in [false, true] {
+            let folder = tempfile::tempdir().unwrap();
+            let (mut journal, mut all) = (journal(folder.path(), u64::MAX), vec![start("a")]);
+            for ms in 1..=4 {
+                all.push(if ms == 4 && is_sealed { end(ms) } else { memory(ms, 7, ms * 1234, 99) });
+                journal.append(&all[ms as usize]);
+                journal.flush().unwrap();
+            }
+            if is_sealed {
+                journal.close(true).unwrap();
+            }
+            let (entry, file) = (session(folder.path(), "a"), &journal.segment.file);
+            let mut kept_later_records = false;
+            for (at, bit) in
+                (0..journal.segment.bytes).flat_map(|at| (0..8).map(move |it| (at, it)))
+            {
+                let mut byte = [0];
+                file.read_exact_at(&mut byte, at).unwrap();
+                file.write_all_at(&[byte[0] ^ 1 << bit], at).unwrap();
+                let mut records = Vec::new();
+                let result = crate::store::read_session(&entry, |record| records.push(record));
+                file.write_all_at(&byte, at).unwrap();
+
+                let has_gap = !gaps(&records).is_empty();
+                let records = without_gaps(records);
+                assert!(records.iter().all(|it| all.contains(it)), "{at}.{bit}: {records:?}");
+                let is_told = result.map_or(true, |warnings| has_gap && !warnings.is_empty());
+                assert!(records == all || is_told, "{at}.{bit}: {records:?}");
+                kept_later_records |= records != all && records.last() == all.last();
+            }
+            assert!(kept_later_records);
+        }
+    }
+
+    #[test]
+    fn a_missing_segment_is_a_gap_and_the_next_one_makes_up_for_its_processes() {
+        for (missing, expected) in [
+            (2, vec![start("a"), start("a"), process(2, 7), free(3), end(4)]),
+            (4, vec![start("a"), process(2, 7), free(1), free(3)]),
+        ] {
+            let folder = tempfile::tempdir().unwrap();
+            let mut journal = journal(folder.path(), 1);
+            for batch in [vec![], vec![process(2, 7), free(1)], vec![free(3)]] {
+                batch.iter().for_each(|record| journal.append(record));
+                journal.flush().unwrap();
+            }
+            journal.append(&end(4));
+            journal.close(true).unwrap();
+            std::fs::remove_file(folder.path().join(format!("00000{missing}.jsonl.zst"))).unwrap();
+            let (records, warnings) = read(folder.path(), "a");
+            assert_eq!(Vec::from_iter(gaps(&records).iter().map(|it| &it.reason)), [Gap::MISSING]);
+            assert!(warnings[0].contains("missing"), "{warnings:?}");
+            assert_eq!(without_gaps(records), expected);
         }
     }
 
@@ -374,7 +511,13 @@ mod tests {
         journal.flush().unwrap();
         journal.append(&free(4));
         journal.close(true).unwrap();
-        assert_eq!(read(folder.path(), "a").0, [start("a"), process(1, 7), exit(3, 7), free(4)]);
+        let records = read(folder.path(), "a").0;
+        let gap = gaps(&records)[0];
+        assert_eq!(
+            (gap.start_ns, gap.end_ns, &*gap.reason),
+            (2_000_000, Some(3_000_000), UNWRITTEN)
+        );
+        assert_eq!(without_gaps(records), [start("a"), process(1, 7), exit(3, 7), free(4)]);
         assert_eq!(journal.tally.counters().causes["write_failed"], 2);
     }
 

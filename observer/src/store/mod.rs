@@ -13,9 +13,11 @@ mod format;
 mod heartbeat;
 mod import;
 mod journal;
+mod lines;
 mod progress;
 mod queue;
 mod reader;
+mod rescue;
 mod retention;
 mod scribe;
 mod sessions;
@@ -35,7 +37,7 @@ pub(crate) use self::{
     error::Error,
     format::{INFER, PAGE},
     progress::Progress,
-    reader::{job_id, read_session, read_with, saved_report},
+    reader::{job_id, lacks_its_end, read_session, read_with, saved_report},
     sessions::{SessionEntry, Status, find_sessions, list_sessions},
     stormlog::diagnosis::{Diagnosis, write_diagnosis},
     stormlog::dump::{Dump, DumpRow},
@@ -44,12 +46,14 @@ pub(crate) use self::{
     writer::{Reports, Writer},
 };
 
-/// How much an output directory may hold, and in pieces of what size.
+/// How much is kept, and in pieces of what size.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
-    /// For all sessions together. The oldest segments make room for new ones.
+    /// For one session, or for all those of an archive. The oldest segments make room for new ones.
     pub max_bytes: u64,
     pub max_age: Duration,
+    /// Whether the user gave `max_age`. Only an archive applies it unasked.
+    pub is_age_given: bool,
     pub segment_bytes: u64,
     pub segment_age: Duration,
 }
@@ -59,6 +63,7 @@ impl Default for Limits {
         Self {
             max_bytes: 4 << 30,
             max_age: Duration::from_hours(30 * 24),
+            is_age_given: false,
             segment_bytes: 16 << 20,
             segment_age: Duration::from_hours(1),
         }
@@ -69,6 +74,12 @@ impl Limits {
     /// Segments are removed whole, so a small cap needs small segments.
     fn segment_size(&self) -> u64 {
         self.segment_bytes.min(self.max_bytes / 8)
+    }
+
+    /// Whether the user has asked for a file that was last written then to be removed.
+    fn has_expired(&self, modified: Duration) -> bool {
+        let now = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        self.is_age_given && now.saturating_sub(modified) > self.max_age
     }
 
     fn segment_is_due(&self, bytes: u64, age: Duration) -> bool {

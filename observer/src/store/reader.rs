@@ -1,34 +1,32 @@
 //! Reads a journal back, one record at a time.
 
 use std::collections::VecDeque;
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::io::{self, BufReader, ErrorKind, Read};
 use std::sync::Arc;
-use std::time::Duration;
 
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::format::{
-    CARRIED, FORMAT, Header, MAX_RECORD_BYTES, MAX_SEGMENT_TEXT_BYTES, REPORT, SegmentName, VERSION,
-};
-use super::sessions::{is_live, segments};
-use super::{Error, Progress, SessionEntry, dir::Dir, import};
-use crate::record::{Body, Gap, Record};
+use super::format::{CARRIED, Header, REPORT, SegmentName, UNWRITTEN, VERSION};
+use super::heartbeat::last_beat;
+use super::lines::{Line, Lines};
+use super::sessions::segments;
+use super::{Error, Progress, SessionEntry, Status, dir::Dir, import};
+use crate::record::{Body, Gap, Record, SECOND_NS};
 
-/// 8 MiB, which admits a segment that was compressed again at any ordinary level.
-const MAX_WINDOW_LOG: u32 = 23;
-const MAX_LINE_BYTES: usize = CARRIED.len() + MAX_RECORD_BYTES + 1;
 /// A segment with this many lines that are not records is not worth reading on.
 const MAX_BAD_LINES: u64 = 1_000;
 /// A launcher starts its ranks long before this.
 const MAX_LINES_BEFORE_JOB_ID: u32 = 50_000;
 /// Past this, the journal is read instead.
 const MAX_REPORT_BYTES: u64 = 16 << 20;
-const FOLLOW_PAUSE: Duration = Duration::from_millis(200);
+/// A session writes a record every 5 s at least, so a heartbeat that went on for longer than this
+/// after the last one has outlived the journal.
+const LONGEST_SILENCE_NS: u64 = 10 * SECOND_NS;
+const EXPIRED: &str = "its segments were removed, so only their totals are known";
 
 /// Gives each whole record to `each`, in the order written, and returns what a person should know
-/// about the rest. Where segments are gone, it gives the carried records and a `journal` gap.
+/// about the rest. Where records are lost, it gives a `journal` gap, and then the carried records.
 pub(crate) fn read_session(
     session: &SessionEntry,
     each: impl FnMut(Record),
@@ -47,25 +45,23 @@ pub(crate) fn read_with(
     }
     let failed = |cause| Error::Read { path: session.path.clone(), cause };
     let folder = Dir::open(&session.path).map_err(failed)?;
-    let mut replay = Replay {
-        each,
-        records: 0,
-        last_ns: session.started_ns,
-        removed_since_ns: None,
-        unknown: None,
-        warnings: Vec::new(),
-    };
-    let mut expected = 1;
+    let mut replay = Replay::new(each, session);
+    let (mut expected, mut is_sealed) = (1, false);
     let mut left = VecDeque::from(segments(&folder).map_err(failed)?);
     while let Some(segment) = left.pop_front().filter(|_| !progress.is_cancelled()) {
         if segment.number > expected {
-            replay.removed_since_ns.get_or_insert(replay.last_ns);
+            let (path, number) = (session.path.display(), segment.number);
+            // Retention takes the oldest first.
+            let (reason, what) = match expected {
+                1 => (EXPIRED, "were removed"),
+                _ => (Gap::MISSING, "are missing"),
+            };
+            replay.open_gap(reason);
             replay.warnings.push(format!(
-                "{}: segments before {} were removed, so only their totals are known",
-                session.path.display(),
-                segment.number
+                "{path}: segments before {number} {what}, so only their totals are known"
             ));
         }
+        is_sealed = segment.sealed;
         expected = segment.number.saturating_add(1);
         replay.segment(&folder, segment, progress)?;
         if progress.follows && left.is_empty() {
@@ -77,7 +73,9 @@ pub(crate) fn read_with(
             );
         }
     }
-    replay.close_gap();
+    if !progress.is_cancelled() && session.status != Status::Running {
+        replay.finish(&folder, is_sealed);
+    }
     let Replay { records, unknown, mut warnings, .. } = replay;
     if let Some((kind, count)) = unknown {
         warnings.push(format!(
@@ -101,9 +99,10 @@ pub(crate) fn job_id(session: &SessionEntry) -> Option<String> {
     let folder = Dir::open(&session.path).ok()?;
     let mut left = MAX_LINES_BEFORE_JOB_ID;
     for segment in segments(&folder).ok()? {
-        let Ok(mut lines) = Lines::open(&folder, segment, &Arc::default()) else { continue };
+        let Ok((_, mut lines)) = Lines::open(&folder, segment, &Arc::default()) else { continue };
         while let Ok(Some(line)) = lines.next() {
             left = left.checked_sub(1)?;
+            let Line::Whole(_, line) = line else { continue };
             let id = match serde_json::from_slice(line) {
                 Ok(Record { body: Body::SessionStart(start), .. }) => start.job_id,
                 Ok(Record { body: Body::Process(process), .. }) => process.job_id,
@@ -124,33 +123,94 @@ pub(crate) fn saved_report(session: &SessionEntry) -> Option<Value> {
     serde_json::from_reader(text).ok()
 }
 
+/// Whether a session that ended had a later segment than it has now. It reads no journal.
+pub(crate) fn lacks_its_end(session: &SessionEntry) -> bool {
+    let Ok(folder) = Dir::open(&session.path) else { return false };
+    let last = segments(&folder).ok().and_then(|it| Some(it.last()?.number));
+    last < last_beat(&folder).and_then(|it| it.last_segment)
+}
+
 pub(super) fn read_header(folder: &Dir, segment: SegmentName) -> Option<Header> {
-    Lines::open(folder, segment, &Arc::default()).ok()?.header().ok()
+    Some(Lines::open(folder, segment, &Arc::default()).ok()?.0)
 }
 
 struct Replay<F> {
     each: F,
+    is_running: bool,
     records: u64,
     last_ns: u64,
-    /// Set from a missing segment until the next record that is not carried.
-    removed_since_ns: Option<u64>,
+    has_ended: bool,
+    /// Set from a loss until the next record that is not carried.
+    gap: Option<Gap>,
+    /// Until a segment's carried records have made up for what is not known.
+    wants_carried: bool,
     /// The first type that we could not read, and how many such records there were.
     unknown: Option<(String, u64)>,
     warnings: Vec<String>,
 }
 
+/// What was skipped in one segment.
+#[derive(Default)]
+struct Skipped {
+    bad_lines: Vec<u64>,
+    damaged_flushes: u64,
+}
+
 impl<F: FnMut(Record)> Replay<F> {
-    fn close_gap(&mut self) {
-        if let Some(start_ns) = self.removed_since_ns.take() {
-            let gap = Gap {
-                signal: "journal".into(),
-                pid: None,
-                start_ns,
-                end_ns: Some(self.last_ns),
-                reason: "its segments were removed, so only their totals are known".into(),
-            };
+    fn new(each: F, session: &SessionEntry) -> Self {
+        Self {
+            each,
+            is_running: session.status == Status::Running,
+            records: 0,
+            last_ns: session.started_ns,
+            has_ended: false,
+            gap: None,
+            wants_carried: true,
+            unknown: None,
+            warnings: Vec::new(),
+        }
+    }
+
+    fn open_gap(&mut self, reason: &str) {
+        self.wants_carried = true;
+        if self.gap.is_none() && !self.has_ended {
+            let (signal, reason) = (Gap::JOURNAL.into(), reason.into());
+            self.gap = Some(Gap { signal, reason, start_ns: self.last_ns, ..Gap::default() });
+            // The session's start stays the first record.
+            if self.records > 0 {
+                self.give_gap();
+            }
+        }
+    }
+
+    fn close_gap(&mut self, end_ns: u64) {
+        if let Some(gap) = &mut self.gap {
+            // A gap of no length would be taken back.
+            gap.end_ns = Some(end_ns.max(gap.start_ns.saturating_add(1)));
+            self.give_gap();
+            self.gap = None;
+        }
+    }
+
+    fn give_gap(&mut self) {
+        if let Some(gap) = self.gap.clone() {
             (self.each)(Record { timestamp_ns: self.last_ns, body: Body::Gap(gap) });
         }
+    }
+
+    /// For a session that has no writer. Its last segment is sealed only after its end.
+    fn finish(&mut self, folder: &Dir, is_sealed: bool) {
+        if self.has_ended || self.records == 0 {
+            return;
+        }
+        let end_ns = last_beat(folder).map_or(0, |it| it.heartbeat_ns);
+        if is_sealed && self.gap.is_none() {
+            self.open_gap(Gap::MISSING);
+            self.warnings.push(format!("{}: its last segment is missing", folder.path().display()));
+        } else if end_ns.saturating_sub(self.last_ns) > LONGEST_SILENCE_NS {
+            self.open_gap(UNWRITTEN);
+        }
+        self.close_gap(end_ns.max(self.last_ns));
     }
 
     fn segment(
@@ -160,136 +220,76 @@ impl<F: FnMut(Record)> Replay<F> {
         progress: &Arc<Progress>,
     ) -> Result<(), Error> {
         let path = folder.path().join(segment.file());
-        let opened = Lines::open(folder, segment, progress)
-            .and_then(|mut lines| Ok((lines.header()?, lines)));
-        let mut bad_lines = Vec::new();
-        let result = match opened {
+        let mut skipped = Skipped::default();
+        let result = match Lines::open(folder, segment, progress) {
             Ok((Header { version, .. }, _)) if version > VERSION => {
                 return Err(Error::NewerFormat { path, version });
             }
-            Ok((_, lines)) => self.records(lines, &mut bad_lines),
+            Ok((_, lines)) => self.records(lines, &mut skipped),
             Err(cause) => Err(cause),
         };
         let path = path.display();
-        if let Some(first) = bad_lines.first() {
-            let count = bad_lines.len();
+        if let Some(first) = skipped.bad_lines.first() {
+            let count = skipped.bad_lines.len();
             self.warnings.push(format!("{path}:{first}: not a record; skipped {count} such lines"));
         }
-        match result {
-            Ok(()) => {}
-            Err(_) if progress.is_cancelled() => {}
-            // An open segment has no end yet, and the session's status tells of that.
-            Err(cause) if cause.kind() == ErrorKind::UnexpectedEof && !segment.sealed => {}
-            Err(cause) if cause.kind() == ErrorKind::UnexpectedEof => {
-                self.warnings.push(format!("{path}: cut short; read up to its last whole record"));
-            }
-            Err(cause) => self.warnings.push(format!("{path}: {cause}; skipped the rest of it")),
+        if skipped.damaged_flushes > 0 {
+            self.warnings
+                .push(format!("{path}: damaged; skipped the records that fail their checksum"));
         }
+        let Some(cause) = result.err().filter(|_| !progress.is_cancelled()) else { return Ok(()) };
+        self.warnings.push(match cause.kind() {
+            // Its writer is in the middle of a flush.
+            ErrorKind::UnexpectedEof if self.is_running && !segment.sealed => return Ok(()),
+            ErrorKind::UnexpectedEof => {
+                format!("{path}: cut short; read up to its last whole record")
+            }
+            _ => format!("{path}: {cause}; skipped the rest of it"),
+        });
+        self.open_gap(Gap::DAMAGED);
         Ok(())
     }
 
-    fn records(&mut self, mut lines: Lines, bad_lines: &mut Vec<u64>) -> io::Result<()> {
+    fn records(&mut self, mut lines: Lines, skipped: &mut Skipped) -> io::Result<()> {
         #[derive(Deserialize)]
         struct Typed {
             r#type: String,
         }
-        let wants_carried = self.records == 0;
+        let wants_carried = std::mem::take(&mut self.wants_carried);
         while let Some(line) = lines.next()? {
-            if !wants_carried && line.starts_with(CARRIED) {
+            let Line::Whole(number, line) = line else {
+                skipped.damaged_flushes += 1;
+                self.open_gap(Gap::DAMAGED);
+                continue;
+            };
+            let is_carried = line.starts_with(CARRIED);
+            if is_carried && !wants_carried {
                 continue;
             }
             if let Ok(record) = serde_json::from_slice::<Record>(line) {
-                self.records += 1;
-                self.last_ns = self.last_ns.max(record.timestamp_ns);
-                if !line.starts_with(CARRIED) {
-                    self.close_gap();
-                }
-                (self.each)(record);
+                self.give(record, is_carried);
             } else if let Ok(Typed { r#type }) = serde_json::from_slice(line) {
                 self.unknown.get_or_insert_with(|| (r#type.chars().take(64).collect(), 0)).1 += 1;
             } else {
-                bad_lines.push(lines.number);
-                if bad_lines.len() as u64 == MAX_BAD_LINES {
+                skipped.bad_lines.push(number);
+                if skipped.bad_lines.len() as u64 == MAX_BAD_LINES {
                     return Err(io::Error::other("too many lines are not records"));
                 }
             }
         }
         Ok(())
     }
-}
 
-/// A segment that does not end while its writer may add to it.
-struct Growing {
-    file: File,
-    /// Its folder and name, until it has been seen to be finished.
-    open: Option<(Dir, String)>,
-    progress: Arc<Progress>,
-}
-
-impl Read for Growing {
-    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        loop {
-            let length = self.file.read(into)?;
-            if length > 0 || self.open.is_none() || self.progress.is_cancelled() {
-                return Ok(length);
-            }
-            // After that, one more read gets its last bytes.
-            if self
-                .open
-                .take_if(|(folder, name)| folder.stat(name).is_none() || !is_live(folder))
-                .is_none()
-            {
-                std::thread::sleep(FOLLOW_PAUSE);
-            }
+    fn give(&mut self, record: Record, is_carried: bool) {
+        self.records += 1;
+        self.last_ns = self.last_ns.max(record.timestamp_ns);
+        self.has_ended |= matches!(record.body, Body::SessionEnd(_));
+        if !is_carried {
+            self.close_gap(self.last_ns);
         }
-    }
-}
-
-/// The whole lines of one segment.
-struct Lines {
-    text: Box<dyn BufRead>,
-    line: Vec<u8>,
-    number: u64,
-    bytes_left: u64,
-}
-
-impl Lines {
-    fn open(folder: &Dir, segment: SegmentName, progress: &Arc<Progress>) -> io::Result<Self> {
-        // A live session may have sealed it since it was listed.
-        let sealed = SegmentName { sealed: true, ..segment };
-        let file = folder.read(&segment.file()).or_else(|_| folder.read(&sealed.file()))?;
-        let open = (progress.follows && !segment.sealed).then(|| (folder.clone(), segment.file()));
-        let file = Growing { file, open, progress: progress.clone() };
-        let mut decoder = zstd::Decoder::new(progress.counting(file))?;
-        decoder.window_log_max(MAX_WINDOW_LOG)?;
-        let text = Box::new(BufReader::with_capacity(64 << 10, decoder));
-        Ok(Self { text, line: Vec::new(), number: 0, bytes_left: MAX_SEGMENT_TEXT_BYTES })
-    }
-
-    fn header(&mut self) -> io::Result<Header> {
-        let header =
-            serde_json::from_slice::<Header>(self.next()?.ok_or(ErrorKind::UnexpectedEof)?);
-        let header = header.ok().filter(|header| header.format == FORMAT);
-        header.ok_or_else(|| io::Error::other("not a journal segment"))
-    }
-
-    fn next(&mut self) -> io::Result<Option<&[u8]>> {
-        self.line.clear();
-        self.number += 1;
-        let mut text = self.text.by_ref().take(MAX_LINE_BYTES as u64);
-        let length = text.read_until(b'\n', &mut self.line)?;
-        self.bytes_left = self.bytes_left.checked_sub(length as u64).ok_or_else(|| {
-            io::Error::other(format!("expands past {} GiB", MAX_SEGMENT_TEXT_BYTES >> 30))
-        })?;
-        match self.line.last() {
-            None => Ok(None),
-            Some(b'\n') => Ok(Some(&self.line)),
-            Some(_) if length < MAX_LINE_BYTES => Err(ErrorKind::UnexpectedEof.into()),
-            Some(_) => Err(io::Error::other(format!(
-                "line {} is longer than {} MiB",
-                self.number,
-                MAX_RECORD_BYTES >> 20
-            ))),
+        (self.each)(record);
+        if self.records == 1 {
+            self.give_gap();
         }
     }
 }
@@ -302,7 +302,7 @@ mod tests {
     use crate::analysis::{Analysis, Severity, fixture::training_job};
     use crate::fuzz::{Damage, edgy};
     use crate::present::{report, text};
-    use crate::store::{fixtures::*, list_sessions};
+    use crate::store::{fixtures::*, format::FORMAT, list_sessions};
 
     /// Reads a segment that has `middle` between a start and an end.
     fn replay(version: u64, middle: &str) -> Result<(Vec<Record>, Vec<String>), Error> {
@@ -340,19 +340,11 @@ mod tests {
 
     #[test]
     fn an_endless_line_or_endless_bad_lines_end_the_segment() {
-        for (filler, cause) in [("x", "line 3 is longer"), ("\n", "too many lines")] {
+        for (filler, cause) in [("x", "after line 2 is longer"), ("\n", "too many lines")] {
             let (records, warnings) = replay(VERSION, &filler.repeat(2 << 20)).unwrap();
-            assert_eq!(records, [start("a")]);
+            assert_eq!(without_gaps(records), [start("a")]);
             assert!(warnings.last().unwrap().contains(cause), "{warnings:?}");
         }
-    }
-
-    #[test]
-    fn decompression_stops_at_its_limit() {
-        let text = Box::new(BufReader::new(io::repeat(b'\n')));
-        let mut lines = Lines { text, line: Vec::new(), number: 0, bytes_left: 1 };
-        assert!(lines.next().is_ok());
-        assert!(lines.next().unwrap_err().to_string().contains("expands past"));
     }
 
     fn numbers(value: &mut Value) -> Vec<&mut Value> {

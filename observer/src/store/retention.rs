@@ -1,29 +1,33 @@
-//! Keeps an output directory within its limits, by removing the oldest segments.
+//! Removal outside an archive. A session keeps itself within the size limit. Other sessions go only
+//! by an age that the user gave. Every removal is announced.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use super::format::{DERIVED, LOCK, REPORT, STATUS};
-use super::{Limits, dir::Dir, dumps, sessions, stormlog::Manifest};
+use super::format::{LOCK, STATUS};
+use super::{Limits, dir::Dir, dumps, sessions, stormlog::Manifest, tally::Tally};
+use crate::units::{bytes, count};
 
-/// A file that may be removed.
-struct Piece {
+/// A segment of a journal, or of Stormlog's events.
+struct Piece<'a> {
+    dir: &'a Dir,
+    name: String,
     modified: Duration,
     bytes: u64,
-    session: usize,
-    name: String,
-    /// Its number in the journal. `None` for any other file.
+    /// Its number in the journal.
     number: Option<u32>,
+    is_closed: bool,
 }
 
 /// The session that asks.
 pub(super) struct Own<'a> {
     pub id: &'a str,
     pub open_segment: u32,
+    pub tally: &'a Tally,
 }
 
-/// Removes segments of sessions that have ended, and closed ones of our own. Returns the numbers of
-/// our own journal's segments that went. The manifest still lists what was removed.
+/// Returns the numbers of our own journal's segments that went. The manifest still lists what was
+/// removed.
 pub(super) fn prune(
     root: &Dir,
     parent: &Dir,
@@ -31,90 +35,84 @@ pub(super) fn prune(
     own: &Own,
     limits: &Limits,
 ) -> Vec<u32> {
-    let (mut ids, mut pieces) = (Vec::new(), Vec::new());
-    let (mut total, mut own_bytes, mut writers) = (dumps::prune(root, limits), 0, 0);
+    if limits.is_age_given {
+        expire_others(root, parent, manifest, own, limits);
+    }
+    let bundle_bytes = dumps::prune(root, own.id, limits, own.tally);
+    let Ok(folder) = parent.child(own.id) else { return Vec::new() };
+    let mut pieces = pieces(root, &folder, manifest, own.id);
+    let status_bytes = folder.stat(STATUS).map_or(0, |stat| stat.st_size as u64);
+    let mut total = size(&pieces).saturating_add(bundle_bytes).saturating_add(status_bytes);
+    // The two open segments will grow before we are here again.
+    let room = limits.max_bytes - 2 * limits.segment_size();
+    let limit = if total > room { "--max-size" } else { "--max-age" };
+    pieces.retain(|it| {
+        let goes = it.is_closed
+            && it.number.is_none_or(|number| number < own.open_segment)
+            && (total > room || limits.has_expired(it.modified))
+            && it.dir.remove(&it.name);
+        total = total.saturating_sub(if goes { it.bytes } else { 0 });
+        goes
+    });
+    if !pieces.is_empty() {
+        own.tally.announce(format!("removed {} of this session, for {limit}", oldest(&pieces)));
+    }
+    pieces.iter().filter_map(|it| it.number).collect()
+}
+
+/// Of sessions that have ended.
+fn expire_others(root: &Dir, parent: &Dir, manifest: &Manifest, own: &Own, limits: &Limits) {
     // An agent's sessions are for the agent to give up, and are not in this manifest.
     let is_agents = sessions::is_agents(parent);
     let listed: BTreeSet<_> = manifest.sessions.iter().map(|it| it.session_id.as_str()).collect();
     for (id, folder) in sessions::folders(parent).into_iter().flatten() {
-        if is_agents && id != own.id && !listed.contains(id.as_str()) {
-            continue;
-        }
         // Every session has a lock file, so a folder without one is somebody else's.
-        let (Some(_), Ok(journal)) = (folder.stat(LOCK), sessions::segments(&folder)) else {
+        let is_ours = folder.stat(LOCK).is_some() && (!is_agents || listed.contains(id.as_str()));
+        if !is_ours || id == own.id || sessions::is_live(&folder) {
             continue;
-        };
-        let (is_own, live) = (id == own.id, sessions::is_live(&folder));
-        let mut bytes = [REPORT, STATUS]
-            .iter()
-            .filter_map(|name| folder.stat(name))
-            .map(|stat| stat.st_size as u64)
-            .sum();
-        let journal = journal.iter().map(|segment| {
-            let closed = segment.sealed && segment.number < own.open_segment;
-            (&folder, segment.file(), Some(segment.number), closed)
-        });
-        let sink = manifest.segments_of(&id).map(|s| (root, s.filename.clone(), None, s.closed));
-        let (derived, mut oldest) =
-            (DERIVED.map(|it| (&folder, it.into(), None, false)), Duration::MAX);
-        for (dir, name, number, closed) in journal.chain(sink).chain(derived) {
-            let Some(stat) = dir.stat(&name) else { continue };
-            bytes = u64::saturating_add(bytes, stat.st_size as u64);
-            let removable = if is_own { closed } else { !live };
-            if removable {
-                let modified =
-                    Duration::new(stat.st_mtime.max(0) as u64, stat.st_mtime_nsec as u32);
-                oldest = oldest.min(modified);
-                let modified = if DERIVED.contains(&&*name) { oldest } else { modified };
-                let (bytes, session) = (stat.st_size as u64, ids.len());
-                pieces.push(Piece { modified, bytes, session, name, number });
-            }
         }
-        total = u64::saturating_add(total, bytes);
-        writers += u64::from(live || is_own);
-        own_bytes = if is_own { bytes } else { own_bytes };
-        ids.push(id);
+        let mut pieces = pieces(root, &folder, manifest, &id);
+        let is_all = pieces.iter().all(|it| it.number.is_none() || limits.has_expired(it.modified));
+        pieces.retain(|it| (is_all || limits.has_expired(it.modified)) && it.dir.remove(&it.name));
+        if pieces.is_empty() {
+            continue;
+        }
+        if is_all {
+            sessions::remove(parent, &id);
+        }
+        let what = if is_all { "the session".into() } else { oldest(&pieces) + " of" };
+        own.tally.announce(format!("removed {what} {}, for --max-age", folder.path().display()));
     }
+}
 
-    // The two open segments will grow before we are here again.
-    let room = limits.max_bytes - 2 * limits.segment_size();
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let mut removed = Vec::new();
-    pieces.sort_by_key(|piece| (piece.modified, piece.number));
-    for piece in pieces {
-        let id = &ids[piece.session];
-        let is_own = id == own.id;
-        // A busy neighbour must not cost us our share: it is for that one to make room.
-        let over = total > room && (!is_own || own_bytes > room / writers);
-        if !over && now.saturating_sub(piece.modified) <= limits.max_age {
-            continue;
-        }
-        let Ok(folder) = parent.child(id) else { continue };
-        let is_in_folder = piece.number.is_some() || DERIVED.contains(&&*piece.name);
-        if !if is_in_folder { &folder } else { root }.remove(&piece.name) {
-            continue;
-        }
-        total = total.saturating_sub(piece.bytes);
-        if is_own {
-            own_bytes = own_bytes.saturating_sub(piece.bytes);
-            removed.extend(piece.number);
-        } else if sessions::segments(&folder).is_ok_and(|left| left.is_empty()) {
-            for segment in manifest.segments_of(id) {
-                let bytes = root.stat(&segment.filename).map_or(0, |stat| stat.st_size as u64);
-                total =
-                    total.saturating_sub(if root.remove(&segment.filename) { bytes } else { 0 });
-            }
-            sessions::remove(parent, id);
-        }
+/// Oldest first.
+fn pieces<'a>(root: &'a Dir, folder: &'a Dir, manifest: &Manifest, id: &str) -> Vec<Piece<'a>> {
+    let journal = sessions::segments(folder).unwrap_or_default().into_iter();
+    let journal = journal.map(|it| (folder, it.file(), Some(it.number), it.sealed));
+    let events = manifest.segments_of(id).map(|it| (root, it.filename.clone(), None, it.closed));
+    let mut pieces = Vec::new();
+    for (dir, name, number, is_closed) in journal.chain(events) {
+        let Some(stat) = dir.stat(&name) else { continue };
+        let modified = Duration::new(stat.st_mtime.max(0) as u64, stat.st_mtime_nsec as u32);
+        pieces.push(Piece { dir, name, modified, bytes: stat.st_size as u64, number, is_closed });
     }
-    removed
+    pieces.sort_by_key(|it| (it.modified, it.number));
+    pieces
+}
+
+fn size(pieces: &[Piece]) -> u64 {
+    pieces.iter().map(|it| it.bytes).fold(0, u64::saturating_add)
+}
+
+fn oldest(pieces: &[Piece]) -> String {
+    format!("the oldest {} ({})", bytes(size(pieces)), count(pieces.len() as u64, "segment"))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::record::Body;
-    use crate::store::{fixtures::*, list_sessions};
+    use crate::store::{fixtures::*, format::DERIVED, list_sessions};
 
     #[test]
     fn past_the_cap_the_newest_records_and_all_totals_remain() {
@@ -131,9 +129,9 @@ mod tests {
         let files = tree(out.path()).into_iter().filter(|path| path.is_file());
         assert!(files.map(|path| path.metadata().unwrap().len()).sum::<u64>() <= limits.max_bytes);
         let (records, warnings) = read(out.path(), "a");
-        assert_eq!(records[..3], [&[start("a")], &standing[..]].concat());
+        assert_eq!((&records[0], &records[2..4]), (&start("a"), &standing[..]));
         assert!(warnings[0].contains("were removed"));
-        let [gap, frees @ .., loss, _] = &records[3..] else { panic!("too few records") };
+        let [gap, frees @ .., loss, _] = &records[4..] else { panic!("too few records") };
         let Body::Gap(gap) = &gap.body else { panic!("no gap in {gap:?}") };
         assert_eq!((gap.start_ns, gap.end_ns), (0, Some(frees[0].timestamp_ns)));
         let Body::Loss(loss) = &loss.body else { panic!("no loss in {loss:?}") };
@@ -153,8 +151,14 @@ mod tests {
         std::fs::create_dir(out.path().join("observe/x")).unwrap();
         theirs.iter().for_each(|name| std::fs::write(out.path().join(name), "").unwrap());
 
-        let limits = Limits { max_age: Duration::ZERO, ..Limits::default() };
-        write(out.path(), "new", limits, vec![]);
+        let writer = create(out.path(), "new", expiring_at_once());
+        let announcements = writer.announcements();
+        writer.finish(vec![end(0)], |_| "{}".into()).unwrap();
+        let folder = out.path().join("observe/ended");
+        assert_eq!(
+            announcements(),
+            [format!("removed the session {}, for --max-age", folder.display())]
+        );
         let ids: Vec<_> = list_sessions(out.path()).unwrap().into_iter().map(|s| s.id).collect();
         assert_eq!(ids, ["live", "new"]);
         assert!(theirs.iter().all(|name| out.path().join(name).exists()));

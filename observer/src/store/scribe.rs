@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::archive::{Account, Part};
 use super::queue::{Next, Queue};
+use super::rescue::{Rescue, RestoreOthers};
 use super::retention::{self, Own};
 use super::stormlog::{Manifest, Sink};
 use super::{Dump, Error, Limits, Status, dumps, sessions};
@@ -42,10 +43,11 @@ pub(super) struct Scribe {
     pub tidied_at: (u32, Option<String>),
     /// From the first OOM on.
     pub syncer: Option<Syncer>,
+    pub rescue: Rescue,
 }
 
 impl Scribe {
-    pub fn run(mut self, queue: &Queue<End>) -> Result<(), Error> {
+    pub fn run(mut self, queue: &Queue<End>, others: RestoreOthers) -> Result<(), Error> {
         let mut deadline = Instant::now() + FLUSH_EVERY;
         let mut flushed = true;
         let end = loop {
@@ -56,7 +58,10 @@ impl Scribe {
             }
             match queue.next(deadline) {
                 Next::Batch(batch) => self.write_batch(&batch),
-                Next::Dump(dump) => self.dump(&dump),
+                Next::Dump(dump) => {
+                    self.save_if_deleted(others);
+                    self.dump(*dump);
+                }
                 Next::Timeout => {}
                 Next::Closed(end) => break end,
             }
@@ -65,10 +70,14 @@ impl Scribe {
             flushed = now >= deadline && (queue.len() == 0 || now >= deadline + FLUSH_EVERY / 8);
             if flushed {
                 deadline = now + FLUSH_EVERY;
+                self.look_for_deletion(others);
                 self.tally.note(self.journal.flush());
                 self.tally.note(self.sink.flush());
             }
         };
+        if !matches!(end, End::Discard) {
+            self.save_if_deleted(others);
+        }
         let whole = match end {
             End::Finish { last, lost_events } => self.write_last(last, lost_events),
             End::Abandon => false,
@@ -90,10 +99,11 @@ impl Scribe {
     }
 
     /// The host may die next, so nothing waits for the next flush or for the kernel's writeback.
-    fn dump(&mut self, dump: &Dump) {
+    fn dump(&mut self, dump: Dump) {
         let index = self.home.account.as_ref().and_then(|account| account.mark_oom());
         self.tally.note(self.journal.flush());
-        let mut bundle = self.sink.dump(dump);
+        let mut bundle = self.sink.dump(&dump);
+        self.rescue.keep(dump, bundle.as_ref());
         self.tally.note(self.sink.flush());
         let mut files = bundle.as_mut().map(|it| std::mem::take(&mut it.files)).unwrap_or_default();
         files.extend(self.newest_files().into_iter().chain(index));
@@ -101,7 +111,7 @@ impl Scribe {
         match (&self.home.account, bundle) {
             (Some(account), Some(it)) => account.add_bundle(it.name, it.bytes, &self.limits),
             (Some(_), None) => {}
-            (None, _) => _ = dumps::prune(&self.home.root, &self.limits),
+            (None, _) => _ = dumps::prune(&self.home.root, &self.id, &self.limits, &self.tally),
         }
     }
 
@@ -194,7 +204,7 @@ impl Scribe {
             return;
         }
         self.tidied_at = (open_segment, sink_segment.map(String::from));
-        let own = Own { id: &self.id, open_segment };
+        let own = Own { id: &self.id, open_segment, tally: &self.tally };
         let prune =
             |manifest: &Manifest| retention::prune(root, parent, manifest, &own, &self.limits);
         let mut removed = None;

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use serde::Serialize;
 
@@ -208,22 +208,34 @@ pub(super) fn segments(folder: &Dir) -> io::Result<Vec<SegmentName>> {
 
 /// A writer's hold on its session. The kernel releases it when the writer dies.
 #[derive(Debug)]
-pub(super) struct Hold(File);
+pub(super) struct Hold(Mutex<File>);
 
 impl Hold {
     /// Fails if the session has had a writer before.
     pub fn take(folder: &Dir) -> Result<Self, Error> {
+        Ok(Self(Self::lock(folder)?.into()))
+    }
+
+    /// Takes it again, if its file was deleted.
+    pub fn restore(&self, folder: &Dir) -> Result<(), Error> {
+        if folder.stat(LOCK).is_none() {
+            *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Self::lock(folder)?;
+        }
+        Ok(())
+    }
+
+    fn lock(folder: &Dir) -> Result<File, Error> {
         let file = folder.create(LOCK)?;
         // On a file system without locks this fails, and so does the test in `is_live`.
         let _ = file.lock();
-        Ok(Self(file))
+        Ok(file)
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
         // Closing is not enough while a child that has not yet called exec shares the descriptor.
-        let _ = self.0.unlock();
+        let _ = self.0.get_mut().unwrap_or_else(PoisonError::into_inner).unlock();
     }
 }
 

@@ -1,4 +1,4 @@
-//! What the store lost, and why.
+//! What the store lost and why, and what it has to tell the user.
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -6,6 +6,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use serde::Serialize;
 
 use super::Error;
+
+/// A line for each session of a very full directory.
+const MAX_ANNOUNCEMENTS: usize = 16_384;
 
 /// The store's losses so far.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -20,9 +23,24 @@ pub(crate) struct Counters {
 
 /// The [`Counters`], shared between threads.
 #[derive(Debug, Default)]
-pub(super) struct Tally(Mutex<Counters>);
+pub(super) struct Tally {
+    counters: Mutex<Counters>,
+    announcements: Mutex<Vec<String>>,
+}
 
 impl Tally {
+    /// A line for the user, such as on what was removed.
+    pub fn announce(&self, line: String) {
+        let mut lines = self.announcements.lock().unwrap_or_else(PoisonError::into_inner);
+        if lines.len() < MAX_ANNOUNCEMENTS {
+            lines.push(line);
+        }
+    }
+
+    pub fn take_announcements(&self) -> Vec<String> {
+        std::mem::take(&mut self.announcements.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
     pub fn dropped(&self, cause: &str, records: u64) {
         let mut counters = self.lock();
         counters.dropped_records += records;
@@ -47,7 +65,7 @@ impl Tally {
     }
 
     fn lock(&self) -> MutexGuard<'_, Counters> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.counters.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -8,9 +8,10 @@ use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::format::{FORMAT, Header, PAGE, REPORT, SESSIONS, VERSION, is_session_id};
+use super::format::{Header, PAGE, REPORT, SESSIONS, is_session_id};
 use super::heartbeat::{Beat, Beating, Heartbeat, Pulse};
 use super::queue::{Backlog, Queue};
+use super::rescue::Rescue;
 use super::scribe::{End, Scribe};
 use super::sessions::{self, Hold};
 use super::{Counters, Dump, Error, Limits, Owner, Status};
@@ -131,6 +132,12 @@ impl Writer {
         self.shared.tally.counters()
     }
 
+    /// Gives the lines for the user that have come up since its last call, also after the end.
+    pub fn announcements(&self) -> impl Fn() -> Vec<String> + use<> {
+        let tally = self.shared.tally.clone();
+        move || tally.take_announcements()
+    }
+
     /// Sets the kernel's losses so far, which `status.json` shows beside ours.
     pub fn set_lost_events(&self, lost_events: u64) {
         self.shared.lost_events.store(lost_events, Relaxed);
@@ -201,7 +208,10 @@ impl Writer {
         let closed = shared.spawn("store-end", move |shared| {
             let result = last_step(shared);
             let heartbeat = shared.heartbeat().take();
-            let _ = heartbeat.map(|mut heartbeat| heartbeat.write(&shared.state(status)));
+            let segments = sessions::segments(&shared.home.folder).unwrap_or_default();
+            let beat =
+                Beat { last_segment: segments.last().map(|it| it.number), ..shared.state(status) };
+            let _ = heartbeat.map(|mut heartbeat| heartbeat.write(&beat));
             drop(threads.hold);
             if let Some(account) = &shared.home.account {
                 account.close(*result.as_ref().unwrap_or(&0) as u64);
@@ -225,12 +235,7 @@ impl Threads {
         session: &SessionStart,
         limits: Limits,
     ) -> Result<Self, Error> {
-        let header = Header {
-            format: FORMAT.into(),
-            version: VERSION,
-            session_id: shared.id.clone(),
-            started_ns: start.timestamp_ns,
-        };
+        let header = Header::new(shared.id.clone(), start.timestamp_ns);
         let (Home { root, folder, pulse, account, .. }, tally) = (&shared.home, &shared.tally);
         let archived = account.is_some();
         let hold = Arc::new(Hold::take(folder)?);
@@ -249,12 +254,17 @@ impl Threads {
             loss: Loss::default(),
             tidied_at: (0, None),
             syncer: None,
+            rescue: Rescue::default(),
         };
 
         let held = hold.clone();
         let scribe = shared.spawn("store-write", move |shared| {
-            let _held = held;
-            scribe.run(&shared.queue)
+            scribe.run(&shared.queue, &|| {
+                held.restore(&shared.home.folder)?;
+                shared.heartbeat().as_mut().map_or(Ok(()), Heartbeat::restore)?;
+                shared.beat();
+                Ok(())
+            })
         })?;
         *shared.heartbeat() = Some(heartbeat);
         pulse.add(Arc::<Shared>::downgrade(shared));
@@ -307,6 +317,7 @@ impl Shared {
             heartbeat_ns: self.clock.now_ns(),
             queued_records: self.queue.len(),
             lost_events: self.lost_events.load(Relaxed),
+            last_segment: None,
             counters: self.tally.counters(),
         }
     }

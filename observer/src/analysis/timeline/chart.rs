@@ -135,7 +135,9 @@ impl Chart {
     /// No level is held across a time from which nothing at all is known.
     fn blank_gaps(&mut self, summary: &Summary) {
         let axis = Axis { start_ns: self.start_ns, step_ns: self.step_ns };
-        for gap in self.gaps.iter().filter(|it| ["journal", "samples"].contains(&&*it.signal)) {
+        for gap in
+            self.gaps.iter().filter(|it| ["journal", "observer", "samples"].contains(&&*it.signal))
+        {
             let rank =
                 summary.processes.iter().find(|it| Some(it.pid) == gap.pid).and_then(|it| it.rank);
             for track in self.tracks.iter_mut().filter(|it| it.is_of(rank)) {

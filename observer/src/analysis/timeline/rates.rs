@@ -1,136 +1,200 @@
-//! From the counters of single processes to the rates of ranks, second by second.
+//! From the counters of single processes to the rates of ranks.
+//!
+//! A counter is read once a period, and written only if it has moved. So what a record adds is drawn
+//! over the time since the reading before it, and never over the silence before that.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use super::grid::{Cell, Grid};
 use super::signal::{Owner, Signal};
-use crate::record::SECOND_NS;
+use crate::record::{Gap, SECOND_NS};
 
-/// A second is drawn once no more can come for it: this many of its counters' periods later.
+/// A time is drawn once no more can come for it: this many of its counters' periods later.
 const OPEN_PERIODS: u64 = 3;
+/// Rates change only at multiples of this, so that processes that are read together add up.
+const STEP_NS: u64 = SECOND_NS / 10;
+/// Rates are summed as whole numbers of this part of one a second, so that they return to 0 exactly.
+const PARTS: i128 = 1_000_000;
+/// With this many processes, procfs may be read less often than once a period.
+const CROWD: usize = 64;
 
-/// Counted in nanoseconds, and drawn in cores.
-fn is_time(signal: Signal) -> bool {
-    matches!(signal, Signal::Cpu | Signal::SyncWait)
-}
+type Key = (Signal, Owner);
 
 /// One process's total of one signal.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Counter {
-    /// What has been drawn, and up to when.
-    drawn: (u64, u64),
+    /// When it was last known not to have moved further.
+    read_ns: u64,
     /// An estimate can be revised down, and then has to pass its old figure.
     highest: u64,
+    last: Option<Rise>,
+    /// The rate that it counts in. A process's rank can become known late.
+    key: Option<Key>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Rise {
+    from_ns: u64,
+    to_ns: u64,
+    amount: u64,
 }
 
 impl Counter {
     pub fn new(at_ns: u64) -> Self {
-        Self { drawn: (at_ns, 0), highest: 0 }
+        Self { read_ns: at_ns, highest: 0, last: None, key: None }
     }
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct Rates {
     origin_ns: u64,
-    /// How often counters are written while they move.
+    /// How often counters are read.
     period_ns: u64,
-    /// The first bin that has not been drawn.
+    /// The first step that has not been drawn.
     next: u64,
-    /// Those that are being counted, so that a bin with nothing in it is 0. With their last bin,
-    /// once their processes have gone.
-    counted: BTreeMap<(Signal, Owner), Option<u64>>,
-    open: BTreeMap<(u64, (Signal, Owner)), f64>,
+    /// What each step adds to each rate, and to the number of its counters.
+    changes: BTreeMap<(u64, Key), (i128, i32)>,
+    /// The sums of the changes that have been drawn.
+    drawn: BTreeMap<Key, (i128, i32)>,
+    /// The latest time in which nothing was read.
+    unseen_ns: Range<u64>,
+    /// Of the processes whose CPU time is counted: how many, and the last two rounds of readings.
+    processes: usize,
+    rounds_ns: [u64; 2],
 }
 
 impl Rates {
     pub fn new(origin_ns: u64, interval_ns: u64) -> Self {
-        let (period_ns, counted, open) =
-            (interval_ns.max(SECOND_NS), BTreeMap::new(), BTreeMap::new());
-        Self { origin_ns, period_ns, next: 0, counted, open }
+        let (next, changes, drawn, unseen_ns, processes, rounds_ns) = Default::default();
+        let period_ns = interval_ns.max(SECOND_NS);
+        Self { origin_ns, period_ns, next, changes, drawn, unseen_ns, processes, rounds_ns }
     }
 
-    fn bin(&self, at_ns: u64) -> u64 {
-        at_ns.saturating_sub(self.origin_ns) / self.period_ns
+    /// The nearest.
+    fn step(&self, at_ns: u64) -> u64 {
+        (at_ns.saturating_sub(self.origin_ns) + STEP_NS / 2) / STEP_NS
     }
 
-    /// Each bin takes the rate at its middle, so that a burst keeps its height.
-    pub fn count(&mut self, key: (Signal, Owner), counter: &mut Counter, at_ns: u64, total: u64) {
-        self.counted.insert(key, None);
-        counter.highest = counter.highest.max(total);
-        let (mut since_ns, drawn) = counter.drawn;
-        // A counter is not written while it stands still. Time cannot come in bursts, though.
-        if !is_time(key.0) && at_ns.saturating_sub(since_ns) > (OPEN_PERIODS - 1) * self.period_ns {
-            since_ns = at_ns - self.period_ns;
+    pub fn count(&mut self, key: Key, counter: &mut Counter, at_ns: u64, total: u64) {
+        if counter.key != Some(key) {
+            self.end(*counter, at_ns);
+            (counter.key, counter.last) = (Some(key), None);
+            self.change(self.step(counter.read_ns), key, (0, 1));
+            self.processes += usize::from(key.0 == Signal::Cpu);
         }
-        let [first, end] = [since_ns, at_ns].map(|it| self.bin(it + self.period_ns / 2));
-        if first < end {
-            let rate = (counter.highest - drawn) as f64 * 1e9 / (at_ns - since_ns) as f64;
-            (first.max(end.saturating_sub(OPEN_PERIODS + 1))..end)
-                .for_each(|bin| self.add(bin, key, rate));
-            counter.drawn = (at_ns, counter.highest);
+        if key.0 == Signal::Cpu && at_ns > self.rounds_ns[1] + self.period_ns / 2 {
+            self.rounds_ns = [self.rounds_ns[1], at_ns];
+        }
+        // The lower of two sources tells nothing.
+        let Some(amount) = total.checked_sub(counter.highest) else { return };
+        let to_ns = at_ns.max(counter.read_ns);
+        let mut rise =
+            Rise { from_ns: self.last_reading(key, counter.read_ns, to_ns), to_ns, amount };
+        (counter.read_ns, counter.highest) = (to_ns, total);
+        if amount == 0 {
+            return;
+        }
+        if let Some(last) = counter.last.filter(|it| self.belong_together(it, &rise)) {
+            self.add(key, last, -1);
+            rise = Rise { from_ns: last.from_ns, to_ns, amount: last.amount + amount };
+        }
+        self.add(key, rise, 1);
+        counter.last = Some(rise);
+    }
+
+    /// When the counter was read before `at_ns`, given when it was last written.
+    fn last_reading(&self, key: Key, written_ns: u64, at_ns: u64) -> u64 {
+        let due_ns = at_ns.saturating_sub(self.period_ns);
+        if at_ns - written_ns <= self.period_ns * 3 / 2 {
+            written_ns
+        } else if due_ns < self.unseen_ns.end && at_ns > self.unseen_ns.start {
+            written_ns.max(due_ns.min(self.unseen_ns.start))
+        } else if key.0 == Signal::Cpu && self.processes >= CROWD {
+            written_ns.max(due_ns.min(self.rounds_ns[0]))
+        } else {
+            due_ns
         }
     }
 
-    /// For a process that has ended: what it did after the middle of its last bin.
-    pub fn close(&mut self, key: (Signal, Owner), counter: Counter, at_ns: u64) {
-        let rest = (counter.highest - counter.drawn.1) as f64;
-        self.add(self.bin(at_ns), key, rest * 1e9 / self.period_ns as f64);
+    /// Two sources, or the boundary of a phase, can give readings so close that a rate is noise.
+    fn belong_together(&self, last: &Rise, next: &Rise) -> bool {
+        let is_short = |it: &Rise| it.to_ns - it.from_ns < self.period_ns / 2;
+        last.to_ns == next.from_ns
+            && (is_short(last) || is_short(next))
+            && next.to_ns - last.from_ns <= self.period_ns * 3 / 2
+            && self.step(last.from_ns) >= self.next
     }
 
-    /// Nothing is known of the bins whose middle is after this time, unless they hold something.
-    pub fn stop(&mut self, key: (Signal, Owner), at_ns: u64) {
-        let passed = self.bin(at_ns.saturating_sub(self.period_ns / 2));
-        let filled = self.open.iter().rfind(|((_, of), rate)| *of == key && **rate > 0.0);
-        let last = filled.map_or(passed, |((bin, _), _)| passed.max(*bin));
-        self.counted.entry(key).and_modify(|it| *it = it.or(Some(last)));
+    fn add(&mut self, key: Key, Rise { from_ns, to_ns, amount }: Rise, sign: i128) {
+        let per_second = i128::from(amount) * PARTS * i128::from(SECOND_NS);
+        let rate = sign * (per_second / i128::from(STEP_NS.max(to_ns - from_ns)));
+        let first = self.step(from_ns);
+        self.change(first, key, (rate, 0));
+        self.change(self.step(to_ns).max(first + 1), key, (-rate, 0));
     }
 
-    fn add(&mut self, bin: u64, key: (Signal, Owner), rate: f64) {
-        if bin >= self.next {
-            *self.open.entry((bin, key)).or_default() += rate;
+    fn change(&mut self, step: u64, key: Key, (rate, counters): (i128, i32)) {
+        let sum = self.changes.entry((step.max(self.next), key)).or_default();
+        *sum = (sum.0 + rate, sum.1 + counters);
+    }
+
+    /// For a process that has ended.
+    pub fn end(&mut self, counter: Counter, at_ns: u64) {
+        if let Some(key) = counter.key {
+            self.change(self.step(at_ns), key, (0, -1));
+            self.processes -= usize::from(key.0 == Signal::Cpu);
         }
+    }
+
+    pub fn close(&mut self, _: Key, counter: Counter, at_ns: u64) {
+        self.end(counter, at_ns);
+    }
+
+    pub fn stop(&mut self, _: Key, _: u64) {}
+
+    pub fn skip_to(&mut self, _: u64) {}
+
+    /// The totals that follow it may have grown at any time in it.
+    pub fn note_gap(&mut self, gap: &Gap) {
+        self.unseen_ns = gap.start_ns..gap.end_ns.unwrap_or(u64::MAX);
     }
 
     pub fn advance(&mut self, now_ns: u64, grid: &mut Grid) {
-        self.draw(self.bin(now_ns).saturating_sub(OPEN_PERIODS), grid);
+        self.draw(self.step(now_ns.saturating_sub(OPEN_PERIODS * self.period_ns)), grid);
     }
 
-    /// A counter that goes on may be a period behind.
+    /// A counter that goes on may be a period behind, so its last silence is not drawn as 0.
     pub fn finish(&mut self, end_ns: u64, grid: &mut Grid) {
-        for key in Vec::from_iter(self.counted.keys().copied()) {
-            self.stop(key, end_ns.saturating_sub(self.period_ns));
+        self.draw(self.step(end_ns.saturating_sub(self.period_ns)), grid);
+        for (_, counters) in self.drawn.values_mut().chain(self.changes.values_mut()) {
+            *counters = 0;
         }
-        self.draw(self.bin(end_ns) + 1, grid);
-    }
-
-    /// Totals that follow a hole in the journal are of no known time.
-    pub fn skip_to(&mut self, at_ns: u64) {
-        self.next = self.next.max(self.bin(at_ns) + 1);
-        self.open.clear();
+        for key in Vec::from_iter(self.drawn.keys().copied()) {
+            self.change(self.next, key, (0, 0));
+        }
+        self.draw_until(u64::MAX, end_ns, grid);
     }
 
     fn draw(&mut self, end: u64, grid: &mut Grid) {
-        while self.next < end {
-            let (bin, at_ns) = (self.next, self.origin_ns + self.next * self.period_ns);
-            let mut is_idle = true;
-            self.counted.retain(|&key, last| {
-                let rate = self.open.remove(&(bin, key));
-                is_idle &= rate.is_none();
-                let rate = rate.unwrap_or(0.0) * if is_time(key.0) { 1e-9 } else { 1.0 };
-                let goes_on = last.is_none_or(|last| bin <= last);
-                match goes_on {
-                    true => grid.put(key, at_ns, Cell::GAP, rate, u64::MAX),
-                    false => grid.release(key, at_ns),
-                }
-                goes_on
-            });
-            // One empty bin stands for all that follow it, however long the silence.
-            while self.open.first_key_value().is_some_and(|((first, _), _)| *first <= bin) {
-                self.open.pop_first();
+        self.draw_until(end, u64::MAX, grid);
+    }
+
+    fn draw_until(&mut self, end: u64, last_ns: u64, grid: &mut Grid) {
+        while let Some(entry) = self.changes.first_entry().filter(|it| it.key().0 < end) {
+            let ((step, key), (rate, counters)) = entry.remove_entry();
+            let at_ns = last_ns.min(self.origin_ns + step * STEP_NS);
+            let sum = self.drawn.entry(key).or_default();
+            *sum = (sum.0 + rate, sum.1 + counters);
+            // Time is counted in nanoseconds, and drawn in cores.
+            let unit = if matches!(key.0, Signal::Cpu | Signal::SyncWait) { 1e9 } else { 1.0 };
+            if *sum == (0, 0) {
+                self.drawn.remove(&key);
+                grid.release(key, at_ns);
+            } else {
+                grid.put(key, at_ns, Cell::GAP, sum.0 as f64 / PARTS as f64 / unit, u64::MAX);
             }
-            let filled = self.open.first_key_value().map_or(end, |((first, _), _)| end.min(*first));
-            let stops = self.counted.values().flatten().map(|last| last + 1).min();
-            self.next = if is_idle { stops.map_or(filled, |it| it.min(filled)) } else { bin + 1 };
         }
+        self.next = self.next.max(end);
     }
 }

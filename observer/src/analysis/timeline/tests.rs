@@ -1,7 +1,7 @@
 use super::*;
 use crate::analysis::fixture::{GIB, MIB, START_NS, Stream, python_frame};
 use crate::analysis::{Fold, Moment, Window};
-use crate::record::{Gap, Phase, Pool, Site, Sites};
+use crate::record::{DeviceSample, Gap, Phase, Pool, ProcessSample, Site, Sites};
 
 fn chart_of(stream: &Stream, window: Window, columns: usize) -> Chart {
     let mut fold = Fold::new(window, Some(columns));
@@ -87,12 +87,83 @@ fn a_burst_after_idleness_keeps_its_rate_and_idleness_is_zero() {
     assert_eq!(rates, [1000.0, 0.0, 50_000.0, 0.0]);
 }
 
+fn cpu(stream: &mut Stream, pid: u32, seconds: f64) -> &mut Stream {
+    let (cpu_user_ns, cpu_system_ns) = (Some((seconds * 1e9) as u64), Some(0));
+    let sample = ProcessSample { pid: Pid(pid), cpu_user_ns, cpu_system_ns, ..Default::default() };
+    stream.add(Body::ProcessSample(sample.into()))
+}
+
+fn tenths<const N: usize>(chart: &Chart, signal: Signal, times: [f64; N]) -> [Option<f64>; N] {
+    times.map(|it| at(chart, signal, Owner::Job, it).map(|it| (it * 10.0).round() / 10.0))
+}
+
+#[test]
+fn work_after_a_pause_is_not_spread_back_over_it() {
+    let mut stream = Stream::new(true);
+    cpu(stream.process(1, "job").at(1.0), 1, 0.0).at(1.9).launches(1, 500);
+    cpu(stream.at(5.0), 1, 4.0).at(20.0).exit(1, 0);
+    let chart = chart(&stream);
+    assert_eq!(
+        tenths(&chart, Signal::Cpu, [2.5, 3.8, 4.2, 4.8, 5.2]),
+        [0.0, 0.0, 4.0, 4.0, 0.0].map(Some)
+    );
+    assert_eq!(
+        tenths(&chart, Signal::Launches, [0.7, 1.0, 1.7, 2.1]),
+        [0.0, 500.0, 500.0, 0.0].map(Some)
+    );
+}
+
+#[test]
+fn readings_that_come_close_together_give_no_spike() {
+    let mut stream = Stream::new(true);
+    stream.process(1, "job");
+    for second in 1..10_u32 {
+        stream.at(second.into()).faults(1, 100 * u64::from(second) - 1);
+        stream.at(f64::from(second) + 0.001).faults(1, 100 * u64::from(second));
+    }
+    let peak = chart(&stream).envelopes(Signal::MinorFaults.panel(), None)[0].peak().unwrap().1;
+    assert_eq!(peak.round(), 100.0);
+}
+
+#[test]
+fn a_crowd_that_is_read_seldom_keeps_its_rate() {
+    let mut stream = Stream::new(true);
+    (1..=100).for_each(|pid| _ = stream.process(pid, "worker"));
+    for seconds in [1.0, 3.0, 5.0, 7.0, 9.0] {
+        (1..=100).for_each(|pid| _ = cpu(stream.at(seconds), pid, seconds / 10.0));
+    }
+    assert_eq!(tenths(&chart(&stream), Signal::Cpu, [3.5, 4.5, 5.5]), [Some(10.0); 3]);
+}
+
+#[test]
+fn nothing_is_held_across_a_stopped_observer_and_no_burst_follows_it() {
+    let mut stream = Stream::new(true);
+    let busy = |stream: &mut Stream, percent| {
+        let (used_bytes, utilization_percent) = (Some(GIB), Some(percent));
+        let sample = DeviceSample { used_bytes, utilization_percent, ..Default::default() };
+        stream.add(Body::DeviceSample(sample.into()));
+    };
+    busy(stream.device(0).process(1, "job").at(1.0).launches(1, 100), 0);
+    let (signal, start_ns) = (Gap::OBSERVER.into(), stream.now_ns);
+    let end_ns = Some(start_ns + 10 * SECOND_NS);
+    stream.add(Body::Gap(Gap { signal, start_ns, end_ns, ..Gap::default() }));
+    (11..15_u32)
+        .for_each(|it| busy(stream.at(f64::from(it) + 0.01).launches(1, 100 * u64::from(it)), 100));
+    let chart = chart(&stream);
+    let launches = chart.tracks.iter().find(|it| it.signal == Signal::Launches).unwrap();
+    assert_eq!(launches.peak().unwrap().1.round(), 100.0);
+    assert_eq!(at(&chart, Signal::Launches, Owner::Job, 6.0), None);
+    assert_eq!(at(&chart, Signal::Utilization, Owner::Gpu(0), 6.0), None);
+    assert_eq!(stream.summary().devices[0].utilization_percent.unwrap().mean.round(), 100.0);
+}
+
 #[test]
 fn totals_across_removed_segments_are_no_burst() {
     let mut stream = Stream::new(true);
+    let gap = Gap { signal: "journal".into(), start_ns: START_NS, ..Gap::default() };
+    stream.add(Body::Gap(gap.clone()));
     stream.process(1, "job").at(999.0).launches(1, 999_000).device_memory(1, GIB);
-    let (signal, end_ns) = ("journal".into(), Some(stream.now_ns));
-    stream.add(Body::Gap(Gap { signal, start_ns: START_NS, end_ns, ..Gap::default() }));
+    stream.add(Body::Gap(Gap { end_ns: Some(stream.now_ns), ..gap }));
     (1000..1010).for_each(|second| _ = stream.at(second.into()).launches(1, 1000 * second as u64));
     let chart = chart(&stream);
     let launches = chart.tracks.iter().find(|it| it.signal == Signal::Launches).unwrap();

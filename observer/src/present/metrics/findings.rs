@@ -20,7 +20,7 @@ const REST_FACTOR: u64 = 666;
 /// No detector but the urgent ones can say anything new sooner, and short jobs so cost nothing.
 const LEAST_REST_NS: u64 = 2 * SECOND_NS;
 /// With these, a job that has ended is still worth an alert.
-const FATAL_KINDS: [&str; 4] = ["oom", "host_oom_kill", "hang", "rank_failure"];
+const FATAL_KINDS: [&str; 5] = ["oom", "host_oom_kill", "hang", "rank_failure", "job_failure"];
 
 #[derive(Clone, Default)]
 pub(super) struct Findings {

@@ -105,11 +105,48 @@ impl Sink {
         self.segment().into_iter().chain([MANIFEST])
     }
 
+    /// Writes the open segment again, if it was deleted.
+    pub fn restore(&mut self) -> Result<(), Error> {
+        let deleted = self.open.take_if(|it| !self.root.holds(&it.entry.filename, &it.file));
+        let Some(mut open) = deleted else { return Ok(()) };
+        if self.private.is_some() {
+            self.private = Some(Private::new());
+        }
+        let id = self.start.session_id.clone();
+        let restored = self.edit(|manifest| {
+            let is_gone = |it: &Segment| {
+                it.filename == open.entry.filename || self.root.stat(&it.filename).is_none()
+            };
+            manifest.segments.retain(|it| it.session_id.as_ref() != Some(&id) || !is_gone(it));
+            // Another observer may have taken its name.
+            let taken = self.root.names().map_err(|cause| self.root.write_error("", cause))?;
+            if self.private.is_none() {
+                open.entry.filename = manifest.next_segment_name(&taken);
+            }
+            let Segment { filename, size_bytes, .. } = &open.entry;
+            open.file = self.root.create_from(filename, &open.file, *size_bytes)?;
+            self.publish(manifest, Status::Running);
+            manifest.segments.push(open.entry.clone());
+            Ok(())
+        });
+        self.open = Some(open);
+        restored
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        self.segment().is_some_and(|name| self.root.stat(name).is_none())
+    }
+
+    /// Writes the session's bundle of this number, from 1.
+    pub fn write_bundle(&self, dump: &Dump, number: u32) -> Option<Written> {
+        let session = json!(self.session(Status::Running));
+        self.tally.note(dump.write(&self.root, &self.start, &session, number))
+    }
+
     /// Writes an OOM's bundle and queues its event.
     pub fn dump(&mut self, dump: &Dump) -> Option<Written> {
         self.dumps += 1;
-        let session = json!(self.session(Status::Running));
-        let written = self.tally.note(dump.write(&self.root, &self.start, &session, self.dumps));
+        let written = self.write_bundle(dump, self.dumps);
         self.tally.count("oom_bundles_dropped", u64::from(written.is_none()));
         let path = written.as_ref().map(|bundle| format!("{DUMPS}/{}", bundle.name));
         self.events.push(dump.event(path.as_deref()));
