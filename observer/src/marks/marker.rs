@@ -6,6 +6,7 @@ use super::{
     lines::MAX_LINE_BYTES,
     trouble::{Cause, Problem},
 };
+use crate::target::redact;
 
 /// Of a phase or a figure. A name is a cell of a table, and is repeated in every record.
 const MAX_NAME_BYTES: usize = 128;
@@ -79,8 +80,9 @@ impl Marker {
     }
 }
 
+/// Without its secrets, which do not count towards its length.
 pub(super) fn name(text: &str) -> Result<String, Problem> {
-    match text.trim() {
+    match &*redact(&[text.trim().into()]) {
         "" => Err(Cause::Malformed.since("has a blank name")),
         name if name.len() > MAX_NAME_BYTES => {
             Err(Cause::OverLimit.since(format!("has a name longer than {MAX_NAME_BYTES} bytes")))
@@ -144,6 +146,15 @@ mod tests {
             assert_eq!(parse(line), Marker { phase: Some("warm up".into()), ..Marker::default() });
         }
         assert_eq!(Marker::parse("\u{feff} ".as_bytes()).unwrap(), None);
+    }
+
+    #[test]
+    fn a_name_loses_its_secrets() {
+        let url = format!("https://host/shard-1.tar?X-Amz-Signature={}", "5e".repeat(64));
+        let marker = parse(&format!(r#"{{"begin": "get {url}", "bytes of {url}": 1}}"#));
+        let shown = "https://host/shard-1.tar?X-Amz-Signature=[redacted]";
+        assert_eq!(marker.begin, Some(format!("get {shown}")));
+        assert_eq!(marker.figures[0].0, format!("bytes of {shown}"));
     }
 
     #[test]

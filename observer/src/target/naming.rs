@@ -54,6 +54,8 @@ impl Default for Naming {
 impl Naming {
     /// For every session, whatever its job or an earlier call said.
     pub fn set(&mut self, key: &str, value: String) {
+        let is_secret = secrets::is_secret_name(key) && !value.is_empty();
+        let value = if is_secret { secrets::MASK.into() } else { secrets::redact_id(&value) };
         self.given.insert(spelled(key), value);
     }
 
@@ -104,7 +106,7 @@ fn spelled(key: &str) -> String {
 
 /// A value that is all secret counts as unset, or the mask would be an id that jobs share.
 pub(super) fn recordable(value: &str) -> Option<String> {
-    let value = secrets::redact(&[value.trim().into()]);
+    let value = secrets::redact_id(value.trim());
     let start = &value[..value.floor_char_boundary(MAX_VALUE_BYTES)];
     (!start.is_empty() && start != secrets::MASK).then(|| start.into())
 }
@@ -170,6 +172,10 @@ mod tests {
         assert_eq!(found.labels["team"].len(), MAX_VALUE_BYTES - 1);
         assert_eq!(found.labels["model"], "https://[redacted]@host/m");
         assert_eq!(found.run_id.unwrap(), "w");
+        let mut naming = Naming::default();
+        naming.set("data", "https://host/d?sig=hunter2".into());
+        naming.set("api_key", "hunter2".into());
+        assert!(!labels(&names(&naming, "")).contains("hunter2"));
         for name in ["WANDB_API_KEY", "$TEAM", ""] {
             assert!(Naming::variable(name).is_err(), "{name}");
         }
