@@ -3,6 +3,7 @@
 //! An [`Anonymizer`] first [learns](Anonymizer::learn) the names of every session, since a name can
 //! turn up in free text before the record that says what it is.
 
+mod addresses;
 mod names;
 mod paths;
 #[cfg(test)]
@@ -13,7 +14,11 @@ use std::collections::BTreeMap;
 use sha2::{Digest, Sha256};
 
 use self::{names::Names, paths::Paths};
-use crate::record::*;
+use crate::{record::*, target::redact};
+
+/// Options whose value is a machine, whatever it looks like.
+const HOST_OPTION_ENDINGS: [&str; 7] =
+    ["host", "hosts", "hostname", "addr", "address", "endpoint", "nodelist"];
 
 #[derive(Default)]
 pub(crate) struct Anonymizer {
@@ -47,6 +52,7 @@ impl Anonymizer {
             }
             Body::Process(process) => {
                 self.names.homes_in(&process.command);
+                self.learn_hosts(&process.command);
                 process.job_id.iter().for_each(|it| self.names.other(it));
             }
             Body::Device(device) => {
@@ -55,6 +61,8 @@ impl Anonymizer {
                     self.uuids.push(uuid.clone());
                 }
             }
+            Body::Serving(serving) => serving.url.iter().for_each(|it| self.learn_hosts(it)),
+            Body::Phase(phase) => self.learn_hosts(&phase.name),
             Body::Library(library) => self.names.homes_in(&library.path),
             Body::FileFaults(file) => self.names.homes_in(&file.path),
             Body::Sites(sites) => {
@@ -69,10 +77,31 @@ impl Anonymizer {
         }
     }
 
+    /// So that a machine is known where only its short name stands.
+    fn learn_hosts(&mut self, text: &str) {
+        let words = Vec::from_iter(text.split([' ', '=']));
+        let takes_host = |it: &str| {
+            it.starts_with("--") && HOST_OPTION_ENDINGS.iter().any(|end| it.ends_with(end))
+        };
+        let values =
+            words.windows(2).filter(|it| takes_host(it[0])).flat_map(|it| it[1].split(','));
+        let found = addresses::find(text).into_iter().map(|it| &text[it]);
+        // Without a digit, the first label is too often a word such as `data` or `train`.
+        let numbered =
+            found.filter_map(addresses::short_name).filter(|it| it.contains(char::is_numeric));
+        for name in values.filter_map(addresses::short_name).chain(numbered) {
+            self.names.peer(name);
+        }
+    }
+
     /// Every kind of record is named here, so that a new one cannot pass unseen.
     pub fn apply(&mut self, record: &mut Record) {
         match &mut record.body {
             Body::SessionStart(start) => self.session(start),
+            // It quotes the job's lines, cut anywhere.
+            Body::Health(health) if health.source == "markers" => {
+                health.detail.iter_mut().for_each(|it| *it = "some were not kept".into())
+            }
             Body::Health(health) => health.detail.iter_mut().for_each(|it| self.prose(it)),
             Body::Gap(gap) => self.prose(&mut gap.reason),
             // It is the job's own text, and can hold anything.
@@ -80,23 +109,26 @@ impl Anonymizer {
             Body::Serving(serving) => {
                 serving.url = None;
                 serving.model = serving.model.as_deref().map(|it| self.paths.numbered("model", it));
-                // It can name the server's address.
-                let failures =
-                    serving.failure.iter_mut().filter(|it| it.kind == FailureKind::NotReady);
-                failures.for_each(|it| it.detail = "it did not answer".into());
+                if let Some(Failure { kind, detail, .. }) = &mut serving.failure {
+                    match kind {
+                        FailureKind::NotReady => *detail = "it did not answer".into(),
+                        FailureKind::CacheNotReset => *detail = "--reset-url failed".into(),
+                        _ => self.problem(detail),
+                    }
+                }
             }
             // An error of TLS can name hosts.
             Body::Request(request) if request.http_status.is_none() => {
                 request.problem.iter_mut().for_each(|it| *it = "no answer".into())
             }
+            Body::Request(request) => request.problem.iter_mut().for_each(|it| self.problem(it)),
             Body::Context(context) => self.context(context),
             Body::Phase(phase) => self.prose(&mut phase.name),
             Body::Progress(progress) => {
                 let figures = std::mem::take(&mut progress.figures).into_iter();
                 progress.figures =
-                    figures.map(|(name, value)| (self.names.hide(&name), value)).collect();
-                progress.not_finite =
-                    progress.not_finite.iter().map(|it| self.names.hide(it)).collect();
+                    figures.map(|(name, value)| (self.words(&name), value)).collect();
+                progress.not_finite = progress.not_finite.iter().map(|it| self.words(it)).collect();
             }
             Body::Stall(stall) => {
                 for place in stall.processes.iter_mut().flat_map(|it| &mut it.place) {
@@ -127,13 +159,13 @@ impl Anonymizer {
             }
             Body::Device(device) => device.uuid = device.uuid.as_deref().map(|it| self.uuid(it)),
             Body::FileFaults(file) => file.path = self.paths.data(&file.path),
-            Body::DiskIo(io) => io.disk = self.names.hide(&io.disk),
+            Body::DiskIo(io) => io.disk = self.words(&io.disk),
             Body::ProcessSample(sample) => {
                 sample.busiest_threads.iter_mut().for_each(|it| self.prose(&mut it.name))
             }
             Body::CgroupSample(sample) => sample.path = self.paths.cgroup(&sample.path),
             Body::HostSample(sample) => {
-                sample.disks.iter_mut().for_each(|it| it.name = self.names.hide(&it.name));
+                sample.disks.iter_mut().for_each(|it| it.name = self.words(&it.name));
                 // An interface can be named for its hardware address.
                 sample
                     .interfaces
@@ -142,7 +174,6 @@ impl Anonymizer {
             }
             Body::SessionEnd(_)
             | Body::Case(_)
-            | Body::Request(_)
             | Body::EngineSample(_)
             | Body::Loss(_)
             | Body::Overhead(_)
@@ -194,7 +225,7 @@ impl Anonymizer {
             process.command.split(' ').next().unwrap_or_default().trim_matches(['\'', '"']);
         let is_whole_path = !process.command.starts_with(['\'', '"']);
         let name = program.rsplit('/').next().filter(|_| is_whole_path).unwrap_or("program");
-        process.command = self.names.hide(name);
+        process.command = self.words(name);
         process.job_id = process.job_id.as_deref().map(|it| self.paths.numbered("job", it));
         for list in process.device_variables.values_mut() {
             let is_plain = |it: &str| {
@@ -266,6 +297,30 @@ impl Anonymizer {
     }
 
     fn prose(&mut self, text: &mut String) {
-        *text = self.names.hide(&self.paths.within(text));
+        let without_paths = self.paths.within(text);
+        *text = self.words(&without_paths);
+    }
+
+    /// Each machine gets a number, so that two phases that differ only in it stay two. Sessions of
+    /// earlier releases may hold secrets.
+    fn words(&mut self, text: &str) -> String {
+        let mut places = addresses::find(text);
+        places.extend(self.names.hosts_in(text));
+        places.sort_by_key(|it| (it.start, std::cmp::Reverse(it.end)));
+        let (mut hidden, mut done) = (String::new(), 0);
+        for place in places {
+            if place.start >= done {
+                hidden += &self.names.hide(&text[done..place.start]);
+                hidden += &self.paths.numbered("host", &text[place.clone()]);
+            }
+            done = done.max(place.end);
+        }
+        redact(&[hidden + &self.names.hide(&text[done..])])
+    }
+
+    /// Keeps our own words. After the colon come a library's, which may list a certificate's names.
+    fn problem(&mut self, text: &mut String) {
+        text.truncate(text.find(": ").unwrap_or(text.len()));
+        self.prose(text);
     }
 }

@@ -1,11 +1,14 @@
 //! The words that must appear nowhere.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 /// A shorter word is in every text, and tells little.
 const LEAST_CHARS: usize = 3;
 /// A job can start any number of processes, each with ids of its own.
 const MAX_NAMES: usize = 1024;
+/// As in `gke-prod-gpu-pool-4f2a-x7k9`.
+const MAX_HOST_WORDS: usize = 8;
 /// Users that every machine has.
 const NOBODY: [&str; 2] = ["root", "nobody"];
 
@@ -13,12 +16,38 @@ const NOBODY: [&str; 2] = ["root", "nobody"];
 pub(super) struct Names {
     /// In lower case, with what takes each one's place.
     words: BTreeMap<String, &'static str>,
+    /// The short names of machines, without their numbers: `node7` tells of `node8`.
+    host_patterns: BTreeSet<String>,
 }
 
 impl Names {
     pub fn host(&mut self, name: &str) {
         self.add(name, "host");
-        self.add(name.split('.').next().unwrap_or(name), "host");
+        let short = name.split('.').next().unwrap_or(name);
+        self.add(short, "host");
+        self.host_patterns.extend((short.len() >= LEAST_CHARS).then(|| pattern(short)));
+    }
+
+    /// A machine that the job only named.
+    pub fn peer(&mut self, name: &str) {
+        if name.len() >= LEAST_CHARS && self.host_patterns.len() < MAX_NAMES {
+            self.host_patterns.insert(pattern(name));
+        }
+    }
+
+    /// Where the short name of a known machine is, or of one that differs only in its numbers.
+    pub fn hosts_in(&self, text: &str) -> Vec<Range<usize>> {
+        let mut found = Vec::new();
+        let edges = text.match_indices(|it: char| !it.is_alphanumeric());
+        let ends = Vec::from_iter(edges.clone().map(|it| it.0).chain([text.len()]));
+        let starts = [0].into_iter().chain(edges.map(|(at, edge)| at + edge.len()));
+        for (index, start) in starts.enumerate() {
+            let places = ends[index..].iter().take(MAX_HOST_WORDS).map(|&end| start..end);
+            found.extend(
+                places.filter(|it| self.host_patterns.contains(&pattern(&text[it.clone()]))),
+            );
+        }
+        found
     }
 
     pub fn user(&mut self, name: &str) {
@@ -78,4 +107,13 @@ impl Names {
         }
         hidden + &text[done..]
     }
+}
+
+/// In lower case, with a zero for each number.
+fn pattern(name: &str) -> String {
+    let each =
+        name.chars().map(|it| if it.is_ascii_digit() { '0' } else { it.to_ascii_lowercase() });
+    let mut characters = Vec::from_iter(each);
+    characters.dedup_by(|a, b| *a == '0' && *b == '0');
+    String::from_iter(characters)
 }

@@ -77,3 +77,83 @@ fn a_device_that_is_chosen_by_the_start_of_its_serial_is_still_chosen() {
     stream.device(0).device(77).allocator(1, 1, 1);
     assert_eq!(anonymized(stream).summary().processes[0].memory.layers[0].index, Some(77));
 }
+
+fn phases_after(names: &[&str]) -> Vec<String> {
+    let mut stream = training_job();
+    let Body::SessionStart(start) = &mut stream.records[0].body else { panic!("no start") };
+    start.host = "rack-a07.lab.example".into();
+    stream.process(9, "torchrun --master_addr zeus --rdzv-endpoint=hera12:29400 train.py");
+    for &name in names {
+        stream.add(Body::Phase(Phase { name: name.into(), ..Phase::default() }.into()));
+    }
+    let records = anonymized(stream).records;
+    let last = records[records.len() - names.len()..].iter();
+    Vec::from_iter(last.map(|it| json!(it)["name"].as_str().unwrap().to_owned()))
+}
+
+#[test]
+fn a_phase_names_no_machine_and_stays_apart_from_the_others() {
+    let machines = [
+        "10.1.2.3",
+        "10.1.2.4:8000",
+        "[2001:db8::7]:443",
+        "peer:fe80::1%eth0",
+        "peer_10.1.2.5",
+        "ip-10-1-2-6",
+        "02:42:ac:11:00:02",
+        "db.acme.internal",
+        "acme.io/data",
+        "acme.com",
+        "filer:/export",
+        "redis:6379",
+        "ada@acme.org",
+        "s3://acme",
+        "https://acme.example/x?sig=1",
+        "rack-a08",
+        "zeus",
+        "hera3",
+    ];
+    let names = machines.map(|it| format!("sync {it} now"));
+    let after = phases_after(&names.each_ref().map(|it| &**it));
+    let traces = "10.1 10-1 db8 fe80 eth0 ac:11 acme filer redis ada rack zeus hera";
+    for name in &after {
+        assert!(name.starts_with("sync ") && name.ends_with(" now"), "{name}");
+        assert!(!traces.split(' ').any(|it| name.contains(it)), "{name}");
+    }
+    assert_eq!(std::collections::BTreeSet::from_iter(&after).len(), machines.len(), "{after:?}");
+}
+
+#[test]
+fn ordinary_phases_keep_their_names() {
+    let names = [
+        "epoch 3: train/loss",
+        "torch.compile of model.py:4100",
+        "at::cuda::add at 12:30:45",
+        "v2.1.0 lr=0.001 recall@10",
+        "c4_in128_out64",
+    ];
+    assert_eq!(phases_after(&names), names);
+}
+
+#[test]
+fn quoted_markers_and_errors_of_tls_name_no_machine() {
+    let tls = r#"invalid peer certificate: only valid for DnsName("olympus")"#;
+    let mut stream = training_job();
+    let detail = Some("the line `{'peer': 'olympus', 'at': 10.1.2...` is not JSON".into());
+    let (source, state) = ("markers".into(), HealthState::Degraded);
+    stream.add(Body::Health(Health { source, state, detail }));
+    for (kind, detail) in [
+        (FailureKind::Died, format!("it takes no more connections: {tls}")),
+        (FailureKind::CacheNotReset, "certificate not valid for name olympus".into()),
+    ] {
+        let failure = Some(Failure { kind, at_ns: 0, detail });
+        stream.add(Body::Serving(Serving { failure, ..Serving::default() }.into()));
+    }
+    let problem = Some(format!("the stream broke: {tls}"));
+    let request = Request { http_status: Some(200), problem, ..Request::default() };
+    stream.add(Body::Request(request.into()));
+
+    let text = json!(anonymized(stream).records).to_string();
+    assert!(!text.contains("olympus") && !text.contains("10.1.2"), "{text}");
+    assert!(text.contains("it takes no more connections") && text.contains("the stream broke"));
+}
