@@ -1,5 +1,7 @@
 //! Whose a job is: from its cgroup, the node's files, its variables and the operator.
 
+mod tenants;
+
 use std::{
     fs,
     os::unix::{fs::MetadataExt, process::CommandExt},
@@ -43,7 +45,7 @@ fn names(session: &Value) -> Value {
 
 fn pods_identity() -> Value {
     json!({
-        "user": "alice", "namespace": "ml", "pod": "train-0", "container": "main",
+        "user": "4242", "namespace": "ml", "pod": "train-0", "container": "main",
         "container_id": container_id(), "slurm_job": null,
     })
 }
@@ -70,7 +72,7 @@ fn an_attached_pod_has_the_same_names_in_the_summary_and_in_stormlogs_events() {
     let observer = node.attach(&job, "--node-root root --label team=ours --label model-revision=3");
     job.finish().ok();
     let text = observer.finish().ok().stdout;
-    let row = "user alice, namespace ml, pod train-0, container main (ab12ab12ab12)\n";
+    let row = "user 4242, namespace ml, pod train-0, container main (ab12ab12ab12)\n";
     assert!(text.contains(row), "{text}");
 
     let labels =
@@ -127,7 +129,7 @@ fn the_agent_names_a_pod_and_a_slurm_job_by_its_file() {
     let [pod, v1, v2] = jobs.each_ref().map(|it| session_of(&node, &reports, it.pid()));
     let labels = json!({"cluster": "east", "team": "vision"});
     assert_eq!(names(&pod.0), json!([null, null, labels]));
-    assert_eq!((&pod.0["identity"], pod.1), (&pods_identity(), ALICE));
+    assert_eq!((&pod.0["identity"], pod.1), (&pods_identity(), 0));
     for ((session, owner), id) in [(v1, "71"), (v2, "72")] {
         let identity = &session["identity"];
         assert_eq!(names(&session), json!([id, null, labels]));

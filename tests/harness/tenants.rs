@@ -37,6 +37,11 @@ impl Tenants {
         self.install("bin/script", name, mode);
     }
 
+    /// Where that program is.
+    pub fn path(&self, program: &str) -> String {
+        self.commons.path().join(program).display().to_string()
+    }
+
     /// A job that inherits no variable, and loads the driver once [`Self::start`] has moved it.
     pub fn job(&self, program: &str, uid: u32) -> Command {
         let load = format!("load {}/libcuda.so.1", self.commons.path().display());

@@ -1,7 +1,9 @@
 # Leave this file out if Grafana already has your Prometheus.
 apiVersion: 1
 datasources:
-  - name: Prometheus
+  # Grafana overwrites any data source that has the same name, so this one is ours alone.
+  - name: Stormlog Prometheus
+    uid: stormlog-prometheus
     type: prometheus
     access: proxy
     url: http://localhost:9090

@@ -14,7 +14,7 @@ data:
   config.toml: |
     out = "/var/lib/stormlog-observe"
     node_root = "/host"
-    # On the node's own network, with no password.
+    # On the node's own network, which any pod can reach. /metrics needs the token below.
     listen = "0.0.0.0:9477"
 ---
 apiVersion: apps/v1
@@ -56,6 +56,12 @@ spec:
             # In place of a request for nvidia.com/gpu, which would take a GPU from the jobs.
             - { name: NVIDIA_VISIBLE_DEVICES, value: all }
             - { name: NVIDIA_DRIVER_CAPABILITIES, value: utility }
+            # Metrics name every tenant's jobs. Without this Secret the pod does not start:
+            #   openssl rand -hex 32 | tr -d '\n' |
+            #     kubectl -n stormlog create secret generic stormlog-observe-metrics --from-file=token=/dev/stdin
+            - name: STORMLOG_METRICS_TOKEN
+              valueFrom:
+                secretKeyRef: { name: stormlog-observe-metrics, key: token }
           securityContext:
             # Capabilities are not enough: under cgroup v2, only a privileged container shares the
             # node's cgroup namespace, and so sees which pod a process is in.

@@ -15,6 +15,8 @@ spec:
     # `namespace` is the agent's own. A job has `job_namespace` and `job_pod`.
     - port: metrics
       interval: 15s
+      authorization:
+        credentials: { name: stormlog-observe-metrics, key: token }
       relabelings:
         # The dashboards and alerts name a node by `instance`.
         - action: replace

@@ -86,6 +86,11 @@ impl Group {
         self.ranks.extend(other.ranks);
     }
 
+    /// Whether root alone may read its session.
+    pub fn is_roots(&self) -> bool {
+        self.home.uid == 0
+    }
+
     /// Whether a descendant stays in the job.
     pub fn keeps(&self, origin: &Origin) -> bool {
         self.home == Home::from(origin)

@@ -38,6 +38,14 @@ impl Machine {
         }
     }
 
+    /// Whether the driver lists an observed process on the GPU, or on one of its MIG instances.
+    pub fn has_job_on(&self, index: u32) -> bool {
+        self.devices.iter().any(|(&own, device)| {
+            let parent = device.identity.as_ref().and_then(|it| it.parent);
+            (own == index || parent == Some(index)) && device.occupants.keys().any(Option::is_some)
+        })
+    }
+
     fn device(&mut self, index: u32) -> &mut Latest {
         self.devices.entry(index).or_default()
     }

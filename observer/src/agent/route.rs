@@ -6,11 +6,21 @@ use super::{
     Agent,
     admission::MAX_JOB_PROCESSES,
     candidate::{Absence, Candidate},
+    job::Job,
 };
 use crate::{
     marks,
     record::{Body, Exit, Pid, Process, Record},
+    target::Invocation,
 };
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Verdict {
+    Stays,
+    Leaves,
+    /// It went before it could be judged.
+    Unknown,
+}
 
 impl Agent {
     /// Takes what the intake has ready.
@@ -37,7 +47,8 @@ impl Agent {
             if self.jobs.living(pid).is_none() {
                 match parent.and_then(|it| self.jobs.owner(it)) {
                     Some(id) if self.jobs.all[&id].pids.len() < MAX_JOB_PROCESSES => {
-                        self.jobs.enter(pid, id)
+                        self.jobs.enter(pid, id);
+                        self.intake.set_job(pid, id);
                     }
                     full => {
                         full.inspect(|id| self.jobs.all[id].account.count("process_table_full", 1));
@@ -47,43 +58,79 @@ impl Agent {
                 born.push((pid, parent));
             }
         }
-        for (pid, invocation) in std::mem::take(&mut self.intake.started) {
-            if !self.may_stay(pid) {
-                leaving.insert(pid);
-            } else if let Some(job) =
-                self.jobs.living(pid).and_then(|id| self.jobs.all.get_mut(&id))
-            {
-                job.outbox.marked.extend(marks::is_named(&invocation).then_some(pid));
+        // A parent is judged before its children, since those that start no program run its own.
+        let started = std::mem::take(&mut self.intake.started);
+        let is_born = |pid: &Pid| born.iter().any(|it| it.0 == *pid);
+        for (pid, invocation) in started.iter().filter(|it| !is_born(&it.0)) {
+            leaving.extend((!self.start_program(*pid, invocation, false)).then_some(*pid));
+        }
+        for &(pid, parent) in &born {
+            if let Some(job) = self.job_of(pid) {
+                job.portion.programs.fork(parent, pid);
+            }
+            for (_, invocation) in started.iter().filter(|it| it.0 == pid) {
+                leaving.extend((!self.start_program(pid, invocation, true)).then_some(pid));
             }
         }
         for &(pid, parent) in &born {
             leaving.extend(parent.filter(|it| leaving.contains(it)).map(|_| pid));
         }
         for &pid in &leaving {
-            match born.iter().any(|it| it.0 == pid) {
-                true => self.jobs.disown(pid),
+            match is_born(&pid) {
+                true => self.disown(pid),
                 false => self.dismiss(pid),
             }
         }
         leaving
     }
 
-    /// By the rules, and by whose it is now. Of one that has gone, there is nothing left to see.
-    pub(super) fn may_stay(&self, pid: Pid) -> bool {
-        let Some(id) = self.jobs.living(pid) else { return false };
-        match Candidate::of(pid, &self.rules, true) {
-            Ok(process) => {
-                process.refusal.is_none() && self.jobs.all[&id].group.keeps(&process.origin)
-            }
-            Err(absence) => absence == Absence::Gone,
+    fn job_of(&mut self, pid: Pid) -> Option<&mut Job> {
+        self.jobs.living(pid).and_then(|id| self.jobs.all.get_mut(&id))
+    }
+
+    /// False if the process may not stay. `is_born` says that its session has not heard of it yet.
+    fn start_program(&mut self, pid: Pid, invocation: &Invocation, is_born: bool) -> bool {
+        let (verdict, now_ns) = (self.judge(pid), self.intake.clock.now_ns());
+        let Some(job) = self.job_of(pid).filter(|_| verdict != Verdict::Leaves) else {
+            return false;
+        };
+        let is_unknown = verdict == Verdict::Unknown && !job.group.is_roots();
+        if job.portion.programs.start(pid, is_unknown) {
+            job.account.count("programs_too_short", 1);
+            job.outbox.records.extend((!is_born).then(|| exit_without_status(pid, now_ns)));
         }
+        job.outbox.marked.extend((!is_unknown && marks::is_named(invocation)).then_some(pid));
+        true
+    }
+
+    /// By the rules, and by whose it is now.
+    fn judge(&self, pid: Pid) -> Verdict {
+        let Some(id) = self.jobs.living(pid) else { return Verdict::Leaves };
+        match Candidate::of(pid, &self.rules, true) {
+            Ok(it) if it.refusal.is_none() && self.jobs.all[&id].group.keeps(&it.origin) => {
+                Verdict::Stays
+            }
+            Err(Absence::Gone) => Verdict::Unknown,
+            _ => Verdict::Leaves,
+        }
+    }
+
+    pub(super) fn may_stay(&self, pid: Pid) -> bool {
+        self.judge(pid) != Verdict::Leaves
     }
 
     /// To its session, a process that leaves the job has ended, with no known status.
     pub(super) fn dismiss(&mut self, pid: Pid) {
-        if let Some(job) = self.jobs.living(pid).and_then(|id| self.jobs.all.get_mut(&id)) {
-            let body = Body::Exit(Exit { pid, code: None, signal: None });
-            job.outbox.records.push(Record { timestamp_ns: self.intake.clock.now_ns(), body });
+        let now_ns = self.intake.clock.now_ns();
+        if let Some(job) = self.job_of(pid).filter(|it| !it.portion.programs.is_withheld(pid)) {
+            job.outbox.records.push(exit_without_status(pid, now_ns));
+        }
+        self.disown(pid);
+    }
+
+    fn disown(&mut self, pid: Pid) {
+        if let Some(job) = self.job_of(pid) {
+            job.portion.programs.forget(pid);
         }
         self.jobs.disown(pid);
     }
@@ -93,12 +140,22 @@ impl Agent {
         self.jobs.machine.push(&record);
         let Some(pid) = record.body.pid() else {
             for job in self.jobs.all.values_mut() {
-                job.outbox.records.extend(job.portion.of_machine(&record, &job.pids));
+                let own = job.portion.of_machine(&record, &self.jobs.machine, &job.pids);
+                job.outbox.records.extend(own);
             }
             return;
         };
-        let owner = self.jobs.owner(pid);
-        if matches!(record.body, Body::Exit(_)) {
+        let (owner, is_exit) = (self.jobs.owner(pid), matches!(record.body, Body::Exit(_)));
+        if self.job_of(pid).is_some_and(|it| it.portion.programs.is_withheld(pid)) {
+            if is_exit {
+                self.disown(pid);
+            }
+            return;
+        }
+        if is_exit {
+            if let Some(job) = self.job_of(pid) {
+                job.portion.programs.forget(pid);
+            }
             self.jobs.exit(pid, record.timestamp_ns);
         }
         let Some(job) = owner.and_then(|id| self.jobs.all.get_mut(&id)) else { return };
@@ -108,4 +165,8 @@ impl Agent {
             matches!(record.body, Body::CallFailed(_) | Body::AllocatorOom(_) | Body::OomKill(_));
         job.outbox.records.push(record);
     }
+}
+
+fn exit_without_status(pid: Pid, timestamp_ns: u64) -> Record {
+    Record { timestamp_ns, body: Body::Exit(Exit { pid, code: None, signal: None }) }
 }

@@ -24,7 +24,7 @@ impl<'a> Infer<'a> {
         let size = |it: &&Process| {
             let on_gpu =
                 it.gpu.devices.iter().filter_map(|it| it.driver_peak_bytes.max(it.peak_bytes));
-            (total(on_gpu), it.host.host_memory.map(|it| it.peak_bytes))
+            (total(on_gpu), it.host.host_memory.map(|it| it.peak_rss_bytes))
         };
         let (setup, engine) =
             (&summary.serving.as_ref()?.setup, summary.processes.iter().max_by_key(size));
@@ -163,9 +163,7 @@ impl<'a> Infer<'a> {
         let is_on = |index: u32| device.is_some_and(|it| it.index == Some(index));
         let figures = match body {
             Body::ProcessSample(it) => {
-                let parts = [it.anonymous_bytes, it.file_bytes, it.shared_bytes];
-                let resident = it.anonymous_bytes.map(|_| total(parts.into_iter().flatten()));
-                vec![("process_rss_bytes", "operating_system_process", resident)]
+                vec![("process_rss_bytes", "operating_system_process", it.rss_bytes())]
             }
             Body::DeviceProcess(it) if it.pid.is_some() && is_on(it.index) => {
                 vec![("process_gpu_used_bytes", "gpu_process", it.used_bytes)]

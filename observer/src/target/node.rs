@@ -21,8 +21,9 @@ const MIN_ID_CHARS: usize = 12;
 /// `root` is where the node's `/` is.
 pub(super) fn identity(root: &Path, origin: &Origin) -> Identity {
     let id = origin.container.as_deref();
+    let name = |uid| (!origin.has_foreign_ids).then(|| user_name(root, uid)).flatten();
     let mut identity = Identity {
-        user: origin.real_uid.map(|uid| user_name(root, uid).unwrap_or_else(|| uid.to_string())),
+        user: origin.real_uid.map(|uid| name(uid).unwrap_or_else(|| uid.to_string())),
         container_id: origin.container.clone(),
         slurm_job: origin.slurm_job.clone(),
         ..Identity::default()

@@ -1,6 +1,10 @@
 //! Whose a process is, and what it runs in.
 
-use std::{fs, os::unix::fs::MetadataExt};
+use std::{
+    fs::{self, File},
+    os::{fd::AsRawFd, unix::fs::MetadataExt},
+    sync::LazyLock,
+};
 
 use super::{View, placement::Placement};
 
@@ -8,15 +12,22 @@ use super::{View, placement::Placement};
 const MAX_STATUS_BYTES: u64 = 1 << 20;
 const MAX_CGROUP_BYTES: u64 = 65536;
 
+/// What the observer runs in, which is the whole host to it.
+static OWN_PLACEMENT: LazyLock<Placement> =
+    LazyLock::new(|| Placement::of(&fs::read_to_string("/proc/self/cgroup").unwrap_or_default()));
+
 /// What one look at `/proc/PID` tells. Cheap, and opens nothing else.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Origin {
-    /// Who may read its session. Root, unless the process has one user id and no more right than
-    /// that user.
+    /// Who may read its session. Root, unless the process has one user id, which is the node's, and
+    /// no more right than that user.
     pub uid: u32,
     pub gid: u32,
     /// Who runs it. Unlike the owner, a process cannot change this by making itself undumpable.
     pub real_uid: Option<u32>,
+    /// A container's image or manifest chose its ids, and the node's user of that number is
+    /// somebody else.
+    pub has_foreign_ids: bool,
     /// `/proc/PID/cgroup`.
     pub cgroups: String,
     pub container: Option<String>,
@@ -35,11 +46,14 @@ impl Origin {
             (read("status", MAX_STATUS_BYTES)?, read("cgroup", MAX_CGROUP_BYTES)?);
         // The kernel gives the files of a process that is not dumpable to root.
         let files_uid = fs::metadata(view.path("status")).ok()?.uid();
-        let (uid, gid) =
-            owner(&status, files_uid, || has_own_user_namespace(view)).unwrap_or_default();
         let real_uid = words(&status, "Uid:").next().and_then(|it| it.parse().ok());
-        let Placement { container, pod_uid, slurm_job } = Placement::of(&cgroups);
-        Some(Self { uid, gid, real_uid, cgroups, container, pod_uid, slurm_job })
+        let placement = Placement::of(&cgroups);
+        let has_foreign_ids = is_contained(&placement, &OWN_PLACEMENT, || has_own(view, "pid"))
+            && real_uid.is_none_or(|uid| user_namespace_maker(view) != Some(uid));
+        let owner = owner(&status, files_uid, || has_own(view, "user"));
+        let (uid, gid) = owner.filter(|_| !has_foreign_ids).unwrap_or_default();
+        let Placement { container, pod_uid, slurm_job } = placement;
+        Some(Self { uid, gid, real_uid, has_foreign_ids, cgroups, container, pod_uid, slurm_job })
     }
 
     /// Whose share of the agent's places and disk it uses.
@@ -48,8 +62,17 @@ impl Origin {
     }
 }
 
+/// A container of LXC or systemd-nspawn has no id in its cgroup, but pids of its own. Slurm starts
+/// a job as its user, whatever namespaces it gives it.
+fn is_contained(its: &Placement, ours: &Placement, has_own_pids: impl Fn() -> bool) -> bool {
+    let is_placed = its.pod_uid.is_some() || its.container.is_some();
+    let is_ours = (&its.pod_uid, &its.container) == (&ours.pod_uid, &ours.container);
+    is_placed && !is_ours || its.slurm_job.is_none() && has_own_pids()
+}
+
 /// A session shows stacks, variables and files, so it goes only to a user who could trace the
 /// process anyway.
+/// In a user namespace of its own, `is_confined`, capabilities give it nothing that its user lacks.
 fn owner(status: &str, files_uid: u32, is_confined: impl Fn() -> bool) -> Option<(u32, u32)> {
     let only_id = |key| {
         let mut ids = words(status, key);
@@ -64,10 +87,20 @@ fn words<'a>(status: &'a str, key: &str) -> impl Iterator<Item = &'a str> + use<
     status.lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default().split_whitespace()
 }
 
-/// As in a rootless container, whose capabilities give it nothing that its user lacks.
-fn has_own_user_namespace(view: View) -> bool {
-    let namespaces = (fs::read_link(view.path("ns/user")), fs::read_link("/proc/self/ns/user"));
-    matches!(namespaces, (Ok(its), Ok(ours)) if its != ours)
+/// Whether its namespace of that kind is not ours.
+fn has_own(view: View, kind: &str) -> bool {
+    let ours = fs::read_link(format!("/proc/self/ns/{kind}"));
+    let its = fs::read_link(view.path(&format!("ns/{kind}")));
+    matches!((its, ours), (Ok(its), Ok(ours)) if its != ours)
+}
+
+/// Who made its user namespace. A rootless container is that user's.
+fn user_namespace_maker(view: View) -> Option<u32> {
+    let (namespace, mut uid) = (File::open(view.path("ns/user")).ok()?, 0_u32);
+    // SAFETY: the descriptor is open, and the request writes one user id.
+    let result =
+        unsafe { libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_OWNER_UID, &raw mut uid) };
+    (result == 0).then_some(uid)
 }
 
 #[cfg(test)]
@@ -93,6 +126,21 @@ mod tests {
             assert_eq!(owner(&status, files_uid, || false), None, "{why}");
         }
         assert_eq!(owner(&status(plain, groups, u64::MAX), 7, || true), Some((7, 8)));
+    }
+
+    #[test]
+    fn a_container_is_any_but_the_observers_own() {
+        let inside = |id: &str| Placement { container: Some(id.into()), ..Placement::default() };
+        let (host, slurm) = (
+            Placement::default(),
+            Placement { slurm_job: Some("1".into()), ..Placement::default() },
+        );
+        assert!(is_contained(&inside("a"), &host, || false));
+        assert!(is_contained(&inside("a"), &inside("b"), || false));
+        assert!(is_contained(&host, &host, || true));
+        assert!(!is_contained(&inside("a"), &inside("a"), || false));
+        assert!(!is_contained(&host, &inside("b"), || false));
+        assert!(!is_contained(&slurm, &host, || true));
     }
 
     #[test]

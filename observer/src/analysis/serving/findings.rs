@@ -27,13 +27,6 @@ pub(crate) fn of(summary: &Summary) -> Vec<Finding> {
 pub(crate) fn temper(findings: &mut Vec<Finding>, summary: &Summary) {
     let is_our_doing = |it: &Finding| it.span().is_some_and(|it| summary.is_in_shutdown(it.0));
     findings.retain(|it| it.kind != "rank_failure" || !is_our_doing(it));
-    let leaks =
-        findings.iter_mut().filter(|it| it.kind == "leak" && it.severity == Severity::Warning);
-    for leak in leaks.filter(|_| summary.serving.is_some()) {
-        leak.severity = Severity::Info;
-        leak.message += " Under load, an engine's caches grow too.";
-        leak.next_step = "To tell, run one long case with --prompts repeated.".into();
-    }
 }
 
 fn about(case: &Case, kind: &'static str, severity: Severity, title: String) -> Finding {

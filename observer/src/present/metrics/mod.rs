@@ -17,6 +17,7 @@ mod sheet;
 mod state;
 #[cfg(test)]
 mod tests;
+mod token;
 
 use std::{
     io::{self, Write},
@@ -25,7 +26,7 @@ use std::{
 };
 
 pub(crate) use self::{job::JobMeter, machine::*};
-use self::{server::Server, state::State};
+use self::{server::Server, state::State, token::Token};
 
 /// What scrapes read. Clones are the same board, and it is served until they and its meters are gone.
 #[derive(Clone)]
@@ -47,9 +48,10 @@ impl Board {
     }
 
     fn bind(address: SocketAddr) -> io::Result<(Self, SocketAddr)> {
+        let token = Token::from_environment()?;
         let listener = TcpListener::bind(address)?;
         let (bound, state) = (listener.local_addr()?, Arc::new(Mutex::new(State::new())));
-        let _server = Server::start(listener, state.clone())?.into();
+        let _server = Server::start(listener, state.clone(), token)?.into();
         Ok((Self { state, _server }, bound))
     }
 

@@ -13,7 +13,9 @@ use http_body_util::Full;
 use hyper::{
     Method, Request, Response, StatusCode,
     body::{Bytes, Incoming},
-    header::{ALLOW, CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS},
+    header::{
+        ALLOW, AUTHORIZATION, CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
+    },
     server::conn::http1,
     service::service_fn,
 };
@@ -28,6 +30,7 @@ use tokio::{
 use super::{
     lock,
     state::{Condition, State},
+    token::Token,
 };
 
 /// A pair of Prometheus servers, the kubelet and a person need five. Each may hold a whole text.
@@ -47,12 +50,16 @@ pub(super) struct Server {
 }
 
 impl Server {
-    pub fn start(listener: net::TcpListener, state: Arc<Mutex<State>>) -> io::Result<Self> {
+    pub fn start(
+        listener: net::TcpListener,
+        state: Arc<Mutex<State>>,
+        token: Option<Token>,
+    ) -> io::Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         listener.set_nonblocking(true)?;
         let listener = runtime.block_on(async { TcpListener::from_std(listener) })?;
         let (_stop, stopped) = oneshot::channel();
-        runtime.spawn(accept(listener, Arc::new(Pages { state, last: Mutex::default() })));
+        runtime.spawn(accept(listener, Arc::new(Pages { state, token, last: Mutex::default() })));
         thread::Builder::new().name("metrics".into()).spawn(move || runtime.block_on(stopped))?;
         Ok(Self { _stop })
     }
@@ -89,6 +96,7 @@ async fn converse(stream: TcpStream, pages: Arc<Pages>) {
 
 struct Pages {
     state: Arc<Mutex<State>>,
+    token: Option<Token>,
     last: Mutex<Option<(Instant, Bytes)>>,
 }
 
@@ -105,6 +113,12 @@ impl Pages {
             return response;
         }
         if path == "/metrics" {
+            if self.token.as_ref().is_some_and(|it| !it.is_in(request.headers().get(AUTHORIZATION)))
+            {
+                let mut response = plain(StatusCode::UNAUTHORIZED, "send the bearer token\n");
+                response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+                return response;
+            }
             return match self.text(now) {
                 Some(text) => page(StatusCode::OK, prometheus_text::CONTENT_TYPE, text),
                 None => plain(StatusCode::INTERNAL_SERVER_ERROR, "cannot encode the metrics\n"),
