@@ -100,3 +100,49 @@ fn under_mig_utilisation_is_unknown_and_not_zero() {
     assert_eq!(list(&payload["devices"]).iter().filter(|it| it["parent"] == 0).count(), 2);
     assert_eq!(nvml_state(&bed), "healthy");
 }
+
+/// The job runs out of memory on GPU 1 of two, and no output puts it on GPU 0.
+#[track_caller]
+fn assert_only_on_gpu_1(bed: &Bed) {
+    let report = bed.report();
+    let oom = list(&report["findings"]).iter().find(|it| it["kind"] == "oom").unwrap();
+    assert_eq!(oom["metrics"]["device"], 1, "{oom}");
+    for key in ["devices", "layers"] {
+        let entries = list(&report["payload"]["processes"][0][key]);
+        assert_eq!(Vec::from_iter(entries.iter().map(|it| &it["index"])), [1], "{key}");
+    }
+    let text = Ran::of(&mut bed.observer("analyze")).stdout;
+    assert!(text.contains("GPU 1") && !text.contains("GPU 0"), "{text}");
+}
+
+#[test]
+fn a_gpu_that_is_chosen_after_exec_is_named_without_the_drivers_list() {
+    let bed = Bed::new();
+    bed.steer_nvml("pids hidden\n");
+    let program = "import ctypes, os, sys, time
+c10 = ctypes.CDLL(sys.argv[1])
+print('ready', file=sys.stderr, flush=True)
+sys.stdin.readline()
+os.environ['CUDA_VISIBLE_DEVICES'] = '1'
+for size in (1 << 30, 1 << 40):
+    c10.tensor_new(ctypes.c_size_t(size), 1)
+sys.stdin.readline()
+os._exit(1)";
+    let mut job = bed.start(&["python3", "-c", program, &sim("lib-torch/libc10.so")]);
+    let observer = bed.attach(&job, "");
+    job.go_on();
+    eventually("it has run out", || !bed.records("allocator_oom").is_empty());
+    job.finish();
+    observer.finish().ok();
+    assert_only_on_gpu_1(&bed);
+}
+
+#[test]
+fn the_drivers_list_finds_a_job_whose_gpus_were_renumbered() {
+    let bed = Bed::new().with("SIMGPU_GRANTED", "2").with("CUDA_VISIBLE_DEVICES", "0");
+    let commands = script(&["alloc a 1G", "launch 5", "ready", "alloc b 1T", "exit 1"]);
+    let job = Running::until("ready", &mut bed.runner("", &commands));
+    eventually("the driver has listed it", || has_process_memory(&bed));
+    job.finish();
+    assert_only_on_gpu_1(&bed);
+}

@@ -179,3 +179,22 @@ fn a_host_oom_kill_names_the_limit_with_and_without_ebpf() {
         assert_eq!(read(bundle.join("manifest.json"))["reason"], "host_oom_kill");
     }
 }
+
+#[test]
+fn a_pytorch_error_that_is_caught_for_a_smaller_workspace_is_no_oom() {
+    let bed = small_gpu();
+    let program = "import ctypes, sys
+c10 = ctypes.CDLL(sys.argv[1])
+c10.tensor_new.restype = ctypes.c_void_p
+new = lambda mib: c10.tensor_new(ctypes.c_size_t(mib << 20), 1)
+new(600)
+print('ready', file=sys.stderr, flush=True)
+sys.stdin.readline()
+for step in range(3):
+    workspace = new(800) or new(100)
+    c10.tensor_free(ctypes.c_void_p(workspace), 1)";
+    bed.run_attached("", &["python3", "-c", program, &sim("lib-torch/libc10.so")]).ok();
+    assert!(findings(&bed, "oom").is_empty() && bundles(&bed).is_empty());
+    assert_eq!(finding(&bed, "oom_retry")["metrics"]["requested_bytes"], 800 * MIB);
+    Ran::of(&mut bed.observer("analyze")).ok();
+}

@@ -15,6 +15,11 @@ const DEVICES: usize = 256;
 const EVENTS: usize = 32;
 /// Some idle GPUs report a power cap, so it counts only from this share of the limit upwards.
 const NEAR_POWER_LIMIT: f64 = 0.9;
+/// A saturated GPU is meant to sit at its power limit, and gives up as much as a fifth of its top
+/// clock for that. Only below this share is it throttled.
+const CAPPED_CLOCK: f64 = 0.8;
+/// The same for other reasons, which a healthy GPU does not have.
+const SLOWED_CLOCK: f64 = 0.9;
 
 #[derive(Debug, Default)]
 pub(super) struct Devices {
@@ -27,7 +32,7 @@ pub(super) struct Devices {
 pub(super) struct DeviceMemory {
     pub at_ns: u64,
     pub used_bytes: u64,
-    pub free_bytes: Option<u64>,
+    pub usable_bytes: Option<u64>,
     pub total_bytes: Option<u64>,
     /// The time of the first such sample, and what was used then.
     pub first: (u64, u64),
@@ -38,7 +43,7 @@ impl DeviceMemory {
     pub fn used_with(self, change: i64, held_bytes: u64) -> u64 {
         let used_bytes = self.used_bytes.saturating_add_signed(change).max(held_bytes);
         // Managed memory can exceed the device.
-        used_bytes.min(self.total_bytes.unwrap_or(u64::MAX))
+        used_bytes.min(self.usable_bytes.unwrap_or(u64::MAX))
     }
 }
 
@@ -81,8 +86,9 @@ impl Devices {
         utilization.add(at_ns, sample.utilization_percent.map(f64::from));
         if let Some(used_bytes) = sample.used_bytes {
             let first = memory.map_or((at_ns, used_bytes), |memory| memory.first);
-            let (free_bytes, total_bytes) = (sample.free_bytes, figures.total_bytes);
-            *memory = Some(DeviceMemory { at_ns, used_bytes, free_bytes, total_bytes, first });
+            let total_bytes = figures.total_bytes;
+            let usable_bytes = sample.usable_bytes().or(total_bytes);
+            *memory = Some(DeviceMemory { at_ns, used_bytes, usable_bytes, total_bytes, first });
         }
     }
 
@@ -100,7 +106,7 @@ impl Devices {
             detail.energy_mj.map(|mj| mj as f64 / 1000.0).or(figures.energy_joules);
         figures.peak_temperature_c = figures.peak_temperature_c.max(detail.temperature_c);
 
-        let reasons = throttling(detail, figures.power_limit_watts);
+        let reasons = throttling(detail);
         for &reason in reasons.iter().flatten() {
             state.throttled.entry(reason).or_insert_with(|| state.never_throttled.clone());
         }
@@ -137,17 +143,24 @@ impl Devices {
     }
 }
 
-/// The reasons that hold work back, if the device tells them.
-pub(crate) fn throttling(
-    detail: &DeviceDetail,
-    limit_watts: Option<f64>,
-) -> Option<Vec<ThrottleReason>> {
-    let near_limit = (detail.power_mw.zip(limit_watts))
-        .is_none_or(|(mw, limit)| f64::from(mw) / 1000.0 >= NEAR_POWER_LIMIT * limit);
+/// The reasons that cost the device a real part of its clock, if it tells its reasons.
+pub(crate) fn throttling(detail: &DeviceDetail) -> Option<Vec<ThrottleReason>> {
+    let ratio = |part: Option<u32>, whole: Option<u32>| {
+        Some(f64::from(part?) / f64::from(whole.filter(|&it| it > 0)?))
+    };
+    let power = ratio(detail.power_mw, detail.power_limit_mw);
+    let clock = ratio(detail.sm_clock_mhz, detail.max_sm_clock_mhz);
     let holds_work_back = |reason: &&ThrottleReason| match reason {
         ThrottleReason::Idle => false,
-        ThrottleReason::PowerCap => near_limit,
-        _ => true,
+        ThrottleReason::PowerCap => {
+            power.is_none_or(|it| it >= NEAR_POWER_LIMIT)
+                && clock.is_some_and(|it| it < CAPPED_CLOCK)
+        }
+        // By NVML's definition, these cut the clock by half or more.
+        ThrottleReason::HardwareSlowdown
+        | ThrottleReason::HardwareThermal
+        | ThrottleReason::PowerBrake => true,
+        _ => clock.is_none_or(|it| it < SLOWED_CLOCK),
     };
     Some(detail.throttle_reasons.as_ref()?.iter().filter(holds_work_back).copied().collect())
 }

@@ -7,8 +7,7 @@ use super::bounded::{Heaviest, clipped, names_of_cut};
 use super::summary::{self, FailedCall, GpuUse, ProcessDevice};
 use super::{error_code, list, share, total};
 use crate::record::{
-    Api, Body, CallFailed, Calls, Device, Memory, MemoryTotals, NamedBy, Record, Syncs,
-    device_for_ordinal,
+    Api, Body, CallFailed, Calls, Device, Memory, MemoryTotals, NamedBy, Ordinals, Record, Syncs,
 };
 
 /// A large model's training step launches a few hundred different kernels.
@@ -30,10 +29,12 @@ pub(super) struct GpuState {
     driver_peaks: Heaviest<u32, (u32, Option<u64>), DEVICES>,
     /// PyTorch can work from its cache for hours without a call to the driver's allocator.
     has_tensors: bool,
+    ordinals: Ordinals,
 }
 
 impl GpuState {
     pub fn push(&mut self, record: &Record) {
+        self.ordinals.push(record.timestamp_ns, &record.body);
         match &record.body {
             Body::Memory(memory) => self.memory = Some(memory.clone()),
             Body::Calls(calls) => self.calls = Some(calls.clone()),
@@ -184,28 +185,33 @@ impl GpuState {
         variables: &BTreeMap<String, String>,
         devices: &[Device],
     ) -> Vec<ProcessDevice> {
-        let apis = self.libraries.heaviest_first().map(|library| library.api);
-        let api = apis.min_by_key(|&api| api == Api::Torch);
+        let index_of = |ordinal| self.ordinals.index(ordinal, variables, devices);
+        let uuid = |index| devices.iter().find(|it| Some(it.index) == index)?.uuid.clone();
         let mut driver_peaks: BTreeMap<_, _> = self.driver_peaks.values().copied().collect();
-        let mut joined = Vec::new();
+        let mut joined: Vec<ProcessDevice> = Vec::new();
         for held in self.memory.iter().flat_map(|memory| &memory.by_device) {
-            let device = held
-                .ordinal
-                .zip(api)
-                .and_then(|(ordinal, api)| device_for_ordinal(ordinal, api, variables, devices));
+            let (index, MemoryTotals { live_bytes, peak_bytes, .. }) =
+                (index_of(held.ordinal), held.totals);
+            // After a late attach, one device can be in the ledger with and without its ordinal.
+            if let Some(same) = joined.iter_mut().find(|it| index.is_some() && it.index == index) {
+                same.ordinal = same.ordinal.or(held.ordinal);
+                same.live_bytes = same.live_bytes.map(|it| it.saturating_add(live_bytes));
+                same.peak_bytes = same.peak_bytes.max(same.live_bytes).max(Some(peak_bytes));
+                continue;
+            }
             joined.push(ProcessDevice {
                 ordinal: held.ordinal,
-                index: device.map(|device| device.index),
-                uuid: device.and_then(|device| device.uuid.clone()),
-                live_bytes: Some(held.totals.live_bytes),
-                peak_bytes: Some(held.totals.peak_bytes),
-                driver_peak_bytes: device.and_then(|device| driver_peaks.remove(&device.index)?),
+                index,
+                uuid: uuid(index),
+                live_bytes: Some(live_bytes),
+                peak_bytes: Some(peak_bytes),
+                driver_peak_bytes: index.and_then(|index| driver_peaks.remove(&index)?),
             });
         }
         joined.extend(driver_peaks.into_iter().map(|(index, driver_peak_bytes)| ProcessDevice {
-            ordinal: None,
+            ordinal: self.ordinals.used().find(|&it| index_of(Some(it)) == Some(index)),
             index: Some(index),
-            uuid: devices.iter().find(|d| d.index == index).and_then(|d| d.uuid.clone()),
+            uuid: uuid(Some(index)),
             live_bytes: None,
             peak_bytes: None,
             driver_peak_bytes,

@@ -16,6 +16,8 @@ const CGROUPS: usize = 64;
 pub(super) struct Room {
     /// Used bytes, by device index.
     pub devices: Curves<u32, DEVICES>,
+    /// What can be used of each: its size, less what the driver reserves for itself.
+    usable_bytes: BTreeMap<u32, u64>,
     /// The part that processes outside the session hold.
     pub outsiders: Curves<u32, DEVICES>,
     /// Available bytes.
@@ -35,7 +37,12 @@ struct Cgroup {
 impl Room {
     pub fn push(&mut self, record: &Record) {
         let (curve, bytes) = match &record.body {
-            Body::DeviceSample(sample) => (self.devices.entry(sample.index), sample.used_bytes),
+            Body::DeviceSample(sample) => {
+                let curve = self.devices.entry(sample.index);
+                let usable = sample.usable_bytes().filter(|_| curve.is_some());
+                self.usable_bytes.extend(usable.map(|it| (sample.index, it)));
+                (curve, sample.used_bytes)
+            }
             Body::DeviceProcess(DeviceProcess { pid: None, index, used_bytes, .. }) => {
                 (self.outsiders.entry(*index), *used_bytes)
             }
@@ -59,6 +66,12 @@ impl Room {
             cgroup.pids.clone_from(&sample.pids);
         }
         Some(&mut cgroup.left)
+    }
+
+    /// The least memory that was free on a device in that time.
+    pub fn left_on_device(&self, index: u32, from_ns: u64, to_ns: u64) -> Option<u64> {
+        let used = self.devices.get(index)?.ceiling(from_ns, to_ns)?;
+        Some(self.usable_bytes.get(&index)?.saturating_sub(used))
     }
 
     /// The least host memory that was left for `pid` in that time, under the tightest limit.

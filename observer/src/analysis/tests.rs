@@ -192,18 +192,20 @@ fn a_latency_percentile_is_the_top_of_its_bucket() {
 }
 
 #[test]
-fn a_power_cap_counts_only_near_the_limit() {
+fn a_power_cap_counts_only_near_the_limit_and_with_a_real_loss_of_clock() {
     let mut stream = Stream::new(true);
-    for watts in [70, 690, 690] {
+    for (watts, mhz) in [(70, 345), (690, 1200), (690, 1905), (70, 345), (690, 1905)] {
         stream.add(Body::DeviceDetail(Box::new(DeviceDetail {
             power_mw: Some(watts * 1000),
             power_limit_mw: Some(700_000),
+            sm_clock_mhz: Some(mhz),
+            max_sm_clock_mhz: Some(1980),
             throttle_reasons: Some(vec![ThrottleReason::Idle, ThrottleReason::PowerCap]),
             ..Default::default()
         })));
     }
     let device = &stream.summary().devices[0];
-    assert_eq!(device.throttled, Some([(ThrottleReason::PowerCap, 0.5)].into()));
+    assert_eq!(device.throttled, Some([(ThrottleReason::PowerCap, 0.25)].into()));
     assert_eq!((device.power_watts.unwrap().mean, device.utilization_percent), (380.0, None));
 }
 

@@ -5,13 +5,13 @@ use std::fmt::Write;
 use serde::Serialize;
 
 use super::text::printable;
-use crate::record::{Device, Health, HealthState};
+use crate::record::{Device, Health, HealthState, gpu_name};
 
 /// What each source gives, in the order shown.
 const SOURCES: [(&str, &str); 17] = [
     ("ebpf", "GPU calls, and forks, execs and exits as they happen"),
     ("uprobe_multi", "probes that detach quickly"),
-    ("return_probes", "memory and syncs of processes under seccomp"),
+    ("return_probes", "cheap probes on allocations"),
     ("library_loads", "GPU libraries as they are loaded"),
     ("scheduler", "run-queue wait and off-CPU time"),
     ("fault_files", "the files behind major faults"),
@@ -71,7 +71,7 @@ impl Check {
         }
         for Device { index, name, uuid, .. } in &self.devices {
             let [name, uuid] = [name, uuid].map(|it| printable(it.as_deref().unwrap_or("unknown")));
-            let _ = write!(text, "\nGPU {index}: {name} ({uuid})");
+            let _ = write!(text, "\n{}: {name} ({uuid})", gpu_name(*index));
         }
         text
     }

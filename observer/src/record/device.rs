@@ -4,12 +4,26 @@ use serde::{Deserialize, Serialize};
 
 use super::Pid;
 
+/// On a host that has NVIDIA GPUs too, AMD's count from here.
+pub(crate) const SECOND_VENDOR_INDEX: u32 = 100;
+/// The MIG instances of GPU n count from n + 1 times this, in the order first seen.
+pub(crate) const INDICES_PER_GPU: u32 = 1000;
+
+/// A device by the number that its vendor's tools give it, such as `GPU 3`.
+pub(crate) fn gpu_name(index: u32) -> String {
+    match index {
+        ..SECOND_VENDOR_INDEX => format!("GPU {index}"),
+        SECOND_VENDOR_INDEX..INDICES_PER_GPU => format!("AMD GPU {}", index - SECOND_VENDOR_INDEX),
+        _ => format!("GPU {} MIG {}", index / INDICES_PER_GPU - 1, index % INDICES_PER_GPU),
+    }
+}
+
 /// A GPU or a MIG instance. Written before any record that uses its index, and again if more
 /// becomes known of it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Device {
-    /// Unique in the session. For a whole NVIDIA GPU, its NVML index. AMD GPUs count from 100, in
-    /// ROCm's order, and MIG instances from 1000.
+    /// Unique in the session. For a whole GPU, its number in NVML or ROCm, but see
+    /// [`SECOND_VENDOR_INDEX`] and [`INDICES_PER_GPU`]. Users are shown its [`gpu_name`].
     pub index: u32,
     pub vendor: Vendor,
     pub uuid: Option<String>,
@@ -39,6 +53,14 @@ pub(crate) struct DeviceSample {
     pub total_bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub utilization_percent: Option<u32>,
+}
+
+impl DeviceSample {
+    /// The driver reserves some memory for itself, which is neither used nor free.
+    pub fn usable_bytes(&self) -> Option<u64> {
+        let usable = self.used_bytes?.saturating_add(self.free_bytes.or(self.total_bytes)?);
+        Some(usable.min(self.total_bytes.unwrap_or(u64::MAX)))
+    }
 }
 
 /// The costlier readings, taken about once a second.
@@ -159,4 +181,26 @@ pub(crate) enum DeviceEventKind {
     EccCorrected,
     EccUncorrected,
     Lost,
+}
+
+/// The Xids that a faulty or killed program causes on a healthy GPU, such as an illegal address.
+/// NVIDIA's Kubernetes device plugin ignores the same ones in its health check.
+const PROGRAM_XIDS: [u64; 6] = [13, 31, 43, 45, 68, 109];
+
+impl DeviceEventKind {
+    /// Whether an event of this kind and Xid `code` is the program's error and not the GPU's.
+    pub fn is_program_error(self, code: Option<u64>) -> bool {
+        self == Self::Xid && code.is_some_and(|code| PROGRAM_XIDS.contains(&code))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_is_named_by_its_vendors_number() {
+        let names = ["GPU 3", "AMD GPU 0", "AMD GPU 7", "GPU 0 MIG 0", "GPU 1 MIG 2"];
+        assert_eq!([3, 100, 107, 1000, 2002].map(gpu_name), names);
+    }
 }

@@ -27,7 +27,8 @@ impl fmt::Display for Pid {
     }
 }
 
-/// Who a process is. Written when it is first seen and after each exec. One that follows an
+/// Who a process is. Written when it is first seen, after each exec, and at its first use of a GPU
+/// if it has changed its device variables by then. One that follows an
 /// [`Exit`] of the same pid is a new process.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Process {

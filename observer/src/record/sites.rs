@@ -26,7 +26,16 @@ pub(crate) struct Allocator {
     pub exact: bool,
 }
 
-/// PyTorch is about to raise `OutOfMemoryError`. It has already dropped its cache and tried again.
+impl Allocator {
+    /// Whether a tensor was made since the record before, which had `earlier_bytes` allocated.
+    pub fn shows_new_tensor(&self, earlier_bytes: Option<u64>) -> bool {
+        self.allocated_bytes > self.low_bytes
+            || earlier_bytes.is_some_and(|it| self.high_bytes > it)
+    }
+}
+
+/// PyTorch is about to raise `OutOfMemoryError`, which may be caught. It has already dropped its
+/// cache and tried again.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct AllocatorOom {
     pub pid: Pid,

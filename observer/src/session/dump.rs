@@ -8,8 +8,9 @@ use crate::{
 };
 
 pub(crate) fn of(alarm: Alarm) -> Dump {
-    let Alarm { at_ns, process, witness, place, is_hip, total_bytes, level, history, finding } =
-        alarm;
+    let Alarm {
+        at_ns, process, witness, place, is_hip, total_bytes, level, history, finding, ..
+    } = alarm;
     let (reason, exception) = match (witness, place) {
         // Stormlog's own name for it, so that `query issues` counts the two tools' as one.
         (Witness::Torch, Some(_)) => {
@@ -34,6 +35,7 @@ pub(crate) fn of(alarm: Alarm) -> Dump {
         finding: report::whole_finding(&finding),
         title: finding.title,
         message: finding.message,
+        ..Dump::default()
     }
 }
 

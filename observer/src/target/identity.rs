@@ -1,5 +1,7 @@
 //! A process's command, rank and job, by the rules that Stormlog uses.
 
+use std::collections::BTreeMap;
+
 use super::{Invocation, naming::recordable, secrets};
 use crate::record::{Pid, Process, Rank};
 
@@ -10,22 +12,22 @@ const RANK_VARIABLES: [[&str; 3]; 3] = [
     ["SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS"],
 ];
 /// Nothing else of a process's environment is in its record, besides its rank and job id.
-const DEVICE_VARIABLES: [&str; 5] = [
+const DEVICE_VARIABLES: [&str; 8] = [
     "CUDA_VISIBLE_DEVICES",
     "CUDA_DEVICE_ORDER",
     "HIP_VISIBLE_DEVICES",
     "ROCR_VISIBLE_DEVICES",
     "GPU_DEVICE_ORDINAL",
+    "NVIDIA_VISIBLE_DEVICES",
+    "SLURM_STEP_GPUS",
+    "SLURM_JOB_GPUS",
 ];
 /// Room for sixteen UUIDs.
 const MAX_VALUE_CHARS: usize = 1024;
 const MAX_COMMAND_CHARS: usize = 4096;
 
 pub(crate) fn identify(pid: Pid, parent: Option<Pid>, invocation: &Invocation) -> Process {
-    let cut = |text: &str, limit| text.chars().take(limit).collect::<String>();
     let value = |name| value(invocation, name);
-    let device_variable =
-        |name: &&str| Some((name.to_string(), cut(invocation.variable(name)?, MAX_VALUE_CHARS)));
     Process {
         pid,
         parent,
@@ -35,8 +37,18 @@ pub(crate) fn identify(pid: Pid, parent: Option<Pid>, invocation: &Invocation) -
             .find_map(|&[rank, local, size]| Some((value(rank)?, value(local), value(size)?)))
             .and_then(|(rank, local, size)| parse_rank(rank, local.unwrap_or(rank), size)),
         job_id: launchers_job_id(invocation).and_then(recordable),
-        device_variables: DEVICE_VARIABLES.iter().filter_map(device_variable).collect(),
+        device_variables: device_variables(invocation),
     }
+}
+
+pub(super) fn device_variables(invocation: &Invocation) -> BTreeMap<String, String> {
+    let variable =
+        |name: &&str| Some((name.to_string(), cut(invocation.variable(name)?, MAX_VALUE_CHARS)));
+    DEVICE_VARIABLES.iter().filter_map(variable).collect()
+}
+
+fn cut(text: &str, limit: usize) -> String {
+    text.chars().take(limit).collect()
 }
 
 pub(super) fn launchers_job_id(invocation: &Invocation) -> Option<&str> {
@@ -90,5 +102,11 @@ mod tests {
     fn an_impossible_rank_is_unknown() {
         assert_eq!(with("RANK=4 WORLD_SIZE=4").rank, None);
         assert_eq!(with("RANK=x WORLD_SIZE=4 SLURM_PROCID=0 SLURM_NTASKS=1").rank, None);
+    }
+
+    #[test]
+    fn the_gpus_that_a_container_or_slurm_grants_are_recorded() {
+        let variables = with("NVIDIA_VISIBLE_DEVICES=3 SLURM_JOB_GPUS=2 HOME=/").device_variables;
+        assert_eq!(Vec::from_iter(variables.values()), ["3", "2"]);
     }
 }

@@ -6,6 +6,9 @@ enum { CUDA_VERSION = 13020 };
 atomic_bool driver_initialized;
 static int visible[MAX_DEVICES];
 static int visible_count;
+// Those that the process may open. CUDA numbers them from 0.
+static int granted[MAX_DEVICES];
+static int granted_count;
 
 // `text` is an index, or enough of a UUID to be unique.
 static int parse_device(const char *text, size_t length) {
@@ -13,7 +16,7 @@ static int parse_device(const char *text, size_t length) {
     char *end;
     long index = strtol(text, &end, 10);
     if (end != text)
-        return index >= 0 && index < count ? index : -1;
+        return index >= 0 && index < granted_count ? granted[index] : -1;
     int found = -1, matches = 0;
     for (int device = 0; device < count; device++) {
         char uuid[UUID_SIZE];
@@ -41,12 +44,16 @@ static void parse_visible(const char *list) {
 static void initialize(void) {
     sleep_us(1000 * env_number("SIMGPU_INIT_MS", 0));
     machine_open();
+    uint64_t mask = env_number("SIMGPU_GRANTED", UINT64_MAX);
+    for (int device = 0; device < (int)machine->device_count; device++)
+        if (mask >> device & 1)
+            granted[granted_count++] = device;
     const char *list = visible_devices();
     if (list)
         parse_visible(list);
     else
-        for (; visible_count < (int)machine->device_count; visible_count++)
-            visible[visible_count] = visible_count;
+        for (; visible_count < granted_count; visible_count++)
+            visible[visible_count] = granted[visible_count];
     driver_initialized = visible_count > 0;
 }
 

@@ -50,6 +50,7 @@ double reading_at(const Gpu *gpu, Reading which, double busy_share);
 uint64_t reading(const Gpu *gpu, Reading which);
 uint64_t energy_mj(const Gpu *gpu);
 uint64_t throttle_reasons(const Gpu *gpu);
+uint64_t sm_clock_mhz(const Gpu *gpu);
 uint64_t ecc_errors(const Gpu *gpu, bool uncorrected);
 // One NVLink's part of a count, for a link that exists.
 uint64_t link_share(const Gpu *gpu, unsigned link, uint64_t total);

@@ -32,9 +32,23 @@ uint64_t energy_mj(const Gpu *gpu) {
                       (idle_mw * elapsed_ms + (busy_mw - idle_mw) * busy_ms) / 1000);
 }
 
+// A saturated GPU sits at its power cap, and loses little of its clock for that.
+enum { SATURATED_PERCENT = 95 };
+enum { IDLE = 0x1, POWER_CAP = 0x4, SOFTWARE_THERMAL = 0x20, HARDWARE_SLOWDOWNS = 0xc8 };
+
 uint64_t throttle_reasons(const Gpu *gpu) {
-    enum { IDLE = 1 };
-    return reading_or(gpu, READING_throttle_reasons, reading(gpu, READING_utilization) ? 0 : IDLE);
+    uint64_t percent = reading(gpu, READING_utilization);
+    uint64_t usual = percent >= SATURATED_PERCENT ? POWER_CAP : percent ? 0 : IDLE;
+    return reading_or(gpu, READING_throttle_reasons, usual);
+}
+
+uint64_t sm_clock_mhz(const Gpu *gpu) {
+    uint64_t reasons = throttle_reasons(gpu), top = TABLE[READING_sm_clock_mhz].idle;
+    uint64_t usual = reasons & HARDWARE_SLOWDOWNS ? top / 2
+                     : reasons & SOFTWARE_THERMAL ? top * 3 / 4
+                     : reasons & POWER_CAP        ? top - 75
+                                                  : top;
+    return reading_or(gpu, READING_sm_clock_mhz, usual);
 }
 
 uint64_t ecc_errors(const Gpu *gpu, bool uncorrected) {

@@ -11,7 +11,7 @@
     ROW(dram_activity, 0, 40) \
     ROW(memory_reserved, 0, 0) \
     ROW(context_bytes, 0, 0) \
-    ROW(power_mw, 70000, 550000) \
+    ROW(power_mw, 70000, 698000) \
     ROW(power_limit_mw, 700000, 700000) \
     ROW(temperature, 35, 70) \
     ROW(memory_temperature, 40, 65) \

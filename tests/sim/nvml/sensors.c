@@ -39,7 +39,7 @@ enum { CLOCK_MEMORY = 2, CLOCK_TYPES = 4 };
 
 PUBLIC int nvmlDeviceGetClockInfo(Gpu *gpu, unsigned type, unsigned *mhz) {
     ENTER_WHOLE(gpu);
-    *mhz = reading(gpu, type == CLOCK_MEMORY ? READING_memory_clock_mhz : READING_sm_clock_mhz);
+    *mhz = type == CLOCK_MEMORY ? reading(gpu, READING_memory_clock_mhz) : sm_clock_mhz(gpu);
     return type < CLOCK_TYPES ? SUCCESS : NVML_INVALID_ARGUMENT;
 }
 

@@ -30,7 +30,7 @@ pub(super) fn finding(subject: &Subject) -> Option<Finding> {
     let title = format!("{} may keep its weights in RAM as well as on the GPU", subject.who());
     let finding = (subject.note("host_copy", confidence, title))
         .say(format!(
-            "Late in the run it still held {} of RAM beside {} on the GPU. Only the sizes suggest \
+            "Late in the run it still held {} of anonymous memory beside {} on the GPU. Only the sizes suggest \
              a copy: a data set or offloaded state would look the same.",
             bytes(host),
             bytes(device),

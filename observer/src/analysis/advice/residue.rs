@@ -6,6 +6,7 @@ use crate::analysis::room::Room;
 use crate::analysis::subject::Subject;
 use crate::analysis::{Confidence, Finding, Severity};
 use crate::record::SECOND_NS;
+use crate::record::gpu_name;
 use crate::units::{bytes, duration};
 
 /// More than an idle driver's own use moves.
@@ -30,10 +31,11 @@ pub(super) fn finding(index: u32, users: &[Subject], room: &Room) -> Option<Find
     let after = used.floor(span.0, span.1)?;
     let left =
         after.checked_sub(before.saturating_add(newcomers)).filter(|&it| it >= LEFT_BYTES)?;
-    let title = format!("{} on GPU {index} was not returned", bytes(left));
+    let gpu = gpu_name(index);
+    let title = format!("{} on {gpu} was not returned", bytes(left));
     let finding = Finding::new("memory_not_returned", Severity::Info, Confidence::Medium, title)
         .say(format!(
-            "GPU {index} still held {} more than before the job, {} after its last user, {}, had \
+            "{gpu} still held {} more than before the job, {} after its last user, {}, had \
              exited. No other process accounts for it.",
             bytes(left),
             duration(span.1 - exit_ns),

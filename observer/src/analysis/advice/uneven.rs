@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::MIB;
 use crate::analysis::subject::Subject;
 use crate::analysis::{Confidence, Finding, Severity};
+use crate::record::gpu_name;
 use crate::units::bytes;
 
 /// Splitting a model by whole layers leaves differences of up to about this much.
@@ -31,11 +32,12 @@ pub(super) fn finding(subjects: &[Subject]) -> Option<Finding> {
     if most - least < EXCESS_BYTES.max((least as f64 * EXCESS_SHARE) as u64) {
         return None;
     }
-    let title = format!("GPU {fullest} holds {} more than GPU {emptiest}", bytes(most - least));
-    let peaks = format!("{} on GPU {fullest} and {} on GPU {emptiest}", bytes(most), bytes(least));
+    let [full, empty] = [fullest, emptiest].map(gpu_name);
+    let title = format!("{full} holds {} more than {empty}", bytes(most - least));
+    let peaks = format!("{} on {full} and {} on {empty}", bytes(most), bytes(least));
     let records = if user.history.driver.is_empty() { "memory" } else { "device_process" };
     let finding = Finding::new("uneven_gpus", Severity::Info, Confidence::Medium, title)
-        .say(format!("The job's peaks were {peaks}, so GPU {fullest} runs out first."))
+        .say(format!("The job's peaks were {peaks}, so {full} runs out first."))
         .next_step(
             "Move layers off the fullest GPU, and check that outputs, losses and checkpoints are \
              not all gathered on it.",

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use crate::record::gpu_name;
 use crate::units::{count, percent};
 
 /// Daemons, and the kernel's work on the job's behalf, stay under the larger of these two.
@@ -38,7 +39,7 @@ impl Load {
         };
         let gpus = self.gpus.iter().map(|gpu| {
             let busy = gpu.utilization_percent.filter(|&it| it >= BUSY_GPU_PERCENT)?;
-            Some(format!("other work kept GPU {} {} busy", gpu.index, percent(busy / 100.0)))
+            Some(format!("other work kept {} {} busy", gpu_name(gpu.index), percent(busy / 100.0)))
         });
         let cpus = [cpu(self.cores, "other work"), cpu(self.stolen_cores, "the hypervisor")];
         let causes: Vec<_> = cpus.into_iter().chain(gpus).flatten().collect();

@@ -6,11 +6,14 @@ use crate::analysis::code::Holders;
 use crate::analysis::finding::who;
 use crate::analysis::layers::{Level, Place};
 use crate::analysis::{Confidence, Finding, Severity, total};
-use crate::record::{Exit, SECOND_NS};
+use crate::record::{Exit, SECOND_NS, gpu_name};
 use crate::units::{bytes, count, duration};
 
 /// Allocators round a request up, PyTorch to as much as 20 MiB, so this much more must be free.
 const ROUNDING_BYTES: u64 = 32 << 20;
+/// PyTorch cannot release a partly used segment, so some unused cache is left at nearly every OOM.
+/// Under this share of the device it is no fragmentation: the job would not get far with it.
+const FRAGMENTED_SHARE: f64 = 0.03;
 /// How many lines are named.
 const LINES: usize = 3;
 /// A change of less than one part in this many is no trend.
@@ -30,13 +33,15 @@ enum Cause {
 fn cause(scene: &Scene) -> Cause {
     let (free, cached) = (scene.free_bytes(), scene.cached_bytes());
     let Some(requested) = scene.requested_bytes else { return Cause::Unknown };
+    let size = scene.total_bytes().or(scene.own.reserved_bytes);
+    let least_cached = FRAGMENTED_SHARE * size.unwrap_or(0) as f64;
     if scene.total_bytes().is_some_and(|total| requested > total) {
         Cause::TooLarge
     } else if free.is_some_and(|free| free >= total([requested, ROUNDING_BYTES])) {
         Cause::Refusal
-    } else if cached
-        .is_some_and(|cached| cached > 0 && total([cached, free.unwrap_or(0)]) >= requested)
-        && (cached >= Some(requested) || free < Some(requested))
+    } else if cached.is_some_and(|cached| {
+        cached as f64 > least_cached && total([cached, free.unwrap_or(0)]) >= requested
+    }) && (cached >= Some(requested) || free < Some(requested))
     {
         Cause::Fragmentation
     } else if free.or(cached).is_some() {
@@ -49,10 +54,10 @@ fn cause(scene: &Scene) -> Cause {
 pub(super) fn oom(failure: &Failure, start_ns: u64) -> Finding {
     let (scene, cause) = (&failure.scene, cause(&failure.scene));
     let (severity, confidence) = match &failure.sequel {
-        _ if scene.function.is_none() => (Severity::Critical, Confidence::High),
+        Sequel::Running => (Severity::Critical, Confidence::High),
         Sequel::Exited(_, exit) if exit.code != Some(0) => (Severity::Critical, Confidence::High),
         Sequel::Unseen => (Severity::Warning, Confidence::Low),
-        _ => (Severity::Critical, Confidence::Medium),
+        Sequel::Idle | Sequel::Exited(..) => (Severity::Critical, Confidence::Medium),
     };
     let asking = scene.requested_bytes.map(|n| format!(", asking for {}", bytes(n)));
     let title = format!(
@@ -108,7 +113,13 @@ pub(super) fn retry(failure: &Failure, start_ns: u64) -> Finding {
     );
     let finding = Finding::new("oom_retry", Severity::Info, Confidence::High, title)
         .say(request(scene, start_ns))
-        .say("The job went on, so this was no OOM.")
+        .say(match scene.function {
+            Some(_) => "The job went on, so this was no OOM.",
+            None => {
+                "The error was caught, and the job went on. PyTorch's convolutions do that \
+                 themselves, and try a smaller workspace."
+            }
+        })
         .next_step(
             "Nothing, if it was trying out how much fits. If this comes at every step, leave it \
              more room: dropping a cache to try again stalls the GPU.",
@@ -134,7 +145,7 @@ fn witnessed(finding: Finding, Failure { scene, first_ns, count: n, .. }: &Failu
 
 fn memory(scene: &Scene) -> String {
     match (scene.place, scene.wanted) {
-        (Some(Place::Device(index)), _) => format!("memory on GPU {index}"),
+        (Some(Place::Device(index)), _) => format!("memory on {}", gpu_name(index)),
         (Some(Place::Ordinal(Some(ordinal))), _) => format!("memory on its device {ordinal}"),
         (Some(Place::Ordinal(None)), _) => "GPU memory".into(),
         (None, Wanted::Pinned) => "page-locked host memory".into(),
@@ -162,6 +173,10 @@ fn verdict(scene: &Scene, cause: Cause) -> String {
     match cause {
         Cause::TooLarge => {
             "That is exhaustion: the request is larger than the whole device.".into()
+        }
+        Cause::Exhaustion if scene.cached_bytes() >= scene.requested_bytes => {
+            "That is exhaustion, not fragmentation: so little unused cache is left at any OOM."
+                .into()
         }
         Cause::Exhaustion => "That is exhaustion, not fragmentation.".into(),
         Cause::Fragmentation => format!(
@@ -236,6 +251,9 @@ fn others(scene: &Scene) -> String {
 fn sequel(Failure { scene, sequel, .. }: &Failure) -> String {
     let (at_ns, Exit { code, signal, .. }) = match sequel {
         Sequel::Running => return String::new(),
+        Sequel::Idle if scene.wanted == Wanted::Host => {
+            return "The process has done next to nothing since.".into();
+        }
         Sequel::Idle => return "The process has done nothing with a GPU since.".into(),
         Sequel::Unseen => {
             return "Observation ended straight after, so it may yet have got over it.".into();
@@ -244,7 +262,7 @@ fn sequel(Failure { scene, sequel, .. }: &Failure) -> String {
     };
     let later = duration(at_ns.saturating_sub(scene.at_ns));
     match (code, signal) {
-        (Some(0), _) if scene.function.is_some() => format!(
+        (Some(0), _) if !scene.is_foreign => format!(
             "The process exited {later} later with code 0, and no work was seen in between, so it \
              seems to have given up without saying so."
         ),

@@ -1,10 +1,12 @@
 //! Which failed allocations were the end of the job, and which it got over.
 //!
-//! PyTorch says so itself. A failed driver call is open until what follows decides it.
+//! Each is open until what follows decides it. That goes for PyTorch's error too, which its
+//! convolutions catch themselves to try a smaller workspace.
 
 use std::collections::BTreeMap;
 
 use super::scene::{Scene, Wanted};
+use super::work::Work;
 use super::{Alarm, Alarms, Known, Witness, explain};
 use crate::analysis::Finding;
 use crate::analysis::bounded::Heaviest;
@@ -12,14 +14,10 @@ use crate::record::{Body, Exit, MemoryKind, Pid, Record, SECOND_NS};
 
 /// On which the CUDA driver, the CUDA runtime and HIP agree.
 const OUT_OF_MEMORY: u32 = 2;
-/// Calls are reported once a second, so a first report within this may be of work done before.
-const REPORT_NS: u64 = SECOND_NS * 3 / 2;
 /// Time for two reports of calls. A job that retries does so in milliseconds.
 const QUIET_NS: u64 = 3 * SECOND_NS;
 /// A job that dies of a failure takes less than this to unwind.
 const SURVIVED_NS: u64 = 10 * SECOND_NS;
-/// More CPU time than an interpreter takes to shut down: the job went on without the GPU.
-const FALLBACK_CPU_NS: u64 = 2 * SECOND_NS;
 /// A loop that fails at each step needs one alarm, and not one for each.
 const REALARM_NS: u64 = 60 * SECOND_NS;
 /// Of each list. Several for each rank of a host.
@@ -52,16 +50,12 @@ pub(super) enum Sequel {
 #[derive(Debug)]
 struct Open {
     failure: Failure,
-    /// The process's GPU calls so far, and whether that was counted after the failure.
-    calls: (u64, bool),
-    has_worked: bool,
-    /// Its CPU time at the first sample after the failure, and at the latest.
-    cpu_ns: Option<(u64, u64)>,
+    work: Work,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Failures {
-    open: BTreeMap<(Pid, Wanted), Open>,
+    open: BTreeMap<(Pid, Wanted, Witness), Open>,
     /// The first are kept, since later ones follow from them.
     ooms: BTreeMap<Key, Failure>,
     retries: BTreeMap<(Pid, u64), Failure>,
@@ -79,11 +73,13 @@ impl Failures {
             MemoryKind::Pinned => Wanted::Pinned,
             _ => Wanted::Device(block.ordinal),
         };
-        let is_later = |open: &Open| open.failure.scene.at_ns <= record.timestamp_ns;
-        let recovered = self.close(|&(pid, wanted), open| {
-            let follows = pid == block.pid && is_later(open);
-            open.has_worked |= follows;
-            follows && wanted.may_be(got)
+        // A handler may allocate on its way out, so after PyTorch's error this is only a sign of work.
+        let recovered = self.close(|&(pid, wanted, witness), open| {
+            let follows = pid == block.pid && open.failure.scene.at_ns <= record.timestamp_ns;
+            if follows {
+                open.work.saw(record.timestamp_ns);
+            }
+            follows && witness == Witness::Driver && wanted.may_be(got)
         });
         recovered.into_iter().for_each(|open| self.retried(open.failure));
     }
@@ -93,18 +89,30 @@ impl Failures {
         match &record.body {
             Body::CallFailed(call) if call.code == OUT_OF_MEMORY => {
                 if let Some(scene) = Scene::of_call(at_ns, call, known) {
-                    self.failed(scene, known);
+                    self.failed(scene, None, known);
                 }
             }
             Body::AllocatorOom(oom) => {
                 if let Some(scene) = Scene::of_torch(at_ns, oom, known) {
-                    // The driver calls that failed on the way are part of this one error.
-                    self.close(|&(pid, wanted), _| pid == oom.pid && wanted.may_be(scene.wanted));
-                    self.confirm(Failure::new(scene), known, alarms);
+                    self.raised(scene, known, alarms);
                 }
             }
             Body::Exit(exit) => self.exited(at_ns, exit, known, alarms),
-            Body::Calls(_) | Body::ProcessSample(_) => self.note_work(record, known),
+            Body::DeviceProcess(usage) => {
+                let open = self.open.values_mut().map(|it| &mut it.failure);
+                let all = open.chain(self.ooms.values_mut()).chain(self.retries.values_mut());
+                all.filter(|it| Some(it.scene.process.pid) == usage.pid)
+                    .for_each(|it| it.scene.correct_place(at_ns, known));
+            }
+            Body::Calls(_) | Body::Allocator(_) | Body::ProcessSample(_) => {
+                for (&(pid, ..), open) in &mut self.open {
+                    if record.body.pid() == Some(pid)
+                        && let Some(process) = known.processes.holder(pid, at_ns)
+                    {
+                        open.work.push(record, process);
+                    }
+                }
+            }
             _ => {}
         }
         if !self.open.is_empty() {
@@ -112,52 +120,62 @@ impl Failures {
         }
     }
 
-    fn failed(&mut self, scene: Scene, known: &Known) {
-        let key = (scene.process.pid, scene.wanted);
+    /// PyTorch's error. The driver calls that failed on the way are part of it.
+    fn raised(&mut self, scene: Scene, known: &Known, alarms: &mut Alarms) {
+        let mut calls = self.close(|&(pid, wanted, witness), _| {
+            pid == scene.process.pid && witness == Witness::Driver && wanted.may_be(scene.wanted)
+        });
+        match known.sees_work {
+            true => self.failed(scene, calls.pop().map(|it| it.work), known),
+            false => self.confirm(Failure::new(scene), known, alarms),
+        }
+    }
+
+    /// `on_the_way` is what has been counted since a call that led to this failure.
+    fn failed(&mut self, scene: Scene, on_the_way: Option<Work>, known: &Known) {
+        let key = (scene.process.pid, scene.wanted, scene.witness());
+        // What it did after an earlier failure says nothing of this one.
+        for earlier in self.close(|it, open| *it == key && open.work.is_certain()) {
+            self.retried(earlier.failure);
+        }
         if let Some(open) = self.open.get_mut(&key) {
             open.failure.count += 1;
-            open.failure.scene = scene;
+            (open.failure.scene, open.failure.sequel) = (scene, Sequel::Running);
         } else if self.open.len() < KEPT {
-            let calls = known.processes.holder(key.0, scene.at_ns).map_or(0, |it| it.gpu_calls());
-            let failure = Failure::new(scene);
-            let open = Open { failure, calls: (calls, false), has_worked: false, cpu_ns: None };
-            self.open.insert(key, open);
+            let process = known.processes.holder(key.0, scene.at_ns);
+            let work = Work::after(&scene, process, on_the_way.as_ref());
+            self.open.insert(key, Open { failure: Failure::new(scene), work });
         } else {
             self.cut = true;
         }
     }
 
-    fn note_work(&mut self, record: &Record, known: &Known) {
-        let at_ns = record.timestamp_ns;
-        for (&(pid, _), open) in &mut self.open {
-            if record.body.pid() != Some(pid) || at_ns < open.failure.first_ns {
-                continue;
-            }
-            let Some(process) = known.processes.holder(pid, at_ns) else { continue };
-            if let Body::Calls(_) = record.body {
-                let (before, is_from_after) = open.calls;
-                let are_later = is_from_after || at_ns - open.failure.first_ns > REPORT_NS;
-                open.has_worked |= are_later && process.gpu_calls() > before;
-                open.calls = (process.gpu_calls(), true);
-            } else if let Some(now_ns) = process.cpu_ns() {
-                open.cpu_ns = Some((open.cpu_ns.map_or(now_ns, |(first, _)| first), now_ns));
-            }
-        }
+    /// Whether the process has got over this failure several times. Then the end of a run that
+    /// comes before its next work is chance.
+    fn is_habit(&self, failure: &Failure) -> bool {
+        let earlier = self.retries.get(&failure.process());
+        earlier.is_some_and(|it| {
+            it.count > failure.count
+                && it.key() == failure.key()
+                && it.scene.requested_bytes == failure.scene.requested_bytes
+        })
     }
 
     fn exited(&mut self, at_ns: u64, exit: &Exit, known: &Known, alarms: &mut Alarms) {
         let is_its = |it: &Failure| it.scene.process.pid == exit.pid && it.scene.at_ns <= at_ns;
-        for open in self.close(|_, open| is_its(&open.failure)) {
-            let was_stopped =
-                matches!(exit.signal, Some(libc::SIGTERM | libc::SIGINT | libc::SIGHUP));
-            let crashed = exit.code.is_some_and(|code| code != 0) || exit.signal.is_some();
-            let fell_back = exit.code == Some(0)
-                && open.cpu_ns.is_some_and(|(first, last)| last - first >= FALLBACK_CPU_NS);
-            if fell_back || open.has_worked && (was_stopped || !crashed) {
-                self.retried(open.failure);
+        let was_stopped = matches!(exit.signal, Some(libc::SIGTERM | libc::SIGINT | libc::SIGHUP));
+        for Open { failure, work } in self.close(|_, open| is_its(&open.failure)) {
+            let went_on = work.is_certain() || self.is_habit(&failure);
+            let got_over = match exit.code {
+                Some(0) => went_on || work.is_likely(),
+                Some(_) => false,
+                None => went_on && (was_stopped || exit.signal.is_none()),
+            };
+            if got_over {
+                self.retried(failure);
             } else {
                 let sequel = Sequel::Exited(at_ns, exit.clone());
-                self.confirm(Failure { sequel, ..open.failure }, known, alarms);
+                self.confirm(Failure { sequel, ..failure }, known, alarms);
             }
         }
         for failure in self.ooms.values_mut().filter(|it| is_its(it)) {
@@ -169,20 +187,25 @@ impl Failures {
 
     /// Decides what time alone decides. An idle job stays open, since it may be waiting for memory.
     fn advance(&mut self, now_ns: u64, is_end: bool, known: &Known, alarms: &mut Alarms) {
-        let survived = self.close(|_, open| {
-            open.has_worked && now_ns.saturating_sub(open.failure.scene.at_ns) >= SURVIVED_NS
+        let survived = self.close(|_, Open { failure, work }| {
+            let since = |at_ns: u64| at_ns.saturating_sub(failure.scene.at_ns);
+            work.is_certain() && since(now_ns) >= SURVIVED_NS
+                || work.last_ns().is_some_and(|it| since(it) >= QUIET_NS)
         });
         survived.into_iter().for_each(|open| self.retried(open.failure));
-        for Open { failure, has_worked, .. } in self.open.values_mut() {
+        let mut open = std::mem::take(&mut self.open);
+        for Open { failure, work } in open.values_mut() {
             let is_idle = now_ns.saturating_sub(failure.first_ns) >= QUIET_NS;
-            if !*has_worked && failure.sequel == Sequel::Running && (is_idle || is_end) {
+            let is_due = is_idle || is_end && !self.is_habit(failure);
+            if !work.is_certain() && failure.sequel == Sequel::Running && is_due {
                 failure.sequel = if is_idle { Sequel::Idle } else { Sequel::Unseen };
                 failure.raise(&mut self.alarmed_ns, known, alarms);
             }
         }
+        self.open = open;
     }
 
-    fn close(&mut self, goes: impl FnMut(&(Pid, Wanted), &mut Open) -> bool) -> Vec<Open> {
+    fn close(&mut self, goes: impl FnMut(&(Pid, Wanted, Witness), &mut Open) -> bool) -> Vec<Open> {
         self.open.extract_if(.., goes).map(|(_, open)| open).collect()
     }
 
@@ -197,9 +220,9 @@ impl Failures {
 
     pub fn findings(&self, start_ns: u64, is_over: bool) -> Vec<Finding> {
         let (mut ooms, mut retries) = (self.ooms.clone(), self.retries.clone());
-        for Open { failure, has_worked, .. } in self.open.values() {
+        for Open { failure, work } in self.open.values() {
             let mut failure = failure.clone();
-            if *has_worked {
+            if work.is_certain() || failure.sequel == Sequel::Running && self.is_habit(&failure) {
                 merge(&mut retries, failure.process(), failure);
             } else if failure.sequel != Sequel::Running {
                 merge(&mut ooms, failure.key(), failure);
@@ -245,10 +268,11 @@ impl Failure {
             alarms.raise(at_ns, scene.place, || Alarm {
                 at_ns,
                 process: scene.process.clone(),
-                witness: if scene.function.is_some() { Witness::Driver } else { Witness::Torch },
+                witness: scene.witness(),
                 place: scene.place,
                 is_hip: scene.is_hip,
                 total_bytes: scene.total_bytes(),
+                usable_bytes: scene.room.and_then(|it| it.usable_bytes),
                 level: scene.own,
                 history: scene.history.clone(),
                 finding: explain::oom(self, known.start_ns),

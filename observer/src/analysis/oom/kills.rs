@@ -215,6 +215,7 @@ impl Kills {
             witness: Witness::Kernel,
             place: None,
             is_hip: false,
+            usable_bytes: None,
             total_bytes: kill.cgroup.as_ref().and_then(|it| it.limit_bytes),
             level: kill.level(),
             history: kill.history.clone(),
@@ -259,8 +260,11 @@ impl Death {
             .holders
             .iter()
             .map(|&(pid, rank, n)| format!("{} held {}", who(pid, rank), bytes(n)));
-        let holders: Vec<_> =
-            held.map(|n| format!("it held {}", bytes(n))).into_iter().chain(others).collect();
+        let holders: Vec<_> = held
+            .map(|n| format!("it held {} of anonymous and shared memory", bytes(n)))
+            .into_iter()
+            .chain(others)
+            .collect();
         let holders = match holders.is_empty() {
             true => "It died before its memory was sampled.".into(),
             false => format!("When last sampled, {}.", holders.join(", ")),

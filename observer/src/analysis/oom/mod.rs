@@ -1,7 +1,8 @@
 //! Running out of memory: on a GPU, by PyTorch's word or the driver's, and on the host.
 //!
-//! `failures` tells an OOM from a retry, `scene` notes who held what at that moment, and `explain`
-//! puts it in words. `kills` does all three for the kernel's OOM killer.
+//! `failures` tells an OOM from a retry by the `work` that follows, `scene` notes who held what at
+//! that moment, and `explain` puts it in words.
+//! `kills` does all three for the kernel's OOM killer.
 
 mod explain;
 mod failures;
@@ -9,6 +10,7 @@ mod kills;
 mod scene;
 #[cfg(test)]
 mod tests;
+mod work;
 
 use self::failures::Failures;
 use self::kills::Kills;
@@ -33,6 +35,8 @@ pub(crate) struct Alarm {
     pub place: Option<Place>,
     pub is_hip: bool,
     pub total_bytes: Option<u64>,
+    /// Without what the driver reserves.
+    pub usable_bytes: Option<u64>,
     pub level: Level,
     /// The seconds before, oldest first.
     pub history: Vec<(u64, Level)>,
@@ -40,7 +44,7 @@ pub(crate) struct Alarm {
 }
 
 /// Who said that memory had run out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Witness {
     Torch,
     Driver,
@@ -55,6 +59,8 @@ pub(super) struct Known<'a> {
     interval_ns: u64,
     /// Whether the kernel would tell us of each OOM kill.
     sees_kills: bool,
+    /// Whether what a process does after a failure is recorded, as it is not by Stormlog.
+    sees_work: bool,
 }
 
 impl<'a> Known<'a> {
@@ -71,6 +77,7 @@ impl<'a> Known<'a> {
             start_ns: start_ns.unwrap_or(0),
             interval_ns: start.map_or(0, |start| start.interval_ms.saturating_mul(1_000_000)),
             sees_kills: start.is_some_and(|start| start.ebpf) && !coverage.lacks("oom_kills"),
+            sees_work: start.is_none_or(|start| start.collector.is_none()),
         }
     }
 }

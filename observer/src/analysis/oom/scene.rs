@@ -2,16 +2,18 @@
 
 use std::cmp::Reverse;
 
-use super::Known;
+use super::{Known, Witness};
 use crate::analysis::blame::Holder;
 use crate::analysis::code::{self, Holders};
 use crate::analysis::layers::{Level, Map, Place};
 use crate::analysis::process::ProcessState;
 use crate::analysis::total;
-use crate::record::{AllocatorOom, CallFailed, Frame, Pid, Pool, Process};
+use crate::record::{AllocatorOom, CallFailed, Frame, Pid, Pool, Process, SECOND_NS};
 
 /// How many other processes are named.
 const NEIGHBOURS: usize = 3;
+/// The driver lists a new process within this.
+const LISTED_NS: u64 = 2 * SECOND_NS;
 
 /// What could not be had.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,6 +27,11 @@ pub(super) enum Wanted {
 impl Wanted {
     pub fn by(call: &CallFailed) -> Self {
         if call.function.contains("Host") { Self::Pinned } else { Self::Device(call.ordinal) }
+    }
+
+    /// `None` is the CPU to PyTorch.
+    pub fn for_tensors(ordinal: Option<u32>) -> Self {
+        if ordinal.is_some() { Self::Device(ordinal) } else { Self::Host }
     }
 
     /// A device that is not known may be any.
@@ -69,7 +76,7 @@ pub(super) struct Scene {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Room {
     pub used_bytes: u64,
-    pub free_bytes: Option<u64>,
+    pub usable_bytes: Option<u64>,
     pub total_bytes: Option<u64>,
 }
 
@@ -85,7 +92,7 @@ impl Scene {
 
     pub fn of_torch(at_ns: u64, oom: &AllocatorOom, known: &Known) -> Option<Self> {
         let process = known.processes.holder(oom.pid, at_ns)?;
-        let wanted = if oom.ordinal.is_some() { Wanted::Device(oom.ordinal) } else { Wanted::Host };
+        let wanted = Wanted::for_tensors(oom.ordinal);
         let mut scene = Self::new(at_ns, process, wanted, &oom.stack, known);
         (scene.requested_bytes, scene.is_foreign) = (oom.requested_bytes, oom.is_foreign);
         if oom.ordinal.is_some() {
@@ -161,12 +168,34 @@ impl Scene {
         self.room = memory.map(|memory| {
             let used_bytes =
                 memory.used_with(change, total([self.own.held_bytes, self.neighbour_bytes]));
-            // The driver keeps some for itself, which is neither used nor free.
-            let usable = memory.free_bytes.map(|free| total([free, memory.used_bytes]));
-            let free_bytes = usable.or(memory.total_bytes).map(|it| it.saturating_sub(used_bytes));
-            Room { used_bytes, free_bytes, total_bytes: memory.total_bytes }
+            Room { used_bytes, usable_bytes: memory.usable_bytes, total_bytes: memory.total_bytes }
         });
         self.own.used_bytes = self.room.map(|room| room.used_bytes);
+    }
+
+    /// The driver has listed the process, which may show that this was another device. The figures
+    /// of that one stand in for those of the moment only if it is as the process left it.
+    pub fn correct_place(&mut self, now_ns: u64, known: &Known) {
+        let process = known.processes.holder(self.process.pid, self.at_ns);
+        let (Wanted::Device(ordinal), Some(process)) = (self.wanted, process) else { return };
+        let map = Map { variables: process.variables(), devices: &known.devices.identities() };
+        let place = process.layers.place(ordinal, &map);
+        if self.place.replace(place) == Some(place) {
+            return;
+        }
+        (self.room, self.own.used_bytes, self.neighbour_bytes) = (None, None, 0);
+        self.neighbours.clear();
+        self.history.iter_mut().for_each(|(_, level)| level.used_bytes = None);
+        if now_ns.saturating_sub(self.at_ns) <= LISTED_NS
+            && process.layers.change_since(self.at_ns, place, &map) == 0
+            && process.layers.is_charged(place)
+        {
+            self.look_around(known);
+        }
+    }
+
+    pub fn witness(&self) -> Witness {
+        if self.function.is_some() { Witness::Driver } else { Witness::Torch }
     }
 
     pub fn rank(&self) -> Option<u32> {
@@ -174,7 +203,7 @@ impl Scene {
     }
 
     pub fn free_bytes(&self) -> Option<u64> {
-        self.room?.free_bytes
+        Some(self.room?.usable_bytes?.saturating_sub(self.room?.used_bytes))
     }
 
     pub fn total_bytes(&self) -> Option<u64> {

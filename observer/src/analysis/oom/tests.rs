@@ -29,6 +29,18 @@ impl Stream {
         })))
     }
 
+    /// PyTorch's totals, with the least and the most since the last ones.
+    fn tensors_moved(&mut self, [low, high, now]: [u64; 3]) -> &mut Self {
+        self.add(Body::Allocator(Box::new(Allocator {
+            pid: Pid(1),
+            ordinal: Some(0),
+            allocated_bytes: now * MIB,
+            low_bytes: low * MIB,
+            high_bytes: high * MIB,
+            ..Default::default()
+        })))
+    }
+
     /// Some record comes each second.
     fn idle(&mut self, seconds: u64) -> &mut Self {
         (0..seconds).for_each(|_| _ = self.wait_seconds(1).add(Body::HostSample(Box::default())));
@@ -101,7 +113,6 @@ fn one_pytorch_error_is_one_finding_that_says_who_held_what() {
     stream
         .site(1, Pool::Tensors, python_frame("train.py", 12, "keep"), 650)
         .torch_oom(300, 690, 700);
-    assert_eq!(stream.alarms(), 1, "it does not wait for the exit");
 
     let oom = stream.exit(1, 1).oom();
     assert_eq!(verdict(&oom), ("oom", Severity::Critical, Confidence::High));
@@ -124,7 +135,7 @@ fn the_cause_follows_from_what_was_free_and_cached() {
         (2000, 100, json!(0), "larger than the whole device"),
         (50, 790, json!(null), "should have been enough"),
     ] {
-        let oom = nearly_full().torch_oom(requested, allocated, 800).oom();
+        let oom = nearly_full().torch_oom(requested, allocated, 800).exit(1, 1).oom();
         assert_eq!(oom.metrics["fragmented"], fragmented, "{}", oom.message);
         assert!(oom.message.contains(words), "{}", oom.message);
     }
@@ -242,4 +253,77 @@ fn a_storm_of_failing_processes_is_bounded() {
     let mut analysis: Analysis = stream.analysis();
     assert_eq!((stream.ooms("completed").len(), analysis.take_alarms().len()), (64, 16));
     assert!(analysis.summary("completed").coverage.truncated.contains(&"ooms"));
+}
+
+#[test]
+fn a_pytorch_error_that_the_job_gets_over_is_a_retry() {
+    let sequels: [fn(&mut Stream) -> &mut Stream; 5] = [
+        |it| it.allocate(1, 50).exit(1, 0),
+        |it| it.tensors_moved([700, 750, 700]).exit(1, 0),
+        |it| it.tensors_moved([750; 3]).idle(4).tensors_moved([600, 700, 650]).exit(1, 1),
+        |it| it.launches(1, 5).idle(1).launches(1, 9).killed(1, Some(libc::SIGTERM)),
+        |it| it.torch_oom(250, 700, 800).tensors_moved([750; 3]),
+    ];
+    for sequel in sequels {
+        let mut stream = nearly_full();
+        let retry = sequel(stream.torch_oom(300, 700, 800)).oom();
+        assert_eq!((retry.kind, retry.severity, stream.alarms()), ("oom_retry", Severity::Info, 0));
+    }
+}
+
+#[test]
+fn neither_unwinding_nor_a_handler_nor_an_earlier_recovery_gets_a_job_over_an_error() {
+    let sequels: [fn(&mut Stream) -> &mut Stream; 4] = [
+        |it| it.tensors_moved([100, 690, 100]).idle(20),
+        |it| it.allocate(1, 2).idle(2).exit(1, 1),
+        |it| it.allocate(1, 50).torch_oom(260, 750, 850).killed(1, Some(libc::SIGTERM)),
+        |it| it.allocate(1, 50).torch_oom(300, 750, 850).idle(20),
+    ];
+    for sequel in sequels {
+        let mut stream = nearly_full();
+        let oom = sequel(stream.torch_oom(300, 700, 800)).oom();
+        assert_eq!((oom.kind, oom.severity, stream.alarms()), ("oom", Severity::Critical, 1));
+    }
+}
+
+#[test]
+fn an_error_that_is_caught_at_each_step_is_a_retry_wherever_the_session_ends() {
+    let mut stream = nearly_full();
+    (0..9).for_each(|_| _ = stream.torch_oom(300, 700, 800).tensors_moved([750; 3]).idle(1));
+    let retry =
+        stream.torch_oom(300, 700, 800).add(Body::SessionEnd(EndReason::Duration.into())).oom();
+    assert_eq!(
+        (retry.kind, &retry.metrics["count"], stream.alarms()),
+        ("oom_retry", &json!(10), 0)
+    );
+}
+
+#[test]
+fn the_little_cache_that_a_full_gpu_has_left_is_no_fragmentation() {
+    let fragmented = |allocated| {
+        let [used_bytes, free_bytes, total_bytes] = [24_207, 11, 24_218].map(|it| Some(it * MIB));
+        let sample = DeviceSample { used_bytes, free_bytes, total_bytes, ..Default::default() };
+        let mut stream = Stream::on_gpu(true);
+        stream.add(Body::DeviceSample(sample.into())).torch_oom(22, allocated, 23_645);
+        stream.exit(1, 1).oom().metrics["fragmented"].clone()
+    };
+    assert_eq!([23_450, 20_000].map(fragmented), [0, 1]);
+}
+
+#[test]
+fn the_device_is_the_one_on_which_the_driver_lists_the_process_before_or_after() {
+    for is_listed_before in [true, false] {
+        let mut stream = Stream::on_gpu(true);
+        stream.device(1).device_used(1, 800 * MIB).allocate(1, 800).ledger(1, 800);
+        if is_listed_before {
+            stream.by_driver(Some(1), 1, 800 * MIB);
+        }
+        stream.refused(300).wait_seconds(1).by_driver(Some(1), 1, 800 * MIB).exit(1, 1);
+        let (oom, summary) = (stream.oom(), stream.summary());
+        assert!(oom.title.contains("on GPU 1,"), "{}", oom.title);
+        assert_eq!(mib(&oom, ["total_bytes"]), json!([80 * 1024]));
+        let process = &summary.processes[0];
+        assert_eq!(Vec::from_iter(process.gpu.devices.iter().map(|it| it.index)), [Some(1)]);
+        assert_eq!(Vec::from_iter(process.memory.layers.iter().map(|it| it.index)), [Some(1)]);
+    }
 }

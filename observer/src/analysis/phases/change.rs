@@ -93,10 +93,16 @@ pub(super) struct Sink {
     pub pending: VecDeque<Change>,
     /// The session's sampling interval.
     pub interval_ns: u64,
+    /// The latest time from which there is no reading.
+    pub unseen: std::ops::Range<u64>,
 }
 
 impl Sink {
-    pub fn put(&mut self, audience: impl Into<Audience>, span: Span, what: What) {
+    pub fn put(&mut self, audience: impl Into<Audience>, mut span: Span, what: What) {
+        // A counter that was not read may have moved at any time since.
+        if span.least_ns.is_some() && self.unseen.contains(&span.from_ns) {
+            span = Span::between(self.unseen.start, span.to_ns);
+        }
         self.pending.push_back(Change { audience: audience.into(), span, what });
     }
 

@@ -58,6 +58,13 @@ impl PhaseState {
                 self.ledger.history = History::default();
                 self.ledger.start_ns.get_or_insert(record.timestamp_ns);
             }
+            Body::Gap(gap)
+                if gap.hides_everything()
+                    && (gap.signal != "journal"
+                        || self.ledger.start_ns.is_some_and(|it| it < gap.start_ns)) =>
+            {
+                self.sink.unseen = gap.start_ns..gap.end_ns.unwrap_or(u64::MAX);
+            }
             // The totals before it are of a time that cannot be told apart.
             Body::Gap(gap) if gap.signal == "journal" => {
                 self.book(u64::MAX, false);

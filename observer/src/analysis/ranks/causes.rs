@@ -6,7 +6,7 @@ use super::{
     usual,
 };
 use crate::analysis::{Confidence, share};
-use crate::record::{SECOND_NS, ThrottleReason};
+use crate::record::{SECOND_NS, ThrottleReason, gpu_name};
 use crate::units::{bytes, number, percent};
 
 /// A wait is a cause if it exceeds the others' by this part of the time that was lost.
@@ -104,7 +104,8 @@ pub(super) fn of_device(ranks: &[Rank], index: usize) -> Option<Cause> {
         let share = percent(share);
         return Some(Cause {
             sentence: format!(
-                "Its GPU {device} was throttled by {reason} {share} of the time, and the others were not."
+                "Its {} was throttled by {reason} {share} of the time, and the others were not.",
+                gpu_name(device)
             ),
             next_step: "Check that GPU's cooling, power and clock settings, or move the rank off it.",
             confidence: Confidence::Medium,
@@ -135,7 +136,7 @@ pub(super) fn of_device(ranks: &[Rank], index: usize) -> Option<Cause> {
             _ => return None,
         };
         cause(
-            format!("A degraded link: its GPU {device} {fault}."),
+            format!("A degraded link: its {} {fault}.", gpu_name(*device)),
             "Have that GPU's slot, riser and links checked.",
         )
     })

@@ -19,6 +19,8 @@ const STALE_SAMPLE: Duration = Duration::from_secs(5);
 pub(super) const STALE_DETAIL: Duration = Duration::from_secs(15);
 /// A reading is also fresh for this many sampling intervals.
 const STALE_INTERVALS: u32 = 3;
+/// A GPU's fault ends its programs, whose Xids must not hide it while an alert looks for it.
+const FAULT_SHOWN: Duration = Duration::from_secs(15 * 60);
 
 const REASONS: [(ThrottleReason, &str); 8] = [
     (ThrottleReason::ApplicationClocks, "application_clocks"),
@@ -66,6 +68,8 @@ struct Totals {
     ecc_told: [Option<u64>; 2],
     xids: Option<u64>,
     last_xid: Option<u64>,
+    /// When the last Xid came that was no program's error.
+    faulted: Option<Instant>,
     /// By [`REASONS`].
     throttled_ns: Option<[u64; REASONS.len()]>,
 }
@@ -106,7 +110,7 @@ impl Gpu {
         // The reading before held until now, unless the driver hung in between.
         if let Some((since, before)) = self.detail.replace((age.now, detail.clone()))
             && age.is_fresh(since, STALE_DETAIL)
-            && let Some(reasons) = throttling(&before, watts(before.power_limit_mw))
+            && let Some(reasons) = throttling(&before)
         {
             let times = totals.throttled_ns.iter_mut().flatten().zip(REASONS);
             for (ns, _) in times.filter(|(_, (reason, _))| reasons.contains(reason)) {
@@ -125,11 +129,16 @@ impl Gpu {
         Carried::take_all(&mut totals.ecc_counted, [detail.ecc_corrected, detail.ecc_uncorrected]);
     }
 
-    pub fn event(&mut self, event: &DeviceEvent) {
-        let Totals { xids, last_xid, ecc_told: [corrected, uncorrected], .. } = &mut self.totals;
+    pub fn event(&mut self, event: &DeviceEvent, now: Instant) {
+        let Totals { xids, last_xid, faulted, ecc_told: [corrected, uncorrected], .. } =
+            &mut self.totals;
         let counter = match event.kind {
             DeviceEventKind::Xid => {
-                *last_xid = event.code;
+                if !event.kind.is_program_error(event.code) {
+                    (*last_xid, *faulted) = (event.code, Some(now));
+                } else if faulted.is_none_or(|it| now.saturating_duration_since(it) > FAULT_SHOWN) {
+                    *last_xid = event.code;
+                }
                 xids
             }
             DeviceEventKind::EccCorrected => corrected,

@@ -94,7 +94,7 @@ impl MachineMeter {
             }
             Body::DeviceSample(it) => _ = gpus.get_mut(&it.index).map(|gpu| gpu.sample(it, now)),
             Body::DeviceDetail(it) => _ = gpus.get_mut(&it.index).map(|gpu| gpu.detail(it, age)),
-            Body::DeviceEvent(it) => _ = gpus.get_mut(&it.index).map(|gpu| gpu.event(it)),
+            Body::DeviceEvent(it) => _ = gpus.get_mut(&it.index).map(|gpu| gpu.event(it, now)),
             Body::Health(it) => _ = sources.insert(it.source.clone(), it.state),
             Body::HostSample(it) => host.sample(it, now),
             _ => {}

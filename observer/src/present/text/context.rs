@@ -3,7 +3,7 @@
 use super::Page;
 use crate::{
     analysis::{Summary, context::Context},
-    record::{ColdStart, HashedFile, LibraryVersion, QuietWait, Storage},
+    record::{ColdStart, HashedFile, LibraryVersion, QuietWait, Storage, gpu_name},
     units::{bytes, count, duration, if_any, percent},
 };
 
@@ -61,7 +61,7 @@ fn other_load(page: &mut Page, Context { other_load: load, setup, .. }: &Context
     ];
     let gpus = load.gpus.iter().map(|gpu| {
         let busy = gpu.utilization_percent.filter(|&it| it > 0.0)?;
-        Some(format!("{} of GPU {}", percent(busy / 100.0), gpu.index))
+        Some(format!("{} of {}", percent(busy / 100.0), gpu_name(gpu.index)))
     });
     let before = setup.load_average.map(|it| format!("load average {it:.1} at the start"));
     page.row("Other load", cpu.into_iter().chain(gpus).chain([before]));

@@ -3,7 +3,7 @@
 use super::page::Page;
 use crate::analysis::Summary;
 use crate::analysis::summary::{Cgroup, Device, Host, Overhead};
-use crate::record::ThrottleReason;
+use crate::record::{ThrottleReason, gpu_name};
 use crate::units::{bytes, count, duration, if_any, percent};
 
 const DEVICES: usize = 16;
@@ -51,7 +51,7 @@ fn gpu(page: &mut Page, device: &Device) {
     let throttled = device.throttled.iter().flatten().map(|(&reason, &share)| {
         Some(format!("throttled by {} {} of the time", cause(reason), percent(share)))
     });
-    page.row(&format!("GPU {}", device.index), facts.into_iter().chain(throttled));
+    page.row(&gpu_name(device.index), facts.into_iter().chain(throttled));
 }
 
 fn energy(joules: f64) -> String {

@@ -3,6 +3,7 @@
 use super::page::Page;
 use crate::analysis::Summary;
 use crate::analysis::summary::Process;
+use crate::record::gpu_name;
 use crate::units::duration;
 
 const ROWS: usize = 12;
@@ -25,7 +26,7 @@ pub(super) fn write(page: &mut Page, summary: &Summary) {
 fn moments(summary: &Summary) -> Vec<(u64, String, String)> {
     let mut moments = Vec::new();
     for device in &summary.devices {
-        let who = || format!("GPU {}", device.index);
+        let who = || gpu_name(device.index);
         moments.extend(device.events.iter().map(|e| (e.first_ns, who(), e.in_words())));
     }
 

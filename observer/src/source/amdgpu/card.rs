@@ -2,11 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::record::{Device, Vendor};
+use crate::record::{Device, SECOND_VENDOR_INDEX, Vendor};
 use crate::source::text;
 
-/// Above any NVML index, and known without waiting for NVML.
-const FIRST_INDEX: u32 = 100;
+const NVIDIA_PCI_VENDOR: &str = "0x10de";
+/// How the PCI classes of display and 3D controllers start.
+const GPU_PCI_CLASS: &str = "0x03";
 
 #[derive(Clone)]
 pub(super) struct Card {
@@ -37,7 +38,8 @@ impl Card {
         cards.sort_by_key(|card| {
             nodes.iter().position(|(_, id)| card.kfd_ids.contains(id)).unwrap_or(usize::MAX)
         });
-        cards.into_iter().zip(FIRST_INDEX..).map(|(card, index)| Self { index, ..card }).collect()
+        let first = if !cards.is_empty() && has_nvidia_gpu(root) { SECOND_VENDOR_INDEX } else { 0 };
+        cards.into_iter().zip(first..).map(|(card, index)| Self { index, ..card }).collect()
     }
 
     pub fn describe(&self, root: &Path) -> Device {
@@ -58,6 +60,17 @@ impl Card {
     pub fn is_asleep(&self) -> bool {
         text::read(self.directory.join("power/runtime_status")).trim() == "suspended"
     }
+}
+
+/// The bus is asked first, since it answers at once, and also before the driver is loaded.
+fn has_nvidia_gpu(root: &Path) -> bool {
+    let mut bus =
+        std::fs::read_dir(root.join("sys/bus/pci/devices")).into_iter().flatten().flatten();
+    let is_on_bus = bus.any(|device| {
+        text::read(device.path().join("vendor")).trim() == NVIDIA_PCI_VENDOR
+            && text::read(device.path().join("class")).starts_with(GPU_PCI_CLASS)
+    });
+    is_on_bus || nvml_wrapper::Nvml::init().is_ok()
 }
 
 /// Each GPU node's PCI address, without the function that partitions differ in, and its id.

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::card::Card;
-use crate::record::{Body, DeviceDetail, DeviceEvent, DeviceEventKind, DeviceSample};
+use crate::record::{Body, DeviceDetail, DeviceEvent, DeviceEventKind, DeviceSample, gpu_name};
 use crate::source::counter::Counters;
 use crate::source::health::Condition;
 use crate::source::lane::{Next, Outcome, Poll, Source};
@@ -30,7 +30,7 @@ impl Source for Memory {
     const NAME: &'static str = super::NAME;
 
     fn subject(&self) -> String {
-        format!("GPU {}", self.card.index)
+        gpu_name(self.card.index)
     }
 
     fn poll(&mut self, poll: &Poll) -> Outcome {
@@ -44,7 +44,8 @@ impl Source for Memory {
             poll.hub.emit(Body::DeviceEvent(event));
         }
         if is_lost {
-            let condition = Condition::failed(format!("GPU {index} is gone from /sys/class/drm"));
+            let condition =
+                Condition::failed(format!("{} is gone from /sys/class/drm", gpu_name(*index)));
             return Outcome::new(condition, Next::Tick(poll.hub.slow_interval()));
         }
         let sample = DeviceSample {
@@ -130,7 +131,7 @@ impl Source for Detail {
     const NAME: &'static str = super::NAME;
 
     fn subject(&self) -> String {
-        format!("a sensor of GPU {}", self.card.index)
+        format!("a sensor of {}", gpu_name(self.card.index))
     }
 
     fn poll(&mut self, poll: &Poll) -> Outcome {

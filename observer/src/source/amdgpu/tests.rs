@@ -45,10 +45,10 @@ fn cards_are_numbered_in_rocms_order_and_each_reading_is_optional() {
     let records = bench.take();
     let devices = only!(Device, records);
     let devices: Vec<_> = devices.iter().map(|d| (d.index, d.uuid.as_deref())).collect();
-    assert_eq!(devices, [(100, Some("GPU-00ab")), (101, None)]);
-    let sample = only!(DeviceSample, records).into_iter().find(|r| r.index == 100).unwrap();
+    assert_eq!(devices, [(0, Some("GPU-00ab")), (1, None)]);
+    let sample = only!(DeviceSample, records).into_iter().find(|r| r.index == 0).unwrap();
     assert_eq!((sample.free_bytes, sample.utilization_percent), (Some(700), None));
-    let detail = only!(DeviceDetail, records).into_iter().find(|r| r.index == 100).unwrap();
+    let detail = only!(DeviceDetail, records).into_iter().find(|r| r.index == 0).unwrap();
     assert_eq!((detail.power_mw, detail.temperature_c), (Some(250_000), Some(61)));
     assert_eq!((detail.pcie_generation, detail.numa_node), (Some(4), None));
 }
@@ -76,10 +76,10 @@ fn compute_memory_is_per_process_and_strangers_are_summed() {
         bench.write(&format!("sys/class/kfd/kfd/proc/{pid}/vram_777"), bytes);
         bench.write(&format!("sys/class/kfd/kfd/proc/{pid}/vram_888"), "0");
     }
-    let (ours, strangers) = (Some(Pid(9)), (100, None, 23, None));
-    assert_eq!(shares(&mut bench, &mut source), [strangers, (100, ours, 500, None)]);
+    let (ours, strangers) = (Some(Pid(9)), (0, None, 23, None));
+    assert_eq!(shares(&mut bench, &mut source), [strangers, (0, ours, 500, None)]);
     bench.remove("sys/class/kfd/kfd/proc/9");
-    assert_eq!(shares(&mut bench, &mut source), [(100, ours, 0, None)]);
+    assert_eq!(shares(&mut bench, &mut source), [(0, ours, 0, None)]);
 }
 
 #[test]
@@ -99,7 +99,7 @@ fn a_client_shared_by_dup_or_fork_counts_once() {
         for (pid, descriptor) in descriptors {
             bench.write(&format!("proc/{pid}/fdinfo/{descriptor}"), &info);
         }
-        assert_eq!(shares(&mut bench, &mut source), [(101, Some(Pid(9)), 8192, percent)]);
+        assert_eq!(shares(&mut bench, &mut source), [(1, Some(Pid(9)), 8192, percent)]);
     }
 }
 
@@ -112,4 +112,15 @@ fn without_a_card_there_is_no_second_poll() {
         (outcome.condition.unwrap().state, outcome.next),
         (HealthState::Unsupported, Next::Never)
     );
+}
+
+#[test]
+fn cards_make_way_for_the_numbers_of_nvidia_gpus() {
+    let (bench, _) = machine();
+    let first_beside = |class: &str| {
+        bench.write("sys/bus/pci/devices/0000:01:00.0/vendor", "0x10de\n");
+        bench.write("sys/bus/pci/devices/0000:01:00.0/class", class);
+        crate::record::gpu_name(Card::all(bench.root())[0].index)
+    };
+    assert_eq!(["0x060400\n", "0x030200\n"].map(first_beside), ["GPU 0", "AMD GPU 0"]);
 }

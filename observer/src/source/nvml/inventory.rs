@@ -14,16 +14,13 @@ use super::gpu::{Gpu, Unit};
 use super::memory::Memory;
 use super::processes::Processes;
 use super::raw;
-use crate::record::{Body, Device, Vendor};
+use crate::record::{Body, Device, INDICES_PER_GPU, Vendor};
 use crate::source::health::Condition;
 use crate::source::lane::{self, Next, Outcome, Poll, Source};
 use crate::source::text;
 
 /// A GPU is partitioned between jobs, not during one.
 const PERIOD: Duration = Duration::from_secs(10);
-
-/// The instances of GPU n are numbered from n + 1 times this, in the order first seen.
-const INDICES_PER_GPU: u32 = 1000;
 
 /// No GPU has more than 7.
 const MAX_INSTANCES: u32 = 64;

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::record::{
-    Api, Body, Device, DeviceSample, HealthState, Pid, Process, Rank, Record, Vendor,
-    device_for_ordinal,
+    Api, Body, Device, DeviceMemory, DeviceSample, HealthState, Ordinals, Pid, Process, Rank,
+    Record, Vendor,
 };
 
 /// Processes beyond these are in the journal alone.
@@ -123,10 +123,10 @@ pub(super) type Readings = BTreeMap<(u32, Place), Reading>;
 #[derive(Debug, Default)]
 struct Member {
     process: Process,
-    api: Option<Api>,
+    ordinals: Ordinals,
     resident: Option<Level>,
-    /// By the process's ordinal. A context older than the attach is taken to be on the first device.
-    traced: BTreeMap<u32, Level>,
+    /// By the process's ordinal, and `None` for a context that is older than the attach.
+    traced: BTreeMap<Option<u32>, Level>,
     /// By the process's ordinal, and `None` for the CPU.
     allocators: BTreeMap<Option<u32>, Allocator>,
     /// By device index.
@@ -153,6 +153,9 @@ impl Levels {
     /// `None` when the record was about something that is not followed.
     pub fn apply(&mut self, record: &Record) -> Option<()> {
         let at = record.timestamp_ns;
+        if let Some(member) = record.body.pid().and_then(|pid| self.members.get_mut(&pid)) {
+            member.ordinals.push(at, &record.body);
+        }
         match &record.body {
             Body::SessionStart(start) => self.ebpf = start.ebpf,
             Body::Health(health) if health.source == "nvml" => {
@@ -172,28 +175,20 @@ impl Levels {
                 }
             }
             // A job on the CPU has PyTorch's library too.
-            Body::Library(library) if library.api != Api::Torch => {
-                self.gpu_library = true;
-                self.members.get_mut(&library.pid)?.api = Some(library.api);
-            }
+            Body::Library(library) if library.api != Api::Torch => self.gpu_library = true,
             Body::Calls(calls) => {
                 self.launched |= calls.launches.count.max(calls.launches.graphs) > 0
             }
             Body::Memory(memory) => {
                 let member = self.members.get_mut(&memory.pid)?;
-                let mut traced = BTreeMap::<u32, Level>::new();
-                for device in memory.by_device.iter().take(MAX_DEVICES) {
-                    let level = traced.entry(device.ordinal.unwrap_or(0)).or_default();
-                    let live = level.now.saturating_add(device.totals.live_bytes);
-                    level.set(live, device.totals.peak_bytes, at);
-                }
                 // With one device, the peak of the whole is that device's, however it was split.
-                let whole_peak = if traced.len() == 1 { memory.device.peak_bytes } else { 0 };
-                self.attributed |= !traced.is_empty();
+                let is_one = memory.by_device.iter().all(|it| it.ordinal.unwrap_or(0) == 0);
+                let whole_peak = if is_one { memory.device.peak_bytes } else { 0 };
+                self.attributed |= !memory.by_device.is_empty();
                 member.traced.values_mut().for_each(|level| level.now = 0);
-                for (ordinal, new) in traced {
-                    let level = slot(&mut member.traced, ordinal, MAX_DEVICES)?;
-                    level.set(new.now, new.peak.max(whole_peak), at);
+                for DeviceMemory { ordinal, totals } in &memory.by_device {
+                    let level = slot(&mut member.traced, *ordinal, MAX_DEVICES)?;
+                    level.set(totals.live_bytes, totals.peak_bytes.max(whole_peak), at);
                 }
             }
             Body::Allocator(new) => {
@@ -209,8 +204,7 @@ impl Levels {
                 allocator.reserved_bytes = new.reserved_bytes;
             }
             Body::ProcessSample(sample) => {
-                let parts = [sample.anonymous_bytes, sample.file_bytes, sample.shared_bytes];
-                let bytes = parts.into_iter().flatten().reduce(u64::saturating_add)?;
+                let bytes = sample.host_bytes()?;
                 let member = self.members.get_mut(&sample.pid)?;
                 member.resident.get_or_insert_default().set(bytes, 0, at);
             }
@@ -259,16 +253,11 @@ impl Levels {
         let members = members.chain(self.exited.iter().map(|member| (member, false)));
         for (member, alive) in members.clone() {
             for (&ordinal, &level) in &member.traced {
-                let place =
-                    self.device(member, ordinal).map_or(Place::Ordinal(ordinal), Place::Device);
-                let reading = self.entry(&mut readings, member, place);
+                let reading = self.entry(&mut readings, member, self.place(member, ordinal));
                 Level::add(&mut reading.traced, held(level, alive), at);
             }
-            for (&ordinal, &allocator) in &member.allocators {
-                let Some(ordinal) = ordinal else { continue };
-                let place =
-                    self.device(member, ordinal).map_or(Place::Ordinal(ordinal), Place::Device);
-                let reading = self.entry(&mut readings, member, place);
+            for (&ordinal, &allocator) in member.allocators.iter().filter(|it| it.0.is_some()) {
+                let reading = self.entry(&mut readings, member, self.place(member, ordinal));
                 Allocator::add(&mut reading.allocator, allocator, alive, at);
             }
             for (&index, &level) in &member.on_device {
@@ -299,18 +288,18 @@ impl Levels {
         readings
     }
 
-    fn device(&self, member: &Member, ordinal: u32) -> Option<u32> {
-        let apis = member.api.map_or(vec![Api::CudaDriver, Api::Hip], |api| vec![api]);
-        let variables = &member.process.device_variables;
-        let find = |api| device_for_ordinal(ordinal, api, variables, &self.devices);
-        apis.into_iter().find_map(find).map(|device| device.index)
+    /// Stormlog needs a number, so a device of which nothing is known is taken for the first.
+    fn place(&self, member: &Member, ordinal: Option<u32>) -> Place {
+        let Member { ordinals, process, .. } = member;
+        let index = ordinals.index(ordinal, &process.device_variables, &self.devices);
+        index.map_or(Place::Ordinal(ordinals.ordinal(ordinal).unwrap_or(0)), Place::Device)
     }
 
     /// Inside a container the driver's pids are not ours, and a late attach sees no allocation.
     fn guess(&self, member: &Member) -> BTreeSet<u32> {
-        let ordinals = 0..self.devices.len() as u32;
-        let mut visible: BTreeSet<_> = ordinals.map_while(|n| self.device(member, n)).collect();
-        if visible.is_empty() && member.process.device_variables.is_empty() {
+        let variables = &member.process.device_variables;
+        let mut visible = BTreeSet::from_iter(member.ordinals.visible(variables, &self.devices));
+        if visible.is_empty() && !variables.contains_key("CUDA_VISIBLE_DEVICES") {
             visible.extend(self.samples.keys());
         }
         // The probes would have seen the job start to use one of them.
@@ -323,8 +312,7 @@ impl Levels {
     fn entry<'a>(&self, readings: &'a mut Readings, of: &Member, place: Place) -> &'a mut Reading {
         let rank = of.process.rank.unwrap_or_default();
         let reading = readings.entry((rank.rank, place)).or_insert_with(|| {
-            let vendor =
-                of.api.map(|api| if api == Api::Hip { Vendor::Amd } else { Vendor::Nvidia });
+            let vendor = of.ordinals.vendor();
             let mut reading = Reading { place, vendor, ..Reading::default() };
             if let Place::Device(index) = place {
                 if let Some(device) = self.devices.iter().find(|device| device.index == index) {

@@ -7,14 +7,13 @@ use crate::analysis::phases::change::{Audience, Sink, Span};
 use crate::analysis::phases::tally::Figure::*;
 use crate::analysis::phases::tally::Subject;
 use crate::analysis::phases::world::{THINGS, World};
+use crate::analysis::throttling;
 use crate::record::{Device, DeviceDetail, DeviceProcess, DeviceSample, ThrottleReason};
 
 /// NVML averages utilisation over the last sixth of a second to one second, by model.
 pub(super) const UTILIZATION_LAG_NS: u64 = 250_000_000;
 /// Sources repeat an unchanged value well within this, so a longer silence is a source that hung.
 const LONGEST_HOLD_NS: u64 = 30 * POLL_NS;
-/// Some idle GPUs report a power cap, so it counts only from this share of the limit upwards.
-const NEAR_POWER_LIMIT: f64 = 0.9;
 /// Others that use less than this, such as a desktop, leave the device's figure the job's own.
 const OUTSIDER_PERCENT: u32 = 5;
 
@@ -90,19 +89,13 @@ impl Gpus {
         ];
         sink.sums(Audience::Gpu(index), span, Subject::Gpu(index), amounts);
 
-        let near_limit = (detail.power_mw.zip(detail.power_limit_mw))
-            .is_some_and(|(power, limit)| f64::from(power) >= NEAR_POWER_LIMIT * f64::from(limit));
-        for &reason in detail.throttle_reasons.iter().flatten() {
-            // The others are an idle GPU, or clocks that somebody chose.
-            let holds_back = match reason {
-                ThrottleReason::PowerCap => near_limit,
-                ThrottleReason::HardwareSlowdown
-                | ThrottleReason::SoftwareThermal
-                | ThrottleReason::HardwareThermal
-                | ThrottleReason::PowerBrake => true,
-                _ => false,
-            };
-            let time = (Time, holds_back.then(|| span.ns()));
+        // The others are clocks that somebody chose.
+        let is_forced = |reason: &_| {
+            use ThrottleReason::*;
+            !matches!(reason, ApplicationClocks | SyncBoost | DisplayClocks)
+        };
+        for reason in throttling(detail).into_iter().flatten().filter(is_forced) {
+            let time = (Time, Some(span.ns()));
             sink.sums(Audience::Gpu(index), span, Subject::Throttle(index, reason), [time]);
         }
     }

@@ -7,7 +7,6 @@ use crate::analysis::phases::change::{Cause, Move, Sink, Span, What};
 use crate::analysis::phases::tally::Figure::{self, *};
 use crate::analysis::phases::tally::Subject;
 use crate::analysis::phases::world::Lane;
-use crate::analysis::total;
 use crate::record::{Body, MemoryKind};
 
 /// Layers, each once for every device.
@@ -79,12 +78,8 @@ impl Holdings {
                 let reading = it.used_bytes.map(|bytes| polled((DriverMemory, it.index), bytes));
                 [reading.map(|new| Reading { may_be_old, ..new }), None]
             }
-            Body::ProcessSample(it) => {
-                let mapped = [it.file_bytes, it.shared_bytes].into_iter().flatten();
-                let resident = it.anonymous_bytes.map(|bytes| total(mapped.chain([bytes])));
-                [(HostMemory, resident), (Swap, it.swap_bytes)]
-                    .map(|(layer, bytes)| Some(polled((layer, 0), bytes?)))
-            }
+            Body::ProcessSample(it) => [(HostMemory, it.host_bytes()), (Swap, it.swap_bytes)]
+                .map(|(layer, bytes)| Some(polled((layer, 0), bytes?))),
             _ => return,
         };
         readings.into_iter().flatten().for_each(|it| self.read(sink, lane, at_ns, &it));

@@ -7,7 +7,7 @@ use super::gpus::UTILIZATION_LAG_NS;
 use crate::analysis::phases::change::{Sink, Span};
 use crate::analysis::phases::tally::{Figure, Subject};
 use crate::analysis::phases::world::{Lane, THINGS, World};
-use crate::record::{Api, Body, device_for_ordinal};
+use crate::record::{Body, Ordinals};
 
 /// More GPUs than a host has.
 const SEATS: usize = 32;
@@ -15,6 +15,7 @@ const SEATS: usize = 32;
 #[derive(Clone, Debug, Default)]
 pub(super) struct Seats {
     pub variables: BTreeMap<String, String>,
+    ordinals: Ordinals,
     born_ns: u64,
     by_index: BTreeMap<u32, Seat>,
 }
@@ -36,8 +37,10 @@ impl Seats {
     }
 
     pub fn push(&mut self, sink: &mut Sink, lane: Lane, at_ns: u64, body: &Body) {
+        self.ordinals.push(at_ns, body);
         match body {
             Body::DeviceProcess(usage) => {
+                self.move_if_misplaced(sink, lane, usage.index);
                 // A reading tells of the time since the poll before.
                 let to_ns = at_ns.saturating_sub(UTILIZATION_LAG_NS);
                 let from_ns = to_ns.saturating_sub(POLL_NS.max(sink.interval_ns));
@@ -71,11 +74,25 @@ impl Seats {
         }
     }
 
-    /// With no ordinal, the only device that it can see.
     fn index_of(&self, ordinal: Option<u32>, world: &World) -> Option<u32> {
-        let find =
-            |ordinal| device_for_ordinal(ordinal, Api::Torch, &self.variables, &world.devices);
-        Some(find(ordinal.or(find(1).is_none().then_some(0))?)?.index)
+        self.ordinals.index(ordinal, &self.variables, &world.devices)
+    }
+
+    /// The driver has listed the process on a device. Where the variables had put it, it may never
+    /// have been, and the time that it seemed to spend there belongs to that device.
+    fn move_if_misplaced(&mut self, sink: &mut Sink, lane: Lane, listed: u32) {
+        if self.by_index.values().all(|seat| seat.is_listed) {
+            return;
+        }
+        let ordinals = self.ordinals.used().map(Some).chain([None]);
+        let meant: Vec<_> = ordinals.filter_map(|it| self.index_of(it, &sink.world)).collect();
+        let is_wrong = |index: &u32, seat: &mut Seat| {
+            !seat.is_listed && *index != listed && !meant.contains(index)
+        };
+        for (index, seat) in Vec::from_iter(self.by_index.extract_if(.., is_wrong)) {
+            sink.world.gpu_users.get_mut(&index).map(|users| users.remove(&lane));
+            self.by_index.entry(listed).or_insert(Seat { since_ns: seat.came_ns, ..seat });
+        }
     }
 
     fn infer(&mut self, sink: &mut Sink, lane: Lane, at_ns: u64, index: Option<u32>, bytes: u64) {

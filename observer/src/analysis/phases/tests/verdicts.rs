@@ -94,20 +94,29 @@ fn a_neighbours_gpu_io_and_refaults_are_not_the_jobs() {
 }
 
 #[test]
-fn a_power_cap_counts_only_near_the_limit_and_throttling_only_on_a_working_gpu() {
-    let limit = |reason, watts: u32, doing| {
-        let (power_mw, power_limit_mw) = (Some(watts * 1000), Some(700_000));
-        let throttle_reasons = Some(vec![reason]);
-        let detail =
-            DeviceDetail { power_mw, power_limit_mw, throttle_reasons, ..Default::default() };
+fn throttling_takes_a_real_loss_of_clock_on_a_working_gpu() {
+    use ThrottleReason::*;
+    let limit = |reason, watts: u32, sm_clock_mhz, doing| {
+        let detail = DeviceDetail {
+            power_mw: Some(watts * 1000),
+            power_limit_mw: Some(700_000),
+            sm_clock_mhz,
+            max_sm_clock_mhz: Some(1980),
+            throttle_reasons: Some(vec![reason]),
+            ..Default::default()
+        };
         beside(true, Around { detail, ..Around::default() }, doing).limit
     };
     let busy = feeding(0, Some(99));
-    assert_eq!(limit(ThrottleReason::PowerCap, 690, busy), Limit::Throttled);
-    assert_eq!(limit(ThrottleReason::PowerCap, 400, busy), Limit::Gpu);
-    assert_eq!(limit(ThrottleReason::HardwareThermal, 400, busy), Limit::Throttled);
-    assert_eq!(limit(ThrottleReason::HardwareThermal, 90, feeding(0, Some(4))), Limit::OneThread);
-    assert_eq!(limit(ThrottleReason::HardwareThermal, 400, feeding(1, Some(99))), Limit::Gpu);
+    assert_eq!(limit(PowerCap, 698, Some(1905), busy), Limit::Gpu);
+    assert_eq!(limit(PowerCap, 698, None, busy), Limit::Gpu);
+    assert_eq!(limit(PowerCap, 698, Some(1200), busy), Limit::Throttled);
+    assert_eq!(limit(PowerCap, 400, Some(1200), busy), Limit::Gpu);
+    assert_eq!(limit(SoftwareThermal, 400, Some(1965), busy), Limit::Gpu);
+    assert_eq!(limit(SoftwareThermal, 400, Some(1700), busy), Limit::Throttled);
+    assert_eq!(limit(HardwareThermal, 400, None, busy), Limit::Throttled);
+    assert_eq!(limit(HardwareThermal, 90, Some(900), feeding(0, Some(4))), Limit::OneThread);
+    assert_eq!(limit(HardwareThermal, 400, Some(900), feeding(1, Some(99))), Limit::Gpu);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use crate::analysis::phases::tally::Figure::{self, *};
 use crate::analysis::phases::tally::Subject;
 use crate::analysis::phases::view::View;
 use crate::analysis::phases::world::Lane;
-use crate::record::ThrottleReason;
+use crate::record::{ThrottleReason, gpu_name};
 use crate::units::percent;
 
 /// The gaps between kernels take the rest.
@@ -81,7 +81,7 @@ impl<'a> GpuUse<'a> {
         let whose = if is_shared { " with this work" } else { "" };
         match (self.busy.map(percent), &self.gpus[..]) {
             (None, _) => "The GPU's utilisation is not known".into(),
-            (Some(busy), [gpu]) => format!("GPU {} was {busy} busy{whose}", gpu.index),
+            (Some(busy), [gpu]) => format!("{} was {busy} busy{whose}", gpu_name(gpu.index)),
             (Some(busy), all) => {
                 format!("Its {} GPUs were on average {busy} busy{whose}", all.len())
             }
@@ -153,8 +153,9 @@ impl<'a> GpuUse<'a> {
             _ => "a hardware slowdown",
         };
         let why = format!(
-            "{}, and {cause} held the clocks of GPU {index} down {} of the time.",
+            "{}, and {cause} held the clocks of {} down {} of the time.",
             self.state(),
+            gpu_name(index),
             percent(share)
         );
         (share >= THROTTLED).then(|| Verdict::new(Limit::Throttled, sure_from(MOSTLY, share), why))
@@ -168,7 +169,8 @@ impl<'a> GpuUse<'a> {
         let (idlest, least) = known().min_by(|a, b| a.1.total_cmp(&b.1))?;
         (is_sharp(self.view) && most >= UNEVEN.0 && most - least > UNEVEN.1).then(|| {
             let (high, low) = (percent(most), percent(least));
-            let why = format!("GPU {busiest} was {high} busy, and GPU {idlest} only {low}.");
+            let [busiest, idlest] = [busiest, idlest].map(gpu_name);
+            let why = format!("{busiest} was {high} busy, and {idlest} only {low}.");
             Verdict::new(Limit::Imbalance, sure_from(MOSTLY, most - least), why)
         })
     }
@@ -220,7 +222,10 @@ fn used_by(view: View, lane: Lane) -> impl Iterator<Item = u32> {
     let get = move |index, figure| view.tally.get(Subject::Seat(lane, index), figure);
     // When it came to a device is known only to within a poll.
     let least_ns = SHARED * view.ns().min(SHORTEST_NS as f64);
-    let seats = || view.world.gpu_users.keys().copied().filter(move |&it| get(it, Time) > least_ns);
+    let seats = || {
+        let own = view.world.gpu_users.iter().filter(move |it| it.1.contains_key(&lane));
+        own.map(|it| *it.0).filter(move |&it| get(it, Time) > least_ns)
+    };
     let most = seats().map(|index| get(index, Held)).fold(0.0, f64::max);
     let is_used =
         move |&it: &u32| get(it, Held) > STRAY * most || get(it, Busy) >= TRACE * view.ns();

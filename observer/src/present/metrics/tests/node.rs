@@ -171,3 +171,11 @@ fn what_sessions_lose_is_summed_and_outlives_them_and_a_shared_loss_counts_once(
     assert_eq!(text.all("observer_dropped_records_total"), [10.0]);
     assert_eq!(text.all("observer_losses_total"), [10.0, 3.0]);
 }
+
+#[test]
+fn the_xid_of_a_program_does_not_hide_the_fault_that_ended_it() {
+    let xid = |code| Body::DeviceEvent(DeviceEvent { index: 0, kind: DeviceEventKind::Xid, code });
+    let mut node = Node::new();
+    assert_eq!(node.push(xid(Some(74))).push(xid(Some(45))).text().all("gpu_last_xid"), [74.0]);
+    assert_eq!(node.wait(3600).push(xid(Some(31))).text().all("gpu_last_xid"), [31.0]);
+}
