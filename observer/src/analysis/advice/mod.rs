@@ -4,6 +4,7 @@ mod cache;
 mod churn;
 mod headroom;
 mod host_copy;
+mod on_purpose;
 mod peak;
 mod residue;
 mod uneven;
