@@ -9,6 +9,8 @@ use crate::record::{Collective, CollectiveOp, Collectives, Pid, Round, Sampling,
 
 /// Of communicators, and of calls that have not ended.
 const MAX_REMEMBERED: usize = 1024;
+/// Of communicators, in one record.
+const MAX_LISTED: usize = 32;
 /// Every round of a short job is recorded. Then only the first of each slot of about 8.6 s are,
 /// which are the same in every rank: some 15 MB a day.
 const FIRST_ROUNDS: u64 = 4000;
@@ -35,6 +37,10 @@ pub(super) struct Tracker {
     has_enqueued: bool,
     /// By handle.
     communicators: HashMap<u64, Option<u64>>,
+    /// Those of NCCL that it has joined, by id, and how often each was split.
+    joined: BTreeMap<u64, u64>,
+    /// It may be in others too.
+    has_unknown: bool,
     /// The last call on each NCCL communicator since a sync, by handle.
     enqueued: BTreeMap<u64, Collective>,
     /// The gloo call that each thread is in.
@@ -77,6 +83,7 @@ impl Tracker {
 
     pub fn exec(&mut self, now_ns: u64) {
         self.communicators.clear();
+        self.joined.clear();
         self.set_watched(false, now_ns);
         self.set_watched(true, now_ns);
     }
@@ -90,15 +97,22 @@ impl Tracker {
         match call.operation {
             Operation::MakeCommunicator => {
                 self.sit(Seat { rank: third as u32, size: fourth as u32 });
-                _ = self.communicators.insert(handle, Some(id(second, 0)))
+                self.join(handle, Some(id(second, 0)));
             }
             Operation::SplitCommunicator => {
                 let parent = self.communicators.get(&second).copied().flatten();
-                self.communicators.insert(handle, parent.map(|parent| id(parent, third)));
+                // All its ranks take part in each split, and each split has the same colours.
+                let child = parent.and_then(|parent| {
+                    let splits = self.joined.get_mut(&parent)?;
+                    *splits += 1;
+                    Some(id(id(parent, *splits), third))
+                });
+                self.join(handle, child);
             }
             Operation::Enqueue(op) => {
                 self.has_enqueued = true;
                 let communicator = self.communicators.get(&handle).copied().flatten();
+                self.has_unknown |= communicator.is_none();
                 let bytes =
                     NCCL_TYPE_BYTES.get(third as usize).and_then(|it| it.checked_mul(second));
                 let entered = self.enter(op, communicator, bytes, call.at_ns);
@@ -124,6 +138,16 @@ impl Tracker {
             _ => {}
         }
         None
+    }
+
+    fn join(&mut self, handle: u64, id: Option<u64>) {
+        self.communicators.insert(handle, id);
+        match id.filter(|_| self.joined.len() < MAX_REMEMBERED) {
+            // A rank that a split leaves out gets a null handle.
+            Some(_) if handle == 0 => {}
+            Some(id) => _ = self.joined.insert(id, 0),
+            None => self.has_unknown = true,
+        }
     }
 
     fn sit(&mut self, seat: Seat) {
@@ -183,6 +207,8 @@ impl Tracker {
         let scale = if sampling.exact { 1.0 } else { hits as f64 / self.events.max(1) as f64 };
         let scaled = |seen: u64| seen.max((seen as f64 * scale) as u64);
         let totals = Collectives {
+            communicators: (!self.has_unknown && (1..=MAX_LISTED).contains(&self.joined.len()))
+                .then(|| self.joined.keys().copied().collect()),
             count: scaled(self.seen.count),
             bytes: scaled(self.seen.bytes),
             blocked_ns: self.seen.blocked_ns.map(scaled),
@@ -267,5 +293,18 @@ mod tests {
             rounds.count()
         };
         assert_eq!([0, 1, 2].map(&mut rounds_in), [4000, 64, 64]);
+    }
+
+    #[test]
+    fn two_splits_with_one_colour_are_two_communicators() {
+        let mut tracker = Tracker::default();
+        let listed = |it: &mut Tracker| it.report(Sampling::default(), 0).unwrap().communicators;
+        apply(&mut tracker, Operation::MakeCommunicator, [1, 77, 0], 1);
+        apply(&mut tracker, Operation::SplitCommunicator, [2, 1, 0], 2);
+        apply(&mut tracker, Operation::SplitCommunicator, [3, 1, 0], 3);
+        apply(&mut tracker, ALL_REDUCE, [3, 10, FLOAT], 4);
+        assert_eq!(listed(&mut tracker).unwrap().len(), 3);
+        apply(&mut tracker, ALL_REDUCE, [9, 10, FLOAT], 5);
+        assert_eq!(listed(&mut tracker), None, "one is older than the attach");
     }
 }

@@ -70,6 +70,9 @@ pub(crate) struct Collectives {
     /// Its place in the largest communicator that it was seen to join.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub seat: Option<Seat>,
+    /// Every NCCL communicator that it is in. `None` where that is not known, or they are many.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub communicators: Option<Vec<u64>>,
     pub count: u64,
     pub bytes: u64,
     /// Time inside gloo's collectives. `None` for NCCL and RCCL, whose calls only enqueue.

@@ -15,8 +15,10 @@ pub(super) enum Cause<'a> {
     Late(Vec<&'a Member>),
     /// Rank 0 waits for a request, and the others for rank 0.
     Serving,
-    /// All have entered, but not the same call. The smallest group is first.
+    /// The ranks of one communicator have entered, but not the same call. The smallest group is first.
     Mismatch(Vec<Vec<&'a Member>>),
+    /// They wait in calls that cannot be compared, since their communicators differ or may.
+    Apart,
     AllEntered,
     /// These wait for a GPU, and nobody for a collective.
     Gpu(Vec<&'a Member>),
@@ -34,12 +36,17 @@ pub(super) fn of(members: &[Member], world_size: Option<u32>) -> Cause<'_> {
         let waiters: Vec<_> = on_gpu.collect();
         return if waiters.is_empty() { Cause::Idle } else { Cause::Gpu(waiters) };
     }
-    let mut absent = with(Arrival::Absent);
+    let awaited = |arrival| {
+        let mut awaited = with(arrival);
+        awaited.retain(|member| entered.iter().any(|it| it.may_wait_for(member)));
+        awaited
+    };
+    let mut absent = awaited(Arrival::Absent);
     if absent.is_empty() {
-        absent = with(Arrival::Enqueued);
+        absent = awaited(Arrival::Enqueued);
     }
     if absent.is_empty() {
-        return mismatch(&entered).map_or(Cause::AllEntered, Cause::Mismatch);
+        return among(&entered, world_size.is_none_or(|it| it as usize <= members.len()));
     }
     if is_serving(&absent, &entered) {
         return Cause::Serving;
@@ -67,6 +74,28 @@ fn is_serving(absent: &[&Member], entered: &[&Member]) -> bool {
     };
     matches!(absent, [it] if it.rank.unwrap_or(0) == 0 && listens(it))
         && entered.iter().all(follows)
+}
+
+/// Nobody is missing. Calls are compared only within a communicator.
+fn among<'a>(entered: &[&'a Member], are_all_here: bool) -> Cause<'a> {
+    let is_probed = entered.iter().all(|it| it.call.is_some());
+    let mut communicators = BTreeMap::<_, Vec<_>>::new();
+    for &member in entered {
+        let id = member.call.filter(|_| is_probed).and_then(|it| it.communicator);
+        communicators.entry(id).or_default().push(member);
+    }
+    let mut are_apart = communicators.len() > 1;
+    for (id, members) in communicators {
+        let Some(groups) = mismatch(&members) else { continue };
+        // gloo's id is its size, which several groups can have.
+        let is_one = id.is_some_and(|it| it >= members.len() as u64);
+        // A rank that is alone in its call cannot be a communicator of its own.
+        if is_one || are_all_here && groups[0].len() == 1 {
+            return Cause::Mismatch(groups);
+        }
+        are_apart = true;
+    }
+    if are_apart { Cause::Apart } else { Cause::AllEntered }
 }
 
 /// The probes and the stacks have different names for one call, so only one of them is asked.

@@ -31,6 +31,9 @@ pub(crate) struct Member {
     /// The same call, as the probes saw it.
     #[serde(skip)]
     pub call: Option<Collective>,
+    /// All of NCCL's that it is in, where the probes know.
+    #[serde(skip)]
+    pub communicators: Option<Vec<u64>>,
     /// The probes saw the end of its last collective.
     #[serde(skip)]
     pub has_returned: bool,
@@ -63,6 +66,14 @@ impl Member {
         Self { rank, pid, state, end: Some(end), ..Self::default() }
     }
 
+    /// False only where `other` is known to have no part in this one's call.
+    pub(super) fn may_wait_for(&self, other: &Self) -> bool {
+        let is_in = |member: &Self| {
+            Some(member.communicators.as_ref()?.contains(&self.call?.communicator?))
+        };
+        is_in(self) != Some(true) || is_in(other) != Some(false)
+    }
+
     fn new(rank: Option<u32>, process: &Stalled, probed: Option<&Collectives>) -> Self {
         let is_open = probed.and_then(|it| it.is_open);
         let call = probed.and_then(|it| it.last).filter(|_| is_open == Some(true));
@@ -93,6 +104,7 @@ impl Member {
             bytes: call.and_then(|it| it.bytes),
             place: process.place.clone(),
             call,
+            communicators: probed.and_then(|it| it.communicators.clone()),
             has_returned: is_open == Some(false),
             listens: process.listens,
             end: None,

@@ -188,7 +188,12 @@ impl Pulse {
             kinds.for_each(|it| *it = at_ns.max(*it));
         }
         let io = sum(&[sample.read_bytes, sample.written_bytes]);
-        let resident = sum(&[sample.anonymous_bytes, sample.file_bytes, sample.shared_bytes]);
+        let resident = sum(&[
+            sample.anonymous_bytes,
+            sample.file_bytes,
+            sample.shared_bytes,
+            sample.counted_elsewhere_bytes,
+        ]);
         let did_io = io.is_some_and(|it| counts.io_bytes[1].grows(it, IO_BYTES));
         Some(did_io | resident.is_some_and(|it| counts.resident_bytes.grows(it, GROWTH_BYTES)))
     }

@@ -286,3 +286,59 @@ fn the_ranks_of_an_earlier_job_are_not_absent_from_the_next() {
     assert_eq!(verdict(stall(&mut stream, (20..24).map(waits))), warns_of(2));
     assert_eq!(stream.summary().hang.unwrap().ranks.len(), 4);
 }
+
+const WORLD: u64 = 1000;
+
+/// Ranks 0 to 3 have one communicator besides the world's, and ranks 4 to 7 another.
+fn half(rank: u32) -> u64 {
+    2000 + u64::from(rank / 4)
+}
+
+/// Each rank waits in a call of this communicator and size, or else sleeps.
+fn in_halves(call: fn(u32) -> Option<(u64, u64)>) -> Stream {
+    let mut stream = job(0..8);
+    for rank in 0..8 {
+        let (communicator, bytes) = call(rank).unwrap_or((WORLD, 1));
+        called(&mut stream, rank, bytes, call(rank).is_some());
+        let Body::Collectives(it) = &mut stream.records.last_mut().unwrap().body else { panic!() };
+        it.communicators = Some(vec![WORLD, half(rank)]);
+        it.last.as_mut().unwrap().communicator = Some(communicator);
+    }
+    let asleep = |rank| doing(rank, Activity::Sleeping, None);
+    stall(&mut stream, (0..8).map(|it| if call(it).is_some() { in_sync(it) } else { asleep(it) }));
+    stream
+}
+
+#[test]
+fn calls_are_compared_only_within_a_communicator() {
+    let apart = in_halves(|rank| Some(if rank == 6 { (half(6), 4) } else { (WORLD, MIB) }));
+    assert_eq!(verdict(&apart), warns_of(Value::Null));
+    assert_eq!(apart.finding("hang").title, "Groups of ranks wait in separate calls");
+
+    let odd = in_halves(|rank| match rank {
+        0..4 => Some((WORLD, 8)),
+        _ => Some((half(rank), if rank == 6 { 8 } else { MIB })),
+    });
+    assert_eq!(verdict(&odd), warns_of(6));
+}
+
+#[test]
+fn a_rank_is_not_absent_from_a_communicator_that_it_is_not_in() {
+    let stream = in_halves(|rank| (rank > 4).then_some((half(rank), MIB)));
+    assert_eq!(verdict(&stream), warns_of(4));
+    assert_eq!(stream.finding("hang").metrics["absent_ranks"], 1);
+}
+
+#[test]
+fn ranks_that_a_timeout_ends_did_not_fail_first() {
+    let mut stream = without_3(Activity::Sleeping);
+    stream.wait_seconds(600).exit(10, 134).wait_seconds(1);
+    (1..8).for_each(|rank| _ = stream.exit(pid(rank).0, 143));
+    let summary = stream.summary();
+    assert_eq!((summary.findings[0].kind, summary.ranks.unwrap().first_to_fail), ("hang", None));
+    assert_eq!(stream.findings("rank_failure"), []);
+
+    let mut crash = without_3(Activity::Working);
+    crash.wait_seconds(9).exit(pid(3).0, 1).wait_seconds(1).exit(10, 1);
+    assert_eq!(crash.finding("rank_failure").metrics["rank"], 3);
+}

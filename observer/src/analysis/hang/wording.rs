@@ -67,12 +67,18 @@ pub(crate) fn finding(hosts: &[&Summary]) -> Option<Finding> {
                 format!("{}: {}", names(group.iter().copied()), group[0].doing()),
             )
         });
-    finding.severity = if is_grave { Severity::Warning } else { Severity::Info };
+    finding.severity = match (timeout_ns, is_grave) {
+        (Some(_), _) => Severity::Critical,
+        (None, true) => Severity::Warning,
+        (None, false) => Severity::Info,
+    };
     if hang.duration_ns < SURE_NS && timeout_ns.is_none() {
         finding.confidence = Confidence::Low;
     }
-    let absent =
-        matches!(cause, Cause::Absent(_) | Cause::Late(_)).then(|| members.len() - entered.len());
+    let absent = matches!(cause, Cause::Absent(_) | Cause::Late(_)).then(|| {
+        let is_awaited = |member| entered.iter().any(|it| it.may_wait_for(member));
+        members.iter().filter(|&it| it.arrival != Arrival::Entered && is_awaited(it)).count()
+    });
     Some(
         finding
             .metric("rank", culprit.and_then(|it| it.rank))
@@ -113,15 +119,25 @@ fn explain<'a>(
 ) -> (Finding, Option<&'a Member>) {
     let new =
         |confidence, title: String| Finding::new("hang", Severity::Warning, confidence, title);
-    let calls: BTreeSet<_> = entered.iter().map(|it| it.collective.as_deref()).collect();
+    // Others may wait elsewhere, for these in their turn.
+    let mut direct = entered.to_vec();
+    if let Cause::Absent(absent) | Cause::Late(absent) = cause {
+        direct.retain(|it| absent.iter().any(|absent| it.may_wait_for(absent)));
+    }
+    let calls: BTreeSet<_> = direct.iter().map(|it| it.collective.as_deref()).collect();
     let call =
         calls.first().copied().flatten().filter(|_| calls.len() == 1).unwrap_or("a collective");
-    let waiters = names(entered.iter().copied());
+    let waiters = names(direct.iter().copied());
     let only_syncs = entered.iter().all(|it| cause::is_only_sync(it));
     let caveat = if only_syncs {
         "No collective call was seen, so a wait for the GPU with NCCL loaded is taken for one."
     } else {
         ""
+    };
+    let whose = if entered.len() < members.len() { " of a communicator" } else { "" };
+    let elsewhere = match unseen {
+        0 => String::new(),
+        n => format!("The cause may be among the {} not observed here.", count(n, "rank")),
     };
     match cause {
         Cause::Absent(absent) | Cause::Late(absent) => {
@@ -156,12 +172,20 @@ fn explain<'a>(
                 (groups[0].len() == 1 && groups[1].len() > 1).then_some(groups[0][0]),
             )
         }
+        Cause::Apart => {
+            let finding = new(Confidence::Medium, "Groups of ranks wait in separate calls".into());
+            let finding = tell(finding, entered).say(
+                "Calls are compared only within one communicator, and these are not known to \
+                 share one, so no rank stands out.",
+            );
+            let next_step = "Check that all ranks use their groups in the same order, and run with \
+                             NCCL_DEBUG=INFO.";
+            (finding.say(elsewhere).next_step(next_step), None)
+        }
         Cause::AllEntered if unseen > 0 => {
-            let finding = new(Confidence::Medium, format!("Every observed rank waits in {call}"));
-            let finding = tell(finding, entered).say(caveat).say(format!(
-                "The cause may be among the {} not observed here.",
-                count(unseen, "rank")
-            ));
+            let finding =
+                new(Confidence::Medium, format!("Every observed rank{whose} waits in {call}"));
+            let finding = tell(finding, entered).say(caveat).say(elsewhere);
             (
                 finding.next_step(
                     "Run diagnose on the other hosts, and give analyze all of the directories.",
@@ -170,7 +194,7 @@ fn explain<'a>(
             )
         }
         Cause::AllEntered => {
-            let finding = new(Confidence::Medium, format!("Every rank waits in {call}"));
+            let finding = new(Confidence::Medium, format!("Every rank{whose} waits in {call}"));
             let finding = tell(finding, entered).say(caveat).say("No rank is missing, so the cause is in a GPU, the network, or the order or sizes of the calls.");
             (
                 finding.next_step(

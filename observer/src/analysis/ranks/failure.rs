@@ -1,9 +1,10 @@
 //! `rank_failure`: the first rank to go. The others' errors usually follow from it.
 
 use super::rank::Rank;
-use crate::analysis::summary::{Exit, FailedCall, Process};
+use crate::analysis::hang::Outcome;
+use crate::analysis::summary::{DeviceEvent, Exit, FailedCall, Process};
 use crate::analysis::{Confidence, Finding, Severity};
-use crate::record::{DeviceEventKind, SECOND_NS};
+use crate::record::{Collective, DeviceEventKind, SECOND_NS, gpu_name};
 use crate::units::{count, duration};
 
 pub(super) const KIND: &str = "rank_failure";
@@ -16,6 +17,12 @@ const RECENT_NS: u64 = 30 * SECOND_NS;
 const TOGETHER_NS: u64 = SECOND_NS;
 /// The order of two exits that are closer than this is chance.
 const CLEAR_LEAD_NS: u64 = 10_000_000;
+/// The driver cleared up after a process that was killed.
+const CLEANUP_XID: u64 = 45;
+/// A launcher has ended the other ranks within this.
+const TEARDOWN_NS: u64 = 120 * SECOND_NS;
+/// A rank that dies this long into a blocking collective has timed out.
+const TIMEOUT_NS: u64 = SECOND_NS;
 
 struct Death<'a> {
     rank: Rank<'a>,
@@ -49,6 +56,54 @@ impl<'a> Death<'a> {
         let signal = self.exit.signal.or(self.exit.code.map(|it| it.saturating_sub(128)));
         matches!(signal, Some(libc::SIGTERM | libc::SIGINT | libc::SIGHUP))
     }
+
+    /// As a process ends that has timed out: by an exception, or by a watchdog's abort or kill.
+    fn may_be_timeout(&self) -> bool {
+        let has_fatal_error = self.error.is_some_and(|it| FATAL_CODES.contains(&it.code));
+        let is_crash = !matches!(self.exit.signal, None | Some(libc::SIGABRT | libc::SIGKILL));
+        !has_fatal_error && !is_crash && !self.exit.is_oom_kill()
+    }
+
+    /// Whether a hang came first, and a timeout then ended this rank or had it ended.
+    fn follows_hang(&self, ranks: &[Rank]) -> bool {
+        ranks.iter().any(|other| {
+            let Some(hang) = &other.summary.hang else { return false };
+            let waited = other.host == self.rank.host
+                && hang.ranks.iter().any(|it| it.pid == self.rank.process.pid && it.waits());
+            let end_ns = hang.since_ns.saturating_add(hang.duration_ns).saturating_add(TEARDOWN_NS);
+            (other.common_ns(hang.seen_ns)..=other.common_ns(end_ns)).contains(&self.began_ns)
+                && match hang.outcome {
+                    Outcome::TimedOut => true,
+                    Outcome::Died => self.was_told() || waited && self.may_be_timeout(),
+                    Outcome::Resumed | Outcome::Ongoing => false,
+                }
+        })
+    }
+
+    /// A timeout can be too short for a stall to be recorded. Gives the blocking call in which this
+    /// rank gave up, for how long it waited, and a rank that was alive and had not got that far.
+    fn gave_up(&self, ranks: &[Rank]) -> Option<(Collective, u64, u32)> {
+        let trace = self.rank.trace;
+        let (own, call) = (trace.collectives.filter(|it| it.exact)?, trace.last_call?);
+        let round = trace.rounds.last().filter(|it| it.call == call);
+        let left_ns = round.map_or(self.rank.process.end_ns?, |it| it.end_ns);
+        let waited_ns = left_ns.saturating_sub(call.entered_ns);
+        // gloo's communicator is its size, and only in the world's are all ranks due.
+        let is_world =
+            own.blocked_ns.is_some() && call.communicator == Some(trace.world_size.into());
+        let is_behind = |it: &&Rank| {
+            let entered_ns = self.rank.common_ns(call.entered_ns);
+            it.trace.collectives.is_none_or(|it| it.exact && it.count < own.count)
+                && it
+                    .trace
+                    .rounds
+                    .last()
+                    .is_none_or(|last| it.common_ns(last.end_ns) < entered_ns + TIMEOUT_NS)
+                && it.process.end_ns.is_none_or(|at_ns| it.common_ns(at_ns) >= self.end_ns)
+        };
+        let is_timeout = is_world && waited_ns >= TIMEOUT_NS && self.may_be_timeout();
+        Some((call, waited_ns, ranks.iter().find(is_behind).filter(|_| is_timeout)?.number()))
+    }
 }
 
 pub(super) fn find<'a>(ranks: &[Rank<'a>], world_size: Option<u32>) -> Option<(u32, Finding)> {
@@ -67,11 +122,14 @@ pub(super) fn find<'a>(ranks: &[Rank<'a>], world_size: Option<u32>) -> Option<(u
             && all_ended
             && rest.first().is_none_or(|it| it.began_ns <= first.end_ns + TOGETHER_NS)
             || was_killed && together && !rest.is_empty());
-    if is_from_outside || ranks.len() < 2 {
+    if is_from_outside || ranks.len() < 2 || first.follows_hang(ranks) {
         return None;
     }
 
     let (rank, next) = (&first.rank, rest.first());
+    if let Some((call, waited_ns, absent)) = first.gave_up(ranks) {
+        return Some((rank.number(), timeout(first, call, waited_ns, absent)));
+    }
     let lead_ns = next.map(|it| it.began_ns - first.began_ns);
     let doubt_ns = next.filter(|it| it.rank.host != rank.host).map_or(0, |next| {
         let doubts =
@@ -105,11 +163,13 @@ pub(super) fn find<'a>(ranks: &[Rank<'a>], world_size: Option<u32>) -> Option<(u
         [it.first_ns, it.last_ns].map(|ns| (rank.common_ns(ns), index, it))
     });
     let distance_ns = |at_ns: u64| at_ns.abs_diff(first.began_ns);
-    let event =
-        times.filter(|it| distance_ns(it.0) <= RECENT_NS).min_by_key(|it| distance_ns(it.0));
+    // A GPU's fault ends its programs, whose Xids then follow from it.
+    let is_programs = |it: &DeviceEvent| it.kind.is_program_error(it.code);
+    let event = (times.filter(|it| distance_ns(it.0) <= RECENT_NS))
+        .min_by_key(|it| (is_programs(it.2), distance_ns(it.0)));
     if let Some((at_ns, index, event)) = event {
-        let when = rank.when(at_ns);
-        finding = finding.say(format!("At {when}, on its GPU {index}, {}.", event.in_words()));
+        let (when, gpu) = (rank.when(at_ns), gpu_name(index));
+        finding = finding.say(format!("At {when}, on its {gpu}, {}.", event.in_words()));
     }
     if let Some((next, lead_ns)) = next.zip(lead_ns) {
         let (others, lead) = (count(rest.len() as u64, "other rank"), duration(lead_ns));
@@ -133,8 +193,32 @@ pub(super) fn find<'a>(ranks: &[Rank<'a>], world_size: Option<u32>) -> Option<(u
         .metric("cuda_error", first.error.map(|it| it.code))
         .metric("xid", xid)
         .next_step(match event {
-            Some(_) => "Have that GPU checked before the job runs on it again.",
-            None => "Read that rank's log first: the others' errors are likely to follow from it.",
+            Some((.., it)) if !is_programs(it) => {
+                "Have that GPU checked before the job runs on it again."
+            }
+            Some((.., it)) if it.code != Some(CLEANUP_XID) => {
+                "Find the kernel at fault with CUDA_LAUNCH_BLOCKING=1 or compute-sanitizer."
+            }
+            _ => "Read that rank's log first: the others' errors are likely to follow from it.",
         });
     Some((rank.number(), finding))
+}
+
+fn timeout(death: &Death, call: Collective, waited_ns: u64, absent: u32) -> Finding {
+    let Death { rank, exit, end_ns, .. } = death;
+    let (call, waited, ending) = (call.op.name(), duration(waited_ns), exit.in_words());
+    let what = format!("timed out in {call}, at which rank {absent} did not arrive");
+    rank.finding(KIND, (Severity::Warning, Confidence::Medium), &what)
+        .say(format!(
+            "{} waited for {waited}, and then ended: {ending}, at {}.",
+            rank.who(),
+            rank.when(*end_ns)
+        ))
+        .evidence("exit", (*end_ns, *end_ns), ending)
+        .metric("signal", exit.signal.map(|it| it as u32))
+        .metric("exit_code", exit.code.map(|it| it as u32))
+        .metric("cuda_error", None::<u32>)
+        .metric("xid", None::<u64>)
+        .metric("absent_rank", absent)
+        .next_step(format!("Find what held up rank {absent}, or raise the group's timeout."))
 }

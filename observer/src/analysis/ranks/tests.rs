@@ -440,3 +440,42 @@ fn a_rank_that_crashed_and_was_started_again_failed_first_and_an_old_xid_is_not_
     let metrics = stream.finding("rank_failure").metrics;
     assert!(metrics["pid"] == pid(4) && metrics["xid"].is_null(), "{metrics:?}");
 }
+
+#[test]
+fn only_an_xid_of_the_gpus_own_brings_advice_to_check_it() {
+    let blames_gpu = |codes: &[u64]| {
+        let mut stream = nccl(late_by(0, 0)).stream();
+        with_devices(&mut stream, |_| DeviceDetail::default());
+        for &code in codes {
+            let xid = DeviceEvent { index: 4, kind: DeviceEventKind::Xid, code: Some(code) };
+            stream.add(Body::DeviceEvent(xid));
+        }
+        stream.exit(pid(4), 1).finding("rank_failure").next_step.contains("GPU checked")
+    };
+    assert_eq!([13, 31, 43, 45, 68, 109].map(|it| blames_gpu(&[it])), [false; 6]);
+    assert!(blames_gpu(&[79]) && blames_gpu(&[48, 45]));
+}
+
+#[test]
+fn a_timeout_too_short_for_a_stall_names_the_rank_that_did_not_arrive() {
+    let mut stream = Stream::new(true);
+    for (rank, count) in [(0, 8), (1, 7)] {
+        let process = Process {
+            pid: Pid(pid(rank)),
+            rank: Some(crate::record::Rank { rank, local_rank: rank, world_size: 2 }),
+            ..Process::default()
+        };
+        let (op, entered_ns) = (CollectiveOp::Barrier, stream.now_ns);
+        let last = Some(Collective { op, communicator: Some(2), bytes: None, entered_ns });
+        let totals = Collectives {
+            pid: process.pid,
+            count,
+            last,
+            blocked_ns: Some(0),
+            ..Default::default()
+        };
+        stream.add(Body::Process(process.into())).add(Body::Collectives(totals.into()));
+    }
+    let finding = stream.wait_seconds(3).exit(pid(0), 1).finding("rank_failure");
+    assert_eq!(finding.title, "rank 0 timed out in barrier, at which rank 1 did not arrive");
+}

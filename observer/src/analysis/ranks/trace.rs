@@ -41,6 +41,7 @@ pub(super) struct Trace {
     /// The process that made its collectives.
     pub pid: Option<Pid>,
     pub collectives: Option<CollectiveTotals>,
+    pub last_call: Option<Collective>,
     /// In the order of their ends.
     pub rounds: Vec<Round>,
     /// Only slots whose number has this many trailing zeros are kept.
@@ -194,7 +195,7 @@ impl Trace {
                 let (exact, covered) = (it.sampling.exact, it.sampling.covered);
                 self.collectives =
                     Some(CollectiveTotals { count, bytes, blocked_ns, exact, covered });
-                (self.pid, self.active_ns) = (Some(it.pid), at_ns);
+                (self.pid, self.active_ns, self.last_call) = (Some(it.pid), at_ns, it.last);
             }
             // The stages of a pipeline wait for each other by design.
             Body::Round(it) if matches!(it.call.op, CollectiveOp::Send | CollectiveOp::Receive) => {
