@@ -28,6 +28,9 @@ fn leaks_and_dies(bed: &Bed, line: &str) -> Value {
     let [site] = list(&only("leak").1["sites"]) else { panic!("{}", ran.stderr) };
     let place = site["place"].as_str().unwrap();
     assert!(place.ends_with(&format!("demo.c:{line} in log_output")), "{place}");
+    // The simulated driver charges only allocations, and a reading may fall in the middle of one.
+    let unexplained = &report["payload"]["processes"][0]["layers"][0]["unexplained_bytes"];
+    assert!(number(unexplained) <= 96 * MIB, "{}", ran.stderr);
     only("oom").0.clone()
 }
 

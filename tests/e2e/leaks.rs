@@ -95,3 +95,45 @@ fn a_cpp_leak_gets_its_line_and_its_callers_without_frame_pointers() {
         list(&sites["sites"][0]["stack"]).iter().map(|it| &it["function"]).collect();
     assert_eq!(functions[..2], ["solver::remember()", "main"]);
 }
+
+/// Checks that every output has the same peak of host memory for the job, and gives it.
+fn peak_host_bytes(bed: &Bed) -> u64 {
+    let payload = bed.payload();
+    let phases = list(&payload["phases"]).iter();
+    let peak = phases.filter_map(|it| it["memory"]["host"]["peak_bytes"].as_u64()).max().unwrap();
+    let queried = Ran::of(&mut bed.observer("query summary --json")).ok().json();
+    Ran::of(&mut bed.observer("export --format csv --out chart.csv")).ok();
+    let csv = std::fs::read_to_string(bed.path("chart.csv")).unwrap();
+    let rows = csv.lines().filter(|it| it.contains("resident,"));
+    let charted =
+        rows.filter_map(|it| it.rsplit(',').next()?.parse::<f64>().ok()).fold(0.0, f64::max);
+    assert_eq!([number(&queried["peak_host_bytes"]), charted as u64], [peak; 2], "{csv}");
+    assert_eq!(payload["peak_host_bytes"], peak);
+    let text = Ran::of(&mut bed.observer("analyze")).stdout;
+    let mib = format!("Host memory    peak {:.1} MiB", peak as f64 / f64::from(1 << 20));
+    assert!(text.contains(&mib), "{mib} in {text}");
+    peak
+}
+
+fn shared_pages_count_once(how: &str) {
+    let bed = Bed::new();
+    let job = bed.start(&["python3", &source("workloads/shares_pages.py"), how]);
+    let observer = bed.attach(&job, "");
+    // By then a sample has followed the first walk of the page tables.
+    eventually("four samples of the host", || bed.records("host_sample").len() >= 4);
+    let truth = number(&job.finish().ok().json()["host_bytes"]);
+    observer.finish().ok();
+    let phases = bed.payload()["phases"].take();
+    assert_near(number(&phases[0]["memory"]["host"]["peak_bytes"]), truth, 0.1);
+    assert_near(peak_host_bytes(&bed), truth, 0.1);
+}
+
+#[test]
+fn pages_that_forked_workers_share_count_once_and_those_that_they_copy_count_again() {
+    shared_pages_count_once("fork");
+}
+
+#[test]
+fn memory_that_several_programs_map_counts_once() {
+    shared_pages_count_once("exec");
+}

@@ -231,6 +231,7 @@ impl super::jobs::Jobs {
         // To be judged again: it may have become another program before the kernel followed it.
         intake.started.push((*pid, invocation.clone()));
         self.enter(*pid, id);
+        intake.set_job(*pid, id);
         true
     }
 }

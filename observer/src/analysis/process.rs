@@ -120,6 +120,11 @@ impl ProcessState {
         self.usage.cpu_ns()
     }
 
+    /// What it adds to the job's host memory now.
+    pub fn host_bytes(&self) -> u128 {
+        if self.end_ns.is_none() { self.usage.host_bytes.into() } else { 0 }
+    }
+
     pub fn resident_bytes(&self) -> Option<u64> {
         self.resident.latest()
     }

@@ -33,6 +33,9 @@ pub(super) struct Processes {
     /// The counters of the same processes.
     pub retired: Counts,
     others_had_gaps: bool,
+    /// The host memory of the running processes together, now and at its highest.
+    host_bytes: u128,
+    peak_host_bytes: u64,
     summed: Summed,
 }
 
@@ -44,11 +47,15 @@ impl Processes {
     pub fn push(&mut self, pid: Pid, record: &Record) {
         let Some(process) = self.owner(pid, record) else { return };
         let (was_running, old_seat) = (process.end_ns.is_none(), process.seat());
+        let bytes_before = process.host_bytes();
         process.push(record);
-        let has_ended = was_running && process.end_ns.is_some();
+        let (has_ended, bytes) = (was_running && process.end_ns.is_some(), process.host_bytes());
         if process.seat() != old_seat {
             self.reseat(pid);
         }
+        self.host_bytes = self.host_bytes + bytes - bytes_before;
+        self.peak_host_bytes =
+            self.peak_host_bytes.max(self.host_bytes.try_into().unwrap_or(u64::MAX));
         if has_ended {
             self.ended += 1;
         }
@@ -121,6 +128,7 @@ impl Processes {
         }
         for process in gone {
             self.ended -= usize::from(process.end_ns.is_some());
+            self.host_bytes -= process.host_bytes();
             self.others_had_gaps |= process.gaps.iter().next().is_some();
             self.retired.add(&Counts::of(&process, false));
             self.others.add(&process.summary(false, &Context::default()));
@@ -155,11 +163,15 @@ impl Processes {
 
     /// A summary that has only what is known here.
     pub fn outline(&self, context: &Context) -> Summary {
-        let processes = self.summaries(context);
-        Summary { processes, other_processes: self.others, ..Summary::default() }
+        Summary {
+            processes: self.summaries(context),
+            other_processes: self.others,
+            peak_host_bytes: Some(self.peak_host_bytes).filter(|&bytes| bytes > 0),
+            ..Summary::default()
+        }
     }
 
-    pub fn summaries(&self, context: &Context) -> Vec<summary::Process> {
+    fn summaries(&self, context: &Context) -> Vec<summary::Process> {
         let summary = |process: &ProcessState| {
             let summary = process.summary(self.is_root(process), context);
             match process.seat().is_some_and(|it| it.size <= self.launchers) {
@@ -180,10 +192,6 @@ impl Processes {
             Some(Subject { summary, process, history, interval_ns })
         };
         summary.processes.iter().filter_map(subject).collect()
-    }
-
-    pub fn others(&self) -> OtherProcesses {
-        self.others
     }
 
     /// The processes' job id, unless they disagree.

@@ -20,6 +20,8 @@ pub(crate) struct Summary {
     /// Roots first, then by start.
     pub processes: Vec<Process>,
     pub other_processes: OtherProcesses,
+    /// The most host memory that the job's processes had at one time.
+    pub peak_host_bytes: Option<u64>,
     pub devices: Vec<Device>,
     pub host: Option<Host>,
     pub cgroups: Vec<Cgroup>,

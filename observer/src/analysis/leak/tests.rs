@@ -162,6 +162,15 @@ fn a_leak_that_ends_in_an_oom_is_critical_even_if_the_job_lingers() {
 }
 
 #[test]
+fn an_oom_that_the_job_got_over_does_not_make_its_warm_up_a_leak() {
+    let mut stream = Stream::new(true);
+    stream.launches(1, 1).during(0..20, |it, t| _ = it.device_memory(1, grown(t, 100 * MIB)));
+    stream.failure(1, "cuMemAlloc_v2", 2);
+    stream.during(20..60, |it, t| _ = it.launches(1, grown(t, 1000))).exit(1, 0);
+    assert_eq!((stream.findings("oom_retry").len(), stream.findings("leak")), (1, Vec::new()));
+}
+
+#[test]
 fn repeated_standing_records_change_nothing() {
     let mut stream = torch_leak();
     let whole = stream.summary();

@@ -23,6 +23,7 @@ const DISKS: usize = 3;
 const NOTABLE_SHARED_BYTES: u64 = 16 << 20;
 
 pub(super) fn write(page: &mut Page, summary: &Summary) {
+    whole_job(page, summary);
     let shown = choose(summary);
     let mut others = summary.other_processes;
     let mut sections = 0;
@@ -40,6 +41,19 @@ pub(super) fn write(page: &mut Page, summary: &Summary) {
         }
     }
     rest(page, &others);
+}
+
+/// Only where no one process's figure is the job's.
+fn whole_job(page: &mut Page, summary: &Summary) {
+    let largest =
+        summary.processes.iter().filter_map(|it| Some(it.host.host_memory?.peak_bytes)).max();
+    if let Some(peak) = summary.peak_host_bytes.filter(|&peak| Some(peak) != largest) {
+        page.section("All processes together");
+        page.row(
+            "Host memory",
+            [Some(format!("peak {}, with each page counted once", bytes(peak)))],
+        );
+    }
 }
 
 /// The positions of the processes that get a section.

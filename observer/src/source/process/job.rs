@@ -28,8 +28,13 @@ pub(super) fn find_families(job: &mut Job) {
     for (watched, tracked) in job {
         if let Some(((stat, sample), held)) = tracked.latest.as_ref().zip(tracked.held) {
             let parent = older.get(&stat.parent).filter(|_| stat.is_forked);
-            tracked.member = Some(match (tracked.member, parent) {
-                (Some(mut member), _) if stat.is_forked || member.family == watched.serial => {
+            // A child leaves its family by `exec`, and joins it late if it was seen before its parent.
+            let belongs = |member: &Member| match member.family == watched.serial {
+                true => parent.is_none(),
+                false => stat.is_forked,
+            };
+            tracked.member = Some(match (tracked.member.filter(belongs), parent) {
+                (Some(mut member), _) => {
                     member.held = held;
                     member
                 }

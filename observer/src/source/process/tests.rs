@@ -169,6 +169,17 @@ fn forked_workers_add_nothing_until_they_copy_pages() {
 }
 
 #[test]
+fn a_worker_that_was_sampled_before_it_had_a_job_still_joins_its_parent() {
+    let mut bench = Bench::new();
+    let mut source = Processes::new(bench.root());
+    forked_workers(&bench, 1, 0);
+    bench.hub.watched.set_job(Pid(9), 1);
+    bench.poll(&mut source);
+    [10, 11].into_iter().for_each(|pid| bench.hub.watched.set_job(Pid(pid), 1));
+    assert_eq!(host_mib(&mut bench, &mut source, 6), [1000, 0, 0]);
+}
+
+#[test]
 fn the_agents_jobs_each_count_the_pages_that_they_have_in_common() {
     let mut bench = Bench::new();
     let mut source = Processes::new(bench.root());
