@@ -107,7 +107,7 @@ fn peak_host_bytes(bed: &Bed) -> u64 {
     let rows = csv.lines().filter(|it| it.contains("resident,"));
     let charted =
         rows.filter_map(|it| it.rsplit(',').next()?.parse::<f64>().ok()).fold(0.0, f64::max);
-    assert_eq!([number(&queried["peak_host_bytes"]), charted as u64], [peak; 2], "{csv}");
+    assert_eq!([number(&queried[0]["peak_host_bytes"]), charted as u64], [peak; 2], "{csv}");
     assert_eq!(payload["peak_host_bytes"], peak);
     let text = Ran::of(&mut bed.observer("analyze")).stdout;
     let mib = format!("Host memory    peak {:.1} MiB", peak as f64 / f64::from(1 << 20));

@@ -36,7 +36,7 @@ pub(super) fn finding(subject: &Subject, leak: Leak, verdict: Verdict) -> Findin
 
     let mut finding = Finding::new("leak", severity, confidence, title)
         .say(format!(
-            "In {who}, {what} has grown by {rate} {}: about {} in {lasted}.",
+            "In {who}, {what} has grown {}: by about {} in {lasted}, and lately by {rate}.",
             since(subject, &leak),
             bytes(grown),
         ))

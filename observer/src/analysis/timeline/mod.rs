@@ -107,7 +107,7 @@ impl Timeline {
         }
         self.now_ns = self.now_ns.max(at_ns);
         match &record.body {
-            Body::Gap(gap) if gap.signal == "journal" => self.rates.skip_to(self.now_ns),
+            Body::Gap(gap) if gap.hides_everything() => self.rates.note_gap(gap),
             Body::DeviceSample(sample) => {
                 let percent = sample.utilization_percent.map(f64::from);
                 self.gpu(
@@ -264,13 +264,7 @@ impl Timeline {
                 }
             }
         }
-        for (signal, counter) in counters {
-            self.rates.close((signal, owner), counter, at_ns);
-            let counts = |it: &Process| it.owner == owner && it.counters.contains_key(&signal);
-            if !self.processes.values().any(counts) {
-                self.rates.stop((signal, owner), at_ns);
-            }
-        }
+        counters.into_values().for_each(|counter| self.rates.end(counter, at_ns));
     }
 
     pub fn chart(&self, summary: &Summary) -> Chart {
