@@ -6,6 +6,7 @@ mod agent;
 mod analysis;
 mod anonymize;
 mod cli;
+mod companion;
 mod elf;
 #[cfg(test)]
 mod fuzz;

@@ -1,5 +1,8 @@
 //! The command line: exit codes, output streams and bad input.
 
+mod sudo;
+mod transparent;
+
 use std::{fs, os::unix::process::CommandExt, path::Path, process::Command};
 
 use rustix::process::Signal;
@@ -34,7 +37,7 @@ fn run_leaves_standard_output_to_the_command_and_gives_its_exit_code() {
     let ran = bed.run("", &script(&["alloc a 3M", "print hello", "exit 42"]));
     assert_eq!((ran.code, ran.stdout.as_str()), (Some(42), "hello\n"));
     assert!(ran.stderr.starts_with("observing "), "{}", ran.stderr);
-    let summary = Ran::of(&mut bed.observer("analyze")).ok().stdout;
+    let summary = Ran::of(&mut bed.observer("analyze")).stdout;
     assert!(
         summary.contains("3.0 MiB") && ran.stderr.contains(&format!("{summary}the report is ")),
         "{summary}\n{}",

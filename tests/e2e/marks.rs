@@ -131,32 +131,94 @@ fn a_flood_is_skipped_and_counted_and_the_next_phase_is_seen() {
 }
 
 #[test]
-fn under_sudo_only_the_user_can_write_the_file_and_the_streams_are_theirs() {
+fn under_sudo_the_file_and_the_streams_are_the_users_and_its_name_is_hidden() {
     let (bed, folder) = (Bed::new(), public_folder());
-    let line = r#"mark load; stat -c '%u %a %F' "$STORMLOG_MARKERS" > /dev/stdout"#;
+    let line = r#"mark load; stat -c '%u %a %F' "$STORMLOG_MARKERS" "${STORMLOG_MARKERS%/*}" > /dev/stdout"#;
     let mut command = bed.runner(&format!("--mark regular=seen --out {}", bed.out()), &shell(line));
     command.current_dir(&folder).envs(["SUDO_UID", "SUDO_GID"].map(|it| (it, NOBODY.to_string())));
-    assert_eq!(Ran::of(&mut command).ok().stdout, format!("{NOBODY} 600 regular file\n"));
+    assert_eq!(
+        Ran::of(&mut command).ok().stdout,
+        format!("{NOBODY} 622 regular file\n{NOBODY} 711 directory\n")
+    );
     let mut names = names(&bed);
     names.sort();
     assert_eq!(names, ["load", "seen"]);
 }
 
+/// Appends to the file, waits until that has been thrown away, and says where the file is.
+const APPEND_AND_SEE_IT_GO: &str = r#"mark b || exit
+    for _ in $(seq 200); do [ -s "$STORMLOG_MARKERS" ] || break; sleep 0.05; done
+    [ -s "$STORMLOG_MARKERS" ] || echo "${STORMLOG_MARKERS%/*}""#;
+
+fn assert_goes(ran: Ran) {
+    assert!(ran.stdout.contains("stormlog-markers"), "the file grows: {ran:?}");
+    eventually("the file has gone", || !Path::new(ran.stdout.trim()).exists());
+}
+
 #[test]
-fn appends_go_on_working_when_the_observer_is_killed() {
+fn after_the_observer_is_killed_appends_work_and_the_file_stays_empty_and_goes_with_the_job() {
     let bed = Bed::new();
-    let line = r#"mark a; ready; mark b; cat "$STORMLOG_MARKERS"; rm "$STORMLOG_MARKERS""#;
-    let observer = Running::until("ready", &mut bed.runner("", &shell(line)));
+    let line = format!("mark a; ready; {APPEND_AND_SEE_IT_GO}");
+    let observer = Running::until("ready", &mut bed.runner("--no-ebpf", &shell(&line)));
     observer.signal(Signal::KILL);
     observer.wait_for_state('Z');
-    assert_eq!(observer.finish().stdout, "a\nb\n");
+    assert_goes(observer.finish());
+}
+
+#[test]
+fn the_same_holds_for_a_descendant_that_outlives_the_command() {
+    let line =
+        format!("(while [ -e /proc/$PPID/fd/1 ]; do sleep 0.05; done\n{APPEND_AND_SEE_IT_GO}) &");
+    assert_goes(Bed::new().run("--no-ebpf", &shell(&line)).ok());
+}
+
+#[test]
+fn a_job_that_changes_its_user_goes_on_marking() {
+    let bed = Bed::new();
+    let words = behind(&format!("setpriv --reuid={NOBODY}"), shell("mark a").into());
+    Ran::of(bed.runner("--no-ebpf", &words).env("TMPDIR", bed.path(""))).ok();
+    assert_eq!(names(&bed), ["a"]);
+}
+
+/// Runs a script while these folders are small disks of their own, after `setup`.
+fn on_small_disks(bed: &Bed, folders: &str, setup: &str, line: &str) {
+    // The observer and the bed may be in one of those folders.
+    let mount = format!(
+        "exec 3< '{}'; for it in {folders}; do mount -t tmpfs -o size=1M none $it; done; {setup}
+         exec /proc/self/fd/3 run --no-ebpf -- \"$@\"",
+        OBSERVER.display()
+    );
+    let mut command = bed.command(&["unshare", "--mount", "sh", "-c", &mount, "sh"]);
+    Ran::of(command.args(shell(line)).env("TMPDIR", "/tmp")).ok();
+}
+
+#[test]
+fn marks_are_kept_when_the_temporary_folder_is_full_or_fills() {
+    let fill = "cat /dev/zero > /tmp/filler";
+    for (setup, line) in [(fill, "mark a".into()), ("", format!("{fill}; mark a"))] {
+        let bed = Bed::new();
+        on_small_disks(&bed, "/tmp /var/tmp", setup, &line);
+        assert_eq!(names(&bed), ["a"]);
+    }
+}
+
+#[test]
+fn the_python_in_the_docs_never_raises() {
+    let doc = fs::read_to_string(source("../docs/markers.md")).unwrap();
+    let code = doc.split("```python\n").nth(1).unwrap().split("```").next().unwrap();
+    for path in ["/dev/full", "/no/such/file"] {
+        let program = format!("{code}\nwith phase('a'): mark(step=1, loss=object())");
+        Ran::of(Bed::new().command(&["python3", "-c", &program]).env("STORMLOG_MARKERS", path))
+            .ok();
+    }
 }
 
 #[test]
 fn a_file_that_cannot_be_made_or_is_removed_is_reported_and_the_job_runs() {
-    let bed = Bed::new().with("TMPDIR", "/no/such/folder");
-    bed.run("--no-ebpf", &shell("mark a")).ok();
-    assert!(problem(&bed).contains("no file can be made in /no/such/folder"), "{}", problem(&bed));
+    let (bed, folders) = (Bed::new(), "/tmp /var/tmp /dev/shm");
+    let setup = format!("for it in {folders}; do cat /dev/zero > $it/filler; done");
+    on_small_disks(&bed, folders, &setup, "mark a");
+    assert!(problem(&bed).contains("no file can be made in /tmp"), "{}", problem(&bed));
 
     let bed = Bed::new();
     let line = r#"mark a; rm "$STORMLOG_MARKERS"; mark b; echo "$STORMLOG_MARKERS""#;

@@ -202,7 +202,7 @@ fn the_command_does_not_inherit_the_observers_capabilities() {
 #[test]
 fn no_ebpf_loads_nothing_into_the_kernel() {
     let bed = Bed::new();
-    for (options, code) in [("--no-ebpf", Some(0)), ("", None)] {
+    for (options, code) in [("--no-ebpf", Some(0)), ("", Some(128 + libc::SIGSYS))] {
         let mut command = bed.runner(options, &script(&WORK));
         forbid_loading(&mut command, libc::SECCOMP_RET_KILL_PROCESS);
         assert_eq!(Ran::of(&mut command).code, code, "{options}");

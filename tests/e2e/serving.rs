@@ -208,5 +208,5 @@ fn under_docker_run_the_engine_is_followed_and_ended() {
             .ok()
             .json();
     assert_eq!(process(&report["payload"], &engine.pid().into())["exit"]["signal"], 15);
-    assert_eq!(engine.finish().code, None);
+    assert_eq!(engine.finish().code, Some(128 + 15));
 }

@@ -11,6 +11,41 @@ pub struct Namespace<'a> {
 }
 
 impl<'a> Namespace<'a> {
+    /// The ordinary user of [`Self::with_sudo`].
+    pub const USER: u32 = 4321;
+
+    /// A mount namespace with a user who may call sudo, which is set up as on Debian. Their home
+    /// is the bed, as `/srv`. It has the observer in `bin`, and each of `folders` under its name.
+    pub fn with_sudo(bed: &'a Bed, folders: &[(&str, &str)]) -> Self {
+        let user = Self::USER;
+        let passwd = fs::read_to_string("/etc/passwd").unwrap();
+        fs::write(bed.path("passwd"), format!("ann:*:{user}:{user}::/srv:/bin/sh\n{passwd}"))
+            .unwrap();
+        let sudoers = "Defaults env_reset, use_pty, !fqdn, !syslog, secure_path=/usr/sbin:/usr/bin:/bin\n\
+                       root, ann ALL=(ALL) NOPASSWD: ALL\n";
+        fs::write(bed.path("sudoers"), sudoers).unwrap();
+        let mut setup = format!(
+            "command -v sudo >&2 && chmod 644 passwd && chmod 440 sudoers && \
+             mount --bind passwd /etc/passwd && mount --bind sudoers /etc/sudoers && \
+             mkdir bin && chown {user} . bin && touch bin/stormlog-observe && \
+             mount --bind '{}' bin/stormlog-observe",
+            OBSERVER.display()
+        );
+        for (name, path) in folders {
+            setup += &format!(" && mkdir {name} && mount --bind -o ro '{path}' {name}");
+        }
+        Self::mounts(bed, &(setup + " && mount --rbind . /srv && cd /srv"), "")
+    }
+
+    /// A line of bash in that home, with the variables of a fresh login.
+    pub fn shell(&self, uid: u32, line: &str) -> Command {
+        let start = format!(
+            "setpriv --reuid={uid} --regid={uid} --clear-groups env -i --default-signal=INT \
+             HOME=/srv SHELL=/bin/bash PATH=/srv/bin:/usr/bin:/bin bash --norc -c"
+        );
+        self.command(&Vec::from_iter(start.split_whitespace().chain([line])))
+    }
+
     /// A mount namespace, in which `setup` has run. `cleanup` runs if the test's process dies.
     pub fn mounts(bed: &'a Bed, setup: &str, cleanup: &str) -> Self {
         let line = format!("{setup} && echo ready >&2 && read _; {cleanup}");

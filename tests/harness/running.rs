@@ -7,7 +7,7 @@ use std::{
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::Ran;
+use super::{Ran, shell_code};
 
 /// Killed when dropped, so that a failed test leaves nothing behind.
 pub struct Running {
@@ -80,7 +80,7 @@ impl Running {
             self.stderr.read_to_string(&mut self.said).unwrap();
         });
         Ran {
-            code: self.child.wait().unwrap().code(),
+            code: shell_code(self.child.wait().unwrap()),
             stdout,
             stderr: std::mem::take(&mut self.said),
         }

@@ -222,7 +222,7 @@ impl Bench {
     fn observe(&self, command: &str, settings: Settings) -> Result<Result<Run, String>, Error> {
         let errors = || io::stderr().as_fd().try_clone_to_owned();
         let (relays, streams) = (Relays::start(&[], None)?.0, Some([errors()?, errors()?]));
-        let (mut session, mut child, _markers) =
+        let (mut session, mut child, _companion) =
             run::start(&cases::words(command), (settings, None), &relays, streams)?;
         let (reason, host_peak) = session.run_trial(&self.signals, &child)?;
         let (outcome, status) = (session.finish(reason, "compare"), child.wait()?);

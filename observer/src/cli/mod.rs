@@ -6,6 +6,7 @@ mod anonymize;
 mod attach;
 mod capture;
 mod check;
+mod companion;
 mod compare;
 mod config;
 mod diagnose;
@@ -31,7 +32,9 @@ use std::{
 
 use clap::{Parser, Subcommand};
 
-use crate::{present::text::printable, store, target};
+use crate::{present::text::printable, session::Signals, store, target};
+
+const INTERRUPTED: u8 = 130;
 
 /// Observe a GPU job from outside, with eBPF and NVML.
 #[derive(Parser)]
@@ -79,6 +82,8 @@ enum Command {
     Man(manual::Man),
     #[command(hide = true)]
     Relay(relay::Arguments),
+    #[command(hide = true)]
+    Companion(companion::Arguments),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -102,7 +107,7 @@ impl Error {
     fn exit_code(&self) -> u8 {
         match self {
             Self::Target(target::Error::ForeignProc) | Self::Io(_) | Self::Failed(_) => 1,
-            Self::Interrupted => 130,
+            Self::Interrupted => INTERRUPTED,
             Self::Store(error) if !error.is_invalid_input() => 1,
             Self::Target(_) | Self::Store(_) | Self::Input(_) => 5,
         }
@@ -111,11 +116,15 @@ impl Error {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
+    Signals::survive_file_size_limit();
     let Arguments { command, attach } = Arguments::parse();
     env_logger::Builder::from_env(env_logger::Env::new().filter_or("STORMLOG_LOG", "off")).init();
     let result = match command {
         None => attach::run(attach),
-        Some(Command::Run(arguments)) => run::run(arguments),
+        Some(Command::Run(arguments)) => match run::run(arguments) {
+            Ok(status) => return run::end_alike(status),
+            Err(error) => Err(error),
+        },
         Some(Command::Agent(arguments)) if arguments.check_config => agent::check(&arguments),
         Some(Command::Agent(arguments)) => agent::run(&arguments),
         Some(Command::Completions(arguments)) => manual::completions(&arguments),
@@ -132,11 +141,16 @@ pub fn main() -> ExitCode {
         Some(Command::Load(arguments)) => serve::load(arguments),
         Some(Command::Compare(arguments)) => compare::run(*arguments),
         Some(Command::Relay(arguments)) => relay::run(arguments),
+        Some(Command::Companion(_)) => companion::run(),
     };
-    ExitCode::from(result.unwrap_or_else(|error| {
+    let code = result.unwrap_or_else(|error| {
         say(&format!("error: {error}"));
         error.exit_code()
-    }))
+    });
+    if code == INTERRUPTED {
+        Signals::die_if_interrupted();
+    }
+    ExitCode::from(code)
 }
 
 /// Exits with 2, for options that clap cannot tell are wrong.

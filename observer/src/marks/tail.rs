@@ -8,7 +8,7 @@ use std::{
 
 use rustix::fs::{FallocateFlags, fallocate};
 
-use super::lines::Lines;
+use super::{lines::Lines, own};
 
 /// At a time. The session cannot take records while a piece is being applied.
 const PIECE_BYTES: u64 = 16 << 10;
@@ -25,12 +25,16 @@ pub(super) struct Tail {
     overlap: Vec<u8>,
     /// How much has been freed, if the file is ours to change.
     freed: Option<u64>,
+    /// The offset at which room was last reserved.
+    reserved_at: u64,
+    size_limit: u64,
 }
 
 impl Tail {
     pub fn new(file: File, is_ours: bool) -> Self {
-        let (lines, offset, overlap) = Default::default();
-        Self { file, lines, offset, overlap, freed: is_ours.then_some(0) }
+        let (lines, offset, overlap, reserved_at) = Default::default();
+        let size_limit = own::size_limit();
+        Self { file, lines, offset, overlap, freed: is_ours.then_some(0), reserved_at, size_limit }
     }
 
     /// The same for every name of one file.
@@ -65,14 +69,28 @@ impl Tail {
         Ok(piece)
     }
 
-    /// Gives back the blocks of what has been read. Cutting the file short would race with appends.
+    /// Gives back the blocks of what has been read, and keeps some ready for what is to come.
     pub fn free(&mut self) {
+        if self.freed.is_none() {
+            return;
+        }
+        // To cut the file short can lose a line that is appended just then, which is better only
+        // than the SIGXFSZ that awaits the job.
+        let is_all_read = || self.file.metadata().is_ok_and(|it| it.len() == self.offset);
+        if self.offset > self.size_limit / 4 && is_all_read() && self.file.set_len(0).is_ok() {
+            (self.offset, self.overlap, self.freed) = (0, Vec::new(), Some(0));
+        }
         let behind = (self.offset / FREED_BYTES).saturating_sub(1) * FREED_BYTES;
         if let Some(freed) = self.freed.as_mut().filter(|it| **it < behind) {
             // Where the file system has no holes, the file just grows.
             let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             let _ = fallocate(&self.file, flags, *freed, behind - *freed);
             *freed = behind;
+        }
+        if self.offset.abs_diff(self.reserved_at) >= PIECE_BYTES {
+            self.reserved_at = self.offset;
+            // On a full disk, the job has what is left of the last reserve.
+            let _ = own::reserve(&self.file, self.offset);
         }
     }
 

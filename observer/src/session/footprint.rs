@@ -18,7 +18,7 @@ const NICENESS: i32 = -10;
 /// The first processes of a job are its launcher and its ranks.
 const MAX_PROCESSES: usize = 64;
 
-/// Call once the command has been forked, so that it inherits none of this. All of it may fail.
+/// All of it may fail. A command of ours inherits none of it.
 pub(crate) fn prepare() {
     let _ = process::setpriority_process(None, NICENESS);
     // A perf link is a descriptor for each function of each library of each process.

@@ -38,7 +38,6 @@ impl Lead for Option<&Child> {
     }
 
     fn signal(&mut self, signal: Received) -> Option<EndReason> {
-        self.iter().for_each(|child| signal.forward(child));
         (self.is_none() && signal.asks_to_stop()).then_some(EndReason::Signal)
     }
 
@@ -49,7 +48,7 @@ impl Lead for Option<&Child> {
 
 impl Session {
     /// Observes until the processes have gone, the duration is over, or a signal says to stop. With a
-    /// `command` of ours, it is that command's exit that counts, and signals are passed on to it.
+    /// `command` of ours, it is that command's exit that counts, and no signal.
     pub fn run(&mut self, signals: &Signals, mut command: Option<&Child>) -> io::Result<EndReason> {
         self.follow(signals, &mut command)
     }
@@ -84,6 +83,9 @@ impl Session {
                 self.profile(false);
             }
             let ending = lead.turn(self, now_ns >= end_ns);
+            if Signals::take_stop_request() {
+                self.note_stop_request();
+            }
             self.flush();
             if let Some(reason) = ending {
                 return Ok(reason);
@@ -96,6 +98,7 @@ impl Session {
             if waiter.wait(Some(pause_ns))? {
                 while let Some(signal) = signals.next() {
                     if let Some(reason) = lead.signal(signal) {
+                        self.note_stop_request();
                         return Ok(reason);
                     }
                 }

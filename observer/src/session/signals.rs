@@ -2,14 +2,19 @@
 
 use std::{
     fs::File,
-    io::{self, Read},
-    os::fd::{AsRawFd, BorrowedFd, FromRawFd, RawFd},
+    io::{self, Read, Write},
+    mem,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, RawFd},
+    ptr,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use rustix::{
     event::{PollFd, PollFlags, poll},
-    process::{Pid, Signal, kill_process},
+    process::{self, DumpableBehavior},
 };
+
+use crate::target::Caller;
 
 const CAUGHT: [i32; 7] = [
     libc::SIGINT,
@@ -20,29 +25,47 @@ const CAUGHT: [i32; 7] = [
     libc::SIGUSR2,
     libc::SIGCHLD,
 ];
+const STOPPING: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
+/// These are never passed on. A shell must see us stop with the rest of the job, and the others are
+/// about our own children and our own faults.
+const OUR_OWN: [i32; 8] = [
+    libc::SIGTSTP,
+    libc::SIGTTIN,
+    libc::SIGTTOU,
+    libc::SIGCHLD,
+    libc::SIGSEGV,
+    libc::SIGBUS,
+    libc::SIGILL,
+    libc::SIGFPE,
+];
+
+/// Whether a SIGINT has come that a shell above us may be waiting to see the effect of.
+static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
+/// Whether any thread has read a signal that asks to stop, since the session last heard of one.
+static IS_ASKED_TO_STOP: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Received {
-    number: i32,
-    /// The terminal signals the command's whole process group, so the command has this one already.
-    is_from_terminal: bool,
+    pub number: i32,
+    /// Its pid, or 0 for the kernel and for a process outside our pid namespace.
+    pub sender: u32,
+    /// As those of a terminal are.
+    pub is_from_kernel: bool,
 }
 
 impl Received {
     pub fn asks_to_stop(self) -> bool {
-        matches!(self.number, libc::SIGINT | libc::SIGTERM | libc::SIGHUP | libc::SIGQUIT)
+        STOPPING.contains(&self.number)
+    }
+
+    /// Not what the command sends to its parent, nor what our own writes and CPU time bring about.
+    pub fn is_for(self, command: process::Pid) -> bool {
+        let is_our_limit = self.is_from_kernel && self.number == libc::SIGXCPU;
+        !is_our_limit && ![command.as_raw_pid() as u32, std::process::id()].contains(&self.sender)
     }
 
     pub fn is_hangup(self) -> bool {
         self.number == libc::SIGHUP
-    }
-
-    pub fn forward(self, child: &std::process::Child) {
-        let signal = Signal::from_named_raw(self.number).filter(|&it| it != Signal::CHILD);
-        if let Some(signal) = signal.filter(|_| !self.is_from_terminal) {
-            // It has not been reaped, so the pid is still its own. It may have exited.
-            let _ = kill_process(Pid::from_child(child), signal);
-        }
     }
 }
 
@@ -52,57 +75,109 @@ pub(crate) struct Signals(File);
 impl Signals {
     /// For the agent, to which SIGHUP means a reload, also under nohup.
     pub fn catch_with_hangup() -> io::Result<Self> {
-        // SAFETY: it takes numbers, and installs no handler.
-        unsafe { libc::signal(libc::SIGHUP, libc::SIG_DFL) };
+        set_action(libc::SIGHUP, libc::SIG_DFL);
+        Self::catch()
+    }
+
+    /// For `run`, which must die of no signal that is meant for its command.
+    pub fn catch_for_command() -> io::Result<Self> {
+        mask(libc::SIG_BLOCK, forwarded());
         Self::catch()
     }
 
     /// Must be called before any other thread exists.
     pub fn catch() -> io::Result<Self> {
-        // SAFETY: the structures are plain data, and outlive the calls. The descriptor is new.
+        // SAFETY: the structure is plain data, which the call only writes to.
+        let is_under_nohup = unsafe {
+            let mut hangup: libc::sigaction = mem::zeroed();
+            libc::sigaction(libc::SIGHUP, ptr::null(), &raw mut hangup);
+            hangup.sa_sigaction == libc::SIG_IGN
+        };
+        // If this were ignored, the command's exit code would be thrown away.
+        set_action(libc::SIGCHLD, libc::SIG_DFL);
+        // Under nohup, a closed terminal must not end the session.
+        let caught = || CAUGHT.into_iter().filter(|&it| it != libc::SIGHUP || !is_under_nohup);
+        mask(libc::SIG_BLOCK, caught());
+        Self::read(caught())
+    }
+
+    /// Makes only a system call.
+    pub fn block_all() {
+        mask(libc::SIG_BLOCK, 1..=libc::SIGRTMAX());
+    }
+
+    pub fn unblock(number: i32) {
+        mask(libc::SIG_UNBLOCK, [number]);
+    }
+
+    /// Reads every signal that can be passed on to a command. They must be blocked already.
+    pub fn read_all() -> io::Result<Self> {
+        Self::read(forwarded())
+    }
+
+    /// Reads SIGCHLD alone.
+    pub fn read_exits() -> io::Result<Self> {
+        Self::read([libc::SIGCHLD])
+    }
+
+    fn read(numbers: impl IntoIterator<Item = i32>) -> io::Result<Self> {
+        let flags = libc::SFD_CLOEXEC | libc::SFD_NONBLOCK;
+        // SAFETY: the set outlives the call, and the descriptor is new.
         unsafe {
-            let mut set: libc::sigset_t = std::mem::zeroed();
-            let mut hangup: libc::sigaction = std::mem::zeroed();
-            libc::sigaction(libc::SIGHUP, std::ptr::null(), &raw mut hangup);
-            for number in CAUGHT {
-                // Under nohup, a closed terminal must not end the session.
-                if number != libc::SIGHUP || hangup.sa_sigaction != libc::SIG_IGN {
-                    libc::sigaddset(&raw mut set, number);
-                }
-            }
-            // If this were ignored, the command's exit code would be thrown away.
-            libc::signal(libc::SIGCHLD, libc::SIG_DFL);
-            libc::pthread_sigmask(libc::SIG_BLOCK, &raw const set, std::ptr::null_mut());
-            match libc::signalfd(-1, &raw const set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) {
+            match libc::signalfd(-1, &set_of(numbers), flags) {
                 ..0 => Err(io::Error::last_os_error()),
                 descriptor => Ok(Self(File::from_raw_fd(descriptor))),
             }
         }
     }
 
+    /// A write past `ulimit -f` then fails as one to a full disk does, and does not kill us.
+    pub fn survive_file_size_limit() {
+        set_action(libc::SIGXFSZ, libc::SIG_IGN);
+    }
+
     pub fn next(&self) -> Option<Received> {
         let mut info = [0i32; size_of::<libc::signalfd_siginfo>() / 4];
         (&self.0).read_exact(bytemuck::cast_slice_mut(&mut info)).ok()?;
-        let [number, _, code, ..] = info;
-        Some(Received {
-            number,
-            is_from_terminal: code == libc::SI_KERNEL && number != libc::SIGHUP,
-        })
+        let [number, _, code, sender, ..] = info;
+        let (sender, is_from_kernel) = (sender as u32, code == libc::SI_KERNEL);
+        // A program that interrupts its own child knows why that ends.
+        let is_from_parent = sender == std::os::unix::process::parent_id();
+        if number == libc::SIGINT && (!is_from_parent || Caller::get().sudo_pid.is_some()) {
+            IS_INTERRUPTED.store(true, Relaxed);
+        }
+        let received = Received { number, sender, is_from_kernel };
+        IS_ASKED_TO_STOP.fetch_or(received.asks_to_stop(), Relaxed);
+        Some(received)
     }
 
-    /// Waits for the command to end, passing signals on meanwhile.
-    pub fn wait_for(
-        &self,
-        child: &mut std::process::Child,
-    ) -> io::Result<std::process::ExitStatus> {
-        loop {
-            if let Some(status) = child.try_wait()? {
-                return Ok(status);
-            }
-            // Its exit is a signal too. An interrupted wait only leads to another look.
-            let _ = poll(&mut [PollFd::new(&self.0, PollFlags::IN)], None);
-            std::iter::from_fn(|| self.next()).for_each(|signal| signal.forward(child));
+    /// Whether a signal has asked to stop since the last call, also one that is still unread.
+    pub(super) fn take_stop_request() -> bool {
+        // SAFETY: the set is plain data, which the first call only writes to.
+        let is_pending = unsafe {
+            let mut pending = mem::zeroed();
+            libc::sigpending(&raw mut pending);
+            STOPPING.iter().any(|&it| libc::sigismember(&raw const pending, it) == 1)
+        };
+        IS_ASKED_TO_STOP.swap(false, Relaxed) || is_pending
+    }
+
+    /// A shell leaves its loop or its script at Ctrl-C only if its child has died of the signal.
+    pub fn die_if_interrupted() {
+        if IS_INTERRUPTED.load(Relaxed) {
+            Self::die_of(libc::SIGINT);
         }
+    }
+
+    /// Returns only in the first process of a pid namespace, which cannot signal itself.
+    pub fn die_of(number: i32) {
+        let _ = io::stdout().flush();
+        // A core of ours could take the place of the command's.
+        let _ = process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
+        set_action(number, libc::SIG_DFL);
+        Self::unblock(number);
+        // SAFETY: it takes a number.
+        unsafe { libc::raise(number) };
     }
 
     /// Waits for the other side of each socket to hang up, unless a signal asks to stop.
@@ -121,4 +196,36 @@ impl Signals {
     pub fn descriptor(&self) -> RawFd {
         self.0.as_raw_fd()
     }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+fn forwarded() -> impl Iterator<Item = i32> {
+    (1..=libc::SIGRTMAX()).filter(|it| !OUR_OWN.contains(it))
+}
+
+/// Without those that libc keeps for itself.
+fn set_of(numbers: impl IntoIterator<Item = i32>) -> libc::sigset_t {
+    // SAFETY: an all-zero set is empty, and `sigaddset` checks the number.
+    unsafe {
+        let mut set = mem::zeroed();
+        for number in numbers {
+            libc::sigaddset(&raw mut set, number);
+        }
+        set
+    }
+}
+
+fn mask(how: i32, numbers: impl IntoIterator<Item = i32>) {
+    // SAFETY: the set outlives the call.
+    unsafe { libc::pthread_sigmask(how, &set_of(numbers), ptr::null_mut()) };
+}
+
+fn set_action(number: i32, action: libc::sighandler_t) {
+    // SAFETY: its callers give SIG_DFL or SIG_IGN, so no handler is installed.
+    unsafe { libc::signal(number, action) };
 }

@@ -1,6 +1,7 @@
 //! Which processes to observe, who they are, and what they have mapped.
 
 mod access;
+mod caller;
 mod container;
 mod credentials;
 mod identity;
@@ -23,6 +24,7 @@ use std::{io, path::PathBuf};
 
 pub(crate) use self::{
     access::{Denial, lacking},
+    caller::Caller,
     container::container_processes,
     credentials::Credentials,
     identity::identify,

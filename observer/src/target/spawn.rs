@@ -8,12 +8,12 @@ use std::{
         fd::{AsRawFd, OwnedFd},
         unix::process::CommandExt,
     },
-    path::{Path, PathBuf},
+    path::Path,
     process::{Child, Command},
     thread::{self, JoinHandle},
 };
 
-use super::{Error, Invocation, User};
+use super::{Caller, Error, Invocation};
 use crate::record::Pid;
 
 /// A child between fork and exec. If this is dropped, or we die, the command never starts.
@@ -26,32 +26,36 @@ pub(crate) struct Held {
 }
 
 impl Held {
-    /// `streams` take the place of our standard output and error.
+    /// It runs as the caller, with one more variable. `streams` take the place of our standard output and error.
     pub fn spawn(
         words: &[OsString],
-        user: Option<User>,
-        variable: (&str, &Path),
+        (variable, value): (&str, &Path),
         streams: Option<[OwnedFd; 2]>,
     ) -> Result<Self, Error> {
-        let name = Path::new(&words[0]);
+        let (caller, name) = (Caller::get(), Path::new(&words[0]));
+        let failed = |cause| Error::Command { program: name.into(), cause };
+        let mut environment = caller.variables();
+        environment.retain(|it| it.split('=').next() != Some(variable));
+        environment.push(format!("{variable}={}", value.display()));
+        let invocation = Invocation {
+            program: caller.find_program(name).map_err(failed)?,
+            arguments: words.iter().map(|it| it.to_string_lossy().into_owned()).collect(),
+            environment,
+            directory: env::current_dir().unwrap_or_default(),
+        };
         let mut command = Command::new(name);
-        command.args(&words[1..]).envs(user.iter().flat_map(|user| user.environment.clone()));
-        command.env(variable.0, variable.1);
+        command.args(&words[1..]);
         if let Some([output, error]) = streams {
             command.stdout(output).stderr(error);
         }
-        Self::fork(command, words, user)
-            .map_err(|cause| Error::Command { program: name.into(), cause })
+        Self::fork(command, (variable, value), invocation).map_err(failed)
     }
 
-    fn fork(mut command: Command, words: &[OsString], user: Option<User>) -> io::Result<Self> {
-        let text = |it: &OsString| it.to_string_lossy().into_owned();
-        let invocation = Invocation {
-            program: find_program(command.get_program().as_ref())?,
-            arguments: words.iter().map(text).collect(),
-            environment: env::vars_os().map(|(key, it)| text(&key) + "=" + &text(&it)).collect(),
-            directory: env::current_dir().unwrap_or_default(),
-        };
+    fn fork(
+        mut command: Command,
+        variable: (&str, &Path),
+        invocation: Invocation,
+    ) -> io::Result<Self> {
         let (mut pid_reader, mut pid_writer) = io::pipe()?;
         let (mut gate_reader, gate) = io::pipe()?;
         let gate_descriptor = gate.as_raw_fd();
@@ -63,15 +67,13 @@ impl Held {
                 // SAFETY: leaves at once, running nothing of the parent's.
                 unsafe { libc::_exit(1) };
             }
-            // SAFETY: an all-zero set is empty. The observer blocks the signals that it reads.
-            unsafe {
-                libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut())
-            };
-            super::access::withhold()?;
-            user.as_ref().map_or(Ok(()), become_user)
+            Ok(())
         };
         // SAFETY: the closure only makes system calls, and does not allocate.
         unsafe { command.pre_exec(wait) };
+        // It becomes the caller once it is past the gate.
+        Caller::get().adopt(&mut command);
+        command.env(variable.0, variable.1);
         let spawner = thread::spawn(move || command.spawn());
         let mut pid = [0; 4];
         if let Err(cause) = pid_reader.read_exact(&mut pid) {
@@ -86,26 +88,4 @@ impl Held {
         });
         started.map_err(|cause| Error::Command { program: self.invocation.program, cause })
     }
-}
-
-fn become_user(user: &User) -> io::Result<()> {
-    // SAFETY: the list is as long as stated.
-    let failed = unsafe {
-        libc::setgroups(user.groups.len(), user.groups.as_ptr()) != 0
-            || libc::setgid(user.gid) != 0
-            || libc::setuid(user.uid) != 0
-    };
-    if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
-}
-
-fn find_program(name: &Path) -> io::Result<PathBuf> {
-    if name.components().count() > 1 {
-        rustix::fs::access(name, rustix::fs::Access::EXEC_OK)?;
-        return name.canonicalize();
-    }
-    let folders = env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into());
-    let found = env::split_paths(&folders).map(|it| it.join(name)).find(|it| it.is_file());
-    found
-        .ok_or_else(|| io::Error::new(io::ErrorKind::NotFound, "command not found"))?
-        .canonicalize()
 }

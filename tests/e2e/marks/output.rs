@@ -77,7 +77,7 @@ fn both_streams_in_one_place_keep_their_order_and_come_before_the_summary() {
 #[test]
 fn a_stalled_or_killed_observer_costs_the_job_no_output() {
     let bed = Bed::new();
-    let line = r#"ready; seq 100000 >&2; ready; seq 100000; rm "$STORMLOG_MARKERS""#;
+    let line = r#"ready; seq 100000 >&2; ready; seq 100000"#;
     let mut observer =
         Running::until("ready", &mut bed.runner("--mark 1$=a --mark 2$=b", &shell(line)));
     let relays = relays(observer.pid());
@@ -134,7 +134,7 @@ fn a_reader_that_stops_early_ends_the_job_as_it_would_without_a_relay() {
     let mut command = bed.runner("--mark y=yes", &["yes"]);
     let mut job = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     job.stdout.take().unwrap().read_exact(&mut [0; 2]).unwrap();
-    assert_eq!(job.wait().unwrap().code(), Some(128 + libc::SIGPIPE));
+    assert_eq!(shell_code(job.wait().unwrap()), Some(128 + libc::SIGPIPE));
 }
 
 #[test]

@@ -1,9 +1,11 @@
 //! The pairs of commands to compare, and the file that lists them.
 
-use std::{env, ffi::OsString, fs::File, io::Read, path::Path};
+use std::{ffi::OsString, fs::File, io::Read, path::Path};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::Deserialize;
+
+use crate::target::Caller;
 
 /// Far more than could be run.
 const MAX_BYTES: u64 = 1 << 20;
@@ -45,9 +47,8 @@ pub(super) fn read(path: &Path) -> Result<Vec<Case>, String> {
 /// Without a shell where it needs none: probes are then in place before its first instruction.
 pub(super) fn words(command: &str) -> Vec<OsString> {
     let is_program = |name: &String| {
-        let folders = env::var_os("PATH").unwrap_or_default();
         !name.contains('=')
-            && (name.contains('/') || env::split_paths(&folders).any(|it| it.join(name).is_file()))
+            && (name.contains('/') || Caller::get().find_program(name.as_ref()).is_ok())
     };
     let is_plain = !command.contains(|it| "$`|&;<>(){}*?[~#!\n".contains(it));
     let words = shlex::split(command).filter(|it| is_plain && it.first().is_some_and(is_program));

@@ -55,8 +55,8 @@ pub(super) const PAGES: &[Page] = &[
         forms: &["[OPTIONS] -- CMD..."],
         paragraphs: &[
             "The command keeps standard input and output, and the summary goes to standard error. \
-             Under sudo it runs as the user who called sudo, who also owns the session. Signals \
-             are passed on to it. It can append phase names to the file in STORMLOG_MARKERS.",
+             Under sudo it has the user and the environment of whoever called sudo, who also owns \
+             the session. It gets each signal once. It can append phase names to the file in STORMLOG_MARKERS.",
         ],
         exit_codes: &[
             (
@@ -70,8 +70,8 @@ pub(super) const PAGES: &[Page] = &[
         ],
         files: &[SESSION],
         examples: &[(
-            "sudo stormlog-observe run -- \"$(which python)\" train.py",
-            "Observe a training run. sudo resets PATH, so the interpreter is named in full.",
+            "sudo stormlog-observe run -- python train.py",
+            "Observe a training run, in the environment that is active.",
         )],
     },
     Page {

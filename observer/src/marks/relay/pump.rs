@@ -21,6 +21,7 @@ use super::{
     Message, NAME, UNWRITTEN, channel,
     rule::{Matcher, Rule},
 };
+use crate::session::Signals;
 
 /// What a pipe holds, and more than a terminal does.
 const PIECE_BYTES: usize = 64 << 10;
@@ -69,6 +70,7 @@ fn follow_size() -> io::Result<()> {
         // A terminal that has gone has no size.
         let _ = channel::copy_size(output, input);
     }
+    Signals::unblock(libc::SIGWINCH);
     // SAFETY: the handler makes two system calls, which do not go through `errno`.
     let failed = io::stdin().is_terminal()
         && unsafe { libc::signal(libc::SIGWINCH, resize as *const () as usize) } == libc::SIG_ERR;

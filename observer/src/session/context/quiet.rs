@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    env, thread,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -17,7 +17,7 @@ use crate::{
     },
     session::Signals,
     source::Sources,
-    target::{Invocation, identify},
+    target::{Caller, Invocation, identify},
     units::duration,
 };
 
@@ -118,13 +118,7 @@ impl Watch {
 
     /// Those that the command will see. Empty where that cannot be told.
     fn usable_gpus(&self) -> Vec<u32> {
-        let variable = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
-            format!("{}={}", name.display(), value.display())
-        };
-        let ours = Invocation {
-            environment: env::vars_os().map(variable).collect(),
-            ..Default::default()
-        };
+        let ours = Invocation { environment: Caller::get().variables(), ..Default::default() };
         let variables = identify(Default::default(), None, &ours).device_variables;
         let devices: Vec<_> = self.devices.values().cloned().collect();
         let find = |ordinal| device_for_ordinal(ordinal, Api::Torch, &variables, &devices);

@@ -6,6 +6,7 @@ mod pace;
 use std::{
     io::{self, Write},
     process::Child,
+    sync::Arc,
     time::Duration,
 };
 
@@ -15,6 +16,7 @@ use super::{
     stacks::{self, Look},
 };
 use crate::{
+    companion::Companion,
     record::{Body, SECOND_NS, Stall},
     threads,
     units::duration,
@@ -48,6 +50,8 @@ pub(super) struct Watchdog {
     looks: u32,
     pace: Pace,
     ending: Option<Ending>,
+    /// That of the command, if it is ours.
+    companion: Option<Arc<Companion>>,
     called_ns: u64,
     /// The timeout counts from no earlier than this.
     excused_ns: u64,
@@ -145,7 +149,7 @@ impl Session {
             look.hurry();
             look.collect(patience);
             // Whatever the job did meanwhile must be known, or it would pass for stalled.
-            while self.drain() {}
+            self.drain_backlog();
             self.each_second();
             self.conclude();
         }

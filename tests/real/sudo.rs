@@ -1,0 +1,25 @@
+//! The first command that a user types: real sudo, an activated environment, and a real trainer.
+
+use std::os::unix::fs::MetadataExt;
+
+use crate::{asset, harness::*, real_bed};
+
+#[test]
+fn a_user_trains_in_their_active_environment_and_owns_a_session_without_a_warning() {
+    let bed = real_bed();
+    let (torch, trainer, scripts) = (asset("torch"), asset("trainer"), source("real"));
+    let space =
+        Namespace::with_sudo(&bed, &[("torch", &torch), ("trainer", &trainer), ("real", &scripts)]);
+    let line = r#"set -e; torch/bin/python -m venv --without-pip --system-site-packages venv
+        echo /srv/trainer/lib/*/site-packages > "$(echo venv/lib/*/site-packages)/trainer.pth"
+        . venv/bin/activate
+        sudo "$(which stormlog-observe)" run -- python real/trainer.py"#;
+    let ran = Ran::of(&mut space.shell(Namespace::USER, line)).ok();
+    assert!(ran.stdout.ends_with("trained 75\n"), "{ran:?}");
+    assert!(!ran.stderr.lines().any(|it| it.starts_with("warning")), "{}", ran.stderr);
+    let owners = files_under(bed.out()).into_iter().map(|it| it.metadata().unwrap().uid());
+    assert_eq!(std::collections::BTreeSet::from_iter(owners), [Namespace::USER].into());
+    // It gives 3 for a finding that is a warning.
+    let analyzed = Ran::of(&mut space.shell(Namespace::USER, "stormlog-observe analyze --json"));
+    assert_eq!(analyzed.ok().json()["payload"]["coverage"]["ebpf"], true);
+}
