@@ -4,6 +4,7 @@ mod access;
 mod caller;
 mod container;
 mod credentials;
+mod environ;
 mod identity;
 mod invocation;
 mod mappings;
@@ -27,6 +28,7 @@ pub(crate) use self::{
     caller::Caller,
     container::container_processes,
     credentials::Credentials,
+    environ::current_device_variables,
     identity::identify,
     invocation::Invocation,
     mappings::{Mapping, Mappings},

@@ -12,9 +12,7 @@ use crate::{
         context::{GpuLoad, Load},
         total,
     },
-    record::{
-        Api, Body, Clock, Device, HostSample, QuietWait, Record, SECOND_NS, device_for_ordinal,
-    },
+    record::{Body, Clock, Device, HostSample, Ordinals, QuietWait, Record, SECOND_NS},
     session::Signals,
     source::Sources,
     target::{Caller, Invocation, identify},
@@ -121,7 +119,6 @@ impl Watch {
         let ours = Invocation { environment: Caller::get().variables(), ..Default::default() };
         let variables = identify(Default::default(), None, &ours).device_variables;
         let devices: Vec<_> = self.devices.values().cloned().collect();
-        let find = |ordinal| device_for_ordinal(ordinal, Api::Torch, &variables, &devices);
-        (0..).map_while(find).map(|it| it.index).collect()
+        Ordinals::default().visible(&variables, &devices)
     }
 }
