@@ -4,6 +4,7 @@ use super::finding::who;
 use super::history::History;
 use super::summary::{Device, Process};
 use super::{Confidence, Finding, Severity, Summary};
+use crate::record::gpu_name;
 use crate::units::duration;
 
 #[derive(Clone, Copy)]
@@ -67,5 +68,5 @@ impl<'a> Subject<'a> {
 
 /// `GPU 3`, or `the GPU` when it is not known which.
 pub(super) fn gpu(index: Option<u32>) -> String {
-    index.map_or_else(|| "the GPU".into(), |index| format!("GPU {index}"))
+    index.map_or_else(|| "the GPU".into(), gpu_name)
 }

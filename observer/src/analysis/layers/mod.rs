@@ -12,8 +12,8 @@ use super::devices::Devices;
 use super::recent::Recent;
 use super::summary;
 use crate::record::{
-    Allocator, Api, Body, Device, DeviceProcess, Free, Memory, MemoryKind, Record, SECOND_NS,
-    device_for_ordinal,
+    Allocator, Body, Device, DeviceProcess, Free, Memory, MemoryKind, Ordinals, Record, SECOND_NS,
+    Vendor,
 };
 
 /// Eight GPUs in seven MIG instances each.
@@ -63,7 +63,7 @@ pub(super) struct Map<'a> {
 
 #[derive(Debug, Default)]
 pub(super) struct Layers {
-    api: Option<Api>,
+    numbering: Ordinals,
     /// The time of the last `Memory` record, if there was one.
     ledger_ns: Option<u64>,
     /// By ordinal, as are the next two.
@@ -112,6 +112,7 @@ impl Moment {
 impl Layers {
     /// Takes an allocation or a free.
     pub fn detail(&mut self, record: &Record) {
+        self.numbering.push(record.timestamp_ns, &record.body);
         let signed = |bytes| i64::try_from(bytes).unwrap_or(i64::MAX);
         let (ordinal, change) = match &record.body {
             Body::Allocation(block) if block.kind != MemoryKind::Pinned => {
@@ -139,11 +140,8 @@ impl Layers {
         devices: &Devices,
     ) {
         let at_ns = record.timestamp_ns;
+        self.numbering.push(at_ns, &record.body);
         let is_news = match &record.body {
-            Body::Library(library) => {
-                self.api = Some(library.api).filter(|&api| api != Api::Torch).or(self.api);
-                false
-            }
             Body::Memory(memory) => self.ledger(at_ns, memory),
             Body::Allocator(allocator) => self.allocator(at_ns, allocator),
             Body::DeviceProcess(_) => true,
@@ -167,7 +165,10 @@ impl Layers {
             if let Some(charge) = charge.filter(|charge| charge.at_ns == at_ns) {
                 moment = self.moment_with(charge.traced_bytes, at_ns, place, &map, devices);
             }
-            if self.peaks.get(&place).is_none_or(|peak| moment.height() > peak.height()) {
+            let is_elsewhere = |n| self.place(Some(n), &map) != place;
+            if self.peaks.get(&place).is_none_or(|peak| {
+                moment.height() > peak.height() || peak.ordinal.is_some_and(is_elsewhere)
+            }) {
                 self.peaks.insert(place, moment);
             }
         }
@@ -237,19 +238,9 @@ impl Layers {
         named.chain(self.charges.keys().map(|&index| Place::Device(index))).collect()
     }
 
-    /// Where the variables do not tell, a process that is on one device only can mean no other.
     pub fn place(&self, ordinal: Option<u32>, map: &Map) -> Place {
-        let api = self.api.unwrap_or(Api::Torch);
-        let numbered =
-            |n| device_for_ordinal(n, api, map.variables, map.devices).map(|it| it.index);
-        let ordinal = ordinal.or_else(|| only(self.gpu_allocators())?.ordinal);
-        let charged = || {
-            let known: BTreeSet<_> = self.ordinals().chain([ordinal]).flatten().collect();
-            only(self.charges.keys()).copied().filter(|_| known.len() <= 1)
-        };
-        let visible = || numbered(0).filter(|_| ordinal.is_none() && numbered(1).is_none());
-        let index = ordinal.and_then(numbered).or_else(charged).or_else(visible);
-        index.map_or(Place::Ordinal(ordinal), Place::Device)
+        let index = self.numbering.index(ordinal, map.variables, map.devices);
+        index.map_or(Place::Ordinal(self.numbering.ordinal(ordinal)), Place::Device)
     }
 
     fn traced_on(&self, place: Place, map: &Map) -> u64 {
@@ -347,7 +338,7 @@ impl Layers {
     }
 
     pub fn is_hip(&self) -> bool {
-        self.api == Some(Api::Hip)
+        self.numbering.vendor() == Some(Vendor::Amd)
     }
 
     pub fn is_on_a_gpu(&self) -> bool {
@@ -373,13 +364,14 @@ impl Layers {
 
     /// `watched` says that every GPU call was seen, so that nothing is older than the attach.
     pub fn summary(&self, watched: bool, map: &Map) -> Vec<summary::Layers> {
-        // A device that got its name late has a peak under each name.
-        let mut peaks = BTreeMap::<Place, &Moment>::new();
-        for (&place, moment) in &self.peaks {
-            let place = match place {
-                Place::Ordinal(ordinal) => self.place(ordinal, map),
-                named => named,
+        // A device that got its right name late has a peak under each name.
+        let mut peaks = BTreeMap::<Place, Moment>::new();
+        for (&then, &(mut moment)) in &self.peaks {
+            let place = match then {
+                Place::Device(index) if self.charges.contains_key(&index) => then,
+                _ => self.place(moment.ordinal, map),
             };
+            moment.level.used_bytes.take_if(|_| place != then);
             if peaks.get(&place).is_none_or(|peak| moment.height() > peak.height()) {
                 peaks.insert(place, moment);
             }
@@ -412,10 +404,6 @@ impl Layers {
         });
         layers.collect()
     }
-}
-
-fn only<T>(mut items: impl Iterator<Item = T>) -> Option<T> {
-    items.next().filter(|_| items.next().is_none())
 }
 
 fn slot<K: Ord, V: Default>(map: &mut BTreeMap<K, V>, key: K) -> Option<&mut V> {

@@ -17,8 +17,7 @@ pub(super) fn seconds_until_full(subject: &Subject, room: &Room, leak: &Leak) ->
         let only =
             || if let [only] = &subject.summary.devices[..] { Some(only.index) } else { None };
         let index = index.or_else(only)?;
-        let used = room.devices.get(index)?.ceiling(lately_ns, until_ns)?;
-        let free = subject.device(index)?.total_bytes?.saturating_sub(used);
+        let free = room.left_on_device(index, lately_ns, until_ns)?;
         let spare = match leak.layer {
             Layer::Tensors => spare_in_cache(subject, index, lately_ns, until_ns).unwrap_or(0),
             _ => 0,

@@ -3,6 +3,7 @@
 use super::page::Page;
 use crate::analysis::summary::{Allocator, Layers, MemoryUse};
 use crate::record::Pool;
+use crate::record::gpu_name;
 use crate::units::{bytes, duration, if_any};
 
 /// For each pool.
@@ -46,7 +47,7 @@ pub(super) fn write(page: &mut Page, memory: &MemoryUse, start_ns: u64, detailed
 
 fn write_layers(page: &mut Page, layers: &Layers, start_ns: u64) {
     let device = match (layers.index, layers.ordinal) {
-        (Some(index), _) => format!("GPU {index}"),
+        (Some(index), _) => gpu_name(index),
         (None, Some(ordinal)) => format!("its device {ordinal}"),
         (None, None) => "an unknown device".into(),
     };

@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use super::page::Page;
 use crate::analysis::summary::{GpuUse, HostUse, Memory, OtherProcesses, Process, ProcessDevice};
 use crate::analysis::{Summary, total};
+use crate::record::gpu_name;
 use crate::record::{Api, NamedBy, Waits};
 use crate::units::{bytes, count, duration, if_any, number, percent};
 
@@ -121,7 +122,7 @@ fn ledger(memory: Memory) -> [Option<String>; 6] {
 
 fn device_use(device: &ProcessDevice) -> Option<String> {
     let name = match (device.index, device.ordinal) {
-        (Some(index), _) => format!("GPU {index}"),
+        (Some(index), _) => gpu_name(index),
         (None, Some(ordinal)) => format!("its device {ordinal}"),
         (None, None) => "an unknown device".into(),
     };
