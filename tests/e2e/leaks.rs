@@ -134,6 +134,6 @@ fn pages_that_forked_workers_share_count_once_and_those_that_they_copy_count_aga
 }
 
 #[test]
-fn memory_that_several_programs_map_counts_once() {
+fn memory_that_several_ranks_map_counts_once() {
     shared_pages_count_once("exec");
 }

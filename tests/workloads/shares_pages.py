@@ -1,6 +1,6 @@
 """Three workers share memory with their parent. Prints the job's true total as JSON.
 
-With `fork` they inherit a buffer and each copies a quarter of it. With `exec` they are new programs
+With `fork` they inherit a buffer and each copies a quarter of it. With `exec` they are ranks
 that map the same shared memory.
 """
 
@@ -42,11 +42,12 @@ memory = mmap.mmap(-1, SIZE, mmap.MAP_PRIVATE) if is_forking else mmap.mmap(desc
 touch(memory, 0, SIZE)
 (heard, ready), (done, release) = os.pipe(), os.pipe()
 workers = []
-for _ in range(3):
+for rank in range(3):
     if not is_forking:
         passed = (descriptor, ready, done)
         words = [sys.executable, __file__, "worker", *map(str, passed)]
-        workers.append(subprocess.Popen(words, pass_fds=passed).pid)
+        variables = {**os.environ, "RANK": str(rank), "WORLD_SIZE": "3"}
+        workers.append(subprocess.Popen(words, pass_fds=passed, env=variables).pid)
     elif pid := os.fork():
         workers.append(pid)
     else:

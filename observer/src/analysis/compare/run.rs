@@ -94,9 +94,7 @@ impl Run {
         let is_watched = summary.coverage.ebpf || !summary.devices.is_empty();
         let none = (is_watched && !summary.processes.is_empty()).then_some(0);
         let device = device.or(none).filter(|&it| it > 0 || !has_gap);
-        let host = processes().filter_map(|it| it.host.host_memory).map(|it| it.peak_bytes).max();
-
-        let host = host.max(peak(|it| it.host)).max(host_peak).filter(|&it| it > 0);
+        let host = summary.peak_host_bytes.max(host_peak).filter(|&it| it > 0);
 
         let mut values = vec![
             ("time".to_owned(), Kind::Time, life_ns.map(ms)),
