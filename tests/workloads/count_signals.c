@@ -15,7 +15,7 @@ static void report(int number) {
 int main(void) {
     struct sigaction action = {.sa_handler = report};
     for (int number = 1; number <= SIGRTMAX; number++) {
-        if (number != SIGWINCH) sigaction(number, &action, NULL);
+        if (number != SIGWINCH && number != SIGCONT) sigaction(number, &action, NULL);
     }
     fputs("ready\n", stderr);
     char byte;

@@ -9,14 +9,15 @@ mod process;
 mod survivors;
 
 use std::{
-    ffi::OsString,
+    ffi::{CStr, OsStr, OsString},
+    fs::File,
     io::{self, Read, Write},
     net::Shutdown,
     os::{
         fd::OwnedFd,
-        unix::{net::UnixStream, process::CommandExt},
+        unix::{ffi::OsStrExt, net::UnixStream, process::CommandExt},
     },
-    process::{Child, Stdio},
+    process::{Child, Command, Stdio},
     sync::{Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
@@ -33,7 +34,7 @@ use crate::{
 };
 
 /// Unlike the observer's, so that killing that by its name spares this.
-const NAME: &std::ffi::CStr = c"job-companion";
+const NAME: &CStr = c"job-companion";
 /// It answers within milliseconds, unless it was stopped.
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -154,10 +155,10 @@ impl Link {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(PATIENCE))?;
         socket.set_write_timeout(Some(PATIENCE))?;
-        let mut command = Caller::get().command("/proc/self/exe");
+        let mut command = our_program()?;
         // With the command's words, `pkill -f train.py` reaches all three of us.
         command.arg0(&*NAME.to_string_lossy()).args(["companion", "--"]).args(words);
-        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+        command.stdin(OwnedFd::from(theirs)).stderr(Stdio::null());
         let block = || {
             Signals::block_all();
             Ok(())
@@ -202,6 +203,26 @@ impl Link {
             let _ = self.process.kill().and_then(|()| self.process.wait());
         }
         !has_gone
+    }
+}
+
+/// It is run through the dynamic loader, so that `pidof` and `killall` do not take it for the
+/// observer. A signal to the two of us would pass for one to the whole job.
+fn our_program() -> io::Result<Command> {
+    let loader = loader();
+    let mut command = Caller::get().command(loader.unwrap_or("/proc/self/exe".as_ref()));
+    // The loader needs a way to our file, which may be in a folder that is closed to the user.
+    command.args(loader.map(|_| "/proc/self/fd/1")).stdout(File::open("/proc/self/exe")?);
+    Ok(command)
+}
+
+/// `None` in a static build.
+fn loader() -> Option<&'static OsStr> {
+    // SAFETY: the structure is plain data. The name is terminated, and lives as long as the loader.
+    unsafe {
+        let (base, mut info) = (libc::getauxval(libc::AT_BASE), std::mem::zeroed());
+        let is_found = libc::dladdr(base as *const _, &raw mut info) != 0;
+        is_found.then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()))
     }
 }
 

@@ -12,7 +12,7 @@ use std::{
 
 use rustix::{
     event::{PollFd, PollFlags, poll},
-    process::{DumpableBehavior, Signal, set_dumpable_behavior},
+    process::Signal,
 };
 use serde::de::DeserializeOwned;
 
@@ -29,8 +29,6 @@ const LAST_WAIT: Duration = Duration::from_secs(5);
 /// Runs until the observer has gone, and the job too.
 pub(crate) fn serve() -> io::Result<()> {
     rustix::thread::set_name(NAME)?;
-    // This hides our program's name from `pidof`, unless root runs that.
-    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let orders: Orders = receive(&socket)?;
     let markers = orders.markers.as_ref().and_then(|it| OwnFile::open(it.as_ref()).ok());
@@ -53,7 +51,11 @@ pub(crate) fn serve() -> io::Result<()> {
     }
     drop(markers);
     if let [program, arguments @ ..] = &last_words[..] {
-        Command::new(program).args(arguments).stdin(Stdio::null()).status()?;
+        Command::new(program)
+            .args(arguments)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .status()?;
     }
     Ok(())
 }

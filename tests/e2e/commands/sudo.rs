@@ -139,6 +139,9 @@ fn a_signal_to_sudo_or_to_its_group_arrives_once() {
     let line = format!("exec setsid sudo {RUN} -- ./counter");
     for (sender, group) in [(0, "-"), (USER, "-"), (USER, "")] {
         let job = Running::until("ready", &mut space.shell(USER, &line));
+        if !group.is_empty() {
+            job.stop();
+        }
         Ran::of(&mut space.shell(sender, &format!("kill -TERM {group}{}", job.pid()))).ok();
         assert_eq!(counted(job), [libc::SIGTERM], "{sender} {group}");
     }

@@ -15,9 +15,11 @@ pub const COUNTER: &str = "workloads/count_signals.c";
 /// Far longer than a signal is held before it is passed on.
 const SECOND_COPY: Duration = Duration::from_millis(400);
 
-/// The signals that the counter has had, once it has had one and there was time for another.
+/// The signals that the counter has had, once it has had one and there was time for another. What
+/// started it goes on only then, if it was stopped: two signals that are pending together are one.
 pub fn counted(mut job: Running) -> Vec<i32> {
     job.wait_for("signal ");
+    kill(job.pid().into(), libc::SIGCONT);
     sleep(SECOND_COPY);
     let said = job.finish().stderr;
     said.lines().filter_map(|it| it.strip_prefix("signal ")?.trim().parse().ok()).collect()
@@ -62,7 +64,11 @@ fn a_signal_arrives_once_whether_it_is_sent_to_us_to_the_group_or_to_each_proces
     // The thread that forked the command hands it to another.
     sleep(SECOND_COPY);
     let each = [vec![pid], children(job.pid())].concat();
+    // As `pidof` and `killall` find them.
+    let program = |pid: &i64| fs::read_link(format!("/proc/{pid}/exe")).unwrap();
+    let by_program = Vec::from_iter(each.iter().copied().filter(|it| program(it) == program(&pid)));
     let steps = [
+        (by_program, libc::SIGHUP),
         (vec![-pid], libc::SIGTERM),
         (vec![pid], libc::SIGTERM),
         (each, libc::SIGUSR1),
@@ -77,6 +83,15 @@ fn a_signal_arrives_once_whether_it_is_sent_to_us_to_the_group_or_to_each_proces
     kill(pid, libc::SIGRTMIN() + 3);
     let sent = steps.iter().map(|it| it.1).chain([libc::SIGRTMIN() + 3]);
     assert_eq!(counted(job), Vec::from_iter(sent));
+}
+
+#[test]
+fn the_groups_signal_is_not_repeated_by_an_observer_that_wakes_late() {
+    let bed = bed_with_counter();
+    let job = Running::until("ready", bed.runner("--no-ebpf", &["./counter"]).process_group(0));
+    job.stop();
+    kill(-i64::from(job.pid()), libc::SIGTERM);
+    assert_eq!(counted(job), [libc::SIGTERM]);
 }
 
 #[test]
