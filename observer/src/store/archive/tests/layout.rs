@@ -98,7 +98,7 @@ fn run_and_the_agent_each_give_up_only_their_own() {
     let out = bed.out.path().to_owned();
     write(&out, "run1", Limits::default(), vec![]);
     bed.healthy("agent");
-    write(&out, "run2", Limits { max_age: Duration::ZERO, ..Limits::default() }, vec![]);
+    write(&out, "run2", expiring_at_once(), vec![]);
     assert_eq!(["run1", "agent"].map(|id| bed.folder(id).exists()), [false, true]);
 
     let bed = bed.restart(|_| ());
