@@ -303,11 +303,13 @@ impl<'a> Stretch<'a> {
         let has_step = self.gains.iter().any(|&gain| gain > STEP_GAIN * self.usual_gain);
         let slope = self.slope(idle).filter(|&slope| slope > 0.0 && !has_step);
         let bytes_per_second = slope.unwrap_or(self.pace(self.usual_gain));
-        // A rising slice is lowest where it begins, so the last one has more to add.
+        let idle_ns = idle as u64 * self.slice_ns();
+        // A rising slice is mostly lowest where it begins, so the last one may have more to add.
         let last = self.floors[self.floors.len() - 1].max(self.marks[MARKS - 1]);
-        let end = (last + bytes_per_second * seconds(self.slice_ns())) as u64;
+        let by_pace = start + bytes_per_second * seconds(self.length_ns() - idle_ns);
+        let end = by_pace.min(last + bytes_per_second * seconds(self.slice_ns())).max(last) as u64;
         Rise {
-            since_ns: self.since_ns + idle as u64 * self.slice_ns(),
+            since_ns: self.since_ns + idle_ns,
             until_ns: self.until_ns,
             bytes_per_second,
             from_bytes: start as u64,

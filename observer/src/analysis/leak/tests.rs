@@ -68,7 +68,7 @@ fn of_900_curves_95_percent_of_leaks_are_found_with_1_percent_false_alarms() {
 }
 
 #[test]
-#[ignore = "takes minutes; gives the figures in docs/findings.md"]
+#[ignore = "takes half a minute; gives the figures in docs/findings.md"]
 fn on_demand_the_same_holds_for_9000_other_curves() {
     judge(2_000_000..2_009_000);
 }
