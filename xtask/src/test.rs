@@ -6,6 +6,13 @@ use xshell::{Shell, cmd};
 
 use crate::{fetch, project};
 
+/// Most tests wait for a job or for a second's tick, so more run at once than there are CPUs.
+const SIDE_BY_SIDE: &str = "--test-threads=4";
+const ONE_AT_A_TIME: &str = "--test-threads=1";
+/// Tests whose names contain one of these measure time, load or the machine's own counters. They run
+/// one at a time, after the others.
+const ALONE: &[&str] = &["budget::", "verdicts::"];
+
 const HEAVY_NOT_RUN: &str = "NOT RUN: the tests on PyTorch for CUDA, which is over 5 GiB.\n\
     Run them with `cargo xtask test --heavy`. They need no GPU.";
 
@@ -35,16 +42,24 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
         options.extend(["--config".into(), setting]);
     }
     let (options, filter) = (&options, &args.filter);
-    // End-to-end tests measure time and kernel-wide counters, so they cannot share the machine.
     let test = |targets: &[&str], which: &[&str]| {
-        cmd!(sh, "cargo test {options...} {targets...} -- --test-threads=1 {which...} {filter...}")
-            .run()
+        cmd!(sh, "cargo test {options...} {targets...} -- {which...} {filter...}").run()
+    };
+    // With a filter, the few tests that it names all run one at a time.
+    let in_two_passes = |target: &str| {
+        let target = ["--test", target];
+        if filter.is_some() {
+            return test(&target, &[ONE_AT_A_TIME]);
+        }
+        let skips = ALONE.iter().flat_map(|it| ["--skip", it]);
+        let together = test(&target, &Vec::from_iter(skips.chain([SIDE_BY_SIDE])));
+        test(&target, &[ALONE, &[ONE_AT_A_TIME]].concat()).and(together)
     };
     if args.heavy {
         let assets = fetch::fetch(sh, [fetch::CUDA_TORCH, "stormlog"])?;
         let _assets = sh.push_env("STORMLOG_TEST_ASSETS", assets);
         // Among the tests on real programs, the heavy ones are the ignored ones.
-        return Ok(test(&["--test", "real"], &["--ignored"])?);
+        return Ok(test(&["--test", "real"], &["--ignored", ONE_AT_A_TIME])?);
     }
     if args.real {
         let needed = |name: &&str| !fetch::is_kernel(name) && *name != fetch::CUDA_TORCH;
@@ -52,11 +67,12 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
         let _assets = sh.push_env("STORMLOG_TEST_ASSETS", assets);
         // The unit tests that need an asset are ignored ones, as are those that only give figures.
         let units = test(&["--lib"], &["--ignored", "--skip", "on_demand"]);
-        let result = test(&["--test", "real"], &[]).and(units);
+        let result = in_two_passes("real").and(units);
         eprintln!("\n{HEAVY_NOT_RUN}");
         return Ok(result?);
     }
-    let result = test(&[], &[]);
+    let units = test(&["--lib", "--examples"], &[]);
+    let result = in_two_passes("e2e").and(units);
     eprintln!(
         "\nNOT RUN: the tests on real CUDA and HIP libraries, llama.cpp, PyTorch and Stormlog.\n\
          Run them with `cargo xtask test --real`. They need no GPU.\n{HEAVY_NOT_RUN}"
