@@ -23,7 +23,7 @@ LIBRARIES := $(addprefix $(OUT)/,lib/libcuda.so.1 lib/libcudart.so.12 lib/libamd
 	lib/libwallclock.so lib-torch/libc10.so lib/libtorchpreload.so lib/libnccl.so.2 \
 	lib/librccl.so.1)
 PROGRAMS := $(addprefix $(OUT)/bin/,known-driver known-driver-rpath known-driver-stripped \
-	known-runtime known-hip script rate vendor-calls throws demo native-leak shares)
+	known-runtime known-hip script rate vendor-calls throws cancels patches demo native-leak shares)
 
 .PHONY: all
 .DELETE_ON_ERROR:
@@ -62,6 +62,9 @@ $(OUT)/bin/vendor-calls: $(COMMON) $(call objects,workloads/vendor_calls.c)
 $(OUT)/bin/demo: $(COMMON) $(call objects,workloads/demo.c)
 $(OUT)/bin/throws: $(COMMON) $(call objects,workloads/throws.cpp) $(OUT)/lib/libcuda.so.1
 $(OUT)/bin/throws: private LINK := -lstdc++
+$(OUT)/bin/cancels: $(COMMON) $(call objects,workloads/cancels.cpp)
+$(OUT)/bin/cancels: private LINK := -lstdc++
+$(OUT)/bin/patches: $(COMMON) $(call objects,workloads/patches.c) $(OUT)/lib/libcuda.so.1
 $(OUT)/bin/shares: $(call objects,workloads/shares.c)
 $(OUT)/bin/native-leak: $(call objects,workloads/native_leak.cpp) $(OUT)/lib/libcuda.so.1
 $(OUT)/bin/native-leak: private LINK := -lstdc++

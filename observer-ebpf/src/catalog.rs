@@ -15,9 +15,11 @@ pub const OUT_OF_MEMORY: u32 = 2;
 numbered! {
     /// Probes that are attached and detached together.
     Group {
-        /// Allocations and teardown. Never detached.
+        /// PyTorch's word that it is out of memory, and the making of communicators. Never detached.
+        Rare,
+        /// Allocations and teardown.
         Ledger,
-        /// Kernel names. Never detached.
+        /// Kernel names.
         Names,
         /// A thread's choice of device.
         Context,
@@ -66,17 +68,15 @@ numbered! {
 }
 
 impl Action {
-    pub const fn needs_return(self) -> bool {
-        matches!(self, Self::Acquire | Self::Release | Self::Resolve | Self::Sync)
+    /// The call is unknown unless its end is seen.
+    pub const fn needs_end(self) -> bool {
+        matches!(self, Self::Acquire | Self::Resolve)
     }
 
-    /// A copy is counted at its entry, and its return only adds the time and any error.
-    pub const fn wants_return(self) -> bool {
-        self.needs_return() || self.is_timed_copy()
-    }
-
-    pub const fn is_timed_copy(self) -> bool {
-        matches!(self, Self::Copy | Self::CopyTyped)
+    /// The others are counted at their entry, and their end only adds the time and any error.
+    pub const fn wants_end(self) -> bool {
+        self.needs_end()
+            || matches!(self, Self::Release | Self::Sync | Self::Copy | Self::CopyTyped)
     }
 }
 
@@ -151,6 +151,26 @@ numbered! {
     }
 }
 
+numbered! {
+    /// Where the end of a call is seen.
+    Ending {
+        /// Nowhere: its entry says everything.
+        Unwanted,
+        /// By the kernel's return probe. That replaces the return address while the call runs, which
+        /// misleads every unwinder, so it is only for calls that do not wait.
+        ReturnProbe,
+        /// At the function's own `ret` instructions.
+        OwnReturns,
+        /// Where its caller goes on. Each such place is learned from its first call.
+        Caller,
+    }
+}
+
+/// How far past a return address the probe for [`Ending::Caller`] may be.
+pub const MAX_RESUME_BYTES: u64 = 64;
+/// How much a function may have put on its stack before the probe at its start.
+pub const MAX_DEPTH_BYTES: u64 = 31 * 8;
+
 /// What a probe knows about itself.
 #[derive(Clone, Copy, Debug)]
 pub struct Cookie(pub u64);
@@ -159,23 +179,49 @@ impl Cookie {
     /// Matches no process. Such a probe only keeps a breakpoint in place.
     pub const INERT: Self = Self(0);
 
-    pub const fn new(pid: u32, row: u16, cost_ns: u16) -> Self {
-        Self((pid as u64) << 32 | (row as u64) << 16 | cost_ns as u64)
+    pub const fn new(pid: u32, row: u16, ending: Ending, cost_ns: u16) -> Self {
+        Self((pid as u64) << 32 | (ending as u64) << 25 | (row as u64) << 16 | cost_ns as u64)
+    }
+
+    pub const fn at_depth(self, bytes: u64) -> Self {
+        Self(self.0 | (bytes / 8) << 27)
+    }
+
+    pub const fn of_generation(self, generation: u16) -> Self {
+        Self(self.0 | (generation as u64) << 54)
     }
 
     /// The one process that this probe counts for. The kernel filters by address space, which a
     /// `vfork` child shares with its parent.
     #[inline(always)]
     pub const fn pid(self) -> u32 {
-        (self.0 >> 32) as u32
+        (self.0 >> 32) as u32 & 0x3f_ffff
     }
 
     #[inline(always)]
     pub const fn row(self) -> u32 {
-        (self.0 >> 16) as u16 as u32
+        (self.0 >> 16) as u32 & (MAX_ROWS - 1)
     }
 
-    /// What one call costs its thread, return probe included.
+    #[inline(always)]
+    pub const fn ends(self, ending: Ending) -> bool {
+        self.0 >> 25 & 3 == ending as u64
+    }
+
+    /// What the function has put on its stack before this probe.
+    #[inline(always)]
+    pub const fn depth_bytes(self) -> u64 {
+        (self.0 >> 27 & 31) * 8
+    }
+
+    /// Changes each time that the group is attached, so that the end of a call is never matched to
+    /// an entry from an earlier window.
+    #[inline(always)]
+    pub const fn generation(self) -> u32 {
+        (self.0 >> 54) as u32
+    }
+
+    /// What one hit costs its thread. At an entry, that includes any return probe.
     #[inline(always)]
     pub const fn cost_ns(self) -> u64 {
         self.0 as u16 as u64

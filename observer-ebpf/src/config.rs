@@ -54,7 +54,7 @@ numbered! {
     Field {
         TaskPid, TaskTgid, TaskFlags, TaskState, TaskSignal, TaskLeader, TaskThreadPid,
         TaskExitCode, TaskFiles, TaskMinorFaults, TaskMajorFaults, TaskReadBytes, TaskWriteBytes,
-        TaskThreadPointer,
+        TaskThreadPointer, TaskTracing, TaskSleeps,
         SignalFlags, SignalLive, SignalExitCode,
         PidLevel, PidNumbers, UpidNamespace, NamespaceInode,
         FilesTable, FilesNext, TableFiles, FileDentry,

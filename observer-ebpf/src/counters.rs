@@ -42,7 +42,20 @@ pub struct ProcessState {
     /// Kept only under a budget.
     pub last_hit_ns: [u64; LANES],
     pub hits: [[Timed; LANES]; Group::COUNT],
+    /// Bit `n` is set once the waits of group `n` are so many that they are to end in their callers.
+    pub hot_waits: u64,
+    /// When the observer was last told that a tracer had stopped a thread.
+    pub traced_ns: u64,
+    pub hook_hits: [u64; Hook::COUNT],
 }
+
+numbered! {
+    /// Tracepoints that a process can hit often enough to exceed the budget.
+    Hook { Scheduler, FileFaults, BlockIo }
+}
+
+/// The observer is woken each time that a process has hit one [`Hook`] this often.
+pub const HOOK_HITS_PER_EVENT: u64 = 2048;
 
 /// The wait for a CPU of whichever thread the probes have lately cost most.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -98,13 +111,13 @@ pub struct Accounted {
     pub written_bytes: u64,
 }
 
-/// Names a kernel, a file or a disk of one process. A key enters its map only together with the
+/// Names a kernel, a caller, a file or a disk of one process. A key enters its map only together with the
 /// event that announces it, so the observer knows every key and never has to walk a map.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
 #[repr(C)]
 pub struct Key {
     pub pid: u32,
-    /// [`ProcessState::image`] for a kernel, otherwise 0.
+    /// [`ProcessState::image`] for a kernel or a caller, otherwise 0.
     pub image: u32,
     pub id: u64,
 }
@@ -133,6 +146,7 @@ numbered! {
         KernelTableFull,
         FileTableFull,
         DiskTableFull,
+        CallerTableFull,
         /// A call's argument was not in resident memory.
         ArgumentUnreadable,
         /// A batch held more copies than a program may loop over.

@@ -38,6 +38,14 @@ numbered! {
         Library,
         /// A bare header: probe time has added up.
         Spent,
+        /// A bare header: the process has hit a tracepoint often. `detail` is the [`Hook`](crate::Hook).
+        HookSpent,
+        /// A bare header: a debugger or another tracer has stopped the thread.
+        Traced,
+        /// A [`CallerEvent`]: the first wait that returns to this address. `detail` is the row.
+        Caller,
+        /// A bare header: the group in `detail` has become one of [`ProcessState::hot_waits`].
+        HotWaits,
         /// A [`CallEvent`]. `detail` is the row.
         Call,
         /// The same, followed by [`PythonFrame`](crate::PythonFrame)s.
@@ -124,6 +132,16 @@ pub struct NameEvent {
 pub struct KernelEvent {
     pub header: Header,
     pub key: Key,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct CallerEvent {
+    pub header: Header,
+    pub key: Key,
+    pub return_address: u64,
+    /// Non-zero if the function that was called has probes on its own returns, or had.
+    pub has_own_returns: u64,
 }
 
 /// The frame of a probed function's caller.

@@ -22,8 +22,9 @@ pub struct Thread {
     pub fault_file: u64,
     /// Of a call that is sent at its entry.
     pub operands: [u64; EVENT_OPERANDS + 1],
-    /// One for the ledger, which is never detached and so never left stale, one for the making of a
-    /// communicator, and one for the rest.
+    /// Non-zero once it has made a call for which the observer may keep something.
+    pub has_called: u64,
+    /// One for the ledger, one for the making of a communicator, and one for the rest.
     pub calls: [PendingCall; 3],
 }
 
@@ -31,12 +32,18 @@ pub struct Thread {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct PendingCall {
-    /// Zero when there is none.
+    /// As it was at the function's first instruction. Zero when there is no call.
     pub stack_pointer: u64,
-    pub row: u32,
-    pub layer: u32,
+    pub return_address: u64,
+    pub row: u16,
+    pub layer: u8,
+    /// Non-zero if a probe is known to wait at its end.
+    pub will_end: u8,
+    pub generation: u32,
     pub entered_ns: u64,
     /// [`Thread::asleep_ns`] as it was then.
     pub asleep_ns: u64,
+    /// How often the thread had gone to sleep by then.
+    pub sleeps: u64,
     pub operands: [u64; EVENT_OPERANDS],
 }

@@ -82,7 +82,8 @@ impl Helpers {
         subject: Subject,
         call: impl FnOnce() -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
-        let timed_out = || io::Error::new(io::ErrorKind::TimedOut, "its file system does not answer");
+        let timed_out =
+            || io::Error::new(io::ErrorKind::TimedOut, "its file system does not answer");
         self.stuck.retain(|it| !(it.has_returned)());
         if self.stuck.len() >= MAX_STUCK || self.stuck.iter().any(|it| it.subject == subject) {
             return Err(timed_out());

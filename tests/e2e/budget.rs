@@ -41,13 +41,44 @@ fn hot_pool_calls_make_the_ledger_inexact() {
 }
 
 #[test]
-fn hot_plain_allocations_are_never_sampled() {
+fn plain_allocations_are_exact_until_they_alone_exceed_the_budget() {
     let bed = Bed::new();
-    // Several times the budget's burst, and little enough for the ring to hold.
-    bed.run("", &workload("rate --op alloc --calls 40000")).ok();
+    bed.run("", &workload("rate --op alloc --rate 500 --calls 600")).ok();
     let memory = bed.payload()["processes"][0]["device_memory"].take();
-    assert_eq!([&memory["allocations"], &memory["frees"]], [20_000; 2]);
-    assert_eq!(memory["exact"], true);
+    assert_eq!([&memory["allocations"], &memory["frees"]], [300; 2]);
+    assert_eq!((&memory["exact"], gaps(&bed.payload(), "oom")), (&json!(true), 0));
+
+    let tally = bed.run("", &workload("rate --op alloc --rate 100000 --seconds 3")).ok().json();
+    let payload = bed.payload();
+    let memory = &payload["processes"][0]["device_memory"];
+    assert_eq!((&memory["exact"], gaps(&payload, "oom")), (&json!(false), 1));
+    assert!(number(&payload["overhead"]["hits"]) < number(&tally["calls"]) / 2);
+    assert_near(number(&memory["allocations"]), number(&tally["calls"]) / 2, 0.6);
+}
+
+#[test]
+fn threads_that_switch_too_often_get_estimated_waits_and_a_gap() {
+    let bed = Bed::new();
+    let tally = bed.run("", &workload("rate --op switch --calls 300000")).ok().json();
+    assert_eq!(gaps(&bed.payload(), "scheduler"), 1);
+    let usage = bed.records("usage").pop().unwrap();
+    // A pass is one or two sleeps, and the rate in a window need not be that outside it.
+    let (sleeps, passes) = (number(&usage["off_cpu"]["count"]), number(&tally["calls"]));
+    assert!((passes / 5..passes * 10).contains(&sleeps), "{usage}");
+}
+
+#[test]
+fn a_child_that_lives_on_gets_probes_ahead_of_need_also_after_many_that_needed_none() {
+    let bed = Bed::new();
+    let text = "for n in 1 2 3 4 5 6 7 8 9 10 11 12; do sleep 0.05; done; \"$@\"; true";
+    let late = script(&["sleep 2000", "alloc a 1M", "tally"]);
+    let words = [vec!["sh".into(), "-c".into(), text.into(), "sh".into()], late].concat();
+    let tally = bed.run("", &words).ok().json();
+    assert_totals(&bed.payload(), &tally);
+}
+
+fn gaps(payload: &serde_json::Value, signal: &str) -> usize {
+    list(&payload["coverage"]["gaps"]).iter().filter(|it| it["signal"] == signal).count()
 }
 
 #[test]

@@ -1,5 +1,9 @@
 //! Every count and byte total equals the workload's own. `cargo xtask vm-test` runs these too.
 
+#[cfg(target_arch = "x86_64")]
+#[path = "known_answer/other_tools.rs"]
+mod other_tools;
+
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -138,12 +142,24 @@ fn an_exception_thrown_through_a_probed_function_is_caught() {
 }
 
 #[test]
-fn a_process_under_seccomp_survives_and_is_exact_or_says_why_not() {
+fn a_process_that_installs_seccomp_after_the_attach_survives_and_is_exact() {
     let bed = Bed::new();
-    let words = script(&["load", "seccomp", "ready", "alloc a 1M", "launch 5", "sync", "tally"]);
-    let (tally, payload) = (bed.run_attached("", &words).ok().json(), bed.payload());
-    assert_eq!(process(&payload, &tally["pid"])["launches"]["count"], 5);
-    if !payload["coverage"]["gaps"].to_string().contains("seccomp") {
-        assert_totals(&payload, &tally);
+    let words = script(&["load", "ready", "seccomp", "alloc a 1M", "launch 5", "sync", "tally"]);
+    let tally = bed.run_attached("", &words).ok().json();
+    assert_totals(&bed.payload(), &tally);
+}
+
+#[test]
+fn a_thread_that_is_cancelled_in_a_sync_runs_its_destructors() {
+    for wait in ["libcuda.so.1 cuCtxSynchronize", "libamdhip64.so.6 hipStreamSynchronize"] {
+        let bed = Bed::new().with("SIMGPU_SYNC_US", "600000000");
+        let job =
+            Running::until("ready", &mut bed.runner("", &workload(&format!("cancels {wait}"))));
+        // HIP's first sync from a place is counted at its entry.
+        bed.wait_for_record("calls", |it| {
+            it["syncs"]["unfinished_ns"] != 0 || it["syncs"]["stream"]["count"] == 1
+        });
+        assert_eq!(job.finish().ok().json(), json!({"cancelled": 1, "unlocked": 1}), "{wait}");
+        assert_eq!(bed.records("calls").pop().unwrap()["syncs"]["unfinished_ns"], 0, "{wait}");
     }
 }

@@ -29,6 +29,7 @@ mod loss;
 mod marks;
 mod metrics;
 mod namespaces;
+mod neighbours;
 mod nvml_faults;
 mod oom;
 mod phases;

@@ -37,6 +37,17 @@ fn a_sync_that_has_not_returned_shows_as_unfinished() {
 }
 
 #[test]
+fn syncs_are_timed_in_the_caller_where_a_function_has_no_return_or_is_called_often() {
+    for wait in ["libamdhip64.so.6 hipStreamSynchronize", "libcuda.so.1 cuStreamSynchronize"] {
+        let bed = Bed::new().with("SIMGPU_SYNC_US", "2000");
+        bed.run("--budget off", &workload(&format!("cancels {wait} 1000"))).ok();
+        let syncs = bed.records("calls").pop().unwrap()["syncs"]["stream"].take();
+        assert_eq!(syncs["count"], 1000, "{wait}");
+        assert!(number(&syncs["total_ns"]) > 9 * SECOND_NS / 5, "{wait}: {syncs}");
+    }
+}
+
+#[test]
 fn only_large_copies_with_an_unpinned_host_side_count_as_pageable() {
     let calls = calls(&[
         "copy to-device 8M 2",

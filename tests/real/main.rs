@@ -16,6 +16,7 @@ mod ranks;
 mod readers;
 mod serving;
 mod stormlog;
+mod sudo;
 mod torchrun;
 mod vendors;
 mod verdicts;

@@ -32,10 +32,13 @@ fn assert_exact(bed: &Bed, ran: Ran, api: &str) -> Value {
     assert_totals(&payload, &tally);
     let seen = process(&payload, &tally["pid"]);
 
-    // Launches have no return probe, so their results are not seen.
+    // The end of a launch has no probe. HIP's waits get theirs only after their first calls.
+    let is_whole = |function: &str| {
+        !function.contains("Launch") && (api != "hip" || function.contains("Malloc"))
+    };
     let mut failures = BTreeSet::new();
     for (function, codes) in tally["codes"].as_object().unwrap() {
-        let is_seen = !function.contains("Launch");
+        let is_seen = is_whole(function);
         let codes = codes.as_object().unwrap().iter().filter(|(code, _)| is_seen && *code != "0");
         failures
             .extend(codes.map(|(code, count)| format!("{function} gave {code}, {count} times")));
@@ -49,7 +52,8 @@ fn assert_exact(bed: &Bed, ran: Ran, api: &str) -> Value {
             it["recorded"]
         )
     };
-    assert_eq!(calls.iter().map(described).collect::<BTreeSet<_>>(), failures);
+    let whole = calls.iter().filter(|it| is_whole(it["function"].as_str().unwrap()));
+    assert_eq!(whole.map(described).collect::<BTreeSet<_>>(), failures);
     let sized = calls.iter().filter(|it| !it["requested_bytes"].is_null());
     let sized = sized.map(|it| json!({"bytes": it["requested_bytes"], "code": it["code"]}));
     assert_eq!(sized.collect::<Vec<_>>(), Vec::from_iter(list(&tally["failures"]).last().cloned()));

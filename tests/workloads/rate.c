@@ -9,8 +9,8 @@
 #include "common/library.h"
 #include "common/program.h"
 
-#define OPERATIONS "launch|alloc|pool|copy|sync"
-typedef enum { LAUNCH, ALLOC, POOL, COPY, SYNC } Operation;
+#define OPERATIONS "launch|alloc|pool|copy|sync|switch|thread"
+typedef enum { LAUNCH, ALLOC, POOL, COPY, SYNC, SWITCH, THREAD } Operation;
 
 enum { BLOCK_BYTES = 4096, CALLS_PER_CLOCK_READ = 256 };
 static const uint64_t UNSET = UINT64_MAX;
@@ -58,6 +58,26 @@ static uint64_t calibrate(uint64_t rate) {
     return 1e9 / rate * STEPS / best_ns;
 }
 
+static int ping[2], pong[2];
+
+static void *echo(void *unused) {
+    for (char byte; read(ping[0], &byte, 1) == 1 && write(pong[1], &byte, 1) == 1;) {}
+    return unused;
+}
+
+// On one CPU, two wake-ups and two switches.
+static int pass_a_byte(void) {
+    char byte = 0;
+    return write(ping[1], &byte, 1) != 1 || read(pong[0], &byte, 1) != 1;
+}
+
+static void *do_nothing(void *unused) { return unused; }
+
+static int start_a_thread(void) {
+    pthread_t thread;
+    return pthread_create(&thread, NULL, do_nothing, NULL) || pthread_join(thread, NULL);
+}
+
 // Allocations and frees take turns, and each is one call.
 static inline int make_call(uint64_t index, void **block) {
     static char host_buffer[BLOCK_BYTES];
@@ -73,6 +93,10 @@ static inline int make_call(uint64_t index, void **block) {
         return cu.cuMemcpyHtoDAsync_v2(device_buffer, host_buffer, BLOCK_BYTES, NULL);
     case SYNC:
         return cu.cuStreamSynchronize(NULL);
+    case SWITCH:
+        return pass_a_byte();
+    case THREAD:
+        return start_a_thread();
     }
     abort();
 }
@@ -80,7 +104,8 @@ static inline int make_call(uint64_t index, void **block) {
 static void run_loop(int thread) {
     cu.cuCtxSetCurrent(context);
     pthread_barrier_wait(&start_line);
-    uint64_t cpu_start_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID);
+    clockid_t cpu = flags.operation >= SWITCH ? CLOCK_PROCESS_CPUTIME_ID : CLOCK_THREAD_CPUTIME_ID;
+    uint64_t cpu_start_ns = clock_ns(cpu);
     Outcome outcome = {.start_ns = clock_ns(CLOCK_MONOTONIC)};
     uint64_t deadline_ns = outcome.start_ns + (uint64_t)(flags.seconds * 1e9);
     for (void *block = NULL; outcome.calls < flags.calls; outcome.calls++) {
@@ -91,7 +116,7 @@ static void run_loop(int thread) {
         outcome.failed += make_call(outcome.calls, &block) != SUCCESS;
     }
     outcome.end_ns = clock_ns(CLOCK_MONOTONIC);
-    outcome.cpu_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID) - cpu_start_ns;
+    outcome.cpu_ns = clock_ns(cpu) - cpu_start_ns;
     outcomes[thread] = outcome;
 }
 
@@ -109,6 +134,9 @@ static void prepare(void) {
         CHECK(cu.cuDeviceGetDefaultMemPool(&pool, 0));
     } else if (flags.operation == COPY) {
         CHECK(cu.cuMemAlloc_v2(&device_buffer, BLOCK_BYTES));
+    } else if (flags.operation == SWITCH) {
+        pthread_t thread;
+        CHECK(pipe(ping) || pipe(pong) || pthread_create(&thread, NULL, echo, NULL));
     }
 }
 
@@ -169,6 +197,8 @@ static void parse_flags(int argc, char **argv) {
         errx(2, "unexpected argument '%s'", argv[optind]);
     if (flags.threads < 1)
         errx(2, "--threads must be at least 1");
+    if (flags.threads > 1 && flags.operation >= SWITCH)
+        errx(2, "--op switch and --op thread make their own threads");
 }
 
 int main(int argc, char **argv) {

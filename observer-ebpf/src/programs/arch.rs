@@ -71,6 +71,26 @@ impl Registers {
     }
 
     #[inline(always)]
+    pub fn program_counter(self) -> u64 {
+        self.get(PROGRAM_COUNTER)
+    }
+
+    /// Of a function whose stack pointer was `entry_stack_pointer` at its first instruction.
+    #[inline(always)]
+    pub fn return_address(self, entry_stack_pointer: u64) -> u64 {
+        match LINK {
+            Some(link) => self.get(link),
+            None => read_user(entry_stack_pointer).unwrap_or(0),
+        }
+    }
+
+    /// Whether the call that had this stack pointer at its entry has just returned.
+    #[inline(always)]
+    pub fn is_back_from(self, entry_stack_pointer: u64) -> bool {
+        self.stack_pointer() == entry_stack_pointer + if LINK.is_some() { 0 } else { 8 }
+    }
+
+    #[inline(always)]
     pub fn stack_top(self, has_returned: bool) -> StackTop {
         let (return_address, stack_pointer) = match LINK {
             _ if has_returned => (self.get(PROGRAM_COUNTER), self.stack_pointer()),

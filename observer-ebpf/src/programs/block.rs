@@ -8,9 +8,10 @@ use aya_ebpf::{
     maps::{HashMap, LruHashMap},
     programs::RawTracePointContext,
 };
-use observer_ebpf::{DiskCounters, DiskEvent, Failure, Field, Key, Kind, LATENCY_BUCKETS};
+use observer_ebpf::{DiskCounters, DiskEvent, Failure, Field, Hook, Key, Kind, LATENCY_BUCKETS};
 
 use crate::{
+    hooks,
     kernel::{member, now_ns, offset, read_text},
     ring::{Priority, Slot},
     state::{add, add_time, fail, insert_blank, lookup, observed},
@@ -53,6 +54,7 @@ pub fn request_joined(context: RawTracePointContext) -> i32 {
 #[raw_tracepoint]
 pub fn request_completed(context: RawTracePointContext) -> i32 {
     if let Some(request) = take_request(member(context.arg(0), Field::RequestBio))
+        && request.submitted_ns > hooks::attached_ns(Hook::BlockIo)
         && let Some(disk) = lookup(&DISKS, &request.disk)
     {
         let latency_ns = now_ns() - request.submitted_ns;
@@ -79,7 +81,8 @@ fn take_request(bio: u64) -> Option<Request> {
 
 #[inline(always)]
 fn count(bio: u64) -> Option<Key> {
-    let (ids, _) = observed()?;
+    let (ids, process) = observed()?;
+    hooks::count_hit(Hook::BlockIo, ids, process);
     let operation = member::<u32>(bio, Field::BioFlags) & OPERATION_MASK;
     if operation != READ && operation != WRITE {
         return None;

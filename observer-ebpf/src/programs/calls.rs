@@ -1,4 +1,4 @@
-//! The two programs behind every probed function. The probe's cookie names its catalog row.
+//! The programs behind every probed function. The probe's cookie names its catalog row.
 
 use aya_ebpf::{
     macros::{map, uprobe, uretprobe},
@@ -6,18 +6,18 @@ use aya_ebpf::{
     programs::{ProbeContext, RetProbeContext},
 };
 use observer_ebpf::{
-    Action, Cookie, EVENT_OPERANDS, Failure, Group, Kind, LANES, Layer, MAX_ROWS, OUT_OF_MEMORY,
-    Operand, ProcessState, Row, Source,
+    Action, Cookie, EVENT_OPERANDS, Ending, Failure, Group, Kind, LANES, Layer, MAX_RESUME_BYTES,
+    MAX_ROWS, OUT_OF_MEMORY, Operand, ProcessState, Row, Source,
 };
 
 use crate::{
     arch::Registers,
-    copies,
+    callers, copies,
     kernel::{CONFIG, Ids, current_task, now_ns, read_user, setting},
     launches,
     ring::notify,
     stacks::{self, Report},
-    state::{PendingCall, add, add_time, current_thread, fail, observed},
+    state::{PendingCall, add, current_thread, fail, observed},
     waits,
 };
 
@@ -51,8 +51,19 @@ pub fn call_entry(context: ProbeContext) -> u32 {
 
 #[uretprobe]
 pub fn call_return(context: RetProbeContext) -> u32 {
-    if let Some(mut call) = Call::at(Registers(context.regs.cast())) {
-        call.has_returned = true;
+    end(Registers(context.regs.cast()))
+}
+
+/// The same, on an instruction at which a call ends. Only perf links need it as a program of its own.
+#[uprobe]
+pub fn call_exit(context: ProbeContext) -> u32 {
+    end(Registers(context.regs.cast()))
+}
+
+#[inline(always)]
+fn end(registers: Registers) -> u32 {
+    if let Some(mut call) = Call::at(registers) {
+        call.has_returned = !call.cookie.ends(Ending::OwnReturns);
         call.leave();
     }
     0
@@ -144,7 +155,7 @@ impl Call {
         lane.count += hits;
         lane.total_ns = before_ns + cost_ns;
         let crossed = (before_ns ^ (before_ns + cost_ns)) >> SPENT_SHIFT != 0;
-        if crossed && setting(&CONFIG.budgeted) != 0 && self.row.group > Group::Names as u32 {
+        if crossed && setting(&CONFIG.budgeted) != 0 && self.row.group != Group::Rare as u32 {
             self.process.pace.task = current_task();
             self.process.pace.queued_since_ns = 0;
             notify(Kind::Spent, self.ids, 0);
@@ -155,6 +166,7 @@ impl Call {
     #[inline(always)]
     fn pending(&self) -> Option<(&'static mut PendingCall, u64)> {
         let thread = current_thread(self.ids.pid)?;
+        thread.has_called = 1;
         let [ledger, communicator, other] = &mut thread.calls;
         let slot = match self.row {
             row if row.group == Group::Ledger as u32 => ledger,
@@ -165,10 +177,42 @@ impl Call {
     }
 
     #[inline(always)]
-    fn claim(&self, pending: &mut PendingCall) {
-        pending.stack_pointer = self.registers.stack_pointer();
-        pending.row = self.cookie.row();
-        pending.layer = self.row.layer;
+    fn entry_stack_pointer(&self) -> u64 {
+        self.registers.stack_pointer() + self.cookie.depth_bytes()
+    }
+
+    #[inline(never)]
+    fn claim(&mut self, pending: &mut PendingCall) {
+        pending.stack_pointer = self.entry_stack_pointer();
+        pending.row = self.cookie.row() as u16;
+        pending.layer = self.row.layer as u8;
+        pending.generation = self.cookie.generation();
+        pending.will_end = 1;
+        // A call that is unknown without its end keeps its own returns, however hot they get.
+        let needs_end = Action::from_number(self.row.action).is_some_and(Action::needs_end);
+        if self.cookie.ends(Ending::Caller) || self.cookie.ends(Ending::OwnReturns) && !needs_end {
+            pending.return_address = self.registers.return_address(pending.stack_pointer);
+            pending.will_end = callers::will_end(self, pending.return_address).into();
+        }
+    }
+
+    /// Whether this probe is at the end of that call.
+    #[inline(never)]
+    fn ends(&self, pending: &PendingCall) -> bool {
+        let (cookie, registers) = (self.cookie, self.registers);
+        if pending.stack_pointer == 0
+            || u32::from(pending.row) != cookie.row()
+            || pending.generation != cookie.generation()
+        {
+            false
+        } else if cookie.ends(Ending::OwnReturns) {
+            registers.stack_pointer() == pending.stack_pointer
+        } else if cookie.ends(Ending::Caller) {
+            let past = registers.program_counter().wrapping_sub(pending.return_address);
+            registers.is_back_from(pending.stack_pointer) && past <= MAX_RESUME_BYTES
+        } else {
+            true
+        }
     }
 
     #[inline(always)]
@@ -177,13 +221,9 @@ impl Call {
             add(&mut self.process.lost_calls, 1);
             return fail(Failure::CallLost);
         };
-        let stack_pointer = self.registers.stack_pointer();
-        let (row, layer) = (self.cookie.row(), self.row.layer);
         // One allocation function may be built on another. Only the outer call counts, unless it is
         // the runtime call that has just loaded the driver.
-        let nested =
-            pending.stack_pointer >= stack_pointer && pending.row != row && pending.layer == layer;
-        if nested && self.row.group == Group::Ledger as u32 {
+        if self.row.group == Group::Ledger as u32 && self.is_inside(pending) {
             return;
         }
         self.claim(pending);
@@ -191,10 +231,11 @@ impl Call {
             pending.operands[index] = self.operand(index);
         }
         if self.row.action == Action::Sync as u32 {
-            return waits::begin(self, pending, asleep_ns);
+            return waits::begin_sync(self, pending, asleep_ns);
         }
         pending.entered_ns = now_ns();
         if self.row.action == Action::Release as u32 {
+            add(&mut self.process.memory_calls.count, 1);
             stacks::send_bare(
                 self,
                 &Report { operands: pending.operands, result: 0, is_urgent: false },
@@ -202,11 +243,21 @@ impl Call {
         }
     }
 
+    #[inline(never)]
+    fn is_inside(&self, outer: &PendingCall) -> bool {
+        outer.stack_pointer >= self.entry_stack_pointer()
+            && outer.will_end != 0
+            && outer.generation == self.cookie.generation()
+            && u32::from(outer.row) != self.cookie.row()
+            && u32::from(outer.layer) == self.row.layer
+    }
+
     #[inline(always)]
     fn leave(&mut self) {
+        self.charge(0, self.cookie.cost_ns());
         let Some((pending, asleep_ns)) = self.pending() else { return };
         // Otherwise the call was nested, or began before its entry probe was attached.
-        if pending.stack_pointer == 0 || pending.row != self.cookie.row() {
+        if !self.ends(pending) {
             return;
         }
         pending.stack_pointer = 0;
@@ -224,7 +275,9 @@ impl Call {
         } else if self.row.group == Group::Copy as u32 {
             waits::end_copy(self, pending, asleep_ns);
         } else if self.row.traced != 0 || action == Action::Release as u32 {
-            add_time(&mut self.process.memory_calls, now_ns() - pending.entered_ns);
+            // A release was counted at its entry.
+            add(&mut self.process.memory_calls.count, self.row.traced.into());
+            add(&mut self.process.memory_calls.total_ns, now_ns() - pending.entered_ns);
         }
         if action == Action::Resolve as u32 {
             // Looking up a kernel that a module lacks is routine.

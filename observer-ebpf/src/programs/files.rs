@@ -8,11 +8,12 @@ use aya_ebpf::{
     maps::HashMap,
     programs::RawTracePointContext,
 };
-use observer_ebpf::{Failure, Field, FileEvent, GPU_PREFIXES, Key, Kind, Prefix};
+use observer_ebpf::{Failure, Field, FileEvent, GPU_PREFIXES, Hook, Key, Kind, Prefix};
 
 use crate::{
     arch::current_mmap,
     calls::use_driver,
+    hooks,
     kernel::{CONFIG, Ids, current_task, member, offset, read, read_text, setting},
     ring::{Priority, Slot},
     sched::settle,
@@ -46,6 +47,7 @@ fn note_file(mapping: impl FnOnce() -> u64) {
     if let Some((ids, process)) = observed()
         && let Some(thread) = current_thread(ids.pid)
     {
+        hooks::count_hit(Hook::FileFaults, ids, process);
         settle(ids, process, thread);
         thread.fault_inode = member(mapping(), Field::MappingHost);
         thread.fault_file = file_id(thread.fault_inode);

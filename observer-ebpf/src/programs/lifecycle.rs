@@ -1,4 +1,5 @@
-//! Hooks: `sched_process_fork`, `sched_process_exec`, `sched_process_exit`, `mark_victim`.
+//! Hooks: `sched_process_fork`, `sched_process_exec`, `sched_process_exit`, `mark_victim`,
+//! `signal_generate`.
 //!
 //! Keeps the set of observed processes, without waiting for user space.
 
@@ -6,19 +7,23 @@ use aya_ebpf::{
     helpers::bpf_get_current_comm, macros::raw_tracepoint, programs::RawTracePointContext,
 };
 use aya_log_ebpf::debug;
-use observer_ebpf::{ExecEvent, ExitEvent, Failure, Field, Header, Kind, ProcessState};
+use observer_ebpf::{Accounted, ExecEvent, ExitEvent, Failure, Field, Header, Kind, ProcessState};
 
 use crate::{
     kernel::{CONFIG, Ids, current_task, member, now_ns, read_into, setting},
     ring::{Priority, Slot, notify},
-    sched::settle,
+    sched::{add_since, settle},
     stacks::PYTHONS,
-    state::{PROCESSES, THREADS, fail, insert_blank, lookup, new_thread, observed},
+    state::{PF_EXITING, PROCESSES, THREADS, fail, insert_blank, lookup, observed},
+    waits,
 };
 
 /// No pid is larger.
 const PID_LIMIT: u64 = 1 << 22;
 const SIGNAL_GROUP_EXIT: u32 = 0x4;
+const SIGCHLD: u32 = 17;
+/// Under strace a thread stops at every system call.
+const TRACED_PAUSE_NS: u64 = 10_000_000;
 
 #[raw_tracepoint]
 pub fn process_fork(context: RawTracePointContext) -> i32 {
@@ -44,6 +49,9 @@ pub fn process_exec(_: RawTracePointContext) -> i32 {
         process.image = now_ns() as u32;
         process.has_driver = 0;
         process.waiting_since_ns = Default::default();
+        if let Some(thread) = lookup(&THREADS, &current_task()) {
+            thread.calls.iter_mut().for_each(|it| it.stack_pointer = 0);
+        }
         let _ = PYTHONS.remove(ids.pid);
         process.calls_before_image = process.calls;
         let image = process.image;
@@ -56,30 +64,62 @@ pub fn process_exec(_: RawTracePointContext) -> i32 {
     0
 }
 
+/// Runs for every thread, and cannot be detached, so it does as little as it can for a plain one.
 #[raw_tracepoint]
 pub fn process_exit(_: RawTracePointContext) -> i32 {
     let task = current_task();
+    let thread = lookup(&THREADS, &task);
+    let is_known = thread.is_some();
     if let Some((ids, process)) = observed() {
-        if let Some(thread) = lookup(&THREADS, &task).or_else(|| new_thread(task, ids.pid)) {
+        let mut has_called = false;
+        if let Some(thread) = thread {
             settle(ids, process, thread);
+            let [.., wait] = &thread.calls;
+            waits::abandon(process, ids.tid, wait);
+            has_called = thread.has_called != 0;
+        } else {
+            add_since(&Accounted::default(), process);
         }
-        let signal: u64 = member(task, Field::TaskSignal);
-        let group_status: u32 = member(signal, Field::SignalExitCode);
-        if member::<u32>(signal, Field::SignalLive) == 0 {
-            let status =
-                if group_status != 0 { group_status } else { member(task, Field::TaskExitCode) };
-            last_exit(ids, process, status);
-        } else if member::<u32>(signal, Field::SignalFlags) & SIGNAL_GROUP_EXIT == 0
-            && let Some(slot) =
-                Slot::<Header>::reserve(Priority::Lifecycle, Kind::ThreadExit, ids, 0)
-        {
-            // Probes hang on the main thread, and must be moved when it leaves.
-            if ids.tid == ids.pid { slot.send_now() } else { slot.send() }
+        // Probes hang on the main thread, and after it on another. They must be moved when it leaves.
+        let leader: u64 = member(task, Field::TaskLeader);
+        let main_has_left = member::<u32>(leader, Field::TaskFlags) & PF_EXITING != 0;
+        if main_has_left || has_called {
+            report_exit(ids, process);
         }
     }
     // The process may be gone already, when its last threads exit together.
-    if lookup(&THREADS, &task).is_some() {
+    if is_known {
         let _ = THREADS.remove(task);
+    }
+    0
+}
+
+#[inline(always)]
+fn report_exit(ids: Ids, process: &ProcessState) {
+    let task = current_task();
+    let signal: u64 = member(task, Field::TaskSignal);
+    if member::<u32>(signal, Field::SignalLive) == 0 {
+        let group_status: u32 = member(signal, Field::SignalExitCode);
+        let status =
+            if group_status != 0 { group_status } else { member(task, Field::TaskExitCode) };
+        last_exit(ids, process, status);
+    } else if member::<u32>(signal, Field::SignalFlags) & SIGNAL_GROUP_EXIT == 0
+        && let Some(slot) = Slot::<Header>::reserve(Priority::Lifecycle, Kind::ThreadExit, ids, 0)
+    {
+        if ids.tid == ids.pid { slot.send_now() } else { slot.send() }
+    }
+}
+
+/// A thread that a tracer has stopped sends that tracer SIGCHLD.
+#[raw_tracepoint]
+pub fn signal_sent(context: RawTracePointContext) -> i32 {
+    if context.arg::<u64>(0) as u32 == SIGCHLD
+        && member::<u32>(current_task(), Field::TaskTracing) != 0
+        && let Some((ids, process)) = observed()
+        && now_ns() - process.traced_ns > TRACED_PAUSE_NS
+    {
+        process.traced_ns = now_ns();
+        notify(Kind::Traced, ids, 0);
     }
     0
 }

@@ -10,9 +10,11 @@
 
 mod arch;
 mod block;
+mod callers;
 mod calls;
 mod copies;
 mod files;
+mod hooks;
 mod kernel;
 mod launches;
 mod lifecycle;

@@ -5,10 +5,10 @@
 use aya_ebpf::{
     helpers::bpf_get_current_pid_tgid, macros::raw_tracepoint, programs::RawTracePointContext,
 };
-use observer_ebpf::{Accounted, Field, ProcessState};
+use observer_ebpf::{Accounted, Field, Hook, ProcessState};
 
 use crate::{
-    files,
+    files, hooks,
     kernel::{CONFIG, Ids, current_task, member, now_ns, offset, setting},
     state::{PROCESSES, THREADS, Thread, add, add_time, current_thread, lookup, observed},
 };
@@ -21,6 +21,7 @@ pub fn sched_switch(context: RawTracePointContext) -> i32 {
     if let Some((ids, process)) = observed()
         && let Some(thread) = current_thread(ids.pid)
     {
+        hooks::count_hit(Hook::Scheduler, ids, process);
         thread.left_cpu_ns = now_ns();
         thread.woken_ns = 0;
         if setting(&CONFIG.pid_namespace) != 0 {
@@ -34,7 +35,7 @@ pub fn sched_switch(context: RawTracePointContext) -> i32 {
         settle(ids, process, thread);
     }
     if let Some(thread) = lookup(&THREADS, &context.arg(2))
-        && thread.left_cpu_ns != 0
+        && has_left_cpu(thread)
         && let Some(process) = lookup(&PROCESSES, &thread.pid)
     {
         // A thread that was never woken was preempted, and has been runnable all along.
@@ -58,10 +59,16 @@ pub fn sched_switch(context: RawTracePointContext) -> i32 {
     0
 }
 
+/// False also if it left before the hooks were last detached, since it may have run meanwhile.
+#[inline(always)]
+fn has_left_cpu(thread: &Thread) -> bool {
+    thread.left_cpu_ns > hooks::attached_ns(Hook::Scheduler)
+}
+
 #[raw_tracepoint]
 pub fn sched_wakeup(context: RawTracePointContext) -> i32 {
     if let Some(thread) = lookup(&THREADS, &context.arg(0))
-        && thread.left_cpu_ns != 0
+        && has_left_cpu(thread)
     {
         thread.woken_ns = now_ns();
         if let Some(process) = lookup(&PROCESSES, &thread.pid)
@@ -101,20 +108,9 @@ pub fn reclaim_end(_: RawTracePointContext) -> i32 {
 /// kernel takes on the thread's behalf, such as those of `MAP_POPULATE` and of pinning memory.
 #[inline(always)]
 pub fn settle(ids: Ids, process: &mut ProcessState, thread: &mut Thread) {
-    let task = current_task();
-    let io = |field| if offset(field) == 0 { 0 } else { member(task, field) };
-    let now = Accounted {
-        minor_faults: member(task, Field::TaskMinorFaults),
-        major_faults: member(task, Field::TaskMajorFaults),
-        read_bytes: io(Field::TaskReadBytes),
-        written_bytes: io(Field::TaskWriteBytes),
-    };
-    let before = core::mem::replace(&mut thread.settled, now);
-    let total = &mut process.usage.accounted;
-    add(&mut total.minor_faults, now.minor_faults.saturating_sub(before.minor_faults));
-    add(&mut total.major_faults, now.major_faults.saturating_sub(before.major_faults));
-    add(&mut total.read_bytes, now.read_bytes.saturating_sub(before.read_bytes));
-    add(&mut total.written_bytes, now.written_bytes.saturating_sub(before.written_bytes));
+    let before = thread.settled;
+    let now = add_since(&before, process);
+    thread.settled = now;
 
     // The kernel counts a fault when it is over, and only then says which kind it was.
     let major = now.major_faults != before.major_faults;
@@ -124,4 +120,30 @@ pub fn settle(ids: Ids, process: &mut ProcessState, thread: &mut Thread) {
     if major || now.minor_faults != before.minor_faults {
         thread.fault_inode = 0;
     }
+}
+
+/// Gives the current thread's counts.
+#[inline(always)]
+pub fn add_since(before: &Accounted, process: &mut ProcessState) -> Accounted {
+    let task = current_task();
+    let io = |field| if offset(field) == 0 { 0 } else { member(task, field) };
+    let now = Accounted {
+        minor_faults: member(task, Field::TaskMinorFaults),
+        major_faults: member(task, Field::TaskMajorFaults),
+        read_bytes: io(Field::TaskReadBytes),
+        written_bytes: io(Field::TaskWriteBytes),
+    };
+    // Field by field, since the compiler would make `!=` a call to `memcmp`.
+    let changes = (now.minor_faults ^ before.minor_faults)
+        | (now.major_faults ^ before.major_faults)
+        | (now.read_bytes ^ before.read_bytes)
+        | (now.written_bytes ^ before.written_bytes);
+    if changes != 0 {
+        let total = &mut process.usage.accounted;
+        add(&mut total.minor_faults, now.minor_faults.saturating_sub(before.minor_faults));
+        add(&mut total.major_faults, now.major_faults.saturating_sub(before.major_faults));
+        add(&mut total.read_bytes, now.read_bytes.saturating_sub(before.read_bytes));
+        add(&mut total.written_bytes, now.written_bytes.saturating_sub(before.written_bytes));
+    }
+    now
 }

@@ -11,7 +11,7 @@ pub use observer_ebpf::{PendingCall, Thread};
 use crate::kernel::{Ids, current_task, member};
 
 const MAX_THREADS: u32 = 16384;
-const PF_EXITING: u32 = 0x4;
+pub const PF_EXITING: u32 = 0x4;
 
 #[map]
 pub static PROCESSES: HashMap<u32, ProcessState> = HashMap::with_max_entries(MAX_PROCESSES, 0);
@@ -66,7 +66,7 @@ pub fn current_thread(pid: u32) -> Option<&'static mut Thread> {
 }
 
 #[inline(always)]
-pub fn new_thread(task: u64, pid: u32) -> Option<&'static mut Thread> {
+fn new_thread(task: u64, pid: u32) -> Option<&'static mut Thread> {
     insert_blank(&THREADS, &task);
     let Some(thread) = lookup(&THREADS, &task) else {
         fail(Failure::ThreadTableFull);

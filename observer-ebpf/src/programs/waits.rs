@@ -1,12 +1,13 @@
 //! Time in the calls that wait for the GPU, and how much of it the thread spent spinning.
 
-use observer_ebpf::{Group, Header, Kind, LANES};
+use observer_ebpf::{Field, Group, Header, Hook, Kind, LANES, ProcessState};
 
 use crate::{
     calls::Call,
-    kernel::now_ns,
+    hooks,
+    kernel::{current_task, member, now_ns},
     ring::{Priority, Slot},
-    state::{PendingCall, add, add_time},
+    state::{PendingCall, add},
 };
 
 #[inline(always)]
@@ -20,7 +21,36 @@ fn waiting_since_ns(call: &mut Call) -> &mut u64 {
 pub fn begin(call: &mut Call, pending: &mut PendingCall, asleep_ns: u64) {
     pending.entered_ns = now_ns();
     pending.asleep_ns = asleep_ns;
-    *waiting_since_ns(call) = pending.entered_ns;
+    pending.sleeps = sleeps();
+    // A wait whose end may go unseen would seem to go on for ever.
+    *waiting_since_ns(call) = pending.entered_ns * u64::from(pending.will_end);
+}
+
+/// A sync is counted at its end, or here if that may go unseen.
+#[inline(never)]
+pub fn begin_sync(call: &mut Call, pending: &mut PendingCall, asleep_ns: u64) {
+    begin(call, pending, asleep_ns);
+    if let Some(waits) = call.process.calls.syncs.get_mut(pending.operands[0] as usize)
+        && pending.will_end == 0
+    {
+        add(&mut waits.count, 1);
+    }
+}
+
+/// For a thread that ends inside a wait, as a cancelled one does.
+#[inline(always)]
+pub fn abandon(process: &mut ProcessState, tid: u32, pending: &PendingCall) {
+    for lanes in &mut process.waiting_since_ns {
+        let since_ns = &mut lanes[tid as usize % LANES];
+        if *since_ns == pending.entered_ns {
+            *since_ns = 0;
+        }
+    }
+}
+
+#[inline(always)]
+fn sleeps() -> u64 {
+    member(current_task(), Field::TaskSleeps)
 }
 
 /// Gives the call's time, and the part in which its thread was awake.
@@ -32,7 +62,11 @@ fn end(call: &mut Call, pending: &PendingCall, asleep_ns: u64) -> (u64, u64) {
         *since_ns = 0;
     }
     let total_ns = now_ns() - pending.entered_ns;
-    (total_ns, total_ns.saturating_sub(asleep_ns - pending.asleep_ns))
+    if pending.entered_ns >= hooks::attached_ns(Hook::Scheduler) {
+        return (total_ns, total_ns.saturating_sub(asleep_ns - pending.asleep_ns));
+    }
+    // Its sleeps were not timed. A driver either spins for a whole wait, or sleeps for nearly all.
+    (total_ns, if sleeps() == pending.sleeps { total_ns } else { 0 })
 }
 
 #[inline(never)]
@@ -47,7 +81,8 @@ pub fn end_sync(call: &mut Call, pending: &PendingCall, asleep_ns: u64) {
     let (total_ns, spin_ns) = end(call, pending, asleep_ns);
     add(&mut call.process.calls.sync_spin_ns, spin_ns);
     if let Some(waits) = call.process.calls.syncs.get_mut(pending.operands[0] as usize) {
-        add_time(waits, total_ns);
+        add(&mut waits.count, pending.will_end.into());
+        add(&mut waits.total_ns, total_ns);
     }
     if (1..=pending.entered_ns).contains(&call.process.enqueued_ns) {
         call.process.enqueued_ns = 0;

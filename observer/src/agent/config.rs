@@ -1,6 +1,6 @@
 //! The agent's settings, from its file and its options.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, path::PathBuf};
 
 use super::Rules;
 use crate::session::Settings;
@@ -13,4 +13,6 @@ pub(crate) struct Config {
     pub rules: Rules,
     pub listen: Option<SocketAddr>,
     pub settings: Settings,
+    /// `cuda-checkpoint`, if that is why the settings have no probes.
+    pub checkpoint_tool: Option<PathBuf>,
 }

@@ -6,6 +6,7 @@
 mod admission;
 mod baseline;
 mod candidate;
+mod checkpoints;
 mod config;
 mod group;
 mod job;
@@ -21,7 +22,7 @@ mod rules;
 mod scout;
 mod turn;
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use self::{
     admission::Admissions,
@@ -30,7 +31,7 @@ use self::{
     log::Log,
     scout::{Round, Scout},
 };
-pub(crate) use self::{config::Config, plan::Plan, rules::Rules};
+pub(crate) use self::{checkpoints::checkpoint_tool, config::Config, plan::Plan, rules::Rules};
 use crate::{
     present::metrics::{AgentVitals, Board, MachineMeter, Vitals},
     probe::{self, Probes},
@@ -54,6 +55,7 @@ pub(crate) struct Agent {
     max_jobs: usize,
     rules: Arc<Rules>,
     listen: Option<SocketAddr>,
+    checkpoint_tool: Option<PathBuf>,
     desk: Desk,
     origin: Origin,
     intake: Intake,
@@ -75,7 +77,7 @@ pub(crate) struct Agent {
 impl Agent {
     /// Returns once the jobs that run now have their probes.
     pub fn start(config: Config, archive: Archive, board: Option<Board>) -> io::Result<Self> {
-        let Config { enabled, max_jobs, rules, listen, settings } = config;
+        let Config { enabled, max_jobs, rules, listen, settings, checkpoint_tool } = config;
         let intake = start_intake(&settings, enabled);
         let (waiter, bell) = (Waiter::new()?, Arc::new(Bell::new()?));
         waiter.watch(Some(bell.descriptor()), false)?;
@@ -85,6 +87,7 @@ impl Agent {
             max_jobs,
             rules: Arc::new(rules),
             listen,
+            checkpoint_tool,
             meter: board.as_ref().map(Board::machine),
             vitals: Vitals { agent: Some(agent), ..Vitals::default() },
             ticks: Tick::pair(intake.epoch_ns(), settings.interval, intake.clock.now_ns()),
@@ -115,6 +118,9 @@ impl Agent {
 
     /// With a new intake.
     fn begin(&mut self) -> io::Result<()> {
+        if let Some(tool) = self.checkpoint_tool.clone().filter(|_| self.is_enabled) {
+            self.intake.probe_error = Some(probe::Error::Checkpoints(tool));
+        }
         let (intake, interval) = (&self.intake, self.desk.settings.interval);
         if let Some(error) = &intake.probe_error {
             self.desk.log.say(format!("warning: no GPU calls will be seen, since {error}"));

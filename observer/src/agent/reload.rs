@@ -9,7 +9,7 @@ impl Agent {
     /// A file that is wrong changes nothing.
     pub(super) fn reload(&mut self, config: Result<Config, String>) -> io::Result<()> {
         self.vitals.agent.get_or_insert_default().last_reload_succeeded = config.is_ok();
-        let Config { enabled, max_jobs, rules, listen, settings } = match config {
+        let Config { enabled, max_jobs, rules, listen, settings, checkpoint_tool } = match config {
             Ok(config) => config,
             Err(error) => {
                 self.desk.log.say(format!("error: {error}; the earlier configuration stays"));
@@ -22,6 +22,7 @@ impl Agent {
         }
         let needs_intake = (enabled, settings.probes, settings.interval)
             != (self.is_enabled, old.probes, old.interval);
+        self.checkpoint_tool = checkpoint_tool;
         self.desk.archive.set_limits(settings.limits);
         self.desk.settings =
             Settings { out: old.out.clone(), board: old.board.clone(), ..settings };

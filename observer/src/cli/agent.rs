@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::{Error, capture, config};
 use crate::{
-    agent::{Agent, Config, Plan},
+    agent::{Agent, Config, Plan, checkpoint_tool},
     session::{Signals, footprint},
     store::Archive,
     target,
@@ -28,6 +28,9 @@ pub(super) struct Arguments {
     /// Observe only the jobs in this cgroup and below it
     #[arg(long, value_name = "PATH")]
     pub cgroup: Option<String>,
+    /// Probe jobs also where cuda-checkpoint is installed. They can then not be checkpointed
+    #[arg(long, conflicts_with = "no_ebpf")]
+    ebpf: bool,
     /// List what would be observed, and attach to nothing
     #[arg(long)]
     pub dry_run: bool,
@@ -43,16 +46,21 @@ impl Arguments {
     pub(super) fn config(&self) -> Result<Config, String> {
         let node_root = self.capture.node_root.as_deref();
         let file = self.config.as_deref().map(|path| config::File::read(path, node_root));
-        let config::File { enabled, max_jobs, capture, mut rules } =
+        let config::File { enabled, max_jobs, wants_ebpf, capture, mut rules } =
             file.transpose()?.unwrap_or_default();
         if let Some(path) = &self.cgroup {
             rules.confine(path).map_err(|cause| format!("--cgroup {path}: {cause}"))?;
         }
-        let capture = self.capture.clone().over(capture);
+        let mut capture = self.capture.clone().over(capture);
+        capture.no_ebpf &= !self.ebpf;
+        let is_told = self.ebpf || wants_ebpf || capture.no_ebpf;
+        let checkpoint_tool = if is_told { None } else { checkpoint_tool() };
+        capture.no_ebpf |= checkpoint_tool.is_some();
         Ok(Config {
             enabled: enabled.unwrap_or(true),
             max_jobs: self.max_jobs.or(max_jobs).unwrap_or(DEFAULT_MAX_JOBS),
             rules,
+            checkpoint_tool,
             listen: capture.listen,
             settings: capture.settings(None),
         })

@@ -13,7 +13,6 @@ mod unwind;
 use std::{
     fs::File,
     io,
-    os::unix::fs::FileExt,
     path::{Path, PathBuf},
 };
 
@@ -26,6 +25,7 @@ pub(crate) use self::{
     symbols::Table,
     unwind::{Frame, Rule},
 };
+use crate::patience::TargetFile;
 
 /// Real files have a few dozen segments, sections and dynamic entries.
 const MAX_HEADERS: u64 = 4096;
@@ -45,7 +45,7 @@ pub(crate) enum Error {
 }
 
 pub(crate) struct Elf {
-    file: File,
+    file: TargetFile,
     segments: Vec<ProgramHeader64<Le>>,
     sections: Vec<SectionHeader64<Le>>,
     /// The index of the section that holds their names.
@@ -54,6 +54,10 @@ pub(crate) struct Elf {
 
 impl Elf {
     pub fn parse(file: File) -> Result<Self, Error> {
+        Self::read(TargetFile::new(file)?)
+    }
+
+    pub fn read(file: TargetFile) -> Result<Self, Error> {
         let header: FileHeader64<Le> = read_table(&file, 0, 1)?[0];
         let ident = header.e_ident;
         if ident.magic != elf::ELFMAG
@@ -71,7 +75,7 @@ impl Elf {
         Ok(Self { file, segments, sections, section_names: header.e_shstrndx.get(Le).0 })
     }
 
-    pub fn file(&self) -> &File {
+    pub fn file(&self) -> &TargetFile {
         &self.file
     }
 
@@ -105,10 +109,7 @@ impl Elf {
 
     /// Up to `length` bytes.
     pub fn bytes_at(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
-        let mut bytes = vec![0; length];
-        let read = self.file.read_at(&mut bytes, offset)?;
-        bytes.truncate(read);
-        Ok(bytes)
+        self.file.read_at(offset, length)
     }
 
     pub fn string_at(&self, offset: u64) -> Option<String> {
@@ -142,9 +143,12 @@ impl Elf {
     }
 }
 
-fn read_table<T: Pod>(file: &File, offset: u64, count: u64) -> io::Result<Vec<T>> {
-    let mut bytes = vec![0; count as usize * size_of::<T>()];
-    file.read_exact_at(&mut bytes, offset)?;
+fn read_table<T: Pod>(file: &TargetFile, offset: u64, count: u64) -> io::Result<Vec<T>> {
+    let length = count as usize * size_of::<T>();
+    let bytes = file.read_at(offset, length)?;
+    if bytes.len() < length {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
     let table = object::slice_from_all_bytes(&bytes).map_err(|()| io::ErrorKind::InvalidData)?;
     Ok(table.to_vec())
 }

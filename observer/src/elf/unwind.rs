@@ -33,6 +33,7 @@ pub(crate) struct Frame {
 pub(crate) struct Rule {
     /// The link-time address at which the function starts.
     pub function: u64,
+    pub function_bytes: u64,
     pub from_frame_pointer: bool,
     /// To the caller's stack pointer, from which the other two count.
     offset: i64,
@@ -41,6 +42,11 @@ pub(crate) struct Rule {
 }
 
 impl Rule {
+    /// Whether the function has nothing on the stack here, as at its entry and at a tail call.
+    pub fn has_no_frame(self) -> bool {
+        !self.from_frame_pointer && self.offset == 8
+    }
+
     /// `stack` reads a word of the stack.
     pub fn caller(self, frame: Frame, stack: impl Fn(u64) -> Option<u64>) -> Option<Frame> {
         let base = if self.from_frame_pointer { frame.frame_pointer } else { frame.stack_pointer };
@@ -85,6 +91,7 @@ impl Elf {
         };
         (register == REGISTERS.0 || register == REGISTERS.1).then_some(Rule {
             function: entry.initial_address(),
+            function_bytes: entry.len(),
             from_frame_pointer: register == REGISTERS.1,
             offset,
             return_address_at: saved_at(entry.cie().return_address_register())?,

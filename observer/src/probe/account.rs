@@ -4,7 +4,10 @@ use std::{cell::RefCell, collections::BTreeMap, rc::Rc};
 
 use observer_ebpf::{Failure, Timed};
 
-use crate::{ration::Ration, record::Loss};
+use crate::{
+    ration::Ration,
+    record::{Loss, SECOND_NS},
+};
 
 /// The kernel's counters, which all jobs share.
 pub(super) type Failures = [u64; Failure::COUNT];
@@ -21,6 +24,7 @@ struct Entries {
     counts: BTreeMap<&'static str, u64>,
     hits: Timed,
     early_attaches: Ration,
+    idle_attaches: Ration,
     details: Ration,
 }
 
@@ -33,6 +37,8 @@ impl Default for Entries {
             hits: Timed::default(),
             // Enough for a launcher and its ranks, and little for a storm of short children.
             early_attaches: Ration::per_second(48, 4),
+            // Each holds up the job's forks for some milliseconds.
+            idle_attaches: Ration::new(4, 2 * SECOND_NS),
             // About 30 MB a day, and all of a job that allocates through a cache.
             details: Ration::per_second(200_000, 20),
         }
@@ -46,6 +52,15 @@ impl Account {
 
     pub(super) fn take_early_attach(&self, now_ns: u64) -> bool {
         self.0.borrow_mut().early_attaches.take(now_ns)
+    }
+
+    /// A process has ended that had probes ahead of need, and never needed them.
+    pub(super) fn note_idle_attach(&self, now_ns: u64) {
+        self.0.borrow_mut().idle_attaches.take(now_ns);
+    }
+
+    pub(super) fn has_use_for_foresight(&self, now_ns: u64) -> bool {
+        self.0.borrow().idle_attaches.left(now_ns) > 0
     }
 
     pub(super) fn take_detail(&self, now_ns: u64) -> bool {
@@ -100,6 +115,7 @@ fn name(failure: Failure) -> &'static str {
         Failure::KernelTableFull => "kernel_table_full",
         Failure::FileTableFull => "file_table_full",
         Failure::DiskTableFull => "disk_table_full",
+        Failure::CallerTableFull => "caller_table_full",
         Failure::ArgumentUnreadable => "arguments_unreadable",
         Failure::BatchTruncated => "batches_truncated",
     }

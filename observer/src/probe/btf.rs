@@ -34,6 +34,8 @@ fn paths(field: Field) -> &'static [&'static str] {
         TaskReadBytes => &["task_struct.ioac.read_bytes"],
         TaskWriteBytes => &["task_struct.ioac.write_bytes"],
         TaskThreadPointer => &["task_struct.thread.fsbase", "task_struct.thread.uw.tp_value"],
+        TaskTracing => &["task_struct.ptrace"],
+        TaskSleeps => &["task_struct.nvcsw"],
         SignalFlags => &["signal_struct.flags"],
         SignalLive => &["signal_struct.live"],
         SignalExitCode => &["signal_struct.group_exit_code"],

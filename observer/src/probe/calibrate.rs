@@ -8,13 +8,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use observer_ebpf::{Action, Cookie};
+use observer_ebpf::{Action, Cookie, Ending};
 use rustix::process::{WaitOptions, waitpid};
 
 use super::{
     catalog::CATALOG,
     closer::Ticket,
-    library::Point,
     link::{Link, Linker, Program},
     maps::Maps,
 };
@@ -57,14 +56,15 @@ pub(super) struct Costs {
     /// On top of either.
     pub return_ns: u64,
     /// On some kernels from 6.11, a return probe makes a system call that seccomp filters kill.
+    /// A process can install a filter at any moment, so there we use no return probe at all.
     pub returns_survive_seccomp: bool,
 }
 
 impl Costs {
-    pub fn of(&self, point: Point) -> u16 {
-        let entry_ns = if point.emulated { self.emulated_ns } else { self.stepped_ns };
-        let returns = CATALOG[usize::from(point.row)].action().wants_return();
-        ((entry_ns + if returns { self.return_ns } else { 0 }) as f64 * IN_A_JOB) as u16
+    /// For one hit of a site, and the kernel's return probe if that follows.
+    pub fn of(&self, is_emulated: bool, has_return_probe: bool) -> u16 {
+        let site_ns = if is_emulated { self.emulated_ns } else { self.stepped_ns };
+        ((site_ns + if has_return_probe { self.return_ns } else { 0 }) as f64 * IN_A_JOB) as u16
     }
 
     /// Must run before the tracepoints are attached, which would follow our own children.
@@ -95,7 +95,7 @@ impl Trial<'_> {
         self.attach(Program::Entry, stepped, Action::Launch, own)?;
         let (emulated_ns, stepped_ns) = (time(emulated), time(stepped));
         let mut return_ns = emulated_ns;
-        if returns_survive_seccomp || !View::main_thread(own).has_seccomp_filter() {
+        if returns_survive_seccomp {
             self.attach(Program::Entry, returning, Action::Sync, own)?;
             self.attach(Program::Return, returning, Action::Sync, own)?;
             return_ns = time(returning).saturating_sub(emulated_ns);
@@ -113,8 +113,10 @@ impl Trial<'_> {
         let address = function as usize as u64;
         let mapping = self.mappings.at(address).ok_or("our own code is not mapped")?;
         let row = CATALOG.iter().position(|entry| entry.action() == action).ok_or("no such row")?;
-        let probe =
-            (address - mapping.range.start + mapping.offset, Cookie::new(pid.0, row as u16, 0).0);
+        let probe = (
+            address - mapping.range.start + mapping.offset,
+            Cookie::new(pid.0, row as u16, Ending::ReturnProbe, 0).0,
+        );
         self.linker.attach(program, Path::new(OWN_PROGRAM), &[probe], pid.0, &mut self.links)
     }
 

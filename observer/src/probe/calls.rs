@@ -63,23 +63,31 @@ fn scaled(part: u64, estimated: u64, counted: u64) -> u64 {
 }
 
 /// Time so far in the copies and syncs that were entered since their probes last came.
-pub(super) fn unfinished_ns(kit: &Kit, state: &ProcessState, budget: &Budget, at_ns: u64) -> u64 {
+pub(super) fn unfinished_ns(
+    kit: &Kit,
+    state: &ProcessState,
+    on_since_ns: impl Fn(Group) -> Option<u64>,
+    at_ns: u64,
+) -> u64 {
     let lanes = [Group::Copy, Group::Sync].into_iter().zip(state.waiting_since_ns);
     let waits = lanes.flat_map(|(group, lanes)| {
         let entered = lanes.into_iter().filter(|&it| it != 0).map(|it| kit.clock.at_monotonic(it));
-        entered.filter(move |&it| budget.on_since_ns(group).is_some_and(|since_ns| it >= since_ns))
+        let since_ns = on_since_ns(group);
+        entered.filter(move |&it| since_ns.is_some_and(|since_ns| it >= since_ns))
     });
     waits.map(|entered_ns| at_ns.saturating_sub(entered_ns)).sum()
 }
 
-/// The times are left unknown unless `has_returns`.
+pub(super) fn saw_all_memory_calls(budget: &Budget, now: &Reading) -> bool {
+    [Group::Ledger, Group::Pool].iter().all(|&it| budget.sampling(it, now).exact)
+}
+
 pub(super) fn record(
     pid: Pid,
     budget: &Budget,
     now: &Reading,
     state: &ProcessState,
     directed: &Directed,
-    has_returns: bool,
 ) -> Calls {
     let (calls, _) = budget.estimate(now);
     let counted = &state.calls;
@@ -95,7 +103,6 @@ pub(super) fn record(
         |it| counted.copy_bytes[it as usize].saturating_add(directed.bytes[it as usize]);
     let pageable_bytes =
         scaled(directed.pageable_bytes, to_and_from(&bytes), to_and_from(&as_counted));
-    let has_all_memory_calls = has_returns && budget.sampling(Group::Pool, now).exact;
     let [stream, event, device] = calls.syncs.map(waits);
     Calls {
         pid,
@@ -104,10 +111,10 @@ pub(super) fn record(
             graphs: calls.graphs,
             sampling: budget.sampling(Group::Launch, now),
         },
-        memory_calls: has_all_memory_calls.then(|| waits(state.memory_calls)),
+        memory_calls: saw_all_memory_calls(budget, now).then(|| waits(state.memory_calls)),
         copies: Copies {
-            pageable_bytes: (has_returns && !directed.has_doubts).then_some(pageable_bytes),
-            total_ns: has_returns.then_some(calls.copy_ns),
+            pageable_bytes: (!directed.has_doubts).then_some(pageable_bytes),
+            total_ns: Some(calls.copy_ns),
             count: calls.copies,
             to_device_bytes: bytes(Direction::ToDevice),
             to_host_bytes: bytes(Direction::ToHost),
@@ -121,7 +128,7 @@ pub(super) fn record(
             event,
             device,
             unfinished_ns: 0,
-            spinning_ns: has_returns.then(|| calls.sync_spin_ns.saturating_add(calls.copy_spin_ns)),
+            spinning_ns: Some(calls.sync_spin_ns.saturating_add(calls.copy_spin_ns)),
             sampling: budget.sampling(Group::Sync, now),
         },
     }

@@ -11,7 +11,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::link::Link;
+use super::{keeper, link::Link};
+use crate::target::View;
 
 /// Enough to close the `uprobe_multi` links of eight ranks at once.
 const MAX_THREADS: usize = 256;
@@ -54,6 +55,8 @@ struct Queue {
     links: VecDeque<Closing>,
     threads: usize,
     paused_at: Option<Instant>,
+    /// Links that stay for as long as a thread has a tracer.
+    held: Vec<(Vec<Link>, View)>,
 }
 
 impl Closer {
@@ -64,6 +67,19 @@ impl Closer {
     /// For probes that cost a job time for as long as they stay.
     pub fn close_first(&self, links: impl IntoIterator<Item = Link>, ticket: &Ticket) {
         self.enqueue(links, ticket, VecDeque::push_front);
+    }
+
+    pub fn close_after_tracer(&self, links: Vec<Link>, thread: View) {
+        if !links.is_empty() {
+            self.0.lock().held.push((links, thread));
+        }
+    }
+
+    /// Closes those whose tracer has left.
+    pub fn review_held(&self) {
+        let free: Vec<_> =
+            self.0.lock().held.extract_if(.., |it| it.1.tracer().is_none()).collect();
+        self.close(free.into_iter().flat_map(|it| it.0), &Ticket::default());
     }
 
     fn enqueue(
@@ -101,9 +117,14 @@ impl Closer {
 
 impl Drop for Closer {
     fn drop(&mut self) {
+        self.review_held();
         let is_slow = self.0.lock().links.iter().any(|(link, ..)| link.is_perf());
-        let _keeper = is_slow.then(super::keeper::start);
+        let _keeper = is_slow.then(|| keeper::start(&[]));
         drop(self.0.idle.wait_while(self.0.lock(), |queue| queue.threads > 0));
+        let held = std::mem::take(&mut self.0.lock().held);
+        let traced = Vec::from_iter(held.iter().map(|it| it.1));
+        let _second_keeper = (!held.is_empty()).then(|| keeper::start(&traced));
+        drop(held);
     }
 }
 

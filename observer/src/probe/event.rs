@@ -2,8 +2,8 @@
 
 use bytemuck::Pod;
 use observer_ebpf::{
-    BatchEvent, CallEvent, DiskEvent, ExecEvent, ExitEvent, FileEvent, Header, KernelEvent, Key,
-    Kind, NameEvent, ProcessState, PythonFrame, StackTop,
+    BatchEvent, CallEvent, CallerEvent, DiskEvent, ExecEvent, ExitEvent, FileEvent, Group, Header,
+    Hook, KernelEvent, Key, Kind, NameEvent, ProcessState, PythonFrame, StackTop,
 };
 
 use crate::{record::Pid, target::c_text};
@@ -26,6 +26,10 @@ pub(super) enum Event<'a> {
         name: String,
     },
     Spent,
+    HookSpent(Hook),
+    Traced,
+    Caller(&'a CallerEvent),
+    HotWaits(Group),
     /// Destinations, sources, bytes.
     Copies([&'a [u64]; 3]),
     LargeCopy {
@@ -84,6 +88,10 @@ pub(super) fn decode(bytes: &[u8]) -> Option<(Header, Event<'_>)> {
         Kind::ThreadExit => Event::ThreadExit,
         Kind::OomKill => Event::OomKill,
         Kind::Spent => Event::Spent,
+        Kind::HookSpent => Event::HookSpent(Hook::from_number(header.detail)?),
+        Kind::Traced => Event::Traced,
+        Kind::Caller => Event::Caller(front(bytes)?),
+        Kind::HotWaits => Event::HotWaits(Group::from_number(header.detail)?),
         Kind::Call => Event::Call(front(bytes)?, Trace::None),
         Kind::PythonCall => {
             let (event, rest) = split(bytes)?;
@@ -145,7 +153,7 @@ mod tests {
 
         #[test]
         fn any_bytes_decode_to_their_own_kind_or_to_nothing(
-            kind in 0..20u64,
+            kind in 0..24u64,
             mut words in prop::collection::vec(prop_oneof![0..32u64, any::<u64>()], 2..600),
         ) {
             words[1] = kind;

@@ -3,8 +3,8 @@
 use aya::maps::{MapData, RingBuf};
 
 use super::{
-    Account, Error, Options, calibrate::Costs, library::Libraries, link::Linker, load, maps::Maps,
-    usage::Mounts,
+    Account, Error, Options, calibrate::Costs, hooks::Hooks, library::Libraries, link::Linker,
+    load, maps::Maps, usage::Mounts,
 };
 use crate::{
     record::{Body, Clock, Health, HealthState, Record},
@@ -19,6 +19,7 @@ pub(super) struct Kit {
     pub options: Options,
     pub linker: Linker,
     pub maps: Maps,
+    pub hooks: Hooks,
     pub costs: Costs,
     pub health: Vec<Health>,
     pub libraries: Libraries,
@@ -37,6 +38,7 @@ pub(super) struct Kit {
 impl Kit {
     pub fn load(options: Options, clock: Clock) -> Result<(Self, RingBuf<MapData>), Error> {
         let (ebpf, offsets) = load::load(&options)?;
+        crate::patience::limit_waits();
         let mut linker = Linker::new(ebpf);
         let (mut maps, ring) =
             Maps::take(&mut linker.ebpf).map_err(|cause| Error::kernel("open its maps", &cause))?;
@@ -44,7 +46,8 @@ impl Kit {
             .map_err(|cause| Error::kernel("attach a uprobe", &*cause))?;
         let mut health =
             vec![Health { source: "ebpf".into(), state: HealthState::Healthy, detail: None }];
-        health.extend(load::attach_tracepoints(&mut linker.ebpf, &offsets)?);
+        let (signals, tracepoints) = load::attach_tracepoints(&mut linker.ebpf, &offsets)?;
+        health.extend(signals);
         let lacking = |source: &str, state, detail: Option<String>| Health {
             source: source.into(),
             state: if detail.is_some() { state } else { HealthState::Healthy },
@@ -58,8 +61,7 @@ impl Kit {
             HealthState::Unsupported,
             linker.multi.as_ref().err().map(slow),
         ));
-        let killed =
-            "they would kill a process that has a seccomp filter, so such a process gets none";
+        let killed = "they would kill a process that has a seccomp filter, so none is used";
         let killed = (!costs.returns_survive_seccomp).then(|| killed.into());
         health.push(lacking("return_probes", HealthState::Degraded, killed));
         let kit = Self {
@@ -67,6 +69,7 @@ impl Kit {
             options,
             linker,
             maps,
+            hooks: Hooks::new(tracepoints),
             costs,
             health,
             libraries: Libraries::default(),
@@ -83,6 +86,11 @@ impl Kit {
 
     pub fn has(&self, signal: &str) -> bool {
         self.health.iter().any(|it| it.source == signal && it.state == HealthState::Healthy)
+    }
+
+    /// False while the job starts processes that end without loading a GPU library.
+    pub fn has_use_for_foresight(&self) -> bool {
+        self.account.has_use_for_foresight(self.clock.now_ns())
     }
 
     /// Whether a process may have probes on libraries that it has not loaded yet.

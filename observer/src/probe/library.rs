@@ -2,16 +2,20 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    fs::{self, File, Metadata},
-    os::{fd::AsRawFd, unix::fs::MetadataExt},
-    path::PathBuf,
+    fs,
     rc::Rc,
 };
 
-use super::{catalog, site};
+use super::{
+    catalog::{self, CATALOG},
+    returns,
+    site::{self, Site},
+};
 use crate::{
     elf::{self, Elf, Table},
+    patience::{TargetFile, Version},
     record::Api,
+    target::Location,
 };
 
 /// A job uses a handful.
@@ -36,49 +40,82 @@ impl Error {
         matches!(self, Self::NoFunctions)
     }
 
+    fn io(&self) -> Option<&std::io::Error> {
+        let (Self::Io(cause) | Self::Elf(elf::Error::Io(cause))) = self else { return None };
+        Some(cause)
+    }
+
+    pub fn is_timeout(&self) -> bool {
+        self.io().is_some_and(|it| it.kind() == std::io::ErrorKind::TimedOut)
+    }
+
     /// False where the storage is at fault, and not the file.
     fn is_lasting(&self) -> bool {
-        let (Self::Io(cause) | Self::Elf(elf::Error::Io(cause))) = self else { return true };
-        cause.raw_os_error().is_none_or(|code| code == libc::EINVAL)
+        let code = self.io().and_then(std::io::Error::raw_os_error);
+        !self.is_timeout() && code.is_none_or(|code| code == libc::EINVAL)
     }
 }
 
-/// One function's probe.
-#[derive(Clone, Copy, Debug)]
+/// A function to probe, or the place in a caller to which one returns.
+#[derive(Clone, Debug)]
 pub(super) struct Point {
-    /// In the file.
-    pub offset: u64,
     pub row: u16,
-    pub emulated: bool,
+    /// The link-time address at which the function starts, or at which its caller goes on.
+    pub address: u64,
+    /// The same in the file.
+    pub offset: u64,
+    pub site: Site,
+    /// From `address` to the end of the site's instruction.
+    pub code: Rc<[u8]>,
+    pub role: Role,
 }
 
-/// Tells a file from another, and from itself once rewritten.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Version {
-    device: u64,
-    inode: u64,
-    bytes: u64,
-    modified: (i64, i64),
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Role {
+    /// With the file offsets of all its returns, if they are wanted and can be told.
+    Function {
+        returns: Option<Rc<[u64]>>,
+    },
+    Caller,
 }
 
-impl From<Metadata> for Version {
-    fn from(file: Metadata) -> Self {
-        let modified = (file.mtime(), file.mtime_nsec());
-        Self { device: file.dev(), inode: file.ino(), bytes: file.len(), modified }
+impl Point {
+    fn new(row: u16, (address, offset): (u64, u64), code: &[u8], site: Site, role: Role) -> Self {
+        let end = code.len().min((site.offset + site.length) as usize);
+        Self { row, address, offset, site, code: code[..end].into(), role }
+    }
+
+    /// `None` if the address is not code.
+    fn function(elf: &Elf, row: u16, address: u64, size: u64) -> Result<Option<Self>, Error> {
+        let Some(offset) = elf.code_offset(address) else { return Ok(None) };
+        let length =
+            if size == 0 { UNSIZED_BYTES } else { site::MAX_FUNCTION_BYTES.min(size as usize) };
+        let code = elf.bytes_at(offset, length)?;
+        if code.is_empty() {
+            return Ok(None);
+        }
+        let entry = &CATALOG[usize::from(row)];
+        let returns = (entry.action().wants_end())
+            .then(|| returns::find(elf, address..address.saturating_add(size)))
+            .flatten();
+        // The kernel's return probe works only where the return address is on top of the stack.
+        let has_an_end = |site: &Site| site.depth_bytes == 0 || returns.is_some();
+        let past_patch = entry.may_be_patched().then(|| site::choose_past_patch(&code)).flatten();
+        let site = past_patch.filter(has_an_end).unwrap_or_else(|| site::choose(&code));
+        let role = Role::Function { returns: returns.map(Rc::from) };
+        Ok(Some(Self::new(row, (address, offset), &code, site, role)))
     }
 }
 
 pub(super) struct Library {
     pub api: Api,
     pub points: Vec<Point>,
-    elf: Elf,
-    version: Version,
+    elf: Rc<Elf>,
 }
 
 impl Library {
-    pub fn read(file: File, api: Api, table: Table) -> Result<Self, Error> {
-        let version = file.metadata()?.into();
-        let elf = Elf::parse(file)?;
+    pub fn read(file: TargetFile, api: Api, table: Table) -> Result<Self, Error> {
+        let elf = Elf::read(file)?;
         let rows = catalog::symbols(api);
         // By address, since two names for one function must not become two probes.
         let mut functions = BTreeMap::new();
@@ -89,44 +126,51 @@ impl Library {
         })?;
         let mut points = Vec::new();
         for (address, (row, size)) in functions {
-            let Some(entry) = elf.code_offset(address) else { continue };
-            let length =
-                if size == 0 { UNSIZED_BYTES } else { site::MAX_FUNCTION_BYTES.min(size as usize) };
-            let code = elf.bytes_at(entry, length)?;
-            if !code.is_empty() {
-                let site = site::choose(&code);
-                points.push(Point { offset: entry + site.offset, row, emulated: site.emulated });
-            }
+            points.extend(Point::function(&elf, row, address, size)?);
         }
         if points.is_empty() {
             Err(Error::NoFunctions)
         } else {
-            Ok(Self { api, points, elf, version })
+            Ok(Self { api, points, elf: elf.into() })
         }
     }
 
+    /// The file of a caller of `row`, with the one point to which that call returns.
+    pub fn of_caller(location: Location, row: u16) -> Option<Self> {
+        let Location { elf, address, .. } = location;
+        let offset = elf.code_offset(address)?;
+        let code = elf.bytes_at(offset, UNSIZED_BYTES).ok().filter(|it| !it.is_empty())?;
+        let site = site::choose_after_call(&code);
+        let point = Point::new(row, (address, offset), &code, site, Role::Caller);
+        Some(Self { api: CATALOG.get(usize::from(row))?.api, points: vec![point], elf })
+    }
+
+    pub fn file(&self) -> &TargetFile {
+        self.elf.file()
+    }
+
     pub fn inode(&self) -> u64 {
-        self.version.inode
+        self.file().version().inode
     }
 
     /// Whatever has been done to it since.
-    pub fn is_file(&self, file: &File) -> bool {
-        file.metadata()
-            .is_ok_and(|it| (it.dev(), it.ino()) == (self.version.device, self.version.inode))
-    }
-
-    /// Names this very file to the kernel, whatever its namespace and whether or not it was replaced.
-    pub fn attach_path(&self) -> PathBuf {
-        format!("/proc/self/fd/{}", self.elf.file().as_raw_fd()).into()
+    pub fn is_file(&self, file: &TargetFile) -> bool {
+        let [own, other] = [self.file(), file].map(TargetFile::version);
+        (own.device, own.inode) == (other.device, other.inode)
     }
 
     pub fn path(&self) -> String {
-        fs::read_link(self.attach_path()).unwrap_or_default().to_string_lossy().into_owned()
+        fs::read_link(self.file().own_path()).unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    /// What to add to a link-time address, given where the file's start is mapped.
+    pub fn bias(&self, mapped_at: u64) -> Option<u64> {
+        Some(mapped_at.wrapping_sub(self.elf.address_at(0)?))
     }
 
     /// False once the file was overwritten in place, which makes its sites meaningless.
     pub fn is_current(&self) -> bool {
-        self.elf.file().metadata().is_ok_and(|now| self.version == now.into())
+        self.file().is_current()
     }
 }
 
@@ -141,9 +185,16 @@ pub(super) struct Libraries {
 }
 
 impl Libraries {
-    pub fn get(&mut self, file: File, api: Api, table: Table) -> Result<Rc<Library>, Rc<Error>> {
-        let version = file.metadata().map_err(Error::from)?.into();
-        if let Some(known) = self.known.iter().find(|it| it.version == version && it.api == api) {
+    pub fn get(
+        &mut self,
+        file: TargetFile,
+        api: Api,
+        table: Table,
+    ) -> Result<Rc<Library>, Rc<Error>> {
+        let version = file.version();
+        if let Some(known) =
+            self.known.iter().find(|it| it.file().version() == version && it.api == api)
+        {
             return Ok(known.clone());
         }
         if let Some((.., cause)) = self.refused.iter().find(|it| (it.0, it.1) == (version, api)) {
@@ -154,8 +205,8 @@ impl Libraries {
         }
         let index = self.closed.iter().position(|it| (it.0, it.1) == (version, api));
         let library = match index.and_then(|it| self.closed.remove(it)) {
-            Some((.., points)) => Elf::parse(file)
-                .map(|elf| Library { api, points, elf, version })
+            Some((.., points)) => Elf::read(file)
+                .map(|elf| Library { api, points, elf: elf.into() })
                 .map_err(Error::from),
             None => Library::read(file, api, table),
         };
@@ -174,7 +225,7 @@ impl Libraries {
     pub fn close_unused(&mut self) {
         for library in self.known.extract_if(.., |it| Rc::strong_count(it) == 1) {
             self.closed.truncate(MAX_CACHED);
-            self.closed.push_front((library.version, library.api, library.points.clone()));
+            self.closed.push_front((library.file().version(), library.api, library.points.clone()));
         }
     }
 }

@@ -17,7 +17,10 @@ use super::{closer::Closer, multi::Multi};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Program {
     Entry,
+    /// As the kernel's return probe.
     Return,
+    /// On an instruction at which a call ends.
+    Exit,
 }
 
 impl Program {
@@ -25,6 +28,7 @@ impl Program {
         match self {
             Self::Entry => "call_entry",
             Self::Return => "call_return",
+            Self::Exit => "call_exit",
         }
     }
 }

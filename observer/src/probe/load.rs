@@ -2,8 +2,11 @@
 
 use std::{fs, io, os::unix::fs::MetadataExt};
 
-use aya::{Ebpf, EbpfLoader, VerifierLogLevel, programs::RawTracePoint};
-use observer_ebpf::{Config, Field, Prefix};
+use aya::{
+    Ebpf, EbpfLoader, VerifierLogLevel,
+    programs::{RawTracePoint, raw_trace_point::RawTracePointLink},
+};
+use observer_ebpf::{Config, Field, Hook, Prefix};
 
 use super::{
     ApiChoice, Error, Options,
@@ -24,7 +27,17 @@ struct Signal {
     name: &'static str,
     fields: &'static [Field],
     /// Programs and their tracepoints. The first set that attaches is used.
-    hooks: &'static [&'static [(&'static str, &'static str)]],
+    hooks: &'static [Programs],
+}
+
+/// Each with its tracepoint.
+type Programs = &'static [(&'static str, &'static str)];
+
+/// The programs of one signal, which stay attached while their links are held.
+pub(super) struct Tracepoints {
+    pub signal: &'static str,
+    programs: Programs,
+    pub links: Vec<RawTracePointLink>,
 }
 
 /// Without this one no process can be followed.
@@ -42,6 +55,8 @@ const LIFECYCLE: Signal = Signal {
             TaskExitCode,
             TaskMinorFaults,
             TaskMajorFaults,
+            TaskTracing,
+            TaskSleeps,
             SignalFlags,
             SignalLive,
             SignalExitCode,
@@ -55,12 +70,24 @@ const LIFECYCLE: Signal = Signal {
         ("process_exit", "sched_process_exit"),
         ("process_exec", "sched_process_exec"),
         ("process_fork", "sched_process_fork"),
+        ("signal_sent", "signal_generate"),
     ]],
 };
 
 pub(super) const LIBRARY_LOADS: &str = "library_loads";
 pub(super) const SCHEDULER: &str = "scheduler";
 pub(super) const RECLAIM: &str = "reclaim";
+
+const FAULT_FILES: &str = "fault_files";
+const BLOCK_IO: &str = "block_io";
+
+pub(super) fn signal_of(hook: Hook) -> &'static str {
+    match hook {
+        Hook::Scheduler => SCHEDULER,
+        Hook::FileFaults => FAULT_FILES,
+        Hook::BlockIo => BLOCK_IO,
+    }
+}
 
 const SIGNALS: [Signal; 7] = {
     use Field::*;
@@ -85,7 +112,7 @@ const SIGNALS: [Signal; 7] = {
             hooks: &[&[("sched_wakeup", "sched_wakeup"), ("sched_switch", "sched_switch")]],
         },
         Signal {
-            name: "fault_files",
+            name: FAULT_FILES,
             fields: &[
                 MappingHost,
                 PageMapping,
@@ -103,7 +130,7 @@ const SIGNALS: [Signal; 7] = {
             ],
         },
         Signal {
-            name: "block_io",
+            name: BLOCK_IO,
             fields: &[BioSize, BioFlags, BioDevice, DeviceDisk, DiskName, RequestBio],
             hooks: &[&[
                 ("request_completed", "block_rq_complete"),
@@ -163,35 +190,48 @@ pub(super) fn load(options: &Options) -> Result<(Ebpf, Offsets), Error> {
     Ok((ebpf, offsets))
 }
 
-/// Gives the health of each signal.
-pub(super) fn attach_tracepoints(ebpf: &mut Ebpf, offsets: &Offsets) -> Result<Vec<Health>, Error> {
-    (LIFECYCLE.attach(ebpf, offsets))
+/// Gives the health of each signal, and what has been attached.
+pub(super) fn attach_tracepoints(
+    ebpf: &mut Ebpf,
+    offsets: &Offsets,
+) -> Result<(Vec<Health>, Vec<Tracepoints>), Error> {
+    let lifecycle = (LIFECYCLE.attach(ebpf, offsets))
         .map_err(|cause| Error::Kernel { step: "follow processes", cause })?;
-    let health = SIGNALS.iter().map(|signal| {
-        let detail = signal.attach(ebpf, offsets).err();
+    let (mut health, mut attached) = (Vec::new(), vec![lifecycle]);
+    for signal in &SIGNALS {
+        let detail = signal.attach(ebpf, offsets).map(|it| attached.push(it)).err();
         let state = if detail.is_none() { HealthState::Healthy } else { HealthState::Unsupported };
-        Health { source: signal.name.into(), state, detail }
-    });
-    Ok(health.collect())
+        health.push(Health { source: signal.name.into(), state, detail });
+    }
+    Ok((health, attached))
 }
 
 impl Signal {
-    fn attach(&self, ebpf: &mut Ebpf, offsets: &Offsets) -> Result<(), String> {
+    fn attach(&self, ebpf: &mut Ebpf, offsets: &Offsets) -> Result<Tracepoints, String> {
         if let Some(field) = offsets.missing(self.fields) {
             return Err(format!("this kernel has no {field}"));
         }
-        let mut result = Ok(());
-        for hooks in self.hooks {
-            result = hooks.iter().try_for_each(|&(program, tracepoint)| {
-                attach(ebpf, program, tracepoint).map_err(|cause| {
-                    format!("tracepoint {tracepoint}: {}", super::root_cause(&*cause))
-                })
-            });
-            if result.is_ok() {
-                break;
+        let mut cause = String::new();
+        for &programs in self.hooks {
+            let mut tracepoints = Tracepoints { signal: self.name, programs, links: Vec::new() };
+            match tracepoints.attach(ebpf) {
+                Ok(()) => return Ok(tracepoints),
+                Err(error) => cause = error,
             }
         }
-        result
+        Err(cause)
+    }
+}
+
+impl Tracepoints {
+    /// All of them, or none.
+    pub fn attach(&mut self, ebpf: &mut Ebpf) -> Result<(), String> {
+        let links = self.programs.iter().map(|&(program, tracepoint)| {
+            attach(ebpf, program, tracepoint)
+                .map_err(|cause| format!("tracepoint {tracepoint}: {}", super::root_cause(&*cause)))
+        });
+        self.links = links.collect::<Result<_, _>>()?;
+        Ok(())
     }
 }
 
@@ -199,11 +239,11 @@ fn attach(
     ebpf: &mut Ebpf,
     program: &str,
     tracepoint: &str,
-) -> Result<(), Box<dyn std::error::Error>> {
+) -> Result<RawTracePointLink, Box<dyn std::error::Error>> {
     let program: &mut RawTracePoint = ebpf.program_mut(program).ok_or("no program")?.try_into()?;
     if program.fd().is_err() {
         program.load()?;
     }
-    program.attach(tracepoint)?;
-    Ok(())
+    let id = program.attach(tracepoint)?;
+    Ok(program.take_link(id)?)
 }

@@ -1,17 +1,18 @@
 //! Getting probes onto a process's GPU libraries: ahead of time where they can be foreseen, else as
 //! they are loaded. The time that a library spent without probes is declared as a gap.
 
-use std::{error::Error, fs::File, rc::Rc};
+use std::{error::Error, io, rc::Rc};
 
 use super::{
     ApiChoice, Kit,
-    attach::{Attachment, Attachments, SECCOMP},
+    attach::{Attachment, Attachments},
     catalog,
     library::{self, Library},
     load::LIBRARY_LOADS,
 };
 use crate::{
     elf::Table,
+    patience::{Subject, TargetFile, patiently},
     record::{self, Api, Body, Gap, Pid, SECOND_NS},
     target::{Invocation, Mapping, Mappings},
 };
@@ -27,6 +28,9 @@ const GIVE_UP_NS: u64 = SECOND_NS;
 /// Looking anyway catches a library that something other than the dynamic loader mapped.
 const SCAN_PERIOD_NS: u64 = 30 * SECOND_NS;
 const MAX_REMEMBERED: usize = 64;
+/// A process that got no probes ahead of need is asked again at this age. Most short ones have gone
+/// by then, and Python is not yet through importing PyTorch.
+const SECOND_LOOK_NS: u64 = SECOND_NS / 4;
 
 /// A library that the kernel saw being mapped, and that is not known to have probes.
 struct Load {
@@ -53,6 +57,10 @@ pub(super) struct Loads {
     /// Held back for a moment, since an exec or a driver can make them pointless.
     notices: Vec<(Api, u64, Body)>,
     expects_interpreter: bool,
+    /// When to foresee its libraries, if that has been put off.
+    foresee_ns: Option<u64>,
+    /// It got probes ahead of need, and has mapped none of their libraries.
+    pub has_idle_probes: bool,
     pub has_driver: bool,
     /// Some calls may have gone unseen.
     pub has_gap: bool,
@@ -80,6 +88,8 @@ impl Loads {
             due_ns: now_ns + SECOND_NS,
             notices: Vec::new(),
             expects_interpreter: false,
+            foresee_ns: None,
+            has_idle_probes: false,
             has_driver: false,
             has_gap: false,
             has_news: false,
@@ -102,6 +112,11 @@ impl Loads {
         invocation: &Invocation,
         is_urgent: bool,
     ) {
+        let links_runtime = kit.options.api == ApiChoice::Runtime;
+        if !is_urgent && !links_runtime && !kit.has_use_for_foresight() {
+            self.foresee_ns = Some(kit.clock.now_ns() + SECOND_LOOK_NS);
+            return;
+        }
         let mut libraries = Vec::new();
         for (api, file) in kit.search.foresee(probes.view(), invocation, catalog::api_of) {
             if self.wants(kit, api) {
@@ -109,13 +124,16 @@ impl Loads {
             }
         }
         // A runtime that is linked statically is in the program, unless that was stripped.
-        let linked = (kit.options.api == ApiChoice::Runtime)
-            .then(|| probes.view().open_file(&invocation.program).ok())
+        let (view, program) = (probes.view(), invocation.program.clone());
+        let open = move || view.open_file(&program).and_then(TargetFile::new);
+        let linked = links_runtime
+            .then(|| patiently(Subject::Paths(view.tid), open).ok())
             .and_then(|file| kit.libraries.get(file?, Api::CudaRuntime, Table::Full).ok());
         libraries.extend(linked.clone());
         libraries.retain(|it| !probes.list.iter().any(|known| Rc::ptr_eq(&known.library, it)));
         if !libraries.is_empty() && (is_urgent || linked.is_some() || kit.may_attach_early()) {
-            libraries.iter().for_each(|library| _ = probes.add(kit, library));
+            self.has_idle_probes = true;
+            libraries.iter().for_each(|library| _ = probes.add(kit, library, None));
         }
         if let Some(library) = linked {
             self.loaded(
@@ -130,6 +148,17 @@ impl Loads {
         }
     }
 
+    pub fn next_ns(&self) -> u64 {
+        self.due_ns.min(self.foresee_ns.unwrap_or(u64::MAX))
+    }
+
+    /// Foresees, if that was put off until now.
+    pub fn look_again(&mut self, kit: &mut Kit, probes: &mut Attachments, now_ns: u64) {
+        if self.foresee_ns.take_if(|due_ns| *due_ns <= now_ns).is_some() && kit.may_attach_early() {
+            self.foresee(kit, probes, &Invocation::of(probes.view()), true);
+        }
+    }
+
     /// A child starts with its parent's libraries, and is likely to load those that its parent might.
     pub fn inherit(
         &mut self,
@@ -138,8 +167,12 @@ impl Loads {
         parent: &Attachments,
         at_ns: u64,
     ) {
-        if !parent.list.is_empty() && kit.may_attach_early() {
-            parent.list.iter().for_each(|it| _ = probes.add(kit, &it.library));
+        if !parent.list.is_empty() && kit.has_use_for_foresight() && kit.may_attach_early() {
+            self.has_idle_probes = true;
+            for Attachment { library, is_mapped, bias, .. } in &parent.list {
+                // The parent's patches are the child's too. With a wrong bias, it is looked up.
+                let _ = probes.add(kit, library, is_mapped.then(|| bias.unwrap_or(0)));
+            }
         }
         for Attachment { library, .. } in parent.list.iter().filter(|it| it.is_mapped) {
             self.loaded(
@@ -195,10 +228,9 @@ impl Loads {
             return;
         }
         probes.remove(kit, |it| it.library.inode() == inode && !it.library.is_current());
-        let without_returns = probes.without_returns;
         if let Some(attachment) = probes.list.iter_mut().find(|it| it.library.inode() == inode) {
             let path = attachment.library.path();
-            self.mapped(attachment, path, at_ns, reason, without_returns);
+            self.mapped(attachment, path, at_ns, reason);
         } else if self.pending.len() < MAX_REMEMBERED {
             let name = path.rsplit('/').next().unwrap_or(path).into();
             self.pending.push(Load { inode, name, api, at_ns, reason });
@@ -269,20 +301,23 @@ impl Loads {
             .or(self.pending.iter().find(|it| is_it(it)));
         let (at_ns, reason) = first.map_or(unannounced, |load| (load.at_ns, load.reason));
         // The mapping is split as loading goes on, so a failure to open it is tried again.
-        let Ok(file) = mapping.open(probes.view()) else {
-            if first.is_none() && self.pending.len() < MAX_REMEMBERED {
+        let is_pending = first.is_some();
+        let file = mapping.open(probes.view()).and_then(TargetFile::new).ok();
+        let attached = file.map(|file| attach(kit, probes, file, api, mapping));
+        // So is a file system that does not answer.
+        let Some(attached) = attached.filter(|it| !it.as_ref().is_err_and(|it| is_timeout(&**it)))
+        else {
+            if !is_pending && self.pending.len() < MAX_REMEMBERED {
                 let name = mapping.file_name().into();
                 self.pending.push(Load { inode: mapping.inode, name, api, at_ns, reason });
             }
             return;
         };
-        let attached = attach(kit, probes, file, api);
         let is_new = match attached {
             Ok(index) => {
-                let (without_returns, attachment) =
-                    (probes.without_returns, &mut probes.list[index]);
+                let attachment = &mut probes.list[index];
                 let is_new = !attachment.is_mapped;
-                self.mapped(attachment, mapping.path.to_string(), at_ns, reason, without_returns);
+                self.mapped(attachment, mapping.path.to_string(), at_ns, reason);
                 is_new
             }
             Err(_) if !probes.view().has_memory() => return,
@@ -303,14 +338,8 @@ impl Loads {
             .retain(|it| it.inode != mapping.inode && !(is_new && it.at_ns == at_ns && is_it(it)));
     }
 
-    fn mapped(
-        &mut self,
-        attachment: &mut Attachment,
-        path: String,
-        at_ns: u64,
-        reason: &str,
-        without_returns: bool,
-    ) {
+    fn mapped(&mut self, attachment: &mut Attachment, path: String, at_ns: u64, reason: &str) {
+        self.has_idle_probes &= reason == INHERITED;
         // No collective comes in the moment after its library is loaded.
         if std::mem::replace(&mut attachment.is_mapped, true)
             || attachment.library.api.is_collective()
@@ -319,7 +348,7 @@ impl Loads {
         }
         self.has_news |= reason != INHERITED;
         let Library { api, ref points, .. } = *attachment.library;
-        let single_stepped = points.iter().filter(|it| !it.emulated).count() as u32;
+        let single_stepped = points.iter().filter(|it| !it.site.emulated).count() as u32;
         let library = record::Library {
             pid: self.pid,
             api,
@@ -328,9 +357,7 @@ impl Loads {
             single_stepped,
         };
         self.notices.push((api, at_ns.max(attachment.since_ns), Body::Library(library.into())));
-        if without_returns && api != Api::Torch {
-            self.gap(api, at_ns, None, SECCOMP.into());
-        } else if at_ns < attachment.since_ns {
+        if at_ns < attachment.since_ns {
             self.gap(api, at_ns, Some(attachment.since_ns), reason.into());
         }
     }
@@ -359,7 +386,7 @@ impl Loads {
         }
     }
 
-    fn gap(&mut self, api: Api, start_ns: u64, end_ns: Option<u64>, reason: String) {
+    pub fn gap(&mut self, api: Api, start_ns: u64, end_ns: Option<u64>, reason: String) {
         self.has_gap |= api.is_gpu();
         let gap = Gap { signal: signal(api).into(), pid: Some(self.pid), start_ns, end_ns, reason };
         self.notices.push((api, end_ns.unwrap_or(start_ns), Body::Gap(gap)));
@@ -374,7 +401,7 @@ impl Loads {
         }
         self.abandon(at_ns, u64::MAX);
         self.report(kit, at_ns);
-        *self = Self::new(self.pid, at_ns);
+        *self = Self { has_idle_probes: self.has_idle_probes, ..Self::new(self.pid, at_ns) };
     }
 
     /// True if a GPU library was among what was written.
@@ -388,12 +415,18 @@ impl Loads {
     }
 }
 
+fn is_timeout(cause: &(dyn Error + 'static)) -> bool {
+    cause.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::TimedOut)
+        || cause.downcast_ref::<Unusable>().is_some_and(|it| it.0.is_timeout())
+}
+
 /// Gives the attachment's place in the list.
 fn attach(
     kit: &mut Kit,
     probes: &mut Attachments,
-    file: File,
+    file: TargetFile,
     api: Api,
+    mapping: &Mapping,
 ) -> Result<usize, Box<dyn Error>> {
     // A file that was only touched would pass for a new one, and get every probe twice.
     if let Some(index) = probes.list.iter().position(|it| it.is_mapped && it.library.is_file(&file))
@@ -402,6 +435,7 @@ fn attach(
     }
     probes.remove(kit, |it| it.library.is_file(&file) && !it.library.is_current());
     let library = kit.libraries.get(file, api, Table::Exports).map_err(Unusable)?;
-    probes.add(kit, &library)?;
+    let bias = library.bias(mapping.range.start);
+    probes.add(kit, &library, bias)?.bias = bias;
     Ok(probes.list.iter().position(|it| Rc::ptr_eq(&it.library, &library)).ok_or("not attached")?)
 }

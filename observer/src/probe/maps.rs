@@ -5,7 +5,7 @@ use aya::{
     maps::{Array, HashMap, Map, MapData, MapError, RingBuf},
 };
 use bytemuck::{Pod, Zeroable};
-use observer_ebpf::{DiskCounters, Failure, Key, ProcessState, PythonLayout, Thread};
+use observer_ebpf::{DiskCounters, Failure, Hook, Key, ProcessState, PythonLayout, Thread};
 
 use super::catalog::CATALOG;
 use crate::record::Pid;
@@ -26,6 +26,13 @@ impl<V: Pod> Counters<V> {
         self.0.get(&Plain(key), 0).ok().map(|value| value.0)
     }
 
+    /// Only of a key that is there.
+    pub fn set(&mut self, key: Key, value: V) {
+        const BPF_EXIST: u64 = 2;
+        // The only failure is a key that has gone already.
+        let _ = self.0.insert(Plain(key), Plain(value), BPF_EXIST);
+    }
+
     pub fn remove(&mut self, key: Key) {
         // The only failure is a key that has gone already.
         let _ = self.0.remove(&Plain(key));
@@ -37,6 +44,8 @@ pub(super) struct Maps {
     pythons: HashMap<MapData, u32, Plain<PythonLayout>>,
     threads: HashMap<MapData, u64, Plain<Thread>>,
     failures: Array<MapData, u64>,
+    hooks: Array<MapData, u64>,
+    pub callers: Counters<u64>,
     pub kernels: Counters<u64>,
     pub files: Counters<u64>,
     pub disks: Counters<DiskCounters>,
@@ -59,6 +68,8 @@ impl Maps {
             pythons: take(ebpf, "PYTHONS")?,
             threads: take(ebpf, "THREADS")?,
             failures: take(ebpf, "FAILURES")?,
+            hooks: take(ebpf, "HOOKS")?,
+            callers: Counters(take(ebpf, "CALLERS")?),
             kernels: Counters(take(ebpf, "KERNELS")?),
             files: Counters(take(ebpf, "FILES")?),
             disks: Counters(take(ebpf, "DISKS")?),
@@ -99,6 +110,12 @@ impl Maps {
             Some(layout) => self.pythons.insert(pid.0, Plain(layout), 0),
             None => self.pythons.remove(&pid.0),
         };
+    }
+
+    /// Tells the programs since when a hook has been attached, or that it is not.
+    pub fn set_hook(&mut self, hook: Hook, attached_monotonic_ns: Option<u64>) {
+        // The array has a place for each.
+        let _ = self.hooks.set(hook as u32, attached_monotonic_ns.unwrap_or(u64::MAX), 0);
     }
 
     pub fn pids(&self) -> Vec<Pid> {

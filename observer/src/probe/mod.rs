@@ -11,6 +11,7 @@ mod catalog;
 mod closer;
 mod collectives;
 mod event;
+mod hooks;
 mod keeper;
 mod kernels;
 mod kit;
@@ -23,6 +24,8 @@ mod maps;
 mod multi;
 mod privilege;
 mod process;
+mod returns;
+mod sampled_waits;
 mod site;
 mod sites;
 mod space;
@@ -35,7 +38,7 @@ use std::{
 };
 
 use aya::maps::{MapData, RingBuf};
-use observer_ebpf::{Failure, Header};
+use observer_ebpf::{Failure, Header, Hook};
 
 pub(crate) use self::account::Account;
 use self::{event::Event, kit::Kit, process::Observed};
@@ -91,6 +94,10 @@ pub(crate) enum Error {
         "the kernel would not let eBPF {step}: {cause}; it takes Linux 5.15 or later, and in a container, a privileged one"
     )]
     Kernel { step: &'static str, cause: String },
+    #[error(
+        "{} is installed, and CRIU cannot checkpoint a process that has been probed; --ebpf, or no_ebpf = false in the configuration, probes all the same", .0.display()
+    )]
+    Checkpoints(std::path::PathBuf),
 }
 
 impl Error {
@@ -197,13 +204,23 @@ impl Probes {
             }
         }
         let now_ns = kit.clock.now_ns();
+        while let Some(hook) = kit.hooks.due(now_ns) {
+            if kit.resume_hook(hook) && hook == Hook::Scheduler {
+                processes.values_mut().for_each(|process| process.scheduler_changed(kit, true));
+            }
+        }
         processes.values_mut().for_each(|process| process.advance(kit, now_ns));
         handled == EVENTS_PER_DRAIN
     }
 
     /// When [`Self::drain`] must be called next.
     pub fn due_ns(&self) -> u64 {
-        self.processes.values().map(Observed::due_ns).min().unwrap_or(u64::MAX)
+        self.processes
+            .values()
+            .map(Observed::due_ns)
+            .chain(self.kit.hooks.due_ns())
+            .min()
+            .unwrap_or(u64::MAX)
     }
 
     /// Once an interval.
@@ -226,6 +243,7 @@ impl Probes {
         self.kit.crowd = self.processes.values().filter(|it| it.has_windows()).count();
         self.kit.symbolizer.close_unused();
         self.kit.libraries.close_unused();
+        self.kit.linker.closer.review_held();
         self.kit.linker.flush_log();
     }
 
@@ -371,6 +389,7 @@ fn handle(
         match event {
             // Its keys would have nobody to remove them.
             Event::Kernel(key, _) => kit.maps.kernels.remove(key),
+            Event::Caller(event) => kit.maps.callers.remove(event.key),
             Event::File { key, .. } => kit.maps.files.remove(key),
             Event::Disk { key, .. } => kit.maps.disks.remove(key),
             Event::Library { inode, name }
@@ -399,6 +418,15 @@ fn handle(
         Event::Exit { status, state } => {
             processes.remove(&pid)?.finish(kit, Some(state), at_ns);
             Some(Change::Exited { pid, status: Some(status as i32) })
+        }
+        Event::HookSpent(hook) => {
+            let pause_ns = process.review_hook(kit, hook)?;
+            let was_attached = kit.hooks.attached_ns(hook).is_some();
+            kit.pause_hook(hook, pause_ns);
+            if was_attached && hook == Hook::Scheduler {
+                processes.values_mut().for_each(|process| process.scheduler_changed(kit, false));
+            }
+            None
         }
         Event::OomKill => {
             kit.emit(at_ns, Body::OomKill(OomKill { pid }));

@@ -75,7 +75,9 @@ impl Multi {
         cookies: &[u64],
         pid: u32,
     ) -> io::Result<OwnedFd> {
-        let descriptor = self.programs.get(&program).ok_or(io::ErrorKind::NotFound)?.as_raw_fd();
+        // The two have the same code, and only the link says which kind of probe runs it.
+        let loaded = if program == Program::Exit { Program::Return } else { program };
+        let descriptor = self.programs.get(&loaded).ok_or(io::ErrorKind::NotFound)?.as_raw_fd();
         bpf(bpf_cmd::BPF_LINK_CREATE, |attributes| {
             attributes.link_create.__bindgen_anon_1.prog_fd = descriptor as u32;
             attributes.link_create.attach_type = BPF_TRACE_UPROBE_MULTI as u32;

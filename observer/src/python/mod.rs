@@ -8,7 +8,7 @@ mod layout;
 mod lines;
 mod stacks;
 
-use std::{fs::File, os::unix::fs::FileExt};
+use std::{fs::File, os::unix::fs::FileExt, sync::Arc};
 
 use observer_ebpf::PythonLayout;
 
@@ -16,6 +16,7 @@ use self::layout::Objects;
 pub(crate) use self::{code::Code, stacks::Stacks};
 use crate::{
     elf::Elf,
+    patience::{Subject, patiently},
     target::{Mapping, Mappings, View},
 };
 
@@ -32,16 +33,20 @@ pub(crate) struct Interpreter {
 pub(crate) struct Unknown(pub Option<u8>);
 
 /// A process's memory.
-pub(crate) struct Memory(File);
+pub(crate) struct Memory {
+    file: Arc<File>,
+    tid: u32,
+}
 
 impl Memory {
     pub fn open(view: View) -> Option<Self> {
-        File::open(view.path("mem")).ok().map(Self)
+        Some(Self { file: File::open(view.path("mem")).ok()?.into(), tid: view.tid })
     }
 
     fn bytes(&self, address: u64, length: usize) -> Option<Vec<u8>> {
-        let mut bytes = vec![0; length];
-        self.0.read_exact_at(&mut bytes, address).ok().map(|()| bytes)
+        let (file, mut bytes) = (self.file.clone(), vec![0; length]);
+        let read = move || file.read_exact_at(&mut bytes, address).map(|()| bytes);
+        patiently(Subject::Memory(self.tid), read).ok()
     }
 
     fn value<T: bytemuck::Pod>(&self, address: u64) -> Option<T> {

@@ -1,18 +1,14 @@
 //! A snapshot of a process's address space.
 
-use std::{
-    fs::File,
-    io::{self, BufRead, BufReader},
-    ops::Range,
-    os::unix::fs::MetadataExt,
-    path::Path,
-    rc::Rc,
-};
+use std::{fs::File, io, ops::Range, os::unix::fs::MetadataExt, path::PathBuf, rc::Rc};
 
 use super::View;
+use crate::patience::{Subject, patiently};
 
 /// Four times the kernel's default limit.
 const MAX_MAPPINGS: usize = 262_144;
+/// As many lines of an ordinary length.
+const MAX_BYTES: u64 = 32 << 20;
 const DELETED: &str = " (deleted)";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -30,11 +26,11 @@ pub(crate) struct Mappings(Vec<Mapping>);
 
 impl Mappings {
     pub fn read(view: View) -> io::Result<Self> {
-        let lines = BufReader::new(File::open(view.path("maps"))?).split(b'\n');
+        let text = view.read("maps", MAX_BYTES)?;
         let mut mappings: Vec<Mapping> = Vec::new();
-        for line in lines.take(MAX_MAPPINGS) {
+        for line in text.split(|&byte| byte == b'\n').take(MAX_MAPPINGS) {
             // A file name need not be UTF-8, which is why the procfs crate cannot do this.
-            mappings.extend(Mapping::parse(&String::from_utf8_lossy(&line?), mappings.last()));
+            mappings.extend(Mapping::parse(&String::from_utf8_lossy(line), mappings.last()));
         }
         // A process that is exiting shows none.
         if mappings.is_empty() { Err(io::ErrorKind::NotFound.into()) } else { Ok(Self(mappings)) }
@@ -83,9 +79,12 @@ impl Mapping {
     pub fn open(&self, view: View) -> io::Result<File> {
         let link = format!("map_files/{:x}-{:x}", self.range.start, self.range.end);
         // The link needs more privilege than the path, and goes when the mapping is split.
-        view.open_link(&link).or_else(|cause| {
-            let file = view.open_file(Path::new(&*self.path))?;
-            if file.metadata()?.ino() == self.inode { Ok(file) } else { Err(cause) }
+        let (path, inode) = (PathBuf::from(&*self.path), self.inode);
+        patiently(Subject::File(inode), move || {
+            view.open_link(&link).or_else(|cause| {
+                let file = view.open_file(&path)?;
+                if file.metadata()?.ino() == inode { Ok(file) } else { Err(cause) }
+            })
         })
     }
 }

@@ -2,14 +2,16 @@
 
 use std::{
     collections::HashMap,
-    fs::File,
     io::Read,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use super::{Invocation, View};
-use crate::elf::Elf;
+use crate::{
+    elf::Elf,
+    patience::{Subject, TargetFile, patiently},
+};
 
 /// Limits on what a hostile environment can make us read.
 const MAX_FOLDERS: usize = 64;
@@ -41,12 +43,26 @@ pub(crate) struct Search {
 impl Search {
     /// The wanted files in the places where the loader or Python would look, likeliest first.
     /// `kind` judges file names, and must be the same each time.
-    pub fn foresee<K>(
+    pub fn foresee<K: Send + 'static>(
         &mut self,
         view: View,
         invocation: &Invocation,
         kind: fn(&str) -> Option<K>,
-    ) -> Vec<(K, File)> {
+    ) -> Vec<(K, TargetFile)> {
+        let (mut search, invocation) = (std::mem::take(self), invocation.clone());
+        let look = move || Ok((search.look(view, &invocation, kind), search));
+        // What is not foreseen is noticed when it is loaded.
+        let found;
+        (found, *self) = patiently(Subject::Paths(view.tid), look).unwrap_or_default();
+        found
+    }
+
+    fn look<K>(
+        &mut self,
+        view: View,
+        invocation: &Invocation,
+        kind: fn(&str) -> Option<K>,
+    ) -> Vec<(K, TargetFile)> {
         let absolute = |path: &str| invocation.directory.join(path);
         let list = |name| invocation.variable(name).into_iter().flat_map(|it| it.split([':', ' ']));
         let origin = invocation.program.parent().unwrap_or(Path::new("/"));
@@ -68,7 +84,9 @@ impl Search {
             .chain(SYSTEM_DRIVERS.map(PathBuf::from))
             .filter_map(|path| Some((kind(path.file_name()?.to_str()?)?, path)))
             .take(MAX_ENTRIES)
-            .filter_map(|(kind, path)| Some((kind, view.open_file(&path).ok()?)))
+            .filter_map(|(kind, path)| {
+                Some((kind, view.open_file(&path).and_then(TargetFile::new).ok()?))
+            })
             .take(MAX_FOUND)
             .collect()
     }

@@ -12,7 +12,13 @@ use std::{
 
 use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
 
-use crate::record::Pid;
+use crate::{
+    patience::{Subject, patiently},
+    record::Pid,
+};
+
+/// Reading one of these takes the lock on the process's memory, which it may hold for ever.
+const LOCKED_FILES: [&str; 3] = ["cmdline", "environ", "maps"];
 
 /// A way into a process through one of its threads. Once the main thread has left, the process's own
 /// folder shows no memory, root or environment.
@@ -47,17 +53,36 @@ impl View {
     }
 
     pub fn read(self, name: &str, limit: u64) -> io::Result<Vec<u8>> {
-        let mut bytes = Vec::with_capacity(limit.min(8192) as usize);
-        File::open(self.path(name))?.take(limit).read_to_end(&mut bytes)?;
-        Ok(bytes)
+        let path = self.path(name);
+        let read = move || {
+            let mut bytes = Vec::with_capacity(limit.min(8192) as usize);
+            File::open(path)?.take(limit).read_to_end(&mut bytes)?;
+            Ok(bytes)
+        };
+        if LOCKED_FILES.contains(&name) {
+            patiently(Subject::Memory(self.tid), read)
+        } else {
+            read()
+        }
     }
 
     /// Up to `length` bytes of the process's memory.
     pub fn memory(self, address: u64, length: usize) -> io::Result<Vec<u8>> {
-        let mut bytes = vec![0; length];
-        let read = File::open(self.path("mem"))?.read_at(&mut bytes, address)?;
-        bytes.truncate(read);
-        Ok(bytes)
+        self.memory_pieces(vec![(address, length)])?.remove(0)
+    }
+
+    /// The same for several addresses and lengths at once.
+    pub fn memory_pieces(self, pieces: Vec<(u64, usize)>) -> io::Result<Vec<io::Result<Vec<u8>>>> {
+        patiently(Subject::Memory(self.tid), move || {
+            let memory = File::open(self.path("mem"))?;
+            let read = |(address, length)| {
+                let mut bytes = vec![0; length];
+                let read = memory.read_at(&mut bytes, address)?;
+                bytes.truncate(read);
+                Ok(bytes)
+            };
+            Ok(pieces.into_iter().map(read).collect())
+        })
     }
 
     /// Its writable private memory, touched or not.
@@ -66,9 +91,13 @@ impl View {
         Some(statm.data * procfs::page_size())
     }
 
-    pub fn has_seccomp_filter(self) -> bool {
-        let status = self.read("status", 16384).unwrap_or_default();
-        String::from_utf8_lossy(&status).lines().any(|line| line == "Seccomp:\t2")
+    /// The thread that traces this one, if any does.
+    pub fn tracer(self) -> Option<Self> {
+        let status = self.read("status", 1024).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        let tid =
+            status.lines().find_map(|line| line.strip_prefix("TracerPid:\t"))?.parse().ok()?;
+        (tid != 0).then_some(Self { tid })
     }
 
     /// Finds a path as the process would, without opening what is there. Links cannot lead out of

@@ -46,7 +46,10 @@
 #define PUSH_FIRST(target) \
     "pushq %rbp\n .cfi_adjust_cfa_offset 8\n .cfi_offset %rbp, -16\n movq %rsp, %rbp\n" \
     "popq %rbp\n .cfi_adjust_cfa_offset -8\n .cfi_restore %rbp\n jmp " target "\n"
-#define ENDBR_FIRST(target) "endbr64\n" PUSH_FIRST(target)
+// HIP ends each export with a jump through its dispatch table, so none has a `ret` of its own.
+#define ENDBR_FIRST(target) \
+    "endbr64\n pushq %rbx\n .cfi_adjust_cfa_offset 8\n leaq " target "(%rip), %rax\n" \
+    "popq %rbx\n .cfi_adjust_cfa_offset -8\n jmp *%rax\n"
 // Only for functions without stack arguments.
 #define SUBTRACT_FIRST(target) \
     "subq $8, %rsp\n .cfi_adjust_cfa_offset 8\n call " target "\n" \

@@ -13,6 +13,7 @@ void load_api(void) {
         .unmap = hipMemUnmap,
         .release = hipMemRelease,
         .retain = hipMemRetainAllocationHandle,
+        .has_no_wrong_free = true,
     };
 }
 

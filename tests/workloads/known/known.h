@@ -47,6 +47,8 @@ typedef struct {
     int (*unmap)(void *, size_t);
     int (*release)(Handle);
     int (*retain)(Handle *, void *);
+    // HIP's frees take device and pinned memory alike.
+    bool has_no_wrong_free;
 } Api;
 
 extern Api api;

@@ -116,6 +116,8 @@ void keep_common_memory(Worker *worker) {
     allocate_pitched(worker);
     allocate_async(worker, api.alloc_async);
     register_host(worker, zeroed(BUFFER_BYTES));
+    if (api.has_no_wrong_free)
+        return;
     // Each is given to the wrong free, which fails, so both stay live.
     EXPECT(INVALID_VALUE, api.free_host(allocate(worker->device, next_size(worker)).address));
     EXPECT(INVALID_VALUE, api.free(allocate(PINNED, next_size(worker)).address));

@@ -39,6 +39,8 @@ const MOST_JOBS: usize = 1024;
 pub(super) struct File {
     pub enabled: Option<bool>,
     pub max_jobs: Option<usize>,
+    /// It says `no_ebpf = false`, and does not just leave it out.
+    pub wants_ebpf: bool,
     pub capture: capture::Arguments,
     pub rules: Rules,
 }
@@ -78,7 +80,10 @@ impl File {
             "interval" => capture.interval = Some(item.scalar(values::interval)?),
             "budget" => capture.budget = Some(item.scalar(values::budget)?),
             "api" => capture.api = Some(item.text(api)?),
-            "no_ebpf" => capture.no_ebpf = item.flag()?,
+            "no_ebpf" => {
+                capture.no_ebpf = item.flag()?;
+                self.wants_ebpf = !capture.no_ebpf;
+            }
             "node_root" => capture.node_root = Some(item.text(capture::folder)?),
             "job_id" => capture.job_id = Some(item.scalar(values::name)?),
             "run_id" => capture.run_id = Some(item.scalar(values::name)?),

@@ -27,7 +27,8 @@ fn config(text: impl AsRef<[u8]>, options: &str) -> Result<Config, String> {
 
 /// Everything that a file can set.
 fn described(text: impl AsRef<[u8]>, options: &str) -> String {
-    let Config { enabled, max_jobs, rules, listen, settings: it } = config(text, options).unwrap();
+    let Config { enabled, max_jobs, rules, listen, settings: it, .. } =
+        config(text, options).unwrap();
     let limits = (it.limits.max_bytes, it.limits.max_age);
     let capture = (it.out, limits, it.interval, it.probes, it.naming);
     format!("{:#?}", (enabled, max_jobs, rules, listen, capture))

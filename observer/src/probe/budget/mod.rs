@@ -9,6 +9,7 @@
 //! Hunts are rare, and have a third credit. A *meeting* is a window on collectives that all ranks share.
 
 mod estimate;
+mod hooks;
 mod meeting;
 mod reading;
 #[cfg(test)]
@@ -17,6 +18,7 @@ mod tests;
 use observer_ebpf::{CallCounters, Group};
 
 use self::estimate::{LastSeen, Rates, Unseen};
+pub(super) use self::hooks::{HookCredit, HookReading, hook_cost_ns};
 use self::meeting::{Means, Meetings};
 pub(super) use self::reading::Reading;
 use crate::record::{SECOND_NS, Sampling};
@@ -39,6 +41,9 @@ const LEDGER_PART: f64 = 0.9;
 
 /// A burst may take the budget of this much time at once: at 1%, some 13,000 launches.
 const BURST_NS: f64 = 1.5e9;
+/// The ledger's exactness is worth more, so it can save up this many bursts. Names start with as
+/// many, since PyTorch registers 24,000 kernels as it is imported.
+const LEDGER_BURSTS: f64 = 8.0;
 /// Groups that spent at least this much of what the hottest did are detached with it.
 const ALSO_HOT: f64 = 0.25;
 /// Short enough to follow a short run; then longer, since each window has a fixed cost.
@@ -62,7 +67,7 @@ const QUIET: f64 = 0.1;
 
 const COUNTED: [Group; 5] =
     [Group::Launch, Group::Copy, Group::Sync, Group::Tensor, Group::Collective];
-const FOR_LEDGER: [Group; 2] = [Group::Pool, Group::Context];
+const FOR_LEDGER: [Group; 4] = [Group::Ledger, Group::Pool, Group::Context, Group::Names];
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Order {
@@ -128,7 +133,8 @@ impl Budget {
             last,
             credit_ns: burst_ns,
             when_full: last,
-            ledger_credit_ns: [burst_ns; _],
+            ledger_credit_ns: FOR_LEDGER
+                .map(|it| if it == Group::Names { LEDGER_BURSTS * burst_ns } else { burst_ns }),
             window_credit_ns: 0.0,
             windowed: Default::default(),
             windowed_since_ns: now_ns,
@@ -258,7 +264,7 @@ impl Budget {
         (self.due_ns, self.hunt, self.meetings) = (None, None, Meetings::default());
     }
 
-    /// The calls, and the number of pool calls: as counted, plus those estimated between windows.
+    /// The calls, and the number of the ledger's: as counted, plus those estimated between windows.
     pub fn estimate(&self, now: &Reading) -> (CallCounters, u64) {
         reading::split(self.figures(now))
     }
@@ -302,7 +308,8 @@ impl Budget {
         }
         for (credit_ns, group) in self.ledger_credit_ns.iter_mut().zip(FOR_LEDGER) {
             let spent_ns = now.spent_since(&last, |it| it == group && is_on(it));
-            *credit_ns = burst_ns.min(*credit_ns + LEDGER_PART * budget_ns - spent_ns);
+            *credit_ns =
+                (LEDGER_BURSTS * burst_ns).min(*credit_ns + LEDGER_PART * budget_ns - spent_ns);
         }
         let (window_part, hunt_part) = self.parts();
         let hunted_ns = now.spent_since(&last, |it| self.is_hunted(it));

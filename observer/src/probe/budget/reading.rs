@@ -10,7 +10,7 @@ const CALL_WORDS: usize = size_of::<CallCounters>() / 8;
 /// [`CallCounters`] word by word, then the hits of each of [`STREAMED`].
 pub(super) const FIGURES: usize = CALL_WORDS + STREAMED.len();
 /// Their calls are events, of which the kernel counts only the hits.
-const STREAMED: [Group; 2] = [Group::Pool, Group::Collective];
+const STREAMED: [Group; 3] = [Group::Pool, Group::Ledger, Group::Collective];
 
 /// The figures that a group's probes count.
 pub(super) fn figures_of(group: Group) -> Range<usize> {
@@ -21,7 +21,8 @@ pub(super) fn figures_of(group: Group) -> Range<usize> {
         Group::Copy => copies..syncs,
         Group::Sync => syncs..CALL_WORDS,
         Group::Pool => CALL_WORDS..CALL_WORDS + 1,
-        Group::Collective => CALL_WORDS + 1..FIGURES,
+        Group::Ledger => CALL_WORDS + 1..CALL_WORDS + 2,
+        Group::Collective => CALL_WORDS + 2..FIGURES,
         _ => 0..0,
     }
 }
@@ -40,18 +41,17 @@ impl Reading {
         Self { at_ns, ..Self::default() }
     }
 
-    pub fn of(state: &ProcessState, clock: Clock, at_ns: u64) -> Self {
+    /// `scheduler_ns` says since when waits for a CPU have been seen, if they are now.
+    pub fn of(state: &ProcessState, clock: Clock, scheduler_ns: Option<u64>, at_ns: u64) -> Self {
         let mut figures = [0; FIGURES];
         figures[..CALL_WORDS].copy_from_slice(bytemuck::cast_slice(&[state.calls]));
         for (figure, group) in figures[CALL_WORDS..].iter_mut().zip(STREAMED) {
             *figure = state.hits[group as usize].iter().map(|it| it.count).sum();
         }
         let Pace { queued_ns, queued_since_ns, .. } = state.pace;
-        let still_ns = if queued_since_ns == 0 {
-            0
-        } else {
-            at_ns.saturating_sub(clock.at_monotonic(queued_since_ns))
-        };
+        let since_ns = (queued_since_ns != 0).then(|| clock.at_monotonic(queued_since_ns));
+        let since_ns = since_ns.filter(|&since_ns| scheduler_ns.is_some_and(|it| since_ns >= it));
+        let still_ns = since_ns.map_or(0, |it| at_ns.saturating_sub(it));
         Self {
             at_ns,
             queued_ns: queued_ns + still_ns,
@@ -86,10 +86,10 @@ impl Reading {
     }
 }
 
-/// The inverse of [`Reading::of`]: the calls, and the number of pool calls.
+/// The inverse of [`Reading::of`]: the calls, and the number of the ledger's.
 pub(super) fn split(figures: [u64; FIGURES]) -> (CallCounters, u64) {
     (
         bytemuck::pod_read_unaligned(bytemuck::cast_slice(&figures[..CALL_WORDS])),
-        figures[CALL_WORDS],
+        figures[CALL_WORDS] + figures[CALL_WORDS + 1],
     )
 }

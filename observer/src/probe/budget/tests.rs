@@ -14,7 +14,7 @@ struct Outcome {
     made: [f64; Group::COUNT],
     slowdown: f64,
     calls: CallCounters,
-    pool_calls: u64,
+    ledger_calls: u64,
     sampling: [Sampling; Group::COUNT],
     windowed_at_end: bool,
     collectives: u64,
@@ -66,7 +66,7 @@ fn run_in_crowd(
             meetings.push(now_ns);
         }
         if noticed || now_ns % TICK_NS == 0 || budget.due_ns().is_some_and(|it| it <= now_ns) {
-            let reading = Reading::of(&state, clock, now_ns);
+            let reading = Reading::of(&state, clock, Some(0), now_ns);
             match budget.review(&reading, true) {
                 Order::Keep => {}
                 Order::Detach => {
@@ -81,20 +81,21 @@ fn run_in_crowd(
             }
         }
         if now_ns % SECOND_NS == 0 {
-            each_second.push(budget.estimate(&Reading::of(&state, clock, now_ns)).0.launches);
+            each_second
+                .push(budget.estimate(&Reading::of(&state, clock, Some(0), now_ns)).0.launches);
         }
     }
-    let end = Reading::of(&state, clock, end_ns);
+    let end = Reading::of(&state, clock, Some(0), end_ns);
     let windowed_at_end = budget.due_ns().is_some();
     budget.finish(&end);
-    let (calls, pool_calls) = budget.estimate(&end);
+    let (calls, ledger_calls) = budget.estimate(&end);
     let slowdown = seen.iter().sum::<f64>() * HIT_NS / end_ns as f64;
     let sampling = std::array::from_fn(|it| budget.sampling(Group::ALL[it], &end));
     Outcome {
         made,
         slowdown,
         calls,
-        pool_calls,
+        ledger_calls,
         sampling,
         windowed_at_end,
         collectives: budget.collective_hits(&end),
@@ -154,7 +155,7 @@ fn hot_launches_stay_within_the_budget_and_are_estimated_well() {
 fn a_rare_group_stays_exact_beside_a_hot_one_and_a_busy_ledger() {
     let outcome = run(Some(0.01), 20, |group, _| match group {
         Group::Launch => 200e3,
-        Group::Ledger => 50e3,
+        Group::Ledger => 9e3,
         Group::Copy => 500.0,
         _ => 0.0,
     });
@@ -164,16 +165,31 @@ fn a_rare_group_stays_exact_beside_a_hot_one_and_a_busy_ledger() {
 }
 
 #[test]
-fn pool_calls_are_windowed_only_when_they_alone_exceed_the_budget() {
-    let beside_launches = |rate| {
-        run(Some(0.01), 20, move |group, at| {
-            only(Group::Pool, rate)(group, at) + only(Group::Launch, 100e3)(group, at)
-        })
-    };
-    assert!(beside_launches(9e3).is_exact(Group::Pool));
-    let outcome = beside_launches(100e3);
-    assert!(!outcome.is_exact(Group::Pool) && outcome.slowdown < 0.01);
-    assert!(outcome.error(Group::Pool, outcome.pool_calls) < 0.02);
+fn allocations_are_windowed_only_when_they_alone_exceed_the_budget() {
+    for kind in [Group::Pool, Group::Ledger] {
+        let beside_launches = |rate| {
+            run(Some(0.01), 20, move |group, at| {
+                only(kind, rate)(group, at) + only(Group::Launch, 100e3)(group, at)
+            })
+        };
+        assert!(beside_launches(9e3).is_exact(kind));
+        let outcome = beside_launches(100e3);
+        assert!(!outcome.is_exact(kind) && outcome.slowdown < 0.01);
+        assert!(outcome.error(kind, outcome.ledger_calls) < 0.02);
+    }
+}
+
+#[test]
+fn a_job_that_has_allocated_little_may_make_a_large_burst_of_allocations() {
+    let in_a_burst = |at| if (20.0..20.5).contains(&at) { 200e3 } else { 0.0 };
+    let outcome = run(Some(0.01), 22, |group, at| only(Group::Ledger, in_a_burst(at))(group, at));
+    assert!(outcome.is_exact(Group::Ledger));
+}
+
+#[test]
+fn hot_lookups_of_kernels_keep_the_budget() {
+    let outcome = run(Some(0.01), 60, only(Group::Names, 200e3));
+    assert!(outcome.slowdown < 0.01, "{}", outcome.slowdown);
 }
 
 #[test]

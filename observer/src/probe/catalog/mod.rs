@@ -18,6 +18,9 @@ use crate::record::{Api, CollectiveOp, MemoryKind};
 /// marks a change of arguments, so rows spell it out.
 const VARIANTS: [&str; 4] = ["", "_ptsz", "_ptds", "_spt"];
 
+pub(super) const FREES_DEVICE: u32 = 1;
+pub(super) const FREES_PINNED: u32 = 2;
+
 /// What a function does, and what its operands are.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Operation {
@@ -25,7 +28,7 @@ pub(super) enum Operation {
     Allocate(MemoryKind),
     /// Pointer, pitch, width, height.
     AllocatePitched,
-    /// Pointer.
+    /// Pointer, and [`FREES_DEVICE`] or [`FREES_PINNED`] if it fails on the other kind of memory.
     Free,
     /// Pointer.
     FreeAsync,
@@ -153,7 +156,7 @@ impl Entry {
             Allocate(MemoryKind::Pool) | FreeAsync => Group::Pool,
             SetContext | PushContext | PopContext | SetDevice => Group::Context,
             AliasKernel | InKernel(Action::Resolve | Action::Register) => Group::Names,
-            MakeCommunicator | SplitCommunicator => Group::Names,
+            MakeCommunicator | SplitCommunicator | TensorRefused | HostTensorRefused => Group::Rare,
             Enqueue(_) | Block(_) | Unblock => Group::Collective,
             InKernel(Action::Launch | Action::GraphLaunch) => Group::Launch,
             InKernel(Action::Copy | Action::CopyTyped | Action::CopyBatch) => Group::Copy,
@@ -161,6 +164,33 @@ impl Entry {
             Tensor | HostTensor => Group::Tensor,
             _ => Group::Ledger,
         }
+    }
+
+    /// Whether a call can stay for long, as one does that waits for the GPU or for other ranks.
+    pub fn can_wait(&self) -> bool {
+        use Operation::*;
+        matches!(self.group(), Group::Sync | Group::Copy)
+            || matches!(
+                self.operation,
+                Allocate(MemoryKind::Pinned)
+                    | Free
+                    | ReleasePhysical
+                    | Unmap
+                    | RetainPrimary
+                    | ReleasePrimary
+                    | ResetPrimary
+                    | CreateContext
+                    | DestroyContext
+                    | ResetDevice
+                    | MakeCommunicator
+                    | SplitCommunicator
+            )
+    }
+
+    /// Whether UCX, which CUDA-aware MPI and NIXL use, may write a jump over the function's start.
+    pub fn may_be_patched(&self) -> bool {
+        let keeps_memory = matches!(self.group(), Group::Ledger | Group::Pool);
+        self.api == Api::CudaDriver && keeps_memory && self.name.starts_with("cuMem")
     }
 
     pub fn row(&self) -> Row {
@@ -221,6 +251,10 @@ const fn towards(direction: Direction) -> Operand {
 
 fn allocate(names: &'static str, kind: MemoryKind) -> Declared {
     (names, Operation::Allocate(kind), vec![out(0), arg(1)])
+}
+
+fn free(names: &'static str, kind: u32) -> Declared {
+    (names, Operation::Free, vec![arg(0), constant(kind)])
 }
 
 fn launch(names: &'static str, handle: u8) -> Declared {

@@ -13,7 +13,6 @@ pub(super) fn shared() -> Vec<Declared> {
         allocate("*MallocHost *HostAlloc", Pinned),
         ("*HostRegister", Allocate(Pinned), vec![arg(0), arg(1)]),
         ("*MallocPitch", AllocatePitched, vec![out(0), out(1), arg(2), arg(3)]),
-        ("*Free *FreeHost *HostUnregister", Free, vec![arg(0)]),
         ("*FreeAsync", FreeAsync, vec![arg(0)]),
         ("*SetDevice", SetDevice, vec![int(arg(0))]),
         ("*DeviceReset", ResetDevice, vec![]),
@@ -46,6 +45,8 @@ pub(super) fn shared() -> Vec<Declared> {
 
 pub(super) fn cuda() -> Vec<Declared> {
     vec![
+        free("*Free", FREES_DEVICE),
+        free("*FreeHost *HostUnregister", FREES_PINNED),
         ("__*GetKernel *GetKernel", AliasKernel, vec![out(0), arg(1)]),
         linear_copy("*MemcpyWithAttributesAsync", 2, INFERRED),
         sync("*ThreadSynchronize", SyncKind::Device),
@@ -58,7 +59,7 @@ pub(super) fn hip() -> Vec<Declared> {
         allocate("*ExtMallocWithFlags", Plain),
         allocate("*HostMalloc *MemAllocHost", Pinned),
         ("*MemAllocPitch", AllocatePitched, vec![out(0), out(1), arg(2), arg(3)]),
-        ("*HostFree", Free, vec![arg(0)]),
+        ("*Free *FreeHost *HostFree *HostUnregister", Free, vec![arg(0)]),
         launch("*ExtLaunchKernel *LaunchByPtr *ModuleLaunchKernel *ModuleLaunchCooperativeKernel", 0),
         // Before HIP 6 this had only its C++ name.
         launch(

@@ -13,7 +13,7 @@ use self::{
     physical::Physical,
     totals::Totals,
 };
-use super::catalog::Operation;
+use super::catalog::{FREES_DEVICE, FREES_PINNED, Operation};
 use crate::record::{Allocation, Body, CallFailed, Free, Memory, MemoryKind, Pid};
 
 /// About 10 MiB. Past it the ledger goes on adding up, cannot match frees, and says so.
@@ -157,6 +157,8 @@ impl Ledger {
                 let block = self.block(tid, MemoryKind::Pitched, second.saturating_mul(fourth));
                 self.allocate(tid, first, block, emit);
             }
+            // It will fail, and the first call from a place can end before its result has a probe.
+            Free if self.is_wrong_free(first, second) => _ = self.undo.remove(&tid),
             Free | FreeAsync => self.free(tid, first, emit),
             CreatePhysical => {
                 let block = physical_block(second, third, fourth);
@@ -199,6 +201,12 @@ impl Ledger {
             self.freed(tid, address, earlier, emit);
         }
         self.allocated(tid, address, block, emit);
+    }
+
+    fn is_wrong_free(&self, address: u64, frees: u64) -> bool {
+        let wrong =
+            |it: &Block| if it.kind == MemoryKind::Pinned { FREES_DEVICE } else { FREES_PINNED };
+        self.blocks.get(&address).is_some_and(|block| frees == u64::from(wrong(block)))
     }
 
     fn free(&mut self, tid: u32, address: u64, emit: &mut impl FnMut(Body)) {

@@ -35,6 +35,16 @@ impl Run {
 }
 
 #[test]
+fn the_wrong_free_leaves_memory_live_also_when_its_result_is_not_seen() {
+    let mut run = Run::new();
+    run.ok(Allocate(MemoryKind::Plain), &[0x1000, 100]);
+    assert_eq!(run.ok(Free, &[0x1000, FREES_PINNED.into()]), 100);
+    run.refused(Free, &[0x1000, FREES_PINNED.into()]);
+    assert_eq!(run.ok(Free, &[0x1000, FREES_DEVICE.into()]), 0);
+    assert_eq!(run.0.memory().device.frees, 1);
+}
+
+#[test]
 fn release_before_unmap_keeps_memory_live() {
     let mut run = Run::new();
     run.ok(CreatePhysical, &[7, 100, LOCATION_DEVICE, 0]);

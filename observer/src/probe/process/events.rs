@@ -1,6 +1,6 @@
 //! What one process's events mean.
 
-use observer_ebpf::{CallEvent, Group, Header, Key, OUT_OF_MEMORY};
+use observer_ebpf::{Action, CallEvent, CallerEvent, Group, Header, Key, OUT_OF_MEMORY};
 
 use super::Observed;
 use crate::{
@@ -12,6 +12,7 @@ use crate::{
         ledger::Call,
     },
     record::{Api, Body},
+    target::View,
 };
 
 impl Observed {
@@ -47,7 +48,6 @@ impl Observed {
                 self.kernels.first_launch(kit, &mut self.space, key, api(), stack)
             }
             Event::Library { inode, name } => {
-                self.probes.check_seccomp(kit);
                 let had_driver = self.loads.has_driver;
                 self.loads.announced(kit, &mut self.probes, inode, &name, at_ns);
                 if self.loads.has_driver && !had_driver {
@@ -65,11 +65,32 @@ impl Observed {
                 self.space.view = self.probes.view();
             }
             Event::Spent => self.govern(kit),
+            Event::Traced => self.probes.check_thread(kit, View { tid: header.tid }),
+            Event::Caller(event) => self.caller(kit, event),
+            Event::HotWaits(group) => {
+                self.callers.move_group(kit, &mut self.probes, &mut self.space, group);
+            }
             Event::File { key, device, path } => {
                 self.usage.add_file(key, kit.mounts.full_path(device, path))
             }
             Event::Disk { key, name } => self.usage.add_disk(key, name),
-            Event::Fork { .. } | Event::Exec { .. } | Event::Exit { .. } | Event::OomKill => {}
+            Event::Fork { .. }
+            | Event::Exec { .. }
+            | Event::Exit { .. }
+            | Event::OomKill
+            | Event::HookSpent(_) => {}
+        }
+    }
+
+    fn caller(&mut self, kit: &mut Kit, event: &CallerEvent) {
+        self.callers.add(kit, &mut self.probes, &mut self.space, event);
+        // Only where there are no return probes. The call may have ended before its probe came.
+        let entry = CATALOG.get(event.header.detail as usize);
+        if entry.is_some_and(|it| it.action() == Action::Acquire && !it.api.is_collective()) {
+            let at_ns = kit.clock.at_monotonic(event.header.time_ns);
+            let reason = "this kernel's return probes are unsafe, and the first call was missed";
+            self.loads.interrupted(&self.probes, at_ns, Some(kit.clock.now_ns()), reason);
+            self.note_unseen_allocations();
         }
     }
 
@@ -110,13 +131,12 @@ impl Observed {
         }
         // A window shows half a story: an allocation whose free will not be seen, or a device that
         // the thread is about to leave. Only a failure to allocate stands on its own.
-        if self.budget.is_windowed(entry.group())
-            && (result == 0 || operation == Operation::FreeAsync)
-        {
+        let is_undoing = result != 0 && entry.action() == Action::Release;
+        if self.budget.is_windowed(entry.group()) && (result == 0 || is_undoing) {
             return;
         }
-        let is_undoing = result != 0 && operation == Operation::FreeAsync;
-        self.pool_calls += u64::from(entry.group() == Group::Pool && !is_undoing);
+        let is_estimated = matches!(entry.group(), Group::Pool | Group::Ledger);
+        self.ledger_calls += u64::from(is_estimated && !is_undoing);
         self.note_gaps();
         self.memory_changed |= entry.group() != Group::Context;
         let allocates = matches!(operation, Operation::Allocate(_) | Operation::AllocatePitched);
@@ -149,7 +169,7 @@ impl Observed {
         }
         let groups = self.collectives.groups();
         if std::mem::replace(&mut self.budget.meets_for, groups) != groups {
-            self.collectives.set_watched(self.budget.sees_rounds(), call.at_ns);
+            self.collectives.set_watched(self.sees_rounds(), call.at_ns);
         }
     }
 

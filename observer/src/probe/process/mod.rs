@@ -1,14 +1,17 @@
 //! Everything that the probes know of one process.
 
+mod callers;
 mod events;
+mod gaps;
 mod report;
 
-use observer_ebpf::{Group, Timed};
+use observer_ebpf::{Group, Hook, ProcessState, Timed};
 
+use self::{callers::Callers, gaps::Declared};
 use super::{
     Account, Kit, Sighting,
     attach::Attachments,
-    budget::{Budget, Order, Reading},
+    budget::{Budget, HookCredit, HookReading, Order, Reading},
     calls::Directed,
     collectives::Tracker,
     kernels::Kernels,
@@ -16,7 +19,7 @@ use super::{
     loads::{LATE_ATTACH, Loads},
     sites::Sites,
     space::Space,
-    usage::Usage,
+    usage::{Usage, cpu_ns},
 };
 use crate::{
     ration::Ration,
@@ -33,10 +36,13 @@ pub(super) struct Observed {
     loads: Loads,
     space: Space,
     budget: Budget,
+    hook_credits: [HookCredit; Hook::COUNT],
+    callers: Callers,
+    declared: Declared,
     ledger: Ledger,
-    /// Pool calls that reached the ledger. The rest of the budget's estimate did not.
-    pool_calls: u64,
-    skipped_pool_calls: u64,
+    /// Calls that reached the ledger. The rest of the budget's estimate did not.
+    ledger_calls: u64,
+    skipped_ledger_calls: u64,
     memory_changed: bool,
     /// For errors in general, for the driver's "out of memory", and for PyTorch's.
     failures: [Ration; 3],
@@ -66,8 +72,11 @@ impl Observed {
             space: Space::new(view),
             budget: Budget::new(kit.options.budget, now_ns),
             ledger: Ledger::new(pid),
-            pool_calls: 0,
-            skipped_pool_calls: 0,
+            hook_credits: [HookCredit::new(now_ns, 0); _],
+            callers: Callers::default(),
+            declared: Declared::default(),
+            ledger_calls: 0,
+            skipped_ledger_calls: 0,
             memory_changed: false,
             // A loop that fails on every call says the same thing each time.
             failures: [4096, 4096, 64].map(|burst| Ration::per_second(burst, 2)),
@@ -79,7 +88,7 @@ impl Observed {
             kernels_due_ns: now_ns,
             sites: Sites::new(pid, now_ns),
             lost_calls: 0,
-            usage: Usage::default(),
+            usage: Usage::new(kit, now_ns),
             lingering_cost_ns: 0,
             hits: Timed::default(),
         }
@@ -105,7 +114,8 @@ impl Observed {
         let mut this = Self::new(kit, pid, view, now_ns);
         this.image = kit.maps.process(pid).map_or(0, |state| state.image);
         if !is_new {
-            this.usage = Usage::from_now(pid);
+            this.usage.start_from_now(pid);
+            this.hook_credits = [HookCredit::new(now_ns, cpu_ns(pid)); _];
         }
         let started_ns = now_ns.saturating_sub(started_ago_ns(pid).unwrap_or(0));
         if let Some(Sighting { inode, name, at_ns }) = sighting {
@@ -130,8 +140,10 @@ impl Observed {
         if self.budget.due_ns().is_some()
             && let Some(state) = kit.maps.process(self.pid)
         {
-            self.budget.finish(&Reading::of(&state, kit.clock, at_ns));
+            self.budget.finish(&reading(kit, &state, at_ns));
+            self.declare_sampled_allocations(kit, at_ns);
         }
+        self.callers.forget(kit);
         self.image = image;
         self.sites.finish(kit, at_ns);
         self.sites = Sites::new(self.pid, at_ns);
@@ -163,7 +175,7 @@ impl Observed {
     }
 
     pub fn due_ns(&self) -> u64 {
-        self.loads.due_ns.min(self.budget.due_ns().unwrap_or(u64::MAX))
+        self.loads.next_ns().min(self.budget.due_ns().unwrap_or(u64::MAX))
     }
 
     /// Does what is due.
@@ -174,21 +186,41 @@ impl Observed {
         if self.budget.due_ns().is_some_and(|due_ns| due_ns <= now_ns) {
             self.govern(kit);
         }
+        self.loads.look_again(kit, &mut self.probes, now_ns);
         if self.loads.due_ns <= now_ns {
             self.loads.scan(kit, &mut self.probes, None);
             self.inspect(kit);
         }
     }
 
+    /// Gives how long a hook must be paused, if this process has overdrawn it.
+    pub fn review_hook(&mut self, kit: &Kit, hook: Hook) -> Option<u64> {
+        let hits = kit.maps.process(self.pid)?.hook_hits[hook as usize];
+        let now = HookReading { at_ns: kit.clock.now_ns(), cpu_ns: cpu_ns(self.pid), hits };
+        self.hook_credits[hook as usize].review(
+            hook,
+            now,
+            kit.options.budget?,
+            kit.costs.emulated_ns,
+        )
+    }
+
+    /// The scheduler's hooks have just been paused, or resumed.
+    pub fn scheduler_changed(&mut self, kit: &Kit, is_attached: bool) {
+        if let Some(state) = kit.maps.process(self.pid) {
+            self.usage.set_watched(&state.usage, is_attached, kit.clock.now_ns());
+        }
+    }
+
     fn govern(&mut self, kit: &mut Kit) {
         let pid = self.pid;
-        let read =
-            |kit: &Kit| Some(Reading::of(&kit.maps.process(pid)?, kit.clock, kit.clock.now_ns()));
+        let read = |kit: &Kit| Some(reading(kit, &kit.maps.process(pid)?, kit.clock.now_ns()));
         let Some(reading) = read(kit) else { return };
         self.budget.crowd = kit.crowd;
         self.budget.hunt_cost_ns = self.sites.hunt_wanted(reading.at_ns);
-        let (all_closed, had_pool) =
-            (self.probes.all_closed(), !self.budget.is_windowed(Group::Pool));
+        let all_closed = self.probes.all_closed();
+        let [had_pool, had_ledger] =
+            [Group::Pool, Group::Ledger].map(|it| !self.budget.is_windowed(it));
         self.lingering_cost_ns += self.budget.lingered(self.probes.take_lingering_ns());
         match self.budget.review(&reading, all_closed) {
             Order::Keep => {}
@@ -198,7 +230,7 @@ impl Observed {
             }
             Order::Detach => {
                 self.probes.set_detached(kit, self.budget.detached());
-                self.collectives.set_watched(self.budget.sees_rounds(), kit.clock.now_ns());
+                self.collectives.set_watched(self.sees_rounds(), kit.clock.now_ns());
                 let is_windowed = self.budget.is_windowed(Group::Tensor);
                 self.sites.set_watch(
                     is_windowed,
@@ -211,10 +243,22 @@ impl Observed {
                     self.sites.forget_device();
                     self.memory_changed = true;
                 }
+                if had_ledger && self.budget.is_windowed(Group::Ledger) {
+                    self.note_unseen_allocations();
+                }
                 if self.budget.is_windowed(Group::Context) {
                     self.ledger.forget_current_contexts();
                 }
+                self.declare_sampled_allocations(kit, reading.at_ns);
             }
         }
     }
+
+    fn sees_rounds(&self) -> bool {
+        self.budget.sees_rounds() && self.probes.debugged.is_none()
+    }
+}
+
+fn reading(kit: &Kit, state: &ProcessState, at_ns: u64) -> Reading {
+    Reading::of(state, kit.clock, kit.hooks.attached_ns(Hook::Scheduler), at_ns)
 }

@@ -1,10 +1,10 @@
 //! Writing one process's totals.
 
-use observer_ebpf::{Group, ProcessState, Timed};
+use observer_ebpf::{Group, Hook, ProcessState, Timed};
 
-use super::Observed;
+use super::{Observed, reading};
 use crate::{
-    probe::{Kit, budget::Reading, calls},
+    probe::{Kit, budget::hook_cost_ns, calls},
     record::{Body, SECOND_NS},
 };
 
@@ -18,9 +18,8 @@ impl Observed {
         if std::mem::take(&mut self.memory_changed) {
             let mut memory = self.ledger.memory();
             memory.high_bytes = self.ledger.take_high_bytes();
-            memory.device.allocations += self.skipped_pool_calls / 2;
-            memory.device.frees += self.skipped_pool_calls / 2;
-            memory.exact &= !self.probes.without_returns && !self.probes.has_failed();
+            memory.device.allocations += self.skipped_ledger_calls / 2;
+            memory.device.frees += self.skipped_ledger_calls / 2;
             kit.emit(at_ns, Body::Memory(memory.into()));
         }
     }
@@ -28,8 +27,7 @@ impl Observed {
     /// About once a second. Gives its id in the host's pid namespace, if that is not ours.
     pub fn report(&mut self, kit: &mut Kit) -> Option<u32> {
         let now_ns = kit.clock.now_ns();
-        self.probes.check_seccomp(kit);
-        self.declare_outage(now_ns);
+        self.declare_gaps(kit, now_ns, false);
         // Offsets into a file that was overwritten are no longer those of instructions.
         self.probes.remove(kit, |it| !it.is_mapped && !it.library.is_current());
         self.space.forget();
@@ -47,17 +45,16 @@ impl Observed {
         self.report_memory(kit, now_ns);
     }
 
-    fn declare_outage(&mut self, now_ns: u64) {
-        if let Some(reason) = self.probes.outage.take() {
-            self.loads.interrupted(&self.probes, now_ns.saturating_sub(SECOND_NS), None, reason);
-        }
-    }
-
     fn report_state(&mut self, kit: &mut Kit, state: &ProcessState, at_ns: u64) {
         let all = state.hits.as_flattened();
+        let hook_ns =
+            |&it: &Hook| hook_cost_ns(it, state.hook_hits[it as usize], kit.costs.emulated_ns);
+        let hooks_ns = Hook::ALL.iter().map(hook_ns).sum::<f64>() as u64;
         let hits = Timed {
             count: all.iter().map(|it| it.count).sum(),
-            total_ns: all.iter().map(|it| it.total_ns).sum::<u64>() + self.lingering_cost_ns,
+            total_ns: all.iter().map(|it| it.total_ns).sum::<u64>()
+                + self.lingering_cost_ns
+                + hooks_ns,
         };
         let before = std::mem::replace(&mut self.hits, hits);
         [&self.account, &kit.total].iter().for_each(|it| it.add_hits(before, hits));
@@ -68,15 +65,17 @@ impl Observed {
             self.account.add_lost_calls(state.lost_calls.saturating_sub(lost_before));
             self.sites.note_loss();
         }
-        let reading = Reading::of(state, kit.clock, at_ns);
-        let sampling = self.budget.sampling(Group::Collective, &reading);
+        let reading = reading(kit, state, at_ns);
+        let mut sampling = self.budget.sampling(Group::Collective, &reading);
+        sampling.exact &= self.probes.is_whole(Group::Collective);
         if let Some(totals) =
             self.collectives.report(sampling, self.budget.collective_hits(&reading))
         {
             kit.emit(at_ns, Body::Collectives(totals.into()));
         }
         // A job on the CPU has these too.
-        let host_hits = [Group::Tensor, Group::Collective].map(|it| state.hits[it as usize]);
+        let host_hits =
+            [Group::Tensor, Group::Collective, Group::Rare].map(|it| state.hits[it as usize]);
         let host_hits: u64 = host_hits.as_flattened().iter().map(|it| it.count).sum();
         if !any_library && self.calls.is_none() && self.hits.count == host_hits {
             return;
@@ -85,19 +84,18 @@ impl Observed {
             self.ledger.note_loss();
             self.memory_changed = true;
         }
-        let has_returns = !self.probes.without_returns;
-        let mut calls =
-            calls::record(self.pid, &self.budget, &reading, state, &self.directed, has_returns);
-        if has_returns {
-            calls.syncs.unfinished_ns = calls::unfinished_ns(kit, state, &self.budget, at_ns);
+        let mut calls = calls::record(self.pid, &self.budget, &reading, state, &self.directed);
+        if self.probes.debugged.is_none() {
+            let since_ns =
+                |group| Some(self.budget.on_since_ns(group)?.max(self.probes.resumed_ns));
+            calls.syncs.unfinished_ns = calls::unfinished_ns(kit, state, since_ns, at_ns);
         }
-        let is_whole = !self.probes.has_failed();
-        calls.launches.sampling.exact &= is_whole;
-        calls.copies.sampling.exact &= is_whole && state.cut_batches == 0;
-        calls.syncs.sampling.exact &= is_whole && has_returns;
-        if !self.budget.sampling(Group::Pool, &reading).exact {
-            self.skipped_pool_calls =
-                self.budget.estimate(&reading).1.saturating_sub(self.pool_calls);
+        calls.launches.sampling.exact &= self.probes.is_whole(Group::Launch);
+        calls.copies.sampling.exact &= self.probes.is_whole(Group::Copy) && state.cut_batches == 0;
+        calls.syncs.sampling.exact &= self.probes.is_whole(Group::Sync);
+        if !calls::saw_all_memory_calls(&self.budget, &reading) {
+            self.skipped_ledger_calls =
+                self.budget.estimate(&reading).1.saturating_sub(self.ledger_calls);
             self.memory_changed = true;
         }
         self.memory_changed |= self.calls.is_none();
@@ -115,7 +113,10 @@ impl Observed {
     /// Writes the final totals, and takes everything of this process's out of the kernel. `state` is
     /// `None` if it left with a lost event.
     pub fn finish(mut self, kit: &mut Kit, state: Option<&ProcessState>, at_ns: u64) {
-        self.declare_outage(at_ns);
+        self.declare_gaps(kit, at_ns, true);
+        if self.loads.has_idle_probes {
+            self.account.note_idle_attach(at_ns);
+        }
         if state.is_none() {
             self.loads.interrupted(
                 &self.probes,
@@ -124,12 +125,13 @@ impl Observed {
                 "its exit event was lost",
             );
         }
-        self.probes.remove(kit, |_| true);
+        self.probes.remove_all(kit);
+        self.callers.forget(kit);
         self.loads.abandon(at_ns, u64::MAX);
         self.kernels.retire_all(kit);
         self.kernels_due_ns = 0;
         if let Some(state) = state {
-            self.budget.finish(&Reading::of(state, kit.clock, at_ns));
+            self.budget.finish(&reading(kit, state, at_ns));
             self.report_state(kit, state, at_ns);
         }
         self.loads.report(kit, at_ns);

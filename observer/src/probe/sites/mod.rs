@@ -130,11 +130,13 @@ impl Sites {
         }
     }
 
-    /// The ledger has let go of its pool allocations, and their frees will not be seen.
+    /// The ledger will not see every free.
     pub fn forget_device(&mut self) {
-        let holdings = &mut self.pools[Pool::Device as usize];
-        *holdings = Holdings::default();
-        holdings.is_partial = true;
+        for pool in [Pool::Device, Pool::Pinned] {
+            let holdings = &mut self.pools[pool as usize];
+            *holdings = Holdings::default();
+            holdings.is_partial = true;
+        }
     }
 
     pub fn tensor(

@@ -1,0 +1,51 @@
+//! Keeping out of a debugger's way.
+//!
+//! A debugger saves the byte under each of its breakpoints, and puts it back later. If that byte was
+//! a probe of ours that has gone by then, the process is left with a breakpoint that kills it.
+
+use super::Attachments;
+use crate::{probe::Kit, target::View};
+
+/// These write nothing into a process. Any other tracer may.
+const READERS: [&str; 2] = ["strace", "py-spy"];
+
+/// A thread that is being debugged.
+#[derive(Clone, Copy)]
+pub(in crate::probe) struct Debugged {
+    pub view: View,
+    pub since_ns: u64,
+}
+
+fn is_debugged(view: View) -> bool {
+    let Some(tracer) = view.tracer() else { return false };
+    let name = tracer.read("comm", 16).unwrap_or_default();
+    !READERS.iter().any(|it| it.as_bytes() == name.trim_ascii_end())
+}
+
+impl Attachments {
+    /// Steps aside if a debugger has this thread.
+    pub fn check_thread(&mut self, kit: &mut Kit, view: View) {
+        if self.debugged.is_none() && is_debugged(view) {
+            self.debugged = Some(Debugged { view, since_ns: kit.clock.now_ns() });
+            self.reconcile(kit);
+        }
+    }
+
+    /// Comes back if the debugger has left, and then gives the time at which it came.
+    pub fn return_after_debugger(&mut self, kit: &mut Kit) -> Option<u64> {
+        let pid = self.pid;
+        let Debugged { since_ns, .. } = self
+            .debugged
+            .take_if(|it| !is_debugged(it.view) && !View::threads(pid).any(is_debugged))?;
+        self.reconcile(kit);
+        self.resumed_ns = kit.clock.now_ns();
+        Some(since_ns)
+    }
+
+    /// The thread that the probes must outlast, if they are to stay as they are. Perf links go one
+    /// by one over many seconds, so a debugger would find some of them and lose them later.
+    pub(super) fn frozen_for(&self) -> Option<View> {
+        let mut links = self.list.iter().flat_map(|it| &it.links);
+        self.debugged.filter(|_| links.any(|it| it.link.is_perf())).map(|it| it.view)
+    }
+}
