@@ -92,6 +92,11 @@ const ASSETS: &[Asset] = &[
         file: "bin/gpumemprof",
         source: Source::VenvOverTorch(&["stormlog==0.4.3"]),
     },
+    Asset {
+        name: "trainer",
+        file: "bin/accelerate",
+        source: Source::VenvOverTorch(&["transformers==5.27.1", "accelerate==1.16.0"]),
+    },
     // Releases that wrote events of versions 2 and 3.
     Asset {
         name: "stormlog-v2",

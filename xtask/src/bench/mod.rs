@@ -14,6 +14,7 @@ mod compare;
 mod disk;
 mod flat;
 mod footprint;
+mod kernel_bound;
 mod launch;
 mod llama;
 mod load;
@@ -40,6 +41,7 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark { name: "launch", assets: &["libcuda-595"], run: launch::run },
     Benchmark { name: "attach", assets: &["libcuda-595"], run: attach::run },
     Benchmark { name: "budget", assets: &[], run: budget::run },
+    Benchmark { name: "kernel-bound", assets: &[], run: kernel_bound::run },
     Benchmark { name: "llama", assets: &["llama", "model"], run: llama::run },
     Benchmark { name: "torch", assets: &["torch"], run: torch::run },
     Benchmark { name: "bystander", assets: &[], run: bystander::run },
