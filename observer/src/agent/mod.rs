@@ -185,6 +185,7 @@ impl Agent {
         let failed = self.jobs.failed;
         self.end_all(reason);
         self.jobs.reap(END_PATIENCE);
+        self.announce_removals();
         self.desk.log.flush();
         self.jobs.failed == failed && self.jobs.closing.is_empty()
     }
