@@ -114,13 +114,15 @@ groups:
 
   - name: stormlog-gpus
     rules:
-      # The value is the Xid's number.
+      # The value is the Xid's number. Those that are left out are a program's errors on a healthy GPU.
       - alert: StormlogGpuXid
-        expr: last_over_time(stormlog_gpu_last_xid[15m]) and increase(stormlog_gpu_xid_errors_total[15m]) > 0
+        expr: |
+          last_over_time(stormlog_gpu_last_xid[15m]) != 13 != 31 != 43 != 45 != 68 != 109
+            and increase(stormlog_gpu_xid_errors_total[15m]) > 0
         labels: {severity: warning}
         annotations:
           summary: GPU {{ $labels.gpu }} on {{ $labels.instance }} reported Xid {{ $value }}
-          causes: A job's illegal access, failing memory, a link error, or a GPU that fell off the bus.
+          causes: Failing memory, a link error, or a GPU that fell off the bus.
           runbook: docs/runbook.md#gpu-xid
 
       # A corrected error now and then is what ECC is for.

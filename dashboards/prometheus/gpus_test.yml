@@ -9,7 +9,10 @@ tests:
       - {series: 'stormlog_gpu_last_xid{instance="a",gpu="0"}', values: 79x50}
       # An old one, and then a restart of the agent.
       - {series: 'stormlog_gpu_xid_errors_total{instance="a",gpu="1"}', values: 3x17 0x30}
-      - {series: 'stormlog_gpu_last_xid{instance="a",gpu="1"}', values: 31x17 stale}
+      - {series: 'stormlog_gpu_last_xid{instance="a",gpu="1"}', values: 74x17 stale}
+      # A program's error.
+      - {series: 'stormlog_gpu_xid_errors_total{instance="a",gpu="2"}', values: 0x19 1x30}
+      - {series: 'stormlog_gpu_last_xid{instance="a",gpu="2"}', values: 31x50}
     alert_rule_test:
       - {alertname: StormlogGpuXid, eval_time: 19m, exp_alerts: []}
       - alertname: StormlogGpuXid
@@ -18,7 +21,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, gpu: "0"}
             exp_annotations:
               summary: GPU 0 on a reported Xid 79
-              causes: A job's illegal access, failing memory, a link error, or a GPU that fell off the bus.
+              causes: Failing memory, a link error, or a GPU that fell off the bus.
               runbook: docs/runbook.md#gpu-xid
       - {alertname: StormlogGpuXid, eval_time: 36m, exp_alerts: []}
 
