@@ -1,5 +1,6 @@
 //! Whose a job is: from its cgroup, the node's files, its variables and the operator.
 
+mod secrets;
 mod tenants;
 
 use std::{

@@ -95,7 +95,11 @@ pub(super) fn host(
     let plan = Plan { engine: launch.engine, ready_timeout: Some(hosting.ready_timeout), ..plan };
     let (log, streams) = traffic.log()?;
     let (relays, _) = Relays::start(&[], None)?;
-    let (session, child, _markers) = run::start(&launch.command, settings, &relays, Some(streams))?;
+    let (session, child, companion) =
+        run::start(&launch.command, settings, &relays, Some(streams))?;
+    if let Some(container) = &launch.container {
+        companion.run_if_killed(container.kill_command());
+    }
     let hosted = Hosted { child, launch, log, shows_log: hosting.show_log };
     send(session, (plan, serving), (traffic, Some(hosted)), signals)
 }

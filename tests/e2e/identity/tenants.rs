@@ -5,7 +5,7 @@ use std::{fs, os::unix::process::CommandExt};
 use rustix::process::Signal;
 use serde_json::json;
 
-use super::{ALICE, container_id, node, session_of};
+use super::{ALICE, node, session_of};
 use crate::harness::*;
 
 #[test]
@@ -21,9 +21,9 @@ fn a_containers_session_goes_to_a_user_of_the_node_only_if_that_user_made_it() {
         })
     };
     let mut agent = node.agent("--node-root root");
-    let jobs = [("docker", tenants.job("script", ALICE)), ("libpod", rootless)].map(
-        |(runtime, mut job)| {
-            let job = tenants.start(&format!("{runtime}-{}.scope", container_id()), &mut job);
+    let jobs = [("docker", "ab", tenants.job("script", ALICE)), ("libpod", "cd", rootless)].map(
+        |(runtime, id, mut job)| {
+            let job = tenants.start(&format!("{runtime}-{}.scope", id.repeat(32)), &mut job);
             agent.wait_for(&format!("observing pid {} ", job.pid()));
             job
         },

@@ -2,6 +2,8 @@
 
 mod answers;
 
+use std::{fs, os::unix::fs::PermissionsExt};
+
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -20,7 +22,7 @@ fn ended(ran: &Ran, code: i32, failure: &str) -> Value {
         "{ran:?}"
     );
     for process in list(&payload["processes"]) {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", process["pid"]));
+        let status = fs::read_to_string(format!("/proc/{}/status", process["pid"]));
         assert!(status.is_err() || status.is_ok_and(|it| it.contains("zombie")), "{process}");
     }
     report
@@ -103,4 +105,21 @@ fn load_says_so_when_nothing_listens_and_leaves_a_server_running() {
     drop(server);
     let ran = load();
     assert!(ran.code == Some(1) && ran.stderr.contains("Connection refused"), "{ran:?}");
+}
+
+#[test]
+fn a_killed_serve_has_the_runtime_kill_its_container() {
+    let bed = Bed::new();
+    let client = "#!/bin/sh\n[ $1 = kill ] && echo $2 > killed && exit\n\
+                  printf abc > \"${2#--cidfile=}\" && touch started && exec sleep 60";
+    fs::write(bed.path("docker"), client).unwrap();
+    fs::set_permissions(bed.path("docker"), fs::Permissions::from_mode(0o755)).unwrap();
+    let words = ["./docker", "run", "image"].map(String::from);
+    let observer = Running::until("observing", &mut bed.server("--no-ebpf", &words));
+    eventually("the container runs", || fs::exists(bed.path("started")).unwrap());
+    // By then the observer has said what to do if it is killed.
+    bed.wait_for_record("serving", |_| true);
+    observer.signal(Signal::KILL);
+    let killed = || fs::read_to_string(bed.path("killed")).unwrap_or_default();
+    eventually("the container is killed", || killed() == "abc\n");
 }

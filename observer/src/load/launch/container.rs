@@ -3,12 +3,12 @@
 use std::ffi::OsString;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::{env, fs};
 
 use super::values;
 use crate::record::Pid;
-use crate::target::container_processes;
+use crate::target::{Caller, container_processes};
 
 pub(crate) struct Container {
     /// From the program up to `run`.
@@ -58,10 +58,18 @@ impl Container {
         self.ports.iter().copied().filter(|_| self.has_started())
     }
 
+    /// A command that kills it, for when we are killed ourselves.
+    pub fn kill_command(&self) -> Vec<OsString> {
+        let remove = if self.is_our_file { r#"; rm -f -- "$0""# } else { "" };
+        let line = format!(r#"read -r id < "$0"; [ -z "$id" ] || "$@" kill "$id"{remove}"#);
+        let start = ["/bin/sh".into(), "-c".into(), line.into(), self.id_file.clone().into()];
+        start.into_iter().chain(self.runtime.iter().map(Into::into)).collect()
+    }
+
     /// For a container that our signals have not ended, as when it is root's and we are not.
     pub fn kill(&self) {
         if let Some(id) = self.id.as_ref().filter(|it| container_processes(it).is_ok()) {
-            let mut command = Command::new(&self.runtime[0]);
+            let mut command = Caller::get().command(&self.runtime[0]);
             let _ =
                 command.args(&self.runtime[1..]).args(["kill", id]).stdout(Stdio::null()).status();
         }
