@@ -202,8 +202,8 @@ impl Analysis {
         summary.phases = self.phases.summary(&summary);
         self.serving.complete(&mut summary);
         summary.profile = self.profile.summary(&summary);
-        summary.ranks = self.ranks.summary(&summary, &self.subjects(&summary));
         summary.hang = self.hangs.summary(&summary);
+        summary.ranks = self.ranks.summary(&summary, &self.subjects(&summary));
         summary.findings = self.oom_findings(summary.status != "running");
         summary.findings = finding::in_order(self.findings(&summary));
         summary

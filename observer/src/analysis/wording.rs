@@ -54,6 +54,11 @@ impl FailedCall {
 impl DeviceEvent {
     pub fn in_words(&self) -> String {
         let what = match (self.kind, self.code) {
+            (DeviceEventKind::Xid, Some(code)) if self.kind.is_program_error(self.code) => {
+                format!(
+                    "the driver reported Xid {code}, which a program causes and is no fault of the GPU"
+                )
+            }
             (DeviceEventKind::Xid, Some(code)) => format!("the driver reported Xid {code}"),
             (DeviceEventKind::Xid, None) => "the driver reported an Xid".into(),
             (DeviceEventKind::EccCorrected, _) => "corrected ECC error".into(),

@@ -192,7 +192,9 @@ impl Intake {
     pub fn drain(&mut self) -> bool {
         let mut changes = Vec::new();
         let has_more = self.probes_mut().is_some_and(|it| it.drain(&mut changes));
+        let from = self.records.len();
         self.apply(changes, true);
+        self.family.note_gpu_use(&mut self.records, from);
         has_more
     }
 
@@ -230,7 +232,9 @@ impl Intake {
                 changes.extend(poller.forks_and_execs().into_iter().map(|it| (now_ns, it)))
             }
         }
+        let from = self.records.len();
         self.apply(changes, true);
+        self.family.note_gpu_use(&mut self.records, from);
         if self.interval > Duration::from_secs(1) {
             self.sources.drain(&mut self.records);
         }

@@ -7,6 +7,7 @@ use super::signal::{Owner, Panel, Signal};
 use super::stacks::Stack;
 use crate::analysis::Summary;
 use crate::analysis::summary::Gap;
+use crate::record::gpu_name;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Chart {
@@ -60,7 +61,7 @@ impl Track {
         match self.owner {
             Owner::Rank(rank) => format!("rank {rank}"),
             Owner::Job => "job".into(),
-            Owner::Gpu(index) => format!("GPU {index}"),
+            Owner::Gpu(index) => gpu_name(index),
         }
     }
 }

@@ -42,6 +42,8 @@ pub(crate) struct Dump {
     /// Its index, or else the process's own number for it. `None` for the host.
     pub device: Option<(Vendor, u32)>,
     pub total_bytes: Option<u64>,
+    /// Without what the driver reserves, which is not free either.
+    pub usable_bytes: Option<u64>,
     /// The seconds before, oldest first.
     pub before: Vec<DumpRow>,
     pub moment: DumpRow,
@@ -163,7 +165,8 @@ impl Dump {
     /// telemetry and lists the session twice, unless `memory_allocated` is null.
     fn row(&self, start: &SessionStart, kind: &str, row: &DumpRow) -> Value {
         let rank = event::valid_rank(self.process.rank.unwrap_or_default());
-        let free = self.total_bytes.zip(row.used_bytes).map(|(all, used)| all.saturating_sub(used));
+        let usable_bytes = self.usable_bytes.or(self.total_bytes);
+        let free = usable_bytes.zip(row.used_bytes).map(|(all, used)| all.saturating_sub(used));
         json!({
             "timestamp": row.timestamp_ns as f64 / 1e9,
             "event_type": kind,
