@@ -175,9 +175,10 @@ fn another_session_goes_only_by_an_age_that_was_given_and_not_in_silence() {
 fn a_directory_that_is_deleted_mid_run_comes_back_with_the_whole_session() {
     let bed = Bed::new();
     let words = script(&["alloc a 1M", "ready", "alloc b 2M", "tally"]);
-    let mut job = Running::until("ready", &mut bed.runner("--duration 20s", &words));
+    let mut job = Running::until("ready", &mut bed.runner("", &words));
     bed.wait_for_record("allocation", |_| true);
     eventually("it is deleted", || fs::remove_dir_all(bed.out()).is_ok());
+    eventually("it is back", || fs::exists(bed.out()).unwrap());
     job.wait_for("warning: files of the session");
     assert_eq!(bed.payload()["status"], "running");
     let tally = job.finish().ok().json();

@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 
 use super::finding::who;
 use super::hang::Outcome;
-use super::summary::{Exit, Process};
+use super::summary::{Device, Exit, Process};
 use super::{Confidence, Finding, Severity, Summary, total};
-use crate::record::{SECOND_NS, STOPPING_NS};
+use crate::record::{DeviceEventKind, SECOND_NS, STOPPING_NS, gpu_name};
 use crate::units::duration;
 
 pub(super) const KIND: &str = "job_failure";
@@ -166,6 +166,17 @@ fn finding(first: &Death, command: Option<&Death>) -> Finding {
             call.in_words()
         ));
     }
+    let is_its_own =
+        |it: &&Device| process.gpu.devices.iter().any(|own| own.index == Some(it.index));
+    let devices = first.host.devices.iter().filter(is_its_own);
+    let events = devices.flat_map(|device| device.events.iter().map(move |it| (device.index, it)));
+    let events = events.filter(|(_, it)| {
+        it.kind != DeviceEventKind::EccCorrected && it.last_ns.abs_diff(at_ns) <= FOLLOWS_NS
+    });
+    if let Some((index, event)) = events.min_by_key(|it| it.1.first_ns) {
+        let (when, gpu) = (first.when(event.last_ns), gpu_name(index));
+        finding = finding.say(format!("At {when}, on {gpu}, {}.", event.in_words()));
+    }
     let has_passed = |it: &Process| it.root && it.exit.is_some_and(|it| it.code == Some(0));
     let sequel = match command {
         _ if process.root => String::new(),
@@ -224,6 +235,18 @@ mod tests {
         );
         assert_eq!(kill(&mut job(), 1, SIGKILL).finding(KIND).metrics["signal"], 9);
         assert_eq!(job().exit(1, 0).findings(KIND), []);
+    }
+
+    #[test]
+    fn an_event_on_its_own_gpu_is_told_with_it() {
+        let mut stream = job();
+        stream.device(0).device(1).by_driver(Some(1), 1, 1 << 30);
+        for (index, code) in [(0, Some(48)), (1, Some(79))] {
+            let kind = DeviceEventKind::Xid;
+            stream.add(Body::DeviceEvent(record::DeviceEvent { index, kind, code }));
+        }
+        let message = stream.exit(1, 1).finding(KIND).message;
+        assert!(message.contains("on GPU 1") && message.contains("Xid 79"), "{message}");
     }
 
     #[test]

@@ -147,14 +147,6 @@ impl Rates {
         }
     }
 
-    pub fn close(&mut self, _: Key, counter: Counter, at_ns: u64) {
-        self.end(counter, at_ns);
-    }
-
-    pub fn stop(&mut self, _: Key, _: u64) {}
-
-    pub fn skip_to(&mut self, _: u64) {}
-
     /// The totals that follow it may have grown at any time in it.
     pub fn note_gap(&mut self, gap: &Gap) {
         self.unseen_ns = gap.start_ns..gap.end_ns.unwrap_or(u64::MAX);
