@@ -112,7 +112,8 @@ fn a_stopped_observer_leaves_a_gap_and_no_idle_gpu() {
     assert!(longest_ns >= Some(3_000_000_000), "{summary}");
     assert!(summary.contains("it was stopped"), "{summary}");
     let longest = list(&payload["phases"]).iter().max_by_key(|it| number(&it["duration_ns"]));
-    assert_ne!(longest.unwrap()["limit"], "gpu + host wait", "{summary}");
+    let (limit, confidence) = (&longest.unwrap()["limit"], &longest.unwrap()["confidence"]);
+    assert!(limit == "gpu" || confidence == "low", "{summary}");
 }
 
 #[test]

@@ -39,6 +39,7 @@ pub(crate) mod serving;
 mod subject;
 pub(crate) mod summary;
 pub(crate) mod timeline;
+mod unseen;
 mod usage;
 mod wording;
 
@@ -200,6 +201,7 @@ impl Analysis {
         let mut summary = self.outline(status);
         summary.context = self.context.summary(&summary);
         summary.phases = self.phases.summary(&summary);
+        unseen::qualify(&mut summary);
         self.serving.complete(&mut summary);
         summary.profile = self.profile.summary(&summary);
         summary.hang = self.hangs.summary(&summary);

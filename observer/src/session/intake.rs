@@ -27,7 +27,6 @@ pub(crate) struct Intake {
     /// Why there are no probes, though they were wanted.
     pub probe_error: Option<probe::Error>,
     sources: Sources,
-    interval: Duration,
     family: Family,
     affinity: Affinity,
     /// For the caller to take. A process's own come after the one that introduces it, and before
@@ -42,7 +41,7 @@ impl Intake {
     pub fn start(
         clock: Clock,
         sources: Sources,
-        interval: Duration,
+        _interval: Duration,
         probes: Option<probe::Options>,
     ) -> Self {
         let (follower, probe_error) = match probes.map(|it| Probes::load(it, clock)) {
@@ -51,7 +50,7 @@ impl Intake {
         };
         let (family, records, started) = Default::default();
         let affinity = Affinity::new();
-        Self { clock, follower, probe_error, sources, interval, family, affinity, records, started }
+        Self { clock, follower, probe_error, sources, family, affinity, records, started }
     }
 
     pub fn probes(&self) -> Option<&Probes> {
@@ -235,9 +234,8 @@ impl Intake {
         let from = self.records.len();
         self.apply(changes, true);
         self.family.note_gpu_use(&mut self.records, from);
-        if self.interval > Duration::from_secs(1) {
-            self.sources.drain(&mut self.records);
-        }
+        // If we were stopped, these totals must not be passed on before the gap that they span.
+        self.sources.drain(&mut self.records);
         self.affinity.avoid(self.family.pids());
     }
 

@@ -154,6 +154,8 @@ fn nothing_is_held_across_a_stopped_observer_and_no_burst_follows_it() {
     assert_eq!(launches.peak().unwrap().1.round(), 100.0);
     assert_eq!(at(&chart, Signal::Launches, Owner::Job, 6.0), None);
     assert_eq!(at(&chart, Signal::Utilization, Owner::Gpu(0), 6.0), None);
+    assert_eq!(stream.summary().devices[0].utilization_percent, None);
+    busy(stream.at(25.0), 100);
     assert_eq!(stream.summary().devices[0].utilization_percent.unwrap().mean.round(), 100.0);
 }
 
