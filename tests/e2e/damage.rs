@@ -56,7 +56,8 @@ fn grave(report: &Value) -> Vec<String> {
 fn without_its_last_segment_a_session_is_incomplete_and_still_has_its_oom() {
     let bed = Bed::new();
     let words = ["repeat 20000", "alloc a 4K", "free a", "end", "ready", "alloc b 64G", "exit 1"];
-    let job = Running::until("ready", &mut bed.runner("--max-size 1MiB", &script(&words)));
+    let job =
+        Running::until("ready", &mut bed.runner("--budget off --max-size 1MiB", &script(&words)));
     eventually("there is a second segment", || bed.segments().len() > 1);
     bed.wait_for_heartbeat();
     job.finish();

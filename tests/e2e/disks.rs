@@ -127,7 +127,7 @@ fn removed_stretch(bed: &Bed, options: &str) -> Option<Value> {
 fn at_the_cap_the_oldest_records_go_and_the_summary_says_so() {
     let bed = Bed::new();
     let words = script(&["repeat 20000", "alloc a 4K", "free a", "end", "ready", "tally"]);
-    let job = Running::until("ready", &mut bed.runner("--max-size 128KiB", &words));
+    let job = Running::until("ready", &mut bed.runner("--budget off --max-size 128KiB", &words));
     eventually("records expire", || bed.heartbeat()["causes"]["records_expired"].is_u64());
     bed.wait_for_heartbeat();
     let ran = job.finish().ok();
@@ -154,7 +154,10 @@ fn sessions(bed: &Bed) -> usize {
 #[test]
 fn another_session_goes_only_by_an_age_that_was_given_and_not_in_silence() {
     let bed = Bed::new();
-    bed.run("", &script(&["repeat 20000", "alloc a 4K", "free a", "end", "alloc b 64G", "exit 1"]));
+    bed.run(
+        "--budget off",
+        &script(&["repeat 20000", "alloc a 4K", "free a", "end", "alloc b 64G", "exit 1"]),
+    );
     let (folder, files) = (bed.session(), files_under(bed.out()));
     assert!(files.iter().any(|it| it.to_string_lossy().contains("oom_dump_")));
     let long_ago = SystemTime::now() - Duration::from_hours(40 * 24);
