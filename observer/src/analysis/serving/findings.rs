@@ -126,6 +126,7 @@ fn missed(objective: &Objective, cases: &[Case]) -> Option<Finding> {
         } else {
             ""
         })
+        .next_step("Stay at a load that keeps the limit, or give the server more capacity.")
         .metric("limit", limit)
         .metric("value", value(missing[0]).filter(|it| it.is_finite()))
         .metric("attainment", missing[0].attainment);

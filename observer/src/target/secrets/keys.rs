@@ -93,7 +93,7 @@ fn is_path(run: &str) -> bool {
 
 pub(super) fn has_extension(name: &str) -> bool {
     name.rsplit_once('.').is_some_and(|(_, extension)| {
-        extension.len() <= MAX_EXTENSION_CHARS
+        (2..=MAX_EXTENSION_CHARS).contains(&extension.len())
             && extension.starts_with(|it: char| it.is_ascii_lowercase())
             && extension.bytes().all(|it| it.is_ascii_lowercase() || it.is_ascii_digit())
     })

@@ -8,8 +8,9 @@ const SECRET_WORDS: &str = "token secret secrets password passwd pass pwd pw pas
 const SECRET_ENDINGS: &str =
     "password passwd secret token apikey accesskey accountkey authkey privatekey secretkey";
 /// A name that starts or ends so says something about a secret or a model's tokens, and holds neither.
-const ORDINARY_STARTS: &str = "no max min num eos bos pad unk sep mask";
-const ORDINARY_ENDS: &str = "file path dir name type size len length limit dim heads ms port";
+const ORDINARY_STARTS: &str = "no max min num eos bos pad unk sep mask sort";
+const ORDINARY_ENDS: &str =
+    "file path dir name type size len length limit dim heads ms port budget count mask";
 /// A rank or a count, where a longer number may be a PIN.
 const MAX_SETTING_DIGITS: usize = 3;
 

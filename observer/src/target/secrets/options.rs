@@ -194,7 +194,8 @@ fn is_program(word: &str) -> bool {
 
 /// A model's name, such as `org/model`, counts as a file.
 fn is_file_or_program(word: &str) -> bool {
-    word.contains('/') || has_extension(word) || is_program(word)
+    let is_plain = word.chars().all(|it| it.is_alphanumeric() || "-_./~:*".contains(it));
+    is_plain && (word.contains('/') || has_extension(word) || is_program(word))
 }
 
 /// The words of a shell's script, or the strings of a list, without their quotes. A shell's own

@@ -66,6 +66,7 @@ fn a_secret_goes_wherever_its_place_shows_it() {
         "curl --user=me:sesame example.com",
         "python fetch.py --proxy-user 'me:open sesame'",
         "python fetch.py -p sesame",
+        "python fetch.py -p 'P@ss/sesame' -p Sesame4sesa.x",
         "srun -p batch-long python fetch.py -u me -p sesa",
         "sshpass -p sesa ssh -p 22 host",
         "docker login -u me -p sesame registry",
@@ -136,6 +137,7 @@ fn ports_paths_hashes_and_the_names_of_models_stay() {
         "train /data/hf_cache_2024_models/sk-learn-v1 hf_finetune_llama3.py",
         "env CUDA_VISIBLE_DEVICES=GPU-3f1c2a9e-77b0-4c1d-9e55-0a1b2c3d4e5f USE_AUTH=1 train",
         "serve --api-key-file /run/key --eos-token eot --num-key-value-heads 8 --no-auth model",
+        "train --token-budget 40000 --sort-key loss",
         "echo second pass: eval",
     ] {
         assert!(both_ways(line).iter().all(|it| it.contains(line)), "{:?}", both_ways(line));
