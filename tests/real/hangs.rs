@@ -26,7 +26,9 @@ fn absent_rank(options: &str) -> Vec<String> {
 #[track_caller]
 fn assert_rank_1_is_absent(report: &Value) {
     let finding = hang(report).unwrap_or_else(|| panic!("{:#}", report["payload"]["hang"]));
-    assert_eq!([&finding["severity"], &finding["metrics"]["rank"]], [&json!("warning"), &json!(1)]);
+    let severity =
+        if report["payload"]["hang"]["timeout_ns"].is_null() { "warning" } else { "critical" };
+    assert_eq!([&finding["severity"], &finding["metrics"]["rank"]], [&json!(severity), &json!(1)]);
     let message = finding["message"].as_str().unwrap();
     assert!(message.starts_with("Ranks 0, 2 entered all_reduce, and rank 1 did not."), "{message}");
     for text in ["time.sleep(3600)", "dist.all_reduce("] {

@@ -23,7 +23,7 @@ use crate::{session::Signals, target::Caller};
 
 /// A signal is held this long, since systemd and Slurm signal a job's processes one by one.
 const HOLD_NS: u64 = 50_000_000;
-/// Signals this close to the companion's are all one with it. `timeout` signals us, and then the group.
+/// Signals this close to the companion's are one with it. `timeout` signals us, then the group.
 const SAME_NS: u64 = 100_000_000;
 /// On a busy machine, this is how late a sender's one copy can be.
 const LATE_NS: u64 = 2_000_000_000;

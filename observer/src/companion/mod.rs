@@ -1,4 +1,4 @@
-//! The companion: a small process beside each command of ours, with the command's user and process group.
+//! The companion: a small process beside each command of ours, with its user and process group.
 //!
 //! It has two jobs. It receives whatever signal is sent to the whole group or cgroup, and so tells
 //! us which of ours the command has had already. And it outlives us, so it can clean up after an
