@@ -93,3 +93,29 @@ fn left_in(sample: &CgroupSample) -> Option<u64> {
     let held = total([sample.anonymous_bytes?, sample.shared_bytes.unwrap_or(0)]);
     Some(sample.memory_limit_bytes?.saturating_sub(held))
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::analysis::fixture::{MIB, Stream};
+    use crate::record::{Body, DeviceSample};
+
+    #[test]
+    fn a_forecast_does_not_count_on_what_the_driver_reserves() {
+        let seconds_left = |reserved: u64| {
+            let mut stream = Stream::on_gpu(true);
+            for used in 1..900 {
+                let [used_bytes, free_bytes, total_bytes] =
+                    [used, 2000 - reserved - used, 2000].map(|it| Some(it * MIB));
+                let sample =
+                    DeviceSample { used_bytes, free_bytes, total_bytes, ..Default::default() };
+                stream
+                    .wait_seconds(1)
+                    .device_memory(1, used * MIB)
+                    .add(Body::DeviceSample(sample.into()));
+            }
+            stream.finding("leak").metrics["seconds_until_full"].as_f64().unwrap()
+        };
+        let sooner = seconds_left(0) - seconds_left(479);
+        assert!((470.0..490.0).contains(&sooner), "{sooner}");
+    }
+}

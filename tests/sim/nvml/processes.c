@@ -48,10 +48,13 @@ static void find_users(const Gpu *gpu, PidView view, Users *users) {
 MemoryV2 memory_of(const Gpu *gpu) {
     Users users;
     find_users(gpu, OWN_PIDS, &users);
+    // As on an H100, NVML counts 479 MiB in each 80 GiB that no program can have.
+    uint64_t usable = machine->device_bytes / (gpu->instance ? mig_instances(gpu) : 1);
+    uint64_t reserved = (usable >> 20) * 479 / 81080 << 20;
     MemoryV2 memory = {
         .version = STRUCT_VERSION(MemoryV2, 2),
-        .total = machine->device_bytes / (gpu->instance ? mig_instances(gpu) : 1),
-        .reserved = reading(gpu, READING_memory_reserved),
+        .total = usable + reserved,
+        .reserved = reading_or(gpu, READING_memory_reserved, reserved),
     };
     for (unsigned i = 0; i < users.count; i++)
         memory.used += users.list[i].used_bytes;

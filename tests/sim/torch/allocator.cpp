@@ -2,9 +2,9 @@
 // report through the real functions' names. Programs call `tensor_new` and `tensor_free`.
 #include <cstdint>
 #include <cstdlib>
+#include <map>
 #include <mutex>
-#include <unordered_map>
-#include <vector>
+#include <set>
 
 extern "C" {
 #include "api/driver.h"
@@ -35,8 +35,18 @@ const uint16_t CUDA_0 = 1;
 
 std::mutex lock;
 Context context;
-std::unordered_map<void *, size_t> sizes;
-std::unordered_map<size_t, std::vector<void *>> cache;
+// Small tensors have segments of their own.
+const size_t SMALL_BYTES = 1 << 20;
+
+// A part of a segment, which is what one call to the driver gave.
+struct Block {
+    size_t bytes;
+    char *segment;
+    size_t segment_bytes;
+};
+std::map<char *, Block> blocks;
+// The unused blocks of large segments and of small ones, by size.
+std::set<std::pair<size_t, char *>> cache[2];
 size_t allocated, reserved;
 
 void *reserve(size_t bytes) {
@@ -46,16 +56,60 @@ void *reserve(size_t bytes) {
     if (cuCtxSetCurrent(context) || cuMemAlloc_v2(&block, bytes))
         return nullptr;
     reserved += bytes;
+    blocks[(char *)block] = {bytes, (char *)block, bytes};
     return block;
 }
 
+// The smallest block that fits. What is over stays in the cache.
+void *take_cached(size_t bytes) {
+    auto &unused = cache[bytes <= SMALL_BYTES];
+    auto found = unused.lower_bound({bytes, nullptr});
+    if (found == unused.end())
+        return nullptr;
+    char *start = found->second;
+    unused.erase(found);
+    Block &block = blocks.at(start);
+    if (size_t rest = block.bytes - bytes) {
+        blocks[start + bytes] = {rest, block.segment, block.segment_bytes};
+        unused.insert({rest, start + bytes});
+    }
+    block.bytes = bytes;
+    return start;
+}
+
+// Joins the block to its unused neighbours in the segment.
+void give_back(char *start) {
+    auto own = blocks.find(start);
+    auto &unused = cache[own->second.segment_bytes <= SMALL_BYTES];
+    auto take_if_unused = [&](auto other) {
+        return other != blocks.end() && other->second.segment == own->second.segment &&
+               unused.erase({other->second.bytes, other->first});
+    };
+    if (auto next = std::next(own); take_if_unused(next)) {
+        own->second.bytes += next->second.bytes;
+        blocks.erase(next);
+    }
+    if (own != blocks.begin() && take_if_unused(std::prev(own))) {
+        std::prev(own)->second.bytes += own->second.bytes;
+        own = std::prev(blocks.erase(own));
+    }
+    unused.insert({own->second.bytes, own->first});
+}
+
+// Only a segment that is wholly unused can go back.
 void empty_cache() {
-    for (auto &[bytes, blocks] : cache)
-        for (void *block : blocks) {
-            cuMemFree_v2(block);
+    for (auto &unused : cache)
+        for (auto it = unused.begin(); it != unused.end();) {
+            auto [bytes, start] = *it;
+            if (bytes < blocks.at(start).segment_bytes) {
+                ++it;
+                continue;
+            }
+            cuMemFree_v2(start);
             reserved -= bytes;
+            blocks.erase(start);
+            it = unused.erase(it);
         }
-    cache.clear();
 }
 
 } // namespace
@@ -72,10 +126,7 @@ void *tensor_new(size_t bytes, int on_gpu) {
         return block;
     }
     std::lock_guard<std::mutex> guard(lock);
-    if (auto &blocks = cache[bytes]; !blocks.empty()) {
-        block = blocks.back();
-        blocks.pop_back();
-    } else if (!(block = reserve(bytes))) {
+    if (!(block = take_cached(bytes)) && !(block = reserve(bytes))) {
         empty_cache();
         block = reserve(bytes);
     }
@@ -83,7 +134,6 @@ void *tensor_new(size_t bytes, int on_gpu) {
         report_oom(bytes, allocated, reserved, CUDA_0);
         return nullptr;
     }
-    sizes[block] = bytes;
     report(block, bytes, allocated += bytes, reserved, CUDA_0);
     return block;
 }
@@ -94,8 +144,8 @@ void tensor_free(void *block, int on_gpu) {
         return free(block);
     }
     std::lock_guard<std::mutex> guard(lock);
-    size_t bytes = sizes.at(block);
-    cache[bytes].push_back(block);
+    size_t bytes = blocks.at((char *)block).bytes;
+    give_back((char *)block);
     report(block, -(int64_t)bytes, allocated -= bytes, reserved, CUDA_0);
 }
 

@@ -207,7 +207,7 @@ pub(super) fn find<'a>(ranks: &[Rank<'a>], world_size: Option<u32>) -> Option<(u
 fn timeout(death: &Death, call: Collective, waited_ns: u64, absent: u32) -> Finding {
     let Death { rank, exit, end_ns, .. } = death;
     let (call, waited, ending) = (call.op.name(), duration(waited_ns), exit.in_words());
-    let what = format!("timed out in {call}, at which rank {absent} did not arrive");
+    let what = format!("gave up waiting in {call}, at which rank {absent} did not arrive");
     rank.finding(KIND, (Severity::Warning, Confidence::Medium), &what)
         .say(format!(
             "{} waited for {waited}, and then ended: {ending}, at {}.",

@@ -477,5 +477,5 @@ fn a_timeout_too_short_for_a_stall_names_the_rank_that_did_not_arrive() {
         stream.add(Body::Process(process.into())).add(Body::Collectives(totals.into()));
     }
     let finding = stream.wait_seconds(3).exit(pid(0), 1).finding("rank_failure");
-    assert_eq!(finding.title, "rank 0 timed out in barrier, at which rank 1 did not arrive");
+    assert_eq!(finding.title, "rank 0 gave up waiting in barrier, at which rank 1 did not arrive");
 }

@@ -273,3 +273,14 @@ fn children_too_brief_to_be_sampled_count_through_their_parent() {
     }
     assert_verdict(&job.only(), "cpu (one thread)", High, "took turns");
 }
+
+#[test]
+fn a_job_does_not_count_on_the_gpu_where_only_its_variables_put_it() {
+    let mut stream = crate::analysis::fixture::Stream::on_gpu(true);
+    stream.device(1).ledger(1, 500).wait_seconds(1).resident(1, 1).by_driver(Some(1), 1, 500 << 20);
+    let phases = stream.wait_seconds(2).resident(1, 1).exit(1, 0).summary().phases.unwrap();
+    let phases = serde_json::to_value(phases).unwrap();
+    let gpus = phases.as_array().unwrap().iter().filter_map(|it| it["gpus"].as_array()).flatten();
+    let indices: std::collections::BTreeSet<_> = gpus.map(|it| it["index"].as_u64()).collect();
+    assert_eq!(indices, [Some(1)].into());
+}
