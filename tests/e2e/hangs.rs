@@ -41,7 +41,9 @@ fn of_ranks(report: &Value, key: &str) -> Value {
 #[track_caller]
 fn assert_rank_5_is_absent(report: &Value) {
     let finding = hang(report).unwrap_or_else(|| panic!("{:#}", report["payload"]["hang"]));
-    assert_eq!([&finding["severity"], &finding["metrics"]["rank"]], [&json!("warning"), &json!(5)]);
+    let has_ended = report["payload"]["hang"]["outcome"] != "ongoing";
+    let severity = if has_ended { "critical" } else { "warning" };
+    assert_eq!([&finding["severity"], &finding["metrics"]["rank"]], [&json!(severity), &json!(5)]);
     let arrivals = (0..8).map(|rank| if rank == 5 { "absent" } else { "entered" });
     assert_eq!(of_ranks(report, "arrival"), arrivals.collect::<Value>(), "{finding:#}");
     assert!(
@@ -246,6 +248,6 @@ fn without_ebpf_the_timeout_ends_a_command_that_only_sleeps() {
     let bed = bed();
     let ran = bed.run("--no-ebpf --stall-timeout 2s", &script(&["sleep 600000"]));
     assert_eq!(ran.code, Some(143), "{ran:?}");
-    assert!(ran.stderr.contains("Warning: The job stopped making progress"), "{ran:?}");
+    assert!(ran.stderr.contains("Critical: The job stopped making progress"), "{ran:?}");
     assert!(ran.stderr.contains("nanosleep"), "{ran:?}");
 }

@@ -152,17 +152,6 @@ impl Ordinals {
     }
 }
 
-/// The device that a process with these environment `variables` calls `ordinal`.
-pub(crate) fn device_for_ordinal<'a>(
-    ordinal: u32,
-    _: Api,
-    variables: &Variables,
-    devices: &'a [Device],
-) -> Option<&'a Device> {
-    let index = Ordinals::default().index(Some(ordinal), variables, devices)?;
-    devices.iter().find(|it| it.index == index)
-}
-
 fn cuda_devices<'a>(variables: &Variables, devices: &'a [Device]) -> Vec<&'a Device> {
     let numbered = cuda_order(variables, devices).unwrap_or_default();
     let instances = |gpu: &Device| {

@@ -168,7 +168,8 @@ impl HangState {
             _ => {
                 let processes = stall.processes.iter().take(PROCESSES);
                 let processes: Vec<_> = processes.map(|it| self.confirmed(it)).collect();
-                let collectives = processes.iter().filter_map(|it| {
+                let watched = processes.iter().filter(|it| !self.pulse.is_blind_to(it.pid));
+                let collectives = watched.filter_map(|it| {
                     Some((it.pid, *self.processes.get(&it.pid)?.collectives.clone()?))
                 });
                 let collectives = collectives.collect();
@@ -187,8 +188,9 @@ impl HangState {
     fn confirmed(&self, process: &Stalled) -> Stalled {
         let is_on_gpu =
             process.has_nccl || process.wait.as_ref().is_some_and(|it| it.kind == WaitKind::Gpu);
-        let is_probed =
-            is_on_gpu && self.processes.get(&process.pid).is_some_and(|it| it.has_gpu_probes);
+        let is_probed = is_on_gpu
+            && !self.pulse.is_blind_to(process.pid)
+            && self.processes.get(&process.pid).is_some_and(|it| it.has_gpu_probes);
         let place = process.place.as_deref().map(clipped);
         let wait = process.wait.as_ref().map(|it| Wait { function: clipped(&it.function), ..*it });
         let (wait, activity) = match process.activity {
@@ -268,7 +270,7 @@ impl HangState {
     pub fn is_telling(&self, stall: &Stall) -> bool {
         let is_in_gloo = |it: &Stalled| {
             let collectives = self.processes.get(&it.pid).and_then(|it| it.collectives.as_ref());
-            collectives.is_some_and(|it| members::blocks(it))
+            !self.pulse.is_blind_to(it.pid) && collectives.is_some_and(|it| members::blocks(it))
         };
         stall.processes.iter().any(|it| waits_for_work(&self.confirmed(it)) || is_in_gloo(it))
             || self.world_size().is_some_and(|size| size as usize > self.ranks.len())

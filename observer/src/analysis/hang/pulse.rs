@@ -28,6 +28,8 @@ const AT_ONCE: u64 = 16;
 const BUSY: (u64, u64) = (30_000_000, 50);
 /// Of running processes, and of ranks that mark steps.
 const MAX_TRACKED: usize = 4096;
+/// The probes on these step aside for a debugger or for patched code, and work then goes unseen.
+const PROBED_SIGNALS: [&str; 4] = ["cuda", "hip", "torch", "collectives"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Beat {
@@ -56,6 +58,8 @@ struct Counts {
     cpu: Option<(u64, u64)>,
     /// It makes tensors on the CPU too fast for them to be followed.
     hides_tensors: bool,
+    /// For each of [`PROBED_SIGNALS`], whether a gap is open.
+    open_gaps: [bool; PROBED_SIGNALS.len()],
 }
 
 #[derive(Debug, Default)]
@@ -111,6 +115,11 @@ impl Pulse {
         self.progress_ns.max(self.busy_ns[usize::from(self.has_shown_work)])
     }
 
+    /// Whether some of the process's calls are not being counted.
+    pub fn is_blind_to(&self, pid: Pid) -> bool {
+        self.processes.get(&pid).is_some_and(|it| it.open_gaps.contains(&true))
+    }
+
     fn beat(&mut self, record: &Record) -> Option<Beat> {
         let at_ns = record.timestamp_ns;
         let work = |is_certain| Beat { at_ns, is_work: true, is_certain };
@@ -122,6 +131,12 @@ impl Pulse {
             Body::Progress(it) => {
                 let steps = tracked(&mut self.steps, it.rank)?;
                 rises(steps, total([it.steps, it.tokens.unwrap_or(0)])).then_some(work(true))
+            }
+            Body::Gap(it) => {
+                let signal = PROBED_SIGNALS.iter().position(|&signal| signal == it.signal)?;
+                let is_open = &mut tracked(&mut self.processes, it.pid?)?.open_gaps[signal];
+                let was_open = std::mem::replace(is_open, it.end_ns.is_none());
+                (was_open && !*is_open).then_some(other(false))
             }
             Body::Round(_) => Some(work(true)),
             Body::Request(it) if it.first_token_ns.is_some() => Some(other(true)),
@@ -183,7 +198,8 @@ impl Pulse {
             counts.cpu = Some((at_ns, cpu_ns));
         }
         if is_busy {
-            let is_hidden = counts.hides_tensors && counts.calls == [0; 3];
+            let is_hidden =
+                counts.hides_tensors && counts.calls == [0; 3] || counts.open_gaps.contains(&true);
             let kinds = self.busy_ns.iter_mut().take(1 + usize::from(is_hidden));
             kinds.for_each(|it| *it = at_ns.max(*it));
         }

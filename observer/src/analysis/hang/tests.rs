@@ -342,3 +342,23 @@ fn ranks_that_a_timeout_ends_did_not_fail_first() {
     crash.wait_seconds(9).exit(pid(3).0, 1).wait_seconds(1).exit(10, 1);
     assert_eq!(crash.finding("rank_failure").metrics["rank"], 3);
 }
+
+#[test]
+fn a_process_whose_probes_have_stepped_aside_is_not_stalled_by_that() {
+    let (mut stream, rank) = (job(0..8), pid(0));
+    let gap_ns = stream.now_ns;
+    stream.gap(Some(rank.0), gap_ns, None);
+    for second in 21..=30 {
+        let cpu_user_ns = Some(second * SECOND_NS);
+        let sample = ProcessSample { pid: rank, cpu_user_ns, ..Default::default() };
+        stream.at(second as f64).add(Body::ProcessSample(sample.into()));
+    }
+    let hangs = stream.analysis().hangs;
+    assert_eq!((hangs.alive_ns() - START_NS) / SECOND_NS, 30);
+    assert!(!hangs.is_telling(&Stall { processes: vec![in_sync(0)], ..Stall::default() }));
+    let end_ns = stream.now_ns;
+    assert_eq!(
+        stream.gap(Some(rank.0), gap_ns, Some(end_ns)).analysis().hangs.progress_ns(),
+        end_ns
+    );
+}
