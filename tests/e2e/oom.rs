@@ -58,6 +58,8 @@ fn a_job_that_dies_of_a_failed_allocation_gets_one_finding_and_one_bundle() {
     let manifest = read(bundle.join("manifest.json"));
     assert_eq!(manifest["session_id"], bed.report()["session_id"]);
     assert_eq!(manifest["event_count"], list(&read(bundle.join("events.json"))).len());
+    let moment = list(&read(bundle.join("events.json"))).last().unwrap().clone();
+    assert_eq!(moment["device_free"], oom["metrics"]["free_bytes"]);
     let kept = read(bundle.join("metadata.json"))["custom_metadata"]["finding"].take();
     assert_eq!(kept["metrics"], oom["metrics"]);
 

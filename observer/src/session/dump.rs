@@ -9,7 +9,16 @@ use crate::{
 
 pub(crate) fn of(alarm: Alarm) -> Dump {
     let Alarm {
-        at_ns, process, witness, place, is_hip, total_bytes, level, history, finding, ..
+        at_ns,
+        process,
+        witness,
+        place,
+        is_hip,
+        total_bytes,
+        usable_bytes,
+        level,
+        history,
+        finding,
     } = alarm;
     let (reason, exception) = match (witness, place) {
         // Stormlog's own name for it, so that `query issues` counts the two tools' as one.
@@ -30,12 +39,12 @@ pub(crate) fn of(alarm: Alarm) -> Dump {
             Place::Ordinal(ordinal) => (vendor, ordinal.unwrap_or(0)),
         }),
         total_bytes,
+        usable_bytes,
         before: history.into_iter().map(row).collect(),
         moment: row((at_ns, level)),
         finding: report::whole_finding(&finding),
         title: finding.title,
         message: finding.message,
-        ..Dump::default()
     }
 }
 

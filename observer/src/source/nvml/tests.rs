@@ -77,7 +77,11 @@ simulated!(
         let mut rig = Rig::start("xid 0 31\n");
         let job = Some(rig.job(&["alloc a 1G"], &[]));
         assert_eq!(next!(rig, DeviceProcess, |r| r.pid == job).used_bytes, Some(GIB));
-        assert_eq!(next!(rig, DeviceSample, |r| r.index == 0).used_bytes, Some(GIB));
+        assert_eq!(
+            next!(rig, DeviceSample, |r| r.index == 0).used_bytes,
+            Some((GIB) + (96 << 20)),
+            "it counts reserved memory as used"
+        );
         let detail = next!(rig, DeviceDetail, |r| r.index == 0);
         assert_eq!(detail.throttle_reasons, Some(vec![ThrottleReason::Idle]));
         assert_eq!((detail.sm_active_percent, detail.pcie_sent_bytes_per_second), (None, Some(0)));
