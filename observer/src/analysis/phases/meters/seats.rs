@@ -45,7 +45,7 @@ impl Seats {
                 let to_ns = at_ns.saturating_sub(UTILIZATION_LAG_NS);
                 let from_ns = to_ns.saturating_sub(POLL_NS.max(sink.interval_ns));
                 let polled_ns = from_ns + UTILIZATION_LAG_NS;
-                let Some(seat) = self.seat(usage.index, polled_ns) else { return };
+                let Some(seat) = self.seat(sink, usage.index, polled_ns) else { return };
                 let has_left = usage.used_bytes == Some(0) && usage.utilization_percent.is_none();
                 seat.settle(sink, lane, usage.index, if has_left { at_ns } else { from_ns });
                 seat.bytes = usage.used_bytes.unwrap_or(seat.bytes);
@@ -98,14 +98,17 @@ impl Seats {
     fn infer(&mut self, sink: &mut Sink, lane: Lane, at_ns: u64, index: Option<u32>, bytes: u64) {
         let Some(index) = index else { return };
         let is_new = !self.by_index.contains_key(&index);
-        let Some(seat) = self.seat(index, at_ns) else { return };
+        let Some(seat) = self.seat(sink, index, at_ns) else { return };
         seat.came_ns = if is_new { at_ns } else { seat.came_ns };
         seat.settle(sink, lane, index, at_ns);
         seat.bytes = bytes;
     }
 
-    fn seat(&mut self, index: u32, at_ns: u64) -> Option<&mut Seat> {
-        let since_ns = at_ns.max(self.born_ns);
+    fn seat(&mut self, sink: &Sink, index: u32, at_ns: u64) -> Option<&mut Seat> {
+        // One that is first seen after a time without readings may have come at its start.
+        let follows_gap =
+            sink.unseen.contains(&at_ns) || sink.unseen.contains(&at_ns.saturating_sub(POLL_NS));
+        let since_ns = if follows_gap { sink.unseen.start } else { at_ns }.max(self.born_ns);
         let has_room = self.by_index.len() < SEATS || self.by_index.contains_key(&index);
         has_room.then(|| self.by_index.entry(index).or_insert(Seat { since_ns, ..Seat::default() }))
     }
@@ -125,11 +128,13 @@ impl Seat {
         *most = self.bytes.max(*most);
         if to_ns > self.since_ns {
             let span = Span::between(std::mem::replace(&mut self.since_ns, to_ns), to_ns);
+            let is_unseen = sink.unseen.contains(&span.from_ns.midpoint(to_ns));
+            let percent = self.percent.filter(|_| !is_unseen);
             let amounts = [
                 (Figure::Time, Some(span.ns())),
                 (Figure::Held, Some(span.ns() * self.bytes as f64)),
-                (Figure::Measured, self.percent.map(|_| span.ns())),
-                (Figure::Busy, self.percent.map(|it| span.ns() * f64::from(it.min(100)) / 100.0)),
+                (Figure::Measured, percent.map(|_| span.ns())),
+                (Figure::Busy, percent.map(|it| span.ns() * f64::from(it.min(100)) / 100.0)),
             ];
             sink.sums(lane, span, Subject::Seat(lane, index), amounts);
         }
