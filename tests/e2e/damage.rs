@@ -97,10 +97,9 @@ fn a_flipped_bit_in_an_open_segment_changes_no_figure_in_silence() {
 #[test]
 fn a_stopped_observer_leaves_a_gap_and_no_idle_gpu() {
     let bed = Bed::new();
-    let work = ["sync-mode block", "kernel-time 5", "for 4000", "launch 10", "sync", "end"];
-    let words = script(&[&["alloc a 1G", "ready"], &work[..]].concat());
+    let words = script(&["ready", "alloc a 1G", "kernel-time 5", "launch 900", "sleep 4000"]);
     let mut observer = Running::until("ready", &mut bed.runner("", &words));
-    bed.wait_for_record("device_sample", |it| it["used_bytes"] == 1 << 30);
+    bed.wait_for_record("device_sample", |it| it["utilization_percent"] == 0);
     observer.stop();
     observer.go_on();
     std::thread::sleep(Duration::from_secs(3));
@@ -113,8 +112,9 @@ fn a_stopped_observer_leaves_a_gap_and_no_idle_gpu() {
     assert!(longest_ns >= Some(3_000_000_000), "{summary}");
     assert!(summary.contains("it was stopped"), "{summary}");
     let longest = list(&payload["phases"]).iter().max_by_key(|it| number(&it["duration_ns"]));
-    let (limit, confidence) = (&longest.unwrap()["limit"], &longest.unwrap()["confidence"]);
-    assert!(limit == "gpu" || confidence == "low", "{summary}");
+    let why = longest.unwrap()["why"].as_str().unwrap().split_once("% busy");
+    let busy = why.and_then(|it| it.0.rsplit(' ').next()?.parse().ok());
+    assert!(busy.is_none_or(|percent: f64| percent > 50.0), "{summary}");
 }
 
 #[test]
