@@ -82,10 +82,11 @@ impl Scribe {
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
+    use std::{fs, os::unix::fs::MetadataExt};
 
     use super::*;
-    use crate::store::{Limits, Status, fixtures::*};
+    use crate::record::Clock;
+    use crate::store::{Archive, Limits, Status, fixtures::*};
 
     #[test]
     fn a_session_whose_files_are_deleted_is_written_again_whole_and_says_so_at_once() {
@@ -110,6 +111,22 @@ mod tests {
             let mut listed = manifest["segments"].as_array().unwrap().iter();
             assert!(listed.all(|it| out.join(it["filename"].as_str().unwrap()).is_file()));
         }
+    }
+
+    #[test]
+    fn an_agents_session_comes_back_as_private_as_it_was() {
+        let temp = tempfile::tempdir().unwrap();
+        let out = temp.path().join("out");
+        let archive = Archive::open(&out, Limits::default()).unwrap();
+        let writer = archive.writer(&start("a"), Clock::start(), None, 0).unwrap();
+        wait_until(|| fs::remove_dir_all(&out).is_ok());
+        writer.finish(vec![end(1)], |_| "{}".into()).unwrap();
+        assert_eq!(read(&out, "a"), (vec![start("a"), end(1)], vec![]));
+        assert_eq!(out.join("observe/a").metadata().unwrap().mode() & 0o077, 0);
+        assert_eq!(
+            json(&out.join("observe/a/manifest.json"))["sessions"][0]["status"],
+            "completed"
+        );
     }
 
     #[test]
