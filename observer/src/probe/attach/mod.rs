@@ -4,7 +4,12 @@ mod patches;
 mod plan;
 mod tracer;
 
-use std::{collections::BTreeSet, error::Error, rc::Rc};
+use std::{
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
+    error::Error,
+    path::Path,
+    rc::Rc,
+};
 
 use observer_ebpf::{Cookie, Group};
 
@@ -13,7 +18,7 @@ use super::{
     Kit,
     catalog::CATALOG,
     closer::Ticket,
-    library::{Library, Point},
+    library::{Library, Point, Role},
     link::{Link, Program},
 };
 use crate::{
@@ -65,8 +70,10 @@ pub(super) struct Attachments {
     pub resumed_ns: u64,
     /// The caller takes them, and declares the gaps.
     pub outages: Vec<Outage>,
-    /// The groups that have had an outage.
-    broken: BTreeSet<Group>,
+    /// How long earlier debuggers kept the probes away.
+    debugged_ns: u64,
+    /// The groups that have had an outage, and when it was noticed.
+    broken: BTreeMap<Group, u64>,
     detached: Vec<Group>,
     /// The groups whose waits end in their callers only.
     ending_in_callers: Vec<Group>,
@@ -90,7 +97,8 @@ impl Attachments {
             debugged: None,
             resumed_ns: 0,
             outages: Vec::new(),
-            broken: BTreeSet::new(),
+            debugged_ns: 0,
+            broken: BTreeMap::new(),
             detached: Vec::new(),
             ending_in_callers: Vec::new(),
             generations: [0; _],
@@ -113,9 +121,12 @@ impl Attachments {
         if self.all_closed() { self.closing.take_lingering_ns() } else { 0 }
     }
 
-    /// Whether nothing but the budget has ever kept this group's probes away.
-    pub fn is_whole(&self, group: Group) -> bool {
-        self.debugged.is_none() && self.resumed_ns == 0 && !self.broken.contains(&group)
+    /// How long something other than the budget has kept this group's probes away, if anything has.
+    pub fn missing_ns(&self, group: Group, now_ns: u64) -> Option<u64> {
+        let since = [self.debugged.map(|it| it.since_ns), self.broken.get(&group).copied()];
+        let still_ns = since.into_iter().flatten().min().map(|it| now_ns.saturating_sub(it));
+        (still_ns.is_some() || self.resumed_ns != 0)
+            .then(|| self.debugged_ns + still_ns.unwrap_or(0))
     }
 
     /// Attaches to a library, unless that has been done. `bias` is `None` if it is not mapped.
@@ -222,31 +233,32 @@ impl Attachments {
     }
 
     /// Looks for patches that have come since the probes did.
-    pub fn check_patches(&mut self) {
+    pub fn check_patches(&mut self, kit: &Kit) {
         let mut list = std::mem::take(&mut self.list);
         for attachment in list.iter_mut().filter(|it| it.is_mapped) {
             // Memory that does not answer is looked at again next time.
             let patched = attachment.find_patches(self.view(), |_| true).unwrap_or_default();
-            self.note_patches(attachment, patched);
+            self.note_patches(kit, attachment, patched);
         }
         self.list = list;
     }
 
-    fn note_patches(&mut self, attachment: &mut Attachment, patched: Vec<usize>) {
+    fn note_patches(&mut self, kit: &Kit, attachment: &mut Attachment, patched: Vec<usize>) {
         for index in patched {
             attachment.patched.insert(index);
             let point = &attachment.library.points[index];
             let name = &CATALOG[usize::from(point.row)].name;
-            if point.role != super::library::Role::Caller {
+            if point.role != Role::Caller {
                 let reason = format!("another tool has patched {name}, so its calls are not seen");
-                self.note_outage(attachment.library.api, group_of(point), reason);
+                self.note_outage(kit, attachment.library.api, group_of(point), reason);
             }
         }
     }
 
     /// One for each group is enough to say what is missing.
-    fn note_outage(&mut self, api: Api, group: Group, reason: String) {
-        if self.broken.insert(group) {
+    fn note_outage(&mut self, kit: &Kit, api: Api, group: Group, reason: String) {
+        if let Entry::Vacant(entry) = self.broken.entry(group) {
+            entry.insert(kit.clock.now_ns());
             self.outages.push(Outage { api, group, reason });
         }
     }
@@ -302,7 +314,7 @@ impl Attachments {
                 kit.count("reattach_failed");
                 for point in &attachment.library.points {
                     let reason = "some probes could not be attached again".into();
-                    self.note_outage(attachment.library.api, group_of(point), reason);
+                    self.note_outage(kit, attachment.library.api, group_of(point), reason);
                 }
             }
         }
@@ -324,7 +336,7 @@ impl Attachments {
         if attachment.is_mapped || attachment.bias.is_some() {
             let patched =
                 attachment.find_patches(self.view(), |it| missing.contains(&group_of(it)))?;
-            self.note_patches(attachment, patched);
+            self.note_patches(kit, attachment, patched);
         }
         for group in missing {
             attachment.groups.push(group);
@@ -368,7 +380,7 @@ impl Attachments {
         &self,
         kit: &mut Kit,
         part: Part,
-        path: &std::path::Path,
+        path: &Path,
         mut probes: Vec<(u64, u64)>,
         is_new: bool,
         made: &mut Vec<Link>,

@@ -31,7 +31,7 @@ impl Attachments {
         }
     }
 
-    /// Comes back if the debugger has left, and then gives the time at which it came.
+    /// Comes back if the debugger has left, and then gives the time.
     pub fn return_after_debugger(&mut self, kit: &mut Kit) -> Option<u64> {
         let pid = self.pid;
         let Debugged { since_ns, .. } = self
@@ -39,7 +39,8 @@ impl Attachments {
             .take_if(|it| !is_debugged(it.view) && !View::threads(pid).any(is_debugged))?;
         self.reconcile(kit);
         self.resumed_ns = kit.clock.now_ns();
-        Some(since_ns)
+        self.debugged_ns += self.resumed_ns.saturating_sub(since_ns);
+        Some(self.resumed_ns)
     }
 
     /// The thread that the probes must outlast, if they are to stay as they are. Perf links go one

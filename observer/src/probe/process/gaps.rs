@@ -5,7 +5,7 @@ use observer_ebpf::{Group, Hook};
 use super::Observed;
 use crate::{
     probe::{Kit, attach::Outage, hooks::Windowed, load::signal_of},
-    record::{Api, Body, Gap, SECOND_NS},
+    record::{Api, Body, Gap, SECOND_NS, Sampling},
 };
 
 const DEBUGGED: &str = "a debugger was attached, and the probes kept out of its way";
@@ -39,7 +39,7 @@ impl Observed {
     /// `is_last` says that there will be no other chance.
     pub(super) fn declare_gaps(&mut self, kit: &mut Kit, now_ns: u64, is_last: bool) {
         self.declare_debugger(kit, now_ns, is_last);
-        self.declare_outages(now_ns, is_last);
+        self.declare_outages(kit, now_ns, is_last);
         self.declare_hooks(kit, now_ns);
     }
 
@@ -47,7 +47,7 @@ impl Observed {
         let Some(debugged) = self.probes.debugged else { return };
         let end_ns = match is_last {
             true => Some(now_ns),
-            false => self.probes.return_after_debugger(kit).map(|_| self.probes.resumed_ns),
+            false => self.probes.return_after_debugger(kit),
         };
         let mapped = self.probes.list.iter().filter(|it| it.is_mapped);
         for api in mapped.map(|it| it.library.api) {
@@ -64,11 +64,11 @@ impl Observed {
         self.note_unseen_allocations();
     }
 
-    fn declare_outages(&mut self, now_ns: u64, is_last: bool) {
+    fn declare_outages(&mut self, kit: &Kit, now_ns: u64, is_last: bool) {
         let checked_ns = self.declared.unpatched_ns.max(self.began_ns);
         let period_ns = now_ns.saturating_sub(self.began_ns) / PATCH_CHECKS_SO_FAR;
         if is_last || now_ns >= checked_ns + period_ns.clamp(PATCH_PERIOD_NS.0, PATCH_PERIOD_NS.1) {
-            self.probes.check_patches();
+            self.probes.check_patches(kit);
             self.declared.unpatched_ns = now_ns;
         }
         for Outage { api, group, reason } in std::mem::take(&mut self.probes.outages) {
@@ -79,6 +79,15 @@ impl Observed {
                 Group::Tensor => self.sites.note_loss(),
                 _ => {}
             }
+        }
+    }
+
+    /// Takes the time in which a group had no probes off what the budget covered.
+    pub(super) fn discount(&self, sampling: &mut Sampling, group: Group, now_ns: u64) {
+        if let Some(missing_ns) = self.probes.missing_ns(group, now_ns) {
+            let share = missing_ns as f64 / now_ns.saturating_sub(self.began_ns).max(1) as f64;
+            let covered = sampling.covered * (1.0 - share).max(0.0);
+            *sampling = Sampling { exact: false, covered: (covered * 1e4).floor() / 1e4 };
         }
     }
 

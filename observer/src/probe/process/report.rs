@@ -67,7 +67,7 @@ impl Observed {
         }
         let reading = reading(kit, state, at_ns);
         let mut sampling = self.budget.sampling(Group::Collective, &reading);
-        sampling.exact &= self.probes.is_whole(Group::Collective);
+        self.discount(&mut sampling, Group::Collective, at_ns);
         if let Some(totals) =
             self.collectives.report(sampling, self.budget.collective_hits(&reading))
         {
@@ -90,9 +90,10 @@ impl Observed {
                 |group| Some(self.budget.on_since_ns(group)?.max(self.probes.resumed_ns));
             calls.syncs.unfinished_ns = calls::unfinished_ns(kit, state, since_ns, at_ns);
         }
-        calls.launches.sampling.exact &= self.probes.is_whole(Group::Launch);
-        calls.copies.sampling.exact &= self.probes.is_whole(Group::Copy) && state.cut_batches == 0;
-        calls.syncs.sampling.exact &= self.probes.is_whole(Group::Sync);
+        self.discount(&mut calls.launches.sampling, Group::Launch, at_ns);
+        self.discount(&mut calls.copies.sampling, Group::Copy, at_ns);
+        calls.copies.sampling.exact &= state.cut_batches == 0;
+        self.discount(&mut calls.syncs.sampling, Group::Sync, at_ns);
         if !calls::saw_all_memory_calls(&self.budget, &reading) {
             self.skipped_ledger_calls =
                 self.budget.estimate(&reading).1.saturating_sub(self.ledger_calls);
