@@ -77,7 +77,7 @@ fn after_a_late_attach_the_absent_rank_is_named_and_the_jobs_death_does_not_hide
     job.0.go_on();
     bed.wait_for_hang();
     drop(job);
-    assert!(observer.finish().ok().stdout.contains("Warning: Rank 5 did not arrive"));
+    assert!(observer.finish().ok().stdout.contains("Critical: Rank 5 did not arrive"));
     let report = bed.report();
     assert_rank_5_is_absent(&report);
     assert_eq!(report["payload"]["hang"]["outcome"], "died");
@@ -197,7 +197,7 @@ fn two_directories_whose_clocks_differ_name_the_rank_that_neither_can_alone() {
 }
 
 #[test]
-fn the_rank_that_calls_with_another_size_is_the_odd_one() {
+fn the_rank_that_waits_in_another_communicator_than_all_its_peers_is_the_odd_one() {
     let bed = bed();
     let words = launcher(4, |rank| match rank {
         2 => format!("{STEPS}; split-comm 0 other; use-comm other; allreduce 1M; sync"),
@@ -207,6 +207,17 @@ fn the_rank_that_calls_with_another_size_is_the_odd_one() {
     let report = bed.wait_for_hang();
     assert_eq!(named(&report, "hang"), [2]);
     assert_eq!(of_ranks(&report, "bytes"), json!([4 << 20, 4 << 20, 1 << 20, 4 << 20]));
+}
+
+#[test]
+fn a_rank_that_has_no_part_in_a_communicator_is_not_blamed_for_its_hang() {
+    let bed = bed();
+    let words = launcher(4, |rank| match rank {
+        2 => format!("{STEPS}; split-comm 1 pair; allreduce 1M; sync"),
+        _ => format!("{STEPS}; split-comm {} pair; {FOR_EVER}", rank / 2),
+    });
+    let _job = Job::until("observing", &mut bed.runner("", &words));
+    assert_eq!(named(&bed.wait_for_hang(), "hang"), [3]);
 }
 
 #[test]

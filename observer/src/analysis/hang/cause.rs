@@ -17,6 +17,8 @@ pub(super) enum Cause<'a> {
     Serving,
     /// The ranks of one communicator have entered, but not the same call. The smallest group is first.
     Mismatch(Vec<Vec<&'a Member>>),
+    /// This one waits in one communicator, while all its peers there wait for it in another.
+    Astray(&'a Member),
     /// They wait in calls that cannot be compared, since their communicators differ or may.
     Apart,
     AllEntered,
@@ -95,7 +97,23 @@ fn among<'a>(entered: &[&'a Member], are_all_here: bool) -> Cause<'a> {
         }
         are_apart = true;
     }
-    if are_apart { Cause::Apart } else { Cause::AllEntered }
+    match entered.iter().find(|it| are_all_here && is_astray(it, entered)) {
+        Some(member) => Cause::Astray(member),
+        None if are_apart => Cause::Apart,
+        None => Cause::AllEntered,
+    }
+}
+
+/// With a single peer, either of the two could have gone wrong.
+fn is_astray(member: &Member, entered: &[&Member]) -> bool {
+    let communicator = |it: &Member| it.call?.communicator;
+    let peers: Vec<_> =
+        entered.iter().filter(|it| it.pid != member.pid && member.may_wait_for(it)).collect();
+    let [first, _, ..] = peers[..] else { return false };
+    entered.iter().all(|it| it.communicators.is_some() && communicator(it).is_some())
+        && communicator(first) != communicator(member)
+        && first.may_wait_for(member)
+        && peers.iter().all(|it| communicator(it) == communicator(first))
 }
 
 /// The probes and the stacks have different names for one call, so only one of them is asked.

@@ -311,9 +311,12 @@ fn in_halves(call: fn(u32) -> Option<(u64, u64)>) -> Stream {
 
 #[test]
 fn calls_are_compared_only_within_a_communicator() {
-    let apart = in_halves(|rank| Some(if rank == 6 { (half(6), 4) } else { (WORLD, MIB) }));
+    let apart = in_halves(|rank| Some((half(rank), if rank < 4 { 4 } else { MIB })));
     assert_eq!(verdict(&apart), warns_of(Value::Null));
     assert_eq!(apart.finding("hang").title, "Groups of ranks wait in separate calls");
+
+    let astray = in_halves(|rank| Some((if rank == 6 { half(6) } else { WORLD }, MIB)));
+    assert_eq!(verdict(&astray), warns_of(6));
 
     let odd = in_halves(|rank| match rank {
         0..4 => Some((WORLD, 8)),

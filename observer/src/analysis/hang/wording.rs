@@ -172,6 +172,14 @@ fn explain<'a>(
                 (groups[0].len() == 1 && groups[1].len() > 1).then_some(groups[0][0]),
             )
         }
+        Cause::Astray(member) => {
+            let name = names([*member].into_iter());
+            let title = format!("{} waits in another communicator than its peers", capital(&name));
+            let finding = tell(new(Confidence::Medium, title), entered)
+                .say(format!("All its peers in that communicator wait for {name} in another."));
+            let next_step = "Look for a branch that makes it use its groups in another order.";
+            (finding.next_step(next_step), Some(member))
+        }
         Cause::Apart => {
             let finding = new(Confidence::Medium, "Groups of ranks wait in separate calls".into());
             let finding = tell(finding, entered).say(

@@ -79,7 +79,7 @@ simulated!(
         assert_eq!(next!(rig, DeviceProcess, |r| r.pid == job).used_bytes, Some(GIB));
         assert_eq!(
             next!(rig, DeviceSample, |r| r.index == 0).used_bytes,
-            Some((GIB) + (96 << 20)),
+            Some(GIB + (96 << 20)),
             "it counts reserved memory as used"
         );
         let detail = next!(rig, DeviceDetail, |r| r.index == 0);
