@@ -59,7 +59,7 @@ groups:
           runbook: docs/runbook.md#slow-rank
 
       - alert: StormlogJobHung
-        expr: stormlog_job_findings{kind="hang", severity="warning"} and on (instance, session) stormlog_job_running == 1
+        expr: stormlog_job_findings{kind="hang", severity!="info"} and on (instance, session) stormlog_job_running == 1
         for: 2m
         labels: {severity: critical}
         annotations:

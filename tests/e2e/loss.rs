@@ -32,7 +32,8 @@ fn endless_allocations_keep_memory_flat_and_say_so() {
     let round = ["ready", "repeat 40000", "alloc a 1", "end"];
     let words = script(&[&["device 0", "repeat 20"], &round[..], &["end", "ready"]].concat());
     let mut target = bed.start(&words);
-    let observer = bed.attach(&target, "");
+    // Wide enough for every call, and still a budget, which limits the records of single calls.
+    let observer = bed.attach(&target, "--budget 100%");
     let mut kib_after = |rounds| {
         for _ in 0..rounds {
             target.step();

@@ -9,6 +9,7 @@ import mmap
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 SIZE = 128 << 20
 
@@ -19,7 +20,7 @@ def touch(memory: mmap.mmap, start: int, end: int) -> None:
 
 
 def proportional_bytes(pid: int) -> int:
-    with open(f"/proc/{pid}/smaps_rollup") as lines:
+    with Path(f"/proc/{pid}/smaps_rollup").open() as lines:
         return next(int(line.split()[1]) << 10 for line in lines if line.startswith("Pss:"))
 
 

@@ -195,10 +195,5 @@ fn start_intake(settings: &Settings, is_enabled: bool) -> Intake {
     let clock = Clock::start();
     let probes =
         settings.probes.filter(|_| is_enabled).map(|it| probe::Options { discovers: true, ..it });
-    Intake::start(
-        clock,
-        Sources::start_for_host(clock, settings.interval),
-        settings.interval,
-        probes,
-    )
+    Intake::start(clock, Sources::start_for_host(clock, settings.interval), probes)
 }

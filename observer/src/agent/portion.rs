@@ -120,7 +120,8 @@ impl Portion {
                 });
             }
             Body::Memory(it) if !it.by_device.is_empty() => {
-                if self.ordinals.insert(it.pid, it.by_device.len()) != Some(it.by_device.len()) {
+                let before = self.ordinals.insert(it.pid, it.by_device.len());
+                if before != Some(it.by_device.len()) {
                     self.change(machine, now_ns, out, |it| {
                         (it.is_working, it.unlisted_until_ns) = (true, now_ns + LIST_AGE_NS)
                     });

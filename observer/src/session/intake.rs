@@ -4,7 +4,6 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     os::fd::RawFd,
-    time::Duration,
 };
 
 use super::{family::Family, footprint::Affinity, without_ebpf};
@@ -38,12 +37,7 @@ pub(crate) struct Intake {
 
 impl Intake {
     /// With no `probes`, nothing is loaded into the kernel.
-    pub fn start(
-        clock: Clock,
-        sources: Sources,
-        _interval: Duration,
-        probes: Option<probe::Options>,
-    ) -> Self {
+    pub fn start(clock: Clock, sources: Sources, probes: Option<probe::Options>) -> Self {
         let (follower, probe_error) = match probes.map(|it| Probes::load(it, clock)) {
             Some(Ok(probes)) => (Follower::Probes(probes.into()), None),
             failed => (Follower::Poller(Poller::default()), failed.and_then(Result::err)),

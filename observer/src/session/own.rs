@@ -18,7 +18,7 @@ impl Session {
         let clock = Clock::start();
         let at_ns = clock.now_ns();
         let sources = Sources::start(clock, settings.interval);
-        let intake = Intake::start(clock, sources, settings.interval, settings.probes);
+        let intake = Intake::start(clock, sources, settings.probes);
         let (ebpf, health) = (intake.probes().is_some(), intake.health());
         let first = Start { clock, at_ns, roots, names, ebpf }.record(&settings);
         let writer = Writer::create(&settings.out, &first, clock, settings.limits, settings.owner)?;

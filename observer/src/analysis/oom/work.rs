@@ -68,7 +68,8 @@ impl Work {
             Body::Allocator(it)
                 if since_ns > 0 && self.wanted.may_be(Wanted::for_tensors(it.ordinal)) =>
             {
-                if it.shows_new_tensor(self.tensor_bytes.replace(it.allocated_bytes)) {
+                let before = self.tensor_bytes.replace(it.allocated_bytes);
+                if it.shows_new_tensor(before) {
                     self.saw(at_ns);
                 }
             }
