@@ -24,6 +24,8 @@ use rustix::{
 const PATIENCE: Duration = Duration::from_secs(1);
 /// While something else hangs. Each further process on the same file system costs this much.
 const SHORT_PATIENCE: Duration = Duration::from_millis(100);
+/// An attach waits for the kernel's grace periods, and for every detach before it.
+const ATTACH_PATIENCE: Duration = Duration::from_secs(10);
 /// Each is a thread. Past this many, no call is tried.
 const MAX_STUCK: usize = 1024;
 
@@ -38,6 +40,8 @@ pub(crate) enum Subject {
     Paths(u32),
     /// A thread's address space.
     Memory(u32),
+    /// The kernel's lock for attaching, under which it locks every process that maps the file.
+    Attaching,
 }
 
 type Call = Box<dyn FnOnce() + Send>;
@@ -91,7 +95,11 @@ impl Helpers {
         let helper = self.idle.take().map_or_else(start_helper, Ok)?;
         let (answer, answered) = mpsc::channel();
         let _ = helper.send(Box::new(move || _ = answer.send(call())));
-        let patience = if self.stuck.is_empty() { PATIENCE } else { SHORT_PATIENCE };
+        let patience = match subject {
+            Subject::Attaching => ATTACH_PATIENCE,
+            _ if self.stuck.is_empty() => PATIENCE,
+            _ => SHORT_PATIENCE,
+        };
         if let Ok(result) = answered.recv_timeout(patience) {
             self.idle = Some(helper);
             return result;

@@ -138,6 +138,8 @@ fn a_child_that_opts_out_leaves_the_job() {
     let with_parent = agent.kernel_objects().len();
     job.step();
     eventually("the child has lost its probes", || agent.kernel_objects().len() == with_parent);
+    // That holds too before the agent has heard of the child.
+    (0..2).for_each(|_| node.wait_for_heartbeat());
     let ran = job.finish().ok();
 
     let report = &node.reports(1)[0];

@@ -124,6 +124,11 @@ fn a_crash_fails_analyze_and_a_request_to_stop_does_not() {
     assert_eq!(Ran::of(&mut bed.observer("analyze --fail-on critical")).code, Some(3));
     assert_eq!(grave(&bed.report()), ["job_failure critical"]);
 
+    // The script's own signal to its group is no request to stop.
+    let mut tidy = bed.runner("", &["sh", "-c", "trap '' TERM; kill 0; exit 7"]);
+    Ran::of(std::os::unix::process::CommandExt::process_group(&mut tidy, 0));
+    assert_eq!(grave(&bed.report()), ["job_failure critical"]);
+
     // As torchrun does.
     let words = ["sh", "-c", "trap 'exit 1' TERM; echo ready >&2; while :; do sleep 0.05; done"];
     let observer = Running::until("ready", &mut bed.runner("", &words));

@@ -67,14 +67,7 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitStatus, Error> {
     })?;
     let (held, companion) = hold(&arguments.command, streams, Orphans::GoOn)?;
     settings.board = capture::listen(address)?;
-    let session = match observe(&held, settings.clone(), &companion, &relays) {
-        Ok(session) => Some(session),
-        Err(error) if is_out_named && is_wrong_path(&error) => return Err(error.into()),
-        Err(error) => {
-            say(&format!("warning: {error}"));
-            observe_elsewhere(&held, settings, &companion, &relays)
-        }
-    };
+    let session = observe_somewhere(&held, settings, is_out_named, &companion, &relays)?;
     let mut child = match held.release() {
         Ok(child) => child,
         Err(error) => {
@@ -90,6 +83,7 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitStatus, Error> {
         .inspect_err(|cause| say(&format!("warning: no signal will be passed on: {cause}")));
     let follow = || session.and_then(|it| follow(it, &child, &exits, &relays));
     let mut last_words = panic::catch_unwind(AssertUnwindSafe(follow)).unwrap_or_default();
+    companion.discard_markers();
     if let Some((_, say_them)) = last_words.take_if(|it| it.0 != EndReason::Exited) {
         say_them();
     }
@@ -197,6 +191,24 @@ fn observe(
     Ok(session)
 }
 
+/// `None` if the command is to run unobserved. Only the session keeps the settings' metrics socket.
+fn observe_somewhere(
+    held: &Held,
+    settings: Settings,
+    is_out_named: bool,
+    companion: &Arc<Companion>,
+    relays: &Relays,
+) -> Result<Option<Session>, store::Error> {
+    match observe(held, settings.clone(), companion, relays) {
+        Ok(session) => Ok(Some(session)),
+        Err(error) if is_out_named && is_wrong_path(&error) => Err(error),
+        Err(error) => {
+            say(&format!("warning: {error}"));
+            Ok(observe_elsewhere(held, settings, companion, relays))
+        }
+    }
+}
+
 /// For when the output directory takes no session.
 fn observe_elsewhere(
     held: &Held,
@@ -210,7 +222,6 @@ fn observe_elsewhere(
     let session = observe(held, settings, companion, relays);
     if let Err(error) = &session {
         let _ = fs::remove_dir_all(&out);
-        companion.discard_markers();
         say(&format!("warning: the command runs unobserved, since we also {error}"));
     }
     session.ok()

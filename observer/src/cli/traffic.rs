@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{Error, usage, values};
 use crate::load::{Address, ApiKey, Arrival, Matrix, Plan, Prompts};
 use crate::record::{Figure, Objective, Serving};
+use crate::target::Caller;
 
 const OBJECTIVES: &str = "expected ttft, tpot, itl or e2e with _p50, _p95 or _p99, as in \
                           ttft_p95=200ms; or failed=1%; or output_tokens_per_second=100";
@@ -88,7 +89,7 @@ impl Arguments {
         }
         let plan = Plan {
             address: self.url.map(|it| Address::parse(&it).unwrap_or_else(|why| usage(&why))),
-            api_key: ApiKey::find(self.api_key, |name| std::env::var(name).ok()),
+            api_key: ApiKey::find(self.api_key, |name| Caller::get().variable(name)),
             model: self.model,
             engine: None,
             ready_timeout: None,

@@ -19,7 +19,10 @@ use rustix::{
 };
 
 use super::{Companion, Receipt, monotonic_ns};
-use crate::{session::Signals, target::Caller};
+use crate::{
+    session::Signals,
+    target::{Caller, View},
+};
 
 /// A signal is held this long, since systemd and Slurm signal a job's processes one by one.
 const HOLD_NS: u64 = 50_000_000;
@@ -41,6 +44,7 @@ impl Forwarder {
     /// Until [`Self::wait`] returns, nothing else may read a signal but SIGCHLD.
     pub fn start(command: &Child, companion: Arc<Companion>) -> io::Result<Self> {
         let (signals, (stopped, stop)) = (Signals::read_all()?, io::pipe()?);
+        Signals::set_command(command.id());
         let command = Pid::from_child(command);
         let work = move || forward(command, &companion, &signals, &stopped);
         Ok(Self { stop, thread: thread::Builder::new().name("signals".into()).spawn(work)? })
@@ -77,12 +81,19 @@ fn forward(command: Pid, companion: &Companion, signals: &Signals, stopped: &Pip
                 None => signal.is_from_kernel && signal.number != libc::SIGHUP,
             };
             // Without us, a command that starts a group of its own might have led this one.
-            if !is_groups || getpgid(Some(command)) != Ok(getpgrp()) {
+            let has_left_group = getpgid(Some(command)) != Ok(getpgrp());
+            if !is_groups || has_left_group && !signals_every_process(signal.sender) {
                 // SAFETY: it takes numbers. rustix has no real-time signals.
                 unsafe { libc::kill(command.as_raw_pid(), signal.number) };
             }
         }
     }
+}
+
+/// systemd and Slurm go through a job's cgroup, whatever its process groups are.
+fn signals_every_process(sender: u32) -> bool {
+    let name = View { tid: sender }.read("comm", 16).unwrap_or_default();
+    matches!(name.trim_ascii_end(), b"systemd" | b"slurmstepd")
 }
 
 struct Copies {

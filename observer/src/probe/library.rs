@@ -138,7 +138,7 @@ impl Library {
     /// The file of a caller of `row`, with the one point to which that call returns.
     pub fn of_caller(location: Location, row: u16) -> Option<Self> {
         let Location { elf, address, .. } = location;
-        let offset = elf.code_offset(address)?;
+        let offset = elf.code_offset(address).filter(|_| returns::follows_call(&elf, address))?;
         let code = elf.bytes_at(offset, UNSIZED_BYTES).ok().filter(|it| !it.is_empty())?;
         let site = site::choose_after_call(&code);
         let point = Point::new(row, (address, offset), &code, site, Role::Caller);

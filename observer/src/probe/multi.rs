@@ -13,6 +13,7 @@ use std::{
         unix::ffi::OsStrExt,
     },
     path::Path,
+    sync::Arc,
 };
 
 use aya::{Ebpf, maps::Map};
@@ -22,11 +23,13 @@ use aya_obj::{
 };
 
 use super::{link::Program, load::OBJECT};
+use crate::patience::{Subject, patiently};
 
 const RETURN_FLAG: u32 = 1;
 
+#[derive(Clone)]
 pub(super) struct Multi {
-    programs: HashMap<Program, OwnedFd>,
+    programs: Arc<HashMap<Program, OwnedFd>>,
 }
 
 impl Multi {
@@ -44,7 +47,9 @@ impl Multi {
         object.relocate_maps(maps, &text)?;
         object.relocate_calls(&text)?;
         let load = |&program: &Program| Ok((program, load_program(&object, program.name())?));
-        let multi = Self { programs: programs.iter().map(load).collect::<io::Result<_>>()? };
+        let multi = Self {
+            programs: programs.iter().map(load).collect::<io::Result<HashMap<_, _>>>()?.into(),
+        };
 
         // A kernel that has the link type rejects this path as no file. The fix to the pid filter
         // also made a negative pid invalid, where it used to be merely not found.
@@ -64,7 +69,8 @@ impl Multi {
         pid: u32,
     ) -> io::Result<OwnedFd> {
         let (offsets, cookies): (Vec<u64>, Vec<u64>) = probes.iter().copied().unzip();
-        self.link(program, &CString::new(path.as_os_str().as_bytes())?, &offsets, &cookies, pid)
+        let (this, path) = (self.clone(), CString::new(path.as_os_str().as_bytes())?);
+        patiently(Subject::Attaching, move || this.link(program, &path, &offsets, &cookies, pid))
     }
 
     fn link(

@@ -12,6 +12,8 @@ use crate::elf::Elf;
 const MAX_PARTS: usize = 8;
 /// The driver's functions have three. Each is a probe.
 const MAX_RETURNS: usize = 8;
+/// A caller is decoded from its start.
+const MAX_CALLER_BYTES: usize = 1 << 20;
 
 /// What one stretch of code can leave by.
 #[derive(Debug, Default, PartialEq)]
@@ -57,6 +59,32 @@ pub(super) fn find(elf: &Elf, function: Range<u64>) -> Option<Vec<u64>> {
     returns.into_iter().map(|it| elf.code_offset(it).filter(|_| is_few)).collect()
 }
 
+/// Whether a call instruction ends at this address. A return address is the target's word, and its
+/// library may have been replaced since.
+pub(super) fn follows_call(elf: &Elf, address: u64) -> bool {
+    if !cfg!(target_arch = "x86_64") {
+        return address.is_multiple_of(4);
+    }
+    let code_before = || {
+        let start = elf.unwind_rule(address.checked_sub(1)?)?.function;
+        let length = usize::try_from(address.checked_sub(start)?).ok()?;
+        elf.bytes_at(elf.code_offset(start).filter(|_| length <= MAX_CALLER_BYTES)?, length).ok()
+    };
+    code_before().is_some_and(|it| ends_with_call(&it))
+}
+
+fn ends_with_call(code: &[u8]) -> bool {
+    let mut is_call = false;
+    for instruction in Decoder::new(64, code, DecoderOptions::NONE) {
+        if instruction.is_invalid() {
+            return false;
+        }
+        is_call =
+            matches!(instruction.flow_control(), FlowControl::Call | FlowControl::IndirectCall);
+    }
+    is_call
+}
+
 /// `None` if the bytes are not all instructions, since a probe inside one would break it.
 fn exits(code: &[u8], address: u64) -> Option<Exits> {
     let inside = address..address.checked_add(code.len() as u64)?;
@@ -94,6 +122,13 @@ mod tests {
         let found = Exits { returns: vec![0x107], jumps: vec![0x14a], computed_jumps: vec![0x10a] };
         assert_eq!(exits(&code, 0x100), Some(found));
         assert_eq!(exits(&code[..5], 0x100), None);
+    }
+
+    #[test]
+    fn only_the_end_of_a_call_is_a_return_address() {
+        // mov eax, 0xd0ff; call rax; ret
+        let code = [0xb8, 0xff, 0xd0, 0, 0, 0xff, 0xd0, 0xc3];
+        assert_eq!(Vec::from_iter((0..=8).filter(|&it| ends_with_call(&code[..it]))), [7]);
     }
 
     proptest! {

@@ -6,7 +6,9 @@ use std::{
     mem,
     os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, RawFd},
     ptr,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+    thread,
+    time::Duration,
 };
 
 use rustix::{
@@ -43,6 +45,10 @@ const OUR_OWN: [i32; 8] = [
 static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
 /// Whether any thread has read a signal that asks to stop, since the session last heard of one.
 static IS_ASKED_TO_STOP: AtomicBool = AtomicBool::new(false);
+/// The pid of `run`'s command once a thread of its own reads the signals, and until then 0.
+static COMMAND: AtomicU32 = AtomicU32::new(0);
+/// How often, and how far apart, the session looks whether that thread has read a signal.
+const READ_PATIENCE: (usize, Duration) = (200, Duration::from_millis(1));
 
 #[derive(Clone, Copy)]
 pub(crate) struct Received {
@@ -87,12 +93,7 @@ impl Signals {
 
     /// Must be called before any other thread exists.
     pub fn catch() -> io::Result<Self> {
-        // SAFETY: the structure is plain data, which the call only writes to.
-        let is_under_nohup = unsafe {
-            let mut hangup: libc::sigaction = mem::zeroed();
-            libc::sigaction(libc::SIGHUP, ptr::null(), &raw mut hangup);
-            hangup.sa_sigaction == libc::SIG_IGN
-        };
+        let is_under_nohup = is_ignored(libc::SIGHUP);
         // If this were ignored, the command's exit code would be thrown away.
         set_action(libc::SIGCHLD, libc::SIG_DFL);
         // Under nohup, a closed terminal must not end the session.
@@ -113,6 +114,11 @@ impl Signals {
     /// Reads every signal that can be passed on to a command. They must be blocked already.
     pub fn read_all() -> io::Result<Self> {
         Self::read(forwarded())
+    }
+
+    /// From here on, what this process sends, as by `trap 'kill 0' EXIT`, asks nobody to stop.
+    pub fn set_command(pid: u32) {
+        COMMAND.store(pid, Relaxed);
     }
 
     /// Reads SIGCHLD alone.
@@ -147,18 +153,21 @@ impl Signals {
             IS_INTERRUPTED.store(true, Relaxed);
         }
         let received = Received { number, sender, is_from_kernel };
-        IS_ASKED_TO_STOP.fetch_or(received.asks_to_stop(), Relaxed);
+        // The command ignores what we were started ignoring, as under nohup.
+        let command = COMMAND.load(Relaxed);
+        let is_idle = command != 0 && (sender == command || is_ignored(number));
+        IS_ASKED_TO_STOP.fetch_or(received.asks_to_stop() && !is_idle, Relaxed);
         Some(received)
     }
 
     /// Whether a signal has asked to stop since the last call, also one that is still unread.
     pub(super) fn take_stop_request() -> bool {
-        // SAFETY: the set is plain data, which the first call only writes to.
-        let is_pending = unsafe {
-            let mut pending = mem::zeroed();
-            libc::sigpending(&raw mut pending);
-            STOPPING.iter().any(|&it| libc::sigismember(&raw const pending, it) == 1)
-        };
+        // Only its reader learns who sent it.
+        let looks = if COMMAND.load(Relaxed) == 0 { 0 } else { READ_PATIENCE.0 };
+        for _ in (0..looks).take_while(|_| is_stop_pending()) {
+            thread::sleep(READ_PATIENCE.1);
+        }
+        let is_pending = is_stop_pending();
         IS_ASKED_TO_STOP.swap(false, Relaxed) || is_pending
     }
 
@@ -201,6 +210,24 @@ impl Signals {
 impl AsFd for Signals {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+fn is_ignored(number: i32) -> bool {
+    // SAFETY: the structure is plain data, which the call only writes to.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(number, ptr::null(), &raw mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+fn is_stop_pending() -> bool {
+    // SAFETY: the set is plain data, which the first call only writes to.
+    unsafe {
+        let mut pending = mem::zeroed();
+        libc::sigpending(&raw mut pending);
+        STOPPING.iter().any(|&it| libc::sigismember(&raw const pending, it) == 1)
     }
 }
 

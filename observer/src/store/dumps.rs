@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::stormlog::COLLECTOR;
 use super::stormlog::dump::{self, DUMPS, FILES, MANIFEST};
-use super::{Limits, dir::Dir, tally::Tally};
+use super::{Limits, dir::Dir, format::SESSIONS, sessions::is_live, tally::Tally};
 
 /// A session keeps this many of its first bundles, which show the cause, and as many of its latest.
 pub(super) const EACH_END: usize = 8;
@@ -43,7 +43,13 @@ pub(super) fn prune(root: &Dir, id: &str, limits: &Limits, tally: &Tally) -> u64
     let names = dumps.names().unwrap_or_default().into_iter();
     let mut bundles: Vec<_> = names.filter_map(|name| describe(&dumps, name)).collect();
     bundles.sort();
-    for bundle in bundles.extract_if(.., |it| limits.has_expired(it.modified)) {
+    let is_anothers_and_live = |bundle: &Bundle| {
+        let folder = root.child(SESSIONS).and_then(|it| it.child(&bundle.session_id));
+        bundle.session_id != id && folder.is_ok_and(|it| is_live(&it))
+    };
+    let has_expired =
+        |it: &mut Bundle| limits.has_expired(it.modified) && !is_anothers_and_live(it);
+    for bundle in bundles.extract_if(.., has_expired) {
         remove(&bundle, "which is older than --max-age");
     }
     bundles.retain(|it| it.session_id == id);

@@ -4,7 +4,11 @@
 use std::{collections::BTreeMap, fs::File, os::unix::fs::FileExt};
 
 use super::{Invocation, Mapping, Mappings, View, c_text, identity::device_variables};
-use crate::{elf::Elf, record::Pid};
+use crate::{
+    elf::Elf,
+    patience::{Subject, patiently},
+    record::Pid,
+};
 
 /// Kubernetes adds several for each service of a namespace.
 const MAX_VARIABLES: usize = 8192;
@@ -16,9 +20,12 @@ const MAX_FILES: usize = 4;
 /// `None` for a process that has gone, is linked statically, or may not be read.
 pub(crate) fn current_device_variables(pid: Pid) -> Option<BTreeMap<String, String>> {
     let view = View::live(pid)?;
-    let memory = File::open(view.path("mem")).ok()?;
-    let read = |address, bytes: &mut [u8]| memory.read_at(bytes, address).ok();
-    let environment = entries(environ_address(view)?, read)?;
+    let environ = environ_address(view)?;
+    let read_all = move || {
+        let memory = File::open(view.path("mem"))?;
+        Ok(entries(environ, |address, bytes| memory.read_at(bytes, address).ok()))
+    };
+    let environment = patiently(Subject::Memory(view.tid), read_all).ok()??;
     Some(device_variables(&Invocation { environment, ..Invocation::default() }))
 }
 

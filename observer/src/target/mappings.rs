@@ -15,6 +15,8 @@ const DELETED: &str = " (deleted)";
 pub(crate) struct Mapping {
     pub range: Range<u64>,
     pub offset: u64,
+    /// Its major number in the upper half.
+    pub device: u64,
     pub inode: u64,
     pub readable: bool,
     /// As the process sees it. Empty for anonymous memory.
@@ -63,12 +65,14 @@ impl Mapping {
         let (start, end) = fields.next()?.split_once('-')?;
         let readable = fields.next()?.starts_with('r');
         let offset = hex(fields.next()?)?;
-        let inode = fields.nth(1)?.parse().ok()?;
+        let (major, minor) = fields.next()?.split_once(':')?;
+        let device = hex(major)? << 32 ^ hex(minor)?;
+        let inode = fields.next()?.parse().ok()?;
         let path = fields.next().unwrap_or_default().trim_start();
         let path = path.strip_suffix(DELETED).unwrap_or(path);
         let shared = previous.map(|it| &it.path).filter(|it| ***it == *path).cloned();
         let path = shared.unwrap_or_else(|| path.into());
-        Some(Self { range: hex(start)?..hex(end)?, offset, inode, readable, path })
+        Some(Self { range: hex(start)?..hex(end)?, offset, device, inode, readable, path })
     }
 
     pub fn file_name(&self) -> &str {

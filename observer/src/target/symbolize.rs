@@ -31,12 +31,12 @@ pub(crate) struct Location {
 
 #[derive(Default)]
 pub(crate) struct Symbolizer {
-    files: HashMap<(u64, Rc<str>), Rc<Elf>>,
+    files: HashMap<(u64, u64, Rc<str>), Rc<Elf>>,
 }
 
 impl Symbolizer {
     pub fn locate(&mut self, view: View, mapping: &Mapping, address: u64) -> Option<Location> {
-        let key = (mapping.inode, mapping.path.clone());
+        let key = (mapping.device, mapping.inode, mapping.path.clone());
         if !self.files.contains_key(&key) {
             let file = if mapping.is_vdso() { copy(view, mapping) } else { mapping.open(view) };
             let elf = Elf::parse(file.ok()?).ok()?;
@@ -48,7 +48,7 @@ impl Symbolizer {
         let elf = self.files[&key].clone();
         let address =
             elf.address_at((address - mapping.range.start).checked_add(mapping.offset)?)?;
-        Some(Location { elf, path: key.1, address })
+        Some(Location { elf, path: key.2, address })
     }
 
     /// An open file keeps its disk space and its mount in use.

@@ -197,6 +197,16 @@ impl Attachments {
         discard(kit, removed, frozen_for);
     }
 
+    /// Gives their return addresses. An offset into a file that was overwritten means nothing.
+    pub fn remove_overwritten_callers(&mut self, kit: &Kit) -> Vec<u64> {
+        let stale: Vec<_> = self.callers.extract_if(.., |it| !it.library.is_current()).collect();
+        let address =
+            |it: &Attachment| Some(it.bias?.wrapping_add(it.library.points.first()?.address));
+        let addresses = stale.iter().filter_map(address).collect();
+        discard(kit, stale, None);
+        addresses
+    }
+
     pub fn remove_all(&mut self, kit: &Kit) {
         let frozen_for = self.frozen_for();
         discard(kit, self.list.drain(..).chain(self.callers.drain(..)), frozen_for);
@@ -256,7 +266,7 @@ impl Attachments {
     }
 
     /// One for each group is enough to say what is missing.
-    fn note_outage(&mut self, kit: &Kit, api: Api, group: Group, reason: String) {
+    pub fn note_outage(&mut self, kit: &Kit, api: Api, group: Group, reason: String) {
         if let Entry::Vacant(entry) = self.broken.entry(group) {
             entry.insert(kit.clock.now_ns());
             self.outages.push(Outage { api, group, reason });
@@ -329,7 +339,8 @@ impl Attachments {
         let has = |group| attachment.library.points.iter().any(|it| group_of(it) == group);
         let mut missing = Group::ALL.to_vec();
         missing.retain(|&it| self.is_wanted(it) && !attachment.groups.contains(&it) && has(it));
-        if missing.is_empty() {
+        // A file that was overwritten, and is not a mapped library, is about to be removed.
+        if missing.is_empty() || !attachment.is_mapped && !attachment.library.is_current() {
             return Ok(());
         }
         attachment.library.file().check_answers()?;

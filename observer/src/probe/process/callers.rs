@@ -5,7 +5,7 @@ use observer_ebpf::{CallerEvent, Group, Key};
 use crate::probe::{Kit, attach::Attachments, catalog::CATALOG, library::Library, space::Space};
 
 /// A runtime has one for each function of the driver's that it calls. Each costs a descriptor.
-const MAX_PROBED: usize = 64;
+const MAX_PROBED: usize = 256;
 
 struct Caller {
     key: Key,
@@ -51,6 +51,14 @@ impl Callers {
             kit.maps.callers.set(key, 1);
         } else if !caller.is_covered && space.view.has_memory() {
             kit.count("callers_not_probed");
+            // A free is whole without its end.
+            let entry = CATALOG.get(usize::from(caller.row));
+            if let Some(entry) = entry.filter(|it| matches!(it.group(), Group::Sync | Group::Copy))
+            {
+                let reason =
+                    format!("a caller of {} cannot be probed, so it is not timed", entry.name);
+                probes.note_outage(kit, entry.api, entry.group(), reason);
+            }
         }
         self.known.push(caller);
     }
@@ -95,6 +103,15 @@ impl Callers {
         };
         self.probed += 1;
         probes.add_caller(kit, file, caller.return_address)
+    }
+
+    /// Their next call announces them again.
+    pub fn forget_overwritten(&mut self, kit: &mut Kit, probes: &mut Attachments) {
+        let addresses = probes.remove_overwritten_callers(kit);
+        self.probed = self.probed.saturating_sub(addresses.len());
+        for caller in self.known.extract_if(.., |it| addresses.contains(&it.return_address)) {
+            kit.maps.callers.remove(caller.key);
+        }
     }
 
     /// At an exec, and at the end.

@@ -30,6 +30,7 @@ impl Observed {
         self.declare_gaps(kit, now_ns, false);
         // Offsets into a file that was overwritten are no longer those of instructions.
         self.probes.remove(kit, |it| !it.is_mapped && !it.library.is_current());
+        self.callers.forget_overwritten(kit, &mut self.probes);
         self.space.forget();
         self.sites.report(kit, &mut self.space, now_ns);
         let state = kit.maps.process(self.pid)?;

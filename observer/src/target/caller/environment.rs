@@ -5,7 +5,7 @@ use std::{
     env,
     ffi::{OsStr, OsString},
     os::unix::ffi::OsStrExt,
-    path::Path,
+    path::PathBuf,
 };
 
 use super::sudo::{Sudo, entries};
@@ -41,8 +41,9 @@ pub(super) fn restore(sudo: &Sudo, ours: Environment, is_direct: bool) -> Enviro
 
 /// What a script has added to sudo's `PATH`, as by activating an environment, comes first.
 fn with_added_folders(callers: &OsStr, ours: &OsStr) -> OsString {
-    let added = env::split_paths(ours)
-        .filter(|it| !SYSTEM_FOLDERS.iter().any(|known| it == Path::new(known)));
+    // A site's `secure_path` can have folders of its own, which keep their place in the caller's.
+    let known = Vec::from_iter(env::split_paths(callers).chain(SYSTEM_FOLDERS.map(PathBuf::from)));
+    let added = env::split_paths(ours).filter(|it| !known.contains(it));
     env::join_paths(added.chain(env::split_paths(callers))).unwrap_or_else(|_| callers.into())
 }
 
@@ -97,6 +98,8 @@ mod tests {
         let seen = restored("sudo ./go.sh", "GPU=3 RANK=1 PATH=/other/bin:/sbin:/bin", false);
         let path = "PATH=/other/bin:/venv/bin:/usr/bin";
         assert_eq!(seen, of(&format!("GPU=3 RANK=1 {path} {CALLERS}")));
+        let callers = "/venv/bin:/opt/conda/bin".as_ref();
+        assert_eq!(with_added_folders(callers, "/opt/conda/bin:/bin".as_ref()), callers);
         assert_eq!(restored("sudo nice us", "PATH=/sbin:/bin", false), of(CALLERS));
     }
 

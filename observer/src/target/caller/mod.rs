@@ -29,7 +29,7 @@ pub(crate) struct Caller {
     pub sudo_pid: Option<u32>,
     /// Whether sudo took variables away that cannot be had back.
     pub has_lost_variables: bool,
-    /// It is for commands alone. Under sudo, it was chosen by someone with fewer rights than ours.
+    /// It is for commands, and for the key to their server. Under sudo, it was chosen by someone with fewer rights than ours.
     environment: Environment,
     inherited: Inherited,
 }
@@ -68,6 +68,10 @@ impl Caller {
             format!("{}={}", name.display(), value.display())
         };
         self.environment.iter().map(entry).collect()
+    }
+
+    pub fn variable(&self, name: &str) -> Option<String> {
+        Some(self.environment.get(OsStr::new(name))?.to_str()?.into())
     }
 
     /// A program that runs as if the caller had started it.

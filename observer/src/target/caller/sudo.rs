@@ -37,9 +37,13 @@ pub(super) fn caller_ids() -> Option<(u32, u32)> {
 /// False if it ran a shell, a script or a wrapper, which then ran us.
 pub(super) fn ran_us_directly() -> bool {
     let name = |path: &[u8]| Path::new(OsStr::from_bytes(path)).file_name().map(OsStr::to_owned);
-    let program = env::var_os("SUDO_COMMAND")
-        .and_then(|command| name(command.as_bytes().split(|&it| it == b' ').next()?));
-    program.is_some() && program == env::args_os().next().and_then(|it| name(it.as_bytes()))
+    let (Some(command), Some(ours)) = (env::var_os("SUDO_COMMAND"), env::args_os().next()) else {
+        return false;
+    };
+    let (command, ours) = (command.as_bytes(), ours.as_bytes());
+    // Our own path may have a space in it.
+    let is_as_typed = command.strip_prefix(ours).is_some_and(|it| it.starts_with(b" "));
+    is_as_typed || command.split(|&it| it == b' ').next().and_then(name) == name(ours)
 }
 
 impl Sudo {

@@ -18,6 +18,8 @@ const PASSWORD_OPTIONS: [(&str, &str); 4] = [
 const WITHOUT_PASSWORD: &str = "mkdir rmdir mktemp cp scp rsync install tar patch git cargo make \
     tmux srun sbatch salloc sinfo squeue pytest conda mamba micromamba uv virtualenv compose \
     docker-compose llama-cli llama-bench perl read";
+/// Those of them whose options end at the first word that is no option and no option's value.
+const LAUNCHERS: &str = "srun sbatch salloc conda mamba micromamba uv";
 /// To these, `-u` is `USER:GROUP`.
 const WITH_GROUP: &str = "docker podman nerdctl";
 const USER_OPTIONS: [&str; 5] = ["-u", "-U", "--user", "--username", "--proxy-user"];
@@ -49,6 +51,7 @@ struct Command<'a> {
     /// The last word that named a program that we know.
     program: &'a str,
     has_user: bool,
+    follows_option: bool,
     next: Next,
 }
 
@@ -72,6 +75,7 @@ fn find_nested<'a>(words: &[&'a str], depth: usize, secrets: &mut Vec<&'a str>) 
         if value.is_none() {
             command.read_program(word);
         }
+        command.follows_option = word.starts_with('-') && !word.contains('=');
         if depth < MAX_NESTING
             && word.contains(|it: char| it.is_whitespace() || QUOTES.contains(&it))
         {
@@ -147,10 +151,18 @@ impl<'a> Command<'a> {
             PASSWORD_OPTIONS.iter().map(|it| it.1).chain([WITHOUT_PASSWORD, WITH_GROUP, "curl"]);
         if known.flat_map(|it| it.split(' ')).any(|it| it == name) {
             self.program = name;
-        } else if is_program(word) && lists(WITHOUT_PASSWORD, self.program) {
-            // A launcher's options end where its command begins.
+        } else if self.begins_command(word) {
             self.program = "";
         }
+    }
+
+    /// A launcher's options end where its command begins.
+    fn begins_command(&self, word: &str) -> bool {
+        let is_operand = !word.starts_with('-') && !self.follows_option;
+        let is_among = |programs| lists(programs, self.program);
+        // `docker run -v ./data:/data` names no program.
+        is_program(word) && (is_among(WITHOUT_PASSWORD) || is_operand && is_among(WITH_GROUP))
+            || is_operand && is_among(LAUNCHERS)
     }
 
     fn password_after_user(&mut self, user: &'a str) -> Option<&'a str> {
