@@ -104,6 +104,8 @@ pub struct CallEvent {
     pub header: Header,
     pub operands: [u64; EVENT_OPERANDS],
     pub result: u64,
+    /// The process's launches and copies so far. Not set for a copy.
+    pub calls_before: u64,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

@@ -202,6 +202,15 @@ for step in range(3):
 }
 
 #[test]
+fn work_just_after_a_failure_counts_and_a_small_allocation_on_the_way_out_does_not() {
+    let bed = small_gpu();
+    bed.run("", &script(&["launch 10", "alloc a 2G", "launch 3"])).ok();
+    assert!(findings(&bed, "oom").is_empty() && findings(&bed, "oom_retry").len() == 1);
+    bed.run("", &script(&["launch 10", "alloc a 2G", "alloc tiny 4K", "exit 1"]));
+    assert_eq!(finding(&bed, "oom")["severity"], "critical");
+}
+
+#[test]
 fn only_a_large_cache_of_partly_used_segments_is_fragmentation() {
     // Four segments each keep a tensor and leave `hole` MiB, and the rest of the GPU is filled.
     let program = "import ctypes, os, sys

@@ -54,7 +54,7 @@ pub fn send(call: &mut Call, report: &Report) {
 pub fn send_bare(call: &mut Call, report: &Report) {
     match Slot::<CallEvent>::reserve(Priority::Call, Kind::Call, call.ids, call.cookie.row()) {
         Some(slot) => {
-            fill(slot.event, report);
+            fill(slot.event, call, report);
             slot.send();
         }
         None => add(&mut call.process.lost_calls, 1),
@@ -62,7 +62,9 @@ pub fn send_bare(call: &mut Call, report: &Report) {
 }
 
 #[inline(always)]
-fn fill(event: &mut CallEvent, report: &Report) {
+fn fill(event: &mut CallEvent, call: &Call, report: &Report) {
+    let calls = &call.process.calls;
+    event.calls_before = calls.launches + calls.graphs + calls.copies;
     event.operands = report.operands;
     event.result = report.result;
 }
@@ -124,7 +126,7 @@ fn send_python(call: &Call, report: &Report, layout: &PythonLayout, mut frame: u
     else {
         return false;
     };
-    fill(&mut slot.event.0, report);
+    fill(&mut slot.event.0, call, report);
     for entry in &mut slot.event.1 {
         if frame == 0 {
             *entry = PythonFrame::zeroed();
@@ -159,7 +161,7 @@ fn send_native(call: &Call, report: &Report) -> bool {
         return false;
     };
     let With(event, With(top, pages)) = slot.event;
-    fill(event, report);
+    fill(event, call, report);
     *top = call.registers.stack_top(call.has_returned);
     top.base &= !(PAGE_BYTES as u64 - 1);
     for (index, page) in pages.iter_mut().enumerate() {

@@ -54,6 +54,9 @@ pub(crate) struct CallFailed {
     pub ordinal: Option<u32>,
     /// Set when the call was an allocation.
     pub requested_bytes: Option<u64>,
+    /// The process's launches and copies until then, where all of them were counted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub calls_before: Option<u64>,
     /// Where an allocation that ran out of memory was made. Innermost first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stack: Vec<Frame>,

@@ -47,6 +47,9 @@ pub(crate) struct AllocatorOom {
     pub allocated_bytes: Option<u64>,
     pub reserved_bytes: Option<u64>,
     pub stack: Vec<Frame>,
+    /// The process's launches and copies until then, where all of them were counted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub calls_before: Option<u64>,
     /// Stormlog caught an error that need not be PyTorch's.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_foreign: bool,

@@ -294,6 +294,9 @@ fn next_step(scene: &Scene, cause: Cause) -> String {
         _ if scene.wanted == Wanted::Pinned => {
             "Pin less memory, or give the job more of the host's.".into()
         }
+        _ if scene.wanted == Wanted::Host => {
+            "Hold less at once, or give the job more of the host's memory.".into()
+        }
         _ => "Hold less at once: a smaller batch, context or precision, or more devices.".into(),
     }
 }

@@ -73,13 +73,15 @@ impl Failures {
             MemoryKind::Pinned => Wanted::Pinned,
             _ => Wanted::Device(block.ordinal),
         };
-        // A handler may allocate on its way out, so after PyTorch's error this is only a sign of work.
+        // A handler may allocate on its way out, so unless the same request has now succeeded, this is
+        // only a sign of work.
         let recovered = self.close(|&(pid, wanted, witness), open| {
             let follows = pid == block.pid && open.failure.scene.at_ns <= record.timestamp_ns;
             if follows {
                 open.work.saw(record.timestamp_ns);
             }
-            follows && witness == Witness::Driver && wanted.may_be(got)
+            let is_as_large = open.failure.scene.requested_bytes.is_none_or(|it| block.bytes >= it);
+            follows && witness == Witness::Driver && wanted.may_be(got) && is_as_large
         });
         recovered.into_iter().for_each(|open| self.retried(open.failure));
     }

@@ -55,6 +55,8 @@ pub(super) struct Scene {
     /// It was the job's own error, which need not be PyTorch's.
     pub is_foreign: bool,
     pub requested_bytes: Option<u64>,
+    /// The process's launches and copies until then, if they were counted.
+    pub calls_before: Option<u64>,
     pub call: Option<Holder>,
     pub own: Level,
     pub holders: Holders,
@@ -85,7 +87,7 @@ impl Scene {
         let process = known.processes.holder(call.pid, at_ns)?;
         let mut scene = Self::new(at_ns, process, Wanted::by(call), &call.stack, known);
         scene.function = Some(crate::analysis::bounded::clipped(&call.function));
-        scene.requested_bytes = call.requested_bytes;
+        (scene.requested_bytes, scene.calls_before) = (call.requested_bytes, call.calls_before);
         scene.look_around(known);
         Some(scene)
     }
@@ -95,6 +97,7 @@ impl Scene {
         let wanted = Wanted::for_tensors(oom.ordinal);
         let mut scene = Self::new(at_ns, process, wanted, &oom.stack, known);
         (scene.requested_bytes, scene.is_foreign) = (oom.requested_bytes, oom.is_foreign);
+        scene.calls_before = oom.calls_before;
         if oom.ordinal.is_some() {
             (scene.own.allocated_bytes, scene.own.reserved_bytes) =
                 (oom.allocated_bytes, oom.reserved_bytes);
@@ -133,6 +136,7 @@ impl Scene {
             function: None,
             is_foreign: false,
             requested_bytes: None,
+            calls_before: None,
             call: (!stack.is_empty()).then(|| Holder::of_call(&code::bounded(stack))),
             own,
             holders: of.code.holders(pool),

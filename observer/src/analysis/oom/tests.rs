@@ -22,6 +22,7 @@ impl Stream {
             tid: 0,
             ordinal: Some(0),
             requested_bytes: Some(requested * MIB),
+            calls_before: None,
             is_foreign: false,
             allocated_bytes: Some(allocated * MIB),
             reserved_bytes: Some(reserved * MIB),

@@ -30,10 +30,11 @@ impl Work {
     /// `on_the_way` is that of a call which led to this failure, and at which calls were counted.
     pub fn after(scene: &Scene, process: Option<&ProcessState>, on_the_way: Option<&Self>) -> Self {
         let calls = process.map_or(0, ProcessState::gpu_calls);
+        let as_reported = (calls, on_the_way.is_some_and(|it| it.calls.1));
         Self {
             failed_ns: scene.at_ns,
             wanted: scene.wanted,
-            calls: (calls, on_the_way.is_some_and(|it| it.calls.1)),
+            calls: scene.calls_before.map_or(as_reported, |calls| (calls, true)),
             tensor_bytes: scene.own.allocated_bytes,
             cpu_ns: None,
             has_estimate_risen: false,
@@ -93,9 +94,9 @@ impl Work {
         self.is_certain
     }
 
-    /// Enough for a process that then exits with code 0.
+    /// Enough for a process that then exits with code 0. Work on the CPU can be too quick to be seen.
     pub fn is_likely(&self) -> bool {
-        self.is_certain || self.has_estimate_risen || self.has_computed()
+        self.is_certain || self.has_estimate_risen || self.has_computed() || self.wanted == Wanted::Host
     }
 
     pub fn last_ns(&self) -> Option<u64> {

@@ -251,6 +251,7 @@ impl Ledger {
             code: call.result,
             ordinal: asked.map_or(self.contexts.current(tid).1, |it| it.ordinal).map(u32::from),
             requested_bytes: asked.map(|block| block.bytes),
+            calls_before: None,
             stack: Vec::new(),
         }));
     }

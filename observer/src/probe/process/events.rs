@@ -104,6 +104,8 @@ impl Observed {
         let header = &event.header;
         let Some(entry) = CATALOG.get(header.detail as usize) else { return };
         let (operation, operands, result) = (entry.operation, event.operands, event.result as u32);
+        let has_counted = [Group::Launch, Group::Copy].map(|it| self.budget.on_since_ns(it));
+        let calls_before = (has_counted == [Some(self.began_ns); 2]).then_some(event.calls_before);
         let (sites, space) = (&mut self.sites, &mut self.space);
         match operation {
             _ if entry.api.is_collective() && result != 0 => return,
@@ -121,7 +123,7 @@ impl Observed {
             Operation::TensorRefused | Operation::HostTensorRefused
                 if self.failures[2].take(at_ns) =>
             {
-                sites.refused(kit, space, operation, event, trace, at_ns);
+                sites.refused(kit, space, (operation, calls_before), event, trace, at_ns);
                 return self.report_memory(kit, at_ns);
             }
             Operation::TensorRefused | Operation::HostTensorRefused => {
@@ -151,6 +153,9 @@ impl Observed {
                 kit.count("repeated_failures_omitted")
             }
             mut body => {
+                if let Body::CallFailed(failure) = &mut body {
+                    failure.calls_before = calls_before.filter(|_| result == OUT_OF_MEMORY);
+                }
                 self.sites.driver(kit, &mut self.space, &mut body, trace, at_ns);
                 kit.emit(at_ns, body);
             }

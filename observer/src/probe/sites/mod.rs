@@ -180,7 +180,7 @@ impl Sites {
         &mut self,
         kit: &mut Kit,
         space: &mut Space,
-        operation: Operation,
+        (operation, calls_before): (Operation, Option<u64>),
         event: &CallEvent,
         trace: &Trace,
         at_ns: u64,
@@ -203,6 +203,7 @@ impl Sites {
             allocated_bytes: ordinal.map(|_| allocated),
             reserved_bytes: ordinal.map(|_| reserved),
             stack: self.stacks.frames(&[site]).remove(0),
+            calls_before,
             is_foreign: false,
         };
         kit.emit(at_ns, Body::AllocatorOom(oom.into()));
