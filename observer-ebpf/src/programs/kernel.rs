@@ -1,8 +1,8 @@
 //! Reading the kernel's memory and the target's.
 
 use aya_ebpf::helpers::{
-    bpf_get_current_pid_tgid, bpf_get_current_task, bpf_ktime_get_ns, bpf_probe_read_kernel,
-    bpf_probe_read_user, generated,
+    bpf_get_current_pid_tgid, bpf_get_current_task, bpf_get_current_task_btf, bpf_ktime_get_ns,
+    bpf_probe_read_kernel, bpf_probe_read_user, generated,
 };
 use bytemuck::Pod;
 use observer_ebpf::{Config, Field};
@@ -39,6 +39,29 @@ pub fn read<T: Pod>(address: u64) -> T {
 #[inline(always)]
 pub fn member<T: Pod>(base: u64, field: Field) -> T {
     read(base + offset(field))
+}
+
+/// A task that the verifier knows for one. Its members are read with no call to a helper.
+#[derive(Clone, Copy)]
+pub struct Task(*const u8);
+
+impl Task {
+    #[inline(always)]
+    pub fn current() -> Self {
+        // SAFETY: the helper has no preconditions.
+        Self(unsafe { bpf_get_current_task_btf() }.cast())
+    }
+
+    #[inline(always)]
+    pub fn leader(self) -> Self {
+        Self(self.get::<u64>(Field::TaskLeader) as *const u8)
+    }
+
+    #[inline(always)]
+    pub fn get<T: Pod>(self, field: Field) -> T {
+        // SAFETY: the offset is a constant to the verifier, which checks it against the kernel's BTF.
+        unsafe { self.0.wrapping_add(offset(field) as usize).cast::<T>().read_volatile() }
+    }
 }
 
 #[inline(always)]

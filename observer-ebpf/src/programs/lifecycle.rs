@@ -10,9 +10,9 @@ use aya_log_ebpf::debug;
 use observer_ebpf::{Accounted, ExecEvent, ExitEvent, Failure, Field, Header, Kind, ProcessState};
 
 use crate::{
-    kernel::{CONFIG, Ids, current_task, member, now_ns, read_into, setting},
+    kernel::{CONFIG, Ids, Task, current_task, member, now_ns, read_into, setting},
     ring::{Priority, Slot, notify},
-    sched::{add_since, settle},
+    sched::{add_growth, differ, own_counts, settle},
     stacks::PYTHONS,
     state::{PF_EXITING, PROCESSES, THREADS, fail, insert_blank, lookup, observed},
     waits,
@@ -27,11 +27,13 @@ const TRACED_PAUSE_NS: u64 = 10_000_000;
 
 #[raw_tracepoint]
 pub fn process_fork(context: RawTracePointContext) -> i32 {
-    let Some((parent, process)) = observed() else { return 0 };
-    let child = Ids::of(context.arg(1)).pid;
-    if child == parent.pid {
+    let is_thread = member::<u32>(context.arg(1), Field::TaskTgid)
+        == Task::current().get::<u32>(Field::TaskTgid);
+    if is_thread {
         return 0;
     }
+    let Some((parent, process)) = observed() else { return 0 };
+    let child = Ids::of(context.arg(1)).pid;
     insert_blank(&PROCESSES, &child);
     let Some(state) = lookup(&PROCESSES, &child) else {
         fail(Failure::ProcessTableFull);
@@ -69,7 +71,12 @@ pub fn process_exec(_: RawTracePointContext) -> i32 {
 pub fn process_exit(_: RawTracePointContext) -> i32 {
     let task = current_task();
     let thread = lookup(&THREADS, &task);
-    let is_known = thread.is_some();
+    let (is_known, counts) = (thread.is_some(), own_counts());
+    // Probes hang on the main thread, and after it on another. They must be moved when it leaves.
+    let main_has_left = Task::current().leader().get::<u32>(Field::TaskFlags) & PF_EXITING != 0;
+    if !is_known && !main_has_left && !differ(&counts, &Accounted::default()) {
+        return 0;
+    }
     if let Some((ids, process)) = observed() {
         let mut has_called = false;
         if let Some(thread) = thread {
@@ -78,11 +85,8 @@ pub fn process_exit(_: RawTracePointContext) -> i32 {
             waits::abandon(process, ids.tid, wait);
             has_called = thread.has_called != 0;
         } else {
-            add_since(&Accounted::default(), process);
+            add_growth(process, &counts, &Accounted::default());
         }
-        // Probes hang on the main thread, and after it on another. They must be moved when it leaves.
-        let leader: u64 = member(task, Field::TaskLeader);
-        let main_has_left = member::<u32>(leader, Field::TaskFlags) & PF_EXITING != 0;
         if main_has_left || has_called {
             report_exit(ids, process);
         }
@@ -114,7 +118,7 @@ fn report_exit(ids: Ids, process: &ProcessState) {
 #[raw_tracepoint]
 pub fn signal_sent(context: RawTracePointContext) -> i32 {
     if context.arg::<u64>(0) as u32 == SIGCHLD
-        && member::<u32>(current_task(), Field::TaskTracing) != 0
+        && Task::current().get::<u32>(Field::TaskTracing) != 0
         && let Some((ids, process)) = observed()
         && now_ns() - process.traced_ns > TRACED_PAUSE_NS
     {

@@ -9,7 +9,7 @@ use observer_ebpf::{Accounted, Field, Hook, ProcessState};
 
 use crate::{
     files, hooks,
-    kernel::{CONFIG, Ids, current_task, member, now_ns, offset, setting},
+    kernel::{CONFIG, Ids, Task, current_task, now_ns, offset, setting},
     state::{PROCESSES, THREADS, Thread, add, add_time, current_thread, lookup, observed},
 };
 
@@ -27,7 +27,7 @@ pub fn sched_switch(context: RawTracePointContext) -> i32 {
         if setting(&CONFIG.pid_namespace) != 0 {
             process.host_pid = bpf_get_current_pid_tgid() >> 32;
         }
-        let state: u32 = member(current_task(), Field::TaskState);
+        let state: u32 = Task::current().get(Field::TaskState);
         thread.uninterruptible = state & TASK_UNINTERRUPTIBLE;
         if state == TASK_RUNNING && process.pace.task == current_task() {
             process.pace.queued_since_ns = thread.left_cpu_ns;
@@ -108,9 +108,9 @@ pub fn reclaim_end(_: RawTracePointContext) -> i32 {
 /// kernel takes on the thread's behalf, such as those of `MAP_POPULATE` and of pinning memory.
 #[inline(always)]
 pub fn settle(ids: Ids, process: &mut ProcessState, thread: &mut Thread) {
-    let before = thread.settled;
-    let now = add_since(&before, process);
-    thread.settled = now;
+    let now = own_counts();
+    let before = core::mem::replace(&mut thread.settled, now);
+    add_growth(process, &now, &before);
 
     // The kernel counts a fault when it is over, and only then says which kind it was.
     let major = now.major_faults != before.major_faults;
@@ -122,28 +122,34 @@ pub fn settle(ids: Ids, process: &mut ProcessState, thread: &mut Thread) {
     }
 }
 
-/// Gives the current thread's counts.
+/// What the kernel has counted for the current thread.
 #[inline(always)]
-pub fn add_since(before: &Accounted, process: &mut ProcessState) -> Accounted {
-    let task = current_task();
-    let io = |field| if offset(field) == 0 { 0 } else { member(task, field) };
-    let now = Accounted {
-        minor_faults: member(task, Field::TaskMinorFaults),
-        major_faults: member(task, Field::TaskMajorFaults),
+pub fn own_counts() -> Accounted {
+    let task = Task::current();
+    let io = |field| if offset(field) == 0 { 0 } else { task.get(field) };
+    Accounted {
+        minor_faults: task.get(Field::TaskMinorFaults),
+        major_faults: task.get(Field::TaskMajorFaults),
         read_bytes: io(Field::TaskReadBytes),
         written_bytes: io(Field::TaskWriteBytes),
-    };
-    // Field by field, since the compiler would make `!=` a call to `memcmp`.
-    let changes = (now.minor_faults ^ before.minor_faults)
-        | (now.major_faults ^ before.major_faults)
-        | (now.read_bytes ^ before.read_bytes)
-        | (now.written_bytes ^ before.written_bytes);
-    if changes != 0 {
+    }
+}
+
+/// Field by field, since the compiler would make `!=` a call to `memcmp`.
+#[inline(always)]
+pub fn differ(now: &Accounted, before: &Accounted) -> bool {
+    let faults =
+        (now.minor_faults ^ before.minor_faults) | (now.major_faults ^ before.major_faults);
+    faults | (now.read_bytes ^ before.read_bytes) | (now.written_bytes ^ before.written_bytes) != 0
+}
+
+#[inline(always)]
+pub fn add_growth(process: &mut ProcessState, now: &Accounted, before: &Accounted) {
+    if differ(now, before) {
         let total = &mut process.usage.accounted;
         add(&mut total.minor_faults, now.minor_faults.saturating_sub(before.minor_faults));
         add(&mut total.major_faults, now.major_faults.saturating_sub(before.major_faults));
         add(&mut total.read_bytes, now.read_bytes.saturating_sub(before.read_bytes));
         add(&mut total.written_bytes, now.written_bytes.saturating_sub(before.written_bytes));
     }
-    now
 }

@@ -5,7 +5,7 @@ use observer_ebpf::{Field, Group, Header, Hook, Kind, LANES, ProcessState};
 use crate::{
     calls::Call,
     hooks,
-    kernel::{current_task, member, now_ns},
+    kernel::{Task, now_ns},
     ring::{Priority, Slot},
     state::{PendingCall, add},
 };
@@ -50,7 +50,7 @@ pub fn abandon(process: &mut ProcessState, tid: u32, pending: &PendingCall) {
 
 #[inline(always)]
 fn sleeps() -> u64 {
-    member(current_task(), Field::TaskSleeps)
+    Task::current().get(Field::TaskSleeps)
 }
 
 /// Gives the call's time, and the part in which its thread was awake.

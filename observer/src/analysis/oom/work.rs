@@ -96,7 +96,10 @@ impl Work {
 
     /// Enough for a process that then exits with code 0. Work on the CPU can be too quick to be seen.
     pub fn is_likely(&self) -> bool {
-        self.is_certain || self.has_estimate_risen || self.has_computed() || self.wanted == Wanted::Host
+        self.is_certain
+            || self.has_estimate_risen
+            || self.has_computed()
+            || self.wanted == Wanted::Host
     }
 
     pub fn last_ns(&self) -> Option<u64> {
