@@ -7,11 +7,25 @@ use xshell::{Shell, cmd};
 use crate::{fetch, project};
 
 /// Most tests wait for a job or for a second's tick, so more run at once than there are CPUs.
-const SIDE_BY_SIDE: &str = "--test-threads=4";
+const SIDE_BY_SIDE: &str = "--test-threads=3";
 const ONE_AT_A_TIME: &str = "--test-threads=1";
 /// Tests whose names contain one of these measure time, load or the machine's own counters. They run
 /// one at a time, after the others.
-const ALONE: &[&str] = &["budget::", "verdicts::"];
+const ALONE: &[&str] = &[
+    "budget::",
+    "compare::",
+    "context::",
+    "kernel::",
+    "leaks::",
+    "llama::",
+    "profile",
+    "python::a_pytorch",
+    "serving::an_open_loop",
+    "serving::latencies",
+    "serving::llama",
+    "verdicts::",
+    "waits::",
+];
 
 const HEAVY_NOT_RUN: &str = "NOT RUN: the tests on PyTorch for CUDA, which is over 5 GiB.\n\
     Run them with `cargo xtask test --heavy`. They need no GPU.";
