@@ -10,11 +10,16 @@ use std::{
     io::{self, IoSliceMut},
     os::{fd::AsRawFd, unix::fs::FileExt},
     path::PathBuf,
-    sync::{Arc, mpsc},
+    sync::{
+        Arc,
+        atomic::{AtomicI32, Ordering::Relaxed},
+        mpsc,
+    },
     thread,
     time::Duration,
 };
 
+use procfs::process::Process;
 use rustix::{
     fs::{AtFlags, StatxFlags, makedev, statx},
     io::{ReadWriteFlags, preadv2},
@@ -46,15 +51,21 @@ pub(crate) enum Subject {
 
 type Call = Box<dyn FnOnce() + Send>;
 
+struct Helper {
+    calls: mpsc::Sender<Call>,
+    /// 0 until it has started.
+    tid: Arc<AtomicI32>,
+}
+
 struct Stuck {
     subject: Subject,
-    helper: mpsc::Sender<Call>,
+    helper: Helper,
     has_returned: Box<dyn Fn() -> bool>,
 }
 
 #[derive(Default)]
 struct Helpers {
-    idle: Option<mpsc::Sender<Call>>,
+    idle: Option<Helper>,
     stuck: Vec<Stuck>,
 }
 
@@ -92,15 +103,22 @@ impl Helpers {
         if self.stuck.len() >= MAX_STUCK || self.stuck.iter().any(|it| it.subject == subject) {
             return Err(timed_out());
         }
-        let helper = self.idle.take().map_or_else(start_helper, Ok)?;
+        let helper = self.idle.take().map_or_else(Helper::start, Ok)?;
         let (answer, answered) = mpsc::channel();
-        let _ = helper.send(Box::new(move || _ = answer.send(call())));
+        let _ = helper.calls.send(Box::new(move || _ = answer.send(call())));
         let patience = match subject {
             Subject::Attaching => ATTACH_PATIENCE,
             _ if self.stuck.is_empty() => PATIENCE,
             _ => SHORT_PATIENCE,
         };
-        if let Ok(result) = answered.recv_timeout(patience) {
+        let mut result = answered.recv_timeout(patience);
+        // On a busy machine it may only be slow. After a look that finds it asleep, it may have answered.
+        while result.as_ref().is_err_and(|it| *it == mpsc::RecvTimeoutError::Timeout)
+            && helper.is_running()
+        {
+            result = answered.recv_timeout(patience);
+        }
+        if let Ok(result) = result.or_else(|_| answered.try_recv()) {
             self.idle = Some(helper);
             return result;
         }
@@ -110,14 +128,25 @@ impl Helpers {
     }
 }
 
-fn start_helper() -> io::Result<mpsc::Sender<Call>> {
-    let (helper, calls) = mpsc::channel::<Call>();
-    thread::Builder::new().name("files".into()).spawn(move || {
-        for call in calls {
-            call();
-        }
-    })?;
-    Ok(helper)
+impl Helper {
+    fn start() -> io::Result<Self> {
+        let ((calls, received), tid) = (mpsc::channel::<Call>(), Arc::new(AtomicI32::new(0)));
+        let own_tid = tid.clone();
+        thread::Builder::new().name("files".into()).spawn(move || {
+            own_tid.store(rustix::thread::gettid().as_raw_pid(), Relaxed);
+            for call in received {
+                call();
+            }
+        })?;
+        Ok(Self { calls, tid })
+    }
+
+    /// Whether it has a CPU or waits for one.
+    fn is_running(&self) -> bool {
+        let state = |tid| Process::myself()?.task_from_tid(tid)?.stat().map(|it| it.state);
+        let tid = self.tid.load(Relaxed);
+        tid == 0 || state(tid).is_ok_and(|it| it == 'R')
+    }
 }
 
 /// Tells a file from another, and from itself once rewritten.
@@ -197,7 +226,7 @@ impl Drop for TargetFile {
             let mut stuck = helpers.iter().flat_map(|it| &it.stuck);
             if let Some(stuck) = stuck.find(|it| it.subject == subject) {
                 let file = file.take();
-                let _ = stuck.helper.send(Box::new(move || drop(file)));
+                let _ = stuck.helper.calls.send(Box::new(move || drop(file)));
             }
         });
         if let Some(file) = file {

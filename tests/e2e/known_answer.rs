@@ -4,6 +4,9 @@
 #[path = "known_answer/other_tools.rs"]
 mod other_tools;
 
+use std::time::UNIX_EPOCH;
+
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -89,13 +92,25 @@ fn many_threads_on_one_cpu() {
 
 #[test]
 fn attached_by_pid() {
-    // It lingers, since after a late attach some copies' direction is read from its mappings.
     for name in ["known-driver", "known-hip"] {
         let bed = Bed::new();
-        let tally = bed
-            .run_attached("--budget off", &workload(&format!("{name} --wait --linger 1000")))
-            .ok()
-            .json();
+        let mut job = bed.start(&workload(&format!("{name} --wait --linger 600000")));
+        let observer = bed.attach(&job, "--budget off");
+        job.go_on();
+        bed.wait_for_record("calls", |it| it["launches"]["count"] != 0);
+        eventually("it lingers", || job.proc_number("status", "Threads") == 1);
+        // After a late attach, some copies' direction is read from its mappings, so it must live
+        // until the observer has caught up.
+        let now_ns = UNIX_EPOCH.elapsed().unwrap().as_nanos() as u64;
+        bed.wait_for_record("host_sample", |it| {
+            number(&it["timestamp_ns"]) > now_ns + 1_500_000_000
+        });
+        eventually("every copy has its direction", || {
+            bed.records("calls").pop().unwrap()["copies"]["undetermined_bytes"] == 0
+        });
+        job.signal(Signal::KILL);
+        let tally = job.finish().json();
+        observer.finish().ok();
         assert_totals(&bed.payload(), &tally);
     }
 }

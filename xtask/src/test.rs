@@ -85,6 +85,8 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
         eprintln!("\n{HEAVY_NOT_RUN}");
         return Ok(result?);
     }
+    // Together, so that the two builds of the library run side by side.
+    cmd!(sh, "cargo test {options...} --lib --examples --test e2e --no-run").run()?;
     let units = test(&["--lib", "--examples"], &[]);
     let result = in_two_passes("e2e").and(units);
     eprintln!(

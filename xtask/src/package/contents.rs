@@ -41,7 +41,9 @@ impl Contents {
         cmd!(sh, "gzip -9n --recursive {man}").quiet().run()?;
 
         let (doc, data) = (share.join("doc").join(OBSERVER), share.join(OBSERVER));
-        for (folder, paths) in [(&doc, &["README.md", "docs"][..]), (&data, &["dashboards"])] {
+        for (folder, paths) in
+            [(&doc, &["README.md", "CHANGELOG.md", "docs"][..]), (&data, &["dashboards"])]
+        {
             for file in cmd!(sh, "git ls-files -z {paths...}").read()?.split_terminator('\0') {
                 sh.write_file(folder.join(file), sh.read_binary_file(file)?)?;
             }

@@ -1,6 +1,6 @@
 //! Which probes a function gets, and what each is told of itself.
 
-use observer_ebpf::{Cookie, Ending};
+use observer_ebpf::{Cookie, Ending, Group};
 
 use crate::{
     probe::{
@@ -42,6 +42,8 @@ pub(super) fn ending(point: &Point, costs: &Costs) -> Ending {
     match entry.action() {
         action if !action.wants_end() => Ending::Unwanted,
         _ if allows_return_probe && !entry.can_wait() => Ending::ReturnProbe,
+        // The driver has fifty functions that copy, and a job calls a few.
+        _ if entry.group() == Group::Copy && !costs.has_cheap_links => Ending::Caller,
         _ if returns.is_some() => Ending::OwnReturns,
         // A caller is learned from its first call, whose result may come too soon to be seen.
         action if allows_return_probe && action.needs_end() => Ending::ReturnProbe,
@@ -78,7 +80,13 @@ mod tests {
 
     fn endings(name: &str, returns_survive_seccomp: bool) -> [Ending; 2] {
         let row = CATALOG.iter().position(|it| it.name == name).unwrap() as u16;
-        let costs = Costs { emulated_ns: 1, stepped_ns: 1, return_ns: 1, returns_survive_seccomp };
+        let costs = Costs {
+            emulated_ns: 1,
+            stepped_ns: 1,
+            return_ns: 1,
+            returns_survive_seccomp,
+            has_cheap_links: true,
+        };
         let site = Site { offset: 0, length: 1, emulated: true, depth_bytes: 0 };
         [Some([9].into()), None].map(|returns| {
             let role = Role::Function { returns };
