@@ -30,7 +30,9 @@ fn assert_everything(bed: &Bed, ran: Ran, api: &str) {
     // A runtime is listed too if the observer happened to report before it had loaded the driver.
     layers.retain(|&it| (it.as_str(), api) != (Some("cuda_runtime"), "cuda_driver"));
     assert_eq!(layers, [api]);
-    assert_eq!(payload["coverage"]["gaps"], json!([]));
+    // Under an emulator, the polled sources can be seconds late. Their gaps name no process.
+    let gaps = list(&payload["coverage"]["gaps"]);
+    assert!(gaps.iter().all(|it| it["pid"].is_null()), "{gaps:#?}");
     assert_eq!(payload["status"], "completed");
 }
 
