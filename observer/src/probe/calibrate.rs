@@ -58,8 +58,8 @@ pub(super) struct Costs {
     /// On some kernels from 6.11, a return probe makes a system call that seccomp filters kill.
     /// A process can install a filter at any moment, so there we use no return probe at all.
     pub returns_survive_seccomp: bool,
-    /// Without `uprobe_multi`, each probe is a link, and takes a tenth of a second to remove.
-    pub has_cheap_links: bool,
+    /// Probes come and go under a budget, and without `uprobe_multi` each takes long to remove.
+    pub spares_links: bool,
 }
 
 impl Costs {
@@ -102,8 +102,13 @@ impl Trial<'_> {
             self.attach(Program::Return, returning, Action::Sync, own)?;
             return_ns = time(returning).saturating_sub(emulated_ns);
         }
-        let has_cheap_links = self.linker.multi.is_ok();
-        Ok(Costs { emulated_ns, stepped_ns, return_ns, returns_survive_seccomp, has_cheap_links })
+        Ok(Costs {
+            emulated_ns,
+            stepped_ns,
+            return_ns,
+            returns_survive_seccomp,
+            spares_links: false,
+        })
     }
 
     fn attach(

@@ -42,8 +42,9 @@ impl Kit {
         let mut linker = Linker::new(ebpf);
         let (mut maps, ring) =
             Maps::take(&mut linker.ebpf).map_err(|cause| Error::kernel("open its maps", &cause))?;
-        let costs = Costs::measure(&mut linker, &mut maps)
+        let mut costs = Costs::measure(&mut linker, &mut maps)
             .map_err(|cause| Error::kernel("attach a uprobe", &*cause))?;
+        costs.spares_links = options.budget.is_some() && linker.multi.is_err();
         let mut health =
             vec![Health { source: "ebpf".into(), state: HealthState::Healthy, detail: None }];
         let (signals, tracepoints) = load::attach_tracepoints(&mut linker.ebpf, &offsets)?;

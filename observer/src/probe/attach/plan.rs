@@ -43,7 +43,7 @@ pub(super) fn ending(point: &Point, costs: &Costs) -> Ending {
         action if !action.wants_end() => Ending::Unwanted,
         _ if allows_return_probe && !entry.can_wait() => Ending::ReturnProbe,
         // The driver has fifty functions that copy, and a job calls a few.
-        _ if entry.group() == Group::Copy && !costs.has_cheap_links => Ending::Caller,
+        _ if entry.group() == Group::Copy && costs.spares_links => Ending::Caller,
         _ if returns.is_some() => Ending::OwnReturns,
         // A caller is learned from its first call, whose result may come too soon to be seen.
         action if allows_return_probe && action.needs_end() => Ending::ReturnProbe,
@@ -85,7 +85,7 @@ mod tests {
             stepped_ns: 1,
             return_ns: 1,
             returns_survive_seccomp,
-            has_cheap_links: true,
+            spares_links: false,
         };
         let site = Site { offset: 0, length: 1, emulated: true, depth_bytes: 0 };
         [Some([9].into()), None].map(|returns| {
