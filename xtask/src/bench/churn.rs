@@ -74,6 +74,8 @@ fn short_jobs(rig: &Rig, node: &Node, count: usize) -> Result<()> {
             .try_for_each(|_| node.agent.process.line_starting("observing pid").map(drop))?;
         jobs.iter().try_for_each(Process::send_line)?;
         jobs.iter().try_for_each(|it| it.line_starting("done").map(drop))?;
+        // A job that we killed on its way out would have failed, and its series would linger.
+        jobs.into_iter().try_for_each(Process::wait)?;
     }
     Ok(())
 }

@@ -47,6 +47,11 @@ impl Process {
         Ok(process)
     }
 
+    /// Lets it end by itself.
+    pub fn wait(mut self) -> Result<()> {
+        Ok(self.child.wait().map(drop)?)
+    }
+
     pub fn pid(&self) -> u32 {
         self.child.id()
     }
