@@ -18,8 +18,9 @@ use rustix::{
     process::{Pid, WaitId, WaitIdOptions, getpgid, getpgrp, waitid},
 };
 
-use super::{Companion, Receipt, monotonic_ns};
+use super::{Companion, Receipt};
 use crate::{
+    record::monotonic_ns,
     session::Signals,
     target::{Caller, View},
 };
@@ -92,8 +93,7 @@ fn forward(command: Pid, companion: &Companion, signals: &Signals, stopped: &Pip
 
 /// systemd and Slurm go through a job's cgroup, whatever its process groups are.
 fn signals_every_process(sender: u32) -> bool {
-    let name = View { tid: sender }.read("comm", 16).unwrap_or_default();
-    matches!(name.trim_ascii_end(), b"systemd" | b"slurmstepd")
+    View { tid: sender }.is_named(&["systemd", "slurmstepd"])
 }
 
 struct Copies {

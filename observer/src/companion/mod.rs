@@ -22,13 +22,12 @@ use std::{
     time::Duration,
 };
 
-use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{forward::Forwarder, process::serve};
 use crate::{
     marks::OwnFile,
-    record::Pid,
+    record::{Pid, monotonic_ns},
     session::Signals,
     target::{Caller, start_ticks},
 };
@@ -224,8 +223,4 @@ fn loader() -> Option<&'static OsStr> {
         let is_found = libc::dladdr(base as *const _, &raw mut info) != 0;
         is_found.then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()))
     }
-}
-
-fn monotonic_ns() -> u64 {
-    Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default().as_nanos() as u64
 }

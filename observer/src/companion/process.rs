@@ -16,8 +16,8 @@ use rustix::{
 };
 use serde::de::DeserializeOwned;
 
-use super::{NAME, Orders, Orphans, Receipt, Request, monotonic_ns, survivors::Survivors};
-use crate::{marks::OwnFile, session::Signals};
+use super::{NAME, Orders, Orphans, Receipt, Request, survivors::Survivors};
+use crate::{marks::OwnFile, record::monotonic_ns, session::Signals};
 
 /// Between looks at the job and its marker file, once the observer does not look.
 const PAUSE: Duration = Duration::from_millis(250);

@@ -91,6 +91,12 @@ impl View {
         Some(statm.data * procfs::page_size())
     }
 
+    /// Whether the thread has one of these names.
+    pub fn is_named(self, names: &[&str]) -> bool {
+        let name = self.read("comm", 16).unwrap_or_default();
+        names.iter().any(|it| it.as_bytes() == name.trim_ascii_end())
+    }
+
     /// The thread that traces this one, if any does.
     pub fn tracer(self) -> Option<Self> {
         let status = self.read("status", 1024).ok()?;

@@ -17,9 +17,7 @@ pub(in crate::probe) struct Debugged {
 }
 
 fn is_debugged(view: View) -> bool {
-    let Some(tracer) = view.tracer() else { return false };
-    let name = tracer.read("comm", 16).unwrap_or_default();
-    !READERS.iter().any(|it| it.as_bytes() == name.trim_ascii_end())
+    view.tracer().is_some_and(|tracer| !tracer.is_named(&READERS))
 }
 
 impl Attachments {
