@@ -9,7 +9,10 @@ use std::{
 };
 
 use observer_ebpf::{Action, Cookie, Ending};
-use rustix::process::{WaitOptions, waitpid};
+use rustix::{
+    process::{WaitOptions, waitpid},
+    thread::{CpuSet, sched_getaffinity, sched_setaffinity},
+};
 
 use super::{
     catalog::CATALOG,
@@ -25,6 +28,8 @@ use crate::{
 /// The fastest batch is the cost. Start-up disturbs most batches of a short trial, and a cost that
 /// is a quarter too high makes the estimated count of a hot loop a tenth too high.
 const TRIAL: Duration = Duration::from_millis(4);
+/// On a virtual machine, one CPU can be a third slower than the others for seconds.
+const CPUS_TRIED: usize = 4;
 const MIN_BATCHES: usize = 5;
 const CALLS_PER_BATCH: u32 = 32;
 /// A job's own work cools the caches between hits, and the kernel has a whole library's probes to
@@ -170,7 +175,24 @@ fn allow_only_exit() {
     }
 }
 
+/// The least that a call takes on any of a few CPUs.
 fn time(function: Function) -> u64 {
+    let on_each_cpu = || {
+        let allowed = sched_getaffinity(None).ok()?;
+        let cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).take(CPUS_TRIED);
+        let times = cpus.filter_map(|cpu| {
+            let mut only = CpuSet::new();
+            only.set(cpu);
+            sched_setaffinity(None, &only).ok().map(|()| time_here(function))
+        });
+        times.min()
+    };
+    // On a thread of its own, since a job would inherit this thread's CPUs.
+    let fastest = std::thread::scope(|scope| scope.spawn(on_each_cpu).join().ok().flatten());
+    fastest.unwrap_or_else(|| time_here(function))
+}
+
+fn time_here(function: Function) -> u64 {
     let (began, mut batches, mut fastest) = (Instant::now(), 0, Duration::MAX);
     while batches < MIN_BATCHES || began.elapsed() < TRIAL {
         let start = Instant::now();
