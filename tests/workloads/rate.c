@@ -9,8 +9,8 @@
 #include "common/library.h"
 #include "common/program.h"
 
-#define OPERATIONS "launch|alloc|pool|copy|sync|switch|thread"
-typedef enum { LAUNCH, ALLOC, POOL, COPY, SYNC, SWITCH, THREAD } Operation;
+#define OPERATIONS "launch|alloc|alloc-or-exit|pool|copy|sync|switch|thread"
+typedef enum { LAUNCH, ALLOC, ALLOC_OR_EXIT, POOL, COPY, SYNC, SWITCH, THREAD } Operation;
 
 enum { BLOCK_BYTES = 4096, CALLS_PER_CLOCK_READ = 256 };
 static const uint64_t UNSET = UINT64_MAX;
@@ -78,6 +78,11 @@ static int start_a_thread(void) {
     return pthread_create(&thread, NULL, do_nothing, NULL) || pthread_join(thread, NULL);
 }
 
+// It overwrites the driver's result before any instruction that is cheap to probe.
+__attribute__((noinline)) static bool free_fails(void *block) {
+    return cu.cuMemFree_v2(block) != SUCCESS;
+}
+
 // Allocations and frees take turns, and each is one call.
 static inline int make_call(uint64_t index, void **block) {
     static char host_buffer[BLOCK_BYTES];
@@ -85,7 +90,11 @@ static inline int make_call(uint64_t index, void **block) {
     case LAUNCH:
         return cu.cuLaunchKernel(kernel, 1, 1, 1, 32, 1, 1, 0, NULL, NULL, NULL);
     case ALLOC:
-        return index % 2 ? cu.cuMemFree_v2(*block) : cu.cuMemAlloc_v2(block, BLOCK_BYTES);
+        return index % 2 ? free_fails(*block) : cu.cuMemAlloc_v2(block, BLOCK_BYTES);
+    case ALLOC_OR_EXIT:
+        if (index % 2 ? cu.cuMemFree_v2(*block) : cu.cuMemAlloc_v2(block, BLOCK_BYTES))
+            errx(1, "call %" PRIu64 " failed", index);
+        return SUCCESS;
     case POOL:
         return index % 2 ? cu.cuMemFreeAsync(*block, NULL)
                          : cu.cuMemAllocFromPoolAsync(block, BLOCK_BYTES, pool, NULL);

@@ -13,19 +13,27 @@ const PACED_SECONDS: f64 = 10.0;
 const FLAT_OUT_SECONDS: f64 = 2.0;
 /// Several times what the ring holds.
 const STALLED_CALLS: u32 = 500_000;
+/// This caller branches on a call's result, as the CUDA runtime does.
+const CHECKED: &str = "--op alloc-or-exit";
+/// This one overwrites the result first, so the probe at the end of a free is single-stepped.
+const UNCHECKED: &str = "--op alloc";
 
 pub fn run(rig: &Rig) -> Result<Vec<Row>> {
     let calls = |seconds| (HEADROOM * EVENTS_A_SECOND * rig.seconds(seconds).as_secs_f64()) as u64;
     let seconds = rig.seconds(FLAT_OUT_SECONDS).as_secs_f64();
-    let flat_out = Books::keep(rig, &format!("--seconds {seconds}"), false)?;
+    let flat_out = Books::keep(rig, &format!("{CHECKED} --seconds {seconds}"), false)?;
+    let stepped = Books::keep(rig, &format!("{UNCHECKED} --seconds {seconds}"), false)?;
 
     // A probed call takes a good part of the time between two, and `--rate` leaves that out.
     let spare_ns = 1e9 / (HEADROOM * EVENTS_A_SECOND) - flat_out.made.cpu_ns_per_call();
     let work = Job::work_for(rig, spare_ns.max(0.0))?;
-    let paced =
-        Books::keep(rig, &format!("--work {work} --calls {}", calls(PACED_SECONDS)), false)?;
+    let paced = Books::keep(
+        rig,
+        &format!("{CHECKED} --work {work} --calls {}", calls(PACED_SECONDS)),
+        false,
+    )?;
 
-    let stalled = Books::keep(rig, &format!("--calls {STALLED_CALLS}"), true)?;
+    let stalled = Books::keep(rig, &format!("{CHECKED} --calls {STALLED_CALLS}"), true)?;
     ensure!(stalled.lost > 0.0, "a stopped observer lost none of {STALLED_CALLS} events");
 
     let rate = |measure, books: &Books| {
@@ -36,6 +44,7 @@ pub fn run(rig: &Rig) -> Result<Vec<Row>> {
         rate("Events, paced", &paced).target(Target::AtLeast(EVENTS_A_SECOND / 1e3)),
         paced.row("Not in the journal, paced", paced.made.calls - paced.recorded),
         rate("Events, flat out", &flat_out),
+        rate("The same, from a caller that overwrites the result", &stepped),
         flat_out.row("Neither recorded nor counted as lost, flat out", flat_out.unexplained()),
         stalled.row("The same, with the observer stopped", stalled.unexplained()),
     ])
@@ -54,7 +63,7 @@ struct Books {
 impl Books {
     /// With `stall`, the observer is stopped while the job runs: past the limit on any machine.
     fn keep(rig: &Rig, flags: &str, stall: bool) -> Result<Self> {
-        let job = Job::rate(rig, &format!("--op alloc {flags}"), None)?;
+        let job = Job::rate(rig, flags, None)?;
         let observer = Observer::attach(rig, &[job.pid()], &["--budget", "off"])?;
         if stall {
             observer.process.signal(libc::SIGSTOP)?;
