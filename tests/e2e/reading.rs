@@ -175,3 +175,14 @@ fn launches_from_before_the_probes_make_a_total_an_estimate() {
     assert_eq!(query(&bed, "summary", "launches"), json!([25]));
     assert_eq!(query(&bed, "summary", "estimated"), json!([true]));
 }
+
+#[test]
+fn an_export_is_never_written_over_the_journal() {
+    let bed = Bed::new();
+    bed.run("", &script(&["alloc a 1G", "sleep 300"])).ok();
+    let segment = &bed.segments()[0];
+    let before = fs::read(segment).unwrap();
+    let ran = Ran::of(bed.observer("export --format csv --out").arg(segment));
+    assert!(ran.stderr.contains("is the input"), "{}", ran.stderr);
+    assert_eq!(fs::read(segment).unwrap(), before);
+}

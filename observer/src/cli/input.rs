@@ -70,12 +70,12 @@ impl Inputs {
         let Some(old) = file(out) else { return Ok(()) };
         let sessions = self.find()?.concat();
         let theirs = sessions.iter().flat_map(|it| &it.recording).flat_map(|it| it.files());
-        match self.dirs.iter().chain(theirs).any(|it| file(it).as_ref() == Some(&old)) {
-            true => {
-                Err(Error::Input(format!("{} is the input; choose another --out", out.display())))
-            }
-            false => Ok(()),
+        let is_input = self.dirs.iter().chain(theirs).any(|it| file(it).as_ref() == Some(&old));
+        if is_input || store::is_journal_file(&old) {
+            let out = out.display();
+            return Err(Error::Input(format!("{out} is the input; choose another --out")));
         }
+        Ok(())
     }
 
     /// Each session once, or else the one that was named.

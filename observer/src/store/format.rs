@@ -87,6 +87,10 @@ impl SegmentName {
     }
 }
 
+pub(crate) fn is_journal_file(path: &std::path::Path) -> bool {
+    path.file_name().and_then(|name| SegmentName::parse(name.to_str()?)).is_some()
+}
+
 /// Whether a session id is fit to be a folder's name, and to be printed.
 pub(super) fn is_session_id(id: &str) -> bool {
     id.starts_with(|c: char| c.is_ascii_alphanumeric())

@@ -35,7 +35,7 @@ pub(crate) use self::{
     copy::Copy,
     dir::add_file,
     error::Error,
-    format::{INFER, PAGE},
+    format::{INFER, PAGE, is_journal_file},
     progress::Progress,
     reader::{job_id, lacks_its_end, read_session, read_with, saved_report},
     sessions::{SessionEntry, Status, find_sessions, list_sessions},
