@@ -46,7 +46,7 @@ fn problem(bed: &Bed) -> String {
 
 #[test]
 fn the_python_in_the_docs_marks_blocks_and_steps_of_ranks_that_write_at_once() {
-    let doc = fs::read_to_string(source("../docs/markers.md")).unwrap();
+    let doc = fs::read_to_string(source("../docs/reference/markers.md")).unwrap();
     let blocks = doc.split("```python\n").skip(1).map(|it| it.split("```").next().unwrap());
     let job = "batches = [[0] * 7] * 150\nload_model = save = lambda *_: None\n\
                train_step = lambda *_: float('nan') if os.environ['RANK'] == '3' else 0.25\n";
@@ -204,7 +204,7 @@ fn marks_are_kept_when_the_temporary_folder_is_full_or_fills() {
 
 #[test]
 fn the_python_in_the_docs_never_raises() {
-    let doc = fs::read_to_string(source("../docs/markers.md")).unwrap();
+    let doc = fs::read_to_string(source("../docs/reference/markers.md")).unwrap();
     let code = doc.split("```python\n").nth(1).unwrap().split("```").next().unwrap();
     for path in ["/dev/full", "/no/such/file"] {
         let program = format!("{code}\nwith phase('a'): mark(step=1, loss=object())");

@@ -133,7 +133,7 @@ fn the_demos_exports_open_in_perfetto_pprof_poppler_and_duckdb() {
     );
     assert!(poppler("pdftotext", &["-"]).contains("GPU memory (MiB)"));
 
-    let manual = fs::read_to_string(source("../docs/query.md")).unwrap();
+    let manual = fs::read_to_string(source("../docs/reference/query.md")).unwrap();
     let query = manual.split("```sql\n").nth(1).and_then(|it| it.split("```").next()).unwrap();
     assert_eq!(python(&bed, "run_sql.py", &[query]).json()[0][1], *peak);
 }

@@ -1,7 +1,7 @@
 //! `cargo xtask fetch`: the real libraries, programs and kernels that tests run against.
 //!
 //! None of them needs a GPU, and none is installed on the system. To add one, add a row to
-//! [`ASSETS`] and to the table in `docs/development.md`.
+//! [`ASSETS`] and to the table in `docs/contributing.md`.
 
 use std::path::{Path, PathBuf};
 

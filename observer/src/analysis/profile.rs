@@ -286,7 +286,7 @@ mod tests {
         for key in
             json.split('"').collect::<Vec<_>>().windows(2).filter(|it| it[1].starts_with(':'))
         {
-            let reference = include_str!("../../../docs/cpu-profile.md");
+            let reference = include_str!("../../../docs/reference/cpu-profile.md");
             assert!(reference.contains(&format!("`{}`", key[0])), "the docs lack {}", key[0]);
         }
     }

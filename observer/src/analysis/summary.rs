@@ -1,4 +1,4 @@
-//! What the analysis gives. Field names are the JSON keys, which `docs/summary.md` explains and
+//! What the analysis gives. Field names are the JSON keys, which `docs/reference/summary.md` explains and
 //! users script against. `None` is "not measured".
 
 use std::collections::BTreeMap;

@@ -1,5 +1,5 @@
 //! Traffic for an OpenAI-compatible server. It runs on a thread of its own, and tells the session
-//! its [`News`]. `docs/inference.md` has the method.
+//! its [`News`]. `docs/reference/inference.md` has the method.
 
 mod answer;
 mod arrival;

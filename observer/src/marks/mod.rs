@@ -1,5 +1,5 @@
 //! What a job says about itself: the lines of its marker file, and those of its output that match
-//! `--mark`. `docs/markers.md` has the format and the limits.
+//! `--mark`. `docs/reference/markers.md` has the format and the limits.
 
 mod files;
 mod lines;

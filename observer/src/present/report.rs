@@ -236,13 +236,13 @@ mod tests {
         let mut summary = training_job().add(Body::Thread(thread.into())).summary();
         summary.findings.push(leak());
         let reference = [
-            include_str!("../../../docs/summary.md"),
-            include_str!("../../../docs/phases.md"),
-            include_str!("../../../docs/ranks.md"),
-            include_str!("../../../docs/hangs.md"),
-            include_str!("../../../docs/cpu-profile.md"),
-            include_str!("../../../docs/context.md"),
-            include_str!("../../../docs/inference.md"),
+            include_str!("../../../docs/reference/summary.md"),
+            include_str!("../../../docs/reference/phases.md"),
+            include_str!("../../../docs/reference/ranks.md"),
+            include_str!("../../../docs/reference/hangs.md"),
+            include_str!("../../../docs/reference/cpu-profile.md"),
+            include_str!("../../../docs/reference/context.md"),
+            include_str!("../../../docs/reference/inference.md"),
         ];
         check(&parsed(&summary), &reference.concat());
         check(&parsed(&two_slots(Default::default(), 0.5).summary()), &reference.concat());

@@ -1,4 +1,4 @@
-//! Polled sources: NVML, amdgpu, procfs, cgroups and the host. `docs/sources.md` lists what each
+//! Polled sources: NVML, amdgpu, procfs, cgroups and the host. `docs/reference/sources.md` lists what each
 //! gives.
 //!
 //! Any read here can block, in a driver or on a lock of the target's. So each [`Source`] has a

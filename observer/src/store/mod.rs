@@ -1,6 +1,6 @@
 //! Sessions on disk: the journal, which is the truth, and its projection for Stormlog.
 //!
-//! `docs/artifacts.md` describes the files.
+//! `docs/reference/artifacts.md` describes the files.
 
 mod archive;
 mod copy;

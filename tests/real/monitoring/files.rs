@@ -130,9 +130,9 @@ fn panels_are_described_do_not_overlap_and_link_to_what_exists() {
     }
 }
 
-/// The labels of each metric, by the tables of `docs/metrics.md`.
+/// The labels of each metric, by the tables of `docs/reference/metrics.md`.
 fn documented() -> BTreeMap<String, BTreeSet<String>> {
-    let page = read("../docs/metrics.md");
+    let page = read("../docs/reference/metrics.md");
     let rows: Vec<Vec<&str>> = page.lines().map(|it| it.split('|').collect()).collect();
     let names = |cell: &str| matches(r"`(\w+)`", cell);
     let mut metrics = BTreeMap::new();

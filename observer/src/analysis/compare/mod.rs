@@ -1,4 +1,4 @@
-//! What a change cost: runs of A against runs of B. `docs/compare.md` has the method.
+//! What a change cost: runs of A against runs of B. `docs/reference/compare.md` has the method.
 
 mod judge;
 mod run;

@@ -148,7 +148,7 @@ fn every_key_is_in_the_reference() {
     let mut stream = Stream::new(true);
     on_gpu(stream.add(Body::Context(setup.into())), 0, Some(1), None);
     let json = serde_json::to_string_pretty(&context(&stream)).unwrap();
-    let (_, reference) = include_str!("../../../../docs/context.md").split_once("## JSON").unwrap();
+    let (_, reference) = include_str!("../../../../docs/reference/context.md").split_once("## JSON").unwrap();
     for key in json.lines().filter_map(|line| line.split('"').nth(1)) {
         assert!(reference.contains(&format!("`{key}`")), "the docs lack {key}");
     }

@@ -85,7 +85,7 @@ fn the_absent_rank_is_named_with_its_line_as_the_docs_show() {
     stall(&mut stream, (0..8).map(|it| if it == 3 { asleep.clone() } else { in_sync(it) }));
     assert_eq!(verdict(&stream), warns_of(3));
 
-    let (summary, reference) = (stream.summary(), include_str!("../../../../docs/hangs.md"));
+    let (summary, reference) = (stream.summary(), include_str!("../../../../docs/reference/hangs.md"));
     let text = crate::present::text::summary(&summary);
     let finding = text.split("\n\n").nth(1).unwrap();
     assert!(reference.contains(finding), "{finding}");

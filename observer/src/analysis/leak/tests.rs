@@ -68,7 +68,7 @@ fn of_900_curves_95_percent_of_leaks_are_found_with_1_percent_false_alarms() {
 }
 
 #[test]
-#[ignore = "takes half a minute; gives the figures in docs/findings.md"]
+#[ignore = "takes half a minute; gives the figures in docs/reference/findings.md"]
 fn on_demand_the_same_holds_for_9000_other_curves() {
     judge(2_000_000..2_009_000);
 }
@@ -133,7 +133,7 @@ fn a_tensor_leak_is_told_once_with_its_line_and_no_other() {
 fn the_example_in_the_reference_is_what_that_leak_prints() {
     let text = crate::present::text::summary(&torch_leak().summary());
     let finding = text.split("\n\n").nth(1).unwrap();
-    assert!(include_str!("../../../../docs/findings.md").contains(finding), "{finding}");
+    assert!(include_str!("../../../../docs/reference/findings.md").contains(finding), "{finding}");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! One entry of `payload.cases`. Field names are the JSON keys, which `docs/inference.md` explains.
+//! One entry of `payload.cases`. Field names are the JSON keys, which `docs/reference/inference.md` explains.
 
 use std::collections::BTreeMap;
 

@@ -45,7 +45,7 @@ fn the_shipped_file_shows_every_setting_with_its_default() {
     assert_eq!(described(&uncommented, ""), defaults);
     for key in SETTINGS {
         assert!(uncommented.contains(&format!("\n{key} = ")), "the file lacks {key}");
-        let manual = include_str!("../../../../docs/configuration.md");
+        let manual = include_str!("../../../../docs/reference/configuration.md");
         assert!(manual.contains(&format!("`{key}`")), "the docs lack {key}");
     }
 }

@@ -1,4 +1,4 @@
-//! Every metric. A test holds `docs/metrics.md` to this list.
+//! Every metric. A test holds `docs/reference/metrics.md` to this list.
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Kind {

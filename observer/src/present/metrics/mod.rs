@@ -1,4 +1,4 @@
-//! `--listen`: Prometheus metrics, `/healthz` and `/readyz`. `docs/metrics.md` lists them.
+//! `--listen`: Prometheus metrics, `/healthz` and `/readyz`. `docs/reference/metrics.md` lists them.
 //!
 //! Each meter publishes a snapshot of plain figures once a second. Only a scrape turns those into
 //! series, on the server's thread, so nobody who observes ever waits for a client.

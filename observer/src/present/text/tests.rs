@@ -6,7 +6,7 @@ use crate::record::{Body, FileFaults, Health, HealthState, Pid};
 #[test]
 fn the_example_in_the_reference_is_what_a_training_job_prints() {
     let text = summary(&training_job().summary());
-    assert!(include_str!("../../../../docs/summary.md").contains(&text), "{text}");
+    assert!(include_str!("../../../../docs/reference/summary.md").contains(&text), "{text}");
 }
 
 #[test]

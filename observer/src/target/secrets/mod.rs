@@ -2,7 +2,7 @@
 //!
 //! A secret is known by the option before it (`options`), by the name or the URL that it is part of
 //! (`text`), or by its own shape (`keys`). Each gives the parts of the text that must go, in linear
-//! time. `docs/identity.md` lists the forms.
+//! time. `docs/reference/identity.md` lists the forms.
 
 mod keys;
 mod names;

@@ -103,7 +103,7 @@ fn the_reference_has_the_example_and_every_key() {
         let own = entries.flat_map(|(key, value)| keys(value).into_iter().chain([key.as_str()]));
         own.chain(value.as_array().into_iter().flatten().flat_map(keys)).collect()
     }
-    let reference = include_str!("../../../../../docs/phases.md");
+    let reference = include_str!("../../../../../docs/reference/phases.md");
     let summary = training(&[(1, feeding(0, Some(95)))]).stream.summary();
     let text = crate::present::text::summary(&summary);
     let section = text.split("\n\n").find(|it| it.starts_with("Phases")).unwrap();

@@ -1,4 +1,4 @@
-//! The largest node that is planned for. `docs/metrics.md` has the command that prints its costs.
+//! The largest node that is planned for. `docs/reference/metrics.md` has the command that prints its costs.
 
 use std::ops::Range;
 

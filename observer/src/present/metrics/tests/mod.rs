@@ -17,7 +17,7 @@ use crate::{
     record::*,
 };
 
-const REFERENCE: &str = include_str!("../../../../../docs/metrics.md");
+const REFERENCE: &str = include_str!("../../../../../docs/reference/metrics.md");
 
 fn serve() -> (Board, SocketAddr) {
     Board::bind("127.0.0.1:0".parse().unwrap()).unwrap()
