@@ -12,7 +12,12 @@ mod events;
 mod python;
 mod threads;
 
-pub use self::{catalog::*, config::*, counters::*, events::*, python::*, threads::*};
+pub use self::catalog::*;
+pub use self::config::*;
+pub use self::counters::*;
+pub use self::events::*;
+pub use self::python::*;
+pub use self::threads::*;
 
 /// Declares a fieldless enum together with `ALL` and a checked conversion from its number.
 macro_rules! numbered {

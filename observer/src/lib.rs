@@ -1,31 +1,173 @@
-//! Observe a GPU job from outside, with eBPF and NVML.
-//!
-//! The command line, the JSON and the files are the interface. This library offers only [`main`].
+//! The command line. Each command is one file, which parses and wires and does nothing else.
 
 mod agent;
-mod analysis;
+mod analyze;
 mod anonymize;
-mod cli;
+mod attach;
+mod capture;
+mod check;
 mod companion;
-mod elf;
-#[cfg(test)]
-mod fuzz;
-mod load;
-mod marks;
-mod patience;
-mod present;
-mod probe;
-mod python;
-mod ration;
-mod record;
-mod session;
-mod source;
-mod store;
-mod target;
-mod threads;
-mod units;
+mod compare;
+mod config;
+mod diagnose;
+mod export;
+mod input;
+mod job;
+mod manual;
+mod output;
+mod prepare;
+mod query;
+mod relay;
+mod report;
+mod run;
+mod serve;
+mod top;
+mod traffic;
+mod values;
 
-pub use self::cli::main;
+use std::io::{
+    Write, {self},
+};
+use std::process::ExitCode;
 
-#[cfg(test)]
-use self::fuzz::seeded;
+use clap::{Parser, Subcommand};
+use observer_capture::session::Signals;
+use observer_host::target;
+use observer_report::text::printable;
+
+const INTERRUPTED: u8 = 130;
+
+/// Observe a GPU job from outside, with eBPF and NVML.
+#[derive(Parser)]
+#[command(version, args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+#[command(arg_required_else_help = true)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    attach: attach::Arguments,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start a command and observe its whole life
+    Run(run::Arguments),
+    /// Find every GPU job on the host, and observe each
+    Agent(agent::Arguments),
+    /// Say what this machine can measure, and how to get the rest
+    Check(check::Arguments),
+    /// Print a recorded session's summary
+    Analyze(analyze::Arguments),
+    /// Write a recorded session as one self-contained HTML page
+    Report(report::Arguments),
+    /// Show a live process or a saved directory in the terminal
+    Top(top::Arguments),
+    /// Print tables of sessions, events, totals, OOMs or kernels
+    #[command(subcommand)]
+    Query(query::Arguments),
+    /// Write a Perfetto trace, a pprof profile, CSV or a figure for a paper
+    Export(export::Arguments),
+    /// Copy sessions without host or user names, paths, device serials or labels
+    Anonymize(anonymize::Arguments),
+    /// Observe for 5 s, read every thread's stack, and pack both as a Stormlog diagnose bundle
+    Diagnose(attach::Arguments),
+    /// Start an inference server, put it under load, stop it, and explain its latency
+    Serve(serve::Serve),
+    /// The same for a server that is already up
+    Load(serve::Load),
+    /// Say what a change cost in speed, memory and energy
+    Compare(Box<compare::Arguments>),
+    /// Print a shell's completion script
+    Completions(manual::Completions),
+    #[command(hide = true)]
+    Man(manual::Man),
+    #[command(hide = true)]
+    Relay(relay::Arguments),
+    #[command(hide = true)]
+    Companion(companion::Arguments),
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error(transparent)]
+    Target(#[from] target::Error),
+    #[error(transparent)]
+    Store(#[from] observer_store::Error),
+    #[error("interrupted before there was a result")]
+    Interrupted,
+    #[error("{0}")]
+    Failed(String),
+    #[error("{0}")]
+    Input(String),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl Error {
+    /// By Stormlog's table.
+    fn exit_code(&self) -> u8 {
+        match self {
+            Self::Target(target::Error::ForeignProc) | Self::Io(_) | Self::Failed(_) => 1,
+            Self::Interrupted => INTERRUPTED,
+            Self::Store(error) if !error.is_invalid_input() => 1,
+            Self::Target(_) | Self::Store(_) | Self::Input(_) => 5,
+        }
+    }
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    Signals::survive_file_size_limit();
+    let Arguments { command, attach } = Arguments::parse();
+    env_logger::Builder::from_env(env_logger::Env::new().filter_or("STORMLOG_LOG", "off")).init();
+    let result = match command {
+        None => attach::run(attach),
+        Some(Command::Run(arguments)) => match run::run(arguments) {
+            Ok(status) => return run::end_alike(status),
+            Err(error) => Err(error),
+        },
+        Some(Command::Agent(arguments)) if arguments.check_config => agent::check(&arguments),
+        Some(Command::Agent(arguments)) => agent::run(&arguments),
+        Some(Command::Completions(arguments)) => manual::completions(&arguments),
+        Some(Command::Man(arguments)) => manual::man(&arguments),
+        Some(Command::Check(arguments)) => check::run(&arguments),
+        Some(Command::Analyze(arguments)) => analyze::run(&arguments),
+        Some(Command::Report(arguments)) => report::run(&arguments),
+        Some(Command::Top(arguments)) => top::run(arguments),
+        Some(Command::Query(arguments)) => query::run(&arguments),
+        Some(Command::Export(arguments)) => export::run(&arguments),
+        Some(Command::Anonymize(arguments)) => anonymize::run(&arguments),
+        Some(Command::Diagnose(arguments)) => diagnose::run(arguments),
+        Some(Command::Serve(arguments)) => serve::serve(arguments),
+        Some(Command::Load(arguments)) => serve::load(arguments),
+        Some(Command::Compare(arguments)) => compare::run(*arguments),
+        Some(Command::Relay(arguments)) => relay::run(arguments),
+        Some(Command::Companion(_)) => companion::run(),
+    };
+    let code = result.unwrap_or_else(|error| {
+        say(&format!("error: {error}"));
+        error.exit_code()
+    });
+    if code == INTERRUPTED {
+        Signals::die_if_interrupted();
+    }
+    ExitCode::from(code)
+}
+
+/// Exits with 2, for options that clap cannot tell are wrong.
+fn usage(problem: &str) -> ! {
+    clap::Error::raw(clap::error::ErrorKind::InvalidValue, printable(problem) + "\n").exit()
+}
+
+/// One line on standard error. A terminal that has gone must not end the session.
+fn say(line: &str) {
+    let _ = io::stderr().write_all(format!("{}\n", printable(line)).as_bytes());
+}
+
+/// A reader such as `head` may stop early, and that is no error.
+fn print(text: &str) -> io::Result<()> {
+    match writeln!(io::stdout(), "{}", text.trim_end()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result,
+    }
+}

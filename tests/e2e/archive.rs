@@ -1,19 +1,16 @@
 //! The agent's directory: who can read what, the budget, and a restart.
 
-use std::{
-    fs,
-    os::unix::{
-        fs::{MetadataExt, PermissionsExt},
-        process::CommandExt,
-    },
-    path::Path,
-    process::Command,
-};
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
 
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::{commands::public_folder, harness::*};
+use crate::commands::public_folder;
+use crate::harness::*;
 
 const USERS: [u32; 3] = [61_001, 61_002, 61_003];
 /// Room for a session with an OOM and a few without.

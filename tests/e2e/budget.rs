@@ -2,10 +2,8 @@
 
 use std::fs;
 
-use rustix::{
-    process::Pid,
-    thread::{CpuSet, sched_getaffinity},
-};
+use rustix::process::Pid;
+use rustix::thread::{CpuSet, sched_getaffinity};
 use serde_json::json;
 
 use crate::harness::*;

@@ -3,7 +3,10 @@
 mod sudo;
 mod transparent;
 
-use std::{fs, os::unix::process::CommandExt, path::Path, process::Command};
+use std::fs;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
 
 use rustix::process::Signal;
 use serde_json::json;

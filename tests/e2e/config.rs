@@ -1,6 +1,8 @@
 //! The agent's file, and the rules that choose what it observes.
 
-use std::{collections::BTreeMap, fs, process::Command};
+use std::collections::BTreeMap;
+use std::fs;
+use std::process::Command;
 
 use crate::harness::*;
 

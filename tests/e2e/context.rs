@@ -1,15 +1,14 @@
 //! What a session keeps so that it can be trusted, `--wait-quiet` and `--cold-start`.
 
-use std::{
-    fs,
-    os::unix::fs::{PermissionsExt, symlink},
-    path::Path,
-};
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::{commands::NOBODY, harness::*};
+use crate::commands::NOBODY;
+use crate::harness::*;
 
 const MIB: u64 = 1 << 20;
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";

@@ -1,6 +1,7 @@
 //! Sessions with holes, journals that a later version wrote, and jobs that ended badly.
 
-use std::{fs, time::Duration};
+use std::fs;
+use std::time::Duration;
 
 use rustix::process::Signal;
 use serde_json::Value;

@@ -1,6 +1,7 @@
 //! `diagnose`: stacks from a job that is never stopped, and the bundle that holds them.
 
-use std::{fs, path::PathBuf};
+use std::fs;
+use std::path::PathBuf;
 
 use rustix::process::Signal;
 use serde_json::Value;

@@ -1,7 +1,8 @@
 //! The disk fills, hangs, reaches the cap, or loses the directory.
 
+use std::fs;
+use std::os::unix::fs::symlink;
 use std::time::{Duration, SystemTime};
-use std::{fs, os::unix::fs::symlink};
 
 use serde_json::Value;
 

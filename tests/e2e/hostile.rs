@@ -1,9 +1,7 @@
 //! Files and names from a target that is not trusted.
 
-use std::{
-    fs::{self, File},
-    os::unix::fs::FileExt,
-};
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 

@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
-use crate::{harness::*, libraries::has_patched_code};
+use crate::harness::*;
+use crate::libraries::has_patched_code;
 
 /// What a killed observer may lose.
 const RECENT: Duration = Duration::from_secs(2);

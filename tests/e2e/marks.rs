@@ -3,15 +3,15 @@
 mod attached;
 mod output;
 
-use std::{fs, os::unix::fs::MetadataExt, path::Path};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::{
-    commands::{NOBODY, public_folder},
-    harness::*,
-};
+use crate::commands::{NOBODY, public_folder};
+use crate::harness::*;
 
 /// The words that run a shell script, in which `mark TEXT` appends a line, and `ready` waits as the
 /// workloads do.

@@ -1,6 +1,8 @@
 //! The agent beside a file system that hangs, and beside a tool that checkpoints jobs.
 
-use std::{ffi::CString, fs, os::fd::AsRawFd};
+use std::ffi::CString;
+use std::fs;
+use std::os::fd::AsRawFd;
 
 use crate::harness::*;
 

@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use crate::{devices::nvml_state, harness::*};
+use crate::devices::nvml_state;
+use crate::harness::*;
 
 fn job(bed: &Bed) -> Running {
     let words = script(&["alloc a 1G", "ready", "launch 8", "ready", "tally"]);

@@ -1,6 +1,7 @@
 //! Running out of memory, on the simulated GPU and on the host.
 
-use std::{fs, path::PathBuf};
+use std::fs;
+use std::path::PathBuf;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};

@@ -1,13 +1,12 @@
 //! Who may do what: sudo, planted links, and the least capabilities.
 
-use std::{
-    fs,
-    os::unix::fs::{MetadataExt, PermissionsExt, chown, lchown, symlink},
-    path::Path,
-    process::Command,
-};
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, lchown, symlink};
+use std::path::Path;
+use std::process::Command;
 
-use crate::{commands::NOBODY, harness::*};
+use crate::commands::NOBODY;
+use crate::harness::*;
 
 const STRANGER: u32 = 4242;
 const WORK: [&str; 3] = ["alloc a 1M", "launch 5", "tally"];

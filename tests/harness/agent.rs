@@ -1,6 +1,9 @@
 //! An agent that is confined to a cgroup of the test's own, and jobs inside it.
 
-use std::{fs, ops::Deref, path::Path, process::Command};
+use std::fs;
+use std::ops::Deref;
+use std::path::Path;
+use std::process::Command;
 
 use rustix::process::Signal;
 use serde_json::Value;

@@ -1,6 +1,8 @@
 //! A cgroup of a test's own, under cgroup v1 or v2.
 
-use std::{fs, ops::Deref, path::PathBuf};
+use std::fs;
+use std::ops::Deref;
+use std::path::PathBuf;
 
 pub struct Cgroup {
     directory: PathBuf,

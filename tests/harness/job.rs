@@ -1,6 +1,7 @@
 //! A program with descendants that would outlive it.
 
-use std::{os::unix::process::CommandExt, process::Command};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::Value;

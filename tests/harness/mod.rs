@@ -14,25 +14,30 @@ mod tally;
 mod tenants;
 mod watch;
 
-use std::{
-    env,
-    ffi::OsStr,
-    fs,
-    io::{BufRead, BufReader},
-    path::{Path, PathBuf},
-    process::{Command, Output},
-    sync::LazyLock,
-    time::{Duration, Instant},
-};
+use std::ffi::OsStr;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+use std::{env, fs};
 
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub use self::{
-    agent::Node, cgroup::*, chat::chat_server, job::*, leaks::*, namespace::Namespace, ranks::*,
-    running::Running, scrape::*, seccomp::forbid_loading, tally::assert_totals, tenants::Tenants,
-    watch::*,
-};
+pub use self::agent::Node;
+pub use self::cgroup::*;
+pub use self::chat::chat_server;
+pub use self::job::*;
+pub use self::leaks::*;
+pub use self::namespace::Namespace;
+pub use self::ranks::*;
+pub use self::running::Running;
+pub use self::scrape::*;
+pub use self::seccomp::forbid_loading;
+pub use self::tally::assert_totals;
+pub use self::tenants::Tenants;
+pub use self::watch::*;
 
 /// Only there so that a test which would hang fails instead, also under an emulator.
 const PATIENCE: Duration = Duration::from_secs(120);

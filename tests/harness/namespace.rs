@@ -1,6 +1,8 @@
 //! Namespaces of a test's own. What is mounted or started in one ends with it.
 
-use std::{ffi::OsStr, fs, process::Command};
+use std::ffi::OsStr;
+use std::fs;
+use std::process::Command;
 
 use super::{Bed, OBSERVER, Running};
 

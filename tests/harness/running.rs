@@ -1,9 +1,7 @@
 //! A program that runs beside the test.
 
-use std::{
-    io::{BufRead, BufReader, Read, Write},
-    process::{Child, ChildStderr, Command, Stdio},
-};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::{Child, ChildStderr, Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 

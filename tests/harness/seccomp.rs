@@ -1,6 +1,8 @@
 //! Taking system calls away from a program, as a container runtime does.
 
-use std::{io, os::unix::process::CommandExt, process::Command};
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter};
 

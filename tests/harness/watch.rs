@@ -1,6 +1,7 @@
 //! Looking at a live process from outside.
 
-use std::{collections::BTreeSet, fs};
+use std::collections::BTreeSet;
+use std::fs;
 
 use serde_json::Value;
 

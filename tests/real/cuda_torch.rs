@@ -1,10 +1,12 @@
 //! Real PyTorch for CUDA, over the simulated GPU. Run with `cargo xtask test --heavy`.
 
-use std::{fs, path::Path};
+use std::fs;
+use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::{asset, harness::*};
+use crate::asset;
+use crate::harness::*;
 
 const MIB: u64 = 1 << 20;
 const SCRIPT: &str = "real/cuda_memory.py";

@@ -4,7 +4,8 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::{asset, harness::*, real_bed};
+use crate::harness::*;
+use crate::{asset, real_bed};
 
 fn diagnose(bed: &Bed, python: &str) -> Ran {
     let target = bed.start(&[python, &source("workloads/threads.py")]);

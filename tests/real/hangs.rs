@@ -5,12 +5,9 @@ use std::fs;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::{
-    asset,
-    harness::*,
-    real_bed,
-    torchrun::{gloo_bed, torchrun},
-};
+use crate::harness::*;
+use crate::torchrun::{gloo_bed, torchrun};
+use crate::{asset, real_bed};
 
 /// `file:line` of the line that holds `text`.
 fn line(file: &str, text: &str) -> String {

@@ -4,7 +4,8 @@ use std::fs::{self, File};
 
 use serde_json::Value;
 
-use crate::{asset, harness::*, real_bed};
+use crate::harness::*;
+use crate::{asset, real_bed};
 
 const TOLERANCE: f64 = 0.02;
 

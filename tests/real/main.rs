@@ -21,7 +21,8 @@ mod torchrun;
 mod vendors;
 mod verdicts;
 
-use std::{env, path::Path};
+use std::env;
+use std::path::Path;
 
 /// A file under the folder that `cargo xtask fetch` fills.
 fn asset(path: &str) -> String {

@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::{asset, harness::*, stormlog::load_and_query};
+use crate::asset;
+use crate::harness::*;
+use crate::stormlog::load_and_query;
 
 /// Stormlog's spans and samples, once its strict loader has taken the directory.
 fn replay(bed: &Bed) -> Value {

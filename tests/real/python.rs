@@ -1,10 +1,12 @@
 //! Lines of real interpreters, and of real PyTorch.
 
-use std::{fs, process::Command};
+use std::fs;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::{asset, harness::*, real_bed};
+use crate::harness::*;
+use crate::{asset, real_bed};
 
 const JOB: &str = "workloads/tensors.py";
 

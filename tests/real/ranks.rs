@@ -4,10 +4,8 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::{
-    harness::*,
-    torchrun::{gloo_bed, torchrun},
-};
+use crate::harness::*;
+use crate::torchrun::{gloo_bed, torchrun};
 
 /// The job's options, and the ranks that should be named.
 const CASES: [(&str, &[u64]); 2] = [("--slow-rank 1", &[1]), ("", &[])];

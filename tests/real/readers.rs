@@ -6,7 +6,8 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::{asset, harness::*};
+use crate::asset;
+use crate::harness::*;
 
 const MIB: u64 = 1 << 20;
 

@@ -1,11 +1,13 @@
 //! `serve` on a real llama-server, and its files in the real Stormlog.
 
-use std::{fs, net::TcpListener};
+use std::fs;
+use std::net::TcpListener;
 
 use regex::Regex;
 use serde_json::Value;
 
-use crate::{asset, harness::*, real_bed};
+use crate::harness::*;
+use crate::{asset, real_bed};
 
 fn figure(value: &Value) -> f64 {
     value.as_f64().unwrap_or_else(|| panic!("{value} is no number"))

@@ -1,11 +1,16 @@
 //! Stormlog itself reads what the observer wrote.
 
-use std::{collections::BTreeMap, fs, process::Stdio, thread::sleep, time::Duration};
+use std::collections::BTreeMap;
+use std::fs;
+use std::process::Stdio;
+use std::thread::sleep;
+use std::time::Duration;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::{asset, harness::*};
+use crate::asset;
+use crate::harness::*;
 
 const KILLS: usize = 6;
 /// From before the probes are live until after the second flush.

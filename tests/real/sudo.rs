@@ -2,7 +2,8 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use crate::{asset, harness::*, real_bed};
+use crate::harness::*;
+use crate::{asset, real_bed};
 
 #[test]
 fn a_user_trains_in_their_active_environment_and_owns_a_session_without_a_warning() {

@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::{asset, harness::*, real_bed};
+use crate::harness::*;
+use crate::{asset, real_bed};
 
 /// A bed for the ranks of a gloo job.
 pub fn gloo_bed() -> Bed {

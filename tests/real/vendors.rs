@@ -1,10 +1,12 @@
 //! Probes on the vendors' own libraries. With no GPU every call fails, but its arguments are real.
 
-use std::{collections::BTreeSet, path::Path};
+use std::collections::BTreeSet;
+use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::{asset, harness::*};
+use crate::asset;
+use crate::harness::*;
 
 const DRIVER_595: &str = "libcuda-595/libcuda.so.1";
 const DRIVER_575: &str = "libcuda-575/libcuda.so.1";

@@ -2,7 +2,9 @@
 
 use serde_json::Value;
 
-use crate::{asset, harness::*, llama::cold_model, real_bed};
+use crate::harness::*;
+use crate::llama::cold_model;
+use crate::{asset, real_bed};
 
 /// Its progress lines, as phases.
 const MARKS: &str = "--mark starting=load --mark warmup=warm-up --mark generation.run=decode";

@@ -3,19 +3,15 @@
 //! Gives bytes and latency per process and disk. Every bio either starts a request or joins one,
 //! once, in the thread that submitted it and on the physical disk beneath any stacked device.
 
-use aya_ebpf::{
-    macros::{map, raw_tracepoint},
-    maps::{HashMap, LruHashMap},
-    programs::RawTracePointContext,
-};
+use aya_ebpf::macros::{map, raw_tracepoint};
+use aya_ebpf::maps::{HashMap, LruHashMap};
+use aya_ebpf::programs::RawTracePointContext;
 use observer_ebpf::{DiskCounters, DiskEvent, Failure, Field, Hook, Key, Kind, LATENCY_BUCKETS};
 
-use crate::{
-    hooks,
-    kernel::{member, now_ns, offset, read_text},
-    ring::{Priority, Slot},
-    state::{add, add_time, fail, insert_blank, lookup, observed},
-};
+use crate::hooks;
+use crate::kernel::{member, now_ns, offset, read_text};
+use crate::ring::{Priority, Slot};
+use crate::state::{add, add_time, fail, insert_blank, lookup, observed};
 
 #[map]
 static DISKS: HashMap<Key, DiskCounters> = HashMap::with_max_entries(2048, 0);

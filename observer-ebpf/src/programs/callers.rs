@@ -1,15 +1,14 @@
 //! The places to which waits return. The observer puts a probe on each, where a function's own
 //! returns cannot be found or are passed too often.
 
-use aya_ebpf::{macros::map, maps::HashMap};
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::HashMap;
 use observer_ebpf::{CallerEvent, Ending, Failure, Group, Key, Kind, LANES};
 
-use crate::{
-    calls::Call,
-    kernel::{CONFIG, setting},
-    ring::{Priority, Slot, notify},
-    state::{fail, insert_blank, lookup},
-};
+use crate::calls::Call;
+use crate::kernel::{CONFIG, setting};
+use crate::ring::{Priority, Slot, notify};
+use crate::state::{fail, insert_blank, lookup};
 
 /// The observer makes a value non-zero once calls that return there are seen to end.
 #[map]

@@ -1,25 +1,19 @@
 //! The programs behind every probed function. The probe's cookie names its catalog row.
 
-use aya_ebpf::{
-    macros::{map, uprobe, uretprobe},
-    maps::Array,
-    programs::{ProbeContext, RetProbeContext},
-};
+use aya_ebpf::macros::{map, uprobe, uretprobe};
+use aya_ebpf::maps::Array;
+use aya_ebpf::programs::{ProbeContext, RetProbeContext};
 use observer_ebpf::{
     Action, Cookie, EVENT_OPERANDS, Ending, Failure, Group, Kind, LANES, Layer, MAX_RESUME_BYTES,
     MAX_ROWS, OUT_OF_MEMORY, Operand, ProcessState, Row, Source,
 };
 
-use crate::{
-    arch::Registers,
-    callers, copies,
-    kernel::{CONFIG, Ids, current_task, now_ns, read_user, setting},
-    launches,
-    ring::notify,
-    stacks::{self, Report},
-    state::{PendingCall, add, current_thread, fail, observed},
-    waits,
-};
+use crate::arch::Registers;
+use crate::kernel::{CONFIG, Ids, current_task, now_ns, read_user, setting};
+use crate::ring::notify;
+use crate::stacks::{self, Report};
+use crate::state::{PendingCall, add, current_thread, fail, observed};
+use crate::{callers, copies, launches, waits};
 
 #[map]
 static ROWS: Array<Row> = Array::with_max_entries(MAX_ROWS, 0);

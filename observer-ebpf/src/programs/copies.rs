@@ -8,12 +8,10 @@ use observer_ebpf::{
     ON_DEVICE, ON_HOST,
 };
 
-use crate::{
-    calls::Call,
-    kernel::read_user_bytes,
-    ring::{Priority, Slot},
-    state::{add, fail},
-};
+use crate::calls::Call;
+use crate::kernel::read_user_bytes;
+use crate::ring::{Priority, Slot};
+use crate::state::{add, fail};
 
 const MEMORY_HOST: u64 = 1;
 const MEMORY_UNIFIED: u64 = 4;

@@ -3,22 +3,18 @@
 //! Gives the files behind major faults, and the loading of GPU libraries. Names are read here, since
 //! the process may be gone before the observer can look at its mappings.
 
-use aya_ebpf::{
-    macros::{map, raw_tracepoint},
-    maps::HashMap,
-    programs::RawTracePointContext,
-};
+use aya_ebpf::macros::{map, raw_tracepoint};
+use aya_ebpf::maps::HashMap;
+use aya_ebpf::programs::RawTracePointContext;
 use observer_ebpf::{Failure, Field, FileEvent, GPU_PREFIXES, Hook, Key, Kind, Prefix};
 
-use crate::{
-    arch::current_mmap,
-    calls::use_driver,
-    hooks,
-    kernel::{CONFIG, Ids, current_task, member, offset, read, read_text, setting},
-    ring::{Priority, Slot},
-    sched::settle,
-    state::{PROCESSES, Thread, add, current_thread, fail, insert_blank, lookup, observed},
-};
+use crate::arch::current_mmap;
+use crate::calls::use_driver;
+use crate::hooks;
+use crate::kernel::{CONFIG, Ids, current_task, member, offset, read, read_text, setting};
+use crate::ring::{Priority, Slot};
+use crate::sched::settle;
+use crate::state::{PROCESSES, Thread, add, current_thread, fail, insert_blank, lookup, observed};
 
 #[map]
 static FILES: HashMap<Key, u64> = HashMap::with_max_entries(8192, 0);

@@ -1,12 +1,11 @@
 //! What the tracepoints that the budget can detach have in common.
 
-use aya_ebpf::{macros::map, maps::Array};
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::Array;
 use observer_ebpf::{HOOK_HITS_PER_EVENT, Hook, Kind, ProcessState};
 
-use crate::{
-    kernel::{CONFIG, Ids, setting},
-    ring::notify,
-};
+use crate::kernel::{CONFIG, Ids, setting};
+use crate::ring::notify;
 
 /// When each hook was last attached, which the observer writes. `u64::MAX` while it is detached.
 #[map]

@@ -1,17 +1,16 @@
 //! Launches by kernel, and the kernels' names.
 
-use aya_ebpf::{macros::map, maps::HashMap};
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::HashMap;
 use observer_ebpf::{
     Failure, KernelEvent, Key, Kind, LONG_NAME, NameEvent, SHORT_NAME, STACK_BYTES, StackTop,
 };
 
-use crate::{
-    arch::Registers,
-    calls::Call,
-    kernel::{SECOND_SHIFT, now_ns, read_user_bytes, read_user_text},
-    ring::{Priority, Slot, With},
-    state::{add, fail, insert_blank, lookup},
-};
+use crate::arch::Registers;
+use crate::calls::Call;
+use crate::kernel::{SECOND_SHIFT, now_ns, read_user_bytes, read_user_text};
+use crate::ring::{Priority, Slot, With};
+use crate::state::{add, fail, insert_blank, lookup};
 
 #[map]
 static KERNELS: HashMap<Key, u64> = HashMap::with_max_entries(32768, 0);

@@ -3,20 +3,18 @@
 //!
 //! Keeps the set of observed processes, without waiting for user space.
 
-use aya_ebpf::{
-    helpers::bpf_get_current_comm, macros::raw_tracepoint, programs::RawTracePointContext,
-};
+use aya_ebpf::helpers::bpf_get_current_comm;
+use aya_ebpf::macros::raw_tracepoint;
+use aya_ebpf::programs::RawTracePointContext;
 use aya_log_ebpf::debug;
 use observer_ebpf::{Accounted, ExecEvent, ExitEvent, Failure, Field, Header, Kind, ProcessState};
 
-use crate::{
-    kernel::{CONFIG, Ids, Task, current_task, member, now_ns, read_into, setting},
-    ring::{Priority, Slot, notify},
-    sched::{add_growth, differ, own_counts, settle},
-    stacks::PYTHONS,
-    state::{PF_EXITING, PROCESSES, THREADS, fail, insert_blank, lookup, observed},
-    waits,
-};
+use crate::kernel::{CONFIG, Ids, Task, current_task, member, now_ns, read_into, setting};
+use crate::ring::{Priority, Slot, notify};
+use crate::sched::{add_growth, differ, own_counts, settle};
+use crate::stacks::PYTHONS;
+use crate::state::{PF_EXITING, PROCESSES, THREADS, fail, insert_blank, lookup, observed};
+use crate::waits;
 
 /// No pid is larger.
 const PID_LIMIT: u64 = 1 << 22;

@@ -1,17 +1,15 @@
 //! The one ring buffer. A single ring keeps all events in the order of their causes.
 
-use aya_ebpf::{
-    bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP, BPF_RB_PROD_POS},
-    helpers::generated::{bpf_ringbuf_discard, bpf_ringbuf_reserve, bpf_ringbuf_submit},
-    macros::map,
-    maps::RingBuf,
+use aya_ebpf::bindings::{
+    BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP, BPF_RB_PROD_POS,
 };
+use aya_ebpf::helpers::generated::{bpf_ringbuf_discard, bpf_ringbuf_reserve, bpf_ringbuf_submit};
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::RingBuf;
 use observer_ebpf::{Failure, Header, Kind, RING_BYTES};
 
-use crate::{
-    kernel::{Ids, now_ns},
-    state::fail,
-};
+use crate::kernel::{Ids, now_ns};
+use crate::state::fail;
 
 #[map]
 static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);

@@ -2,16 +2,14 @@
 //!
 //! Gives run-queue wait, off-CPU time, reclaim stalls, and each process's faults and IO bytes.
 
-use aya_ebpf::{
-    helpers::bpf_get_current_pid_tgid, macros::raw_tracepoint, programs::RawTracePointContext,
-};
+use aya_ebpf::helpers::bpf_get_current_pid_tgid;
+use aya_ebpf::macros::raw_tracepoint;
+use aya_ebpf::programs::RawTracePointContext;
 use observer_ebpf::{Accounted, Field, Hook, ProcessState};
 
-use crate::{
-    files, hooks,
-    kernel::{CONFIG, Ids, Task, current_task, now_ns, offset, setting},
-    state::{PROCESSES, THREADS, Thread, add, add_time, current_thread, lookup, observed},
-};
+use crate::kernel::{CONFIG, Ids, Task, current_task, now_ns, offset, setting};
+use crate::state::{PROCESSES, THREADS, Thread, add, add_time, current_thread, lookup, observed};
+use crate::{files, hooks};
 
 const TASK_RUNNING: u32 = 0;
 const TASK_UNINTERRUPTIBLE: u32 = 0x2;

@@ -1,19 +1,18 @@
 //! Sending a call to the observer, with the stack of an allocation: Python's frames where the thread
 //! has them, else the top of its native stack for the observer to unwind.
 
-use aya_ebpf::{macros::map, maps::HashMap};
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::HashMap;
 use bytemuck::Zeroable;
 use observer_ebpf::{
     CallEvent, EVENT_OPERANDS, Field, Group, Kind, MAX_PROCESSES, PYTHON_DEPTH, PythonFrame,
     PythonLayout, STAMP_WORDS, StackTop, stamp,
 };
 
-use crate::{
-    calls::Call,
-    kernel::{SECOND_SHIFT, current_task, member, now_ns, read_user_bytes},
-    ring::{Priority, Slot, With},
-    state::{add, lookup},
-};
+use crate::calls::Call;
+use crate::kernel::{SECOND_SHIFT, current_task, member, now_ns, read_user_bytes};
+use crate::ring::{Priority, Slot, With};
+use crate::state::{add, lookup};
 
 #[map]
 pub static PYTHONS: HashMap<u32, PythonLayout> = HashMap::with_max_entries(MAX_PROCESSES, 0);

@@ -1,10 +1,8 @@
 //! The observed processes and threads, and the failure counters.
 
-use aya_ebpf::{
-    bindings::BPF_NOEXIST,
-    macros::map,
-    maps::{Array, HashMap},
-};
+use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{Array, HashMap};
 use observer_ebpf::{Failure, Field, MAX_PROCESSES, ProcessState, Timed};
 pub use observer_ebpf::{PendingCall, Thread};
 

@@ -2,13 +2,11 @@
 
 use observer_ebpf::{Field, Group, Header, Hook, Kind, LANES, ProcessState};
 
-use crate::{
-    calls::Call,
-    hooks,
-    kernel::{Task, now_ns},
-    ring::{Priority, Slot},
-    state::{PendingCall, add},
-};
+use crate::calls::Call;
+use crate::hooks;
+use crate::kernel::{Task, now_ns};
+use crate::ring::{Priority, Slot};
+use crate::state::{PendingCall, add};
 
 #[inline(always)]
 fn waiting_since_ns(call: &mut Call) -> &mut u64 {

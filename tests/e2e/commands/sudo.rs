@@ -1,6 +1,8 @@
 //! Real sudo, called by an ordinary user.
 
-use std::{collections::BTreeSet, fs, os::unix::fs::MetadataExt};
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 
 use super::transparent::{COUNTER, counted};
 use crate::harness::*;

@@ -1,13 +1,11 @@
 //! A command of ours cannot tell that we are there, and neither can its caller.
 
-use std::{
-    fs,
-    os::unix::process::{CommandExt, ExitStatusExt},
-    path::Path,
-    process::Stdio,
-    thread::sleep,
-    time::Duration,
-};
+use std::fs;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::Stdio;
+use std::thread::sleep;
+use std::time::Duration;
 
 use crate::harness::*;
 

@@ -1,6 +1,7 @@
 //! What the agent keeps from one tenant of another's, and from the node's users of a container's.
 
-use std::{fs, os::unix::process::CommandExt};
+use std::fs;
+use std::os::unix::process::CommandExt;
 
 use rustix::process::Signal;
 use serde_json::json;

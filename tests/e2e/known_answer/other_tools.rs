@@ -1,6 +1,7 @@
 //! Probes beside a debugger, and beside a library that patches the driver as UCX does.
 
-use std::{fs::File, os::unix::fs::FileExt};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};

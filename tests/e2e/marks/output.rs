@@ -1,12 +1,13 @@
 //! `--mark`, and the relay that carries the command's output.
 
-use std::{fs::File, io::Read, os::unix::process::CommandExt, process::Stdio};
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::process::CommandExt;
+use std::process::Stdio;
 
-use rustix::{
-    process::{Pid, kill_process_group},
-    pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt},
-    termios::{Winsize, tcsetwinsize},
-};
+use rustix::process::{Pid, kill_process_group};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+use rustix::termios::{Winsize, tcsetwinsize};
 
 use super::*;
 

@@ -1,12 +1,10 @@
 //! `--listen`: the socket and its clients.
 
-use std::{
-    collections::BTreeSet,
-    fs,
-    io::Write,
-    net::{TcpListener, TcpStream},
-    path::Path,
-};
+use std::collections::BTreeSet;
+use std::fs;
+use std::io::Write;
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
 
 use super::{attached, words};
 use crate::harness::*;

@@ -1,9 +1,7 @@
 //! What each dashboard must show of the jobs in `fleet.rs`.
 
-use super::{
-    dashboard::Range,
-    fleet::{RELEASES, Truth},
-};
+use super::dashboard::Range;
+use super::fleet::{RELEASES, Truth};
 
 const GIB: f64 = (1u64 << 30) as f64;
 

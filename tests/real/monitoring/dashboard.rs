@@ -1,14 +1,13 @@
 //! A dashboard's file, and the queries that Grafana would send for it.
 
-use std::{collections::BTreeMap, fs};
+use std::collections::BTreeMap;
+use std::fs;
 
 use regex::{Captures, Regex};
 use serde_json::Value;
 
-use super::{
-    prometheus::{Prometheus, Row},
-    shipped,
-};
+use super::prometheus::{Prometheus, Row};
+use super::shipped;
 use crate::harness::{files_under, list};
 
 pub fn text(value: &Value) -> &str {

@@ -1,20 +1,17 @@
 //! What can be checked with no agent running.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fs,
-    process::Command,
-};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::process::Command;
 
 use regex::Regex;
 use serde_json::{Value, json};
 
-use super::{
-    dashboard::{Dashboard, text},
-    prometheus::promtool,
-    shipped,
-};
-use crate::{asset, harness::*};
+use super::dashboard::{Dashboard, text};
+use super::prometheus::promtool;
+use super::shipped;
+use crate::asset;
+use crate::harness::*;
 
 fn read(path: &str) -> String {
     fs::read_to_string(shipped(path)).unwrap()

@@ -1,16 +1,12 @@
 //! Two nodes under one Prometheus, with jobs that come and go.
 
-use std::{
-    collections::BTreeSet,
-    fs,
-    time::{Instant, SystemTime},
-};
+use std::collections::BTreeSet;
+use std::fs;
+use std::time::{Instant, SystemTime};
 
-use super::{
-    answers,
-    dashboard::{Dashboard, Range, text},
-    prometheus::{Prometheus, promtool},
-};
+use super::answers;
+use super::dashboard::{Dashboard, Range, text};
+use super::prometheus::{Prometheus, promtool};
 use crate::harness::*;
 
 /// Of each release of `search`: its name, its milliseconds of work a step, and its launches a step.

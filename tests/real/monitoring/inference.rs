@@ -2,11 +2,9 @@
 
 use std::fs;
 
-use super::{
-    dashboard::{Dashboard, Range},
-    fleet::now,
-    prometheus::{Prometheus, promtool},
-};
+use super::dashboard::{Dashboard, Range};
+use super::fleet::now;
+use super::prometheus::{Prometheus, promtool};
 use crate::harness::*;
 
 #[test]

@@ -1,11 +1,14 @@
 //! Debian's Prometheus, on loopback.
 
-use std::{collections::BTreeMap, fs, process::Command};
+use std::collections::BTreeMap;
+use std::fs;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
 use super::shipped;
-use crate::{asset, harness::*};
+use crate::asset;
+use crate::harness::*;
 
 pub type Labels = BTreeMap<String, String>;
 

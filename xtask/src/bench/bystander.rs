@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 
-use super::rig::{Job, Rig, Row, Training, paired::Pairs};
+use super::rig::paired::Pairs;
+use super::rig::{Job, Rig, Row, Training};
 
 const PAIRS: usize = 24;
 const SLICE_SECONDS: f64 = 0.08;

@@ -2,10 +2,9 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::rig::{
-    Estimate, Job, LaunchFunction, Observer, Rig, Row, Slice, Target, bpftrace::Bpftrace,
-    empty::Empty, number,
-};
+use super::rig::bpftrace::Bpftrace;
+use super::rig::empty::Empty;
+use super::rig::{Estimate, Job, LaunchFunction, Observer, Rig, Row, Slice, Target, number};
 
 const ROUNDS: usize = 40;
 /// A turn is the median of several short slices, which leaves out the first touch and preemption.

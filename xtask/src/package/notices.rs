@@ -10,7 +10,8 @@ use xshell::{Shell, cmd};
 const HEADING: &str = "This program holds the Rust standard library (MIT OR Apache-2.0) and the crates \
     below.\nAfter the list comes each licence text that they carry, once.\n\n";
 /// What is in the program and is no crate, with its licence.
-const CARRIED: [(&str, &str); 1] = [("uPlot 1.6.32", "observer/src/present/html/uplot/LICENSE")];
+const CARRIED: [(&str, &str); 1] =
+    [("uPlot 1.6.32", "observer/crates/report/src/html/uplot/LICENSE")];
 const LICENCE_FILES: [&str; 5] = ["LICENSE", "LICENCE", "COPYING", "COPYRIGHT", "NOTICE"];
 
 /// By name and version.

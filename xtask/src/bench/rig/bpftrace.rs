@@ -7,7 +7,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use super::{LaunchFunction, Process, site::SYMBOL};
+use super::site::SYMBOL;
+use super::{LaunchFunction, Process};
 use crate::cache;
 
 /// It says that it has attached before it has, and sets the breakpoint before the program.

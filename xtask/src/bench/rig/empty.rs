@@ -8,11 +8,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::{env, fs, io};
 
 use anyhow::{Context, Result};
-use aya::programs::{UProbe, uprobe::UProbeScope};
+use aya::programs::UProbe;
+use aya::programs::uprobe::UProbeScope;
 use aya::sys::{Stats, enable_stats};
-use aya_obj::generated::{
-    bpf_attach_type::BPF_TRACE_UPROBE_MULTI, bpf_attr, bpf_cmd, bpf_prog_type,
-};
+use aya_obj::generated::bpf_attach_type::BPF_TRACE_UPROBE_MULTI;
+use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_prog_type};
 
 use super::{LaunchFunction, Rig, field};
 

@@ -6,7 +6,8 @@ use std::process::Command;
 use anyhow::Result;
 use serde_json::Value;
 
-use super::{Process, Rig, number, twins::Twin};
+use super::twins::Twin;
+use super::{Process, Rig, number};
 
 #[derive(Clone, Copy)]
 pub struct Slice {

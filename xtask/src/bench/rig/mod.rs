@@ -22,16 +22,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
-pub use self::{
-    estimate::Estimate,
-    job::{Job, Slice},
-    node::{GPUS, Node},
-    observer::{Observer, Session, number},
-    process::{Process, growth},
-    site::LaunchFunction,
-    table::{Row, Target},
-    training::Training,
-};
+pub use self::estimate::Estimate;
+pub use self::job::{Job, Slice};
+pub use self::node::{GPUS, Node};
+pub use self::observer::{Observer, Session, number};
+pub use self::process::{Process, growth};
+pub use self::site::LaunchFunction;
+pub use self::table::{Row, Target};
+pub use self::training::Training;
 
 pub const MIB: f64 = 1024.0 * 1024.0;
 

@@ -1,0 +1,127 @@
+//! Whether one measure differs.
+
+use serde::Serialize;
+use strum::IntoStaticStr;
+
+use super::{Kind, LEAST_RUNS, Round, Run};
+
+/// Median deviations, which come to two standard deviations and ignore a stray run.
+const SCATTER: f64 = 3.0;
+
+#[derive(Clone, Debug, Default)]
+pub enum Noise {
+    #[default]
+    Usual,
+    /// This share, for every measure.
+    Given(f64),
+    /// Runs of one command. Their range raises the usual floor.
+    Measured(Vec<Run>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Verdict {
+    Same,
+    Better,
+    Worse,
+    /// The medians differ, and the runs overlap or a second round disagrees.
+    Unclear,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Measure {
+    pub name: String,
+    #[serde(rename = "unit")]
+    pub kind: Kind,
+    pub a: Side,
+    pub b: Side,
+    /// Of B's median, as a share of A's.
+    pub change: Option<f64>,
+    /// The least difference that counts, in the unit.
+    pub noise_floor: f64,
+    pub verdict: Verdict,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Side {
+    pub median: f64,
+    /// From the lowest up.
+    pub values: Vec<f64>,
+}
+
+impl Side {
+    fn new(mut values: Vec<f64>) -> Self {
+        values.sort_by(f64::total_cmp);
+        Self { median: values[(values.len() - 1) / 2].midpoint(values[values.len() / 2]), values }
+    }
+
+    fn of<'a>(runs: impl IntoIterator<Item = &'a Run>, name: &str) -> Option<Self> {
+        let values = runs.into_iter().flat_map(|it| &it.values).filter(|it| it.0 == name);
+        Some(Vec::from_iter(values.map(|it| it.2)))
+            .filter(|it| it.len() >= LEAST_RUNS)
+            .map(Self::new)
+    }
+
+    pub fn range(&self) -> (f64, f64) {
+        (self.values[0], self.values[self.values.len() - 1])
+    }
+}
+
+impl Measure {
+    fn of(rounds: &[&Round], name: &str, kind: Kind, noise: &Noise) -> Option<Self> {
+        let a = Side::of(rounds.iter().flat_map(|it| &it.a), name)?;
+        let b = Side::of(rounds.iter().flat_map(|it| &it.b), name)?;
+        let (share, least) = kind.floors();
+        let floor = match noise {
+            Noise::Usual => share * a.median,
+            Noise::Given(share) => share * a.median,
+            Noise::Measured(runs) => {
+                let (low, high) = Side::of(runs, name).map_or((0.0, 0.0), |it| it.range());
+                f64::max(share * a.median, high - low)
+            }
+        };
+        let deviations = [&a, &b]
+            .into_iter()
+            .flat_map(|side| side.values.iter().map(|it| (it - side.median).abs()));
+        let noise_floor = floor.max(least).max(SCATTER * Side::new(deviations.collect()).median);
+        let (difference, is_apart) =
+            (b.median - a.median, a.range().1 < b.range().0 || b.range().1 < a.range().0);
+        let verdict = if difference.abs() > noise_floor && is_apart {
+            if is_worse(kind, difference) { Verdict::Worse } else { Verdict::Better }
+        } else if difference.abs() > floor.max(least) {
+            Verdict::Unclear
+        } else {
+            Verdict::Same
+        };
+        let change = (a.median > 0.0).then(|| difference / a.median);
+        Some(Self { name: name.into(), kind, a, b, change, noise_floor, verdict })
+    }
+
+    pub fn looks_worse(&self) -> bool {
+        self.verdict != Verdict::Same && is_worse(self.kind, self.b.median - self.a.median)
+    }
+}
+
+fn is_worse(kind: Kind, difference: f64) -> bool {
+    (difference > 0.0) != (kind == Kind::Throughput)
+}
+
+/// Figures are of both rounds. A measure that looked worse in the first is settled by the second.
+pub(super) fn measures(first: &Round, again: Option<&Round>, noise: &Noise) -> Vec<Measure> {
+    let measure = |(name, kind, _): &(String, Kind, f64)| {
+        let of = |rounds: &[&Round]| Measure::of(rounds, name, *kind, noise);
+        let once = of(&[first])?;
+        let Some(again) = again else { return Some(once) };
+        let (twice, both) = (of(&[again])?, of(&[first, again])?);
+        let verdict = match (once.verdict, twice.verdict, both.verdict) {
+            (_, _, Verdict::Same) => Verdict::Same,
+            (_, Verdict::Worse, _) if once.looks_worse() => Verdict::Worse,
+            (Verdict::Better, Verdict::Better, _) | (_, _, Verdict::Better) => Verdict::Better,
+            _ => Verdict::Unclear,
+        };
+        Some(Measure { verdict, ..both })
+    };
+    let fullest = first.a.iter().max_by_key(|it| it.values.len());
+    fullest.iter().flat_map(|it| &it.values).filter_map(measure).collect()
+}

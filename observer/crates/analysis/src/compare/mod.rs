@@ -1,0 +1,142 @@
+//! What a change cost: runs of A against runs of B. `docs/reference/compare.md` has the method.
+
+mod judge;
+mod run;
+#[cfg(test)]
+mod tests;
+
+use serde::Serialize;
+use strum::IntoStaticStr;
+
+pub use self::judge::{Measure, Noise, Verdict};
+pub use self::run::{Kind, Run};
+
+/// With one run there is no telling a difference from chance.
+pub const LEAST_RUNS: usize = 2;
+
+/// From the best to the worst, as which the cases of one file come out together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Outcome {
+    Neutral,
+    Improvement,
+    Inconclusive,
+    Tradeoff,
+    Regression,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Round {
+    pub a: Vec<Run>,
+    pub b: Vec<Run>,
+}
+
+/// Field names are the JSON keys.
+#[derive(Clone, Debug, Serialize)]
+pub struct Comparison {
+    pub name: Option<String>,
+    pub a: String,
+    pub b: String,
+    pub outcome: Outcome,
+    /// Why nothing was compared.
+    pub refusal: Option<String>,
+    pub was_run_again: bool,
+    pub measures: Vec<Measure>,
+    pub notes: Vec<String>,
+    pub a_sessions: Vec<String>,
+    pub b_sessions: Vec<String>,
+}
+
+impl Comparison {
+    /// `again` is a second round, made because the first looked worse.
+    pub fn new(
+        name: Option<String>,
+        [a, b]: [String; 2],
+        first: &Round,
+        again: Option<&Round>,
+        noise: &Noise,
+    ) -> Self {
+        let rounds = || [first].into_iter().chain(again);
+        let ids = |side: fn(&Round) -> &Vec<Run>| {
+            Vec::from_iter(rounds().flat_map(side).map(|it| it.session_id.clone()))
+        };
+        let runs: Vec<_> = rounds().flat_map(|it| it.a.iter().chain(&it.b)).collect();
+        let unfit = runs.iter().filter_map(|it| {
+            Some(format!("session {} was left out: {}", it.session_id, it.unfit?))
+        });
+        let mut notes: Vec<_> = unfit.collect();
+        let busy = runs.iter().filter(|it| it.was_busy && it.unfit.is_none()).count();
+        notes
+            .extend((busy > 0).then(|| {
+                format!("other work shared the machine in {busy} of {} runs", runs.len())
+            }));
+
+        let (first, again) = (first.fit(), again.map(Round::fit));
+        let refusal = first.refusal();
+        let measures = if refusal.is_some() {
+            Vec::new()
+        } else {
+            judge::measures(&first, again.as_ref(), noise)
+        };
+        let outcome = if measures.is_empty() { Outcome::Inconclusive } else { outcome(&measures) };
+        let (a_sessions, b_sessions) = (ids(|it| &it.a), ids(|it| &it.b));
+        Self {
+            name,
+            a,
+            b,
+            outcome,
+            refusal,
+            was_run_again: again.is_some(),
+            measures,
+            notes,
+            a_sessions,
+            b_sessions,
+        }
+    }
+
+    pub fn looks_worse(&self) -> bool {
+        self.measures.iter().any(Measure::looks_worse)
+    }
+}
+
+impl Round {
+    fn fit(&self) -> Self {
+        let fit = |runs: &[Run]| runs.iter().filter(|it| it.unfit.is_none()).cloned().collect();
+        Self { a: fit(&self.a), b: fit(&self.b) }
+    }
+
+    fn refusal(&self) -> Option<String> {
+        if self.a.len().min(self.b.len()) < LEAST_RUNS {
+            let (a, b) = (self.a.len(), self.b.len());
+            return Some(format!(
+                "each side needs {LEAST_RUNS} runs that are fit to compare; A has {a} and B has {b}"
+            ));
+        }
+        let is_mixed = self.a.iter().chain(&self.b).any(|it| it.digest != self.a[0].digest);
+        is_mixed.then(|| {
+            "the runs have different workloads; send each the same load with the same --seed".into()
+        })
+    }
+}
+
+fn outcome<'a>(measures: impl IntoIterator<Item = &'a Measure> + Clone) -> Outcome {
+    let any = |verdict| measures.clone().into_iter().any(|it| it.verdict == verdict);
+    match (any(Verdict::Worse), any(Verdict::Better)) {
+        (true, true) => Outcome::Tradeoff,
+        (true, false) => Outcome::Regression,
+        // A win is not claimed while it may have a price.
+        (false, true) if !measures.clone().into_iter().any(Measure::looks_worse) => {
+            Outcome::Improvement
+        }
+        _ if any(Verdict::Unclear) => Outcome::Inconclusive,
+        _ => Outcome::Neutral,
+    }
+}
+
+/// Of all cases together.
+pub fn overall(cases: &[Comparison]) -> Outcome {
+    let worst = cases.iter().map(|it| it.outcome).max().unwrap_or(Outcome::Inconclusive);
+    let together = outcome(cases.iter().flat_map(|it| &it.measures));
+    if together == Outcome::Tradeoff { together } else { worst }
+}

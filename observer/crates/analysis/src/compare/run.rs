@@ -1,0 +1,133 @@
+//! What is compared of one session.
+
+use observer_model::EndReason;
+use serde::Serialize;
+
+use crate::phases::{Layer, Memory};
+use crate::{Summary, share};
+
+/// What a measure counts, and so its unit.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub enum Kind {
+    #[serde(rename = "ms")]
+    Time,
+    /// A start is at the mercy of the disk and the page cache.
+    #[serde(rename = "ms")]
+    LoadTime,
+    #[serde(rename = "ms")]
+    Latency,
+    #[serde(rename = "tokens/s")]
+    Throughput,
+    #[serde(rename = "bytes")]
+    Memory,
+    #[serde(rename = "joules")]
+    Energy,
+    #[serde(rename = "share")]
+    Failures,
+}
+
+impl Kind {
+    /// The least difference that counts: as a share, and in its unit.
+    pub(super) fn floors(self) -> (f64, f64) {
+        match self {
+            Self::Time => (0.03, 5.0),
+            Self::LoadTime => (0.05, 50.0),
+            Self::Latency => (0.03, 0.2),
+            Self::Throughput => (0.03, 0.0),
+            Self::Memory => (0.02, (2 << 20) as f64),
+            Self::Energy => (0.05, 1.0),
+            Self::Failures => (0.0, 0.001),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Run {
+    pub session_id: String,
+    /// Why it cannot be compared.
+    pub unfit: Option<&'static str>,
+    pub was_busy: bool,
+    pub digest: Option<String>,
+    pub values: Vec<(String, Kind, f64)>,
+}
+
+impl Run {
+    /// `host_peak` is of one process, by a closer watch than the session's samples.
+    pub fn of(summary: &Summary, host_peak: Option<u64>) -> Self {
+        let setup = summary.serving.as_ref().map(|it| &it.setup);
+        let root = summary.processes.iter().find(|it| it.root).filter(|_| setup.is_none());
+        let has_failed = root
+            .and_then(|it| it.exit)
+            .is_some_and(|it| it.signal.is_some() || it.code.is_some_and(|it| it != 0));
+        let flaws = [
+            (summary.profile.as_ref().is_some_and(|it| it.perturbed), "--cpu-profile perturbed it"),
+            (summary.status != "completed", "it is not complete"),
+            (has_failed, "its command failed"),
+            (setup.is_some_and(|it| it.failure.is_some()), "its load ended early"),
+            (setup.is_some() && summary.load_exit_code() == 3, "no request succeeded"),
+        ];
+        let phases = || summary.phases.iter().flatten().filter(|it| it.depth == 0);
+        let ms = |ns: u64| ns as f64 / 1e6;
+        // How long something was watched says nothing of its speed.
+        let is_whole = summary.session.end_reason == Some(EndReason::Exited);
+        let life_ns = root.filter(|_| is_whole).and_then(|it| it.end_ns?.checked_sub(it.start_ns));
+        let steps =
+            summary.phases.iter().flatten().filter_map(|it| it.steps).max_by_key(|it| it.count);
+        let marked_load =
+            phases().find(|it| !it.inferred && it.name.to_lowercase().starts_with("load"));
+        let load_ns = setup.map_or(marked_load.map(|it| it.duration_ns), |it| it.load_ns);
+        let energy = summary
+            .devices
+            .iter()
+            .filter(|device| phases().flat_map(|it| &it.gpus).any(|it| it.index == device.index));
+        let energy = energy.filter_map(|it| it.energy_joules).reduce(|a, b| a + b);
+
+        // Phases have the sum over processes, and a process has its peak between two samples.
+        let peak = |of: fn(&Memory) -> Option<Layer>| {
+            phases().filter_map(|it| of(&it.memory)).map(|it| it.peak_bytes).max()
+        };
+        let processes = || summary.processes.iter();
+        let traced =
+            processes().filter_map(|it| it.gpu.device_memory).map(|it| it.peak_bytes).max();
+        let device = traced.max(peak(|it| it.device)).max(peak(|it| it.driver));
+        // Nothing that was seen is not nothing that was held.
+        let has_gap = summary.coverage.gaps.iter().any(|it| it.signal == "cuda");
+        let is_watched = summary.coverage.ebpf || !summary.devices.is_empty();
+        let none = (is_watched && !summary.processes.is_empty()).then_some(0);
+        let device = device.or(none).filter(|&it| it > 0 || !has_gap);
+        let host = summary.peak_host_bytes.max(host_peak).filter(|&it| it > 0);
+
+        let mut values = vec![
+            ("time".to_owned(), Kind::Time, life_ns.map(ms)),
+            ("step time".into(), Kind::Latency, steps.map(|it| ms(it.mean_ns))),
+            ("load time".into(), Kind::LoadTime, load_ns.map(ms)),
+        ];
+        for case in summary.cases.iter().flatten() {
+            let figures = [
+                ("output", Kind::Throughput, case.output_tokens_per_second),
+                ("first token", Kind::Latency, case.ttft_ms.map(|it| it.p50)),
+                ("per token", Kind::Latency, case.tpot_ms.map(|it| it.p50)),
+                ("request", Kind::Latency, case.e2e_ms.map(|it| it.p50)),
+                ("failed", Kind::Failures, share(case.failed, case.requests)),
+            ];
+            values.extend(
+                figures.map(|(name, kind, value)| (format!("{} {name}", case.name), kind, value)),
+            );
+        }
+        values.extend([
+            ("device memory".into(), Kind::Memory, device.map(|it| it as f64)),
+            ("host memory".into(), Kind::Memory, host.map(|it| it as f64)),
+            ("energy".into(), Kind::Energy, energy.filter(|_| is_whole || setup.is_some())),
+        ]);
+        Self {
+            session_id: summary.session.id.clone().unwrap_or_default(),
+            unfit: flaws.into_iter().find(|it| it.0).map(|it| it.1),
+            was_busy: summary.context.as_ref().is_some_and(|it| it.busy == Some(true)),
+            digest: setup.map(|it| it.workload.digest.clone()),
+            values: values
+                .into_iter()
+                .filter_map(|(name, kind, value)| Some((name, kind, value?)))
+                .collect(),
+        }
+    }
+}

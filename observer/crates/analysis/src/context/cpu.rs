@@ -1,0 +1,160 @@
+//! The CPU time that was neither the job's nor the observer's.
+//!
+//! The job's time is sampled, so some always lies after a process's last sample. That part is
+//! estimated generously: a job must not make its own machine look busy.
+
+use std::collections::BTreeMap;
+
+use observer_model::{Body, HostSample, Pid, Record, SECOND_NS};
+
+use super::Load;
+use crate::total;
+
+/// The kernel counts in hundredths of a second, and the job's start is a burst of short processes.
+const LEAST_NS: u64 = 3 * SECOND_NS / 2;
+/// Long enough that the estimates at its two ends hardly count.
+const STRETCH_NS: u64 = 10 * SECOND_NS;
+/// Over less, a rate is mostly rounding.
+const RATE_NS: u64 = SECOND_NS / 2;
+const PROCESSES: usize = observer_ebpf::MAX_PROCESSES as usize;
+
+#[derive(Debug, Default)]
+pub(super) struct OtherCpu {
+    interval_ns: u64,
+    living: BTreeMap<Pid, Worker>,
+    ended_ns: u64,
+    /// Each segment repeats the records of processes that ended before this.
+    last_exit_ns: u64,
+    observer_ns: u64,
+    is_cut: bool,
+    cpu_count: Option<u32>,
+    first: Option<Totals>,
+    stretch_start: Option<Totals>,
+    last: Option<Totals>,
+    peak_cores: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Worker {
+    /// A time, and the CPU time used by then.
+    latest: (u64, u64),
+    rate_start: (u64, u64),
+    cores: f64,
+    reaped_ns: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Totals {
+    at_ns: u64,
+    busy_ns: u64,
+    stolen_ns: Option<u64>,
+    ours_ns: u64,
+}
+
+impl OtherCpu {
+    pub fn push(&mut self, record: &Record) {
+        let at_ns = record.timestamp_ns;
+        match &record.body {
+            Body::SessionStart(start) => {
+                self.interval_ns = start.interval_ms.saturating_mul(1_000_000)
+            }
+            Body::Overhead(it) => self.observer_ns = self.observer_ns.max(it.observer_cpu_ns),
+            Body::Process(process) => _ = self.worker(process.pid, at_ns),
+            Body::ProcessSample(sample) => {
+                if let Some((user_ns, system_ns)) = sample.cpu_user_ns.zip(sample.cpu_system_ns)
+                    && let Some(worker) = self.worker(sample.pid, at_ns)
+                {
+                    worker.sample(at_ns, total([user_ns, system_ns]));
+                    worker.reaped_ns = worker.reaped_ns.max(sample.children_cpu_ns.unwrap_or(0));
+                }
+            }
+            Body::Exit(exit) => {
+                if let Some(worker) = self.living.get(&exit.pid).filter(|it| it.latest.0 <= at_ns) {
+                    self.ended_ns = total([self.ended_ns, self.estimate(worker, at_ns)]);
+                    self.living.remove(&exit.pid);
+                }
+                self.last_exit_ns = self.last_exit_ns.max(at_ns);
+            }
+            Body::HostSample(sample) => self.sample(at_ns, sample),
+            _ => {}
+        }
+    }
+
+    fn worker(&mut self, pid: Pid, at_ns: u64) -> Option<&mut Worker> {
+        if !self.living.contains_key(&pid) && at_ns > self.last_exit_ns {
+            self.is_cut |= self.living.len() == PROCESSES;
+            if !self.is_cut {
+                let start = (at_ns, 0);
+                self.living.insert(
+                    pid,
+                    Worker { latest: start, rate_start: start, cores: 1.0, reaped_ns: 0 },
+                );
+            }
+        }
+        self.living.get_mut(&pid)
+    }
+
+    /// One that has had no sample for a whole period was asleep.
+    fn estimate(
+        &self,
+        &Worker { latest: (sampled_ns, cpu_ns), cores, .. }: &Worker,
+        at_ns: u64,
+    ) -> u64 {
+        let unseen_ns = at_ns.saturating_sub(sampled_ns).min(self.interval_ns.max(SECOND_NS));
+        total([cpu_ns, (unseen_ns as f64 * cores) as u64])
+    }
+
+    fn sample(&mut self, at_ns: u64, sample: &HostSample) {
+        let Some(busy_ns) = sample.cpu_busy_ns else { return };
+        // Their parents know better of children that had many threads, or were never seen.
+        self.ended_ns = self.ended_ns.max(total(self.living.values().map(|it| it.reaped_ns)));
+        let living = self.living.values().map(|it| self.estimate(it, at_ns));
+        let ours_ns = total(living.chain([self.ended_ns, self.observer_ns]));
+        let now = Totals { at_ns, busy_ns, stolen_ns: sample.cpu_steal_ns, ours_ns };
+        self.cpu_count = sample.cpu_count.or(self.cpu_count);
+        self.first.get_or_insert(now);
+        self.last = Some(now);
+        let start = self.stretch_start.get_or_insert(now);
+        if let Some(cores) = now.cores_since(*start, STRETCH_NS) {
+            self.peak_cores = Some(cores.max(self.peak_cores.unwrap_or(0.0)));
+            *start = now;
+        }
+    }
+
+    pub fn load(&self) -> Load {
+        let whole = self.first.zip(self.last);
+        let cores = whole.and_then(|(first, last)| last.cores_since(first, LEAST_NS));
+        let stolen_cores = whole.filter(|_| cores.is_some()).and_then(|(first, last)| {
+            Some(
+                last.stolen_ns?.saturating_sub(first.stolen_ns?) as f64
+                    / (last.at_ns - first.at_ns) as f64,
+            )
+        });
+        let cores = cores.filter(|_| !self.is_cut);
+        let peak_cores = cores.map(|mean| mean.max(self.peak_cores.unwrap_or(0.0)));
+        Load { cpu_count: self.cpu_count, cores, peak_cores, stolen_cores, gpus: Vec::new() }
+    }
+}
+
+impl Worker {
+    fn sample(&mut self, at_ns: u64, cpu_ns: u64) {
+        if at_ns < self.latest.0 {
+            return;
+        }
+        self.latest = (at_ns, cpu_ns);
+        let (start_ns, before_ns) = self.rate_start;
+        if at_ns - start_ns >= RATE_NS {
+            self.cores = cpu_ns.saturating_sub(before_ns) as f64 / (at_ns - start_ns) as f64;
+            self.rate_start = self.latest;
+        }
+    }
+}
+
+impl Totals {
+    fn cores_since(self, start: Self, least_ns: u64) -> Option<f64> {
+        let elapsed_ns = self.at_ns.checked_sub(start.at_ns).filter(|&it| it >= least_ns)?;
+        let ours_ns = self.ours_ns.saturating_sub(start.ours_ns);
+        let others_ns = self.busy_ns.saturating_sub(start.busy_ns).saturating_sub(ours_ns);
+        Some(others_ns as f64 / elapsed_ns as f64)
+    }
+}

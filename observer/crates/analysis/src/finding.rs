@@ -1,0 +1,200 @@
+//! What a detector says, and the exit code that follows from it.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use observer_model::Pid;
+use observer_model::blame::Holder;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::Summary;
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    Info,
+    Warning,
+    Critical,
+}
+
+impl Severity {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Info => "Note",
+            Self::Warning => "Warning",
+            Self::Critical => "Critical",
+        }
+    }
+}
+
+/// How sure the detector is that the finding is true, whatever its severity.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Confidence {
+    Low,
+    Medium,
+    High,
+}
+
+impl Confidence {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Low => "low",
+            Self::Medium => "medium",
+            Self::High => "high",
+        }
+    }
+}
+
+/// One thing that is wrong with the job.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Finding {
+    /// Such as `leak.0`. Given by [`in_order`].
+    pub id: String,
+    /// The question that it answers, such as `leak`.
+    pub kind: &'static str,
+    pub severity: Severity,
+    pub confidence: Confidence,
+    /// One line, with no full stop.
+    pub title: String,
+    /// Whole sentences: what, how much, since when and where.
+    pub message: String,
+    /// A sentence on what to try.
+    pub next_step: String,
+    pub evidence: Vec<Evidence>,
+    /// Each is a finite number, or null for what was not measured.
+    pub metrics: BTreeMap<&'static str, Value>,
+    /// The lines that the message names, with their stacks.
+    pub sites: Vec<Holder>,
+}
+
+/// What was seen, and when. The fields are among those that Stormlog allows.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Evidence {
+    /// The `type` of the journal records that show it.
+    pub kind: &'static str,
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub description: String,
+}
+
+/// A number, or an optional one.
+pub trait Metric: Into<Value> {}
+impl Metric for u32 {}
+impl Metric for u64 {}
+impl Metric for f64 {}
+impl<T: Metric> Metric for Option<T> {}
+
+impl Finding {
+    pub fn new(
+        kind: &'static str,
+        severity: Severity,
+        confidence: Confidence,
+        title: impl Into<String>,
+    ) -> Self {
+        Self {
+            id: kind.into(),
+            kind,
+            severity,
+            confidence,
+            title: title.into(),
+            message: String::new(),
+            next_step: String::new(),
+            evidence: Vec::new(),
+            metrics: BTreeMap::new(),
+            sites: Vec::new(),
+        }
+    }
+
+    /// Adds a sentence to the message, unless it is empty.
+    pub fn say(mut self, sentence: impl AsRef<str>) -> Self {
+        if !self.message.is_empty() && !sentence.as_ref().is_empty() {
+            self.message.push(' ');
+        }
+        self.message.push_str(sentence.as_ref());
+        self
+    }
+
+    pub fn next_step(self, next_step: impl Into<String>) -> Self {
+        Self { next_step: next_step.into(), ..self }
+    }
+
+    pub fn evidence(
+        mut self,
+        kind: &'static str,
+        (start_ns, end_ns): (u64, u64),
+        description: impl Into<String>,
+    ) -> Self {
+        self.evidence.push(Evidence { kind, start_ns, end_ns, description: description.into() });
+        self
+    }
+
+    pub fn metric(mut self, name: &'static str, value: impl Metric) -> Self {
+        self.metrics.insert(name, value.into());
+        self
+    }
+
+    /// Sets the metrics `pid` and `rank`.
+    pub fn about(self, pid: Pid, rank: Option<u32>) -> Self {
+        self.metric("pid", pid.0).metric("rank", rank)
+    }
+
+    pub fn sites(self, sites: Vec<Holder>) -> Self {
+        Self { sites, ..self }
+    }
+
+    /// When it happened: the time of its main evidence, which comes first.
+    pub fn span(&self) -> Option<(u64, u64)> {
+        self.evidence.first().map(|it| (it.start_ns, it.end_ns))
+    }
+
+    pub fn rank(&self) -> Option<u32> {
+        self.metrics.get("rank")?.as_u64()?.try_into().ok()
+    }
+}
+
+/// How a finding names a process.
+pub(super) fn who(pid: Pid, rank: Option<u32>) -> String {
+    match rank {
+        Some(rank) => format!("pid {pid} (rank {rank})"),
+        None => format!("pid {pid}"),
+    }
+}
+
+/// The gravest first, then the surest, each numbered within its kind.
+pub(super) fn in_order(mut findings: Vec<Finding>) -> Vec<Finding> {
+    findings.sort_by_key(|finding| Reverse((finding.severity, finding.confidence)));
+    let mut counts = BTreeMap::<_, usize>::new();
+    for finding in &mut findings {
+        let count = counts.entry(finding.kind).or_default();
+        finding.id = format!("{}.{count}", finding.kind);
+        *count += 1;
+    }
+    findings
+}
+
+impl Summary {
+    /// By Stormlog's table: 3 when a finding reaches `fail_on`, and else 0.
+    pub fn exit_code(&self, fail_on: Severity) -> u8 {
+        if self.findings.iter().any(|finding| finding.severity >= fail_on) { 3 } else { 0 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_gravest_come_first_and_ids_count_within_a_kind() {
+        let findings =
+            [("leak", Severity::Info), ("oom", Severity::Critical), ("leak", Severity::Warning)]
+                .map(|(kind, severity)| Finding::new(kind, severity, Confidence::High, "title"));
+        let ordered = in_order(findings.into());
+        let ids: Vec<_> = ordered.iter().map(|finding| &finding.id).collect();
+        assert_eq!(ids, ["oom.0", "leak.0", "leak.1"]);
+        assert_eq!(ordered[1].severity, Severity::Warning);
+    }
+}

@@ -1,0 +1,72 @@
+//! Ranks and what they do, in words.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use observer_model::units::bytes;
+use observer_model::{Activity, WaitKind};
+
+use super::members::{Arrival, Member};
+
+/// Those that have not arrived come first, and then the smallest.
+pub fn groups<'a>(members: impl Iterator<Item = &'a Member>) -> Vec<Vec<&'a Member>> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    members.for_each(|it| groups.entry((it.arrival, it.doing())).or_default().push(it));
+    let mut groups: Vec<_> = groups.into_values().collect();
+    groups.sort_by_key(|it| (it[0].arrival, it.len(), it[0].rank));
+    groups
+}
+
+impl Member {
+    pub fn waits(&self) -> bool {
+        self.arrival == Arrival::Entered || self.waits_for == Some(WaitKind::Gpu)
+    }
+
+    /// Such as `spinning in cuStreamSynchronize after all_reduce of 4.0 MiB, at train.py:41 in step`.
+    pub fn doing(&self) -> String {
+        let state = match self.state {
+            Activity::Exited => return self.end.clone().unwrap_or_default(),
+            Activity::Sleeping | Activity::Polling if self.waits() => "waiting",
+            Activity::Sleeping => "asleep",
+            Activity::Polling => "polling",
+            Activity::Spinning => "spinning",
+            Activity::Working => "working",
+            Activity::DiskSleep => "waiting uninterruptibly, as for a disk",
+            Activity::Stopped => "stopped by a signal",
+            Activity::Unknown => "in a state that could not be read",
+        };
+        let size = self.bytes.map(|it| format!(" of {}", bytes(it))).unwrap_or_default();
+        let call = match (&self.waits_in, &self.collective) {
+            (Some(wait), Some(name)) if self.waits_for != Some(WaitKind::Collective) => {
+                format!(" in {wait} after {name}{size}")
+            }
+            (_, Some(name)) if self.arrival == Arrival::Enqueued => format!(" after {name}{size}"),
+            (_, Some(name)) | (Some(name), None) => format!(" in {name}{size}"),
+            (None, None) => String::new(),
+        };
+        let place = self.place.as_ref().map(|it| format!(", at {it}")).unwrap_or_default();
+        format!("{state}{call}{place}")
+    }
+}
+
+/// Such as `rank 3`, `ranks 0-2, 4-7` or `pids 41, 42`.
+pub fn names<'a>(members: impl Iterator<Item = &'a Member> + Clone) -> String {
+    let ranks = members.clone().filter_map(|it| it.rank).collect();
+    let pids = members.filter(|it| it.rank.is_none()).map(|it| it.pid.0).collect();
+    let lists = [numbered("rank", ranks), numbered("pid", pids)];
+    lists.into_iter().flatten().collect::<Vec<_>>().join(" and ")
+}
+
+fn numbered(noun: &str, numbers: BTreeSet<u32>) -> Option<String> {
+    let numbers: Vec<_> = numbers.into_iter().collect();
+    let runs = numbers.chunk_by(|a, b| b - a == 1).map(|run| match run {
+        [first, _, .., last] => format!("{first}-{last}"),
+        _ => run.iter().map(u32::to_string).collect::<Vec<_>>().join(", "),
+    });
+    let plural = if numbers.len() > 1 { "s" } else { "" };
+    (!numbers.is_empty()).then(|| format!("{noun}{plural} {}", runs.collect::<Vec<_>>().join(", ")))
+}
+
+pub(super) fn capital(text: &str) -> String {
+    let mut letters = text.chars();
+    letters.next().map(|it| it.to_uppercase().chain(letters).collect()).unwrap_or_default()
+}

@@ -1,0 +1,25 @@
+//! One job from the sessions of its hosts.
+
+use super::{Summary, finding, hang, job_failure, ranks};
+
+/// `first`, with the others inside it, and with the ranks and findings of the whole job.
+pub fn join(mut first: Summary, others: Vec<Summary>) -> Summary {
+    if others.is_empty() {
+        return first;
+    }
+    let hosts: Vec<&Summary> = [&first].into_iter().chain(&others).collect();
+    let ranks = ranks::join(&hosts);
+    let hang = hang::finding(&hosts);
+    let mut findings: Vec<_> = ranks.iter().flat_map(|it| it.findings.clone()).collect();
+    for host in &hosts {
+        let is_replaced = |kind| ranks::KINDS.contains(&kind) || kind == "hang" && hang.is_some();
+        findings.extend(host.findings.iter().filter(|it| !is_replaced(it.kind)).map(|it| {
+            let name = host.session.host.as_deref().unwrap_or("an unknown host");
+            finding::Finding { title: format!("on {name}, {}", it.title), ..it.clone() }
+        }));
+    }
+    let mut findings = hang.into_iter().chain(findings).collect();
+    job_failure::join(&mut findings, &hosts);
+    first.findings = finding::in_order(findings);
+    Summary { ranks, other_hosts: others, ..first }
+}

@@ -1,0 +1,85 @@
+//! `leak`: memory whose floor keeps rising, and the lines that hold it.
+//!
+//! [`rise`] judges one curve, and [`onset`] dates what it finds. [`layers`] chooses the layer that
+//! explains a rise best, so that one leak gives one finding. [`forecast`] says when memory is full,
+//! [`verdict`] whether it is a leak or only growth, and [`wording`] writes it down.
+
+mod forecast;
+mod layers;
+mod onset;
+mod rise;
+mod suspects;
+mod verdict;
+mod wording;
+
+#[cfg(test)]
+mod shapes;
+#[cfg(test)]
+mod tests;
+
+use observer_model::Pool;
+use observer_model::blame::Holder;
+
+use self::rise::Rise;
+pub(super) use self::suspects::Suspects;
+use super::Finding;
+use super::room::Room;
+use super::subject::Subject;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Layer {
+    /// PyTorch's, on a GPU.
+    Tensors,
+    /// PyTorch's reserved memory, where its tensors are not seen to explain that.
+    Cache,
+    /// Allocations from the driver.
+    Device,
+    /// What the driver charges the process.
+    Driver,
+    Pinned,
+    HostTensors,
+    Resident,
+}
+
+impl Layer {
+    fn is_on_device(self) -> bool {
+        matches!(self, Self::Tensors | Self::Cache | Self::Device | Self::Driver)
+    }
+
+    /// Whose sites can explain it.
+    fn pool(self) -> Pool {
+        match self {
+            Self::Tensors | Self::Cache => Pool::Tensors,
+            Self::Device | Self::Driver => Pool::Device,
+            Self::Pinned => Pool::Pinned,
+            Self::HostTensors | Self::Resident => Pool::HostTensors,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Leak {
+    layer: Layer,
+    /// Over all devices.
+    rise: Rise,
+    /// The `type` of the records whose curve shows it. `None` when only its sites do.
+    shown_by: Option<&'static str>,
+    /// The index of each device that it fills, and how fast.
+    devices: Vec<(Option<u32>, f64)>,
+    sites: Vec<Holder>,
+    /// When memory ran out, if that ended the rise.
+    oom_ns: Option<u64>,
+    /// A rise of resident memory that is taken for part of the same leak.
+    resident: Option<Rise>,
+}
+
+pub(super) fn findings(subjects: &[Subject], room: &Room) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for subject in subjects {
+        for leak in layers::leaks(subject, room) {
+            let verdict = verdict::on(subject, room, &leak);
+            findings.extend(verdict.map(|verdict| wording::finding(subject, leak, verdict)));
+        }
+    }
+    findings
+}

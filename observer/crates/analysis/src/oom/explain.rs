@@ -1,0 +1,333 @@
+//! A failed allocation in words.
+
+use observer_model::units::{bytes, count, duration};
+use observer_model::{Exit, SECOND_NS, gpu_name};
+
+use super::failures::{Failure, Sequel};
+use super::scene::{Scene, Wanted};
+use crate::code::Holders;
+use crate::finding::who;
+use crate::layers::{Level, Place};
+use crate::{Confidence, Finding, Severity, total};
+
+/// Allocators round a request up, PyTorch to as much as 20 MiB, so this much more must be free.
+const ROUNDING_BYTES: u64 = 32 << 20;
+/// PyTorch cannot release a partly used segment, so some unused cache is left at nearly every OOM.
+/// Under this share of the device it is no fragmentation: the job would not get far with it.
+const FRAGMENTED_SHARE: f64 = 0.03;
+/// How many lines are named.
+const LINES: usize = 3;
+/// A change of less than one part in this many is no trend.
+const STEADY_PARTS: u64 = 50;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Cause {
+    /// More than the whole device.
+    TooLarge,
+    Exhaustion,
+    Fragmentation,
+    /// It should have fitted.
+    Refusal,
+    Unknown,
+}
+
+fn cause(scene: &Scene) -> Cause {
+    let (free, cached) = (scene.free_bytes(), scene.cached_bytes());
+    let Some(requested) = scene.requested_bytes else { return Cause::Unknown };
+    let size = scene.total_bytes().or(scene.own.reserved_bytes);
+    let least_cached = FRAGMENTED_SHARE * size.unwrap_or(0) as f64;
+    if scene.total_bytes().is_some_and(|total| requested > total) {
+        Cause::TooLarge
+    } else if free.is_some_and(|free| free >= total([requested, ROUNDING_BYTES])) {
+        Cause::Refusal
+    } else if cached.is_some_and(|cached| {
+        cached as f64 > least_cached && total([cached, free.unwrap_or(0)]) >= requested
+    }) && (cached >= Some(requested) || free < Some(requested))
+    {
+        Cause::Fragmentation
+    } else if free.or(cached).is_some() {
+        Cause::Exhaustion
+    } else {
+        Cause::Unknown
+    }
+}
+
+pub(super) fn oom(failure: &Failure, start_ns: u64) -> Finding {
+    let (scene, cause) = (&failure.scene, cause(&failure.scene));
+    let (severity, confidence) = match &failure.sequel {
+        Sequel::Running => (Severity::Critical, Confidence::High),
+        Sequel::Exited(_, exit) if exit.code != Some(0) => (Severity::Critical, Confidence::High),
+        Sequel::Unseen => (Severity::Warning, Confidence::Low),
+        Sequel::Idle | Sequel::Exited(..) => (Severity::Critical, Confidence::Medium),
+    };
+    let asking = scene.requested_bytes.map(|n| format!(", asking for {}", bytes(n)));
+    let title = format!(
+        "{} ran out of {}{}",
+        who(scene.process.pid, scene.rank()),
+        memory(scene),
+        asking.unwrap_or_default()
+    );
+    let on_device = scene.place.is_some();
+    let fragmented = match cause {
+        Cause::Refusal | Cause::Unknown => None,
+        cause => Some(u32::from(cause == Cause::Fragmentation)),
+    };
+    let repeats = (failure.count > 1).then(|| {
+        let first = duration(failure.first_ns.saturating_sub(start_ns));
+        format!(
+            "This was the last of {}, the first at {first}.",
+            count(failure.count, "such failure")
+        )
+    });
+    let mut finding = Finding::new("oom", severity, confidence, title)
+        .say(request(scene, start_ns))
+        .say(verdict(scene, cause))
+        .say(own(scene))
+        .say(lines(&scene.holders))
+        .say(others(scene))
+        .say(repeats.unwrap_or_default())
+        .say(sequel(failure))
+        .next_step(next_step(scene, cause));
+    finding = witnessed(finding, failure)
+        .metric("free_bytes", scene.free_bytes())
+        .metric("total_bytes", scene.total_bytes())
+        .metric("process_bytes", Some(scene.own.held_bytes).filter(|&n| on_device && n > 0))
+        .metric("other_bytes", scene.other_bytes())
+        .metric("reserved_bytes", scene.own.reserved_bytes)
+        .metric("allocated_bytes", scene.own.allocated_bytes)
+        .metric("fragmented", fragmented)
+        .sites(scene.call.iter().chain(scene.holders.lines.iter().take(LINES)).cloned().collect());
+    let kind = match scene.own.allocated_bytes {
+        Some(_) => "allocator",
+        None if on_device => "memory",
+        None => "process_sample",
+    };
+    with_trend(finding, kind, &scene.history, (scene.at_ns, scene.own))
+}
+
+pub(super) fn retry(failure: &Failure, start_ns: u64) -> Finding {
+    let scene = &failure.scene;
+    let title = format!(
+        "{} got over {}",
+        who(scene.process.pid, scene.rank()),
+        count(failure.count, "failed allocation")
+    );
+    let finding = Finding::new("oom_retry", Severity::Info, Confidence::High, title)
+        .say(request(scene, start_ns))
+        .say(match scene.function {
+            Some(_) => "The job went on, so this was no OOM.",
+            None => {
+                "The error was caught, and the job went on. PyTorch's convolutions do that \
+                 themselves, and try a smaller workspace."
+            }
+        })
+        .next_step(
+            "Nothing, if it was trying out how much fits. If this comes at every step, leave it \
+             more room: dropping a cache to try again stalls the GPU.",
+        );
+    witnessed(finding, failure).sites(scene.call.iter().cloned().collect())
+}
+
+/// What an OOM and a retry have in common.
+fn witnessed(finding: Finding, Failure { scene, first_ns, count: n, .. }: &Failure) -> Finding {
+    let (kind, what) = match &scene.function {
+        Some(function) => ("call_failed", format!("{function} returned out of memory")),
+        None if scene.is_foreign => ("allocator_oom", "the job raised an OOM error".into()),
+        None => ("allocator_oom", "PyTorch's allocator gave up".into()),
+    };
+    let times = if *n == 1 { "once".into() } else { count(*n, "time") };
+    finding
+        .evidence(kind, (*first_ns, scene.at_ns), format!("{what} {times}"))
+        .about(scene.process.pid, scene.rank())
+        .metric("device", scene.place.and_then(Place::index))
+        .metric("requested_bytes", scene.requested_bytes)
+        .metric("count", *n)
+}
+
+fn memory(scene: &Scene) -> String {
+    match (scene.place, scene.wanted) {
+        (Some(Place::Device(index)), _) => format!("memory on {}", gpu_name(index)),
+        (Some(Place::Ordinal(Some(ordinal))), _) => format!("memory on its device {ordinal}"),
+        (Some(Place::Ordinal(None)), _) => "GPU memory".into(),
+        (None, Wanted::Pinned) => "page-locked host memory".into(),
+        (None, _) => "host memory".into(),
+    }
+}
+
+fn request(scene: &Scene, start_ns: u64) -> String {
+    let when = duration(scene.at_ns.saturating_sub(start_ns));
+    let asker =
+        scene.function.as_deref().unwrap_or(if scene.is_foreign { "the job" } else { "PyTorch" });
+    let size = scene.requested_bytes.map_or("the memory it needed".into(), bytes);
+    let line = scene.call.as_ref().map(|call| format!(" for {}", call.place)).unwrap_or_default();
+    let free = match (scene.free_bytes().map(bytes), scene.total_bytes().map(bytes)) {
+        (Some(free), Some(total)) => format!(", with about {free} of {total} free"),
+        (Some(free), None) => format!(", with about {free} free"),
+        (None, _) if scene.place.is_some() => "; what was free was not measured".into(),
+        (None, _) => String::new(),
+    };
+    format!("At {when}, {asker} could not get {size}{line}{free}.")
+}
+
+fn verdict(scene: &Scene, cause: Cause) -> String {
+    let cached = bytes(scene.cached_bytes().unwrap_or(0));
+    match cause {
+        Cause::TooLarge => {
+            "That is exhaustion: the request is larger than the whole device.".into()
+        }
+        Cause::Exhaustion if scene.cached_bytes() >= scene.requested_bytes => {
+            "That is exhaustion, not fragmentation: so little unused cache is left at any OOM."
+                .into()
+        }
+        Cause::Exhaustion => "That is exhaustion, not fragmentation.".into(),
+        Cause::Fragmentation => format!(
+            "That is fragmentation: with the {cached} unused in PyTorch's cache there was enough, \
+             but not in one piece."
+        ),
+        Cause::Refusal => {
+            "That should have been enough: either a limit on the process refused it, \
+                           or the memory went in the instant before."
+                .into()
+        }
+        Cause::Unknown => String::new(),
+    }
+}
+
+fn own(scene: &Scene) -> String {
+    if scene.own.held_bytes == 0 {
+        return String::new();
+    }
+    let held = bytes(scene.own.held_bytes);
+    let held = match scene.place {
+        None => format!("{held} of RAM"),
+        Some(_) if scene.is_charged => held,
+        Some(_) => format!("at least {held}"),
+    };
+    match (scene.own.allocated_bytes.zip(scene.cached_bytes()), &scene.pool_note) {
+        (Some((tensors, cached)), _) => format!(
+            "The process held {held}, with {} in tensors and {} unused in PyTorch's cache.",
+            bytes(tensors),
+            bytes(cached)
+        ),
+        (None, Some(note)) => format!("The process held {held}; {note}."),
+        (None, None) => format!("The process held {held}."),
+    }
+}
+
+pub(super) fn lines(holders: &Holders) -> String {
+    let (least, which) = if holders.exact {
+        ("", "The most")
+    } else {
+        ("at least ", "Of what was sampled, the most")
+    };
+    let lines = holders.lines.iter().take(LINES).map(|line| {
+        let growth = line.bytes_per_second.map(|n| format!(", growing by {}/s", bytes(n)));
+        format!("{} ({least}{}{})", line.place, bytes(line.live_bytes), growth.unwrap_or_default())
+    });
+    let lines: Vec<_> = lines.collect();
+    if lines.is_empty() {
+        String::new()
+    } else {
+        format!("{which} came from {}.", lines.join(", "))
+    }
+}
+
+fn others(scene: &Scene) -> String {
+    let named = scene.neighbours.iter();
+    let mut parts: Vec<_> = named
+        .clone()
+        .map(|&(pid, rank, n)| format!("{} by {}", bytes(n), who(pid, rank)))
+        .collect();
+    let unnamed = scene.neighbour_bytes.saturating_sub(total(named.map(|&(.., n)| n)));
+    parts.extend((unnamed > 0).then(|| format!("{} by others of the job", bytes(unnamed))));
+    let rest = scene.other_bytes().unwrap_or(0).saturating_sub(scene.neighbour_bytes);
+    let whom = match scene.is_charged {
+        true => "the driver or processes outside the job",
+        false => "processes outside the job, or the job itself where we could not see",
+    };
+    parts.extend((rest > 0).then(|| format!("{} by {whom}", bytes(rest))));
+    if parts.is_empty() { String::new() } else { format!("Also in use: {}.", parts.join(", ")) }
+}
+
+fn sequel(Failure { scene, sequel, .. }: &Failure) -> String {
+    let (at_ns, Exit { code, signal, .. }) = match sequel {
+        Sequel::Running => return String::new(),
+        Sequel::Idle if scene.wanted == Wanted::Host => {
+            return "The process has done next to nothing since.".into();
+        }
+        Sequel::Idle => return "The process has done nothing with a GPU since.".into(),
+        Sequel::Unseen => {
+            return "Observation ended straight after, so it may yet have got over it.".into();
+        }
+        Sequel::Exited(at_ns, exit) => (at_ns, exit),
+    };
+    let later = duration(at_ns.saturating_sub(scene.at_ns));
+    match (code, signal) {
+        (Some(0), _) if !scene.is_foreign => format!(
+            "The process exited {later} later with code 0, and no work was seen in between, so it \
+             seems to have given up without saying so."
+        ),
+        (Some(code), _) => format!("The process exited {later} later with code {code}."),
+        (None, Some(signal)) => format!("The process was killed {later} later by signal {signal}."),
+        (None, None) => format!("The process ended {later} later."),
+    }
+}
+
+fn next_step(scene: &Scene, cause: Cause) -> String {
+    let growing = scene.holders.lines.iter().find(|line| line.bytes_per_second.is_some());
+    let would_fit_alone =
+        (scene.other_bytes().zip(scene.requested_bytes)).is_some_and(|(other, n)| {
+            other > scene.own.held_bytes && total([other, scene.free_bytes().unwrap_or(0)]) >= n
+        });
+    match (cause, growing) {
+        (Cause::TooLarge, _) => "Check the size of that request, or split it.".into(),
+        (Cause::Refusal, _) => "Look for a cap, such as set_per_process_memory_fraction or an MPS \
+                                limit, and for other jobs on this GPU."
+            .into(),
+        (_, Some(line)) => format!("Find what keeps the memory from {} alive.", line.place),
+        (Cause::Fragmentation, _) => {
+            "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or vary tensor sizes less."
+                .into()
+        }
+        _ if would_fit_alone => {
+            "Give the process a GPU of its own, or stop what else uses this one.".into()
+        }
+        _ if scene.wanted == Wanted::Pinned => {
+            "Pin less memory, or give the job more of the host's.".into()
+        }
+        _ if scene.wanted == Wanted::Host => {
+            "Hold less at once, or give the job more of the host's memory.".into()
+        }
+        _ => "Hold less at once: a smaller batch, context or precision, or more devices.".into(),
+    }
+}
+
+/// Adds the seconds before `now`, if there were any.
+pub(super) fn with_trend(
+    finding: Finding,
+    kind: &'static str,
+    history: &[(u64, Level)],
+    (now_ns, now): (u64, Level),
+) -> Finding {
+    let figure = |level: Level| match now.allocated_bytes {
+        Some(_) => level.allocated_bytes,
+        None => Some(level.held_bytes),
+    };
+    let first = history.iter().find_map(|&(at_ns, level)| Some((at_ns, figure(level)?)));
+    let (Some((first_ns, from)), Some(to)) = (first, figure(now)) else { return finding };
+    let span_ns = now_ns.saturating_sub(first_ns);
+    if span_ns < SECOND_NS / 2 {
+        return finding;
+    }
+    let what = if now.allocated_bytes.is_some() { "its tensors" } else { "what it held" };
+    let how = match from.abs_diff(to) > to / STEADY_PARTS {
+        true if from < to => format!("rose from {} to {}", bytes(from), bytes(to)),
+        true => format!("fell from {} to {}", bytes(from), bytes(to)),
+        false => format!("began and ended at about {}", bytes(to)),
+    };
+    finding.evidence(
+        kind,
+        (first_ns, now_ns),
+        format!("in the {} before, {what} {how}", duration(span_ns)),
+    )
+}

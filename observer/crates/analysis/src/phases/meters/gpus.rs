@@ -1,0 +1,129 @@
+//! Each GPU's utilisation, throttling, traffic and energy, whoever caused them.
+
+use std::collections::BTreeMap;
+
+use observer_model::{Device, DeviceDetail, DeviceProcess, DeviceSample, ThrottleReason};
+
+use super::{Counters, POLL_NS};
+use crate::phases::change::{Audience, Sink, Span};
+use crate::phases::tally::Figure::*;
+use crate::phases::tally::Subject;
+use crate::phases::world::{THINGS, World};
+use crate::throttling;
+
+/// NVML averages utilisation over the last sixth of a second to one second, by model.
+pub(super) const UTILIZATION_LAG_NS: u64 = 250_000_000;
+/// Sources repeat an unchanged value well within this, so a longer silence is a source that hung.
+const LONGEST_HOLD_NS: u64 = 30 * POLL_NS;
+/// Others that use less than this, such as a desktop, leave the device's figure the job's own.
+const OUTSIDER_PERCENT: u32 = 5;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Gpus(BTreeMap<u32, Gpu>);
+
+#[derive(Clone, Debug, Default)]
+struct Gpu {
+    percent: Option<u32>,
+    used_bytes: Option<u64>,
+    sampled_ns: Option<u64>,
+    shared_since_ns: Option<u64>,
+    detailed_ns: Option<u64>,
+    counters: Counters,
+}
+
+pub(super) fn identify(world: &mut World, device: &Device) {
+    match world.devices.iter().position(|it| it.index == device.index) {
+        Some(place) => world.devices[place].clone_from(device),
+        None if world.devices.len() < THINGS => world.devices.push(device.clone()),
+        None => {}
+    }
+}
+
+impl Gpus {
+    fn gpu(&mut self, index: u32) -> Option<&mut Gpu> {
+        let has_room = self.0.len() < THINGS || self.0.contains_key(&index);
+        has_room.then(|| self.0.entry(index).or_default())
+    }
+
+    pub fn sample(&mut self, sink: &mut Sink, at_ns: u64, sample: &DeviceSample) {
+        let Some(gpu) = self.gpu(sample.index) else { return };
+        // A job that has let go of the device worked until then, whatever the average says now.
+        let before = std::mem::replace(&mut gpu.used_bytes, sample.used_bytes);
+        let has_let_go = sample.utilization_percent == Some(0)
+            && sample.used_bytes.zip(before).is_some_and(|(now, before)| now <= before / 2);
+        let lag_ns = if has_let_go { 0 } else { UTILIZATION_LAG_NS };
+        gpu.settle(
+            sink,
+            sample.index,
+            at_ns.saturating_sub(lag_ns).max(gpu.sampled_ns.unwrap_or(0)),
+        );
+        gpu.percent = sample.utilization_percent;
+    }
+
+    pub fn outsiders(&mut self, sink: &mut Sink, at_ns: u64, usage: &DeviceProcess) {
+        let Some(gpu) = self.gpu(usage.index) else { return };
+        let is_there = usage.used_bytes != Some(0);
+        let may_work = usage.utilization_percent.map_or(is_there, |it| it >= OUTSIDER_PERCENT);
+        let read_ns = at_ns.saturating_sub(POLL_NS);
+        gpu.shared_since_ns = gpu.shared_since_ns.or(may_work.then_some(read_ns));
+        gpu.settle_sharing(sink, usage.index, at_ns);
+        gpu.shared_since_ns = may_work.then_some(at_ns);
+    }
+
+    pub fn detail(&mut self, sink: &mut Sink, at_ns: u64, detail: &DeviceDetail) {
+        let index = detail.index;
+        let Some(gpu) = self.gpu(index) else { return };
+        let before_ns = gpu.detailed_ns.replace(at_ns).unwrap_or(at_ns);
+        let span = Span::between(before_ns.max(at_ns.saturating_sub(LONGEST_HOLD_NS)), at_ns);
+        let over_span = |per_second: Option<f64>| Some(per_second? * span.ns() / 1e9);
+        let energy = match gpu.counters.step(Energy, detail.energy_mj) {
+            (_, None) => (Energy, over_span(detail.power_mw.map(f64::from))),
+            counted => counted,
+        };
+        let amounts = [
+            energy,
+            gpu.counters.step(NvlinkSent, detail.nvlink_sent_bytes),
+            gpu.counters.step(NvlinkReceived, detail.nvlink_received_bytes),
+            (PcieSent, over_span(detail.pcie_sent_bytes_per_second.map(|it| it as f64))),
+            (PcieReceived, over_span(detail.pcie_received_bytes_per_second.map(|it| it as f64))),
+            (SmActive, detail.sm_active_percent.map(|it| span.ns() * f64::from(it) / 100.0)),
+        ];
+        sink.sums(Audience::Gpu(index), span, Subject::Gpu(index), amounts);
+
+        // The others are clocks that somebody chose.
+        let is_forced = |reason: &_| {
+            use ThrottleReason::*;
+            !matches!(reason, ApplicationClocks | SyncBoost | DisplayClocks)
+        };
+        for reason in throttling(detail).into_iter().flatten().filter(is_forced) {
+            let time = (Time, Some(span.ns()));
+            sink.sums(Audience::Gpu(index), span, Subject::Throttle(index, reason), [time]);
+        }
+    }
+
+    pub fn finish(&mut self, sink: &mut Sink, end_ns: u64) {
+        for (&index, gpu) in &mut self.0 {
+            gpu.settle(sink, index, end_ns);
+            gpu.settle_sharing(sink, index, end_ns);
+        }
+    }
+}
+
+impl Gpu {
+    fn settle(&mut self, sink: &mut Sink, index: u32, to_ns: u64) {
+        let Some((from_ns, percent)) = self.sampled_ns.replace(to_ns).zip(self.percent) else {
+            return;
+        };
+        let span = Span::between(from_ns, to_ns.min(from_ns + LONGEST_HOLD_NS));
+        let busy_ns = span.ns() * f64::from(percent.min(100)) / 100.0;
+        let amounts = [(Measured, Some(span.ns())), (Busy, Some(busy_ns))];
+        sink.sums(Audience::Gpu(index), span, Subject::Gpu(index), amounts);
+    }
+
+    fn settle_sharing(&self, sink: &mut Sink, index: u32, to_ns: u64) {
+        if let Some(from_ns) = self.shared_since_ns {
+            let span = Span::between(from_ns, to_ns);
+            sink.sums(Audience::Gpu(index), span, Subject::Gpu(index), [(Shared, Some(span.ns()))]);
+        }
+    }
+}

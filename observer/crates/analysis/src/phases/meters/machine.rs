@@ -1,0 +1,98 @@
+//! The host and the job's cgroups, whose figures include the neighbours'.
+
+use std::collections::BTreeMap;
+
+use observer_model::{CgroupSample, HostSample};
+
+use super::{Counters, POLL_NS};
+use crate::phases::change::{Audience, Sink, Span, What};
+use crate::phases::tally::Figure::*;
+use crate::phases::tally::Subject;
+use crate::phases::world::Lanes;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Machine {
+    host: Sampled,
+    disks: BTreeMap<u16, Counters>,
+    cgroups: BTreeMap<u16, Sampled>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Sampled {
+    at_ns: Option<u64>,
+    counters: Counters,
+}
+
+impl Sampled {
+    /// Gives the time since the sample before.
+    fn advance(&mut self, at_ns: u64) -> Span {
+        let before_ns = self.at_ns.replace(at_ns).unwrap_or(at_ns);
+        Span { least_ns: Some(0), ..Span::between(before_ns, at_ns) }
+    }
+}
+
+impl Machine {
+    pub fn host(&mut self, sink: &mut Sink, at_ns: u64, sample: &HostSample) {
+        let everyone = Audience::Lanes(Lanes::ALL);
+        let span = self.host.advance(at_ns);
+        sink.world.cpu_count = sample.cpu_count.or(sink.world.cpu_count);
+        let amounts = [
+            self.host.counters.step(Busy, sample.cpu_busy_ns),
+            self.host.counters.step(Refaults, sample.refault_bytes),
+            (Measured, sample.cpu_busy_ns.map(|_| span.ns())),
+            self.host.counters.step(Reclaimed, sample.reclaimed_bytes),
+        ];
+        sink.sums(everyone, span, Subject::Host, amounts);
+        for disk in &sample.disks {
+            let Some(id) = sink.world.disk(&disk.name) else { continue };
+            let known = &mut sink.world.disks[usize::from(id)];
+            (known.kind, known.backing_kind) = (disk.kind, disk.backing_kind);
+            let readings = [
+                (Read, disk.read_bytes),
+                (Written, disk.written_bytes),
+                (Count, disk.requests.count),
+                (Time, disk.requests.total_ns),
+            ];
+            let counters = self.disks.entry(id).or_default();
+            sink.sums(
+                everyone,
+                span,
+                Subject::Disk(id),
+                readings.map(|it| counters.step(it.0, it.1)),
+            );
+        }
+    }
+
+    /// `lanes` are those that are in it now.
+    pub fn cgroup(&mut self, sink: &mut Sink, at_ns: u64, sample: &CgroupSample, lanes: Lanes) {
+        let Some(id) = sink.world.cgroup(&sample.path) else { return };
+        let known = &mut sink.world.cgroups[usize::from(id)];
+        known.lanes = known.lanes.and(lanes);
+        known.ancestor = sample.ancestor;
+        known.memory_limit_bytes =
+            [sample.memory_limit_bytes, sample.memory_high_bytes].into_iter().flatten().min();
+        known.cpu_quota_millicores = sample.cpu_quota_millicores;
+        let audience = Audience::Lanes(known.lanes);
+
+        let sampled = self.cgroups.entry(id).or_default();
+        let (held, counters) = (sampled.advance(at_ns), &mut sampled.counters);
+        let amounts = [
+            (Refaults, sample.local_refault_bytes.or(sample.refault_bytes)),
+            (LimitHits, sample.memory_limit_hits),
+            (Periods, sample.cpu_periods),
+            (ThrottledPeriods, sample.throttled_periods),
+            (ThrottledTime, sample.throttled_ns),
+            (MemoryStall, sample.pressure.and_then(|it| it.memory_full_ns)),
+        ];
+        // Its counters start again when the job comes back to it.
+        if amounts.iter().any(|&(figure, now)| now.is_some_and(|it| it < counters.total(figure))) {
+            *counters = Counters::default();
+        }
+        let span = Span::polled(held.from_ns, at_ns, POLL_NS.max(sink.interval_ns), 0);
+        let subject = Subject::Cgroup(id);
+        sink.sums(audience, span, subject, amounts.map(|it| counters.step(it.0, it.1)));
+        if let Some(bytes) = sample.file_bytes {
+            sink.put(audience, held, What::Peak((subject, PageCache), bytes as f64));
+        }
+    }
+}

@@ -1,0 +1,271 @@
+//! One process's CPU time, waits, faults and IO.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use observer_model::{Body, DiskIo, FileFaults, Pid, Process, ProcessSample, Usage};
+
+use super::calls::CallMeter;
+use super::memory::Holdings;
+use super::seats::Seats;
+use super::{Counters, POLL_NS, grow};
+use crate::phases::change::{Cause, Sink, Span};
+use crate::phases::tally::Figure::*;
+use crate::phases::tally::{Figure, List, Subject};
+use crate::phases::world::Lane;
+
+/// Files whose faults are followed. The kernel's table has room for no more in all.
+const FILES: usize = 8192;
+/// Threads whose last reading is kept: those of several samples.
+const THREADS: usize = 16;
+/// CPU time comes in ticks of 10 ms, so a shorter span gives no pace to go on with.
+const LEAST_PACE_NS: f64 = 200e6;
+/// Children that were never seen are taken to have used this many cores at most. The true figure
+/// can hold the whole life of one whose exit is not known yet.
+const UNSEEN_CHILD_CORES: u32 = 2;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Member {
+    pub born_ns: u64,
+    pub introduced_ns: Option<u64>,
+    pub parent: Option<Pid>,
+    pub lane: Lane,
+    /// It is a root or a rank.
+    pub leads: bool,
+    /// Whether it is older than the attach.
+    pub predates: Option<bool>,
+    /// The guess at that, until its first sample comes.
+    pub may_predate: bool,
+    pub seats: Seats,
+    calls: CallMeter,
+    holdings: Holdings,
+    counters: Counters,
+    sampled_ns: Option<u64>,
+    /// When procfs or eBPF last gave the counters that both have.
+    counted_ns: u64,
+    traced_ns: u64,
+    /// The span of the last of those, for the files and disks that come with it.
+    counted: Option<Span>,
+    uninterruptible_ns: u64,
+    /// The share of writes in its latest IO.
+    writing: f64,
+    /// Its latest use of the CPUs, in cores.
+    pace: CpuUse,
+    threads: Vec<(u32, Arc<str>, u64)>,
+    children_ns: u64,
+    /// The CPU time that was counted for children that have exited since the last sample.
+    exited: (f64, u32),
+    counted_cpu_ns: f64,
+    files: BTreeMap<Arc<str>, u64>,
+    disks: BTreeMap<u16, Counters>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct CpuUse {
+    sums: Vec<(Figure, f64)>,
+    names: Vec<(List, Arc<str>, f64)>,
+}
+
+impl CpuUse {
+    fn times(&self, factor: f64) -> Self {
+        let sums = self.sums.iter().map(|&(figure, ns)| (figure, ns * factor)).collect();
+        let names = self.names.iter().map(|(list, name, ns)| (*list, name.clone(), ns * factor));
+        Self { sums, names: names.collect() }
+    }
+}
+
+impl Member {
+    pub fn new(born_ns: u64) -> Self {
+        let (counted_ns, traced_ns) = (born_ns, born_ns);
+        let (calls, holdings) = (CallMeter::new(born_ns), Holdings::new(born_ns));
+        let seats = Seats::new(born_ns);
+        Self {
+            born_ns,
+            counted_ns,
+            traced_ns,
+            leads: true,
+            calls,
+            holdings,
+            seats,
+            ..Self::default()
+        }
+    }
+
+    /// Whether it works the GPU or takes part in collectives, so that its children only feed it.
+    pub fn drives(&self) -> bool {
+        self.calls.drives
+    }
+
+    pub fn move_to(&mut self, sink: &mut Sink, lane: Lane, at_ns: u64) {
+        if lane != self.lane {
+            self.holdings.transfer(sink, [self.lane, lane], at_ns);
+            self.lane = lane;
+        }
+    }
+
+    pub fn introduce(&mut self, sink: &mut Sink, at_ns: u64, process: &Process, lane: Lane) {
+        self.move_to(sink, lane, at_ns);
+        (self.introduced_ns, self.parent) = (Some(at_ns), process.parent);
+        self.seats.variables.clone_from(&process.device_variables);
+    }
+
+    pub fn push(&mut self, sink: &mut Sink, at_ns: u64, body: &Body, parent_drives: bool) {
+        let lane = self.lane;
+        match body {
+            Body::ProcessSample(sample) if self.sampled_ns < Some(at_ns) => {
+                // Counters start at the attach, and no process is born without a fault.
+                self.predates.get_or_insert(sample.minor_faults == Some(0));
+                self.sample(sink, at_ns, sample, parent_drives && !self.leads && !self.drives());
+            }
+            Body::Usage(usage) => self.usage(sink, at_ns, usage),
+            Body::FileFaults(faults) => self.file(sink, at_ns, faults),
+            Body::DiskIo(io) => self.disk(sink, at_ns, io),
+            _ => self.calls.push(sink, lane, at_ns, body),
+        }
+        self.holdings.push(sink, lane, at_ns, body, self.predates.unwrap_or(self.may_predate));
+        self.seats.push(sink, lane, at_ns, body);
+    }
+
+    fn sample(&mut self, sink: &mut Sink, at_ns: u64, sample: &ProcessSample, is_worker: bool) {
+        let before_ns = self.sampled_ns.replace(at_ns).unwrap_or(self.born_ns);
+        let since_ns = at_ns.saturating_sub(before_ns) as f64;
+        let shared = [sample.major_faults, sample.read_bytes, sample.written_bytes];
+        let queued_ns = sample.run_queue_ns;
+        let user = self.counters.step(UserTime, sample.cpu_user_ns).1;
+        let system = self.counters.step(SystemTime, sample.cpu_system_ns).1;
+        let own_ns = user.unwrap_or(0.0) + system.unwrap_or(0.0);
+        let (period_ns, least_ns) = (POLL_NS.max(sink.interval_ns), own_ns as u64);
+        self.count(sink, at_ns, shared, queued_ns, least_ns);
+        let Some((user_ns, system_ns)) = user.zip(system) else { return };
+
+        let unseen_ns = self.unseen_children(sample.children_cpu_ns, since_ns);
+        let span = Span::polled(before_ns, at_ns, period_ns, least_ns.max(unseen_ns as u64));
+        let worker_ns = if is_worker { own_ns + unseen_ns } else { 0.0 };
+        let sums =
+            vec![(UserTime, user_ns + unseen_ns), (SystemTime, system_ns), (WorkerTime, worker_ns)];
+        let mut used = CpuUse { sums, names: Vec::new() };
+        for thread in sample.busiest_threads.iter().take(THREADS) {
+            let known = self.threads.iter().position(|it| it.0 == thread.tid);
+            let (_, name, mut highest) = known.map_or_else(
+                || (0, sink.world.name(&format!("{} ({})", thread.tid, thread.name)), 0),
+                |place| self.threads.remove(place),
+            );
+            // One that was not among the busiest lately has older time to show as well.
+            let ns = grow(&mut highest, thread.cpu_ns).min(span.ns());
+            used.names.push((List::Threads, name.clone(), ns));
+            self.threads.insert(0, (thread.tid, name, highest));
+        }
+        self.threads.truncate(THREADS);
+        let cpus = sample.allowed_cpus.as_ref().filter(|_| own_ns + unseen_ns > 0.0);
+        used.names.extend(cpus.map(|cpus| (List::Cpus, sink.world.name(cpus), own_ns + unseen_ns)));
+        if span.ns() >= LEAST_PACE_NS {
+            self.pace = used.times(1.0 / span.ns());
+        }
+        self.spend(sink, span, &used);
+    }
+
+    fn spend(&mut self, sink: &mut Sink, span: Span, used: &CpuUse) {
+        let sums = used.sums.iter().map(|&(figure, ns)| (figure, Some(ns)));
+        sink.sums(self.lane, span, Subject::Lane(self.lane), sums);
+        for (list, name, ns) in &used.names {
+            sink.named(*list, self.lane, span, name, *ns);
+        }
+        let own = used.sums.iter().filter(|it| it.0 != WorkerTime);
+        self.counted_cpu_ns += own.map(|it| it.1).sum::<f64>();
+    }
+
+    /// The CPU time of reaped children that their own samples did not show.
+    fn unseen_children(&mut self, reading: Option<u64>, since_ns: f64) -> f64 {
+        let reaped_ns = grow(&mut self.children_ns, reading.unwrap_or(0));
+        if reaped_ns == 0.0 {
+            return 0.0;
+        }
+        let (seen_ns, count) = std::mem::take(&mut self.exited);
+        self.counted_cpu_ns += seen_ns;
+        (reaped_ns - seen_ns).clamp(0.0, since_ns * f64::from(count.max(UNSEEN_CHILD_CORES)))
+    }
+
+    pub fn note_exit_of(&mut self, child: &Self) {
+        self.exited.0 += child.counted_cpu_ns + child.exited.0;
+        self.exited.1 = self.exited.1.saturating_add(1);
+    }
+
+    /// Each counter is the larger of what procfs and eBPF said.
+    fn count(
+        &mut self,
+        sink: &mut Sink,
+        at_ns: u64,
+        [faults, read, written]: [Option<u64>; 3],
+        queued_ns: Option<u64>,
+        least_ns: u64,
+    ) {
+        let readings =
+            [(MajorFaults, faults), (Read, read), (Written, written), (QueueTime, queued_ns)];
+        let amounts = readings.map(|(figure, reading)| self.counters.step(figure, reading));
+        let [_, read, written, queued_ns] = amounts.map(|it| it.1.unwrap_or(0.0));
+        if read + written > 0.0 {
+            self.writing = written / (read + written);
+        }
+        let period_ns = if sink.world.ebpf { POLL_NS } else { POLL_NS.max(sink.interval_ns) };
+        let span = Span::polled(self.counted_ns, at_ns, period_ns, least_ns.max(queued_ns as u64));
+        self.counted_ns = self.counted_ns.max(at_ns);
+        sink.sums(self.lane, span, Subject::Lane(self.lane), amounts);
+    }
+
+    fn usage(&mut self, sink: &mut Sink, at_ns: u64, usage: &Usage) {
+        let shared = [usage.major_faults, usage.read_bytes, usage.written_bytes].map(Some);
+        self.count(sink, at_ns, shared, usage.run_queue.map(|it| it.total_ns), 0);
+        let asleep =
+            usage.uninterruptible.map(|it| grow(&mut self.uninterruptible_ns, it.total_ns));
+        let amounts = [
+            (ReadWait, asleep.map(|ns| ns * (1.0 - self.writing))),
+            (WriteWait, asleep.map(|ns| ns * self.writing)),
+            self.counters.step(ReclaimTime, usage.reclaim.map(|it| it.total_ns)),
+        ];
+        if at_ns > self.traced_ns {
+            let span = Span::polled(self.traced_ns, at_ns, POLL_NS, asleep.unwrap_or(0.0) as u64);
+            (self.traced_ns, self.counted) = (at_ns, Some(span));
+            sink.sums(self.lane, span, Subject::Lane(self.lane), amounts);
+        }
+    }
+
+    fn span_of_usage(&self, at_ns: u64) -> Span {
+        let alone = || Span::polled(self.traced_ns, at_ns, POLL_NS, 0);
+        self.counted.filter(|span| span.to_ns == at_ns).unwrap_or_else(alone)
+    }
+
+    fn file(&mut self, sink: &mut Sink, at_ns: u64, faults: &FileFaults) {
+        let path = sink.world.name(&faults.path);
+        if self.files.len() < FILES || self.files.contains_key(&path) {
+            let count = grow(self.files.entry(path.clone()).or_default(), faults.major_faults);
+            sink.named(List::Files, self.lane, self.span_of_usage(at_ns), &path, count);
+        }
+    }
+
+    fn disk(&mut self, sink: &mut Sink, at_ns: u64, io: &DiskIo) {
+        let Some(disk) = sink.world.disk(&io.disk) else { return };
+        let counters = self.disks.entry(disk).or_default();
+        let readings =
+            [(Read, io.read_bytes), (Written, io.written_bytes), (Time, io.requests.total_ns)];
+        let amounts = readings.map(|(figure, reading)| counters.step(figure, reading));
+        sink.sums(
+            self.lane,
+            self.span_of_usage(at_ns),
+            Subject::Requests(self.lane, disk),
+            amounts,
+        );
+    }
+
+    pub fn exit(&mut self, sink: &mut Sink, at_ns: u64) {
+        // Procfs has no last word on a process. One that was busy at the last poll has gone on so.
+        let period_ns = POLL_NS.max(sink.interval_ns);
+        let is_recent = |ns: &u64| *ns < at_ns && at_ns - ns <= period_ns.saturating_mul(6) / 5;
+        if let Some(sampled_ns) = self.sampled_ns.filter(is_recent) {
+            let span = Span::between(sampled_ns, at_ns);
+            self.spend(sink, span, &self.pace.times(span.ns()));
+        }
+        self.seats.settle(sink, self.lane, at_ns);
+        let cause = if self.leads { Cause::Sight } else { Cause::Exit };
+        self.holdings.release(sink, self.lane, at_ns, cause);
+    }
+}

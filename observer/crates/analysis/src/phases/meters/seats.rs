@@ -1,0 +1,143 @@
+//! Which GPUs one process is on, and how busy it keeps each.
+
+use std::collections::BTreeMap;
+
+use observer_model::{Body, Ordinals};
+
+use super::POLL_NS;
+use super::gpus::UTILIZATION_LAG_NS;
+use crate::phases::change::{Sink, Span};
+use crate::phases::tally::{Figure, Subject};
+use crate::phases::world::{Lane, THINGS, World};
+
+/// More GPUs than a host has.
+const SEATS: usize = 32;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Seats {
+    pub variables: BTreeMap<String, String>,
+    ordinals: Ordinals,
+    born_ns: u64,
+    by_index: BTreeMap<u32, Seat>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Seat {
+    bytes: u64,
+    percent: Option<u32>,
+    /// The driver names the process. Otherwise only its calls show that it is here.
+    is_listed: bool,
+    /// When it made its first call here, or 0 if the driver was the first to tell.
+    came_ns: u64,
+    since_ns: u64,
+}
+
+impl Seats {
+    pub fn new(born_ns: u64) -> Self {
+        Self { born_ns, ..Self::default() }
+    }
+
+    pub fn push(&mut self, sink: &mut Sink, lane: Lane, at_ns: u64, body: &Body) {
+        self.ordinals.push(at_ns, body);
+        match body {
+            Body::DeviceProcess(usage) => {
+                self.move_if_misplaced(sink, lane, usage.index);
+                // A reading tells of the time since the poll before.
+                let to_ns = at_ns.saturating_sub(UTILIZATION_LAG_NS);
+                let from_ns = to_ns.saturating_sub(POLL_NS.max(sink.interval_ns));
+                let polled_ns = from_ns + UTILIZATION_LAG_NS;
+                let Some(seat) = self.seat(sink, usage.index, polled_ns) else { return };
+                let has_left = usage.used_bytes == Some(0) && usage.utilization_percent.is_none();
+                seat.settle(sink, lane, usage.index, if has_left { at_ns } else { from_ns });
+                seat.bytes = usage.used_bytes.unwrap_or(seat.bytes);
+                // An average over a time in which it was not there yet would stand until the next poll.
+                let is_partial = at_ns < seat.came_ns + 2 * UTILIZATION_LAG_NS;
+                seat.percent = usage.utilization_percent.filter(|_| !is_partial);
+                seat.is_listed = true;
+                seat.settle(sink, lane, usage.index, to_ns);
+            }
+            Body::Memory(memory) if !self.by_index.values().any(|seat| seat.is_listed) => {
+                for device in memory.by_device.iter().take(SEATS) {
+                    let index = self.index_of(device.ordinal, &sink.world);
+                    self.infer(sink, lane, at_ns, index, device.totals.live_bytes);
+                }
+            }
+            Body::Calls(calls) if self.by_index.is_empty() && calls.launches.count > 0 => {
+                let from_ns = at_ns.saturating_sub(POLL_NS);
+                self.infer(sink, lane, from_ns, self.index_of(None, &sink.world), 0);
+            }
+            Body::ProcessSample(_) => {
+                for (&index, seat) in self.by_index.iter_mut().filter(|it| !it.1.is_listed) {
+                    seat.settle(sink, lane, index, at_ns);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn index_of(&self, ordinal: Option<u32>, world: &World) -> Option<u32> {
+        self.ordinals.index(ordinal, &self.variables, &world.devices)
+    }
+
+    /// The driver has listed the process on a device. Where the variables had put it, it may never
+    /// have been, and the time that it seemed to spend there belongs to that device.
+    fn move_if_misplaced(&mut self, sink: &mut Sink, lane: Lane, listed: u32) {
+        if self.by_index.values().all(|seat| seat.is_listed) {
+            return;
+        }
+        let ordinals = self.ordinals.used().map(Some).chain([None]);
+        let meant: Vec<_> = ordinals.filter_map(|it| self.index_of(it, &sink.world)).collect();
+        let is_wrong = |index: &u32, seat: &mut Seat| {
+            !seat.is_listed && *index != listed && !meant.contains(index)
+        };
+        for (index, seat) in Vec::from_iter(self.by_index.extract_if(.., is_wrong)) {
+            sink.world.gpu_users.get_mut(&index).map(|users| users.remove(&lane));
+            self.by_index.entry(listed).or_insert(Seat { since_ns: seat.came_ns, ..seat });
+        }
+    }
+
+    fn infer(&mut self, sink: &mut Sink, lane: Lane, at_ns: u64, index: Option<u32>, bytes: u64) {
+        let Some(index) = index else { return };
+        let is_new = !self.by_index.contains_key(&index);
+        let Some(seat) = self.seat(sink, index, at_ns) else { return };
+        seat.came_ns = if is_new { at_ns } else { seat.came_ns };
+        seat.settle(sink, lane, index, at_ns);
+        seat.bytes = bytes;
+    }
+
+    fn seat(&mut self, sink: &Sink, index: u32, at_ns: u64) -> Option<&mut Seat> {
+        // One that is first seen after a time without readings may have come at its start.
+        let follows_gap =
+            sink.unseen.contains(&at_ns) || sink.unseen.contains(&at_ns.saturating_sub(POLL_NS));
+        let since_ns = if follows_gap { sink.unseen.start } else { at_ns }.max(self.born_ns);
+        let has_room = self.by_index.len() < SEATS || self.by_index.contains_key(&index);
+        has_room.then(|| self.by_index.entry(index).or_insert(Seat { since_ns, ..Seat::default() }))
+    }
+
+    pub fn settle(&mut self, sink: &mut Sink, lane: Lane, to_ns: u64) {
+        self.by_index.iter_mut().for_each(|(&index, seat)| seat.settle(sink, lane, index, to_ns));
+    }
+}
+
+impl Seat {
+    fn settle(&mut self, sink: &mut Sink, lane: Lane, index: u32, to_ns: u64) {
+        let users = &mut sink.world.gpu_users;
+        if users.len() >= THINGS && !users.contains_key(&index) {
+            return;
+        }
+        let most = users.entry(index).or_default().entry(lane).or_default();
+        *most = self.bytes.max(*most);
+        if to_ns > self.since_ns {
+            let span = Span::between(std::mem::replace(&mut self.since_ns, to_ns), to_ns);
+            let is_unseen = sink.unseen.contains(&span.from_ns.midpoint(to_ns));
+            let percent = self.percent.filter(|_| !is_unseen);
+            let amounts = [
+                (Figure::Time, Some(span.ns())),
+                (Figure::Held, Some(span.ns() * self.bytes as f64)),
+                (Figure::Measured, percent.map(|_| span.ns())),
+                (Figure::Busy, percent.map(|it| span.ns() * f64::from(it.min(100)) / 100.0)),
+            ];
+            sink.sums(lane, span, Subject::Seat(lane, index), amounts);
+        }
+    }
+}

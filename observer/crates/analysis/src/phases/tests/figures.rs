@@ -1,0 +1,115 @@
+use observer_model::{DeviceDetail, Process, Progress};
+
+use super::*;
+use crate::Severity;
+
+/// Ten tokens a step, and every tenth step takes twice the others' 100 ms.
+pub(super) fn progress(rank: Option<u32>, steps: u64, loss: f64) -> Body {
+    let step_ns = (0..10).map(|n| if n == 0 { 200_000_000 } else { 100_000_000 }).collect();
+    let (tokens, figures) = (Some(10 * steps), [("loss".into(), loss)].into());
+    Body::Progress(Progress { rank, steps, tokens, figures, step_ns, ..Default::default() }.into())
+}
+
+fn training(all: &[(u32, Doing)]) -> Job {
+    let mut job = Job::new(true);
+    job.stream.add(Body::Process(
+        Process { pid: Pid(2), parent: Some(Pid(1)), ..Default::default() }.into(),
+    ));
+    job.around.detail =
+        DeviceDetail { pcie_received_bytes_per_second: Some(GIB), ..Default::default() };
+    job.mark("load").does(4.0, Doing { grows: 500 * MIB, ..READING }).mark("train");
+    for round in 1..=10 {
+        job.all_do(1.1, all).stream.add(progress(None, 10 * round, 2.0 / round as f64));
+    }
+    job.exit();
+    job
+}
+
+#[test]
+fn a_step_is_split_into_what_it_waited_for() {
+    let saving = Doing { uninterruptible: 0.1, written: 50 * MIB, ..feeding(0, Some(40)) };
+    let step = Doing { user: 0.6, blocked: 0.1, ..saving };
+    let train = &training(&[(1, step), (2, COMPUTING)]).phases()[1];
+    let steps = train.steps.unwrap();
+    assert_eq!((steps.count, steps.mean_ns, steps.p95_ns), (100, 110_000_000, Some(200_000_000)));
+    assert_near(steps.gpu_wait_ns, 44_000_000);
+    assert_near(steps.collective_ns, 11_000_000);
+    assert_near(steps.checkpoint_ns, 11_000_000);
+    assert_near(steps.checkpoint_bytes, 550 * MIB);
+    // The worker's first sample comes before its parent is known to drive the GPU.
+    assert!(steps.compute_ns.unwrap().abs_diff(22_000_000) < 11_000_000, "{steps:?}");
+    assert!(steps.data_wait_ns.unwrap().abs_diff(22_000_000) < 11_000_000, "{steps:?}");
+}
+
+#[test]
+fn kernels_are_counted_for_each_step_and_token_and_figures_have_their_ends() {
+    let [load, train] = training(&[(1, feeding(0, Some(95)))]).phases().try_into().unwrap();
+    let [kernel] = &train.kernels.unwrap()[..] else { panic!("not one kernel") };
+    assert_eq!((kernel.launches, kernel.per_step, kernel.per_token), (5500, Some(55.0), Some(5.5)));
+    assert_eq!((train.figures["loss"].first, train.figures["loss"].last), (Some(2.0), Some(0.2)));
+    assert_eq!((load.steps, load.kernels, load.figures.len()), (None, Some(Vec::new()), 0));
+    assert_eq!(train.steps.unwrap().collective_ns, None);
+    assert_near(train.energy_joules.map(|it| it as u64), 3300);
+    assert_near(train.gpus[0].pcie_received_bytes, 11 * GIB);
+    assert_eq!((train.gpus[0].nvlink_sent_bytes, load.energy_joules), (None, None));
+}
+
+#[test]
+fn no_step_is_lost_at_the_start_of_a_phase_or_a_session() {
+    let mut job = Job::new(true);
+    job.pause(0.01).stream.add(progress(None, 10, 1.0));
+    assert_eq!(job.does(1.0, IDLE).only().steps.unwrap().count, 10);
+    job.mark("train").pause(0.01).stream.add(progress(None, 30, 1.0));
+    assert_eq!(job.does(1.0, IDLE).only().steps.unwrap().count, 20);
+}
+
+#[test]
+fn ranks_take_the_same_steps_and_their_own_tokens() {
+    let mut job = Job::with_ranks(2);
+    job.mark("train").all_do(2.0, &[(10, COMPUTING), (11, COMPUTING)]);
+    job.stream.add(progress(Some(0), 10, 1.0)).add(progress(Some(1), 10, 7.0));
+    let phase = job.pause(0.5).exit().only();
+    assert_eq!((phase.steps.unwrap().count, phase.tokens), (10, Some(200)));
+    assert_eq!(phase.figures["loss"].last, Some(1.0));
+}
+
+#[test]
+fn reading_during_inference_is_a_warning_only_where_it_limits() {
+    let severity = |name, doing| {
+        let findings = Job::new(true).mark(name).does(5.0, doing).stream.findings("disk_reads");
+        findings.first().inspect(|it| assert!(it.message.contains(MODEL))).map(|it| it.severity)
+    };
+    assert_eq!(severity("Decode-1", READING), Some(Severity::Warning));
+    assert_eq!(severity("decode", Doing { user: 12.0, ..READING }), Some(Severity::Info));
+    for (name, doing) in [("load", READING), ("observe", READING), ("decode", COMPUTING)] {
+        assert_eq!(severity(name, doing), None, "{name}");
+    }
+}
+
+#[test]
+fn large_pageable_copies_are_a_note() {
+    let copying = |pageable| Doing { pageable, ..feeding(0, Some(90)) };
+    let finding = Job::new(true).does(4.0, copying(GIB)).stream.finding("pageable_copies");
+    assert_eq!(
+        (finding.severity, &finding.metrics["pageable_bytes"]),
+        (Severity::Info, &(4 * GIB).into())
+    );
+    assert_eq!(Job::new(true).does(4.0, copying(MIB)).stream.findings("pageable_copies"), []);
+}
+
+#[test]
+fn the_reference_has_the_example_and_every_key() {
+    fn keys(value: &serde_json::Value) -> Vec<&str> {
+        let entries = value.as_object().into_iter().flatten().filter(|it| it.0 != "loss");
+        let own = entries.flat_map(|(key, value)| keys(value).into_iter().chain([key.as_str()]));
+        own.chain(value.as_array().into_iter().flatten().flat_map(keys)).collect()
+    }
+    let reference = include_str!("../../../../../../docs/reference/phases.md");
+    let summary = training(&[(1, feeding(0, Some(95)))]).stream.summary();
+    let text = observer_report::text::summary(&summary);
+    let section = text.split("\n\n").find(|it| it.starts_with("Phases")).unwrap();
+    assert!(reference.contains(section), "{section}");
+    for key in keys(&serde_json::to_value(summary.phases).unwrap()) {
+        assert!(reference.contains(&format!("`{key}`")), "the docs lack {key}");
+    }
+}

@@ -1,0 +1,17 @@
+mod figures;
+mod inferred;
+mod marked;
+mod verdicts;
+
+use observer_model::{Body, Pid, SECOND_NS};
+
+use super::fixture::*;
+use super::{Limit, Phase};
+use crate::Confidence::*;
+use crate::fixture::{GIB, MIB, START_NS};
+
+#[track_caller]
+fn assert_near(seen: impl Into<Option<u64>>, truth: u64) {
+    let seen = seen.into().expect("it was measured");
+    assert!(seen.abs_diff(truth) <= truth / 100, "{seen} is not about {truth}");
+}

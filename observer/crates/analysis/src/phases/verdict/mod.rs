@@ -1,0 +1,178 @@
+//! What limits a phase. The first rule that holds gives the verdict.
+
+mod cpu;
+mod gpu;
+mod ranks;
+mod storage;
+
+use std::fmt;
+
+use observer_model::units::{duration, number, percent};
+use observer_model::{DiskKind, SECOND_NS};
+use serde::{Serialize, Serializer};
+
+pub(super) use self::cpu::CpuUse;
+pub(super) use self::gpu::{Gpu, GpuUse};
+pub(super) use self::storage::StorageUse;
+use super::tally::Figure;
+use super::view::View;
+use crate::Confidence;
+
+/// NVML and the CPU's clock ticks say little of less.
+const SHORTEST_NS: u64 = SECOND_NS;
+/// Counters are read some milliseconds after a marker, and count CPU time in tens of them.
+const SHORTEST_OCCURRENCE_NS: u64 = SECOND_NS / 25;
+/// With counters only once a second, shorter occurrences have much of their neighbours in them.
+const UNMIXED_OCCURRENCE_NS: u64 = 3 * SECOND_NS;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Limit {
+    Gpu,
+    Throttled,
+    Imbalance,
+    HostWait,
+    OneThread,
+    ManyThreads,
+    Contention,
+    Disk(DiskKind),
+    Ram,
+    Idle,
+    TooShort,
+    Unknown,
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Gpu => "gpu",
+            Self::Throttled => "gpu (throttled)",
+            Self::Imbalance => "gpu imbalance",
+            Self::HostWait => "gpu + host wait",
+            Self::OneThread => "cpu (one thread)",
+            Self::ManyThreads => "cpu (many threads)",
+            Self::Contention => "cpu contention",
+            Self::Disk(DiskKind::Nvme) => "disk (nvme)",
+            Self::Disk(DiskKind::Ssd) => "disk (ssd)",
+            Self::Disk(DiskKind::Hdd) => "disk (hdd)",
+            Self::Disk(DiskKind::Network) => "disk (network)",
+            Self::Disk(DiskKind::Virtual | DiskKind::Memory | DiskKind::Stacked) => {
+                "disk (virtual)"
+            }
+            Self::Ram => "ram",
+            Self::Idle => "idle",
+            Self::TooShort => "too short",
+            Self::Unknown => "unknown",
+        })
+    }
+}
+
+impl Serialize for Limit {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Verdict {
+    pub limit: Limit,
+    pub confidence: Confidence,
+    pub why: String,
+}
+
+impl Verdict {
+    fn new(limit: Limit, confidence: Confidence, why: String) -> Self {
+        Self { limit, confidence, why }
+    }
+
+    fn at_most(self, confidence: Confidence) -> Self {
+        Self { confidence: self.confidence.min(confidence), ..self }
+    }
+
+    fn but(self, confidence: Confidence, caveat: &str) -> Self {
+        Self { why: format!("{} {caveat}", self.why), ..self.at_most(confidence) }
+    }
+}
+
+pub(super) fn of(view: View) -> Verdict {
+    let least_ns = if view.is_sampled { SHORTEST_OCCURRENCE_NS } else { SHORTEST_NS };
+    if let Some(each_ns) = view.interleaved_ns.filter(|&ns| ns < least_ns) {
+        let (count, each) = (number(view.count), duration(each_ns));
+        return too_short(format!(
+            "It came {count} times for {each} each, too briefly for counters to tell it from what \
+             came between."
+        ));
+    }
+    let ranks = view.ranks();
+    let verdict = if ranks.len() > 1 { ranks::combine(view, &ranks) } else { alone(view) };
+    match view.rank.filter(|&rank| !view.world.has_processes(rank)) {
+        _ if verdict.limit == Limit::TooShort => verdict,
+        Some(rank) => verdict.but(
+            Confidence::Low,
+            &format!("No process is known as rank {rank}, so this is of all that have no rank."),
+        ),
+        None if !view.is_sampled
+            && view.interleaved_ns.is_some_and(|ns| ns < UNMIXED_OCCURRENCE_NS) =>
+        {
+            verdict
+                .but(Confidence::Low, "Its figures are mixed with those of the phases around it.")
+        }
+        None if !view.world.ebpf => verdict.at_most(Confidence::Medium),
+        None => verdict,
+    }
+}
+
+fn too_short(why: String) -> Verdict {
+    Verdict::new(Limit::TooShort, Confidence::Low, why)
+}
+
+/// For one rank, or a job that has no more than one.
+fn alone(view: View) -> Verdict {
+    let (cpu, gpu, storage) = (CpuUse::of(view), GpuUse::of(view), StorageUse::of(view));
+    // Whatever else the host waits for, it keeps such a GPU fed.
+    let saturated = gpu.saturated(&cpu);
+    let starved = storage.verdict(&cpu).filter(|_| saturated.is_none());
+    if view.duration_ns < SHORTEST_NS {
+        let why = format!("It lasted {}, and a verdict takes 1 s.", duration(view.duration_ns));
+        return starved.map_or_else(|| too_short(why), |it| it.at_most(Confidence::Medium));
+    }
+    let on_host = |verdict| gpu.qualify(verdict);
+    (starved.or_else(|| gpu.throttled()))
+        .or_else(|| gpu.imbalance())
+        .or(saturated)
+        .or_else(|| cpu.contention().map(on_host))
+        .or_else(|| gpu.partly_busy(&cpu))
+        .or_else(|| cpu.busy().map(on_host))
+        .or_else(|| storage.in_flight())
+        .or_else(|| gpu.lightly_used(&cpu))
+        .unwrap_or_else(|| on_host(idle(view, &cpu)))
+}
+
+fn idle(view: View, cpu: &CpuUse) -> Verdict {
+    if !view.world.measures(Figure::UserTime) {
+        return Verdict::new(
+            Limit::Unknown,
+            Confidence::Low,
+            "Its CPU time was not measured.".into(),
+        );
+    }
+    let blocked = view.share(Figure::CollectiveTime).min(1.0);
+    let cause = match blocked >= cpu::NOTABLE {
+        true => format!("was blocked in collectives {} of the time", percent(blocked)),
+        false => "mostly slept, with no notable wait for a disk or a GPU".into(),
+    };
+    let confidence = if cpu.computing < cpu::NOTABLE { Confidence::High } else { Confidence::Low };
+    Verdict::new(Limit::Idle, confidence, format!("It used {} and {cause}.", cores(cpu.computing)))
+}
+
+fn cores(cores: f64) -> String {
+    if cores < 0.995 {
+        format!("{} of a core", percent(cores))
+    } else {
+        format!("{cores:.1} cores")
+    }
+}
+
+/// High from `clear` upwards, and else medium.
+fn sure_from(clear: f64, value: f64) -> Confidence {
+    if value >= clear { Confidence::High } else { Confidence::Medium }
+}

@@ -1,0 +1,184 @@
+//! What phases need to know of the session as a whole: its ranks, devices, disks and cgroups.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use observer_model::text::clipped;
+use observer_model::{Device, DiskKind};
+
+use super::tally::Figure;
+
+/// Twice the GPUs of the largest host. Further ranks count as processes without a rank.
+const RANKS: usize = 32;
+/// Of devices, disks and cgroups each: several times what a source reports at once.
+pub(super) const THINGS: usize = 256;
+/// The least size at which the pool of names is swept.
+const POOLED_NAMES: usize = 1024;
+
+/// One rank's processes, or those that have no rank.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Lane(u8);
+
+impl Lane {
+    pub const UNRANKED: Self = Self(0);
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Lanes(u64);
+
+impl Lanes {
+    pub const ALL: Self = Self(u64::MAX);
+
+    pub fn only(lane: Lane) -> Self {
+        Self(1 << lane.0)
+    }
+
+    pub fn and(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    pub fn has(self, lane: Lane) -> bool {
+        self.meets(Self::only(lane))
+    }
+
+    pub fn meets(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = Lane> {
+        (0..=RANKS as u8).map(Lane).filter(move |&lane| self.has(lane))
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Disk {
+    pub name: String,
+    pub kind: Option<DiskKind>,
+    pub backing_kind: Option<DiskKind>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Cgroup {
+    pub path: String,
+    /// Those that have been in it.
+    pub lanes: Lanes,
+    pub ancestor: bool,
+    pub memory_limit_bytes: Option<u64>,
+    pub cpu_quota_millicores: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct World {
+    pub ebpf: bool,
+    pub sees_block_io: bool,
+    pub sees_fault_files: bool,
+    pub cpu_count: Option<u32>,
+    pub devices: Vec<Device>,
+    /// The lanes that have used each device, with the most that a process of each held there.
+    pub gpu_users: BTreeMap<u32, BTreeMap<Lane, u64>>,
+    pub disks: Vec<Disk>,
+    pub cgroups: Vec<Cgroup>,
+    /// The lanes that have had a process.
+    pub peopled: Lanes,
+    pub ranks_are_cut: bool,
+    ranks: Vec<u32>,
+    /// One bit for each figure that some record has had.
+    measured: u64,
+    names: BTreeSet<Arc<str>>,
+    names_after_sweep: usize,
+}
+
+impl World {
+    pub fn lane(&mut self, rank: Option<u32>) -> Lane {
+        let Some(rank) = rank else { return Lane::UNRANKED };
+        if !self.ranks.contains(&rank) {
+            match self.ranks.len() < RANKS {
+                true => self.ranks.push(rank),
+                false => self.ranks_are_cut = true,
+            }
+        }
+        self.lane_of(rank)
+    }
+
+    pub fn lane_of(&self, rank: u32) -> Lane {
+        let place = self.ranks.iter().position(|&it| it == rank);
+        place.map_or(Lane::UNRANKED, |place| Lane(place as u8 + 1))
+    }
+
+    pub fn rank(&self, lane: Lane) -> Option<u32> {
+        self.ranks.get(usize::from(lane.0).checked_sub(1)?).copied()
+    }
+
+    pub fn has_processes(&self, rank: u32) -> bool {
+        let lane = self.lane_of(rank);
+        lane != Lane::UNRANKED && self.peopled.has(lane)
+    }
+
+    /// What a phase of this rank counts. A rank that no process's variables name is somewhere among
+    /// the processes without one.
+    pub fn lanes_of(&self, rank: Option<u32>) -> Lanes {
+        let Some(rank) = rank else { return Lanes::ALL };
+        let own = Lanes::only(self.lane_of(rank));
+        if self.has_processes(rank) { own } else { own.and(Lanes::only(Lane::UNRANKED)) }
+    }
+
+    pub fn parent_of(&self, index: u32) -> Option<u32> {
+        self.devices.iter().find(|device| device.index == index)?.parent
+    }
+
+    /// The lanes that have used a device, or a MIG instance of it.
+    pub fn users_of(&self, index: u32) -> Lanes {
+        let is_it = |used| used == index || self.parent_of(used) == Some(index);
+        let users = self.gpu_users.iter().filter(|it| is_it(*it.0)).flat_map(|it| it.1.keys());
+        users.fold(Lanes::default(), |all, &lane| all.and(Lanes::only(lane)))
+    }
+
+    pub fn disk(&mut self, name: &str) -> Option<u16> {
+        let name = clipped(name);
+        place_in(
+            &mut self.disks,
+            |it| it.name == name,
+            || Disk { name: name.clone(), ..Disk::default() },
+        )
+    }
+
+    pub fn cgroup(&mut self, path: &str) -> Option<u16> {
+        let path = clipped(path);
+        let new = || Cgroup { path: path.clone(), ..Cgroup::default() };
+        place_in(&mut self.cgroups, |it| it.path == path, new)
+    }
+
+    pub fn note_measured(&mut self, figure: Figure) {
+        self.measured |= 1 << figure as u32;
+    }
+
+    pub fn measures(&self, figure: Figure) -> bool {
+        self.measured & 1 << figure as u32 != 0
+    }
+
+    /// One copy of a name serves every rank and every phase.
+    pub fn name(&mut self, name: &str) -> Arc<str> {
+        if let Some(known) = self.names.get(name) {
+            return known.clone();
+        }
+        if self.names.len() >= POOLED_NAMES.max(2 * self.names_after_sweep) {
+            self.names.retain(|name| Arc::strong_count(name) > 1);
+            self.names_after_sweep = self.names.len();
+        }
+        let name = Arc::<str>::from(clipped(name));
+        self.names.insert(name.clone());
+        name
+    }
+}
+
+fn place_in<T>(list: &mut Vec<T>, is_it: impl Fn(&T) -> bool, new: impl Fn() -> T) -> Option<u16> {
+    let place = list.iter().position(is_it).or_else(|| {
+        (list.len() < THINGS).then(|| {
+            list.push(new());
+            list.len() - 1
+        })
+    });
+    place.map(|place| place as u16)
+}
+
+const _: () = assert!((Figure::PageCache as u32) < u64::BITS && RANKS < u64::BITS as usize);

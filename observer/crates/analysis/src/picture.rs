@@ -1,0 +1,147 @@
+//! The analysis and the timeline of a stretch of a session, folded together.
+
+use observer_model::{Gap, Record};
+
+use super::timeline::{Chart, Frame, Timeline};
+use super::{Analysis, LAST_TIME_NS, Summary, join, lost_records};
+
+/// A time as a user gives it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Moment {
+    /// So long into the session.
+    After(u64),
+    Unix(u64),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Window {
+    pub since: Option<Moment>,
+    pub until: Option<Moment>,
+}
+
+impl Window {
+    /// For a session that began then.
+    pub fn bounds(self, start_ns: u64) -> (u64, u64) {
+        let at_ns = |moment| match moment {
+            Moment::After(ns) => start_ns.saturating_add(ns).min(LAST_TIME_NS),
+            Moment::Unix(ns) => ns.min(LAST_TIME_NS),
+        };
+        (self.since.map_or(0, at_ns), self.until.map_or(u64::MAX, at_ns))
+    }
+
+    /// The same stretch for sessions that began at other times.
+    pub fn starting_at(self, start_ns: u64) -> Self {
+        let (since_ns, until_ns) = self.bounds(start_ns);
+        let since = self.since.map(|_| Moment::Unix(since_ns));
+        Self { since, until: self.until.map(|_| Moment::Unix(until_ns)) }
+    }
+}
+
+/// All that any output shows of a session, or of a job's hosts.
+#[derive(Clone, Debug)]
+pub struct Picture {
+    /// From the session's start up to the window's end.
+    pub summary: Summary,
+    /// The same up to the window's start, if it has one. Of findings it has only OOMs.
+    pub before: Option<Summary>,
+    pub bounds: (u64, u64),
+    /// `None` unless it was asked for.
+    pub chart: Option<Chart>,
+}
+
+#[derive(Debug, Default)]
+pub struct Fold {
+    window: Window,
+    columns: Option<usize>,
+    bounds: Option<(u64, u64)>,
+    analysis: Analysis,
+    timeline: Option<Timeline>,
+    before: Option<Summary>,
+}
+
+impl Fold {
+    /// With no `columns` there is no timeline.
+    pub fn new(window: Window, columns: Option<usize>) -> Self {
+        Self { window, columns, ..Self::default() }
+    }
+
+    pub fn push(&mut self, record: &Record) {
+        let is_first = self.bounds.is_none();
+        let (since_ns, until_ns) =
+            *self.bounds.get_or_insert_with(|| self.window.bounds(record.timestamp_ns));
+        if is_first {
+            self.timeline =
+                self.columns.map(|columns| Timeline::new(record, Frame { since_ns, columns }));
+        } else if record.timestamp_ns > until_ns {
+            return;
+        }
+        if self.window.since.is_some() && self.before.is_none() && record.timestamp_ns >= since_ns {
+            self.before = {
+                let findings = self.analysis.oom_findings(false);
+                Some(Summary { findings, ..self.analysis.outline("running") })
+            };
+        }
+        self.analysis.push(record);
+        if let Some(timeline) = &mut self.timeline {
+            timeline.push(record, &self.analysis);
+        }
+    }
+
+    /// `report` gives the session's `report.json`, and is called only if the journal lacks records.
+    pub fn recall(&mut self, report: impl FnOnce() -> Option<serde_json::Value>) {
+        if self.analysis.coverage.gaps.iter().any(|it| it.signal == Gap::JOURNAL) {
+            self.analysis.saved_findings =
+                lost_records::saved_findings(&report().unwrap_or_default());
+        }
+    }
+
+    pub fn picture(&self, status: &str) -> Picture {
+        let summary = self.analysis.summary(status);
+        let chart = self.timeline.as_ref().map(|it| it.chart(&summary));
+        let bounds = self.bounds.unwrap_or((0, u64::MAX));
+        Picture { summary, before: self.before.clone(), bounds, chart }
+    }
+}
+
+impl From<Summary> for Picture {
+    fn from(summary: Summary) -> Self {
+        Self { summary, before: None, bounds: (0, u64::MAX), chart: None }
+    }
+}
+
+impl Picture {
+    /// The hosts of one job.
+    pub fn join(first: Self, others: Vec<Self>) -> Self {
+        let (others, charts): (_, Vec<_>) =
+            others.into_iter().map(|it| (it.summary, it.chart)).unzip();
+        let summary = join(first.summary, others);
+        let clocks = summary.ranks.iter().flat_map(|it| &it.clocks);
+        let offsets = clocks.map(|it| it.offset_ns.unwrap_or(0)).chain(std::iter::repeat(0));
+        let charts = [first.chart].into_iter().chain(charts).zip(offsets);
+        let chart = Chart::join(charts.filter_map(|(chart, ns)| Some((chart?, ns))).collect());
+        Self { summary, chart, ..first }
+    }
+
+    /// Whether any of the session lies in the window.
+    pub fn is_in_window(&self) -> bool {
+        let mut sessions = self.summary.hosts().map(|it| &it.session);
+        sessions.any(|it| self.overlaps(it.start_ns.unwrap_or(0), it.end_ns.unwrap_or(0)))
+    }
+
+    pub fn overlaps(&self, start_ns: u64, end_ns: u64) -> bool {
+        start_ns <= self.bounds.1 && end_ns >= self.bounds.0
+    }
+}
+
+impl Summary {
+    /// This one, and those that were joined to it.
+    pub fn hosts(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(&self.other_hosts)
+    }
+
+    /// Each finding of running out of memory, with when it last did.
+    pub fn ooms(&self) -> impl Iterator<Item = (u64, &super::Finding)> {
+        let ooms = self.findings.iter().filter(|it| ["oom", "host_oom_kill"].contains(&it.kind));
+        ooms.filter_map(|it| Some((it.span()?.1, it)))
+    }
+}

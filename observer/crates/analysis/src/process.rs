@@ -1,0 +1,225 @@
+//! One process, from the first record of it to its exit, through any number of execs.
+
+use std::collections::BTreeMap;
+
+use observer_model::text::clipped;
+use observer_model::{Body, Device, Pid, Process, Record, Seat};
+
+use super::code::Code;
+use super::coverage::Gaps;
+use super::devices::Devices;
+use super::gpu::GpuState;
+use super::history::History;
+use super::layers::{Layers, Level, Map};
+use super::live::CollectiveState;
+use super::recent::Recent;
+use super::summary::{
+    Exit, OtherProcesses, {self},
+};
+use super::total;
+use super::usage::UsageState;
+
+/// A process gets a gap for a library that it loads late, and has few of those.
+const GAPS: usize = 16;
+
+/// What a process's figures depend on, beyond its own records: above all, which signals the session
+/// had, so that no record of one means that there was nothing to record.
+#[derive(Debug, Default)]
+pub(super) struct Context<'a> {
+    pub gpu_calls: bool,
+    pub fault_files: bool,
+    pub block_io: bool,
+    pub oom_kills: bool,
+    pub devices: &'a [Device],
+}
+
+#[derive(Debug, Default)]
+pub(super) struct ProcessState {
+    pub pid: Pid,
+    pub start_ns: u64,
+    pub end_ns: Option<u64>,
+    /// Its pid was that of another observed process before.
+    pub reused: bool,
+    /// A record that is older than this is about an earlier holder of the pid.
+    pub not_before_ns: u64,
+    /// It has a rank that its parent does not.
+    pub leads_rank: bool,
+    pub identity: Option<Process>,
+    /// Its place by its collectives.
+    seat: Option<Seat>,
+    pub gaps: Gaps<GAPS>,
+    pub layers: Layers,
+    pub code: Code,
+    /// The host memory that the kernel cannot drop.
+    resident: Recent<u64>,
+    pub history: History,
+    exit: Option<Exit>,
+    pub gpu: GpuState,
+    pub usage: UsageState,
+    pub collectives: CollectiveState,
+}
+
+impl ProcessState {
+    pub fn new(pid: Pid, start_ns: u64, reused: bool, not_before_ns: u64) -> Self {
+        Self { pid, start_ns, reused, not_before_ns, ..Self::default() }
+    }
+
+    pub fn push(&mut self, record: &Record) {
+        self.history.push(record);
+        match &record.body {
+            Body::Process(process) => {
+                self.start_ns = self.start_ns.min(record.timestamp_ns);
+                let command = clipped(&process.command);
+                self.identity = Some(Process { command, ..Process::clone(process) });
+            }
+            Body::Exit(exit) => {
+                self.end_ns = Some(record.timestamp_ns);
+                let ended = self.exit.get_or_insert_default();
+                (ended.code, ended.signal) = (exit.code, exit.signal);
+            }
+            Body::OomKill(_) => self.exit.get_or_insert_default().oom_killed = Some(true),
+            Body::Gap(gap) => self.gaps.push(gap),
+            Body::Collectives(totals) => {
+                self.seat = totals.seat;
+                self.collectives.totals(totals);
+            }
+            Body::Round(round) => self.collectives.round(record.timestamp_ns, round),
+            body => {
+                self.gpu.push(record);
+                self.usage.push(body);
+                self.code.push(body);
+            }
+        }
+        if let Body::ProcessSample(sample) = &record.body
+            && let Some(anonymous) = sample.anonymous_bytes
+        {
+            let bytes = total([anonymous, sample.shared_bytes.unwrap_or(0)]);
+            self.resident.add(record.timestamp_ns, bytes);
+        }
+    }
+
+    /// Apart from [`Self::push`], since it takes single allocations too, and needs the devices.
+    pub fn follow_layers(&mut self, record: &Record, devices: &Devices) {
+        if record.body.is_detail() {
+            self.layers.detail(record);
+        } else {
+            self.layers.push(record, self.start_ns, variables(self.identity.as_ref()), devices);
+        }
+    }
+
+    pub fn variables(&self) -> &BTreeMap<String, String> {
+        variables(self.identity.as_ref())
+    }
+
+    pub fn who(&self) -> Process {
+        self.identity.clone().unwrap_or(Process { pid: self.pid, ..Process::default() })
+    }
+
+    pub fn gpu_calls(&self) -> u64 {
+        self.gpu.calls()
+    }
+
+    pub fn cpu_ns(&self) -> Option<u64> {
+        self.usage.cpu_ns()
+    }
+
+    /// What it adds to the job's host memory now.
+    pub fn host_bytes(&self) -> u128 {
+        if self.end_ns.is_none() { self.usage.host_bytes.into() } else { 0 }
+    }
+
+    pub fn resident_bytes(&self) -> Option<u64> {
+        self.resident.latest()
+    }
+
+    /// Oldest first.
+    pub fn resident_history(&self) -> Vec<(u64, Level)> {
+        let level = |held_bytes| Level { held_bytes, ..Level::default() };
+        self.resident.iter().map(|(at_ns, bytes)| (at_ns, level(bytes))).collect()
+    }
+
+    /// By its variables, unless it is in a larger communicator than they tell of.
+    pub fn seat(&self) -> Option<Seat> {
+        let given = self.identity.as_ref().and_then(|it| it.rank).map(Seat::from);
+        [self.seat, given].into_iter().flatten().max_by_key(|it| it.size)
+    }
+
+    pub fn rank(&self) -> Option<u32> {
+        self.seat().map(|it| it.rank)
+    }
+
+    /// Greater for a process that a reader would miss more.
+    pub fn importance(&self) -> impl Ord + use<> {
+        let oom_killed = self.exit.is_some_and(Exit::is_oom_kill);
+        (self.leads_rank, self.gpu.is_active(), oom_killed, self.usage.weight_ns())
+    }
+
+    pub fn summary(&self, root: bool, context: &Context) -> summary::Process {
+        let identity = self.identity.as_ref();
+        let map = Map { variables: self.variables(), devices: context.devices };
+        let watched = context.gpu_calls && !self.gaps.hide_gpu_calls();
+        summary::Process {
+            pid: self.pid,
+            parent: identity.and_then(|process| process.parent),
+            root,
+            rank: self.rank(),
+            job_id: identity.and_then(|process| process.job_id.clone()),
+            command: identity.map(|process| process.command.clone()).filter(|it| !it.is_empty()),
+            start_ns: self.start_ns,
+            end_ns: self.end_ns,
+            exit: self.exit.map(|exit| {
+                let ruled_out = context.oom_kills
+                    || exit.code.is_some()
+                    || exit.signal.is_some_and(|signal| signal != libc::SIGKILL);
+                Exit { oom_killed: exit.oom_killed.or(ruled_out.then_some(false)), ..exit }
+            }),
+            gpu: self.gpu.summary(watched, map.variables, context.devices),
+            memory: summary::MemoryUse {
+                layers: self.layers.summary(watched, &map),
+                allocator: self.layers.allocators(),
+                sites: self.code.sites(),
+                python: self.code.python(),
+                pool_note: self.code.pool_note(),
+            },
+            host: self.usage.summary(context),
+            threads: self.code.threads(),
+            truncated: self.gpu.cut_lists().chain(self.usage.cut_lists()).collect(),
+            leads_rank: self.leads_rank,
+        }
+    }
+}
+
+fn variables(identity: Option<&Process>) -> &BTreeMap<String, String> {
+    static NONE: BTreeMap<String, String> = BTreeMap::new();
+    identity.map_or(&NONE, |process| &process.device_variables)
+}
+
+impl Exit {
+    pub fn is_oom_kill(self) -> bool {
+        self.oom_killed == Some(true)
+    }
+
+    pub fn is_failure(self) -> bool {
+        self.signal.is_some() || self.code.is_some_and(|code| code != 0)
+    }
+}
+
+impl OtherProcesses {
+    pub fn add(&mut self, process: &summary::Process) {
+        let summary::HostUse { cpu, faults, disk, .. } = process.host;
+        self.count += 1;
+        self.failed += u64::from(process.exit.is_some_and(Exit::is_failure));
+        self.unfinished += u64::from(process.end_ns.is_none());
+        self.gpu_users += u64::from(process.gpu.active);
+        for (sum, value) in [
+            (&mut self.launches, process.gpu.launches.map(|launches| launches.count)),
+            (&mut self.cpu_ns, cpu.map(|cpu| total([cpu.user_ns, cpu.system_ns]))),
+            (&mut self.minor_faults, faults.map(|faults| faults.minor)),
+            (&mut self.major_faults, faults.map(|faults| faults.major)),
+            (&mut self.read_bytes, disk.map(|disk| disk.read_bytes)),
+            (&mut self.written_bytes, disk.map(|disk| disk.written_bytes)),
+        ] {
+            *sum = [*sum, value].into_iter().flatten().reduce(u64::saturating_add);
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! One rank, as it is compared with the others.
+
+use observer_model::units::duration;
+
+use super::Member;
+use super::clock::Offset;
+use super::lateness::Lateness;
+use super::trace::{Load, Trace};
+use crate::summary::{Device, Process};
+use crate::{Confidence, Finding, Severity, Summary, share};
+
+#[derive(Clone, Copy)]
+pub(super) struct Rank<'a> {
+    pub trace: &'a Trace,
+    pub process: &'a Process,
+    pub summary: &'a Summary,
+    /// Its session's place among those that are joined.
+    pub host: usize,
+    pub offset: Option<Offset>,
+    /// When the first session began.
+    origin_ns: u64,
+}
+
+impl<'a> Rank<'a> {
+    pub fn new(
+        trace: &'a Trace,
+        summary: &'a Summary,
+        host: usize,
+        offset: Option<Offset>,
+        origin_ns: u64,
+    ) -> Option<Self> {
+        let is_it = |it: &&Process| Some(it.pid) == trace.pid && it.rank == Some(trace.rank);
+        let process = summary.processes.iter().rfind(is_it)?;
+        Some(Self { trace, process, summary, host, offset, origin_ns })
+    }
+
+    pub fn number(&self) -> u32 {
+        self.trace.rank
+    }
+
+    /// The rank as each process that has been it: a launcher may start it again.
+    pub fn lives(self) -> impl Iterator<Item = Self> {
+        let own = self.summary.processes.iter().filter(move |it| it.rank == Some(self.number()));
+        let workers = own.filter(move |it| it.leads_rank || it.pid == self.process.pid);
+        workers.map(move |process| Self { process, ..self })
+    }
+
+    /// A time of its own, on the first session's clock.
+    pub fn common_ns(&self, at_ns: u64) -> u64 {
+        at_ns.saturating_add_signed(-self.offset.map_or(0, |it| it.ahead_ns))
+    }
+
+    /// A time on that clock, in words.
+    pub fn when(&self, common_ns: u64) -> String {
+        duration(common_ns.saturating_sub(self.origin_ns))
+    }
+
+    pub fn who(&self) -> String {
+        let host = self.summary.session.host.as_deref().unwrap_or("an unknown host");
+        format!("Rank {} (pid {} on {host})", self.number(), self.process.pid)
+    }
+
+    pub fn devices(&self) -> impl Iterator<Item = &'a Device> {
+        let used = &self.process.gpu.devices;
+        self.summary
+            .devices
+            .iter()
+            .filter(|it| used.iter().any(|used| used.index == Some(it.index)))
+    }
+
+    /// A figure of its load, for each nanosecond.
+    pub fn rate(&self, figure: impl Fn(&Load) -> u64) -> Option<f64> {
+        let (start_ns, end_ns) = self.trace.load_span?;
+        share(figure(&self.trace.load), end_ns - start_ns)
+    }
+
+    pub fn gpu_wait_share(&self) -> Option<f64> {
+        let (first, last) = self.trace.waits?;
+        let waited_ns = last.waited_ns.saturating_sub(first.waited_ns);
+        share(waited_ns, last.at_ns.saturating_sub(first.at_ns)).map(|it| it.min(1.0))
+    }
+
+    pub fn finding(
+        &self,
+        kind: &'static str,
+        (severity, confidence): (Severity, Confidence),
+        what: &str,
+    ) -> Finding {
+        Finding::new(kind, severity, confidence, format!("rank {} {what}", self.number()))
+            .about(self.process.pid, Some(self.number()))
+    }
+
+    pub fn member(&self, lateness: &Lateness) -> Member {
+        Member {
+            rank: self.number(),
+            host: self.summary.session.host.clone(),
+            pid: self.process.pid,
+            collectives: self.trace.collectives,
+            matched_rounds: lateness.rounds,
+            late_rounds: lateness.late_rounds,
+            late_ns: lateness.late_ns,
+            lost_share: (lateness.rounds > 0).then_some(lateness.lost_share),
+            gpu_wait_share: self.gpu_wait_share(),
+        }
+    }
+}

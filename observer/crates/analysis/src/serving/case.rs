@@ -1,0 +1,298 @@
+//! One entry of `payload.cases`. Field names are the JSON keys, which `docs/reference/inference.md` explains.
+
+use std::collections::BTreeMap;
+
+use observer_model::text::clipped;
+use observer_model::{EngineSample, Objective, Outcome, Request, Stage, Tokens};
+use serde::Serialize;
+
+use super::objectives;
+use super::spread::{Failures, Gaps, Spread};
+use crate::phases::{Limit, Phase};
+use crate::share;
+
+/// As many as a run can have.
+const REQUESTS: u64 = 1_000_000;
+const PROBLEMS: usize = 16;
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Case {
+    pub name: String,
+    pub concurrency: u32,
+    pub rate: Option<f64>,
+    pub input_length: Option<u32>,
+    pub max_tokens: u32,
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub requests: u64,
+    pub failed: u64,
+    pub outcomes: BTreeMap<Outcome, u64>,
+    pub problems: BTreeMap<String, u64>,
+    /// The share of all requests that kept every objective. `None` without objectives.
+    pub attainment: Option<f64>,
+    pub goodput_per_second: Option<f64>,
+    #[serde(skip)]
+    pub of_all_requests: Latencies,
+    /// The rest is of the requests that succeeded.
+    pub input_tokens: u64,
+    pub output_tokens: u64,
+    pub input_tokens_source: Option<&'static str>,
+    pub output_tokens_source: Option<&'static str>,
+    pub cached_tokens: Option<u64>,
+    pub requests_per_second: Option<f64>,
+    pub input_tokens_per_second: Option<f64>,
+    pub output_tokens_per_second: Option<f64>,
+    pub decode_tokens_per_second: Option<f64>,
+    pub server_prefill_tokens_per_second: Option<f64>,
+    pub server_decode_tokens_per_second: Option<f64>,
+    pub ttft_ms: Option<Spread>,
+    pub tpot_ms: Option<Spread>,
+    pub itl_ms: Option<Spread>,
+    pub e2e_ms: Option<Spread>,
+    pub server_prefill_ms: Option<Spread>,
+    pub send_lateness_ms: Option<Spread>,
+    pub peak_in_flight: u64,
+    pub engine: Option<Engine>,
+    pub limit: Option<Limit>,
+    pub why: Option<String>,
+    /// Output tokens a second from the first answer to the last, so without the ramp and the drain.
+    #[serde(skip)]
+    pub pace: Option<f64>,
+}
+
+/// What objectives are held against: each request that failed counts as endless.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Latencies {
+    pub ttft_ms: Option<Spread>,
+    pub tpot_ms: Option<Spread>,
+    pub itl_ms: Option<Spread>,
+    pub e2e_ms: Option<Spread>,
+}
+
+/// Of the whole server while the case ran.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Engine {
+    pub peak_running: Option<f64>,
+    pub peak_waiting: Option<f64>,
+    pub mean_waiting: Option<f64>,
+    pub peak_cache_share: Option<f64>,
+    pub prefix_hit_share: Option<f64>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Tally {
+    pub case: observer_model::Case,
+    outcomes: BTreeMap<Outcome, u64>,
+    problems: BTreeMap<String, u64>,
+    /// When each was sent, and was over.
+    flights: Vec<(u64, u64)>,
+    /// How many kept every objective, if there are any.
+    attained: Option<u64>,
+    input: Count,
+    output: Count,
+    cached_tokens: Option<u64>,
+    ttft: Vec<f64>,
+    tpot: Vec<f64>,
+    e2e: Vec<f64>,
+    prefill: Vec<f64>,
+    lateness: Vec<f64>,
+    gaps: Gaps,
+    /// Our decode, and the server's prefill and decode.
+    stages: [Stage; 3],
+    /// The last before the case.
+    baseline: Option<EngineSample>,
+    /// It may turn out to be after the case.
+    latest: Option<(u64, EngineSample)>,
+    engine: Engine,
+    samples: f64,
+}
+
+#[derive(Debug, Default)]
+struct Count {
+    tokens: u64,
+    source: Option<&'static str>,
+}
+
+impl Count {
+    fn add(&mut self, tokens: Tokens) {
+        let source = if tokens.from_server { "server" } else { "estimated" };
+        self.tokens += u64::from(tokens.count);
+        self.source =
+            Some(if self.source.is_none_or(|it| it == source) { source } else { "mixed" });
+    }
+}
+
+impl Tally {
+    pub fn new(case: &observer_model::Case, baseline: Option<EngineSample>) -> Self {
+        Self { case: case.clone(), baseline, ..Self::default() }
+    }
+
+    pub fn end(&mut self, end_ns: Option<u64>) {
+        if let (None, Some(end_ns)) = (self.case.end_ns, end_ns) {
+            self.case.end_ns = Some(end_ns);
+            self.latest.filter(|it| it.0 <= end_ns).into_iter().for_each(|it| self.count(it.1));
+        }
+    }
+
+    pub fn sample(&mut self, at_ns: u64, sample: EngineSample) {
+        self.latest.replace((at_ns, sample)).into_iter().for_each(|it| self.count(it.1));
+    }
+
+    fn count(&mut self, sample: EngineSample) {
+        let higher = |a: Option<f64>, b| a.into_iter().chain(b).reduce(f64::max);
+        let engine = &mut self.engine;
+        engine.peak_running = higher(engine.peak_running, sample.running);
+        engine.peak_waiting = higher(engine.peak_waiting, sample.waiting);
+        engine.peak_cache_share = higher(engine.peak_cache_share, sample.cache_share);
+        if let Some(waiting) = sample.waiting {
+            self.samples += 1.0;
+            let mean = engine.mean_waiting.get_or_insert(0.0);
+            *mean += (waiting - *mean) / self.samples;
+        }
+    }
+
+    pub fn request(&mut self, request: &Request, objectives: &[Objective]) {
+        if self.flights.len() as u64 >= REQUESTS {
+            return;
+        }
+        self.flights.push((request.sent_ns, request.end_ns));
+        *self.outcomes.entry(request.outcome).or_default() += 1;
+        if let Some(problem) = request.problem.as_deref().map(clipped)
+            && (self.problems.len() < PROBLEMS || self.problems.contains_key(&problem))
+        {
+            *self.problems.entry(problem).or_default() += 1;
+        }
+        self.lateness.extend((!request.held).then(|| request.lateness_ms()));
+        if !objectives.is_empty() {
+            let is_good = request.outcome == Outcome::Ok
+                && objectives.iter().all(|it| objectives::is_kept_by(it, request));
+            *self.attained.get_or_insert(0) += u64::from(is_good);
+        }
+        if request.outcome != Outcome::Ok {
+            return;
+        }
+        self.input.add(request.input);
+        self.output.add(request.output);
+        if let Some(cached) = request.cached_tokens {
+            *self.cached_tokens.get_or_insert(0) += u64::from(cached);
+        }
+        self.ttft.extend(request.ttft_ms());
+        self.tpot.extend(request.tpot_ms());
+        self.e2e.push(request.e2e_ms());
+        self.prefill.extend(request.prefill.map(|it| it.ms));
+        request.gaps_us.iter().for_each(|&it| self.gaps.add(it));
+        let stages = [request.decoding(), request.prefill, request.decode];
+        for (sum, stage) in self.stages.iter_mut().zip(stages.map(Option::unwrap_or_default)) {
+            *sum = Stage { tokens: sum.tokens + stage.tokens, ms: sum.ms + stage.ms };
+        }
+    }
+
+    pub fn summary(&self, phase: Option<&Phase>) -> Case {
+        let observer_model::Case {
+            name,
+            concurrency,
+            rate,
+            input_length,
+            max_tokens,
+            start_ns,
+            end_ns,
+        } = self.case.clone();
+        let end_ns = end_ns.or(self.flights.last().map(|it| it.1)).unwrap_or(start_ns);
+        let (requests, succeeded) = (self.flights.len() as u64, self.e2e.len() as u64);
+        let seconds = Some(end_ns.saturating_sub(start_ns) as f64 / 1e9).filter(|&it| it > 0.0);
+        let per_second = |count: u64| seconds.map(|it| count as f64 / it);
+        let [decode, server_prefill, server_decode] =
+            self.stages.map(|it| (it.ms > 0.0).then(|| it.tokens / it.ms * 1e3));
+        let failures = Failures { failed: requests - succeeded, succeeded };
+        Case {
+            name,
+            concurrency,
+            rate,
+            input_length,
+            max_tokens,
+            start_ns,
+            end_ns,
+            requests,
+            failed: failures.failed,
+            outcomes: Outcome::ALL
+                .map(|it| (it, self.outcomes.get(&it).copied().unwrap_or(0)))
+                .into(),
+            problems: self.problems.clone(),
+            attainment: self.attained.and_then(|it| share(it, requests)),
+            goodput_per_second: self.attained.and_then(per_second),
+            of_all_requests: Latencies {
+                ttft_ms: Spread::with_failures(&self.ttft, failures),
+                tpot_ms: Spread::with_failures(&self.tpot, failures),
+                itl_ms: self.gaps.spread_with(failures),
+                e2e_ms: Spread::with_failures(&self.e2e, failures),
+            },
+            input_tokens: self.input.tokens,
+            output_tokens: self.output.tokens,
+            input_tokens_source: self.input.source,
+            output_tokens_source: self.output.source,
+            cached_tokens: self.cached_tokens,
+            requests_per_second: per_second(succeeded),
+            input_tokens_per_second: per_second(self.input.tokens),
+            output_tokens_per_second: per_second(self.output.tokens),
+            decode_tokens_per_second: decode,
+            server_prefill_tokens_per_second: server_prefill,
+            server_decode_tokens_per_second: server_decode,
+            ttft_ms: Spread::of(&self.ttft),
+            tpot_ms: Spread::of(&self.tpot),
+            itl_ms: self.gaps.spread(),
+            e2e_ms: Spread::of(&self.e2e),
+            server_prefill_ms: Spread::of(&self.prefill),
+            send_lateness_ms: Spread::of(&self.lateness),
+            peak_in_flight: self.peak_in_flight(),
+            engine: self
+                .latest
+                .map(|it| Engine { prefix_hit_share: self.hit_share(it.1), ..self.engine }),
+            limit: phase.map(|it| it.limit),
+            why: phase.map(|it| it.why.clone()),
+            pace: self.pace(),
+        }
+    }
+
+    fn pace(&self) -> Option<f64> {
+        let ends = || self.flights.iter().map(|it| it.1);
+        let seconds = Some((ends().max()? - ends().min()?) as f64 / 1e9).filter(|&it| it > 0.0)?;
+        Some(self.output.tokens as f64 * (1.0 - 1.0 / self.flights.len() as f64) / seconds)
+    }
+
+    fn hit_share(&self, last: EngineSample) -> Option<f64> {
+        let first = self.baseline?;
+        let hits = last.prefix_hits? - first.prefix_hits.unwrap_or(0.0);
+        let queries = last.prefix_queries? - first.prefix_queries.unwrap_or(0.0);
+        (queries > 0.0 && (0.0..=queries).contains(&hits)).then(|| hits / queries)
+    }
+
+    fn peak_in_flight(&self) -> u64 {
+        let mut changes =
+            Vec::from_iter(self.flights.iter().flat_map(|it| [(it.0, 1), (it.1, -1)]));
+        changes.sort_unstable();
+        let levels = changes.iter().scan(0_i64, |level, change| {
+            *level += change.1;
+            Some(*level)
+        });
+        levels.max().unwrap_or(0).max(0) as u64
+    }
+}
+
+impl Case {
+    /// What rises along its curve: clients, or arrivals a second.
+    pub fn load(&self) -> f64 {
+        self.rate.unwrap_or(self.concurrency.into())
+    }
+
+    /// What its load bought. A short open loop spends much of its time draining.
+    pub(super) fn throughput(&self) -> Option<f64> {
+        if self.rate.is_some() { self.pace } else { self.output_tokens_per_second }
+    }
+
+    pub fn load_in_words(&self) -> String {
+        match self.rate {
+            Some(rate) => format!("{} requests/s", (rate * 1e3).round() / 1e3),
+            None => format!("concurrency {}", self.concurrency),
+        }
+    }
+}

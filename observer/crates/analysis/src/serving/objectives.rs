@@ -1,0 +1,38 @@
+//! Holding requests and cases to their objectives. A request that failed keeps none.
+
+use observer_model::{Figure, Objective, Request};
+
+use super::{Case, Spread};
+use crate::share;
+
+/// Whether a request that succeeded keeps the objective by itself.
+pub(super) fn is_kept_by(objective: &Objective, request: &Request) -> bool {
+    let latency_ms = match objective.figure {
+        // These are figures of a whole case.
+        Figure::Failed | Figure::OutputTokensPerSecond => return true,
+        Figure::Tpot | Figure::Itl if request.tokens_after_first() == 0 => return true,
+        Figure::Ttft => request.ttft_ms(),
+        Figure::Tpot => request.tpot_ms(),
+        Figure::E2e => Some(request.e2e_ms()),
+        Figure::Itl => {
+            let gaps_ms = Vec::from_iter(request.gaps_us.iter().map(|&it| f64::from(it) / 1e3));
+            Spread::of(&gaps_ms).zip(objective.percentile).map(|(gaps, at)| gaps.at(at))
+        }
+    };
+    latency_ms.is_some_and(|it| it <= objective.limit)
+}
+
+/// The figure that the objective limits. A latency is infinite where its percentile falls among the
+/// requests that failed.
+pub(super) fn value(objective: &Objective, case: &Case) -> Option<f64> {
+    let latencies = &case.of_all_requests;
+    let spread = match objective.figure {
+        Figure::Failed => return share(case.failed, case.requests),
+        Figure::OutputTokensPerSecond => return case.output_tokens_per_second,
+        Figure::Ttft => latencies.ttft_ms,
+        Figure::Tpot => latencies.tpot_ms,
+        Figure::Itl => latencies.itl_ms,
+        Figure::E2e => latencies.e2e_ms,
+    };
+    Some(spread?.at(objective.percentile?))
+}

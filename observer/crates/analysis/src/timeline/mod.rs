@@ -1,0 +1,308 @@
+//! Every signal over time, for the outputs that draw.
+//!
+//! A [`Timeline`] is a second fold beside the [`Analysis`], and as bounded. It sums processes into
+//! ranks: levels here, and counters in `rates`. `grid` keeps the result, and a [`Chart`] is its end.
+
+mod chart;
+mod grid;
+mod rates;
+mod signal;
+mod stacks;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use observer_model::text::clipped;
+use observer_model::{Body, Pid, Record, SECOND_NS};
+
+use self::chart::Band;
+pub use self::chart::{Chart, Track};
+pub use self::grid::Cell;
+use self::grid::{Axis, Grid};
+use self::rates::{Counter, Rates};
+pub use self::signal::{Owner, Panel, Signal, Unit};
+pub use self::stacks::Stack;
+use self::stacks::Stacks;
+use super::bounded::Heaviest;
+use super::{Analysis, LAST_TIME_NS, Summary, total};
+
+/// As many as the analysis follows.
+const PROCESSES: usize = 4096;
+/// For each process.
+const LEVELS: usize = 256;
+/// Of phases. The longest are kept.
+const BANDS: usize = 2048;
+/// Sources repeat an unchanged reading every 5 s, and a costly one may rest as long again.
+const STALE_NS: u64 = 15 * SECOND_NS;
+const STALE_INTERVALS: u64 = 3;
+/// The first step of the axis, unless samples come more often.
+const STEP_NS: u64 = SECOND_NS / 10;
+
+/// Enough to zoom in a few times on any screen.
+pub const COLUMNS: usize = 4096;
+
+/// What of a session is drawn, and how finely.
+#[derive(Clone, Copy, Debug)]
+pub struct Frame {
+    pub since_ns: u64,
+    pub columns: usize,
+}
+
+#[derive(Debug)]
+pub struct Timeline {
+    grid: Grid,
+    rates: Rates,
+    now_ns: u64,
+    stale_ns: u64,
+    processes: BTreeMap<Pid, Process>,
+    /// The sum over an owner's processes, and how many figures are in it.
+    sums: BTreeMap<(Signal, Owner), (u128, u32)>,
+    steps: BTreeMap<Owner, Counter>,
+    bands: Heaviest<u64, Band, BANDS>,
+    stacks: Stacks,
+}
+
+#[derive(Debug)]
+struct Process {
+    owner: Owner,
+    seen_ns: u64,
+    /// With the device that each is on.
+    levels: BTreeMap<(Signal, Option<u32>), u64>,
+    counters: BTreeMap<Signal, Counter>,
+}
+
+impl Timeline {
+    /// From the session's first record, which has yet to be pushed.
+    pub fn new(first: &Record, frame: Frame) -> Self {
+        let start = if let Body::SessionStart(start) = &first.body { Some(start) } else { None };
+        let interval_ns = start.map_or(0, |it| it.interval_ms.min(3_600_000) * 1_000_000);
+        let origin_ns = first.timestamp_ns.min(LAST_TIME_NS);
+        let step_ns = if interval_ns == 0 { STEP_NS } else { STEP_NS.min(interval_ns) };
+        let axis = Axis { start_ns: origin_ns.max(frame.since_ns), step_ns };
+        Self {
+            grid: Grid::new(axis, frame.columns),
+            rates: Rates::new(origin_ns, interval_ns),
+            now_ns: origin_ns,
+            // The silences of another collector come as gaps.
+            stale_ns: match start.is_some_and(|it| it.collector.is_some()) {
+                true => u64::MAX,
+                false => STALE_NS.max(STALE_INTERVALS * interval_ns),
+            },
+            processes: BTreeMap::new(),
+            sums: BTreeMap::new(),
+            steps: BTreeMap::new(),
+            bands: Heaviest::default(),
+            stacks: Stacks::default(),
+        }
+    }
+
+    /// `analysis` has already seen the record.
+    pub fn push(&mut self, record: &Record, analysis: &Analysis) {
+        let at_ns = record.timestamp_ns;
+        if record.body.is_detail() || at_ns > LAST_TIME_NS {
+            return;
+        }
+        self.now_ns = self.now_ns.max(at_ns);
+        match &record.body {
+            Body::Gap(gap) if gap.hides_everything() => self.rates.note_gap(gap),
+            Body::DeviceSample(sample) => {
+                let percent = sample.utilization_percent.map(f64::from);
+                self.gpu(
+                    Signal::DeviceUsed,
+                    sample.index,
+                    at_ns,
+                    sample.used_bytes.map(|it| it as f64),
+                );
+                self.gpu(Signal::Utilization, sample.index, at_ns, percent);
+            }
+            Body::DeviceDetail(detail) => {
+                let watts = detail.power_mw.map(|it| f64::from(it) / 1e3);
+                self.gpu(Signal::Power, detail.index, at_ns, watts);
+            }
+            Body::Progress(progress) if progress.steps > 0 => {
+                let owner = Owner::of(progress.rank);
+                if self.steps.len() < PROCESSES || self.steps.contains_key(&owner) {
+                    let counter = self.steps.entry(owner).or_insert(Counter::new(0));
+                    self.rates.count((Signal::Steps, owner), counter, at_ns, progress.steps);
+                }
+            }
+            Body::Phase(phase) => {
+                let end_ns = phase.end_ns.unwrap_or(u64::MAX);
+                let (name, start_ns) = (clipped(&phase.name), phase.start_ns);
+                let band = Band {
+                    name,
+                    rank: phase.rank,
+                    is_nested: phase.parent.is_some(),
+                    start_ns,
+                    end_ns,
+                };
+                if end_ns >= self.grid.axis.start_ns {
+                    self.bands.put(phase.id, end_ns.saturating_sub(start_ns), band);
+                } else {
+                    self.bands.take(&phase.id);
+                }
+            }
+            body => {
+                let state = body.pid().and_then(|pid| analysis.processes.holder(pid, at_ns));
+                if let Some(state) = state {
+                    let rank = analysis.processes.rank_of(state);
+                    self.stacks.push(record, rank);
+                    match state.end_ns {
+                        Some(end_ns) => self.leave(state.pid, end_ns),
+                        None => self.process(state.pid, Owner::of(rank), record),
+                    }
+                }
+            }
+        }
+        self.rates.advance(self.now_ns, &mut self.grid);
+    }
+
+    fn gpu(&mut self, signal: Signal, index: u32, at_ns: u64, value: Option<f64>) {
+        if let Some(value) = value {
+            self.grid.put((signal, Owner::Gpu(index)), at_ns, Cell::GAP, value, self.stale_ns);
+        }
+    }
+
+    fn process(&mut self, pid: Pid, owner: Owner, record: &Record) {
+        let at_ns = record.timestamp_ns;
+        // A rank can become known late, from its communicator.
+        let earlier = self.processes.get(&pid).filter(|it| it.owner != owner);
+        let moved = earlier.map(|it| (it.levels.clone(), it.counters.clone()));
+        if moved.is_some() {
+            self.processes.entry(pid).and_modify(|it| it.counters.clear());
+            self.leave(pid, at_ns);
+        }
+        if !self.processes.contains_key(&pid) {
+            if self.processes.len() == PROCESSES {
+                return;
+            }
+            let (levels, counters) = moved.unwrap_or_default();
+            let new = Process { owner, seen_ns: at_ns, levels: BTreeMap::new(), counters };
+            self.processes.insert(pid, new);
+            levels.into_iter().for_each(|(key, bytes)| self.level(pid, key, at_ns, [bytes; 3]));
+        }
+        self.levels(pid, record);
+        let Some(Process { seen_ns, counters, .. }) = self.processes.get_mut(&pid) else { return };
+        each_count(&record.body, |signal, total| {
+            let counter = counters.entry(signal).or_insert(Counter::new(*seen_ns));
+            self.rates.count((signal, owner), counter, at_ns, total);
+        });
+    }
+
+    fn levels(&mut self, pid: Pid, record: &Record) {
+        let mut level =
+            |signal, device, range| self.level(pid, (signal, device), record.timestamp_ns, range);
+        match &record.body {
+            Body::Memory(memory) => {
+                let (live, pinned) = (memory.device.live_bytes, memory.pinned);
+                level(Signal::Traced, None, [live, live, memory.high_bytes.unwrap_or(live)]);
+                if pinned.allocations > 0 {
+                    level(Signal::Pinned, None, [pinned.live_bytes; 3]);
+                }
+            }
+            Body::Allocator(it) if it.ordinal.is_some() => {
+                level(
+                    Signal::Allocated,
+                    it.ordinal,
+                    [it.low_bytes, it.allocated_bytes, it.high_bytes],
+                );
+                it.reserved_bytes
+                    .into_iter()
+                    .for_each(|n| level(Signal::Reserved, it.ordinal, [n; 3]));
+            }
+            Body::DeviceProcess(it) => {
+                it.used_bytes
+                    .into_iter()
+                    .for_each(|n| level(Signal::Driver, Some(it.index), [n; 3]));
+            }
+            Body::ProcessSample(it) => {
+                if let Some(bytes) = it.host_bytes() {
+                    level(Signal::Resident, None, [bytes; 3]);
+                    level(Signal::JobResident, None, [bytes; 3]);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// `range` is the least since the last reading, the level now, and the most.
+    fn level(&mut self, pid: Pid, key: (Signal, Option<u32>), at_ns: u64, range: [u64; 3]) {
+        let Some(Process { owner, levels, .. }) = self.processes.get_mut(&pid) else { return };
+        if levels.len() == LEVELS && !levels.contains_key(&key) {
+            return;
+        }
+        let (before, key) = (levels.insert(key, range[1]), (key.0, key.0.summed_under(*owner)));
+        let (sum, parts) = self.sums.entry(key).or_default();
+        let others = *sum - u128::from(before.unwrap_or(0));
+        (*sum, *parts) = (others + u128::from(range[1]), *parts + u32::from(before.is_none()));
+        let [low, now, high] = range.map(|it| (others + u128::from(it)) as f64);
+        let hold_ns = if key.0.is_polled() { self.stale_ns } else { u64::MAX };
+        let seen = if low < high { Cell { low, high } } else { Cell::GAP };
+        self.grid.put(key, at_ns, seen, now, hold_ns);
+    }
+
+    fn leave(&mut self, pid: Pid, at_ns: u64) {
+        let Some(Process { owner, levels, counters, .. }) = self.processes.remove(&pid) else {
+            return;
+        };
+        let mut changed = BTreeSet::new();
+        for ((signal, _), bytes) in levels {
+            let key = (signal, signal.summed_under(owner));
+            let (sum, parts) = self.sums.entry(key).or_default();
+            (*sum, *parts) = (*sum - u128::from(bytes), *parts - 1);
+            changed.insert(key);
+        }
+        for key in changed {
+            match self.sums[&key] {
+                (_, 0) => self.grid.release(key, at_ns),
+                (sum, _) => {
+                    let hold_ns = if key.0.is_polled() { self.stale_ns } else { u64::MAX };
+                    self.grid.put(key, at_ns, Cell::GAP, sum as f64, hold_ns);
+                }
+            }
+        }
+        counters.into_values().for_each(|counter| self.rates.end(counter, at_ns));
+    }
+
+    pub fn chart(&self, summary: &Summary) -> Chart {
+        let (mut grid, mut rates) = (self.grid.clone(), self.rates.clone());
+        let end_ns = self.now_ns.max(grid.axis.start_ns);
+        rates.finish(end_ns, &mut grid);
+        grid.finish(end_ns);
+        if !grid.series.keys().any(|it| matches!(it, (Signal::Resident, Owner::Rank(_)))) {
+            grid.series.remove(&(Signal::JobResident, Owner::Job));
+        }
+        Chart::new(grid, end_ns, self.bands.values(), self.stacks.all(), summary)
+    }
+}
+
+/// eBPF and procfs count some things both, and the higher is the newer.
+fn each_count(body: &Body, mut each: impl FnMut(Signal, u64)) {
+    const OF_HOST: [Signal; 4] =
+        [Signal::MinorFaults, Signal::MajorFaults, Signal::Read, Signal::Written];
+    match body {
+        Body::Calls(calls) => {
+            let (copies, syncs) = (&calls.copies, &calls.syncs);
+            let waits = [syncs.stream, syncs.event, syncs.device].map(|it| it.total_ns);
+            each(Signal::Launches, total([calls.launches.count, calls.launches.graphs]));
+            each(Signal::ToDevice, copies.to_device_bytes);
+            each(Signal::ToHost, copies.to_host_bytes);
+            each(Signal::OnDevice, copies.on_device_bytes);
+            each(Signal::SyncWait, total([total(waits), syncs.unfinished_ns]));
+        }
+        Body::Usage(it) => {
+            let totals = [it.minor_faults, it.major_faults, it.read_bytes, it.written_bytes];
+            OF_HOST.into_iter().zip(totals).for_each(|(signal, total)| each(signal, total));
+        }
+        Body::ProcessSample(it) => {
+            let cpu =
+                it.cpu_user_ns.zip(it.cpu_system_ns).map(|(user, system)| total([user, system]));
+            let totals = [it.minor_faults, it.major_faults, it.read_bytes, it.written_bytes, cpu];
+            for (signal, total) in OF_HOST.into_iter().chain([Signal::Cpu]).zip(totals) {
+                total.into_iter().for_each(|total| each(signal, total));
+            }
+        }
+        _ => {}
+    }
+}

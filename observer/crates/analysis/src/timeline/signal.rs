@@ -1,0 +1,187 @@
+//! What can be drawn over time, and whose it is.
+
+use observer_model::units::{bytes, number};
+use serde::Serialize;
+
+/// The names are those of the CSV export.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Signal {
+    DeviceUsed,
+    Driver,
+    Traced,
+    Reserved,
+    Allocated,
+    Resident,
+    /// Over all processes. Only a job that has ranks needs it.
+    JobResident,
+    Pinned,
+    Utilization,
+    Power,
+    Launches,
+    ToDevice,
+    ToHost,
+    OnDevice,
+    MinorFaults,
+    MajorFaults,
+    Read,
+    Written,
+    Cpu,
+    SyncWait,
+    Steps,
+}
+
+/// Signals that share an axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Panel {
+    Memory,
+    HostMemory,
+    Utilization,
+    Launches,
+    Copies,
+    Faults,
+    Io,
+    Cpu,
+    Power,
+    Steps,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Unit {
+    Bytes,
+    BytesPerSecond,
+    PerSecond,
+    Percent,
+    Watts,
+    Cores,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Owner {
+    /// The processes of one rank together.
+    Rank(u32),
+    /// Those that have no rank.
+    Job,
+    Gpu(u32),
+}
+
+impl Signal {
+    pub fn panel(self) -> Panel {
+        self.describe().0
+    }
+
+    pub fn label(self) -> &'static str {
+        self.describe().1
+    }
+
+    fn describe(self) -> (Panel, &'static str) {
+        match self {
+            Self::DeviceUsed => (Panel::Memory, "whole GPU"),
+            Self::Driver => (Panel::Memory, "by the driver"),
+            Self::Traced => (Panel::Memory, "traced allocations"),
+            Self::Reserved => (Panel::Memory, "reserved"),
+            Self::Allocated => (Panel::Memory, "tensors"),
+            Self::Resident => (Panel::HostMemory, "resident"),
+            Self::JobResident => (Panel::HostMemory, "resident, whole job"),
+            Self::Pinned => (Panel::HostMemory, "pinned"),
+            Self::Utilization => (Panel::Utilization, "GPU busy"),
+            Self::Power => (Panel::Power, "power"),
+            Self::Launches => (Panel::Launches, "launches"),
+            Self::ToDevice => (Panel::Copies, "to the device"),
+            Self::ToHost => (Panel::Copies, "to the host"),
+            Self::OnDevice => (Panel::Copies, "on the device"),
+            Self::MinorFaults => (Panel::Faults, "minor"),
+            Self::MajorFaults => (Panel::Faults, "major"),
+            Self::Read => (Panel::Io, "read"),
+            Self::Written => (Panel::Io, "written"),
+            Self::Cpu => (Panel::Cpu, "CPU time"),
+            Self::SyncWait => (Panel::Cpu, "waiting for the GPU"),
+            Self::Steps => (Panel::Steps, "steps"),
+        }
+    }
+
+    /// Whose track a process of this owner adds to.
+    pub(super) fn summed_under(self, owner: Owner) -> Owner {
+        if self == Self::JobResident { Owner::Job } else { owner }
+    }
+
+    /// Whether its source repeats an unchanged reading, so that silence is a gap.
+    pub(super) fn is_polled(self) -> bool {
+        self.is_resident()
+            || matches!(self, Self::DeviceUsed | Self::Driver | Self::Utilization | Self::Power)
+    }
+
+    fn is_resident(self) -> bool {
+        matches!(self, Self::Resident | Self::JobResident)
+    }
+
+    /// Whether a gap of this name can have hidden part of it.
+    pub fn is_hidden_by(self, gap: &str) -> bool {
+        match gap {
+            "journal" | "observer" | "samples" => true,
+            "cuda" | "hip" => {
+                matches!(self, Self::Traced | Self::Pinned | Self::Launches | Self::SyncWait)
+                    || self.panel() == Panel::Copies
+            }
+            "torch" => matches!(self, Self::Reserved | Self::Allocated),
+            "nvml" | "amdgpu" => self.is_polled() && !self.is_resident(),
+            "procfs" => self.is_resident() || self == Self::Cpu,
+            _ => false,
+        }
+    }
+}
+
+impl Panel {
+    pub fn title(self) -> &'static str {
+        self.describe().0
+    }
+
+    pub fn unit(self) -> Unit {
+        self.describe().1
+    }
+
+    fn describe(self) -> (&'static str, Unit) {
+        match self {
+            Self::Memory => ("GPU memory", Unit::Bytes),
+            Self::HostMemory => ("Host memory", Unit::Bytes),
+            Self::Utilization => ("Utilisation", Unit::Percent),
+            Self::Launches => ("Launches", Unit::PerSecond),
+            Self::Copies => ("Copies", Unit::BytesPerSecond),
+            Self::Faults => ("Page faults", Unit::PerSecond),
+            Self::Io => ("Disk", Unit::BytesPerSecond),
+            Self::Cpu => ("CPU", Unit::Cores),
+            Self::Power => ("Power", Unit::Watts),
+            Self::Steps => ("Steps", Unit::PerSecond),
+        }
+    }
+}
+
+impl Unit {
+    pub fn say(self, value: f64) -> String {
+        match self {
+            Self::Bytes => bytes(value as u64),
+            Self::BytesPerSecond => format!("{}/s", bytes(value as u64)),
+            Self::PerSecond if value > 0.0 && value < 10.0 => format!("{value:.1}/s"),
+            Self::PerSecond => format!("{}/s", number(value.round() as u64)),
+            Self::Percent => format!("{value:.0}%"),
+            Self::Watts => format!("{value:.0} W"),
+            Self::Cores => format!("{value:.2} cores"),
+        }
+    }
+}
+
+impl Owner {
+    pub fn of(rank: Option<u32>) -> Self {
+        rank.map_or(Self::Job, Self::Rank)
+    }
+
+    pub fn rank(self) -> Option<u32> {
+        if let Self::Rank(rank) = self { Some(rank) } else { None }
+    }
+
+    pub fn gpu(self) -> Option<u32> {
+        if let Self::Gpu(index) = self { Some(index) } else { None }
+    }
+}

@@ -1,0 +1,57 @@
+//! Whole call stacks with the memory that each held, for flame graphs and profiles.
+
+use observer_model::{Body, Frame, Pid, Pool, Record};
+
+use crate::bounded::Heaviest;
+use crate::{code, total};
+
+/// Four pools for each of the ranks of a host.
+const SNAPSHOTS: usize = 64;
+/// More than a record has.
+const SITES: usize = 256;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stack {
+    pub pid: Pid,
+    pub rank: Option<u32>,
+    pub pool: Pool,
+    /// If not, it held at least this much.
+    pub exact: bool,
+    /// Innermost first.
+    pub frames: Vec<Frame>,
+    pub live_bytes: u64,
+    pub live_count: u64,
+    pub is_growing: bool,
+}
+
+/// Of each process and pool, from when its sites held the most. A job that ends well holds
+/// nothing by then, and one that leaks holds the most at its end.
+#[derive(Debug, Default)]
+pub(super) struct Stacks(Heaviest<(Pid, Pool), (u64, Vec<Stack>), SNAPSHOTS>);
+
+impl Stacks {
+    pub fn push(&mut self, record: &Record, rank: Option<u32>) {
+        let Body::Sites(sites) = &record.body else { return };
+        let (key, bytes) =
+            ((sites.pid, sites.pool), total(sites.sites.iter().map(|it| it.live_bytes)));
+        let fullest = self.0.take(&key).filter(|it| it.0 > bytes).unwrap_or_else(|| {
+            let held = sites.sites.iter().filter(|it| it.live_bytes > 0).take(SITES);
+            let stacks = held.map(|site| Stack {
+                pid: sites.pid,
+                rank,
+                pool: sites.pool,
+                exact: sites.exact,
+                frames: code::bounded(&site.stack),
+                live_bytes: site.live_bytes,
+                live_count: site.live_count,
+                is_growing: site.growth.is_some(),
+            });
+            (bytes, stacks.collect())
+        });
+        self.0.put(key, fullest.0, fullest);
+    }
+
+    pub fn all(&self) -> Vec<Stack> {
+        self.0.values().flat_map(|it| it.1.clone()).collect()
+    }
+}

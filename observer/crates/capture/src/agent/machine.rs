@@ -1,0 +1,68 @@
+//! The latest that the sources have said of the machine, for the jobs that begin later.
+
+use std::collections::BTreeMap;
+
+use observer_model::{Body, Device, DeviceProcess, Health, Pid, Record};
+
+#[derive(Default)]
+pub(super) struct Machine {
+    pub health: BTreeMap<String, Health>,
+    pub devices: BTreeMap<u32, Latest>,
+}
+
+#[derive(Default)]
+pub(super) struct Latest {
+    pub identity: Option<Device>,
+    pub sample: Option<Record>,
+    pub detail: Option<Record>,
+    /// Processes that no job has are summed under `None`.
+    occupants: BTreeMap<Option<Pid>, DeviceProcess>,
+}
+
+impl Machine {
+    pub fn push(&mut self, record: &Record) {
+        match &record.body {
+            Body::Health(it) => _ = self.health.insert(it.source.clone(), it.clone()),
+            Body::Device(it) => self.device(it.index).identity = Some(*it.clone()),
+            Body::DeviceSample(it) => self.device(it.index).sample = Some(record.clone()),
+            Body::DeviceDetail(it) => self.device(it.index).detail = Some(record.clone()),
+            Body::DeviceProcess(it)
+                if it.used_bytes == Some(0) && it.utilization_percent.is_none() =>
+            {
+                self.device(it.index).occupants.remove(&it.pid);
+            }
+            Body::DeviceProcess(it) => {
+                _ = self.device(it.index).occupants.insert(it.pid, it.clone())
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether the driver lists an observed process on the GPU, or on one of its MIG instances.
+    pub fn has_job_on(&self, index: u32) -> bool {
+        self.devices.iter().any(|(&own, device)| {
+            let parent = device.identity.as_ref().and_then(|it| it.parent);
+            (own == index || parent == Some(index)) && device.occupants.keys().any(Option::is_some)
+        })
+    }
+
+    fn device(&mut self, index: u32) -> &mut Latest {
+        self.devices.entry(index).or_default()
+    }
+}
+
+impl Latest {
+    /// What all but one job's processes use of the device, if there are any.
+    pub fn outsiders(&self, is_inside: impl Fn(Pid) -> bool) -> Option<DeviceProcess> {
+        let others = self.occupants.values().filter(|it| !it.pid.is_some_and(&is_inside));
+        let bytes = others.clone().filter_map(|it| it.used_bytes).reduce(u64::saturating_add);
+        let percent =
+            others.clone().filter_map(|it| it.utilization_percent).reduce(u32::saturating_add);
+        Some(DeviceProcess {
+            index: others.clone().next()?.index,
+            pid: None,
+            used_bytes: bytes,
+            utilization_percent: percent.map(|it| it.min(100)),
+        })
+    }
+}

@@ -1,0 +1,163 @@
+//! Which processes the agent observes.
+
+mod cgroup;
+mod monitors;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::path::Path;
+
+use observer_host::target::{Invocation, Origin, user_id};
+use regex::Regex;
+
+use self::cgroup::{Mounts, Subtree};
+
+const OPT_OUT_VARIABLE: &str = "STORMLOG_OBSERVE";
+const OPT_OUT_VALUES: [&str; 4] = ["0", "off", "false", "no"];
+
+#[derive(Clone, Debug, Default)]
+pub struct Rules {
+    scope: Option<Subtree>,
+    pub include: List,
+    pub exclude: List,
+    /// Whether tools that only watch or serve the GPUs count as jobs.
+    pub observes_monitors: bool,
+}
+
+/// Matches a process that any one of its entries matches.
+#[derive(Clone, Debug, Default)]
+pub struct List(Vec<(Entry, String)>);
+
+#[derive(Clone, Debug)]
+enum Entry {
+    Cgroup(Subtree),
+    User(u32),
+    Command(Regex),
+}
+
+/// Why a process is left alone.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Refusal {
+    OptedOut,
+    /// With the rule, in words.
+    Excluded(String),
+    /// With the tool's name.
+    Monitor(&'static str),
+    NotIncluded,
+}
+
+impl Refusal {
+    pub const NAMES: [&str; 4] = ["opted_out", "excluded", "monitor", "not_included"];
+
+    /// For a label or a JSON value.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::OptedOut => "opted_out",
+            Self::Excluded(_) => "excluded",
+            Self::Monitor(_) => "monitor",
+            Self::NotIncluded => "not_included",
+        }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::OptedOut => write!(out, "it opted out with {OPT_OUT_VARIABLE}"),
+            Self::Excluded(rule) => write!(out, "the rules exclude {rule}"),
+            Self::Monitor(tool) => write!(out, "{tool} only watches or serves the GPUs"),
+            Self::NotIncluded => write!(out, "no rule includes it"),
+        }
+    }
+}
+
+impl Rules {
+    /// `--cgroup`, which must exist.
+    pub fn confine(&mut self, path: &str) -> Result<(), String> {
+        self.scope = Some(Mounts::own()?.existing(path)?);
+        Ok(())
+    }
+
+    /// `--cgroup`, given `/proc/PID/cgroup`. Nothing more is read of a process outside it.
+    pub fn is_in_scope(&self, cgroups: &str) -> bool {
+        self.scope.as_ref().is_none_or(|it| it.holds(cgroups))
+    }
+
+    /// Opens nothing. A descendant of an observed process need not match an include rule.
+    pub fn refusal(
+        &self,
+        origin: &Origin,
+        invocation: &Invocation,
+        is_descendant: bool,
+    ) -> Option<Refusal> {
+        if opts_out(invocation) {
+            return Some(Refusal::OptedOut);
+        }
+        let command = invocation.arguments.join(" ");
+        if let Some(rule) = self.exclude.first_match(origin, &command) {
+            return Some(Refusal::Excluded(rule.into()));
+        }
+        if let Some(tool) = monitors::name(invocation).filter(|_| !self.observes_monitors) {
+            return Some(Refusal::Monitor(tool));
+        }
+        let is_included = is_descendant
+            || self.include.0.is_empty()
+            || self.include.first_match(origin, &command).is_some();
+        (!is_included).then_some(Refusal::NotIncluded)
+    }
+}
+
+pub(super) fn opts_out(invocation: &Invocation) -> bool {
+    let wish = invocation.variable(OPT_OUT_VARIABLE).unwrap_or_default().trim();
+    OPT_OUT_VALUES.iter().any(|it| wish.eq_ignore_ascii_case(it))
+}
+
+impl PartialEq for List {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.iter().map(|it| &it.1).eq(other.0.iter().map(|it| &it.1))
+    }
+}
+
+impl List {
+    /// It need not exist yet, since schedulers make their cgroups as jobs come.
+    pub fn add_cgroup(&mut self, pattern: &str) -> Result<(), String> {
+        let subtree = Mounts::own()?.pattern(pattern)?;
+        self.0.push((Entry::Cgroup(subtree), format!("the cgroup {pattern}")));
+        Ok(())
+    }
+
+    /// A name or an id. `node_root` is where the node's `/` is.
+    pub fn add_user(&mut self, user: &str, node_root: &Path) -> Result<(), String> {
+        let user = user.trim();
+        let uid = user.parse().ok().or_else(|| user_id(node_root, user));
+        let uid =
+            uid.ok_or("this node has no such user; give a name that `id` knows, or a number")?;
+        self.0.push((Entry::User(uid), format!("the user {user}")));
+        Ok(())
+    }
+
+    pub fn add_command(&mut self, pattern: &str) -> Result<(), String> {
+        if pattern.is_empty() {
+            return Err("it is blank, and would match every command".into());
+        }
+        let regex = Regex::new(pattern).map_err(|error| {
+            // The lines before the last draw the pattern.
+            let error = error.to_string();
+            let cause = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
+            format!("it is not a regular expression: {cause}")
+        })?;
+        self.0.push((Entry::Command(regex), format!("commands that match {pattern}")));
+        Ok(())
+    }
+
+    /// In words.
+    fn first_match(&self, origin: &Origin, command: &str) -> Option<&str> {
+        let found = self.0.iter().find(|(entry, _)| match entry {
+            Entry::Cgroup(subtree) => subtree.holds(&origin.cgroups),
+            Entry::User(uid) => origin.real_uid == Some(*uid),
+            Entry::Command(regex) => regex.is_match(command),
+        });
+        found.map(|(_, words)| words.as_str())
+    }
+}

@@ -1,0 +1,73 @@
+//! The processes of a job that are alive when its observer has gone.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+
+use observer_host::target::{Invocation, View, all_pids, start_ticks};
+use observer_model::Pid;
+use procfs::process::Process;
+use rustix::process::{Signal, kill_process};
+
+use super::Orders;
+use crate::marks;
+
+/// The command, any process that has its marker file in its environment, and their descendants.
+pub(super) struct Survivors<'a> {
+    orders: &'a Orders,
+    /// With the time of its start, by which it is told from a later holder of the pid.
+    known: BTreeMap<Pid, u64>,
+}
+
+impl<'a> Survivors<'a> {
+    pub fn find(orders: &'a Orders) -> Self {
+        let mut survivors = Self { orders, known: [(orders.command, orders.start_ticks)].into() };
+        survivors.look_again();
+        survivors
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.known.is_empty()
+    }
+
+    /// It reads all of `/proc` only when the known ones have gone.
+    pub fn remain(&mut self) -> bool {
+        if !self.known.iter().any(|(&pid, &ticks)| is_alive(pid, ticks)) {
+            self.look_again();
+        }
+        !self.is_empty()
+    }
+
+    pub fn look_again(&mut self) {
+        self.known.retain(|&pid, &mut ticks| is_alive(pid, ticks));
+        let stats = all_pids().filter_map(|it| Process::new(it.0 as i32).ok()?.stat().ok());
+        let mut stats = Vec::from_iter(stats.filter(|it| it.starttime >= self.orders.start_ticks));
+        // So that parents come before their children.
+        stats.sort_by_key(|it| (it.starttime, it.pid));
+        for stat in stats {
+            let pid = Pid(stat.pid as u32);
+            let is_child = self.known.contains_key(&Pid(stat.ppid as u32));
+            if View::live(pid).is_some_and(|view| is_child || self.names_our_markers(view)) {
+                self.known.insert(pid, stat.starttime);
+            }
+        }
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        for (pid, _) in self.known.iter().filter(|(pid, ticks)| is_alive(**pid, **ticks)) {
+            if let Some(pid) = rustix::process::Pid::from_raw(pid.0 as i32) {
+                // It may have exited.
+                let _ = kill_process(pid, signal);
+            }
+        }
+    }
+
+    fn names_our_markers(&self, view: View) -> bool {
+        self.orders.markers.as_deref().is_some_and(|path| {
+            Invocation::of(view).variable(marks::VARIABLE).map(OsStr::new) == Some(path)
+        })
+    }
+}
+
+fn is_alive(pid: Pid, ticks: u64) -> bool {
+    start_ticks(pid) == Some(ticks) && View::live(pid).is_some()
+}

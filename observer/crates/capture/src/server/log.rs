@@ -1,0 +1,79 @@
+//! The output of a server of ours. It is shown while the server loads, and never stored.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{
+    BufRead, BufReader, PipeReader, Read, Write, {self},
+};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use observer_load::engine::memory_part;
+use observer_load::{News, Outbox};
+
+/// Enough for the end of a traceback.
+const KEPT_LINES: usize = 25;
+const MAX_LINE_BYTES: u64 = 4096;
+/// Buffers and workers.
+const MAX_PLACES: usize = 1024;
+/// For its last words to be read.
+const PATIENCE: Duration = Duration::from_millis(300);
+
+pub struct Log {
+    /// The last lines, once they are no longer shown.
+    hidden: Arc<Mutex<Option<VecDeque<Vec<u8>>>>>,
+    ended: mpsc::Receiver<()>,
+}
+
+impl Log {
+    /// Also gives the server's standard output and error.
+    pub fn start(outbox: Outbox) -> io::Result<(Self, [OwnedFd; 2])> {
+        let ((reader, writer), (alive, ended)) = (io::pipe()?, mpsc::channel());
+        let log = Self { hidden: Arc::default(), ended };
+        let hidden = log.hidden.clone();
+        thread::Builder::new().name("server log".into()).spawn(move || {
+            follow(reader, &hidden, &outbox);
+            drop(alive);
+        })?;
+        Ok((log, [writer.try_clone()?.into(), writer.into()]))
+    }
+
+    pub fn hide(&self) {
+        lock(&self.hidden).get_or_insert_default();
+    }
+
+    /// Call once the server has gone. Gives the last of what was hidden.
+    pub fn finish(&self) -> Vec<u8> {
+        let _ = self.ended.recv_timeout(PATIENCE);
+        lock(&self.hidden).iter().flatten().flatten().copied().collect()
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn follow(reader: PipeReader, hidden: &Mutex<Option<VecDeque<Vec<u8>>>>, outbox: &Outbox) {
+    let (mut reader, mut parts) = (BufReader::new(reader), BTreeMap::new());
+    loop {
+        let mut line = Vec::new();
+        let Ok(1..) = reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line) else {
+            return;
+        };
+        // A buffer is told of again when it is resized, so the last word on each counts.
+        if let Some((part, at, bytes)) = memory_part(&String::from_utf8_lossy(&line))
+            && parts.len() < MAX_PLACES
+        {
+            parts.insert((part, at), bytes);
+            let sizes = parts.iter().filter(|it| it.0.0 == part).map(|it| *it.1);
+            outbox.send(News::Part(part.into(), sizes.fold(0, u64::saturating_add)));
+        }
+        if let Some(lines) = &mut *lock(hidden) {
+            lines.drain(..lines.len().saturating_sub(KEPT_LINES - 1));
+            lines.push_back(line);
+            continue;
+        }
+        let _ = io::stderr().write_all(&line);
+    }
+}

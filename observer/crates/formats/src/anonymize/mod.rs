@@ -1,0 +1,328 @@
+//! Takes out of records whatever tells who ran a job, or where, and keeps what the analysis needs.
+//!
+//! An [`Anonymizer`] first [learns](Anonymizer::learn) the names of every session, since a name can
+//! turn up in free text before the record that says what it is.
+
+mod addresses;
+mod names;
+mod paths;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use observer_model::secrets::redact;
+use observer_model::*;
+use sha2::{Digest, Sha256};
+
+use self::names::Names;
+use self::paths::Paths;
+
+/// Options whose value is a machine, whatever it looks like.
+const HOST_OPTION_ENDINGS: [&str; 7] =
+    ["host", "hosts", "hostname", "addr", "address", "endpoint", "nodelist"];
+
+#[derive(Default)]
+pub struct Anonymizer {
+    names: Names,
+    paths: Paths,
+    uuids: Vec<String>,
+}
+
+impl Anonymizer {
+    pub fn learn(&mut self, record: &Record) {
+        match &record.body {
+            Body::SessionStart(start) => {
+                let Identity { user, container_id, container, pod, namespace, slurm_job } =
+                    &start.identity;
+                self.names.host(&start.host);
+                user.iter().for_each(|it| self.names.user(it));
+                let others = [
+                    container_id,
+                    container,
+                    pod,
+                    namespace,
+                    slurm_job,
+                    &start.job_id,
+                    &start.run_id,
+                ];
+                others
+                    .into_iter()
+                    .flatten()
+                    .chain(start.labels.values())
+                    .for_each(|it| self.names.other(it));
+            }
+            Body::Process(process) => {
+                self.names.homes_in(&process.command);
+                self.learn_hosts(&process.command);
+                process.job_id.iter().for_each(|it| self.names.other(it));
+            }
+            Body::Device(device) => {
+                if let Some(uuid) = device.uuid.as_ref().filter(|it| !self.uuids.contains(it)) {
+                    self.names.other(uuid);
+                    self.uuids.push(uuid.clone());
+                }
+            }
+            Body::Serving(serving) => serving.url.iter().for_each(|it| self.learn_hosts(it)),
+            Body::Phase(phase) => self.learn_hosts(&phase.name),
+            Body::Library(library) => self.names.homes_in(&library.path),
+            Body::FileFaults(file) => self.names.homes_in(&file.path),
+            Body::Sites(sites) => {
+                let files = sites.sites.iter().flat_map(|it| &it.stack).flat_map(|it| &it.file);
+                files.for_each(|it| self.names.homes_in(it));
+            }
+            Body::Context(context) => {
+                let files = [&context.executable, &context.script].into_iter().flatten();
+                files.for_each(|it| self.names.homes_in(&it.path));
+            }
+            _ => {}
+        }
+    }
+
+    /// So that a machine is known where only its short name stands.
+    fn learn_hosts(&mut self, text: &str) {
+        let words = Vec::from_iter(text.split([' ', '=']));
+        let takes_host = |it: &str| {
+            it.starts_with("--") && HOST_OPTION_ENDINGS.iter().any(|end| it.ends_with(end))
+        };
+        let values =
+            words.windows(2).filter(|it| takes_host(it[0])).flat_map(|it| it[1].split(','));
+        let found = addresses::find(text).into_iter().map(|it| &text[it]);
+        // Without a digit, the first label is too often a word such as `data` or `train`.
+        let numbered =
+            found.filter_map(addresses::short_name).filter(|it| it.contains(char::is_numeric));
+        for name in values.filter_map(addresses::short_name).chain(numbered) {
+            self.names.peer(name);
+        }
+    }
+
+    /// Every kind of record is named here, so that a new one cannot pass unseen.
+    pub fn apply(&mut self, record: &mut Record) {
+        match &mut record.body {
+            Body::SessionStart(start) => self.session(start),
+            // It quotes the job's lines, cut anywhere.
+            Body::Health(health) if health.source == "markers" => {
+                health.detail.iter_mut().for_each(|it| *it = "some were not kept".into())
+            }
+            Body::Health(health) => health.detail.iter_mut().for_each(|it| self.prose(it)),
+            Body::Gap(gap) => self.prose(&mut gap.reason),
+            // It is the job's own text, and can hold anything.
+            Body::Alert(alert) => alert.message.clear(),
+            Body::Serving(serving) => {
+                serving.url = None;
+                serving.model = serving.model.as_deref().map(|it| self.paths.numbered("model", it));
+                if let Some(Failure { kind, detail, .. }) = &mut serving.failure {
+                    match kind {
+                        FailureKind::NotReady => *detail = "it did not answer".into(),
+                        FailureKind::CacheNotReset => *detail = "--reset-url failed".into(),
+                        _ => self.problem(detail),
+                    }
+                }
+            }
+            // An error of TLS can name hosts.
+            Body::Request(request) if request.http_status.is_none() => {
+                request.problem.iter_mut().for_each(|it| *it = "no answer".into())
+            }
+            Body::Request(request) => request.problem.iter_mut().for_each(|it| self.problem(it)),
+            Body::Context(context) => self.context(context),
+            Body::Phase(phase) => self.prose(&mut phase.name),
+            Body::Progress(progress) => {
+                let figures = std::mem::take(&mut progress.figures).into_iter();
+                progress.figures =
+                    figures.map(|(name, value)| (self.words(&name), value)).collect();
+                progress.not_finite = progress.not_finite.iter().map(|it| self.words(it)).collect();
+            }
+            Body::Stall(stall) => {
+                for place in stall.processes.iter_mut().flat_map(|it| &mut it.place) {
+                    *place = self.paths.place(place, &mut self.names);
+                }
+            }
+            Body::Process(process) => self.process(process),
+            Body::Library(library) => {
+                library.path = self.paths.code(&library.path, &mut self.names)
+            }
+            Body::CallFailed(call) => self.stack(&mut call.stack),
+            Body::AllocatorOom(oom) => self.stack(&mut oom.stack),
+            Body::Sites(sites) => sites.sites.iter_mut().for_each(|it| self.stack(&mut it.stack)),
+            Body::Kernel(kernel) => {
+                kernel.name = match kernel.named_by {
+                    NamedBy::CallSite => self.paths.place(&kernel.name, &mut self.names),
+                    _ => self.names.hide_in_code(&kernel.name),
+                };
+            }
+            Body::Thread(thread) => {
+                thread.name.iter_mut().for_each(|it| self.prose(it));
+                let stacks = [&mut thread.python_stack, &mut thread.native_stack];
+                stacks.into_iter().flatten().for_each(|it| self.stack(it));
+            }
+            Body::Profile(profile) => {
+                self.stack(&mut profile.frames);
+                profile.stacks.iter_mut().for_each(|it| self.prose(&mut it.thread));
+            }
+            Body::Device(device) => device.uuid = device.uuid.as_deref().map(|it| self.uuid(it)),
+            Body::FileFaults(file) => file.path = self.paths.data(&file.path),
+            Body::DiskIo(io) => io.disk = self.words(&io.disk),
+            Body::ProcessSample(sample) => {
+                sample.busiest_threads.iter_mut().for_each(|it| self.prose(&mut it.name))
+            }
+            Body::CgroupSample(sample) => sample.path = self.paths.cgroup(&sample.path),
+            Body::HostSample(sample) => {
+                sample.disks.iter_mut().for_each(|it| it.name = self.words(&it.name));
+                // An interface can be named for its hardware address.
+                sample
+                    .interfaces
+                    .iter_mut()
+                    .for_each(|it| it.name = self.paths.numbered("net", &it.name));
+            }
+            Body::SessionEnd(_)
+            | Body::Case(_)
+            | Body::EngineSample(_)
+            | Body::Loss(_)
+            | Body::Overhead(_)
+            | Body::ClockStep(_)
+            | Body::Exit(_)
+            | Body::OomKill(_)
+            | Body::Allocation(_)
+            | Body::Free(_)
+            | Body::Memory(_)
+            | Body::Calls(_)
+            | Body::Collectives(_)
+            | Body::Round(_)
+            | Body::Runtime(_)
+            | Body::Allocator(_)
+            | Body::DeviceSample(_)
+            | Body::DeviceDetail(_)
+            | Body::DeviceProcess(_)
+            | Body::DeviceEvent(_)
+            | Body::Usage(_)
+            | Body::Numa(_) => {}
+        }
+    }
+
+    fn session(&mut self, start: &mut SessionStart) {
+        let digest = Sha256::digest(format!("anonymized {}", start.session_id));
+        let id = uuid::Builder::from_random_bytes(std::array::from_fn(|at| digest[at])).into_uuid();
+        *start = SessionStart {
+            session_id: id.to_string(),
+            host: self.paths.numbered("host", &start.host),
+            boot_id: None,
+            // What follows the numbers can be a site's own.
+            kernel: start.kernel.split(['-', '+']).next().unwrap_or_default().into(),
+            observer_version: start.observer_version.clone(),
+            roots: start.roots.clone(),
+            interval_ms: start.interval_ms,
+            budget: start.budget,
+            ebpf: start.ebpf,
+            job_id: start.job_id.as_deref().map(|it| self.paths.numbered("job", it)),
+            run_id: None,
+            labels: BTreeMap::new(),
+            identity: Identity::default(),
+            collector: start.collector.as_deref().map(|it| self.names.hide(it)),
+        };
+    }
+
+    /// Of a command, only the program's name is kept.
+    fn process(&mut self, process: &mut Process) {
+        let program =
+            process.command.split(' ').next().unwrap_or_default().trim_matches(['\'', '"']);
+        let is_whole_path = !process.command.starts_with(['\'', '"']);
+        let name = program.rsplit('/').next().filter(|_| is_whole_path).unwrap_or("program");
+        process.command = self.words(name);
+        process.job_id = process.job_id.as_deref().map(|it| self.paths.numbered("job", it));
+        for list in process.device_variables.values_mut() {
+            let is_plain = |it: &str| {
+                ["", "all", "none", "void", "PCI_BUS_ID", "FASTEST_FIRST"].contains(&it)
+                    || it.parse::<i16>().is_ok()
+            };
+            let entries = list
+                .split(',')
+                .map(str::trim)
+                .map(|it| if is_plain(it) { it.into() } else { self.uuid(it) });
+            *list = entries.collect::<Vec<_>>().join(",");
+        }
+    }
+
+    /// Variables may give the start of one, which must lead to the same device as before.
+    fn uuid(&self, start: &str) -> String {
+        let (old_form, start) = match start.strip_prefix("MIG-").filter(|it| it.starts_with("GPU-"))
+        {
+            Some(gpu) => ("MIG-", gpu.split('/').next().unwrap_or(gpu)),
+            None => ("", start),
+        };
+        let is_it = |uuid: &String| {
+            uuid.get(..start.len()).is_some_and(|it| it.eq_ignore_ascii_case(start))
+        };
+        let exact = self.uuids.iter().position(|it| it == start);
+        let only = self
+            .uuids
+            .iter()
+            .position(is_it)
+            .filter(|_| self.uuids.iter().filter(|it| is_it(it)).count() == 1);
+        let kind = if start.starts_with("MIG-") { "MIG" } else { "GPU" };
+        exact.or(only).map_or("unknown".into(), |at| format!("{old_form}{kind}-{at:08}"))
+    }
+
+    fn context(&mut self, context: &mut Context) {
+        let Context {
+            load_average: _,
+            wait_quiet,
+            cold_start,
+            executable,
+            script,
+            git,
+            library_versions,
+            storage,
+            variables,
+            truncated: _,
+        } = context;
+        (*executable, *script, *git, *variables) = (None, None, None, None);
+        wait_quiet.iter_mut().flat_map(|it| &mut it.why).for_each(|it| self.prose(it));
+        cold_start.iter_mut().flatten().for_each(|it| it.path = self.paths.data(&it.path));
+        storage
+            .iter_mut()
+            .flatten()
+            .for_each(|it| it.mount = self.paths.numbered("mount", &it.mount));
+        for library in library_versions.iter_mut().flatten() {
+            library.path = self.paths.code(&library.path, &mut self.names);
+            library.version = library.version.as_deref().map(|it| self.names.hide(it));
+        }
+    }
+
+    fn stack(&mut self, stack: &mut [Frame]) {
+        for Frame { function, file, module, line: _ } in stack {
+            *function = self.names.hide_in_code(function);
+            [file, module]
+                .into_iter()
+                .flatten()
+                .for_each(|it| *it = self.paths.code(it, &mut self.names));
+        }
+    }
+
+    fn prose(&mut self, text: &mut String) {
+        let without_paths = self.paths.within(text);
+        *text = self.words(&without_paths);
+    }
+
+    /// Each machine gets a number, so that two phases that differ only in it stay two. Sessions of
+    /// earlier releases may hold secrets.
+    fn words(&mut self, text: &str) -> String {
+        let mut places = addresses::find(text);
+        places.extend(self.names.hosts_in(text));
+        places.sort_by_key(|it| (it.start, std::cmp::Reverse(it.end)));
+        let (mut hidden, mut done) = (String::new(), 0);
+        for place in places {
+            if place.start >= done {
+                hidden += &self.names.hide(&text[done..place.start]);
+                hidden += &self.paths.numbered("host", &text[place.clone()]);
+            }
+            done = done.max(place.end);
+        }
+        redact(&[hidden + &self.names.hide(&text[done..])])
+    }
+
+    /// Keeps our own words. After the colon come a library's, which may list a certificate's names.
+    fn problem(&mut self, text: &mut String) {
+        text.truncate(text.find(": ").unwrap_or(text.len()));
+        self.prose(text);
+    }
+}

@@ -1,0 +1,129 @@
+//! Function symbols, by name and by address.
+
+use std::ffi::CStr;
+
+use object::LittleEndian as Le;
+use object::elf::{
+    SectionHeader64, Sym64, {self},
+};
+
+use super::{Elf, Error, read_table};
+
+/// `libtorch_cuda.so`, the largest we know, has under a million.
+const MAX_SYMBOLS: u64 = 4_000_000;
+/// Only the exports of GPU libraries are searched by name, and theirs take under 1 MiB.
+const MAX_STRING_TABLE: u64 = 16 << 20;
+const SYMBOLS_PER_READ: u64 = 4096;
+
+#[derive(Clone, Copy)]
+pub enum Table {
+    Exports,
+    /// Gone from a stripped file.
+    Full,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Function {
+    pub address: u64,
+    pub size: u64,
+    name_offset: u32,
+}
+
+impl Elf {
+    /// Calls `visit` with each function in the table and its name.
+    pub fn functions(&self, table: Table, visit: impl FnMut(&[u8], Function)) -> Result<(), Error> {
+        self.named(table, true, visit)
+    }
+
+    /// The address of each of these exports, be it code or data.
+    pub fn exports<const N: usize>(&self, names: [&str; N]) -> [Option<u64>; N] {
+        let mut addresses = [None; N];
+        // A damaged table exports what it can.
+        let _ = self.named(Table::Exports, false, |name, symbol| {
+            if let Some(index) = names.iter().position(|it| it.as_bytes() == name) {
+                addresses[index] = Some(symbol.address);
+            }
+        });
+        addresses
+    }
+
+    fn named(
+        &self,
+        table: Table,
+        only_code: bool,
+        mut visit: impl FnMut(&[u8], Function),
+    ) -> Result<(), Error> {
+        let Some((symbols, strings)) = self.table(table) else { return Ok(()) };
+        if strings.sh_size.get(Le) > MAX_STRING_TABLE {
+            return Err(Error::TooLarge("string table"));
+        }
+        let names = self.bytes_at(strings.sh_offset.get(Le), strings.sh_size.get(Le) as usize)?;
+        self.scan(symbols, only_code, |function| {
+            let rest = names.get(function.name_offset as usize..).unwrap_or_default();
+            // Unterminated names must not make this quadratic, and no name we look for is long.
+            if let Ok(name) = CStr::from_bytes_until_nul(&rest[..rest.len().min(256)]) {
+                visit(name.to_bytes(), function);
+            }
+        })
+    }
+
+    /// The name of the function that holds each address, in one pass over each table. An address
+    /// between functions has none: the nearest symbol of a stripped library would be a wrong answer.
+    pub fn names_at(&self, addresses: &[u64]) -> Vec<Option<String>> {
+        let mut order: Vec<usize> = (0..addresses.len()).collect();
+        order.sort_by_key(|&index| addresses[index]);
+        let mut names = vec![None; addresses.len()];
+        for (symbols, strings) in
+            [Table::Full, Table::Exports].iter().flat_map(|it| self.table(*it))
+        {
+            // A damaged table names what it can.
+            let _ = self.scan(symbols, true, |function| {
+                let first = order.partition_point(|&index| addresses[index] < function.address);
+                let inside = |&index: &usize| addresses[index] - function.address < function.size;
+                let last = first + order[first..].partition_point(inside);
+                for index in order.drain(first..last) {
+                    let offset = strings.sh_offset.get(Le).checked_add(function.name_offset.into());
+                    names[index] = offset.and_then(|offset| self.string_at(offset));
+                }
+            });
+        }
+        names
+    }
+
+    fn table(&self, table: Table) -> Option<(&SectionHeader64<Le>, &SectionHeader64<Le>)> {
+        let kind = match table {
+            Table::Exports => elf::SHT_DYNSYM,
+            Table::Full => elf::SHT_SYMTAB,
+        };
+        let symbols = self.sections.iter().find(|section| section.sh_type.get(Le) == kind)?;
+        Some((symbols, self.sections.get(symbols.sh_link.get(Le) as usize)?))
+    }
+
+    fn scan(
+        &self,
+        table: &SectionHeader64<Le>,
+        only_code: bool,
+        mut visit: impl FnMut(Function),
+    ) -> Result<(), Error> {
+        const ENTRY_BYTES: u64 = size_of::<Sym64<Le>>() as u64;
+        let count = table.sh_size.get(Le) / ENTRY_BYTES;
+        if count > MAX_SYMBOLS {
+            return Err(Error::TooLarge("symbol table"));
+        }
+        for first in (0..count).step_by(SYMBOLS_PER_READ as usize) {
+            let offset = table.sh_offset.get(Le).saturating_add(first * ENTRY_BYTES);
+            let length = SYMBOLS_PER_READ.min(count - first);
+            for symbol in read_table::<Sym64<Le>>(&self.file, offset, length)? {
+                let is_wanted = !only_code || symbol.st_type() == elf::STT_FUNC;
+                if is_wanted && symbol.st_shndx.get(Le) != elf::SHN_UNDEF {
+                    visit(Function {
+                        address: symbol.st_value.get(Le),
+                        size: symbol.st_size.get(Le),
+                        name_offset: symbol.st_name.get(Le),
+                    });
+                }
+            }
+        }
+        Ok(())
+    }
+}

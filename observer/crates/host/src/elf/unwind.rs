@@ -1,0 +1,228 @@
+//! One step up a captured stack, by the file's unwind tables. Frame pointers are not needed.
+
+use std::borrow::Cow;
+use std::cell::RefCell;
+use std::fmt;
+use std::ops::Range;
+
+use gimli::{
+    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, EhFrameOffset, LittleEndian, Reader,
+    ReaderOffsetId, Register, RegisterRule, UnwindContext, UnwindSection,
+};
+use object::{LittleEndian as Le, elf};
+
+use super::Elf;
+
+const BLOCK_BYTES: usize = 512;
+/// Reads that one step may make. A real one needs a few dozen.
+const MAX_READS: u32 = 256;
+/// DWARF's numbers for the stack pointer and the frame pointer.
+const REGISTERS: (Register, Register) = if cfg!(target_arch = "aarch64") {
+    (gimli::AArch64::SP, gimli::AArch64::X29)
+} else {
+    (gimli::X86_64::RSP, gimli::X86_64::RBP)
+};
+
+/// A function that is waiting for a call to return.
+#[derive(Clone, Copy, Debug)]
+pub struct Frame {
+    pub return_address: u64,
+    pub stack_pointer: u64,
+    pub frame_pointer: u64,
+}
+
+/// How to get from a frame at one instruction to its caller's.
+#[derive(Clone, Copy, Debug)]
+pub struct Rule {
+    /// The link-time address at which the function starts.
+    pub function: u64,
+    pub function_bytes: u64,
+    pub from_frame_pointer: bool,
+    /// To the caller's stack pointer, from which the other two count.
+    offset: i64,
+    return_address_at: i64,
+    frame_pointer_at: Option<i64>,
+}
+
+impl Rule {
+    /// Whether the function has nothing on the stack here, as at its entry and at a tail call.
+    pub fn has_no_frame(self) -> bool {
+        !self.from_frame_pointer && self.offset == 8
+    }
+
+    /// `stack` reads a word of the stack.
+    pub fn caller(self, frame: Frame, stack: impl Fn(u64) -> Option<u64>) -> Option<Frame> {
+        let base = if self.from_frame_pointer { frame.frame_pointer } else { frame.stack_pointer };
+        let stack_pointer = base.checked_add_signed(self.offset)?;
+        let saved = |offset| stack(stack_pointer.checked_add_signed(offset)?);
+        Some(Frame {
+            return_address: saved(self.return_address_at)?,
+            stack_pointer,
+            frame_pointer: self.frame_pointer_at.and_then(saved).unwrap_or(frame.frame_pointer),
+        })
+    }
+}
+
+impl Elf {
+    /// For the instruction at a link-time address.
+    pub fn unwind_rule(&self, address: u64) -> Option<Rule> {
+        let blocks = Blocks { elf: self, last: RefCell::default() };
+        let from = |address| {
+            let (segment, start) = self.locate(address)?;
+            let end = segment.p_offset.get(Le).checked_add(segment.p_filesz.get(Le))?;
+            Some(Window { blocks: &blocks, range: start as usize..end as usize })
+        };
+        let index_address = self.segments(elf::PT_GNU_EH_FRAME).next()?.p_vaddr.get(Le);
+        let bases = BaseAddresses::default().set_eh_frame_hdr(index_address);
+        let index = EhFrameHdr::from(from(index_address)?).parse(&bases, 8).ok()?;
+        let frames_address = index.eh_frame_ptr().direct().ok()?;
+        let bases = bases.set_eh_frame(frames_address);
+        let frames = EhFrame::from(from(frames_address)?);
+        let entry_address = index.table()?.lookup(address, &bases).ok()?.direct().ok()?;
+        let offset = EhFrameOffset(entry_address.checked_sub(frames_address)? as usize);
+        let entry = frames.fde_from_offset(&bases, offset, EhFrame::cie_from_offset).ok()?;
+        let mut context = UnwindContext::new();
+        let row = entry.unwind_info_for_address(&frames, &bases, &mut context, address).ok()?;
+
+        let (register, offset) = match *row.cfa() {
+            CfaRule::RegisterAndOffset { register, offset } => (register, offset),
+            CfaRule::Expression(it) => (REGISTERS.0, in_stub(it.get(&frames).ok()?.0, address)?),
+        };
+        let saved_at = |register| match row.register(register) {
+            Some(RegisterRule::Offset(offset)) => Some(offset),
+            _ => None,
+        };
+        (register == REGISTERS.0 || register == REGISTERS.1).then_some(Rule {
+            function: entry.initial_address(),
+            function_bytes: entry.len(),
+            from_frame_pointer: register == REGISTERS.1,
+            offset,
+            return_address_at: saved_at(entry.cie().return_address_register())?,
+            frame_pointer_at: saved_at(REGISTERS.1),
+        })
+    }
+}
+
+/// The one expression that is known: x86-64's for the stubs through which a file calls another,
+/// where a running thread can be found. It adds a word past the `push` in each stub's 16 bytes.
+fn in_stub(mut expression: Window, address: u64) -> Option<i64> {
+    const LITERAL_0: u8 = 0x30;
+    let bytes: [u8; 11] = expression.read_u8_array().ok().filter(|_| expression.is_empty())?;
+    let [0x77, 8, 0x80, 0, 0x3f, 0x1a, pushed, 0x2a, 0x33, 0x24, 0x22] = bytes else { return None };
+    Some(if address % 16 >= pushed.checked_sub(LITERAL_0)?.into() { 16 } else { 8 })
+}
+
+/// The file, read a block at a time: PyTorch's unwind tables are larger than our whole memory.
+struct Blocks<'a> {
+    elf: &'a Elf,
+    last: RefCell<Block>,
+}
+
+#[derive(Default)]
+struct Block {
+    start: usize,
+    bytes: Vec<u8>,
+    reads: u32,
+}
+
+impl Blocks<'_> {
+    fn byte(&self, offset: usize) -> Option<u8> {
+        let mut block = self.last.borrow_mut();
+        if offset.wrapping_sub(block.start) >= block.bytes.len() && block.reads < MAX_READS {
+            let bytes = self.elf.bytes_at(offset as u64, BLOCK_BYTES).ok()?;
+            *block = Block { start: offset, bytes, reads: block.reads + 1 };
+        }
+        block.bytes.get(offset.wrapping_sub(block.start)).copied()
+    }
+}
+
+#[derive(Clone)]
+struct Window<'a> {
+    blocks: &'a Blocks<'a>,
+    range: Range<usize>,
+}
+
+impl fmt::Debug for Window<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.range.fmt(f)
+    }
+}
+
+impl Window<'_> {
+    fn ended(&self) -> gimli::Error {
+        gimli::Error::UnexpectedEof(self.offset_id())
+    }
+}
+
+impl Reader for Window<'_> {
+    type Endian = LittleEndian;
+    type Offset = usize;
+
+    fn endian(&self) -> LittleEndian {
+        LittleEndian
+    }
+
+    fn len(&self) -> usize {
+        self.range.len()
+    }
+
+    fn empty(&mut self) {
+        self.range.end = self.range.start;
+    }
+
+    fn truncate(&mut self, length: usize) -> gimli::Result<()> {
+        *self = self.clone().split(length)?;
+        Ok(())
+    }
+
+    fn offset_from(&self, base: &Self) -> usize {
+        self.range.start.wrapping_sub(base.range.start)
+    }
+
+    fn offset_id(&self) -> ReaderOffsetId {
+        ReaderOffsetId(self.range.start as u64)
+    }
+
+    fn lookup_offset_id(&self, id: ReaderOffsetId) -> Option<usize> {
+        (id.0 as usize).checked_sub(self.range.start)
+    }
+
+    fn find(&self, byte: u8) -> gimli::Result<usize> {
+        let mut bytes = self.range.clone().map_while(|offset| self.blocks.byte(offset));
+        bytes.position(|it| it == byte).ok_or(self.ended())
+    }
+
+    fn skip(&mut self, length: usize) -> gimli::Result<()> {
+        self.split(length).map(drop)
+    }
+
+    fn split(&mut self, length: usize) -> gimli::Result<Self> {
+        if length > self.len() {
+            return Err(self.ended());
+        }
+        let start = self.range.start;
+        self.range.start += length;
+        Ok(Self { blocks: self.blocks, range: start..self.range.start })
+    }
+
+    // Unwinding borrows no text, and a hostile length must not become an allocation.
+    fn to_slice(&self) -> gimli::Result<Cow<'_, [u8]>> {
+        Err(self.ended())
+    }
+
+    fn to_string(&self) -> gimli::Result<Cow<'_, str>> {
+        Err(self.ended())
+    }
+
+    fn to_string_lossy(&self) -> gimli::Result<Cow<'_, str>> {
+        Err(self.ended())
+    }
+
+    fn read_slice(&mut self, buffer: &mut [u8]) -> gimli::Result<()> {
+        let taken = self.split(buffer.len())?;
+        for (byte, offset) in buffer.iter_mut().zip(taken.range) {
+            *byte = self.blocks.byte(offset).ok_or(self.ended())?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,104 @@
+//! Reading a CPython interpreter from outside: 3.10 to 3.14, stripped or not.
+//!
+//! Its memory changes while we read, and may be hostile. Whatever does not check out gives no frame,
+//! never a wrong one.
+
+mod code;
+mod layout;
+mod lines;
+mod stacks;
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use observer_ebpf::PythonLayout;
+
+pub use self::code::Code;
+use self::layout::Objects;
+pub use self::stacks::Stacks;
+use crate::elf::Elf;
+use crate::patience::{Subject, patiently};
+use crate::target::{Mapping, Mappings, View};
+
+#[derive(Clone, Copy)]
+pub struct Interpreter {
+    /// The `x` of 3.x.
+    pub minor: u8,
+    pub layout: PythonLayout,
+    objects: Objects,
+    code_type: u64,
+}
+
+/// An interpreter that we cannot read, with its version if it tells.
+pub struct Unknown(pub Option<u8>);
+
+/// A process's memory.
+pub struct Memory {
+    file: Arc<File>,
+    tid: u32,
+}
+
+impl Memory {
+    pub fn open(view: View) -> Option<Self> {
+        Some(Self { file: File::open(view.path("mem")).ok()?.into(), tid: view.tid })
+    }
+
+    fn bytes(&self, address: u64, length: usize) -> Option<Vec<u8>> {
+        let (file, mut bytes) = (self.file.clone(), vec![0; length]);
+        let read = move || file.read_exact_at(&mut bytes, address).map(|()| bytes);
+        patiently(Subject::Memory(self.tid), read).ok()
+    }
+
+    fn value<T: bytemuck::Pod>(&self, address: u64) -> Option<T> {
+        self.bytes(address, size_of::<T>()).map(|it| bytemuck::pod_read_unaligned(&it))
+    }
+
+    fn member(&self, object: u64, offset: u64) -> Option<u64> {
+        self.value(object.checked_add(offset)?)
+    }
+}
+
+impl Interpreter {
+    /// `None` in a process that has no interpreter.
+    pub fn find(view: View, mappings: &Mappings) -> Option<Result<Self, Unknown>> {
+        let is_named =
+            |it: &&Mapping| it.file_name().trim_start_matches("lib").starts_with("python");
+        // A program of any name can have the interpreter linked in.
+        let program = std::fs::read_link(view.path("exe")).ok()?;
+        let is_program = |it: &&Mapping| program.to_string_lossy().starts_with(&*it.path);
+        let mut files = mappings.files().filter(|it| is_named(it) || is_program(it)).take(8);
+        files.find_map(|mapping| Self::in_file(view, mapping))
+    }
+
+    fn in_file(view: View, mapping: &Mapping) -> Option<Result<Self, Unknown>> {
+        let elf = Elf::parse(mapping.open(view).ok()?).ok()?;
+        let bias = mapping.range.start.wrapping_sub(elf.address_at(0)?);
+        let names = [
+            "Py_GetVersion",
+            "_PyRuntime",
+            "PyCode_Type",
+            "Py_Version",
+            "PyAIter_Check",
+            "_Py_RefTotal",
+        ];
+        let [any, runtime, code_type, version, new_in_3_10, is_debug] =
+            elf.exports(names).map(|address| Some(address?.wrapping_add(bias)));
+        any?;
+        let memory = Memory::open(view)?;
+        let minor = match version {
+            Some(address) => {
+                memory.value::<u32>(address).filter(|it| it >> 24 == 3).map(|it| (it >> 16) as u8)
+            }
+            None => new_in_3_10.map(|_| 10),
+        };
+        let known = || {
+            let (minor, code_type) = (minor?, code_type?);
+            // A debug build can put more in every object, and says so only since 3.13.
+            let (layout, objects) = layout::of(minor, runtime?, &memory)
+                .filter(|_| is_debug.is_none() || minor >= 13)?;
+            Some(Self { minor, layout, objects, code_type })
+        };
+        Some(known().ok_or(Unknown(minor)))
+    }
+}

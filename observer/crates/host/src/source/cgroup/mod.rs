@@ -1,0 +1,170 @@
+//! The cgroups that hold the watched processes, and those above that limit them.
+//!
+//! Reads the memory, CPU and pressure files of cgroup v1 and v2, and gives [`CgroupSample`].
+
+mod files;
+mod mounts;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use observer_model::{Body, CgroupSample, Pid};
+
+use self::files::Controller;
+use self::mounts::{Mounts, Place};
+use super::counter::Counters;
+use super::health::Condition;
+use super::lane::{Next, Outcome, Poll, Source};
+use super::pace::{Changes, DETAIL_REPEAT, Timer};
+use super::watch::PerProcess;
+use super::{numa, task, text};
+
+/// Processes are seldom moved, and limits above them seldom added.
+const LOCATE_PERIOD: Duration = Duration::from_secs(10);
+
+/// Except at the start, when a launcher puts itself in the job's cgroup before it execs the job.
+const EARLY_LOCATES: u32 = 3;
+
+/// For one job: several for each of eight ranks. A target that makes cgroups without end gets no more.
+const MAX_GROUPS: usize = 64;
+
+/// For every job of a host.
+const MAX_HOST_GROUPS: usize = 1024;
+
+pub(super) struct Cgroups {
+    root: PathBuf,
+    max_groups: usize,
+    max_pids: usize,
+    mounts: Option<Mounts>,
+    has_several_nodes: bool,
+    members: PerProcess<Member>,
+    groups: BTreeMap<String, Group>,
+}
+
+#[derive(Default)]
+struct Member {
+    located: Timer,
+    locates: u32,
+    places: Vec<Place>,
+}
+
+/// The directories that go by one path: one for v2, and one for each controller of v1.
+#[derive(Default)]
+struct Group {
+    directories: BTreeMap<Controller, PathBuf>,
+    is_in_use: bool,
+    holds_processes: bool,
+    pids: Vec<Pid>,
+    is_wanted: bool,
+    /// `pids` at its last sample.
+    sampled_pids: Vec<Pid>,
+    counters: Counters,
+    changes: Changes<CgroupSample>,
+}
+
+impl Cgroups {
+    pub fn new(root: &Path) -> Self {
+        let (mounts, has_several_nodes, members, groups) = Default::default();
+        let (max_groups, max_pids) = (MAX_GROUPS, CgroupSample::MAX_PIDS);
+        Self { root: root.into(), max_groups, max_pids, mounts, has_several_nodes, members, groups }
+    }
+
+    /// Its samples list every member, so that each job can be given its own.
+    pub fn of_host(root: &Path) -> Self {
+        Self { max_groups: MAX_HOST_GROUPS, max_pids: usize::MAX, ..Self::new(root) }
+    }
+
+    fn assign_members(&mut self, poll: &Poll) {
+        let Some(mounts) = &self.mounts else { return };
+        for group in self.groups.values_mut() {
+            (group.is_in_use, group.is_wanted) = (false, false);
+            group.pids.clear();
+        }
+        // The processes of a job mostly share their cgroups, which are then looked up once.
+        let mut places_of = BTreeMap::new();
+        for (watched, member) in self.members.follow(&poll.hub.watched) {
+            if (member.locates < EARLY_LOCATES || member.located.is_due(poll.now, LOCATE_PERIOD))
+                && let Some(found) = task::find(&self.root.join("proc"), watched)
+                && !found.is_zombie
+                && let Ok(list) = text::try_read(found.directory.join("cgroup"))
+            {
+                member.located.restart(poll.now);
+                member.locates = member.locates.saturating_add(u32::from(!poll.is_early));
+                member.places =
+                    places_of.entry(list).or_insert_with_key(|list| mounts.locate(list)).clone();
+            }
+            for place in &member.places {
+                if self.groups.len() < self.max_groups || self.groups.contains_key(&place.path) {
+                    let group = self.groups.entry(place.path.clone()).or_default();
+                    group.admit(place, watched.pid, self.max_pids);
+                    group.is_wanted |= poll.concerns(watched);
+                }
+            }
+        }
+    }
+}
+
+impl Source for Cgroups {
+    const NAME: &'static str = "cgroup";
+    const FOLLOWS_PROCESSES: bool = true;
+
+    fn subject(&self) -> String {
+        "the cgroup file system".into()
+    }
+
+    fn poll(&mut self, poll: &Poll) -> Outcome {
+        if self.mounts.is_none() {
+            self.mounts = Mounts::find(&self.root);
+            self.has_several_nodes = numa::nodes(&self.root).len() > 1;
+        }
+        if self.mounts.is_none() {
+            return Outcome::new(Condition::unsupported("no cgroups are mounted"), Next::Never);
+        }
+        self.assign_members(poll);
+        // A cgroup is read once more after its last process has gone: that shows an OOM kill.
+        self.groups.retain(|path, group| {
+            if !group.is_wanted && group.pids == group.sampled_pids {
+                return true;
+            }
+            if let Some(sample) = group.sample(path, self.has_several_nodes)
+                && group.changes.admit(poll, &sample, DETAIL_REPEAT)
+            {
+                poll.hub.emit(Body::CgroupSample(Box::new(sample)));
+            }
+            group.is_in_use
+        });
+        let is_idle = self.members.is_empty() && self.groups.is_empty();
+        let next = if is_idle { Next::WhenNeeded } else { Next::Tick(poll.hub.slow_interval()) };
+        Outcome::new(Condition::HEALTHY, next)
+    }
+}
+
+impl Group {
+    fn admit(&mut self, place: &Place, pid: Pid, max_pids: usize) {
+        self.directories.entry(place.controller).or_insert_with(|| place.directory.clone());
+        self.is_in_use = true;
+        self.holds_processes |= !place.is_ancestor;
+        if self.pids.len() < max_pids && self.pids.last() != Some(&pid) {
+            self.pids.push(pid);
+        }
+    }
+
+    /// `None` when the cgroup has been removed.
+    fn sample(&mut self, path: &str, by_node: bool) -> Option<CgroupSample> {
+        self.sampled_pids.clone_from(&self.pids);
+        let mut sample = CgroupSample::default();
+        for (controller, directory) in &self.directories {
+            controller.read(directory, by_node, &mut self.counters, &mut sample);
+        }
+        (sample != CgroupSample::default()).then(|| CgroupSample {
+            path: text::printable(path),
+            ancestor: !self.holds_processes,
+            pids: self.pids.clone(),
+            ..sample
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,218 @@
+//! Polled sources: NVML, amdgpu, procfs, cgroups and the host. `docs/reference/sources.md` lists what each
+//! gives.
+//!
+//! Any read here can block, in a driver or on a lock of the target's. So each [`Source`] has a
+//! thread of its own, called a lane, and the session only ever takes what the lanes have queued.
+
+mod amdgpu;
+mod cgroup;
+mod counter;
+#[cfg(test)]
+mod fixture;
+mod health;
+mod host;
+mod hub;
+mod lane;
+mod numa;
+mod nvml;
+mod occupants;
+mod pace;
+mod pressure;
+mod process;
+mod task;
+mod text;
+mod watch;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use observer_model::{Body, Device, Health, Pid, Record};
+
+use self::health::Announced;
+pub use self::host::disk::disk_kind;
+use self::hub::Hub;
+use self::lane::{Next, Source};
+pub use self::pace::cpu_time_of;
+use crate::Clock;
+
+/// Enough for one more sample of everything, and little of the second that exit may take.
+const FINISH_WAIT: Duration = Duration::from_millis(200);
+
+/// Without persistence mode, NVML takes seconds to start on a machine with many GPUs.
+const SURVEY_WAIT: Duration = Duration::from_secs(10);
+
+/// A service may start before the GPU's driver is loaded, or installed.
+const DRIVER_RETRY: Duration = Duration::from_secs(15);
+
+/// Every polled source.
+pub struct Sources {
+    hub: Arc<Hub>,
+    announced: Announced,
+}
+
+impl Sources {
+    /// Starts polling. What cannot be measured is told by a [`Health`] record.
+    pub fn start(clock: Clock, interval: Duration) -> Self {
+        Self::start_with(clock, interval, cgroup::Cgroups::new, Next::Never)
+    }
+
+    /// The same for all jobs of a host.
+    pub fn start_for_host(clock: Clock, interval: Duration) -> Self {
+        Self::start_with(clock, interval, cgroup::Cgroups::of_host, Next::After(DRIVER_RETRY))
+    }
+
+    fn start_with(
+        clock: Clock,
+        interval: Duration,
+        cgroups: fn(&Path) -> cgroup::Cgroups,
+        without_driver: Next,
+    ) -> Self {
+        let hub = Arc::new(Hub::new(clock, interval));
+        let root = Path::new("/");
+        lane::spawn(&hub, process::Processes::new(root));
+        lane::spawn(&hub, numa::Placement::new(root));
+        lane::spawn(&hub, cgroups(root));
+        lane::spawn(&hub, host::Host::new(root));
+        lane::spawn(&hub, nvml::Discovery::new(without_driver));
+        lane::spawn(&hub, amdgpu::Discovery::new(root, without_driver));
+        Self { hub, announced: Announced::default() }
+    }
+
+    /// The time from which the sources count their periods.
+    pub fn epoch_ns(&self) -> u64 {
+        self.hub.clock.now_ns().saturating_sub(self.hub.epoch.elapsed().as_nanos() as u64)
+    }
+
+    /// Samples a process from now on. Its counters start at its birth if that was in the session,
+    /// and otherwise now. This reads no file.
+    pub fn watch(&self, pid: Pid, born_in_session: bool) {
+        let is_alone = self.hub.watched.add(pid, born_in_session);
+        // Later children wait for the next poll, so that short-lived ones cost nothing.
+        if is_alone || !born_in_session {
+            self.hub.nudge();
+        }
+    }
+
+    /// Gives a watched process's id in the host's pid namespace, by which GPU drivers know it.
+    /// Needed only when the observer is in another, from which procfs does not show it.
+    pub fn set_host_pid(&self, pid: Pid, host_pid: u32) {
+        self.hub.watched.set_host_pid(pid, host_pid);
+    }
+
+    /// Says which job a watched process is part of. Pages count once within each job.
+    pub fn set_job(&self, pid: Pid, job: u64) {
+        self.hub.watched.set_job(pid, job);
+    }
+
+    /// Has these processes, their cgroups and the host sampled now, for the boundary of a phase. It
+    /// does not wait.
+    pub fn sample_now(&self, pids: &[Pid]) {
+        let sources = [process::Processes::NAME, cgroup::Cgroups::NAME, host::Host::NAME];
+        self.hub.mark_boundary(&sources, pids);
+    }
+
+    /// Stops sampling a process.
+    pub fn forget(&self, pid: Pid) {
+        self.hub.watched.remove(pid);
+    }
+
+    /// Takes what has been sampled, and any change of health. Never waits for a source.
+    pub fn drain(&mut self, out: &mut Vec<Record>) {
+        self.collect(out, false);
+    }
+
+    /// How many records did not fit the queue.
+    pub fn dropped(&self) -> u64 {
+        self.hub.dropped()
+    }
+
+    /// Takes one last sample of everything that answers in time.
+    pub fn finish(&mut self, out: &mut Vec<Record>) {
+        self.finish_within(FINISH_WAIT, out);
+    }
+
+    fn finish_within(&mut self, wait: Duration, out: &mut Vec<Record>) {
+        self.hub.stop();
+        self.hub.wait_for_lanes(wait);
+        self.collect(out, true);
+    }
+
+    fn collect(&mut self, out: &mut Vec<Record>, is_final: bool) {
+        self.hub.take(out);
+        let conditions = self.hub.conditions(is_final);
+        let timestamp_ns = self.hub.clock.now_ns();
+        out.extend(
+            self.hub.gaps().into_iter().map(|it| Record { timestamp_ns, body: Body::Gap(it) }),
+        );
+        let changes = self.announced.changes(&conditions).into_iter();
+        out.extend(changes.map(|health| Record { timestamp_ns, body: Body::Health(health) }));
+    }
+}
+
+impl Drop for Sources {
+    fn drop(&mut self) {
+        self.hub.stop();
+    }
+}
+
+/// What polling can measure on this machine.
+#[derive(Debug, Default)]
+pub struct Survey {
+    /// One for each source.
+    pub health: Vec<Health>,
+    /// By index.
+    pub devices: Vec<Device>,
+}
+
+/// Tries every source once, on our own process. A driver that hangs is reported as such.
+pub fn survey() -> Survey {
+    let mut sources = Sources::start(Clock::start(), Duration::from_secs(1));
+    sources.watch(Pid(std::process::id()), false);
+    let mut records = Vec::new();
+    sources.finish_within(SURVEY_WAIT, &mut records);
+
+    let (mut health, mut devices) = (Vec::new(), BTreeMap::new());
+    for record in records {
+        match record.body {
+            Body::Health(state) => health.push(state),
+            Body::Device(device) => _ = devices.insert(device.index, *device),
+            _ => {}
+        }
+    }
+    Survey { health, devices: devices.into_values().collect() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_survey_gives_each_source_one_state_with_a_cause_unless_healthy() {
+        let health = survey().health;
+        let names: Vec<_> = health.iter().map(|health| health.source.as_str()).collect();
+        assert_eq!(names, ["amdgpu", "cgroup", "host", "numa", "nvml", "procfs"]);
+        for health in health {
+            let is_healthy = health.state == observer_model::HealthState::Healthy;
+            assert_eq!(health.detail.is_none(), is_healthy, "{health:?}");
+        }
+    }
+
+    #[test]
+    fn a_session_that_ends_at_once_still_has_samples() {
+        let child = fixture::Child::spawn("read line");
+        let mut sources = Sources::start(Clock::start(), Duration::from_secs(3600));
+        sources.watch(child.pid(), true);
+        let mut records = Vec::new();
+        sources.finish_within(fixture::AMPLE, &mut records);
+        let has = |wanted: fn(&Body) -> bool| records.iter().any(|record| wanted(&record.body));
+        assert!(has(|body| matches!(body, Body::ProcessSample(_))));
+        assert!(has(|body| matches!(body, Body::HostSample(_))));
+        assert!(has(|body| matches!(body, Body::Numa(_))));
+        for record in &records {
+            let json = serde_json::to_string(record).unwrap();
+            assert_eq!(&serde_json::from_str::<Record>(&json).unwrap(), record);
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! The samples of one job's processes together, in which each page of memory counts once.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use observer_model::{Body, Pid, ProcessSample};
+
+use super::Tracked;
+use super::sharing::{
+    Member, Memory, Walk, {self},
+};
+use super::walks::{Candidate, Schedule};
+use crate::source::lane::Poll;
+use crate::source::watch::Watched;
+use crate::source::{task, text};
+
+/// A sleeping process gets a new sample when others have moved its part of the memory by this much.
+const RECOUNT_BYTES: u64 = 1 << 20;
+
+/// One job's processes, oldest first.
+type Job<'a> = [(&'a Watched, &'a mut Tracked)];
+
+/// Whether every process that has changed was read.
+pub(super) fn is_regular(poll: &Poll) -> bool {
+    !poll.is_early && poll.after_boundary.is_none()
+}
+
+/// Brings each process's `member` up to date with its latest reading.
+pub(super) fn find_families(job: &mut Job) {
+    let mut older = BTreeMap::<Pid, Member>::new();
+    for (watched, tracked) in job {
+        if let Some(((stat, sample), held)) = tracked.latest.as_ref().zip(tracked.held) {
+            let parent = older.get(&stat.parent).filter(|_| stat.is_forked);
+            // A child leaves its family by `exec`, and joins it late if it was seen before its parent.
+            let belongs = |member: &Member| match member.family == watched.serial {
+                true => parent.is_none(),
+                false => stat.is_forked,
+            };
+            tracked.member = Some(match (tracked.member.filter(belongs), parent) {
+                (Some(mut member), _) => {
+                    member.held = held;
+                    member
+                }
+                (_, Some(parent)) => {
+                    let faults = sample.minor_faults.unwrap_or(0);
+                    Member::child_of(parent, held, faults.saturating_mul(text::page_bytes()))
+                }
+                _ => Member::founder(watched.serial, held),
+            });
+        }
+        older.extend(tracked.member.map(|member| (watched.pid, member)));
+    }
+}
+
+pub(super) fn emit(poll: &Poll, job: &mut Job) {
+    let members = Vec::from_iter(job.iter().filter_map(|(_, tracked)| tracked.member));
+    let mut counts = sharing::counted(&members).into_iter();
+    let mut samples = Vec::new();
+    for (watched, tracked) in job {
+        let counted = tracked.member.and_then(|_| counts.next());
+        let bytes = counted.map_or(0, Memory::resident);
+        let is_recounted = is_regular(poll) && bytes.abs_diff(tracked.told_bytes) >= RECOUNT_BYTES;
+        let Some((_, sample)) = &mut tracked.latest else { continue };
+        if !(std::mem::take(&mut tracked.is_fresh) || is_recounted && tracked.held.is_some()) {
+            continue;
+        }
+        let busiest_threads = std::mem::take(&mut sample.busiest_threads);
+        let mut sample = ProcessSample { busiest_threads, ..sample.clone() };
+        if let Some((counted, held)) = counted.zip(tracked.held) {
+            let Memory { private: [anonymous, swap], mapped: [file, shared] } = counted;
+            (sample.anonymous_bytes, sample.swap_bytes) = (Some(anonymous), Some(swap));
+            (sample.file_bytes, sample.shared_bytes) = (Some(file), Some(shared));
+            sample.counted_elsewhere_bytes = Some(held.resident() - bytes).filter(|&it| it > 0);
+        }
+        samples.push((bytes > std::mem::replace(&mut tracked.told_bytes, bytes), *watched, sample));
+    }
+    // Falls come first, so that a running sum shows no peak when pages pass between processes.
+    samples.sort_by_key(|&(has_risen, ..)| has_risen);
+    for (_, watched, sample) in samples {
+        watched.emit(poll.hub, Body::ProcessSample(Box::new(sample)));
+    }
+}
+
+pub(super) fn walk(
+    schedule: &mut Schedule,
+    (poll, jobs): (&Poll, u32),
+    proc: &Path,
+    job: &mut Job,
+) {
+    let (mut candidates, mut members, mut processes) = (Vec::new(), Vec::new(), Vec::new());
+    for (watched, tracked) in job {
+        let Some(((stat, _), member)) = tracked.latest.as_ref().zip(tracked.member) else {
+            continue;
+        };
+        let is_new = !std::mem::replace(&mut tracked.has_seen_a_poll, true);
+        candidates.push(Candidate {
+            serial: watched.serial,
+            is_forked: stat.is_forked,
+            is_newborn: is_new && stat.is_forked && watched.born_in_session,
+            faults: stat.minor_faults.wrapping_add(stat.major_faults),
+        });
+        members.push(member);
+        processes.push((*watched, tracked));
+    }
+    schedule.advance((poll.now, jobs), &candidates, &mut members, |at| {
+        let found = task::find(proc, processes[at].0)?;
+        Walk::parse(&text::read(found.directory.join("smaps_rollup")))
+    });
+    for ((_, tracked), member) in processes.into_iter().zip(members) {
+        tracked.member = Some(member);
+    }
+}

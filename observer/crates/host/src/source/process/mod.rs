@@ -1,0 +1,202 @@
+//! Each watched process's memory, CPU, faults and IO.
+//!
+//! Reads `stat`, `status` and `io` under `/proc/PID`, and at times `smaps_rollup`. Gives
+//! [`ProcessSample`].
+
+mod io;
+mod job;
+mod sharing;
+mod threads;
+mod walks;
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use observer_model::ProcessSample;
+
+use self::io::OwnIo;
+use self::sharing::{Member, Memory};
+use self::threads::Threads;
+use self::walks::Schedule;
+use super::counter::Counter;
+use super::health::Condition;
+use super::lane::{Next, Outcome, Poll, Source};
+use super::pace::{
+    Changes, {self},
+};
+use super::task::{
+    Found, Stat, {self},
+};
+use super::text;
+use super::watch::{PerProcess, Watched};
+
+/// A process whose `stat` does not move is asleep, and is read in full only this often.
+const IDLE_PERIOD: Duration = Duration::from_secs(5);
+
+/// Rounds are this many times their CPU time apart, so thousands of processes take 1% of a core.
+const REST_FACTOR: u32 = 100;
+
+/// However many processes there are, each is sampled this often.
+const MAX_REST: Duration = Duration::from_secs(30);
+
+pub(super) struct Processes {
+    proc: PathBuf,
+    /// By job.
+    walks: BTreeMap<Option<u64>, Schedule>,
+    tracked: PerProcess<Tracked>,
+}
+
+impl Processes {
+    pub fn new(root: &Path) -> Self {
+        Self { proc: root.join("proc"), walks: BTreeMap::new(), tracked: PerProcess::default() }
+    }
+
+    /// Returns whether any process's IO is closed to us, and the CPU time that it took without walks.
+    fn sample_all(&mut self, poll: &Poll) -> (bool, Duration) {
+        let (mut jobs, cost) = pace::cpu_time_of(|| {
+            let mut jobs = BTreeMap::<_, Vec<_>>::new();
+            for (watched, tracked) in self.tracked.follow(&poll.hub.watched) {
+                tracked.read(poll, &self.proc, watched);
+                jobs.entry(watched.job.get().copied()).or_default().push((watched, tracked));
+            }
+            jobs
+        });
+        let any_denied = jobs.values().flatten().any(|(_, tracked)| tracked.io_denied);
+        let crowded = jobs.values().filter(|job| job.len() > 1).count().max(1) as u32;
+        let ((), emitting) = pace::cpu_time_of(|| {
+            for job in jobs.values_mut() {
+                job.sort_by_key(|(_, tracked)| tracked.latest.as_ref().map(|it| it.0.start_ticks));
+                job::find_families(job);
+                job::emit(poll, job);
+            }
+        });
+        // After the samples, whose times it would put off. They carry what it finds a poll later.
+        self.walks.retain(|id, _| jobs.contains_key(id));
+        if job::is_regular(poll) && !poll.is_last {
+            for (&id, job) in &mut jobs {
+                job::walk(self.walks.entry(id).or_default(), (poll, crowded), &self.proc, job);
+            }
+        }
+        (any_denied, cost + emitting)
+    }
+}
+
+impl Source for Processes {
+    const NAME: &'static str = "procfs";
+    const FOLLOWS_PROCESSES: bool = true;
+
+    fn subject(&self) -> String {
+        "/proc/PID".into()
+    }
+
+    fn poll(&mut self, poll: &Poll) -> Outcome {
+        let (any_denied, cost) = self.sample_all(poll);
+        let condition = match any_denied {
+            true => {
+                Condition::degraded("no permission to read /proc/PID/io: run as its user or root")
+            }
+            false => Condition::HEALTHY,
+        };
+        let (period, rest) = (poll.hub.slow_interval(), (cost * REST_FACTOR).min(MAX_REST));
+        let next = if self.tracked.is_empty() {
+            Next::WhenNeeded
+        } else if rest > period {
+            Next::After(rest)
+        } else {
+            Next::Tick(period)
+        };
+        Outcome::new(condition, next)
+    }
+}
+
+#[derive(Default)]
+struct Tracked {
+    stat: Changes<Stat>,
+    totals: Option<Totals>,
+    io_denied: bool,
+    /// The last reading, without its memory, and whether it has yet to be emitted.
+    latest: Option<(Stat, ProcessSample)>,
+    is_fresh: bool,
+    /// By that reading. A zombie has none, and stays the `member` that it was until it is forgotten.
+    held: Option<Memory>,
+    member: Option<Member>,
+    /// Its part of the job's memory, as last emitted.
+    told_bytes: u64,
+    has_seen_a_poll: bool,
+}
+
+struct Totals {
+    user_ns: Counter,
+    system_ns: Counter,
+    children_ns: Counter,
+    minor_faults: Counter,
+    major_faults: Counter,
+    threads: Threads,
+    io: OwnIo,
+}
+
+impl Totals {
+    fn new(born_in_session: bool) -> Self {
+        let start = if born_in_session { Counter::FROM_ZERO } else { Counter::default() };
+        Self {
+            user_ns: start,
+            system_ns: start,
+            children_ns: start,
+            minor_faults: start,
+            major_faults: start,
+            threads: Threads::new(born_in_session),
+            io: OwnIo::new(born_in_session),
+        }
+    }
+}
+
+impl Tracked {
+    fn read(&mut self, poll: &Poll, proc: &Path, watched: &Watched) {
+        if (poll.concerns(watched) || self.totals.is_none())
+            && let Some(found) = task::find(proc, watched)
+            && self.stat.admit(poll, &found.stat, IDLE_PERIOD)
+        {
+            self.latest = Some((found.stat, self.sample(poll, watched, &found)));
+            self.is_fresh = true;
+        }
+    }
+
+    fn sample(&mut self, poll: &Poll, watched: &Watched, found: &Found) -> ProcessSample {
+        let Found { stat, directory, is_zombie } = found;
+        let totals = self.totals.get_or_insert_with(|| Totals::new(watched.born_in_session));
+        let status = text::read(directory.join("status"));
+        let cpu_ns = totals.user_ns.step(stat.user_ns) + totals.system_ns.step(stat.system_ns);
+        let io = totals.io.advance(directory, stat);
+        // A zombie's files belong to root, which says nothing of what we may see of the living.
+        self.io_denied = !is_zombie
+            && io.as_ref().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied);
+        let io = io.ok();
+        let busiest_threads = totals.threads.busiest(poll, directory, cpu_ns);
+        let memory =
+            |key| text::kib_field(&status, key).map(|it| if stat.is_held { 0 } else { it });
+        self.held = memory("RssAnon").map(|anonymous| Memory {
+            private: [anonymous, memory("VmSwap").unwrap_or(0)],
+            mapped: ["RssFile", "RssShmem"].map(|key| memory(key).unwrap_or(0)),
+        });
+        ProcessSample {
+            pid: watched.pid,
+            cpu_user_ns: Some(totals.user_ns.total()),
+            cpu_system_ns: Some(totals.system_ns.total()),
+            children_cpu_ns: totals.children_ns.advance(Some(stat.reaped_cpu_ns)),
+            run_queue_ns: totals.threads.queued_ns,
+            allowed_cpus: text::line(&status, "Cpus_allowed_list").map(Into::into),
+            minor_faults: totals.minor_faults.advance(Some(stat.minor_faults)),
+            major_faults: totals.major_faults.advance(Some(stat.major_faults)),
+            read_bytes: io.map(|io| io.read),
+            written_bytes: io.map(|io| io.written),
+            thread_count: Some(stat.thread_count.saturating_sub(stat.has_exited.into())),
+            busiest_threads,
+            ..ProcessSample::default()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,115 @@
+//! The processes that the session wants sampled.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use observer_model::{Body, Pid};
+
+use super::hub::{Hub, lock};
+use super::task;
+
+pub(super) struct Watched {
+    pub pid: Pid,
+    /// Never reused, as a pid is, so lanes keep their state under it.
+    pub serial: u64,
+    pub born_in_session: bool,
+    /// A process that started later than this only has the same pid. In clock ticks since boot.
+    pub since_ticks: u64,
+    pub host_pid: OnceLock<u32>,
+    /// Which job it is part of, where the sources serve several.
+    pub job: OnceLock<u64>,
+    /// Its pid in its own namespace, once a lane has needed it.
+    pub inner_pid: OnceLock<u32>,
+    /// The number of the last boundary of a phase of its job's.
+    pub boundary: AtomicU64,
+}
+
+#[derive(Default)]
+pub(super) struct WatchList(Mutex<Entries>);
+
+#[derive(Default)]
+struct Entries {
+    by_pid: BTreeMap<Pid, Arc<Watched>>,
+    added: u64,
+}
+
+impl WatchList {
+    /// Returns whether it is the first in an empty list. Adding a pid again changes nothing.
+    pub fn add(&self, pid: Pid, born_in_session: bool) -> bool {
+        let mut entries = lock(&self.0);
+        entries.added += 1;
+        let (serial, was_empty) = (entries.added, entries.by_pid.is_empty());
+        entries.by_pid.entry(pid).or_insert_with(|| {
+            Arc::new(Watched {
+                pid,
+                serial,
+                born_in_session,
+                since_ticks: task::ticks_since_boot(),
+                host_pid: OnceLock::new(),
+                job: OnceLock::new(),
+                inner_pid: OnceLock::new(),
+                boundary: AtomicU64::new(0),
+            })
+        });
+        was_empty
+    }
+
+    pub fn set_host_pid(&self, pid: Pid, host_pid: u32) {
+        if let Some(watched) = lock(&self.0).by_pid.get(&pid) {
+            watched.host_pid.get_or_init(|| host_pid);
+        }
+    }
+
+    pub fn set_job(&self, pid: Pid, job: u64) {
+        if let Some(watched) = lock(&self.0).by_pid.get(&pid) {
+            watched.job.get_or_init(|| job);
+        }
+    }
+
+    pub fn mark_boundary(&self, pids: &[Pid], number: u64) {
+        let entries = lock(&self.0);
+        let watched = pids.iter().filter_map(|pid| entries.by_pid.get(pid));
+        watched.for_each(|it| it.boundary.store(number, Ordering::SeqCst));
+    }
+
+    pub fn remove(&self, pid: Pid) {
+        lock(&self.0).by_pid.remove(&pid);
+    }
+
+    /// In order of pid.
+    pub fn snapshot(&self) -> Vec<Arc<Watched>> {
+        lock(&self.0).by_pid.values().cloned().collect()
+    }
+}
+
+impl Watched {
+    /// Emits a record about this process, unless it was forgotten while being read. After its
+    /// exit record, a sample would pass for one of a new process.
+    pub fn emit(&self, hub: &Hub, body: Body) {
+        let entries = lock(&hub.watched.0);
+        if entries.by_pid.get(&self.pid).is_some_and(|now| now.serial == self.serial) {
+            hub.emit(body);
+        }
+    }
+}
+
+/// A lane's own state for each watched process.
+#[derive(Default)]
+pub(super) struct PerProcess<T>(BTreeMap<u64, (Arc<Watched>, T)>);
+
+impl<T: Default> PerProcess<T> {
+    /// Catches up with the list, and goes through it from the longest watched.
+    pub fn follow(&mut self, list: &WatchList) -> impl Iterator<Item = (&Watched, &mut T)> {
+        let mut before = std::mem::take(&mut self.0);
+        for watched in list.snapshot() {
+            let state = before.remove(&watched.serial).map(|(_, state)| state).unwrap_or_default();
+            self.0.insert(watched.serial, (watched, state));
+        }
+        self.0.values_mut().map(|(watched, state)| (&**watched, state))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}

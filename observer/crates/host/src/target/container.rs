@@ -1,0 +1,57 @@
+//! A container's processes, by the id in their cgroup paths. No runtime is asked.
+
+use std::collections::BTreeSet;
+
+use observer_model::Pid;
+
+use super::tree::all_pids;
+use super::{Error, View};
+
+/// `id` may be the start of an id, or Kubernetes' `containerd://ID`.
+pub fn container_processes(id: &str) -> Result<Vec<Pid>, Error> {
+    let wanted = id.rsplit("://").next().unwrap_or(id).trim().to_ascii_lowercase();
+    let mut matched = BTreeSet::new();
+    let mut pids = Vec::new();
+    for pid in all_pids() {
+        let cgroups = View::main_thread(pid).read("cgroup", 65536).unwrap_or_default();
+        let cgroups = String::from_utf8_lossy(&cgroups);
+        let found =
+            container_ids(&cgroups).find(|it| !wanted.is_empty() && it.starts_with(&wanted));
+        if let Some(full) = found.filter(|_| View::live(pid).is_some()) {
+            matched.insert(full.to_owned());
+            pids.push(pid);
+        }
+    }
+    match matched.len() {
+        0 => Err(Error::NoSuchContainer(id.into())),
+        1 => Ok(pids),
+        _ => Err(Error::AmbiguousContainer(id.into())),
+    }
+}
+
+/// Docker, containerd, CRI-O and Podman all put the id in the path: bare, or in a unit's name.
+pub(super) fn container_ids(cgroups: &str) -> impl Iterator<Item = &str> {
+    // conmon watches a container from outside it.
+    (cgroups.split(['/', '\n']).filter(|part| !part.contains("conmon")))
+        .flat_map(|part| part.split(['-', '.', ':']))
+        .filter(|word| word.len() >= 12 && word.bytes().all(|byte| byte.is_ascii_hexdigit()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_runtimes_path_gives_the_id() {
+        let id = "ab12".repeat(16);
+        for path in [
+            format!("4:memory:/docker/{id}\n"),
+            format!("0::/system.slice/docker-{id}.scope\n"),
+            format!("0::/kubepods.slice/kubepods-pod1_2.slice/cri-containerd-{id}.scope\n"),
+            format!("0::/machine.slice/libpod-{id}.scope/container\n"),
+        ] {
+            assert_eq!(container_ids(&path).collect::<Vec<_>>(), [&id]);
+        }
+        assert_eq!(container_ids(&format!("0::/libpod-conmon-{id}.scope")).count(), 0);
+    }
+}

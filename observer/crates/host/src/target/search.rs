@@ -1,0 +1,132 @@
+//! Foreseeing which libraries a program may load, so that probes are there before they are.
+
+use std::collections::HashMap;
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::{Invocation, View};
+use crate::elf::Elf;
+use crate::patience::{Subject, TargetFile, patiently};
+
+/// Limits on what a hostile environment can make us read.
+const MAX_FOLDERS: usize = 64;
+const MAX_ENTRIES: usize = 8192;
+const MAX_FOUND: usize = 32;
+const MAX_CACHE_BYTES: u64 = 4 << 20;
+const MAX_CACHES: usize = 64;
+/// Where the driver lands when it is mounted into a container without a new loader cache.
+const SYSTEM_DRIVERS: [&str; 3] = [
+    "/usr/lib/x86_64-linux-gnu/libcuda.so.1",
+    "/usr/lib/aarch64-linux-gnu/libcuda.so.1",
+    "/usr/lib64/libcuda.so.1",
+];
+/// Where wheels keep their copies, under `site-packages`.
+const WHEEL_FOLDERS: [&str; 5] = [
+    "torch/lib",
+    "nvidia/nccl/lib",
+    "nvidia/cuda_runtime/lib",
+    "nvidia/cu13/lib",
+    "_rocm_sdk_core/lib",
+];
+
+#[derive(Default)]
+pub struct Search {
+    /// The wanted paths in each loader cache, by its inode and modification time.
+    caches: HashMap<(u64, i64), Vec<PathBuf>>,
+}
+
+impl Search {
+    /// The wanted files in the places where the loader or Python would look, likeliest first.
+    /// `kind` judges file names, and must be the same each time.
+    pub fn foresee<K: Send + 'static>(
+        &mut self,
+        view: View,
+        invocation: &Invocation,
+        kind: fn(&str) -> Option<K>,
+    ) -> Vec<(K, TargetFile)> {
+        let (mut search, invocation) = (std::mem::take(self), invocation.clone());
+        let look = move || Ok((search.look(view, &invocation, kind), search));
+        // What is not foreseen is noticed when it is loaded.
+        let found;
+        (found, *self) = patiently(Subject::Paths(view.tid), look).unwrap_or_default();
+        found
+    }
+
+    fn look<K>(
+        &mut self,
+        view: View,
+        invocation: &Invocation,
+        kind: fn(&str) -> Option<K>,
+    ) -> Vec<(K, TargetFile)> {
+        let absolute = |path: &str| invocation.directory.join(path);
+        let list = |name| invocation.variable(name).into_iter().flat_map(|it| it.split([':', ' ']));
+        let origin = invocation.program.parent().unwrap_or(Path::new("/"));
+        let program = view.open_file(&invocation.program).ok().and_then(|it| Elf::parse(it).ok());
+
+        let library_path = invocation.variable("LD_LIBRARY_PATH");
+        let folders = (library_path.into_iter().flat_map(|it| it.split(':')).map(absolute))
+            .chain(program.iter().flat_map(|elf| elf.run_paths(origin)))
+            .chain(wheel_folders(view, invocation));
+        let in_folders = folders.take(MAX_FOLDERS).flat_map(|folder| {
+            view.list(&folder, MAX_ENTRIES).into_iter().map(move |name| folder.join(name))
+        });
+        let named = list("LD_PRELOAD").chain(invocation.arguments.iter().map(String::as_str));
+
+        (named.map(absolute).chain(in_folders))
+            .chain(
+                self.loader_cache(view, |name| kind(name).is_some()).into_iter().flatten().cloned(),
+            )
+            .chain(SYSTEM_DRIVERS.map(PathBuf::from))
+            .filter_map(|path| Some((kind(path.file_name()?.to_str()?)?, path)))
+            .take(MAX_ENTRIES)
+            .filter_map(|(kind, path)| {
+                Some((kind, view.open_file(&path).and_then(TargetFile::new).ok()?))
+            })
+            .take(MAX_FOUND)
+            .collect()
+    }
+
+    fn loader_cache(&mut self, view: View, wanted: impl Fn(&str) -> bool) -> Option<&Vec<PathBuf>> {
+        let file = view.open_file(Path::new("/etc/ld.so.cache")).ok()?;
+        let metadata = file.metadata().ok()?;
+        if self.caches.len() >= MAX_CACHES {
+            self.caches.clear();
+        }
+        Some(self.caches.entry((metadata.ino(), metadata.mtime_nsec())).or_insert_with(|| {
+            let mut bytes = Vec::new();
+            // A partial read foresees less, and what is missed is noticed when it is loaded.
+            let _ = file.take(MAX_CACHE_BYTES).read_to_end(&mut bytes);
+            // Every version of the format keeps its paths as plain strings.
+            let strings = bytes.split(|&byte| byte == 0).filter_map(|it| str::from_utf8(it).ok());
+            let paths = strings.map(Path::new).filter(|it| it.is_absolute());
+            paths.filter(|it| has_name(it, &wanted)).take(MAX_FOUND).map(Path::to_owned).collect()
+        }))
+    }
+}
+
+fn has_name(path: &Path, wanted: impl Fn(&str) -> bool) -> bool {
+    path.file_name().and_then(|name| name.to_str()).is_some_and(wanted)
+}
+
+/// The libraries of the Python installation that the program belongs to, if it is in one.
+fn wheel_folders(view: View, invocation: &Invocation) -> Vec<PathBuf> {
+    // In a virtual environment the program is the base interpreter, and only its name says which.
+    let named = invocation.arguments.first().map(|it| invocation.directory.join(it));
+    let mut prefixes: Vec<&Path> = (named.iter().chain([&invocation.program]))
+        .filter_map(|program| program.parent()?.parent())
+        .chain(invocation.variable("VIRTUAL_ENV").map(Path::new))
+        .collect();
+    prefixes.dedup();
+    if !has_name(&invocation.program, |name| name.starts_with("python")) {
+        return Vec::new();
+    }
+    let mut folders = Vec::new();
+    for lib in prefixes.iter().map(|prefix| prefix.join("lib")) {
+        for version in view.list(&lib, MAX_ENTRIES).iter().filter(|it| it.starts_with("python3")) {
+            let packages = lib.join(version).join("site-packages");
+            folders.extend(WHEEL_FOLDERS.map(|folder| packages.join(folder)));
+        }
+    }
+    folders
+}

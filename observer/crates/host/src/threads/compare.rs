@@ -1,0 +1,158 @@
+//! Two looks at a process tell one that is stuck from one that works.
+
+use observer_model::{Activity, Frame, Pid, Stalled, Thread, Wait, WaitKind, blame, wait};
+
+use super::Threads;
+
+/// More than a heartbeat or a progress bar writes between two looks.
+const MOVED_BYTES: u64 = 64 << 10;
+/// So that the record of a large job fits the journal.
+const MAX_PLACE_CHARS: usize = 400;
+
+/// One thread in both looks.
+struct Pair<'a> {
+    before: &'a Thread,
+    now: &'a Thread,
+    woke: bool,
+}
+
+pub fn compare(pid: Pid, first: &Threads, second: Option<&Threads>) -> Stalled {
+    let latest = second.unwrap_or(first);
+    let pairs = second.iter().flat_map(|it| &it.threads).filter_map(|now| {
+        let before = first.threads.iter().find(|it| it.tid == now.tid)?;
+        let woke = first.switches.get(&now.tid?) != latest.switches.get(&now.tid?);
+        Some(Pair { before, now, woke })
+    });
+    let pairs: Vec<_> = pairs.collect();
+    let mut waiters: Vec<_> = pairs.iter().filter_map(|it| Some((it, it.wait()?))).collect();
+    // A worker of gloo's knows which collective it is, and the thread that called has the line.
+    let named = waiters.iter().map(|(_, wait)| wait).find(|it| is_named_collective(it)).cloned();
+    waiters.retain(|(_, wait)| wait.kind != WaitKind::Input);
+    waiters.sort_by_key(|(it, wait)| (python(it.now).is_empty(), wait.kind));
+    let main = pairs.iter().find(|it| it.now.state.as_deref() != Some("zombie"));
+
+    let mut stalled = Stalled {
+        pid,
+        has_nccl: latest.has_nccl,
+        listens: latest.threads.iter().any(|it| wait::is_listening(python(it), native(it))),
+        has_group: (latest.threads.iter().filter_map(|it| it.name.as_deref()))
+            .any(wait::is_group_thread),
+        ..Stalled::default()
+    };
+    let key = waiters.first().map(|(it, _)| *it).or(main);
+    let thread = key.map(|it| it.now).or(latest.threads.first());
+    stalled.tid = thread.and_then(|it| it.tid);
+    // Autograd's threads have no Python frames of their own.
+    let with_line = [thread, main.map(|it| it.now)].into_iter().flatten();
+    stalled.place = with_line.min_by_key(|it| python(it).is_empty()).and_then(place);
+    let Some(key) = key else { return stalled };
+    stalled.wait =
+        key.wait().map(|it| if it.function == wait::UNNAMED { named.unwrap_or(it) } else { it });
+    stalled.activity = key.activity();
+    let moved = latest.moved_bytes.zip(first.moved_bytes).map(|(a, b)| a.saturating_sub(b));
+    let computes = |it: &Pair| is_running(it.now) && it.activity() == Activity::Working;
+    let works = moved >= Some(MOVED_BYTES) || pairs.iter().any(computes);
+    if works && waiters.is_empty() && stalled.activity != Activity::Stopped {
+        stalled.activity = Activity::Working;
+    }
+    stalled
+}
+
+impl Pair<'_> {
+    fn wait(&self) -> Option<Wait> {
+        let of = |thread| wait::of(python(thread), native(thread));
+        let is_same_line = python(self.before) == python(self.now);
+        of(self.now).filter(|it| is_same_line && of(self.before).as_ref() == Some(it))
+    }
+
+    fn activity(&self) -> Activity {
+        let is_read = |it: &Thread| it.native_stack.is_some() || !python(it).is_empty();
+        match self.now.state.as_deref() {
+            Some("stopped" | "tracing stop") => Activity::Stopped,
+            Some("disk sleep") => Activity::DiskSleep,
+            _ if !self.woke && !is_running(self.now) => Activity::Sleeping,
+            _ if !is_read(self.before) || !is_read(self.now) => Activity::Unknown,
+            _ if self.has_moved() || wait::is_compiling(native(self.now)) => Activity::Working,
+            _ if is_running(self.before) && is_running(self.now) => Activity::Spinning,
+            _ => Activity::Polling,
+        }
+    }
+
+    /// A function is one place, also while it is in a call.
+    fn has_moved(&self) -> bool {
+        let (before, now) = match python(self.now) {
+            [] => (wait::steady_part(native(self.before)), wait::steady_part(native(self.now))),
+            now => (python(self.before), now),
+        };
+        // Code without symbols is named by its address.
+        let name = |it: &Frame| it.function.split("+0x").next().map(String::from);
+        before.iter().rev().zip(now.iter().rev()).any(|(a, b)| name(a) != name(b))
+    }
+}
+
+fn is_named_collective(wait: &Wait) -> bool {
+    wait.kind == WaitKind::Collective && wait.function != wait::UNNAMED
+}
+
+fn is_running(thread: &Thread) -> bool {
+    thread.state.as_deref() == Some("running")
+}
+
+fn python(thread: &Thread) -> &[Frame] {
+    thread.python_stack.as_deref().unwrap_or_default()
+}
+
+fn native(thread: &Thread) -> &[Frame] {
+    thread.native_stack.as_deref().unwrap_or_default()
+}
+
+fn place(thread: &Thread) -> Option<String> {
+    let own = wait::steady_part(native(thread)).iter();
+    let own: Vec<_> =
+        own.filter(|it| !wait::is_from(it, &[super::unwind::PROBES])).cloned().collect();
+    let place = blame::place(python(thread)).or_else(|| blame::place(&own))?;
+    Some(place.chars().take(MAX_PLACE_CHARS).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use observer_model::testing::native;
+
+    use super::*;
+
+    fn look(state: &str, switches: u64, stack: &str) -> Threads {
+        let (state, native_stack) = (Some(state.into()), Some(native(stack)));
+        Threads {
+            threads: vec![Thread { tid: Some(1), state, native_stack, ..Thread::default() }],
+            switches: [(1, switches)].into(),
+            moved_bytes: Some(0),
+            ..Threads::default()
+        }
+    }
+
+    #[test]
+    fn two_looks_tell_sleeping_polling_spinning_and_working_apart() {
+        let told = |first, second| compare(Pid(1), &first, Some(&second)).activity;
+        let (nap, other) = ("nanosleep@libc.so.6 nap@app main@app", "sum@app main@app");
+        assert_eq!(told(look("sleeping", 5, nap), look("sleeping", 5, nap)), Activity::Sleeping);
+        assert_eq!(told(look("sleeping", 5, nap), look("sleeping", 9, nap)), Activity::Polling);
+        assert_eq!(told(look("sleeping", 5, nap), look("running", 9, other)), Activity::Working);
+        let outer = look("running", 5, "main@app");
+        assert_eq!(told(outer, look("running", 5, other)), Activity::Spinning);
+        let writer = Threads { moved_bytes: Some(1 << 20), ..look("sleeping", 9, nap) };
+        assert_eq!(told(look("sleeping", 5, nap), writer), Activity::Working);
+    }
+
+    #[test]
+    fn only_a_call_that_both_looks_found_is_a_wait() {
+        let sync = "cuStreamSynchronize@libcuda.so.1 step@app";
+        let told = |first: &str| {
+            compare(Pid(1), &look("running", 1, first), Some(&look("running", 1, sync)))
+        };
+        let stuck = told(&format!("now@[vdso] {sync}"));
+        assert_eq!(stuck.wait.unwrap().function, "cuStreamSynchronize");
+        assert_eq!((stuck.activity, &*stuck.place.unwrap()), (Activity::Spinning, "step (app)"));
+        assert_eq!(told("step@app").wait, None);
+        assert_eq!(compare(Pid(1), &look("running", 1, sync), None).activity, Activity::Unknown);
+    }
+}

@@ -1,0 +1,215 @@
+//! Keeps a sampler on each thread of the job, and adds the Python frames to what they take.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, SyncSender, TryRecvError};
+use std::time::{Duration, Instant};
+
+use observer_model::{Body, Health, HealthState, PROFILER, Pid, Record};
+use rustix::event::epoll::{
+    CreateFlags, EventData, EventFlags, {self},
+};
+
+use super::{PERIOD_NS, STACK_BYTES, Taken};
+use crate::Clock;
+use crate::python::{Interpreter, Stacks};
+use crate::target::{Mappings, View};
+use crate::threads::Status;
+use crate::threads::sampler::Sampler;
+
+/// Each takes 132 KiB of the kernel's memory. Past this, threads that run replace those that idle.
+const MAX_THREADS: usize = 512;
+/// How soon a new thread is found, unless looking takes more than one part in twenty of the time.
+const SCAN: (Duration, u32) = (Duration::from_millis(25), 20);
+/// For what costs more: renamed threads, the rate, and threads that have no sampler.
+const REVIEW: Duration = Duration::from_secs(1);
+/// Samples a second, over all threads. Above it the period doubles, and well below it halves again.
+const MAX_RATE: u64 = 1000;
+
+pub(super) struct Gatherer {
+    clock: Clock,
+    epoll: OwnedFd,
+    taken: SyncSender<Taken>,
+    records: Sender<Record>,
+}
+
+struct Followed {
+    pid: Pid,
+    inner_tid: u64,
+    /// Read at a sample, since a thread is mostly named just after it starts.
+    name: Option<Arc<str>>,
+    sampler: Sampler,
+    sampled: Instant,
+}
+
+/// A process's interpreter, which can come and go with an exec or a library.
+struct Python {
+    stacks: Option<Stacks>,
+    found: Instant,
+    sought: Option<Instant>,
+}
+
+#[derive(Default)]
+struct State {
+    processes: BTreeMap<Pid, Python>,
+    threads: BTreeMap<u32, Followed>,
+    /// How often the period has been doubled.
+    slowed: u32,
+    samples: u64,
+    has_complained: bool,
+}
+
+impl Gatherer {
+    pub fn new(
+        clock: Clock,
+        taken: SyncSender<Taken>,
+        records: Sender<Record>,
+    ) -> io::Result<Self> {
+        Ok(Self { clock, epoll: epoll::create(CreateFlags::CLOEXEC)?, taken, records })
+    }
+
+    pub fn run(self, wanted: &Receiver<Vec<Pid>>) {
+        let mut state = State::default();
+        let (mut scan_at, mut reviewed) = (Instant::now(), Instant::now());
+        let mut events = [const { MaybeUninit::uninit() }; 64];
+        loop {
+            match wanted.try_recv() {
+                Ok(pids) => state.aim(&pids),
+                Err(TryRecvError::Empty) => {}
+                Err(TryRecvError::Disconnected) => return,
+            }
+            let now = Instant::now();
+            if now >= scan_at {
+                let is_review = now - reviewed >= REVIEW;
+                if is_review {
+                    state.review(now - std::mem::replace(&mut reviewed, now));
+                }
+                self.scan(&mut state, is_review);
+                scan_at = now + SCAN.0.max(now.elapsed() * SCAN.1).min(REVIEW);
+            }
+            let pause = scan_at.saturating_duration_since(Instant::now()).try_into().ok();
+            // An interrupted wait only leads to another.
+            let Ok((ready, _)) = epoll::wait(&self.epoll, &mut events, pause.as_ref()) else {
+                continue;
+            };
+            for event in ready {
+                let (tid, flags) = (event.data.u64() as u32, event.flags);
+                self.take(&mut state, tid);
+                if flags.contains(EventFlags::HUP) {
+                    state.threads.remove(&tid);
+                }
+            }
+        }
+    }
+
+    fn scan(&self, state: &mut State, is_review: bool) {
+        for pid in state.processes.keys().copied().collect::<Vec<_>>() {
+            for view in View::threads(pid) {
+                let is_full = state.threads.len() >= MAX_THREADS;
+                if state.threads.contains_key(&view.tid) || is_full && !is_review {
+                    continue;
+                }
+                let Some(status) = Status::of(view) else { continue };
+                let is_running = status.state.as_deref() == Some("running");
+                let problem = match is_full {
+                    true if !is_running => continue,
+                    true if !state.drop_idle_thread() => format!("over {MAX_THREADS} threads run"),
+                    _ => match self.follow(state, pid, view, status) {
+                        Err(cause) if view.has_memory() => format!("pid {pid}: {cause}"),
+                        _ => continue,
+                    },
+                };
+                if !std::mem::replace(&mut state.has_complained, true) {
+                    self.complain(&problem);
+                }
+            }
+        }
+    }
+
+    fn follow(&self, state: &mut State, pid: Pid, view: View, status: Status) -> io::Result<()> {
+        let sampler = Sampler::open(view.tid, PERIOD_NS << state.slowed, STACK_BYTES)?;
+        epoll::add(&self.epoll, &sampler, EventData::new_u64(view.tid.into()), EventFlags::IN)?;
+        let inner_tid = status.inner_tid;
+        let followed = Followed { pid, inner_tid, name: None, sampler, sampled: Instant::now() };
+        state.threads.insert(view.tid, followed);
+        Ok(())
+    }
+
+    fn complain(&self, problem: &str) {
+        let detail = Some(format!("some threads are not sampled: {problem}"));
+        let health = Health { source: PROFILER.into(), state: HealthState::Degraded, detail };
+        // The session may have ended.
+        let _ = self
+            .records
+            .send(Record { timestamp_ns: self.clock.now_ns(), body: Body::Health(health) });
+    }
+
+    fn take(&self, state: &mut State, tid: u32) {
+        let Some(thread) = state.threads.get_mut(&tid) else { return };
+        let stacks = state.processes.get_mut(&thread.pid).and_then(|it| it.stacks(View { tid }));
+        let python = stacks.map(|it| it.of(thread.inner_tid)).unwrap_or_default();
+        thread.sampled = Instant::now();
+        let read = || Status::of(View { tid }).and_then(|it| it.name).unwrap_or_default().into();
+        let name = thread.name.get_or_insert_with(read).clone();
+        while let Some(sample) = thread.sampler.take() {
+            state.samples += 1;
+            let (pid, lost, python) = (thread.pid, thread.sampler.lost, python.clone());
+            let taken = Taken { pid, tid, thread: name.clone(), sample, python, lost };
+            thread.sampler.lost = if self.taken.try_send(taken).is_ok() { 0 } else { lost + 1 };
+        }
+    }
+}
+
+impl State {
+    fn aim(&mut self, pids: &[Pid]) {
+        self.processes.retain(|pid, _| pids.binary_search(pid).is_ok());
+        self.threads.retain(|_, it| self.processes.contains_key(&it.pid));
+        for &pid in pids {
+            let new = || Python { stacks: None, found: Instant::now(), sought: None };
+            self.processes.entry(pid).or_insert_with(new);
+        }
+    }
+
+    fn review(&mut self, elapsed: Duration) {
+        let rate = (std::mem::take(&mut self.samples) as f64 / elapsed.as_secs_f64()) as u64;
+        let slowed = match rate {
+            _ if rate > MAX_RATE => {
+                self.slowed + rate.div_ceil(MAX_RATE).next_power_of_two().ilog2()
+            }
+            _ if rate < MAX_RATE / 4 => self.slowed.saturating_sub(1),
+            _ => self.slowed,
+        };
+        let has_changed = std::mem::replace(&mut self.slowed, slowed) != slowed;
+        for thread in self.threads.values_mut() {
+            if has_changed {
+                thread.sampler.set_period(PERIOD_NS << slowed);
+            }
+            thread.name = None;
+        }
+    }
+
+    fn drop_idle_thread(&mut self) -> bool {
+        let idlest = self.threads.iter().map(|(&tid, it)| (it.sampled, tid)).min();
+        idlest.is_some_and(|(at, tid)| at.elapsed() > REVIEW && self.threads.remove(&tid).is_some())
+    }
+}
+
+impl Python {
+    /// Looks for the interpreter ever more rarely while there is none.
+    fn stacks(&mut self, view: View) -> Option<&mut Stacks> {
+        if self.stacks.take_if(|it| !it.is_current()).is_some() {
+            (self.found, self.sought) = (Instant::now(), None);
+        }
+        let is_due = |at: Instant| at.elapsed() >= (at - self.found).min(REVIEW);
+        if self.stacks.is_none() && self.sought.is_none_or(is_due) {
+            let mappings = Mappings::read(view).ok();
+            let interpreter = mappings.and_then(|it| Interpreter::find(view, &it)?.ok());
+            self.stacks = interpreter.and_then(|it| Stacks::new(it, view));
+            self.sought = Some(Instant::now());
+        }
+        self.stacks.as_mut()
+    }
+}

@@ -1,0 +1,135 @@
+//! From a copy of a stack to its frames. The ranks of a job have their libraries and most of their
+//! stacks in common, so what is learnt about an address is kept.
+
+use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
+
+use observer_model::Frame;
+
+use crate::elf;
+use crate::elf::Rule;
+use crate::target::{Location, Mappings, Symbolizer, View};
+
+const MAX_FRAMES: usize = 64;
+/// So that a thread's record fits the journal.
+const MAX_NAME_CHARS: usize = 256;
+/// Of each kind: a few MiB.
+const MAX_REMEMBERED: usize = 16_384;
+/// Stands for a frame pointer that no frame so far has saved.
+pub(super) const UNKNOWN: u64 = 0;
+/// The kernel's page for probes. A return probe puts it in place of a caller's address.
+pub(super) const PROBES: &str = "[uprobes]";
+
+/// A file's inode and path, and an address in it.
+type Key = (u64, Rc<str>, u64);
+
+/// Innermost first.
+#[derive(Default)]
+pub(super) struct Unwound {
+    places: Vec<(u64, Location)>,
+    ends_at_probe: bool,
+}
+
+impl Unwound {
+    pub fn has_caller(&self) -> bool {
+        self.places.len() + usize::from(self.ends_at_probe) > 1
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Detail {
+    Lines,
+    /// Every address in a function gives the same frame.
+    Functions,
+}
+
+pub(super) struct Unwinder {
+    detail: Detail,
+    symbolizer: Symbolizer,
+    rules: HashMap<Key, Option<Rule>>,
+    names: HashMap<Key, Frame>,
+}
+
+impl Unwinder {
+    pub fn new(detail: Detail) -> Self {
+        let (rules, names) = (HashMap::new(), HashMap::new());
+        Self { detail, symbolizer: Symbolizer::default(), rules, names }
+    }
+
+    /// `stack` begins at the stack pointer of `top`.
+    pub fn unwind(
+        &mut self,
+        (view, mappings): (View, &Mappings),
+        top: elf::Frame,
+        stack: &[u8],
+    ) -> Unwound {
+        let word = |address: u64| {
+            let offset = usize::try_from(address.checked_sub(top.stack_pointer)?).ok()?;
+            Some(u64::from_ne_bytes(*stack.get(offset..)?.first_chunk()?))
+        };
+        let (mut next, mut ends_at_probe) = (Some(top), false);
+        let step = || {
+            let mut frame = next.take()?;
+            ends_at_probe = mappings.at(frame.return_address).is_some_and(|it| *it.path == *PROBES);
+            let address = frame.return_address.checked_sub(1).filter(|_| !ends_at_probe)?;
+            let mapping = mappings.at(address).filter(|it| it.inode != 0 || it.is_vdso())?;
+            let mut location =
+                self.symbolizer.locate(view, mapping, address).filter(Location::is_code)?;
+            let rule = self.rule(mapping.inode, &location);
+            next = rule.and_then(|rule| {
+                if rule.from_frame_pointer && frame.frame_pointer == UNKNOWN {
+                    let frame_bytes = location.elf.frame_bytes(rule.function)?;
+                    frame.frame_pointer = frame.stack_pointer.checked_add(frame_bytes)?;
+                }
+                rule.caller(frame, word).filter(|it| it.stack_pointer > frame.stack_pointer)
+            });
+            if let Some(rule) = rule.filter(|_| self.detail == Detail::Functions) {
+                location.address = rule.function;
+            }
+            Some((mapping.inode, location))
+        };
+        let places = std::iter::from_fn(step).take(MAX_FRAMES).collect();
+        Unwound { places, ends_at_probe }
+    }
+
+    fn rule(&mut self, inode: u64, location: &Location) -> Option<Rule> {
+        if self.rules.len() >= MAX_REMEMBERED {
+            self.rules.clear();
+        }
+        let rule = self.rules.entry(key(inode, location));
+        *rule.or_insert_with(|| location.elf.unwind_rule(location.address))
+    }
+
+    /// Prepares [`Self::frames`] for these stacks, with one pass over each file.
+    pub fn name<'a>(&mut self, stacks: impl Iterator<Item = &'a Unwound>) {
+        if self.names.len() >= MAX_REMEMBERED {
+            self.names.clear();
+        }
+        let places = stacks.flat_map(|it| &it.places).map(|(inode, it)| (key(*inode, it), it));
+        let new: BTreeMap<_, _> = places.filter(|(key, _)| !self.names.contains_key(key)).collect();
+        let locations: Vec<_> = new.values().copied().collect();
+        let frames = match self.detail {
+            Detail::Lines => Location::frames(&locations),
+            Detail::Functions => Location::frames_without_lines(&locations),
+        };
+        let cut = |it: Frame| Frame {
+            function: it.function.chars().take(MAX_NAME_CHARS).collect(),
+            ..it
+        };
+        self.names.extend(new.into_keys().zip(frames.into_iter().map(cut)));
+    }
+
+    pub fn frames(&self, stack: &Unwound) -> Vec<Frame> {
+        let named = stack.places.iter().filter_map(|(inode, it)| self.names.get(&key(*inode, it)));
+        let probe = stack.ends_at_probe.then(|| Frame {
+            function: format!("{PROBES}, which hides the callers"),
+            module: Some(PROBES.into()),
+            ..Frame::default()
+        });
+        named.cloned().chain(probe).collect()
+    }
+}
+
+fn key(inode: u64, location: &Location) -> Key {
+    (inode, location.path.clone(), location.address)
+}

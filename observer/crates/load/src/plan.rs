@@ -1,0 +1,167 @@
+//! The workload: which cases there are, and what makes two runs the same.
+
+use std::time::Duration;
+
+use observer_model::{Case, Workload};
+use serde_json::json;
+use sha2::{Digest, Sha256};
+
+use super::prompts::seed_of;
+use super::{Address, ApiKey, Arrival, Engine, Prompts};
+
+pub(super) const MAX_TOKENS: u32 = 2_000_000;
+/// Each is a phase, and a row of every table.
+const MAX_CASES: usize = 48;
+/// The analysis keeps each one's latencies, so that percentiles are exact.
+const MAX_REQUESTS: u64 = 1_000_000;
+const MAX_CONCURRENCY: u32 = 16_384;
+const CLOSED_CONCURRENCY: [u32; 3] = [1, 4, 8];
+/// An open loop does not wait for answers, up to this many.
+const OPEN_CONCURRENCY: u32 = 4096;
+const LEAST_REQUESTS: u32 = 16;
+/// So that most of a closed case is at its full concurrency.
+const ROUNDS: u32 = 4;
+const OPEN_REQUESTS: u32 = 64;
+/// Raised when the same options would send requests of other lengths, or at other times.
+const GENERATOR: u32 = 1;
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// `None` to find the port of a server of ours.
+    pub address: Option<Address>,
+    pub api_key: Option<ApiKey>,
+    pub model: Option<String>,
+    /// As its command suggests.
+    pub engine: Option<&'static Engine>,
+    /// `None` for a server that should be up already.
+    pub ready_timeout: Option<Duration>,
+    /// The longest silence within a request.
+    pub timeout: Duration,
+    /// A URL, or a path on the server.
+    pub reset_url: Option<String>,
+    pub matrix: Matrix,
+}
+
+#[derive(Clone, Debug)]
+pub struct Matrix {
+    /// Empty for the default.
+    pub concurrency: Vec<u32>,
+    pub input_lengths: Vec<u32>,
+    pub max_tokens: Vec<u32>,
+    pub requests: Option<u32>,
+    pub warm_up: u32,
+    pub arrival: Arrival,
+    pub prompts: Prompts,
+    pub stream: bool,
+    pub seed: u64,
+}
+
+pub(super) struct Cell {
+    pub case: Case,
+    pub requests: u32,
+    pub seed: u64,
+    /// The requests that are sent before it.
+    pub before: u32,
+}
+
+impl Matrix {
+    pub fn check(&self) -> Result<(), String> {
+        let limits = [
+            ("--concurrency", &self.concurrency, MAX_CONCURRENCY),
+            ("--input-tokens", &self.input_lengths, MAX_TOKENS),
+            ("--max-tokens", &self.max_tokens, MAX_TOKENS),
+        ];
+        let mut cases = self.arrival.rates().len();
+        for (option, values, most) in limits {
+            cases = cases.saturating_mul(values.len().max(1));
+            if values.iter().any(|it| !(1..=most).contains(it)) {
+                return Err(format!("{option} takes numbers from 1 to {most}"));
+            }
+        }
+        if cases > MAX_CASES || self.cells().len() > MAX_CASES {
+            return Err(format!("the matrix has more than {MAX_CASES} cases; split it into runs"));
+        }
+        let requests = self.cells().iter().map(|it| u64::from(it.requests)).sum::<u64>();
+        match requests + u64::from(self.warm_up) > MAX_REQUESTS {
+            true => Err(format!("a run takes at most {MAX_REQUESTS} requests")),
+            false => Ok(()),
+        }
+    }
+
+    /// Load rises last, so that the cases of one curve follow each other.
+    pub(super) fn cells(&self) -> Vec<Cell> {
+        let is_closed = self.arrival == Arrival::Closed;
+        let concurrency: &[u32] = match &self.concurrency[..] {
+            [] if is_closed => &CLOSED_CONCURRENCY,
+            [] => &[OPEN_CONCURRENCY],
+            given => given,
+        };
+        let mut cells = Vec::<Cell>::new();
+        let has_length = !matches!(self.prompts, Prompts::File(_));
+        for input_length in self.input_lengths.iter().map(|&it| has_length.then_some(it)) {
+            for &max_tokens in &self.max_tokens {
+                for rate in self.arrival.rates() {
+                    for &concurrency in concurrency {
+                        let case =
+                            Case { concurrency, rate, input_length, max_tokens, ..Case::default() };
+                        let case = Case { name: self.name(&case), ..case };
+                        if cells.iter().all(|it| it.case.name != case.name) {
+                            let seed = seed_of(self.seed, cells.len() as u32);
+                            let before = cells
+                                .last()
+                                .map_or(self.warm_up, |it| it.before.saturating_add(it.requests));
+                            cells.push(Cell {
+                                case,
+                                requests: self.requests(concurrency),
+                                seed,
+                                before,
+                            });
+                        }
+                    }
+                }
+            }
+        }
+        cells
+    }
+
+    fn requests(&self, concurrency: u32) -> u32 {
+        match &self.arrival {
+            Arrival::Trace(trace) => self.requests.unwrap_or(u32::MAX).min(trace.len() as u32),
+            Arrival::Closed => self.requests.unwrap_or(LEAST_REQUESTS.max(ROUNDS * concurrency)),
+            _ => self.requests.unwrap_or(OPEN_REQUESTS),
+        }
+    }
+
+    fn name(&self, case: &Case) -> String {
+        let has_clients = self.arrival == Arrival::Closed || !self.concurrency.is_empty();
+        let parts = [
+            has_clients.then(|| format!("c{}", case.concurrency)),
+            case.rate.map(|it| format!("r{}", (it * 1e3).round() / 1e3)),
+            case.input_length.map(|it| format!("in{it}")),
+            Some(format!("out{}", case.max_tokens)),
+        ];
+        Vec::from_iter(parts.into_iter().flatten()).join("_")
+    }
+}
+
+impl Plan {
+    /// The digest leaves out the server and the model, which are what one compares, and the words
+    /// that each run makes up.
+    pub fn workload(&self) -> Workload {
+        let Matrix { arrival, prompts, stream, seed, warm_up, .. } = &self.matrix;
+        let cell = |Cell { case, requests, seed, .. }| {
+            json!([case.name, case.concurrency, arrival.schedule(case.rate, requests, seed)])
+                .to_string()
+        };
+        let rest = json!([GENERATOR, seed, stream, warm_up, self.reset_url.is_some(), prompts]);
+        let mut digest = Sha256::new_with_prefix(rest.to_string());
+        self.matrix.cells().into_iter().for_each(|it| digest.update(cell(it)));
+        Workload {
+            seed: *seed,
+            digest: digest.finalize().iter().map(|it| format!("{it:02x}")).collect(),
+            arrival: arrival.name().into(),
+            prompts: prompts.name().into(),
+            stream: *stream,
+        }
+    }
+}

@@ -1,0 +1,263 @@
+//! One request to Chat Completions, and the times at which its answer came.
+
+use std::io;
+use std::pin::pin;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use observer_host::Clock;
+use observer_model::units::duration;
+use observer_model::{Outcome, Request, Stage, Tokens};
+use reqwest::header::CONTENT_TYPE;
+use reqwest::{Method, Response};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::time::{Instant, timeout_at};
+
+use super::answer::{Content, StreamedAnswer};
+use super::endpoint::{cause, whole};
+use super::prompts::{Prompt, estimate};
+use super::ready::Server;
+
+const MAX_EVENT_BYTES: usize = 1 << 20;
+/// A server may add text that `max_tokens` does not count, but not without end.
+const SPARE_EVENTS: usize = 65_536;
+const NO_TOKEN: &str = "the answer has no token";
+
+pub(super) struct Problem {
+    pub outcome: Outcome,
+    pub ours: String,
+    /// Never stored, since it can quote the prompt or a key.
+    pub theirs: Option<String>,
+    pub is_unreachable: bool,
+}
+
+impl Problem {
+    pub fn new(outcome: Outcome, ours: impl Into<String>) -> Self {
+        Self { outcome, ours: ours.into(), theirs: None, is_unreachable: false }
+    }
+}
+
+fn error(ours: impl Into<String>) -> Problem {
+    Problem::new(Outcome::Error, ours)
+}
+
+fn count(value: &Value) -> Option<u32> {
+    value.as_u64()?.try_into().ok()
+}
+
+/// An event of a stream, or a whole answer.
+#[derive(Deserialize)]
+struct Answer {
+    choices: Option<Vec<Choice>>,
+    usage: Option<Value>,
+    /// llama-server's.
+    timings: Option<Value>,
+    error: Option<Value>,
+}
+
+#[derive(Deserialize)]
+struct Choice {
+    delta: Option<Message>,
+    message: Option<Message>,
+    finish_reason: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Message {
+    content: Option<String>,
+    reasoning_content: Option<String>,
+    reasoning: Option<String>,
+    refusal: Option<String>,
+    tool_calls: Option<Vec<serde::de::IgnoredAny>>,
+}
+
+impl Message {
+    fn texts(&self) -> impl Iterator<Item = &String> {
+        [&self.content, &self.reasoning_content, &self.reasoning, &self.refusal]
+            .into_iter()
+            .flatten()
+    }
+
+    fn content(&self) -> Content {
+        match self.texts().next() {
+            _ if self.estimate() > 0 => Content::Text,
+            Some(_) => Content::Empty,
+            None => Content::Absent,
+        }
+    }
+
+    fn has_reasoning(&self) -> bool {
+        [&self.reasoning_content, &self.reasoning].into_iter().flatten().any(|it| !it.is_empty())
+    }
+
+    fn estimate(&self) -> u32 {
+        let calls = self.tool_calls.as_ref().map_or(0, |it| it.len() as u32);
+        self.texts().filter(|it| !it.is_empty()).map(|it| estimate(it).max(1)).sum::<u32>() + calls
+    }
+}
+
+pub(super) fn body(server: &Server, prompt: Prompt, max_tokens: u32, stream: bool) -> String {
+    let mut body = json!({
+        "model": server.model,
+        "messages": prompt.messages,
+        "max_tokens": max_tokens,
+        "stream": stream,
+    });
+    if stream {
+        body["stream_options"] = json!({ "include_usage": true });
+    }
+    if server.engine.is_some_and(|it| it.ignores_eos) {
+        body["ignore_eos"] = true.into();
+    }
+    body.to_string()
+}
+
+pub(super) struct Exchange<'a> {
+    pub request: &'a mut Request,
+    pub clock: Clock,
+    pub timeout: Duration,
+    pub max_tokens: u32,
+    pub streamed: Option<StreamedAnswer>,
+}
+
+impl Exchange<'_> {
+    /// Call [`Self::finish`] afterwards, also if this was cancelled.
+    pub async fn run(&mut self, server: &Server, body: String) -> Result<(), Problem> {
+        let (endpoint, deadline) = (&server.endpoint, Instant::now() + self.timeout);
+        let post = endpoint.ask(Method::POST, endpoint.address.api("chat/completions"));
+        let sent = post.header(CONTENT_TYPE, "application/json").body(body).send();
+        let response = timeout_at(deadline, sent).await.map_err(|_| self.silence())?;
+        let response = response
+            .map_err(|it| Problem { is_unreachable: it.is_connect(), ..error(cause(it)) })?;
+        let status = response.status();
+        self.request.http_status = Some(status.as_u16());
+        let kind = response.headers().get(CONTENT_TYPE).map_or(&[][..], |it| it.as_bytes());
+        if status.is_success() && kind.to_ascii_lowercase().starts_with(b"text/event-stream") {
+            return self.stream(response, deadline).await;
+        }
+        let text = timeout_at(deadline, whole(response)).await.map_err(|_| self.silence());
+        if !status.is_success() {
+            let is_busy = matches!(status.as_u16(), 429 | 503);
+            let outcome = if is_busy { Outcome::Rejected } else { Outcome::Error };
+            let theirs = text.ok().and_then(Result::ok);
+            return Err(Problem { theirs, ..Problem::new(outcome, format!("HTTP {status}")) });
+        }
+        let answer = self.take(&text?.map_err(error)?)?;
+        let choice = answer.choices.into_iter().flatten().next();
+        let message = choice.and_then(|it| it.message).ok_or(error("the answer has no message"))?;
+        let output = &mut self.request.output;
+        if !output.from_server {
+            output.count = message.estimate();
+        }
+        // Servers count the token that ends an answer.
+        if message.estimate() == 0 && output.count <= 1 { Err(error(NO_TOKEN)) } else { Ok(()) }
+    }
+
+    /// Whatever came before a problem stays in the request.
+    pub fn finish(self, problem: Option<Problem>) -> Option<Problem> {
+        let Some(streamed) = self.streamed else { return problem };
+        streamed.settle(self.request, self.max_tokens);
+        problem.or_else(|| self.request.first_token_ns.is_none().then(|| error(NO_TOKEN)))
+    }
+
+    async fn stream(&mut self, response: Response, mut deadline: Instant) -> Result<(), Problem> {
+        let unparsed = AtomicUsize::new(0);
+        let bytes = response.bytes_stream().map(|chunk| {
+            let chunk = chunk.map_err(|it| io::Error::other(cause(it)))?;
+            match unparsed.fetch_add(chunk.len(), Relaxed) > MAX_EVENT_BYTES {
+                true => {
+                    Err(io::Error::other(format!("an event is over {} MiB", MAX_EVENT_BYTES >> 20)))
+                }
+                false => Ok(chunk),
+            }
+        });
+        let (mut events, mut has_reasoning) = (pin!(sse_stream::SseByteStream::new(bytes)), false);
+        self.streamed = Some(StreamedAnswer::default());
+        while let Some(event) =
+            timeout_at(deadline, events.next()).await.map_err(|_| self.silence())?
+        {
+            let now_ns = self.clock.now_ns();
+            unparsed.store(0, Relaxed);
+            let event = event.map_err(|it| error(format!("the stream broke: {it}")))?;
+            let answer = match event.data.as_deref().map_or("", str::trim) {
+                "" => continue,
+                "[DONE]" => {
+                    self.streamed.get_or_insert_default().finish_ns.get_or_insert(now_ns);
+                    return Ok(());
+                }
+                data => self.take(data)?,
+            };
+            let streamed = self.streamed.get_or_insert_default();
+            if let Some(choice) = answer.choices.into_iter().flatten().next() {
+                let content = choice.delta.as_ref().map_or(Content::Absent, Message::content);
+                has_reasoning |= choice.delta.as_ref().is_some_and(Message::has_reasoning);
+                streamed.push(now_ns, content, choice.finish_reason.is_some());
+                // Empty events that only keep the stream alive must not put the timeout off for ever.
+                let may_be_token = content == Content::Empty
+                    && streamed.has_text()
+                    && streamed.events() <= self.max_tokens as usize;
+                if content == Content::Text || may_be_token {
+                    deadline = Instant::now() + self.timeout;
+                }
+            }
+            if let Some(usage) = &answer.usage {
+                let reasoning = count(&usage["completion_tokens_details"]["reasoning_tokens"]);
+                streamed.unsent_reasoning = reasoning.filter(|_| !has_reasoning).unwrap_or(0);
+            }
+            if streamed.events() > self.max_tokens as usize + SPARE_EVENTS {
+                return Err(error("the stream goes on far past max_tokens"));
+            }
+        }
+        let is_finished = self.streamed.as_ref().is_some_and(|it| it.finish_ns.is_some());
+        if is_finished { Ok(()) } else { Err(error("the stream ended before the answer did")) }
+    }
+
+    /// Parses it, and keeps what the server says of its own work.
+    fn take(&mut self, json: &str) -> Result<Answer, Problem> {
+        let quoting = |ours| Problem { theirs: Some(json.into()), ..error(ours) };
+        let answer: Answer = serde_json::from_str(json)
+            .map_err(|_| quoting("an answer is not valid JSON of the API"))?;
+        if answer.error.is_some() {
+            return Err(quoting("the server reported an error"));
+        }
+        let mut reasons =
+            answer.choices.iter().flatten().filter_map(|it| it.finish_reason.as_deref());
+        if reasons.any(|it| ["abort", "error"].contains(&it)) {
+            return Err(quoting("the server aborted the answer"));
+        }
+        let request = &mut *self.request;
+        if let Some(usage) = &answer.usage {
+            let given = |key| count(&usage[key]).map(|count| Tokens { count, from_server: true });
+            request.input = given("prompt_tokens").unwrap_or(request.input);
+            request.output =
+                given("completion_tokens").filter(|it| it.count > 0).unwrap_or(request.output);
+            request.cached_tokens = count(&usage["prompt_tokens_details"]["cached_tokens"]);
+        }
+        if let Some(timings) = &answer.timings {
+            // Its versions differ in whether the first token counts, so its own rate decides.
+            let stage = |name| {
+                let figure = |key| {
+                    timings[format!("{name}_{key}")].as_f64().filter(|it| (0.0..1e12).contains(it))
+                };
+                figure("ms")
+                    .zip(figure("per_second"))
+                    .map(|(ms, rate)| Stage { tokens: rate * ms / 1e3, ms })
+            };
+            (request.prefill, request.decode) = (stage("prompt"), stage("predicted"));
+            request.cached_tokens = request.cached_tokens.or(count(&timings["cache_n"]));
+        }
+        Ok(answer)
+    }
+
+    fn silence(&self) -> Problem {
+        let has_begun = self.streamed.as_ref().is_some_and(StreamedAnswer::has_text);
+        let what = if has_begun { "the stream stalled" } else { "no answer" };
+        Problem::new(
+            Outcome::Timeout,
+            format!("{what} for {}", duration(self.timeout.as_nanos() as u64)),
+        )
+    }
+}

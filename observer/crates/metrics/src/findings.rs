@@ -1,0 +1,147 @@
+//! A job's current findings, renewed as often as their cost allows.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use observer_analysis::live::{URGENT_KINDS, Urgency};
+use observer_analysis::{Analysis, Finding, Severity, Summary};
+use observer_host::source::cpu_time_of;
+use observer_model::SECOND_NS;
+
+use super::catalog::Metric::*;
+use super::sheet::{Sheet, count, seconds};
+
+/// Each of n jobs rests n times this many times its summary's CPU time: 0.15% of a core in all.
+const REST_FACTOR: u64 = 666;
+/// No detector but the urgent ones can say anything new sooner, and short jobs so cost nothing.
+const LEAST_REST_NS: u64 = 2 * SECOND_NS;
+/// With these, a job that has ended is still worth an alert.
+const FATAL_KINDS: [&str; 5] = ["oom", "host_oom_kill", "hang", "rank_failure", "job_failure"];
+
+#[derive(Clone, Default)]
+pub(super) struct Findings {
+    /// When the whole summary was last made.
+    at_ns: Option<u64>,
+    /// By rank, kind and severity.
+    counts: BTreeMap<(Option<u32>, &'static str, Severity), u64>,
+    /// By rank and GPU.
+    leaks: BTreeMap<(Option<u32>, Option<u32>), Leak>,
+    lost_shares: BTreeMap<u32, f64>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Leak {
+    bytes_per_second: f64,
+    full_in_seconds: Option<f64>,
+}
+
+impl Findings {
+    pub fn of(summary: &Summary, at_ns: u64) -> Self {
+        let members = summary.ranks.iter().flat_map(|it| &it.members);
+        let lost_shares = members.filter_map(|it| Some((it.rank, it.lost_share?))).collect();
+        let mut findings = Self { at_ns: Some(at_ns), lost_shares, ..Self::default() };
+        findings.count(&summary.findings);
+        let is_running = |finding: &&Finding| {
+            let pid = whole(finding, "pid");
+            summary.processes.iter().any(|it| Some(it.pid.0) == pid && it.end_ns.is_none())
+        };
+        let leaks = summary.findings.iter().filter(|it| it.kind == "leak");
+        for it in leaks.filter(|it| it.severity >= Severity::Warning).filter(is_running) {
+            let leak = findings.leaks.entry((whole(it, "rank"), whole(it, "device"))).or_default();
+            leak.bytes_per_second += figure(it, "bytes_per_second").unwrap_or(0.0);
+            let forecasts = [leak.full_in_seconds, figure(it, "seconds_until_full")];
+            leak.full_in_seconds = forecasts.into_iter().flatten().reduce(f64::min);
+        }
+        findings
+    }
+
+    fn count(&mut self, findings: &[Finding]) {
+        for it in findings {
+            *self.counts.entry((whole(it, "rank"), it.kind, it.severity)).or_default() += 1;
+        }
+    }
+
+    pub fn are_fatal(&self) -> bool {
+        let mut all = self.counts.keys();
+        all.any(|(_, kind, severity)| *severity >= Severity::Warning && FATAL_KINDS.contains(kind))
+    }
+
+    pub fn write_counts(&self, sheet: &mut Sheet) {
+        for (&(rank, kind, severity), &found) in &self.counts {
+            let severity = match severity {
+                Severity::Info => "info",
+                Severity::Warning => "warning",
+                Severity::Critical => "critical",
+            };
+            sheet.put(JobFindings, &[rank.into(), kind.into(), severity.into()], count(found));
+        }
+    }
+
+    pub fn write_figures(&self, sheet: &mut Sheet, now_ns: u64) {
+        sheet.put(JobFindingsTime, &[], seconds(self.at_ns));
+        let age = seconds(self.at_ns.map(|it| now_ns.saturating_sub(it))).unwrap_or(0.0);
+        for (&(rank, gpu), leak) in &self.leaks {
+            let labels = [rank.into(), gpu.into()];
+            sheet.put(JobLeakBytesPerSecond, &labels, Some(leak.bytes_per_second));
+            let full_in = leak.full_in_seconds.map(|it| (it - age).max(0.0));
+            sheet.put(JobMemoryFullInSeconds, &labels, full_in);
+        }
+        for (&rank, &share) in &self.lost_shares {
+            sheet.put(JobStragglerLostRatio, &[Some(rank).into()], Some(share));
+        }
+    }
+}
+
+fn figure(finding: &Finding, name: &str) -> Option<f64> {
+    finding.metrics.get(name)?.as_f64()
+}
+
+fn whole(finding: &Finding, name: &str) -> Option<u32> {
+    finding.metrics.get(name)?.as_u64()?.try_into().ok()
+}
+
+/// When something was last done, and the CPU time that it took.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Effort {
+    pub at_ns: u64,
+    pub cost_ns: u64,
+}
+
+impl Effort {
+    fn run<T>(&mut self, now_ns: u64, work: impl FnOnce() -> T) -> T {
+        let (value, cost) = cpu_time_of(work);
+        *self = Self { at_ns: now_ns, cost_ns: cost.as_nanos() as u64 };
+        value
+    }
+
+    /// When it may be done again, if so many jobs share the allowance.
+    pub fn due_ns(self, jobs: usize) -> u64 {
+        self.at_ns.saturating_add(self.cost_ns.saturating_mul(REST_FACTOR * jobs as u64))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Renewer {
+    pub findings: Arc<Findings>,
+    pub summary: Option<Effort>,
+    urgent: Effort,
+    urgency: Urgency,
+}
+
+impl Renewer {
+    pub fn renew(&mut self, analysis: &Analysis, now_ns: u64, jobs: usize) {
+        let summary = self.summary.get_or_insert(Effort { at_ns: now_ns, cost_ns: 0 });
+        let urgency = analysis.urgency();
+        if now_ns >= summary.due_ns(jobs).max(summary.at_ns + LEAST_REST_NS) {
+            self.findings =
+                summary.run(now_ns, || Findings::of(&analysis.summary("running"), now_ns)).into();
+            self.urgency = urgency;
+        } else if urgency != self.urgency && now_ns >= self.urgent.due_ns(1) {
+            let urgent = self.urgent.run(now_ns, || analysis.urgent_findings());
+            let findings = Arc::make_mut(&mut self.findings);
+            findings.counts.retain(|(_, kind, _), _| !URGENT_KINDS.contains(kind));
+            findings.count(&urgent);
+            self.urgency = urgency;
+        }
+    }
+}

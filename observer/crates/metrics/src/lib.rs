@@ -1,0 +1,78 @@
+//! `--listen`: Prometheus metrics, `/healthz` and `/readyz`. `docs/reference/metrics.md` lists them.
+//!
+//! Each meter publishes a snapshot of plain figures once a second. Only a scrape turns those into
+//! series, on the server's thread, so nobody who observes ever waits for a client.
+
+mod carried;
+mod catalog;
+mod findings;
+mod gpu;
+mod job;
+mod job_series;
+mod machine;
+mod scrape;
+mod served;
+mod server;
+mod sheet;
+mod state;
+#[cfg(test)]
+mod tests;
+mod token;
+
+use std::io::{
+    Write, {self},
+};
+use std::net::{SocketAddr, TcpListener};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+pub use self::job::JobMeter;
+pub use self::machine::*;
+use self::server::Server;
+use self::state::State;
+use self::token::Token;
+
+/// What scrapes read. Clones are the same board, and it is served until they and its meters are gone.
+#[derive(Clone)]
+pub struct Board {
+    state: Arc<Mutex<State>>,
+    _server: Arc<Server>,
+}
+
+impl Board {
+    /// Binds now, says where on standard error, and serves on a thread of its own.
+    pub fn listen(address: SocketAddr) -> io::Result<Self> {
+        let (board, bound) = Self::bind(address).map_err(|cause| {
+            io::Error::new(cause.kind(), format!("cannot listen on {address}: {cause}"))
+        })?;
+        let line = format!("serving metrics at http://{bound}/metrics\n");
+        // A terminal that has gone must not end the session.
+        let _ = io::stderr().write_all(line.as_bytes());
+        Ok(board)
+    }
+
+    fn bind(address: SocketAddr) -> io::Result<(Self, SocketAddr)> {
+        let token = Token::from_environment()?;
+        let listener = TcpListener::bind(address)?;
+        let (bound, state) = (listener.local_addr()?, Arc::new(Mutex::new(State::new())));
+        let _server = Server::start(listener, state.clone(), token)?.into();
+        Ok((Self { state, _server }, bound))
+    }
+
+    /// There is one for each board.
+    pub fn machine(&self) -> MachineMeter {
+        MachineMeter::new(self.clone())
+    }
+
+    pub fn job(&self) -> JobMeter {
+        JobMeter::new(self.clone())
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+}
+
+/// One session's panic must not end the metrics of the others.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

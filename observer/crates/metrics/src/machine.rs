@@ -1,0 +1,211 @@
+//! The node and the observer itself: their meter, and their series.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use observer_analysis::live::stalls_ns;
+use observer_model::{Body, Health, HealthState, HostSample, Loss, Overhead, Record};
+
+use super::Board;
+use super::carried::Carried;
+use super::catalog::Metric::*;
+use super::gpu::{Age, Gpu, STALE_DETAIL};
+use super::sheet::{Sheet, count, flag, seconds};
+
+/// Sixteen GPUs in seven MIG instances each, and as many again after repartitioning.
+const GPUS: usize = 256;
+
+/// The observer's own state, over all its jobs. Counters are since it started.
+#[derive(Clone, Debug, Default)]
+pub struct Vitals {
+    /// Of eBPF and its signals. That of the polled sources is among the records.
+    pub health: Vec<Health>,
+    /// How often the sources sample.
+    pub interval: Duration,
+    pub loss: Loss,
+    pub overhead: Overhead,
+    pub processes: usize,
+    /// `None` for `--pid` and `run`.
+    pub agent: Option<AgentVitals>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct AgentVitals {
+    pub is_enabled: bool,
+    pub jobs: usize,
+    pub jobs_started: u64,
+    /// Sessions that could not be opened, or were not written whole.
+    pub sessions_failed: u64,
+    /// Processes with a GPU library that are not observed now, by reason.
+    pub unobserved: Vec<(&'static str, usize)>,
+    pub last_reload_succeeded: bool,
+    pub disk: observer_store::Usage,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Machine {
+    gpus: BTreeMap<u32, Gpu>,
+    host: Host,
+    sources: BTreeMap<String, HealthState>,
+    /// Its counters are carried.
+    vitals: Vitals,
+}
+
+#[derive(Clone, Default)]
+struct Host {
+    /// All of it and what is available, and when that was read.
+    memory_bytes: Option<(Instant, [Option<u64>; 2])>,
+    cpu_ns: [Carried; 4],
+    pressure_ns: [Carried; 5],
+}
+
+/// Fed by the thread that owns the sources.
+pub struct MachineMeter {
+    board: Board,
+    machine: Machine,
+    counters: [Carried; 4],
+    causes: BTreeMap<String, Carried>,
+}
+
+impl MachineMeter {
+    pub(super) fn new(board: Board) -> Self {
+        let (machine, counters, causes) = Default::default();
+        Self { board, machine, counters, causes }
+    }
+
+    /// Each record of the polled sources.
+    pub fn push(&mut self, record: &Record) {
+        if record.body.pid().is_none() {
+            self.push_at(&record.body, Instant::now());
+        }
+    }
+
+    pub(super) fn push_at(&mut self, body: &Body, now: Instant) {
+        let Machine { gpus, host, sources, vitals } = &mut self.machine;
+        let age = Age { now, interval: vitals.interval };
+        match body {
+            Body::Device(it) if gpus.len() < GPUS || gpus.contains_key(&it.index) => {
+                let earlier = gpus.remove(&it.index);
+                gpus.insert(it.index, Gpu::new(it, earlier, now));
+            }
+            Body::DeviceSample(it) => _ = gpus.get_mut(&it.index).map(|gpu| gpu.sample(it, now)),
+            Body::DeviceDetail(it) => _ = gpus.get_mut(&it.index).map(|gpu| gpu.detail(it, age)),
+            Body::DeviceEvent(it) => _ = gpus.get_mut(&it.index).map(|gpu| gpu.event(it, now)),
+            Body::Health(it) => _ = sources.insert(it.source.clone(), it.state),
+            Body::HostSample(it) => host.sample(it, now),
+            _ => {}
+        }
+    }
+
+    /// Once a second. The first makes the observer ready, and silence makes it unhealthy.
+    pub fn publish(&mut self, vitals: &Vitals) {
+        self.publish_at(vitals, Instant::now());
+    }
+
+    pub(super) fn publish_at(&mut self, vitals: &Vitals, now: Instant) {
+        self.machine.vitals.clone_from(vitals);
+        let Vitals { loss, overhead, .. } = &mut self.machine.vitals;
+        let [lost, dropped, hits, added] = &mut self.counters;
+        loss.lost_events = lost.take(Some(loss.lost_events)).unwrap_or(0);
+        loss.dropped_records = dropped.take(Some(loss.dropped_records)).unwrap_or(0);
+        overhead.hits = hits.take(overhead.hits);
+        overhead.target_added_ns = added.take(overhead.target_added_ns);
+        loss.causes.keys().for_each(|cause| _ = self.causes.entry(cause.clone()).or_default());
+        for (cause, carried) in &mut self.causes {
+            let lost = loss.causes.entry(cause.clone()).or_default();
+            *lost = carried.take(Some(*lost)).unwrap_or(0);
+        }
+        let snapshot = Arc::new(self.machine.clone());
+        self.board.state().set_machine(snapshot, now);
+    }
+}
+
+impl Machine {
+    pub fn gpu_sheets(&self, now: Instant, is_stale: bool) -> impl Iterator<Item = Sheet<'_>> {
+        let age = Age { now, interval: self.vitals.interval };
+        // Nothing tells of a MIG instance's end but its silence.
+        let is_gone = move |gpu: &Gpu| {
+            let parent = gpu.parent.and_then(|it| self.gpus.get(&it));
+            gpu.is_up(age) == Some(false) && parent.is_some_and(|it| it.is_up(age) == Some(true))
+        };
+        self.gpus.values().filter(move |it| !is_gone(it)).map(move |it| it.sheet(age, is_stale))
+    }
+
+    /// `sessions` has what the jobs' own sessions lost.
+    pub fn write<'a>(&'a self, sheet: &mut Sheet<'a>, sessions: &'a Loss, now: Instant) {
+        let Vitals { health, interval, loss, overhead, processes, agent } = &self.vitals;
+        self.host.write(sheet, Age { now, interval: *interval });
+
+        let polled = self.sources.iter().map(|(source, &state)| (source.as_str(), state));
+        let probed = health.iter().map(|it| (it.source.as_str(), it.state));
+        for (source, state) in polled.chain(probed).collect::<BTreeMap<_, _>>() {
+            let state = match state {
+                HealthState::Healthy => "healthy",
+                HealthState::Unsupported => "unsupported",
+                HealthState::Degraded => "degraded",
+                HealthState::Failed => "failed",
+            };
+            sheet.put(ObserverSourceState, &[source.into(), state.into()], Some(1.0));
+        }
+        sheet.put(ObserverProcesses, &[], count(*processes as u64));
+        sheet.put(ObserverLostEvents, &[], count(loss.lost_events));
+        sheet.put(
+            ObserverDroppedRecords,
+            &[],
+            count(loss.dropped_records.max(sessions.dropped_records)),
+        );
+        // The agent knows nothing of its sessions' writers and markers. What it does know is exact,
+        // whereas each of its sessions is told of a loss that they share.
+        for (cause, &lost) in sessions.causes.iter().chain(&loss.causes).collect::<BTreeMap<_, _>>()
+        {
+            sheet.put(ObserverLosses, &[cause.as_str().into()], count(lost));
+        }
+        // 0 says that it has not been measured.
+        let measured = |figure: u64| Some(figure).filter(|&it| it > 0);
+        sheet.put(ObserverCpuSeconds, &[], seconds(measured(overhead.observer_cpu_ns)));
+        sheet.put(ObserverResidentMemoryBytes, &[], count(measured(overhead.observer_rss_bytes)));
+        sheet.put(ObserverProbeHits, &[], count(overhead.hits));
+        sheet.put(ObserverProbeSeconds, &[], seconds(overhead.target_added_ns));
+        agent.iter().for_each(|it| it.write(sheet));
+    }
+}
+
+impl Host {
+    fn sample(&mut self, it: &HostSample, now: Instant) {
+        self.memory_bytes = Some((now, [it.memory_total_bytes, it.memory_available_bytes]));
+        let cpu_ns = [it.cpu_busy_ns, it.cpu_idle_ns, it.cpu_iowait_ns, it.cpu_steal_ns];
+        Carried::take_all(&mut self.cpu_ns, cpu_ns);
+        Carried::take_all(&mut self.pressure_ns, stalls_ns(it.pressure.unwrap_or_default()));
+    }
+
+    fn write(&self, sheet: &mut Sheet, age: Age) {
+        for (mode, ns) in ["busy", "idle", "iowait", "steal"].into_iter().zip(self.cpu_ns) {
+            sheet.put(HostCpuSeconds, &[mode.into()], seconds(ns.total()));
+        }
+        sheet.pressure(HostPressureSeconds, self.pressure_ns.map(Carried::total));
+        if let Some((_, [all, available])) =
+            self.memory_bytes.filter(|it| age.is_fresh(it.0, STALE_DETAIL))
+        {
+            sheet.put(HostMemoryCapacityBytes, &[], count(all));
+            sheet.put(HostMemoryAvailableBytes, &[], count(available));
+        }
+    }
+}
+
+impl AgentVitals {
+    fn write(&self, sheet: &mut Sheet) {
+        sheet.put(AgentEnabled, &[], flag(self.is_enabled));
+        sheet.put(AgentLastReloadSuccessful, &[], flag(self.last_reload_succeeded));
+        sheet.put(AgentJobs, &[], count(self.jobs as u64));
+        sheet.put(AgentJobsStarted, &[], count(self.jobs_started));
+        sheet.put(AgentSessionsFailed, &[], count(self.sessions_failed));
+        for &(reason, processes) in &self.unobserved {
+            sheet.put(AgentUnobservedProcesses, &[reason.into()], count(processes as u64));
+        }
+        sheet.put(AgentDiskUsedBytes, &[], count(self.disk.bytes));
+        sheet.put(AgentDiskLimitBytes, &[], count(self.disk.max_bytes));
+        sheet.put(AgentStoredSessions, &[], count(self.disk.sessions));
+        sheet.put(AgentRemovedSessions, &[], count(self.disk.removed_sessions));
+    }
+}

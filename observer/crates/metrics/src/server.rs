@@ -1,0 +1,154 @@
+//! The HTTP server: one thread, which never waits for a client and which nobody waits for.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use std::{future, io, net, thread};
+
+use http_body_util::Full;
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{
+    ALLOW, AUTHORIZATION, CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
+};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use prometheus_client::encoding::prometheus_text;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+
+use super::lock;
+use super::state::{Condition, State};
+use super::token::Token;
+
+/// A pair of Prometheus servers, the kubelet and a person need five. Each may hold a whole text.
+pub(super) const CONNECTIONS: usize = 16;
+/// Prometheus gives up after as long, unless it is told otherwise.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// Room for the cookies and tokens that a proxy adds.
+const REQUEST_BYTES: usize = 32 << 10;
+/// However many ask, the text is made no more often than this.
+const REUSE: Duration = Duration::from_millis(100);
+/// Without a free descriptor, `accept` fails at once each time.
+const RETRY: Duration = Duration::from_millis(100);
+
+/// Dropping it closes the socket and every connection.
+pub(super) struct Server {
+    _stop: oneshot::Sender<()>,
+}
+
+impl Server {
+    pub fn start(
+        listener: net::TcpListener,
+        state: Arc<Mutex<State>>,
+        token: Option<Token>,
+    ) -> io::Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        listener.set_nonblocking(true)?;
+        let listener = runtime.block_on(async { TcpListener::from_std(listener) })?;
+        let (_stop, stopped) = oneshot::channel();
+        runtime.spawn(accept(listener, Arc::new(Pages { state, token, last: Mutex::default() })));
+        thread::Builder::new().name("metrics".into()).spawn(move || runtime.block_on(stopped))?;
+        Ok(Self { _stop })
+    }
+}
+
+async fn accept(listener: TcpListener, pages: Arc<Pages>) {
+    let mut open = VecDeque::<JoinHandle<()>>::new();
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(RETRY).await;
+            continue;
+        };
+        open.retain(|it| !it.is_finished());
+        // Refusing the newest would let a few stuck clients shut everybody out.
+        if open.len() >= CONNECTIONS {
+            open.pop_front().inspect(JoinHandle::abort);
+        }
+        open.push_back(tokio::spawn(converse(stream, pages.clone())));
+        // So that it is answered before a backlog of others can push it out.
+        tokio::task::yield_now().await;
+    }
+}
+
+async fn converse(stream: TcpStream, pages: Arc<Pages>) {
+    let service = service_fn(|request| future::ready(Ok::<_, Infallible>(pages.answer(&request))));
+    let connection = http1::Builder::new()
+        .keep_alive(false)
+        .half_close(true)
+        .max_buf_size(REQUEST_BYTES)
+        .serve_connection(TokioIo::new(stream), service);
+    // What goes wrong here is the client's to report.
+    let _ = tokio::time::timeout(PATIENCE, connection).await;
+}
+
+struct Pages {
+    state: Arc<Mutex<State>>,
+    token: Option<Token>,
+    last: Mutex<Option<(Instant, Bytes)>>,
+}
+
+impl Pages {
+    /// hyper leaves the body out for `HEAD`.
+    fn answer(&self, request: &Request<Incoming>) -> Response<Full<Bytes>> {
+        let (path, now) = (request.uri().path(), Instant::now());
+        if !matches!(path, "/metrics" | "/healthz" | "/readyz") {
+            return plain(StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n");
+        }
+        if !matches!(*request.method(), Method::GET | Method::HEAD) {
+            let mut response = plain(StatusCode::METHOD_NOT_ALLOWED, "use GET or HEAD\n");
+            response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
+            return response;
+        }
+        if path == "/metrics" {
+            if self.token.as_ref().is_some_and(|it| !it.is_in(request.headers().get(AUTHORIZATION)))
+            {
+                let mut response = plain(StatusCode::UNAUTHORIZED, "send the bearer token\n");
+                response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+                return response;
+            }
+            return match self.text(now) {
+                Some(text) => page(StatusCode::OK, prometheus_text::CONTENT_TYPE, text),
+                None => plain(StatusCode::INTERNAL_SERVER_ERROR, "cannot encode the metrics\n"),
+            };
+        }
+        let (status, text) = probe(path, lock(&self.state).condition(now));
+        plain(status, text)
+    }
+
+    fn text(&self, now: Instant) -> Option<Bytes> {
+        let mut last = lock(&self.last);
+        if last.as_ref().is_none_or(|(made, _)| now.saturating_duration_since(*made) >= REUSE) {
+            *last = None;
+            let scrape = lock(&self.state).scrape(now);
+            let text = scrape.text().ok()?.into_bytes().into_boxed_slice();
+            *last = Some((Instant::now(), text.into()));
+        }
+        last.as_ref().map(|it| it.1.clone())
+    }
+}
+
+pub(super) fn probe(path: &str, condition: Condition) -> (StatusCode, &'static str) {
+    match condition {
+        Condition::Running => (StatusCode::OK, "ok\n"),
+        Condition::Starting if path == "/healthz" => (StatusCode::OK, "starting\n"),
+        Condition::Starting => (StatusCode::SERVICE_UNAVAILABLE, "starting\n"),
+        Condition::Stuck => (StatusCode::SERVICE_UNAVAILABLE, "the main loop is silent\n"),
+    }
+}
+
+fn plain(status: StatusCode, text: &'static str) -> Response<Full<Bytes>> {
+    page(status, "text/plain; charset=utf-8", text.into())
+}
+
+fn page(status: StatusCode, kind: &'static str, body: Bytes) -> Response<Full<Bytes>> {
+    let mut response = Response::new(Full::new(body));
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+    // Jobs choose some of the text, and a browser must not take it for a page.
+    response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response
+}

@@ -1,0 +1,148 @@
+//! What the meters have published. Its lock is held only to add totals and to swap or copy pointers.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use observer_host::Clock;
+use observer_model::Loss;
+
+use super::job::Job;
+use super::machine::Machine;
+use super::scrape::Scrape;
+
+/// Publishers are due each second, so this is one that is stuck and not one that is slow.
+pub(super) const SILENCE: Duration = Duration::from_secs(15);
+/// Loading the probes takes seconds on a slow machine.
+pub(super) const START: Duration = Duration::from_secs(120);
+/// Prometheus scrapes once a minute unless it is told otherwise.
+pub(super) const LINGER: Duration = Duration::from_secs(90);
+pub(super) const LINGERING: usize = 32;
+
+pub(super) type JobKey = u64;
+
+/// Over all jobs, ended or not.
+#[derive(Clone, Default)]
+pub(super) struct Totals {
+    pub gpu_ns: u64,
+    pub device_ooms: u64,
+    pub host_ooms: u64,
+    /// Without lost events, which the probes count for all.
+    pub loss: Loss,
+}
+
+impl Totals {
+    /// Adds what one session has lost since it was at `told`, and moves that on.
+    pub fn add_loss(&mut self, told: &mut Loss, now: &Loss) {
+        let rise = |sum: &mut u64, told: &mut u64, now: u64| {
+            *sum = sum.saturating_add(now.saturating_sub(*told));
+            *told = now.max(*told);
+        };
+        rise(&mut self.loss.dropped_records, &mut told.dropped_records, now.dropped_records);
+        for (cause, &now) in &now.causes {
+            let [sum, told] = [&mut self.loss, &mut *told].map(|it| it.causes.entry(cause.clone()));
+            rise(sum.or_default(), told.or_default(), now);
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Condition {
+    Starting,
+    Running,
+    Stuck,
+}
+
+pub(super) struct State {
+    pub totals: Totals,
+    started: Instant,
+    start_ns: u64,
+    machine: Option<(Instant, Arc<Machine>)>,
+    /// `None` until its first snapshot.
+    jobs: BTreeMap<JobKey, Option<(Instant, Arc<Job>)>>,
+    next_key: JobKey,
+    /// Oldest first.
+    lingering: VecDeque<(Instant, Arc<Job>)>,
+    /// How many jobs are on each GPU.
+    tenants: BTreeMap<u32, u64>,
+}
+
+impl State {
+    pub fn new() -> Self {
+        let (started, start_ns) = (Instant::now(), Clock::start().now_ns());
+        let (totals, machine, jobs, next_key, lingering, tenants) = Default::default();
+        Self { totals, started, start_ns, machine, jobs, next_key, lingering, tenants }
+    }
+
+    pub fn set_machine(&mut self, machine: Arc<Machine>, now: Instant) {
+        self.machine = Some((now, machine));
+        self.forget(now);
+    }
+
+    pub fn admit(&mut self) -> JobKey {
+        self.next_key += 1;
+        self.jobs.insert(self.next_key, None);
+        self.next_key
+    }
+
+    pub fn set_job(&mut self, key: JobKey, job: Arc<Job>, now: Instant) {
+        self.jobs.insert(key, Some((now, job)));
+    }
+
+    pub fn running(&self) -> usize {
+        self.jobs.len()
+    }
+
+    pub fn expire(&mut self, key: JobKey) {
+        self.jobs.remove(&key);
+    }
+
+    /// Puts what is left of a job in its place.
+    pub fn linger(&mut self, key: JobKey, job: Arc<Job>, now: Instant) {
+        self.expire(key);
+        if self.lingering.len() >= LINGERING {
+            // A flood of crashes must not hide an OOM.
+            let crash = self.lingering.iter().position(|it| it.1.live.ooms == Default::default());
+            self.lingering.remove(crash.unwrap_or(0));
+        }
+        self.lingering.push_back((now, job));
+    }
+
+    fn forget(&mut self, now: Instant) {
+        self.lingering.retain(|(ended, _)| now.saturating_duration_since(*ended) <= LINGER);
+    }
+
+    /// Gives how many jobs are on it now. Nobody is known to share a GPU that has no name.
+    pub fn occupy(&mut self, gpu: Option<u32>) -> u64 {
+        gpu.map_or(1, |gpu| *self.tenants.entry(gpu).and_modify(|it| *it += 1).or_insert(1))
+    }
+
+    pub fn vacate(&mut self, gpus: &[(Option<u32>, u64)]) {
+        for gpu in gpus.iter().filter_map(|it| it.0) {
+            self.tenants.entry(gpu).and_modify(|it| *it -= 1);
+        }
+    }
+
+    pub fn condition(&self, now: Instant) -> Condition {
+        match &self.machine {
+            Some((at, _)) if now.saturating_duration_since(*at) <= SILENCE => Condition::Running,
+            None if now.saturating_duration_since(self.started) <= START => Condition::Starting,
+            _ => Condition::Stuck,
+        }
+    }
+
+    pub fn scrape(&mut self, now: Instant) -> Scrape {
+        self.forget(now);
+        let jobs = self.jobs.values().flatten().chain(&self.lingering);
+        Scrape {
+            now,
+            start_ns: self.start_ns,
+            is_healthy: self.condition(now) == Condition::Running,
+            totals: self.totals.clone(),
+            machine: self.machine.as_ref().map(|it| it.1.clone()),
+            jobs: jobs
+                .map(|(at, it)| (it.clone(), now.saturating_duration_since(*at) > SILENCE))
+                .collect(),
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Removing secrets from a command line, or a name, before it is recorded.
+//!
+//! A secret is known by the option before it (`options`), by the name or the URL that it is part of
+//! (`text`), or by its own shape (`keys`). Each gives the parts of the text that must go, in linear
+//! time. `docs/reference/identity.md` lists the forms.
+
+mod keys;
+mod names;
+mod options;
+#[cfg(test)]
+mod tests;
+mod text;
+
+pub use self::names::is_secret_name;
+
+pub const MASK: &str = "[redacted]";
+
+/// Joins the arguments. Each is searched as text too, since one can hold a whole script or JSON.
+pub fn redact(arguments: &[String]) -> String {
+    let line = arguments.join(" ");
+    let mut start = 0;
+    let words = Vec::from_iter(arguments.iter().map(|it| {
+        let word = &line[start..start + it.len()];
+        start += it.len() + 1;
+        word
+    }));
+    let mut secrets = labelled(&words);
+    secrets.extend(words.iter().flat_map(|it| keys::random(it)));
+    masked(&line, secrets)
+}
+
+/// An id is random by design, so that alone does not make it a secret.
+pub fn redact_id(id: &str) -> String {
+    masked(id, labelled(&[id]))
+}
+
+/// The secrets that a name, an option or a prefix marks as such.
+fn labelled<'a>(words: &[&'a str]) -> Vec<&'a str> {
+    let mut secrets = options::find(words);
+    for word in words {
+        text::find(word, &mut secrets);
+        secrets.extend(keys::prefixed(word));
+    }
+    secrets
+}
+
+/// Each of `secrets` is a slice of `text`. They may overlap.
+fn masked(text: &str, mut secrets: Vec<&str>) -> String {
+    secrets.retain(|it| !it.is_empty());
+    secrets.sort_unstable_by_key(|it| it.as_ptr());
+    let (mut masked, mut done) = (String::new(), 0);
+    for secret in secrets {
+        let start = secret.as_ptr().addr() - text.as_ptr().addr();
+        if start >= done {
+            masked.extend([&text[done..start], MASK]);
+        }
+        done = done.max(start + secret.len());
+    }
+    masked + &text[done..]
+}

@@ -1,0 +1,94 @@
+//! A process's counters at one moment.
+
+use std::ops::Range;
+
+use observer_ebpf::{CallCounters, Group, LANES, Pace, ProcessState};
+use observer_host::Clock;
+
+const CALL_WORDS: usize = size_of::<CallCounters>() / 8;
+/// [`CallCounters`] word by word, then the hits of each of [`STREAMED`].
+pub(super) const FIGURES: usize = CALL_WORDS + STREAMED.len();
+/// Their calls are events, of which the kernel counts only the hits.
+const STREAMED: [Group; 3] = [Group::Pool, Group::Ledger, Group::Collective];
+
+/// The figures that a group's probes count.
+pub(super) fn figures_of(group: Group) -> Range<usize> {
+    let copies = std::mem::offset_of!(CallCounters, copies) / 8;
+    let syncs = std::mem::offset_of!(CallCounters, syncs) / 8;
+    match group {
+        Group::Launch => 0..copies,
+        Group::Copy => copies..syncs,
+        Group::Sync => syncs..CALL_WORDS,
+        Group::Pool => CALL_WORDS..CALL_WORDS + 1,
+        Group::Ledger => CALL_WORDS + 1..CALL_WORDS + 2,
+        Group::Collective => CALL_WORDS + 2..FIGURES,
+        _ => 0..0,
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Reading {
+    pub at_ns: u64,
+    /// How long its hottest thread has waited for a CPU.
+    queued_ns: u64,
+    pub(super) figures: [u64; FIGURES],
+    spent_ns: [[u64; LANES]; Group::COUNT],
+}
+
+impl Reading {
+    pub(super) fn blank(at_ns: u64) -> Self {
+        Self { at_ns, ..Self::default() }
+    }
+
+    /// `scheduler_ns` says since when waits for a CPU have been seen, if they are now.
+    pub fn of(state: &ProcessState, clock: Clock, scheduler_ns: Option<u64>, at_ns: u64) -> Self {
+        let mut figures = [0; FIGURES];
+        figures[..CALL_WORDS].copy_from_slice(bytemuck::cast_slice(&[state.calls]));
+        for (figure, group) in figures[CALL_WORDS..].iter_mut().zip(STREAMED) {
+            *figure = state.hits[group as usize].iter().map(|it| it.count).sum();
+        }
+        let Pace { queued_ns, queued_since_ns, .. } = state.pace;
+        let since_ns = (queued_since_ns != 0).then(|| clock.at_monotonic(queued_since_ns));
+        let since_ns = since_ns.filter(|&since_ns| scheduler_ns.is_some_and(|it| since_ns >= it));
+        let still_ns = since_ns.map_or(0, |it| at_ns.saturating_sub(it));
+        Self {
+            at_ns,
+            queued_ns: queued_ns + still_ns,
+            figures,
+            spent_ns: state.hits.map(|lanes| lanes.map(|it| it.total_ns)),
+        }
+    }
+
+    pub(super) fn ns_since(&self, earlier: &Self) -> f64 {
+        self.at_ns.saturating_sub(earlier.at_ns) as f64
+    }
+
+    /// Without the time in which others had the CPU. A short window gets all of a CPU or none of it,
+    /// so on a busy machine only this gives a rate that holds between windows too.
+    pub(super) fn running_ns_since(&self, earlier: &Self) -> f64 {
+        (self.ns_since(earlier) - (self.queued_ns as f64 - earlier.queued_ns as f64)).max(0.0)
+    }
+
+    pub(super) fn counted_since(&self, earlier: &Self, figure: usize) -> f64 {
+        self.figures[figure].saturating_sub(earlier.figures[figure]) as f64
+    }
+
+    /// The time that the chosen groups have taken from the thread that they cost most.
+    pub(super) fn spent_since(&self, earlier: &Self, chosen: impl Fn(Group) -> bool) -> f64 {
+        let in_lane = |lane: usize| -> u64 {
+            let groups = Group::ALL.iter().filter(|&&it| chosen(it)).map(|&it| it as usize);
+            groups
+                .map(|it| self.spent_ns[it][lane].saturating_sub(earlier.spent_ns[it][lane]))
+                .sum()
+        };
+        (0..LANES).map(in_lane).max().unwrap_or(0) as f64
+    }
+}
+
+/// The inverse of [`Reading::of`]: the calls, and the number of the ledger's.
+pub(super) fn split(figures: [u64; FIGURES]) -> (CallCounters, u64) {
+    (
+        bytemuck::pod_read_unaligned(bytemuck::cast_slice(&figures[..CALL_WORDS])),
+        figures[CALL_WORDS] + figures[CALL_WORDS + 1],
+    )
+}

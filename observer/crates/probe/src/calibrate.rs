@@ -1,0 +1,197 @@
+//! What probes cost on this machine, and whether they are safe, found by probing ourselves.
+
+use std::error::Error;
+use std::hint::black_box;
+use std::io::{
+    Read, Write, {self},
+};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use observer_ebpf::{Action, Cookie, Ending};
+use observer_host::target::{Mappings, View};
+use observer_model::Pid;
+use rustix::process::{WaitOptions, waitpid};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use super::catalog::CATALOG;
+use super::closer::Ticket;
+use super::link::{Link, Linker, Program};
+use super::maps::Maps;
+
+/// The fastest batch is the cost. Start-up disturbs most batches of a short trial, and a cost that
+/// is a quarter too high makes the estimated count of a hot loop a tenth too high.
+const TRIAL: Duration = Duration::from_millis(4);
+/// On a virtual machine, one CPU can be a third slower than the others for seconds.
+const CPUS_TRIED: usize = 4;
+const MIN_BATCHES: usize = 5;
+const CALLS_PER_BATCH: u32 = 32;
+/// A job's own work cools the caches between hits, and the kernel has a whole library's probes to
+/// search. Among launches 2.5 us apart, a hit costs this much more than in our tight loop.
+const IN_A_JOB: f64 = 1.15;
+const OWN_PROGRAM: &str = "/proc/self/exe";
+
+macro_rules! probed_function {
+    ($name:ident, $x86:literal) => {
+        #[unsafe(naked)]
+        extern "C" fn $name(_: u64) -> u32 {
+            #[cfg(target_arch = "x86_64")]
+            core::arch::naked_asm!($x86, "xor eax, eax", "ret");
+            #[cfg(target_arch = "aarch64")]
+            core::arch::naked_asm!("mov w0, #0", "ret");
+        }
+    };
+}
+
+probed_function!(emulated, "push rbp; pop rbp");
+probed_function!(stepped, "cmp rdi, 1");
+probed_function!(returning, "push rbx; pop rbx");
+
+/// The time that one call loses.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Costs {
+    pub emulated_ns: u64,
+    pub stepped_ns: u64,
+    /// On top of either.
+    pub return_ns: u64,
+    /// On some kernels from 6.11, a return probe makes a system call that seccomp filters kill.
+    /// A process can install a filter at any moment, so there we use no return probe at all.
+    pub returns_survive_seccomp: bool,
+    /// Probes come and go under a budget, and without `uprobe_multi` each takes long to remove.
+    pub spares_links: bool,
+}
+
+impl Costs {
+    /// For one hit of a site, and the kernel's return probe if that follows.
+    pub fn of(&self, is_emulated: bool, has_return_probe: bool) -> u16 {
+        let site_ns = if is_emulated { self.emulated_ns } else { self.stepped_ns };
+        ((site_ns + if has_return_probe { self.return_ns } else { 0 }) as f64 * IN_A_JOB) as u16
+    }
+
+    /// Must run before the tracepoints are attached, which would follow our own children.
+    pub fn measure(linker: &mut Linker, maps: &mut Maps) -> Result<Self, Box<dyn Error>> {
+        let own = Pid(std::process::id());
+        let mut trial =
+            Trial { mappings: Mappings::read(View::main_thread(own))?, linker, links: Vec::new() };
+        maps.observe(own)?;
+        let costs = trial.run(own);
+        maps.release(own);
+        trial.linker.closer.close(trial.links, &Ticket::default());
+        costs
+    }
+}
+
+struct Trial<'a> {
+    mappings: Mappings,
+    linker: &'a mut Linker,
+    links: Vec<Link>,
+}
+
+type Function = extern "C" fn(u64) -> u32;
+
+impl Trial<'_> {
+    fn run(&mut self, own: Pid) -> Result<Costs, Box<dyn Error>> {
+        let returns_survive_seccomp = self.survives_seccomp()?;
+        self.attach(Program::Entry, emulated, Action::Launch, own)?;
+        self.attach(Program::Entry, stepped, Action::Launch, own)?;
+        let (emulated_ns, stepped_ns) = (time(emulated), time(stepped));
+        let mut return_ns = emulated_ns;
+        if returns_survive_seccomp {
+            self.attach(Program::Entry, returning, Action::Sync, own)?;
+            self.attach(Program::Return, returning, Action::Sync, own)?;
+            return_ns = time(returning).saturating_sub(emulated_ns);
+        }
+        Ok(Costs {
+            emulated_ns,
+            stepped_ns,
+            return_ns,
+            returns_survive_seccomp,
+            spares_links: false,
+        })
+    }
+
+    fn attach(
+        &mut self,
+        program: Program,
+        function: Function,
+        action: Action,
+        pid: Pid,
+    ) -> Result<(), Box<dyn Error>> {
+        let address = function as usize as u64;
+        let mapping = self.mappings.at(address).ok_or("our own code is not mapped")?;
+        let row = CATALOG.iter().position(|entry| entry.action() == action).ok_or("no such row")?;
+        let probe = (
+            address - mapping.range.start + mapping.offset,
+            Cookie::new(pid.0, row as u16, Ending::ReturnProbe, 0).0,
+        );
+        self.linker.attach(program, Path::new(OWN_PROGRAM), &[probe], pid.0, &mut self.links)
+    }
+
+    /// Tries a return probe on a child of ours that may do nothing but exit.
+    fn survives_seccomp(&mut self) -> Result<bool, Box<dyn Error>> {
+        let (mut gate_reader, mut gate) = io::pipe()?;
+        // SAFETY: the child makes only system calls, and leaves by `_exit`.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            drop(gate);
+            if gate_reader.read_exact(&mut [0]).is_ok() {
+                allow_only_exit();
+                black_box(returning as Function)(0);
+            }
+            // SAFETY: runs nothing of the parent's.
+            unsafe { libc::_exit(0) };
+        }
+        let child =
+            rustix::process::Pid::from_raw(child.max(0)).ok_or_else(io::Error::last_os_error)?;
+        let pid = Pid(child.as_raw_nonzero().get() as u32);
+        let attached = self.attach(Program::Return, returning, Action::Sync, pid);
+        gate.write_all(&[0])?;
+        let status = waitpid(Some(child), WaitOptions::empty())?;
+        attached.map(|()| status.is_some_and(|(_, status)| status.exited()))
+    }
+}
+
+fn allow_only_exit() {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter};
+    let statement = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut filter = [
+        statement(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        statement(BPF_JMP | BPF_JEQ, 1, libc::SYS_exit_group as u32),
+        statement(BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+        statement(BPF_RET, 0, libc::SECCOMP_RET_KILL_PROCESS),
+    ];
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    // SAFETY: the program outlives the calls. If they fail, the kernel has no filters to fear.
+    unsafe {
+        libc::prctl(libc::PR_SET_DUMPABLE, 0, 0, 0, 0);
+        libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+        libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program);
+    }
+}
+
+/// The least that a call takes on any of a few CPUs.
+fn time(function: Function) -> u64 {
+    let on_each_cpu = || {
+        let allowed = sched_getaffinity(None).ok()?;
+        let cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).take(CPUS_TRIED);
+        let times = cpus.filter_map(|cpu| {
+            let mut only = CpuSet::new();
+            only.set(cpu);
+            sched_setaffinity(None, &only).ok().map(|()| time_here(function))
+        });
+        times.min()
+    };
+    // On a thread of its own, since a job would inherit this thread's CPUs.
+    let fastest = std::thread::scope(|scope| scope.spawn(on_each_cpu).join().ok().flatten());
+    fastest.unwrap_or_else(|| time_here(function))
+}
+
+fn time_here(function: Function) -> u64 {
+    let (began, mut batches, mut fastest) = (Instant::now(), 0, Duration::MAX);
+    while batches < MIN_BATCHES || began.elapsed() < TRIAL {
+        let start = Instant::now();
+        (0..CALLS_PER_BATCH).for_each(|_| _ = black_box(function)(0));
+        (batches, fastest) = (batches + 1, fastest.min(start.elapsed()));
+    }
+    (fastest / CALLS_PER_BATCH).as_nanos() as u64
+}

@@ -1,0 +1,133 @@
+//! One process's launches, copies and syncs, as a record.
+
+use observer_ebpf::{Direction, Group, LARGE_COPY_BYTES, ON_DEVICE, ON_HOST, ProcessState};
+use observer_model::{Calls, Copies, Launches, Pid, Syncs};
+
+use super::Kit;
+use super::budget::{Budget, Reading};
+use super::ledger::Ledger;
+use super::space::Space;
+use super::usage::waits;
+
+/// What the pointers of copies have told.
+#[derive(Default)]
+pub(super) struct Directed {
+    /// Of copies that name no direction.
+    bytes: [u64; Direction::COUNT],
+    pageable_bytes: u64,
+    /// Some host memory may have been pinned unseen.
+    has_doubts: bool,
+}
+
+impl Directed {
+    pub fn add(
+        &mut self,
+        kit: &Kit,
+        ledger: &Ledger,
+        space: &mut Space,
+        [destination, source, bytes]: [u64; 3],
+    ) {
+        let mut is_on_device = |pointer| match pointer {
+            ON_HOST | ON_DEVICE => Some(pointer == ON_DEVICE),
+            // What the host can read is host memory. An address that it cannot read may be either
+            // a device's, or one that was unmapped before we looked.
+            _ => ledger
+                .is_on_device(pointer)
+                .or_else(|| space.mapping(kit, pointer).ok()?.map(|it| !it.readable)),
+        };
+        let (Some(from), Some(to)) = (is_on_device(source), is_on_device(destination)) else {
+            return;
+        };
+        let total = &mut self.bytes[Direction::between(from, to) as usize];
+        *total = total.wrapping_add(bytes);
+        let host_pointer = if to { source } else { destination };
+        if from != to && bytes >= LARGE_COPY_BYTES && host_pointer != ON_HOST {
+            self.add_large(ledger, host_pointer, bytes);
+        }
+    }
+
+    pub fn add_large(&mut self, ledger: &Ledger, host_pointer: u64, bytes: u64) {
+        match ledger.is_pageable(host_pointer) {
+            Some(true) => self.pageable_bytes = self.pageable_bytes.saturating_add(bytes),
+            Some(false) => {}
+            None => self.has_doubts = true,
+        }
+    }
+}
+
+/// `part` of what was counted, grown as the count was by the estimate.
+fn scaled(part: u64, estimated: u64, counted: u64) -> u64 {
+    (u128::from(part) * u128::from(estimated) / u128::from(counted.max(1))) as u64
+}
+
+/// Time so far in the copies and syncs that were entered since their probes last came.
+pub(super) fn unfinished_ns(
+    kit: &Kit,
+    state: &ProcessState,
+    on_since_ns: impl Fn(Group) -> Option<u64>,
+    at_ns: u64,
+) -> u64 {
+    let lanes = [Group::Copy, Group::Sync].into_iter().zip(state.waiting_since_ns);
+    let waits = lanes.flat_map(|(group, lanes)| {
+        let entered = lanes.into_iter().filter(|&it| it != 0).map(|it| kit.clock.at_monotonic(it));
+        let since_ns = on_since_ns(group);
+        entered.filter(move |&it| since_ns.is_some_and(|since_ns| it >= since_ns))
+    });
+    waits.map(|entered_ns| at_ns.saturating_sub(entered_ns)).sum()
+}
+
+pub(super) fn saw_all_memory_calls(budget: &Budget, now: &Reading) -> bool {
+    [Group::Ledger, Group::Pool].iter().all(|&it| budget.sampling(it, now).exact)
+}
+
+pub(super) fn record(
+    pid: Pid,
+    budget: &Budget,
+    now: &Reading,
+    state: &ProcessState,
+    directed: &Directed,
+) -> Calls {
+    let (calls, _) = budget.estimate(now);
+    let counted = &state.calls;
+    let told =
+        directed.bytes.map(|it| scaled(it, calls.undirected_bytes, counted.undirected_bytes));
+    let bytes = |direction: Direction| {
+        calls.copy_bytes[direction as usize].saturating_add(told[direction as usize])
+    };
+    let to_and_from = |bytes: &dyn Fn(Direction) -> u64| {
+        bytes(Direction::ToDevice).saturating_add(bytes(Direction::ToHost))
+    };
+    let as_counted =
+        |it| counted.copy_bytes[it as usize].saturating_add(directed.bytes[it as usize]);
+    let pageable_bytes =
+        scaled(directed.pageable_bytes, to_and_from(&bytes), to_and_from(&as_counted));
+    let [stream, event, device] = calls.syncs.map(waits);
+    Calls {
+        pid,
+        launches: Launches {
+            count: calls.launches,
+            graphs: calls.graphs,
+            sampling: budget.sampling(Group::Launch, now),
+        },
+        memory_calls: saw_all_memory_calls(budget, now).then(|| waits(state.memory_calls)),
+        copies: Copies {
+            pageable_bytes: (!directed.has_doubts).then_some(pageable_bytes),
+            total_ns: Some(calls.copy_ns),
+            count: calls.copies,
+            to_device_bytes: bytes(Direction::ToDevice),
+            to_host_bytes: bytes(Direction::ToHost),
+            on_device_bytes: bytes(Direction::OnDevice),
+            on_host_bytes: bytes(Direction::OnHost),
+            undetermined_bytes: told.into_iter().fold(calls.undirected_bytes, u64::saturating_sub),
+            sampling: budget.sampling(Group::Copy, now),
+        },
+        syncs: Syncs {
+            stream,
+            event,
+            device,
+            unfinished_ns: 0,
+            spinning_ns: Some(calls.sync_spin_ns.saturating_add(calls.copy_spin_ns)),
+            sampling: budget.sampling(Group::Sync, now),
+        },
+    }
+}

@@ -1,0 +1,96 @@
+//! The catalog against the exports of the vendors' own libraries.
+
+use std::collections::BTreeSet;
+use std::env;
+use std::fs::File;
+
+use observer_host::elf::{Elf, Table};
+
+use super::*;
+
+struct Vendor {
+    api: Api,
+    /// Under the folder that `cargo xtask fetch` fills.
+    libraries: &'static [&'static str],
+    /// In the catalog, and in none of these libraries.
+    too_new: &'static str,
+    /// Forms of a catalogued function that get no probe.
+    skipped: &'static str,
+}
+
+const VENDORS: [Vendor; 4] = [
+    Vendor {
+        api: Api::CudaDriver,
+        libraries: &["libcuda-595/libcuda.so.1", "libcuda-575/libcuda.so.1"],
+        too_new: "",
+        // Headers have turned these names into `_v2` since CUDA 6.5 at the latest.
+        skipped: "cuCtxCreate cuCtxDestroy cuCtxPopCurrent cuCtxPushCurrent \
+                  cuMemAlloc cuMemAllocHost cuMemAllocPitch cuMemFree cuMemHostRegister \
+                  cuMemcpy2D cuMemcpy2DAsync cuMemcpy2DUnaligned cuMemcpy3D cuMemcpy3DAsync \
+                  cuMemcpyDtoD cuMemcpyDtoDAsync cuMemcpyDtoH cuMemcpyDtoHAsync \
+                  cuMemcpyHtoD cuMemcpyHtoDAsync",
+    },
+    Vendor {
+        api: Api::CudaRuntime,
+        libraries: &["cudart-12/libcudart.so.12", "cudart-13/libcudart.so.13"],
+        too_new: "",
+        skipped: "",
+    },
+    Vendor {
+        api: Api::Hip,
+        libraries: &["hip/lib/libamdhip64.so.6"],
+        too_new: "hipDrvLaunchKernelEx hipKernelGetFunction hipLaunchKernelExC \
+                  hipLibraryGetKernel hipMemcpyBatchAsync",
+        skipped: "",
+    },
+    Vendor { api: Api::Gloo, libraries: &["torch/lib/libtorch_cpu.so"], too_new: "", skipped: "" },
+];
+
+impl Vendor {
+    fn exports(&self) -> BTreeSet<String> {
+        let assets = env::var("STORMLOG_TEST_ASSETS").expect("run `cargo xtask test --real`");
+        let mut names = BTreeSet::new();
+        for library in self.libraries {
+            let file = File::open(format!("{assets}/{library}")).expect(library);
+            let insert = |name: &[u8], _| _ = names.insert(String::from_utf8_lossy(name).into());
+            Elf::parse(file).unwrap().functions(Table::Exports, insert).unwrap();
+        }
+        names
+    }
+
+    fn catalogued(&self) -> impl Iterator<Item = &str> {
+        CATALOG.iter().filter(|it| it.api == self.api).map(|it| it.name.as_str())
+    }
+}
+
+/// A name without any suffix, so that one of a kind that we do not know yet shows too.
+fn stem(name: &str) -> &str {
+    if name.starts_with("_ZN") {
+        return name;
+    }
+    let start = name.len() - name.trim_start_matches('_').len();
+    name[start..].find('_').map_or(name, |length| &name[..start + length])
+}
+
+#[test]
+#[ignore = "needs real libraries: run `cargo xtask test --real`"]
+fn every_catalogued_name_is_exported() {
+    for vendor in VENDORS {
+        let exports = vendor.exports();
+        let absent: BTreeSet<_> = vendor.catalogued().filter(|&it| !exports.contains(it)).collect();
+        assert_eq!(absent, vendor.too_new.split_whitespace().collect());
+    }
+}
+
+#[test]
+#[ignore = "needs real libraries: run `cargo xtask test --real`"]
+fn every_form_of_a_catalogued_function_is_probed_or_listed_as_skipped() {
+    for vendor in VENDORS {
+        let (exports, probed) = (vendor.exports(), symbols(vendor.api));
+        let stems: BTreeSet<_> = vendor.catalogued().map(stem).collect();
+        let unprobed: BTreeSet<_> = (exports.iter().map(String::as_str))
+            .filter(|it| stems.contains(stem(it)) && !probed.contains_key(it.as_bytes()))
+            .collect();
+        assert_eq!(unprobed, vendor.skipped.split_whitespace().collect());
+    }
+}

@@ -1,0 +1,314 @@
+//! The functions that we probe. Supporting a new one is one row in one of the files beside this.
+
+mod collectives;
+mod driver;
+#[cfg(test)]
+mod exports;
+mod runtime;
+mod torch;
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use observer_ebpf::{Action, Direction, Group, Layer, OPERANDS, Operand, Row, Source, SyncKind};
+use observer_model::{Api, CollectiveOp, MemoryKind};
+
+pub(super) use self::collectives::gloo_seat;
+
+/// Each is a separate function with the arguments of the plain name. `_v2` is not among them: it
+/// marks a change of arguments, so rows spell it out.
+const VARIANTS: [&str; 4] = ["", "_ptsz", "_ptds", "_spt"];
+
+pub(super) const FREES_DEVICE: u32 = 1;
+pub(super) const FREES_PINNED: u32 = 2;
+
+/// What a function does, and what its operands are.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Operation {
+    /// Pointer, bytes.
+    Allocate(MemoryKind),
+    /// Pointer, pitch, width, height.
+    AllocatePitched,
+    /// Pointer, and [`FREES_DEVICE`] or [`FREES_PINNED`] if it fails on the other kind of memory.
+    Free,
+    /// Pointer.
+    FreeAsync,
+    /// Handle, bytes, location type, location id.
+    CreatePhysical,
+    /// Handle, and an address at which it is mapped.
+    RetainPhysical,
+    /// Handle.
+    ReleasePhysical,
+    /// Address, bytes, handle.
+    Map,
+    /// Address, bytes.
+    Unmap,
+    /// Context, device.
+    RetainPrimary,
+    /// Device.
+    ReleasePrimary,
+    /// Device.
+    ResetPrimary,
+    /// Context, device.
+    CreateContext,
+    /// Context.
+    DestroyContext,
+    /// Context.
+    SetContext,
+    /// Context.
+    PushContext,
+    PopContext,
+    /// Device.
+    SetDevice,
+    ResetDevice,
+    /// A new handle, and the handle that it stands for.
+    AliasKernel,
+    /// Pointer, bytes (negative for a free), allocated, reserved, device.
+    Tensor,
+    /// Pointer, bytes (0 for a free).
+    HostTensor,
+    /// Device, bytes, allocated, reserved.
+    TensorRefused,
+    /// Device, bytes.
+    HostTensorRefused,
+    /// Communicator, elements, `ncclDataType_t`.
+    Enqueue(CollectiveOp),
+    /// Communicator, the start of its unique id, rank, size.
+    MakeCommunicator,
+    /// Communicator, its parent, colour.
+    SplitCommunicator,
+    /// Context, elements, bytes in each.
+    Block(CollectiveOp),
+    Unblock,
+    /// The programs act on these themselves. [`Action`] gives their operands.
+    InKernel(Action),
+}
+
+pub(super) struct Entry {
+    pub api: Api,
+    pub name: String,
+    pub operation: Operation,
+    operands: Vec<Operand>,
+}
+
+/// A row's number is its index here.
+pub(super) static CATALOG: LazyLock<Vec<Entry>> = LazyLock::new(|| {
+    let entries = |api, prefix: &'static str, rows: Vec<Declared>| {
+        rows.into_iter().flat_map(move |(names, operation, operands)| {
+            names.split(' ').map(move |name| Entry {
+                api,
+                name: name.replace('*', prefix),
+                operation,
+                operands: operands.clone(),
+            })
+        })
+    };
+    (entries(Api::CudaDriver, "cu", driver::rows()))
+        .chain(entries(Api::CudaRuntime, "cuda", [runtime::shared(), runtime::cuda()].concat()))
+        .chain(entries(Api::Hip, "hip", [runtime::shared(), runtime::hip()].concat()))
+        .chain(entries(Api::Torch, "", torch::rows()))
+        .chain(entries(Api::Nccl, "nccl", collectives::nccl()))
+        .chain(entries(Api::Gloo, "", collectives::gloo()))
+        .collect()
+});
+
+/// The row of every exported name in one API.
+pub(super) fn symbols(api: Api) -> HashMap<Vec<u8>, u16> {
+    let rows = (0..).zip(CATALOG.iter()).filter(|(_, entry)| entry.api == api);
+    rows.flat_map(|(row, entry)| VARIANTS.map(|it| ((entry.name.clone() + it).into_bytes(), row)))
+        .collect()
+}
+
+/// Which API a file offers, going by its name. Wheels add a hash: `libcudart-9335f6a2.so.12`.
+pub(super) fn api_of(file_name: &str) -> Option<Api> {
+    match file_name.split(['.', '-']).next().filter(|_| file_name.contains(".so"))? {
+        "libcuda" => Some(Api::CudaDriver),
+        "libcudart" => Some(Api::CudaRuntime),
+        "libamdhip64" => Some(Api::Hip),
+        "libc10" => Some(Api::Torch),
+        "libnccl" | "librccl" => Some(Api::Nccl),
+        "libtorch_cpu" => Some(Api::Gloo),
+        _ => None,
+    }
+}
+
+/// How those names start, for the kernel's first look, and that of an interpreter which is loaded later.
+/// Those that make a process a GPU job come first.
+pub(super) const LIBRARY_PREFIXES: [&str; 7] =
+    ["libcuda", "libamdhi", "libc10.", "libnccl", "librccl", "libtorch", INTERPRETER];
+pub(super) const INTERPRETER: &str = "libpython";
+
+impl Entry {
+    pub fn action(&self) -> Action {
+        use Operation::*;
+        match self.operation {
+            InKernel(action) => action,
+            Free | FreeAsync | ReleasePhysical | Unmap => Action::Release,
+            Tensor | HostTensor | Block(_) | Unblock => Action::Report,
+            Enqueue(_) => Action::Enqueue,
+            TensorRefused | HostTensorRefused => Action::Alarm,
+            _ => Action::Acquire,
+        }
+    }
+
+    pub fn group(&self) -> Group {
+        use Operation::*;
+        match self.operation {
+            Allocate(MemoryKind::Pool) | FreeAsync => Group::Pool,
+            SetContext | PushContext | PopContext | SetDevice => Group::Context,
+            AliasKernel | InKernel(Action::Resolve | Action::Register) => Group::Names,
+            MakeCommunicator | SplitCommunicator | TensorRefused | HostTensorRefused => Group::Rare,
+            Enqueue(_) | Block(_) | Unblock => Group::Collective,
+            InKernel(Action::Launch | Action::GraphLaunch) => Group::Launch,
+            InKernel(Action::Copy | Action::CopyTyped | Action::CopyBatch) => Group::Copy,
+            InKernel(Action::Sync) => Group::Sync,
+            Tensor | HostTensor => Group::Tensor,
+            _ => Group::Ledger,
+        }
+    }
+
+    /// Whether a call can stay for long, as one does that waits for the GPU or for other ranks.
+    pub fn can_wait(&self) -> bool {
+        use Operation::*;
+        matches!(self.group(), Group::Sync | Group::Copy)
+            || matches!(
+                self.operation,
+                Allocate(MemoryKind::Pinned)
+                    | Free
+                    | ReleasePhysical
+                    | Unmap
+                    | RetainPrimary
+                    | ReleasePrimary
+                    | ResetPrimary
+                    | CreateContext
+                    | DestroyContext
+                    | ResetDevice
+                    | MakeCommunicator
+                    | SplitCommunicator
+            )
+    }
+
+    /// Whether UCX, which CUDA-aware MPI and NIXL use, may write a jump over the function's start.
+    pub fn may_be_patched(&self) -> bool {
+        let keeps_memory = matches!(self.group(), Group::Ledger | Group::Pool);
+        self.api == Api::CudaDriver && keeps_memory && self.name.starts_with("cuMem")
+    }
+
+    pub fn row(&self) -> Row {
+        let mut operands = [constant(0); OPERANDS];
+        operands[..self.operands.len()].copy_from_slice(&self.operands);
+        use Operation::*;
+        let allocates = matches!(self.operation, Allocate(_) | AllocatePitched | CreatePhysical);
+        let layer = match self.api {
+            Api::CudaDriver => Layer::Driver,
+            Api::CudaRuntime => Layer::Runtime,
+            Api::Nccl | Api::Gloo => Layer::Collective,
+            Api::Hip | Api::Torch => Layer::Other,
+        };
+        Row {
+            action: self.action() as u32,
+            group: self.group() as u32,
+            layer: layer as u32,
+            traced: u32::from(allocates || self.api == Api::Torch),
+            operands,
+        }
+    }
+}
+
+/// Names separated by spaces, in which `*` is the API's prefix; what they do; their operands.
+type Declared = (&'static str, Operation, Vec<Operand>);
+
+const fn operand(source: Source, parameter: u8, value: u32) -> Operand {
+    Operand { source: source as u8, parameter, narrow: 0, value }
+}
+
+const fn constant(value: u32) -> Operand {
+    operand(Source::Constant, 0, value)
+}
+
+const fn arg(parameter: u8) -> Operand {
+    operand(Source::Parameter, parameter, 0)
+}
+
+const fn out(parameter: u8) -> Operand {
+    operand(Source::Output, parameter, 0)
+}
+
+const fn field(parameter: u8, offset: u32) -> Operand {
+    operand(Source::Field, parameter, offset)
+}
+
+/// An `int` or an enum, whose register's upper half is garbage.
+const fn int(operand: Operand) -> Operand {
+    Operand { narrow: 1, ..operand }
+}
+
+/// The pointers decide the direction.
+const INFERRED: Operand = constant(Direction::COUNT as u32);
+
+const fn towards(direction: Direction) -> Operand {
+    constant(direction as u32)
+}
+
+fn allocate(names: &'static str, kind: MemoryKind) -> Declared {
+    (names, Operation::Allocate(kind), vec![out(0), arg(1)])
+}
+
+fn free(names: &'static str, kind: u32) -> Declared {
+    (names, Operation::Free, vec![arg(0), constant(kind)])
+}
+
+fn launch(names: &'static str, handle: u8) -> Declared {
+    (names, Operation::InKernel(Action::Launch), vec![arg(handle)])
+}
+
+fn linear_copy(names: &'static str, bytes: u8, direction: Operand) -> Declared {
+    let operands = vec![arg(0), arg(1), arg(bytes), constant(1), constant(1), direction];
+    (names, Operation::InKernel(Action::Copy), operands)
+}
+
+fn batch_copy(names: &'static str) -> Declared {
+    (names, Operation::InKernel(Action::CopyBatch), vec![arg(0), arg(1), arg(2), arg(3)])
+}
+
+fn sync(names: &'static str, kind: SyncKind) -> Declared {
+    (names, Operation::InKernel(Action::Sync), vec![constant(kind as u32)])
+}
+
+/// The CUDA driver's functions that HIP has too, with the same arguments.
+fn driver_and_hip() -> Vec<Declared> {
+    use Operation::*;
+    vec![
+        ("*MemCreate", CreatePhysical, vec![out(0), arg(1), int(field(2, 8)), int(field(2, 12))]),
+        ("*MemRetainAllocationHandle", RetainPhysical, vec![out(0), arg(1)]),
+        ("*MemRelease", ReleasePhysical, vec![arg(0)]),
+        ("*MemMap", Map, vec![arg(0), arg(1), arg(3)]),
+        ("*MemUnmap", Unmap, vec![arg(0), arg(1)]),
+        ("*ModuleGetFunction *LibraryGetKernel", InKernel(Action::Resolve), vec![out(0), arg(2)]),
+        ("*KernelGetFunction", AliasKernel, vec![out(0), arg(1)]),
+    ]
+}
+
+#[cfg(test)]
+mod tests {
+    use observer_ebpf::MAX_ROWS;
+
+    use super::*;
+
+    #[test]
+    fn rows_fit_their_map_and_no_name_has_two() {
+        assert!(CATALOG.len() <= MAX_ROWS as usize);
+        let names = [Api::CudaDriver, Api::CudaRuntime, Api::Hip, Api::Torch, Api::Nccl, Api::Gloo]
+            .map(|api| symbols(api).len());
+        assert_eq!(names.iter().sum::<usize>(), CATALOG.len() * VARIANTS.len());
+    }
+
+    #[test]
+    fn libraries_are_known_by_their_installed_and_bundled_names() {
+        assert_eq!(api_of("libcuda.so.595.45.04"), Some(Api::CudaDriver));
+        assert_eq!(api_of("libcudart-9335f6a2.so.12"), Some(Api::CudaRuntime));
+        assert_eq!(api_of("libamdhip64.so"), Some(Api::Hip));
+        assert_eq!(api_of("libcudadebugger.so.1"), None);
+        assert_eq!(api_of("libcudart.a"), None);
+    }
+}

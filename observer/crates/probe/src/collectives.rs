@@ -1,0 +1,310 @@
+//! One process's collectives: their totals, and the rounds by which ranks are compared.
+
+use std::collections::{BTreeMap, HashMap};
+
+use observer_ebpf::Group;
+use observer_model::{Collective, CollectiveOp, Collectives, Pid, Round, Sampling, Seat};
+
+use super::catalog::Operation;
+
+/// Of communicators, and of calls that have not ended.
+const MAX_REMEMBERED: usize = 1024;
+/// Of communicators, in one record.
+const MAX_LISTED: usize = 32;
+/// Every round of a short job is recorded. Then only the first of each slot of about 8.6 s are,
+/// which are the same in every rank: some 15 MB a day.
+const FIRST_ROUNDS: u64 = 4000;
+const SLOT_SHIFT: u32 = 33;
+const ROUNDS_A_SLOT: u32 = 64;
+/// Bytes by `ncclDataType_t`.
+const NCCL_TYPE_BYTES: [u64; 12] = [1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1];
+/// Anything else in a gloo structure means that its layout has changed.
+const GLOO_TYPE_BYTES: [u64; 5] = [1, 2, 4, 8, 16];
+
+/// A probed call.
+pub(super) struct Call {
+    pub operation: Operation,
+    pub operands: [u64; 4],
+    pub tid: u32,
+    pub at_ns: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Tracker {
+    /// What has been seen, which under the budget is not all.
+    seen: Collectives,
+    events: u64,
+    has_enqueued: bool,
+    /// By handle.
+    communicators: HashMap<u64, Option<u64>>,
+    /// Those of NCCL that it has joined, by id, and how often each was split.
+    joined: BTreeMap<u64, u64>,
+    /// It may be in others too.
+    has_unknown: bool,
+    /// The last call on each NCCL communicator since a sync, by handle.
+    enqueued: BTreeMap<u64, Collective>,
+    /// The gloo call that each thread is in.
+    blocked: HashMap<u32, Collective>,
+    /// Calls before this may have ended unseen. `u64::MAX` while the probes are detached.
+    watched_since_ns: u64,
+    last_end_ns: Option<u64>,
+    rounds: u64,
+    slot: (u64, u32),
+    reported: Option<Collectives>,
+}
+
+impl Tracker {
+    pub fn new(pid: Pid) -> Self {
+        Self { seen: Collectives { pid, ..Collectives::default() }, ..Self::default() }
+    }
+
+    fn is_used(&self) -> bool {
+        self.seen.count > 0
+    }
+
+    /// The groups that must be attached for a round to be seen.
+    pub fn groups(&self) -> &'static [Group] {
+        match (self.has_enqueued, self.is_used()) {
+            (true, _) => &[Group::Collective, Group::Sync],
+            (false, true) => &[Group::Collective],
+            (false, false) => &[],
+        }
+    }
+
+    pub fn set_watched(&mut self, is_watched: bool, now_ns: u64) {
+        if is_watched {
+            self.watched_since_ns = self.watched_since_ns.min(now_ns);
+        } else {
+            (self.watched_since_ns, self.last_end_ns, self.seen.is_open) = (u64::MAX, None, None);
+            self.enqueued.clear();
+            self.blocked.clear();
+        }
+    }
+
+    pub fn exec(&mut self, now_ns: u64) {
+        self.communicators.clear();
+        self.joined.clear();
+        self.set_watched(false, now_ns);
+        self.set_watched(true, now_ns);
+    }
+
+    /// `gloo_seat` reads a gloo context.
+    pub fn apply(&mut self, call: &Call, gloo_seat: impl Fn(u64) -> Option<Seat>) -> Option<Round> {
+        let [handle, second, third, fourth] = call.operands;
+        if self.communicators.len() >= MAX_REMEMBERED {
+            self.communicators.clear();
+        }
+        match call.operation {
+            Operation::MakeCommunicator => {
+                self.sit(Seat { rank: third as u32, size: fourth as u32 });
+                self.join(handle, Some(id(second, 0)));
+            }
+            Operation::SplitCommunicator => {
+                let parent = self.communicators.get(&second).copied().flatten();
+                // All its ranks take part in each split, and each split has the same colours.
+                let child = parent.and_then(|parent| {
+                    let splits = self.joined.get_mut(&parent)?;
+                    *splits += 1;
+                    Some(id(id(parent, *splits), third))
+                });
+                self.join(handle, child);
+            }
+            Operation::Enqueue(op) => {
+                self.has_enqueued = true;
+                let communicator = self.communicators.get(&handle).copied().flatten();
+                self.has_unknown |= communicator.is_none();
+                let bytes =
+                    NCCL_TYPE_BYTES.get(third as usize).and_then(|it| it.checked_mul(second));
+                let entered = self.enter(op, communicator, bytes, call.at_ns);
+                self.enqueued.extend(entered.map(|it| (handle, it)));
+            }
+            Operation::Block(op) => {
+                let size = self.communicators.get(&handle).copied().unwrap_or_else(|| {
+                    gloo_seat(handle).inspect(|&it| self.sit(it)).map(|it| it.size.into())
+                });
+                self.communicators.insert(handle, size);
+                let bytes = GLOO_TYPE_BYTES.contains(&third).then(|| third.checked_mul(second));
+                let entered = self.enter(op, size, bytes.flatten(), call.at_ns);
+                self.blocked.extend(entered.map(|it| (call.tid, it)));
+                self.seen.blocked_ns.get_or_insert(0);
+            }
+            Operation::Unblock => {
+                self.events += 1;
+                let ended = self.blocked.remove(&call.tid)?;
+                *self.seen.blocked_ns.get_or_insert(0) +=
+                    call.at_ns.saturating_sub(ended.entered_ns);
+                return self.end(&[ended], false, call.at_ns).pop();
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn join(&mut self, handle: u64, id: Option<u64>) {
+        self.communicators.insert(handle, id);
+        match id.filter(|_| self.joined.len() < MAX_REMEMBERED) {
+            // A rank that a split leaves out gets a null handle.
+            Some(_) if handle == 0 => {}
+            Some(id) => _ = self.joined.insert(id, 0),
+            None => self.has_unknown = true,
+        }
+    }
+
+    fn sit(&mut self, seat: Seat) {
+        if seat.size > self.seen.seat.map_or(1, |it| it.size) {
+            self.seen.seat = Some(seat);
+        }
+    }
+
+    /// A sync has returned.
+    pub fn synced(&mut self, at_ns: u64) -> Vec<Round> {
+        let ended: Vec<_> = std::mem::take(&mut self.enqueued).into_values().collect();
+        self.end(&ended, true, at_ns)
+    }
+
+    /// Gives the call if its end will be seen.
+    fn enter(
+        &mut self,
+        op: CollectiveOp,
+        communicator: Option<u64>,
+        bytes: Option<u64>,
+        entered_ns: u64,
+    ) -> Option<Collective> {
+        let call = Collective { op, communicator, bytes, entered_ns };
+        self.events += 1;
+        self.seen.count += 1;
+        self.seen.bytes = self.seen.bytes.saturating_add(bytes.unwrap_or(0));
+        self.seen.last = Some(call);
+        let has_room = self.enqueued.len() + self.blocked.len() < MAX_REMEMBERED;
+        self.seen.is_open = (entered_ns >= self.watched_since_ns && has_room).then_some(true);
+        self.seen.is_open.map(|_| call)
+    }
+
+    fn end(&mut self, calls: &[Collective], enqueued: bool, at_ns: u64) -> Vec<Round> {
+        if calls.is_empty() {
+            return Vec::new();
+        }
+        self.seen.is_open = Some(!self.enqueued.is_empty() || !self.blocked.is_empty());
+        let (pid, last_end_ns) = (self.seen.pid, self.last_end_ns.replace(at_ns));
+        let round = |&call: &Collective| {
+            let away_ns = last_end_ns.map(|it| call.entered_ns.saturating_sub(it));
+            Round { pid, call, enqueued, away_ns }
+        };
+        calls.iter().filter(|_| self.has_room(at_ns)).map(round).collect()
+    }
+
+    fn has_room(&mut self, at_ns: u64) -> bool {
+        if self.slot.0 != at_ns >> SLOT_SHIFT {
+            self.slot = (at_ns >> SLOT_SHIFT, 0);
+        }
+        self.slot.1 = self.slot.1.saturating_add(1);
+        self.rounds += 1;
+        self.rounds <= FIRST_ROUNDS || self.slot.1 <= ROUNDS_A_SLOT
+    }
+
+    /// The totals, if they have changed. `hits` estimates the probed calls, seen or not.
+    pub fn report(&mut self, sampling: Sampling, hits: u64) -> Option<Collectives> {
+        let scale = if sampling.exact { 1.0 } else { hits as f64 / self.events.max(1) as f64 };
+        let scaled = |seen: u64| seen.max((seen as f64 * scale) as u64);
+        let totals = Collectives {
+            communicators: (!self.has_unknown && (1..=MAX_LISTED).contains(&self.joined.len()))
+                .then(|| self.joined.keys().copied().collect()),
+            count: scaled(self.seen.count),
+            bytes: scaled(self.seen.bytes),
+            blocked_ns: self.seen.blocked_ns.map(scaled),
+            sampling,
+            ..self.seen.clone()
+        };
+        let is_news = self.is_used() && self.reported.as_ref() != Some(&totals);
+        is_news.then(|| self.reported.insert(totals).clone())
+    }
+}
+
+/// The same in every build, and short enough for JSON readers whose numbers are doubles.
+fn id(origin: u64, colour: u64) -> u64 {
+    const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+    (origin ^ (colour + 1).wrapping_mul(GOLDEN)).wrapping_mul(GOLDEN) >> 16
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ALL_REDUCE: Operation = Operation::Enqueue(CollectiveOp::AllReduce);
+    const FLOAT: u64 = 7;
+
+    fn apply(
+        to: &mut Tracker,
+        operation: Operation,
+        [a, b, c]: [u64; 3],
+        at_ns: u64,
+    ) -> Option<Round> {
+        to.apply(&Call { operation, operands: [a, b, c, 0], tid: 1, at_ns }, |_| None)
+    }
+
+    #[test]
+    fn ranks_agree_on_a_communicator_whatever_its_handle() {
+        let ids = [(0x1000, 0), (0x2000, 0), (0x1000, 1)].map(|(handle, colour)| {
+            let mut tracker = Tracker::default();
+            apply(&mut tracker, Operation::MakeCommunicator, [handle, 77, 0], 1);
+            apply(&mut tracker, Operation::SplitCommunicator, [handle + 8, handle, colour], 2);
+            apply(&mut tracker, ALL_REDUCE, [handle + 8, 10, FLOAT], 3);
+            tracker.synced(4)[0].call.communicator.unwrap()
+        });
+        assert!(ids[0] == ids[1] && ids[0] != ids[2]);
+    }
+
+    #[test]
+    fn a_round_is_the_last_call_before_a_sync() {
+        let mut tracker = Tracker::default();
+        apply(&mut tracker, ALL_REDUCE, [1, 10, FLOAT], 10);
+        tracker.synced(20);
+        apply(&mut tracker, ALL_REDUCE, [1, 10, FLOAT], 30);
+        apply(&mut tracker, ALL_REDUCE, [1, 5, FLOAT], 35);
+        let [round] = &tracker.synced(50)[..] else { panic!("not one round") };
+        assert_eq!((round.call.bytes, round.call.communicator), (Some(20), None));
+        assert_eq!((round.call.entered_ns, round.away_ns), (35, Some(15)));
+        let totals = tracker.report(Sampling::default(), 0).unwrap();
+        assert_eq!((totals.count, totals.bytes, totals.is_open), (3, 100, Some(false)));
+    }
+
+    #[test]
+    fn a_call_whose_successors_went_unseen_makes_no_round() {
+        let mut tracker = Tracker::default();
+        apply(&mut tracker, ALL_REDUCE, [1, 10, FLOAT], 10);
+        tracker.set_watched(false, 15);
+        apply(&mut tracker, ALL_REDUCE, [1, 10, FLOAT], 20);
+        tracker.set_watched(true, 25);
+        assert_eq!(tracker.synced(30), []);
+        let totals = tracker.report(Sampling { exact: false, covered: 0.1 }, 20).unwrap();
+        assert_eq!((totals.count, totals.is_open), (20, None));
+    }
+
+    #[test]
+    fn a_long_job_records_only_the_first_rounds_of_each_slot() {
+        let mut tracker = Tracker::default();
+        let mut rounds_in = |slot: u64| {
+            let times = (0..5000).map(|it| (slot << SLOT_SHIFT) + it);
+            let block = Operation::Block(CollectiveOp::Barrier);
+            let rounds = times.filter_map(|at_ns| {
+                apply(&mut tracker, block, [1, 0, 0], at_ns);
+                apply(&mut tracker, Operation::Unblock, [0; 3], at_ns)
+            });
+            rounds.count()
+        };
+        assert_eq!([0, 1, 2].map(&mut rounds_in), [4000, 64, 64]);
+    }
+
+    #[test]
+    fn two_splits_with_one_colour_are_two_communicators() {
+        let mut tracker = Tracker::default();
+        let listed = |it: &mut Tracker| it.report(Sampling::default(), 0).unwrap().communicators;
+        apply(&mut tracker, Operation::MakeCommunicator, [1, 77, 0], 1);
+        apply(&mut tracker, Operation::SplitCommunicator, [2, 1, 0], 2);
+        apply(&mut tracker, Operation::SplitCommunicator, [3, 1, 0], 3);
+        apply(&mut tracker, ALL_REDUCE, [3, 10, FLOAT], 4);
+        assert_eq!(listed(&mut tracker).unwrap().len(), 3);
+        apply(&mut tracker, ALL_REDUCE, [9, 10, FLOAT], 5);
+        assert_eq!(listed(&mut tracker), None, "one is older than the attach");
+    }
+}

@@ -1,0 +1,240 @@
+//! One process's launches by kernel, and the kernels' names.
+
+use std::collections::{BTreeMap, HashMap};
+
+use observer_ebpf::{Key, NameEvent};
+use observer_host::target::{Location, c_text, demangle};
+use observer_model::{Api, Body, Kernel, NamedBy, Pid};
+
+use super::event::Stack;
+use super::space::Space;
+use super::{Kit, catalog};
+
+/// PyTorch registers 24,000 kernels with the runtime.
+const MAX_NAMES: usize = 65536;
+const MAX_NAME_BYTES: usize = 8 << 20;
+const MAX_NAME_LENGTH: usize = 4096;
+/// A function stands for a kernel, which stands for a host stub.
+const MAX_ALIASES: usize = 4;
+
+enum Name {
+    Text(Box<str>),
+    /// Its page was not resident when the probe ran.
+    At(u64),
+    SameAs(u64),
+}
+
+enum Label {
+    Known(String),
+    /// Symbols are looked up for many kernels at once.
+    Symbol(Location),
+}
+
+struct Launched {
+    id: u32,
+    api: Api,
+    label: Label,
+    named_by: NamedBy,
+    /// The handle's counter when it was last read.
+    counted: u64,
+    /// Counted launches that are not yet in `launches`.
+    fresh: u64,
+    launches: f64,
+}
+
+#[derive(Default)]
+pub(super) struct Kernels {
+    names: HashMap<u64, Name>,
+    name_bytes: usize,
+    live: BTreeMap<Key, Launched>,
+    /// Their handles have gone, or mean another kernel now.
+    retired: Vec<Launched>,
+    next_id: u32,
+    /// The process's counted and estimated launches at the last report.
+    reported: (u64, u64),
+}
+
+impl Kernels {
+    pub fn named(
+        &mut self,
+        kit: &mut Kit,
+        space: &mut Space,
+        key: Key,
+        event: &NameEvent,
+        text: &[u8],
+    ) {
+        // Some programs look a kernel up before every launch.
+        if matches!(self.names.get(&key.id), Some(Name::Text(known)) if known.as_bytes() == text) {
+            return;
+        }
+        let name =
+            if text.is_empty() { Name::At(event.pointer) } else { Name::Text(c_text(text).into()) };
+        self.remember(kit, key.id, name);
+        let (Some(old), Some(name)) = (
+            self.live.get(&key),
+            self.live.get(&key).and_then(|_| self.name_of(space, key.id).ok()),
+        ) else {
+            return;
+        };
+        if !matches!(&old.label, Label::Known(known) if *known == name) {
+            let mut new = self.launched(old.api, Label::Known(name), NamedBy::Name);
+            new.counted = event.launches;
+            if let Some(mut old) = self.live.insert(key, new) {
+                old.count(event.launches);
+                self.retired.push(old);
+            }
+        }
+    }
+
+    pub fn aliased(&mut self, kit: &mut Kit, handle: u64, other: u64) {
+        self.remember(kit, handle, Name::SameAs(other));
+    }
+
+    fn remember(&mut self, kit: &mut Kit, handle: u64, name: Name) {
+        let bytes = |name: &Name| if let Name::Text(text) = name { text.len() } else { 0 };
+        self.name_bytes -= self.names.remove(&handle).as_ref().map_or(0, bytes);
+        if self.names.len() >= MAX_NAMES || self.name_bytes >= MAX_NAME_BYTES {
+            return kit.count("name_table_full");
+        }
+        self.name_bytes += bytes(&name);
+        self.names.insert(handle, name);
+    }
+
+    /// Or else the handle that the aliases lead to.
+    fn name_of(&self, space: &Space, mut handle: u64) -> Result<String, u64> {
+        for _ in 0..MAX_ALIASES {
+            match self.names.get(&handle) {
+                Some(Name::Text(text)) => return Ok(demangle(text)),
+                Some(&Name::At(pointer)) => {
+                    let text = space.view.memory(pointer, MAX_NAME_LENGTH).map(|it| c_text(&it));
+                    return text
+                        .ok()
+                        .filter(|it| !it.is_empty())
+                        .map(|it| demangle(&it))
+                        .ok_or(handle);
+                }
+                Some(&Name::SameAs(other)) => handle = other,
+                None => break,
+            }
+        }
+        Err(handle)
+    }
+
+    pub fn first_launch(
+        &mut self,
+        kit: &mut Kit,
+        space: &mut Space,
+        key: Key,
+        api: Api,
+        stack: Option<Stack>,
+    ) {
+        let (label, named_by) = match self.name_of(space, key.id) {
+            Ok(name) => (Label::Known(name), NamedBy::Name),
+            // The runtime's handle is the address of a host function with the kernel's name.
+            Err(handle) => match space.locate(kit, handle).filter(Location::is_code) {
+                Some(stub) => (Label::Symbol(stub), NamedBy::Name),
+                None => match stack.and_then(|it| caller(kit, space, it)) {
+                    Some(site) => (Label::Symbol(site), NamedBy::CallSite),
+                    None => (Label::Known(format!("{:#x}", key.id)), NamedBy::Handle),
+                },
+            },
+        };
+        let launched = self.launched(api, label, named_by);
+        self.live.insert(key, launched);
+    }
+
+    fn launched(&mut self, api: Api, label: Label, named_by: NamedBy) -> Launched {
+        self.next_id += 1;
+        Launched { id: self.next_id, api, label, named_by, counted: 0, fresh: 0, launches: 0.0 }
+    }
+
+    /// From here on the driver counts, and what the runtime counted has been taken back.
+    pub fn forget_runtime(&mut self, kit: &mut Kit) {
+        (self.names, self.name_bytes) = Default::default();
+        for (key, _) in self.live.extract_if(.., |_, it| it.api == Api::CudaRuntime) {
+            kit.maps.kernels.remove(key);
+        }
+    }
+
+    /// After an exec or an exit, handles mean nothing.
+    pub fn retire_all(&mut self, kit: &mut Kit) {
+        (self.names, self.name_bytes) = Default::default();
+        for (key, mut launched) in std::mem::take(&mut self.live) {
+            launched.count(kit.maps.kernels.get(key).unwrap_or(0));
+            kit.maps.kernels.remove(key);
+            self.retired.push(launched);
+        }
+    }
+
+    pub fn has_many_retired(&self) -> bool {
+        self.retired.len() >= 1024
+    }
+
+    /// Writes the kernels that were launched since last time. Where the process's total is an
+    /// estimate, they share what it has grown by.
+    pub fn report(&mut self, kit: &mut Kit, pid: Pid, at_ns: u64, counted: u64, estimated: u64) {
+        if counted == self.reported.0 && self.retired.is_empty() {
+            return;
+        }
+        let grown = |now: u64, before| now.saturating_sub(before).max(1) as f64;
+        let scale = grown(estimated, self.reported.1) / grown(counted, self.reported.0);
+        self.reported = (counted, estimated);
+        for (&key, launched) in &mut self.live {
+            launched.count(kit.maps.kernels.get(key).unwrap_or(0));
+        }
+        let mut retired = std::mem::take(&mut self.retired);
+        let mut changed: Vec<_> =
+            self.live.values_mut().chain(&mut retired).filter(|it| it.fresh > 0).collect();
+        look_up_symbols(&mut changed);
+        for launched in changed {
+            launched.launches += std::mem::take(&mut launched.fresh) as f64 * scale;
+            if let Launched { id, label: Label::Known(name), named_by, launches, .. } = launched {
+                let (name, launches) = (name.clone(), launches.round() as u64);
+                kit.emit(
+                    at_ns,
+                    Body::Kernel(Kernel { pid, id: *id, name, named_by: *named_by, launches }),
+                );
+            }
+        }
+    }
+}
+
+impl Launched {
+    fn count(&mut self, counter: u64) {
+        self.fresh += counter.saturating_sub(self.counted);
+        self.counted = self.counted.max(counter);
+    }
+}
+
+/// The first frame outside the GPU libraries.
+fn caller(kit: &mut Kit, space: &mut Space, stack: Stack) -> Option<Location> {
+    space.unwind(kit, stack).find(|it| catalog::api_of(it.file_name()).is_none())
+}
+
+fn look_up_symbols(kernels: &mut [&mut Launched]) {
+    let locations: Vec<&Location> = (kernels.iter())
+        .filter_map(
+            |it| if let Label::Symbol(location) = &it.label { Some(location) } else { None },
+        )
+        .collect();
+    let mut names = Location::functions(&locations).into_iter();
+    for kernel in kernels {
+        let Label::Symbol(location) = &kernel.label else { continue };
+        let name = names.next().flatten().map(|it| demangle(&it));
+        if name.is_none() {
+            kernel.named_by = NamedBy::CallSite;
+        }
+        // nvcc's launcher for a kernel has the kernel's own name behind this prefix.
+        let unwrapped = name.as_ref().and_then(|it| stub_target(it));
+        if unwrapped.is_some() {
+            kernel.named_by = NamedBy::Name;
+        }
+        kernel.label =
+            Label::Known(unwrapped.or(name).unwrap_or_else(|| location.file_and_offset()));
+    }
+}
+
+fn stub_target(function: &str) -> Option<String> {
+    let (mangled, _) = function.strip_prefix("__device_stub_")?.split_once('(')?;
+    mangled.starts_with("_Z").then(|| demangle(mangled))
+}

@@ -1,0 +1,28 @@
+//! The capabilities that probing needs.
+
+use std::io;
+
+use observer_host::target::lacking;
+use rustix::thread::CapabilitySet;
+
+use super::Error;
+
+pub(super) fn require() -> Result<(), Error> {
+    // CAP_SYS_ADMIN stands in for both.
+    match lacking(CapabilitySet::SYS_ADMIN)
+        .and(lacking(CapabilitySet::BPF | CapabilitySet::PERFMON))
+    {
+        Some(remedy) => Err(Error::NoPrivilege(remedy)),
+        None => Ok(()),
+    }
+}
+
+/// Says what is missing, if this is the kernel refusing a perf link.
+pub(super) fn explain(error: &dyn std::error::Error) -> Option<String> {
+    let cause = error.source()?.downcast_ref::<io::Error>()?;
+    // aya's error for a system call is transparent, so only its text tells which one it was.
+    let is_refusal = cause.kind() == io::ErrorKind::PermissionDenied
+        && error.to_string().contains("perf_event_open");
+    let remedy = lacking(CapabilitySet::SYS_ADMIN).filter(|_| is_refusal)?;
+    Some(format!("a perf link was refused, and {remedy}"))
+}

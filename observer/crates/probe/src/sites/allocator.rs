@@ -1,0 +1,66 @@
+//! The totals of PyTorch's allocators in one process.
+
+use std::collections::BTreeMap;
+
+use observer_model::{Allocator, Body, Pid, SECOND_NS};
+
+use crate::Kit;
+
+/// A short run needs every point of its curve; a long one must fit the disk.
+const YOUNG_NS: u64 = 60 * SECOND_NS;
+
+struct Totals {
+    record: Allocator,
+    first_ns: u64,
+    written_ns: u64,
+    has_changed: bool,
+}
+
+/// By ordinal, of which there are at most 128. `None` is the CPU.
+#[derive(Default)]
+pub(super) struct Allocators(BTreeMap<Option<u32>, Totals>);
+
+impl Allocators {
+    pub fn note(
+        &mut self,
+        ordinal: Option<u32>,
+        bytes: u64,
+        allocated: u64,
+        reserved: Option<u64>,
+        at_ns: u64,
+    ) {
+        let new = || Totals {
+            record: Allocator { ordinal, ..Allocator::default() },
+            first_ns: at_ns,
+            written_ns: 0,
+            has_changed: false,
+        };
+        let Totals { record, has_changed, .. } = self.0.entry(ordinal).or_insert_with(new);
+        if !std::mem::replace(has_changed, true) {
+            (record.low_bytes, record.high_bytes) = (allocated, allocated);
+        }
+        record.low_bytes = record.low_bytes.min(allocated);
+        record.high_bytes = record.high_bytes.max(allocated);
+        (record.allocated_bytes, record.reserved_bytes) = (allocated, reserved);
+        record.peak_allocated_bytes = record.peak_allocated_bytes.max(allocated);
+        record.peak_reserved_bytes = record.peak_reserved_bytes.max(reserved);
+        record.largest_bytes = record.largest_bytes.max(bytes);
+    }
+
+    pub fn peak_reserved_bytes(&self) -> u64 {
+        self.0.values().filter_map(|it| it.record.peak_reserved_bytes).fold(0, u64::saturating_add)
+    }
+
+    pub fn report(&mut self, kit: &mut Kit, pid: Pid, exact: bool, at_ns: u64, at_once: bool) {
+        for totals in self.0.values_mut() {
+            let is_due = at_once
+                || at_ns < totals.first_ns + YOUNG_NS
+                || at_ns >= totals.written_ns + SECOND_NS;
+            let was_exact = std::mem::replace(&mut totals.record.exact, exact);
+            if totals.has_changed && is_due || was_exact && !exact {
+                (totals.has_changed, totals.written_ns) = (false, at_ns);
+                kit.emit(at_ns, Body::Allocator(Allocator { pid, ..totals.record.clone() }.into()));
+            }
+        }
+    }
+}

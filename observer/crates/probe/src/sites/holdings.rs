@@ -1,0 +1,316 @@
+//! Which sites hold one pool's memory, and which of them keep what they allocate.
+//!
+//! A block is *kept* once it has been watched for long enough without being freed. A site *rises* in
+//! each round that gives it more kept blocks, and is confirmed by rising again and again. If one of
+//! its kept blocks turns out to have been freed, the site starts over, and its blocks must from then
+//! on outlive that one twice over.
+
+use std::collections::HashMap;
+
+use observer_model::{Growth, SECOND_NS};
+
+use super::stacks::{NO_SITE, SiteId};
+
+/// About 6 MiB. Past it, kept blocks are no longer watched for their free.
+const MAX_BLOCKS: usize = 100_000;
+const MAX_LATE_FREES: usize = 16384;
+/// Twice can be chance: two windows that each ended in the middle of a step.
+const CONFIRMING_RISES: u32 = 3;
+/// A site that has gone this many of its usual gaps without a rise has stopped.
+const PATIENCE: u64 = 3;
+/// With the probes always on, the age at which a block counts as kept.
+const KEPT_AFTER_NS: u64 = SECOND_NS / 2;
+
+/// How much of the pool's traffic is seen.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Watch {
+    #[default]
+    Always,
+    /// Everything since this time, for a while.
+    Hunt { began_ns: u64 },
+    /// Too little to follow a block, but enough to see that an old one has gone.
+    Glimpses,
+}
+
+struct Block {
+    bytes: u64,
+    born_ns: u64,
+    site: SiteId,
+    /// How long it had been watched when it came to count as kept. 0 before that.
+    kept_after_us: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Rise {
+    at_ns: u64,
+    recorded_ns: u64,
+    kept_bytes: u64,
+    is_doubtful: bool,
+}
+
+/// Against a block that has survived a hunt.
+#[derive(PartialEq)]
+enum Suspicion {
+    None,
+    /// Old blocks that may be of its size were freed meanwhile, perhaps its own site's.
+    Half,
+    Full,
+}
+
+#[derive(Default)]
+pub(super) struct Tally {
+    pub live_bytes: u64,
+    pub live_count: u64,
+    longest_life_ns: u64,
+    rises: u32,
+    /// The rises that count half.
+    doubts: u32,
+    first: Rise,
+    last: Rise,
+}
+
+/// What a hunt says about the next one.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Catch {
+    pub any_rose: bool,
+    /// Many blocks outlived half of it, so it was shorter than two steps.
+    pub too_short: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Holdings {
+    watch: Watch,
+    blocks: HashMap<u64, Block>,
+    /// Addresses and birth times of blocks that may yet be kept.
+    young: Vec<(u64, u64)>,
+    /// In a hunt, the sizes and times of frees of blocks that are older than it.
+    late_frees: Vec<(u64, u64)>,
+    tallies: HashMap<SiteId, Tally>,
+    /// The time in which a leaked block would have been noticed.
+    recorded_ns: u64,
+    last_round_ns: u64,
+    last_call_ns: u64,
+    pub live_bytes: u64,
+    pub is_partial: bool,
+    /// `live_bytes` is no longer the sum of what is live.
+    pub has_overflowed: bool,
+}
+
+impl Holdings {
+    /// Whether a block allocated now would be followed, so that its site is worth finding.
+    pub fn follows(&self, at_ns: u64) -> bool {
+        match self.watch {
+            Watch::Always => true,
+            Watch::Hunt { began_ns } => at_ns >= began_ns,
+            Watch::Glimpses => false,
+        }
+    }
+
+    pub fn allocate(&mut self, address: u64, bytes: u64, site: SiteId, at_ns: u64) {
+        // An address that is given out again was freed, whether or not that was seen.
+        self.remove(address, at_ns);
+        self.last_call_ns = self.last_call_ns.max(at_ns);
+        if !self.follows(at_ns) {
+            return;
+        }
+        self.is_partial |= site == NO_SITE;
+        if self.young.len().max(self.blocks.len()) >= MAX_BLOCKS {
+            (self.is_partial, self.has_overflowed) = (true, true);
+        }
+        if self.young.len() >= MAX_BLOCKS {
+            return;
+        }
+        if self.blocks.len() >= MAX_BLOCKS {
+            self.blocks.retain(|_, block| {
+                block.kept_after_us == 0
+                    && block.born_ns >= self.young.first().map_or(at_ns, |it| it.1)
+            });
+        }
+        self.blocks.insert(address, Block { bytes, born_ns: at_ns, site, kept_after_us: 0 });
+        self.young.push((address, at_ns));
+        self.live_bytes = self.live_bytes.saturating_add(bytes);
+        let tally = self.tallies.entry(site).or_default();
+        tally.live_bytes = tally.live_bytes.saturating_add(bytes);
+        tally.live_count += 1;
+    }
+
+    /// `bytes` is 0 where the allocator does not say.
+    pub fn free(&mut self, address: u64, bytes: u64, at_ns: u64) {
+        let born_ns = self.remove(address, at_ns);
+        self.last_call_ns = self.last_call_ns.max(at_ns);
+        if let Watch::Hunt { began_ns } = self.watch
+            && born_ns.is_none_or(|it| it < began_ns)
+            && self.late_frees.len() < MAX_LATE_FREES
+        {
+            self.late_frees.push((bytes, at_ns));
+        }
+        // Blocks are mostly freed newest first, which keeps this list short.
+        while self.watch == Watch::Always
+            && self.young.last().is_some_and(|(it, _)| !self.blocks.contains_key(it))
+        {
+            self.young.pop();
+        }
+    }
+
+    /// Gives the block's birth time.
+    fn remove(&mut self, address: u64, at_ns: u64) -> Option<u64> {
+        let block = self.blocks.remove(&address)?;
+        self.live_bytes = self.live_bytes.saturating_sub(block.bytes);
+        let tally = self.tallies.get_mut(&block.site)?;
+        tally.live_bytes = tally.live_bytes.saturating_sub(block.bytes);
+        tally.live_count -= 1;
+        if block.kept_after_us != 0 {
+            let life_ns = match self.watch {
+                Watch::Always => at_ns.saturating_sub(block.born_ns),
+                _ => u64::from(block.kept_after_us) * 1000,
+            };
+            tally.longest_life_ns = tally.longest_life_ns.max(life_ns);
+            tally.rises = 0;
+        }
+        Some(block.born_ns)
+    }
+
+    pub fn start_over(&mut self) {
+        self.is_partial = true;
+        self.young.clear();
+        self.tallies.values_mut().for_each(|tally| tally.rises = 0);
+    }
+
+    /// Call about once a second.
+    pub fn age(&mut self, now_ns: u64) {
+        if self.watch == Watch::Always {
+            let began_ns = std::mem::replace(&mut self.last_round_ns, now_ns);
+            self.recorded_ns += if began_ns == 0 { 0 } else { now_ns.saturating_sub(began_ns) };
+            self.round(now_ns, KEPT_AFTER_NS, |_| Suspicion::Full);
+        }
+    }
+
+    /// `own_share` is the part of a hunt that the job had for itself, outside our probes.
+    pub fn set_watch(&mut self, watch: Watch, own_share: f64) -> Option<Catch> {
+        let catch = match (self.watch, watch) {
+            (Watch::Always, Watch::Always) | (Watch::Hunt { .. }, Watch::Hunt { .. }) => {
+                return None;
+            }
+            (Watch::Hunt { began_ns }, _) => Some(self.end_hunt(began_ns, own_share)),
+            _ => None,
+        };
+        // What was live when the probes first came off stays on the books until it is seen to go.
+        self.young.clear();
+        self.is_partial = true;
+        self.last_round_ns = 0;
+        self.watch = watch;
+        catch
+    }
+
+    /// Calls that are still in the ring came after the hunt, as far as it is concerned.
+    fn end_hunt(&mut self, began_ns: u64, own_share: f64) -> Catch {
+        let end_ns = self.last_call_ns.max(began_ns);
+        let half_ns = (end_ns - began_ns) / 2;
+        self.recorded_ns += (half_ns as f64 * own_share) as u64;
+
+        // In a steady state, as many old blocks are freed in the second half as healthy ones of the
+        // first half survive it. Only a surplus is suspect.
+        let mut late = HashMap::<u64, usize>::new();
+        for (bytes, _) in
+            self.late_frees.drain(..).filter(|(_, at_ns)| *at_ns >= began_ns + half_ns)
+        {
+            *late.entry(bytes).or_default() += 1;
+        }
+        let has_sizes = !late.contains_key(&0);
+        let class = |bytes| if has_sizes { bytes } else { 0 };
+        let early = || self.young.iter().filter(|(_, born_ns)| *born_ns <= end_ns - half_ns);
+        let mut survivors = HashMap::<u64, usize>::new();
+        for block in early()
+            .filter_map(|(it, born_ns)| self.blocks.get(it).filter(|it| it.born_ns == *born_ns))
+        {
+            *survivors.entry(class(block.bytes)).or_default() += 1;
+        }
+        let unfinished = late.values().sum::<usize>().max(survivors.values().sum::<usize>() / 4);
+        let too_short = unfinished * 10 > early().count();
+        let suspicion = |bytes| match late.get(&class(bytes)) {
+            None => Suspicion::Full,
+            Some(late) if late * 5 < survivors.get(&class(bytes)).unwrap_or(&0) * 4 => {
+                Suspicion::Half
+            }
+            Some(_) => Suspicion::None,
+        };
+        let any_rose = self.round(end_ns, half_ns, suspicion);
+        for (address, _) in std::mem::take(&mut self.young) {
+            self.remove(address, end_ns);
+        }
+        Catch { any_rose, too_short }
+    }
+
+    /// Keeps the young blocks that are old enough. True if a site rose.
+    fn round(
+        &mut self,
+        now_ns: u64,
+        kept_after_ns: u64,
+        suspicion: impl Fn(u64) -> Suspicion,
+    ) -> bool {
+        let mut kept = HashMap::<SiteId, Rise>::new();
+        self.young.retain(|(address, born_ns)| {
+            let Some(block) = self
+                .blocks
+                .get_mut(address)
+                .filter(|it| it.born_ns == *born_ns && it.kept_after_us == 0)
+            else {
+                return false;
+            };
+            let age_ns = now_ns.saturating_sub(block.born_ns);
+            let longest_ns = self.tallies.get(&block.site).map_or(0, |it| it.longest_life_ns);
+            if age_ns < kept_after_ns.max(2 * longest_ns)
+                || suspicion(block.bytes) == Suspicion::None
+            {
+                return true;
+            }
+            block.kept_after_us = (age_ns / 1000).clamp(1, u32::MAX.into()) as u32;
+            let rise =
+                kept.entry(block.site).or_insert(Rise { at_ns: block.born_ns, ..Rise::default() });
+            rise.is_doubtful |= suspicion(block.bytes) == Suspicion::Half;
+            rise.kept_bytes = rise.kept_bytes.saturating_add(block.bytes);
+            false
+        });
+        kept.remove(&NO_SITE);
+        for (site, rise) in &kept {
+            let tally = self.tallies.entry(*site).or_default();
+            // After a long pause, as between loading a model and leaking from the same line.
+            if tally.is_confirmed() && tally.growth(self.recorded_ns).is_none() {
+                tally.rises = 0;
+            }
+            let kept_bytes = tally.last.kept_bytes.saturating_add(rise.kept_bytes);
+            tally.last = Rise { recorded_ns: self.recorded_ns, kept_bytes, ..*rise };
+            if tally.rises == 0 {
+                (tally.first, tally.doubts) = (tally.last, 0);
+            }
+            tally.rises += 1;
+            tally.doubts += u32::from(rise.is_doubtful);
+        }
+        !kept.is_empty()
+    }
+
+    pub fn sites(&self) -> impl Iterator<Item = (SiteId, &Tally, Option<Growth>)> {
+        let known =
+            self.tallies.iter().filter(|(site, tally)| **site != NO_SITE && tally.live_count > 0);
+        known.map(|(&site, tally)| (site, tally, tally.growth(self.recorded_ns)))
+    }
+}
+
+impl Tally {
+    fn is_confirmed(&self) -> bool {
+        2 * self.rises >= 2 * CONFIRMING_RISES + self.doubts
+    }
+
+    fn growth(&self, recorded_ns: u64) -> Option<Growth> {
+        let Self { first, last, rises, .. } = *self;
+        let span_ns = last.recorded_ns - first.recorded_ns;
+        if !self.is_confirmed()
+            || recorded_ns - last.recorded_ns > PATIENCE * span_ns / u64::from(rises - 1)
+        {
+            return None;
+        }
+        let rate =
+            (last.kept_bytes - first.kept_bytes) as f64 * SECOND_NS as f64 / span_ns.max(1) as f64;
+        Some(Growth { bytes_per_second: rate as u64, since_ns: first.at_ns, rises })
+    }
+}

@@ -1,0 +1,33 @@
+//! What a process is written in.
+
+use observer_host::python::{Interpreter, Unknown};
+use observer_host::target::{Mappings, View};
+use observer_model::{Pid, Runtime};
+
+use crate::Kit;
+
+/// Frameworks that take memory in large pools and report nothing of what is in them, by a file that
+/// only they load.
+const OPAQUE_POOLS: [(&str, &str); 2] =
+    [("TensorFlow", "/libtensorflow_framework.so"), ("JAX", "/jaxlib/")];
+
+/// Also tells the kernel how to read the interpreter's frames. `None` if the process has gone.
+pub(super) fn inspect(
+    kit: &mut Kit,
+    pid: Pid,
+    view: View,
+    interpreter: &mut Option<Interpreter>,
+) -> Option<Runtime> {
+    let mappings = Mappings::read(view).ok()?;
+    let found = interpreter.take().map(Ok).or_else(|| Interpreter::find(view, &mappings));
+    let python = found.as_ref().map(|found| match found {
+        Ok(Interpreter { minor, .. }) | Err(Unknown(Some(minor))) => format!("3.{minor}"),
+        Err(Unknown(None)) => "unknown".into(),
+    });
+    *interpreter = found.and_then(Result::ok);
+    kit.maps.set_python(pid, interpreter.as_ref().map(|it| it.layout));
+    let loaded =
+        OPAQUE_POOLS.iter().filter(|(_, file)| mappings.files().any(|it| it.path.contains(file)));
+    let opaque_pools = loaded.map(|(name, _)| name.to_string()).collect();
+    Some(Runtime { pid, python, python_frames: interpreter.is_some(), opaque_pools })
+}

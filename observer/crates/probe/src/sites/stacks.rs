@@ -1,0 +1,172 @@
+//! The call stacks of one process's allocations, each under a number.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::rc::Rc;
+
+use observer_ebpf::PythonFrame;
+use observer_host::python::{Code, Interpreter, Memory};
+use observer_host::target::Location;
+use observer_model::Frame;
+
+use crate::Kit;
+use crate::event::Trace;
+use crate::space::Space;
+
+/// A large model has a few thousand stacks, made of a few hundred lines. About 4 MiB in all.
+const MAX_STACKS: usize = 8192;
+const MAX_PLACES: usize = 8192;
+const MAX_CODE_BYTES: usize = 2 << 20;
+/// With its number, a whole record of sites must fit the journal.
+const MAX_NAME_CHARS: usize = 256;
+
+pub(super) type SiteId = u32;
+/// For an allocation whose stack is not known.
+pub(super) const NO_SITE: SiteId = 0;
+
+#[derive(PartialEq, Eq, Hash)]
+enum Key {
+    Python(Frame),
+    Native(Rc<str>, u64),
+}
+
+enum Place {
+    Named(Frame),
+    /// Symbols are looked up only for the few stacks that are written.
+    Native(Location),
+}
+
+#[derive(Default)]
+pub(super) struct Stacks {
+    pub interpreter: Option<Interpreter>,
+    places: Vec<Place>,
+    place_ids: HashMap<Key, u16>,
+    /// Site `n` is at `n - 1`.
+    stacks: Vec<Rc<[u16]>>,
+    site_ids: HashMap<Rc<[u16]>, SiteId>,
+    /// What addresses meant when they were last read.
+    recent: Recent,
+}
+
+#[derive(Default)]
+struct Recent {
+    hasher: RandomState,
+    sites: HashMap<u64, SiteId>,
+    codes: HashMap<(u64, u64), Option<Code>>,
+    code_bytes: usize,
+    memory: Option<Memory>,
+}
+
+impl Stacks {
+    /// Code can be unloaded, and other code take its address.
+    pub fn forget_addresses(&mut self) {
+        self.recent = Recent::default();
+    }
+
+    pub fn site(&mut self, kit: &mut Kit, space: &mut Space, trace: &Trace) -> SiteId {
+        let (hash, locations) = match trace {
+            Trace::None => return NO_SITE,
+            Trace::Python(frames) => {
+                (self.recent.hasher.hash_one(bytemuck::cast_slice::<_, u8>(frames)), Vec::new())
+            }
+            Trace::Native(stack) => {
+                let locations: Vec<_> = space.unwind(kit, *stack).collect();
+                let places = locations.iter().map(|it| (Rc::as_ptr(&it.path).addr(), it.address));
+                (self.recent.hasher.hash_one(places.collect::<Vec<_>>()), locations)
+            }
+        };
+        if let Some(&site) = self.recent.sites.get(&hash) {
+            return site;
+        }
+        if self.recent.sites.len() >= 2 * MAX_STACKS || self.recent.code_bytes >= MAX_CODE_BYTES {
+            self.forget_addresses();
+        }
+        let places = match trace {
+            Trace::Python(frames) => self.python_places(space, frames),
+            _ => locations
+                .into_iter()
+                .map(|it| self.place(Key::Native(it.path.clone(), it.address), Place::Native(it)))
+                .collect(),
+        };
+        let site = places.and_then(|it| self.number(it)).unwrap_or_else(|| {
+            kit.count("stacks_unread");
+            NO_SITE
+        });
+        self.recent.sites.insert(hash, site);
+        site
+    }
+
+    /// The interpreter's own glue has no code object, and is left out.
+    fn python_places(&mut self, space: &Space, frames: &[PythonFrame]) -> Option<Vec<u16>> {
+        let Recent { codes, code_bytes, memory, .. } = &mut self.recent;
+        if memory.is_none() {
+            *memory = Memory::open(space.view);
+        }
+        let (interpreter, memory) = (self.interpreter.as_ref()?, memory.as_ref()?);
+        let mut named = Vec::new();
+        for frame in frames {
+            let code = codes.entry((frame.code, frame.stamp)).or_insert_with(|| {
+                let code = Code::read(interpreter, memory, frame);
+                *code_bytes += code.as_ref().map_or(size_of::<Code>(), Code::bytes);
+                code
+            });
+            match code {
+                Some(code) => named.extend(code.frame(frame.position)),
+                // Its code has gone, and its caller must not be taken for the line that allocated.
+                None if named.is_empty() => return None,
+                None => {}
+            }
+        }
+        named.into_iter().map(|it| self.place(Key::Python(it.clone()), Place::Named(it))).collect()
+    }
+
+    fn place(&mut self, key: Key, place: Place) -> Option<u16> {
+        if !self.place_ids.contains_key(&key) && self.places.len() >= MAX_PLACES {
+            return None;
+        }
+        Some(*self.place_ids.entry(key).or_insert_with(|| {
+            self.places.push(place);
+            self.places.len() as u16 - 1
+        }))
+    }
+
+    fn number(&mut self, places: Vec<u16>) -> Option<SiteId> {
+        if let Some(&site) = self.site_ids.get(&*places) {
+            return Some(site);
+        }
+        if places.is_empty() || self.stacks.len() >= MAX_STACKS {
+            return None;
+        }
+        self.stacks.push(places.into());
+        self.site_ids.insert(self.stacks.last()?.clone(), self.stacks.len() as SiteId);
+        Some(self.stacks.len() as SiteId)
+    }
+
+    pub fn frames(&mut self, sites: &[SiteId]) -> Vec<Vec<Frame>> {
+        let stack =
+            |site: &SiteId| site.checked_sub(1).map_or(&[][..], |it| &self.stacks[it as usize]);
+        let mut unnamed: Vec<(usize, &Location)> = (sites
+            .iter()
+            .flat_map(stack)
+            .map(|&it| usize::from(it)))
+        .filter_map(|it| {
+            if let Place::Native(location) = &self.places[it] { Some((it, location)) } else { None }
+        })
+        .collect();
+        unnamed.sort_by_key(|(index, _)| *index);
+        unnamed.dedup_by_key(|(index, _)| *index);
+        let (indices, locations): (Vec<_>, Vec<_>) = unnamed.into_iter().unzip();
+        for (index, mut frame) in indices.into_iter().zip(Location::frames(&locations)) {
+            frame.function = frame.function.chars().take(MAX_NAME_CHARS).collect();
+            self.places[index] = Place::Named(frame);
+        }
+        let frame = |&place: &u16| {
+            if let Place::Named(it) = &self.places[usize::from(place)] {
+                Some(it.clone())
+            } else {
+                None
+            }
+        };
+        sites.iter().map(|site| stack(site).iter().filter_map(frame).collect()).collect()
+    }
+}

@@ -1,0 +1,123 @@
+//! A comparison, as text and in the envelope of Stormlog's `report.json`.
+
+use std::time::SystemTime;
+
+use observer_analysis::compare::{Comparison, Kind, Measure, Outcome, Verdict, overall};
+use observer_model::units::{bytes, milliseconds, percent};
+use serde_json::{Value, json};
+
+use super::report;
+use super::table::Table;
+use super::text::printable;
+
+/// By Stormlog's table.
+pub fn exit_code(cases: &[Comparison]) -> u8 {
+    match overall(cases) {
+        Outcome::Regression | Outcome::Tradeoff => 4,
+        _ if cases.iter().any(|it| it.refusal.is_some()) => 5,
+        _ => 0,
+    }
+}
+
+pub fn text(cases: &[Comparison]) -> String {
+    let mut text = Vec::new();
+    for case in cases {
+        let again = case.was_run_again.then(|| "B looked worse, so both were run again".into());
+        let sides = [format!("A: {}", case.a), format!("B: {}", case.b)];
+        let name = case.name.as_ref().map(|it| format!("Case {it}"));
+        text.extend(
+            name.into_iter().chain(sides).flat_map(|it| (printable(&it) + "\n").into_bytes()),
+        );
+        text.push(b'\n');
+        let mut table = Table::new(&["measure", "A", "B", "change", "noise floor", "verdict"]);
+        for it in case.measures.iter().filter(|it| it.a.range().1 > 0.0 || it.b.range().1 > 0.0) {
+            let [a, b] = [&it.a, &it.b].map(|side| {
+                let [median, low, high] = [side.median, side.range().0, side.range().1]
+                    .map(|value| words(it.kind, value));
+                if low == high { median } else { format!("{median} ({low} to {high})") }
+            });
+            table.push(json!([
+                it.name,
+                a,
+                b,
+                change(it),
+                words(it.kind, it.noise_floor),
+                it.verdict
+            ]));
+        }
+        let _ = table.write_text(&mut text);
+        for note in case.notes.iter().cloned().chain(again) {
+            text.extend(format!("Note: {}\n", printable(&note)).bytes());
+        }
+        text.push(b'\n');
+    }
+    String::from_utf8_lossy(&text).into_owned() + &printable(&headline(cases))
+}
+
+pub fn json(cases: &[Comparison]) -> String {
+    let exit_code = exit_code(cases);
+    let findings = named(cases, Verdict::Worse).enumerate().map(|(number, (title, it))| {
+        let (a, b) = (words(it.kind, it.a.median), words(it.kind, it.b.median));
+        json!({
+            "id": format!("regression.{number}"),
+            "kind": "regression",
+            "severity": "warning",
+            "title": title,
+            "message": format!("The median of {} goes from {a} to {b}.", it.name),
+            "metrics": { "a": it.a.median, "b": it.b.median, "change": it.change },
+            "evidence": [],
+        })
+    });
+    report::pretty(&json!({
+        "schema_version": 1,
+        "format": "stormlog.report",
+        "report_kind": "compare",
+        "generated_at_utc": humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+        "tool": report::tool("compare"),
+        "session_id": null,
+        "run_id": null,
+        "verdict": { "status": report::status(exit_code), "exit_code": exit_code, "summary": headline(cases) },
+        "findings": findings.collect::<Value>(),
+        "recommendations": [],
+        "payload": { "outcome": overall(cases), "comparisons": cases },
+    }))
+}
+
+fn headline(cases: &[Comparison]) -> String {
+    let lists =
+        [Verdict::Worse, Verdict::Better, Verdict::Unclear].into_iter().filter_map(|verdict| {
+            let names = Vec::from_iter(named(cases, verdict).map(|it| it.0));
+            (!names.is_empty()).then(|| format!("{}: {}", <&str>::from(verdict), names.join(", ")))
+        });
+    let refusals = cases.iter().filter_map(|it| it.refusal.clone());
+    let reasons =
+        Some(Vec::from_iter(lists.chain(refusals)).join("; ")).filter(|it| !it.is_empty());
+    let outcome: &str = overall(cases).into();
+    format!(
+        "Outcome: {outcome} ({})",
+        reasons.as_deref().unwrap_or("nothing passes the noise floor")
+    )
+}
+
+fn named(cases: &[Comparison], verdict: Verdict) -> impl Iterator<Item = (String, &Measure)> {
+    cases.iter().flat_map(move |case| {
+        let name = |it: &Measure| {
+            Vec::from_iter(case.name.iter().chain([&it.name]).cloned().chain(change(it))).join(" ")
+        };
+        case.measures.iter().filter(move |it| it.verdict == verdict).map(move |it| (name(it), it))
+    })
+}
+
+fn change(measure: &Measure) -> Option<String> {
+    measure.change.map(|it| format!("{:+.1}%", it * 100.0))
+}
+
+fn words(kind: Kind, value: f64) -> String {
+    match kind {
+        Kind::Time | Kind::LoadTime | Kind::Latency => milliseconds(value),
+        Kind::Throughput => format!("{value:.1}/s"),
+        Kind::Memory => bytes(value as u64),
+        Kind::Energy => format!("{value:.0} J"),
+        Kind::Failures => percent(value),
+    }
+}

@@ -1,0 +1,118 @@
+//! The files of Stormlog's diagnose bundle.
+
+use std::collections::BTreeMap;
+
+use observer_analysis::{Severity, Summary, total};
+use observer_model::{Body, Pid, Record};
+use observer_store::Diagnosis;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{report, text};
+
+/// Stormlog's own threshold for its flag.
+const HIGH_UTILIZATION: f64 = 0.85;
+/// A quarter of an hour of one process, or two minutes of eight.
+const POINTS: usize = 10_000;
+
+/// PyTorch's memory on all GPUs together, over time.
+#[derive(Default, Serialize)]
+pub struct Timeline {
+    /// Unix time in seconds.
+    timestamps: Vec<f64>,
+    allocated: Vec<u64>,
+    reserved: Vec<u64>,
+    #[serde(skip)]
+    latest: BTreeMap<(Pid, u32), (u64, u64)>,
+}
+
+impl Timeline {
+    pub fn push(&mut self, record: &Record) {
+        match &record.body {
+            _ if self.timestamps.len() >= POINTS => {}
+            Body::Exit(exit) => self.latest.retain(|&(pid, _), _| pid != exit.pid),
+            Body::Allocator(it) => {
+                let Some((ordinal, reserved)) = it.ordinal.zip(it.reserved_bytes) else { return };
+                self.latest.insert((it.pid, ordinal), (it.allocated_bytes, reserved));
+                self.timestamps.push(record.timestamp_ns as f64 / 1e9);
+                self.allocated.push(total(self.latest.values().map(|it| it.0)));
+                self.reserved.push(total(self.latest.values().map(|it| it.1)));
+            }
+            _ => {}
+        }
+    }
+}
+
+pub fn bundle(summary: &Summary, timeline: &Timeline, exit_code: u8) -> Diagnosis {
+    let session = &summary.session;
+    let environment = json!({
+        "system": {
+            "platform": "Linux",
+            "hostname": session.host,
+            "kernel": session.kernel,
+            "observer_version": session.observer_version,
+        },
+        "gpu": { "devices": summary.devices },
+        "fragmentation": {},
+    });
+    let roots = summary.processes.iter().filter(|it| it.root).map(|it| it.pid.to_string());
+    Diagnosis {
+        session_id: session.id.clone().unwrap_or_default(),
+        created_ns: session.end_ns.unwrap_or(0),
+        command_line: format!(
+            "stormlog-observe diagnose --pid {}",
+            roots.collect::<Vec<_>>().join(",")
+        ),
+        risk_detected: summary.exit_code(Severity::Warning) != 0,
+        exit_code,
+        files: vec![
+            ("environment.json", report::pretty(&environment)),
+            ("telemetry_timeline.json", report::pretty(timeline)),
+            ("diagnostic_summary.json", report::pretty(&risks(summary))),
+            ("summary.txt", text::summary(summary)),
+            ("report.json", report::json(summary, "diagnose", Severity::Warning)),
+        ],
+    }
+}
+
+fn risks(summary: &Summary) -> Value {
+    let processes = || summary.processes.iter();
+    let allocators = || {
+        processes()
+            .flat_map(|it| it.memory.allocator.iter().flatten())
+            .filter(|it| it.ordinal.is_some())
+    };
+    let sum = |figures: Vec<u64>| figures.into_iter().reduce(u64::saturating_add);
+    let allocated = sum(allocators().map(|it| it.allocated_bytes).collect());
+    let reserved = sum(allocators().filter_map(|it| it.reserved_bytes).collect());
+
+    let is_used =
+        |index| processes().flat_map(|it| &it.memory.layers).any(|it| it.index == Some(index));
+    let devices = || summary.devices.iter().filter(|device| is_used(device.index));
+    let shares = devices().filter_map(|it| Some(it.peak_bytes? as f64 / it.total_bytes? as f64));
+    let utilization = shares.reduce(f64::max);
+    let backend = match devices().find_map(|it| it.vendor) {
+        Some(observer_model::Vendor::Amd) => "rocm",
+        _ if processes().any(|it| it.gpu.active) => "cuda",
+        _ => "cpu",
+    };
+
+    let ooms = || summary.findings.iter().filter(|it| ["oom", "host_oom_kill"].contains(&it.kind));
+    json!({
+        "backend": backend,
+        "allocated_bytes": allocated,
+        "reserved_bytes": reserved,
+        "peak_bytes": sum(allocators().map(|it| it.peak_allocated_bytes).collect()),
+        "total_bytes": sum(devices().filter_map(|it| it.total_bytes).collect()),
+        "allocator_gap_bytes": reserved.zip(allocated).map(|(all, used)| all.saturating_sub(used)),
+        "utilization_ratio": utilization,
+        "fragmentation_ratio": null,
+        "num_ooms": ooms().count(),
+        "risk_flags": {
+            "oom_occurred": ooms().next().is_some(),
+            "high_utilization": utilization >= Some(HIGH_UTILIZATION),
+            "fragmentation_warning": ooms().any(|it| it.metrics.get("fragmented") == Some(&json!(1))),
+        },
+        "suggestions": report::recommendations(&summary.findings),
+    })
+}

@@ -1,0 +1,59 @@
+//! The figure in words, with its numbers.
+
+use std::collections::BTreeSet;
+
+use observer_analysis::Severity;
+use observer_model::units::{count, duration};
+
+use super::Figure;
+use crate::text::printable;
+
+const FINDINGS: usize = 2;
+
+pub(super) fn of(Figure { summary, chart, panels }: &Figure) -> String {
+    let titles: Vec<_> = panels.iter().map(|it| it.0.title()).collect();
+    let ranks = Some(chart.ranks().len() as u64).filter(|&it| it > 1);
+    let is_used = |index| chart.tracks.iter().any(|it| it.owner.gpu() == Some(index));
+    let devices = summary.hosts().flat_map(|it| &it.devices).filter(|it| is_used(it.index));
+    let models: BTreeSet<_> = devices.filter_map(|it| it.name.as_deref()).collect();
+    let mut sentences = vec![format!(
+        "{} over {}{}{}.",
+        titles.join(", "),
+        duration(chart.end_ns - chart.start_ns),
+        ranks.map(|it| format!(" of {}", count(it, "rank"))).unwrap_or_default(),
+        if models.is_empty() {
+            String::new()
+        } else {
+            format!(" on {}", Vec::from_iter(models).join(" and "))
+        },
+    )];
+    for (panel, tracks) in panels {
+        let peaks = tracks.iter().filter_map(|track| {
+            let (column, value) = track.peak()?;
+            let of = track
+                .limit
+                .map(|it| format!(" of {}", panel.unit().say(it as f64)))
+                .unwrap_or_default();
+            let when = duration(chart.time_ns(column).saturating_sub(chart.origin_ns));
+            Some(format!("{}{of} ({}, at {when})", panel.unit().say(value), track.signal.label()))
+        });
+        sentences.push(format!(
+            "{} peaked at {}.",
+            panel.title(),
+            peaks.collect::<Vec<_>>().join(", ")
+        ));
+    }
+    let mut kinds = BTreeSet::new();
+    let grave =
+        summary.findings.iter().filter(|it| it.severity > Severity::Info && kinds.insert(it.kind));
+    sentences.extend(grave.take(FINDINGS).map(|it| format!("Finding: {}.", it.title)));
+    let across = if ranks.is_some() { ", over all ranks" } else { "" };
+    sentences.push(format!(
+        "Lines are the highest value in each {}{across}, and shading reaches down to the lowest.",
+        duration(chart.step_ns)
+    ));
+    if !chart.gaps.is_empty() {
+        sentences.push("Hatched stretches were not measured.".into());
+    }
+    printable(&sentences.join(" ")) + "\n"
+}

@@ -1,0 +1,83 @@
+//! Live memory by call stack, as nested boxes with the callers on top.
+
+use std::collections::BTreeMap;
+
+use maud::{Markup, html};
+use observer_analysis::timeline::Stack;
+use observer_model::units::{bytes, percent};
+use observer_model::{Pool, blame};
+
+use super::name;
+
+/// A narrower box could not be seen or pointed at. This also bounds the page.
+const LEAST_SHARE: f64 = 0.004;
+/// From the outermost caller. Deeper frames are cut, but never the one that is blamed.
+const DEPTH: usize = 24;
+
+#[derive(Default)]
+struct Node {
+    bytes: u64,
+    is_growing: bool,
+    children: BTreeMap<String, Node>,
+}
+
+pub(super) fn section(stacks: &[Stack]) -> Markup {
+    let pools = [Pool::Tensors, Pool::Device, Pool::Pinned, Pool::HostTensors];
+    let of = |pool| stacks.iter().filter(move |it| it.pool == pool);
+    html! {
+        @if !stacks.is_empty() {
+            section #sites {
+                h2 { "Live memory by call site" }
+                p.quiet {
+                    "From when each process held the most. Callers are above what they call, and width is "
+                    "bytes. Boxes marked ▲ keep growing. Click one to widen it."
+                }
+                @for pool in pools.into_iter().filter(|&it| of(it).next().is_some()) {
+                    @let root = tree(of(pool));
+                    @let sampled = if of(pool).all(|it| it.exact) { "" } else { ", of what was sampled" };
+                    div.flame { (boxes(&format!("{}{sampled}", pool.label()), &root, root.bytes, root.bytes)) }
+                }
+            }
+        }
+    }
+}
+
+fn tree<'a>(stacks: impl Iterator<Item = &'a Stack>) -> Node {
+    let mut root = Node::default();
+    for stack in stacks {
+        // What lies inside the blamed line is a library's way to the allocator.
+        let blamed = blame::frame(&stack.frames);
+        let callers = stack.frames.iter().skip_while(|it| Some(*it) != blamed);
+        let is_python = blamed.is_some_and(|it| it.module.is_none());
+        let frames: Vec<_> =
+            callers.filter(|it| !is_python || it.module.is_none()).take(DEPTH).collect();
+        let mut node = &mut root;
+        node.bytes = node.bytes.saturating_add(stack.live_bytes);
+        for frame in frames.into_iter().rev() {
+            let function = &frame.function;
+            let label = match (frame.file.as_deref().map(blame::file_name), frame.line) {
+                (Some(file), Some(line)) => format!("{function} {file}:{line}"),
+                _ => function.clone(),
+            };
+            node = node.children.entry(name(&label, 160)).or_default();
+            node.bytes = node.bytes.saturating_add(stack.live_bytes);
+        }
+        node.is_growing |= stack.is_growing;
+    }
+    root
+}
+
+fn boxes(label: &str, node: &Node, parent_bytes: u64, all_bytes: u64) -> Markup {
+    let share = |of: u64, whole: u64| of as f64 / whole as f64;
+    let mut children: Vec<_> =
+        node.children.iter().filter(|it| share(it.1.bytes, all_bytes) >= LEAST_SHARE).collect();
+    children.sort_by_key(|it| std::cmp::Reverse(it.1.bytes));
+    let text =
+        format!("{}{label} · {}", if node.is_growing { "▲ " } else { "" }, bytes(node.bytes));
+    html! {
+        div.node style=(format!("width:{:.2}%", 100.0 * share(node.bytes, parent_bytes))) {
+            button.growing[node.is_growing] type="button" title={ (text) ", " (percent(share(node.bytes, all_bytes))) } { (text) }
+            div.callees { @for (label, child) in children { (boxes(label, child, node.bytes, all_bytes)) } }
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! The report: one page that needs no other file and no network.
+//!
+//! All text is laid out and escaped here. `page.js` only draws the timeline, from `data`.
+
+mod data;
+mod findings;
+mod flame;
+mod serving;
+mod tables;
+#[cfg(test)]
+mod tests;
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+use observer_analysis::timeline::Chart;
+use observer_analysis::{Picture, Summary};
+use observer_model::units::duration;
+
+use super::table::utc;
+use super::text::{
+    printable, shortened, {self},
+};
+
+const MADE_BY: &str = "Made by stormlog-observe ";
+const UPLOT_LICENCE: &str = include_str!("uplot/LICENSE");
+const STYLES: [&str; 2] = [include_str!("uplot/uPlot.min.css"), include_str!("page.css")];
+const SCRIPTS: [&str; 2] = [include_str!("uplot/uPlot.iife.min.js"), include_str!("page.js")];
+/// Whatever a name in the page holds, it cannot reach out.
+const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; \
+                      img-src data:; base-uri 'none'; form-action 'none'";
+
+/// Whether a file is a page that this or an earlier version wrote.
+pub fn is_ours(file: &[u8]) -> bool {
+    String::from_utf8_lossy(file).contains(&format!("<summary>{MADE_BY}"))
+}
+
+pub fn page(picture: &Picture, chart: &Chart) -> String {
+    let summary = &picture.summary;
+    let headline = summary.findings.first().map_or("No findings", |it| &it.title);
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                meta http-equiv="Content-Security-Policy" content=(POLICY);
+                link rel="icon" href="data:,";
+                title { (name(headline, 120)) }
+                @for style in STYLES { style { (PreEscaped(style)) } }
+            }
+            body {
+                (header(summary))
+                main {
+                    (findings::section(summary, chart))
+                    (serving::section(summary))
+                    (tables::phases(picture, chart))
+                    (timeline(chart))
+                    (tables::ranks(picture, chart))
+                    (flame::section(&chart.stacks))
+                    (tables::kernels(picture))
+                    section {
+                        details {
+                            summary { "Everything else, as " code { "analyze" } " prints it" }
+                            pre { (text::summary(summary)) }
+                        }
+                    }
+                }
+                footer {
+                    details {
+                        summary { (MADE_BY) (env!("CARGO_PKG_VERSION")) ". Charts by uPlot" }
+                        pre { (UPLOT_LICENCE) }
+                    }
+                }
+                script #data type="application/json" { (PreEscaped(data::json(summary, chart))) }
+                @for script in SCRIPTS { script { (PreEscaped(script)) } }
+            }
+        }
+    };
+    page.into_string()
+}
+
+/// Text from the target, with nothing in it that could reorder what is around it.
+fn name(text: &str, columns: usize) -> String {
+    shortened(&printable(text), columns)
+}
+
+fn header(summary: &Summary) -> Markup {
+    let session = &summary.session;
+    let command = summary.processes.first().and_then(|it| it.command.as_deref());
+    let hosts: std::collections::BTreeSet<_> =
+        summary.hosts().filter_map(|it| it.session.host.as_deref()).collect();
+    let facts = [
+        (!hosts.is_empty()).then(|| format!("on {}", Vec::from_iter(hosts).join(", "))),
+        session.start_ns.map(utc),
+        session.duration_ns().map(|ns| format!("observed for {}", duration(ns))),
+        (summary.status != "completed").then(|| summary.status.clone()),
+        session.job_id.as_ref().map(|id| format!("job {id}")),
+        session.collector.as_ref().map(|it| format!("recorded by {it}")),
+        session.id.as_ref().map(|id| format!("session {id}")),
+    ];
+    html! {
+        header {
+            div {
+                h1 { (name(command.unwrap_or("Session"), 140)) }
+                p.facts { @for fact in facts.iter().flatten() { span { (name(fact, 120)) } } }
+            }
+            button #theme type="button" { "Light or dark" }
+        }
+    }
+}
+
+fn timeline(chart: &Chart) -> Markup {
+    let ranks = chart.ranks();
+    html! {
+        section #timeline {
+            div.bar {
+                h2 { "Timeline" }
+                @if ranks.len() > 1 {
+                    select #rank aria-label="Rank" {
+                        option value="" { "All ranks, lowest to highest" }
+                        @for rank in ranks { option value=(rank) { "Rank " (rank) } }
+                    }
+                }
+                button #closer type="button" { "Zoom in" }
+                button #further type="button" { "Zoom out" }
+                button #whole type="button" { "Whole run" }
+                span #cursor.quiet {}
+            }
+            noscript { p { "The charts need JavaScript." } }
+            div #plots {}
+            p.quiet {
+                "Drag to zoom, and double-click to go back. A line is the highest value in each step, and "
+                "its shade reaches down to the lowest, so no peak is lost. Hatched stretches were not measured."
+            }
+        }
+    }
+}
+
+/// A link that moves the timeline there.
+fn moment(chart: &Chart, (start_ns, end_ns): (u64, u64), label: &str) -> Markup {
+    html! { a href="#timeline" data-from=(chart.seconds(start_ns)) data-to=(chart.seconds(end_ns)) { (label) } }
+}

@@ -1,0 +1,85 @@
+//! The cases of a run under load, and their curves.
+
+use maud::{Markup, html};
+use observer_analysis::Summary;
+use observer_analysis::serving::{Case, Serving, curves};
+use observer_model::units::milliseconds;
+
+use super::name;
+use super::tables::grid;
+use crate::cases;
+
+/// The plot's left, right, top and bottom, in a picture of 400 by 190.
+const FRAME: [f64; 4] = [40.0, 360.0, 26.0, 150.0];
+
+type Reading = fn(&Case) -> Option<f64>;
+type Words = fn(f64) -> String;
+
+const PLOTS: [(&str, Reading, Words); 3] = [
+    ("Output tokens a second", |it| it.output_tokens_per_second, |it| format!("{it:.1}")),
+    ("First token, median", |it| Some(it.ttft_ms?.p50), milliseconds),
+    ("Whole request, median", |it| Some(it.e2e_ms?.p50), milliseconds),
+];
+
+pub(super) fn section(summary: &Summary) -> Markup {
+    let (Some(serving), Some(all)) = (&summary.serving, &summary.cases) else { return html! {} };
+    html! {
+        section #cases {
+            h2 { "Under load" }
+            dl {
+                @for (label, facts) in cases::setup(serving).iter().filter(|it| !it.1.is_empty()) {
+                    dt { (label) } dd { (name(&facts.join(", "), 400)) }
+                }
+            }
+            @for curve in curves(all).iter().filter(|it| it.len() > 1) {
+                div.curves { @for (title, reading, words) in PLOTS { (plot(serving, curve, title, reading, words)) } }
+            }
+            @if !all.is_empty() {
+                div.scrolls { (grid(&cases::latencies(all).worded(), None)) }
+                div.scrolls { (grid(&cases::work(all).worded(), None)) }
+                p.quiet { (cases::notes(all).join("; ")) "." }
+            }
+        }
+    }
+}
+
+/// From 0 up, with the cases evenly spaced and the step that bends shaded.
+fn plot(serving: &Serving, curve: &[&Case], title: &str, reading: Reading, words: Words) -> Markup {
+    let [left, right, top, bottom] = FRAME;
+    let step = (right - left) / (curve.len() - 1) as f64;
+    let highest = curve.iter().filter_map(|it| reading(it)).fold(0.0, f64::max);
+    let point = |(at, case): (usize, &&Case)| {
+        let value = reading(case).filter(|_| highest > 0.0)?;
+        Some((
+            (left + step * at as f64).round(),
+            (bottom - (bottom - top) * value / highest).round(),
+            value,
+            case.load(),
+        ))
+    };
+    let points: Vec<_> = curve.iter().enumerate().filter_map(point).collect();
+    let bend = curve.iter().position(|case| serving.bends.iter().any(|it| it.before == case.name));
+    let load = if curve[0].rate.is_some() { "requests a second" } else { "concurrency" };
+    let input = curve[0].input_length.map(|it| format!("{it} in, ")).unwrap_or_default();
+    html! {
+        @if !points.is_empty() {
+            figure {
+                figcaption { (title) }
+                svg viewBox="0 0 400 190" role="img" aria-label=(title) {
+                    @if let Some(x) = bend.map(|at| left + step * at as f64) {
+                        rect x=(x.round()) y="0" width=(step.round()) height=(bottom) {}
+                        text x=((x + step / 2.0).round()) y=(bottom - 6.0) { "bends" }
+                    }
+                    line x1=(left) x2=(right) y1=(bottom) y2=(bottom) {}
+                    polyline points=(Vec::from_iter(points.iter().map(|it| format!("{},{}", it.0, it.1))).join(" ")) {}
+                    @for (x, y, value, load) in &points {
+                        circle cx=(x) cy=(y) r="3" {}
+                        text x=(x) y=(y - 9.0) { (words(*value)) }
+                        text x=(x) y=(bottom + 16.0) { ((load * 1e3).round() / 1e3) }
+                    }
+                    text x="200" y=(bottom + 34.0) { (load) ", with " (input) (curve[0].max_tokens) " out" }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,64 @@
+use observer_analysis::fixture::{Stream, training_job};
+use observer_analysis::timeline::{COLUMNS, Panel};
+use observer_analysis::{Fold, Window};
+use observer_model::testing::python_frame;
+use observer_model::*;
+
+use super::*;
+use crate::export::figure;
+
+const HOSTILE: &str = "</script><img src=x onerror=alert(1)>\u{202e}\u{ffff}\"'&";
+
+fn drawn(stream: &Stream) -> (Picture, Chart) {
+    let mut fold = Fold::new(Window::default(), Some(COLUMNS));
+    stream.records.iter().for_each(|it| fold.push(it));
+    let mut picture = fold.picture("completed");
+    let chart = picture.chart.take().unwrap();
+    (picture, chart)
+}
+
+#[test]
+fn names_from_the_target_stay_text_in_the_page_and_in_a_figure() {
+    let mut stream = Stream::new(true);
+    let phase = Phase { name: HOSTILE.into(), start_ns: stream.now_ns, ..Phase::default() };
+    let stack = vec![python_frame(HOSTILE, 1, HOSTILE)];
+    let site = Site { stack: stack.clone(), live_bytes: 1, ..Site::default() };
+    stream
+        .process(1, HOSTILE)
+        .add(Body::Phase(phase.into()))
+        .launches(1, 5)
+        .kernel(1, 0, HOSTILE, 5);
+    stream.add(Body::Sites(Sites {
+        pid: Pid(1),
+        pool: Pool::Tensors,
+        exact: true,
+        sites: vec![site],
+    }));
+    stream.device_memory(1, 5).wait_seconds(5);
+    stream.add(Body::AllocatorOom(
+        AllocatorOom { pid: Pid(1), ordinal: Some(0), stack, ..Default::default() }.into(),
+    ));
+    let (picture, chart) = drawn(&stream);
+
+    let page = page(&picture, &chart);
+    assert_eq!(page.matches("</script>").count(), 3);
+    assert!(!page.contains("<img") && !page.contains('\u{202e}'));
+    assert!(page.matches("&lt;img src=x").count() >= 5);
+    // The PDF is made by parsing the SVG, so that is well formed.
+    let files =
+        figure::files(&picture.summary, &chart, &[Panel::Memory], figure::Width::Double).unwrap();
+    let svg = String::from_utf8_lossy(&files.iter().find(|it| it.0 == "svg").unwrap().1);
+    assert!(svg.contains("&lt;img src=x") && !svg.contains("<img"));
+}
+
+#[test]
+fn the_page_refers_to_no_other_file() {
+    let (picture, chart) = drawn(&training_job());
+    let page = page(&picture, &chart);
+    let links = page.split("href=\"").skip(1);
+    assert!(
+        links.clone().count() > 1
+            && links.into_iter().all(|it| it.starts_with(['#']) || it.starts_with("data:"))
+    );
+    assert!(!page.contains(" src=") && !page.contains("url("));
+}

@@ -1,0 +1,215 @@
+//! The tables of `query`, which the report and the terminal view show too.
+
+pub mod events;
+mod totals;
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use observer_analysis::summary::Gap;
+use observer_analysis::{Finding, Picture, Summary, total};
+use observer_store::SessionEntry;
+use serde_json::{Value, json};
+
+pub use self::totals::{PHASES, TOTALS, by_phase, by_rank, by_session};
+use super::table::Table;
+
+pub const SESSIONS: [&str; 11] = [
+    "session_id",
+    "start_ns",
+    "duration_ns",
+    "status",
+    "host",
+    "job_id",
+    "ranks",
+    "findings",
+    "collector",
+    "path",
+    "command",
+];
+pub const OOMS: [&str; 11] = [
+    "session_id",
+    "timestamp_ns",
+    "elapsed_ns",
+    "kind",
+    "pid",
+    "rank",
+    "gpu",
+    "requested_bytes",
+    "free_bytes",
+    "count",
+    "place",
+];
+pub const KERNELS: [&str; 6] =
+    ["session_id", "launches", "launch_share", "estimated", "named_by", "name"];
+
+/// From the session's `report.json`, which spares reading a journal that has one.
+pub fn session(table: &mut Table, entry: &SessionEntry, report: &Value) {
+    let (payload, session) = (&report["payload"], &report["payload"]["session"]);
+    let span = session["start_ns"].as_u64().zip(session["end_ns"].as_u64());
+    let mut kinds: Vec<_> =
+        list(&report["findings"]).filter_map(|it| it["kind"].as_str()).collect();
+    kinds.sort_unstable();
+    kinds.dedup();
+    table.push(json!([
+        entry.id,
+        session["start_ns"],
+        span.map(|(start_ns, end_ns)| end_ns.saturating_sub(start_ns)),
+        if payload["status"] == "incomplete" { "incomplete" } else { entry.status.name() },
+        session["host"],
+        session["job_id"],
+        payload["ranks"]["members"].as_array().map(Vec::len),
+        kinds.join(" "),
+        session["collector"],
+        entry.path.to_string_lossy(),
+        payload["processes"][0]["command"],
+    ]));
+}
+
+pub fn list(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
+/// No ranks means all. A job without ranks is rank 0, as in Stormlog.
+pub fn is_among(ranks: &[u32], rank: Option<u32>) -> bool {
+    ranks.is_empty() || ranks.contains(&rank.unwrap_or(0))
+}
+
+/// Whether a count of these ranks' GPU calls between two times may be short, or out of its time.
+fn has_gap(summary: &Summary, ranks: &[u32], (since_ns, until_ns): (u64, u64)) -> bool {
+    summary.hosts().any(|host| {
+        let last_ns = host.session.end_ns.unwrap_or(0);
+        let is_chosen =
+            |pid| host.processes.iter().any(|it| it.pid == pid && is_among(ranks, it.rank));
+        let matters = |gap: &Gap| match &*gap.signal {
+            "cuda" | "hip" => {
+                gap.pid.is_none_or(is_chosen) && gap.start_ns <= until_ns && gap.end_ns >= since_ns
+            }
+            // The totals after such a gap include it, so it matters only where a count begins or ends.
+            observer_model::Gap::JOURNAL | observer_model::Gap::OBSERVER => {
+                [since_ns, until_ns.min(last_ns)]
+                    .iter()
+                    .any(|it| (gap.start_ns..=gap.end_ns).contains(it))
+            }
+            _ => false,
+        };
+        host.coverage.gaps.iter().any(matters)
+            || host.coverage.truncated.contains(&"gaps")
+            || host.status == "interrupted" && until_ns >= last_ns
+    })
+}
+
+pub fn ooms(table: &mut Table, picture: &Picture, ranks: &[u32], kinds: &[String]) {
+    let (summary, session) = (&picture.summary, &picture.summary.session);
+    let mut ooms: Vec<_> =
+        summary.ooms().filter(|(at_ns, _)| picture.overlaps(*at_ns, *at_ns)).collect();
+    ooms.sort_by_key(|it| it.0);
+    for (at_ns, finding) in ooms {
+        let metric = |name| finding.metrics.get(name);
+        let count = |of: &Finding| of.metrics.get("count")?.as_u64();
+        let is_same = |it: &&Finding| {
+            it.kind == finding.kind
+                && ["pid", "device"].iter().all(|key| it.metrics.get(key) == metric(*key))
+        };
+        let earlier = picture.before.iter().flat_map(|it| &it.findings).find(is_same);
+        let earlier = earlier.and_then(count).unwrap_or(0);
+        if is_among(ranks, finding.rank())
+            && (kinds.is_empty() || kinds.iter().any(|it| it == finding.kind))
+        {
+            table.push(json!([
+                session.id,
+                at_ns,
+                at_ns.saturating_sub(session.start_ns.unwrap_or(0)),
+                finding.kind,
+                metric("pid"),
+                finding.rank(),
+                metric("device"),
+                metric("requested_bytes"),
+                metric("free_bytes"),
+                count(finding).map(|it| it.saturating_sub(earlier).max(1)),
+                finding.sites.first().map(|it| &it.place),
+            ]));
+        }
+    }
+}
+
+/// Summed over processes, the most launched first.
+pub fn kernels(table: &mut Table, picture: &Picture, ranks: &[u32]) {
+    let sums = |summary: &'_ Summary| {
+        let mut sums = BTreeMap::<_, (u64, bool)>::new();
+        for process in
+            summary.hosts().flat_map(|it| &it.processes).filter(|it| is_among(ranks, it.rank))
+        {
+            for kernel in process.gpu.kernels.iter().flatten() {
+                let (launches, estimated) =
+                    sums.entry((kernel.name.clone(), kernel.named_by)).or_default();
+                *launches = launches.saturating_add(kernel.launches);
+                *estimated |= process.gpu.launches.is_some_and(|it| !it.exact);
+            }
+        }
+        sums
+    };
+    let before = picture.before.as_ref().map(sums).unwrap_or_default();
+    let mut kernels: Vec<_> = sums(&picture.summary).into_iter().collect();
+    for (key, (launches, _)) in &mut kernels {
+        *launches = launches.saturating_sub(before.get(key).map_or(0, |it| it.0));
+    }
+    kernels.retain(|(_, (launches, _))| *launches > 0);
+    kernels.sort_by_key(|(_, (launches, _))| Reverse(*launches));
+    let all = total(kernels.iter().map(|(_, (launches, _))| *launches));
+    let has_gap = has_gap(&picture.summary, ranks, picture.bounds);
+    for ((name, named_by), (launches, estimated)) in kernels {
+        let estimated = estimated || has_gap;
+        let share = launches as f64 / all as f64;
+        table.push(json!([picture.summary.session.id, launches, share, estimated, named_by, name]));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use observer_analysis::fixture::{START_NS, Stream};
+    use observer_analysis::{Fold, Moment, Window};
+    use observer_model::{Body, SECOND_NS};
+
+    use super::*;
+
+    /// Of the session's row and of its kernel's, between these seconds.
+    fn estimated(stream: &Stream, seconds: [Option<u64>; 2]) -> bool {
+        let [since, until] = seconds.map(|it| Some(Moment::After(it? * SECOND_NS)));
+        let mut fold = Fold::new(Window { since, until }, Some(64));
+        stream.records.iter().for_each(|it| fold.push(it));
+        let picture = fold.picture("completed");
+        let (mut totals, mut named) = (Table::new(&TOTALS), Table::new(&KERNELS));
+        by_session(&mut totals, &picture, &[]);
+        kernels(&mut named, &picture, &[]);
+        let estimated = &totals.rows[0][TOTALS.iter().position(|&it| it == "estimated").unwrap()];
+        assert!(named.rows.iter().all(|row| row[3] == *estimated));
+        *estimated == true
+    }
+
+    #[test]
+    fn launches_that_a_gap_may_have_hidden_are_not_called_exact() {
+        let mut stream = Stream::new(true);
+        stream.process(1, "job").at(5.0).launches(1, 25).kernel(1, 0, "k", 25);
+        assert!(!estimated(&stream, [None, None]));
+        stream.gap(Some(1), START_NS, Some(START_NS + SECOND_NS)).at(9.0).launches(1, 30);
+        assert!(estimated(&stream, [None, None]) && !estimated(&stream, [Some(6), None]));
+    }
+
+    #[test]
+    fn a_time_without_readings_matters_only_at_the_ends_of_a_count() {
+        let mut stream = Stream::new(true);
+        stream.process(1, "job").at(1.0).launches(1, 25).at(2.0);
+        let (start_ns, signal) = (stream.now_ns, observer_model::Gap::OBSERVER.into());
+        let end_ns = Some(start_ns + 10 * SECOND_NS);
+        stream.add(Body::Gap(observer_model::Gap {
+            signal,
+            start_ns,
+            end_ns,
+            ..Default::default()
+        }));
+        stream.at(12.5).launches(1, 1000);
+        assert!(!estimated(&stream, [None, None]));
+        assert!(estimated(&stream, [None, Some(8)]) && estimated(&stream, [Some(8), None]));
+    }
+}

@@ -1,0 +1,157 @@
+//! What a session, a rank or a phase used.
+
+use std::collections::BTreeSet;
+
+use observer_analysis::summary::Process;
+use observer_analysis::timeline::Signal;
+use observer_analysis::{Picture, Summary, total};
+use serde_json::json;
+
+use super::{has_gap, is_among};
+use crate::table::Table;
+
+pub const TOTALS: [&str; 18] = [
+    "session_id",
+    "host",
+    "rank",
+    "duration_ns",
+    "peak_gpu_bytes",
+    "peak_device_bytes",
+    "peak_host_bytes",
+    "launches",
+    "to_device_bytes",
+    "to_host_bytes",
+    "estimated",
+    "cpu_ns",
+    "major_faults",
+    "read_bytes",
+    "written_bytes",
+    "late_ns",
+    "gpu_wait_share",
+    "findings",
+];
+pub const PHASES: [&str; 16] = [
+    "session_id",
+    "phase",
+    "rank",
+    "count",
+    "duration_ns",
+    "limit",
+    "confidence",
+    "peak_gpu_bytes",
+    "peak_host_bytes",
+    "launches",
+    "estimated",
+    "cpu_ns",
+    "major_faults",
+    "read_bytes",
+    "written_bytes",
+    "why",
+];
+
+pub fn by_session(table: &mut Table, picture: &Picture, ranks: &[u32]) {
+    row(table, picture, None, ranks);
+}
+
+/// A job without ranks is one row.
+pub fn by_rank(table: &mut Table, picture: &Picture, ranks: &[u32]) {
+    let all: BTreeSet<_> = processes(&picture.summary, &[]).filter_map(|it| it.1.rank).collect();
+    if all.is_empty() {
+        return by_session(table, picture, ranks);
+    }
+    for rank in all.into_iter().filter(|&it| is_among(ranks, Some(it))) {
+        row(table, picture, Some(rank), &[rank]);
+    }
+}
+
+fn processes<'a>(
+    summary: &'a Summary,
+    ranks: &'a [u32],
+) -> impl Iterator<Item = (&'a Summary, &'a Process)> {
+    let all = summary.hosts().flat_map(|host| host.processes.iter().map(move |it| (host, it)));
+    all.filter(|it| is_among(ranks, it.1.rank))
+}
+
+fn row(table: &mut Table, picture: &Picture, rank: Option<u32>, ranks: &[u32]) {
+    let Picture { summary, before, bounds, chart } = picture;
+    let Some((host, _)) = processes(summary, ranks).next() else { return };
+    type Others = fn(&Summary) -> Option<u64>;
+    let counted = |figure: fn(&Process) -> Option<u64>, others: Others| {
+        let sum = |summary: &Summary| {
+            let unlisted = summary.hosts().filter(|_| ranks.is_empty()).filter_map(others);
+            let listed = processes(summary, ranks).filter_map(|it| figure(it.1));
+            listed.chain(unlisted).reduce(u64::saturating_add)
+        };
+        Some(sum(summary)?.saturating_sub(before.as_ref().and_then(sum).unwrap_or(0)))
+    };
+    let peak = |signals: &[Signal]| {
+        let tracks =
+            chart.iter().flat_map(|it| &it.tracks).filter(|it| signals.contains(&it.signal));
+        let own =
+            tracks.filter(|it| ranks.is_empty() || ranks.iter().any(|&rank| it.is_of(Some(rank))));
+        own.filter_map(|it| Some(it.peak()?.1 as u64)).max()
+    };
+    let start_ns = processes(summary, ranks).map(|it| it.1.start_ns).min().max(Some(bounds.0));
+    let end_ns =
+        processes(summary, ranks).filter_map(|it| it.1.end_ns.or(it.0.session.end_ns)).max();
+    let member = summary.ranks.iter().flat_map(|it| &it.members).find(|it| Some(it.rank) == rank);
+    let findings = summary.findings.iter().filter(|it| is_among(ranks, it.rank()));
+    let is_estimated = |it: &Process| {
+        it.gpu.launches.is_some_and(|it| !it.exact) || it.gpu.copies.is_some_and(|it| !it.exact)
+    };
+    table.push(json!([
+        host.session.id,
+        host.session.host,
+        rank,
+        end_ns.zip(start_ns).map(|(end_ns, start_ns)| end_ns.saturating_sub(start_ns)),
+        peak(&[Signal::Driver, Signal::Traced, Signal::Reserved, Signal::Allocated]),
+        peak(&[Signal::DeviceUsed]),
+        peak(&[Signal::Resident, Signal::JobResident]),
+        counted(|it| Some(it.gpu.launches?.count), |it| it.other_processes.launches),
+        counted(|it| Some(it.gpu.copies?.to_device_bytes), |_| None),
+        counted(|it| Some(it.gpu.copies?.to_host_bytes), |_| None),
+        processes(summary, ranks).any(|it| is_estimated(it.1)) || has_gap(summary, ranks, *bounds),
+        counted(
+            |it| it.host.cpu.map(|it| total([it.user_ns, it.system_ns])),
+            |it| it.other_processes.cpu_ns
+        ),
+        counted(|it| Some(it.host.faults?.major), |it| it.other_processes.major_faults),
+        counted(|it| Some(it.host.disk?.read_bytes), |it| it.other_processes.read_bytes),
+        counted(|it| Some(it.host.disk?.written_bytes), |it| it.other_processes.written_bytes),
+        member.and_then(|it| it.late_ns),
+        member.and_then(|it| it.gpu_wait_share),
+        Vec::from_iter(findings.map(|it| it.kind).collect::<BTreeSet<_>>()).join(" "),
+    ]));
+}
+
+/// A phase of the whole job is every rank's.
+pub fn by_phase(table: &mut Table, picture: &Picture, ranks: &[u32]) {
+    let summary = &picture.summary;
+    for phase in summary.phases.iter().flatten() {
+        if !picture.overlaps(phase.start_ns, phase.end_ns)
+            || phase.rank.is_some() && !is_among(ranks, phase.rank)
+        {
+            continue;
+        }
+        let on_gpu = [phase.memory.driver, phase.memory.device, phase.memory.allocator];
+        table.push(json!([
+            summary.session.id,
+            phase.parent.iter().chain([&phase.name]).cloned().collect::<Vec<_>>().join(" / "),
+            phase.rank,
+            phase.count,
+            phase.duration_ns,
+            phase.limit,
+            phase.confidence,
+            on_gpu.iter().flatten().map(|it| it.peak_bytes).max(),
+            phase.memory.host.map(|it| it.peak_bytes),
+            phase.launches.map(|it| it.count),
+            phase.launches.is_some_and(|it| it.estimated)
+                || has_gap(summary, phase.rank.as_slice(), (phase.start_ns, phase.end_ns)),
+            phase.cpu.map(|it| total([it.user_ns, it.system_ns])),
+            phase.major_faults,
+            phase.disk.map(|it| it.read_bytes),
+            phase.disk.map(|it| it.written_bytes),
+            phase.why,
+        ]));
+    }
+}

@@ -1,0 +1,22 @@
+//! A stall that gave no finding. One that did has its ranks there, as evidence.
+
+use observer_analysis::hang::Outcome;
+use observer_analysis::{Summary, hang};
+use observer_model::units::duration;
+
+use super::Page;
+
+const GROUPS: usize = 8;
+
+pub(super) fn write(page: &mut Page, summary: &Summary) {
+    let is_told = summary.findings.iter().any(|it| it.kind == "hang");
+    let Some(stall) = summary.hang.as_ref().filter(|it| !is_told && it.outcome != Outcome::Resumed)
+    else {
+        return;
+    };
+    page.section(format!("No progress was seen for {}", duration(stall.duration_ns)));
+    let rows = hang::groups(stall.ranks.iter()).into_iter().map(|it| {
+        (String::new(), format!("{}: {}", hang::names(it.iter().copied()), it[0].doing()))
+    });
+    page.first_rows(GROUPS, rows.collect());
+}

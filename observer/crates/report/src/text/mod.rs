@@ -1,0 +1,94 @@
+//! The summary that a capture prints when it ends, and `analyze` by default.
+
+mod context;
+mod coverage;
+mod findings;
+mod hang;
+mod layers;
+mod machine;
+mod page;
+mod phases;
+mod process;
+mod profile;
+mod ranks;
+mod serving;
+mod threads;
+mod trouble;
+
+#[cfg(test)]
+mod tests;
+
+use observer_analysis::Summary;
+use observer_model::units::duration;
+use observer_model::{EndReason, Identity};
+
+use self::page::Page;
+pub use self::page::{printable, shortened};
+
+/// Findings and what went wrong, then what each process did, the machine, and what was not measured.
+pub fn summary(summary: &Summary) -> String {
+    let mut page = Page::default();
+    heading(&mut page, summary);
+    findings::write(&mut page, summary);
+    trouble::write(&mut page, summary);
+    serving::write(&mut page, summary);
+    ranks::write(&mut page, summary);
+    details(&mut page, summary);
+    for host in &summary.other_hosts {
+        heading(&mut page, host);
+        trouble::write(&mut page, host);
+        details(&mut page, host);
+    }
+    page.finish()
+}
+
+fn details(page: &mut Page, summary: &Summary) {
+    hang::write(page, summary);
+    phases::write(page, summary);
+    process::write(page, summary);
+    profile::write(page, summary);
+    threads::write(page, summary);
+    machine::write(page, summary);
+    context::write(page, summary);
+    coverage::write(page, summary);
+}
+
+fn heading(page: &mut Page, Summary { status, session, .. }: &Summary) {
+    let id = session.id.as_deref().unwrap_or("without an id");
+    let host = session.host.as_deref().unwrap_or("an unknown host");
+    page.section(format!("Session {id} on {host}"));
+
+    let reason = session.end_reason.map(|reason| match reason {
+        EndReason::Exited => "until the job exited",
+        EndReason::Duration => "until the time was up",
+        EndReason::LoadEnded => "until the load ended",
+        EndReason::Signal => "until the observer was told to stop",
+    });
+    let length = session.duration_ns().map(|ns| format!("observed for {}", duration(ns)));
+    page.row("Status", [Some(status.clone()), length, reason.map(String::from)]);
+    page.row("Recorded by", [session.collector.clone()]);
+    let ids = [
+        session.job_id.as_ref().map(|id| format!("job {id}")),
+        session.run_id.as_ref().map(|id| format!("run {id}")),
+    ];
+    let labels = session.labels.iter().map(|(key, value)| Some(format!("{key}={value}")));
+    page.row("Labels", ids.into_iter().chain(labels));
+    page.row("Identity", identity(&session.identity));
+}
+
+fn identity(of: &Identity) -> [Option<String>; 5] {
+    // As `docker ps` shows it.
+    let short_id = of.container_id.as_ref().map(|id| id.chars().take(12).collect::<String>());
+    let container = match (&of.container, short_id) {
+        (Some(name), Some(id)) => Some(format!("{name} ({id})")),
+        (name, id) => name.clone().or(id),
+    };
+    [
+        ("user", &of.user),
+        ("namespace", &of.namespace),
+        ("pod", &of.pod),
+        ("container", &container),
+        ("Slurm job", &of.slurm_job),
+    ]
+    .map(|(what, name)| Some(format!("{what} {}", name.as_ref()?)))
+}

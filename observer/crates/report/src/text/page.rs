@@ -1,0 +1,119 @@
+//! Layout. All text goes through [`printable`] here, so that no caller can forget to.
+
+use crate::table::Table;
+
+const COLUMNS: usize = 100;
+const LABEL_COLUMNS: usize = 17;
+
+/// `text` with an escape for each character that could move the cursor, start a terminal command,
+/// or hide or reorder what is around it.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        let steers = matches!(
+            c,
+            '\u{61c}'
+                | '\u{200b}'..='\u{200f}'
+                | '\u{2028}'..='\u{202e}'
+                | '\u{2060}'..='\u{206f}'
+                | '\u{feff}'
+        );
+        if c.is_control() || steers {
+            safe.extend(c.escape_default());
+        } else {
+            safe.push(c);
+        }
+    }
+    safe
+}
+
+/// Sections of labelled rows, none wider than [`COLUMNS`].
+#[derive(Default)]
+pub(super) struct Page {
+    lines: Vec<String>,
+    /// Held back until its section has a row.
+    title: Option<String>,
+}
+
+impl Page {
+    /// Starts a section, which is left out if it gets no row.
+    pub fn section(&mut self, title: impl AsRef<str>) {
+        self.title = Some(shortened(&printable(title.as_ref()), COLUMNS));
+    }
+
+    /// The facts that are known, between commas. With none there is no row.
+    pub fn row(&mut self, label: &str, facts: impl IntoIterator<Item = Option<String>>) {
+        let room = COLUMNS - LABEL_COLUMNS - ",".len();
+        let mut facts = facts.into_iter().flatten().peekable();
+        let mut lines: Vec<String> = Vec::new();
+        while let Some(fact) = facts.next() {
+            let fact = printable(&fact) + if facts.peek().is_some() { "," } else { "" };
+            // A fact is broken only when it does not fit a line of its own.
+            let pieces =
+                if width(&fact) <= room { vec![&*fact] } else { fact.split(' ').collect() };
+            for piece in pieces {
+                match lines.last_mut() {
+                    Some(line) if width(line) + width(piece) <= room => {
+                        *line += &format!(" {piece}")
+                    }
+                    _ => lines.push(piece.into()),
+                }
+            }
+        }
+        self.list(label, lines);
+    }
+
+    /// One line for each entry, shortened to fit.
+    pub fn list(&mut self, label: &str, entries: impl IntoIterator<Item = String>) {
+        let mut label = format!("  {} ", shortened(&printable(label), LABEL_COLUMNS - 3));
+        for entry in entries {
+            if let Some(title) = self.title.take() {
+                self.lines.extend((!self.lines.is_empty()).then(String::new));
+                self.lines.push(title);
+            }
+            let entry = shortened(&printable(&entry), COLUMNS - LABEL_COLUMNS);
+            self.lines.push(format!("{label:LABEL_COLUMNS$}{entry}"));
+            label.clear();
+        }
+    }
+
+    /// The first `limit` of these labelled sentences, and how many more there are.
+    pub fn first_rows(&mut self, limit: usize, rows: Vec<(String, String)>) {
+        let more = rows.len().saturating_sub(limit);
+        for (label, sentence) in rows.into_iter().take(limit) {
+            self.row(&label, [Some(sentence)]);
+        }
+        self.row("", [(more > 0).then(|| format!("and {more} more: see `analyze --json`"))]);
+    }
+
+    /// Between blank lines, after a row of its section.
+    pub fn table(&mut self, table: &Table) {
+        let mut text = Vec::new();
+        let _ = table.write_text(&mut text);
+        let text = String::from_utf8_lossy(&text);
+        if !text.is_empty() {
+            self.lines.pop_if(|it| it.is_empty());
+            self.lines.push(String::new());
+            self.lines.extend(text.lines().map(|it| format!("  {it}")).chain([String::new()]));
+        }
+    }
+
+    pub fn finish(self) -> String {
+        self.lines.join("\n") + "\n"
+    }
+}
+
+fn width(text: &str) -> usize {
+    text.chars().count()
+}
+
+/// Drops the middle, since a path is known by its end and a command by its start.
+pub fn shortened(text: &str, columns: usize) -> String {
+    if width(text) <= columns {
+        return text.into();
+    }
+    let tail = columns / 3;
+    let start: String = text.chars().take(columns - tail - "...".len()).collect();
+    let end: String = text.chars().skip(width(text) - tail).collect();
+    format!("{start}...{end}")
+}

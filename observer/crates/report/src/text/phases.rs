@@ -1,0 +1,163 @@
+//! Each phase's verdict and sentence, with a few lines of figures under the longest.
+
+use observer_analysis::Summary;
+use observer_analysis::phases::{Gpu, Layer, Limit, Phase, Steps};
+use observer_model::units::{bytes, count, duration, if_any, number};
+
+use super::Page;
+
+/// The longest phases are listed, and the longest of those get figures.
+const LISTED: usize = 12;
+const DETAILED: usize = 4;
+/// Less memory or traffic is not worth a word.
+const LEAST_BYTES: u64 = 1 << 20;
+/// Of kernels, and of the job's own figures.
+const NAMES: usize = 3;
+
+pub(super) fn write(page: &mut Page, summary: &Summary) {
+    let phases = summary.phases.as_deref().unwrap_or_default();
+    let is_inferred = phases.iter().any(|phase| phase.inferred);
+    if matches!(phases, [only] if is_inferred && only.limit == Limit::TooShort) {
+        return;
+    }
+    page.section(if is_inferred { "Phases, inferred since the job marked none" } else { "Phases" });
+    let mut by_length: Vec<_> = (0..phases.len()).collect();
+    by_length.sort_by_key(|&place| std::cmp::Reverse(phases[place].duration_ns));
+    let mut has_kernels = false;
+    for (place, phase) in phases.iter().enumerate() {
+        let is_among = |limit| by_length.iter().take(limit).any(|&it| it == place);
+        if is_among(LISTED) {
+            write_verdict(page, phase);
+            page.row("", memory(phase));
+        }
+        if is_among(DETAILED) {
+            write_figures(page, phase);
+            has_kernels |= phase.kernels.as_ref().is_some_and(|it| !it.is_empty());
+        }
+    }
+    let more = phases.len().saturating_sub(LISTED) as u64;
+    page.row("", [if_any(more, |n| format!("and {} shorter: see `analyze --json`", number(n)))]);
+    let note = "kernels are counted at their launch; uprobes give no durations on the GPU";
+    page.row("Note", [has_kernels.then(|| note.into())]);
+}
+
+fn write_verdict(page: &mut Page, phase: &Phase) {
+    let label = format!("{}{}", " ".repeat(phase.depth.min(3) as usize), phase.name);
+    let confidence = (phase.limit != Limit::TooShort).then_some(phase.confidence.name());
+    let facts = [
+        Some(phase.limit.to_string()),
+        confidence.map(|it| format!("{it} confidence")),
+        Some(duration(phase.duration_ns)),
+        (phase.count > 1).then(|| format!("{} times", number(phase.count))),
+        phase.rank.map(|rank| format!("rank {rank}")),
+    ];
+    page.row(&label, facts);
+    page.row("", [Some(phase.why.clone())]);
+}
+
+/// The facts that are known, with a heading on the first.
+fn under(heading: &str, facts: impl IntoIterator<Item = Option<String>>) -> Vec<Option<String>> {
+    let mut heading = Some(heading);
+    let headed = |fact| heading.take().map(|it| format!("{it}: {fact}")).or(Some(fact));
+    facts.into_iter().flatten().map(headed).collect()
+}
+
+fn memory(Phase { memory, .. }: &Phase) -> Vec<Option<String>> {
+    let layer = |name, layer: Option<Layer>| {
+        let Layer { change_bytes, peak_bytes } = layer.filter(|it| it.peak_bytes >= LEAST_BYTES)?;
+        let sign = if change_bytes < 0 { '-' } else { '+' };
+        let change = Some(change_bytes.unsigned_abs()).filter(|&it| it >= LEAST_BYTES);
+        let change = change.map(|it| format!(" ({sign}{})", bytes(it))).unwrap_or_default();
+        Some(format!("{name} peak {}{change}", bytes(peak_bytes)))
+    };
+    // The probes know nothing of memory from before the attach.
+    let device = [memory.driver, memory.device].into_iter().flatten();
+    let device = device.max_by_key(|layer| layer.peak_bytes);
+    let layers = [
+        ("device", device),
+        ("tensors", memory.allocator),
+        ("host", memory.host),
+        ("swap", memory.swap),
+    ];
+    under("memory", layers.map(|(name, it)| layer(name, it)))
+}
+
+fn write_figures(page: &mut Page, phase: &Phase) {
+    let moved = |amount: Option<u64>, what: &str| {
+        amount.filter(|&it| it >= LEAST_BYTES).map(|it| format!("{} {what}", bytes(it)))
+    };
+    let (disk, copies) = (phase.disk, phase.copies);
+    let over_gpus = |amounts: fn(&Gpu) -> [Option<u64>; 2]| {
+        phase.gpus.iter().flat_map(amounts).flatten().reduce(u64::saturating_add)
+    };
+    let data = [
+        moved(disk.map(|it| it.read_bytes), "read"),
+        moved(disk.map(|it| it.written_bytes), "written"),
+        moved(copies.map(|it| it.to_device_bytes), "to the GPU"),
+        moved(copies.map(|it| it.to_host_bytes), "from the GPU"),
+        moved(over_gpus(|it| [it.pcie_sent_bytes, it.pcie_received_bytes]), "over PCIe"),
+        moved(over_gpus(|it| [it.nvlink_sent_bytes, it.nvlink_received_bytes]), "over NVLink"),
+        if_any(phase.energy_joules.map(|it| it as u64), |it| format!("{} J on GPUs", number(it))),
+    ];
+    page.row("", under("data", data));
+    page.row("", phase.steps.iter().flat_map(|it| steps(it, phase.tokens)));
+    let calls = phase.calls.iter().flat_map(|it| {
+        let syncs = [
+            ("stream", it.stream_sync_ns),
+            ("event", it.event_sync_ns),
+            ("device", it.device_sync_ns),
+        ];
+        let syncs = syncs.map(|(kind, ns)| timed(Some(ns), &format!("in {kind} syncs")));
+        syncs
+            .into_iter()
+            .chain([timed(it.copy_ns, "in copies"), timed(it.allocation_ns, "allocating")])
+    });
+    page.row("", under("calls", calls));
+    let about = if phase.launches.is_some_and(|it| it.estimated) { "~" } else { "" };
+    let kernels = phase.kernels.iter().flatten().take(NAMES).map(|kernel| {
+        let each = [(kernel.per_token, "token"), (kernel.per_step, "step")];
+        let each = each.iter().find_map(|(n, unit)| n.map(|n| format!(" ({n:.1} a {unit})")));
+        format!(
+            "{about}{}{} of {}",
+            count(kernel.launches, "launch"),
+            each.unwrap_or_default(),
+            kernel.name
+        )
+    });
+    page.list("", kernels);
+    let figures = phase.figures.iter().take(NAMES);
+    page.row(
+        "",
+        figures.map(|(name, it)| {
+            Some(format!("{name} from {} to {}", short(it.first), short(it.last)))
+        }),
+    );
+}
+
+fn timed(ns: Option<u64>, what: &str) -> Option<String> {
+    if_any(ns, |ns| format!("{} {what}", duration(ns)))
+}
+
+/// To four digits.
+fn short(value: Option<f64>) -> String {
+    let Some(value) = value else { return "no finite number".into() };
+    let rounded: f64 = format!("{value:.3e}").parse().unwrap_or(value);
+    format!("{rounded:?}")
+}
+
+fn steps(steps: &Steps, tokens: Option<u64>) -> Vec<Option<String>> {
+    let part = |ns: Option<u64>, what| timed(ns.filter(|&ns| ns >= steps.mean_ns / 100), what);
+    let written = if_any(steps.checkpoint_bytes, |it| format!(" ({} in all)", bytes(it)));
+    vec![
+        Some(count(steps.count, "step")),
+        tokens.map(|tokens| count(tokens, "token")),
+        Some(format!("mean step {}", duration(steps.mean_ns))),
+        steps.p95_ns.map(|ns| format!("p95 {}", duration(ns))),
+        part(steps.compute_ns, "computing"),
+        part(steps.gpu_wait_ns, "waiting for the GPU"),
+        part(steps.data_wait_ns, "waiting for data"),
+        part(steps.collective_ns, "in collectives"),
+        part(steps.checkpoint_ns, "writing").map(|it| it + &written.unwrap_or_default()),
+        part(Some(steps.other_ns), "unexplained"),
+    ]
+}

@@ -1,0 +1,63 @@
+//! Where `--cpu-profile` found the busiest processes.
+
+use observer_analysis::Summary;
+use observer_analysis::profile::Entry;
+use observer_model::units::{count, duration, if_any, number, percent};
+
+use super::Page;
+
+const PROCESSES: usize = 4;
+const ENTRIES: usize = 5;
+/// Less than this is a sample or two in a short run.
+const LEAST_SHARE: f64 = 0.01;
+
+pub(super) fn write(page: &mut Page, summary: &Summary) {
+    let Some(profile) = &summary.profile else { return };
+    page.section("CPU profile");
+    if profile.perturbed {
+        let warning = "sampling slows the job, so do not compare this run's timings with others";
+        page.row("Perturbed", [Some(warning.into())]);
+        let lost = if_any(profile.lost_samples, |n| format!("{} lost", number(n)));
+        page.row("Samples", [Some(number(profile.samples)), lost]);
+    }
+    page.row("Problem", [profile.problem.clone()]);
+    let rest = profile.processes.len().saturating_sub(PROCESSES) as u64;
+    page.row(
+        "Not shown",
+        [if_any(rest, |n| format!("{}: see `analyze --json`", count(n, "process")))],
+    );
+    for process in profile.processes.iter().take(PROCESSES) {
+        let rank = process.rank.map(|it| format!(" (rank {it})")).unwrap_or_default();
+        page.section(format!(
+            "CPU time of pid {}{rank}: {}",
+            process.pid,
+            duration(process.cpu_ns)
+        ));
+        if process.threads.len() > 1 {
+            page.row(
+                "Threads",
+                top(&process.threads).map(|it| Some(format!("{} {}", it.name, percent(it.share)))),
+            );
+        }
+        for (label, entries) in [
+            ("Python", &process.python_functions),
+            ("Own lines", &process.own_lines),
+            ("Native", &process.native_functions),
+        ] {
+            page.list(
+                label,
+                top(entries).map(|it| format!("{:>4}  {}", percent(it.share), short(&it.name))),
+            );
+        }
+    }
+}
+
+fn top(entries: &[Entry]) -> impl Iterator<Item = &Entry> {
+    entries.iter().take(ENTRIES).filter(|it| it.share >= LEAST_SHARE)
+}
+
+/// A Python file without all but the last of its folders.
+fn short(name: &str) -> &str {
+    let path = name.split_once(" in ").map_or("", |(path, _)| path);
+    path.rmatch_indices('/').nth(1).map_or(name, |(at, _)| &name[at + 1..])
+}

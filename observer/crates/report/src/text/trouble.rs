@@ -1,0 +1,53 @@
+//! What went wrong in the job, which a reader wants before anything else.
+
+use observer_analysis::Summary;
+use observer_analysis::summary::Process;
+use observer_model::gpu_name;
+use observer_model::units::duration;
+
+use super::page::Page;
+
+const ROWS: usize = 12;
+
+pub(super) fn write(page: &mut Page, summary: &Summary) {
+    // The gravest are chosen, and then told in order: the first is the likeliest cause of the rest.
+    let mut moments = moments(summary);
+    let chosen = moments.len().min(ROWS);
+    moments[..chosen].sort();
+    let moments = moments.into_iter().map(|(at_ns, who, what)| {
+        let since_start_ns = at_ns.saturating_sub(summary.session.start_ns.unwrap_or(0));
+        (who, format!("{what}, at {}", duration(since_start_ns)))
+    });
+
+    page.section("What went wrong");
+    page.first_rows(ROWS, moments.collect());
+}
+
+/// When, to whom and what, the gravest kinds first.
+fn moments(summary: &Summary) -> Vec<(u64, String, String)> {
+    let mut moments = Vec::new();
+    for device in &summary.devices {
+        let who = || gpu_name(device.index);
+        moments.extend(device.events.iter().map(|e| (e.first_ns, who(), e.in_words())));
+    }
+
+    let who = |process: &Process| format!("pid {}", process.pid);
+    let mut deaths: Vec<_> = (summary.processes.iter().filter(|process| died(process)))
+        .filter_map(|p| Some((p.end_ns.or(summary.session.end_ns)?, who(p), p.exit?.in_words())))
+        .collect();
+    deaths.retain(|it| !summary.is_in_shutdown(it.0));
+    deaths.sort();
+    moments.append(&mut deaths);
+
+    for process in &summary.processes {
+        let calls = process.gpu.failed_calls.iter().flatten();
+        moments.extend(calls.map(|call| (call.last_ns, who(process), call.in_words())));
+    }
+    moments
+}
+
+/// A small child that fails is everyday business for a shell script, so it does not count.
+fn died(process: &Process) -> bool {
+    let matters = process.root || process.leads_rank || process.gpu.active;
+    process.exit.is_some_and(|exit| exit.is_oom_kill() || (matters && exit.is_failure()))
+}

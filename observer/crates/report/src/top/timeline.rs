@@ -1,0 +1,147 @@
+//! The gravest findings, a chart of memory, and a strip for each other signal, on one time axis.
+
+use observer_analysis::Picture;
+use observer_analysis::timeline::{Cell, Chart, Panel, Signal, Track};
+use observer_model::units::duration;
+use ratatui::Frame;
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::{Color, Stylize};
+use ratatui::text::{Line, Span};
+use ratatui::widgets::{Paragraph, Sparkline, SparklineBar};
+
+use super::lists::headline;
+use crate::text::printable;
+
+const HEADLINES: usize = 2;
+const LABEL_COLUMNS: u16 = 19;
+const FIGURE_COLUMNS: u16 = 13;
+/// A bar's height is in these, and one of them is the least that shows.
+const STEPS: f64 = 1e6;
+
+pub(super) fn draw(
+    frame: &mut Frame,
+    area: Rect,
+    picture: &Picture,
+    rank: Option<u32>,
+    first: &mut usize,
+) {
+    let Some(chart) = &picture.chart else { return };
+    let findings = &picture.summary.findings;
+    let mut headlines: Vec<_> = findings.iter().take(HEADLINES).map(headline).collect();
+    headlines.extend(findings.is_empty().then(|| "No findings".dim().into()));
+
+    let lead = chart.own_memory(rank);
+    let tracks = chart.panels().into_iter().flat_map(|it| chart.envelopes(it, rank));
+    let is_other = |it: &Track| lead.as_ref().is_none_or(|lead| lead.signal != it.signal);
+    let others: Vec<_> =
+        tracks.filter(|it| is_other(it) && it.peak().is_some_and(|it| it.1 > 0.0)).collect();
+    let spare = area.height.saturating_sub((headlines.len() + 2 + others.len()) as u16);
+    let heights = [headlines.len() as u16, 1, spare.clamp(6, 12), 1].map(Constraint::Length);
+    let [top, phases, tall, axis, strips] =
+        Layout::vertical([&heights[..], &[Constraint::Fill(1)]].concat()).areas(area);
+
+    frame.render_widget(Paragraph::new(headlines), top);
+    let is_live = picture.summary.status == "running";
+    let [label, bands, figure] = columns(phases);
+    frame.render_widget("phase".dim(), label);
+    frame.render_widget(phase_names(chart, rank, bands.width.into()), bands);
+    frame.render_widget(
+        Line::from(if is_live { "now" } else { "peak" }).right_aligned().dim(),
+        figure,
+    );
+    lead.iter().for_each(|it| strip(frame, tall, it, is_live));
+    time_axis(frame, columns(axis)[1], picture, chart);
+    *first = others.len().saturating_sub(strips.height.into()).min(*first);
+    others[*first..]
+        .iter()
+        .zip(strips.rows())
+        .for_each(|(track, row)| strip(frame, row, track, is_live));
+}
+
+fn columns(row: Rect) -> [Rect; 3] {
+    Layout::horizontal([
+        Constraint::Length(LABEL_COLUMNS),
+        Constraint::Fill(1),
+        Constraint::Length(FIGURE_COLUMNS),
+    ])
+    .areas(row)
+}
+
+fn label(signal: Signal) -> String {
+    match signal.panel() {
+        Panel::Copies => format!("copy {}", signal.label().replace("the ", "")),
+        Panel::Faults => format!("{} faults", signal.label()),
+        Panel::Io => format!("disk {}", signal.label()),
+        Panel::HostMemory => format!("host {}", signal.label()),
+        _ => signal.label().replace(" the GPU", " GPU"),
+    }
+}
+
+fn strip(frame: &mut Frame, row: Rect, track: &Track, is_live: bool) {
+    let [name, bars, figure] = columns(row);
+    let (panel, peak) = (track.signal.panel(), track.peak().map_or(0.0, |it| it.1));
+    let top = if panel == Panel::Utilization { 100.0 } else { peak };
+    let least = STEPS / 8.0 / f64::from(row.height.max(1));
+    let height =
+        |it: Cell| if it.high > 0.0 { (STEPS * it.high / top).max(least).ceil() as u64 } else { 0 };
+    let heights = spread(&track.cells, bars.width.into())
+        .map(|it| SparklineBar::from(it.known().map(height)));
+    let colour =
+        if matches!(panel, Panel::Memory | Panel::HostMemory) { Color::Cyan } else { Color::Blue };
+    let sparkline = Sparkline::default().data(heights).max(STEPS as u64).absent_value_symbol("·");
+    // Rates are a second or two behind.
+    let latest = track.cells.iter().rev().find_map(|it| it.known()).map_or(0.0, |it| it.high);
+    frame.render_widget(Line::from(label(track.signal)), name);
+    frame.render_widget(sparkline.fg(colour).absent_value_style(Color::DarkGray), bars);
+    frame.render_widget(
+        Line::from(panel.unit().say(if is_live { latest } else { peak })).right_aligned(),
+        figure,
+    );
+}
+
+/// Exactly `width` cells, none of which loses a peak.
+fn spread(cells: &[Cell], width: usize) -> impl Iterator<Item = Cell> {
+    (0..width).map(move |x| {
+        let (first, end) = (x * cells.len() / width, (x + 1) * cells.len() / width);
+        cells[first..end.max(first + 1)].iter().fold(Cell::GAP, |all, &it| all.and(it))
+    })
+}
+
+fn column(chart: &Chart, at_ns: u64, width: usize) -> usize {
+    let share =
+        at_ns.saturating_sub(chart.start_ns) as f64 / (chart.end_ns - chart.start_ns).max(1) as f64;
+    ((share * width as f64) as usize).min(width.saturating_sub(1))
+}
+
+fn phase_names(chart: &Chart, rank: Option<u32>, width: usize) -> Line<'static> {
+    let lead = rank.or_else(|| chart.bands.iter().filter_map(|it| it.rank).min());
+    let mut line = Line::default();
+    for band in
+        chart.bands.iter().filter(|it| !it.is_nested && (it.rank.is_none() || it.rank == lead))
+    {
+        let [left, right] = [band.start_ns, band.end_ns].map(|it| column(chart, it, width));
+        if left >= line.width() && right > left {
+            let name: String = printable(&band.name).chars().take(right - left - 1).collect();
+            line.push_span(format!("{}▏{name}", " ".repeat(left - line.width())).dim());
+        }
+    }
+    line
+}
+
+fn time_axis(frame: &mut Frame, area: Rect, picture: &Picture, chart: &Chart) {
+    let [start, end] =
+        [chart.start_ns, chart.end_ns].map(|it| duration(it.saturating_sub(chart.origin_ns)));
+    let mut marks = vec![Span::from("─").dim(); area.width.into()];
+    for (at, c) in start
+        .chars()
+        .enumerate()
+        .chain((marks.len().saturating_sub(end.len() + 1)..).zip(end.chars()))
+    {
+        marks.get_mut(at).into_iter().for_each(|it| *it = c.to_string().dim());
+    }
+    for (at_ns, _) in picture.summary.ooms() {
+        let at = column(chart, at_ns, marks.len());
+        marks.get_mut(at).into_iter().for_each(|it| *it = "✕".red().bold());
+    }
+    frame.render_widget(Line::from(marks), area);
+}

@@ -1,0 +1,101 @@
+//! The archive on a real disk, through its handle.
+
+mod budget;
+mod layout;
+mod owners;
+mod restart;
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use observer_host::Clock;
+
+use super::Archive;
+use crate::fixtures::*;
+use crate::{Dump, Limits, Writer};
+
+const MIB: u64 = 1 << 20;
+
+struct Bed {
+    archive: Archive,
+    out: tempfile::TempDir,
+}
+
+fn limits(max_bytes: u64) -> Limits {
+    Limits { max_bytes, ..Limits::default() }
+}
+
+impl Bed {
+    fn new(max_bytes: u64) -> Self {
+        let out = tempfile::tempdir().unwrap();
+        Self { archive: Archive::open(out.path(), limits(max_bytes)).unwrap(), out }
+    }
+
+    /// `meanwhile` gets the folder of sessions, while no agent has it.
+    fn restart(self, meanwhile: impl FnOnce(&Path)) -> Self {
+        let (max_bytes, Self { archive, out }) = (self.archive.usage().max_bytes, self);
+        let shared = std::sync::Arc::downgrade(&archive.0.shared);
+        drop(archive);
+        wait_until(|| shared.strong_count() == 0);
+        meanwhile(&out.path().join("observe"));
+        Self { archive: Archive::open(out.path(), limits(max_bytes)).unwrap(), out }
+    }
+
+    fn start(&self, id: &str) -> Writer {
+        self.archive.writer(&start(id), Clock::start(), None, 0).unwrap()
+    }
+
+    fn healthy(&self, id: &str) {
+        finish(self.start(id));
+    }
+
+    fn with_oom(&self, id: &str) {
+        let writer = self.start(id);
+        writer.dump(Dump { reason: "test", ..Dump::default() });
+        finish(writer);
+    }
+
+    fn folder(&self, id: &str) -> PathBuf {
+        self.out.path().join("observe").join(id)
+    }
+
+    /// Those that still have a manifest.
+    fn ids(&self) -> Vec<String> {
+        let entries = fs::read_dir(self.folder("")).unwrap().map(Result::unwrap);
+        let ours = entries.filter(|it| it.path().join("manifest.json").exists());
+        let mut ids: Vec<_> = ours.map(|it| it.file_name().into_string().unwrap()).collect();
+        ids.sort();
+        ids
+    }
+
+    /// Waits until the janitor has nothing left to do.
+    fn settle(&self) {
+        wait_until(|| self.archive.0.shared.books().next_step(super::books::now_s()).is_none());
+    }
+
+    /// Sets a budget that the sessions just exceed.
+    fn squeeze(&self) {
+        self.archive.set_limits(limits(self.archive.usage().bytes));
+        self.settle();
+    }
+}
+
+fn finish(writer: Writer) {
+    writer.finish(vec![end(0)], |_| "{}".into()).unwrap();
+}
+
+/// Writes about 12 bytes for each number, within the session's first second.
+fn flood(writer: &Writer, numbers: std::ops::Range<u64>) {
+    for first in numbers.step_by(2_500) {
+        let batch = (first..first + 2_500).map(|number| at(0, free(number).body));
+        writer.push(batch.collect());
+        wait_until(|| writer.queued() == 0);
+    }
+}
+
+/// What the files below a folder take, in blocks of the size that the books assume.
+fn du(folder: &Path) -> u64 {
+    let sizes = tree(folder).into_iter().filter_map(|path| path.symlink_metadata().ok());
+    sizes.map(|it| it.size().next_multiple_of(4096)).sum()
+}

@@ -1,0 +1,81 @@
+//! `anonymize`: a copy that is fit to publish.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use observer_analysis::{Analysis, Severity};
+use observer_capture::session::dump;
+use observer_formats::anonymize::Anonymizer;
+use observer_model::units::count;
+use observer_model::{Body, Record, SessionStart};
+use observer_report::report;
+use observer_store::{SessionEntry, Status};
+
+use super::input::{
+    Inputs, {self},
+};
+use super::{Error, say};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub(super) struct Arguments {
+    #[command(flatten)]
+    inputs: Inputs,
+    /// Where the copy goes. It must be new or empty
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+}
+
+pub(super) fn run(Arguments { inputs, out }: &Arguments) -> Result<u8, Error> {
+    let sessions = inputs.all()?;
+    // Whatever was there would be published with the copy.
+    if fs::read_dir(out).is_ok_and(|mut entries| entries.next().is_some()) {
+        return Err(Error::Input(format!("{} is not empty; choose another --out", out.display())));
+    }
+    let mut anonymizer = Anonymizer::default();
+    for session in &sessions {
+        let learn = |record| anonymizer.learn(&record);
+        input::with_bar(Some(session.bytes()), |progress| {
+            observer_store::read_with(session, progress, learn)
+        })?;
+    }
+    sessions.iter().try_for_each(|session| copy(session, &mut anonymizer, out))?;
+    say(&format!(
+        "wrote {} to {}. The names of source files, functions, kernels and phases are kept, so look before you publish",
+        count(sessions.len() as u64, "session"),
+        out.display()
+    ));
+    Ok(0)
+}
+
+fn copy(session: &SessionEntry, anonymizer: &mut Anonymizer, out: &Path) -> Result<(), Error> {
+    let (mut analysis, mut copy) = (Analysis::default(), None::<Result<observer_store::Copy, _>>);
+    let mut push = |mut record: Record| {
+        anonymizer.apply(&mut record);
+        analysis.push(&record);
+        match &mut copy {
+            None => copy = Some(observer_store::Copy::create(out, &record)),
+            Some(Ok(copy)) => {
+                copy.push(&record);
+                analysis.take_alarms().into_iter().for_each(|it| copy.dump(&dump::of(it)));
+            }
+            Some(Err(_)) => {}
+        }
+    };
+    let mut is_first = true;
+    input::read(session, |record| {
+        // Damage may have cost the journal its first record.
+        if std::mem::take(&mut is_first) && !matches!(record.body, Body::SessionStart(_)) {
+            let start = SessionStart { session_id: session.id.clone(), ..SessionStart::default() };
+            push(Record {
+                timestamp_ns: record.timestamp_ns,
+                body: Body::SessionStart(start.into()),
+            });
+        }
+        push(record);
+    })?;
+    let status =
+        if session.status == Status::Completed { session.status } else { Status::Interrupted };
+    let report = report::json(&analysis.summary(status.name()), "anonymize", Severity::Warning);
+    Ok(copy.map_or(Ok(()), |it| it?.finish(status, &report))?)
+}

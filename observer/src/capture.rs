@@ -1,0 +1,162 @@
+//! What every command that captures has in common.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use observer_capture::session::{Preparation, Session, Settings};
+use observer_host::target::{Naming, User};
+use observer_metrics::Board;
+use observer_probe::{ApiChoice, Options};
+use observer_store::{Limits, Owner, PAGE};
+
+use super::values::{
+    Budget, {self},
+};
+use super::{Error, say};
+
+pub(super) const DEFAULT_OUT: &str = "stormlog-out";
+const DEFAULT_INTERVAL: Duration = Duration::from_millis(100);
+const DEFAULT_BUDGET: Budget = Budget(Some(0.01));
+
+// Defaults are applied in `settings`, so that the agent's file can come between them and the options.
+#[derive(Clone, Default, clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "Capture")]
+pub(super) struct Arguments {
+    /// Where sessions are kept [default: stormlog-out]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Stop observing after this long, such as 30s. The job goes on
+    #[arg(long, value_name = "TIME", value_parser = values::duration)]
+    duration: Option<Duration>,
+    /// How often memory and utilisation are sampled [default: 100ms]
+    #[arg(long, value_name = "TIME", value_parser = values::interval)]
+    pub interval: Option<Duration>,
+    /// The share of a thread's time that probes may take. Past it, hot calls are estimated; `off` counts them all [default: 1%]
+    #[arg(long, value_name = "PERCENT|off", value_parser = values::budget)]
+    pub budget: Option<Budget>,
+    /// The layer at which CUDA is probed [default: auto]
+    #[arg(long, value_enum)]
+    pub api: Option<ApiChoice>,
+    /// Load nothing into the kernel: sample only NVML, sysfs and procfs
+    #[arg(long)]
+    pub no_ebpf: bool,
+    /// Sample host stacks, Python and native. The run is marked as perturbed
+    #[arg(long)]
+    cpu_profile: bool,
+    /// Serve Prometheus metrics here. A bare port means loopback
+    #[arg(long, value_name = "[ADDR:]PORT", value_parser = values::address)]
+    pub listen: Option<SocketAddr>,
+    /// Joins the sessions of one job [default: STORMLOG_JOB_ID, or from torchrun or Slurm]
+    #[arg(long, value_name = "ID", value_parser = values::name)]
+    pub job_id: Option<String>,
+    /// Ties the session to a run in an experiment tracker [default: STORMLOG_RUN_ID, WANDB_RUN_ID or MLFLOW_RUN_ID]
+    #[arg(long, value_name = "ID", value_parser = values::name)]
+    pub run_id: Option<String>,
+    /// Kept with the session, such as team=vision. May repeat
+    #[arg(long, value_name = "KEY=VALUE", value_parser = values::label)]
+    pub label: Vec<(String, String)>,
+    /// Which variables of a job give a key. Only the agent's file sets this.
+    #[arg(skip)]
+    pub variables: Vec<(String, Vec<String>)>,
+    /// Where the node's /etc and /var are, for the names of users, pods and containers [default: /]
+    #[arg(long, value_name = "DIR", value_parser = folder)]
+    pub node_root: Option<PathBuf>,
+    /// Remove the session's oldest records once it holds this much. For the agent, of all its sessions [default: 4GiB]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    pub max_size: Option<u64>,
+    /// Remove the directory's records once they are this old, also other sessions' [default: never; for the agent, 30days]
+    #[arg(long, value_name = "TIME", value_parser = values::age)]
+    pub max_age: Option<Duration>,
+}
+
+impl Arguments {
+    /// These options, and the file's where these say nothing.
+    pub fn over(self, file: Self) -> Self {
+        Self {
+            out: self.out.or(file.out.clone()),
+            interval: self.interval.or(file.interval),
+            budget: self.budget.or(file.budget),
+            api: self.api.or(file.api),
+            no_ebpf: self.no_ebpf || file.no_ebpf,
+            listen: self.listen.or(file.listen),
+            label: [file.labels(), self.label].concat(),
+            variables: file.variables,
+            node_root: self.node_root.or(file.node_root),
+            max_size: self.max_size.or(file.max_size),
+            max_age: self.max_age.or(file.max_age),
+            ..self
+        }
+    }
+
+    /// With the ids. Of two for one key, the later wins.
+    fn labels(&self) -> Vec<(String, String)> {
+        let ids = [("job_id", &self.job_id), ("run_id", &self.run_id)];
+        let ids = ids.into_iter().filter_map(|(key, id)| Some((key.into(), id.clone()?)));
+        self.label.iter().cloned().chain(ids).collect()
+    }
+
+    pub fn settings(self, user: Option<&User>) -> Settings {
+        let mut naming = Naming::default();
+        self.labels().into_iter().for_each(|(key, value)| naming.set(&key, value));
+        self.variables.into_iter().for_each(|(key, names)| naming.read_from(&key, names));
+        naming.node_root = self.node_root.unwrap_or(naming.node_root);
+        let options = Options {
+            discovers: false,
+            budget: self.budget.unwrap_or(DEFAULT_BUDGET).0,
+            api: self.api.unwrap_or_default(),
+        };
+        let defaults = Limits::default();
+        Settings {
+            out: self.out.unwrap_or(DEFAULT_OUT.into()),
+            limits: Limits {
+                max_bytes: self.max_size.unwrap_or(defaults.max_bytes),
+                max_age: self.max_age.unwrap_or(defaults.max_age),
+                is_age_given: self.max_age.is_some(),
+                ..defaults
+            },
+            owner: user.map(|it| Owner { uid: it.uid, gid: it.gid }),
+            duration: self.duration,
+            interval: self.interval.unwrap_or(DEFAULT_INTERVAL),
+            probes: (!self.no_ebpf).then_some(options),
+            naming,
+            board: None,
+            cpu_profile: self.cpu_profile,
+            has_page: false,
+            stall_timeout: None,
+            preparation: Preparation::default(),
+        }
+    }
+}
+
+pub(super) fn folder(text: &str) -> Result<PathBuf, String> {
+    Some(PathBuf::from(text)).filter(|it| it.is_dir()).ok_or("there is no such folder".into())
+}
+
+/// Call after signals are caught, and after a command of ours is forked.
+pub(super) fn listen(address: Option<SocketAddr>) -> Result<Option<Board>, Error> {
+    Ok(address.map(Board::listen).transpose()?)
+}
+
+pub(super) fn name_page(folder: &Path) {
+    let page = folder.join(PAGE);
+    say(&match page.exists() {
+        true => format!("the report is {}", page.display()),
+        false if !folder.exists() => {
+            format!("the session has been moved from {}", folder.display())
+        }
+        false => "--max-size leaves no room for report.html; `report` makes one".into(),
+    });
+}
+
+/// Scripts wait for the line that starts with `observing`.
+pub(super) fn announce(session: &Session, what: &str) {
+    if let Some(error) = session.probe_error() {
+        say(&format!("warning: no GPU calls will be seen, since {error}"));
+    }
+    if let Some(denial) = &session.denial {
+        say(&format!("warning: {denial}"));
+    }
+    say(&format!("observing {what} into {}", session.path().display()));
+}

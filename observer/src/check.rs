@@ -1,0 +1,42 @@
+//! `check`: what this machine can measure, and how to get the rest.
+
+use std::path::PathBuf;
+
+use observer_capture::session;
+use observer_host::{Clock, source};
+use observer_probe::{Options, Probes};
+use observer_report::check::Check;
+
+use super::capture::DEFAULT_OUT;
+use super::{Error, print};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub(super) struct Arguments {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// The directory that a capture would write to
+    #[arg(long, value_name = "DIR", default_value = DEFAULT_OUT)]
+    out: PathBuf,
+}
+
+pub(super) fn run(arguments: &Arguments) -> Result<u8, Error> {
+    let probes = Probes::load(Options::default(), Clock::start());
+    let mut health = match &probes {
+        Ok(probes) => probes.health().to_vec(),
+        Err(error) => vec![session::without_ebpf(Some(error))],
+    };
+    let survey = source::survey();
+    health.extend(survey.health);
+    health.push(observer_store::check_writable(&arguments.out));
+    let check = Check {
+        kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
+        ebpf: probes.is_ok(),
+        hit_cost_ns: probes.as_ref().ok().and_then(|it| it.overhead(None).hit_cost_ns),
+        sources: health,
+        devices: survey.devices,
+    };
+    print(&if arguments.json { check.json() } else { check.text() })?;
+    Ok(0)
+}

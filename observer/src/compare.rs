@@ -1,0 +1,235 @@
+//! `compare`: what a change cost.
+
+mod cases;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use observer_analysis::Window;
+use observer_analysis::compare::{Comparison, LEAST_RUNS, Noise, Round, Run};
+use observer_capture::marks::relay::Relays;
+use observer_capture::session::{Settings, Signals};
+use observer_host::target;
+use observer_host::target::User;
+use observer_load::Plan;
+use observer_model::{EndReason, FailureKind, Serving};
+use observer_report::compare;
+
+use self::cases::Case;
+use super::{Error, capture, input, prepare, print, run, say, serve, traffic, usage, values};
+
+const MAX_RUNS: i64 = 1000;
+
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(group = clap::ArgGroup::new("what").required(true).args(["a", "cases", "a_sessions"]))]
+#[command(mut_group("traffic", |it| it.requires("serve")))]
+pub(super) struct Arguments {
+    /// The baseline, as a shell command
+    #[arg(long, value_name = "CMD", requires = "b")]
+    a: Option<String>,
+    /// The change
+    #[arg(long, value_name = "CMD", requires = "a")]
+    b: Option<String>,
+    /// A TOML file with a [[case]] for each pair, which has a name, a and b
+    #[arg(long, value_name = "FILE")]
+    cases: Option<PathBuf>,
+    /// Run nothing, and take the baseline's sessions from here
+    #[arg(long, value_name = "DIR", requires = "b_sessions")]
+    a_sessions: Option<PathBuf>,
+    /// And those of the change from here
+    #[arg(long, value_name = "DIR", requires = "a_sessions")]
+    b_sessions: Option<PathBuf>,
+    /// For each side. A case that looks worse gets as many again
+    #[arg(long, value_name = "N", default_value = "5", value_parser = clap::value_parser!(u32).range(LEAST_RUNS as i64..=MAX_RUNS))]
+    runs: u32,
+    /// The least difference that counts, or `measure` to first run A against itself
+    #[arg(long, value_name = "PERCENT|measure", value_parser = noise)]
+    noise: Option<Noise>,
+    /// Before each run, wait this long at most for a quiet machine
+    #[arg(long, value_name = "TIME|off", default_value = "5s", value_parser = patience)]
+    wait_quiet: Patience,
+    /// Print a Stormlog report.json
+    #[arg(long)]
+    json: bool,
+    /// The commands are inference servers: load each as `serve` does
+    #[arg(long)]
+    serve: bool,
+    #[command(flatten)]
+    hosting: serve::Hosting,
+    #[command(flatten)]
+    traffic: traffic::Arguments,
+    #[command(flatten)]
+    capture: capture::Arguments,
+}
+
+#[derive(Clone, Copy)]
+struct Patience(Option<Duration>);
+
+fn patience(text: &str) -> Result<Patience, String> {
+    let is_off = ["off", "0", "0s"].contains(&text.trim());
+    (!is_off).then(|| values::duration(text)).transpose().map(Patience)
+}
+
+fn noise(text: &str) -> Result<Noise, String> {
+    match (text.trim(), values::budget(text)) {
+        ("measure", _) => Ok(Noise::Measured(Vec::new())),
+        (_, Ok(values::Budget(Some(share)))) => Ok(Noise::Given(share)),
+        _ => Err("expected a share such as 3%, or measure".into()),
+    }
+}
+
+pub(super) fn run(arguments: Arguments) -> Result<u8, Error> {
+    let json = arguments.json;
+    let mut comparisons = Vec::new();
+    match arguments.a_sessions.as_ref().zip(arguments.b_sessions.as_ref()) {
+        Some((a, b)) => comparisons.push(saved(a, b, arguments.noise.clone().unwrap_or_default())?),
+        None => fresh(arguments, &mut comparisons).inspect_err(|_| {
+            // The cases that finished took long to run.
+            if !comparisons.is_empty() {
+                compare::text(&comparisons).lines().for_each(say);
+            }
+        })?,
+    }
+    print(&if json { compare::json(&comparisons) } else { compare::text(&comparisons) })?;
+    Ok(compare::exit_code(&comparisons))
+}
+
+fn saved(a: &Path, b: &Path, noise: Noise) -> Result<Comparison, Error> {
+    let runs = |dir: &Path| -> Result<Vec<_>, Error> {
+        let run = |it| Ok(Run::of(&input::picture(it, Window::default(), None)?.summary, None));
+        observer_store::find_sessions(dir, &Default::default())?.iter().map(run).collect()
+    };
+    let round = Round { a: runs(a)?, b: runs(b)? };
+    let noise =
+        if matches!(noise, Noise::Measured(_)) { Noise::Measured(round.a.clone()) } else { noise };
+    Ok(Comparison::new(None, [a, b].map(|it| it.display().to_string()), &round, None, &noise))
+}
+
+fn fresh(arguments: Arguments, comparisons: &mut Vec<Comparison>) -> Result<(), Error> {
+    let cases = match &arguments.cases {
+        Some(path) => cases::read(path).map_err(Error::Input)?,
+        None => {
+            let [a, b] = [arguments.a, arguments.b].map(Option::unwrap_or_default);
+            vec![Case { name: None, a, b }]
+        }
+    };
+    let (user, is_listening) = (User::behind_sudo(), arguments.capture.listen.is_some());
+    let settings = arguments.capture.settings(user.as_ref());
+    if settings.cpu_profile || settings.duration.is_some() || is_listening {
+        usage(
+            "compare measures whole, unperturbed runs: it takes no --cpu-profile, --duration or --listen",
+        );
+    }
+    let plan = arguments.serve.then(|| arguments.traffic.plan()).transpose()?;
+    if plan.as_ref().is_some_and(|it| !it.1.objectives.is_empty()) {
+        usage("compare holds B against A, and takes no --slo");
+    }
+    let (signals, patience) = (Signals::catch()?, arguments.wait_quiet.0);
+    target::require_own_proc()?;
+    let bench = Bench {
+        settings,
+        user,
+        signals,
+        patience,
+        plan,
+        hosting: arguments.hosting,
+        runs: arguments.runs,
+    };
+    for case in &cases {
+        comparisons.push(bench.compare(case, arguments.noise.clone().unwrap_or_default())?);
+    }
+    Ok(())
+}
+
+struct Bench {
+    settings: Settings,
+    user: Option<User>,
+    signals: Signals,
+    patience: Option<Duration>,
+    /// Set if the commands are servers.
+    plan: Option<(Plan, Serving)>,
+    hosting: serve::Hosting,
+    runs: u32,
+}
+
+impl Bench {
+    fn compare(&self, case: &Case, mut noise: Noise) -> Result<Comparison, Error> {
+        case.name.iter().for_each(|it| say(&format!("case {it}")));
+        if let Noise::Measured(runs) = &mut noise {
+            *runs = (1..=self.runs)
+                .map(|it| self.once("noise", &case.a, it))
+                .collect::<Result<_, _>>()?;
+        }
+        let judge = |first, again| {
+            let sides = [&case.a, &case.b].map(|it| cases::shown(it));
+            Comparison::new(case.name.clone(), sides, first, again, &noise)
+        };
+        let first = self.round(case, 0)?;
+        if !judge(&first, None).looks_worse() {
+            return Ok(judge(&first, None));
+        }
+        say("B looks worse, so both are run again");
+        Ok(judge(&first, Some(&self.round(case, self.runs)?)))
+    }
+
+    /// In the order A B B A, so that a drift of the machine falls on both alike.
+    fn round(&self, case: &Case, done: u32) -> Result<Round, Error> {
+        let mut round = Round::default();
+        for pair in 1..=self.runs {
+            let mut sides = [("a", &case.a, &mut round.a), ("b", &case.b, &mut round.b)];
+            sides.rotate_left(usize::from((done + pair).is_multiple_of(2)));
+            for (side, command, runs) in sides {
+                runs.push(self.once(side, command, pair)?);
+            }
+        }
+        Ok(round)
+    }
+
+    fn once(&self, side: &str, command: &str, number: u32) -> Result<Run, Error> {
+        say(&format!("run {number} of {} for {side}", self.runs));
+        let mut settings = self.settings.clone();
+        settings.naming.set("side", side.into());
+        settings.preparation = prepare::run(
+            prepare::Arguments::quiet(self.patience),
+            self.user.as_ref(),
+            &self.signals,
+        )?;
+        let failed =
+            |how| Error::Failed(format!("{} cannot be compared: {how}", cases::shown(command)));
+        let Some(plan) = self.plan.clone() else {
+            return self.observe(command, settings)?.map_err(failed);
+        };
+        let (summary, _) = serve::host(
+            cases::words(command),
+            plan,
+            self.hosting,
+            (settings, None),
+            &self.signals,
+        )?;
+        match summary.serving.as_ref().and_then(|it| it.setup.failure.clone()) {
+            Some(it) if it.kind == FailureKind::Interrupted => Err(Error::Interrupted),
+            Some(it) => Err(failed(it.detail)),
+            None if summary.load_exit_code() == 3 => Err(failed("no request succeeded".into())),
+            None => Ok(Run::of(&summary, None)),
+        }
+    }
+
+    /// The inner error says how the command failed.
+    fn observe(&self, command: &str, settings: Settings) -> Result<Result<Run, String>, Error> {
+        let errors = || io::stderr().as_fd().try_clone_to_owned();
+        let (relays, streams) = (Relays::start(&[], None)?.0, Some([errors()?, errors()?]));
+        let (mut session, mut child, _companion) =
+            run::start(&cases::words(command), (settings, None), &relays, streams)?;
+        let (reason, host_peak) = session.run_trial(&self.signals, &child)?;
+        let (outcome, status) = (session.finish(reason, "compare"), child.wait()?);
+        outcome.written?;
+        match status.success() {
+            _ if reason == EndReason::Signal => Err(Error::Interrupted),
+            true => Ok(Ok(Run::of(&outcome.summary, host_peak))),
+            false => Ok(Err(format!("it ended with {status}"))),
+        }
+    }
+}

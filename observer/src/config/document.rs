@@ -1,0 +1,139 @@
+//! A TOML file's values, each of which can say where it is and what is wrong with it.
+
+use std::fmt::Display;
+use std::fs::{
+    File, {self},
+};
+use std::io::Read;
+use std::path::Path;
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+/// A hundred times a file with every key and its comments.
+const MAX_FILE_BYTES: u64 = 256 << 10;
+/// Of a key or a value in a message, which must stay one readable line.
+const MAX_QUOTED_BYTES: usize = 80;
+
+pub(super) struct Document<'a> {
+    path: &'a Path,
+    text: String,
+}
+
+/// A value, with the dotted key that leads to it.
+#[derive(Clone)]
+pub(super) struct Item<'a> {
+    document: &'a Document<'a>,
+    key: String,
+    value: &'a Spanned<DeValue<'a>>,
+}
+
+impl<'a> Document<'a> {
+    pub fn read(path: &'a Path) -> Result<Self, String> {
+        let fail = |cause: &dyn Display| format!("cannot read {}: {cause}", path.display());
+        // Before it is opened, which for a pipe would block. Nor could a reload read a pipe again.
+        match fs::metadata(path).map_err(|it| fail(&it))? {
+            kind if kind.is_file() => {}
+            kind if kind.is_dir() => return Err(fail(&"it is a folder; name the file in it")),
+            _ => return Err(fail(&"it is a pipe, a socket or a device; name a regular file")),
+        }
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+            .map_err(|it| fail(&it))?;
+        if bytes.len() as u64 > MAX_FILE_BYTES {
+            return Err(fail(&format!("it is larger than {} KiB", MAX_FILE_BYTES >> 10)));
+        }
+        let text = String::from_utf8(bytes).ok().filter(|it| !it.contains('\0'));
+        let advice = "it is UTF-16 or another encoding that is not UTF-8; save it as UTF-8";
+        Ok(Self { path, text: text.ok_or_else(|| fail(&advice))? })
+    }
+
+    /// Shows the whole file, as a table, to `read`.
+    pub fn parse<T>(&self, read: impl FnOnce(Item) -> Result<T, String>) -> Result<T, String> {
+        let table = DeTable::parse(&self.text).map_err(|error| {
+            let at = error.span().map_or(0, |it| it.start);
+            let line = self.text.lines().nth(self.line(at) - 1).unwrap_or_default();
+            self.problem(at, &format!("{}, in `{}`", error.message(), shortened(line.trim())))
+        })?;
+        let value = Spanned::new(table.span(), DeValue::Table(table.into_inner()));
+        read(Item { document: self, key: String::new(), value: &value })
+    }
+
+    fn line(&self, at: usize) -> usize {
+        1 + self.text.bytes().take(at).filter(|&it| it == b'\n').count()
+    }
+
+    fn problem(&self, at: usize, cause: &str) -> String {
+        format!("{}:{}: {cause}", self.path.display(), self.line(at))
+    }
+}
+
+impl<'a> Item<'a> {
+    pub fn problem(&self, cause: &str) -> String {
+        let cause = format!("{}: {cause}", shortened(&self.key));
+        self.document.problem(self.value.span().start, &cause)
+    }
+
+    fn mismatch(&self, expected: &str) -> String {
+        let found = match self.value.get_ref() {
+            DeValue::String(_) => "text",
+            DeValue::Integer(_) | DeValue::Float(_) => "a number",
+            DeValue::Boolean(_) => "true or false",
+            DeValue::Datetime(_) => "a date",
+            DeValue::Array(_) => "a list",
+            DeValue::Table(_) => "a table",
+        };
+        self.problem(&format!("expected {expected}, not {found}"))
+    }
+
+    /// A table's keys and values, in the file's order.
+    pub fn entries(&self) -> Result<Vec<(&'a str, Self)>, String> {
+        let table = self.value.get_ref().as_table();
+        let table = table.ok_or_else(|| self.mismatch(&format!("a table, [{}]", self.key)))?;
+        let dot = if self.key.is_empty() { "" } else { "." };
+        let mut entries = Vec::from_iter(table.iter().map(|(name, value)| {
+            let name: &str = name.get_ref();
+            (name, Self { key: format!("{}{dot}{name}", self.key), value, ..*self })
+        }));
+        entries.sort_by_key(|(_, item)| item.value.span().start);
+        Ok(entries)
+    }
+
+    /// A list's values. One value is a list of itself.
+    pub fn each(&self, at_most: usize) -> Result<Vec<Self>, String> {
+        let Some(list) = self.value.get_ref().as_array() else { return Ok(vec![self.clone()]) };
+        if list.len() > at_most {
+            return Err(self.problem(&format!("it has more than {at_most} entries")));
+        }
+        Ok(list.iter().map(|value| Self { value, ..self.clone() }).collect())
+    }
+
+    pub fn flag(&self) -> Result<bool, String> {
+        self.value.get_ref().as_bool().ok_or_else(|| self.mismatch("true or false"))
+    }
+
+    /// Text in quotes, through an option's parser.
+    pub fn text<T>(&self, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<T, String> {
+        self.value.get_ref().as_str().ok_or_else(|| self.mismatch("text in quotes"))?;
+        self.scalar(parse)
+    }
+
+    /// The same, or a number as it would be typed after the option.
+    pub fn scalar<T>(&self, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<T, String> {
+        let text = match self.value.get_ref() {
+            DeValue::String(text) => text.to_string(),
+            DeValue::Integer(number) => number.to_string(),
+            DeValue::Float(number) => number.to_string(),
+            _ => return Err(self.mismatch("text in quotes or a number")),
+        };
+        parse(&text).map_err(|cause| self.problem(&format!("`{}`: {cause}", shortened(&text))))
+    }
+}
+
+fn shortened(text: &str) -> String {
+    match text.split_at(text.floor_char_boundary(MAX_QUOTED_BYTES)) {
+        (whole, "") => whole.into(),
+        (start, _) => format!("{start}..."),
+    }
+}

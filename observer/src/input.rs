@@ -1,0 +1,203 @@
+//! What every command that reads has in common: which sessions, which stretch, and the wait.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use observer_analysis::timeline::Chart;
+use observer_analysis::{Fold, Moment, Picture, Window};
+use observer_model::Record;
+use observer_model::units::duration;
+use observer_report::table::utc;
+use observer_store::{Progress, SessionEntry};
+
+use super::capture::DEFAULT_OUT;
+use super::{Error, job, say, usage, values};
+
+/// Work that takes less shows no progress.
+const PATIENCE: Duration = Duration::from_millis(700);
+const TICK: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub(super) struct Inputs {
+    /// Output directories, sessions' own folders, or Stormlog's sinks, exports and bundles
+    #[arg(value_name = "DIR", default_value = DEFAULT_OUT)]
+    pub dirs: Vec<PathBuf>,
+    /// The session's id, or the start of it
+    #[arg(long, value_name = "ID")]
+    pub session: Option<String>,
+}
+
+#[derive(Clone, Copy, clap::Args)]
+#[group(skip)]
+pub(super) struct Stretch {
+    /// From this long into the session, such as 90s, or from a time such as 2026-03-01T14:00:00Z
+    #[arg(long, value_name = "TIME", value_parser = values::moment)]
+    since: Option<Moment>,
+    /// Up to then
+    #[arg(long, value_name = "TIME", value_parser = values::moment)]
+    until: Option<Moment>,
+}
+
+impl Stretch {
+    pub fn window(self) -> Window {
+        if let (Some(Moment::After(since)), Some(Moment::After(until)))
+        | (Some(Moment::Unix(since)), Some(Moment::Unix(until))) = (self.since, self.until)
+            && since > until
+        {
+            usage("--since is later than --until");
+        }
+        Window { since: self.since, until: self.until }
+    }
+}
+
+impl Inputs {
+    /// The sessions of each path, oldest first.
+    pub fn find(&self) -> Result<Vec<Vec<SessionEntry>>, Error> {
+        let find = |dir: &PathBuf| {
+            let bytes = dir.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
+            with_bar(bytes, |progress| observer_store::find_sessions(dir, progress))
+        };
+        Ok(self.dirs.iter().map(find).collect::<Result<_, _>>()?)
+    }
+
+    /// Refuses to write over what is being read.
+    pub fn spare(&self, out: &Path) -> Result<(), Error> {
+        let file = |path: &Path| path.canonicalize().ok().filter(|it| it.is_file());
+        let Some(old) = file(out) else { return Ok(()) };
+        let sessions = self.find()?.concat();
+        let theirs = sessions.iter().flat_map(|it| &it.recording).flat_map(|it| it.files());
+        let is_input = self.dirs.iter().chain(theirs).any(|it| file(it).as_ref() == Some(&old));
+        if is_input || observer_store::is_journal_file(&old) {
+            let out = out.display();
+            return Err(Error::Input(format!("{out} is the input; choose another --out")));
+        }
+        Ok(())
+    }
+
+    /// Each session once, or else the one that was named.
+    pub fn all(&self) -> Result<Vec<SessionEntry>, Error> {
+        let mut sessions = self.find()?.concat();
+        sessions.sort_by(|a, b| (a.started_ns, &a.id).cmp(&(b.started_ns, &b.id)));
+        sessions.dedup_by(|a, b| a.id == b.id);
+        match self.session {
+            Some(_) => Ok(vec![self.choose(&sessions)?.clone()]),
+            None => Ok(sessions),
+        }
+    }
+
+    /// The one that was named, or else the newest.
+    pub fn choose<'a>(&self, sessions: &'a [SessionEntry]) -> Result<&'a SessionEntry, Error> {
+        let prefix = self.session.as_deref().unwrap_or_default().trim();
+        let matching = || sessions.iter().filter(|it| it.id.starts_with(prefix));
+        let whole = matching().find(|it| it.id == prefix);
+        match whole.or(matching().max_by_key(|it| it.started_ns)) {
+            Some(newest)
+                if self.session.is_none()
+                    || whole.is_some()
+                    || matching().all(|it| it.id == newest.id) =>
+            {
+                Ok(newest)
+            }
+            Some(_) => Err(Error::Input(format!(
+                "several sessions start with {prefix}; give more of the id"
+            ))),
+            None => {
+                let newest: Vec<&str> =
+                    sessions.iter().rev().take(3).map(|it| it.id.as_str()).collect();
+                Err(Error::Input(format!(
+                    "no session starts with {prefix}; the newest are {}",
+                    newest.join(", ")
+                )))
+            }
+        }
+    }
+
+    /// The chosen session, joined with those of its job's other ranks.
+    pub fn job(&self, window: Window, columns: Option<usize>) -> Result<Picture, Error> {
+        let dirs = self.find()?;
+        let sessions = dirs.concat();
+        let chosen = self.choose(&sessions)?;
+        let read = |window| job::read(chosen, &dirs, |it| picture(it, window, columns));
+        let (mut picture, mut warning) = read(window)?;
+        // Times count from the job's first start, which is known only now.
+        let start_ns = picture.summary.hosts().filter_map(|it| it.session.start_ns).min();
+        let fixed = window.starting_at(start_ns.unwrap_or(0));
+        if fixed != window && !picture.summary.other_hosts.is_empty() {
+            (picture, warning) = read(fixed)?;
+        }
+        warning.iter().for_each(|it| say(&format!("warning: {it}")));
+        Ok(picture)
+    }
+
+    /// The same for an output that draws.
+    pub fn chart(&self, stretch: Stretch, columns: usize) -> Result<(Picture, Chart), Error> {
+        let mut picture = self.job(stretch.window(), Some(columns))?;
+        let session = &picture.summary.session;
+        let hint = match session.start_ns.filter(|&it| it > picture.bounds.1) {
+            Some(start_ns) => format!("begins at {}", utc(start_ns)),
+            None => format!("lasts {}", duration(session.duration_ns().unwrap_or(0))),
+        };
+        let outside = || {
+            Error::Input(format!("nothing lies between --since and --until; the session {hint}"))
+        };
+        let chart = picture.chart.take().filter(|_| picture.is_in_window()).ok_or_else(outside)?;
+        Ok((picture, chart))
+    }
+}
+
+pub(super) fn picture(
+    session: &SessionEntry,
+    window: Window,
+    columns: Option<usize>,
+) -> Result<Picture, Error> {
+    let mut fold = Fold::new(window, columns);
+    read(session, |record| fold.push(&record))?;
+    fold.recall(|| observer_store::saved_report(session));
+    Ok(fold.picture(session.status.name()))
+}
+
+/// With a progress bar, and then its warnings.
+pub(super) fn read(session: &SessionEntry, each: impl FnMut(Record)) -> Result<(), Error> {
+    let warnings = with_bar(Some(session.bytes()), |progress| {
+        observer_store::read_with(session, progress, each)
+    })?;
+    warnings.iter().for_each(|warning| say(&format!("warning: {warning}")));
+    Ok(())
+}
+
+/// The bar is drawn only on a terminal.
+pub(super) fn with_bar<T>(bytes: Option<u64>, work: impl FnOnce(&Arc<Progress>) -> T) -> T {
+    let (progress, start) = (Arc::<Progress>::default(), Instant::now());
+    let (done, is_done) = std::sync::mpsc::channel::<()>();
+    thread::scope(|scope| {
+        let progress = &progress;
+        scope.spawn(move || {
+            let mut bar = None;
+            while is_done.recv_timeout(TICK) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
+                if start.elapsed() >= PATIENCE {
+                    bar.get_or_insert_with(|| new_bar(bytes, progress.bytes()))
+                        .set_position(progress.bytes());
+                }
+            }
+            bar.iter().for_each(ProgressBar::finish_and_clear);
+        });
+        let _done = done;
+        work(progress)
+    })
+}
+
+fn new_bar(bytes: Option<u64>, so_far: u64) -> ProgressBar {
+    let (bar, template) = match bytes {
+        Some(bytes) => (ProgressBar::new(bytes), "reading {wide_bar} {percent}%, {eta} left"),
+        None => (ProgressBar::no_length(), "looking for sessions: {bytes} read"),
+    };
+    let bar =
+        bar.with_style(ProgressStyle::with_template(template).expect("the template is fixed"));
+    bar.set_position(so_far);
+    bar.reset_eta();
+    bar
+}

@@ -1,0 +1,240 @@
+//! `run`: start a command and observe its whole life.
+
+use std::ffi::OsString;
+use std::io::{
+    Write, {self},
+};
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::ExitStatusExt;
+use std::panic::{
+    AssertUnwindSafe, {self},
+};
+use std::path::Path;
+use std::process::{Child, ExitCode, ExitStatus};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, fs};
+
+use observer_capture::companion::{Companion, Forwarder, Orphans};
+use observer_capture::marks;
+use observer_capture::marks::OwnFile;
+use observer_capture::marks::relay::{Relays, Rule};
+use observer_capture::session::{Session, Settings, Signals};
+use observer_host::target;
+use observer_host::target::{Caller, Held, Origin, User, View};
+use observer_model::EndReason;
+use observer_report::text;
+
+use super::{Error, capture, prepare, say, usage, values};
+
+/// The most that a session takes of the temporary folder, which the job may need too.
+const SPARE_BYTES: u64 = 256 << 20;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub(super) struct Arguments {
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+    /// Begin PHASE when a line of the command's output matches REGEX. May repeat
+    #[arg(long, value_name = "REGEX=PHASE", allow_hyphen_values = true)]
+    mark: Vec<Rule>,
+    /// End the command once it has made no progress for this long, such as 10m
+    #[arg(long, value_name = "TIME", value_parser = values::duration)]
+    stall_timeout: Option<Duration>,
+    #[command(flatten)]
+    prepare: prepare::Arguments,
+    #[command(flatten)]
+    capture: capture::Arguments,
+}
+
+/// Gives how the command ended. After an error, it has not started.
+pub(super) fn run(arguments: Arguments) -> Result<ExitStatus, Error> {
+    let user = User::behind_sudo();
+    let (signals, exits) = (Signals::catch_for_command()?, Signals::read_exits()?);
+    target::require_own_proc()?;
+    let (address, is_out_named) = (arguments.capture.listen, arguments.capture.out.is_some());
+    let mut settings = arguments.capture.settings(user.as_ref());
+    (settings.stall_timeout, settings.has_page) = (arguments.stall_timeout, true);
+    // A sample needs one before it, and is taken in up to an interval later.
+    if settings.stall_timeout.is_some_and(|it| it / 3 < settings.interval) {
+        usage("--stall-timeout must be at least three times --interval");
+    }
+    settings.preparation = prepare::run(arguments.prepare, user.as_ref(), &signals)?;
+    let (relays, streams) = Relays::start(&arguments.mark, user.as_ref()).map_err(|cause| {
+        io::Error::other(format!("cannot relay the output for --mark: {cause}"))
+    })?;
+    let (held, companion) = hold(&arguments.command, streams, Orphans::GoOn)?;
+    settings.board = capture::listen(address)?;
+    let session = observe_somewhere(&held, settings, is_out_named, &companion, &relays)?;
+    let mut child = match held.release() {
+        Ok(child) => child,
+        Err(error) => {
+            if let Some(session) = session {
+                session.discard();
+            }
+            return Err(error.into());
+        }
+    };
+
+    // Whatever becomes of the session, the command runs to its end and its exit code is ours.
+    let forwarder = Forwarder::start(&child, companion.clone())
+        .inspect_err(|cause| say(&format!("warning: no signal will be passed on: {cause}")));
+    let follow = || session.and_then(|it| follow(it, &child, &exits, &relays));
+    let mut last_words = panic::catch_unwind(AssertUnwindSafe(follow)).unwrap_or_default();
+    companion.discard_markers();
+    if let Some((_, say_them)) = last_words.take_if(|it| it.0 != EndReason::Exited) {
+        say_them();
+    }
+    let status = match forwarder {
+        Ok(forwarder) => forwarder.wait(&mut child)?,
+        Err(_) => child.wait()?,
+    };
+    // The command's output comes before the summary.
+    signals.wait_for_hangups(relays.drain());
+    if let Some((_, say_them)) = last_words {
+        say_them();
+    }
+    Ok(status)
+}
+
+/// Ends as the command did. A shell goes on with its loop after Ctrl-C unless we die of it too.
+pub(super) fn end_alike(status: ExitStatus) -> ExitCode {
+    if let Some(signal) = status.signal() {
+        Signals::die_of(signal);
+    }
+    ExitCode::from(status.code().or(status.signal().map(|it| 128 + it)).unwrap_or(1) as u8)
+}
+
+/// Observes until the session is over. Gives why it is, and a function that prints its summary.
+fn follow(
+    mut session: Session,
+    child: &Child,
+    exits: &Signals,
+    relays: &Relays,
+) -> Option<(EndReason, impl FnOnce() + use<>)> {
+    let reason = session.run(exits, Some(child));
+    let reason =
+        reason.inspect_err(|it| say(&format!("error: observing has stopped: {it}"))).ok()?;
+    if reason == EndReason::Exited {
+        relays.wait_for_matches();
+    }
+    let folder = session.path().to_owned();
+    let outcome = session.finish(reason, "run");
+    let summary = text::summary(&outcome.summary);
+    Some((reason, move || {
+        let _ = writeln!(io::stderr(), "\n{}", summary.trim_end());
+        match &outcome.written {
+            Ok(()) => capture::name_page(&folder),
+            Err(error) => say(&format!("error: {error}")),
+        }
+    }))
+}
+
+/// Starts a command under a new session, which serves metrics at `address`. The command is ended
+/// if we are killed. The companion must outlive it.
+pub(super) fn start(
+    command: &[OsString],
+    (mut settings, address): (Settings, Option<SocketAddr>),
+    relays: &Relays,
+    streams: Option<[OwnedFd; 2]>,
+) -> Result<(Session, Child, Arc<Companion>), Error> {
+    let (held, companion) = hold(command, streams, Orphans::End)?;
+    settings.board = capture::listen(address)?;
+    let session = observe(&held, settings, &companion, relays)?;
+    match held.release() {
+        Ok(child) => Ok((session, child, companion)),
+        Err(error) => {
+            session.discard();
+            Err(error.into())
+        }
+    }
+}
+
+fn hold(
+    command: &[OsString],
+    streams: Option<[OwnedFd; 2]>,
+    orphans: Orphans,
+) -> Result<(Held, Arc<Companion>), Error> {
+    let caller = Caller::get();
+    if caller.has_lost_variables {
+        say("warning: sudo has left no process to read your environment from, so the command \
+             gets only the variables that sudo kept; set `Defaults pam_session` in sudoers");
+    }
+    let markers = OwnFile::create(caller.user.as_ref());
+    // The command's appends must work even if nothing can read them.
+    let path = markers.as_ref().map_or(Path::new("/dev/null"), OwnFile::path);
+    let held = Held::spawn(command, (marks::VARIABLE, path), streams)?;
+    let companion = Companion::start((held.pid, command), markers, orphans);
+    if let Some(cause) = companion.error() {
+        say(&format!("warning: cannot start job-companion, so a signal may arrive twice: {cause}"));
+    }
+    Ok((held, companion.into()))
+}
+
+fn observe(
+    held: &Held,
+    settings: Settings,
+    companion: &Arc<Companion>,
+    relays: &Relays,
+) -> Result<Session, observer_store::Error> {
+    let mut origin = Origin::of(View::main_thread(held.pid)).unwrap_or_default();
+    // Under sudo, the command becomes its user only once it is released.
+    origin.real_uid = settings.owner.map(|it| it.uid).or(origin.real_uid);
+    let names = settings.naming.names(&origin, &held.invocation);
+    let mut session = Session::start(settings, vec![held.pid], names)?;
+    session.set_companion(companion.clone());
+    session.read_marks(companion.markers.as_ref(), relays);
+    session.observe_held(held);
+    capture::announce(&session, &format!("pid {}", held.pid));
+    Ok(session)
+}
+
+/// `None` if the command is to run unobserved. Only the session keeps the settings' metrics socket.
+fn observe_somewhere(
+    held: &Held,
+    settings: Settings,
+    is_out_named: bool,
+    companion: &Arc<Companion>,
+    relays: &Relays,
+) -> Result<Option<Session>, observer_store::Error> {
+    match observe(held, settings.clone(), companion, relays) {
+        Ok(session) => Ok(Some(session)),
+        Err(error) if is_out_named && is_wrong_path(&error) => Err(error),
+        Err(error) => {
+            say(&format!("warning: {error}"));
+            Ok(observe_elsewhere(held, settings, companion, relays))
+        }
+    }
+}
+
+/// For when the output directory takes no session.
+fn observe_elsewhere(
+    held: &Held,
+    mut settings: Settings,
+    companion: &Arc<Companion>,
+    relays: &Relays,
+) -> Option<Session> {
+    let out = env::temp_dir().join(format!("stormlog-out-{}", uuid::Uuid::new_v4().simple()));
+    settings.out.clone_from(&out);
+    settings.limits.max_bytes = settings.limits.max_bytes.min(SPARE_BYTES);
+    let session = observe(held, settings, companion, relays);
+    if let Err(error) = &session {
+        let _ = fs::remove_dir_all(&out);
+        say(&format!("warning: the command runs unobserved, since we also {error}"));
+    }
+    session.ok()
+}
+
+/// A mistake in `--out` is best heard of at once. A disk that is full or failing is no mistake.
+fn is_wrong_path(error: &observer_store::Error) -> bool {
+    use io::ErrorKind::{AlreadyExists, NotADirectory, NotFound, PermissionDenied};
+    match error {
+        observer_store::Error::Write { cause, .. } => {
+            matches!(cause.kind(), AlreadyExists | NotADirectory | NotFound | PermissionDenied)
+        }
+        observer_store::Error::Stuck { .. } => false,
+        _ => true,
+    }
+}

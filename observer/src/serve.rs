@@ -1,0 +1,180 @@
+//! `serve` and `load`: put an inference server under load, and observe it meanwhile.
+
+use std::ffi::OsString;
+use std::io::{
+    BufWriter, Write, {self},
+};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use observer_analysis::{Severity, Summary};
+use observer_capture::marks::relay::Relays;
+use observer_capture::server::Launch;
+use observer_capture::session::{Hosted, Session, Settings, Signals, Traffic};
+use observer_host::target;
+use observer_host::target::{Invocation, Origin, User};
+use observer_load::Plan;
+use observer_model::Serving;
+use observer_report::{infer, report, text};
+use observer_store::Owner;
+
+use super::{Error, attach, capture, prepare, print, run, say, traffic, usage, values};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub(super) struct Serve {
+    /// The server's command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    hosting: Hosting,
+    /// Print a Stormlog report.json
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    prepare: prepare::Arguments,
+    #[command(flatten)]
+    traffic: traffic::Arguments,
+    #[command(flatten)]
+    capture: capture::Arguments,
+}
+
+#[derive(Clone, Copy, clap::Args)]
+#[group(skip)]
+pub(super) struct Hosting {
+    /// Give up on a server that is not ready after this long
+    #[arg(long, value_name = "TIME", default_value = "15m", value_parser = values::duration)]
+    ready_timeout: Duration,
+    /// Go on showing the server's output once it is ready
+    #[arg(long)]
+    show_log: bool,
+}
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub(super) struct Load {
+    /// Observe the server, if it is on this host. May repeat
+    #[arg(long, value_delimiter = ',')]
+    pid: Vec<u32>,
+    /// The same for a server in this container
+    #[arg(long, value_name = "ID")]
+    container: Vec<String>,
+    /// Print a Stormlog report.json
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    traffic: traffic::Arguments,
+    #[command(flatten)]
+    capture: capture::Arguments,
+}
+
+pub(super) fn serve(arguments: Serve) -> Result<u8, Error> {
+    let Serve { command, hosting, json, prepare, traffic, capture } = arguments;
+    let (user, plan) = (User::behind_sudo(), traffic.plan()?);
+    let signals = Signals::catch()?;
+    target::require_own_proc()?;
+    let address = capture.listen;
+    let mut settings = Settings { has_page: true, ..capture.settings(user.as_ref()) };
+    settings.preparation = prepare::run(prepare, user.as_ref(), &signals)?;
+    let (summary, folder) = host(command, plan, hosting, (settings, address), &signals)?;
+    tell(&summary, &folder, "serve", json)
+}
+
+/// Starts the server, loads it and stops it. Gives the session's summary and its folder.
+pub(super) fn host(
+    command: Vec<OsString>,
+    (plan, serving): (Plan, Serving),
+    hosting: Hosting,
+    settings: (Settings, Option<std::net::SocketAddr>),
+    signals: &Signals,
+) -> Result<(Summary, PathBuf), Error> {
+    if let Some(taken) = plan.address.as_ref().filter(|it| it.is_taken()) {
+        return Err(Error::Input(format!(
+            "a server already listens at {}; stop it, or use `load`",
+            taken.shown()
+        )));
+    }
+    let (launch, traffic) = (Launch::new(command), Traffic::new(say)?);
+    let plan = Plan { engine: launch.engine, ready_timeout: Some(hosting.ready_timeout), ..plan };
+    let (log, streams) = traffic.log()?;
+    let (relays, _) = Relays::start(&[], None)?;
+    let (session, child, companion) =
+        run::start(&launch.command, settings, &relays, Some(streams))?;
+    if let Some(container) = &launch.container {
+        companion.run_if_killed(container.kill_command());
+    }
+    let hosted = Hosted { child, launch, log, shows_log: hosting.show_log };
+    send(session, (plan, serving), (traffic, Some(hosted)), signals)
+}
+
+pub(super) fn load(Load { pid, container, json, traffic, capture }: Load) -> Result<u8, Error> {
+    if traffic.url.is_none() {
+        usage("load needs --url; to start a server, use `serve -- CMD`");
+    }
+    let plan = traffic.plan()?;
+    let signals = Signals::catch()?;
+    let session = if pid.is_empty() && container.is_empty() {
+        let board = capture::listen(capture.listen)?;
+        let settings = capture.settings(User::behind_sudo().as_ref());
+        let names = settings.naming.names(&Origin::default(), &Invocation::default());
+        Session::start(
+            Settings { board, probes: None, has_page: true, ..settings },
+            Vec::new(),
+            names,
+        )?
+    } else {
+        attach::start(attach::Arguments::of(pid, container, capture), |it| it.has_page = true)?
+    };
+    let (summary, folder) = send(session, plan, (Traffic::new(say)?, None), &signals)?;
+    tell(&summary, &folder, "load", json)
+}
+
+fn send(
+    mut session: Session,
+    plan: (Plan, Serving),
+    (traffic, hosted): (Traffic, Option<Hosted>),
+    signals: &Signals,
+) -> Result<(Summary, PathBuf), Error> {
+    let command = if hosted.is_some() { "serve" } else { "load" };
+    let reason = session.under_load(plan, traffic, hosted, signals)?;
+    let (folder, (_, owner)) = (session.path().to_owned(), session.out());
+    let outcome = session.finish(reason, command);
+    // The figures took long to get, and are shown even if they could not be kept.
+    let written = outcome
+        .written
+        .map_err(Error::from)
+        .and_then(|()| for_stormlog(&outcome.summary, &folder, owner));
+    if let Err(error) = written {
+        let _ = writeln!(io::stderr(), "{}", text::summary(&outcome.summary));
+        return Err(error);
+    }
+    Ok((outcome.summary, folder))
+}
+
+fn for_stormlog(summary: &Summary, folder: &Path, owner: Option<Owner>) -> Result<(), Error> {
+    let Some(mut infer) = infer::Infer::new(summary) else { return Ok(()) };
+    let [client, server] = observer_store::INFER
+        .map(|it| observer_store::add_file(folder, owner, it).map(BufWriter::new));
+    let (mut files, mut written) = ([client?, server?], Ok(()));
+    for session in observer_store::list_sessions(folder)? {
+        observer_store::read_session(&session, |record| {
+            if written.is_ok() {
+                written = infer.push(&record, &mut files);
+            }
+        })?;
+    }
+    let written = written.and_then(|()| files.iter_mut().try_for_each(Write::flush));
+    Ok(written.map_err(|cause| observer_store::Error::Write { path: folder.into(), cause })?)
+}
+
+fn tell(summary: &Summary, folder: &Path, command: &str, json: bool) -> Result<u8, Error> {
+    let _ = print(&if json {
+        report::json(summary, command, Severity::Warning)
+    } else {
+        text::summary(summary)
+    });
+    capture::name_page(folder);
+    let failure = summary.findings.iter().find(|it| it.kind == "server_failure");
+    failure.iter().for_each(|it| say(&format!("error: {}. {}", it.title, it.message)));
+    Ok(summary.load_exit_code())
+}
