@@ -3,7 +3,6 @@
 //! This is an internal interface: it changes together with the committed objects.
 
 #![no_std]
-#![expect(missing_docs, reason = "no outside users; fields that need a comment have one")]
 
 mod catalog;
 mod config;
