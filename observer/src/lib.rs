@@ -18,6 +18,7 @@ mod output;
 mod prepare;
 mod query;
 mod relay;
+mod render;
 mod report;
 mod run;
 mod serve;

@@ -1,0 +1,53 @@
+//! Turns the analysis of a session into the files that are kept beside its journal.
+
+use observer_analysis::{Alarm, Level, Place, Witness};
+use observer_model::Vendor;
+use observer_report::report;
+use observer_store::{Dump, DumpRow};
+
+/// The contents of Stormlog's OOM bundle for an OOM that the analysis has seen.
+pub(super) fn oom_dump(alarm: Alarm) -> Dump {
+    let Alarm {
+        at_ns,
+        process,
+        witness,
+        place,
+        is_hip,
+        total_bytes,
+        usable_bytes,
+        level,
+        history,
+        finding,
+    } = alarm;
+    let (reason, exception) = match (witness, place) {
+        // Stormlog's own name for it, so that `query issues` counts the two tools' as one.
+        (Witness::Torch, Some(_)) => {
+            ("torch.cuda.OutOfMemoryError", Some(("torch", "OutOfMemoryError")))
+        }
+        (Witness::Torch, None) => ("torch_cpu_allocation_failed", None),
+        (Witness::Driver, _) => ("driver_allocation_failed", None),
+        (Witness::Kernel, _) => ("host_oom_kill", None),
+    };
+    let vendor = if is_hip { Vendor::Amd } else { Vendor::Nvidia };
+    Dump {
+        process,
+        reason,
+        exception,
+        device: place.map(|place| match place {
+            Place::Device(index) => (vendor, index),
+            Place::Ordinal(ordinal) => (vendor, ordinal.unwrap_or(0)),
+        }),
+        total_bytes,
+        usable_bytes,
+        before: history.into_iter().map(row).collect(),
+        moment: row((at_ns, level)),
+        finding: report::whole_finding(&finding),
+        title: finding.title,
+        message: finding.message,
+    }
+}
+
+fn row((timestamp_ns, level): (u64, Level)) -> DumpRow {
+    let Level { used_bytes, held_bytes, reserved_bytes, allocated_bytes } = level;
+    DumpRow { timestamp_ns, used_bytes, process_bytes: held_bytes, reserved_bytes, allocated_bytes }
+}
