@@ -4,7 +4,6 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use observer_analysis::{Analysis, Severity};
-use observer_capture::session::dump;
 use observer_formats::anonymize::Anonymizer;
 use observer_model::units::count;
 use observer_model::{Body, Record, SessionStart};
@@ -14,7 +13,7 @@ use observer_store::{SessionEntry, Status};
 use super::input::{
     Inputs, {self},
 };
-use super::{Error, say};
+use super::{Error, render, say};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -57,7 +56,9 @@ fn copy(session: &SessionEntry, anonymizer: &mut Anonymizer, out: &Path) -> Resu
             None => copy = Some(observer_store::Copy::create(out, &record)),
             Some(Ok(copy)) => {
                 copy.push(&record);
-                analysis.take_alarms().into_iter().for_each(|it| copy.dump(&dump::of(it)));
+                for alarm in analysis.take_alarms() {
+                    copy.dump(&render::oom_dump(alarm));
+                }
             }
             Some(Err(_)) => {}
         }
