@@ -8,6 +8,7 @@ mod fetch;
 mod gpu_check;
 mod lint;
 mod package;
+mod portable;
 mod project;
 mod test;
 mod toolchain;
@@ -42,8 +43,10 @@ enum Verb {
     BuildEbpf(build_ebpf::Args),
     /// Download the real libraries, programs and kernels that tests use, and print their folder.
     Fetch(fetch::Args),
-    /// Run rustfmt, clippy, ruff and mypy.
+    /// Run rustfmt, clippy, ruff and mypy, and look for import circles.
     Lint,
+    /// Check that the crates which read a session compile for Windows and macOS.
+    Portable,
 }
 
 fn main() -> ExitCode {
@@ -70,5 +73,6 @@ fn run(verb: Verb) -> Result<()> {
         Verb::BuildEbpf(args) => build_ebpf::run(&sh, &args),
         Verb::Fetch(args) => fetch::run(&sh, &args),
         Verb::Lint => lint::run(&sh),
+        Verb::Portable => portable::run(&sh),
     }
 }

@@ -45,6 +45,24 @@ impl Toolchain {
         Ok(Self { sysroot, source_root })
     }
 
+    /// `cargo VERB`, able to build the standard library from its source. `flags` are for the target.
+    pub fn cargo_with_source<'a>(&self, sh: &'a Shell, verb: &str, flags: &[String]) -> Cmd<'a> {
+        let Self { sysroot, source_root } = self;
+        // Cargo hashes the standard library's path, relative to the sysroot, into symbol names.
+        // Its build scripts count too, so the host gets the same sysroot as the target.
+        let sysroot_flag = [format!("--sysroot={}", source_root.display())];
+        let host_flags = format!("host.rustflags={}", json!(sysroot_flag));
+        cmd!(
+            sh,
+            "{sysroot}/bin/cargo {verb} -Z host-config -Z target-applies-to-host --config {host_flags}"
+        )
+        .env("RUSTC", sysroot.join("bin/rustc"))
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("LD_LIBRARY_PATH", sysroot.join("lib"))
+        .env("CARGO_ENCODED_RUSTFLAGS", [&sysroot_flag, flags].concat().join("\x1f"))
+        .env("CARGO_INCREMENTAL", "0")
+    }
+
     /// `cargo VERB` on the programs for `arch`, with its output in [`target_dir`].
     pub fn cargo<'a>(&self, sh: &'a Shell, verb: &str, arch: &str) -> Result<Cmd<'a>> {
         let Self { sysroot, source_root } = self;
@@ -52,12 +70,7 @@ impl Toolchain {
             .map(PathBuf::from)
             .or_else(|| Some(env::home_dir()?.join(".cargo")))
             .context("cannot find cargo's folder: set CARGO_HOME")?;
-        // Cargo hashes the standard library's path, relative to the sysroot, into symbol names.
-        // Its build scripts count too, so the host gets the same sysroot as the target.
-        let sysroot_flag = format!("--sysroot={}", source_root.display());
-        let host_flags = format!("host.rustflags={}", json!([sysroot_flag]));
         let flags = [
-            sysroot_flag,
             format!("--cfg=bpf_target_arch=\"{arch}\""),
             format!("--remap-path-prefix={}=/rust", source_root.display()),
             format!("--remap-path-prefix={}=/cargo", cargo_home.display()),
@@ -70,19 +83,12 @@ impl Toolchain {
         let inherited = env::var_os("PATH").unwrap_or_default();
         let path = [sysroot.join("bin"), self.bpf_linker(sh)?.join("bin")];
         let path = env::join_paths(path.into_iter().chain(env::split_paths(&inherited)))?;
-        let target_dir = target_dir(sh, arch);
-        Ok(cmd!(
-            sh,
-            "{sysroot}/bin/cargo {verb} --package observer-ebpf --example programs --features programs
-             --profile ebpf --target {TARGET} --target-dir {target_dir} -Z build-std=core
-             -Z host-config -Z target-applies-to-host --config {host_flags}"
-        )
-        .env("PATH", path)
-        .env("RUSTC", sysroot.join("bin/rustc"))
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("LD_LIBRARY_PATH", sysroot.join("lib"))
-        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
-        .env("CARGO_INCREMENTAL", "0"))
+        Ok(self
+            .cargo_with_source(sh, verb, &flags)
+            .args(["--package=observer-ebpf", "--example=programs", "--features=programs"])
+            .args(["--profile=ebpf", "-Zbuild-std=core", "--target", TARGET, "--target-dir"])
+            .arg(target_dir(sh, arch))
+            .env("PATH", path))
     }
 
     fn bpf_linker(&self, sh: &Shell) -> Result<PathBuf> {

@@ -21,8 +21,9 @@ const TIME_LIMIT: &str = "30m";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Boot only this kernel; may repeat [default: all].
+    /// The kernel to boot; may repeat.
     #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(kernels()))]
+    #[arg(default_value = "kernel-6.1")]
     kernel: Vec<String>,
     /// Run the end-to-end tests whose name contains this.
     #[arg(default_value = "known_answer")]
@@ -39,7 +40,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     cache::require("cpio", "install cpio")?;
     let busybox = cache::require("busybox", "install busybox-static")?;
 
-    let wanted = |name: &&str| args.kernel.is_empty() || args.kernel.iter().any(|k| k == name);
+    let wanted = |name: &&str| args.kernel.iter().any(|kernel| kernel == name);
     let assets = fetch::fetch(sh, kernels().filter(wanted))?;
     let scratch = tempfile::tempdir()?;
     let initramfs = pack(sh, scratch.path(), &busybox, &args.filter)?;

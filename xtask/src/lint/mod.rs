@@ -1,5 +1,8 @@
 //! `cargo xtask lint`: formatting and static checks of the Rust and the Python.
 
+mod circles;
+mod modules;
+
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
@@ -36,6 +39,10 @@ pub fn run(sh: &Shell) -> Result<()> {
         if check.run().is_err() {
             failed.push(name);
         }
+    }
+    if let Err(error) = circles::check(sh) {
+        eprintln!("{error:#}");
+        failed.push("import circles");
     }
     failed.dedup();
     ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
