@@ -103,7 +103,7 @@ pub fn place(stack: &[Frame]) -> Option<String> {
 /// `None` only for an empty stack. A Python frame is preferred to any native one.
 pub fn frame(stack: &[Frame]) -> Option<&Frame> {
     (stack.iter().filter(|frame| frame.module.is_none()).min_by_key(|frame| author(frame)))
-        .or_else(|| stack.iter().find(|frame| !is_plumbing(frame)))
+        .or_else(|| stack.iter().find(|frame| !is_library_code(frame)))
         .or(stack.first())
 }
 
@@ -143,7 +143,7 @@ pub fn author_of(file: &str, function: &str) -> Author {
     }
 }
 
-fn is_plumbing(frame: &Frame) -> bool {
+fn is_library_code(frame: &Frame) -> bool {
     let module = file_name(frame.module.as_deref().unwrap_or_default());
     let name = qualified_name(&frame.function);
     let is_api = |prefix: &&str| {

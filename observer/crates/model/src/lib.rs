@@ -1,10 +1,11 @@
-//! The words that every other crate shares.
+//! The data model that every other crate shares.
 //!
 //! - A [`Record`] is one observation, and its [`Body`] says of what. A session is a list of them.
 //! - [`units`] writes sizes, times and counts for people.
 //! - [`blame`] picks the frame of a stack that the job's author can change, and [`wait`] tells from
 //!   a stack what its thread waits for.
-//! - [`secrets`] masks keys and passwords, and [`text`] makes a job's other text safe to keep.
+//! - [`secrets`] masks keys and passwords, and [`text`] makes a job's other text safe to keep and
+//!   to print.
 //! - [`rate_limit`] bounds how often something is recorded.
 //!
 //! Nothing here reads a file or a clock.

@@ -39,7 +39,7 @@ pub fn duration(ns: u64) -> String {
     }
 }
 
-/// With three digits, for a latency.
+/// A latency, with three significant digits.
 pub fn milliseconds(ms: f64) -> String {
     match ms {
         ..9.995 => format!("{ms:.2} ms"),
@@ -50,7 +50,7 @@ pub fn milliseconds(ms: f64) -> String {
     }
 }
 
-/// Never rounds to none or to all what is not.
+/// A share between 0 and 1 is never rounded to 0% or to 100%.
 pub fn percent(share: f64) -> String {
     match share * 100.0 {
         p if p > 0.0 && p < 0.1 => "under 0.1%".into(),
@@ -60,7 +60,7 @@ pub fn percent(share: f64) -> String {
     }
 }
 
-/// `None` for a figure that is 0 or unknown, and so not worth a word.
+/// Describes a figure with `say`, unless the figure is 0 or unknown.
 pub fn if_any(n: impl Into<Option<u64>>, say: impl FnOnce(u64) -> String) -> Option<String> {
     n.into().filter(|&n| n > 0).map(say)
 }

@@ -45,7 +45,7 @@ const INPUT: &[&str] = &["poll", "select", "accept", "recv", "read"];
 /// The starts of the names of a process group's threads.
 const GROUP_THREADS: &[&str] = &["pt_gloo", "gloo_", "pt_nccl", "NCCL"];
 
-/// Both stacks are innermost first.
+/// Tells what a thread with these stacks waits for. Both stacks are innermost first.
 pub fn of(python: &[Frame], native: &[Frame]) -> Option<Wait> {
     let wait = |kind, function: &str| Wait { kind, function: function.into() };
     let collective = in_torch_distributed(python).or_else(|| in_collective(native));
@@ -79,7 +79,7 @@ fn gpu_call(native: &[Frame]) -> Option<usize> {
     (is_wait && !is_compiling(native)).then_some(index)
 }
 
-/// That can take minutes, all in one call.
+/// Whether the thread loads or compiles GPU code, which can take minutes in one call.
 pub fn is_compiling(native: &[Frame]) -> bool {
     let loads = |frame: &Frame| LOADS.iter().any(|it| frame.function.contains(it));
     native.iter().any(|it| is_from(it, COMPILERS) || is_from(it, GPU_LIBRARIES) && loads(it))
@@ -97,7 +97,7 @@ pub fn is_listening(python: &[Frame], native: &[Frame]) -> bool {
     !python.is_empty() && !python.iter().take(3).any(is_pool) && for_input(native).is_some()
 }
 
-/// A native stack without the inner frames that differ each time a spinning thread is looked at.
+/// A native stack without the inner frames that differ each time a spinning thread is read.
 pub fn steady_part(native: &[Frame]) -> &[Frame] {
     &native
         [gpu_call(native).unwrap_or_else(|| native.iter().take_while(|it| is_system(it)).count())..]

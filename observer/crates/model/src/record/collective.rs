@@ -51,13 +51,16 @@ pub struct Collective {
     pub entered_ns: u64,
 }
 
+pub use self::CommunicatorRank as Seat; // TEMPORARY
+
+/// A process's rank in a communicator, and the number of ranks in that communicator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Seat {
+pub struct CommunicatorRank {
     pub rank: u32,
     pub size: u32,
 }
 
-impl From<Rank> for Seat {
+impl From<Rank> for CommunicatorRank {
     fn from(Rank { rank, world_size, .. }: Rank) -> Self {
         Self { rank, size: world_size }
     }
@@ -67,9 +70,9 @@ impl From<Rank> for Seat {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Collectives {
     pub pid: Pid,
-    /// Its place in the largest communicator that it was seen to join.
+    /// Its rank in the largest communicator that it was seen to join.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub seat: Option<Seat>,
+    pub seat: Option<CommunicatorRank>,
     /// Every NCCL communicator that it is in. `None` where that is not known, or they are many.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub communicators: Option<Vec<u64>>,

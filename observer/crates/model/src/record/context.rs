@@ -1,4 +1,4 @@
-//! The record of what is needed to trust a session.
+//! The record of the conditions that a job ran under.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -24,12 +24,6 @@ pub struct Context {
     pub variables: Option<BTreeMap<String, String>>,
     /// The lists above that reached their limit.
     pub truncated: BTreeSet<String>,
-}
-
-impl Context {
-    pub(super) fn standing_key(&self) -> Option<String> {
-        Some("context".into())
-    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -113,7 +113,7 @@ pub enum Body {
     HostSample(Box<HostSample>),
 }
 
-/// Every `type`.
+/// Every value of a record's `type` key.
 pub const KINDS: &[&str] = Body::VARIANTS;
 
 impl Body {
@@ -121,40 +121,46 @@ impl Body {
         self.into()
     }
 
-    /// Names what this record is the latest word on, if a later record with the same key replaces
-    /// it. The journal carries these into each new segment, so that a session whose oldest
-    /// segments were removed still knows its processes, devices and totals.
-    pub fn standing_key(&self) -> Option<String> {
+    #[rustfmt::skip]    pub fn standing_key(&self) -> Option<String> { self.carry_key() } // TEMPORARY
+
+    /// The key of a record that stays true until a later record with the same key replaces it.
+    /// The journal carries the latest record of each key into each new segment, so that a session
+    /// whose oldest segments were removed still knows its processes, devices and totals.
+    pub fn carry_key(&self) -> Option<String> {
         Some(match self {
             Self::SessionStart(_) => "session".into(),
-            Self::Health(r) => format!("health {}", r.source),
-            Self::Gap(r) => format!("gap {} {:?} {} {}", r.signal, r.pid, r.start_ns, r.reason),
+            Self::Health(record) => format!("health {}", record.source),
+            Self::Gap(record) => format!(
+                "gap {} {:?} {} {}",
+                record.signal, record.pid, record.start_ns, record.reason
+            ),
             Self::Loss(_) => "loss".into(),
             Self::Overhead(_) => "overhead".into(),
-            Self::Process(r) => format!("process {}", r.pid),
-            Self::Exit(r) => format!("exit {}", r.pid),
-            Self::OomKill(r) => format!("oom_kill {}", r.pid),
-            Self::Library(r) => format!("library {} {}", r.pid, r.path),
-            Self::Memory(r) => format!("memory {}", r.pid),
-            Self::Calls(r) => format!("calls {}", r.pid),
-            Self::Kernel(r) => format!("kernel {} {}", r.pid, r.id),
-            Self::Runtime(r) => format!("runtime {}", r.pid),
-            Self::Allocator(r) => format!("allocator {} {:?}", r.pid, r.ordinal),
-            Self::Sites(r) => format!("sites {} {:?}", r.pid, r.pool),
-            Self::Device(r) => format!("device {}", r.index),
-            Self::Usage(r) => format!("usage {}", r.pid),
-            Self::FileFaults(r) => format!("file {} {}", r.pid, r.path),
-            Self::DiskIo(r) => format!("disk {} {}", r.pid, r.disk),
-            Self::ProcessSample(r) => format!("sample {}", r.pid),
-            Self::Collectives(r) => format!("collectives {}", r.pid),
+            Self::Process(record) => format!("process {}", record.pid),
+            Self::Exit(record) => format!("exit {}", record.pid),
+            Self::OomKill(record) => format!("oom_kill {}", record.pid),
+            Self::Library(record) => format!("library {} {}", record.pid, record.path),
+            Self::Memory(record) => format!("memory {}", record.pid),
+            Self::Calls(record) => format!("calls {}", record.pid),
+            Self::Kernel(record) => format!("kernel {} {}", record.pid, record.id),
+            Self::Runtime(record) => format!("runtime {}", record.pid),
+            Self::Allocator(record) => format!("allocator {} {:?}", record.pid, record.ordinal),
+            Self::Sites(record) => format!("sites {} {:?}", record.pid, record.pool),
+            Self::Device(record) => format!("device {}", record.index),
+            Self::Usage(record) => format!("usage {}", record.pid),
+            Self::FileFaults(record) => format!("file {} {}", record.pid, record.path),
+            Self::DiskIo(record) => format!("disk {} {}", record.pid, record.disk),
+            Self::ProcessSample(record) => format!("sample {}", record.pid),
+            Self::Collectives(record) => format!("collectives {}", record.pid),
             Self::Serving(_) => "serving".into(),
-            Self::Case(r) => format!("case {}", r.name),
-            Self::Context(r) => return r.standing_key(),
-            Self::Phase(r) => return r.standing_key(),
-            Self::Progress(r) => return r.standing_key(),
-            Self::Stall(r) => return r.standing_key(),
-            Self::Profile(r) => return r.standing_key(),
+            Self::Case(record) => format!("case {}", record.name),
+            Self::Context(_) => "context".into(),
+            // The journal stops carrying a phase once it has ended.
+            Self::Phase(record) => format!("phase {}", record.id),
+            Self::Progress(record) => format!("progress {:?}", record.rank),
+            Self::Stall(_) => "stall".into(),
             Self::SessionEnd(_)
+            | Self::Profile(_)
             | Self::Alert(_)
             | Self::Request(_)
             | Self::EngineSample(_)
@@ -178,32 +184,32 @@ impl Body {
     /// The process that this record is about.
     pub fn pid(&self) -> Option<Pid> {
         match self {
-            Self::Gap(r) => r.pid,
-            Self::Alert(r) => Some(r.pid),
-            Self::Process(r) => Some(r.pid),
-            Self::Exit(r) => Some(r.pid),
-            Self::OomKill(r) => Some(r.pid),
-            Self::Library(r) => Some(r.pid),
-            Self::Allocation(r) => Some(r.pid),
-            Self::Free(r) => Some(r.pid),
-            Self::CallFailed(r) => Some(r.pid),
-            Self::Memory(r) => Some(r.pid),
-            Self::Calls(r) => Some(r.pid),
-            Self::Kernel(r) => Some(r.pid),
-            Self::Collectives(r) => Some(r.pid),
-            Self::Round(r) => Some(r.pid),
-            Self::Profile(r) => Some(r.pid),
-            Self::Runtime(r) => Some(r.pid),
-            Self::Allocator(r) => Some(r.pid),
-            Self::AllocatorOom(r) => Some(r.pid),
-            Self::Sites(r) => Some(r.pid),
-            Self::Thread(r) => Some(r.pid),
-            Self::DeviceProcess(r) => r.pid,
-            Self::Usage(r) => Some(r.pid),
-            Self::FileFaults(r) => Some(r.pid),
-            Self::DiskIo(r) => Some(r.pid),
-            Self::ProcessSample(r) => Some(r.pid),
-            Self::Numa(r) => Some(r.pid),
+            Self::Gap(record) => record.pid,
+            Self::Alert(record) => Some(record.pid),
+            Self::Process(record) => Some(record.pid),
+            Self::Exit(record) => Some(record.pid),
+            Self::OomKill(record) => Some(record.pid),
+            Self::Library(record) => Some(record.pid),
+            Self::Allocation(record) => Some(record.pid),
+            Self::Free(record) => Some(record.pid),
+            Self::CallFailed(record) => Some(record.pid),
+            Self::Memory(record) => Some(record.pid),
+            Self::Calls(record) => Some(record.pid),
+            Self::Kernel(record) => Some(record.pid),
+            Self::Collectives(record) => Some(record.pid),
+            Self::Round(record) => Some(record.pid),
+            Self::Profile(record) => Some(record.pid),
+            Self::Runtime(record) => Some(record.pid),
+            Self::Allocator(record) => Some(record.pid),
+            Self::AllocatorOom(record) => Some(record.pid),
+            Self::Sites(record) => Some(record.pid),
+            Self::Thread(record) => Some(record.pid),
+            Self::DeviceProcess(record) => record.pid,
+            Self::Usage(record) => Some(record.pid),
+            Self::FileFaults(record) => Some(record.pid),
+            Self::DiskIo(record) => Some(record.pid),
+            Self::ProcessSample(record) => Some(record.pid),
+            Self::Numa(record) => Some(record.pid),
             _ => None,
         }
     }

@@ -18,19 +18,19 @@ const MAX_DEVICES: usize = 64;
 pub struct Ordinals {
     /// Whose library it calls.
     vendor: Option<Vendor>,
-    used: BTreeMap<u32, Use>,
+    used: BTreeMap<u32, OrdinalUse>,
     /// The devices on which the driver has listed it, by index.
-    listed: BTreeMap<u32, Listing>,
+    listed: BTreeMap<u32, DriverListing>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Use {
+struct OrdinalUse {
     first_ns: u64,
     has_tensors: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Listing {
+struct DriverListing {
     last_ns: u64,
     peak_bytes: Option<u64>,
 }
@@ -66,7 +66,7 @@ impl Ordinals {
 
     fn note_use(&mut self, first_ns: u64, ordinal: Option<u32>, has_tensors: bool) {
         if let Some(ordinal) = ordinal.filter(|_| self.used.len() < MAX_DEVICES) {
-            self.used.entry(ordinal).or_insert(Use { first_ns, has_tensors }).has_tensors |=
+            self.used.entry(ordinal).or_insert(OrdinalUse { first_ns, has_tensors }).has_tensors |=
                 has_tensors;
         }
     }

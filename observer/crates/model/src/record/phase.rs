@@ -27,13 +27,6 @@ pub struct Phase {
     pub sampled: bool,
 }
 
-impl Phase {
-    /// The journal stops repeating a phase once it has ended.
-    pub(super) fn standing_key(&self) -> Option<String> {
-        Some(format!("phase {}", self.id))
-    }
-}
-
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PhaseSource {
@@ -68,10 +61,4 @@ pub struct Progress {
     /// How long the steps since the previous record took; an even sample of them if they are many.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub step_ns: Vec<u64>,
-}
-
-impl Progress {
-    pub(super) fn standing_key(&self) -> Option<String> {
-        Some(format!("progress {:?}", self.rank))
-    }
 }

@@ -18,12 +18,6 @@ pub struct Profile {
     pub lost: u64,
 }
 
-impl Profile {
-    pub(super) fn standing_key(&self) -> Option<String> {
-        None
-    }
-}
-
 /// One thread's samples that had the same stacks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SampledStack {

@@ -33,7 +33,7 @@ pub struct SessionStart {
     pub collector: Option<String>,
 }
 
-/// Whose the job is and what it runs in, by the node's word and not the job's.
+/// Who owns the job and what it runs in. This comes from the node, so the job cannot forge it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Identity {

@@ -109,7 +109,7 @@ pub struct Growth {
     /// From samples unless the pool is exact, and then good to a factor of two or so.
     pub bytes_per_second: u64,
     pub since_ns: u64,
-    /// How many separate looks found it holding more than ever. At least three.
+    /// How many separate checks found it holding more than ever before. At least three.
     pub rises: u32,
 }
 

@@ -4,8 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Pid;
 
-/// What two looks at each process found, with no progress since before the first. The whole stacks
-/// are in the `thread` records beside it. Written again, ever more rarely, while the stall lasts.
+/// What two stack snapshots of each process showed, while the job made no progress. The whole
+/// stacks are in the `thread` records beside it. It is written again, at growing intervals, while
+/// the stall lasts.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stall {
     /// The last progress, or else the start of the session.
@@ -13,22 +14,18 @@ pub struct Stall {
     /// Set when `--stall-timeout` ends the command for it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout_ns: Option<u64>,
-    pub processes: Vec<Stalled>,
+    pub processes: Vec<StalledProcess>,
 }
 
-impl Stall {
-    pub(super) fn standing_key(&self) -> Option<String> {
-        Some("stall".into())
-    }
-}
+pub use self::StalledProcess as Stalled; // TEMPORARY
 
-/// One process, by the thread that waits, or else by its main thread.
+/// One process of a stalled job, described by the thread that waits, or else by its main thread.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Stalled {
+pub struct StalledProcess {
     pub pid: Pid,
     pub tid: Option<u32>,
     pub activity: Activity,
-    /// What both looks found it in.
+    /// The wait that both snapshots found it in.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wait: Option<Wait>,
     /// The nearest line of the job's own, such as `train.py:41 in step`.
@@ -45,7 +42,7 @@ pub struct Stalled {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Activity {
-    /// It did not wake between the looks.
+    /// It did not wake between the snapshots.
     Sleeping,
     /// It woke, and went back to sleep in the same place.
     Polling,

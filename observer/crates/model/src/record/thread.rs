@@ -8,7 +8,7 @@ use super::{Frame, Pid};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Thread {
     pub pid: Pid,
-    /// Counts the times that stacks were read. A later look at a process replaces an earlier one.
+    /// The number of the stack snapshot. A later snapshot of a process replaces an earlier one.
     #[serde(default)]
     pub look: u32,
     /// `None`, as are the next three, for a Python thread that matches none of the kernel's.

@@ -34,7 +34,7 @@ const QUOTES: [char; 2] = ['"', '\''];
 
 /// What the word before says of the next.
 #[derive(Clone, Copy, Default)]
-enum Next {
+enum ExpectedWord {
     #[default]
     Anything,
     Secret {
@@ -47,12 +47,12 @@ enum Next {
 
 /// One command of a script, as far as it has been read.
 #[derive(Default)]
-struct Command<'a> {
+struct CommandScanner<'a> {
     /// The last word that named a program that we know.
     program: &'a str,
     has_user: bool,
     follows_option: bool,
-    next: Next,
+    next: ExpectedWord,
 }
 
 pub(super) fn find<'a>(words: &[&'a str]) -> Vec<&'a str> {
@@ -62,10 +62,10 @@ pub(super) fn find<'a>(words: &[&'a str]) -> Vec<&'a str> {
 }
 
 fn find_nested<'a>(words: &[&'a str], depth: usize, secrets: &mut Vec<&'a str>) {
-    let mut command = Command::default();
+    let mut command = CommandScanner::default();
     for &word in words {
         if OPERATORS.contains(&word) {
-            command = Command::default();
+            command = CommandScanner::default();
             continue;
         }
         let next = std::mem::take(&mut command.next);
@@ -84,27 +84,28 @@ fn find_nested<'a>(words: &[&'a str], depth: usize, secrets: &mut Vec<&'a str>) 
     }
 }
 
-impl<'a> Command<'a> {
-    fn secret_in_value(&mut self, word: &'a str, next: Next) -> Option<&'a str> {
+impl<'a> CommandScanner<'a> {
+    fn secret_in_value(&mut self, word: &'a str, next: ExpectedWord) -> Option<&'a str> {
         // A key may start with a dash.
         let is_option = word.starts_with("--") || word.starts_with('-') && word.len() <= 3;
         let is_secret = match next {
             _ if is_option || is_setting(word) => false,
-            Next::Secret { may_repeat } => {
-                self.next = if may_repeat { Next::AnotherSecret } else { Next::Anything };
+            ExpectedWord::Secret { may_repeat } => {
+                self.next =
+                    if may_repeat { ExpectedWord::AnotherSecret } else { ExpectedWord::Anything };
                 true
             }
-            Next::AnotherSecret => {
+            ExpectedWord::AnotherSecret => {
                 let is_another = word.starts_with(char::is_alphanumeric)
                     && !word.contains(char::is_whitespace)
                     && !word.trim_end_matches('=').contains('=')
                     && !is_file_or_program(word);
-                self.next = if is_another { next } else { Next::Anything };
+                self.next = if is_another { next } else { ExpectedWord::Anything };
                 is_another
             }
-            Next::User => return self.password_after_user(word),
-            Next::MaybePassword => self.may_be_password(word),
-            Next::Anything => {
+            ExpectedWord::User => return self.password_after_user(word),
+            ExpectedWord::MaybePassword => self.may_be_password(word),
+            ExpectedWord::Anything => {
                 self.program == "login"
                     && word.len() >= MIN_LOGIN_KEY_CHARS
                     && word.chars().all(|it| in_name(it) && it != '.')
@@ -122,13 +123,13 @@ impl<'a> Command<'a> {
         let next = if value.is_none() && !word.starts_with('-') {
             return None;
         } else if name.chars().all(in_name) && is_secret_name(name) || password == Some(name) {
-            Next::Secret { may_repeat: may_take_several(name) }
+            ExpectedWord::Secret { may_repeat: may_take_several(name) }
         } else if let Some(password) = password.and_then(joined) {
             return Some(password);
         } else if USER_OPTIONS.contains(&name) {
-            Next::User
+            ExpectedWord::User
         } else if name == "-p" && password.is_none() {
-            Next::MaybePassword
+            ExpectedWord::MaybePassword
         } else {
             let user = joined("-u").filter(|it| it.contains(':'));
             return user.and_then(|it| self.password_after_user(it));
@@ -138,10 +139,10 @@ impl<'a> Command<'a> {
             return None;
         };
         let secret = match next {
-            Next::Secret { .. } => Some(value).filter(|it| !is_setting(it)),
+            ExpectedWord::Secret { .. } => Some(value).filter(|it| !is_setting(it)),
             next => self.secret_in_value(value, next),
         };
-        self.next = Next::Anything;
+        self.next = ExpectedWord::Anything;
         secret
     }
 
