@@ -1,6 +1,7 @@
 //! One process's faults, IO and waiting.
 
 use std::collections::HashMap;
+use std::path::Path;
 
 use observer_ebpf::{Accounted, DiskCounters, Hook, Key, Timed, UsageCounters};
 use observer_model::{Body, DiskIo, FileFaults, Pid, SECOND_NS, Waits};
@@ -173,10 +174,10 @@ impl Mounts {
         }
         let mounts = self.0.entry(device).or_insert_with(|| {
             let number = format!("{}:{}", device >> 20, device & 0xf_ffff);
-            let all = Process::myself().and_then(|it| it.mountinfo());
-            let own = all.into_iter().flatten().filter(|it| it.majmin == number);
-            let trimmed = |path: &str| path.trim_end_matches('/').to_owned();
-            own.map(|it| (trimmed(&it.root), trimmed(&it.mount_point.to_string_lossy()))).collect()
+            let mut mounts = observer_host::mounts::own().unwrap_or_default();
+            mounts.retain(|mount| mount.device == number);
+            let trimmed = |path: &Path| path.to_string_lossy().trim_end_matches('/').to_owned();
+            mounts.iter().map(|mount| (trimmed(&mount.root), trimmed(&mount.point))).collect()
         });
         let through = |(root, point): &(String, String)| {
             let rest =

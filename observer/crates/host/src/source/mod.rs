@@ -20,7 +20,6 @@ mod pace;
 mod pressure;
 mod process;
 mod task;
-mod text;
 mod watch;
 
 use std::collections::BTreeMap;
@@ -35,7 +34,7 @@ pub use self::host::disk::disk_kind;
 use self::hub::Hub;
 use self::lane::{Next, Source};
 pub use self::pace::cpu_time_of;
-use crate::Clock;
+use crate::{Clock, text};
 
 /// Enough for one more sample of everything, and little of the second that exit may take.
 const FINISH_WAIT: Duration = Duration::from_millis(200);

@@ -3,7 +3,6 @@
 use std::path::{Component, Path, PathBuf};
 
 use super::files::Controller;
-use crate::source::text;
 
 /// One controller's directory for one cgroup.
 #[derive(Clone)]
@@ -27,20 +26,13 @@ impl Mounts {
     /// `None` when no controller that we read is mounted.
     pub fn find(root: &Path) -> Option<Self> {
         let mut mounts = Vec::new();
-        for line in text::read(root.join("proc/self/mountinfo")).lines() {
-            let Some((mount, file_system)) = line.split_once(" - ") else { continue };
-            let controllers = match file_system.split(' ').collect::<Vec<_>>()[..] {
-                ["cgroup2", ..] => Controller::named(""),
-                ["cgroup", _, options] => Controller::named(options),
-                _ => continue,
-            };
-            let [_, _, _, top, point, ..] = mount.split(' ').collect::<Vec<_>>()[..] else {
-                continue;
-            };
-            let directory = root.join(unescape(point).trim_start_matches('/'));
+        for mount in crate::mounts::read(&root.join("proc/self/mountinfo")).ok()? {
+            let Some(names) = mount.cgroup_controllers() else { continue };
+            let controllers = Controller::named(&names);
+            let directory = root.join(mount.point.strip_prefix("/").unwrap_or(&mount.point));
             mounts.extend(controllers.into_iter().map(|controller| Mount {
                 controller,
-                top: unescape(top).into(),
+                top: mount.root.clone(),
                 directory: directory.clone(),
             }));
         }
@@ -89,8 +81,4 @@ impl Mounts {
             is_inside.then(|| mount.directory.join(below))
         })
     }
-}
-
-fn unescape(path: &str) -> String {
-    path.replace("\\040", " ").replace("\\011", "\t").replace("\\012", "\n").replace("\\134", "\\")
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender, SyncSender, TryRecvError};
+use std::sync::mpsc::{Receiver, Sender, TryRecvError};
 use std::time::{Duration, Instant};
 
 use observer_model::{Body, Health, HealthState, PROFILER, Pid, Record};
@@ -16,6 +16,7 @@ use rustix::event::epoll::{
 use super::{PERIOD_NS, STACK_BYTES, Taken};
 use crate::Clock;
 use crate::python::{Interpreter, Stacks};
+use crate::queue::QueueSender;
 use crate::target::{Mappings, View};
 use crate::threads::Status;
 use crate::threads::sampler::Sampler;
@@ -32,7 +33,7 @@ const MAX_RATE: u64 = 1000;
 pub(super) struct Gatherer {
     clock: Clock,
     epoll: OwnedFd,
-    taken: SyncSender<Taken>,
+    taken: QueueSender<Taken>,
     records: Sender<Record>,
 }
 
@@ -65,7 +66,7 @@ struct State {
 impl Gatherer {
     pub fn new(
         clock: Clock,
-        taken: SyncSender<Taken>,
+        taken: QueueSender<Taken>,
         records: Sender<Record>,
     ) -> io::Result<Self> {
         Ok(Self { clock, epoll: epoll::create(CreateFlags::CLOEXEC)?, taken, records })
@@ -158,7 +159,7 @@ impl Gatherer {
             state.samples += 1;
             let (pid, lost, python) = (thread.pid, thread.sampler.lost, python.clone());
             let taken = Taken { pid, tid, thread: name.clone(), sample, python, lost };
-            thread.sampler.lost = if self.taken.try_send(taken).is_ok() { 0 } else { lost + 1 };
+            thread.sampler.lost = if self.taken.push(taken) { 0 } else { lost + 1 };
         }
     }
 }

@@ -46,7 +46,7 @@ pub fn start(clock: Clock) -> io::Result<Profiling> {
     // To learn now whether it is permitted.
     Sampler::open(0, PERIOD_NS, STACK_BYTES)?;
     let ((targets, wanted), (written, records)) = (mpsc::channel(), mpsc::channel());
-    let (taken, samples) = mpsc::sync_channel(BACKLOG);
+    let (taken, samples) = crate::queue::channel(BACKLOG);
     let gatherer = gather::Gatherer::new(clock, taken, written.clone())?;
     let gatherer = move || gatherer.run(&wanted);
     thread::Builder::new().name("samples".into()).spawn(gatherer)?;

@@ -1,13 +1,14 @@
 //! Unwinds samples, and counts those that are alike into records.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use observer_model::{Body, Frame, Pid, Profile, Record, SampledStack};
 
 use super::Taken;
 use crate::Clock;
+use crate::queue::QueueReceiver;
 use crate::target::{Mappings, View};
 use crate::threads::unwind::{Detail, Unwinder, Unwound};
 
@@ -20,7 +21,7 @@ const REFRESH: (Duration, Duration) = (Duration::from_millis(50), Duration::from
 /// Of text in a record's frames, which escapes can make six times as long in the journal.
 const MAX_FRAME_BYTES: usize = 96 << 10;
 
-pub(super) fn run(clock: Clock, samples: &Receiver<Taken>, records: &Sender<Record>) {
+pub(super) fn run(clock: Clock, samples: &QueueReceiver<Taken>, records: &Sender<Record>) {
     let (began, mut unwinder) = (Instant::now(), Unwinder::new(Detail::Functions));
     let mut spaces = BTreeMap::new();
     let mut is_open = true;
@@ -29,7 +30,7 @@ pub(super) fn run(clock: Clock, samples: &Receiver<Taken>, records: &Sender<Reco
         let (start_ns, mut pending) = (clock.now_ns(), BTreeMap::<_, Vec<_>>::new());
         for _ in 0..MAX_PENDING {
             let Some(left) = due.checked_duration_since(Instant::now()) else { break };
-            match samples.recv_timeout(left) {
+            match samples.pop_timeout(left) {
                 Ok(mut taken) => {
                     let stack = unwind(&mut unwinder, &mut spaces, &mut taken);
                     pending.entry(taken.pid).or_default().push((taken, stack));

@@ -15,10 +15,10 @@ const MAX_FILE_BYTES: usize = 8 << 20;
 /// More CPUs than Linux supports, so that a corrupt list cannot make a huge one.
 const MAX_LIST_ENTRIES: usize = 1 << 14;
 
-pub(super) const KIB: u64 = 1024;
+pub(crate) const KIB: u64 = 1024;
 
 /// Names in these files can hold any bytes. This spares the `statx` of [`fs::read`].
-pub(super) fn try_read(path: impl AsRef<Path>) -> io::Result<String> {
+pub(crate) fn try_read(path: impl AsRef<Path>) -> io::Result<String> {
     let mut file = File::open(path)?;
     let (mut bytes, mut chunk) = (Vec::new(), [0; 4096]);
     while bytes.len() < MAX_FILE_BYTES {
@@ -34,41 +34,41 @@ pub(super) fn try_read(path: impl AsRef<Path>) -> io::Result<String> {
 }
 
 /// Empty when it cannot be read, so that each figure in it comes out as `None`.
-pub(super) fn read(path: impl AsRef<Path>) -> String {
+pub(crate) fn read(path: impl AsRef<Path>) -> String {
     try_read(path).unwrap_or_default()
 }
 
 /// A file that holds one value.
-pub(super) fn value<T: FromStr>(path: impl AsRef<Path>) -> Option<T> {
+pub(crate) fn value<T: FromStr>(path: impl AsRef<Path>) -> Option<T> {
     Some(read(path).trim()).filter(|text| !text.is_empty())?.parse().ok()
 }
 
 /// The rest of the line that begins `key value` or `key: value`.
-pub(super) fn line<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+pub(crate) fn line<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     text.lines().find_map(|line| Some(line.strip_prefix(key)?.strip_prefix([':', ' '])?.trim()))
 }
 
 /// The first number on that line.
-pub(super) fn field(text: &str, key: &str) -> Option<u64> {
+pub(crate) fn field(text: &str, key: &str) -> Option<u64> {
     numbers(line(text, key)?).next()
 }
 
-pub(super) fn kib_field(text: &str, key: &str) -> Option<u64> {
+pub(crate) fn kib_field(text: &str, key: &str) -> Option<u64> {
     field(text, key)?.checked_mul(KIB)
 }
 
 /// The words at the start of `text`, for as long as they are numbers.
-pub(super) fn numbers(text: &str) -> impl Iterator<Item = u64> {
+pub(crate) fn numbers(text: &str) -> impl Iterator<Item = u64> {
     text.split_ascii_whitespace().map_while(|word| word.parse().ok())
 }
 
 /// The sum of the figures that there are, if any.
-pub(super) fn sum(figures: impl IntoIterator<Item = Option<u64>>) -> Option<u64> {
+pub(crate) fn sum(figures: impl IntoIterator<Item = Option<u64>>) -> Option<u64> {
     figures.into_iter().flatten().reduce(u64::saturating_add)
 }
 
 /// The members of a list such as `0-3,8`.
-pub(super) fn list(text: &str) -> Vec<u32> {
+pub(crate) fn list(text: &str) -> Vec<u32> {
     let range = |part: &str| {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
         Some(first.parse::<u32>().ok()?..=last.parse().ok()?)
@@ -77,7 +77,7 @@ pub(super) fn list(text: &str) -> Vec<u32> {
 }
 
 /// The names in a directory, sorted. Empty when it cannot be read.
-pub(super) fn names(directory: impl AsRef<Path>) -> Vec<String> {
+pub(crate) fn names(directory: impl AsRef<Path>) -> Vec<String> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     let mut names: Vec<_> =
         entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
@@ -86,7 +86,7 @@ pub(super) fn names(directory: impl AsRef<Path>) -> Vec<String> {
 }
 
 /// The numbers of the entries named `prefix` and a number, sorted.
-pub(super) fn numbered(directory: impl AsRef<Path>, prefix: &str) -> Vec<u32> {
+pub(crate) fn numbered(directory: impl AsRef<Path>, prefix: &str) -> Vec<u32> {
     let number = |name: &String| name.strip_prefix(prefix)?.parse().ok();
     let mut numbers: Vec<_> = names(directory).iter().filter_map(number).collect();
     numbers.sort_unstable();
@@ -94,10 +94,10 @@ pub(super) fn numbered(directory: impl AsRef<Path>, prefix: &str) -> Vec<u32> {
 }
 
 /// A name that the target chose, made safe for a terminal.
-pub(super) fn printable(name: &str) -> String {
+pub(crate) fn printable(name: &str) -> String {
     name.replace(char::is_control, "\u{fffd}")
 }
 
-pub(super) fn page_bytes() -> u64 {
+pub(crate) fn page_bytes() -> u64 {
     rustix::param::page_size() as u64
 }
