@@ -1,5 +1,6 @@
 //! The agent's TOML file: which keys there are, and what each sets.
 
+pub(super) mod api;
 mod document;
 #[cfg(test)]
 mod tests;
@@ -8,10 +9,8 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::Path;
 
-use clap::ValueEnum;
 use observer_capture::agent::Rules;
 use observer_host::target::Naming;
-use observer_probe::ApiChoice;
 
 use self::document::{Document, Item};
 use super::{capture, values};
@@ -83,7 +82,7 @@ impl File {
             "max_age" => capture.max_age = Some(item.scalar(values::age)?),
             "interval" => capture.interval = Some(item.scalar(values::interval)?),
             "budget" => capture.budget = Some(item.scalar(values::budget)?),
-            "api" => capture.api = Some(item.text(api)?),
+            "api" => capture.api = Some(item.text(api::parse)?),
             "no_ebpf" => {
                 capture.no_ebpf = item.flag()?;
                 self.wants_ebpf = !capture.no_ebpf;
@@ -168,8 +167,4 @@ pub(super) fn max_jobs(text: &str) -> Result<usize, String> {
 fn listen(text: &str) -> Result<Option<SocketAddr>, String> {
     let is_off = text.trim().eq_ignore_ascii_case("off");
     (!is_off).then(|| values::address(text)).transpose()
-}
-
-fn api(text: &str) -> Result<ApiChoice, String> {
-    ApiChoice::from_str(text.trim(), true).map_err(|_| "expected auto, driver or runtime".into())
 }
