@@ -21,6 +21,7 @@ mod history;
 mod host;
 mod job_failure;
 mod join;
+mod kind;
 mod layers;
 mod leak;
 pub mod live;
@@ -60,6 +61,7 @@ pub use self::finding::{Confidence, Finding, Severity};
 use self::hang::HangState;
 use self::host::HostState;
 use self::join::join;
+pub use self::kind::FindingKind;
 pub use self::layers::{Level, Place};
 pub use self::oom::{Alarm, Witness};
 use self::oom::{Known, Ooms};
@@ -126,6 +128,11 @@ impl Analysis {
             );
             self.ooms.push(record, &known);
         }
+    }
+
+    /// Whether the job has stalled, which a live session asks.
+    pub fn hangs(&self) -> &HangState {
+        &self.hangs
     }
 
     /// The OOMs that became known since the last call.

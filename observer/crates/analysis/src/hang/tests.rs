@@ -3,46 +3,11 @@ use serde_json::Value;
 
 use super::{Outcome, *};
 use crate::Severity;
+use crate::fixture::stall::*;
 use crate::fixture::{MIB, START_NS, Stream};
-
-/// The pid of a rank.
-fn pid(rank: u32) -> Pid {
-    Pid(10 + rank)
-}
-
-/// These of eight ranks, after 20 s of launches.
-fn job(ranks: std::ops::Range<u32>) -> Stream {
-    let mut stream = Stream::new(true);
-    stream.process(1, "torchrun");
-    for rank in ranks.clone() {
-        let (api, path) = (Api::CudaDriver, "libcuda.so.1".into());
-        let library = Library { pid: pid(rank), api, path, functions: 1, single_stepped: 0 };
-        stream.rank(pid(rank).0, 1, rank).add(Body::Library(library.into()));
-    }
-    for second in 1..=20u32 {
-        stream.at(second.into()).launches(pid(ranks.start).0, second.into());
-    }
-    stream
-}
-
-fn doing(rank: u32, activity: Activity, wait: Option<(WaitKind, &str)>) -> Stalled {
-    let wait = wait.map(|(kind, function)| Wait { kind, function: function.into() });
-    let place = Some(format!("train.py:{} in step", if wait.is_some() { 41 } else { 30 }));
-    Stalled { pid: pid(rank), activity, wait, place, has_nccl: true, ..Stalled::default() }
-}
-
-fn in_sync(rank: u32) -> Stalled {
-    doing(rank, Activity::Spinning, Some((WaitKind::Gpu, "cuStreamSynchronize")))
-}
 
 fn in_call(rank: u32, function: &str) -> Stalled {
     doing(rank, Activity::Sleeping, Some((WaitKind::Collective, function)))
-}
-
-fn stall(stream: &mut Stream, processes: impl IntoIterator<Item = Stalled>) -> &mut Stream {
-    let since_ns = stream.analysis().hangs.progress_ns();
-    let stall = Stall { since_ns, timeout_ns: None, processes: processes.into_iter().collect() };
-    stream.wait_seconds(5).add(Body::Stall(stall.into()))
 }
 
 /// All wait in a sync but rank 3, which does this.
@@ -55,19 +20,6 @@ fn without_3(activity: Activity) -> Stream {
     stream
 }
 
-fn called(stream: &mut Stream, rank: u32, bytes: u64, is_open: bool) {
-    let (op, entered_ns) = (CollectiveOp::AllReduce, stream.now_ns);
-    let last = Some(Collective { op, communicator: None, bytes: Some(bytes), entered_ns });
-    let collectives = Collectives {
-        pid: pid(rank),
-        count: 1,
-        last,
-        is_open: Some(is_open),
-        ..Default::default()
-    };
-    stream.add(Body::Collectives(collectives.into()));
-}
-
 fn verdict(stream: &Stream) -> Option<(Severity, Value)> {
     let finding = stream.findings("hang").pop()?;
     Some((finding.severity, finding.metrics["rank"].clone()))
@@ -75,25 +27,6 @@ fn verdict(stream: &Stream) -> Option<(Severity, Value)> {
 
 fn warns_of(rank: impl Into<Value>) -> Option<(Severity, Value)> {
     Some((Severity::Warning, rank.into()))
-}
-
-#[test]
-fn the_absent_rank_is_named_with_its_line_as_the_docs_show() {
-    let mut stream = job(0..8);
-    (0..8).for_each(|rank| called(&mut stream, rank, 4 * MIB, rank != 3));
-    let asleep = doing(3, Activity::Sleeping, None);
-    stall(&mut stream, (0..8).map(|it| if it == 3 { asleep.clone() } else { in_sync(it) }));
-    assert_eq!(verdict(&stream), warns_of(3));
-
-    let (summary, reference) =
-        (stream.summary(), include_str!("../../../../../docs/reference/hangs.md"));
-    let text = observer_report::text::summary(&summary);
-    let finding = text.split("\n\n").nth(1).unwrap();
-    assert!(reference.contains(finding), "{finding}");
-    let json = serde_json::to_value(&summary.hang).unwrap();
-    for key in [&json, &json["ranks"][0]].iter().flat_map(|it| it.as_object().unwrap().keys()) {
-        assert!(reference.contains(&format!("`{key}`")), "the docs lack {key}");
-    }
 }
 
 #[test]
@@ -365,4 +298,9 @@ fn a_process_whose_probes_have_stepped_aside_is_not_stalled_by_that() {
         stream.gap(Some(rank.0), gap_ns, Some(end_ns)).analysis().hangs.progress_ns(),
         end_ns
     );
+}
+
+#[test]
+fn the_absent_rank_is_named() {
+    assert_eq!(verdict(&absent_rank()), warns_of(3));
 }

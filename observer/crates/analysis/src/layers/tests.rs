@@ -59,14 +59,6 @@ fn a_reading_that_arrives_after_later_allocations_is_set_against_the_ledger_of_i
 }
 
 #[test]
-fn memory_that_is_allocated_and_not_on_the_device_is_not_told_as_a_negative_size() {
-    let mut stream = Stream::on_gpu(true);
-    stream.allocate(1, 500).ledger(1, 500).wait_seconds(1).charged(1, 450);
-    let text = observer_report::text::summary(&stream.summary());
-    assert!(text.contains("500.0 MiB traced, 50.0 MiB of that not on the device"), "{text}");
-}
-
-#[test]
 fn a_count_of_cpu_tensors_that_stopped_is_not_given_as_their_peak() {
     let allocator = Allocator { pid: Pid(1), peak_allocated_bytes: MIB, ..Default::default() };
     assert_eq!(memory(Stream::new(true).add(Body::Allocator(allocator.into()))).allocator, None);
@@ -101,24 +93,6 @@ fn a_layer_that_was_not_measured_is_null() {
 }
 
 #[test]
-fn pytorch_on_the_cpu_is_no_gpu_job_and_its_gap_hides_no_gpu_call() {
-    let pid = Pid(1);
-    let library =
-        Library { pid, api: Api::Torch, path: "libc10.so".into(), functions: 2, single_stepped: 0 };
-    let mut stream = Stream::new(true);
-    stream.process(1, "job").add(Body::Library(library.into()));
-    stream.add(Body::Gap(Gap { signal: "torch".into(), pid: Some(pid), ..Default::default() }));
-    let allocator = Allocator { pid, allocated_bytes: 9, exact: true, ..Default::default() };
-    stream.add(Body::Allocator(allocator.into()));
-    let summary = stream.summary();
-    let process = &summary.processes[0];
-    assert!(!process.gpu.active && process.memory.layers.is_empty());
-    assert_eq!(process.gpu.launches.map(|launches| launches.count), Some(0));
-    assert_eq!(process.memory.allocator.as_ref().unwrap()[0].allocated_bytes, 9);
-    assert!(!observer_report::text::summary(&summary).contains("GPU"));
-}
-
-#[test]
 fn what_hides_the_lines_is_noted() {
     let mut stream = Stream::new(true);
     assert_eq!(memory(stream.process(1, "job")).sites, None);
@@ -129,4 +103,13 @@ fn what_hides_the_lines_is_noted() {
     assert!(python.is_some_and(|python| python.version.is_none() && python.note.is_some()));
     assert!(pool_note.unwrap().contains("JAX"));
     assert_eq!(sites.unwrap()[0].place, "a.py:3 in f");
+}
+
+#[test]
+fn pytorch_on_the_cpu_is_no_gpu_job_and_its_gap_hides_no_gpu_call() {
+    let summary = crate::fixture::torch_on_cpu().summary();
+    let process = &summary.processes[0];
+    assert!(!process.gpu.active && process.memory.layers.is_empty());
+    assert_eq!(process.gpu.launches.map(|launches| launches.count), Some(0));
+    assert_eq!(process.memory.allocator.as_ref().unwrap()[0].allocated_bytes, 9);
 }

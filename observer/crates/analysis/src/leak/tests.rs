@@ -1,19 +1,17 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use observer_model::testing::python_frame;
 use observer_model::*;
 
 use super::shapes::{
     Carrier, Case, {self},
 };
+use crate::fixture::leak::{KIB, grown, sites, torch_leak};
 use crate::fixture::{GIB, MIB, START_NS, Stream, holding};
 use crate::history::History;
 use crate::room::Room;
 use crate::subject::Subject;
 use crate::{Confidence, Finding, Severity};
-
-const KIB: u64 = 1 << 10;
 
 /// Only the curve and the detector take part, since the other folds would cost ten times as much.
 fn findings_on(case: &Case) -> Vec<Finding> {
@@ -79,45 +77,8 @@ fn on_demand_the_same_holds_for_9000_other_curves() {
     judge(2_000_000..2_009_000);
 }
 
-/// Each site is its line in `train.py`, what it holds, and its rate if it is confirmed.
-fn sites(stream: &mut Stream, pool: Pool, sites: &[(u32, u64, Option<u64>)]) {
-    let site = |&(line, live_bytes, rate): &(u32, u64, Option<u64>)| Site {
-        id: line,
-        stack: vec![python_frame("train.py", line, "step")],
-        live_bytes,
-        live_count: 10,
-        growth: rate.map(|bytes_per_second| Growth {
-            bytes_per_second,
-            since_ns: START_NS,
-            rises: 3,
-        }),
-    };
-    let sites = sites.iter().map(site).collect();
-    stream.add(Body::Sites(Sites { pid: Pid(1), pool, exact: false, sites }));
-}
-
 fn places(finding: &Finding) -> Vec<&str> {
     finding.sites.iter().map(|site| site.place.as_str()).collect()
-}
-
-fn grown(seconds: f64, bytes_per_second: u64) -> u64 {
-    (seconds * bytes_per_second as f64) as u64
-}
-
-/// Line 41 keeps 10 MiB a second for a minute, which every layer shows.
-fn torch_leak() -> Stream {
-    let mut stream = Stream::new(true);
-    stream.launches(1, 1000).during(0..60, |it, t| {
-        let kept = grown(t, 10 * MIB);
-        let reserved = (GIB + kept).next_multiple_of(20 * MIB);
-        it.allocator(1, GIB + kept, reserved).device_memory(1, reserved);
-        it.by_driver(Some(1), 0, reserved + GIB).device_used(0, reserved + GIB);
-        it.resident(1, GIB + kept / 10);
-        let innocent = [(7, GIB, None), (8, kept, Some(90 * MIB)), (9, kept / 1000, Some(KIB))];
-        sites(it, Pool::Tensors, &[&innocent[..], &[(41, kept, Some(12 * MIB))]].concat());
-        sites(it, Pool::Device, &[(99, reserved, Some(10 * MIB))]);
-    });
-    stream
 }
 
 #[test]
@@ -133,16 +94,6 @@ fn a_tensor_leak_is_told_once_with_its_line_and_no_other() {
         left / (10 * MIB),
         0.01
     ));
-}
-
-#[test]
-fn the_example_in_the_reference_is_what_that_leak_prints() {
-    let text = observer_report::text::summary(&torch_leak().summary());
-    let finding = text.split("\n\n").nth(1).unwrap();
-    assert!(
-        include_str!("../../../../../docs/reference/findings.md").contains(finding),
-        "{finding}"
-    );
 }
 
 #[test]

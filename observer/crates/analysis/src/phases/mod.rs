@@ -21,8 +21,6 @@ mod view;
 mod world;
 
 #[cfg(test)]
-mod fixture;
-#[cfg(test)]
 mod tests;
 
 use observer_model::{Body, EndReason, Record, SECOND_NS};

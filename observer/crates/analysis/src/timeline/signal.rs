@@ -2,6 +2,7 @@
 
 use observer_model::units::{bytes, number};
 use serde::Serialize;
+use strum::{EnumString, IntoStaticStr, VariantNames};
 
 /// The names are those of the CSV export.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -32,8 +33,22 @@ pub enum Signal {
 }
 
 /// Signals that share an axis.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    clap::ValueEnum,
+    EnumString,
+    IntoStaticStr,
+    VariantNames,
+)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Panel {
     Memory,
     HostMemory,
@@ -134,6 +149,11 @@ impl Signal {
 }
 
 impl Panel {
+    /// As it is written on the command line.
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+
     pub fn title(self) -> &'static str {
         self.describe().0
     }

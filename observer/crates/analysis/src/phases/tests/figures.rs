@@ -1,35 +1,11 @@
-use observer_model::{DeviceDetail, Process, Progress};
-
 use super::*;
 use crate::Severity;
-
-/// Ten tokens a step, and every tenth step takes twice the others' 100 ms.
-pub(super) fn progress(rank: Option<u32>, steps: u64, loss: f64) -> Body {
-    let step_ns = (0..10).map(|n| if n == 0 { 200_000_000 } else { 100_000_000 }).collect();
-    let (tokens, figures) = (Some(10 * steps), [("loss".into(), loss)].into());
-    Body::Progress(Progress { rank, steps, tokens, figures, step_ns, ..Default::default() }.into())
-}
-
-fn training(all: &[(u32, Doing)]) -> Job {
-    let mut job = Job::new(true);
-    job.stream.add(Body::Process(
-        Process { pid: Pid(2), parent: Some(Pid(1)), ..Default::default() }.into(),
-    ));
-    job.around.detail =
-        DeviceDetail { pcie_received_bytes_per_second: Some(GIB), ..Default::default() };
-    job.mark("load").does(4.0, Doing { grows: 500 * MIB, ..READING }).mark("train");
-    for round in 1..=10 {
-        job.all_do(1.1, all).stream.add(progress(None, 10 * round, 2.0 / round as f64));
-    }
-    job.exit();
-    job
-}
 
 #[test]
 fn a_step_is_split_into_what_it_waited_for() {
     let saving = Doing { uninterruptible: 0.1, written: 50 * MIB, ..feeding(0, Some(40)) };
     let step = Doing { user: 0.6, blocked: 0.1, ..saving };
-    let train = &training(&[(1, step), (2, COMPUTING)]).phases()[1];
+    let train = &marked_training(&[(1, step), (2, COMPUTING)]).phases()[1];
     let steps = train.steps.unwrap();
     assert_eq!((steps.count, steps.mean_ns, steps.p95_ns), (100, 110_000_000, Some(200_000_000)));
     assert_near(steps.gpu_wait_ns, 44_000_000);
@@ -43,7 +19,7 @@ fn a_step_is_split_into_what_it_waited_for() {
 
 #[test]
 fn kernels_are_counted_for_each_step_and_token_and_figures_have_their_ends() {
-    let [load, train] = training(&[(1, feeding(0, Some(95)))]).phases().try_into().unwrap();
+    let [load, train] = marked_training(&[(1, feeding(0, Some(95)))]).phases().try_into().unwrap();
     let [kernel] = &train.kernels.unwrap()[..] else { panic!("not one kernel") };
     assert_eq!((kernel.launches, kernel.per_step, kernel.per_token), (5500, Some(55.0), Some(5.5)));
     assert_eq!((train.figures["loss"].first, train.figures["loss"].last), (Some(2.0), Some(0.2)));
@@ -95,21 +71,4 @@ fn large_pageable_copies_are_a_note() {
         (Severity::Info, &(4 * GIB).into())
     );
     assert_eq!(Job::new(true).does(4.0, copying(MIB)).stream.findings("pageable_copies"), []);
-}
-
-#[test]
-fn the_reference_has_the_example_and_every_key() {
-    fn keys(value: &serde_json::Value) -> Vec<&str> {
-        let entries = value.as_object().into_iter().flatten().filter(|it| it.0 != "loss");
-        let own = entries.flat_map(|(key, value)| keys(value).into_iter().chain([key.as_str()]));
-        own.chain(value.as_array().into_iter().flatten().flat_map(keys)).collect()
-    }
-    let reference = include_str!("../../../../../../docs/reference/phases.md");
-    let summary = training(&[(1, feeding(0, Some(95)))]).stream.summary();
-    let text = observer_report::text::summary(&summary);
-    let section = text.split("\n\n").find(|it| it.starts_with("Phases")).unwrap();
-    assert!(reference.contains(section), "{section}");
-    for key in keys(&serde_json::to_value(summary.phases).unwrap()) {
-        assert!(reference.contains(&format!("`{key}`")), "the docs lack {key}");
-    }
 }

@@ -121,15 +121,6 @@ fn memory_is_exact_even_where_the_snapshot_comes_after_the_first_allocation() {
     assert_eq!(seen, [(GIB, GIB), (GIB, 4 * GIB), (0, 2 * GIB)]);
 }
 
-fn busy_job() -> Job {
-    let mut job = Job::with_ranks(2);
-    let all = [(10, feeding(0, Some(90))), (11, READING)];
-    job.mark("load").all_do(1.5, &all).mark_as("step", Some(1), true).all_do(1.0, &all);
-    job.stream.add(figures::progress(None, 3, 0.5)).device_memory(10, GIB).exit(11, 0);
-    job.mark("end").all_do(1.0, &all[..1]).exit();
-    job
-}
-
 #[test]
 fn a_new_segment_at_any_point_changes_nothing() {
     let job = busy_job();
@@ -161,18 +152,12 @@ proptest! {
     ) {
         let mut records = busy_job().stream.records;
         records.retain(|it| is_marked || !matches!(it.body, Body::Phase(_)));
-        let text: String = records.iter().map(|it| serde_json::to_string(it).unwrap() + "\n").collect();
-        let mut pieces: Vec<_> = text.split_inclusive(':').map(String::from).collect();
-        for (place, number) in damage {
-            let piece = place.get_mut(&mut pieces);
-            *piece = format!("{number}{}", piece.trim_start_matches(|c: char| c.is_ascii_digit()));
-        }
+        let damage = damage.into_iter().map(|(place, number)| (place.index(usize::MAX), number));
+ let damaged = crate::fixture::with_numbers_replaced(&records, damage);
         let (mut state, mut summary) = (super::super::PhaseState::default(), Analysis::default().summary("running"));
-        let text = pieces.concat();
-        let damaged = text.lines().filter_map(|it| serde_json::from_str::<observer_model::Record>(it).ok());
-        damaged.filter(|it| it.timestamp_ns <= crate::LAST_TIME_NS).for_each(|it| state.push(&it));
+        damaged.into_iter().filter(|it| it.timestamp_ns <= crate::LAST_TIME_NS).for_each(|it| state.push(&it));
         summary.phases = state.summary(&summary);
         summary.findings = state.findings(&summary);
-        prop_assert!(observer_report::text::summary(&summary).contains("Session"));
+        prop_assert!(serde_json::to_string(&summary).is_ok());
     }
 }

@@ -5,9 +5,9 @@ mod verdicts;
 
 use observer_model::{Body, Pid, SECOND_NS};
 
-use super::fixture::*;
 use super::{Limit, Phase};
 use crate::Confidence::*;
+use crate::fixture::job::*;
 use crate::fixture::{GIB, MIB, START_NS};
 
 #[track_caller]
