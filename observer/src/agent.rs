@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use observer_capture::agent::{Agent, Config, Plan, checkpoint_tool};
-use observer_capture::session::{Signals, footprint};
+use observer_capture::Signals;
+use observer_capture::agent::{Agent, AgentConfig, DryRun, checkpoint_tool};
 use observer_host::target;
 use observer_store::Archive;
 
@@ -42,7 +42,7 @@ pub(super) struct Arguments {
 
 impl Arguments {
     /// Reads the file anew. The error is one line that names the file and the cause.
-    pub(super) fn config(&self) -> Result<Config, String> {
+    pub(super) fn config(&self) -> Result<AgentConfig, String> {
         let node_root = self.capture.node_root.as_deref();
         let file = self.config.as_deref().map(|path| config::File::read(path, node_root));
         let config::File { enabled, max_jobs, wants_ebpf, capture, mut rules } =
@@ -52,10 +52,10 @@ impl Arguments {
         }
         let mut capture = self.capture.clone().over(capture);
         capture.no_ebpf &= !self.ebpf;
-        let is_told = self.ebpf || wants_ebpf || capture.no_ebpf;
-        let checkpoint_tool = if is_told { None } else { checkpoint_tool() };
+        let has_chosen_ebpf = self.ebpf || wants_ebpf || capture.no_ebpf;
+        let checkpoint_tool = if has_chosen_ebpf { None } else { checkpoint_tool() };
         capture.no_ebpf |= checkpoint_tool.is_some();
-        Ok(Config {
+        Ok(AgentConfig {
             enabled: enabled.unwrap_or(true),
             max_jobs: self.max_jobs.or(max_jobs).unwrap_or(DEFAULT_MAX_JOBS),
             rules,
@@ -76,17 +76,19 @@ pub(super) fn check(arguments: &Arguments) -> Result<u8, Error> {
 pub(super) fn run(arguments: &Arguments) -> Result<u8, Error> {
     target::require_own_proc()?;
     if arguments.dry_run {
-        let plan = Plan::make(&arguments.config().map_err(Error::Input)?);
-        super::print(&if arguments.json { plan.json() } else { plan.text() })?;
+        let dry_run = DryRun::make(&arguments.config().map_err(Error::Input)?);
+        super::print(&if arguments.json { dry_run.json() } else { dry_run.text() })?;
         return Ok(0);
     }
-    footprint::share_heaps();
+    observer_capture::share_heaps();
     let signals = Signals::catch_with_hangup()?;
     let config = arguments.config().map_err(Error::Input)?;
-    let board = capture::listen(config.listen)?;
+    let registry = capture::listen(config.listen)?;
     let archive = Archive::open(&config.settings.out, config.settings.limits)?;
-    archive.warnings().iter().for_each(|warning| super::say(&format!("warning: {warning}")));
-    let mut agent = Agent::start(config, archive, board)?;
+    for warning in archive.warnings() {
+        super::say(&format!("warning: {warning}"));
+    }
+    let mut agent = Agent::start(config, archive, registry)?;
     let reason = agent.run(&signals, || arguments.config())?;
     Ok(if agent.stop(reason) { 0 } else { 1 })
 }

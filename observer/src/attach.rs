@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use observer_capture::session::{Session, Settings, Signals};
+use observer_capture::Signals;
+use observer_capture::session::{Session, SessionSettings};
 use observer_host::target;
 use observer_host::target::{Invocation, Origin, User, View};
 use observer_model::Pid;
@@ -48,7 +49,10 @@ pub(super) fn run(arguments: Arguments) -> Result<u8, Error> {
     Ok(0)
 }
 
-pub(super) fn start(arguments: Arguments, adjust: fn(&mut Settings)) -> Result<Session, Error> {
+pub(super) fn start(
+    arguments: Arguments,
+    adjust: fn(&mut SessionSettings),
+) -> Result<Session, Error> {
     let user = User::behind_sudo();
     let mut roots = BTreeSet::new();
     for &pid in &arguments.pid {
@@ -59,9 +63,9 @@ pub(super) fn start(arguments: Arguments, adjust: fn(&mut Settings)) -> Result<S
     }
     let roots: Vec<Pid> = roots.into_iter().collect();
 
-    let board = capture::listen(arguments.capture.listen)?;
+    let registry = capture::listen(arguments.capture.listen)?;
     let mut settings = arguments.capture.settings(user.as_ref());
-    settings.board = board;
+    settings.registry = registry;
     adjust(&mut settings);
     let view = View::main_thread(roots[0]);
     let names = settings.naming.names(&Origin::of(view).unwrap_or_default(), &Invocation::of(view));

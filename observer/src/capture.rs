@@ -4,20 +4,19 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use observer_capture::session::{Preparation, Session, Settings};
+use observer_capture::Preparation;
+use observer_capture::session::{DEFAULT_KILL_GRACE, Session, SessionSettings};
 use observer_host::target::{Naming, User};
 use observer_metrics::Board;
 use observer_probe::{ApiChoice, Options};
 use observer_store::{Limits, Owner, PAGE};
 
-use super::values::{
-    Budget, {self},
-};
-use super::{Error, say};
+use super::values::{self, BudgetOption};
+use super::{Error, render, say};
 
 pub(super) const DEFAULT_OUT: &str = "stormlog-out";
 const DEFAULT_INTERVAL: Duration = Duration::from_millis(100);
-const DEFAULT_BUDGET: Budget = Budget(Some(0.01));
+const DEFAULT_BUDGET: BudgetOption = BudgetOption(Some(0.01));
 
 // Defaults are applied in `settings`, so that the agent's file can come between them and the options.
 #[derive(Clone, Default, clap::Args)]
@@ -35,9 +34,9 @@ pub(super) struct Arguments {
     pub interval: Option<Duration>,
     /// The share of a thread's time that probes may take. Past it, hot calls are estimated; `off` counts them all [default: 1%]
     #[arg(long, value_name = "PERCENT|off", value_parser = values::budget)]
-    pub budget: Option<Budget>,
+    pub budget: Option<BudgetOption>,
     /// The layer at which CUDA is probed [default: auto]
-    #[arg(long, value_enum)]
+    #[arg(long, value_parser = crate::config::api::option_parser())]
     pub api: Option<ApiChoice>,
     /// Load nothing into the kernel: sample only NVML, sysfs and procfs
     #[arg(long)]
@@ -90,17 +89,21 @@ impl Arguments {
         }
     }
 
-    /// With the ids. Of two for one key, the later wins.
+    /// The labels, and the job and run id as labels. Of two for one key, the later wins.
     fn labels(&self) -> Vec<(String, String)> {
         let ids = [("job_id", &self.job_id), ("run_id", &self.run_id)];
         let ids = ids.into_iter().filter_map(|(key, id)| Some((key.into(), id.clone()?)));
         self.label.iter().cloned().chain(ids).collect()
     }
 
-    pub fn settings(self, user: Option<&User>) -> Settings {
+    pub fn settings(self, user: Option<&User>) -> SessionSettings {
         let mut naming = Naming::default();
-        self.labels().into_iter().for_each(|(key, value)| naming.set(&key, value));
-        self.variables.into_iter().for_each(|(key, names)| naming.read_from(&key, names));
+        for (key, value) in self.labels() {
+            naming.set(&key, value);
+        }
+        for (key, names) in self.variables {
+            naming.read_from(&key, names);
+        }
         naming.node_root = self.node_root.unwrap_or(naming.node_root);
         let options = Options {
             discovers: false,
@@ -108,7 +111,7 @@ impl Arguments {
             api: self.api.unwrap_or_default(),
         };
         let defaults = Limits::default();
-        Settings {
+        SessionSettings {
             out: self.out.unwrap_or(DEFAULT_OUT.into()),
             limits: Limits {
                 max_bytes: self.max_size.unwrap_or(defaults.max_bytes),
@@ -121,11 +124,13 @@ impl Arguments {
             interval: self.interval.unwrap_or(DEFAULT_INTERVAL),
             probes: (!self.no_ebpf).then_some(options),
             naming,
-            board: None,
+            registry: None,
             cpu_profile: self.cpu_profile,
             has_page: false,
             stall_timeout: None,
+            kill_grace: DEFAULT_KILL_GRACE,
             preparation: Preparation::default(),
+            renderer: render::RENDERER,
         }
     }
 }
@@ -139,7 +144,7 @@ pub(super) fn listen(address: Option<SocketAddr>) -> Result<Option<Board>, Error
     Ok(address.map(Board::listen).transpose()?)
 }
 
-pub(super) fn name_page(folder: &Path) {
+pub(super) fn say_report_path(folder: &Path) {
     let page = folder.join(PAGE);
     say(&match page.exists() {
         true => format!("the report is {}", page.display()),
@@ -152,7 +157,7 @@ pub(super) fn name_page(folder: &Path) {
 
 /// Scripts wait for the line that starts with `observing`.
 pub(super) fn announce(session: &Session, what: &str) {
-    if let Some(error) = session.probe_error() {
+    if let Some(error) = &session.probe_error {
         say(&format!("warning: no GPU calls will be seen, since {error}"));
     }
     if let Some(denial) = &session.denial {

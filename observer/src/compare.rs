@@ -9,15 +9,16 @@ use std::time::Duration;
 
 use observer_analysis::Window;
 use observer_analysis::compare::{Comparison, LEAST_RUNS, Noise, Round, Run};
-use observer_capture::marks::relay::Relays;
-use observer_capture::session::{Settings, Signals};
+use observer_capture::Signals;
+use observer_capture::markers::relay::Relays;
+use observer_capture::session::SessionSettings;
 use observer_host::target;
 use observer_host::target::User;
 use observer_load::Plan;
 use observer_model::{EndReason, FailureKind, Serving};
 use observer_report::compare;
 
-use self::cases::Case;
+use self::cases::CommandPair;
 use super::{Error, capture, input, prepare, print, run, say, serve, traffic, usage, values};
 
 const MAX_RUNS: i64 = 1000;
@@ -49,8 +50,8 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "PERCENT|measure", value_parser = noise)]
     noise: Option<Noise>,
     /// Before each run, wait this long at most for a quiet machine
-    #[arg(long, value_name = "TIME|off", default_value = "5s", value_parser = patience)]
-    wait_quiet: Patience,
+    #[arg(long, value_name = "TIME|off", default_value = "5s", value_parser = quiet_timeout)]
+    wait_quiet: QuietTimeout,
     /// Print a Stormlog report.json
     #[arg(long)]
     json: bool,
@@ -58,7 +59,7 @@ pub(super) struct Arguments {
     #[arg(long)]
     serve: bool,
     #[command(flatten)]
-    hosting: serve::Hosting,
+    server_options: serve::ServerOptions,
     #[command(flatten)]
     traffic: traffic::Arguments,
     #[command(flatten)]
@@ -66,17 +67,17 @@ pub(super) struct Arguments {
 }
 
 #[derive(Clone, Copy)]
-struct Patience(Option<Duration>);
+struct QuietTimeout(Option<Duration>);
 
-fn patience(text: &str) -> Result<Patience, String> {
+fn quiet_timeout(text: &str) -> Result<QuietTimeout, String> {
     let is_off = ["off", "0", "0s"].contains(&text.trim());
-    (!is_off).then(|| values::duration(text)).transpose().map(Patience)
+    (!is_off).then(|| values::duration(text)).transpose().map(QuietTimeout)
 }
 
 fn noise(text: &str) -> Result<Noise, String> {
     match (text.trim(), values::budget(text)) {
         ("measure", _) => Ok(Noise::Measured(Vec::new())),
-        (_, Ok(values::Budget(Some(share)))) => Ok(Noise::Given(share)),
+        (_, Ok(values::BudgetOption(Some(share)))) => Ok(Noise::Given(share)),
         _ => Err("expected a share such as 3%, or measure".into()),
     }
 }
@@ -113,7 +114,7 @@ fn fresh(arguments: Arguments, comparisons: &mut Vec<Comparison>) -> Result<(), 
         Some(path) => cases::read(path).map_err(Error::Input)?,
         None => {
             let [a, b] = [arguments.a, arguments.b].map(Option::unwrap_or_default);
-            vec![Case { name: None, a, b }]
+            vec![CommandPair { name: None, a, b }]
         }
     };
     let (user, is_listening) = (User::behind_sudo(), arguments.capture.listen.is_some());
@@ -127,37 +128,39 @@ fn fresh(arguments: Arguments, comparisons: &mut Vec<Comparison>) -> Result<(), 
     if plan.as_ref().is_some_and(|it| !it.1.objectives.is_empty()) {
         usage("compare holds B against A, and takes no --slo");
     }
-    let (signals, patience) = (Signals::catch()?, arguments.wait_quiet.0);
+    let (signals, quiet_timeout) = (Signals::catch()?, arguments.wait_quiet.0);
     target::require_own_proc()?;
-    let bench = Bench {
+    let runner = ComparisonRunner {
         settings,
         user,
         signals,
-        patience,
+        quiet_timeout,
         plan,
-        hosting: arguments.hosting,
+        server_options: arguments.server_options,
         runs: arguments.runs,
     };
     for case in &cases {
-        comparisons.push(bench.compare(case, arguments.noise.clone().unwrap_or_default())?);
+        comparisons.push(runner.compare(case, arguments.noise.clone().unwrap_or_default())?);
     }
     Ok(())
 }
 
-struct Bench {
-    settings: Settings,
+struct ComparisonRunner {
+    settings: SessionSettings,
     user: Option<User>,
     signals: Signals,
-    patience: Option<Duration>,
+    quiet_timeout: Option<Duration>,
     /// Set if the commands are servers.
     plan: Option<(Plan, Serving)>,
-    hosting: serve::Hosting,
+    server_options: serve::ServerOptions,
     runs: u32,
 }
 
-impl Bench {
-    fn compare(&self, case: &Case, mut noise: Noise) -> Result<Comparison, Error> {
-        case.name.iter().for_each(|it| say(&format!("case {it}")));
+impl ComparisonRunner {
+    fn compare(&self, case: &CommandPair, mut noise: Noise) -> Result<Comparison, Error> {
+        if let Some(name) = &case.name {
+            say(&format!("case {name}"));
+        }
         if let Noise::Measured(runs) = &mut noise {
             *runs = (1..=self.runs)
                 .map(|it| self.once("noise", &case.a, it))
@@ -175,8 +178,8 @@ impl Bench {
         Ok(judge(&first, Some(&self.round(case, self.runs)?)))
     }
 
-    /// In the order A B B A, so that a drift of the machine falls on both alike.
-    fn round(&self, case: &Case, done: u32) -> Result<Round, Error> {
+    /// Runs the sides in the order A B B A, so that a drift of the machine falls on both alike.
+    fn round(&self, case: &CommandPair, done: u32) -> Result<Round, Error> {
         let mut round = Round::default();
         for pair in 1..=self.runs {
             let mut sides = [("a", &case.a, &mut round.a), ("b", &case.b, &mut round.b)];
@@ -193,7 +196,7 @@ impl Bench {
         let mut settings = self.settings.clone();
         settings.naming.set("side", side.into());
         settings.preparation = prepare::run(
-            prepare::Arguments::quiet(self.patience),
+            prepare::Arguments::quiet(self.quiet_timeout),
             self.user.as_ref(),
             &self.signals,
         )?;
@@ -205,7 +208,7 @@ impl Bench {
         let (summary, _) = serve::host(
             cases::words(command),
             plan,
-            self.hosting,
+            self.server_options,
             (settings, None),
             &self.signals,
         )?;
@@ -218,7 +221,11 @@ impl Bench {
     }
 
     /// The inner error says how the command failed.
-    fn observe(&self, command: &str, settings: Settings) -> Result<Result<Run, String>, Error> {
+    fn observe(
+        &self,
+        command: &str,
+        settings: SessionSettings,
+    ) -> Result<Result<Run, String>, Error> {
         let errors = || io::stderr().as_fd().try_clone_to_owned();
         let (relays, streams) = (Relays::start(&[], None)?.0, Some([errors()?, errors()?]));
         let (mut session, mut child, _companion) =

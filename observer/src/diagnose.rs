@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use observer_analysis::Severity;
-use observer_capture::session::Signals;
+use observer_capture::Signals;
 use observer_model::EndReason;
 use observer_report::{diagnose, text};
 

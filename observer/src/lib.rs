@@ -26,15 +26,13 @@ mod top;
 mod traffic;
 mod values;
 
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use observer_capture::session::Signals;
+use observer_capture::Signals;
 use observer_host::target;
-use observer_report::text::printable;
+use observer_model::text::printable;
 
 const INTERRUPTED: u8 = 130;
 
@@ -73,9 +71,9 @@ enum Command {
     /// Observe for 5 s, read every thread's stack, and pack both as a Stormlog diagnose bundle
     Diagnose(attach::Arguments),
     /// Start an inference server, put it under load, stop it, and explain its latency
-    Serve(serve::Serve),
+    Serve(serve::ServeArguments),
     /// The same for a server that is already up
-    Load(serve::Load),
+    Load(serve::LoadArguments),
     /// Say what a change cost in speed, memory and energy
     Compare(Box<compare::Arguments>),
     /// Print a shell's completion script
@@ -124,7 +122,7 @@ pub fn main() -> ExitCode {
     let result = match command {
         None => attach::run(attach),
         Some(Command::Run(arguments)) => match run::run(arguments) {
-            Ok(status) => return run::end_alike(status),
+            Ok(status) => return run::exit_like(status),
             Err(error) => Err(error),
         },
         Some(Command::Agent(arguments)) if arguments.check_config => agent::check(&arguments),

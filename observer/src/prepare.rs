@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use observer_capture::session::{Preparation, Signals};
+use observer_capture::{Preparation, PreparationError, Signals};
 use observer_host::target::User;
 
 use super::{Error, say, values};
@@ -38,11 +38,8 @@ pub(super) fn run(
             "--cold-start takes at most {MAX_PATHS} paths; name their folder"
         )));
     }
-    Preparation::make(wait_quiet, &cold_start, user, signals, say).map_err(|refusal| {
-        if refusal.is_interruption() {
-            Error::Interrupted
-        } else {
-            Error::Input(refusal.to_string())
-        }
+    Preparation::make(wait_quiet, &cold_start, user, signals, say).map_err(|error| match error {
+        PreparationError::Interrupted => Error::Interrupted,
+        error => Error::Input(error.to_string()),
     })
 }

@@ -1,7 +1,7 @@
 //! `relay`: the process that `run --mark` starts for each output stream. It is not for users.
 
-use observer_capture::marks::relay;
-use observer_capture::marks::relay::Rule;
+use observer_capture::markers::relay;
+use observer_capture::markers::relay::MarkRule;
 
 use super::Error;
 
@@ -10,7 +10,7 @@ use super::Error;
 pub(super) struct Arguments {
     #[arg(long, value_name = "UID,GID", value_delimiter = ',')]
     user: Vec<u32>,
-    rules: Vec<Rule>,
+    rules: Vec<MarkRule>,
 }
 
 pub(super) fn run(Arguments { user, rules }: Arguments) -> Result<u8, Error> {

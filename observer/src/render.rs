@@ -1,9 +1,21 @@
 //! Turns the analysis of a session into the files that are kept beside its journal.
 
-use observer_analysis::{Alarm, Level, Place, Witness};
+use observer_analysis::timeline::Timeline;
+use observer_analysis::{Alarm, Level, Place, Severity, Summary, Witness};
+use observer_capture::session::Renderer;
 use observer_model::Vendor;
-use observer_report::report;
+use observer_report::{html, report};
 use observer_store::{Dump, DumpRow};
+
+pub(super) const RENDERER: Renderer = Renderer { report_json, page, oom_dump };
+
+fn report_json(summary: &Summary, command: &str) -> String {
+    report::json(summary, command, Severity::Warning)
+}
+
+fn page(summary: &Summary, timeline: &Timeline) -> String {
+    html::page(&summary.clone().into(), &timeline.chart(summary))
+}
 
 /// The contents of Stormlog's OOM bundle for an OOM that the analysis has seen.
 pub(super) fn oom_dump(alarm: Alarm) -> Dump {

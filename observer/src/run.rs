@@ -1,26 +1,22 @@
 //! `run`: start a command and observe its whole life.
 
 use std::ffi::OsString;
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
-use std::panic::{
-    AssertUnwindSafe, {self},
-};
+use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
 use std::process::{Child, ExitCode, ExitStatus};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fs};
 
-use observer_capture::companion::{Companion, Forwarder, Orphans};
-use observer_capture::marks;
-use observer_capture::marks::OwnFile;
-use observer_capture::marks::relay::{Relays, Rule};
-use observer_capture::session::{Session, Settings, Signals};
+use observer_capture::companion::{Companion, OrphanPolicy, SignalForwarder};
+use observer_capture::markers::CommandMarkerFile;
+use observer_capture::markers::relay::{MarkRule, Relays};
+use observer_capture::session::{Session, SessionSettings};
+use observer_capture::{Signals, markers};
 use observer_host::target;
 use observer_host::target::{Caller, Held, Origin, User, View};
 use observer_model::EndReason;
@@ -39,7 +35,7 @@ pub(super) struct Arguments {
     command: Vec<OsString>,
     /// Begin PHASE when a line of the command's output matches REGEX. May repeat
     #[arg(long, value_name = "REGEX=PHASE", allow_hyphen_values = true)]
-    mark: Vec<Rule>,
+    mark: Vec<MarkRule>,
     /// End the command once it has made no progress for this long, such as 10m
     #[arg(long, value_name = "TIME", value_parser = values::duration)]
     stall_timeout: Option<Duration>,
@@ -49,7 +45,7 @@ pub(super) struct Arguments {
     capture: capture::Arguments,
 }
 
-/// Gives how the command ended. After an error, it has not started.
+/// Returns how the command ended. After an error, it has not started.
 pub(super) fn run(arguments: Arguments) -> Result<ExitStatus, Error> {
     let user = User::behind_sudo();
     let (signals, exits) = (Signals::catch_for_command()?, Signals::read_exits()?);
@@ -57,7 +53,7 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitStatus, Error> {
     let (address, is_out_named) = (arguments.capture.listen, arguments.capture.out.is_some());
     let mut settings = arguments.capture.settings(user.as_ref());
     (settings.stall_timeout, settings.has_page) = (arguments.stall_timeout, true);
-    // A sample needs one before it, and is taken in up to an interval later.
+    // Progress shows only between two samples, and a sample arrives up to an interval late.
     if settings.stall_timeout.is_some_and(|it| it / 3 < settings.interval) {
         usage("--stall-timeout must be at least three times --interval");
     }
@@ -65,8 +61,8 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitStatus, Error> {
     let (relays, streams) = Relays::start(&arguments.mark, user.as_ref()).map_err(|cause| {
         io::Error::other(format!("cannot relay the output for --mark: {cause}"))
     })?;
-    let (held, companion) = hold(&arguments.command, streams, Orphans::GoOn)?;
-    settings.board = capture::listen(address)?;
+    let (held, companion) = hold(&arguments.command, streams, OrphanPolicy::KeepRunning)?;
+    settings.registry = capture::listen(address)?;
     let session = observe_somewhere(&held, settings, is_out_named, &companion, &relays)?;
     let mut child = match held.release() {
         Ok(child) => child,
@@ -79,13 +75,13 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitStatus, Error> {
     };
 
     // Whatever becomes of the session, the command runs to its end and its exit code is ours.
-    let forwarder = Forwarder::start(&child, companion.clone())
+    let forwarder = SignalForwarder::start(&child, companion.clone())
         .inspect_err(|cause| say(&format!("warning: no signal will be passed on: {cause}")));
     let follow = || session.and_then(|it| follow(it, &child, &exits, &relays));
-    let mut last_words = panic::catch_unwind(AssertUnwindSafe(follow)).unwrap_or_default();
+    let mut summary = panic::catch_unwind(AssertUnwindSafe(follow)).unwrap_or_default();
     companion.discard_markers();
-    if let Some((_, say_them)) = last_words.take_if(|it| it.0 != EndReason::Exited) {
-        say_them();
+    if let Some((_, print_summary)) = summary.take_if(|it| it.0 != EndReason::Exited) {
+        print_summary();
     }
     let status = match forwarder {
         Ok(forwarder) => forwarder.wait(&mut child)?,
@@ -93,21 +89,21 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitStatus, Error> {
     };
     // The command's output comes before the summary.
     signals.wait_for_hangups(relays.drain());
-    if let Some((_, say_them)) = last_words {
-        say_them();
+    if let Some((_, print_summary)) = summary {
+        print_summary();
     }
     Ok(status)
 }
 
 /// Ends as the command did. A shell goes on with its loop after Ctrl-C unless we die of it too.
-pub(super) fn end_alike(status: ExitStatus) -> ExitCode {
+pub(super) fn exit_like(status: ExitStatus) -> ExitCode {
     if let Some(signal) = status.signal() {
         Signals::die_of(signal);
     }
     ExitCode::from(status.code().or(status.signal().map(|it| 128 + it)).unwrap_or(1) as u8)
 }
 
-/// Observes until the session is over. Gives why it is, and a function that prints its summary.
+/// Observes until the session is over. Returns why it is, and a function that prints its summary.
 fn follow(
     mut session: Session,
     child: &Child,
@@ -126,7 +122,7 @@ fn follow(
     Some((reason, move || {
         let _ = writeln!(io::stderr(), "\n{}", summary.trim_end());
         match &outcome.written {
-            Ok(()) => capture::name_page(&folder),
+            Ok(()) => capture::say_report_path(&folder),
             Err(error) => say(&format!("error: {error}")),
         }
     }))
@@ -136,12 +132,13 @@ fn follow(
 /// if we are killed. The companion must outlive it.
 pub(super) fn start(
     command: &[OsString],
-    (mut settings, address): (Settings, Option<SocketAddr>),
+    (mut settings, address): (SessionSettings, Option<SocketAddr>),
     relays: &Relays,
     streams: Option<[OwnedFd; 2]>,
 ) -> Result<(Session, Child, Arc<Companion>), Error> {
-    let (held, companion) = hold(command, streams, Orphans::End)?;
-    settings.board = capture::listen(address)?;
+    let (held, companion) =
+        hold(command, streams, OrphanPolicy::End { grace: settings.kill_grace })?;
+    settings.registry = capture::listen(address)?;
     let session = observe(&held, settings, &companion, relays)?;
     match held.release() {
         Ok(child) => Ok((session, child, companion)),
@@ -155,17 +152,17 @@ pub(super) fn start(
 fn hold(
     command: &[OsString],
     streams: Option<[OwnedFd; 2]>,
-    orphans: Orphans,
+    orphans: OrphanPolicy,
 ) -> Result<(Held, Arc<Companion>), Error> {
     let caller = Caller::get();
     if caller.has_lost_variables {
         say("warning: sudo has left no process to read your environment from, so the command \
              gets only the variables that sudo kept; set `Defaults pam_session` in sudoers");
     }
-    let markers = OwnFile::create(caller.user.as_ref());
+    let markers = CommandMarkerFile::create(caller.user.as_ref());
     // The command's appends must work even if nothing can read them.
-    let path = markers.as_ref().map_or(Path::new("/dev/null"), OwnFile::path);
-    let held = Held::spawn(command, (marks::VARIABLE, path), streams)?;
+    let path = markers.as_ref().map_or(Path::new("/dev/null"), CommandMarkerFile::path);
+    let held = Held::spawn(command, (markers::VARIABLE, path), streams)?;
     let companion = Companion::start((held.pid, command), markers, orphans);
     if let Some(cause) = companion.error() {
         say(&format!("warning: cannot start job-companion, so a signal may arrive twice: {cause}"));
@@ -175,7 +172,7 @@ fn hold(
 
 fn observe(
     held: &Held,
-    settings: Settings,
+    settings: SessionSettings,
     companion: &Arc<Companion>,
     relays: &Relays,
 ) -> Result<Session, observer_store::Error> {
@@ -184,9 +181,7 @@ fn observe(
     origin.real_uid = settings.owner.map(|it| it.uid).or(origin.real_uid);
     let names = settings.naming.names(&origin, &held.invocation);
     let mut session = Session::start(settings, vec![held.pid], names)?;
-    session.set_companion(companion.clone());
-    session.read_marks(companion.markers.as_ref(), relays);
-    session.observe_held(held);
+    session.observe_command(held, companion, relays);
     capture::announce(&session, &format!("pid {}", held.pid));
     Ok(session)
 }
@@ -194,7 +189,7 @@ fn observe(
 /// `None` if the command is to run unobserved. Only the session keeps the settings' metrics socket.
 fn observe_somewhere(
     held: &Held,
-    settings: Settings,
+    settings: SessionSettings,
     is_out_named: bool,
     companion: &Arc<Companion>,
     relays: &Relays,
@@ -212,7 +207,7 @@ fn observe_somewhere(
 /// For when the output directory takes no session.
 fn observe_elsewhere(
     held: &Held,
-    mut settings: Settings,
+    mut settings: SessionSettings,
     companion: &Arc<Companion>,
     relays: &Relays,
 ) -> Option<Session> {
@@ -227,7 +222,7 @@ fn observe_elsewhere(
     session.ok()
 }
 
-/// A mistake in `--out` is best heard of at once. A disk that is full or failing is no mistake.
+/// A mistake in `--out` is reported at once. A disk that is full or failing is no mistake.
 fn is_wrong_path(error: &observer_store::Error) -> bool {
     use io::ErrorKind::{AlreadyExists, NotADirectory, NotFound, PermissionDenied};
     match error {

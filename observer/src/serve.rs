@@ -1,16 +1,15 @@
 //! `serve` and `load`: put an inference server under load, and observe it meanwhile.
 
 use std::ffi::OsString;
-use std::io::{
-    BufWriter, Write, {self},
-};
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use observer_analysis::{Severity, Summary};
-use observer_capture::marks::relay::Relays;
-use observer_capture::server::Launch;
-use observer_capture::session::{Hosted, Session, Settings, Signals, Traffic};
+use observer_analysis::{FindingKind, Severity, Summary};
+use observer_capture::Signals;
+use observer_capture::markers::relay::Relays;
+use observer_capture::server::ServerLaunch;
+use observer_capture::session::{HostedServer, LoadChannel, Session, SessionSettings};
 use observer_host::target;
 use observer_host::target::{Invocation, Origin, User};
 use observer_load::Plan;
@@ -22,12 +21,12 @@ use super::{Error, attach, capture, prepare, print, run, say, traffic, usage, va
 
 #[derive(clap::Args)]
 #[group(skip)]
-pub(super) struct Serve {
+pub(super) struct ServeArguments {
     /// The server's command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
     #[command(flatten)]
-    hosting: Hosting,
+    server_options: ServerOptions,
     /// Print a Stormlog report.json
     #[arg(long)]
     json: bool,
@@ -41,7 +40,7 @@ pub(super) struct Serve {
 
 #[derive(Clone, Copy, clap::Args)]
 #[group(skip)]
-pub(super) struct Hosting {
+pub(super) struct ServerOptions {
     /// Give up on a server that is not ready after this long
     #[arg(long, value_name = "TIME", default_value = "15m", value_parser = values::duration)]
     ready_timeout: Duration,
@@ -52,7 +51,7 @@ pub(super) struct Hosting {
 
 #[derive(clap::Args)]
 #[group(skip)]
-pub(super) struct Load {
+pub(super) struct LoadArguments {
     /// Observe the server, if it is on this host. May repeat
     #[arg(long, value_delimiter = ',')]
     pid: Vec<u32>,
@@ -68,24 +67,24 @@ pub(super) struct Load {
     capture: capture::Arguments,
 }
 
-pub(super) fn serve(arguments: Serve) -> Result<u8, Error> {
-    let Serve { command, hosting, json, prepare, traffic, capture } = arguments;
+pub(super) fn serve(arguments: ServeArguments) -> Result<u8, Error> {
+    let ServeArguments { command, server_options, json, prepare, traffic, capture } = arguments;
     let (user, plan) = (User::behind_sudo(), traffic.plan()?);
     let signals = Signals::catch()?;
     target::require_own_proc()?;
     let address = capture.listen;
-    let mut settings = Settings { has_page: true, ..capture.settings(user.as_ref()) };
+    let mut settings = SessionSettings { has_page: true, ..capture.settings(user.as_ref()) };
     settings.preparation = prepare::run(prepare, user.as_ref(), &signals)?;
-    let (summary, folder) = host(command, plan, hosting, (settings, address), &signals)?;
-    tell(&summary, &folder, "serve", json)
+    let (summary, folder) = host(command, plan, server_options, (settings, address), &signals)?;
+    print_result(&summary, &folder, "serve", json)
 }
 
 /// Starts the server, loads it and stops it. Gives the session's summary and its folder.
 pub(super) fn host(
     command: Vec<OsString>,
     (plan, serving): (Plan, Serving),
-    hosting: Hosting,
-    settings: (Settings, Option<std::net::SocketAddr>),
+    server_options: ServerOptions,
+    settings: (SessionSettings, Option<std::net::SocketAddr>),
     signals: &Signals,
 ) -> Result<(Summary, PathBuf), Error> {
     if let Some(taken) = plan.address.as_ref().filter(|it| it.is_taken()) {
@@ -94,56 +93,59 @@ pub(super) fn host(
             taken.shown()
         )));
     }
-    let (launch, traffic) = (Launch::new(command), Traffic::new(say)?);
-    let plan = Plan { engine: launch.engine, ready_timeout: Some(hosting.ready_timeout), ..plan };
-    let (log, streams) = traffic.log()?;
+    let (launch, channel) = (ServerLaunch::new(command), LoadChannel::new(say)?);
+    let plan =
+        Plan { engine: launch.engine, ready_timeout: Some(server_options.ready_timeout), ..plan };
+    let (log, streams) = channel.start_log()?;
     let (relays, _) = Relays::start(&[], None)?;
     let (session, child, companion) =
         run::start(&launch.command, settings, &relays, Some(streams))?;
     if let Some(container) = &launch.container {
         companion.run_if_killed(container.kill_command());
     }
-    let hosted = Hosted { child, launch, log, shows_log: hosting.show_log };
-    send(session, (plan, serving), (traffic, Some(hosted)), signals)
+    let server = HostedServer { child, launch, log, shows_log: server_options.show_log };
+    send(session, (plan, serving), (channel, Some(server)), signals)
 }
 
-pub(super) fn load(Load { pid, container, json, traffic, capture }: Load) -> Result<u8, Error> {
+pub(super) fn load(
+    LoadArguments { pid, container, json, traffic, capture }: LoadArguments,
+) -> Result<u8, Error> {
     if traffic.url.is_none() {
         usage("load needs --url; to start a server, use `serve -- CMD`");
     }
     let plan = traffic.plan()?;
     let signals = Signals::catch()?;
     let session = if pid.is_empty() && container.is_empty() {
-        let board = capture::listen(capture.listen)?;
+        let registry = capture::listen(capture.listen)?;
         let settings = capture.settings(User::behind_sudo().as_ref());
         let names = settings.naming.names(&Origin::default(), &Invocation::default());
         Session::start(
-            Settings { board, probes: None, has_page: true, ..settings },
+            SessionSettings { registry, probes: None, has_page: true, ..settings },
             Vec::new(),
             names,
         )?
     } else {
         attach::start(attach::Arguments::of(pid, container, capture), |it| it.has_page = true)?
     };
-    let (summary, folder) = send(session, plan, (Traffic::new(say)?, None), &signals)?;
-    tell(&summary, &folder, "load", json)
+    let (summary, folder) = send(session, plan, (LoadChannel::new(say)?, None), &signals)?;
+    print_result(&summary, &folder, "load", json)
 }
 
 fn send(
     mut session: Session,
     plan: (Plan, Serving),
-    (traffic, hosted): (Traffic, Option<Hosted>),
+    (channel, server): (LoadChannel, Option<HostedServer>),
     signals: &Signals,
 ) -> Result<(Summary, PathBuf), Error> {
-    let command = if hosted.is_some() { "serve" } else { "load" };
-    let reason = session.under_load(plan, traffic, hosted, signals)?;
+    let command = if server.is_some() { "serve" } else { "load" };
+    let reason = session.run_load(plan, channel, server, signals)?;
     let (folder, (_, owner)) = (session.path().to_owned(), session.out());
     let outcome = session.finish(reason, command);
     // The figures took long to get, and are shown even if they could not be kept.
     let written = outcome
         .written
         .map_err(Error::from)
-        .and_then(|()| for_stormlog(&outcome.summary, &folder, owner));
+        .and_then(|()| write_infer_files(&outcome.summary, &folder, owner));
     if let Err(error) = written {
         let _ = writeln!(io::stderr(), "{}", text::summary(&outcome.summary));
         return Err(error);
@@ -151,7 +153,7 @@ fn send(
     Ok((outcome.summary, folder))
 }
 
-fn for_stormlog(summary: &Summary, folder: &Path, owner: Option<Owner>) -> Result<(), Error> {
+fn write_infer_files(summary: &Summary, folder: &Path, owner: Option<Owner>) -> Result<(), Error> {
     let Some(mut infer) = infer::Infer::new(summary) else { return Ok(()) };
     let [client, server] = observer_store::INFER
         .map(|it| observer_store::add_file(folder, owner, it).map(BufWriter::new));
@@ -167,14 +169,17 @@ fn for_stormlog(summary: &Summary, folder: &Path, owner: Option<Owner>) -> Resul
     Ok(written.map_err(|cause| observer_store::Error::Write { path: folder.into(), cause })?)
 }
 
-fn tell(summary: &Summary, folder: &Path, command: &str, json: bool) -> Result<u8, Error> {
+fn print_result(summary: &Summary, folder: &Path, command: &str, json: bool) -> Result<u8, Error> {
     let _ = print(&if json {
         report::json(summary, command, Severity::Warning)
     } else {
         text::summary(summary)
     });
-    capture::name_page(folder);
-    let failure = summary.findings.iter().find(|it| it.kind == "server_failure");
-    failure.iter().for_each(|it| say(&format!("error: {}. {}", it.title, it.message)));
+    capture::say_report_path(folder);
+    let failure =
+        summary.findings.iter().find(|finding| finding.kind == FindingKind::ServerFailure);
+    if let Some(failure) = failure {
+        say(&format!("error: {}. {}", failure.title, failure.message));
+    }
     Ok(summary.load_exit_code())
 }

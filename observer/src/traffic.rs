@@ -128,6 +128,8 @@ fn objective(text: &str) -> Result<Objective, String> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -139,6 +141,19 @@ mod tests {
             ["ttft=1s", "ttft_p95=200", "ttft_p90=1s", "failed=2", "failed_p50=1%", "e2e_p50"]
         {
             assert!(objective(text).is_err(), "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(observer_model::testing::seeded(128))]
+
+        #[test]
+        fn any_objective_is_refused_or_has_a_finite_limit(
+            text in "(ttft|failed|e2e|é)?(_p95)?=[0-9.e-]{0,8}(ms|%)?|.{0,12}",
+        ) {
+            if let Ok(Objective { limit, .. }) = objective(&text) {
+                prop_assert!(limit.is_finite() && limit >= 0.0);
+            }
         }
     }
 }

@@ -54,16 +54,16 @@ pub(super) fn interval(text: &str) -> Result<Duration, String> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Budget(pub Option<f64>);
+pub(super) struct BudgetOption(pub Option<f64>);
 
-pub(super) fn budget(text: &str) -> Result<Budget, String> {
+pub(super) fn budget(text: &str) -> Result<BudgetOption, String> {
     if text.trim().eq_ignore_ascii_case("off") {
-        return Ok(Budget(None));
+        return Ok(BudgetOption(None));
     }
     let percent = text.trim().strip_suffix('%').and_then(|it| it.trim().parse::<f64>().ok());
     let percent = percent.filter(|it| (0.01..=100.0).contains(it));
     percent
-        .map(|it| Budget(Some(it / 100.0)))
+        .map(|it| BudgetOption(Some(it / 100.0)))
         .ok_or("expected 0.01% to 100%, such as 1%, or off".into())
 }
 
@@ -110,6 +110,8 @@ pub(super) fn label(text: &str) -> Result<(String, String), String> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -150,10 +152,32 @@ mod tests {
 
     #[test]
     fn a_budget_needs_its_percent_sign() {
-        assert_eq!(budget("0.5 %"), Ok(Budget(Some(0.005))));
-        assert_eq!(budget("OFF"), Ok(Budget(None)));
+        assert_eq!(budget("0.5 %"), Ok(BudgetOption(Some(0.005))));
+        assert_eq!(budget("OFF"), Ok(BudgetOption(None)));
         for text in ["1", "0%", "101%", "nan%"] {
             assert!(budget(text).is_err(), "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(observer_model::testing::seeded(128))]
+
+        #[test]
+        fn values_are_read_as_they_were_written(ms in 1..1u64 << 32, kib in 64..1u64 << 32, port: u16) {
+            prop_assert_eq!(duration(&format!("{ms}ms")), Ok(Duration::from_millis(ms)));
+            prop_assert_eq!(size(&format!("{kib}KiB")), Ok(kib << 10));
+            prop_assert_eq!(address(&port.to_string()), Ok((Ipv4Addr::LOCALHOST, port).into()));
+        }
+
+        #[test]
+        fn any_text_is_refused_or_within_its_bounds(text in "[0-9.e-]{0,22}(ms|s|y|%|KiB)?|.{0,12}") {
+            if let Ok(time) = duration(&text) {
+                prop_assert!(!time.is_zero() && time <= MAX_DURATION && moment(&text).is_ok());
+            }
+            if let Ok(BudgetOption(Some(share))) = budget(&text) {
+                prop_assert!((0.0001..=1.0).contains(&share));
+            }
+            prop_assert!(size(&text).unwrap_or(MIN_SIZE) >= MIN_SIZE);
         }
     }
 }

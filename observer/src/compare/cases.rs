@@ -14,7 +14,7 @@ const MAX_BYTES: u64 = 1 << 20;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Case {
+pub(super) struct CommandPair {
     pub name: Option<String>,
     pub a: String,
     pub b: String,
@@ -22,11 +22,11 @@ pub(super) struct Case {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Cases {
-    case: Vec<Case>,
+struct CasesFile {
+    case: Vec<CommandPair>,
 }
 
-pub(super) fn read(path: &Path) -> Result<Vec<Case>, String> {
+pub(super) fn read(path: &Path) -> Result<Vec<CommandPair>, String> {
     let (name, mut text) = (path.display(), String::new());
     let decode =
         |file| DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
@@ -35,18 +35,18 @@ pub(super) fn read(path: &Path) -> Result<Vec<Case>, String> {
     if read.map_err(|cause| format!("cannot read {name}: {cause}"))? as u64 > MAX_BYTES {
         return Err(format!("{name} is larger than {} MiB", MAX_BYTES >> 20));
     }
-    let Cases { case: mut cases } = toml::from_str(&text).map_err(|error| {
+    let CasesFile { case: mut cases } = toml::from_str(&text).map_err(|error| {
         let before = error.span().and_then(|it| text.get(..it.start)).unwrap_or_default();
         format!("{name}:{}: {}", before.matches('\n').count() + 1, error.message())
     })?;
-    cases
-        .iter_mut()
-        .zip(1..)
-        .for_each(|(case, number)| _ = case.name.get_or_insert(format!("{number}")));
+    for (case, number) in cases.iter_mut().zip(1..) {
+        case.name.get_or_insert(format!("{number}"));
+    }
     if cases.is_empty() { Err(format!("{name} has no [[case]]")) } else { Ok(cases) }
 }
 
-/// Without a shell where it needs none: probes are then in place before its first instruction.
+/// Splits a command into words. It gets a shell only if it needs one, so that the probes are in
+/// place before its first instruction.
 pub(super) fn words(command: &str) -> Vec<OsString> {
     let is_program = |name: &String| {
         !name.contains('=')
@@ -58,7 +58,7 @@ pub(super) fn words(command: &str) -> Vec<OsString> {
     words.into_iter().map(Into::into).collect()
 }
 
-/// Without its secrets.
+/// The command without its secrets.
 pub(super) fn shown(command: &str) -> String {
     observer_model::secrets::redact(&shlex::split(command).unwrap_or_else(|| vec![command.into()]))
 }

@@ -9,7 +9,7 @@ use clap::{Command, CommandFactory};
 use clap_complete::Shell;
 use clap_mangen::roff::{Roff, bold, roman};
 
-use self::pages::{PAGES, Page};
+use self::pages::{ManPage, PAGES};
 use super::{Arguments, Error, print};
 
 #[derive(clap::Args)]
@@ -58,7 +58,7 @@ pub(super) fn man(arguments: &Man) -> Result<u8, Error> {
     Ok(0)
 }
 
-impl Page {
+impl ManPage {
     fn name(&self) -> String {
         format!("{NAME}-{}", self.command).trim_end_matches('-').into()
     }

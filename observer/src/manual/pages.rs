@@ -1,27 +1,27 @@
 //! What the man pages say besides the options.
 
 /// A term and what it means.
-type Entry = (&'static str, &'static str);
+type ManEntry = (&'static str, &'static str);
 
 /// What a command's page says besides its options.
-pub(super) struct Page {
+pub(super) struct ManPage {
     /// Empty for the program itself.
     pub command: &'static str,
     /// What may follow it. A generated synopsis lists every option, and none of their values.
     pub forms: &'static [&'static str],
     pub paragraphs: &'static [&'static str],
-    pub exit_codes: &'static [Entry],
-    pub files: &'static [Entry],
-    pub examples: &'static [Entry],
+    pub exit_codes: &'static [ManEntry],
+    pub files: &'static [ManEntry],
+    pub examples: &'static [ManEntry],
 }
 
-const WHOLE: Entry = ("0", "The session was written whole.");
-const FAILED: Entry = ("1", "An error, such as a directory that cannot be written.");
-const USAGE: Entry = ("2", "Wrong usage.");
-const NO_TARGET: Entry = ("5", "No such process or container.");
-const READ: &[Entry] =
+const WHOLE: ManEntry = ("0", "The session was written whole.");
+const FAILED: ManEntry = ("1", "An error, such as a directory that cannot be written.");
+const USAGE: ManEntry = ("2", "Wrong usage.");
+const NO_TARGET: ManEntry = ("5", "No such process or container.");
+const READ: &[ManEntry] =
     &[("0", "Done, whatever the findings."), FAILED, USAGE, ("5", "Nothing to read.")];
-const UNDER_LOAD: &[Entry] = &[
+const UNDER_LOAD: &[ManEntry] = &[
     ("0", "The load was sent, and each --slo was kept."),
     ("1", "The server died, stalled or never got ready, or another error."),
     USAGE,
@@ -29,13 +29,13 @@ const UNDER_LOAD: &[Entry] = &[
     ("4", "A case missed an --slo."),
     ("5", "No such command or process, or a bad file of prompts or arrivals."),
 ];
-const SESSION: Entry = (
+const SESSION: ManEntry = (
     "stormlog-out/observe/SESSION/",
     "A session's journal, status.json and report.json, unless --out names another directory.",
 );
 
-pub(super) const PAGES: &[Page] = &[
-    Page {
+pub(super) const PAGES: &[ManPage] = &[
+    ManPage {
         command: "",
         forms: &["--pid PID [OPTIONS]", "--container ID [OPTIONS]", "COMMAND ..."],
         paragraphs: &[
@@ -50,7 +50,7 @@ pub(super) const PAGES: &[Page] = &[
         files: &[SESSION],
         examples: &[("sudo stormlog-observe --pid 4100 --duration 60s", "Observe for a minute.")],
     },
-    Page {
+    ManPage {
         command: "run",
         forms: &["[OPTIONS] -- CMD..."],
         paragraphs: &[
@@ -74,7 +74,7 @@ pub(super) const PAGES: &[Page] = &[
             "Observe a training run, in the environment that is active.",
         )],
     },
-    Page {
+    ManPage {
         command: "agent",
         forms: &["[--config FILE] [OPTIONS]"],
         paragraphs: &[
@@ -102,7 +102,7 @@ pub(super) const PAGES: &[Page] = &[
             ("sudo systemctl reload stormlog-observe", "Apply a changed configuration."),
         ],
     },
-    Page {
+    ManPage {
         command: "check",
         forms: &["[OPTIONS]"],
         paragraphs: &[
@@ -113,7 +113,7 @@ pub(super) const PAGES: &[Page] = &[
         files: &[("/sys/kernel/btf/vmlinux", "The kernel's types, which the probes need.")],
         examples: &[("sudo stormlog-observe check", "See what root can measure.")],
     },
-    Page {
+    ManPage {
         command: "analyze",
         forms: &["[OPTIONS] [DIR...]"],
         paragraphs: &[
@@ -134,7 +134,7 @@ pub(super) const PAGES: &[Page] = &[
             "Print the newest session that the agent has kept for you.",
         )],
     },
-    Page {
+    ManPage {
         command: "report",
         forms: &["[OPTIONS] [DIR...]"],
         paragraphs: &["The page needs no network. run leaves one in the session's folder."],
@@ -142,7 +142,7 @@ pub(super) const PAGES: &[Page] = &[
         files: &[],
         examples: &[("stormlog-observe report stormlog-out --out run.html", "The newest session.")],
     },
-    Page {
+    ManPage {
         command: "top",
         forms: &["[DIR]", "--pid PID [OPTIONS]"],
         paragraphs: &["Arrows change the view and scroll, r goes through the ranks, and q quits."],
@@ -150,7 +150,7 @@ pub(super) const PAGES: &[Page] = &[
         files: &[],
         examples: &[("sudo stormlog-observe top --pid 4100", "Watch a job, and keep its session.")],
     },
-    Page {
+    ManPage {
         command: "query",
         forms: &["sessions|events|summary|ooms|kernels [OPTIONS] [DIR...]"],
         paragraphs: &[
@@ -161,7 +161,7 @@ pub(super) const PAGES: &[Page] = &[
         files: &[],
         examples: &[("stormlog-observe query summary --group-by rank", "Ranks side by side.")],
     },
-    Page {
+    ManPage {
         command: "export",
         forms: &["--format FORMAT --out PATH [OPTIONS] [DIR...]"],
         paragraphs: &["The same input gives the same bytes."],
@@ -169,7 +169,7 @@ pub(super) const PAGES: &[Page] = &[
         files: &[],
         examples: &[("stormlog-observe export --format figure --out memory", "For a paper.")],
     },
-    Page {
+    ManPage {
         command: "anonymize",
         forms: &["--out DIR [OPTIONS] [DIR...]"],
         paragraphs: &[
@@ -182,7 +182,7 @@ pub(super) const PAGES: &[Page] = &[
             "Copy every session.",
         )],
     },
-    Page {
+    ManPage {
         command: "diagnose",
         forms: &["--pid PID [OPTIONS]", "--container ID [OPTIONS]"],
         paragraphs: &["Shows where each thread of a hung job is, without stopping or waking it."],
@@ -190,7 +190,7 @@ pub(super) const PAGES: &[Page] = &[
         files: &[SESSION],
         examples: &[("sudo stormlog-observe diagnose --pid 4100", "See where each rank waits.")],
     },
-    Page {
+    ManPage {
         command: "serve",
         forms: &["[OPTIONS] -- CMD..."],
         paragraphs: &[
@@ -207,7 +207,7 @@ pub(super) const PAGES: &[Page] = &[
             "Find where latency bends.",
         )],
     },
-    Page {
+    ManPage {
         command: "load",
         forms: &["--url URL [--pid PID] [OPTIONS]"],
         paragraphs: &["Sends the load of serve to a server that is up, and leaves it running."],
@@ -218,7 +218,7 @@ pub(super) const PAGES: &[Page] = &[
             "Hold the first token to half a second at two rates.",
         )],
     },
-    Page {
+    ManPage {
         command: "compare",
         forms: &[
             "--a CMD --b CMD [OPTIONS]",
@@ -243,7 +243,7 @@ pub(super) const PAGES: &[Page] = &[
             "Five runs of each.",
         )],
     },
-    Page {
+    ManPage {
         command: "completions",
         forms: &["SHELL"],
         paragraphs: &["The packages install the scripts for bash, zsh and fish."],

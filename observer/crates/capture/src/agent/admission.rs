@@ -4,53 +4,57 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use observer_host::target::{Descendants, View, parent_of};
-use observer_model::rate_limit::Ration;
+use observer_model::rate_limit::TokenBucket;
 use observer_model::{Body, Pid, Record, SECOND_NS};
 use observer_probe::{Probes, Sighting};
 
 use super::Agent;
-use super::candidate::{Absence, Candidate, ancestors};
-use super::group::Group;
-use super::job::Job;
-use super::portion::Portion;
-use super::refusals::Refusals;
-use super::rules::Refusal;
-use crate::session::{Delivery, Intake, Mailbox, footprint};
+use super::candidate::{CandidateProcess, SkipReason, ancestors};
+use super::filter::JobSampleFilter;
+use super::group::JobGroup;
+use super::job::ObservedJob;
+use super::jobs::JobTable;
+use super::refusals::RefusalCache;
+use super::rules::RuleRefusal;
+use crate::footprint;
+use crate::source::{Collector, Delivery, Mailbox, RecordSource};
 
 /// Half of what the kernel's table holds, so that one job's forks leave room for the others.
 pub(super) const MAX_JOB_PROCESSES: usize = observer_ebpf::MAX_PROCESSES as usize / 2;
-/// A launcher may move a process into the cgroup just after starting it.
-const SECOND_CHANCE_NS: u64 = SECOND_NS;
-const MAX_SECOND_CHANCES: usize = 64;
+/// A process outside `--cgroup` is retried for this long, since a launcher may move it in just
+/// after starting it.
+const RETRY_NS: u64 = SECOND_NS;
+const MAX_RETRIES: usize = 64;
 const MAX_UNOBSERVED: usize = 4096;
-/// A pid is not given out again within this.
+/// How long the list of parents is reused. The kernel does not give a pid out again so soon.
 const PARENTS_KEEP_NS: u64 = 10 * SECOND_NS;
 
-/// Besides the rules' refusals.
+/// Reasons to skip a process, besides the rules' refusals.
 pub(super) const TOO_MANY_JOBS: &str = "too_many_jobs";
 pub(super) const FAILED: &str = "failed";
 
-pub(super) struct Admissions {
+pub(super) struct AdmissionState {
     /// GPU processes that are left alone, with the reason.
     pub unobserved: BTreeMap<Pid, &'static str>,
-    pub refusals: Refusals,
+    pub refusals: RefusalCache,
     /// Processes that were out of scope when they loaded a GPU library.
-    pub second_chances: VecDeque<(Pid, Sighting)>,
-    /// Past this, only jobs that live until a scan get a session.
-    quick_starts: Ration,
+    pub retries: VecDeque<(Pid, Sighting)>,
+    /// Limits the sessions that start on the kernel's report. Past it, only jobs that live until a
+    /// scan get one.
+    quick_starts: TokenBucket,
     descendants: (Descendants, u64),
 }
 
-impl Default for Admissions {
+impl Default for AdmissionState {
     fn default() -> Self {
-        let (unobserved, refusals, second_chances, descendants) = Default::default();
-        let quick_starts = Ration::per_second(2000, 2);
-        Self { unobserved, refusals, second_chances, descendants, quick_starts }
+        let (unobserved, refusals, retries, descendants) = Default::default();
+        let quick_starts = TokenBucket::per_second(2000, 2);
+        Self { unobserved, refusals, retries, descendants, quick_starts }
     }
 }
 
-impl Admissions {
-    pub fn leave_alone(&mut self, pid: Pid, reason: &'static str) {
+impl AdmissionState {
+    pub fn skip(&mut self, pid: Pid, reason: &'static str) {
         if self.unobserved.len() < MAX_UNOBSERVED {
             self.unobserved.insert(pid, reason);
         }
@@ -58,24 +62,24 @@ impl Admissions {
 
     pub fn counts(&self) -> Vec<(&'static str, usize)> {
         let count = |name| (name, self.unobserved.values().filter(|it| **it == name).count());
-        Refusal::NAMES.into_iter().chain([TOO_MANY_JOBS, FAILED]).map(count).collect()
+        RuleRefusal::NAMES.into_iter().chain([TOO_MANY_JOBS, FAILED]).map(count).collect()
     }
 
-    /// For a time axis that begins anew, and may begin earlier.
+    /// Call when the time axis begins anew, since it may begin earlier.
     pub fn forget_times(&mut self) {
         let Self { unobserved, refusals, .. } = std::mem::take(self);
         *self = Self { unobserved, refusals, ..Self::default() };
     }
 
-    pub fn forget_the_dead(&mut self) {
+    pub fn forget_exited(&mut self) {
         self.unobserved.retain(|&pid, _| View::main_thread(pid).path("").exists());
-        self.refusals.forget_the_dead();
+        self.refusals.forget_exited();
     }
 }
 
 impl Agent {
-    /// Attaches to each of these that may be observed, and then to their descendants. The kernel's
-    /// word comes with a sighting.
+    /// Attaches to each of these that may be observed, and then to their descendants. A process has
+    /// a sighting if the kernel reported it, and none if a scan found it.
     pub(super) fn admit(&mut self, found: impl IntoIterator<Item = (Pid, Option<Sighting>)>) {
         let admitted =
             found.into_iter().filter_map(|(pid, sighting)| self.admit_one(pid, sighting));
@@ -87,32 +91,32 @@ impl Agent {
     }
 
     fn admit_one(&mut self, pid: Pid, sighting: Option<Sighting>) -> Option<Pid> {
-        let now_ns = self.intake.clock.now_ns();
-        if !self.is_enabled || self.intake.contains(pid) {
+        let now_ns = self.collector.clock.now_ns();
+        if !self.is_enabled || self.collector.contains(pid) {
             return None;
         }
-        let mut process = match Candidate::of(pid, &self.rules, true) {
+        let mut process = match CandidateProcess::of(pid, &self.rules, true) {
             Ok(process) => process,
-            Err(absence) => {
-                let chances = &mut self.admissions.second_chances;
-                let deserves = |it: &Sighting| {
-                    absence == Absence::OutOfScope && now_ns < it.at_ns + SECOND_CHANCE_NS
+            Err(reason) => {
+                let retries = &mut self.admissions.retries;
+                let is_worth_retrying = |it: &Sighting| {
+                    reason == SkipReason::OutOfScope && now_ns < it.at_ns + RETRY_NS
                 };
-                chances.extend(sighting.filter(deserves).map(|it| (pid, it)));
-                chances.drain(..chances.len().saturating_sub(MAX_SECOND_CHANCES));
+                retries.extend(sighting.filter(is_worth_retrying).map(|it| (pid, it)));
+                retries.drain(..retries.len().saturating_sub(MAX_RETRIES));
                 return None;
             }
         };
         let parent = parent_of(pid);
-        let group = Group::of(&process, parent, &self.desk.settings.naming, &self.origin);
-        let elder = ancestors(pid).find_map(|it| self.jobs.living(it));
-        let elder = elder.filter(|&id| self.jobs.all[&id].group.keeps(&process.origin));
-        if elder.is_none() {
+        let group = JobGroup::of(&process, parent, &self.launcher.settings.naming, &self.origin);
+        let ancestor = ancestors(pid).find_map(|it| self.jobs.living(it));
+        let ancestor = ancestor.filter(|&id| self.jobs.all[&id].group.keeps(&process.origin));
+        if ancestor.is_none() {
             process.judge(&self.rules, false);
         }
-        self.admissions.refusals.uphold(&mut process);
-        let takes = |job: &Job| !job.pids.is_empty() && job.group.takes(&group);
-        let id = elder.or_else(|| self.jobs.all.iter().find(|it| takes(it.1)).map(|it| *it.0));
+        self.admissions.refusals.remember_or_restore(&mut process);
+        let takes = |job: &ObservedJob| !job.pids.is_empty() && job.group.takes(&group);
+        let id = ancestor.or_else(|| self.jobs.all.iter().find(|it| takes(it.1)).map(|it| *it.0));
         let has_room = match id {
             _ if process.refusal.is_some() => false,
             Some(id) => self.jobs.all[&id].pids.len() < MAX_JOB_PROCESSES,
@@ -121,19 +125,19 @@ impl Agent {
                     && (sighting.is_none() || self.admissions.quick_starts.take(now_ns))
             }
         };
-        let reason = process.refusal.as_ref().map_or(TOO_MANY_JOBS, Refusal::name);
+        let reason = process.refusal.as_ref().map_or(TOO_MANY_JOBS, RuleRefusal::name);
         if !has_room {
-            self.admissions.leave_alone(pid, reason);
+            self.admissions.skip(pid, reason);
             return None;
         }
         let Some(id) = id.or_else(|| self.open_job(group.clone(), now_ns)) else {
-            self.admissions.leave_alone(pid, FAILED);
+            self.admissions.skip(pid, FAILED);
             return None;
         };
         let parent = parent.filter(|&it| self.jobs.living(it) == Some(id));
-        if !self.jobs.observe(&mut self.intake, id, (&process, parent), sighting.as_ref()) {
+        if !self.jobs.observe(&mut self.collector, id, (&process, parent), sighting.as_ref()) {
             self.jobs.all.retain(|_, job| job.thread.is_some() || job.first.is_some());
-            self.admissions.leave_alone(pid, FAILED);
+            self.admissions.skip(pid, FAILED);
             return None;
         }
         self.admissions.unobserved.remove(&pid);
@@ -146,35 +150,35 @@ impl Agent {
         Some(pid)
     }
 
-    fn has_room(&self, group: &Group) -> bool {
-        // Sessions that wait for a disk to take their end must not pile up.
+    fn has_room(&self, group: &JobGroup) -> bool {
+        // Sessions that wait for a slow disk to take their last records must not pile up.
         self.jobs.closing.len() < self.max_jobs.max(16)
             && group.fits(self.jobs.all.values().map(|it| &it.group), self.max_jobs)
     }
 
-    fn open_job(&mut self, group: Group, now_ns: u64) -> Option<u64> {
-        let mailbox = Arc::new(Mailbox::new(self.bell.clone()).ok()?);
-        let mut outbox = Delivery::default();
+    fn open_job(&mut self, group: JobGroup, now_ns: u64) -> Option<u64> {
+        let mailbox = Arc::new(Mailbox::new(self.waker.clone()).ok()?);
+        let mut pending = Delivery::default();
         let record = |it| Record { timestamp_ns: now_ns, body: Body::Health(it) };
-        outbox.records.extend(self.intake.health().into_iter().map(record));
-        let probes = self.intake.probes();
-        let job = Job {
+        pending.records.extend(self.collector.health().into_iter().map(record));
+        let probes = self.collector.probes();
+        let job = ObservedJob {
             group,
             account: probes.map(Probes::open_account).unwrap_or_default(),
-            portion: Portion::new(
+            filter: JobSampleFilter::new(
                 &self.jobs.machine,
                 probes.is_some(),
                 now_ns,
-                &mut outbox.records,
+                &mut pending.records,
             ),
             pids: BTreeSet::new(),
-            outbox,
+            pending,
             has_new_pids: false,
             is_urgent: false,
             mailbox,
-            // Without one, a phase's share of the counters is interpolated.
-            snapshots: Ration::per_second(64, 4),
-            before: (footprint::cpu_ns(), self.intake.dropped_samples()),
+            // At a boundary that gets no read, a phase's share of the counters is interpolated.
+            counter_reads: TokenBucket::per_second(64, 4),
+            before: (footprint::cpu_ns(), self.collector.dropped_samples()),
             ends_ns: None,
             first: None,
             thread: None,
@@ -184,49 +188,47 @@ impl Agent {
     }
 
     fn adopt_descendants(&mut self, admitted: BTreeSet<Pid>) {
-        let now_ns = self.intake.clock.now_ns();
+        let now_ns = self.collector.clock.now_ns();
         let (descendants, listed_ns) = &mut self.admissions.descendants;
         if now_ns > std::mem::replace(listed_ns, now_ns) + PARENTS_KEEP_NS {
             *descendants = Descendants::default();
         }
         let (jobs, rules, refusals) = (&mut self.jobs, &self.rules, &mut self.admissions.refusals);
-        let adopt = |intake: &mut Intake, pid, parent| {
-            let mut process = Candidate::of(pid, rules, true).ok();
-            process.iter_mut().for_each(|it| refusals.uphold(it));
-            process.filter(|it| it.refusal.is_none()).zip(jobs.living(parent)).is_some_and(
-                |(process, id)| {
-                    let job = &jobs.all[&id];
-                    let stays =
-                        job.group.keeps(&process.origin) && job.pids.len() < MAX_JOB_PROCESSES;
-                    stays && jobs.observe(intake, id, (&process, Some(parent)), None)
-                },
-            )
+        let adopt = |collector: &mut Collector, pid, parent| {
+            let Ok(mut process) = CandidateProcess::of(pid, rules, true) else { return false };
+            refusals.remember_or_restore(&mut process);
+            let Some(id) = jobs.living(parent) else { return false };
+            let job = &jobs.all[&id];
+            process.refusal.is_none()
+                && job.group.keeps(&process.origin)
+                && job.pids.len() < MAX_JOB_PROCESSES
+                && jobs.observe(collector, id, (&process, Some(parent)), None)
         };
-        self.intake.find_descendants(admitted.clone(), descendants, adopt);
-        self.intake.sample_now(&Vec::from_iter(admitted));
+        self.collector.find_descendants(admitted.clone(), descendants, adopt);
+        self.collector.sample_now(&Vec::from_iter(admitted));
     }
 }
 
-impl super::jobs::Jobs {
+impl JobTable {
     fn observe(
         &mut self,
-        intake: &mut Intake,
+        collector: &mut Collector,
         id: u64,
-        (process, parent): (&Candidate, Option<Pid>),
+        (process, parent): (&CandidateProcess, Option<Pid>),
         sighting: Option<&Sighting>,
     ) -> bool {
         let Some(job) = self.all.get_mut(&id) else { return false };
-        let Candidate { pid, invocation, .. } = process;
-        if !intake.observe((*pid, parent), invocation, &job.account, sighting) {
+        let CandidateProcess { pid, invocation, .. } = process;
+        if !collector.observe((*pid, parent), invocation, &job.account, sighting) {
             return false;
         }
         if sighting.is_none() {
-            job.portion.was_stranger(intake.clock.now_ns());
+            job.filter.note_late_attach(collector.clock.now_ns());
         }
         // To be judged again: it may have become another program before the kernel followed it.
-        intake.started.push((*pid, invocation.clone()));
+        collector.started.push((*pid, invocation.clone()));
         self.enter(*pid, id);
-        intake.set_job(*pid, id);
+        collector.set_job(*pid, id);
         true
     }
 }

@@ -1,5 +1,7 @@
-//! The sources count from the agent's start, and a session from its own. Each function here takes a
-//! record, and the session's first of its kind, which it completes with figures that come later.
+//! Makes the agent's counters start at zero for each session.
+//!
+//! Each function subtracts `first`, the session's first record of a kind, from `now`. A counter
+//! that `first` lacks is filled in when it first appears.
 
 use observer_model::{CgroupSample, DeviceDetail, Disk, HostSample, Port, Pressure};
 
@@ -35,7 +37,7 @@ fn pressure(now: &mut Option<Pressure>, first: &mut Option<Pressure>) {
     since!(now, first: cpu_some_ns, memory_some_ns, memory_full_ns, io_some_ns, io_full_ns);
 }
 
-/// A list holds only what has been busy. `subtract` says whether an item has been since.
+/// Keeps only the disks or ports that have been busy since `first`, which `subtract` tells.
 fn listed<T: Clone>(
     now: &mut Vec<T>,
     first: &mut Vec<T>,

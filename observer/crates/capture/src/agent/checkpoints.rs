@@ -1,6 +1,7 @@
 //! Telling whether this node checkpoints its GPU jobs.
 //!
-//! The first hit of a probe gives a process a `[uprobes]` mapping for life, and CRIU refuses to dump one.
+//! The first hit of a probe gives a process a `[uprobes]` mapping for life, and CRIU refuses to
+//! dump one.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -20,7 +21,8 @@ const FOLDERS: [&str; 7] = [
     "/usr/local/cuda/bin",
 ];
 
-/// On our own `PATH`, or in a usual place on the node, whose files a container sees through pid 1.
+/// Finds `cuda-checkpoint` on our own `PATH`, or in a usual place on the node, whose files a
+/// container sees through pid 1.
 pub fn checkpoint_tool() -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     let folders = env::split_paths(&path).chain(FOLDERS.map(PathBuf::from));

@@ -3,17 +3,17 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use super::Rules;
-use crate::session::Settings;
+use super::rules::AgentRules;
+use crate::session::SessionSettings;
 
-pub struct Config {
+pub struct AgentConfig {
     /// When false, nothing is observed and nothing stays in the kernel.
     pub enabled: bool,
-    /// Observed at once.
+    /// How many jobs are observed at once.
     pub max_jobs: usize,
-    pub rules: Rules,
+    pub rules: AgentRules,
     pub listen: Option<SocketAddr>,
-    pub settings: Settings,
+    pub settings: SessionSettings,
     /// `cuda-checkpoint`, if that is why the settings have no probes.
     pub checkpoint_tool: Option<PathBuf>,
 }

@@ -5,80 +5,89 @@ use std::collections::BTreeSet;
 use observer_host::target::{Naming, Origin, identify};
 use observer_model::Pid;
 
-use super::candidate::Candidate;
+use super::candidate::CandidateProcess;
 
 /// Where the ranks of one world meet, for PyTorch and for Open MPI.
-const MEETING_VARIABLES: [&str; 3] = ["MASTER_ADDR", "MASTER_PORT", "PMIX_NAMESPACE"];
+const RENDEZVOUS_VARIABLES: [&str; 3] = ["MASTER_ADDR", "MASTER_PORT", "PMIX_NAMESPACE"];
 
-/// Nothing that differs in this shares a session, whatever it says of itself.
+/// Processes of different tenants never share a session, whatever they say of themselves.
 #[derive(Clone, Debug, PartialEq)]
-struct Home {
+struct JobTenant {
     uid: u32,
     /// Its pod, or else its container.
-    place: Option<String>,
+    container_id: Option<String>,
     slurm_job: Option<String>,
 }
 
-impl From<&Origin> for Home {
+impl From<&Origin> for JobTenant {
     fn from(origin: &Origin) -> Self {
-        let place = origin.pod_uid.clone().or_else(|| origin.container.clone());
-        Self { uid: origin.uid, place, slurm_job: origin.slurm_job.clone() }
+        let container_id = origin.pod_uid.clone().or_else(|| origin.container.clone());
+        Self { uid: origin.uid, container_id, slurm_job: origin.slurm_job.clone() }
     }
 }
 
+/// What makes processes of one tenant one job.
 #[derive(Clone, Debug, PartialEq)]
-enum Bond {
+enum JoinKey {
     JobId(String),
-    /// Ranks that name one meeting place, or with none, that have one parent.
+    /// Ranks that name the same rendezvous or, if they name none, have the same parent.
     World {
         size: u32,
-        meeting: Vec<String>,
+        rendezvous: Vec<String>,
         parent: Option<Pid>,
     },
-    Place,
+    /// The same pod or container.
+    Container,
 }
 
 /// What a job's first processes have in common.
 #[derive(Clone, Debug)]
-pub(super) struct Group {
-    home: Home,
+pub(super) struct JobGroup {
+    tenant: JobTenant,
     /// Who runs it, which differs from its owner where root alone may read the session.
     user: u32,
-    bond: Option<Bond>,
+    key: Option<JoinKey>,
     ranks: BTreeSet<u32>,
 }
 
-impl Group {
+impl JobGroup {
     /// `own` is the agent's origin: the container that it runs in is the whole host to it.
-    pub fn of(process: &Candidate, parent: Option<Pid>, naming: &Naming, own: &Origin) -> Self {
-        let Candidate { pid, origin, invocation, .. } = process;
-        let (home, rank) = (Home::from(origin), identify(*pid, None, invocation).rank);
+    pub fn of(
+        process: &CandidateProcess,
+        parent: Option<Pid>,
+        naming: &Naming,
+        own: &Origin,
+    ) -> Self {
+        let CandidateProcess { pid, origin, invocation, .. } = process;
+        let (tenant, rank) = (JobTenant::from(origin), identify(*pid, None, invocation).rank);
         let world = rank.map(|rank| {
-            let meeting = MEETING_VARIABLES.iter().filter_map(|it| invocation.variable(it));
-            let meeting: Vec<_> = meeting.map(String::from).collect();
-            let parent = parent.filter(|_| meeting.is_empty());
-            Bond::World { size: rank.world_size, meeting, parent }
+            let rendezvous = RENDEZVOUS_VARIABLES.iter().filter_map(|it| invocation.variable(it));
+            let rendezvous: Vec<_> = rendezvous.map(String::from).collect();
+            let parent = parent.filter(|_| rendezvous.is_empty());
+            JoinKey::World { size: rank.world_size, rendezvous, parent }
         });
-        let is_contained = home.place.is_some() && home.place != Home::from(own).place;
-        let bond = naming.own_job_id(origin, invocation).map(Bond::JobId);
-        let bond = bond.or(world).or(is_contained.then_some(Bond::Place));
+        let is_contained = tenant.container_id.is_some()
+            && tenant.container_id != JobTenant::from(own).container_id;
+        let key = naming.own_job_id(origin, invocation).map(JoinKey::JobId);
+        let key = key.or(world).or(is_contained.then_some(JoinKey::Container));
         let user = origin.user();
-        Self { home, user, bond, ranks: rank.map(|it| it.rank).into_iter().collect() }
+        Self { tenant, user, key, ranks: rank.map(|it| it.rank).into_iter().collect() }
     }
 
-    /// Whether it may be a job beside these. The last eighth of the places is kept for users who hold
-    /// fewer than half.
+    /// Whether there is room for this job beside these. The last eighth of `max` is kept for users
+    /// who hold fewer than half.
     pub fn fits<'a>(&self, jobs: impl ExactSizeIterator<Item = &'a Self>, max: usize) -> bool {
         let (all, own) = (jobs.len(), jobs.filter(|it| it.user == self.user).count());
-        let is_greedy = self.user != 0 && own >= max / 2;
-        all < max - if is_greedy { max / 8 } else { 0 }
+        let holds_half = self.user != 0 && own >= max / 2;
+        all < max - if holds_half { max / 8 } else { 0 }
     }
 
-    /// The same rank again is another run.
+    /// Whether `other` belongs to this job. A process with a duplicate rank number starts a new
+    /// job.
     pub fn takes(&self, other: &Self) -> bool {
-        let is_bound = self.bond.is_some() && self.bond == other.bond;
-        let is_neighbour = (&self.home, self.user) == (&other.home, other.user);
-        is_bound && is_neighbour && self.ranks.is_disjoint(&other.ranks)
+        let has_same_key = self.key.is_some() && self.key == other.key;
+        let has_same_tenant = (&self.tenant, self.user) == (&other.tenant, other.user);
+        has_same_key && has_same_tenant && self.ranks.is_disjoint(&other.ranks)
     }
 
     pub fn join(&mut self, other: Self) {
@@ -86,13 +95,13 @@ impl Group {
     }
 
     /// Whether root alone may read its session.
-    pub fn is_roots(&self) -> bool {
-        self.home.uid == 0
+    pub fn is_owned_by_root(&self) -> bool {
+        self.tenant.uid == 0
     }
 
     /// Whether a descendant stays in the job.
     pub fn keeps(&self, origin: &Origin) -> bool {
-        self.home == Home::from(origin)
+        self.tenant == JobTenant::from(origin)
     }
 }
 
@@ -102,11 +111,12 @@ mod tests {
 
     use super::*;
 
-    fn group(environment: &str, origin: &Origin, own: &Origin) -> Group {
+    fn group(environment: &str, origin: &Origin, own: &Origin) -> JobGroup {
         let environment = environment.split(' ').map(String::from).collect();
         let invocation = Invocation { environment, ..Invocation::default() };
-        let process = Candidate { pid: Pid(9), origin: origin.clone(), invocation, refusal: None };
-        Group::of(&process, Some(Pid(1)), &Naming::default(), own)
+        let process =
+            CandidateProcess { pid: Pid(9), origin: origin.clone(), invocation, refusal: None };
+        JobGroup::of(&process, Some(Pid(1)), &Naming::default(), own)
     }
 
     fn are_one(a: &str, b: &str) -> bool {

@@ -4,101 +4,111 @@ use std::collections::BTreeSet;
 use std::error::Error;
 use std::io;
 use std::sync::Arc;
-use std::thread::{
-    JoinHandle, {self},
-};
+use std::thread::{self, JoinHandle};
 
 use observer_host::Clock;
 use observer_model::Pid;
-use observer_model::rate_limit::Ration;
+use observer_model::rate_limit::TokenBucket;
 use observer_probe::Account;
 use observer_store::{Archive, Owner};
 
-use super::candidate::Candidate;
-use super::group::Group;
-use super::log::Log;
-use super::portion::Portion;
-use crate::session::{Delivery, Mailbox, Session, Settings, Start, footprint};
+use super::candidate::CandidateProcess;
+use super::filter::JobSampleFilter;
+use super::group::JobGroup;
+use super::log::AgentLog;
+use crate::footprint;
+use crate::session::{Session, SessionSettings, StartInfo};
+use crate::source::{Delivery, Mailbox};
 
-pub(super) struct Job {
-    pub group: Group,
+pub(super) struct ObservedJob {
+    pub group: JobGroup,
     pub account: Account,
-    pub portion: Portion,
-    /// Those that are alive.
+    pub filter: JobSampleFilter,
+    /// Its processes that are alive.
     pub pids: BTreeSet<Pid>,
     /// What its session has not been given yet.
-    pub outbox: Delivery,
+    pub pending: Delivery,
     pub has_new_pids: bool,
+    /// Whether the session must be woken at once for what is pending.
     pub is_urgent: bool,
     pub mailbox: Arc<Mailbox>,
-    pub snapshots: Ration,
+    pub counter_reads: TokenBucket,
     /// The agent's CPU time and dropped samples when the job began.
     pub before: (u64, u64),
     /// Set once its last process has gone.
     pub ends_ns: Option<u64>,
     /// Its first process, until the session's thread takes it.
-    pub first: Option<(Candidate, u64)>,
-    /// Gives whether the session was written whole.
+    pub first: Option<(CandidateProcess, u64)>,
+    /// Returns whether the session was written whole.
     pub thread: Option<JoinHandle<bool>>,
 }
 
 /// What each session's thread is given.
 #[derive(Clone)]
-pub(super) struct Desk {
-    pub settings: Settings,
+pub(super) struct SessionLauncher {
+    pub settings: SessionSettings,
     pub archive: Archive,
-    pub log: Log,
+    pub log: AgentLog,
 }
 
-impl Job {
+impl ObservedJob {
     pub fn send(&mut self) {
         if std::mem::take(&mut self.has_new_pids) {
-            self.outbox.pids = Some(self.pids.clone());
+            self.pending.pids = Some(self.pids.clone());
         }
-        if !self.outbox.is_empty() {
+        if !self.pending.is_empty() {
             let is_urgent = std::mem::take(&mut self.is_urgent);
-            self.mailbox.deliver(std::mem::take(&mut self.outbox), is_urgent);
+            self.mailbox.deliver(std::mem::take(&mut self.pending), is_urgent);
         }
     }
 
     /// Starts its session, unless that has been done.
-    pub fn launch(&mut self, desk: &Desk, clock: Clock, ebpf: bool) -> io::Result<()> {
+    pub fn launch(
+        &mut self,
+        launcher: &SessionLauncher,
+        clock: Clock,
+        has_probes: bool,
+    ) -> io::Result<()> {
         let Some((first, at_ns)) = self.first.take() else { return Ok(()) };
-        let (desk, mailbox) = (desk.clone(), self.mailbox.clone());
+        let (launcher, mailbox) = (launcher.clone(), self.mailbox.clone());
         let thread = thread::Builder::new().name("session".into()).spawn(move || {
-            footprint::step_back();
-            let Candidate { pid, origin, invocation, .. } = first;
-            let names = desk.settings.naming.names(&origin, &invocation);
+            footprint::reset_priority();
+            let CandidateProcess { pid, origin, invocation, .. } = first;
+            let names = launcher.settings.naming.names(&origin, &invocation);
             drop(invocation);
             let is_ours = origin.uid == rustix::process::geteuid().as_raw();
             let owner = (!is_ours).then_some(Owner { uid: origin.uid, gid: origin.gid });
-            let start = Start { clock, at_ns, roots: vec![pid], names, ebpf };
+            let start = StartInfo { clock, at_ns, roots: vec![pid], names, has_probes };
             let failed =
-                |error: &_| desk.log.say(format!("error: the session of pid {pid}: {error}"));
-            desk.write(start, owner, origin.user(), mailbox).inspect_err(failed).is_ok()
+                |error: &_| launcher.log.say(format!("error: the session of pid {pid}: {error}"));
+            launcher.write(start, owner, origin.user(), mailbox).inspect_err(failed).is_ok()
         })?;
         self.thread = Some(thread);
         Ok(())
     }
 }
 
-impl Desk {
+impl SessionLauncher {
     fn write(
         &self,
-        start: Start,
+        start: StartInfo,
         owner: Option<Owner>,
         user: u32,
         mailbox: Arc<Mailbox>,
     ) -> Result<(), Box<dyn Error>> {
-        let (pid, settings) = (start.roots[0], Settings { owner, ..self.settings.clone() });
-        let mut session = Session::start_fed(settings, start, mailbox, (&self.archive, user))?;
+        let (pid, settings) = (start.roots[0], SessionSettings { owner, ..self.settings.clone() });
+        let mut session =
+            Session::start_for_agent(settings, start, mailbox, (&self.archive, user))?;
         let path = session.path().display().to_string();
-        session.denial.iter().for_each(|denial| self.log.say(format!("warning: {denial}")));
+        if let Some(denial) = &session.denial {
+            self.log.say(format!("warning: {denial}"));
+        }
         self.log.say(format!("observing pid {pid} into {path}"));
-        let reason = session.run_fed()?;
+        let reason = session.run_for_agent()?;
         let outcome = session.finish(reason, "agent");
         outcome.written?;
-        // The log is not the owner's alone, so it gets no title, which may name a file.
+        // Others besides the job's owner read the log, so it gets no finding's title, which may
+        // name a file.
         let kinds =
             BTreeSet::from_iter(outcome.summary.findings.iter().map(|it| it.kind.to_string()));
         let kinds = if kinds.is_empty() { "none".into() } else { Vec::from_iter(kinds).join(", ") };

@@ -6,19 +6,19 @@ use std::time::{Duration, Instant};
 
 use observer_model::{EndReason, Overhead, Pid, SECOND_NS};
 
-use super::job::Job;
-use super::machine::Machine;
-use crate::session::Intake;
+use super::job::ObservedJob;
+use super::machine::MachineState;
+use crate::source::Collector;
 
 /// The driver says that a process has left its GPU up to five seconds after its exit.
 const REMEMBER_NS: u64 = 10 * SECOND_NS;
 
 #[derive(Default)]
-pub(super) struct Jobs {
-    /// By the number of jobs before it.
-    pub all: BTreeMap<u64, Job>,
-    pub machine: Machine,
-    /// Of the living, and of those in `departed`.
+pub(super) struct JobTable {
+    /// By id, which is the number of jobs that started earlier.
+    pub all: BTreeMap<u64, ObservedJob>,
+    pub machine: MachineState,
+    /// The job of each living process, and of each in `departed`.
     owners: HashMap<Pid, u64>,
     departed: VecDeque<(Pid, u64)>,
     /// The sessions of jobs that have ended.
@@ -27,7 +27,7 @@ pub(super) struct Jobs {
     pub failed: u64,
 }
 
-impl Jobs {
+impl JobTable {
     pub fn owner(&self, pid: Pid) -> Option<u64> {
         self.owners.get(&pid).copied().filter(|id| self.all.contains_key(id))
     }
@@ -43,7 +43,7 @@ impl Jobs {
         self.owners.insert(pid, id);
     }
 
-    /// Its job still gets what comes late about it.
+    /// The process's job still gets late records about it.
     pub fn exit(&mut self, pid: Pid, now_ns: u64) {
         if let Some(job) = self.owner(pid).and_then(|id| self.all.get_mut(&id)) {
             job.has_new_pids |= job.pids.remove(&pid);
@@ -51,38 +51,40 @@ impl Jobs {
         }
     }
 
-    /// Its job gets nothing more about it.
+    /// The process's job gets no more records about it.
     pub fn disown(&mut self, pid: Pid) {
         if let Some(job) = self.owners.remove(&pid).and_then(|id| self.all.get_mut(&id)) {
             job.has_new_pids |= job.pids.remove(&pid);
         }
     }
 
-    /// Once every job has ended.
-    pub fn forget_the_past(&mut self) {
+    /// Call once every job has ended.
+    pub fn clear_history(&mut self) {
         (self.machine, self.owners, self.departed) = Default::default();
     }
 
     /// Gives each session its totals, which is its signal that a second has passed.
-    pub fn each_second(&mut self, intake: &Intake, agent: &Overhead) {
-        let now_ns = intake.clock.now_ns();
+    pub fn each_second(&mut self, collector: &Collector, agent: &Overhead) {
+        let now_ns = collector.clock.now_ns();
         while let Some((pid, _)) = self.departed.pop_front_if(|it| it.1 + REMEMBER_NS < now_ns) {
             if self.living(pid).is_none() {
                 self.owners.remove(&pid);
             }
         }
         for (id, job) in &mut self.all {
-            let is_inside = |pid| self.owners.get(&pid) == Some(id);
-            job.portion.outsiders(&self.machine, is_inside, now_ns, &mut job.outbox.records);
-            total(job, intake, agent);
+            let is_in_job = |pid| self.owners.get(&pid) == Some(id);
+            job.filter.outsiders(&self.machine, is_in_job, now_ns, &mut job.pending.records);
+            add_totals(job, collector, agent);
         }
     }
 
-    pub fn end(&mut self, id: u64, reason: EndReason, intake: &Intake, agent: &Overhead) {
+    pub fn end(&mut self, id: u64, reason: EndReason, collector: &Collector, agent: &Overhead) {
         let Some(mut job) = self.all.remove(&id) else { return };
-        job.pids.iter().for_each(|pid| _ = self.owners.remove(pid));
-        total(&mut job, intake, agent);
-        job.outbox.end = Some(reason);
+        for pid in &job.pids {
+            self.owners.remove(pid);
+        }
+        add_totals(&mut job, collector, agent);
+        job.pending.end = Some(reason);
         job.send();
         match job.thread {
             Some(thread) => self.closing.push(thread),
@@ -90,13 +92,13 @@ impl Jobs {
         }
     }
 
-    /// Waits up to `patience` for the sessions that are closing. True if any has closed.
-    pub fn reap(&mut self, patience: Duration) -> bool {
+    /// Waits up to `timeout` for the sessions that are closing. True if any has closed.
+    pub fn reap(&mut self, timeout: Duration) -> bool {
         let (began, before) = (Instant::now(), self.closing.len());
         loop {
             let ended = self.closing.extract_if(.., |it| it.is_finished());
             self.failed += ended.map(|it| u64::from(!it.join().unwrap_or(false))).sum::<u64>();
-            if self.closing.is_empty() || began.elapsed() >= patience {
+            if self.closing.is_empty() || began.elapsed() >= timeout {
                 return self.closing.len() < before;
             }
             std::thread::sleep(Duration::from_millis(5));
@@ -104,13 +106,13 @@ impl Jobs {
     }
 }
 
-fn total(job: &mut Job, intake: &Intake, agent: &Overhead) {
+fn add_totals(job: &mut ObservedJob, collector: &Collector, agent: &Overhead) {
     let (cpu_ns, dropped_samples) = job.before;
     let overhead = Overhead {
         observer_cpu_ns: agent.observer_cpu_ns.saturating_sub(cpu_ns),
         observer_rss_bytes: agent.observer_rss_bytes,
         observer_peak_rss_bytes: agent.observer_peak_rss_bytes,
-        ..intake.overhead(Some(&job.account))
+        ..collector.probe_overhead(Some(&job.account))
     };
-    job.outbox.totals = Some((intake.loss(Some(&job.account), dropped_samples), overhead));
+    job.pending.totals = Some((collector.loss_of(Some(&job.account), dropped_samples), overhead));
 }

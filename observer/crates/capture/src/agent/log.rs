@@ -1,35 +1,32 @@
 //! The agent's standard error. Whoever reads it may stop, and observing must not.
 
-use std::io::{
-    Write, {self},
-};
-use std::sync::mpsc::{
-    SyncSender, {self},
-};
+use std::io::{self, Write};
+use std::sync::mpsc;
 use std::time::Duration;
 
-use observer_report::text::printable;
+use observer_host::queue::{self, QueueSender};
+use observer_model::text::printable;
 
 /// Past this many waiting lines, new ones are dropped.
 const MAX_LINES: usize = 256;
-/// For the last lines.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long the agent waits at its end for the last lines to be written.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
-enum Entry {
+enum LogEntry {
     Line(String),
-    /// Hung up on once all before it is written.
-    Mark(#[expect(dead_code, reason = "held to be dropped")] mpsc::Sender<()>),
+    /// Dropped, which its receiver sees, once all earlier lines are written.
+    Flush(#[expect(dead_code, reason = "held to be dropped")] mpsc::Sender<()>),
 }
 
 #[derive(Clone)]
-pub(super) struct Log(SyncSender<Entry>);
+pub(super) struct AgentLog(QueueSender<LogEntry>);
 
-impl Log {
+impl AgentLog {
     pub fn start() -> io::Result<Self> {
-        let (sender, entries) = mpsc::sync_channel(MAX_LINES);
+        let (sender, entries) = queue::channel(MAX_LINES);
         std::thread::Builder::new().name("log".into()).spawn(move || {
             for entry in entries {
-                if let Entry::Line(line) = entry {
+                if let LogEntry::Line(line) = entry {
                     let _ = io::stderr().write_all(format!("{}\n", printable(&line)).as_bytes());
                 }
             }
@@ -38,12 +35,12 @@ impl Log {
     }
 
     pub fn say(&self, line: String) {
-        let _ = self.0.try_send(Entry::Line(line));
+        self.0.push(LogEntry::Line(line));
     }
 
     pub fn flush(&self) {
-        let (mark, reached) = mpsc::channel();
-        let _ = self.0.try_send(Entry::Mark(mark));
-        let _ = reached.recv_timeout(PATIENCE);
+        let (done, reached) = mpsc::channel();
+        self.0.push(LogEntry::Flush(done));
+        let _ = reached.recv_timeout(FLUSH_TIMEOUT);
     }
 }

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use observer_model::{Body, Device, DeviceProcess, Health, Pid, Record};
 
 #[derive(Default)]
-pub(super) struct Machine {
+pub(super) struct MachineState {
     pub health: BTreeMap<String, Health>,
-    pub devices: BTreeMap<u32, Latest>,
+    pub devices: BTreeMap<u32, LatestDeviceRecords>,
 }
 
 #[derive(Default)]
-pub(super) struct Latest {
+pub(super) struct LatestDeviceRecords {
     pub identity: Option<Device>,
     pub sample: Option<Record>,
     pub detail: Option<Record>,
@@ -19,7 +19,7 @@ pub(super) struct Latest {
     occupants: BTreeMap<Option<Pid>, DeviceProcess>,
 }
 
-impl Machine {
+impl MachineState {
     pub fn push(&mut self, record: &Record) {
         match &record.body {
             Body::Health(it) => _ = self.health.insert(it.source.clone(), it.clone()),
@@ -46,15 +46,15 @@ impl Machine {
         })
     }
 
-    fn device(&mut self, index: u32) -> &mut Latest {
+    fn device(&mut self, index: u32) -> &mut LatestDeviceRecords {
         self.devices.entry(index).or_default()
     }
 }
 
-impl Latest {
+impl LatestDeviceRecords {
     /// What all but one job's processes use of the device, if there are any.
-    pub fn outsiders(&self, is_inside: impl Fn(Pid) -> bool) -> Option<DeviceProcess> {
-        let others = self.occupants.values().filter(|it| !it.pid.is_some_and(&is_inside));
+    pub fn outsiders(&self, is_in_job: impl Fn(Pid) -> bool) -> Option<DeviceProcess> {
+        let others = self.occupants.values().filter(|it| !it.pid.is_some_and(&is_in_job));
         let bytes = others.clone().filter_map(|it| it.used_bytes).reduce(u64::saturating_add);
         let percent =
             others.clone().filter_map(|it| it.utilization_percent).reduce(u32::saturating_add);

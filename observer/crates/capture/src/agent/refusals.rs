@@ -7,21 +7,22 @@ use std::path::PathBuf;
 use observer_host::target::start_ticks;
 use observer_model::Pid;
 
-use super::candidate::Candidate;
-use super::rules::Refusal;
+use super::candidate::CandidateProcess;
+use super::rules::RuleRefusal;
 
 const MAX_REFUSALS: usize = 4096;
 
-/// Each holds for one program in one process, which its start time tells from a later one.
+/// A refusal holds for one program in one process. The start time tells that process from a later
+/// one with the same pid.
 #[derive(Default)]
-pub(super) struct Refusals(BTreeMap<Pid, (Option<u64>, PathBuf, Refusal)>);
+pub(super) struct RefusalCache(BTreeMap<Pid, (Option<u64>, PathBuf, RuleRefusal)>);
 
-impl Refusals {
+impl RefusalCache {
     /// Remembers its refusal, or gives it the earlier one.
-    pub fn uphold(&mut self, process: &mut Candidate) {
-        let Candidate { pid, invocation, refusal, .. } = process;
+    pub fn remember_or_restore(&mut self, process: &mut CandidateProcess) {
+        let CandidateProcess { pid, invocation, refusal, .. } = process;
         match refusal {
-            Some(it @ (Refusal::OptedOut | Refusal::Excluded(_))) => {
+            Some(it @ (RuleRefusal::OptedOut | RuleRefusal::Excluded(_))) => {
                 if self.0.len() < MAX_REFUSALS {
                     let entry = (start_ticks(*pid), invocation.program.clone(), it.clone());
                     self.0.insert(*pid, entry);
@@ -38,10 +39,10 @@ impl Refusals {
     }
 
     pub fn forget_exclusions(&mut self) {
-        self.0.retain(|_, (.., refusal)| *refusal == Refusal::OptedOut);
+        self.0.retain(|_, (.., refusal)| *refusal == RuleRefusal::OptedOut);
     }
 
-    pub fn forget_the_dead(&mut self) {
+    pub fn forget_exited(&mut self) {
         self.0.retain(|&pid, (start, ..)| start_ticks(pid).is_some_and(|it| Some(it) == *start));
     }
 }
@@ -52,26 +53,31 @@ mod tests {
 
     use super::*;
 
-    fn judge(refusals: &mut Refusals, program: &str, refusal: Option<Refusal>) -> Option<Refusal> {
+    fn judge(
+        refusals: &mut RefusalCache,
+        program: &str,
+        refusal: Option<RuleRefusal>,
+    ) -> Option<RuleRefusal> {
         let invocation = Invocation { program: program.into(), ..Invocation::default() };
         let pid = Pid(std::process::id());
-        let mut process = Candidate { pid, origin: Default::default(), invocation, refusal };
-        refusals.uphold(&mut process);
+        let mut process = CandidateProcess { pid, origin: Default::default(), invocation, refusal };
+        refusals.remember_or_restore(&mut process);
         process.refusal
     }
 
     #[test]
     fn a_refusal_outlasts_a_new_title_but_not_a_new_program_or_new_rules() {
-        let (refusals, excluded) = (&mut Refusals::default(), Refusal::Excluded("it".into()));
+        let (refusals, excluded) =
+            (&mut RefusalCache::default(), RuleRefusal::Excluded("it".into()));
         judge(refusals, "python", Some(excluded.clone()));
-        refusals.forget_the_dead();
+        refusals.forget_exited();
         assert_eq!(judge(refusals, "python", None), Some(excluded));
         assert_eq!(judge(refusals, "other", None), None);
         refusals.forget_exclusions();
         assert_eq!(judge(refusals, "python", None), None);
 
-        judge(refusals, "python", Some(Refusal::OptedOut));
+        judge(refusals, "python", Some(RuleRefusal::OptedOut));
         refusals.forget_exclusions();
-        assert_eq!(judge(refusals, "python", None), Some(Refusal::OptedOut));
+        assert_eq!(judge(refusals, "python", None), Some(RuleRefusal::OptedOut));
     }
 }

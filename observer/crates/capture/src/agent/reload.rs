@@ -5,40 +5,50 @@ use std::sync::Arc;
 
 use observer_model::EndReason;
 
-use super::candidate::Candidate;
-use super::{Agent, Config, SNAPSHOTS, start_intake};
-use crate::session::Settings;
+use super::candidate::CandidateProcess;
+use super::{Agent, AgentConfig, COUNTER_READS, start_collector};
+use crate::poller::Poller;
+use crate::session::SessionSettings;
+use crate::source::RecordSource;
 
 impl Agent {
     /// A file that is wrong changes nothing.
-    pub(super) fn reload(&mut self, config: Result<Config, String>) -> io::Result<()> {
+    pub(super) fn reload(
+        &mut self,
+        config: Result<AgentConfig, String>,
+        poller: &Poller,
+    ) -> io::Result<()> {
         self.vitals.agent.get_or_insert_default().last_reload_succeeded = config.is_ok();
-        let Config { enabled, max_jobs, rules, listen, settings, checkpoint_tool } = match config {
-            Ok(config) => config,
-            Err(error) => {
-                self.desk.log.say(format!("error: {error}; the earlier configuration stays"));
-                return Ok(());
-            }
-        };
-        let old = &self.desk.settings;
+        let AgentConfig { enabled, max_jobs, rules, listen, settings, checkpoint_tool } =
+            match config {
+                Ok(config) => config,
+                Err(error) => {
+                    self.launcher
+                        .log
+                        .say(format!("error: {error}; the earlier configuration stays"));
+                    return Ok(());
+                }
+            };
+        let old = &self.launcher.settings;
         if (listen, &settings.out) != (self.listen, &old.out) {
-            self.desk.log.say("warning: listen and out change only at a restart".into());
+            self.launcher.log.say("warning: listen and out change only at a restart".into());
         }
-        let needs_intake = (enabled, settings.probes, settings.interval)
+        let needs_collector = (enabled, settings.probes, settings.interval)
             != (self.is_enabled, old.probes, old.interval);
         self.checkpoint_tool = checkpoint_tool;
-        self.desk.archive.set_limits(settings.limits);
-        self.desk.settings =
-            Settings { out: old.out.clone(), board: old.board.clone(), ..settings };
+        self.launcher.archive.set_limits(settings.limits);
+        self.launcher.settings =
+            SessionSettings { out: old.out.clone(), registry: old.registry.clone(), ..settings };
         let includes_the_same = rules.include == self.rules.include;
         if rules.exclude != self.rules.exclude {
             self.admissions.refusals.forget_exclusions();
         }
         (self.is_enabled, self.max_jobs, self.rules) = (enabled, max_jobs, Arc::new(rules));
         self.admissions.unobserved.clear();
-        if needs_intake || enabled && self.intake.probe_error.is_some() && self.jobs.all.is_empty()
+        if needs_collector
+            || enabled && self.collector.probe_error.is_some() && self.jobs.all.is_empty()
         {
-            self.restart()?;
+            self.restart(poller)?;
         } else {
             self.apply_rules(includes_the_same);
             self.scan();
@@ -47,26 +57,28 @@ impl Agent {
             true => format!("{} observed", count_of_jobs(self.jobs.all.len())),
             false => "nothing is observed, and no probe is left".into(),
         };
-        self.desk.log.say(format!("reloaded: {state}"));
+        self.launcher.log.say(format!("reloaded: {state}"));
         Ok(())
     }
 
     /// Ends every session, and begins anew with other probes, sources and clock.
-    pub(super) fn restart(&mut self) -> io::Result<()> {
+    pub(super) fn restart(&mut self, poller: &Poller) -> io::Result<()> {
         self.end_all(EndReason::Signal);
-        self.jobs.forget_the_past();
+        self.jobs.clear_history();
         self.admissions.forget_times();
-        self.snapshots = SNAPSHOTS;
+        self.counter_reads = COUNTER_READS;
         // The old probes leave the kernel here.
-        self.intake = start_intake(&self.desk.settings, self.is_enabled);
-        self.begin()
+        self.collector = start_collector(&self.launcher.settings, self.is_enabled);
+        self.begin();
+        poller.watch(self.collector.descriptor())
     }
 
-    /// A job stays for as long as one of its processes would be taken up by itself. Under the same
+    /// A job stays for as long as one of its processes would be admitted by itself. Under the same
     /// include list it need not match again, since the launcher that matched may have gone.
     fn apply_rules(&mut self, includes_the_same: bool) {
         let is_wanted = |&pid: &_| {
-            Candidate::of(pid, &self.rules, includes_the_same).is_ok_and(|it| it.refusal.is_none())
+            CandidateProcess::of(pid, &self.rules, includes_the_same)
+                .is_ok_and(|it| it.refusal.is_none())
         };
         let unwanted = self
             .jobs
@@ -76,10 +88,12 @@ impl Agent {
         for id in Vec::from_iter(unwanted.map(|(&id, _)| id)) {
             self.abandon(id, EndReason::Signal);
         }
-        let leaving = Vec::from_iter(self.intake.pids().filter(|&pid| !self.may_stay(pid)));
-        self.intake.release(&leaving);
+        let leaving = Vec::from_iter(self.collector.pids().filter(|&pid| !self.may_stay(pid)));
+        self.collector.release(&leaving);
         self.route();
-        leaving.into_iter().for_each(|pid| self.dismiss(pid));
+        for pid in leaving {
+            self.dismiss(pid);
+        }
     }
 }
 

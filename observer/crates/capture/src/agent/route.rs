@@ -7,12 +7,12 @@ use observer_model::{Body, Exit, Pid, Process, Record};
 
 use super::Agent;
 use super::admission::MAX_JOB_PROCESSES;
-use super::candidate::{Absence, Candidate};
-use super::job::Job;
-use crate::marks;
+use super::candidate::{CandidateProcess, SkipReason};
+use super::job::ObservedJob;
+use crate::markers;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Verdict {
+enum Membership {
     Stays,
     Leaves,
     /// It went before it could be judged.
@@ -20,24 +20,26 @@ enum Verdict {
 }
 
 impl Agent {
-    /// Takes what the intake has ready.
+    /// Routes the records that the collector has ready.
     pub(super) fn route(&mut self) {
-        while !self.intake.records.is_empty() || !self.intake.started.is_empty() {
-            let records = std::mem::take(&mut self.intake.records);
-            let leaving = self.follow_families(&records);
-            records.into_iter().for_each(|record| self.give(record));
+        while !self.collector.records.is_empty() || !self.collector.started.is_empty() {
+            let records = std::mem::take(&mut self.collector.records);
+            let leaving = self.follow_forks(&records);
+            for record in records {
+                self.route_record(record);
+            }
             if !leaving.is_empty() {
-                self.intake.release(&Vec::from_iter(leaving.iter().copied()));
+                self.collector.release(&Vec::from_iter(leaving.iter().copied()));
                 // One that is another user's now may be a job of its own.
                 self.reconsider.extend(leaving);
             }
         }
     }
 
-    /// Puts new processes in their parents' jobs. Gives those that may not stay, of which their
-    /// jobs hear nothing more.
-    fn follow_families(&mut self, records: &[Record]) -> BTreeSet<Pid> {
-        let (mut born, mut leaving) = (Vec::new(), BTreeSet::new());
+    /// Puts new processes in their parents' jobs. Returns those that may not stay, about which
+    /// their jobs get no more records.
+    fn follow_forks(&mut self, records: &[Record]) -> BTreeSet<Pid> {
+        let (mut forked, mut leaving) = (Vec::new(), BTreeSet::new());
         for record in records {
             let Body::Process(process) = &record.body else { continue };
             let Process { pid, parent, .. } = **process;
@@ -45,35 +47,43 @@ impl Agent {
                 match parent.and_then(|it| self.jobs.owner(it)) {
                     Some(id) if self.jobs.all[&id].pids.len() < MAX_JOB_PROCESSES => {
                         self.jobs.enter(pid, id);
-                        self.intake.set_job(pid, id);
+                        self.collector.set_job(pid, id);
                     }
                     full => {
-                        full.inspect(|id| self.jobs.all[id].account.count("process_table_full", 1));
+                        if let Some(id) = full {
+                            self.jobs.all[&id].account.count("process_table_full", 1);
+                        }
                         leaving.insert(pid);
                     }
                 }
-                born.push((pid, parent));
+                forked.push((pid, parent));
             }
         }
         // A parent is judged before its children, since those that start no program run its own.
-        let started = std::mem::take(&mut self.intake.started);
-        let is_born = |pid: &Pid| born.iter().any(|it| it.0 == *pid);
-        for (pid, invocation) in started.iter().filter(|it| !is_born(&it.0)) {
-            leaving.extend((!self.start_program(*pid, invocation, false)).then_some(*pid));
+        let started = std::mem::take(&mut self.collector.started);
+        let is_forked = |pid: &Pid| forked.iter().any(|it| it.0 == *pid);
+        for (pid, invocation) in started.iter().filter(|it| !is_forked(&it.0)) {
+            if !self.start_program(*pid, invocation, false) {
+                leaving.insert(*pid);
+            }
         }
-        for &(pid, parent) in &born {
+        for &(pid, parent) in &forked {
             if let Some(job) = self.job_of(pid) {
-                job.portion.programs.fork(parent, pid);
+                job.filter.programs.fork(parent, pid);
             }
             for (_, invocation) in started.iter().filter(|it| it.0 == pid) {
-                leaving.extend((!self.start_program(pid, invocation, true)).then_some(pid));
+                if !self.start_program(pid, invocation, true) {
+                    leaving.insert(pid);
+                }
             }
         }
-        for &(pid, parent) in &born {
-            leaving.extend(parent.filter(|it| leaving.contains(it)).map(|_| pid));
+        for &(pid, parent) in &forked {
+            if parent.is_some_and(|parent| leaving.contains(&parent)) {
+                leaving.insert(pid);
+            }
         }
         for &pid in &leaving {
-            match is_born(&pid) {
+            match is_forked(&pid) {
                 true => self.disown(pid),
                 false => self.dismiss(pid),
             }
@@ -81,69 +91,76 @@ impl Agent {
         leaving
     }
 
-    fn job_of(&mut self, pid: Pid) -> Option<&mut Job> {
+    fn job_of(&mut self, pid: Pid) -> Option<&mut ObservedJob> {
         self.jobs.living(pid).and_then(|id| self.jobs.all.get_mut(&id))
     }
 
-    /// False if the process may not stay. `is_born` says that its session has not heard of it yet.
-    fn start_program(&mut self, pid: Pid, invocation: &Invocation, is_born: bool) -> bool {
-        let (verdict, now_ns) = (self.judge(pid), self.intake.clock.now_ns());
-        let Some(job) = self.job_of(pid).filter(|_| verdict != Verdict::Leaves) else {
+    /// False if the process may not stay. `is_forked` says that its session has not heard of it
+    /// yet.
+    fn start_program(&mut self, pid: Pid, invocation: &Invocation, is_forked: bool) -> bool {
+        let (membership, now_ns) = (self.judge(pid), self.collector.clock.now_ns());
+        let Some(job) = self.job_of(pid).filter(|_| membership != Membership::Leaves) else {
             return false;
         };
-        let is_unknown = verdict == Verdict::Unknown && !job.group.is_roots();
-        if job.portion.programs.start(pid, is_unknown) {
+        let is_unknown = membership == Membership::Unknown && !job.group.is_owned_by_root();
+        if job.filter.programs.start(pid, is_unknown) {
             job.account.count("programs_too_short", 1);
-            job.outbox.records.extend((!is_born).then(|| exit_without_status(pid, now_ns)));
+            if !is_forked {
+                job.pending.records.push(exit_without_status(pid, now_ns));
+            }
         }
-        job.outbox.marked.extend((!is_unknown && marks::is_named(invocation)).then_some(pid));
+        if !is_unknown && markers::is_named(invocation) {
+            job.pending.marked.push(pid);
+        }
         true
     }
 
-    /// By the rules, and by whose it is now.
-    fn judge(&self, pid: Pid) -> Verdict {
-        let Some(id) = self.jobs.living(pid) else { return Verdict::Leaves };
-        match Candidate::of(pid, &self.rules, true) {
+    /// Judges a process by the rules, and by the tenant that it now belongs to.
+    fn judge(&self, pid: Pid) -> Membership {
+        let Some(id) = self.jobs.living(pid) else { return Membership::Leaves };
+        match CandidateProcess::of(pid, &self.rules, true) {
             Ok(it) if it.refusal.is_none() && self.jobs.all[&id].group.keeps(&it.origin) => {
-                Verdict::Stays
+                Membership::Stays
             }
-            Err(Absence::Gone) => Verdict::Unknown,
-            _ => Verdict::Leaves,
+            Err(SkipReason::Gone) => Membership::Unknown,
+            _ => Membership::Leaves,
         }
     }
 
     pub(super) fn may_stay(&self, pid: Pid) -> bool {
-        self.judge(pid) != Verdict::Leaves
+        self.judge(pid) != Membership::Leaves
     }
 
     /// To its session, a process that leaves the job has ended, with no known status.
     pub(super) fn dismiss(&mut self, pid: Pid) {
-        let now_ns = self.intake.clock.now_ns();
-        if let Some(job) = self.job_of(pid).filter(|it| !it.portion.programs.is_withheld(pid)) {
-            job.outbox.records.push(exit_without_status(pid, now_ns));
+        let now_ns = self.collector.clock.now_ns();
+        if let Some(job) = self.job_of(pid).filter(|it| !it.filter.programs.is_withheld(pid)) {
+            job.pending.records.push(exit_without_status(pid, now_ns));
         }
         self.disown(pid);
     }
 
     fn disown(&mut self, pid: Pid) {
         if let Some(job) = self.job_of(pid) {
-            job.portion.programs.forget(pid);
+            job.filter.programs.forget(pid);
         }
         self.jobs.disown(pid);
     }
 
-    fn give(&mut self, record: Record) {
-        self.meter.iter_mut().for_each(|it| it.push(&record));
+    fn route_record(&mut self, record: Record) {
+        if let Some(meter) = &mut self.meter {
+            meter.push(&record);
+        }
         self.jobs.machine.push(&record);
         let Some(pid) = record.body.pid() else {
             for job in self.jobs.all.values_mut() {
-                let own = job.portion.of_machine(&record, &self.jobs.machine, &job.pids);
-                job.outbox.records.extend(own);
+                let own = job.filter.apply(&record, &self.jobs.machine, &job.pids);
+                job.pending.records.extend(own);
             }
             return;
         };
         let (owner, is_exit) = (self.jobs.owner(pid), matches!(record.body, Body::Exit(_)));
-        if self.job_of(pid).is_some_and(|it| it.portion.programs.is_withheld(pid)) {
+        if self.job_of(pid).is_some_and(|it| it.filter.programs.is_withheld(pid)) {
             if is_exit {
                 self.disown(pid);
             }
@@ -151,16 +168,16 @@ impl Agent {
         }
         if is_exit {
             if let Some(job) = self.job_of(pid) {
-                job.portion.programs.forget(pid);
+                job.filter.programs.forget(pid);
             }
             self.jobs.exit(pid, record.timestamp_ns);
         }
         let Some(job) = owner.and_then(|id| self.jobs.all.get_mut(&id)) else { return };
-        job.portion.note(&record, &self.jobs.machine, &mut job.outbox.records);
-        // The host may die next.
+        job.filter.note(&record, &self.jobs.machine, &mut job.pending.records);
+        // The host may die next, so these are written at once.
         job.is_urgent |=
             matches!(record.body, Body::CallFailed(_) | Body::AllocatorOom(_) | Body::OomKill(_));
-        job.outbox.records.push(record);
+        job.pending.records.push(record);
     }
 }
 

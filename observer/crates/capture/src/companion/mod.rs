@@ -2,7 +2,8 @@
 //!
 //! It has two jobs. It receives whatever signal is sent to the whole group or cgroup, and so tells
 //! us which of ours the command has had already. And it outlives us, so it can clean up after an
-//! observer that was killed. Its standard input is a socket, on which we send [`Request`]s.
+//! observer that was killed. Its standard input is a socket, on which we send
+//! [`CompanionRequest`]s.
 
 mod forward;
 mod process;
@@ -10,9 +11,7 @@ mod survivors;
 
 use std::ffi::{CStr, OsStr, OsString};
 use std::fs::File;
-use std::io::{
-    Read, Write, {self},
-};
+use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -27,35 +26,38 @@ use observer_host::target::{Caller, start_ticks};
 use observer_model::Pid;
 use serde::{Deserialize, Serialize};
 
-pub use self::forward::Forwarder;
+pub use self::forward::SignalForwarder;
 pub use self::process::serve;
-use crate::marks::OwnFile;
-use crate::session::Signals;
+use crate::markers::CommandMarkerFile;
+use crate::signals::Signals;
 
-/// Unlike the observer's, so that killing that by its name spares this.
+/// Differs from the observer's name, so that `pkill stormlog-observe` spares the companion.
 const NAME: &CStr = c"job-companion";
-/// It answers within milliseconds, unless it was stopped.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// The companion answers within milliseconds, unless it was stopped.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What becomes of a command and its descendants once we have gone.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Orphans {
-    GoOn,
-    End,
+pub enum OrphanPolicy {
+    KeepRunning,
+    /// They get SIGTERM, and SIGKILL after this long.
+    End {
+        grace: Duration,
+    },
 }
 
 /// The first message. The marker file's name is a secret, so it cannot be an argument.
 #[derive(Serialize, Deserialize)]
-struct Orders {
+struct CompanionSetup {
     command: Pid,
     start_ticks: u64,
     markers: Option<OsString>,
-    orphans: Orphans,
+    orphans: OrphanPolicy,
 }
 
 #[derive(Serialize, Deserialize)]
-enum Request {
-    /// The answer is a [`Receipt`].
+enum CompanionRequest {
+    /// The answer is a [`SignalReceipt`].
     Signal(i32),
     RunIfKilled(Vec<OsString>),
     DiscardMarkers,
@@ -64,54 +66,54 @@ enum Request {
 /// When the companion last received a signal, and from whom. All zero if it never has.
 #[derive(Clone, Copy, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-struct Receipt {
+struct SignalReceipt {
     at_ns: u64,
     sender: u64,
 }
 
 /// Drop it once the command has ended. The marker file goes when its last process has.
 pub struct Companion {
-    pub markers: io::Result<OwnFile>,
-    /// Without one the command still runs.
-    link: io::Result<Mutex<Link>>,
+    pub markers: io::Result<CommandMarkerFile>,
+    /// If the companion could not start, the command still runs.
+    connection: io::Result<Mutex<CompanionConnection>>,
 }
 
-struct Link {
+struct CompanionConnection {
     process: Child,
     socket: UnixStream,
     /// Answers that have not been read. One may come after its asker has given up.
-    owed: u32,
+    pending_answers: u32,
 }
 
 impl Companion {
     /// Call before the command is released.
     pub fn start(
         (command, words): (Pid, &[OsString]),
-        markers: io::Result<OwnFile>,
-        orphans: Orphans,
+        markers: io::Result<CommandMarkerFile>,
+        orphans: OrphanPolicy,
     ) -> Self {
-        let orders = Orders {
+        let setup = CompanionSetup {
             command,
             start_ticks: start_ticks(command).unwrap_or_default(),
             markers: markers.as_ref().ok().map(|it| it.path().into()),
             orphans,
         };
-        Self { link: Link::start(words, &orders).map(Mutex::new), markers }
+        Self { connection: CompanionConnection::start(words, &setup).map(Mutex::new), markers }
     }
 
-    /// Why there is no process.
+    /// Why the companion could not start.
     pub fn error(&self) -> Option<&io::Error> {
-        self.link.as_ref().err()
+        self.connection.as_ref().err()
     }
 
     /// These words are run, as the caller, if we die before this is dropped.
     pub fn run_if_killed(&self, words: Vec<OsString>) {
-        self.tell(&Request::RunIfKilled(words));
+        self.tell(&CompanionRequest::RunIfKilled(words));
     }
 
-    /// For when nothing will read the marker file.
+    /// Has the companion empty the marker file from now on, since nothing will read it.
     pub fn discard_markers(&self) {
-        self.tell(&Request::DiscardMarkers);
+        self.tell(&CompanionRequest::DiscardMarkers);
     }
 
     /// Whether the command's process group was sent this signal within this long.
@@ -121,19 +123,19 @@ impl Companion {
     }
 
     /// `None` if it does not answer.
-    fn receipt(&self, number: i32) -> Option<Receipt> {
-        self.link()?.ask(number).ok()
+    fn receipt(&self, number: i32) -> Option<SignalReceipt> {
+        self.connection()?.ask(number).ok()
     }
 
-    fn tell(&self, request: &Request) {
-        if let Some(mut link) = self.link() {
+    fn tell(&self, request: &CompanionRequest) {
+        if let Some(mut connection) = self.connection() {
             // It may have been killed.
-            let _ = link.send(request);
+            let _ = connection.send(request);
         }
     }
 
-    fn link(&self) -> Option<MutexGuard<'_, Link>> {
-        Some(self.link.as_ref().ok()?.lock().unwrap_or_else(PoisonError::into_inner))
+    fn connection(&self) -> Option<MutexGuard<'_, CompanionConnection>> {
+        Some(self.connection.as_ref().ok()?.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
 
@@ -142,18 +144,18 @@ impl Drop for Companion {
         if !std::thread::panicking() {
             self.run_if_killed(Vec::new());
         }
-        let stays = self.link().is_some_and(|mut it| it.hang_up());
+        let stays = self.connection().is_some_and(|mut it| it.hang_up());
         if let (true, Ok(markers)) = (stays, &mut self.markers) {
             markers.leave();
         }
     }
 }
 
-impl Link {
-    fn start(words: &[OsString], orders: &Orders) -> io::Result<Self> {
+impl CompanionConnection {
+    fn start(words: &[OsString], setup: &CompanionSetup) -> io::Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
-        socket.set_read_timeout(Some(PATIENCE))?;
-        socket.set_write_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(ANSWER_TIMEOUT))?;
+        socket.set_write_timeout(Some(ANSWER_TIMEOUT))?;
         let mut command = our_program()?;
         // With the command's words, `pkill -f train.py` reaches all three of us.
         command.arg0(&*NAME.to_string_lossy()).args(["companion", "--"]).args(words);
@@ -164,12 +166,12 @@ impl Link {
         };
         // SAFETY: the closure only makes a system call.
         unsafe { command.pre_exec(block) };
-        let mut link = Self { process: command.spawn()?, socket, owed: 0 };
-        link.send(orders)?;
+        let mut connection = Self { process: command.spawn()?, socket, pending_answers: 0 };
+        connection.send(setup)?;
         // Once it answers, it times each signal as that comes. One that is only slow is kept.
-        match link.ask(libc::SIGTERM) {
+        match connection.ask(libc::SIGTERM) {
             Err(cause) if cause.kind() != io::ErrorKind::WouldBlock => Err(cause),
-            _ => Ok(link),
+            _ => Ok(connection),
         }
     }
 
@@ -177,22 +179,23 @@ impl Link {
         self.socket.write_all(&serde_json::to_vec(message)?)
     }
 
-    fn ask(&mut self, number: i32) -> io::Result<Receipt> {
-        self.send(&Request::Signal(number))?;
-        self.owed += 1;
+    fn ask(&mut self, number: i32) -> io::Result<SignalReceipt> {
+        self.send(&CompanionRequest::Signal(number))?;
+        self.pending_answers += 1;
         self.last_answer()
     }
 
-    fn last_answer(&mut self) -> io::Result<Receipt> {
-        let mut receipt = Receipt::default();
-        while self.owed > 0 {
+    fn last_answer(&mut self) -> io::Result<SignalReceipt> {
+        let mut receipt = SignalReceipt::default();
+        while self.pending_answers > 0 {
             self.socket.read_exact(bytemuck::bytes_of_mut(&mut receipt))?;
-            self.owed -= 1;
+            self.pending_answers -= 1;
         }
         Ok(receipt)
     }
 
-    /// True if it stays, for processes that have outlived the command. It says so with one byte.
+    /// True if the companion stays for processes that have outlived the command. It says so with
+    /// one byte.
     fn hang_up(&mut self) -> bool {
         let _ = self.socket.shutdown(Shutdown::Write);
         let answer = self.last_answer().and_then(|_| self.socket.read_exact(&mut [0]));

@@ -8,20 +8,20 @@ use observer_model::Pid;
 use procfs::process::Process;
 use rustix::process::{Signal, kill_process};
 
-use super::Orders;
-use crate::marks;
+use super::CompanionSetup;
+use crate::markers;
 
 /// The command, any process that has its marker file in its environment, and their descendants.
 pub(super) struct Survivors<'a> {
-    orders: &'a Orders,
+    setup: &'a CompanionSetup,
     /// With the time of its start, by which it is told from a later holder of the pid.
     known: BTreeMap<Pid, u64>,
 }
 
 impl<'a> Survivors<'a> {
-    pub fn find(orders: &'a Orders) -> Self {
-        let mut survivors = Self { orders, known: [(orders.command, orders.start_ticks)].into() };
-        survivors.look_again();
+    pub fn find(setup: &'a CompanionSetup) -> Self {
+        let mut survivors = Self { setup, known: [(setup.command, setup.start_ticks)].into() };
+        survivors.rescan();
         survivors
     }
 
@@ -32,15 +32,15 @@ impl<'a> Survivors<'a> {
     /// It reads all of `/proc` only when the known ones have gone.
     pub fn remain(&mut self) -> bool {
         if !self.known.iter().any(|(&pid, &ticks)| is_alive(pid, ticks)) {
-            self.look_again();
+            self.rescan();
         }
         !self.is_empty()
     }
 
-    pub fn look_again(&mut self) {
+    pub fn rescan(&mut self) {
         self.known.retain(|&pid, &mut ticks| is_alive(pid, ticks));
         let stats = all_pids().filter_map(|it| Process::new(it.0 as i32).ok()?.stat().ok());
-        let mut stats = Vec::from_iter(stats.filter(|it| it.starttime >= self.orders.start_ticks));
+        let mut stats = Vec::from_iter(stats.filter(|it| it.starttime >= self.setup.start_ticks));
         // So that parents come before their children.
         stats.sort_by_key(|it| (it.starttime, it.pid));
         for stat in stats {
@@ -62,8 +62,8 @@ impl<'a> Survivors<'a> {
     }
 
     fn names_our_markers(&self, view: View) -> bool {
-        self.orders.markers.as_deref().is_some_and(|path| {
-            Invocation::of(view).variable(marks::VARIABLE).map(OsStr::new) == Some(path)
+        self.setup.markers.as_deref().is_some_and(|path| {
+            Invocation::of(view).variable(markers::VARIABLE).map(OsStr::new) == Some(path)
         })
     }
 }

@@ -11,18 +11,18 @@ use observer_model::Pid;
 
 use super::values;
 
-pub struct Container {
-    /// From the program up to `run`.
+pub struct ServerContainer {
+    /// The words from the runtime's program up to `run`.
     runtime: Vec<String>,
     id_file: PathBuf,
     is_our_file: bool,
-    /// On the host, and the port inside.
+    /// Each published address on the host, and its port inside the container.
     ports: Vec<(SocketAddr, u16)>,
-    /// Once its processes have been found.
+    /// Set once its processes have been found.
     id: Option<String>,
 }
 
-impl Container {
+impl ServerContainer {
     /// Has the runtime write the container's id to a file. It may stand in a shell's text, so
     /// `words` are split at spaces.
     pub(super) fn of(words: &[String], command: &mut Vec<OsString>) -> Option<Self> {
@@ -36,7 +36,8 @@ impl Container {
             insert_after(command, run, &format!("--cidfile={}", ours.display()))?;
         }
         let (is_our_file, id_file) = (theirs.is_none(), theirs.unwrap_or(ours));
-        let ports = values(&words[run..], &["-p", "--publish"]).filter_map(publication).collect();
+        let ports =
+            values(&words[run..], &["-p", "--publish"]).filter_map(published_port).collect();
         Some(Self { runtime: words[runtime..run].into(), id_file, is_our_file, ports, id: None })
     }
 
@@ -54,7 +55,7 @@ impl Container {
         self.id.is_some()
     }
 
-    /// Until it runs, they may be somebody else's.
+    /// Empty until the container runs, since the ports may be another program's until then.
     pub(super) fn published(&self) -> impl Iterator<Item = (SocketAddr, u16)> {
         self.ports.iter().copied().filter(|_| self.has_started())
     }
@@ -77,7 +78,7 @@ impl Container {
     }
 }
 
-impl Drop for Container {
+impl Drop for ServerContainer {
     fn drop(&mut self) {
         if self.is_our_file {
             let _ = fs::remove_file(&self.id_file);
@@ -85,7 +86,7 @@ impl Drop for Container {
     }
 }
 
-/// After the word at `place`, whether that is an argument or a part of one.
+/// Inserts `option` after the word at `place`, whether that is an argument or a part of one.
 fn insert_after(command: &mut Vec<OsString>, mut place: usize, option: &str) -> Option<()> {
     for (at, argument) in command.iter_mut().enumerate() {
         let mut text = argument.to_string_lossy().into_owned();
@@ -106,7 +107,7 @@ fn insert_after(command: &mut Vec<OsString>, mut place: usize, option: &str) -> 
 }
 
 /// `[ADDRESS:]HOST:INSIDE[/tcp]`
-fn publication(text: &str) -> Option<(SocketAddr, u16)> {
+fn published_port(text: &str) -> Option<(SocketAddr, u16)> {
     let mut parts = text.trim_end_matches("/tcp").rsplitn(3, ':');
     let (inside, host) = (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?);
     let address = parts.next().map(|it| it.trim_matches(['[', ']']).parse::<IpAddr>());
@@ -115,15 +116,28 @@ fn publication(text: &str) -> Option<(SocketAddr, u16)> {
 
 #[cfg(test)]
 mod tests {
-    use crate::server::Launch;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::server::ServerLaunch;
 
     #[test]
     fn a_container_is_seen_in_a_shells_text_too() {
         let text = "A=1 podman  run -v ~/c:/c --publish=[::1]:81:80/tcp image run";
-        let launch = Launch::new(["sh", "-c", text].map(Into::into).into());
+        let launch = ServerLaunch::new(["sh", "-c", text].map(Into::into).into());
         let container = launch.container.as_ref().unwrap();
         let given = format!("  run '--cidfile={}' -v", container.id_file.display());
         assert_eq!(launch.command[2], *text.replace("  run -v", &given));
         assert_eq!(container.ports, [("[::1]:81".parse().unwrap(), 80)]);
+    }
+
+    proptest! {
+        #![proptest_config(observer_model::testing::seeded(128))]
+
+        #[test]
+        fn a_published_port_is_read_as_it_was_written(ip: IpAddr, host: u16, inside: u16) {
+            let address = SocketAddr::new(ip, host);
+            prop_assert_eq!(published_port(&format!("{address}:{inside}")), Some((address, inside)));
+        }
     }
 }

@@ -1,9 +1,7 @@
 //! The output of a server of ours. It is shown while the server loads, and never stored.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::io::{
-    BufRead, BufReader, PipeReader, Read, Write, {self},
-};
+use std::io::{self, BufRead, BufReader, PipeReader, Read, Write};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread;
@@ -15,18 +13,18 @@ use observer_load::{News, Outbox};
 /// Enough for the end of a traceback.
 const KEPT_LINES: usize = 25;
 const MAX_LINE_BYTES: u64 = 4096;
-/// Buffers and workers.
-const MAX_PLACES: usize = 1024;
-/// For its last words to be read.
-const PATIENCE: Duration = Duration::from_millis(300);
+/// How many of the server's buffers are remembered, over all its workers.
+const MAX_MEMORY_PARTS: usize = 1024;
+/// How long we wait for the last lines of a server that has gone.
+const FINISH_TIMEOUT: Duration = Duration::from_millis(300);
 
-pub struct Log {
+pub struct ServerLog {
     /// The last lines, once they are no longer shown.
     hidden: Arc<Mutex<Option<VecDeque<Vec<u8>>>>>,
     ended: mpsc::Receiver<()>,
 }
 
-impl Log {
+impl ServerLog {
     /// Also gives the server's standard output and error.
     pub fn start(outbox: Outbox) -> io::Result<(Self, [OwnedFd; 2])> {
         let ((reader, writer), (alive, ended)) = (io::pipe()?, mpsc::channel());
@@ -43,9 +41,9 @@ impl Log {
         lock(&self.hidden).get_or_insert_default();
     }
 
-    /// Call once the server has gone. Gives the last of what was hidden.
+    /// Call once the server has gone. Returns the last lines that were hidden.
     pub fn finish(&self) -> Vec<u8> {
-        let _ = self.ended.recv_timeout(PATIENCE);
+        let _ = self.ended.recv_timeout(FINISH_TIMEOUT);
         lock(&self.hidden).iter().flatten().flatten().copied().collect()
     }
 }
@@ -61,9 +59,9 @@ fn follow(reader: PipeReader, hidden: &Mutex<Option<VecDeque<Vec<u8>>>>, outbox:
         let Ok(1..) = reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line) else {
             return;
         };
-        // A buffer is told of again when it is resized, so the last word on each counts.
+        // The server logs a buffer again when it resizes it, so the latest size counts.
         if let Some((part, at, bytes)) = memory_part(&String::from_utf8_lossy(&line))
-            && parts.len() < MAX_PLACES
+            && parts.len() < MAX_MEMORY_PARTS
         {
             parts.insert((part, at), bytes);
             let sizes = parts.iter().filter(|it| it.0.0 == part).map(|it| *it.1);

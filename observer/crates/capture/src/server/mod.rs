@@ -12,19 +12,19 @@ use observer_model::Pid;
 use procfs::net::TcpState;
 use procfs::process::{FDTarget, Process};
 
-pub use self::container::Container;
-pub use self::log::Log;
+pub use self::container::ServerContainer;
+pub use self::log::ServerLog;
 
-pub struct Launch {
-    /// As it is run.
+pub struct ServerLaunch {
+    /// With any option that we have added.
     pub command: Vec<OsString>,
     pub engine: Option<&'static Engine>,
-    pub container: Option<Container>,
-    /// The only one to ask, if it is known.
+    pub container: Option<ServerContainer>,
+    /// The port that the server is expected to open, if its command or its engine tells.
     pub port: Option<u16>,
 }
 
-impl Launch {
+impl ServerLaunch {
     pub fn new(mut command: Vec<OsString>) -> Self {
         let words = Vec::from_iter(command.iter().map(|it| it.to_string_lossy().into_owned()));
         let engine = Engine::of_command(&words);
@@ -32,16 +32,17 @@ impl Launch {
             Vec::from_iter(words.iter().flat_map(|it| it.split_whitespace()).map(String::from));
         let named = values(&split, &["--port"]).last().and_then(|it| it.parse().ok());
         let port = named.or(engine.and_then(|it| it.port)).filter(|&it| it != 0);
-        Self { container: Container::of(&split, &mut command), command, engine, port }
+        Self { container: ServerContainer::of(&split, &mut command), command, engine, port }
     }
 
-    /// Only the server's own ports count, so that a stranger on the same port gets no load.
+    /// Only the server's own ports count, so that another program on the same port gets no load.
     pub fn listeners(&self, pids: impl Iterator<Item = Pid>) -> Vec<SocketAddr> {
-        let published = self.container.iter().flat_map(Container::published);
+        let published = self.container.iter().flat_map(ServerContainer::published);
         let mut found = BTreeSet::from_iter(published.map(|it| (it.1, it.0)));
         if found.is_empty() {
             let inodes: BTreeSet<_> = pids.flat_map(sockets).collect();
-            // Ours, so those of another network namespace are not in it.
+            // This is the table of our own network namespace, so it holds only ports that we can
+            // reach.
             let table = [procfs::net::tcp(), procfs::net::tcp6()].into_iter().flatten().flatten();
             let own = table.filter(|it| it.state == TcpState::Listen && inodes.contains(&it.inode));
             found.extend(own.map(|it| (it.local_address.port(), it.local_address)));
@@ -69,7 +70,7 @@ fn reachable(mut address: SocketAddr) -> SocketAddr {
     address
 }
 
-/// Of an option, as `--name value` or `--name=value`.
+/// The values of an option, given as `--name value` or `--name=value`.
 fn values<'a>(words: &'a [String], names: &'a [&str]) -> impl Iterator<Item = &'a str> {
     words.iter().enumerate().filter_map(|(at, word)| match word.split_once('=') {
         Some((name, value)) => names.contains(&name).then_some(value),
@@ -88,7 +89,7 @@ mod tests {
         let held = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [first, second] = held.each_ref().map(|it| it.local_addr().unwrap());
         let listeners = |command: &str, pids: &[u32]| {
-            let launch = Launch::new(command.split(' ').map(Into::into).collect());
+            let launch = ServerLaunch::new(command.split(' ').map(Into::into).collect());
             launch.listeners(pids.iter().copied().map(Pid))
         };
         let (named, us) = (format!("vllm serve --port={}", first.port()), [std::process::id()]);

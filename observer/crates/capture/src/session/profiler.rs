@@ -1,8 +1,6 @@
 //! `--cpu-profile`: tells the profiler which processes there are, and takes its records.
 
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use observer_host::threads::profile;
@@ -11,50 +9,52 @@ use observer_model::{Body, Health, HealthState, PROFILER, Pid};
 
 use super::Session;
 
-/// For the names of the last samples.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long the end of a session waits for the frames of the last samples to be named.
+const FINISH_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) enum Profiler {
+pub(super) enum ProfilerState {
     Off,
     Wanted,
-    /// With the processes that it was last told of.
+    /// With the processes that the profiler was last told of.
     On(Profiling, Vec<Pid>),
 }
 
-impl Profiler {
+impl ProfilerState {
     pub fn new(is_wanted: bool) -> Self {
         if is_wanted { Self::Wanted } else { Self::Off }
     }
 }
 
 impl Session {
-    /// Once an interval, and with `is_last` before the session ends.
-    pub(super) fn profile(&mut self, is_last: bool) {
-        if matches!(self.profiler, Profiler::Wanted) {
+    /// Call once an interval.
+    pub(super) fn update_profile(&mut self) {
+        if matches!(self.profiler, ProfilerState::Wanted) {
             self.start_profiler();
         }
-        let Profiler::On(profiling, told) = &mut self.profiler else { return };
+        let ProfilerState::On(profiling, pids) = &mut self.profiler else { return };
         self.batch.extend(profiling.records.try_iter());
-        if !self.supply.pids().eq(told.iter().copied()) {
-            *told = self.supply.pids().collect();
-            // Its thread ends only when this sender is dropped.
-            let _ = profiling.targets.send(told.clone());
+        if !self.source.pids().eq(pids.iter().copied()) {
+            *pids = self.source.pids().collect();
+            // The profiler's thread ends only when this sender is dropped.
+            let _ = profiling.targets.send(pids.clone());
         }
-        if is_last
-            && let Profiler::On(Profiling { targets, records }, _) =
-                std::mem::replace(&mut self.profiler, Profiler::Off)
-        {
-            drop(targets);
-            let deadline = Instant::now() + PATIENCE;
-            let next =
-                || records.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok();
-            self.batch.extend(std::iter::from_fn(next));
+    }
+
+    pub(super) fn finish_profile(&mut self) {
+        self.update_profile();
+        let profiler = std::mem::replace(&mut self.profiler, ProfilerState::Off);
+        let ProfilerState::On(Profiling { targets, records }, _) = profiler else { return };
+        drop(targets);
+        let deadline = Instant::now() + FINISH_TIMEOUT;
+        let time_left = || deadline.saturating_duration_since(Instant::now());
+        while let Ok(record) = records.recv_timeout(time_left()) {
+            self.batch.push(record);
         }
     }
 
     fn start_profiler(&mut self) {
-        let (profiler, state, detail) = match profile::start(self.clock) {
-            Ok(profiling) => (Profiler::On(profiling, Vec::new()), HealthState::Healthy, None),
+        let (profiler, state, detail) = match profile::start(self.clock.for_threads()) {
+            Ok(profiling) => (ProfilerState::On(profiling, Vec::new()), HealthState::Healthy, None),
             Err(cause) => {
                 let detail = match cause.kind() {
                     io::ErrorKind::PermissionDenied => {
@@ -66,7 +66,7 @@ impl Session {
                 };
                 let _ =
                     writeln!(io::stderr(), "warning: there will be no CPU profile, since {detail}");
-                (Profiler::Off, HealthState::Unsupported, Some(detail))
+                (ProfilerState::Off, HealthState::Unsupported, Some(detail))
             }
         };
         self.profiler = profiler;

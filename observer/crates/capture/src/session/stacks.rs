@@ -1,89 +1,91 @@
-//! Looks twice at every thread's stack. Reading them can wait on a hung target's locks, so it has a
-//! thread of its own.
+//! Reads every thread's stack twice, to tell the threads that are stuck from those that work.
+//!
+//! A read can wait on the locks of a process that hangs, so each snapshot has a thread of its own.
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::mpsc::{
-    Receiver, RecvTimeoutError, Sender, {self},
-};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use observer_host::source::cpu_time_of;
 use observer_host::threads::{Reader, Threads};
 use observer_host::{monotonic_ns, threads};
-use observer_model::rate_limit::Ration;
-use observer_model::{Body, Gap, Pid, Stalled, Thread};
+use observer_model::rate_limit::TokenBucket;
+use observer_model::{Pid, StalledProcess};
 
-use super::Session;
-
-/// Above the ranks and data loaders of most hosts. Ranks are read first.
-const MAX_PROCESSES: usize = 256;
+/// More than the ranks and data loaders of most hosts. Ranks are read first.
+pub(super) const MAX_PROCESSES: usize = 256;
 /// When there is no time for the whole pause, a thread that works has still woken in this much.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
 
-/// Milliseconds of CPU time for the looks of all the agent's sessions together: 0.5% of a core. Jobs
-/// that idle would otherwise each take their own share, and all at one moment.
-static SHARED_TIME: Mutex<Ration> = Mutex::new(Ration::per_second(8000, 5));
-/// What a look holds of that until its cost is known.
-const DEPOSIT_MS: u64 = 1000;
+/// Milliseconds of CPU time for the snapshots of all the agent's sessions together: 0.5% of a core.
+/// Jobs that idle would otherwise each take their own share, and all at one moment.
+static SHARED_CPU_TIME: Mutex<TokenBucket> = Mutex::new(TokenBucket::per_second(8000, 5));
+/// What a snapshot is charged until its cost is known.
+const ESTIMATED_COST_MS: u64 = 1000;
 
-fn shared_time() -> MutexGuard<'static, Ration> {
-    SHARED_TIME.lock().unwrap_or_else(PoisonError::into_inner)
+fn shared_cpu_time() -> MutexGuard<'static, TokenBucket> {
+    SHARED_CPU_TIME.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Half is kept for a job that is known to be in a call that has not returned.
-pub(super) fn has_shared_time(is_urgent: bool) -> bool {
-    shared_time().left(monotonic_ns()) > if is_urgent { 0 } else { 4 * DEPOSIT_MS }
+/// Whether the agent can afford a snapshot. Half of its allowance is kept for urgent ones, where
+/// the job is known to be in a call that has not returned.
+pub(super) fn has_shared_cpu_time(is_urgent: bool) -> bool {
+    shared_cpu_time().left(monotonic_ns()) > if is_urgent { 0 } else { 4 * ESTIMATED_COST_MS }
 }
 
-/// Stacks that are being read.
-pub(super) struct Look {
+/// The stacks of a job, while they are being read and afterwards.
+pub(super) struct StackSnapshot {
     pub began_ns: u64,
-    /// What has come so far, of each process's two readings.
-    seen: BTreeMap<Pid, Vec<Threads>>,
-    unread: usize,
-    read: Receiver<(Pid, Threads)>,
-    /// Dropping it cuts the pause short.
-    pause: Option<Sender<()>>,
+    /// What has come so far of each process's two readings.
+    pub readings: BTreeMap<Pid, Vec<Threads>>,
+    /// Whether the job has more than [`MAX_PROCESSES`].
+    pub is_truncated: bool,
+    /// Disconnects when the reading thread has ended.
+    pub results: Receiver<(Pid, Threads)>,
+    /// Dropping this cuts the pause between the readings short.
+    pub pause: Option<Sender<()>>,
 }
 
-impl Look {
-    /// The second reading begins `pause` after the first has ended.
-    fn start(
+impl StackSnapshot {
+    /// The second reading begins `pause` after the first has ended. `may_sample` allows perf
+    /// events, which give the native stack of a running thread.
+    pub fn start(
         began_ns: u64,
         mut pids: Vec<Pid>,
-        samples: bool,
+        may_sample: bool,
         pause: Duration,
     ) -> io::Result<Self> {
-        let unread = pids.split_off(pids.len().min(MAX_PROCESSES)).len();
-        let seen = pids.iter().map(|&pid| (pid, Vec::new())).collect();
-        let ((done, read), (hurry, hurried)) = (mpsc::channel(), mpsc::channel());
-        let look = move || {
-            let mut reader = Reader::new(samples);
+        let is_truncated = pids.len() > MAX_PROCESSES;
+        pids.truncate(MAX_PROCESSES);
+        let readings = pids.iter().map(|&pid| (pid, Vec::new())).collect();
+        let ((sender, results), (hurry, hurried)) = (mpsc::channel(), mpsc::channel());
+        let read_twice = move || {
+            let mut reader = Reader::new(may_sample);
             let mut read_all =
-                || pids.iter().all(|&pid| done.send((pid, reader.read(pid))).is_ok());
+                || pids.iter().all(|&pid| sender.send((pid, reader.read(pid))).is_ok());
             if read_all() {
                 std::thread::sleep(SHORTEST_PAUSE);
                 let _ = hurried.recv_timeout(pause.saturating_sub(SHORTEST_PAUSE));
                 read_all();
             }
         };
-        shared_time().spend(monotonic_ns(), DEPOSIT_MS);
+        shared_cpu_time().spend(monotonic_ns(), ESTIMATED_COST_MS);
         std::thread::Builder::new().name("stacks".into()).spawn(move || {
-            let ((), cost) = cpu_time_of(look);
-            shared_time().correct(DEPOSIT_MS, cost.as_millis() as u64);
+            let ((), cost) = cpu_time_of(read_twice);
+            shared_cpu_time().correct(ESTIMATED_COST_MS, cost.as_millis() as u64);
         })?;
-        Ok(Self { began_ns, seen, unread, read, pause: Some(hurry) })
+        Ok(Self { began_ns, readings, is_truncated, results, pause: Some(hurry) })
     }
 
-    /// Takes what comes within `patience`. True once that is all.
-    pub fn collect(&mut self, patience: Duration) -> bool {
-        let deadline = Instant::now() + patience;
+    /// Takes the readings that come within `timeout`. True once the reading thread has ended.
+    pub fn collect(&mut self, timeout: Duration) -> bool {
+        let deadline = Instant::now() + timeout;
         loop {
-            match self.read.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+            match self.results.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
                 Ok((pid, threads)) => {
-                    let readings = self.seen.entry(pid).or_default();
+                    let readings = self.readings.entry(pid).or_default();
                     // What a process did before it exited is still worth having.
                     if readings.is_empty() || !threads.threads.is_empty() {
                         readings.push(threads);
@@ -94,53 +96,16 @@ impl Look {
         }
     }
 
-    /// Keeps only the means to tell whether its thread has returned.
-    pub fn spent(self) -> Self {
-        Self { seen: BTreeMap::new(), ..self }
-    }
-
     pub fn hurry(&mut self) {
         self.pause = None;
     }
 
-    pub fn processes(&self) -> Vec<Stalled> {
+    /// What each process did between its two readings.
+    pub fn processes(&self) -> Vec<StalledProcess> {
         let describe = |(&pid, readings): (_, &Vec<Threads>)| match readings.first() {
             Some(first) => threads::compare(pid, first, readings.get(1)),
-            None => Stalled { pid, ..Stalled::default() },
+            None => StalledProcess { pid, ..StalledProcess::default() },
         };
-        self.seen.iter().map(describe).collect()
-    }
-}
-
-impl Session {
-    /// Starts on the processes that there are now.
-    pub(super) fn look(&mut self, pause: Duration) -> io::Result<Look> {
-        let mut pids: Vec<_> = self.supply.pids().collect();
-        pids.sort_by_key(|&pid| !self.analysis.hangs.matters(pid));
-        Look::start(self.clock.now_ns(), pids, self.settings.probes.is_some(), pause)
-    }
-
-    /// Records the latest stacks, and a gap for each that is missing.
-    pub(super) fn record_stacks(&mut self, look: &mut Look, number: u32) {
-        for (pid, mut readings) in std::mem::take(&mut look.seen) {
-            let Some(Threads { threads, problem, .. }) = readings.pop() else {
-                self.lacks_stacks(Some(pid), look.began_ns, "they could not be read in time");
-                continue;
-            };
-            for thread in threads {
-                self.emit(Body::Thread(Thread { look: number, ..thread }.into()));
-            }
-            problem.inspect(|reason| self.lacks_stacks(Some(pid), look.began_ns, reason));
-            self.flush();
-        }
-        if look.unread > 0 {
-            let reason = format!("only {MAX_PROCESSES} processes are read");
-            self.lacks_stacks(None, look.began_ns, &reason);
-        }
-    }
-
-    fn lacks_stacks(&mut self, pid: Option<Pid>, start_ns: u64, reason: &str) {
-        let (signal, reason) = ("stacks".into(), reason.into());
-        self.emit(Body::Gap(Gap { signal, pid, start_ns, end_ns: None, reason }));
+        self.readings.iter().map(describe).collect()
     }
 }

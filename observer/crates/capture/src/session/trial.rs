@@ -3,70 +3,79 @@
 use std::process::Child;
 use std::{io, mem};
 
-use observer_model::EndReason;
+use observer_model::{EndReason, Pid};
 
-use super::merge::Lead;
-use super::signals::Received;
-use super::{Session, Signals};
+use super::Session;
+use super::run::{StopCondition, UntilCommandExits};
+use crate::signals::{ReceivedSignal, Signals};
 
-/// Samples come once a second, which is too seldom for the peak of a short run.
-const PAUSE_NS: u64 = 50_000_000;
-/// A look costs some 20 microseconds for each.
-const PROCESSES: usize = 16;
+/// How often peak memory is read. Samples come once a second, which is too seldom for a short run.
+const PEAK_PERIOD_NS: u64 = 50_000_000;
+/// Reading a peak costs some 20 microseconds for each process.
+const MAX_PROCESSES: usize = 16;
 
-struct Trial<'a> {
-    command: &'a Child,
+/// The stop condition of `compare`, which also follows the job's peak memory.
+struct UntilTrialEnds {
+    command: UntilCommandExits,
     due_ns: u64,
     peak_bytes: Option<u64>,
 }
 
-impl Lead for Trial<'_> {
-    fn turn(&mut self, session: &mut Session, is_time_up: bool) -> Option<EndReason> {
+impl StopCondition for UntilTrialEnds {
+    fn check(&mut self, session: &mut Session, is_time_up: bool) -> Option<EndReason> {
         let now_ns = session.clock.now_ns();
         if now_ns >= self.due_ns {
-            self.due_ns = now_ns + PAUSE_NS;
-            let peaks = session.supply.pids().take(PROCESSES).filter_map(|it| high_water(it.0));
-            self.peak_bytes = self.peak_bytes.max(peaks.max());
+            self.due_ns = now_ns + PEAK_PERIOD_NS;
+            for pid in session.source.pids().take(MAX_PROCESSES) {
+                self.peak_bytes = self.peak_bytes.max(peak_resident_bytes(pid.0));
+            }
         }
-        Some(self.command).turn(session, is_time_up)
+        self.command.check(session, is_time_up)
     }
 
-    fn signal(&mut self, signal: Received) -> Option<EndReason> {
+    fn on_signal(&mut self, signal: ReceivedSignal) -> Option<EndReason> {
         signal.asks_to_stop().then_some(EndReason::Signal)
     }
 
-    fn due_ns(&self) -> u64 {
-        self.due_ns
+    fn due_ns(&self) -> Option<u64> {
+        Some(self.due_ns)
     }
 }
 
 impl Session {
-    /// Observes a command of ours, and ends what it leaves behind, which would disturb the next. Also
-    /// gives the most host memory that any one of its processes held.
+    /// Observes a command of ours, and ends what it leaves behind, which would disturb the next
+    /// run. Also returns the most host memory that any one of its processes held.
     pub fn run_trial(
         &mut self,
         signals: &Signals,
         command: &Child,
     ) -> io::Result<(EndReason, Option<u64>)> {
-        let mut trial = Trial { command, due_ns: self.clock.now_ns() + PAUSE_NS, peak_bytes: None };
-        let reason = self.follow(signals, &mut trial);
-        self.end_family();
-        // The kernel's figure is exact, but includes the copy of us that it was before its exec.
-        let at_exit = peak_at_exit(command).filter(|&it| Some(it) > high_water(std::process::id()));
-        // Ctrl-C reaches the command too, which may well go first.
-        let is_stopped = std::iter::from_fn(|| signals.next()).any(Received::asks_to_stop);
-        Ok((if is_stopped { EndReason::Signal } else { reason? }, trial.peak_bytes.max(at_exit)))
+        let mut trial = UntilTrialEnds {
+            command: UntilCommandExits(Pid(command.id())),
+            due_ns: self.clock.now_ns() + PEAK_PERIOD_NS,
+            peak_bytes: None,
+        };
+        let reason = self.run_until(&mut trial, signals);
+        self.terminate();
+        // The kernel's figure is exact, but includes the time before the exec, when the command was
+        // a copy of us.
+        let own_peak = peak_resident_bytes(std::process::id());
+        let at_exit = peak_at_exit(command).filter(|&bytes| Some(bytes) > own_peak);
+        // Ctrl-C reaches the command too, so its exit may have been seen first.
+        let reason = if signals.any_asks_to_stop() { EndReason::Signal } else { reason? };
+        Ok((reason, trial.peak_bytes.max(at_exit)))
     }
 }
 
-fn high_water(pid: u32) -> Option<u64> {
+fn peak_resident_bytes(pid: u32) -> Option<u64> {
     Some(procfs::process::Process::new(pid as i32).ok()?.status().ok()?.vmhwm? << 10)
 }
 
-/// Of the command and the descendants that it waited for. It stays to be reaped.
+/// The peak of the command and of the descendants that it waited for. The command is not reaped.
 fn peak_at_exit(command: &Child) -> Option<u64> {
     let flags = libc::WEXITED | libc::WNOWAIT | libc::WNOHANG;
-    // SAFETY: both are plain data, and the call writes only to them. libc's own has no usage.
+    // SAFETY: both are plain data, and the call writes only to them. libc's `waitid` gives no
+    // usage.
     unsafe {
         let (mut info, mut usage) = mem::zeroed::<(libc::siginfo_t, libc::rusage)>();
         let result = libc::syscall(

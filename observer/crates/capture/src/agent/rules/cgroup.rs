@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
+use observer_host::mounts;
 use regex::Regex;
 
 const USUAL_MOUNT: &str = "/sys/fs/cgroup";
@@ -11,19 +12,19 @@ const OUTSIDE: &str = "the agent is in a cgroup namespace, from which that path 
 
 /// Cgroups, each with everything below it.
 #[derive(Clone, Debug)]
-pub(super) struct Subtree {
-    /// As in [`Mount`]. `None` for any hierarchy.
+pub(super) struct CgroupSubtree {
+    /// As in [`HierarchyMount`]. `None` for any hierarchy.
     options: Option<String>,
     path: Regex,
 }
 
-pub(super) struct Mounts {
-    list: Vec<Mount>,
+pub(super) struct HierarchyMounts {
+    list: Vec<HierarchyMount>,
     /// Whether we see processes outside our cgroup namespace, whose paths start with `/..`.
     sees_outside: bool,
 }
 
-struct Mount {
+struct HierarchyMount {
     /// Under cgroup v1 these hold the names of its controllers. Empty for v2, as its names are.
     options: String,
     /// The cgroup that is mounted.
@@ -31,9 +32,13 @@ struct Mount {
     point: PathBuf,
 }
 
-impl Subtree {
+impl CgroupSubtree {
     /// A path that is not absolute matches at any depth.
-    fn new(mount: Option<&Mount>, path: &Path, has_wildcards: bool) -> Result<Self, String> {
+    fn new(
+        mount: Option<&HierarchyMount>,
+        path: &Path,
+        has_wildcards: bool,
+    ) -> Result<Self, String> {
         let mut pattern = String::from(if path.has_root() { "^" } else { "" });
         for part in path.iter().filter(|&it| it != "/" && it != ".") {
             let part = regex::escape(&part.to_string_lossy());
@@ -58,46 +63,38 @@ impl Subtree {
     }
 }
 
-impl Mounts {
+impl HierarchyMounts {
     pub fn own() -> Result<Self, String> {
-        let path = "/proc/self/mountinfo";
-        let table = fs::read(path).map_err(|cause| format!("cannot read {path}: {cause}"))?;
+        let table =
+            mounts::own().map_err(|cause| format!("cannot read /proc/self/mountinfo: {cause}"))?;
         let init = fs::read_to_string("/proc/1/cgroup").unwrap_or_default();
-        Ok(Self::new(&String::from_utf8_lossy(&table), &init))
+        Ok(Self::new(table, &init))
     }
 
-    pub fn new(mountinfo: &str, cgroups_of_init: &str) -> Self {
-        let mount = |line: &str| {
-            let words: Vec<_> = line.split(' ').collect();
-            let options = match words[words.iter().position(|&it| it == "-")?..] {
-                [_, "cgroup2", ..] => "",
-                [_, "cgroup", _, options] => options,
-                _ => return None,
-            };
-            // systemd's names hold backslashes.
-            let path =
-                |at: usize| Some(words.get(at)?.replace(r"\040", " ").replace(r"\134", r"\"));
-            Some(Mount { options: options.into(), top: path(3)?.into(), point: path(4)?.into() })
+    pub fn new(table: Vec<mounts::Mount>, cgroups_of_init: &str) -> Self {
+        let hierarchy = |mount: mounts::Mount| {
+            let options = mount.cgroup_controllers()?;
+            Some(HierarchyMount { options, top: mount.root, point: mount.point })
         };
-        let list = mountinfo.lines().filter_map(mount).collect();
+        let list = table.into_iter().filter_map(hierarchy).collect();
         Self { list, sees_outside: cgroups_of_init.contains(":/..") }
     }
 
     /// A directory under a mount, or a path as `/proc/PID/cgroup` shows it.
-    pub fn existing(&self, text: &str) -> Result<Subtree, String> {
+    pub fn existing(&self, text: &str) -> Result<CgroupSubtree, String> {
         let given = not_blank(text)?;
         let missing = "there is no such cgroup; give a directory under a cgroup mount, \
             or a path as /proc/PID/cgroup shows it";
         if let Some((mount, path)) = self.under_mount(given)? {
             given.is_dir().then_some(()).ok_or(missing)?;
-            return Subtree::new(Some(mount), &path, false);
+            return CgroupSubtree::new(Some(mount), &path, false);
         }
         let path = Path::new("/").join(given);
-        let is_in = |mount: &Mount| {
+        let is_in = |mount: &HierarchyMount| {
             let below = path.strip_prefix(&mount.top).ok().filter(|it| !goes_up(it));
             below.is_some_and(|it| mount.point.join(it).is_dir())
         };
-        let subtree = Subtree::new(None, &path, false)?;
+        let subtree = CgroupSubtree::new(None, &path, false)?;
         // No mount need show what is outside our namespace.
         let exists = self.list.iter().any(is_in) || (goes_up(&path) && has_a_process(&subtree));
         exists.then_some(subtree).ok_or(missing.into())
@@ -105,24 +102,24 @@ impl Mounts {
 
     /// The same, but it need not exist, `*` stands for any text within a name, and a relative path
     /// matches at any depth.
-    pub fn pattern(&self, text: &str) -> Result<Subtree, String> {
+    pub fn pattern(&self, text: &str) -> Result<CgroupSubtree, String> {
         let given = not_blank(text)?;
         if !given.has_root() {
-            return Subtree::new(None, given, true);
+            return CgroupSubtree::new(None, given, true);
         }
         match self.under_mount(given)? {
-            Some((mount, path)) => Subtree::new(Some(mount), &path, true),
+            Some((mount, path)) => CgroupSubtree::new(Some(mount), &path, true),
             // Either would never match, and so silently exclude nothing.
             None if given.starts_with(USUAL_MOUNT) => Err("no cgroups are mounted there".into()),
             None if self.sees_outside && !goes_up(given) => {
                 Err(format!("{OUTSIDE}, or only the cgroup's own name"))
             }
-            None => Subtree::new(None, given, true),
+            None => CgroupSubtree::new(None, given, true),
         }
     }
 
     /// The mount that a directory is under, and its path in that hierarchy.
-    fn under_mount(&self, directory: &Path) -> Result<Option<(&Mount, PathBuf)>, String> {
+    fn under_mount(&self, directory: &Path) -> Result<Option<(&HierarchyMount, PathBuf)>, String> {
         // `cpu` is often a link to `cpu,cpuacct`.
         let resolved = |start: &Path| {
             Some(start.canonicalize().ok()?.join(directory.strip_prefix(start).ok()?))
@@ -146,7 +143,7 @@ fn goes_up(path: &Path) -> bool {
     path.components().any(|it| it == Component::ParentDir)
 }
 
-fn has_a_process(subtree: &Subtree) -> bool {
+fn has_a_process(subtree: &CgroupSubtree) -> bool {
     let folders = fs::read_dir("/proc").into_iter().flatten().flatten();
     let mut lists = folders.filter_map(|it| fs::read(it.path().join("cgroup")).ok());
     lists.any(|it| subtree.holds(&String::from_utf8_lossy(&it)))

@@ -11,34 +11,34 @@ use std::path::Path;
 use observer_host::target::{Invocation, Origin, user_id};
 use regex::Regex;
 
-use self::cgroup::{Mounts, Subtree};
+use self::cgroup::{CgroupSubtree, HierarchyMounts};
 
 const OPT_OUT_VARIABLE: &str = "STORMLOG_OBSERVE";
 const OPT_OUT_VALUES: [&str; 4] = ["0", "off", "false", "no"];
 
 #[derive(Clone, Debug, Default)]
-pub struct Rules {
-    scope: Option<Subtree>,
-    pub include: List,
-    pub exclude: List,
+pub struct AgentRules {
+    scope: Option<CgroupSubtree>,
+    pub include: RuleList,
+    pub exclude: RuleList,
     /// Whether tools that only watch or serve the GPUs count as jobs.
     pub observes_monitors: bool,
 }
 
 /// Matches a process that any one of its entries matches.
 #[derive(Clone, Debug, Default)]
-pub struct List(Vec<(Entry, String)>);
+pub struct RuleList(Vec<(RuleEntry, String)>);
 
 #[derive(Clone, Debug)]
-enum Entry {
-    Cgroup(Subtree),
+enum RuleEntry {
+    Cgroup(CgroupSubtree),
     User(u32),
     Command(Regex),
 }
 
 /// Why a process is left alone.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Refusal {
+pub enum RuleRefusal {
     OptedOut,
     /// With the rule, in words.
     Excluded(String),
@@ -47,7 +47,7 @@ pub enum Refusal {
     NotIncluded,
 }
 
-impl Refusal {
+impl RuleRefusal {
     pub const NAMES: [&str; 4] = ["opted_out", "excluded", "monitor", "not_included"];
 
     /// For a label or a JSON value.
@@ -61,7 +61,7 @@ impl Refusal {
     }
 }
 
-impl fmt::Display for Refusal {
+impl fmt::Display for RuleRefusal {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::OptedOut => write!(out, "it opted out with {OPT_OUT_VARIABLE}"),
@@ -72,39 +72,41 @@ impl fmt::Display for Refusal {
     }
 }
 
-impl Rules {
-    /// `--cgroup`, which must exist.
+impl AgentRules {
+    /// Applies `--cgroup`, which must exist.
     pub fn confine(&mut self, path: &str) -> Result<(), String> {
-        self.scope = Some(Mounts::own()?.existing(path)?);
+        self.scope = Some(HierarchyMounts::own()?.existing(path)?);
         Ok(())
     }
 
-    /// `--cgroup`, given `/proc/PID/cgroup`. Nothing more is read of a process outside it.
+    /// Whether a process with this `/proc/PID/cgroup` is within `--cgroup`. Nothing more is read of
+    /// one that is not.
     pub fn is_in_scope(&self, cgroups: &str) -> bool {
         self.scope.as_ref().is_none_or(|it| it.holds(cgroups))
     }
 
-    /// Opens nothing. A descendant of an observed process need not match an include rule.
+    /// Judges a process without opening any file. A descendant of an observed process need not
+    /// match an include rule.
     pub fn refusal(
         &self,
         origin: &Origin,
         invocation: &Invocation,
         is_descendant: bool,
-    ) -> Option<Refusal> {
+    ) -> Option<RuleRefusal> {
         if opts_out(invocation) {
-            return Some(Refusal::OptedOut);
+            return Some(RuleRefusal::OptedOut);
         }
         let command = invocation.arguments.join(" ");
         if let Some(rule) = self.exclude.first_match(origin, &command) {
-            return Some(Refusal::Excluded(rule.into()));
+            return Some(RuleRefusal::Excluded(rule.into()));
         }
         if let Some(tool) = monitors::name(invocation).filter(|_| !self.observes_monitors) {
-            return Some(Refusal::Monitor(tool));
+            return Some(RuleRefusal::Monitor(tool));
         }
         let is_included = is_descendant
             || self.include.0.is_empty()
             || self.include.first_match(origin, &command).is_some();
-        (!is_included).then_some(Refusal::NotIncluded)
+        (!is_included).then_some(RuleRefusal::NotIncluded)
     }
 }
 
@@ -113,17 +115,17 @@ pub(super) fn opts_out(invocation: &Invocation) -> bool {
     OPT_OUT_VALUES.iter().any(|it| wish.eq_ignore_ascii_case(it))
 }
 
-impl PartialEq for List {
+impl PartialEq for RuleList {
     fn eq(&self, other: &Self) -> bool {
         self.0.iter().map(|it| &it.1).eq(other.0.iter().map(|it| &it.1))
     }
 }
 
-impl List {
+impl RuleList {
     /// It need not exist yet, since schedulers make their cgroups as jobs come.
     pub fn add_cgroup(&mut self, pattern: &str) -> Result<(), String> {
-        let subtree = Mounts::own()?.pattern(pattern)?;
-        self.0.push((Entry::Cgroup(subtree), format!("the cgroup {pattern}")));
+        let subtree = HierarchyMounts::own()?.pattern(pattern)?;
+        self.0.push((RuleEntry::Cgroup(subtree), format!("the cgroup {pattern}")));
         Ok(())
     }
 
@@ -133,7 +135,7 @@ impl List {
         let uid = user.parse().ok().or_else(|| user_id(node_root, user));
         let uid =
             uid.ok_or("this node has no such user; give a name that `id` knows, or a number")?;
-        self.0.push((Entry::User(uid), format!("the user {user}")));
+        self.0.push((RuleEntry::User(uid), format!("the user {user}")));
         Ok(())
     }
 
@@ -147,16 +149,16 @@ impl List {
             let cause = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
             format!("it is not a regular expression: {cause}")
         })?;
-        self.0.push((Entry::Command(regex), format!("commands that match {pattern}")));
+        self.0.push((RuleEntry::Command(regex), format!("commands that match {pattern}")));
         Ok(())
     }
 
-    /// In words.
+    /// Describes the first entry that matches.
     fn first_match(&self, origin: &Origin, command: &str) -> Option<&str> {
         let found = self.0.iter().find(|(entry, _)| match entry {
-            Entry::Cgroup(subtree) => subtree.holds(&origin.cgroups),
-            Entry::User(uid) => origin.real_uid == Some(*uid),
-            Entry::Command(regex) => regex.is_match(command),
+            RuleEntry::Cgroup(subtree) => subtree.holds(&origin.cgroups),
+            RuleEntry::User(uid) => origin.real_uid == Some(*uid),
+            RuleEntry::Command(regex) => regex.is_match(command),
         });
         found.map(|(_, words)| words.as_str())
     }

@@ -31,7 +31,8 @@ const NAMES: [&str; 24] = [
     observer_model::PRODUCT,
 ];
 
-/// By the name of its executable or, for those written in Python, of its script.
+/// Recognises a monitor by the name of its executable or, if it is written in Python, of its
+/// script.
 pub(super) fn name(invocation: &Invocation) -> Option<&'static str> {
     // A daemon outlives the upgrade that replaces its file.
     let program = file_name(&invocation.program)?.trim_end_matches(" (deleted)");

@@ -6,9 +6,9 @@ use tempfile::TempDir;
 use super::*;
 
 /// A hybrid machine's mounts in a folder, whose path takes the place of `@`.
-struct Machine(TempDir, Mounts);
+struct MountFixture(TempDir, HierarchyMounts);
 
-impl Machine {
+impl MountFixture {
     fn new(top: &str, init: &str) -> Self {
         let root = tempfile::tempdir().unwrap();
         for folder in ["cpu,cpuacct/jobs/a", "unified/system.slice", "systemd/jobs"] {
@@ -23,20 +23,20 @@ impl Machine {
              4 1 0:4 {top} @/unified rw - cgroup2 cgroup2 rw,nsdelegate\n"
         );
         let table = table.replace('@', root.path().canonicalize().unwrap().to_str().unwrap());
-        Self(root, Mounts::new(&table, init))
+        Self(root, HierarchyMounts::new(observer_host::mounts::parse(&table), init))
     }
 
-    fn existing(&self, text: &str) -> Result<Subtree, String> {
+    fn existing(&self, text: &str) -> Result<CgroupSubtree, String> {
         self.1.existing(&text.replace('@', self.0.path().to_str().unwrap()))
     }
 
-    fn pattern(&self, text: &str) -> Result<Subtree, String> {
+    fn pattern(&self, text: &str) -> Result<CgroupSubtree, String> {
         self.1.pattern(&text.replace('@', self.0.path().to_str().unwrap()))
     }
 }
 
 #[track_caller]
-fn assert_holds(subtree: Result<Subtree, String>, inside: &[&str], outside: &[&str]) {
+fn assert_holds(subtree: Result<CgroupSubtree, String>, inside: &[&str], outside: &[&str]) {
     let subtree = subtree.unwrap();
     assert_eq!(inside.iter().find(|it| !subtree.holds(it)), None, "{subtree:?}");
     assert_eq!(outside.iter().find(|it| subtree.holds(it)), None, "{subtree:?}");
@@ -44,7 +44,7 @@ fn assert_holds(subtree: Result<Subtree, String>, inside: &[&str], outside: &[&s
 
 #[test]
 fn a_directory_stands_for_whole_names_in_its_own_hierarchy() {
-    let machine = Machine::new("/", "0::/init.scope");
+    let machine = MountFixture::new("/", "0::/init.scope");
     let inside = ["0::/\n2:cpu,cpuacct:/jobs", "2:cpu,cpuacct:/jobs/a:b/c"];
     let outside =
         ["2:cpu,cpuacct:/jobs2", "2:cpu,cpuacct:/x/jobs", "0::/jobs", "1:cpuset:/jobs", ""];
@@ -57,7 +57,7 @@ fn a_directory_stands_for_whole_names_in_its_own_hierarchy() {
 
 #[test]
 fn a_path_as_proc_shows_it_stands_for_any_hierarchy() {
-    let machine = Machine::new("/", "");
+    let machine = MountFixture::new("/", "");
     for text in ["/jobs", "/jobs/", "jobs"] {
         assert_holds(machine.existing(text), &["0::/jobs/b", "3:pids:/jobs"], &["0::/x/jobs"]);
     }
@@ -65,7 +65,7 @@ fn a_path_as_proc_shows_it_stands_for_any_hierarchy() {
 
 #[test]
 fn a_mount_of_one_cgroup_gives_the_paths_below_that() {
-    let machine = Machine::new(r"/docker/a\134x2db", "");
+    let machine = MountFixture::new(r"/docker/a\134x2db", "");
     let path = r"0::/docker/a\x2db/system.slice";
     assert_holds(machine.existing("@/unified/system.slice"), &[path], &["0::/system.slice"]);
     assert_holds(machine.existing(&path[3..]), &[path], &["0::/system.slice"]);
@@ -73,7 +73,7 @@ fn a_mount_of_one_cgroup_gives_the_paths_below_that() {
 
 #[test]
 fn a_scope_that_does_not_exist_is_refused() {
-    let machine = Machine::new("/", "");
+    let machine = MountFixture::new("/", "");
     for text in ["/job", "/j*", "@/cpu/none", "@", "@/unified/cgroup.procs", "/../systemd", "/etc"]
     {
         assert!(machine.existing(text).unwrap_err().contains("no such cgroup"), "{text}");
@@ -83,7 +83,7 @@ fn a_scope_that_does_not_exist_is_refused() {
 
 #[test]
 fn a_rules_cgroup_need_not_exist_and_may_hold_wildcards() {
-    let machine = Machine::new("/", "");
+    let machine = MountFixture::new("/", "");
     let (job, other) = ("2:cpu,cpuacct:/slurm_n1/uid_7/job_1", "2:cpu,cpuacct:/slurm/x/uid_77");
     for text in ["/slurm*/uid_7", "@/cpu/*/uid_7/", "uid_7", "uid_*/job_*"] {
         assert_holds(machine.pattern(text), &[job], &[other]);
@@ -93,7 +93,7 @@ fn a_rules_cgroup_need_not_exist_and_may_hold_wildcards() {
 
 #[test]
 fn in_a_cgroup_namespace_a_rule_that_could_never_match_is_refused() {
-    let machine = Machine::new("/../..", "0::/../../init.scope");
+    let machine = MountFixture::new("/../..", "0::/../../init.scope");
     for text in ["/system.slice", "@/unified/system.slice"] {
         assert!(machine.pattern(text).unwrap_err().contains("cgroup namespace"), "{text}");
     }
@@ -103,7 +103,7 @@ fn in_a_cgroup_namespace_a_rule_that_could_never_match_is_refused() {
 }
 
 /// Leading words with `=` are variables, and the next is the program.
-fn verdict(rules: &Rules, uid: u32, line: &str, is_descendant: bool) -> &'static str {
+fn verdict(rules: &AgentRules, uid: u32, line: &str, is_descendant: bool) -> &'static str {
     let words = line.split(' ').map(String::from);
     let (environment, arguments): (Vec<_>, Vec<_>) = words.partition(|it| it.contains('='));
     let program = arguments[0].replace('+', " ").into();
@@ -115,7 +115,7 @@ fn verdict(rules: &Rules, uid: u32, line: &str, is_descendant: bool) -> &'static
 
 #[test]
 fn any_entry_includes_and_exclusion_wins() {
-    let mut rules = Rules::default();
+    let mut rules = AgentRules::default();
     rules.include.add_user("root", Path::new("/")).unwrap();
     rules.include.add_cgroup("users/u7").unwrap();
     rules.include.add_command(r"python train\.py").unwrap();
@@ -136,24 +136,24 @@ fn any_entry_includes_and_exclusion_wins() {
 
 #[test]
 fn a_job_opts_out_in_any_usual_spelling() {
-    let said = |it| verdict(&Rules::default(), 0, &format!("STORMLOG_OBSERVE={it} a"), true);
+    let said = |it| verdict(&AgentRules::default(), 0, &format!("STORMLOG_OBSERVE={it} a"), true);
     assert_eq!(["0", "off", "False", "NO\r"].map(said), ["opted_out"; 4]);
     assert_eq!(["1", "on", "", "nothing"].map(said), ["observed"; 4]);
 }
 
 #[test]
 fn monitors_are_left_out_unless_asked_for() {
-    let all = Rules { observes_monitors: true, ..Rules::default() };
+    let all = AgentRules { observes_monitors: true, ..AgentRules::default() };
     for line in [
         "/usr/bin/nvidia-smi -l",
         "/usr/bin/nv-hostengine+(deleted)",
         "/usr/bin/python3.12 -u /opt/rocm/bin/amd-smi monitor",
         "/usr/bin/stormlog-observe run",
     ] {
-        let verdicts = [&Rules::default(), &all].map(|it| verdict(it, 0, line, false));
+        let verdicts = [&AgentRules::default(), &all].map(|it| verdict(it, 0, line, false));
         assert_eq!(verdicts, ["monitor", "observed"], "{line}");
     }
     for line in ["/bin/python train.py nvidia-smi", "/opt/nvidia-smi/train", "/bin/python"] {
-        assert_eq!(verdict(&Rules::default(), 0, line, false), "observed", "{line}");
+        assert_eq!(verdict(&AgentRules::default(), 0, line, false), "observed", "{line}");
     }
 }

@@ -65,6 +65,7 @@ mod tests {
     use std::fs;
 
     use observer_model::Pid;
+    use proptest::prelude::*;
 
     use super::*;
 
@@ -110,5 +111,16 @@ mod tests {
         assert_eq!(found(&[ON_MAIN]), (None, Some("main".into())));
         assert_eq!(found(&[ON_MAIN, ("job/.git/refs/heads/main", "root:x:0:0\n")]).0, None);
         assert_eq!(found(&[("job/.git/HEAD", "ref: refs/heads/.invalid\n")]), (None, None));
+    }
+
+    proptest! {
+        #![proptest_config(observer_model::testing::seeded(128))]
+
+        #[test]
+        fn whatever_a_reference_holds_only_a_hash_is_a_commit(text in "[0-9a-g]{39,41}|.{0,50}") {
+            let (commit, _) = found(&[ON_MAIN, ("job/.git/refs/heads/main", &text)]);
+            let is_hash = |commit: &String| commit.chars().all(|digit| digit.is_ascii_hexdigit());
+            prop_assert!(commit.as_ref().is_none_or(|commit| commit.len() >= 40 && is_hash(commit)));
+        }
     }
 }

@@ -9,7 +9,7 @@ use observer_model::LibraryVersion;
 const MAX_ENTRIES: usize = 16_384;
 const MAX_PATH_BYTES: usize = 4096;
 
-pub(super) struct Kind {
+pub(super) struct LibraryKind {
     name: &'static str,
     /// The end of its path, up to the first dot of the file's name.
     stem: &'static str,
@@ -17,11 +17,11 @@ pub(super) struct Kind {
     wheel: Option<(&'static str, &'static str)>,
 }
 
-const fn kind(name: &'static str, stem: &'static str) -> Kind {
-    Kind { name, stem, wheel: None }
+const fn kind(name: &'static str, stem: &'static str) -> LibraryKind {
+    LibraryKind { name, stem, wheel: None }
 }
 
-const KINDS: [Kind; 12] = [
+const KINDS: [LibraryKind; 12] = [
     kind("CUDA driver", "/libcuda"),
     kind("CUDA runtime", "/libcudart").of("nvidia", "nvidia_cuda_runtime"),
     kind("cuBLAS", "/libcublas").of("nvidia", "nvidia_cublas"),
@@ -37,7 +37,7 @@ const KINDS: [Kind; 12] = [
     kind("ggml", "/libggml-base"),
 ];
 
-pub(super) fn kind_of(path: &str) -> Option<&'static Kind> {
+pub(super) fn kind_of(path: &str) -> Option<&'static LibraryKind> {
     let (_, file) = path.rsplit_once('/').filter(|_| path.len() <= MAX_PATH_BYTES)?;
     let stem =
         &path[..path.len() - file.len() + file.find('.').filter(|_| file.contains(".so"))?];
@@ -46,7 +46,7 @@ pub(super) fn kind_of(path: &str) -> Option<&'static Kind> {
     KINDS.iter().find(|kind| bundled.map_or(stem, |it| it.0).ends_with(kind.stem))
 }
 
-impl Kind {
+impl LibraryKind {
     const fn of(self, folder: &'static str, wheel: &'static str) -> Self {
         Self { wheel: Some((folder, wheel)), ..self }
     }
@@ -77,6 +77,7 @@ impl Kind {
 #[cfg(test)]
 mod tests {
     use observer_model::Pid;
+    use proptest::prelude::*;
 
     use super::*;
 
@@ -114,6 +115,19 @@ mod tests {
         }
         for file in ["libcudnn_ops.so.9", "libcublasLt.so.12", "torchvision/_C.so", "libcuda.txt"] {
             assert_eq!(described(file), None);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(observer_model::testing::seeded(128))]
+
+        #[test]
+        fn a_library_is_known_in_any_folder_and_under_any_hash_or_version(
+            folder in "[a-zé./ -]{0,20}",
+            suffix in r"(-[0-9a-f]{8})?\.so(\.[0-9]{1,3}){0,3}",
+        ) {
+            let name = |stem| kind_of(&format!("{folder}/{stem}{suffix}")).map(|kind| kind.name);
+            prop_assert_eq!((name("libnccl"), name("libother")), (Some("NCCL"), None));
         }
     }
 }

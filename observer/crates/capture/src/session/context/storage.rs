@@ -3,12 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use observer_host::mounts;
 use observer_host::target::View;
 use observer_model::{DiskKind, Storage};
-use procfs::process::MountInfo;
 
-/// Thousands of mounts.
-const MAX_TABLE_BYTES: u64 = 2 << 20;
 /// Devices and shared memory, which the kernel shows as if they were files.
 const NOT_STORAGE: [&str; 5] = ["/dev/", "/proc/", "/sys/", "/memfd:", "/SYSV"];
 const NETWORK: [&str; 14] = [
@@ -29,36 +27,37 @@ const NETWORK: [&str; 14] = [
 ];
 
 /// By mount point. Of two in one place, the later hides the earlier.
-pub(super) struct Mounts(BTreeMap<PathBuf, Mount>);
+pub(super) struct StorageMounts(BTreeMap<PathBuf, StorageMount>);
 
-pub(super) struct Mount {
+pub(super) struct StorageMount {
     point: String,
     file_system: String,
     /// Its block device's folder in sysfs, if it has one.
     device: PathBuf,
 }
 
-impl Mounts {
+impl StorageMounts {
     pub fn of(view: View) -> Self {
-        let table = view.read("mountinfo", MAX_TABLE_BYTES).unwrap_or_default();
-        Self::parse(&String::from_utf8_lossy(&table))
+        Self::new(mounts::of(view))
     }
 
-    fn parse(table: &str) -> Self {
-        let mounts = table.lines().filter_map(|line| MountInfo::from_line(line).ok()).map(|it| {
+    fn new(table: Vec<mounts::Mount>) -> Self {
+        let mut by_point = BTreeMap::new();
+        for mounts::Mount { device, point, file_system, source, .. } in table {
             // Btrfs gives a number of its own, so only its source names the device.
-            let device = match it.mount_source.as_ref().and_then(|it| it.strip_prefix("/dev/")) {
-                Some(name) if it.majmin.starts_with("0:") => format!("/sys/class/block/{name}"),
-                _ => format!("/sys/dev/block/{}", it.majmin),
+            let device = match source.as_ref().and_then(|source| source.strip_prefix("/dev/")) {
+                Some(name) if device.starts_with("0:") => format!("/sys/class/block/{name}"),
+                _ => format!("/sys/dev/block/{device}"),
             };
-            let point = it.mount_point.to_string_lossy().replace(r"\040", " ");
-            (point.clone().into(), Mount { point, file_system: it.fs_type, device: device.into() })
-        });
-        Self(mounts.collect())
+            let name = point.to_string_lossy().into_owned();
+            by_point
+                .insert(point, StorageMount { point: name, file_system, device: device.into() });
+        }
+        Self(by_point)
     }
 
-    /// Each once, in the order of the paths.
-    pub fn holding<'a>(&self, paths: impl Iterator<Item = &'a Path>) -> Vec<&Mount> {
+    /// The mounts that hold these paths, each once, in the order of the paths.
+    pub fn holding<'a>(&self, paths: impl Iterator<Item = &'a Path>) -> Vec<&StorageMount> {
         let is_stored =
             |path: &&Path| !NOT_STORAGE.iter().any(|it| path.to_string_lossy().starts_with(it));
         let mounts =
@@ -68,7 +67,7 @@ impl Mounts {
     }
 }
 
-impl Mount {
+impl StorageMount {
     pub fn is(&self, storage: &Storage) -> bool {
         storage.mount == self.point && storage.file_system == self.file_system
     }
@@ -102,16 +101,18 @@ mod tests {
 
     #[test]
     fn a_path_is_on_the_innermost_mount_that_shows() {
-        let mounts = Mounts::parse(
+        let mounts = StorageMounts::new(mounts::parse(
             "1 0 0:40 / / rw - overlay overlay rw\n\
              2 1 0:41 / /my\\040data rw - tmpfs tmpfs rw\n\
              3 2 0:42 / /my\\040data rw - nfs4 filer:/data rw\n\
              4 1 0:43 / /dev rw - tmpfs tmpfs rw\n\
              damaged\n",
-        );
+        ));
         let paths = ["/my data/a", "/dev/nvidia0", "/my database", "/my data/b", "[heap]"];
-        let held =
-            mounts.holding(paths.into_iter().map(Path::new)).into_iter().map(Mount::describe);
+        let held = mounts
+            .holding(paths.into_iter().map(Path::new))
+            .into_iter()
+            .map(StorageMount::describe);
         assert_eq!(
             held.map(|it| (it.mount, it.kind)).collect::<Vec<_>>(),
             [("/my data".into(), Some(DiskKind::Network)), ("/".into(), None)]

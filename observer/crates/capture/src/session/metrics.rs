@@ -1,0 +1,48 @@
+//! What a session publishes under `--listen`.
+
+use observer_analysis::{Analysis, Summary};
+use observer_metrics::{Board, JobMeter, MachineMeter, Vitals};
+use observer_model::{Health, Record};
+
+use super::settings::SessionSettings;
+
+pub(super) struct SessionMetrics {
+    job: Option<JobMeter>,
+    /// `None` under the agent, which publishes the machine's metrics itself.
+    machine: Option<MachineMeter>,
+    pub vitals: Vitals,
+}
+
+impl SessionMetrics {
+    pub fn new(registry: Option<&Board>) -> Self {
+        Self { job: registry.map(Board::job), machine: None, vitals: Vitals::default() }
+    }
+
+    pub fn watch_machine(&mut self, settings: &SessionSettings, health: Vec<Health>) {
+        self.machine = settings.registry.as_ref().map(Board::machine);
+        self.vitals = Vitals { health, interval: settings.interval, ..Vitals::default() };
+    }
+
+    pub fn push(&mut self, records: &[Record]) {
+        if let Some(machine) = &mut self.machine {
+            for record in records {
+                machine.push(record);
+            }
+        }
+    }
+
+    pub fn publish(&mut self, analysis: &Analysis, now_ns: u64) {
+        if let Some(machine) = &mut self.machine {
+            machine.publish(&self.vitals);
+        }
+        if let Some(job) = &mut self.job {
+            job.publish(analysis, now_ns);
+        }
+    }
+
+    pub fn finish(self, analysis: &Analysis, summary: &Summary) {
+        if let Some(job) = self.job {
+            job.finish(analysis, summary);
+        }
+    }
+}

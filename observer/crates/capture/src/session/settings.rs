@@ -1,0 +1,52 @@
+//! What a session is told before it begins.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use observer_analysis::timeline::Timeline;
+use observer_analysis::{Alarm, Summary};
+use observer_host::target::Naming;
+use observer_metrics::Board;
+use observer_store::{Dump, Limits, Owner};
+
+use crate::prepare::Preparation;
+
+/// Time for a job to save what it can. A launcher passes SIGTERM on well within it.
+pub const DEFAULT_KILL_GRACE: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct SessionSettings {
+    /// The output directory.
+    pub out: PathBuf,
+    pub limits: Limits,
+    /// Who is given the files, if that is not the user that we run as.
+    pub owner: Option<Owner>,
+    pub duration: Option<Duration>,
+    /// How often memory and utilisation are sampled.
+    pub interval: Duration,
+    /// `None` to load nothing into the kernel.
+    pub probes: Option<observer_probe::Options>,
+    pub naming: Naming,
+    /// Where Prometheus metrics are published, under `--listen`.
+    pub registry: Option<Board>,
+    pub cpu_profile: bool,
+    /// Whether the session leaves an HTML report.
+    pub has_page: bool,
+    /// How long a command of ours may go without progress before it is ended.
+    pub stall_timeout: Option<Duration>,
+    /// Between SIGTERM and SIGKILL when we end a command of ours.
+    pub kill_grace: Duration,
+    pub preparation: Preparation,
+    pub renderer: Renderer,
+}
+
+/// Makes the contents of the files that a session keeps beside its journal.
+#[derive(Clone, Copy)]
+pub struct Renderer {
+    /// `report.json`, from the summary and the name of the command that captured it.
+    pub report_json: fn(&Summary, &str) -> String,
+    /// `report.html`.
+    pub page: fn(&Summary, &Timeline) -> String,
+    /// Stormlog's bundle for one OOM.
+    pub oom_dump: fn(Alarm) -> Dump,
+}
