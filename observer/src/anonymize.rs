@@ -5,14 +5,13 @@ use std::path::{Path, PathBuf};
 
 use observer_analysis::{Analysis, Severity};
 use observer_formats::anonymize::Anonymizer;
+use observer_journal::{SessionEntry, SessionStatus};
 use observer_model::units::count;
 use observer_model::{Body, Record, SessionStart};
 use observer_report::report;
-use observer_store::{SessionEntry, Status};
+use observer_store::SessionCopy;
 
-use super::input::{
-    Inputs, {self},
-};
+use super::input::{self, Inputs};
 use super::{Error, render, say};
 
 #[derive(clap::Args)]
@@ -34,9 +33,7 @@ pub(super) fn run(Arguments { inputs, out }: &Arguments) -> Result<u8, Error> {
     let mut anonymizer = Anonymizer::default();
     for session in &sessions {
         let learn = |record| anonymizer.learn(&record);
-        input::with_bar(Some(session.bytes()), |progress| {
-            observer_store::read_with(session, progress, learn)
-        })?;
+        input::with_bar(Some(session.bytes()), |progress| session.read_with(progress, learn))?;
     }
     sessions.iter().try_for_each(|session| copy(session, &mut anonymizer, out))?;
     say(&format!(
@@ -48,12 +45,12 @@ pub(super) fn run(Arguments { inputs, out }: &Arguments) -> Result<u8, Error> {
 }
 
 fn copy(session: &SessionEntry, anonymizer: &mut Anonymizer, out: &Path) -> Result<(), Error> {
-    let (mut analysis, mut copy) = (Analysis::default(), None::<Result<observer_store::Copy, _>>);
+    let (mut analysis, mut copy) = (Analysis::default(), None::<Result<SessionCopy, _>>);
     let mut push = |mut record: Record| {
         anonymizer.apply(&mut record);
         analysis.push(&record);
         match &mut copy {
-            None => copy = Some(observer_store::Copy::create(out, &record)),
+            None => copy = Some(SessionCopy::create(out, &record)),
             Some(Ok(copy)) => {
                 copy.push(&record);
                 for alarm in analysis.take_alarms() {
@@ -75,8 +72,11 @@ fn copy(session: &SessionEntry, anonymizer: &mut Anonymizer, out: &Path) -> Resu
         }
         push(record);
     })?;
-    let status =
-        if session.status == Status::Completed { session.status } else { Status::Interrupted };
+    let status = if session.status == SessionStatus::Completed {
+        session.status
+    } else {
+        SessionStatus::Interrupted
+    };
     let report = report::json(&analysis.summary(status.name()), "anonymize", Severity::Warning);
     Ok(copy.map_or(Ok(()), |it| it?.finish(status, &report))?)
 }

@@ -2,59 +2,66 @@
 
 use std::path::{Path, PathBuf};
 
-use clap::ValueEnum;
-use observer_analysis::Summary;
-use observer_analysis::timeline::{Chart, Panel};
-use observer_report::export;
-use observer_report::export::{figure, perfetto, pprof};
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use observer_analysis::timeline::Panel;
+use observer_report::export::{
+    ExportError, ExportFormat, ExportInput, ExportOutput, FORMATS, FigureWidth, figure,
+};
 
-use super::input::{Inputs, Stretch};
-use super::output::{contents, spare_users_file, write_file};
+use super::input::{Inputs, TimeRange, variant};
+use super::output::{contents, refuse_users_file, write_file};
 use super::{Error, say};
 
 /// Over three hours at the usual interval.
 const COLUMNS: usize = 1 << 17;
 const FIGURE_EXTENSIONS: [&str; 3] = ["pdf", "svg", "png"];
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Format {
-    /// A trace for ui.perfetto.dev
-    Perfetto,
-    /// Live memory by call stack
-    Pprof,
-    /// Every signal over time
-    Csv,
-    /// PATH.pdf, .svg and .png, with the data in .csv and a caption in .txt
-    Figure,
-}
+/// Each width's name and help.
+const WIDTHS: [(FigureWidth, &str, &str); 2] =
+    [(FigureWidth::Single, "single", "3.33 inches"), (FigureWidth::Double, "double", "7 inches")];
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub(super) struct Arguments {
     #[command(flatten)]
     inputs: Inputs,
-    #[arg(long, value_enum)]
-    format: Format,
+    #[arg(long, value_parser = one_of(FORMATS, |format| PossibleValue::new(format.name).help(format.about)))]
+    format: &'static ExportFormat,
     /// The file to write
     #[arg(long, value_name = "PATH")]
     out: PathBuf,
     #[command(flatten)]
-    stretch: Stretch,
+    range: TimeRange,
     /// Only this rank and its GPUs. May repeat
     #[arg(long, value_delimiter = ',', value_name = "N")]
     rank: Vec<u32>,
     /// What a figure or CSV holds, such as memory,utilization [default: memory for a figure]
-    #[arg(long, value_delimiter = ',', value_enum, value_name = "NAME")]
+    #[arg(long, value_delimiter = ',', value_name = "NAME", value_parser = variant::<Panel>())]
     panels: Vec<Panel>,
     /// A figure's width, in columns of a paper
-    #[arg(long, value_enum, default_value = "single")]
-    width: figure::Width,
+    #[arg(long, default_value = "single", value_parser = width_parser())]
+    width: FigureWidth,
+}
+
+fn width_parser() -> impl TypedValueParser<Value = FigureWidth> {
+    one_of(&WIDTHS, |&(_, name, help)| PossibleValue::new(name).help(help))
+        .map(|&(width, ..)| width)
+}
+
+/// Parses one of `values`. `describe` gives each value's name and its help.
+fn one_of<T: Sync>(
+    values: &'static [T],
+    describe: fn(&T) -> PossibleValue,
+) -> impl TypedValueParser<Value = &'static T> {
+    PossibleValuesParser::new(values.iter().map(describe)).map(move |name| {
+        let value = values.iter().find(|value| describe(value).matches(&name, false));
+        value.expect("clap has checked the name")
+    })
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<u8, Error> {
-    let Arguments { inputs, format, out, stretch, rank: ranks, panels, .. } = arguments;
-    inputs.spare(out)?;
-    let (picture, mut chart) = inputs.chart(*stretch, COLUMNS)?;
+    let Arguments { inputs, format, out, range, rank: ranks, panels, width } = arguments;
+    inputs.refuse_as_output(out)?;
+    let (picture, mut chart) = inputs.chart(*range, COLUMNS)?;
     let ranks: &[u32] = if chart.ranks().is_empty() && *ranks == [0] { &[] } else { ranks };
     if let Some(rank) = ranks.iter().find(|it| !chart.ranks().contains(it)) {
         return Err(Error::Input(format!("the session has no rank {rank}")));
@@ -65,52 +72,35 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8, Error> {
         chart.stacks.retain(|it| it.rank.is_some_and(|it| ranks.contains(&it)));
     }
     chart.tracks.retain(|it| panels.is_empty() || panels.contains(&it.signal.panel()));
-    match format {
-        Format::Figure => return write_figure(arguments, &picture.summary, &chart),
-        Format::Pprof if chart.stacks.is_empty() => {
-            let why = "no call site in the session holds memory; sites are recorded only with eBPF";
-            return Err(Error::Input(why.into()));
+    let input = ExportInput { summary: &picture.summary, chart: &chart, panels, width: *width };
+    match (format.prepare)(input) {
+        Ok(ExportOutput::File(write)) => {
+            write_file(out, write)?;
+            say(&format!("wrote {}", out.display()));
         }
-        Format::Pprof => write_file(out, |file| pprof::write(&chart, file))?,
-        Format::Perfetto => {
-            write_file(out, |file| perfetto::write(&picture.summary, &chart, file))?
-        }
-        Format::Csv if chart.tracks.is_empty() => {
-            return Err(Error::Input("the session has no samples for these panels".into()));
-        }
-        Format::Csv => write_file(out, |file| export::csv(&chart, &chart.tracks, file))?,
+        Ok(ExportOutput::Figure(files)) => write_figure(arguments, files)?,
+        Err(ExportError::NoData(why)) => return Err(Error::Input(why)),
+        Err(ExportError::Io(error)) => return Err(error.into()),
     }
-    say(&format!("wrote {}", out.display()));
     Ok(0)
 }
 
-fn write_figure(arguments: &Arguments, summary: &Summary, chart: &Chart) -> Result<u8, Error> {
-    let measured = chart.panels();
-    let panels = match &arguments.panels[..] {
-        [] => Vec::from_iter(measured.first().copied()),
-        named => named.into(),
-    };
-    if panels.is_empty() || !panels.iter().all(|it| measured.contains(it)) {
-        let lacking =
-            panels.iter().find(|it| !measured.contains(it)).and_then(ValueEnum::to_possible_value);
-        let what = lacking.map(|it| format!(" for {}", it.get_name())).unwrap_or_default();
-        return Err(Error::Input(format!("the session has nothing to draw{what}")));
-    }
+/// The user did not name every file, so those may replace only an earlier figure's.
+fn write_figure(arguments: &Arguments, files: Vec<(&str, Vec<u8>)>) -> Result<(), Error> {
     let stem = stem(&arguments.out);
-    let files = figure::files(summary, chart, &panels, arguments.width)?;
     let earlier = contents(&stem.with_added_extension("svg")).unwrap_or_default();
     for (extension, bytes) in &files {
         let path = stem.with_added_extension(extension);
-        arguments.inputs.spare(&path)?;
+        arguments.inputs.refuse_as_output(&path)?;
         if path != arguments.out {
-            spare_users_file(&path, |old| old == bytes || figure::is_of(&earlier, old))?;
+            refuse_users_file(&path, |old| old == bytes || figure::is_of(&earlier, old))?;
         }
     }
     for (extension, bytes) in files {
         write_file(&stem.with_added_extension(extension), |file| file.write_all(&bytes))?;
     }
     say(&format!("wrote {}.pdf, .svg, .png, .csv and .txt", stem.display()));
-    Ok(0)
+    Ok(())
 }
 
 fn stem(out: &Path) -> PathBuf {

@@ -1,24 +1,35 @@
-//! What every command that reads has in common: which sessions, which stretch, and the wait.
+//! What every command that reads has in common: which sessions, which times, and the progress bar.
 
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressStyle};
 use observer_analysis::timeline::Chart;
 use observer_analysis::{Fold, Moment, Picture, Window};
+use observer_formats::import::find_sessions;
+use observer_journal::layout::is_journal_file;
+use observer_journal::{ReadError, ReadProgress, SessionEntry};
 use observer_model::Record;
 use observer_model::units::duration;
 use observer_report::table::utc;
-use observer_store::{Progress, SessionEntry};
+use strum::VariantNames;
 
 use super::capture::DEFAULT_OUT;
 use super::{Error, job, say, usage, values};
 
-/// Work that takes less shows no progress.
-const PATIENCE: Duration = Duration::from_millis(700);
+/// Work that takes less time shows no progress bar.
+const BAR_DELAY: Duration = Duration::from_millis(700);
 const TICK: Duration = Duration::from_millis(100);
+
+impl From<ReadError> for Error {
+    fn from(error: ReadError) -> Self {
+        Self::Input(error.to_string())
+    }
+}
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -33,7 +44,7 @@ pub(super) struct Inputs {
 
 #[derive(Clone, Copy, clap::Args)]
 #[group(skip)]
-pub(super) struct Stretch {
+pub(super) struct TimeRange {
     /// From this long into the session, such as 90s, or from a time such as 2026-03-01T14:00:00Z
     #[arg(long, value_name = "TIME", value_parser = values::moment)]
     since: Option<Moment>,
@@ -42,7 +53,7 @@ pub(super) struct Stretch {
     until: Option<Moment>,
 }
 
-impl Stretch {
+impl TimeRange {
     pub fn window(self) -> Window {
         if let (Some(Moment::After(since)), Some(Moment::After(until)))
         | (Some(Moment::Unix(since)), Some(Moment::Unix(until))) = (self.since, self.until)
@@ -59,19 +70,20 @@ impl Inputs {
     pub fn find(&self) -> Result<Vec<Vec<SessionEntry>>, Error> {
         let find = |dir: &PathBuf| {
             let bytes = dir.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
-            with_bar(bytes, |progress| observer_store::find_sessions(dir, progress))
+            with_bar(bytes, |progress| find_sessions(dir, progress))
         };
         Ok(self.dirs.iter().map(find).collect::<Result<_, _>>()?)
     }
 
     /// Refuses to write over what is being read.
-    pub fn spare(&self, out: &Path) -> Result<(), Error> {
+    pub fn refuse_as_output(&self, out: &Path) -> Result<(), Error> {
         let file = |path: &Path| path.canonicalize().ok().filter(|it| it.is_file());
         let Some(old) = file(out) else { return Ok(()) };
         let sessions = self.find()?.concat();
-        let theirs = sessions.iter().flat_map(|it| &it.recording).flat_map(|it| it.files());
-        let is_input = self.dirs.iter().chain(theirs).any(|it| file(it).as_ref() == Some(&old));
-        if is_input || observer_store::is_journal_file(&old) {
+        let imported = sessions.iter().flat_map(SessionEntry::imported_files);
+        let mut inputs = self.dirs.iter().map(PathBuf::as_path).chain(imported);
+        let is_input = inputs.any(|input| file(input).as_ref() == Some(&old));
+        if is_input || is_journal_file(&old) {
             let out = out.display();
             return Err(Error::Input(format!("{out} is the input; choose another --out")));
         }
@@ -129,13 +141,15 @@ impl Inputs {
         if fixed != window && !picture.summary.other_hosts.is_empty() {
             (picture, warning) = read(fixed)?;
         }
-        warning.iter().for_each(|it| say(&format!("warning: {it}")));
+        if let Some(warning) = warning {
+            say(&format!("warning: {warning}"));
+        }
         Ok(picture)
     }
 
     /// The same for an output that draws.
-    pub fn chart(&self, stretch: Stretch, columns: usize) -> Result<(Picture, Chart), Error> {
-        let mut picture = self.job(stretch.window(), Some(columns))?;
+    pub fn chart(&self, range: TimeRange, columns: usize) -> Result<(Picture, Chart), Error> {
+        let mut picture = self.job(range.window(), Some(columns))?;
         let session = &picture.summary.session;
         let hint = match session.start_ns.filter(|&it| it > picture.bounds.1) {
             Some(start_ns) => format!("begins at {}", utc(start_ns)),
@@ -149,6 +163,14 @@ impl Inputs {
     }
 }
 
+/// Parses the name of a variant of another crate's enum.
+pub(super) fn variant<T>() -> impl TypedValueParser<Value = T>
+where
+    T: VariantNames + FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(T::VARIANTS).try_map(|name| name.parse::<T>())
+}
+
 pub(super) fn picture(
     session: &SessionEntry,
     window: Window,
@@ -156,34 +178,36 @@ pub(super) fn picture(
 ) -> Result<Picture, Error> {
     let mut fold = Fold::new(window, columns);
     read(session, |record| fold.push(&record))?;
-    fold.recall(|| observer_store::saved_report(session));
+    fold.recall(|| session.saved_report());
     Ok(fold.picture(session.status.name()))
 }
 
-/// With a progress bar, and then its warnings.
+/// Reads a session with a progress bar, and then prints its warnings.
 pub(super) fn read(session: &SessionEntry, each: impl FnMut(Record)) -> Result<(), Error> {
-    let warnings = with_bar(Some(session.bytes()), |progress| {
-        observer_store::read_with(session, progress, each)
-    })?;
-    warnings.iter().for_each(|warning| say(&format!("warning: {warning}")));
+    let warnings = with_bar(Some(session.bytes()), |progress| session.read_with(progress, each))?;
+    for warning in warnings {
+        say(&format!("warning: {warning}"));
+    }
     Ok(())
 }
 
-/// The bar is drawn only on a terminal.
-pub(super) fn with_bar<T>(bytes: Option<u64>, work: impl FnOnce(&Arc<Progress>) -> T) -> T {
-    let (progress, start) = (Arc::<Progress>::default(), Instant::now());
+/// Runs `work`, and shows how many of `bytes` it has read if standard error is a terminal.
+pub(super) fn with_bar<T>(bytes: Option<u64>, work: impl FnOnce(&Arc<ReadProgress>) -> T) -> T {
+    let (progress, start) = (Arc::<ReadProgress>::default(), Instant::now());
     let (done, is_done) = std::sync::mpsc::channel::<()>();
     thread::scope(|scope| {
         let progress = &progress;
         scope.spawn(move || {
             let mut bar = None;
             while is_done.recv_timeout(TICK) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
-                if start.elapsed() >= PATIENCE {
+                if start.elapsed() >= BAR_DELAY {
                     bar.get_or_insert_with(|| new_bar(bytes, progress.bytes()))
                         .set_position(progress.bytes());
                 }
             }
-            bar.iter().for_each(ProgressBar::finish_and_clear);
+            if let Some(bar) = bar {
+                bar.finish_and_clear();
+            }
         });
         let _done = done;
         work(progress)

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use observer_analysis::Picture;
+use observer_journal::SessionEntry;
 use observer_model::SECOND_NS;
-use observer_store::SessionEntry;
 
 use super::Error;
 
@@ -29,19 +29,17 @@ pub(super) fn read(
     let mut hosts = vec![newest];
     // Without ranks there is nothing to join, however many sessions have the job's id.
     for sessions in if taken.is_empty() { &[] } else { dirs } {
-        let is_home = sessions.contains(chosen);
+        let holds_chosen = sessions.contains(chosen);
         // Another host's clock may be far off, so there the nearest start stands for ours.
-        let mut nearest_ns = is_home.then_some(chosen.started_ns);
+        let mut nearest_ns = holds_chosen.then_some(chosen.started_ns);
         // On one host, another user's job is another job, whatever it calls itself.
-        let is_kin =
-            |it: &&SessionEntry| it.id != chosen.id && (!is_home || it.owner == chosen.owner);
-        let mut nearest_first: Vec<_> = sessions.iter().filter(is_kin).collect();
+        let may_join =
+            |it: &&SessionEntry| it.id != chosen.id && (!holds_chosen || it.owner == chosen.owner);
+        let mut nearest_first: Vec<_> = sessions.iter().filter(may_join).collect();
         nearest_first.sort_by_key(|it| it.started_ns.abs_diff(chosen.started_ns));
         for session in nearest_first {
             let is_near = |ns: u64| session.started_ns.abs_diff(ns) <= length_ns + START_SPREAD_NS;
-            if nearest_ns.is_none_or(is_near)
-                && observer_store::job_id(session).as_ref() == Some(&job_id)
-            {
+            if nearest_ns.is_none_or(is_near) && session.job_id().as_ref() == Some(&job_id) {
                 nearest_ns.get_or_insert(session.started_ns);
                 let other = picture(session)?;
                 // The same ranks again are another run, or another observer of this one.

@@ -1,9 +1,7 @@
 //! The files that `report` and `export` write.
 
 use std::fs;
-use std::io::{
-    BufWriter, Read, Write, {self},
-};
+use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
 use super::Error;
@@ -19,7 +17,7 @@ pub(super) fn contents(path: &Path) -> Option<Vec<u8>> {
 }
 
 /// For a file whose name the user did not give: it may replace only what we wrote ourselves.
-pub(super) fn spare_users_file(path: &Path, is_ours: impl Fn(&[u8]) -> bool) -> Result<(), Error> {
+pub(super) fn refuse_users_file(path: &Path, is_ours: impl Fn(&[u8]) -> bool) -> Result<(), Error> {
     if path.symlink_metadata().is_err() || contents(path).is_some_and(|it| is_ours(&it)) {
         return Ok(());
     }
@@ -45,7 +43,7 @@ pub(super) fn write_file(
             buffered(fs::File::create_new(&draft)?, write).and_then(|()| fs::rename(&draft, path));
         written.inspect_err(|_| _ = fs::remove_file(&draft))
     };
-    Ok(attempt().map_err(|cause| observer_store::Error::Write { path: path.into(), cause })?)
+    Ok(attempt().map_err(|cause| observer_store::WriteError::Write { path: path.into(), cause })?)
 }
 
 fn buffered(

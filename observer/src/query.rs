@@ -1,21 +1,17 @@
 //! `query`: tables over any number of sessions.
 
-use std::io::{
-    BufWriter, IsTerminal, Write, {self},
-};
+use std::io::{self, BufWriter, IsTerminal, Write};
 
 use clap::builder::PossibleValuesParser;
 use observer_analysis::{Picture, Severity, Window};
+use observer_journal::{ReadProgress, SessionEntry};
 use observer_model::KINDS;
 use observer_report::query::events;
 use observer_report::table::{Rows, Table};
 use observer_report::{query, report};
-use observer_store::{Progress, SessionEntry};
 use serde_json::Value;
 
-use super::input::{
-    Inputs, Stretch, {self},
-};
+use super::input::{self, Inputs, TimeRange};
 use super::{Error, say};
 
 /// Peaks are exact at any number of columns.
@@ -24,11 +20,11 @@ const COLUMNS: usize = 64;
 #[derive(clap::Subcommand)]
 pub(super) enum Arguments {
     /// One row for each session
-    Sessions(Common),
+    Sessions(QueryOptions),
     /// The records themselves
     Events {
         #[command(flatten)]
-        common: Common,
+        options: QueryOptions,
         /// Only records of this type. May repeat
         #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(KINDS), hide_possible_values = true)]
         kind: Vec<String>,
@@ -36,24 +32,24 @@ pub(super) enum Arguments {
     /// Peaks and totals
     Summary {
         #[command(flatten)]
-        common: Common,
+        options: QueryOptions,
         #[arg(long, value_enum, default_value = "session")]
-        group_by: Group,
+        group_by: GroupBy,
     },
     /// Each process that ran out of memory, and how often
     Ooms {
         #[command(flatten)]
-        common: Common,
+        options: QueryOptions,
         /// Only failed allocations, or only kills by the kernel
         #[arg(long, value_delimiter = ',', value_parser = ["oom", "host_oom_kill"])]
         kind: Vec<String>,
     },
     /// Launches by kernel
-    Kernels(Common),
+    Kernels(QueryOptions),
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-pub(super) enum Group {
+pub(super) enum GroupBy {
     Session,
     Rank,
     Phase,
@@ -61,11 +57,11 @@ pub(super) enum Group {
 
 #[derive(clap::Args)]
 #[group(skip)]
-pub(super) struct Common {
+pub(super) struct QueryOptions {
     #[command(flatten)]
     inputs: Inputs,
     #[command(flatten)]
-    stretch: Stretch,
+    range: TimeRange,
     /// Only this rank. May repeat
     #[arg(long, value_delimiter = ',', value_name = "N")]
     rank: Vec<u32>,
@@ -82,21 +78,21 @@ pub(super) struct Common {
 
 pub(super) fn run(arguments: &Arguments) -> Result<u8, Error> {
     let result = match arguments {
-        Arguments::Sessions(common) => {
-            common.table(&query::SESSIONS, |table, it| common.session(table, it))
+        Arguments::Sessions(options) => {
+            options.table(&query::SESSIONS, |table, it| options.session(table, it))
         }
-        Arguments::Events { common, kind } => common.events(kind),
-        Arguments::Summary { common, group_by } => match group_by {
-            Group::Session => common.pictures(&query::TOTALS, Some(COLUMNS), query::by_session),
-            Group::Rank => common.pictures(&query::TOTALS, Some(COLUMNS), query::by_rank),
-            Group::Phase => common.pictures(&query::PHASES, None, query::by_phase),
+        Arguments::Events { options, kind } => options.events(kind),
+        Arguments::Summary { options, group_by } => match group_by {
+            GroupBy::Session => options.pictures(&query::TOTALS, Some(COLUMNS), query::by_session),
+            GroupBy::Rank => options.pictures(&query::TOTALS, Some(COLUMNS), query::by_rank),
+            GroupBy::Phase => options.pictures(&query::PHASES, None, query::by_phase),
         },
-        Arguments::Ooms { common, kind } => {
-            common.pictures(&query::OOMS, None, |table, it, ranks| {
+        Arguments::Ooms { options, kind } => {
+            options.pictures(&query::OOMS, None, |table, it, ranks| {
                 query::ooms(table, it, ranks, kind)
             })
         }
-        Arguments::Kernels(common) => common.pictures(&query::KERNELS, None, query::kernels),
+        Arguments::Kernels(options) => options.pictures(&query::KERNELS, None, query::kernels),
     };
     match result {
         // A reader such as `head` may stop early.
@@ -105,8 +101,8 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8, Error> {
     }
 }
 
-impl Common {
-    /// `None` for a table in words.
+impl QueryOptions {
+    /// `None` if the table is to be printed as text.
     fn rows<W: Write>(&self, out: W, keys: &[&'static str]) -> io::Result<Option<Rows<W>>> {
         Ok(match (self.json, self.csv) {
             (true, _) => Some(Rows::json(out, keys)),
@@ -124,7 +120,7 @@ impl Common {
         let mut unread = 0;
         for session in sessions {
             match each(session) {
-                Err(Error::Store(error)) if unread + 1 < sessions.len() => {
+                Err(Error::Input(error)) if unread + 1 < sessions.len() => {
                     say(&format!("warning: {error}"));
                     unread += 1;
                 }
@@ -165,7 +161,7 @@ impl Common {
         add: impl Fn(&mut Table, &Picture, &[u32]),
     ) -> Result<(), Error> {
         self.table(keys, |table, session| {
-            let picture = input::picture(session, self.stretch.window(), columns)?;
+            let picture = input::picture(session, self.range.window(), columns)?;
             if picture.is_in_window() {
                 add(table, &picture, &self.rank);
             }
@@ -174,9 +170,7 @@ impl Common {
     }
 
     fn session(&self, table: &mut Table, session: &SessionEntry) -> Result<(), Error> {
-        let report: Value = match observer_store::saved_report(session)
-            .filter(|_| !observer_store::lacks_its_end(session))
-        {
+        let report: Value = match session.saved_report().filter(|_| !session.lacks_its_end()) {
             Some(report) => report,
             None => {
                 let summary = input::picture(session, Window::default(), None)?.summary;
@@ -187,7 +181,7 @@ impl Common {
         let payload = &report["payload"];
         let [start_ns, end_ns] =
             ["start_ns", "end_ns"].map(|it| payload["session"][it].as_u64().unwrap_or(0));
-        let (since_ns, until_ns) = self.stretch.window().bounds(start_ns);
+        let (since_ns, until_ns) = self.range.window().bounds(start_ns);
         let has_rank =
             |rank: &u32| query::list(&payload["processes"]).any(|it| it["rank"] == *rank);
         if start_ns <= until_ns
@@ -213,10 +207,10 @@ impl Common {
         };
         self.each_session(&sessions, |session| {
             let mut filter =
-                events::Filter::new(&session.id, self.stretch.window(), &self.rank, kinds);
+                events::EventFilter::new(&session.id, self.range.window(), &self.rank, kinds);
             let mut written = Ok(());
-            let mut read = |progress: &std::sync::Arc<Progress>| {
-                observer_store::read_with(session, progress, |record| {
+            let mut read = |progress: &std::sync::Arc<ReadProgress>| {
+                session.read_with(progress, |record| {
                     if left == 0 || written.is_err() {
                         progress.cancel();
                     } else if let Some(row) = filter.row(&record) {
@@ -229,7 +223,9 @@ impl Common {
                 true => read(&Default::default()),
                 false => input::with_bar(Some(session.bytes()), read),
             };
-            warnings?.iter().for_each(|warning| say(&format!("warning: {warning}")));
+            for warning in warnings? {
+                say(&format!("warning: {warning}"));
+            }
             Ok(written?)
         })?;
         if rows.is_none() && heading.is_some() {

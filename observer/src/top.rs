@@ -2,9 +2,7 @@
 //!
 //! Both are read from disk: `--pid` records a session as usual, and the view follows its journal.
 
-use std::io::{
-    IsTerminal, {self},
-};
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,12 +12,10 @@ use std::time::{Duration, Instant};
 
 use observer_analysis::{Fold, Picture, Window};
 use observer_capture::session::Signals;
+use observer_journal::{ReadProgress, SessionEntry, SessionStatus};
 use observer_model::EndReason;
-use observer_report::top::{Screen, Wish};
-use observer_store::{Progress, SessionEntry, Status};
-use ratatui::crossterm::event::{
-    Event, KeyEventKind, {self},
-};
+use observer_report::top::{Screen, ScreenAction};
+use ratatui::crossterm::event::{self, Event, KeyEventKind};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Signal, getpid, kill_process};
 
@@ -101,34 +97,34 @@ fn show(
 ) -> io::Result<()> {
     let mut terminal = ratatui::try_init()?;
     sessions.reverse();
-    let mut reader = Reader::start(first, &sessions);
+    let mut loader = SessionLoader::start(first, &sessions);
     let mut screen = Screen::new(sessions);
     let mut refreshed = Instant::now();
     let mut turn = || {
         if screen.is_listing() && refreshed.elapsed() >= REFRESH {
             refreshed = Instant::now();
-            // Only ours come and go, and only ours are quick to list.
-            if let Ok(mut ours) = observer_store::list_sessions(dir) {
+            // Imported sessions are not looked for again: they do not come and go, and are slow to find.
+            if let Ok(mut ours) = observer_journal::list_sessions(dir) {
                 ours.reverse();
-                ours.extend(screen.sessions.iter().filter(|it| it.recording.is_some()).cloned());
+                ours.extend(screen.sessions.iter().filter(|it| it.imported.is_some()).cloned());
                 screen.sessions = ours;
             }
         }
-        reader.update(&mut screen);
+        loader.update(&mut screen);
         terminal.draw(|frame| screen.draw(frame))?;
         let key = match next_event()? {
             Some(Event::Key(key)) if key.kind != KeyEventKind::Release => screen.press(key),
             _ => None,
         };
-        if let Some(Wish::Open(at)) = key {
-            (reader, screen.picture) =
-                (Reader::start(&screen.sessions[at], &screen.sessions), None);
+        if let Some(ScreenAction::Open(at)) = key {
+            (loader, screen.picture) =
+                (SessionLoader::start(&screen.sessions[at], &screen.sessions), None);
         }
-        Ok(key != Some(Wish::Quit) && !must_stop.load(Relaxed))
+        Ok(key != Some(ScreenAction::Quit) && !must_stop.load(Relaxed))
     };
     let ended = std::iter::repeat_with(&mut turn).find(|it| !matches!(it, Ok(true)));
     let _ = ratatui::try_restore();
-    // Its own end would complain, on a terminal that may have gone.
+    // Dropping the terminal would print an error if it has gone.
     let _ = terminal.show_cursor();
     std::mem::forget(terminal);
     ended.map_or(Ok(()), |it: io::Result<bool>| it.map(drop))
@@ -150,23 +146,23 @@ fn next_event() -> io::Result<Option<Event>> {
     Ok(None)
 }
 
-/// With the first warning.
-type Reading = Result<(Picture, Option<String>), Error>;
+/// What is shown of a session, and the first warning about it.
+type LoadedSession = Result<(Picture, Option<String>), Error>;
 
 /// Reads one session on a thread of its own, until it is dropped.
-struct Reader {
+struct SessionLoader {
     session: SessionEntry,
     bytes: u64,
-    progress: Arc<Progress>,
-    /// Of a running session.
+    progress: Arc<ReadProgress>,
+    /// The records so far, which are shown while a running session is still being read.
     fold: Arc<Mutex<Fold>>,
-    thread: Option<thread::JoinHandle<Reading>>,
+    thread: Option<thread::JoinHandle<LoadedSession>>,
     shown: Option<Instant>,
 }
 
-impl Reader {
+impl SessionLoader {
     fn start(session: &SessionEntry, all: &[SessionEntry]) -> Self {
-        let progress = Arc::new(Progress::following());
+        let progress = Arc::new(ReadProgress::following());
         let fold = Arc::new(Mutex::new(Fold::new(Window::default(), COLUMNS)));
         let shared = (session.clone(), vec![all.to_vec()], progress.clone(), fold.clone());
         let thread = thread::spawn(move || {
@@ -176,10 +172,9 @@ impl Reader {
                 let own = Mutex::new(Fold::new(Window::default(), COLUMNS));
                 let fold = if *session == chosen { &*shown } else { &own };
                 let lock = || fold.lock().unwrap_or_else(PoisonError::into_inner);
-                let warnings =
-                    observer_store::read_with(session, &progress, |it| lock().push(&it))?;
+                let warnings = session.read_with(&progress, |it| lock().push(&it))?;
                 warning = warning.take().or(warnings.into_iter().next());
-                lock().recall(|| observer_store::saved_report(session));
+                lock().recall(|| session.saved_report());
                 Ok(lock().picture(session.status_now().name()))
             })?;
             Ok((picture, warning.or(other)))
@@ -206,7 +201,7 @@ impl Reader {
         } else if self.thread.is_some() && self.shown.is_none_or(|it| it.elapsed() >= REFRESH) {
             let percent = 100 * self.progress.bytes() / self.bytes.max(1);
             screen.notice = (percent < 100).then(|| format!("reading: {percent}%"));
-            if self.session.status == Status::Running && percent >= 100 {
+            if self.session.status == SessionStatus::Running && percent >= 100 {
                 let fold = self.fold.lock().unwrap_or_else(PoisonError::into_inner);
                 (screen.picture, self.shown) =
                     (Some(fold.picture("running")), Some(Instant::now()));
@@ -215,7 +210,7 @@ impl Reader {
     }
 }
 
-impl Drop for Reader {
+impl Drop for SessionLoader {
     fn drop(&mut self) {
         self.progress.cancel();
     }

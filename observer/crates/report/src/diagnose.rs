@@ -2,22 +2,23 @@
 
 use std::collections::BTreeMap;
 
-use observer_analysis::{Severity, Summary, total};
+use observer_analysis::{FindingKind, Severity, Summary, total};
+use observer_formats::stormlog::DiagnoseBundle;
 use observer_model::{Body, Pid, Record};
-use observer_store::Diagnosis;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{report, text};
+pub use self::AllocatorTimeline as Timeline;
+use super::{report, text}; // TEMPORARY
 
-/// Stormlog's own threshold for its flag.
+/// Stormlog's own threshold for its `high_utilization` flag.
 const HIGH_UTILIZATION: f64 = 0.85;
 /// A quarter of an hour of one process, or two minutes of eight.
-const POINTS: usize = 10_000;
+const MAX_POINTS: usize = 10_000;
 
 /// PyTorch's memory on all GPUs together, over time.
 #[derive(Default, Serialize)]
-pub struct Timeline {
+pub struct AllocatorTimeline {
     /// Unix time in seconds.
     timestamps: Vec<f64>,
     allocated: Vec<u64>,
@@ -26,10 +27,10 @@ pub struct Timeline {
     latest: BTreeMap<(Pid, u32), (u64, u64)>,
 }
 
-impl Timeline {
+impl AllocatorTimeline {
     pub fn push(&mut self, record: &Record) {
         match &record.body {
-            _ if self.timestamps.len() >= POINTS => {}
+            _ if self.timestamps.len() >= MAX_POINTS => {}
             Body::Exit(exit) => self.latest.retain(|&(pid, _), _| pid != exit.pid),
             Body::Allocator(it) => {
                 let Some((ordinal, reserved)) = it.ordinal.zip(it.reserved_bytes) else { return };
@@ -43,7 +44,7 @@ impl Timeline {
     }
 }
 
-pub fn bundle(summary: &Summary, timeline: &Timeline, exit_code: u8) -> Diagnosis {
+pub fn bundle(summary: &Summary, timeline: &AllocatorTimeline, exit_code: u8) -> DiagnoseBundle {
     let session = &summary.session;
     let environment = json!({
         "system": {
@@ -56,7 +57,7 @@ pub fn bundle(summary: &Summary, timeline: &Timeline, exit_code: u8) -> Diagnosi
         "fragmentation": {},
     });
     let roots = summary.processes.iter().filter(|it| it.root).map(|it| it.pid.to_string());
-    Diagnosis {
+    DiagnoseBundle {
         session_id: session.id.clone().unwrap_or_default(),
         created_ns: session.end_ns.unwrap_or(0),
         command_line: format!(
@@ -97,7 +98,11 @@ fn risks(summary: &Summary) -> Value {
         _ => "cpu",
     };
 
-    let ooms = || summary.findings.iter().filter(|it| ["oom", "host_oom_kill"].contains(&it.kind));
+    let ooms = || {
+        summary.findings.iter().filter(|finding| {
+            finding.kind == FindingKind::Oom || finding.kind == FindingKind::HostOomKill
+        })
+    };
     json!({
         "backend": backend,
         "allocated_bytes": allocated,

@@ -1,5 +1,13 @@
-//! A [`Summary`](observer_analysis::Summary) for people and for programs. No output has an analysis
-//! of its own.
+//! A [`Summary`](observer_analysis::Summary) for people and for programs.
+//!
+//! - [`text`] is what the commands print, and [`report`] is `report.json`.
+//! - [`html`] is the self-contained page, and [`top`] is the terminal view.
+//! - [`query`] fills the [`table`]s that `query` prints and the page and the terminal view show too.
+//! - [`export`] lists the formats of `export`: Perfetto, pprof, CSV and figures.
+//! - [`check`], [`compare`], [`diagnose`] and [`infer`] are the outputs of single commands.
+//!
+//! No output has an analysis of its own, so they cannot disagree. Nothing here opens a file or reads
+//! a clock, and names from the target are escaped before they are shown.
 
 mod cases;
 pub mod check;

@@ -3,43 +3,47 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use observer_formats::stormlog::OomDump;
+use observer_journal::SessionStatus;
+use observer_journal::format::SegmentHeader;
+use observer_journal::layout::{REPORT, SESSIONS};
 use observer_model::Record;
 
-use super::dir::Dir;
-use super::format::{Header, REPORT, SESSIONS};
-use super::journal::Journal;
-use super::sessions::Hold;
-use super::stormlog::Sink;
-use super::tally::Tally;
-use super::writer::session_of;
-use super::{Dump, Error, Limits, Status};
+use crate::dir::WritableDir;
+use crate::error::WriteError;
+use crate::journal::JournalWriter;
+use crate::limits::StoreLimits;
+use crate::session_folder::{SessionLock, session_start};
+use crate::stats::WriterStats;
+use crate::stormlog::sink::SinkWriter;
 
-/// Some hundred kB of Stormlog's events.
+/// So many records come to some hundred kB of Stormlog's events.
 const FLUSH_EVERY_RECORDS: u64 = 4096;
 
-pub struct Copy {
-    folder: Dir,
-    journal: Journal,
-    sink: Sink,
-    tally: Arc<Tally>,
+pub struct SessionCopy {
+    folder: WritableDir,
+    journal: JournalWriter,
+    sink: SinkWriter,
+    stats: Arc<WriterStats>,
     records: u64,
-    _hold: Hold,
+    _lock: SessionLock,
 }
 
-impl Copy {
-    /// In the output directory `dir`, with `start` as its first record.
-    pub fn create(dir: &Path, start: &Record) -> Result<Self, Error> {
-        let session = session_of(start, dir)?;
-        let (root, limits, tally) =
-            (Dir::make(dir, None)?, Limits::default(), Arc::<Tally>::default());
+impl SessionCopy {
+    /// Starts a session in the output directory `dir`, with `start` as its first record.
+    pub fn create(dir: &Path, start: &Record) -> Result<Self, WriteError> {
+        let session = session_start(start, dir)?;
+        let (root, limits, stats) =
+            (WritableDir::make(dir, None)?, StoreLimits::default(), Arc::<WriterStats>::default());
         let (session_id, folder) =
             root.make_child(SESSIONS)?.make_new_child([session.session_id.clone()])?;
-        let hold = Hold::take(&folder)?;
-        let header = Header::new(session_id, start.timestamp_ns);
-        let mut journal = Journal::create(folder.clone(), header, limits, false, tally.clone())?;
+        let lock = SessionLock::take(&folder)?;
+        let header = SegmentHeader::new(session_id, start.timestamp_ns);
+        let mut journal =
+            JournalWriter::create(folder.clone(), header, limits, false, stats.clone())?;
         journal.append(start);
-        let sink = Sink::create(root, start, session, limits, false, tally.clone())?;
-        Ok(Self { folder, journal, sink, tally, records: 0, _hold: hold })
+        let sink = SinkWriter::create(root, start, session, limits, false, stats.clone())?;
+        Ok(Self { folder, journal, sink, stats, records: 0, _lock: lock })
     }
 
     pub fn push(&mut self, record: &Record) {
@@ -47,21 +51,21 @@ impl Copy {
         self.sink.apply(record);
         self.records += 1;
         if self.records.is_multiple_of(FLUSH_EVERY_RECORDS) {
-            self.tally.note(self.sink.flush());
+            self.stats.note(self.sink.flush());
         }
     }
 
-    pub fn dump(&mut self, dump: &Dump) {
+    pub fn dump(&mut self, dump: &OomDump) {
         self.sink.dump(dump);
     }
 
     /// A session that had not ended becomes an interrupted one.
-    pub fn finish(mut self, status: Status, report: &str) -> Result<(), Error> {
-        let is_whole = status == Status::Completed;
+    pub fn finish(mut self, status: SessionStatus, report: &str) -> Result<(), WriteError> {
+        let is_whole = status == SessionStatus::Completed;
         self.journal.close(is_whole)?;
-        self.sink.close(if is_whole { status } else { Status::Interrupted })?;
+        self.sink.close(if is_whole { status } else { SessionStatus::Interrupted })?;
         self.folder.replace(REPORT, report.as_bytes())?;
-        match self.tally.counters().error {
+        match self.stats.counters().error {
             Some(cause) => Err(self.folder.write_error("", std::io::Error::other(cause))),
             None => Ok(()),
         }

@@ -1,23 +1,24 @@
-//! A directory held by descriptor. Nothing inside it is reached through a link, and a file is only
-//! ever written through the descriptor that created it, so whoever else can write to the directory
-//! cannot steer root's writes out of it.
+//! A directory to write in, held by descriptor.
+//!
+//! Nothing inside it is reached through a link, and a file is only ever written through the
+//! descriptor that created it. So whoever else can write to the directory cannot steer root's writes
+//! out of it. Reading is left to the journal's [`Dir`].
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{
-    Read, Seek, Write, {self},
-};
+use std::io;
+use std::io::{Read, Seek, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use rustix::fs::{
-    AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, Stat, StatxFlags, {self},
-};
+use observer_journal::Dir;
+use rustix::fs;
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, Stat};
 use rustix::io::Errno;
 
-use super::{Error, Owner};
+use crate::error::WriteError;
 
 /// The kernel's own limit on links in one path.
 const MAX_LINKS: u32 = 40;
@@ -28,78 +29,80 @@ const PUBLIC_MODE: Mode = Mode::from_raw_mode(0o755);
 /// Gives a handle on whatever has the name, a link included, and needs no right to read it.
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
+/// The user who is given the files, when that is not the user who writes them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FileOwner {
+    pub uid: u32,
+    pub gid: u32,
+}
+
 #[derive(Clone, Debug)]
-pub(super) struct Dir {
+pub(crate) struct WritableDir {
     /// Clones share it, so that all follow when the directory has to be made again.
-    fd: Arc<Mutex<Arc<OwnedFd>>>,
+    dir: Arc<Mutex<Dir>>,
     path: PathBuf,
-    owner: Option<Owner>,
+    owner: Option<FileOwner>,
     /// Whether anyone may list the directories that `make_child` makes.
     public: bool,
 }
 
-/// A new file in the folder of a session that has ended.
-pub fn add_file(folder: &Path, owner: Option<Owner>, name: &str) -> Result<File, Error> {
-    Dir::make(folder, owner)?.create(name)
-}
+impl WritableDir {
+    /// The directory as it is now, for reading.
+    pub fn readable(&self) -> Dir {
+        self.dir.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
 
-fn shared(fd: impl Into<Arc<OwnedFd>>) -> Arc<Mutex<Arc<OwnedFd>>> {
-    Arc::new(Mutex::new(fd.into()))
-}
-
-impl Dir {
-    fn fd(&self) -> Arc<OwnedFd> {
-        self.fd.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    /// Another directory, with the same owner for what is made in it.
+    fn with_dir(&self, dir: Dir) -> Self {
+        Self { path: dir.path().into(), dir: Arc::new(dir.into()), ..*self }
     }
 
     pub fn is_deleted(&self) -> bool {
         !self.own_stat().is_ok_and(|stat| stat.st_nlink > 0)
     }
 
-    /// Has it and its clones stand for another directory.
+    /// Makes this and its clones stand for another directory.
     pub fn redirect(&self, to: &Self) {
-        let fd = to.fd();
-        *self.fd.lock().unwrap_or_else(PoisonError::into_inner) = fd;
+        let dir = to.readable();
+        *self.dir.lock().unwrap_or_else(PoisonError::into_inner) = dir;
     }
 
     /// Makes the directory at its path, as [`Self::make`] did.
-    pub fn make_again(&self) -> Result<Self, Error> {
+    pub fn make_again(&self) -> Result<Self, WriteError> {
         Self::make(&self.path, self.owner)
     }
 
-    /// For reading: the path itself may go through any link.
-    pub fn open(path: &Path) -> io::Result<Self> {
-        let fd = fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(Self { fd: shared(fd), path: path.into(), owner: None, public: false })
-    }
-
-    /// For writing: makes the directory and its parents as needed.
-    pub fn make(path: &Path, owner: Option<Owner>) -> Result<Self, Error> {
+    /// Makes the directory and its parents as needed.
+    pub fn make(path: &Path, owner: Option<FileOwner>) -> Result<Self, WriteError> {
         Self::make_as(path, owner, false)
     }
 
     /// The same, and anyone may list what it makes, whatever the umask.
-    pub fn make_public(path: &Path) -> Result<Self, Error> {
+    pub fn make_public(path: &Path) -> Result<Self, WriteError> {
         Self::make_as(path, None, true)
     }
 
-    fn make_as(path: &Path, owner: Option<Owner>, public: bool) -> Result<Self, Error> {
-        let failed = |cause: Errno| Error::Write { path: path.into(), cause: cause.into() };
+    fn make_as(path: &Path, owner: Option<FileOwner>, public: bool) -> Result<Self, WriteError> {
+        let failed = |cause: Errno| WriteError::Write { path: path.into(), cause: cause.into() };
         let fd = fs::openat(CWD, if path.has_root() { "/" } else { "." }, HANDLE, Mode::empty());
-        let start = Self { fd: shared(fd.map_err(failed)?), path: PathBuf::new(), owner, public };
+        let dir = Dir::from_fd(fd.map_err(failed)?, Path::new(""));
+        let start = Self { dir: Arc::new(dir.into()), path: PathBuf::new(), owner, public };
         Ok(Self { path: path.into(), ..start.walk(path, true, &mut 0)? })
     }
 
-    fn walk(mut self, path: &Path, make: bool, links: &mut u32) -> Result<Self, Error> {
+    fn walk(mut self, path: &Path, make: bool, links: &mut u32) -> Result<Self, WriteError> {
         for name in path {
             let failed = |cause: Errno| self.write_error(name, cause);
-            let fd = match fs::openat(self.fd(), name, HANDLE, Mode::empty()) {
-                Err(Errno::NOENT) if make => self.make_child(name)?.fd(),
-                other => other.map_err(failed)?.into(),
+            let fd = match fs::openat(self.readable(), name, HANDLE, Mode::empty()) {
+                Err(Errno::NOENT) if make => {
+                    self = self.make_child(name)?;
+                    continue;
+                }
+                other => other.map_err(failed)?,
             };
             let stat = fs::fstat(&fd).map_err(failed)?;
             self = match FileType::from_raw_mode(stat.st_mode) {
-                FileType::Directory => Self { fd: shared(fd), path: self.path.join(name), ..self },
+                FileType::Directory => self.with_dir(Dir::from_fd(fd, &self.path.join(name))),
                 FileType::Symlink => self.follow(name, &fd, stat.st_uid, links)?,
                 _ => return Err(failed(Errno::NOTDIR)),
             };
@@ -108,20 +111,27 @@ impl Dir {
     }
 
     /// Root follows its own links, and the owner's where they lead to a directory of the owner's.
-    fn follow(&self, name: &OsStr, link: &OwnedFd, uid: u32, n: &mut u32) -> Result<Self, Error> {
+    fn follow(
+        &self,
+        name: &OsStr,
+        link: &OwnedFd,
+        uid: u32,
+        links: &mut u32,
+    ) -> Result<Self, WriteError> {
         let failed = |cause: Errno| self.write_error(name, cause);
-        let foreign = || Error::ForeignLink { path: self.path.join(name), uid };
+        let foreign = || WriteError::ForeignLink { path: self.path.join(name), uid };
         let trusted = uid == 0 || !rustix::process::geteuid().is_root();
         if !trusted && self.owner.is_none_or(|owner| owner.uid != uid) {
             return Err(foreign());
         }
-        *n += 1;
-        if *n > MAX_LINKS {
+        *links += 1;
+        if *links > MAX_LINKS {
             return Err(failed(Errno::LOOP));
         }
         let text = fs::readlinkat(link, "", Vec::new()).map_err(failed)?;
-        let target = self.clone().walk(Path::new(OsStr::from_bytes(text.as_bytes())), false, n)?;
-        if !trusted && fs::fstat(target.fd()).map_err(failed)?.st_uid != uid {
+        let target =
+            self.clone().walk(Path::new(OsStr::from_bytes(text.as_bytes())), false, links)?;
+        if !trusted && fs::fstat(target.readable()).map_err(failed)?.st_uid != uid {
             return Err(foreign());
         }
         Ok(target)
@@ -131,70 +141,64 @@ impl Dir {
         &self.path
     }
 
-    pub fn write_error(&self, name: impl AsRef<Path>, cause: impl Into<io::Error>) -> Error {
-        Error::Write { path: self.path.join(name), cause: cause.into() }
+    pub fn write_error(&self, name: impl AsRef<Path>, cause: impl Into<io::Error>) -> WriteError {
+        WriteError::Write { path: self.path.join(name), cause: cause.into() }
     }
 
     pub fn child(&self, name: impl AsRef<Path>) -> io::Result<Self> {
-        let fd = fs::openat(self.fd(), name.as_ref(), HANDLE | OFlags::DIRECTORY, Mode::empty())?;
-        Ok(Self { fd: shared(fd), path: self.path.join(name), ..*self })
+        let child = self.readable().child(&name)?;
+        Ok(Self { path: self.path.join(name), ..self.with_dir(child) })
     }
 
     /// What is made in it from now on goes to `owner`.
-    pub fn for_owner(self, owner: Option<Owner>) -> Self {
+    pub fn for_owner(self, owner: Option<FileOwner>) -> Self {
         Self { owner, public: false, ..self }
     }
 
     pub fn for_its_owner(self) -> io::Result<Self> {
         let stat = self.own_stat()?;
-        Ok(self.for_owner(Some(Owner { uid: stat.st_uid, gid: stat.st_gid })))
+        Ok(self.for_owner(Some(FileOwner { uid: stat.st_uid, gid: stat.st_gid })))
     }
 
     /// Gives the directory, which we have just made, to its owner.
-    pub fn hand_over(&self) {
+    pub fn give_to_owner(&self) {
         if self.owner.is_some() && self.is_as_we_make_it() {
-            self.give(self.fd());
+            self.chown_to_owner(self.readable());
         }
     }
 
-    /// Between making a directory and opening it, someone may have put another in its place.
+    /// Whether it is ours and private. Between our making a directory and opening it, someone may
+    /// have put another in its place.
     fn is_as_we_make_it(&self) -> bool {
         let us = rustix::process::geteuid().as_raw();
         self.own_stat().is_ok_and(|stat| stat.st_uid == us && stat.st_mode & 0o077 == 0)
     }
 
     pub fn own_stat(&self) -> io::Result<Stat> {
-        Ok(fs::fstat(self.fd())?)
-    }
-
-    /// When it was made, which no one can set. Not every file system tells.
-    pub fn born_s(&self) -> Option<u64> {
-        let stat = fs::statx(self.fd(), "", AtFlags::EMPTY_PATH, StatxFlags::BTIME).ok()?;
-        let is_known = stat.stx_mask & StatxFlags::BTIME.bits() != 0;
-        u64::try_from(stat.stx_btime.tv_sec).ok().filter(|&born_s| is_known && born_s > 0)
+        Ok(fs::fstat(self.readable())?)
     }
 
     /// Opens a directory, which it makes if there is none.
-    pub fn make_child(&self, name: impl AsRef<Path>) -> Result<Self, Error> {
+    pub fn make_child(&self, name: impl AsRef<Path>) -> Result<Self, WriteError> {
         let name = name.as_ref();
-        let made = match fs::mkdirat(self.fd(), name, Mode::RWXU) {
+        let made = match fs::mkdirat(self.readable(), name, Mode::RWXU) {
             Ok(()) => true,
             Err(Errno::EXIST) => false,
             Err(cause) => return Err(self.write_error(name, cause)),
         };
         let child = self.child(name).map_err(|cause| {
-            match fs::statat(self.fd(), name, AtFlags::SYMLINK_NOFOLLOW) {
+            match fs::statat(self.readable(), name, AtFlags::SYMLINK_NOFOLLOW) {
                 Ok(stat) if FileType::from_raw_mode(stat.st_mode).is_symlink() => {
-                    Error::ForeignLink { path: self.path.join(name), uid: stat.st_uid }
+                    WriteError::ForeignLink { path: self.path.join(name), uid: stat.st_uid }
                 }
                 _ => self.write_error(name, cause),
             }
         })?;
         if made && self.public && child.is_as_we_make_it() {
             // Some file systems have no modes.
-            let _ = fs::chmodat(child.fd(), ".", PUBLIC_MODE, AtFlags::empty());
+            let _ = fs::chmodat(child.readable(), ".", PUBLIC_MODE, AtFlags::empty());
         } else if made {
-            child.hand_over();
+            child.give_to_owner();
         }
         Ok(child)
     }
@@ -203,35 +207,36 @@ impl Dir {
     pub fn make_new_child(
         &self,
         names: impl IntoIterator<Item = String>,
-    ) -> Result<(String, Self), Error> {
+    ) -> Result<(String, Self), WriteError> {
         for name in names.into_iter().take(MAX_NAMES) {
-            match fs::mkdirat(self.fd(), &name, Mode::RWXU) {
+            match fs::mkdirat(self.readable(), &name, Mode::RWXU) {
                 Err(Errno::EXIST) => continue,
                 made => made.map_err(|cause| self.write_error(&name, cause))?,
             }
             let child = self.child(&name).map_err(|cause| self.write_error(&name, cause))?;
-            child.hand_over();
+            child.give_to_owner();
             return Ok((name, child));
         }
         Err(self.write_error("", Errno::EXIST))
     }
 
-    /// The directory as something to sync.
+    /// The directory as a file, so that it can be synced.
     pub fn handle(&self) -> io::Result<File> {
-        Ok(fs::openat(self.fd(), ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?.into())
+        Ok(fs::openat(self.readable(), ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?
+            .into())
     }
 
     /// Makes a file that does not exist yet.
-    pub fn create(&self, name: &str) -> Result<File, Error> {
+    pub fn create(&self, name: &str) -> Result<File, WriteError> {
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let fd = fs::openat(self.fd(), name, flags, FILE_MODE);
+        let fd = fs::openat(self.readable(), name, flags, FILE_MODE);
         let fd = fd.map_err(|cause| self.write_error(name, cause))?;
-        self.give(&fd);
+        self.chown_to_owner(&fd);
         Ok(fd.into())
     }
 
-    fn give(&self, fd: impl AsFd) {
-        if let Some(Owner { uid, gid }) = self.owner {
+    fn chown_to_owner(&self, fd: impl AsFd) {
+        if let Some(FileOwner { uid, gid }) = self.owner {
             let (uid, gid) = (fs::Uid::from_raw(uid), fs::Gid::from_raw(gid));
             // FAT and root-squashed NFS refuse this, and a session there is better than none.
             let _ = fs::chownat(fd, "", Some(uid), Some(gid), AtFlags::EMPTY_PATH);
@@ -239,11 +244,11 @@ impl Dir {
     }
 
     pub fn read(&self, name: &str) -> io::Result<File> {
-        self.open_regular(name, OFlags::RDONLY)
+        self.readable().read(name)
     }
 
-    /// For a file whose contents we pass on to the directory's owner: a hard link may lead to
-    /// someone else's.
+    /// Opens a file only if it belongs to the directory's owner. We pass its contents on to that
+    /// user, and a hard link may lead to someone else's file.
     pub fn read_owners(&self, name: &str) -> io::Result<File> {
         let file = self.read(name)?;
         let is_owners = fs::fstat(&file)?.st_uid == self.own_stat()?.st_uid;
@@ -251,27 +256,20 @@ impl Dir {
     }
 
     /// Opens a file to lock it, which NFS allows only with write access.
-    pub fn lock_file(&self, name: &str) -> Result<File, Error> {
-        self.create(name).or_else(|error| match self.open_regular(name, OFlags::RDWR) {
+    pub fn lock_file(&self, name: &str) -> Result<File, WriteError> {
+        self.create(name).or_else(|error| match self.readable().open_regular(name, OFlags::RDWR) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Err(error),
             other => other.map_err(|cause| self.write_error(name, cause)),
         })
     }
 
-    fn open_regular(&self, name: &str, access: OFlags) -> io::Result<File> {
-        // Without NONBLOCK, opening a FIFO would wait for ever.
-        let flags = access | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let file = File::from(fs::openat(self.fd(), name, flags, Mode::empty())?);
-        if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("not a file")) }
-    }
-
     /// Gives a file new contents in one step. The caller must be its only writer.
-    pub fn replace(&self, name: &str, contents: &[u8]) -> Result<(), Error> {
+    pub fn replace(&self, name: &str, contents: &[u8]) -> Result<(), WriteError> {
         self.replace_and_keep(name, contents).map(drop)
     }
 
     /// The same, and gives the new file.
-    pub fn replace_and_keep(&self, name: &str, contents: &[u8]) -> Result<File, Error> {
+    pub fn replace_and_keep(&self, name: &str, contents: &[u8]) -> Result<File, WriteError> {
         let draft = format!("{name}.tmp");
         self.remove(&draft);
         let mut file = self.create(&draft)?;
@@ -282,7 +280,7 @@ impl Dir {
     }
 
     /// Makes a file with the first bytes of another, which may have lost its name.
-    pub fn create_from(&self, name: &str, mut old: &File, bytes: u64) -> Result<File, Error> {
+    pub fn create_from(&self, name: &str, mut old: &File, bytes: u64) -> Result<File, WriteError> {
         let mut file = self.create(name)?;
         let copied = old.rewind().and_then(|()| io::copy(&mut old.take(bytes), &mut file));
         copied.map(|_| file).map_err(|cause| {
@@ -296,47 +294,32 @@ impl Dir {
         self.stat(name).zip(fs::fstat(file).ok()).is_some_and(|(a, b)| a.st_ino == b.st_ino)
     }
 
-    pub fn rename(&self, from: &str, to: &str) -> Result<(), Error> {
-        fs::renameat(self.fd(), from, self.fd(), to).map_err(|cause| self.write_error(to, cause))
+    pub fn rename(&self, from: &str, to: &str) -> Result<(), WriteError> {
+        fs::renameat(self.readable(), from, self.readable(), to)
+            .map_err(|cause| self.write_error(to, cause))
     }
 
     /// Swaps two files, and tells whether this file system could.
     pub fn exchange(&self, a: &str, b: &str) -> bool {
-        fs::renameat_with(self.fd(), a, self.fd(), b, RenameFlags::EXCHANGE).is_ok()
+        fs::renameat_with(self.readable(), a, self.readable(), b, RenameFlags::EXCHANGE).is_ok()
     }
 
     /// Tells whether the file is gone.
     pub fn remove(&self, name: &str) -> bool {
-        matches!(fs::unlinkat(self.fd(), name, AtFlags::empty()), Ok(()) | Err(Errno::NOENT))
+        matches!(fs::unlinkat(self.readable(), name, AtFlags::empty()), Ok(()) | Err(Errno::NOENT))
     }
 
     pub fn remove_if_empty(&self, name: &str) {
-        let _ = fs::unlinkat(self.fd(), name, AtFlags::REMOVEDIR);
+        let _ = fs::unlinkat(self.readable(), name, AtFlags::REMOVEDIR);
     }
 
     /// `None` for anything but a regular file.
     pub fn stat(&self, name: &str) -> Option<Stat> {
-        let stat = fs::statat(self.fd(), name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
-        FileType::from_raw_mode(stat.st_mode).is_file().then_some(stat)
+        self.readable().stat(name)
     }
 
     pub fn names(&self) -> io::Result<Vec<String>> {
-        self.names_within(usize::MAX)?.collect()
-    }
-
-    /// The names among its first entries.
-    pub fn names_within(
-        &self,
-        entries: usize,
-    ) -> io::Result<impl Iterator<Item = io::Result<String>> + use<>> {
-        let fd = fs::openat(self.fd(), ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(fs::Dir::new(fd)?.take(entries).filter_map(|entry| match entry {
-            Ok(entry) => {
-                let name = entry.file_name().to_str().ok()?;
-                (name != "." && name != "..").then(|| Ok(name.into()))
-            }
-            Err(cause) => Some(Err(cause.into())),
-        }))
+        self.readable().names(usize::MAX)?.collect()
     }
 }
 
@@ -355,8 +338,8 @@ mod tests {
         for name in ["a", "a.tmp"] {
             symlink(&file, out.path().join(name)).unwrap();
         }
-        let dir = Dir::make(out.path(), None).unwrap();
-        assert!(matches!(dir.make_child("folder"), Err(Error::ForeignLink { .. })));
+        let dir = WritableDir::make(out.path(), None).unwrap();
+        assert!(matches!(dir.make_child("folder"), Err(WriteError::ForeignLink { .. })));
         assert!(dir.create("a").is_err() && dir.read("a").is_err() && dir.lock_file("a").is_err());
         dir.replace("a", b"new").unwrap();
         assert_eq!(std::fs::read(file).unwrap(), b"kept");
@@ -368,15 +351,15 @@ mod tests {
         let (real, link) = (temp.path().join("real"), temp.path().join("link"));
         std::fs::create_dir(&real).unwrap();
         symlink("real", &link).unwrap();
-        let make = |owner| Dir::make(&link.join("out"), owner);
+        let make = |owner| WritableDir::make(&link.join("out"), owner);
         make(None).unwrap();
         assert!(real.join("out").is_dir());
 
         if rustix::process::geteuid().is_root() {
-            let owner = Some(Owner { uid: 4242, gid: 4242 });
+            let owner = Some(FileOwner { uid: 4242, gid: 4242 });
             lchown(&link, Some(4242), None).unwrap();
-            assert!(matches!(make(None), Err(Error::ForeignLink { uid: 4242, .. })));
-            assert!(matches!(make(owner), Err(Error::ForeignLink { .. })));
+            assert!(matches!(make(None), Err(WriteError::ForeignLink { uid: 4242, .. })));
+            assert!(matches!(make(owner), Err(WriteError::ForeignLink { .. })));
             chown(&real, Some(4242), None).unwrap();
             make(owner).unwrap();
         }
@@ -386,6 +369,9 @@ mod tests {
     fn a_loop_of_links_is_an_error() {
         let temp = tempfile::tempdir().unwrap();
         symlink("out", temp.path().join("out")).unwrap();
-        assert!(matches!(Dir::make(&temp.path().join("out"), None), Err(Error::Write { .. })));
+        assert!(matches!(
+            WritableDir::make(&temp.path().join("out"), None),
+            Err(WriteError::Write { .. })
+        ));
     }
 }

@@ -1,47 +1,28 @@
-//! Records and shortcuts for the store's tests. Times are in milliseconds.
+//! Shortcuts for the store's tests. Times are in milliseconds.
 
 use std::path::Path;
 
 use observer_host::Clock;
-use observer_model::*;
+pub use observer_journal::testing::*;
+use observer_journal::{SessionEntry, list_sessions};
+use observer_model::Record;
 
-use super::{Limits, SessionEntry, Writer, list_sessions, read_session};
+use crate::{SessionReports, SessionWriter, StoreLimits};
 
-pub fn at(ms: u64, body: Body) -> Record {
-    Record { timestamp_ns: ms * 1_000_000, body }
+pub fn expiring_at_once() -> StoreLimits {
+    StoreLimits { max_age: std::time::Duration::ZERO, is_age_given: true, ..StoreLimits::default() }
 }
 
-pub fn start(id: &str) -> Record {
-    let start = SessionStart { session_id: id.into(), host: "node".into(), ..Default::default() };
-    at(0, Body::SessionStart(start.into()))
+pub fn create(out: &Path, id: &str, limits: StoreLimits) -> SessionWriter {
+    SessionWriter::create(out, &start(id), Clock::start(), limits, None).unwrap()
 }
 
-pub fn end(ms: u64) -> Record {
-    at(ms, Body::SessionEnd(EndReason::Exited.into()))
+pub fn reports() -> SessionReports {
+    SessionReports { json: "{}".into(), page: None }
 }
 
-pub fn process(ms: u64, pid: u32) -> Record {
-    at(ms, Body::Process(Process { pid: Pid(pid), ..Default::default() }.into()))
-}
-
-pub fn exit(ms: u64, pid: u32) -> Record {
-    at(ms, Body::Exit(Exit { pid: Pid(pid), ..Default::default() }))
-}
-
-/// Its address compresses badly, so that these fill segments.
-pub fn free(ms: u64) -> Record {
-    at(
-        ms,
-        Body::Free(Free { address: ms.wrapping_mul(0x9e37_79b9_7f4a_7c15), ..Default::default() }),
-    )
-}
-
-pub fn expiring_at_once() -> Limits {
-    Limits { max_age: std::time::Duration::ZERO, is_age_given: true, ..Limits::default() }
-}
-
-pub fn create(out: &Path, id: &str, limits: Limits) -> Writer {
-    Writer::create(out, &start(id), Clock::start(), limits, None).unwrap()
+pub fn finish(writer: SessionWriter, ms: u64) {
+    writer.close(vec![end(ms)]).save(reports()).unwrap();
 }
 
 pub fn session(dir: &Path, id: &str) -> SessionEntry {
@@ -51,37 +32,12 @@ pub fn session(dir: &Path, id: &str) -> SessionEntry {
 /// The records, and the warnings.
 pub fn read(dir: &Path, id: &str) -> (Vec<Record>, Vec<String>) {
     let mut records = Vec::new();
-    let warnings = read_session(&session(dir, id), |record| records.push(record)).unwrap();
+    let warnings = session(dir, id).read(|record| records.push(record)).unwrap();
     (records, warnings)
-}
-
-pub fn without_gaps(mut records: Vec<Record>) -> Vec<Record> {
-    records.retain(|it| !matches!(it.body, Body::Gap(_)));
-    records
-}
-
-/// Those that have an end.
-pub fn gaps(records: &[Record]) -> Vec<&Gap> {
-    let gaps = records
-        .iter()
-        .filter_map(|it| if let Body::Gap(gap) = &it.body { Some(gap) } else { None });
-    gaps.filter(|it| it.end_ns.is_some()).collect()
 }
 
 pub fn json(path: &Path) -> serde_json::Value {
     serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
-}
-
-/// A process's ledger, on its first device.
-pub fn memory(ms: u64, pid: u32, live_bytes: u64, peak_bytes: u64) -> Record {
-    let totals = MemoryTotals { live_bytes, peak_bytes, ..Default::default() };
-    let by_device = vec![DeviceMemory { ordinal: Some(0), totals }];
-    at(
-        ms,
-        Body::Memory(
-            Memory { pid: Pid(pid), device: totals, by_device, ..Default::default() }.into(),
-        ),
-    )
 }
 
 pub fn wait_until(done: impl Fn() -> bool) {
@@ -96,13 +52,13 @@ pub fn wait_until(done: impl Fn() -> bool) {
 }
 
 /// Writes a whole session.
-pub fn write(out: &Path, id: &str, limits: Limits, records: Vec<Record>) {
+pub fn write(out: &Path, id: &str, limits: StoreLimits, records: Vec<Record>) {
     let writer = create(out, id, limits);
     let last_ms = records.last().map_or(0, |record| record.timestamp_ns / 1_000_000);
     records.chunks(1_000).for_each(|batch| writer.push(batch.to_vec()));
-    // On a busy machine, `finish` would give up on a long backlog.
+    // On a busy machine, `close` would give up on a long backlog.
     wait_until(|| writer.queued() <= 2_000);
-    writer.finish(vec![end(last_ms)], |_| "{}".into()).unwrap();
+    finish(writer, last_ms);
 }
 
 /// Every file below `dir`, and every folder.

@@ -1,56 +1,57 @@
-//! `status.json`: the proof that a session's writer is alive.
+//! `status.json`, which is rewritten every second to show that a session's writer is alive.
 
 use std::fs::File;
-use std::io::{
-    BufReader, Read, {self},
-};
+use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::Weak;
-use std::sync::mpsc::{
-    Receiver, RecvTimeoutError, Sender, {self},
-};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
+use std::sync::{Weak, mpsc};
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
+use observer_journal::SessionStatus;
+use observer_journal::layout::STATUS;
+use serde::Serialize;
 
-use super::dir::Dir;
-use super::format::{SPARE_STATUS, STATUS};
-use super::{Counters, Error, Status};
+use crate::dir::WritableDir;
+use crate::error::WriteError;
+use crate::stats::WriteCounters;
 
-const BEAT_EVERY: Duration = Duration::from_secs(1);
-/// Ours are under 1 kB.
-const MAX_STATUS_BYTES: u64 = 64 << 10;
+const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
+/// The file that the next heartbeat is written to, before it is swapped with `status.json`.
+pub(crate) const SPARE_STATUS: &str = "status.json.tmp";
 
-pub(super) trait Beating: Send + Sync {
-    fn beat(&self);
+pub(crate) trait HeartbeatSource: Send + Sync {
+    fn write_heartbeat(&self);
 }
 
-/// One thread that beats for any number of sessions, each for as long as it exists. It ends with
-/// the last clone.
+/// One thread that writes the heartbeat of any number of sessions, each for as long as it exists.
+/// The thread ends when the last clone is dropped.
 #[derive(Clone)]
-pub(super) struct Pulse(Sender<Weak<dyn Beating>>);
+pub(crate) struct HeartbeatThread(Sender<Weak<dyn HeartbeatSource>>);
 
-impl Pulse {
+impl HeartbeatThread {
     pub fn start() -> io::Result<Self> {
         let (sender, added) = mpsc::channel();
         std::thread::Builder::new().name("store-beat".into()).spawn(move || Self::run(&added))?;
         Ok(Self(sender))
     }
 
-    pub fn add(&self, session: Weak<dyn Beating>) {
+    pub fn add(&self, session: Weak<dyn HeartbeatSource>) {
         let _ = self.0.send(session);
     }
 
-    fn run(added: &Receiver<Weak<dyn Beating>>) {
+    fn run(added: &Receiver<Weak<dyn HeartbeatSource>>) {
         while let Ok(first) = added.recv() {
-            let (mut sessions, mut due) = (vec![first], Instant::now() + BEAT_EVERY);
+            let (mut sessions, mut due) = (vec![first], Instant::now() + HEARTBEAT_EVERY);
             while !sessions.is_empty() {
                 match added.recv_timeout(due.saturating_duration_since(Instant::now())) {
                     Ok(session) => sessions.push(session),
                     Err(RecvTimeoutError::Disconnected) => return,
                     Err(RecvTimeoutError::Timeout) => {
-                        due = Instant::now() + BEAT_EVERY;
-                        sessions.retain(|it| it.upgrade().inspect(|it| it.beat()).is_some());
+                        due = Instant::now() + HEARTBEAT_EVERY;
+                        sessions.retain(|session| session.strong_count() > 0);
+                        for session in sessions.iter().filter_map(Weak::upgrade) {
+                            session.write_heartbeat();
+                        }
                     }
                 }
             }
@@ -58,10 +59,11 @@ impl Pulse {
     }
 }
 
+/// The contents of `status.json`.
 #[derive(Debug, Serialize)]
-pub(super) struct Beat<'a> {
+pub(crate) struct WriterStatus<'a> {
     pub session_id: &'a str,
-    pub status: Status,
+    pub status: SessionStatus,
     pub observer_pid: u32,
     pub heartbeat_ns: u64,
     pub queued_records: usize,
@@ -70,42 +72,31 @@ pub(super) struct Beat<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_segment: Option<u32>,
     #[serde(flatten)]
-    pub counters: Counters,
-}
-
-/// What a [`Beat`] tells of how far the journal went.
-#[derive(Deserialize)]
-pub(super) struct LastBeat {
-    pub heartbeat_ns: u64,
-    pub last_segment: Option<u32>,
-}
-
-pub(super) fn last_beat(folder: &Dir) -> Option<LastBeat> {
-    serde_json::from_reader(BufReader::new(folder.read(STATUS).ok()?.take(MAX_STATUS_BYTES))).ok()
+    pub counters: WriteCounters,
 }
 
 /// Two files take turns at being `status.json`. Each is overwritten while it is the spare, so a
-/// reader sees one whole beat, and a full disk is asked for no new block.
-pub(super) struct Heartbeat {
-    dir: Dir,
+/// reader sees one whole heartbeat, and a full disk is asked for no new block.
+pub(crate) struct StatusFile {
+    dir: WritableDir,
     /// The current file, then the spare.
     files: [File; 2],
-    /// A beat is padded to the longest so far, since truncating would be a second step.
+    /// A heartbeat is padded to the longest so far, since truncating would be a second step.
     length: usize,
 }
 
-impl Heartbeat {
-    pub fn create(dir: Dir, first: &Beat) -> Result<Self, Error> {
+impl StatusFile {
+    pub fn create(dir: WritableDir, first: &WriterStatus) -> Result<Self, WriteError> {
         let files = [dir.create(STATUS)?, dir.create(SPARE_STATUS)?];
-        let mut heartbeat = Self { dir, files, length: 0 };
+        let mut file = Self { dir, files, length: 0 };
         // Each file gets its block now.
-        heartbeat.write(first)?;
-        heartbeat.write(first)?;
-        Ok(heartbeat)
+        file.write(first)?;
+        file.write(first)?;
+        Ok(file)
     }
 
     /// Makes its files again, if they were deleted.
-    pub fn restore(&mut self) -> Result<(), Error> {
+    pub fn restore(&mut self) -> Result<(), WriteError> {
         if self.dir.stat(STATUS).is_none() {
             self.dir.remove(SPARE_STATUS);
             self.files = [self.dir.create(STATUS)?, self.dir.create(SPARE_STATUS)?];
@@ -113,9 +104,9 @@ impl Heartbeat {
         Ok(())
     }
 
-    pub fn write(&mut self, beat: &Beat) -> Result<(), Error> {
+    pub fn write(&mut self, status: &WriterStatus) -> Result<(), WriteError> {
         let mut text =
-            serde_json::to_vec(beat).map_err(|cause| self.dir.write_error(STATUS, cause))?;
+            serde_json::to_vec(status).map_err(|cause| self.dir.write_error(STATUS, cause))?;
         self.length = self.length.max(text.len());
         text.resize(self.length, b' ');
         text.push(b'\n');
@@ -130,7 +121,7 @@ impl Heartbeat {
     }
 }
 
-impl Drop for Heartbeat {
+impl Drop for StatusFile {
     fn drop(&mut self) {
         self.dir.remove(SPARE_STATUS);
     }

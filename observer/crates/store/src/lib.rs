@@ -1,99 +1,44 @@
-//! Sessions on disk: the journal, which is the truth, and its projection for Stormlog.
+//! Writes sessions to disk, within limits: the journal, and beside it the files for Stormlog.
+//!
+//! - A [`SessionWriter`] takes a running session's records, and writes them on a thread of its own.
+//!   Closing it gives a [`ClosedSession`], which saves the [`SessionReports`].
+//! - An [`Archive`] is the agent's directory, where the sessions of many users share one quota.
+//! - [`StoreLimits`] says how much is kept, and [`WriteCounters`] says what was lost.
+//! - A [`SessionCopy`] writes a session whose records are all at hand, and drops none.
+//!
+//! A running session never waits for the disk: what does not fit is dropped and counted. We may be
+//! root in a directory that another user owns, so every file is reached through `WritableDir`, which
+//! follows no link. That needs Linux. Reading is in `observer_journal`, which does not.
 //!
 //! `docs/reference/artifacts.md` describes the files.
 
 mod archive;
 mod copy;
 mod dir;
-mod dumps;
 mod error;
 #[cfg(test)]
 mod fixtures;
-mod format;
 mod heartbeat;
-mod import;
 mod journal;
-mod lines;
-mod progress;
+mod limits;
 mod queue;
-mod reader;
-mod rescue;
 mod retention;
-mod scribe;
-mod sessions;
-mod standing;
+mod session_folder;
+mod stats;
 mod stormlog;
 mod syncer;
-mod tally;
+mod temporary; // TEMPORARY
 mod writable;
 mod writer;
 
-use std::time::Duration;
-
-pub use self::archive::{Archive, Usage};
-pub use self::copy::Copy;
-pub use self::dir::add_file;
-pub use self::error::Error;
-pub use self::format::{INFER, PAGE, is_journal_file};
-pub use self::progress::Progress;
-pub use self::reader::{job_id, lacks_its_end, read_session, read_with, saved_report};
-pub use self::sessions::{SessionEntry, Status, find_sessions, list_sessions};
-pub use self::stormlog::diagnosis::{Diagnosis, write_diagnosis};
-pub use self::stormlog::dump::{Dump, DumpRow};
-pub use self::tally::Counters;
+pub use self::archive::{Archive, ArchiveUsage};
+pub use self::copy::SessionCopy;
+pub use self::dir::FileOwner;
+pub use self::error::WriteError;
+pub use self::limits::StoreLimits;
+pub use self::session_folder::add_file;
+pub use self::stats::WriteCounters;
+pub use self::stormlog::diagnose_bundle::write_diagnose_bundle;
+pub use self::temporary::*; // TEMPORARY
 pub use self::writable::check_writable;
-pub use self::writer::{Reports, Writer};
-
-/// How much is kept, and in pieces of what size.
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    /// For one session, or for all those of an archive. The oldest segments make room for new ones.
-    pub max_bytes: u64,
-    pub max_age: Duration,
-    /// Whether the user gave `max_age`. Only an archive applies it unasked.
-    pub is_age_given: bool,
-    pub segment_bytes: u64,
-    pub segment_age: Duration,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            max_bytes: 4 << 30,
-            max_age: Duration::from_hours(30 * 24),
-            is_age_given: false,
-            segment_bytes: 16 << 20,
-            segment_age: Duration::from_hours(1),
-        }
-    }
-}
-
-impl Limits {
-    /// Segments are removed whole, so a small cap needs small segments.
-    fn segment_size(&self) -> u64 {
-        self.segment_bytes.min(self.max_bytes / 8)
-    }
-
-    /// Whether the user has asked for a file that was last written then to be removed.
-    fn has_expired(&self, modified: Duration) -> bool {
-        let now = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        self.is_age_given && now.saturating_sub(modified) > self.max_age
-    }
-
-    fn segment_is_due(&self, bytes: u64, age: Duration) -> bool {
-        bytes >= self.segment_size() || age >= self.segment_age
-    }
-
-    /// In an archive, a segment that cannot be followed by another stops here. Its owner can bring
-    /// that about, and it would then grow at the cost of everyone else's sessions.
-    fn segment_is_overgrown(&self, bytes: u64) -> bool {
-        bytes / 2 >= self.segment_size()
-    }
-}
-
-/// Who is given the files, when that is not the user that writes them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Owner {
-    pub uid: u32,
-    pub gid: u32,
-}
+pub use self::writer::{ClosedSession, SessionReports, SessionWriter};

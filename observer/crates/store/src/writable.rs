@@ -5,7 +5,7 @@ use std::path::Path;
 use observer_model::{Health, HealthState};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 
-use super::Error;
+use crate::error::WriteError;
 
 pub fn check_writable(dir: &Path) -> Health {
     let existing = dir.ancestors().find(|it| it.exists()).unwrap_or(Path::new("."));
@@ -13,7 +13,7 @@ pub fn check_writable(dir: &Path) -> Health {
     let access =
         accessat(CWD, existing.join("."), Access::WRITE_OK | Access::EXEC_OK, AtFlags::EACCESS);
     let detail =
-        access.err().map(|it| Error::Write { path: dir.into(), cause: it.into() }.to_string());
+        access.err().map(|it| WriteError::Write { path: dir.into(), cause: it.into() }.to_string());
     let state = if detail.is_none() { HealthState::Healthy } else { HealthState::Failed };
     Health { source: "output".into(), state, detail }
 }

@@ -15,8 +15,8 @@ use observer_model::secrets::redact;
 use observer_model::*;
 use sha2::{Digest, Sha256};
 
-use self::names::Names;
-use self::paths::Paths;
+use self::names::HiddenNames;
+use self::paths::PathReplacements;
 
 /// Options whose value is a machine, whatever it looks like.
 const HOST_OPTION_ENDINGS: [&str; 7] =
@@ -24,8 +24,8 @@ const HOST_OPTION_ENDINGS: [&str; 7] =
 
 #[derive(Default)]
 pub struct Anonymizer {
-    names: Names,
-    paths: Paths,
+    names: HiddenNames,
+    paths: PathReplacements,
     uuids: Vec<String>,
 }
 

@@ -13,14 +13,14 @@ const MAX_HOST_WORDS: usize = 8;
 const NOBODY: [&str; 2] = ["root", "nobody"];
 
 #[derive(Default)]
-pub(super) struct Names {
+pub(super) struct HiddenNames {
     /// In lower case, with what takes each one's place.
     words: BTreeMap<String, &'static str>,
     /// The short names of machines, without their numbers: `node7` tells of `node8`.
     host_patterns: BTreeSet<String>,
 }
 
-impl Names {
+impl HiddenNames {
     pub fn host(&mut self, name: &str) {
         self.add(name, "host");
         let short = name.split('.').next().unwrap_or(name);

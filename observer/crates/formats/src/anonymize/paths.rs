@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use observer_model::blame;
 use observer_model::blame::Author;
 
-use super::names::Names;
+use super::names::HiddenNames;
 
 /// Kinds of file that say what was being read, and nothing of whose it is.
 const EXTENSIONS: [&str; 14] = [
@@ -26,13 +26,13 @@ const EXTENSIONS: [&str; 14] = [
 ];
 
 #[derive(Default)]
-pub(super) struct Paths {
+pub(super) struct PathReplacements {
     numbers: HashMap<&'static str, HashMap<String, usize>>,
     code: HashMap<String, String>,
     taken: HashSet<String>,
 }
 
-impl Paths {
+impl PathReplacements {
     /// Such as `host-1`.
     pub fn numbered(&mut self, kind: &'static str, name: &str) -> String {
         let numbers = self.numbers.entry(kind).or_default();
@@ -55,7 +55,7 @@ impl Paths {
 
     /// A source file or a library keeps its own name, without which a line means nothing, and as
     /// much before it as tells the job's code from a package's.
-    pub fn code(&mut self, path: &str, names: &mut Names) -> String {
+    pub fn code(&mut self, path: &str, names: &mut HiddenNames) -> String {
         if let Some(known) = self.code.get(path) {
             return known.clone();
         }
@@ -83,7 +83,7 @@ impl Paths {
     }
 
     /// Such as `/srv/train.py:41 in step`.
-    pub fn place(&mut self, place: &str, names: &mut Names) -> String {
+    pub fn place(&mut self, place: &str, names: &mut HiddenNames) -> String {
         let Some((file, function)) = place.rsplit_once(" in ") else {
             return names.hide(&self.within(place));
         };

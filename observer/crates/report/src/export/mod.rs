@@ -1,45 +1,16 @@
 //! A session for other tools, and for papers. The same input gives the same bytes.
+//!
+//! To add a format, define its [`ExportFormat`] in a new file here, declare the module, and add it to
+//! [`FORMATS`]. The command line builds `--format` and its help from that list.
 
+mod csv;
 pub mod figure;
-pub mod perfetto;
-pub mod pprof;
+mod format;
+mod perfetto;
+mod pprof;
 
-use std::io::{
-    Write, {self},
-};
+pub use self::format::{ExportError, ExportFormat, ExportInput, ExportOutput, FigureWidth};
 
-use observer_analysis::timeline::{Chart, Track};
-use serde_json::{Value, json};
-
-use super::table::Rows;
-
-const KEYS: [&str; 9] =
-    ["timestamp_ns", "seconds", "host", "rank", "gpu", "signal", "unit", "low", "high"];
-
-/// One row for each step of each track. A step that was not measured has no values.
-pub fn csv(chart: &Chart, tracks: &[Track], out: impl Write) -> io::Result<()> {
-    let mut rows = Rows::csv(out, &KEYS)?;
-    for track in tracks {
-        let (signal, owner) = (track.signal, track.owner);
-        let about = [
-            json!(track.host),
-            json!(owner.rank()),
-            json!(owner.gpu()),
-            json!(signal),
-            json!(signal.panel().unit()),
-        ];
-        for (column, cell) in track.cells.iter().enumerate() {
-            let at_ns = chart.time_ns(column);
-            let range = [cell.known().map(|it| it.low), cell.known().map(|it| it.high)];
-            let when = [at_ns.into(), rounded(chart.seconds(at_ns))];
-            rows.write(
-                &[&when[..], &about, &range.map(|it| it.map_or(Value::Null, rounded))].concat(),
-            )?;
-        }
-    }
-    rows.finish()
-}
-
-fn rounded(value: f64) -> Value {
-    if value.fract() == 0.0 { (value as u64).into() } else { ((value * 1e3).round() / 1e3).into() }
-}
+/// In the order of `--help`.
+pub const FORMATS: &[ExportFormat] =
+    &[perfetto::FORMAT, pprof::FORMAT, csv::FORMAT, figure::FORMAT];

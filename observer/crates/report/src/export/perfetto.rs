@@ -2,15 +2,20 @@
 //! findings. The field numbers are those of `perfetto_trace.proto`.
 
 use std::collections::BTreeMap;
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 
 use observer_analysis::Summary;
 use observer_analysis::timeline::{Chart, Owner, Unit};
+use observer_model::text::printable;
 use prost::Message;
 
-use crate::text::printable;
+use super::format::{ExportFormat, ExportOutput};
+
+pub(super) const FORMAT: ExportFormat = ExportFormat {
+    name: "perfetto",
+    about: "A trace for ui.perfetto.dev",
+    prepare: |input| Ok(ExportOutput::file(|out| write(input.summary, input.chart, out))),
+};
 
 const BEGIN: i32 = 1;
 const END: i32 = 2;
@@ -19,25 +24,25 @@ const COUNTER: i32 = 4;
 const UNIT_BYTES: i32 = 3;
 
 #[derive(Message)]
-struct Trace {
+struct PerfettoTrace {
     #[prost(message, optional, tag = "1")]
-    packet: Option<Packet>,
+    packet: Option<TracePacket>,
 }
 
 #[derive(Message)]
-struct Packet {
+struct TracePacket {
     #[prost(uint64, optional, tag = "8")]
     timestamp: Option<u64>,
     #[prost(uint32, tag = "10")]
     sequence: u32,
     #[prost(message, optional, tag = "11")]
-    event: Option<Event>,
+    event: Option<TrackEvent>,
     #[prost(message, optional, tag = "60")]
-    track: Option<Descriptor>,
+    track: Option<TrackDescriptor>,
 }
 
 #[derive(Message)]
-struct Descriptor {
+struct TrackDescriptor {
     #[prost(uint64, tag = "1")]
     uuid: u64,
     #[prost(string, tag = "2")]
@@ -45,11 +50,11 @@ struct Descriptor {
     #[prost(uint64, optional, tag = "5")]
     parent: Option<u64>,
     #[prost(message, optional, tag = "8")]
-    counter: Option<Counter>,
+    counter: Option<CounterDescriptor>,
 }
 
 #[derive(Message)]
-struct Counter {
+struct CounterDescriptor {
     #[prost(int32, optional, tag = "3")]
     unit: Option<i32>,
     #[prost(string, optional, tag = "6")]
@@ -57,9 +62,9 @@ struct Counter {
 }
 
 #[derive(Message)]
-struct Event {
+struct TrackEvent {
     #[prost(message, repeated, tag = "4")]
-    annotations: Vec<Annotation>,
+    annotations: Vec<DebugAnnotation>,
     #[prost(int32, tag = "9")]
     kind: i32,
     #[prost(uint64, tag = "11")]
@@ -71,7 +76,7 @@ struct Event {
 }
 
 #[derive(Message)]
-struct Annotation {
+struct DebugAnnotation {
     #[prost(string, tag = "6")]
     value: String,
     #[prost(string, tag = "10")]
@@ -79,18 +84,19 @@ struct Annotation {
 }
 
 /// A track, with the ends of the slices that are open on it.
-type Lane = (u64, Vec<u64>);
+type SliceTrack = (u64, Vec<u64>);
 
-struct Writer<W> {
+struct PerfettoWriter<W> {
     out: W,
     tracks: u64,
     groups: BTreeMap<String, u64>,
     /// The tracks of each group of slices.
-    lanes: BTreeMap<(String, &'static str), Vec<Lane>>,
+    slice_tracks: BTreeMap<(String, &'static str), Vec<SliceTrack>>,
 }
 
-pub fn write(summary: &Summary, chart: &Chart, out: impl Write) -> io::Result<()> {
-    let mut trace = Writer { out, tracks: 0, groups: BTreeMap::new(), lanes: BTreeMap::new() };
+fn write(summary: &Summary, chart: &Chart, out: impl Write) -> io::Result<()> {
+    let mut trace =
+        PerfettoWriter { out, tracks: 0, groups: BTreeMap::new(), slice_tracks: BTreeMap::new() };
     let group = |rank: Option<u32>| rank.map_or("job".into(), |rank| format!("rank {rank}"));
 
     let mut findings: Vec<_> =
@@ -100,7 +106,7 @@ pub fn write(summary: &Summary, chart: &Chart, out: impl Write) -> io::Result<()
         let notes = [
             ("message", &*finding.message),
             ("next step", &finding.next_step),
-            ("kind", finding.kind),
+            ("kind", finding.kind.into()),
         ];
         trace.slice(("job".into(), "Findings"), span, &finding.title, &notes)?;
     }
@@ -133,8 +139,8 @@ pub fn write(summary: &Summary, chart: &Chart, out: impl Write) -> io::Result<()
         let whose = track.whose() + &host.map(|it| format!(" on {it}")).unwrap_or_default();
         let panel = track.signal.panel();
         let counter = match panel.unit() {
-            Unit::Bytes => Counter { unit: Some(UNIT_BYTES), unit_name: None },
-            unit => Counter {
+            Unit::Bytes => CounterDescriptor { unit: Some(UNIT_BYTES), unit_name: None },
+            unit => CounterDescriptor {
                 unit: None,
                 unit_name: serde_json::json!(unit).as_str().map(|it| it.replace('_', " ")),
             },
@@ -150,7 +156,7 @@ pub fn write(summary: &Summary, chart: &Chart, out: impl Write) -> io::Result<()
             if value.is_some() && value != std::mem::replace(&mut last, value) {
                 trace.event(
                     chart.time_ns(column),
-                    Event { kind: COUNTER, track: uuid, value, ..Event::default() },
+                    TrackEvent { kind: COUNTER, track: uuid, value, ..TrackEvent::default() },
                 )?;
             }
         }
@@ -158,29 +164,40 @@ pub fn write(summary: &Summary, chart: &Chart, out: impl Write) -> io::Result<()
     trace.out.flush()
 }
 
-impl<W: Write> Writer<W> {
-    /// Traces that are joined are one trace, so each packet is written as one.
-    fn packet(&mut self, packet: Packet) -> io::Result<()> {
-        self.out
-            .write_all(&Trace { packet: Some(Packet { sequence: 1, ..packet }) }.encode_to_vec())
+impl<W: Write> PerfettoWriter<W> {
+    /// Protobuf merges messages that follow each other, so each packet is written as a whole trace.
+    fn packet(&mut self, packet: TracePacket) -> io::Result<()> {
+        self.out.write_all(
+            &PerfettoTrace { packet: Some(TracePacket { sequence: 1, ..packet }) }.encode_to_vec(),
+        )
     }
 
-    fn event(&mut self, at_ns: u64, event: Event) -> io::Result<()> {
-        self.packet(Packet { timestamp: Some(at_ns), event: Some(event), ..Packet::default() })
+    fn event(&mut self, at_ns: u64, event: TrackEvent) -> io::Result<()> {
+        self.packet(TracePacket {
+            timestamp: Some(at_ns),
+            event: Some(event),
+            ..TracePacket::default()
+        })
     }
 
     fn describe(
         &mut self,
         name: &str,
         parent: Option<u64>,
-        counter: Option<Counter>,
+        counter: Option<CounterDescriptor>,
     ) -> io::Result<u64> {
         self.tracks += 1;
-        let track = Descriptor { uuid: self.tracks, name: printable(name), parent, counter };
-        self.packet(Packet { track: Some(track), ..Packet::default() }).map(|()| self.tracks)
+        let track = TrackDescriptor { uuid: self.tracks, name: printable(name), parent, counter };
+        self.packet(TracePacket { track: Some(track), ..TracePacket::default() })
+            .map(|()| self.tracks)
     }
 
-    fn track(&mut self, group: &str, name: &str, counter: Option<Counter>) -> io::Result<u64> {
+    fn track(
+        &mut self,
+        group: &str,
+        name: &str,
+        counter: Option<CounterDescriptor>,
+    ) -> io::Result<u64> {
         if !self.groups.contains_key(group) {
             let uuid = self.describe(group, None, None)?;
             self.groups.insert(group.into(), uuid);
@@ -188,7 +205,8 @@ impl<W: Write> Writer<W> {
         self.describe(name, Some(self.groups[group]), counter)
     }
 
-    /// Slices come by their start. Those on one track must nest, so one that does not gets another.
+    /// Slices must come in order of their start. Those on one track must nest, so a slice that does
+    /// not gets another track.
     fn slice(
         &mut self,
         key: (String, &'static str),
@@ -196,27 +214,30 @@ impl<W: Write> Writer<W> {
         name: &str,
         notes: &[(&str, &str)],
     ) -> io::Result<()> {
-        let mut lanes = self.lanes.remove(&key).unwrap_or_default();
-        lanes.iter_mut().for_each(|(_, open)| open.retain(|&it| it > start_ns));
-        let fitting = lanes.iter().position(|(_, open)| open.last().is_none_or(|&it| end_ns <= it));
-        if fitting.is_none() {
-            lanes.push((self.track(&key.0, key.1, None)?, Vec::new()));
+        let mut slice_tracks = self.slice_tracks.remove(&key).unwrap_or_default();
+        for (_, open) in &mut slice_tracks {
+            open.retain(|&end_ns| end_ns > start_ns);
         }
-        let at = fitting.unwrap_or(lanes.len() - 1);
-        lanes[at].1.push(end_ns);
-        let track = lanes[at].0;
-        self.lanes.insert(key, lanes);
+        let fitting =
+            slice_tracks.iter().position(|(_, open)| open.last().is_none_or(|&it| end_ns <= it));
+        if fitting.is_none() {
+            slice_tracks.push((self.track(&key.0, key.1, None)?, Vec::new()));
+        }
+        let at = fitting.unwrap_or(slice_tracks.len() - 1);
+        slice_tracks[at].1.push(end_ns);
+        let track = slice_tracks[at].0;
+        self.slice_tracks.insert(key, slice_tracks);
 
         let notes = notes.iter().filter(|it| !it.1.is_empty());
         let annotations =
-            notes.map(|it| Annotation { name: it.0.into(), value: printable(it.1) }).collect();
+            notes.map(|it| DebugAnnotation { name: it.0.into(), value: printable(it.1) }).collect();
         let kind = if start_ns < end_ns { BEGIN } else { INSTANT };
         self.event(
             start_ns,
-            Event { annotations, kind, track, name: Some(printable(name)), value: None },
+            TrackEvent { annotations, kind, track, name: Some(printable(name)), value: None },
         )?;
         match kind {
-            BEGIN => self.event(end_ns, Event { kind: END, track, ..Event::default() }),
+            BEGIN => self.event(end_ns, TrackEvent { kind: END, track, ..TrackEvent::default() }),
             _ => Ok(()),
         }
     }

@@ -1,28 +1,39 @@
 //! Live memory by call stack, as a pprof heap profile. The field numbers are those of `profile.proto`.
 
 use std::collections::HashMap;
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use observer_analysis::timeline::Chart;
+use observer_model::text::printable;
 use observer_model::{Frame, Pool};
 use prost::Message;
 
-use crate::text::printable;
+use super::format::{ExportError, ExportFormat, ExportOutput};
+
+pub(super) const FORMAT: ExportFormat = ExportFormat {
+    name: "pprof",
+    about: "Live memory by call stack",
+    prepare: |input| {
+        if input.chart.stacks.is_empty() {
+            let why = "no call site in the session holds memory; sites are recorded only with eBPF";
+            return Err(ExportError::NoData(why.into()));
+        }
+        Ok(ExportOutput::file(|out| write(input.chart, out)))
+    },
+};
 
 #[derive(Message)]
-struct Profile {
+struct PprofProfile {
     #[prost(message, repeated, tag = "1")]
-    sample_types: Vec<ValueType>,
+    sample_types: Vec<PprofValueType>,
     #[prost(message, repeated, tag = "2")]
-    samples: Vec<Sample>,
+    samples: Vec<PprofSample>,
     #[prost(message, repeated, tag = "4")]
-    locations: Vec<Location>,
+    locations: Vec<PprofLocation>,
     #[prost(message, repeated, tag = "5")]
-    functions: Vec<Function>,
+    functions: Vec<PprofFunction>,
     #[prost(string, repeated, tag = "6")]
     strings: Vec<String>,
     #[prost(uint64, tag = "9")]
@@ -32,7 +43,7 @@ struct Profile {
 }
 
 #[derive(Message)]
-struct ValueType {
+struct PprofValueType {
     #[prost(uint64, tag = "1")]
     kind: u64,
     #[prost(uint64, tag = "2")]
@@ -40,17 +51,17 @@ struct ValueType {
 }
 
 #[derive(Message)]
-struct Sample {
+struct PprofSample {
     #[prost(uint64, repeated, tag = "1")]
     locations: Vec<u64>,
     #[prost(uint64, repeated, tag = "2")]
     values: Vec<u64>,
     #[prost(message, repeated, tag = "3")]
-    labels: Vec<Label>,
+    labels: Vec<PprofLabel>,
 }
 
 #[derive(Message)]
-struct Label {
+struct PprofLabel {
     #[prost(uint64, tag = "1")]
     key: u64,
     #[prost(uint64, tag = "2")]
@@ -58,15 +69,15 @@ struct Label {
 }
 
 #[derive(Message)]
-struct Location {
+struct PprofLocation {
     #[prost(uint64, tag = "1")]
     id: u64,
     #[prost(message, repeated, tag = "4")]
-    lines: Vec<Line>,
+    lines: Vec<PprofLine>,
 }
 
 #[derive(Message)]
-struct Line {
+struct PprofLine {
     #[prost(uint64, tag = "1")]
     function: u64,
     #[prost(uint64, tag = "2")]
@@ -74,7 +85,7 @@ struct Line {
 }
 
 #[derive(Message)]
-struct Function {
+struct PprofFunction {
     #[prost(uint64, tag = "1")]
     id: u64,
     #[prost(uint64, tag = "2")]
@@ -84,15 +95,15 @@ struct Function {
 }
 
 #[derive(Default)]
-struct Builder<'a> {
-    profile: Profile,
+struct PprofBuilder<'a> {
+    profile: PprofProfile,
     strings: HashMap<String, u64>,
     frames: HashMap<&'a Frame, u64>,
 }
 
 /// Each pool is a sample type of its own: tensors lie inside device allocations, so no sum of the
 /// two means anything.
-pub fn write(chart: &Chart, out: impl Write) -> io::Result<()> {
+fn write(chart: &Chart, out: impl Write) -> io::Result<()> {
     let all = [
         (Pool::Tensors, "tensors"),
         (Pool::Device, "device"),
@@ -101,12 +112,12 @@ pub fn write(chart: &Chart, out: impl Write) -> io::Result<()> {
     ];
     let pools: Vec<_> =
         all.iter().filter(|it| chart.stacks.iter().any(|stack| stack.pool == it.0)).collect();
-    let mut builder = Builder::default();
+    let mut builder = PprofBuilder::default();
     builder.string("");
     for (_, name) in &pools {
         for (suffix, unit) in [("space", "bytes"), ("objects", "count")] {
             let (kind, unit) = (builder.string(&format!("{name}_{suffix}")), builder.string(unit));
-            builder.profile.sample_types.push(ValueType { kind, unit });
+            builder.profile.sample_types.push(PprofValueType { kind, unit });
         }
     }
     for stack in &chart.stacks {
@@ -115,21 +126,24 @@ pub fn write(chart: &Chart, out: impl Write) -> io::Result<()> {
             pools.iter().flat_map(|it| if it.0 == stack.pool { own } else { [0; 2] }).collect();
         let labels = [("pid", Some(stack.pid.0)), ("rank", stack.rank)].into_iter().filter_map(
             |(key, value)| {
-                Some(Label { text: builder.string(&value?.to_string()), key: builder.string(key) })
+                Some(PprofLabel {
+                    text: builder.string(&value?.to_string()),
+                    key: builder.string(key),
+                })
             },
         );
         let labels = labels.collect();
         let locations = stack.frames.iter().map(|frame| builder.location(frame)).collect();
-        builder.profile.samples.push(Sample { locations, values, labels });
+        builder.profile.samples.push(PprofSample { locations, values, labels });
     }
     let default_sample_type = builder.profile.sample_types.first().map_or(0, |it| it.kind);
-    let profile = Profile { time_ns: chart.end_ns, default_sample_type, ..builder.profile };
+    let profile = PprofProfile { time_ns: chart.end_ns, default_sample_type, ..builder.profile };
     let mut gzip = GzEncoder::new(out, Compression::default());
     gzip.write_all(&profile.encode_to_vec())?;
     gzip.finish()?.flush()
 }
 
-impl<'a> Builder<'a> {
+impl<'a> PprofBuilder<'a> {
     fn string(&mut self, text: &str) -> u64 {
         let strings = &mut self.profile.strings;
         *self.strings.entry(text.into()).or_insert_with(|| {
@@ -145,10 +159,11 @@ impl<'a> Builder<'a> {
         let id = self.frames.len() as u64 + 1;
         self.frames.insert(frame, id);
         let file = frame.file.as_deref().or(frame.module.as_deref()).unwrap_or_default();
-        let function = Function { id, name: self.string(&frame.function), file: self.string(file) };
+        let function =
+            PprofFunction { id, name: self.string(&frame.function), file: self.string(file) };
         self.profile.functions.push(function);
-        let lines = vec![Line { function: id, line: frame.line.unwrap_or(0).into() }];
-        self.profile.locations.push(Location { id, lines });
+        let lines = vec![PprofLine { function: id, line: frame.line.unwrap_or(0).into() }];
+        self.profile.locations.push(PprofLocation { id, lines });
         id
     }
 }

@@ -13,11 +13,11 @@ use crate::text::shortened;
 pub const KEYS: [&str; 7] =
     ["session_id", "timestamp_ns", "elapsed_ns", "kind", "pid", "rank", "data"];
 /// Past this many processes with a rank, those that have exited are forgotten.
-const RANKED: usize = 65_536;
+const MAX_RANKED: usize = 65_536;
 const DATA_COLUMNS: usize = 400;
 
-/// Picks from one session's records.
-pub struct Filter<'a> {
+/// Picks the records of one session that match a query, and makes rows of them.
+pub struct EventFilter<'a> {
     session_id: &'a str,
     window: Window,
     ranks: &'a [u32],
@@ -26,7 +26,7 @@ pub struct Filter<'a> {
     rank_of: HashMap<Pid, u32>,
 }
 
-impl<'a> Filter<'a> {
+impl<'a> EventFilter<'a> {
     pub fn new(session_id: &'a str, window: Window, ranks: &'a [u32], kinds: &'a [String]) -> Self {
         Self { session_id, window, ranks, kinds, start_ns: None, rank_of: HashMap::new() }
     }
@@ -41,9 +41,9 @@ impl<'a> Filter<'a> {
             && (self.kinds.is_empty() || self.kinds.iter().any(|it| it == kind));
         is_wanted.then(|| {
             let mut data = json!(record.body);
-            data.as_object_mut()
-                .into_iter()
-                .for_each(|it| it.retain(|key, _| key != "type" && key != "pid"));
+            if let Some(keys) = data.as_object_mut() {
+                keys.retain(|key, _| key != "type" && key != "pid");
+            }
             let (id, elapsed_ns) = (self.session_id, at_ns.saturating_sub(start_ns));
             vec![
                 id.into(),
@@ -58,22 +58,22 @@ impl<'a> Filter<'a> {
     }
 
     fn rank(&mut self, body: &Body) -> Option<u32> {
-        let news = match body {
+        let new_rank = match body {
             Body::Phase(phase) => return phase.rank,
             Body::Progress(progress) => return progress.rank,
             Body::Process(process) => Some(process.rank.map(|it| it.rank)),
             Body::Collectives(totals) => totals.seat.map(|it| Some(it.rank)),
-            Body::Exit(exit) if self.rank_of.len() >= RANKED => {
+            Body::Exit(exit) if self.rank_of.len() >= MAX_RANKED => {
                 return self.rank_of.remove(&exit.pid);
             }
             _ => None,
         };
         let pid = body.pid()?;
-        match news {
+        match new_rank {
             // A communicator may hold only part of the job.
             Some(Some(_))
                 if matches!(body, Body::Collectives(_)) && self.rank_of.contains_key(&pid) => {}
-            Some(Some(rank)) if self.rank_of.len() < 2 * RANKED => {
+            Some(Some(rank)) if self.rank_of.len() < 2 * MAX_RANKED => {
                 _ = self.rank_of.insert(pid, rank)
             }
             Some(_) => _ = self.rank_of.remove(&pid),
@@ -115,7 +115,7 @@ fn flatten(path: &str, value: &Value, facts: &mut Vec<String>) {
         Value::Array(list) if list[0].is_object() => facts.push(format!("{path} [{}]", list.len())),
         Value::Object(keys) => {
             for (key, value) in keys {
-                let key = crate::text::printable(key);
+                let key = observer_model::text::printable(key);
                 flatten(&if path.is_empty() { key } else { format!("{path}.{key}") }, value, facts);
             }
         }

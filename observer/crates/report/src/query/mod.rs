@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use observer_analysis::summary::Gap;
 use observer_analysis::{Finding, Picture, Summary, total};
-use observer_store::SessionEntry;
+use observer_journal::SessionEntry;
 use serde_json::{Value, json};
 
 pub use self::totals::{PHASES, TOTALS, by_phase, by_rank, by_session};
@@ -43,7 +43,7 @@ pub const OOMS: [&str; 11] = [
 pub const KERNELS: [&str; 6] =
     ["session_id", "launches", "launch_share", "estimated", "named_by", "name"];
 
-/// From the session's `report.json`, which spares reading a journal that has one.
+/// Adds a session's row. It takes the session's `report.json`, so that the journal need not be read.
 pub fn session(table: &mut Table, entry: &SessionEntry, report: &Value) {
     let (payload, session) = (&report["payload"], &report["payload"]["session"]);
     let span = session["start_ns"].as_u64().zip(session["end_ns"].as_u64());
@@ -75,7 +75,8 @@ pub fn is_among(ranks: &[u32], rank: Option<u32>) -> bool {
     ranks.is_empty() || ranks.contains(&rank.unwrap_or(0))
 }
 
-/// Whether a count of these ranks' GPU calls between two times may be short, or out of its time.
+/// Whether a count of these ranks' GPU calls between two times may lack some, or include some from
+/// another time.
 fn has_gap(summary: &Summary, ranks: &[u32], (since_ns, until_ns): (u64, u64)) -> bool {
     summary.hosts().any(|host| {
         let last_ns = host.session.end_ns.unwrap_or(0);
@@ -114,7 +115,7 @@ pub fn ooms(table: &mut Table, picture: &Picture, ranks: &[u32], kinds: &[String
         let earlier = picture.before.iter().flat_map(|it| &it.findings).find(is_same);
         let earlier = earlier.and_then(count).unwrap_or(0);
         if is_among(ranks, finding.rank())
-            && (kinds.is_empty() || kinds.iter().any(|it| it == finding.kind))
+            && (kinds.is_empty() || kinds.iter().any(|kind| kind == <&str>::from(finding.kind)))
         {
             table.push(json!([
                 session.id,

@@ -120,7 +120,8 @@ fn row(table: &mut Table, picture: &Picture, rank: Option<u32>, ranks: &[u32]) {
         counted(|it| Some(it.host.disk?.written_bytes), |it| it.other_processes.written_bytes),
         member.and_then(|it| it.late_ns),
         member.and_then(|it| it.gpu_wait_share),
-        Vec::from_iter(findings.map(|it| it.kind).collect::<BTreeSet<_>>()).join(" "),
+        Vec::from_iter(findings.map(|finding| <&str>::from(finding.kind)).collect::<BTreeSet<_>>())
+            .join(" "),
     ]));
 }
 

@@ -3,22 +3,20 @@
 use std::cmp::Reverse;
 
 use observer_analysis::{Finding, Picture, Severity};
+use observer_journal::SessionEntry;
+use observer_model::text::printable;
 use observer_model::units::duration;
-use observer_store::SessionEntry;
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Rect};
 use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::Line;
-use ratatui::widgets::{
-    Paragraph, Row, TableState, Wrap, {self},
-};
+use ratatui::widgets::{self, Paragraph, Row, TableState, Wrap};
 use serde_json::json;
 
 use crate::query;
 use crate::table::{Table, Worded};
-use crate::text::printable;
 
-/// A place is known by its end.
+/// The room for a site's figures. Its place gets the rest, and is cut at the front to fit.
 const SITE_FIGURES_COLUMNS: usize = 50;
 
 pub(super) fn headline(finding: &Finding) -> Line<'static> {

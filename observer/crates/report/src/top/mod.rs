@@ -6,16 +6,15 @@ mod tests;
 mod timeline;
 
 use observer_analysis::Picture;
+use observer_journal::SessionEntry;
+use observer_model::text::printable;
 use observer_model::units::duration;
-use observer_store::SessionEntry;
 use ratatui::Frame;
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Paragraph, Tabs, Wrap};
-
-use super::text::printable;
 
 const PAGE: usize = 10;
 
@@ -32,7 +31,7 @@ enum Tab {
 const TABS: [Tab; 5] = [Tab::Timeline, Tab::Findings, Tab::Ranks, Tab::Sites, Tab::Sessions];
 
 #[derive(Debug, PartialEq)]
-pub enum Wish {
+pub enum ScreenAction {
     Quit,
     /// By its place among the sessions.
     Open(usize),
@@ -62,16 +61,16 @@ impl Screen {
         self.tab == Tab::Sessions
     }
 
-    pub fn press(&mut self, key: KeyEvent) -> Option<Wish> {
+    pub fn press(&mut self, key: KeyEvent) -> Option<ScreenAction> {
         let at = TABS.iter().position(|&it| it == self.tab).unwrap_or(0);
         match key.code {
             KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => {
-                return Some(Wish::Quit);
+                return Some(ScreenAction::Quit);
             }
-            KeyCode::Char('q') | KeyCode::Esc => return Some(Wish::Quit),
-            KeyCode::Char(digit @ '1'..='5') => self.turn_to(digit as usize - '1' as usize),
-            KeyCode::Right | KeyCode::Tab => self.turn_to(at + 1),
-            KeyCode::Left | KeyCode::BackTab => self.turn_to(at + TABS.len() - 1),
+            KeyCode::Char('q') | KeyCode::Esc => return Some(ScreenAction::Quit),
+            KeyCode::Char(digit @ '1'..='5') => self.select_tab(digit as usize - '1' as usize),
+            KeyCode::Right | KeyCode::Tab => self.select_tab(at + 1),
+            KeyCode::Left | KeyCode::BackTab => self.select_tab(at + TABS.len() - 1),
             KeyCode::Down | KeyCode::Char('j') => self.row += 1,
             KeyCode::Up | KeyCode::Char('k') => self.row = self.row.saturating_sub(1),
             KeyCode::PageDown => self.row += PAGE,
@@ -84,15 +83,15 @@ impl Screen {
             KeyCode::Enter if self.tab == Tab::Sessions => {
                 let chosen = self.row.min(self.sessions.len().checked_sub(1)?);
                 self.rank = None;
-                self.turn_to(0);
-                return Some(Wish::Open(chosen));
+                self.select_tab(0);
+                return Some(ScreenAction::Open(chosen));
             }
             _ => {}
         }
         None
     }
 
-    fn turn_to(&mut self, at: usize) {
+    fn select_tab(&mut self, at: usize) {
         (self.tab, self.row) = (TABS[at % TABS.len()], 0);
     }
 

@@ -28,7 +28,7 @@ fn each_view_has_its_subject_at_80_by_24() {
         assert!(text.contains(expected) && !text.contains('\u{1b}'), "{expected} in\n{text}");
         assert_eq!(screen.press(KeyCode::Right.into()), None);
     }
-    assert_eq!(screen.press(KeyCode::Char('q').into()), Some(Wish::Quit));
+    assert_eq!(screen.press(KeyCode::Char('q').into()), Some(ScreenAction::Quit));
 }
 
 #[test]

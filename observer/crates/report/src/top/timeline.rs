@@ -1,7 +1,8 @@
-//! The gravest findings, a chart of memory, and a strip for each other signal, on one time axis.
+//! The most severe findings, a chart of memory, and a strip for each other signal, on one time axis.
 
 use observer_analysis::Picture;
 use observer_analysis::timeline::{Cell, Chart, Panel, Signal, Track};
+use observer_model::text::printable;
 use observer_model::units::duration;
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
@@ -10,12 +11,11 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Paragraph, Sparkline, SparklineBar};
 
 use super::lists::headline;
-use crate::text::printable;
 
 const HEADLINES: usize = 2;
 const LABEL_COLUMNS: u16 = 19;
 const FIGURE_COLUMNS: u16 = 13;
-/// A bar's height is in these, and one of them is the least that shows.
+/// The height of a full bar, in the whole units that a sparkline takes.
 const STEPS: f64 = 1e6;
 
 pub(super) fn draw(

@@ -1,41 +1,46 @@
-//! The books on disk, out of every owner's reach: one line for each change, of which a session's
-//! last counts. A session that was removed needs no line, since its folder is gone.
+//! The quota on disk, in a file that no session's owner can change.
+//!
+//! Each change adds a line, and a session's last line counts. A session that was removed needs no
+//! line, since its folder is gone.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use super::books::Entry;
-use crate::dir::Dir;
-use crate::format::{AGENT_INDEX, is_session_id};
+use observer_journal::layout::is_session_id;
 
+use super::quota::IndexEntry;
+use crate::dir::WritableDir;
+
+/// Its name in the folder of all sessions.
+pub(super) const AGENT_INDEX: &str = "agent.index";
 /// Ten times what the most sessions that we keep come to.
 const MAX_BYTES: u64 = 32 << 20;
-/// So that a small index is not written anew all the time.
+/// This many stale lines are allowed, so that a small index is not written anew all the time.
 const SPARE_LINES: usize = 100;
 
 #[derive(Default)]
-pub(super) struct Index {
+pub(super) struct ArchiveIndex {
     file: Option<File>,
     bytes: u64,
     lines: usize,
-    /// False once the disk has refused something that the books hold.
-    pub is_whole: bool,
+    /// False once the disk has refused a change.
+    pub is_current: bool,
 }
 
 /// The sessions that the last agent knew. A line that a crash tore is skipped.
-pub(super) fn read(sessions: &Dir) -> Vec<Entry> {
+pub(super) fn read(sessions: &WritableDir) -> Vec<IndexEntry> {
     let us = rustix::process::geteuid().as_raw();
     let file = sessions.read(AGENT_INDEX).ok();
     let Some(file) = file.filter(|file| file.metadata().is_ok_and(|it| it.uid() == us)) else {
         return Vec::new();
     };
     // Each with the line that settles its place among those that ended in the same second.
-    let mut latest = BTreeMap::<String, (usize, Entry)>::new();
+    let mut latest = BTreeMap::<String, (usize, IndexEntry)>::new();
     let lines = BufReader::new(file.take(MAX_BYTES)).split(b'\n').map_while(Result::ok);
     for (number, line) in lines.enumerate() {
-        let Ok(entry) = serde_json::from_slice::<Entry>(&line) else { continue };
+        let Ok(entry) = serde_json::from_slice::<IndexEntry>(&line) else { continue };
         let before = latest.get(entry.id.as_str()).filter(|(_, before)| before.ended_s.is_some());
         if is_session_id(&entry.id) {
             latest.insert(entry.id.to_string(), (before.map_or(number, |before| before.0), entry));
@@ -46,7 +51,7 @@ pub(super) fn read(sessions: &Dir) -> Vec<Entry> {
     entries.into_iter().map(|(_, entry)| entry).collect()
 }
 
-pub(super) fn text<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Vec<u8> {
+pub(super) fn text<'a>(entries: impl IntoIterator<Item = &'a IndexEntry>) -> Vec<u8> {
     let mut text = Vec::new();
     for entry in entries {
         // An entry has only numbers and text, and a vector takes any.
@@ -56,27 +61,27 @@ pub(super) fn text<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Vec<u8> 
     text
 }
 
-impl Index {
-    pub fn append(&mut self, entry: &Entry) {
+impl ArchiveIndex {
+    pub fn append(&mut self, entry: &IndexEntry) {
         let line = text([entry]);
         // What a failed write left is overwritten by the next.
         if self.file.as_ref().is_some_and(|file| file.write_all_at(&line, self.bytes).is_ok()) {
             self.bytes += line.len() as u64;
             self.lines += 1;
         } else {
-            self.is_whole = false;
+            self.is_current = false;
         }
     }
 
-    pub fn is_bloated(&self, sessions: usize) -> bool {
-        self.is_whole && self.lines > 2 * sessions + SPARE_LINES
+    pub fn needs_compacting(&self, sessions: usize) -> bool {
+        self.is_current && self.lines > 2 * sessions + SPARE_LINES
     }
 
-    pub fn replace(&mut self, sessions: &Dir, text: &[u8]) {
-        self.is_whole = false;
+    pub fn replace(&mut self, sessions: &WritableDir, text: &[u8]) {
+        self.is_current = false;
         if let Ok(file) = sessions.replace_and_keep(AGENT_INDEX, text) {
             let lines = text.iter().filter(|&&byte| byte == b'\n').count();
-            *self = Self { file: Some(file), bytes: text.len() as u64, lines, is_whole: true };
+            *self = Self { file: Some(file), bytes: text.len() as u64, lines, is_current: true };
         }
     }
 }

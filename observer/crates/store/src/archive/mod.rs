@@ -1,88 +1,76 @@
-//! The agent's directory: sessions of many owners, under one budget.
+//! The agent's directory: sessions of many owners, under one size limit.
 //!
-//! A session's folder is its owner's, who can change anything in it. So the budget rests only on
-//! what we wrote: each writer's `account` tells the `books`, which the `index` keeps across a
-//! restart. The `janitor` acts on them, through `folder`. `site` is the directory and its lock.
+//! A session's folder belongs to its owner, who can change anything in it. So the limits rest only
+//! on what we wrote. Each writer reports that through its `session_quota` to the `quota`, which the
+//! `index` keeps across a restart. The `retention` worker removes what the quota tells it to, through
+//! `folder`. `directory` is the directory itself and its lock.
 
-mod account;
-mod books;
+mod directory;
 mod folder;
 mod index;
-mod janitor;
-mod site;
+mod quota;
+mod retention;
+mod session_quota;
 #[cfg(test)]
 mod tests;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
-use observer_host::Clock;
-use observer_model::Record;
+use self::directory::ArchiveDir;
+use self::index::ArchiveIndex;
+pub use self::quota::ArchiveUsage;
+use self::quota::DiskQuota;
+pub(crate) use self::quota::SegmentId;
+pub(crate) use self::session_quota::SessionQuota;
+use crate::dir::FileOwner;
+use crate::error::WriteError;
+use crate::heartbeat::HeartbeatThread;
+use crate::limits::StoreLimits;
+use crate::queue::SharedBacklog;
 
-pub(super) use self::account::Account;
-use self::books::Books;
-pub(super) use self::books::Part;
-use self::index::Index;
-use self::site::Site;
-use super::heartbeat::Pulse;
-use super::queue::Backlog;
-use super::writer::{
-    Home, {self},
-};
-use super::{Error, Limits, Owner, Writer};
-
-/// Clones are the same archive. Only `open` and `writer` touch the disk.
+/// Clones are the same archive. Of its public methods, only `open` touches the disk.
 #[derive(Clone)]
-pub struct Archive(Arc<Handle>);
+pub struct Archive(Arc<ArchiveHandle>);
 
-#[derive(Clone, Debug, Default)]
-pub struct Usage {
-    /// What we wrote and have not removed, in whole blocks.
-    pub bytes: u64,
-    pub max_bytes: u64,
-    /// Live and ended.
-    pub sessions: u64,
-    pub removed_sessions: u64,
-}
-
-/// Ends the janitor when the last clone and the last writer are gone.
-struct Handle {
-    shared: Arc<Shared>,
-    pulse: Pulse,
-    backlog: Arc<Backlog>,
+/// Ends the retention worker when the last clone and the last writer are gone.
+struct ArchiveHandle {
+    state: Arc<ArchiveState>,
+    heartbeats: HeartbeatThread,
+    backlog: Arc<SharedBacklog>,
     warnings: Vec<String>,
 }
 
-struct Shared {
+struct ArchiveState {
     path: PathBuf,
     /// Held across IO. Whoever needs both takes this one first.
-    disk: Mutex<Disk>,
+    files: Mutex<ArchiveFiles>,
     /// Never held across IO.
-    books: Mutex<Books>,
+    quota: Mutex<DiskQuota>,
     wake: Condvar,
-    /// What the janitor has removed, until the agent has said so.
+    /// What the retention worker has removed, until the agent takes it to log.
     removals: Mutex<Vec<String>>,
 }
 
-struct Disk {
-    site: Site,
-    index: Index,
+struct ArchiveFiles {
+    directory: ArchiveDir,
+    index: ArchiveIndex,
 }
 
 impl Archive {
     /// Refuses a directory that another agent holds.
-    pub fn open(dir: &Path, limits: Limits) -> Result<Self, Error> {
-        let site = Site::open(dir)?;
-        let warnings = site.warnings();
-        let books = Mutex::new(Books::new(limits, index::read(&site.sessions)));
-        let disk = Mutex::new(Disk { site, index: Index::default() });
+    pub fn open(dir: &Path, limits: StoreLimits) -> Result<Self, WriteError> {
+        let directory = ArchiveDir::open(dir)?;
+        let warnings = directory.warnings();
+        let quota = Mutex::new(DiskQuota::new(limits, index::read(&directory.sessions)));
+        let files = Mutex::new(ArchiveFiles { directory, index: ArchiveIndex::default() });
         let (wake, removals) = Default::default();
-        let shared = Arc::new(Shared { path: dir.into(), disk, books, wake, removals });
-        shared.save(&mut shared.disk());
-        let failed = |cause| Error::Write { path: dir.into(), cause };
-        let pulse = Pulse::start().map_err(failed)?;
-        janitor::start(shared.clone()).map_err(failed)?;
-        Ok(Self(Arc::new(Handle { shared, pulse, backlog: Arc::default(), warnings })))
+        let state = Arc::new(ArchiveState { path: dir.into(), files, quota, wake, removals });
+        state.save(&mut state.files());
+        let failed = |cause| WriteError::Write { path: dir.into(), cause };
+        let heartbeats = HeartbeatThread::start().map_err(failed)?;
+        retention::start(state.clone()).map_err(failed)?;
+        Ok(Self(Arc::new(ArchiveHandle { state, heartbeats, backlog: Arc::default(), warnings })))
     }
 
     /// What the operator should know about a directory that was there before us.
@@ -90,88 +78,87 @@ impl Archive {
         &self.0.warnings
     }
 
-    /// `owner` is `None` for a job of our own user's. The session counts against `uid`.
-    pub fn writer(
+    /// Makes a session's folder, which is still ours, and returns the session's limits.
+    pub(crate) fn add_session(
         &self,
-        start: &Record,
-        clock: Clock,
-        owner: Option<Owner>,
+        id: &str,
+        owner: Option<FileOwner>,
         uid: u32,
-    ) -> Result<Writer, Error> {
-        let Handle { shared, pulse, backlog, .. } = &*self.0;
-        let session = writer::session_of(start, &shared.path)?;
-        let (account, limits) = Account::open(self.clone(), &session.session_id, owner, uid)?;
-        let (parent, folder) = (account.parent.clone(), account.folder.clone());
-        let home = Home {
-            root: folder.clone(),
-            parent,
-            folder: folder.clone(),
-            pulse: pulse.clone(),
-            backlog: Some(backlog.clone()),
-            account: Some(account.into()),
-        };
-        let writer = Writer::start(home, start, session, clock, limits)?;
-        // Only now, so that the owner cannot get in the way of the start.
-        folder.hand_over();
-        Ok(writer)
+    ) -> Result<(SessionQuota, StoreLimits), WriteError> {
+        SessionQuota::open(self.clone(), id, owner, uid)
     }
 
-    pub fn set_limits(&self, limits: Limits) {
-        self.0.shared.books().limits = limits;
-        self.0.shared.wake_janitor();
+    pub(crate) fn path(&self) -> &Path {
+        &self.0.state.path
+    }
+
+    /// One thread writes the heartbeats of all its sessions.
+    pub(crate) fn heartbeats(&self) -> HeartbeatThread {
+        self.0.heartbeats.clone()
+    }
+
+    pub(crate) fn backlog(&self) -> Arc<SharedBacklog> {
+        self.0.backlog.clone()
+    }
+
+    pub fn set_limits(&self, limits: StoreLimits) {
+        self.0.state.quota().limits = limits;
+        self.0.state.wake_worker();
     }
 
     /// One line for each removal since the last call.
     pub fn take_removals(&self) -> Vec<String> {
-        std::mem::take(&mut self.0.shared.removals())
+        std::mem::take(&mut self.0.state.removals())
     }
 
-    pub fn usage(&self) -> Usage {
-        self.0.shared.books().usage()
+    pub fn usage(&self) -> ArchiveUsage {
+        self.0.state.quota().usage()
     }
 }
 
-impl Drop for Handle {
+impl Drop for ArchiveHandle {
     fn drop(&mut self) {
-        self.shared.books().closed = true;
-        self.shared.wake_janitor();
+        self.state.quota().closed = true;
+        self.state.wake_worker();
     }
 }
 
-impl Shared {
-    fn books(&self) -> MutexGuard<'_, Books> {
-        self.books.lock().unwrap_or_else(PoisonError::into_inner)
+impl ArchiveState {
+    fn quota(&self) -> MutexGuard<'_, DiskQuota> {
+        self.quota.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn disk(&self) -> MutexGuard<'_, Disk> {
-        self.disk.lock().unwrap_or_else(PoisonError::into_inner)
+    fn files(&self) -> MutexGuard<'_, ArchiveFiles> {
+        self.files.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn removals(&self) -> MutexGuard<'_, Vec<String>> {
         self.removals.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn wake_janitor(&self) {
-        self.books().changed = true;
+    fn wake_worker(&self) {
+        self.quota().changed = true;
         self.wake.notify_one();
     }
 
-    /// Puts what the books say of one session in the index.
-    fn note(&self, id: &str) {
-        let mut disk = self.disk();
+    /// Appends the quota's entry for one session to the index.
+    fn update_index(&self, id: &str) {
+        let mut files = self.files();
         let (entry, sessions) = {
-            let mut books = self.books();
-            (books.note(id), books.count())
+            let mut quota = self.quota();
+            (quota.entry_for_index(id), quota.count())
         };
-        entry.inspect(|entry| disk.index.append(entry));
-        if disk.index.is_bloated(sessions) {
-            self.save(&mut disk);
+        if let Some(entry) = entry {
+            files.index.append(&entry);
+        }
+        if files.index.needs_compacting(sessions) {
+            self.save(&mut files);
         }
     }
 
-    /// Writes the whole index anew. If the disk refuses, the janitor tries again.
-    fn save(&self, disk: &mut Disk) {
-        let text = index::text(self.books().entries());
-        disk.index.replace(&disk.site.sessions, &text);
+    /// Writes the whole index anew. If the disk refuses, the retention worker tries again.
+    fn save(&self, files: &mut ArchiveFiles) {
+        let text = index::text(self.quota().entries());
+        files.index.replace(&files.directory.sessions, &text);
     }
 }

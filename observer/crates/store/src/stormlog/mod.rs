@@ -1,21 +1,10 @@
-//! The files that make an output directory open in Stormlog as it is.
+//! Puts Stormlog's files on disk. `observer_formats::stormlog` says what is in them.
 //!
-//! `levels` follows the records, `projection` and `phases` decide which events they come to, `event` gives
-//! those their JSON form, and `sink` and `manifest` put them on disk. `private` is the
-//! manifest of one session alone. `dump` and `diagnosis` are the two bundles.
+//! `sink` writes one session's events, and lists them in a manifest. That is the `manifest` that all
+//! sessions of an output directory share, or in an archive the session's `private` one.
 
-pub(super) mod diagnosis;
-pub(super) mod dump;
-mod event;
-mod levels;
-mod manifest;
-mod phases;
-mod private;
-mod projection;
-mod sink;
-
-pub(super) use self::manifest::{ATTACHMENTS, MANIFEST, Manifest, segment_number};
-pub(super) use self::sink::Sink;
-
-/// Our name as the collector of events, and as the source of sessions.
-pub(super) const COLLECTOR: &str = "stormlog-observe";
+pub(crate) mod diagnose_bundle;
+pub(crate) mod manifest;
+pub(crate) mod oom_bundle;
+pub(crate) mod private;
+pub(crate) mod sink;

@@ -5,74 +5,59 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use observer_formats::stormlog::{MANIFEST, ManifestSegment, OomDump, SinkEncoder, SinkManifest};
+use observer_journal::SessionStatus;
 use observer_model::{Record, SessionStart};
-use serde_json::json;
 
-use super::COLLECTOR;
-use super::dump::{DUMPS, Dump, Written};
-use super::event::{
-    Event, {self},
-};
-use super::levels::Reading;
-use super::manifest::{MANIFEST, Manifest, Segment, Session};
-use super::private::Private;
-use super::projection::Projection;
-use crate::dir::Dir;
-use crate::tally::Tally;
-use crate::{Error, Limits, Status};
+use super::oom_bundle::WrittenBundle;
+use super::private::PrivateManifest;
+use super::{manifest, oom_bundle};
+use crate::dir::WritableDir;
+use crate::error::WriteError;
+use crate::limits::StoreLimits;
+use crate::stats::WriterStats;
 
-/// Stormlog loads events from the files, so only `query sessions` sees a live count lag by this.
+/// How often the manifest's counts are brought up to date. Stormlog loads events from the
+/// segments, so only its `query sessions` sees the lag.
 const PUBLISH_EVERY: Duration = Duration::from_secs(30);
 
-pub(crate) struct Sink {
-    root: Dir,
-    pub limits: Limits,
-    /// In an archive.
-    private: Option<Private>,
-    /// The names and lengths of finished segments, until the scribe takes them.
+pub(crate) struct SinkWriter {
+    root: WritableDir,
+    pub limits: StoreLimits,
+    /// Set in an archive.
+    private: Option<PrivateManifest>,
+    /// The names and lengths of finished segments, until the writer thread takes them.
     pub closed: Vec<(String, u64)>,
-    tally: Arc<Tally>,
-    start: SessionStart,
-    started_ns: u64,
-    projection: Projection,
-    /// Not yet written.
-    events: Vec<Event>,
-    /// The lowest rank of the largest group seen, which stands for the session in the manifest.
-    leader: Reading,
-    latest_ns: u64,
-    open: Option<Open>,
+    stats: Arc<WriterStats>,
+    encoder: SinkEncoder,
+    open: Option<OpenSinkSegment>,
     published: Instant,
     dumps: u32,
 }
 
-struct Open {
+struct OpenSinkSegment {
     file: File,
-    entry: Segment,
+    entry: ManifestSegment,
     since: Instant,
 }
 
-impl Sink {
+impl SinkWriter {
     /// Writes the `start` event, so the directory loads from now on.
     pub fn create(
-        root: Dir,
+        root: WritableDir,
         record: &Record,
         start: &SessionStart,
-        limits: Limits,
+        limits: StoreLimits,
         archived: bool,
-        tally: Arc<Tally>,
-    ) -> Result<Self, Error> {
+        stats: Arc<WriterStats>,
+    ) -> Result<Self, WriteError> {
         let mut sink = Self {
             root,
             limits,
-            private: archived.then(Private::new),
+            private: archived.then(PrivateManifest::default),
             closed: Vec::new(),
-            tally,
-            start: start.clone(),
-            started_ns: record.timestamp_ns,
-            projection: Projection::default(),
-            events: Vec::new(),
-            leader: Reading::default(),
-            latest_ns: 0,
+            stats,
+            encoder: SinkEncoder::new(start.clone(), record.timestamp_ns),
             open: None,
             published: Instant::now(),
             dumps: 0,
@@ -82,8 +67,7 @@ impl Sink {
     }
 
     pub fn apply(&mut self, record: &Record) {
-        self.latest_ns = self.latest_ns.max(record.timestamp_ns);
-        self.projection.apply(record, &mut self.events);
+        self.encoder.push(record);
     }
 
     /// The open segment, which changes when it is rolled.
@@ -95,15 +79,18 @@ impl Sink {
         self.open.as_ref().map_or(0, |open| open.entry.size_bytes)
     }
 
-    /// Takes segments that the archive's janitor removed off the manifest.
-    pub fn removed(&self, names: &[String]) -> Result<(), Error> {
+    /// Takes segments that the archive's retention worker removed off the manifest.
+    pub fn removed(&self, names: &[String]) -> Result<(), WriteError> {
         self.private.as_ref().map_or(Ok(()), |private| private.forget(&self.root, names))
     }
 
-    fn edit<T>(&self, change: impl FnOnce(&mut Manifest) -> Result<T, Error>) -> Result<T, Error> {
+    fn edit<T>(
+        &self,
+        change: impl FnOnce(&mut SinkManifest) -> Result<T, WriteError>,
+    ) -> Result<T, WriteError> {
         match &self.private {
             Some(private) => private.edit(&self.root, change),
-            None => Manifest::edit(&self.root, change),
+            None => manifest::edit(&self.root, change),
         }
     }
 
@@ -113,15 +100,15 @@ impl Sink {
     }
 
     /// Writes the open segment again, if it was deleted.
-    pub fn restore(&mut self) -> Result<(), Error> {
+    pub fn restore(&mut self) -> Result<(), WriteError> {
         let deleted = self.open.take_if(|it| !self.root.holds(&it.entry.filename, &it.file));
         let Some(mut open) = deleted else { return Ok(()) };
         if self.private.is_some() {
-            self.private = Some(Private::new());
+            self.private = Some(PrivateManifest::default());
         }
-        let id = self.start.session_id.clone();
+        let id = self.encoder.start().session_id.clone();
         let restored = self.edit(|manifest| {
-            let is_gone = |it: &Segment| {
+            let is_gone = |it: &ManifestSegment| {
                 it.filename == open.entry.filename || self.root.stat(&it.filename).is_none()
             };
             manifest.segments.retain(|it| it.session_id.as_ref() != Some(&id) || !is_gone(it));
@@ -130,9 +117,9 @@ impl Sink {
             if self.private.is_none() {
                 open.entry.filename = manifest.next_segment_name(&taken);
             }
-            let Segment { filename, size_bytes, .. } = &open.entry;
+            let ManifestSegment { filename, size_bytes, .. } = &open.entry;
             open.file = self.root.create_from(filename, &open.file, *size_bytes)?;
-            self.publish(manifest, Status::Running);
+            self.publish(manifest, SessionStatus::Running);
             manifest.segments.push(open.entry.clone());
             Ok(())
         });
@@ -145,51 +132,39 @@ impl Sink {
     }
 
     /// Writes the session's bundle of this number, from 1.
-    pub fn write_bundle(&self, dump: &Dump, number: u32) -> Option<Written> {
-        let session = json!(self.session(Status::Running));
-        self.tally.note(dump.write(&self.root, &self.start, &session, number))
+    pub fn write_bundle(&self, dump: &OomDump, number: u32) -> Option<WrittenBundle> {
+        let (start, session) =
+            (self.encoder.start(), self.encoder.manifest_entry(SessionStatus::Running));
+        self.stats.note(oom_bundle::write(&self.root, dump, number, start, &session))
     }
 
     /// Writes an OOM's bundle and queues its event.
-    pub fn dump(&mut self, dump: &Dump) -> Option<Written> {
+    pub fn dump(&mut self, dump: &OomDump) -> Option<WrittenBundle> {
         self.dumps += 1;
         let written = self.write_bundle(dump, self.dumps);
-        self.tally.count("oom_bundles_dropped", u64::from(written.is_none()));
-        let path = written.as_ref().map(|bundle| format!("{DUMPS}/{}", bundle.name));
-        self.events.push(dump.event(path.as_deref()));
+        self.stats.count("oom_bundles_dropped", u64::from(written.is_none()));
+        self.encoder.push_oom(dump, written.as_ref().map(|bundle| bundle.name.as_str()));
         written
     }
 
-    pub fn flush(&mut self) -> Result<(), Error> {
-        let dropped = std::mem::take(&mut self.projection.phases.dropped);
-        self.tally.count("stormlog_phases_dropped", dropped);
-        let mut text = String::new();
-        let count = self.events.len() as u64;
-        for event in self.events.drain(..) {
-            event::push_line(&event.to_json(&self.start), &mut text);
-            // A phase's rank is the job's own word, and ranks mark in any order.
-            if !event.kind.starts_with("phase_")
-                && (self.leader.pid.is_none()
-                    || event.reading.rank.world_size > self.leader.rank.world_size)
-            {
-                self.leader = event.reading;
-            }
-        }
+    pub fn flush(&mut self) -> Result<(), WriteError> {
+        self.stats.count("stormlog_phases_dropped", self.encoder.take_dropped_phases());
+        let (text, count) = self.encoder.take_lines();
         if count > 0 {
             let written = self.write(&text, count);
-            written.inspect_err(|_| self.tally.count("stormlog_events_dropped", count))?;
+            written.inspect_err(|_| self.stats.count("stormlog_events_dropped", count))?;
         }
         if self.published.elapsed() >= PUBLISH_EVERY {
             self.published = Instant::now();
             self.edit(|manifest| {
-                self.publish(manifest, Status::Running);
+                self.publish(manifest, SessionStatus::Running);
                 Ok(())
             })?;
         }
         Ok(())
     }
 
-    fn write(&mut self, text: &str, count: u64) -> Result<(), Error> {
+    fn write(&mut self, text: &str, count: u64) -> Result<(), WriteError> {
         let due = self.open.as_ref().is_none_or(|open| {
             self.limits.segment_is_due(open.entry.size_bytes, open.since.elapsed())
         });
@@ -201,14 +176,14 @@ impl Sink {
             (Some(Err(error)), _) if overgrown => Err(error),
             // If no new segment could be made, the old one grows on.
             (rolled, Some(open)) => {
-                self.tally.note(rolled.unwrap_or(Ok(())));
+                self.stats.note(rolled.unwrap_or(Ok(())));
                 open.append(&self.root, text, count)
             }
         }
     }
 
     /// Starts a segment with `text`, so that the manifest never lists an empty one.
-    fn roll(&mut self, text: &str, count: u64) -> Result<(), Error> {
+    fn roll(&mut self, text: &str, count: u64) -> Result<(), WriteError> {
         let mut made = None;
         let opened = self.edit(|manifest| {
             let taken = if self.private.is_some() { Ok(Vec::new()) } else { self.root.names() };
@@ -216,11 +191,11 @@ impl Sink {
             let filename = manifest.next_segment_name(&taken);
             let file = self.root.create(&filename)?;
             made = Some(filename.clone());
-            let session_id = Some(self.start.session_id.clone());
-            let entry = Segment { filename, session_id, ..Segment::default() };
-            let mut open = Open { file, entry, since: Instant::now() };
+            let session_id = Some(self.encoder.start().session_id.clone());
+            let entry = ManifestSegment { filename, session_id, ..ManifestSegment::default() };
+            let mut open = OpenSinkSegment { file, entry, since: Instant::now() };
             open.append(&self.root, text, count)?;
-            self.publish(manifest, Status::Running);
+            self.publish(manifest, SessionStatus::Running);
             self.close_entries(manifest);
             manifest.segments.push(open.entry.clone());
             Ok(open)
@@ -233,7 +208,7 @@ impl Sink {
         Ok(())
     }
 
-    pub fn close(&mut self, status: Status) -> Result<(), Error> {
+    pub fn close(&mut self, status: SessionStatus) -> Result<(), WriteError> {
         let flushed = self.flush();
         flushed.and(self.edit(|manifest| {
             self.publish(manifest, status);
@@ -242,52 +217,38 @@ impl Sink {
         }))
     }
 
-    pub fn discard(self) -> Result<(), Error> {
-        let id = &self.start.session_id;
+    pub fn discard(self) -> Result<(), WriteError> {
+        let id = &self.encoder.start().session_id;
         self.edit(|manifest| {
-            manifest.segments_of(id).for_each(|segment| _ = self.root.remove(&segment.filename));
+            for segment in manifest.segments_of(id) {
+                self.root.remove(&segment.filename);
+            }
             manifest.segments.retain(|segment| segment.session_id.as_ref() != Some(id));
             manifest.sessions.retain(|session| &session.session_id != id);
             Ok(())
         })
     }
 
-    fn session(&self, status: Status) -> Session {
-        let rank = event::valid_rank(self.leader.rank);
-        let rest = [
-            ("started_at_ns", json!(self.started_ns)),
-            ("host", json!(event::host(&self.start))),
-            ("pid", json!(self.leader.pid.map_or(-1, |pid| i64::from(pid.0)))),
-            ("job_id", json!(event::job_id(&self.start, &self.leader))),
-            ("rank", json!(rank.rank)),
-            ("local_rank", json!(rank.local_rank)),
-            ("world_size", json!(rank.world_size)),
-        ];
-        Session {
-            session_id: self.start.session_id.clone(),
-            source: COLLECTOR.into(),
-            status: json!(status),
-            ended_at_ns: (status != Status::Running).then_some(self.latest_ns),
-            rest: rest.into_iter().map(|(key, value)| (key.into(), value)).collect(),
-        }
-    }
-
-    fn publish(&self, manifest: &mut Manifest, status: Status) {
-        put(&mut manifest.sessions, self.session(status), |session| &session.session_id);
+    fn publish(&self, manifest: &mut SinkManifest, status: SessionStatus) {
+        insert_or_replace(&mut manifest.sessions, self.encoder.manifest_entry(status), |session| {
+            &session.session_id
+        });
         if let Some(open) = &self.open {
-            put(&mut manifest.segments, open.entry.clone(), |segment| &segment.filename);
+            insert_or_replace(&mut manifest.segments, open.entry.clone(), |segment| {
+                &segment.filename
+            });
         }
     }
 
-    fn close_entries(&self, manifest: &mut Manifest) {
+    fn close_entries(&self, manifest: &mut SinkManifest) {
         for segment in &mut manifest.segments {
-            segment.closed |= segment.session_id.as_ref() == Some(&self.start.session_id);
+            segment.closed |= segment.session_id.as_ref() == Some(&self.encoder.start().session_id);
         }
     }
 }
 
-impl Open {
-    fn append(&mut self, root: &Dir, text: &str, count: u64) -> Result<(), Error> {
+impl OpenSinkSegment {
+    fn append(&mut self, root: &WritableDir, text: &str, count: u64) -> Result<(), WriteError> {
         if let Err(cause) = self.file.write_all_at(text.as_bytes(), self.entry.size_bytes) {
             // A torn line is harmless only while it is the last.
             let _ = self.file.set_len(self.entry.size_bytes);
@@ -299,7 +260,7 @@ impl Open {
     }
 }
 
-fn put<T>(entries: &mut Vec<T>, entry: T, key: fn(&T) -> &String) {
+fn insert_or_replace<T>(entries: &mut Vec<T>, entry: T, key: fn(&T) -> &String) {
     match entries.iter_mut().find(|other| key(other) == key(&entry)) {
         Some(old) => *old = entry,
         None => entries.push(entry),

@@ -2,7 +2,7 @@
 
 use observer_analysis::timeline::Unit;
 
-pub(super) struct Axis {
+pub(super) struct FigureAxis {
     pub from: f64,
     pub to: f64,
     pub unit: String,
@@ -10,7 +10,7 @@ pub(super) struct Axis {
     pub ticks: Vec<(f64, String)>,
 }
 
-impl Axis {
+impl FigureAxis {
     /// From 0 to a little above `top`.
     pub fn of_values(unit: Unit, top: f64) -> Self {
         let binary = ["B", "KiB", "MiB", "GiB", "TiB"].map(String::from).into_iter().zip(0..);
@@ -58,18 +58,18 @@ impl Axis {
 mod tests {
     use super::*;
 
-    fn labels(axis: &Axis) -> String {
+    fn labels(axis: &FigureAxis) -> String {
         Vec::from_iter(axis.ticks.iter().map(|it| &*it.1)).join(" ") + " " + &axis.unit
     }
 
     #[test]
     fn ticks_are_round_in_the_unit_that_is_shown() {
         assert_eq!(
-            labels(&Axis::of_values(Unit::Bytes, (80_u64 << 30) as f64)),
+            labels(&FigureAxis::of_values(Unit::Bytes, (80_u64 << 30) as f64)),
             "0 20 40 60 80 GiB"
         );
-        assert_eq!(labels(&Axis::of_values(Unit::Cores, 0.42)), "0.0 0.1 0.2 0.3 0.4 cores");
-        assert_eq!(labels(&Axis::of_seconds(0.0, 86_400.0, 5.0)), "0 5 10 15 20 h");
-        assert_eq!(labels(&Axis::of_seconds(95.0, 105.0, 5.0)), "96 98 100 102 104 s");
+        assert_eq!(labels(&FigureAxis::of_values(Unit::Cores, 0.42)), "0.0 0.1 0.2 0.3 0.4 cores");
+        assert_eq!(labels(&FigureAxis::of_seconds(0.0, 86_400.0, 5.0)), "0 5 10 15 20 h");
+        assert_eq!(labels(&FigureAxis::of_seconds(95.0, 105.0, 5.0)), "96 98 100 102 104 s");
     }
 }

@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 
 use observer_analysis::Severity;
+use observer_model::text::printable;
 use observer_model::units::{count, duration};
 
-use super::Figure;
-use crate::text::printable;
+use super::FigureData;
 
 const FINDINGS: usize = 2;
 
-pub(super) fn of(Figure { summary, chart, panels }: &Figure) -> String {
+pub(super) fn of(FigureData { summary, chart, panels }: &FigureData) -> String {
     let titles: Vec<_> = panels.iter().map(|it| it.0.title()).collect();
     let ranks = Some(chart.ranks().len() as u64).filter(|&it| it > 1);
     let is_used = |index| chart.tracks.iter().any(|it| it.owner.gpu() == Some(index));
@@ -44,9 +44,9 @@ pub(super) fn of(Figure { summary, chart, panels }: &Figure) -> String {
         ));
     }
     let mut kinds = BTreeSet::new();
-    let grave =
+    let severe =
         summary.findings.iter().filter(|it| it.severity > Severity::Info && kinds.insert(it.kind));
-    sentences.extend(grave.take(FINDINGS).map(|it| format!("Finding: {}.", it.title)));
+    sentences.extend(severe.take(FINDINGS).map(|it| format!("Finding: {}.", it.title)));
     let across = if ranks.is_some() { ", over all ranks" } else { "" };
     sentences.push(format!(
         "Lines are the highest value in each {}{across}, and shading reaches down to the lowest.",

@@ -4,10 +4,10 @@ use std::fmt::Write;
 
 use maud::{Markup, html};
 use observer_analysis::timeline::{Cell, Chart, Panel, Track};
+use observer_model::text::printable;
 
-use super::axis::Axis;
-use super::{FONT, Figure};
-use crate::text::printable;
+use super::axis::FigureAxis;
+use super::{FONT, FigureData};
 
 /// Okabe and Ito's colours. The dashes tell the lines apart in grey too.
 const LINES: [(&str, &str); 5] = [
@@ -19,24 +19,24 @@ const LINES: [(&str, &str); 5] = [
 ];
 const OOM: &str = "#D55E00";
 const FONT_SIZE: f64 = 7.0;
-/// A generous mean for the font.
+/// The width of a letter: a generous mean for the font.
 const LETTER: f64 = 0.58 * FONT_SIZE;
 const LINE_HEIGHT: f64 = 10.0;
 const LEFT: f64 = 36.0;
 const RIGHT: f64 = 8.0;
 const BOTTOM: f64 = 24.0;
-/// Of the first panel, and of the others.
+/// The height of the first panel, and that of the others.
 const HEIGHTS: (f64, f64) = (100.0, 64.0);
 
-struct Area<'a> {
+struct PlotArea<'a> {
     chart: &'a Chart,
-    time: &'a Axis,
+    time: &'a FigureAxis,
     right: f64,
     top: f64,
     bottom: f64,
 }
 
-impl Area<'_> {
+impl PlotArea<'_> {
     fn x(&self, at_ns: u64) -> f64 {
         self.x_of(self.chart.seconds(at_ns))
     }
@@ -45,7 +45,7 @@ impl Area<'_> {
         hundredths(LEFT + (self.right - LEFT) * self.time.share(seconds))
     }
 
-    fn y(&self, axis: &Axis, value: f64) -> f64 {
+    fn y(&self, axis: &FigureAxis, value: f64) -> f64 {
         hundredths(self.bottom - (self.bottom - self.top) * axis.share(value))
     }
 
@@ -59,11 +59,14 @@ fn hundredths(value: f64) -> f64 {
     (value * 100.0).round() / 100.0
 }
 
-pub(super) fn svg(figure: &Figure, width: f64) -> String {
+pub(super) fn svg(figure: &FigureData, width: f64) -> String {
     let chart = &figure.chart;
-    let time =
-        &Axis::of_seconds(chart.seconds(chart.start_ns), chart.seconds(chart.end_ns), width / 40.0);
-    let mut area = Area { chart, time, right: width - RIGHT, top: 0.0, bottom: 0.0 };
+    let time = &FigureAxis::of_seconds(
+        chart.seconds(chart.start_ns),
+        chart.seconds(chart.end_ns),
+        width / 40.0,
+    );
+    let mut area = PlotArea { chart, time, right: width - RIGHT, top: 0.0, bottom: 0.0 };
     let mut parts = Vec::new();
     for (number, (panel, tracks)) in figure.panels.iter().enumerate() {
         let (legend, below) = legend(tracks, area.bottom + 2.0, area.right);
@@ -96,7 +99,7 @@ pub(super) fn svg(figure: &Figure, width: f64) -> String {
     svg.into_string() + "\n"
 }
 
-/// Gives its lower edge too. One line needs none.
+/// Returns the legend and its lower edge. A panel with one line has no legend.
 fn legend(tracks: &[Track], top: f64, right: f64) -> (Markup, f64) {
     if tracks.len() < 2 {
         return (html! {}, top);
@@ -117,7 +120,7 @@ fn legend(tracks: &[Track], top: f64, right: f64) -> (Markup, f64) {
     (html! { @for entry in entries { (entry) } }, y)
 }
 
-fn background(area: &Area, panel: Panel, is_first: bool) -> Markup {
+fn background(area: &PlotArea, panel: Panel, is_first: bool) -> Markup {
     let chart = area.chart;
     let lead = chart.bands.iter().filter_map(|it| it.rank).min();
     let bands =
@@ -139,11 +142,11 @@ fn background(area: &Area, panel: Panel, is_first: bool) -> Markup {
     }
 }
 
-fn plot(area: &Area, panel: Panel, tracks: &[Track]) -> Markup {
+fn plot(area: &PlotArea, panel: Panel, tracks: &[Track]) -> Markup {
     let peak = tracks.iter().filter_map(Track::peak).fold(0.0, |top, it| it.1.max(top));
     let limit =
         tracks.iter().find_map(|it| it.limit).map(|it| it as f64).filter(|&it| peak > it / 2.0);
-    let axis = &Axis::of_values(panel.unit(), peak.max(limit.unwrap_or(0.0)));
+    let axis = &FigureAxis::of_values(panel.unit(), peak.max(limit.unwrap_or(0.0)));
     let middle = (area.top + area.bottom) / 2.0;
     html! {
         @for (value, label) in &axis.ticks {
@@ -169,7 +172,7 @@ fn plot(area: &Area, panel: Panel, tracks: &[Track]) -> Markup {
 }
 
 /// The highs as a line, and the range below it. Both break at a gap.
-fn outline(area: &Area, axis: &Axis, cells: &[Cell]) -> (String, String) {
+fn outline(area: &PlotArea, axis: &FigureAxis, cells: &[Cell]) -> (String, String) {
     let (mut line, mut shade) = (String::new(), String::new());
     let numbered: Vec<_> = cells.iter().enumerate().collect();
     for run in numbered.split(|it| it.1.known().is_none()).filter(|it| !it.is_empty()) {
@@ -189,7 +192,7 @@ fn outline(area: &Area, axis: &Axis, cells: &[Cell]) -> (String, String) {
     (line, shade)
 }
 
-fn ooms(figure: &Figure, area: &Area, is_first: bool) -> Markup {
+fn ooms(figure: &FigureData, area: &PlotArea, is_first: bool) -> Markup {
     let shown = figure.summary.ooms().filter(|it| it.0 >= area.chart.start_ns);
     html! {
         @for (number, x) in shown.map(|it| area.x(it.0)).enumerate() {

@@ -12,54 +12,66 @@ use observer_analysis::timeline::{Chart, Panel, Track};
 use resvg::{tiny_skia, usvg};
 use sha2::{Digest, Sha256};
 
+pub use super::format::FigureWidth as Width; // TEMPORARY
+use super::format::{ExportError, ExportFormat, ExportInput, ExportOutput, FigureWidth};
+
 const POINTS_PER_INCH: f64 = 72.0;
 const PNG_DPI: f64 = 300.0;
 const INCHES_PER_METRE: f64 = 39.37;
 /// It is built in, so that the result does not depend on the fonts of a machine.
 const FONT: &str = "DejaVu Sans";
+const SINGLE_COLUMN_POINTS: f64 = 240.0;
+const DOUBLE_COLUMN_POINTS: f64 = 504.0;
 /// Begins the SVG's last line, by which a later export knows the files that it may replace.
 const DIGESTS: &str = "\n<!-- stormlog-observe wrote: ";
 
-#[derive(Clone, Copy, Debug, clap::ValueEnum)]
-pub enum Width {
-    /// 3.33 inches
-    Single,
-    /// 7 inches
-    Double,
-}
-
-impl Width {
-    fn points(self) -> f64 {
-        match self {
-            Self::Single => 240.0,
-            Self::Double => 504.0,
-        }
-    }
-}
+pub(super) const FORMAT: ExportFormat = ExportFormat {
+    name: "figure",
+    about: "PATH.pdf, .svg and .png, with the data in .csv and a caption in .txt",
+    prepare,
+};
 
 /// What is drawn: for each panel, each signal's range over ranks and GPUs.
-struct Figure<'a> {
+struct FigureData<'a> {
     summary: &'a Summary,
     chart: Chart,
     panels: Vec<(Panel, Vec<Track>)>,
 }
 
+/// Draws the panels that the user named, or else the first that was measured.
+fn prepare(input: ExportInput) -> Result<ExportOutput, ExportError> {
+    let measured = Vec::from_iter(input.chart.panels());
+    let panels =
+        if input.panels.is_empty() { &measured[..measured.len().min(1)] } else { input.panels };
+    let lacking = panels.iter().find(|panel| !measured.contains(panel));
+    if panels.is_empty() || lacking.is_some() {
+        let what = lacking.map(|panel| format!(" for {}", panel.name())).unwrap_or_default();
+        return Err(ExportError::NoData(format!("the session has nothing to draw{what}")));
+    }
+    let files = files(input.summary, input.chart, panels, input.width);
+    files.map(ExportOutput::Figure).map_err(ExportError::Io)
+}
+
 /// Each file's extension and contents.
-pub fn files(
+pub(crate) fn files(
     summary: &Summary,
     chart: &Chart,
     panels: &[Panel],
-    width: Width,
+    width: FigureWidth,
 ) -> io::Result<Vec<(&'static str, Vec<u8>)>> {
+    let points = match width {
+        FigureWidth::Single => SINGLE_COLUMN_POINTS,
+        FigureWidth::Double => DOUBLE_COLUMN_POINTS,
+    };
     // Two steps to a point are finer than print shows.
-    let chart = chart.coarsened(2 * width.points() as usize);
+    let chart = chart.coarsened(2 * points as usize);
     let has_values = |it: &Track| it.peak().is_some_and(|peak| peak.1 > 0.0);
     let panels = panels
         .iter()
         .map(|&it| (it, chart.envelopes(it, None).into_iter().filter(has_values).collect()));
-    let figure = Figure { summary, panels: panels.collect(), chart };
+    let figure = FigureData { summary, panels: panels.collect(), chart };
 
-    let svg = draw::svg(&figure, width.points());
+    let svg = draw::svg(&figure, points);
     let mut fonts = usvg::fontdb::Database::new();
     fonts.load_font_source(usvg::fontdb::Source::Binary(Arc::new(dejavu::sans::regular())));
     let options =
@@ -72,7 +84,7 @@ pub fn files(
     let drawn = figure.chart.tracks.iter().filter(|track| {
         figure.panels.iter().flat_map(|it| &it.1).any(|it: &Track| it.signal == track.signal)
     });
-    super::csv(&figure.chart, &drawn.cloned().collect::<Vec<_>>(), &mut csv)?;
+    super::csv::write(&figure.chart, &drawn.cloned().collect::<Vec<_>>(), &mut csv)?;
     let caption = caption::of(&figure).into_bytes();
     let mut files =
         vec![("pdf", in_fixed_order(&pdf)), ("png", png(&tree)?), ("csv", csv), ("txt", caption)];

@@ -9,24 +9,25 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use observer_formats::stormlog::OomDump;
 use observer_host::Clock;
 
 use super::Archive;
 use crate::fixtures::*;
-use crate::{Dump, Limits, Writer};
+use crate::{SessionWriter, StoreLimits};
 
 const MIB: u64 = 1 << 20;
 
-struct Bed {
+struct TestArchive {
     archive: Archive,
     out: tempfile::TempDir,
 }
 
-fn limits(max_bytes: u64) -> Limits {
-    Limits { max_bytes, ..Limits::default() }
+fn limits(max_bytes: u64) -> StoreLimits {
+    StoreLimits { max_bytes, ..StoreLimits::default() }
 }
 
-impl Bed {
+impl TestArchive {
     fn new(max_bytes: u64) -> Self {
         let out = tempfile::tempdir().unwrap();
         Self { archive: Archive::open(out.path(), limits(max_bytes)).unwrap(), out }
@@ -35,25 +36,25 @@ impl Bed {
     /// `meanwhile` gets the folder of sessions, while no agent has it.
     fn restart(self, meanwhile: impl FnOnce(&Path)) -> Self {
         let (max_bytes, Self { archive, out }) = (self.archive.usage().max_bytes, self);
-        let shared = std::sync::Arc::downgrade(&archive.0.shared);
+        let state = std::sync::Arc::downgrade(&archive.0.state);
         drop(archive);
-        wait_until(|| shared.strong_count() == 0);
+        wait_until(|| state.strong_count() == 0);
         meanwhile(&out.path().join("observe"));
         Self { archive: Archive::open(out.path(), limits(max_bytes)).unwrap(), out }
     }
 
-    fn start(&self, id: &str) -> Writer {
-        self.archive.writer(&start(id), Clock::start(), None, 0).unwrap()
+    fn start(&self, id: &str) -> SessionWriter {
+        SessionWriter::create_in(&self.archive, &start(id), Clock::start(), None, 0).unwrap()
     }
 
     fn healthy(&self, id: &str) {
-        finish(self.start(id));
+        finish(self.start(id), 0);
     }
 
     fn with_oom(&self, id: &str) {
         let writer = self.start(id);
-        writer.dump(Dump { reason: "test", ..Dump::default() });
-        finish(writer);
+        writer.dump(OomDump { reason: "test", ..OomDump::default() });
+        finish(writer, 0);
     }
 
     fn folder(&self, id: &str) -> PathBuf {
@@ -69,24 +70,20 @@ impl Bed {
         ids
     }
 
-    /// Waits until the janitor has nothing left to do.
-    fn settle(&self) {
-        wait_until(|| self.archive.0.shared.books().next_step(super::books::now_s()).is_none());
+    /// Waits until the retention worker has nothing left to do.
+    fn wait_for_retention(&self) {
+        wait_until(|| self.archive.0.state.quota().next_step(super::quota::now_s()).is_none());
     }
 
     /// Sets a budget that the sessions just exceed.
     fn squeeze(&self) {
         self.archive.set_limits(limits(self.archive.usage().bytes));
-        self.settle();
+        self.wait_for_retention();
     }
 }
 
-fn finish(writer: Writer) {
-    writer.finish(vec![end(0)], |_| "{}".into()).unwrap();
-}
-
 /// Writes about 12 bytes for each number, within the session's first second.
-fn flood(writer: &Writer, numbers: std::ops::Range<u64>) {
+fn flood(writer: &SessionWriter, numbers: std::ops::Range<u64>) {
     for first in numbers.step_by(2_500) {
         let batch = (first..first + 2_500).map(|number| at(0, free(number).body));
         writer.push(batch.collect());
@@ -94,7 +91,7 @@ fn flood(writer: &Writer, numbers: std::ops::Range<u64>) {
     }
 }
 
-/// What the files below a folder take, in blocks of the size that the books assume.
+/// What the files below a folder take, in blocks of the size that the quota assumes.
 fn du(folder: &Path) -> u64 {
     let sizes = tree(folder).into_iter().filter_map(|path| path.symlink_metadata().ok());
     sizes.map(|it| it.size().next_multiple_of(4096)).sum()

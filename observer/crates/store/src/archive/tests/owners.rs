@@ -30,26 +30,26 @@ fn inflate(folder: &Path) {
 
 #[test]
 fn sizes_times_marks_and_locks_change_no_order() {
-    let bed = Bed::new(MIB);
-    ["a", "b", "c"].iter().for_each(|id| bed.healthy(id));
-    let before = bed.archive.usage().bytes;
-    ["a", "c"].iter().for_each(|id| inflate(&bed.folder(id)));
-    let lock = fs::File::open(bed.folder("a").join("lock")).unwrap();
+    let test = TestArchive::new(MIB);
+    ["a", "b", "c"].iter().for_each(|id| test.healthy(id));
+    let before = test.archive.usage().bytes;
+    ["a", "c"].iter().for_each(|id| inflate(&test.folder(id)));
+    let lock = fs::File::open(test.folder("a").join("lock")).unwrap();
     lock.lock().unwrap();
-    let bed = bed.restart(|_| ());
-    assert_eq!(bed.archive.usage().bytes, before);
-    bed.archive.set_limits(limits(before / 2));
-    bed.settle();
-    assert_eq!(bed.ids(), ["c"]);
+    let test = test.restart(|_| ());
+    assert_eq!(test.archive.usage().bytes, before);
+    test.archive.set_limits(limits(before / 2));
+    test.wait_for_retention();
+    assert_eq!(test.ids(), ["c"]);
 }
 
 #[test]
 fn a_killed_session_counts_for_little_more_than_was_written() {
-    let bed = Bed::new(MIB);
-    bed.healthy("a");
-    let bed = super::restart::kill(bed, "b", |_| (), inflate);
-    bed.settle();
-    assert_eq!(bed.ids(), ["a", "b"]);
+    let test = TestArchive::new(MIB);
+    test.healthy("a");
+    let test = super::restart::kill(test, "b", |_| (), inflate);
+    test.wait_for_retention();
+    assert_eq!(test.ids(), ["a", "b"]);
 }
 
 #[test]
@@ -58,7 +58,7 @@ fn links_and_fifos_lead_nowhere_and_other_files_stay() {
     let [file, bundle] = ["file", "oom_dump_1/manifest.json"].map(|it| outside.path().join(it));
     fs::create_dir(bundle.parent().unwrap()).unwrap();
     [&file, &bundle].iter().for_each(|path| fs::write(path, "kept").unwrap());
-    let meddle = |folder: &Path| {
+    let tamper = |folder: &Path| {
         put(&folder.join("oom_dumps"), |path| symlink(outside.path(), path).unwrap());
         for name in ["manifest.json.tmp", "status.json.tmp", "report.json", "000002.jsonl.zst"] {
             put(&folder.join(name), |path| symlink(&file, path).unwrap());
@@ -68,49 +68,49 @@ fn links_and_fifos_lead_nowhere_and_other_files_stay() {
         fs::write(folder.join("notes.txt"), "mine").unwrap();
     };
 
-    let bed = Bed::new(MIB);
-    let writer = bed.start("live");
-    meddle(&bed.folder("live"));
-    writer.dump(Dump::default());
-    finish(writer);
-    let bed = super::restart::kill(bed, "killed", |_| (), meddle);
-    bed.archive.set_limits(limits(1));
-    bed.settle();
+    let test = TestArchive::new(MIB);
+    let writer = test.start("live");
+    tamper(&test.folder("live"));
+    writer.dump(OomDump::default());
+    finish(writer, 0);
+    let test = super::restart::kill(test, "killed", |_| (), tamper);
+    test.archive.set_limits(limits(1));
+    test.wait_for_retention();
 
     assert!([file, bundle].iter().all(|path| fs::read(path).unwrap() == b"kept"));
     assert_eq!(tree(outside.path()).len(), 3);
-    assert!(["live", "killed"].iter().all(|id| bed.folder(id).join("notes.txt").exists()));
-    assert_eq!((bed.ids().len(), bed.archive.usage().bytes), (0, 0));
+    assert!(["live", "killed"].iter().all(|id| test.folder(id).join("notes.txt").exists()));
+    assert_eq!((test.ids().len(), test.archive.usage().bytes), (0, 0));
 }
 
 #[test]
 fn a_segment_that_is_kept_from_rolling_stops_growing() {
-    let bed = Bed::new(MIB);
-    bed.with_oom("oom");
-    let writer = bed.start("a");
-    let next = bed.folder("a").join("000002.jsonl.zst.part");
+    let test = TestArchive::new(MIB);
+    test.with_oom("oom");
+    let writer = test.start("a");
+    let next = test.folder("a").join("000002.jsonl.zst.part");
     fs::create_dir(&next).unwrap();
     flood(&writer, 0..100_000);
-    assert!(du(&bed.folder("a")) < MIB / 2 && writer.counters().causes["write_failed"] > 0);
-    assert_eq!(bed.ids(), ["a", "oom"]);
+    assert!(du(&test.folder("a")) < MIB / 2 && writer.counters().causes["write_failed"] > 0);
+    assert_eq!(test.ids(), ["a", "oom"]);
 
     fs::remove_dir(&next).unwrap();
     writer.push(vec![process(0, 7)]);
     wait_until(|| {
         writer.push(vec![free(0)]);
-        read(bed.out.path(), "a").0.contains(&process(0, 7))
+        read(test.out.path(), "a").0.contains(&process(0, 7))
     });
 }
 
 #[test]
 fn a_forged_header_passes_neither_for_another_session_nor_for_the_newest() {
-    let bed = Bed::new(MIB);
-    bed.healthy("a");
+    let test = TestArchive::new(MIB);
+    test.healthy("a");
     let header = serde_json::json!({
         "type": "segment", "format": "stormlog.observe.journal", "session_id": "b", "started_ns": u64::MAX,
     });
     let forged = zstd::encode_all(format!("{header}\n").as_bytes(), 1).unwrap();
-    fs::write(bed.folder("a").join("000001.jsonl.zst"), forged).unwrap();
-    let tells_birth = bed.folder("a").metadata().unwrap().created().is_ok();
-    assert_eq!(session(bed.out.path(), "a").started_ns < u64::MAX, tells_birth);
+    fs::write(test.folder("a").join("000001.jsonl.zst"), forged).unwrap();
+    let tells_birth = test.folder("a").metadata().unwrap().created().is_ok();
+    assert_eq!(session(test.out.path(), "a").started_ns < u64::MAX, tells_birth);
 }

@@ -1,0 +1,33 @@
+//! Finds sessions in other tools' files, and reads them as records.
+//!
+//! To add a format, implement [`Importer`] in a new file here, declare the module, and add a row to
+//! `IMPORTERS`. Every command that reads sessions then reads that format.
+
+mod importer;
+mod input_file;
+mod search;
+mod stormlog;
+#[cfg(test)]
+mod tests;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use observer_journal::{ReadError, ReadProgress, SessionEntry};
+
+use self::importer::NewImporter;
+pub use self::importer::{FileMatch, FolderMatch, Importer};
+pub use self::input_file::InputFile;
+
+/// A file goes to the first importer that knows it. Stormlog's comes last: its files have no
+/// signature, so it tries every JSON or CSV file that is left.
+const IMPORTERS: &[NewImporter] = &[|| Box::<stormlog::StormlogImporter>::default()];
+
+/// The sessions in whatever a user names, ours and other tools', oldest first. Finding none is an
+/// error.
+pub fn find_sessions(
+    path: &Path,
+    progress: &Arc<ReadProgress>,
+) -> Result<Vec<SessionEntry>, ReadError> {
+    search::find(path, IMPORTERS, progress)
+}
