@@ -7,9 +7,10 @@ use std::time::Duration;
 use observer_capture::Preparation;
 use observer_capture::session::{DEFAULT_KILL_GRACE, Session, SessionSettings};
 use observer_host::target::{Naming, User};
+use observer_journal::layout::PAGE;
 use observer_metrics::Board;
 use observer_probe::{ApiChoice, Options};
-use observer_store::{Limits, Owner, PAGE};
+use observer_store::{FileOwner, StoreLimits};
 
 use super::values::{self, BudgetOption};
 use super::{Error, render, say};
@@ -110,16 +111,16 @@ impl Arguments {
             budget: self.budget.unwrap_or(DEFAULT_BUDGET).0,
             api: self.api.unwrap_or_default(),
         };
-        let defaults = Limits::default();
+        let defaults = StoreLimits::default();
         SessionSettings {
             out: self.out.unwrap_or(DEFAULT_OUT.into()),
-            limits: Limits {
+            limits: StoreLimits {
                 max_bytes: self.max_size.unwrap_or(defaults.max_bytes),
                 max_age: self.max_age.unwrap_or(defaults.max_age),
                 is_age_given: self.max_age.is_some(),
                 ..defaults
             },
-            owner: user.map(|it| Owner { uid: it.uid, gid: it.gid }),
+            owner: user.map(|it| FileOwner { uid: it.uid, gid: it.gid }),
             duration: self.duration,
             interval: self.interval.unwrap_or(DEFAULT_INTERVAL),
             probes: (!self.no_ebpf).then_some(options),

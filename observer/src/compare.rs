@@ -101,7 +101,7 @@ pub(super) fn run(arguments: Arguments) -> Result<u8, Error> {
 fn saved(a: &Path, b: &Path, noise: Noise) -> Result<Comparison, Error> {
     let runs = |dir: &Path| -> Result<Vec<_>, Error> {
         let run = |it| Ok(Run::of(&input::picture(it, Window::default(), None)?.summary, None));
-        observer_store::find_sessions(dir, &Default::default())?.iter().map(run).collect()
+        observer_formats::import::find_sessions(dir, &Default::default())?.iter().map(run).collect()
     };
     let round = Round { a: runs(a)?, b: runs(b)? };
     let noise =

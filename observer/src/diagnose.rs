@@ -26,16 +26,16 @@ pub(super) fn run(arguments: attach::Arguments) -> Result<u8, Error> {
     let _ = print(&text::summary(&outcome.summary));
     outcome.written?;
 
-    let mut timeline = diagnose::Timeline::default();
-    for session in observer_store::list_sessions(&folder)? {
-        observer_store::read_session(&session, |record| timeline.push(&record))?;
+    let mut timeline = diagnose::AllocatorTimeline::default();
+    for session in observer_journal::list_sessions(&folder)? {
+        session.read(|record| timeline.push(&record))?;
     }
     let exit_code = match reason {
         EndReason::Signal => INTERRUPTED,
         _ => outcome.summary.exit_code(Severity::Warning),
     };
     let bundle = diagnose::bundle(&outcome.summary, &timeline, exit_code);
-    let path = observer_store::write_diagnosis(&out, owner, bundle)?;
+    let path = observer_store::write_diagnose_bundle(&out, owner, bundle)?;
     say(&format!("wrote the bundle {}", path.display()));
     Ok(exit_code)
 }

@@ -91,7 +91,7 @@ enum Error {
     #[error(transparent)]
     Target(#[from] target::Error),
     #[error(transparent)]
-    Store(#[from] observer_store::Error),
+    Store(#[from] observer_store::WriteError),
     #[error("interrupted before there was a result")]
     Interrupted,
     #[error("{0}")]
@@ -106,10 +106,12 @@ impl Error {
     /// By Stormlog's table.
     fn exit_code(&self) -> u8 {
         match self {
-            Self::Target(target::Error::ForeignProc) | Self::Io(_) | Self::Failed(_) => 1,
+            Self::Target(target::Error::ForeignProc)
+            | Self::Store(_)
+            | Self::Io(_)
+            | Self::Failed(_) => 1,
             Self::Interrupted => INTERRUPTED,
-            Self::Store(error) if !error.is_invalid_input() => 1,
-            Self::Target(_) | Self::Store(_) | Self::Input(_) => 5,
+            Self::Target(_) | Self::Input(_) => 5,
         }
     }
 }

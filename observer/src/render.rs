@@ -3,9 +3,9 @@
 use observer_analysis::timeline::Timeline;
 use observer_analysis::{Alarm, Level, Place, Severity, Summary, Witness};
 use observer_capture::session::Renderer;
+use observer_formats::stormlog::{OomDump, OomDumpRow};
 use observer_model::Vendor;
 use observer_report::{html, report};
-use observer_store::{Dump, DumpRow};
 
 pub(super) const RENDERER: Renderer = Renderer { report_json, page, oom_dump };
 
@@ -18,7 +18,7 @@ fn page(summary: &Summary, timeline: &Timeline) -> String {
 }
 
 /// The contents of Stormlog's OOM bundle for an OOM that the analysis has seen.
-pub(super) fn oom_dump(alarm: Alarm) -> Dump {
+pub(super) fn oom_dump(alarm: Alarm) -> OomDump {
     let Alarm {
         at_ns,
         process,
@@ -41,7 +41,7 @@ pub(super) fn oom_dump(alarm: Alarm) -> Dump {
         (Witness::Kernel, _) => ("host_oom_kill", None),
     };
     let vendor = if is_hip { Vendor::Amd } else { Vendor::Nvidia };
-    Dump {
+    OomDump {
         process,
         reason,
         exception,
@@ -59,7 +59,13 @@ pub(super) fn oom_dump(alarm: Alarm) -> Dump {
     }
 }
 
-fn row((timestamp_ns, level): (u64, Level)) -> DumpRow {
+fn row((timestamp_ns, level): (u64, Level)) -> OomDumpRow {
     let Level { used_bytes, held_bytes, reserved_bytes, allocated_bytes } = level;
-    DumpRow { timestamp_ns, used_bytes, process_bytes: held_bytes, reserved_bytes, allocated_bytes }
+    OomDumpRow {
+        timestamp_ns,
+        used_bytes,
+        process_bytes: held_bytes,
+        reserved_bytes,
+        allocated_bytes,
+    }
 }

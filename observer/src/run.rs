@@ -175,7 +175,7 @@ fn observe(
     settings: SessionSettings,
     companion: &Arc<Companion>,
     relays: &Relays,
-) -> Result<Session, observer_store::Error> {
+) -> Result<Session, observer_store::WriteError> {
     let mut origin = Origin::of(View::main_thread(held.pid)).unwrap_or_default();
     // Under sudo, the command becomes its user only once it is released.
     origin.real_uid = settings.owner.map(|it| it.uid).or(origin.real_uid);
@@ -193,7 +193,7 @@ fn observe_somewhere(
     is_out_named: bool,
     companion: &Arc<Companion>,
     relays: &Relays,
-) -> Result<Option<Session>, observer_store::Error> {
+) -> Result<Option<Session>, observer_store::WriteError> {
     match observe(held, settings.clone(), companion, relays) {
         Ok(session) => Ok(Some(session)),
         Err(error) if is_out_named && is_wrong_path(&error) => Err(error),
@@ -223,13 +223,13 @@ fn observe_elsewhere(
 }
 
 /// A mistake in `--out` is reported at once. A disk that is full or failing is no mistake.
-fn is_wrong_path(error: &observer_store::Error) -> bool {
+fn is_wrong_path(error: &observer_store::WriteError) -> bool {
     use io::ErrorKind::{AlreadyExists, NotADirectory, NotFound, PermissionDenied};
     match error {
-        observer_store::Error::Write { cause, .. } => {
+        observer_store::WriteError::Write { cause, .. } => {
             matches!(cause.kind(), AlreadyExists | NotADirectory | NotFound | PermissionDenied)
         }
-        observer_store::Error::Stuck { .. } => false,
+        observer_store::WriteError::Stuck { .. } => false,
         _ => true,
     }
 }

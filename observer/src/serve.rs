@@ -15,7 +15,7 @@ use observer_host::target::{Invocation, Origin, User};
 use observer_load::Plan;
 use observer_model::Serving;
 use observer_report::{infer, report, text};
-use observer_store::Owner;
+use observer_store::FileOwner;
 
 use super::{Error, attach, capture, prepare, print, run, say, traffic, usage, values};
 
@@ -153,20 +153,24 @@ fn send(
     Ok((outcome.summary, folder))
 }
 
-fn write_infer_files(summary: &Summary, folder: &Path, owner: Option<Owner>) -> Result<(), Error> {
+fn write_infer_files(
+    summary: &Summary,
+    folder: &Path,
+    owner: Option<FileOwner>,
+) -> Result<(), Error> {
     let Some(mut infer) = infer::Infer::new(summary) else { return Ok(()) };
-    let [client, server] = observer_store::INFER
+    let [client, server] = observer_journal::layout::INFER
         .map(|it| observer_store::add_file(folder, owner, it).map(BufWriter::new));
     let (mut files, mut written) = ([client?, server?], Ok(()));
-    for session in observer_store::list_sessions(folder)? {
-        observer_store::read_session(&session, |record| {
+    for session in observer_journal::list_sessions(folder)? {
+        session.read(|record| {
             if written.is_ok() {
                 written = infer.push(&record, &mut files);
             }
         })?;
     }
     let written = written.and_then(|()| files.iter_mut().try_for_each(Write::flush));
-    Ok(written.map_err(|cause| observer_store::Error::Write { path: folder.into(), cause })?)
+    Ok(written.map_err(|cause| observer_store::WriteError::Write { path: folder.into(), cause })?)
 }
 
 fn print_result(summary: &Summary, folder: &Path, command: &str, json: bool) -> Result<u8, Error> {

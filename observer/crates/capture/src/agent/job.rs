@@ -10,7 +10,7 @@ use observer_host::Clock;
 use observer_model::Pid;
 use observer_model::rate_limit::TokenBucket;
 use observer_probe::Account;
-use observer_store::{Archive, Owner};
+use observer_store::{Archive, FileOwner};
 
 use super::candidate::CandidateProcess;
 use super::filter::JobSampleFilter;
@@ -77,7 +77,7 @@ impl ObservedJob {
             let names = launcher.settings.naming.names(&origin, &invocation);
             drop(invocation);
             let is_ours = origin.uid == rustix::process::geteuid().as_raw();
-            let owner = (!is_ours).then_some(Owner { uid: origin.uid, gid: origin.gid });
+            let owner = (!is_ours).then_some(FileOwner { uid: origin.uid, gid: origin.gid });
             let start = StartInfo { clock, at_ns, roots: vec![pid], names, has_probes };
             let failed =
                 |error: &_| launcher.log.say(format!("error: the session of pid {pid}: {error}"));
@@ -92,7 +92,7 @@ impl SessionLauncher {
     fn write(
         &self,
         start: StartInfo,
-        owner: Option<Owner>,
+        owner: Option<FileOwner>,
         user: u32,
         mailbox: Arc<Mailbox>,
     ) -> Result<(), Box<dyn Error>> {

@@ -41,18 +41,18 @@ use observer_store::Archive;
 use self::admission::AdmissionState;
 pub use self::checkpoints::checkpoint_tool;
 pub use self::config::AgentConfig;
-pub use self::config::AgentConfig as Config; // TEMPORARY
 pub use self::dry_run::DryRun;
 use self::job::SessionLauncher;
 use self::jobs::JobTable;
 use self::log::AgentLog;
 pub use self::rules::AgentRules;
-pub use self::rules::AgentRules as Rules; // TEMPORARY
 use self::scanner::{ProcessScanner, ScanRequest};
 use crate::footprint;
 use crate::poller::Waker;
 use crate::session::SessionSettings;
-use crate::source::{Collector, RecordSource}; // TEMPORARY
+use crate::source::{Collector, RecordSource};
+
+#[rustfmt::skip] pub use self::{config::AgentConfig as Config, rules::AgentRules as Rules}; // TEMPORARY
 
 /// For a scan of every process. One that hangs must not keep the agent from its other work.
 const SCAN_TIMEOUT: Duration = Duration::from_secs(5);

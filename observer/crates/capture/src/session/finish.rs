@@ -2,7 +2,7 @@
 
 use observer_analysis::Summary;
 use observer_model::{Body, EndReason, Record, SessionEnd};
-use observer_store::Reports;
+use observer_store::SessionReports;
 
 use super::{Session, add_store_loss, announce};
 use crate::source::RecordSource;
@@ -13,7 +13,7 @@ const PAGE_SHARE: u64 = 16;
 /// What is left when a session has ended.
 pub struct FinishedSession {
     pub summary: Summary,
-    pub written: Result<(), observer_store::Error>,
+    pub written: Result<(), observer_store::WriteError>,
     /// Dropping this waits until the session's own probes have left the kernel.
     _source: Box<dyn RecordSource>,
 }
@@ -38,19 +38,15 @@ impl Session {
 
         let Self { settings, source, writer, mut analysis, timeline, metrics, .. } = self;
         let announcements = writer.announcements();
-        let mut summary = None;
-        let written = writer.finish(last, |counters| {
-            analysis
-                .push(&Record { timestamp_ns, body: Body::Loss(add_store_loss(loss, counters)) });
-            let summary = summary.insert(analysis.summary("completed"));
-            let page = timeline.map(|timeline| (settings.renderer.page)(summary, &timeline));
-            Reports {
-                json: (settings.renderer.report_json)(summary, command),
-                page: page
-                    .filter(|page| page.len() as u64 <= settings.limits.max_bytes / PAGE_SHARE),
-            }
+        let closed = writer.close(last);
+        let loss = add_store_loss(loss, &closed.counters());
+        analysis.push(&Record { timestamp_ns, body: Body::Loss(loss) });
+        let summary = analysis.summary("completed");
+        let page = timeline.map(|timeline| (settings.renderer.page)(&summary, &timeline));
+        let written = closed.save(SessionReports {
+            json: (settings.renderer.report_json)(&summary, command),
+            page: page.filter(|page| page.len() as u64 <= settings.limits.max_bytes / PAGE_SHARE),
         });
-        let summary = summary.unwrap_or_else(|| analysis.summary("completed"));
         announce(announcements);
         metrics.finish(&analysis, &summary);
         FinishedSession { summary, written, _source: source }

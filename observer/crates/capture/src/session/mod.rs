@@ -27,7 +27,7 @@ use observer_analysis::timeline::{COLUMNS, Frame, Timeline};
 use observer_host::target::Denial;
 use observer_model::text::printable;
 use observer_model::{Body, ClockStep, Loss, Record, SECOND_NS, STOPPING_NS};
-use observer_store::{Counters, Owner, Writer};
+use observer_store::{FileOwner, SessionWriter, WriteCounters};
 
 use self::context::ContextGatherer;
 use self::control::ProcessControl;
@@ -41,9 +41,9 @@ use self::watchdog::Watchdog;
 use crate::clock::LoopClock;
 use crate::companion::Companion;
 use crate::markers::Markers;
-pub use crate::signals::Signals; // TEMPORARY
 use crate::source::RecordSource;
-pub use crate::source::health_without_ebpf as without_ebpf; // TEMPORARY
+
+#[rustfmt::skip] pub use crate::{Signals, health_without_ebpf as without_ebpf}; // TEMPORARY
 
 /// NTP slews the monotonic clock too, so a difference of this much between the two is a step.
 const CLOCK_STEP_NS: u64 = 50_000_000;
@@ -63,7 +63,7 @@ pub struct Session {
     /// Set if the job is a command of ours.
     companion: Option<Arc<Companion>>,
     markers: Markers,
-    writer: Writer,
+    writer: SessionWriter,
     analysis: Analysis,
     /// Kept only for the HTML report.
     timeline: Option<Timeline>,
@@ -94,7 +94,7 @@ impl Session {
     fn new(
         mut settings: SessionSettings,
         first: &Record,
-        writer: Writer,
+        writer: SessionWriter,
         SessionInputs { clock, source, control }: SessionInputs,
     ) -> Self {
         let mut analysis = Analysis::default();
@@ -133,7 +133,7 @@ impl Session {
     }
 
     /// The output directory, and who is given its files.
-    pub fn out(&self) -> (PathBuf, Option<Owner>) {
+    pub fn out(&self) -> (PathBuf, Option<FileOwner>) {
         (self.settings.out.clone(), self.settings.owner)
     }
 
@@ -254,7 +254,7 @@ fn announce(lines: impl Fn() -> Vec<String>) {
     }
 }
 
-fn add_store_loss(mut loss: Loss, counters: &Counters) -> Loss {
+fn add_store_loss(mut loss: Loss, counters: &WriteCounters) -> Loss {
     loss.dropped_records += counters.dropped_records;
     loss.causes.extend(counters.causes.clone());
     loss

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use observer_analysis::timeline::Timeline;
 use observer_analysis::{Alarm, Summary};
+use observer_formats::stormlog::OomDump;
 use observer_host::target::Naming;
 use observer_metrics::Board;
-use observer_store::{Dump, Limits, Owner};
+use observer_store::{FileOwner, StoreLimits};
 
 use crate::prepare::Preparation;
 
@@ -18,9 +19,9 @@ pub const DEFAULT_KILL_GRACE: Duration = Duration::from_secs(5);
 pub struct SessionSettings {
     /// The output directory.
     pub out: PathBuf,
-    pub limits: Limits,
+    pub limits: StoreLimits,
     /// Who is given the files, if that is not the user that we run as.
-    pub owner: Option<Owner>,
+    pub owner: Option<FileOwner>,
     pub duration: Option<Duration>,
     /// How often memory and utilisation are sampled.
     pub interval: Duration,
@@ -48,5 +49,5 @@ pub struct Renderer {
     /// `report.html`.
     pub page: fn(&Summary, &Timeline) -> String,
     /// Stormlog's bundle for one OOM.
-    pub oom_dump: fn(Alarm) -> Dump,
+    pub oom_dump: fn(Alarm) -> OomDump,
 }

@@ -9,7 +9,7 @@ use observer_host::source::Sources;
 use observer_host::target::{Denial, Descendants, Held, Invocation, Names, View};
 use observer_model::{Body, Gap, Health, HealthState, Pid, Record, SessionStart};
 use observer_probe::Account;
-use observer_store::{Archive, Writer};
+use observer_store::{Archive, SessionWriter};
 
 use super::control::HostProcessControl;
 use super::{Session, SessionInputs, SessionSettings};
@@ -59,7 +59,7 @@ impl Session {
         settings: SessionSettings,
         roots: Vec<Pid>,
         names: Names,
-    ) -> Result<Self, observer_store::Error> {
+    ) -> Result<Self, observer_store::WriteError> {
         let clock = Clock::start();
         let at_ns = clock.now_ns();
         let sources = Sources::start(clock, settings.interval);
@@ -67,7 +67,8 @@ impl Session {
         let (has_probes, health) = (collector.probes().is_some(), collector.health());
         let probe_error = collector.probe_error.take();
         let first = StartInfo { clock, at_ns, roots, names, has_probes }.into_record(&settings);
-        let writer = Writer::create(&settings.out, &first, clock, settings.limits, settings.owner)?;
+        let writer =
+            SessionWriter::create(&settings.out, &first, clock, settings.limits, settings.owner)?;
         footprint::prepare();
         let inputs = SessionInputs {
             clock: Box::new(clock),
@@ -90,10 +91,10 @@ impl Session {
         start: StartInfo,
         mailbox: Arc<Mailbox>,
         (archive, uid): (&Archive, u32),
-    ) -> Result<Self, observer_store::Error> {
+    ) -> Result<Self, observer_store::WriteError> {
         let (clock, roots) = (start.clock, start.roots.clone());
         let first = start.into_record(&settings);
-        let writer = archive.writer(&first, clock, settings.owner, uid)?;
+        let writer = SessionWriter::create_in(archive, &first, clock, settings.owner, uid)?;
         let inputs = SessionInputs {
             clock: Box::new(clock),
             source: Box::new(AgentFeed::new(mailbox)),

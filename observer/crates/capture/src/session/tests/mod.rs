@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use observer_host::target::{Names, Naming};
 use observer_model::{Body, Calls, EndReason, Exit, Launches, Pid, Process, Record, SessionEnd};
-use observer_store::{Limits, Writer};
+use observer_store::{SessionWriter, StoreLimits};
 use tempfile::TempDir;
 
 use self::script::{Script, ScriptEvent};
@@ -50,7 +50,7 @@ impl SessionTest {
         script.record(0, process(COMMAND));
         let settings = SessionSettings {
             out: out.path().into(),
-            limits: Limits::default(),
+            limits: StoreLimits::default(),
             owner: None,
             duration: None,
             interval,
@@ -95,7 +95,8 @@ impl SessionTest {
         let names = Names::default();
         let first = StartInfo { clock, at_ns, roots: vec![COMMAND], names, has_probes: true }
             .into_record(settings);
-        let writer = Writer::create(&settings.out, &first, clock, settings.limits, None).unwrap();
+        let writer =
+            SessionWriter::create(&settings.out, &first, clock, settings.limits, None).unwrap();
         let inputs = SessionInputs {
             clock: Box::new(script.clone()),
             source,
@@ -108,11 +109,12 @@ impl SessionTest {
         let folder = session.path().to_owned();
         session.finish(reason, "test").written.unwrap();
         let mut records = Vec::new();
-        let entry = &observer_store::list_sessions(&folder).unwrap()[0];
-        observer_store::read_session(entry, |Record { timestamp_ns, body }| {
-            records.push((self.script.to_ms(timestamp_ns), body))
-        })
-        .unwrap();
+        let entry = &observer_journal::list_sessions(&folder).unwrap()[0];
+        entry
+            .read(|Record { timestamp_ns, body }| {
+                records.push((self.script.to_ms(timestamp_ns), body))
+            })
+            .unwrap();
         let read = |name| fs::read_to_string(folder.join(name));
         WrittenSession {
             records,

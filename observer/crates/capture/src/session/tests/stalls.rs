@@ -1,5 +1,6 @@
 //! `--stall-timeout`, and ending the job.
 
+use observer_model::{Api, Library};
 use rustix::process::Signal;
 
 use super::*;
@@ -9,6 +10,10 @@ use super::*;
 fn stalling_job() -> SessionTest {
     let mut test = SessionTest::new();
     test.settings.stall_timeout = Some(Duration::from_secs(10));
+    // Only a process that uses a GPU or a framework can stall.
+    let (api, path) = (Api::Torch, "libc10.so".into());
+    let library = Library { pid: COMMAND, api, path, functions: 1, single_stepped: 0 };
+    test.script.record(500, Body::Library(library.into()));
     for second in 1..=3 {
         test.script.record(second * 1000, launches(second));
     }
