@@ -3,28 +3,28 @@
 use observer_ebpf::{Direction, Group, LARGE_COPY_BYTES, ON_DEVICE, ON_HOST, ProcessState};
 use observer_model::{Calls, Copies, Launches, Pid, Syncs};
 
-use super::Kit;
-use super::budget::{Budget, Reading};
-use super::ledger::Ledger;
-use super::space::Space;
-use super::usage::waits;
+use crate::address_space::AddressSpace;
+use crate::budget::{CallReading, ProbeBudget};
+use crate::context::ProbeContext;
+use crate::ledger::MemoryLedger;
+use crate::usage::waits;
 
-/// What the pointers of copies have told.
+/// What the pointers of copy calls have shown about the copies' directions.
 #[derive(Default)]
-pub(super) struct Directed {
-    /// Of copies that name no direction.
+pub(crate) struct CopyDirections {
+    /// The bytes of the copies that name no direction, by the direction that their pointers show.
     bytes: [u64; Direction::COUNT],
     pageable_bytes: u64,
     /// Some host memory may have been pinned unseen.
-    has_doubts: bool,
+    may_miss_pinned: bool,
 }
 
-impl Directed {
+impl CopyDirections {
     pub fn add(
         &mut self,
-        kit: &Kit,
-        ledger: &Ledger,
-        space: &mut Space,
+        context: &ProbeContext,
+        ledger: &MemoryLedger,
+        space: &mut AddressSpace,
         [destination, source, bytes]: [u64; 3],
     ) {
         let mut is_on_device = |pointer| match pointer {
@@ -33,7 +33,7 @@ impl Directed {
             // a device's, or one that was unmapped before we looked.
             _ => ledger
                 .is_on_device(pointer)
-                .or_else(|| space.mapping(kit, pointer).ok()?.map(|it| !it.readable)),
+                .or_else(|| space.mapping(context, pointer).ok()?.map(|it| !it.readable)),
         };
         let (Some(from), Some(to)) = (is_on_device(source), is_on_device(destination)) else {
             return;
@@ -46,51 +46,53 @@ impl Directed {
         }
     }
 
-    pub fn add_large(&mut self, ledger: &Ledger, host_pointer: u64, bytes: u64) {
+    pub fn add_large(&mut self, ledger: &MemoryLedger, host_pointer: u64, bytes: u64) {
         match ledger.is_pageable(host_pointer) {
             Some(true) => self.pageable_bytes = self.pageable_bytes.saturating_add(bytes),
             Some(false) => {}
-            None => self.has_doubts = true,
+            None => self.may_miss_pinned = true,
         }
     }
 }
 
-/// `part` of what was counted, grown as the count was by the estimate.
+/// Scales `part` by the ratio of the estimated count to the real one.
 fn scaled(part: u64, estimated: u64, counted: u64) -> u64 {
     (u128::from(part) * u128::from(estimated) / u128::from(counted.max(1))) as u64
 }
 
 /// Time so far in the copies and syncs that were entered since their probes last came.
-pub(super) fn unfinished_ns(
-    kit: &Kit,
+pub(crate) fn unfinished_ns(
+    context: &ProbeContext,
     state: &ProcessState,
     on_since_ns: impl Fn(Group) -> Option<u64>,
     at_ns: u64,
 ) -> u64 {
     let lanes = [Group::Copy, Group::Sync].into_iter().zip(state.waiting_since_ns);
     let waits = lanes.flat_map(|(group, lanes)| {
-        let entered = lanes.into_iter().filter(|&it| it != 0).map(|it| kit.clock.at_monotonic(it));
+        let entered =
+            lanes.into_iter().filter(|&it| it != 0).map(|it| context.clock.at_monotonic(it));
         let since_ns = on_since_ns(group);
         entered.filter(move |&it| since_ns.is_some_and(|since_ns| it >= since_ns))
     });
     waits.map(|entered_ns| at_ns.saturating_sub(entered_ns)).sum()
 }
 
-pub(super) fn saw_all_memory_calls(budget: &Budget, now: &Reading) -> bool {
+pub(crate) fn saw_all_memory_calls(budget: &ProbeBudget, now: &CallReading) -> bool {
     [Group::Ledger, Group::Pool].iter().all(|&it| budget.sampling(it, now).exact)
 }
 
-pub(super) fn record(
+pub(crate) fn record(
     pid: Pid,
-    budget: &Budget,
-    now: &Reading,
+    budget: &ProbeBudget,
+    now: &CallReading,
     state: &ProcessState,
-    directed: &Directed,
+    copy_directions: &CopyDirections,
 ) -> Calls {
     let (calls, _) = budget.estimate(now);
     let counted = &state.calls;
-    let told =
-        directed.bytes.map(|it| scaled(it, calls.undirected_bytes, counted.undirected_bytes));
+    let told = copy_directions
+        .bytes
+        .map(|it| scaled(it, calls.undirected_bytes, counted.undirected_bytes));
     let bytes = |direction: Direction| {
         calls.copy_bytes[direction as usize].saturating_add(told[direction as usize])
     };
@@ -98,9 +100,9 @@ pub(super) fn record(
         bytes(Direction::ToDevice).saturating_add(bytes(Direction::ToHost))
     };
     let as_counted =
-        |it| counted.copy_bytes[it as usize].saturating_add(directed.bytes[it as usize]);
+        |it| counted.copy_bytes[it as usize].saturating_add(copy_directions.bytes[it as usize]);
     let pageable_bytes =
-        scaled(directed.pageable_bytes, to_and_from(&bytes), to_and_from(&as_counted));
+        scaled(copy_directions.pageable_bytes, to_and_from(&bytes), to_and_from(&as_counted));
     let [stream, event, device] = calls.syncs.map(waits);
     Calls {
         pid,
@@ -111,7 +113,7 @@ pub(super) fn record(
         },
         memory_calls: saw_all_memory_calls(budget, now).then(|| waits(state.memory_calls)),
         copies: Copies {
-            pageable_bytes: (!directed.has_doubts).then_some(pageable_bytes),
+            pageable_bytes: (!copy_directions.may_miss_pinned).then_some(pageable_bytes),
             total_ns: Some(calls.copy_ns),
             count: calls.copies,
             to_device_bytes: bytes(Direction::ToDevice),

@@ -3,16 +3,18 @@
 use std::collections::{BTreeMap, HashMap};
 
 use observer_ebpf::Group;
-use observer_model::{Collective, CollectiveOp, Collectives, Pid, Round, Sampling, Seat};
+use observer_model::{
+    Collective, CollectiveOp, Collectives, CommunicatorRank, Pid, Round, Sampling,
+};
 
-use super::catalog::Operation;
+use crate::catalog::Operation;
 
-/// Of communicators, and of calls that have not ended.
+/// The most communicators, and the most unfinished calls, that are remembered.
 const MAX_REMEMBERED: usize = 1024;
-/// Of communicators, in one record.
+/// The most communicators that one record lists.
 const MAX_LISTED: usize = 32;
-/// Every round of a short job is recorded. Then only the first of each slot of about 8.6 s are,
-/// which are the same in every rank: some 15 MB a day.
+/// Every round of a short job is recorded. After this many, only the first rounds of each slot of
+/// about 8.6 s are. Those are the same rounds in every rank, and take about 15 MB a day.
 const FIRST_ROUNDS: u64 = 4000;
 const SLOT_SHIFT: u32 = 33;
 const ROUNDS_A_SLOT: u32 = 64;
@@ -22,7 +24,7 @@ const NCCL_TYPE_BYTES: [u64; 12] = [1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1];
 const GLOO_TYPE_BYTES: [u64; 5] = [1, 2, 4, 8, 16];
 
 /// A probed call.
-pub(super) struct Call {
+pub(crate) struct CollectiveCall {
     pub operation: Operation,
     pub operands: [u64; 4],
     pub tid: u32,
@@ -30,16 +32,16 @@ pub(super) struct Call {
 }
 
 #[derive(Default)]
-pub(super) struct Tracker {
+pub(crate) struct CollectiveTracker {
     /// What has been seen, which under the budget is not all.
     seen: Collectives,
     events: u64,
     has_enqueued: bool,
     /// By handle.
     communicators: HashMap<u64, Option<u64>>,
-    /// Those of NCCL that it has joined, by id, and how often each was split.
+    /// The NCCL communicators that it has joined, by id, and how often each was split.
     joined: BTreeMap<u64, u64>,
-    /// It may be in others too.
+    /// It may also be in communicators that we do not know.
     has_unknown: bool,
     /// The last call on each NCCL communicator since a sync, by handle.
     enqueued: BTreeMap<u64, Collective>,
@@ -53,7 +55,7 @@ pub(super) struct Tracker {
     reported: Option<Collectives>,
 }
 
-impl Tracker {
+impl CollectiveTracker {
     pub fn new(pid: Pid) -> Self {
         Self { seen: Collectives { pid, ..Collectives::default() }, ..Self::default() }
     }
@@ -89,14 +91,18 @@ impl Tracker {
     }
 
     /// `gloo_seat` reads a gloo context.
-    pub fn apply(&mut self, call: &Call, gloo_seat: impl Fn(u64) -> Option<Seat>) -> Option<Round> {
+    pub fn apply(
+        &mut self,
+        call: &CollectiveCall,
+        gloo_rank: impl Fn(u64) -> Option<CommunicatorRank>,
+    ) -> Option<Round> {
         let [handle, second, third, fourth] = call.operands;
         if self.communicators.len() >= MAX_REMEMBERED {
             self.communicators.clear();
         }
         match call.operation {
             Operation::MakeCommunicator => {
-                self.sit(Seat { rank: third as u32, size: fourth as u32 });
+                self.note_rank(CommunicatorRank { rank: third as u32, size: fourth as u32 });
                 self.join(handle, Some(id(second, 0)));
             }
             Operation::SplitCommunicator => {
@@ -120,7 +126,7 @@ impl Tracker {
             }
             Operation::Block(op) => {
                 let size = self.communicators.get(&handle).copied().unwrap_or_else(|| {
-                    gloo_seat(handle).inspect(|&it| self.sit(it)).map(|it| it.size.into())
+                    gloo_rank(handle).inspect(|&it| self.note_rank(it)).map(|it| it.size.into())
                 });
                 self.communicators.insert(handle, size);
                 let bytes = GLOO_TYPE_BYTES.contains(&third).then(|| third.checked_mul(second));
@@ -150,7 +156,7 @@ impl Tracker {
         }
     }
 
-    fn sit(&mut self, seat: Seat) {
+    fn note_rank(&mut self, seat: CommunicatorRank) {
         if seat.size > self.seen.seat.map_or(1, |it| it.size) {
             self.seen.seat = Some(seat);
         }
@@ -162,7 +168,7 @@ impl Tracker {
         self.end(&ended, true, at_ns)
     }
 
-    /// Gives the call if its end will be seen.
+    /// Counts a call. Returns it if its end will be seen.
     fn enter(
         &mut self,
         op: CollectiveOp,
@@ -215,12 +221,13 @@ impl Tracker {
             sampling,
             ..self.seen.clone()
         };
-        let is_news = self.is_used() && self.reported.as_ref() != Some(&totals);
-        is_news.then(|| self.reported.insert(totals).clone())
+        let has_changed = self.is_used() && self.reported.as_ref() != Some(&totals);
+        has_changed.then(|| self.reported.insert(totals).clone())
     }
 }
 
-/// The same in every build, and short enough for JSON readers whose numbers are doubles.
+/// A communicator's id. It is the same in every build, and short enough for JSON readers whose
+/// numbers are doubles.
 fn id(origin: u64, colour: u64) -> u64 {
     const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
     (origin ^ (colour + 1).wrapping_mul(GOLDEN)).wrapping_mul(GOLDEN) >> 16
@@ -234,18 +241,18 @@ mod tests {
     const FLOAT: u64 = 7;
 
     fn apply(
-        to: &mut Tracker,
+        to: &mut CollectiveTracker,
         operation: Operation,
         [a, b, c]: [u64; 3],
         at_ns: u64,
     ) -> Option<Round> {
-        to.apply(&Call { operation, operands: [a, b, c, 0], tid: 1, at_ns }, |_| None)
+        to.apply(&CollectiveCall { operation, operands: [a, b, c, 0], tid: 1, at_ns }, |_| None)
     }
 
     #[test]
     fn ranks_agree_on_a_communicator_whatever_its_handle() {
         let ids = [(0x1000, 0), (0x2000, 0), (0x1000, 1)].map(|(handle, colour)| {
-            let mut tracker = Tracker::default();
+            let mut tracker = CollectiveTracker::default();
             apply(&mut tracker, Operation::MakeCommunicator, [handle, 77, 0], 1);
             apply(&mut tracker, Operation::SplitCommunicator, [handle + 8, handle, colour], 2);
             apply(&mut tracker, ALL_REDUCE, [handle + 8, 10, FLOAT], 3);
@@ -256,7 +263,7 @@ mod tests {
 
     #[test]
     fn a_round_is_the_last_call_before_a_sync() {
-        let mut tracker = Tracker::default();
+        let mut tracker = CollectiveTracker::default();
         apply(&mut tracker, ALL_REDUCE, [1, 10, FLOAT], 10);
         tracker.synced(20);
         apply(&mut tracker, ALL_REDUCE, [1, 10, FLOAT], 30);
@@ -270,7 +277,7 @@ mod tests {
 
     #[test]
     fn a_call_whose_successors_went_unseen_makes_no_round() {
-        let mut tracker = Tracker::default();
+        let mut tracker = CollectiveTracker::default();
         apply(&mut tracker, ALL_REDUCE, [1, 10, FLOAT], 10);
         tracker.set_watched(false, 15);
         apply(&mut tracker, ALL_REDUCE, [1, 10, FLOAT], 20);
@@ -282,7 +289,7 @@ mod tests {
 
     #[test]
     fn a_long_job_records_only_the_first_rounds_of_each_slot() {
-        let mut tracker = Tracker::default();
+        let mut tracker = CollectiveTracker::default();
         let mut rounds_in = |slot: u64| {
             let times = (0..5000).map(|it| (slot << SLOT_SHIFT) + it);
             let block = Operation::Block(CollectiveOp::Barrier);
@@ -297,8 +304,9 @@ mod tests {
 
     #[test]
     fn two_splits_with_one_colour_are_two_communicators() {
-        let mut tracker = Tracker::default();
-        let listed = |it: &mut Tracker| it.report(Sampling::default(), 0).unwrap().communicators;
+        let mut tracker = CollectiveTracker::default();
+        let listed =
+            |it: &mut CollectiveTracker| it.report(Sampling::default(), 0).unwrap().communicators;
         apply(&mut tracker, Operation::MakeCommunicator, [1, 77, 0], 1);
         apply(&mut tracker, Operation::SplitCommunicator, [2, 1, 0], 2);
         apply(&mut tracker, Operation::SplitCommunicator, [3, 1, 0], 3);

@@ -6,34 +6,36 @@ use observer_ebpf::{Key, NameEvent};
 use observer_host::target::{Location, c_text, demangle};
 use observer_model::{Api, Body, Kernel, NamedBy, Pid};
 
-use super::event::Stack;
-use super::space::Space;
-use super::{Kit, catalog};
+use crate::address_space::AddressSpace;
+use crate::catalog;
+use crate::context::ProbeContext;
+use crate::ebpf::event::CapturedStack;
 
 /// PyTorch registers 24,000 kernels with the runtime.
 const MAX_NAMES: usize = 65536;
 const MAX_NAME_BYTES: usize = 8 << 20;
 const MAX_NAME_LENGTH: usize = 4096;
-/// A function stands for a kernel, which stands for a host stub.
+/// The longest chain of handles: a function handle stands for a kernel handle, which stands for a
+/// host stub.
 const MAX_ALIASES: usize = 4;
 
-enum Name {
+enum KernelName {
     Text(Box<str>),
     /// Its page was not resident when the probe ran.
     At(u64),
     SameAs(u64),
 }
 
-enum Label {
+enum KernelLabel {
     Known(String),
     /// Symbols are looked up for many kernels at once.
     Symbol(Location),
 }
 
-struct Launched {
+struct LaunchedKernel {
     id: u32,
     api: Api,
-    label: Label,
+    label: KernelLabel,
     named_by: NamedBy,
     /// The handle's counter when it was last read.
     counted: u64,
@@ -43,41 +45,45 @@ struct Launched {
 }
 
 #[derive(Default)]
-pub(super) struct Kernels {
-    names: HashMap<u64, Name>,
+pub(crate) struct KernelLaunches {
+    names: HashMap<u64, KernelName>,
     name_bytes: usize,
-    live: BTreeMap<Key, Launched>,
+    live: BTreeMap<Key, LaunchedKernel>,
     /// Their handles have gone, or mean another kernel now.
-    retired: Vec<Launched>,
+    retired: Vec<LaunchedKernel>,
     next_id: u32,
     /// The process's counted and estimated launches at the last report.
     reported: (u64, u64),
 }
 
-impl Kernels {
+impl KernelLaunches {
     pub fn named(
         &mut self,
-        kit: &mut Kit,
-        space: &mut Space,
+        context: &mut ProbeContext,
+        space: &mut AddressSpace,
         key: Key,
         event: &NameEvent,
         text: &[u8],
     ) {
         // Some programs look a kernel up before every launch.
-        if matches!(self.names.get(&key.id), Some(Name::Text(known)) if known.as_bytes() == text) {
+        if matches!(self.names.get(&key.id), Some(KernelName::Text(known)) if known.as_bytes() == text)
+        {
             return;
         }
-        let name =
-            if text.is_empty() { Name::At(event.pointer) } else { Name::Text(c_text(text).into()) };
-        self.remember(kit, key.id, name);
+        let name = if text.is_empty() {
+            KernelName::At(event.pointer)
+        } else {
+            KernelName::Text(c_text(text).into())
+        };
+        self.remember(context, key.id, name);
         let (Some(old), Some(name)) = (
             self.live.get(&key),
             self.live.get(&key).and_then(|_| self.name_of(space, key.id).ok()),
         ) else {
             return;
         };
-        if !matches!(&old.label, Label::Known(known) if *known == name) {
-            let mut new = self.launched(old.api, Label::Known(name), NamedBy::Name);
+        if !matches!(&old.label, KernelLabel::Known(known) if *known == name) {
+            let mut new = self.launched(old.api, KernelLabel::Known(name), NamedBy::Name);
             new.counted = event.launches;
             if let Some(mut old) = self.live.insert(key, new) {
                 old.count(event.launches);
@@ -86,26 +92,27 @@ impl Kernels {
         }
     }
 
-    pub fn aliased(&mut self, kit: &mut Kit, handle: u64, other: u64) {
-        self.remember(kit, handle, Name::SameAs(other));
+    pub fn aliased(&mut self, context: &mut ProbeContext, handle: u64, other: u64) {
+        self.remember(context, handle, KernelName::SameAs(other));
     }
 
-    fn remember(&mut self, kit: &mut Kit, handle: u64, name: Name) {
-        let bytes = |name: &Name| if let Name::Text(text) = name { text.len() } else { 0 };
+    fn remember(&mut self, context: &mut ProbeContext, handle: u64, name: KernelName) {
+        let bytes =
+            |name: &KernelName| if let KernelName::Text(text) = name { text.len() } else { 0 };
         self.name_bytes -= self.names.remove(&handle).as_ref().map_or(0, bytes);
         if self.names.len() >= MAX_NAMES || self.name_bytes >= MAX_NAME_BYTES {
-            return kit.count("name_table_full");
+            return context.count("name_table_full");
         }
         self.name_bytes += bytes(&name);
         self.names.insert(handle, name);
     }
 
-    /// Or else the handle that the aliases lead to.
-    fn name_of(&self, space: &Space, mut handle: u64) -> Result<String, u64> {
+    /// The kernel's demangled name. Without one, the error is the handle that its aliases lead to.
+    fn name_of(&self, space: &AddressSpace, mut handle: u64) -> Result<String, u64> {
         for _ in 0..MAX_ALIASES {
             match self.names.get(&handle) {
-                Some(Name::Text(text)) => return Ok(demangle(text)),
-                Some(&Name::At(pointer)) => {
+                Some(KernelName::Text(text)) => return Ok(demangle(text)),
+                Some(&KernelName::At(pointer)) => {
                     let text = space.view.memory(pointer, MAX_NAME_LENGTH).map(|it| c_text(&it));
                     return text
                         .ok()
@@ -113,7 +120,7 @@ impl Kernels {
                         .map(|it| demangle(&it))
                         .ok_or(handle);
                 }
-                Some(&Name::SameAs(other)) => handle = other,
+                Some(&KernelName::SameAs(other)) => handle = other,
                 None => break,
             }
         }
@@ -122,20 +129,20 @@ impl Kernels {
 
     pub fn first_launch(
         &mut self,
-        kit: &mut Kit,
-        space: &mut Space,
+        context: &mut ProbeContext,
+        space: &mut AddressSpace,
         key: Key,
         api: Api,
-        stack: Option<Stack>,
+        stack: Option<CapturedStack>,
     ) {
         let (label, named_by) = match self.name_of(space, key.id) {
-            Ok(name) => (Label::Known(name), NamedBy::Name),
+            Ok(name) => (KernelLabel::Known(name), NamedBy::Name),
             // The runtime's handle is the address of a host function with the kernel's name.
-            Err(handle) => match space.locate(kit, handle).filter(Location::is_code) {
-                Some(stub) => (Label::Symbol(stub), NamedBy::Name),
-                None => match stack.and_then(|it| caller(kit, space, it)) {
-                    Some(site) => (Label::Symbol(site), NamedBy::CallSite),
-                    None => (Label::Known(format!("{:#x}", key.id)), NamedBy::Handle),
+            Err(handle) => match space.locate(context, handle).filter(Location::is_code) {
+                Some(stub) => (KernelLabel::Symbol(stub), NamedBy::Name),
+                None => match stack.and_then(|it| caller(context, space, it)) {
+                    Some(site) => (KernelLabel::Symbol(site), NamedBy::CallSite),
+                    None => (KernelLabel::Known(format!("{:#x}", key.id)), NamedBy::Handle),
                 },
             },
         };
@@ -143,25 +150,33 @@ impl Kernels {
         self.live.insert(key, launched);
     }
 
-    fn launched(&mut self, api: Api, label: Label, named_by: NamedBy) -> Launched {
+    fn launched(&mut self, api: Api, label: KernelLabel, named_by: NamedBy) -> LaunchedKernel {
         self.next_id += 1;
-        Launched { id: self.next_id, api, label, named_by, counted: 0, fresh: 0, launches: 0.0 }
+        LaunchedKernel {
+            id: self.next_id,
+            api,
+            label,
+            named_by,
+            counted: 0,
+            fresh: 0,
+            launches: 0.0,
+        }
     }
 
-    /// From here on the driver counts, and what the runtime counted has been taken back.
-    pub fn forget_runtime(&mut self, kit: &mut Kit) {
+    /// Forgets what the runtime's probes counted, since the driver's probes count from here on.
+    pub fn forget_runtime(&mut self, context: &mut ProbeContext) {
         (self.names, self.name_bytes) = Default::default();
         for (key, _) in self.live.extract_if(.., |_, it| it.api == Api::CudaRuntime) {
-            kit.maps.kernels.remove(key);
+            context.maps.kernels.remove(key);
         }
     }
 
     /// After an exec or an exit, handles mean nothing.
-    pub fn retire_all(&mut self, kit: &mut Kit) {
+    pub fn retire_all(&mut self, context: &mut ProbeContext) {
         (self.names, self.name_bytes) = Default::default();
         for (key, mut launched) in std::mem::take(&mut self.live) {
-            launched.count(kit.maps.kernels.get(key).unwrap_or(0));
-            kit.maps.kernels.remove(key);
+            launched.count(context.maps.kernels.get(key).unwrap_or(0));
+            context.maps.kernels.remove(key);
             self.retired.push(launched);
         }
     }
@@ -172,7 +187,14 @@ impl Kernels {
 
     /// Writes the kernels that were launched since last time. Where the process's total is an
     /// estimate, they share what it has grown by.
-    pub fn report(&mut self, kit: &mut Kit, pid: Pid, at_ns: u64, counted: u64, estimated: u64) {
+    pub fn report(
+        &mut self,
+        context: &mut ProbeContext,
+        pid: Pid,
+        at_ns: u64,
+        counted: u64,
+        estimated: u64,
+    ) {
         if counted == self.reported.0 && self.retired.is_empty() {
             return;
         }
@@ -180,7 +202,7 @@ impl Kernels {
         let scale = grown(estimated, self.reported.1) / grown(counted, self.reported.0);
         self.reported = (counted, estimated);
         for (&key, launched) in &mut self.live {
-            launched.count(kit.maps.kernels.get(key).unwrap_or(0));
+            launched.count(context.maps.kernels.get(key).unwrap_or(0));
         }
         let mut retired = std::mem::take(&mut self.retired);
         let mut changed: Vec<_> =
@@ -188,9 +210,12 @@ impl Kernels {
         look_up_symbols(&mut changed);
         for launched in changed {
             launched.launches += std::mem::take(&mut launched.fresh) as f64 * scale;
-            if let Launched { id, label: Label::Known(name), named_by, launches, .. } = launched {
+            if let LaunchedKernel {
+                id, label: KernelLabel::Known(name), named_by, launches, ..
+            } = launched
+            {
                 let (name, launches) = (name.clone(), launches.round() as u64);
-                kit.emit(
+                context.emit(
                     at_ns,
                     Body::Kernel(Kernel { pid, id: *id, name, named_by: *named_by, launches }),
                 );
@@ -199,7 +224,7 @@ impl Kernels {
     }
 }
 
-impl Launched {
+impl LaunchedKernel {
     fn count(&mut self, counter: u64) {
         self.fresh += counter.saturating_sub(self.counted);
         self.counted = self.counted.max(counter);
@@ -207,19 +232,23 @@ impl Launched {
 }
 
 /// The first frame outside the GPU libraries.
-fn caller(kit: &mut Kit, space: &mut Space, stack: Stack) -> Option<Location> {
-    space.unwind(kit, stack).find(|it| catalog::api_of(it.file_name()).is_none())
+fn caller(
+    context: &mut ProbeContext,
+    space: &mut AddressSpace,
+    stack: CapturedStack,
+) -> Option<Location> {
+    space.unwind(context, stack).find(|it| catalog::api_of(it.file_name()).is_none())
 }
 
-fn look_up_symbols(kernels: &mut [&mut Launched]) {
+fn look_up_symbols(kernels: &mut [&mut LaunchedKernel]) {
     let locations: Vec<&Location> = (kernels.iter())
-        .filter_map(
-            |it| if let Label::Symbol(location) = &it.label { Some(location) } else { None },
-        )
+        .filter_map(|it| {
+            if let KernelLabel::Symbol(location) = &it.label { Some(location) } else { None }
+        })
         .collect();
     let mut names = Location::functions(&locations).into_iter();
     for kernel in kernels {
-        let Label::Symbol(location) = &kernel.label else { continue };
+        let KernelLabel::Symbol(location) = &kernel.label else { continue };
         let name = names.next().flatten().map(|it| demangle(&it));
         if name.is_none() {
             kernel.named_by = NamedBy::CallSite;
@@ -230,7 +259,7 @@ fn look_up_symbols(kernels: &mut [&mut Launched]) {
             kernel.named_by = NamedBy::Name;
         }
         kernel.label =
-            Label::Known(unwrapped.or(name).unwrap_or_else(|| location.file_and_offset()));
+            KernelLabel::Known(unwrapped.or(name).unwrap_or_else(|| location.file_and_offset()));
     }
 }
 

@@ -5,20 +5,19 @@ use std::io;
 use observer_host::target::lacking;
 use rustix::thread::CapabilitySet;
 
-use super::Error;
-
-pub(super) fn require() -> Result<(), Error> {
+/// The error says which capabilities are missing, and how to get them.
+pub(crate) fn require() -> Result<(), String> {
     // CAP_SYS_ADMIN stands in for both.
     match lacking(CapabilitySet::SYS_ADMIN)
         .and(lacking(CapabilitySet::BPF | CapabilitySet::PERFMON))
     {
-        Some(remedy) => Err(Error::NoPrivilege(remedy)),
+        Some(remedy) => Err(remedy),
         None => Ok(()),
     }
 }
 
 /// Says what is missing, if this is the kernel refusing a perf link.
-pub(super) fn explain(error: &dyn std::error::Error) -> Option<String> {
+pub(crate) fn explain(error: &dyn std::error::Error) -> Option<String> {
     let cause = error.source()?.downcast_ref::<io::Error>()?;
     // aya's error for a system call is transparent, so only its text tells which one it was.
     let is_refusal = cause.kind() == io::ErrorKind::PermissionDenied

@@ -39,7 +39,7 @@ pub struct Search {
 impl Search {
     /// The wanted files in the places where the loader or Python would look, likeliest first.
     /// `kind` judges file names, and must be the same each time.
-    pub fn foresee<K: Send + 'static>(
+    pub fn predict<K: Send + 'static>(
         &mut self,
         view: View,
         invocation: &Invocation,

@@ -2,9 +2,10 @@
 
 use observer_ebpf::{HOOK_HITS_PER_EVENT, Hook};
 
-use super::BURST_NS;
+use super::credit::BURST_NS;
 
-/// Of the budget, for each hook. A job that hits one this often has little time left for calls.
+/// The part of the budget that each hook gets. A job that hits a hook this often has little time
+/// left for GPU calls.
 const HOOK_PART: f64 = 0.3;
 
 /// What a hit costs, in hits of an emulated uprobe. A switch is three programs: the wake-up, the
@@ -43,8 +44,8 @@ impl HookCredit {
         Self { last: HookReading { at_ns, cpu_ns, hits: 0 }, spent_ns: 0.0 }
     }
 
-    /// Gives how long the hook must be paused, if the credit has run out. The hits are shared among
-    /// as many threads as were running, so the budget is of the clock or of CPU time, whichever is more.
+    /// Returns how long the hook must be paused, if the credit has run out. The hits are spread
+    /// over all running threads, so the budget applies to wall time or CPU time, whichever is more.
     pub fn review(
         &mut self,
         hook: Hook,

@@ -8,7 +8,7 @@ use observer_host::Clock;
 const CALL_WORDS: usize = size_of::<CallCounters>() / 8;
 /// [`CallCounters`] word by word, then the hits of each of [`STREAMED`].
 pub(super) const FIGURES: usize = CALL_WORDS + STREAMED.len();
-/// Their calls are events, of which the kernel counts only the hits.
+/// The groups whose calls come as events. The kernel counts only their hits.
 const STREAMED: [Group; 3] = [Group::Pool, Group::Ledger, Group::Collective];
 
 /// The figures that a group's probes count.
@@ -27,7 +27,7 @@ pub(super) fn figures_of(group: Group) -> Range<usize> {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Reading {
+pub(crate) struct CallReading {
     pub at_ns: u64,
     /// How long its hottest thread has waited for a CPU.
     queued_ns: u64,
@@ -35,7 +35,7 @@ pub(crate) struct Reading {
     spent_ns: [[u64; LANES]; Group::COUNT],
 }
 
-impl Reading {
+impl CallReading {
     pub(super) fn blank(at_ns: u64) -> Self {
         Self { at_ns, ..Self::default() }
     }
@@ -63,8 +63,9 @@ impl Reading {
         self.at_ns.saturating_sub(earlier.at_ns) as f64
     }
 
-    /// Without the time in which others had the CPU. A short window gets all of a CPU or none of it,
-    /// so on a busy machine only this gives a rate that holds between windows too.
+    /// The time since `earlier`, without the time spent waiting for a CPU. A short window gets all
+    /// of a CPU or none of it, so on a busy machine only this gives a rate that also holds between
+    /// windows.
     pub(super) fn running_ns_since(&self, earlier: &Self) -> f64 {
         (self.ns_since(earlier) - (self.queued_ns as f64 - earlier.queued_ns as f64)).max(0.0)
     }
@@ -85,7 +86,7 @@ impl Reading {
     }
 }
 
-/// The inverse of [`Reading::of`]: the calls, and the number of the ledger's.
+/// Splits figures into the call counters and the number of ledger calls.
 pub(super) fn split(figures: [u64; FIGURES]) -> (CallCounters, u64) {
     (
         bytemuck::pod_read_unaligned(bytemuck::cast_slice(&figures[..CALL_WORDS])),

@@ -1,7 +1,8 @@
 //! The budget against a modelled thread, whose true number of calls is known.
 
 use bytemuck::Zeroable;
-use observer_ebpf::ProcessState;
+use observer_ebpf::{CallCounters, ProcessState};
+use observer_model::{SECOND_NS, Sampling};
 
 use super::*;
 
@@ -10,7 +11,7 @@ const HIT_NS: f64 = 800.0;
 const TICK_NS: u64 = 100_000_000;
 const SPENT_NOTICE_NS: u64 = 1 << 21;
 
-struct Outcome {
+struct SimulatedRun {
     made: [f64; Group::COUNT],
     slowdown: f64,
     calls: CallCounters,
@@ -18,31 +19,31 @@ struct Outcome {
     sampling: [Sampling; Group::COUNT],
     windowed_at_end: bool,
     collectives: u64,
-    /// When each meeting began.
-    meetings: Vec<u64>,
+    /// When each shared window began.
+    shared_windows: Vec<u64>,
     windows: u32,
     /// The estimate of launches.
     each_second: Vec<u64>,
 }
 
 /// `rate` gives the calls a second that the thread makes when nothing slows it.
-fn run(share: Option<f64>, seconds: u64, rate: impl Fn(Group, f64) -> f64) -> Outcome {
-    run_in_crowd(0, share, seconds, rate)
+fn run(share: Option<f64>, seconds: u64, rate: impl Fn(Group, f64) -> f64) -> SimulatedRun {
+    run_among(0, share, seconds, rate)
 }
 
-fn run_in_crowd(
-    crowd: usize,
+fn run_among(
+    windowed_processes: usize,
     share: Option<f64>,
     seconds: u64,
     rate: impl Fn(Group, f64) -> f64,
-) -> Outcome {
+) -> SimulatedRun {
     let clock = observer_host::Clock::start();
-    let mut budget = Budget { crowd, ..Budget::new(share, 0) };
+    let mut budget = ProbeBudget { windowed_processes, ..ProbeBudget::new(share, 0) };
     let (mut windows, mut each_second) = (0, Vec::new());
     let mut attached = [true; Group::COUNT];
     let (mut made, mut seen) = ([0.0; Group::COUNT], [0.0; Group::COUNT]);
     let mut state = ProcessState::zeroed();
-    let (mut meetings, mut saw_rounds) = (Vec::new(), true);
+    let (mut shared_windows, mut saw_rounds) = (Vec::new(), true);
     let end_ns = seconds * SECOND_NS;
     for now_ns in (STEP_NS..=end_ns).step_by(STEP_NS as usize) {
         let rates = Group::ALL.iter().map(|&it| rate(it, now_ns as f64 / 1e9) / 1e9);
@@ -60,20 +61,20 @@ fn run_in_crowd(
         state.calls.launches = seen[Group::Launch as usize] as u64;
         state.calls.copies = seen[Group::Copy as usize] as u64;
         if seen[Group::Collective as usize] > 0.0 {
-            budget.meets_for = &[Group::Collective, Group::Sync];
+            budget.shared_window_groups = &[Group::Collective, Group::Sync];
         }
         if !std::mem::replace(&mut saw_rounds, budget.sees_rounds()) && saw_rounds {
-            meetings.push(now_ns);
+            shared_windows.push(now_ns);
         }
         if noticed || now_ns % TICK_NS == 0 || budget.due_ns().is_some_and(|it| it <= now_ns) {
-            let reading = Reading::of(&state, clock, Some(0), now_ns);
+            let reading = CallReading::of(&state, clock, Some(0), now_ns);
             match budget.review(&reading, true) {
-                Order::Keep => {}
-                Order::Detach => {
+                BudgetDecision::Keep => {}
+                BudgetDecision::Detach => {
                     attached =
                         std::array::from_fn(|it| !budget.detached().contains(&Group::ALL[it]));
                 }
-                Order::Attach => {
+                BudgetDecision::Attach => {
                     attached = [true; _];
                     budget.opened(&reading);
                     windows += 1;
@@ -82,16 +83,16 @@ fn run_in_crowd(
         }
         if now_ns % SECOND_NS == 0 {
             each_second
-                .push(budget.estimate(&Reading::of(&state, clock, Some(0), now_ns)).0.launches);
+                .push(budget.estimate(&CallReading::of(&state, clock, Some(0), now_ns)).0.launches);
         }
     }
-    let end = Reading::of(&state, clock, Some(0), end_ns);
+    let end = CallReading::of(&state, clock, Some(0), end_ns);
     let windowed_at_end = budget.due_ns().is_some();
     budget.finish(&end);
     let (calls, ledger_calls) = budget.estimate(&end);
     let slowdown = seen.iter().sum::<f64>() * HIT_NS / end_ns as f64;
     let sampling = std::array::from_fn(|it| budget.sampling(Group::ALL[it], &end));
-    Outcome {
+    SimulatedRun {
         made,
         slowdown,
         calls,
@@ -99,13 +100,13 @@ fn run_in_crowd(
         sampling,
         windowed_at_end,
         collectives: budget.collective_hits(&end),
-        meetings,
+        shared_windows,
         windows,
         each_second,
     }
 }
 
-impl Outcome {
+impl SimulatedRun {
     fn error(&self, group: Group, estimate: u64) -> f64 {
         (estimate as f64 / self.made[group as usize] - 1.0).abs()
     }
@@ -120,9 +121,9 @@ fn only(wanted: Group, rate: f64) -> impl Fn(Group, f64) -> f64 {
 }
 
 #[test]
-fn in_a_crowd_windows_are_rare_and_the_estimate_rises_each_second_until_the_work_stops() {
+fn among_many_processes_windows_are_rare_and_the_estimate_rises_until_the_work_stops() {
     let rate = |group, second| if group == Group::Launch && second < 200.0 { 50e3 } else { 0.0 };
-    let outcome = run_in_crowd(64, Some(0.01), 260, rate);
+    let outcome = run_among(64, Some(0.01), 260, rate);
     assert!(outcome.windows < 60 && !outcome.windowed_at_end, "{}", outcome.windows);
     let steps =
         Vec::from_iter(outcome.each_second.windows(2).map(|it| it[1] as f64 - it[0] as f64));
@@ -132,10 +133,10 @@ fn in_a_crowd_windows_are_rare_and_the_estimate_rises_each_second_until_the_work
 }
 
 #[test]
-fn in_a_crowd_work_that_comes_and_goes_is_not_overcounted() {
+fn among_many_processes_work_that_comes_and_goes_is_not_overcounted() {
     let is_busy = |second: f64| second % 0.7 < 0.35;
     let rate = |group, second| if group == Group::Launch && is_busy(second) { 50e3 } else { 0.0 };
-    let outcome = run_in_crowd(16, Some(0.01), 1200, rate);
+    let outcome = run_among(16, Some(0.01), 1200, rate);
     let error = outcome.error(Group::Launch, outcome.calls.launches);
     assert!(error < 0.1, "{error}");
 }
@@ -217,7 +218,7 @@ fn with_the_budget_off_everything_is_counted() {
 }
 
 #[test]
-fn ranks_whose_collectives_are_hot_share_their_meetings_and_keep_the_budget() {
+fn ranks_whose_collectives_are_hot_share_their_windows_and_keep_the_budget() {
     let [calm, hot] = [9e3, 90e3].map(|rate| {
         run(Some(0.01), 120, |group, _| match group {
             Group::Collective => rate,
@@ -230,6 +231,6 @@ fn ranks_whose_collectives_are_hot_share_their_meetings_and_keep_the_budget() {
         assert!(outcome.slowdown < 0.01, "{}", outcome.slowdown);
         assert!(outcome.error(Group::Collective, outcome.collectives) < 0.1);
     }
-    let shared = hot.meetings.iter().filter(|it| calm.meetings.contains(it));
-    assert!(shared.count() >= 6, "{:?} {:?}", calm.meetings, hot.meetings);
+    let shared = hot.shared_windows.iter().filter(|it| calm.shared_windows.contains(it));
+    assert!(shared.count() >= 6, "{:?} {:?}", calm.shared_windows, hot.shared_windows);
 }

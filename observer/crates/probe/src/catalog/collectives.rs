@@ -2,7 +2,7 @@
 
 use observer_host::target::View;
 use observer_model::CollectiveOp::*;
-use observer_model::{CollectiveOp, Seat};
+use observer_model::{CollectiveOp, CommunicatorRank};
 
 use super::Operation::*;
 use super::*;
@@ -15,11 +15,11 @@ const ID_AND_RANK: (Operand, Operand) =
     if cfg!(target_arch = "x86_64") { (arg(6), arg(2)) } else { (field(2, 0), arg(3)) };
 
 /// These only enqueue. `ncclBcast` is left out: it calls `ncclBroadcast`.
-pub(super) fn nccl() -> Vec<Declared> {
-    let call = |names, op: CollectiveOp, count, communicator| -> Declared {
+pub(super) fn nccl() -> Vec<CatalogRow> {
+    let call = |names, op: CollectiveOp, count, communicator| -> CatalogRow {
         (names, Enqueue(op), vec![arg(communicator), arg(count), int(arg(count + 1))])
     };
-    let make = |names, (id, rank)| -> Declared {
+    let make = |names, (id, rank)| -> CatalogRow {
         (names, MakeCommunicator, vec![out(0), id, int(rank), int(arg(1))])
     };
     vec![
@@ -41,8 +41,8 @@ pub(super) fn nccl() -> Vec<Declared> {
 
 /// These block a worker thread and can throw, so their end is taken from the function by which
 /// PyTorch completes the work. Every options structure starts with a pointer to its context.
-pub(super) fn gloo() -> Vec<Declared> {
-    let call = |names, op, elements: Option<u32>| -> Declared {
+pub(super) fn gloo() -> Vec<CatalogRow> {
+    let call = |names, op, elements: Option<u32>| -> CatalogRow {
         let sizes = elements.map_or([UNKNOWN; 2], |it| [field(0, it), field(0, it + 8)]);
         (names, Block(op), vec![field(0, 0), sizes[0], sizes[1]])
     };
@@ -69,10 +69,10 @@ pub(super) fn gloo() -> Vec<Declared> {
 
 /// A `gloo::Context` starts with its rank, its number of ranks and a `base` that PyTorch leaves at 2.
 /// Some versions have a virtual table before them.
-pub(crate) fn gloo_seat(view: View, context: u64) -> Option<Seat> {
+pub(crate) fn gloo_rank(view: View, context: u64) -> Option<CommunicatorRank> {
     let words: [u32; 5] = bytemuck::try_pod_read_unaligned(&view.memory(context, 20).ok()?).ok()?;
     words.windows(3).step_by(2).find_map(|it| match *it {
-        [rank, size, 2] if rank < size => Some(Seat { rank, size }),
+        [rank, size, 2] if rank < size => Some(CommunicatorRank { rank, size }),
         _ => None,
     })
 }

@@ -7,7 +7,7 @@ use observer_model::MemoryKind::*;
 use super::Operation::*;
 use super::*;
 
-pub(super) fn rows() -> Vec<Declared> {
+pub(super) fn rows() -> Vec<CatalogRow> {
     let structure = |offset| field(0, offset);
     let mut rows = driver_and_hip();
     rows.extend([

@@ -8,7 +8,7 @@ use observer_host::elf::{Elf, Table};
 
 use super::*;
 
-struct Vendor {
+struct VendorLibraries {
     api: Api,
     /// Under the folder that `cargo xtask fetch` fills.
     libraries: &'static [&'static str],
@@ -18,8 +18,8 @@ struct Vendor {
     skipped: &'static str,
 }
 
-const VENDORS: [Vendor; 4] = [
-    Vendor {
+const VENDORS: [VendorLibraries; 4] = [
+    VendorLibraries {
         api: Api::CudaDriver,
         libraries: &["libcuda-595/libcuda.so.1", "libcuda-575/libcuda.so.1"],
         too_new: "",
@@ -30,23 +30,28 @@ const VENDORS: [Vendor; 4] = [
                   cuMemcpyDtoD cuMemcpyDtoDAsync cuMemcpyDtoH cuMemcpyDtoHAsync \
                   cuMemcpyHtoD cuMemcpyHtoDAsync",
     },
-    Vendor {
+    VendorLibraries {
         api: Api::CudaRuntime,
         libraries: &["cudart-12/libcudart.so.12", "cudart-13/libcudart.so.13"],
         too_new: "",
         skipped: "",
     },
-    Vendor {
+    VendorLibraries {
         api: Api::Hip,
         libraries: &["hip/lib/libamdhip64.so.6"],
         too_new: "hipDrvLaunchKernelEx hipKernelGetFunction hipLaunchKernelExC \
                   hipLibraryGetKernel hipMemcpyBatchAsync",
         skipped: "",
     },
-    Vendor { api: Api::Gloo, libraries: &["torch/lib/libtorch_cpu.so"], too_new: "", skipped: "" },
+    VendorLibraries {
+        api: Api::Gloo,
+        libraries: &["torch/lib/libtorch_cpu.so"],
+        too_new: "",
+        skipped: "",
+    },
 ];
 
-impl Vendor {
+impl VendorLibraries {
     fn exports(&self) -> BTreeSet<String> {
         let assets = env::var("STORMLOG_TEST_ASSETS").expect("run `cargo xtask test --real`");
         let mut names = BTreeSet::new();

@@ -13,18 +13,18 @@ use std::sync::LazyLock;
 use observer_ebpf::{Action, Direction, Group, Layer, OPERANDS, Operand, Row, Source, SyncKind};
 use observer_model::{Api, CollectiveOp, MemoryKind};
 
-pub(super) use self::collectives::gloo_seat;
+pub(crate) use self::collectives::gloo_rank;
 
 /// Each is a separate function with the arguments of the plain name. `_v2` is not among them: it
 /// marks a change of arguments, so rows spell it out.
 const VARIANTS: [&str; 4] = ["", "_ptsz", "_ptds", "_spt"];
 
-pub(super) const FREES_DEVICE: u32 = 1;
-pub(super) const FREES_PINNED: u32 = 2;
+pub(crate) const FREES_DEVICE: u32 = 1;
+pub(crate) const FREES_PINNED: u32 = 2;
 
 /// What a function does, and what its operands are.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Operation {
+pub(crate) enum Operation {
     /// Pointer, bytes.
     Allocate(MemoryKind),
     /// Pointer, pitch, width, height.
@@ -84,7 +84,7 @@ pub(super) enum Operation {
     InKernel(Action),
 }
 
-pub(super) struct Entry {
+pub(crate) struct CatalogEntry {
     pub api: Api,
     pub name: String,
     pub operation: Operation,
@@ -92,10 +92,10 @@ pub(super) struct Entry {
 }
 
 /// A row's number is its index here.
-pub(super) static CATALOG: LazyLock<Vec<Entry>> = LazyLock::new(|| {
-    let entries = |api, prefix: &'static str, rows: Vec<Declared>| {
+pub(crate) static CATALOG: LazyLock<Vec<CatalogEntry>> = LazyLock::new(|| {
+    let entries = |api, prefix: &'static str, rows: Vec<CatalogRow>| {
         rows.into_iter().flat_map(move |(names, operation, operands)| {
-            names.split(' ').map(move |name| Entry {
+            names.split(' ').map(move |name| CatalogEntry {
                 api,
                 name: name.replace('*', prefix),
                 operation,
@@ -113,14 +113,14 @@ pub(super) static CATALOG: LazyLock<Vec<Entry>> = LazyLock::new(|| {
 });
 
 /// The row of every exported name in one API.
-pub(super) fn symbols(api: Api) -> HashMap<Vec<u8>, u16> {
+pub(crate) fn symbols(api: Api) -> HashMap<Vec<u8>, u16> {
     let rows = (0..).zip(CATALOG.iter()).filter(|(_, entry)| entry.api == api);
     rows.flat_map(|(row, entry)| VARIANTS.map(|it| ((entry.name.clone() + it).into_bytes(), row)))
         .collect()
 }
 
 /// Which API a file offers, going by its name. Wheels add a hash: `libcudart-9335f6a2.so.12`.
-pub(super) fn api_of(file_name: &str) -> Option<Api> {
+pub(crate) fn api_of(file_name: &str) -> Option<Api> {
     match file_name.split(['.', '-']).next().filter(|_| file_name.contains(".so"))? {
         "libcuda" => Some(Api::CudaDriver),
         "libcudart" => Some(Api::CudaRuntime),
@@ -132,13 +132,14 @@ pub(super) fn api_of(file_name: &str) -> Option<Api> {
     }
 }
 
-/// How those names start, for the kernel's first look, and that of an interpreter which is loaded later.
-/// Those that make a process a GPU job come first.
-pub(super) const LIBRARY_PREFIXES: [&str; 7] =
+/// How the names of those libraries start, and of a Python interpreter that is loaded later. The
+/// eBPF programs report only files with such a name. The libraries that make a process a GPU job
+/// come first.
+pub(crate) const LIBRARY_PREFIXES: [&str; 7] =
     ["libcuda", "libamdhi", "libc10.", "libnccl", "librccl", "libtorch", INTERPRETER];
-pub(super) const INTERPRETER: &str = "libpython";
+pub(crate) const INTERPRETER: &str = "libpython";
 
-impl Entry {
+impl CatalogEntry {
     pub fn action(&self) -> Action {
         use Operation::*;
         match self.operation {
@@ -215,8 +216,9 @@ impl Entry {
     }
 }
 
-/// Names separated by spaces, in which `*` is the API's prefix; what they do; their operands.
-type Declared = (&'static str, Operation, Vec<Operand>);
+/// One row of the catalog: function names, what they do, and their operands. Spaces separate the
+/// names, and `*` stands for the API's prefix.
+type CatalogRow = (&'static str, Operation, Vec<Operand>);
 
 const fn operand(source: Source, parameter: u8, value: u32) -> Operand {
     Operand { source: source as u8, parameter, narrow: 0, value }
@@ -250,33 +252,33 @@ const fn towards(direction: Direction) -> Operand {
     constant(direction as u32)
 }
 
-fn allocate(names: &'static str, kind: MemoryKind) -> Declared {
+fn allocate(names: &'static str, kind: MemoryKind) -> CatalogRow {
     (names, Operation::Allocate(kind), vec![out(0), arg(1)])
 }
 
-fn free(names: &'static str, kind: u32) -> Declared {
+fn free(names: &'static str, kind: u32) -> CatalogRow {
     (names, Operation::Free, vec![arg(0), constant(kind)])
 }
 
-fn launch(names: &'static str, handle: u8) -> Declared {
+fn launch(names: &'static str, handle: u8) -> CatalogRow {
     (names, Operation::InKernel(Action::Launch), vec![arg(handle)])
 }
 
-fn linear_copy(names: &'static str, bytes: u8, direction: Operand) -> Declared {
+fn linear_copy(names: &'static str, bytes: u8, direction: Operand) -> CatalogRow {
     let operands = vec![arg(0), arg(1), arg(bytes), constant(1), constant(1), direction];
     (names, Operation::InKernel(Action::Copy), operands)
 }
 
-fn batch_copy(names: &'static str) -> Declared {
+fn batch_copy(names: &'static str) -> CatalogRow {
     (names, Operation::InKernel(Action::CopyBatch), vec![arg(0), arg(1), arg(2), arg(3)])
 }
 
-fn sync(names: &'static str, kind: SyncKind) -> Declared {
+fn sync(names: &'static str, kind: SyncKind) -> CatalogRow {
     (names, Operation::InKernel(Action::Sync), vec![constant(kind as u32)])
 }
 
 /// The CUDA driver's functions that HIP has too, with the same arguments.
-fn driver_and_hip() -> Vec<Declared> {
+fn driver_and_hip() -> Vec<CatalogRow> {
     use Operation::*;
     vec![
         ("*MemCreate", CreatePhysical, vec![out(0), arg(1), int(field(2, 8)), int(field(2, 12))]),

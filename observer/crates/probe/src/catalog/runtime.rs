@@ -7,7 +7,7 @@ use observer_model::MemoryKind::*;
 use super::Operation::*;
 use super::*;
 
-pub(super) fn shared() -> Vec<Declared> {
+pub(super) fn shared() -> Vec<CatalogRow> {
     vec![
         allocate("*Malloc", Plain),
         allocate("*MallocManaged", Managed),
@@ -45,7 +45,7 @@ pub(super) fn shared() -> Vec<Declared> {
     ]
 }
 
-pub(super) fn cuda() -> Vec<Declared> {
+pub(super) fn cuda() -> Vec<CatalogRow> {
     vec![
         free("*Free", FREES_DEVICE),
         free("*FreeHost *HostUnregister", FREES_PINNED),
@@ -55,7 +55,7 @@ pub(super) fn cuda() -> Vec<Declared> {
     ]
 }
 
-pub(super) fn hip() -> Vec<Declared> {
+pub(super) fn hip() -> Vec<CatalogRow> {
     let mut rows = driver_and_hip();
     rows.extend([
         allocate("*ExtMallocWithFlags", Plain),

@@ -7,7 +7,7 @@ use super::*;
 /// A `c10::Device` of type CPU.
 const CPU: Operand = constant(0);
 
-pub(super) fn rows() -> Vec<Declared> {
+pub(super) fn rows() -> Vec<CatalogRow> {
     vec![
         (
             "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE",

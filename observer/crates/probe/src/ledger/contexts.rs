@@ -19,12 +19,12 @@ impl ContextId {
 }
 
 #[derive(Clone, Copy)]
-struct Context {
+struct GpuContext {
     id: ContextId,
     ordinal: Option<u16>,
 }
 
-impl Context {
+impl GpuContext {
     const UNKNOWN: Self = Self { id: ContextId::UNKNOWN, ordinal: None };
 
     fn primary(device: u64) -> Self {
@@ -39,8 +39,8 @@ pub(super) fn ordinal(device: u64) -> Option<u16> {
 
 #[derive(Default)]
 pub(super) struct Contexts {
-    by_handle: HashMap<u64, Context>,
-    stacks: HashMap<u32, Vec<Context>>,
+    by_handle: HashMap<u64, GpuContext>,
+    stacks: HashMap<u32, Vec<GpuContext>>,
     primary_references: HashMap<u16, u32>,
     created: u32,
     /// Bit `n` is set once a device whose ordinal is `n` modulo 64 has been used.
@@ -70,16 +70,16 @@ impl Contexts {
     pub fn current(&self, tid: u32) -> (ContextId, Option<u16>) {
         let context = self.stacks.get(&tid).and_then(|stack| stack.last().copied());
         let context = context.unwrap_or_else(|| match self.devices_used {
-            _ if self.missed_calls => Context::UNKNOWN,
+            _ if self.missed_calls => GpuContext::UNKNOWN,
             // The runtime starts every thread on device 0.
-            _ if !self.missed_switches => Context::primary(0),
-            used if used.is_power_of_two() => Context::primary(used.trailing_zeros().into()),
-            _ => Context::UNKNOWN,
+            _ if !self.missed_switches => GpuContext::primary(0),
+            used if used.is_power_of_two() => GpuContext::primary(used.trailing_zeros().into()),
+            _ => GpuContext::UNKNOWN,
         });
         (context.id, context.ordinal)
     }
 
-    /// Gives the contexts whose memory this call freed.
+    /// Returns the contexts whose memory this call freed.
     pub fn apply(
         &mut self,
         tid: u32,
@@ -88,10 +88,10 @@ impl Contexts {
         second: u64,
     ) -> Option<Vec<ContextId>> {
         use Operation::*;
-        let known = self.by_handle.get(&first).copied().unwrap_or(Context::UNKNOWN);
+        let known = self.by_handle.get(&first).copied().unwrap_or(GpuContext::UNKNOWN);
         match operation {
             RetainPrimary => {
-                self.remember(first, Context::primary(second));
+                self.remember(first, GpuContext::primary(second));
                 let references = self.primary_references.entry(ordinal(second)?).or_default();
                 *references = references.saturating_add(1);
             }
@@ -100,15 +100,15 @@ impl Contexts {
                 *references = references.checked_sub(1)?;
                 // After a late attach there may be references that we did not see taken.
                 if *references == 0 && !self.missed_calls {
-                    return Some(self.reset(Context::primary(first).id));
+                    return Some(self.reset(GpuContext::primary(first).id));
                 }
             }
-            ResetPrimary => return Some(self.reset(Context::primary(first).id)),
+            ResetPrimary => return Some(self.reset(GpuContext::primary(first).id)),
             ResetDevice => return Some(self.reset(self.current(tid).0)),
             CreateContext => {
                 self.created = self.created % (u32::MAX / 2) + 1;
                 let id = ContextId(u32::from(MAX_ORDINAL) + self.created);
-                let context = Context { id, ordinal: ordinal(second) };
+                let context = GpuContext { id, ordinal: ordinal(second) };
                 self.remember(first, context);
                 self.push(tid, context);
             }
@@ -121,7 +121,7 @@ impl Contexts {
             PopContext | SetContext | SetDevice => {
                 self.stacks.get_mut(&tid).and_then(Vec::pop);
                 if operation == SetDevice {
-                    self.push(tid, Context::primary(first));
+                    self.push(tid, GpuContext::primary(first));
                 } else if operation == SetContext && first != 0 {
                     self.push(tid, known);
                 }
@@ -131,20 +131,21 @@ impl Contexts {
         None
     }
 
-    /// In a process that has shown us no other device, memory of unknown context was on this one.
+    /// The contexts that a reset ends. In a process that has used no other device, memory of
+    /// unknown context was on this one too.
     fn reset(&self, id: ContextId) -> Vec<ContextId> {
         let alone = self.devices_used & !(1 << (id.0 % 64)) == 0;
         if alone { vec![id, ContextId::UNKNOWN] } else { vec![id] }
     }
 
-    fn remember(&mut self, handle: u64, context: Context) {
+    fn remember(&mut self, handle: u64, context: GpuContext) {
         self.note_device(context);
         if self.by_handle.len() < MAX_CONTEXTS {
             self.by_handle.insert(handle, context);
         }
     }
 
-    fn push(&mut self, tid: u32, context: Context) {
+    fn push(&mut self, tid: u32, context: GpuContext) {
         self.note_device(context);
         if self.stacks.len() >= MAX_THREADS {
             self.forget_current();
@@ -156,7 +157,7 @@ impl Contexts {
         stack.push(context);
     }
 
-    fn note_device(&mut self, context: Context) {
+    fn note_device(&mut self, context: GpuContext) {
         self.devices_used |= context.ordinal.map_or(0, |ordinal| 1 << (ordinal % 64));
     }
 }

@@ -12,8 +12,8 @@ use observer_model::{Allocation, Body, CallFailed, Free, Memory, MemoryKind, Pid
 
 use self::contexts::{ContextId, Contexts};
 use self::physical::Physical;
-use self::totals::Totals;
-use super::catalog::{FREES_DEVICE, FREES_PINNED, Operation};
+use self::totals::LedgerTotals;
+use crate::catalog::{FREES_DEVICE, FREES_PINNED, Operation};
 
 /// About 10 MiB. Past it the ledger goes on adding up, cannot match frees, and says so.
 const MAX_BLOCKS: usize = 262_144;
@@ -21,7 +21,7 @@ const MAX_BLOCKS: usize = 262_144;
 const LOCATION_DEVICE: u64 = 1;
 
 /// A probed call that the ledger cares about.
-pub(super) struct Call<'a> {
+pub(crate) struct LedgerCall<'a> {
     pub tid: u32,
     pub function: &'a str,
     pub operation: Operation,
@@ -30,7 +30,7 @@ pub(super) struct Call<'a> {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Block {
+struct LedgerBlock {
     bytes: u64,
     kind: MemoryKind,
     ordinal: Option<u16>,
@@ -39,23 +39,23 @@ struct Block {
 
 /// A release is applied when it is called, and taken back if it then fails.
 enum Undo {
-    Free(u64, Block),
+    Free(u64, LedgerBlock),
     Untracked,
-    Physical(physical::Undo),
+    Physical(physical::PhysicalUndo),
 }
 
-pub(super) struct Ledger {
+pub(crate) struct MemoryLedger {
     pid: Pid,
-    blocks: BTreeMap<u64, Block>,
+    blocks: BTreeMap<u64, LedgerBlock>,
     physical: Physical,
     contexts: Contexts,
     undo: HashMap<u32, Undo>,
-    totals: Totals,
+    totals: LedgerTotals,
     untracked_frees: u64,
     exact: bool,
 }
 
-impl Ledger {
+impl MemoryLedger {
     pub fn new(pid: Pid) -> Self {
         Self {
             pid,
@@ -63,7 +63,7 @@ impl Ledger {
             physical: Physical::default(),
             contexts: Contexts::default(),
             undo: HashMap::new(),
-            totals: Totals::default(),
+            totals: LedgerTotals::default(),
             untracked_frees: 0,
             exact: true,
         }
@@ -138,13 +138,13 @@ impl Ledger {
         }
     }
 
-    fn block_at(&self, pointer: u64) -> Option<Block> {
+    fn block_at(&self, pointer: u64) -> Option<LedgerBlock> {
         let below = self.blocks.range(..=pointer).next_back();
         let inside = below.filter(|(start, block)| pointer - **start < block.bytes).map(|it| *it.1);
         inside.or_else(|| self.physical.mapped_at(pointer))
     }
 
-    pub fn apply(&mut self, call: &Call, emit: &mut impl FnMut(Body)) {
+    pub fn apply(&mut self, call: &LedgerCall, emit: &mut impl FnMut(Body)) {
         use Operation::*;
         let (tid, [first, second, third, fourth]) = (call.tid, call.operands);
         if call.result != 0 {
@@ -183,12 +183,18 @@ impl Ledger {
         }
     }
 
-    fn block(&self, tid: u32, kind: MemoryKind, bytes: u64) -> Block {
+    fn block(&self, tid: u32, kind: MemoryKind, bytes: u64) -> LedgerBlock {
         let (context, ordinal) = self.contexts.current(tid);
-        Block { bytes, kind, ordinal, context }
+        LedgerBlock { bytes, kind, ordinal, context }
     }
 
-    fn allocate(&mut self, tid: u32, address: u64, block: Block, emit: &mut impl FnMut(Body)) {
+    fn allocate(
+        &mut self,
+        tid: u32,
+        address: u64,
+        block: LedgerBlock,
+        emit: &mut impl FnMut(Body),
+    ) {
         // Asking for no bytes succeeds, with a null pointer.
         if address == 0 {
             return;
@@ -203,8 +209,9 @@ impl Ledger {
     }
 
     fn is_wrong_free(&self, address: u64, frees: u64) -> bool {
-        let wrong =
-            |it: &Block| if it.kind == MemoryKind::Pinned { FREES_DEVICE } else { FREES_PINNED };
+        let wrong = |it: &LedgerBlock| {
+            if it.kind == MemoryKind::Pinned { FREES_DEVICE } else { FREES_PINNED }
+        };
         self.blocks.get(&address).is_some_and(|block| frees == u64::from(wrong(block)))
     }
 
@@ -221,14 +228,15 @@ impl Ledger {
 
     /// Pool and virtual memory belong to no context, and outlive it.
     fn tear_down(&mut self, tid: u32, ended: &[ContextId], emit: &mut impl FnMut(Body)) {
-        let owned =
-            |_: &u64, it: &mut Block| it.kind != MemoryKind::Pool && ended.contains(&it.context);
+        let owned = |_: &u64, it: &mut LedgerBlock| {
+            it.kind != MemoryKind::Pool && ended.contains(&it.context)
+        };
         for (address, block) in self.blocks.extract_if(.., owned).collect::<Vec<_>>() {
             self.freed(tid, address, block, emit);
         }
     }
 
-    fn fail(&mut self, call: &Call, emit: &mut impl FnMut(Body)) {
+    fn fail(&mut self, call: &LedgerCall, emit: &mut impl FnMut(Body)) {
         use Operation::*;
         let (tid, [_, second, third, fourth]) = (call.tid, call.operands);
         let asked = match call.operation {
@@ -270,14 +278,20 @@ impl Ledger {
         }
     }
 
-    fn allocated(&mut self, tid: u32, address: u64, block: Block, emit: &mut impl FnMut(Body)) {
+    fn allocated(
+        &mut self,
+        tid: u32,
+        address: u64,
+        block: LedgerBlock,
+        emit: &mut impl FnMut(Body),
+    ) {
         self.totals.allocate(block);
-        let Block { bytes, kind, .. } = block;
+        let LedgerBlock { bytes, kind, .. } = block;
         let ordinal = block.ordinal.map(u32::from);
         emit(Body::Allocation(Allocation { pid: self.pid, tid, kind, ordinal, address, bytes }));
     }
 
-    fn freed(&mut self, tid: u32, address: u64, block: Block, emit: &mut impl FnMut(Body)) {
+    fn freed(&mut self, tid: u32, address: u64, block: LedgerBlock, emit: &mut impl FnMut(Body)) {
         self.totals.free(block);
         let (bytes, ordinal) = (Some(block.bytes), block.ordinal.map(u32::from));
         let pinned = block.kind == MemoryKind::Pinned;
@@ -291,10 +305,10 @@ impl Ledger {
     }
 }
 
-fn physical_block(bytes: u64, location: u64, id: u64) -> Block {
+fn physical_block(bytes: u64, location: u64, id: u64) -> LedgerBlock {
     let (kind, ordinal) = match location {
         LOCATION_DEVICE => (MemoryKind::Virtual, contexts::ordinal(id)),
         _ => (MemoryKind::Pinned, None),
     };
-    Block { bytes, kind, ordinal, context: ContextId::UNKNOWN }
+    LedgerBlock { bytes, kind, ordinal, context: ContextId::UNKNOWN }
 }

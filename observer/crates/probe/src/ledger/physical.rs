@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{Block, MAX_BLOCKS};
+use super::{LedgerBlock, MAX_BLOCKS};
 
 /// A handle can be given out again while its old memory is still mapped, so memory has its own id.
 type Id = u64;
@@ -10,13 +10,13 @@ type Id = u64;
 #[derive(Clone, Copy)]
 struct Backing {
     handle: u64,
-    block: Block,
+    block: LedgerBlock,
     references: u32,
     mappings: u32,
 }
 
 #[derive(Clone, Copy)]
-struct Mapped {
+struct PhysicalMapping {
     bytes: u64,
     id: Id,
 }
@@ -26,27 +26,27 @@ pub(super) struct Physical {
     next_id: Id,
     backings: HashMap<Id, Backing>,
     handles: HashMap<u64, Id>,
-    mapped: BTreeMap<u64, Mapped>,
+    mapped: BTreeMap<u64, PhysicalMapping>,
 }
 
 /// What a release or an unmap changed.
 #[derive(Default)]
-pub(super) struct Undo {
+pub(super) struct PhysicalUndo {
     released: Option<(u64, Id)>,
-    unmapped: Vec<(u64, Mapped)>,
+    unmapped: Vec<(u64, PhysicalMapping)>,
     freed: Vec<(Id, Backing)>,
 }
 
-impl Undo {
+impl PhysicalUndo {
     /// The memory that went back, by handle.
-    pub fn freed(&self) -> impl Iterator<Item = (u64, Block)> {
+    pub fn freed(&self) -> impl Iterator<Item = (u64, LedgerBlock)> {
         self.freed.iter().map(|(_, backing)| (backing.handle, backing.block))
     }
 }
 
 impl Physical {
     /// False if there is no room to remember it.
-    pub fn create(&mut self, handle: u64, block: Block) -> bool {
+    pub fn create(&mut self, handle: u64, block: LedgerBlock) -> bool {
         let room = self.backings.len() < MAX_BLOCKS;
         if room {
             self.next_id += 1;
@@ -72,27 +72,27 @@ impl Physical {
     pub fn map(&mut self, address: u64, bytes: u64, handle: u64) -> bool {
         let room = self.mapped.len() < MAX_BLOCKS;
         if let Some(&id) = self.handles.get(&handle).filter(|_| room) {
-            self.insert_mapping(address, Mapped { bytes, id });
+            self.insert_mapping(address, PhysicalMapping { bytes, id });
         }
         room
     }
 
     /// `None` for a handle that we do not know.
-    pub fn release(&mut self, handle: u64) -> Option<Undo> {
+    pub fn release(&mut self, handle: u64) -> Option<PhysicalUndo> {
         let id = *self.handles.get(&handle)?;
         let backing = self.backings.get_mut(&id)?;
         backing.references = backing.references.saturating_sub(1);
         if backing.references == 0 {
             self.handles.remove(&handle);
         }
-        let mut undo = Undo { released: Some((handle, id)), ..Undo::default() };
+        let mut undo = PhysicalUndo { released: Some((handle, id)), ..PhysicalUndo::default() };
         self.collect(id, &mut undo);
         Some(undo)
     }
 
     /// One call can cover several mappings.
-    pub fn unmap(&mut self, address: u64, bytes: u64) -> Undo {
-        let mut undo = Undo::default();
+    pub fn unmap(&mut self, address: u64, bytes: u64) -> PhysicalUndo {
+        let mut undo = PhysicalUndo::default();
         let covered = self.mapped.extract_if(address..address.saturating_add(bytes), |_, _| true);
         for (address, mapped) in covered.collect::<Vec<_>>() {
             if let Some(backing) = self.backings.get_mut(&mapped.id) {
@@ -104,7 +104,7 @@ impl Physical {
         undo
     }
 
-    pub fn take_back(&mut self, undo: Undo) {
+    pub fn take_back(&mut self, undo: PhysicalUndo) {
         self.backings.extend(undo.freed);
         for (address, mapped) in undo.unmapped {
             self.insert_mapping(address, mapped);
@@ -117,11 +117,11 @@ impl Physical {
         }
     }
 
-    pub fn mapped_at(&self, address: u64) -> Option<Block> {
+    pub fn mapped_at(&self, address: u64) -> Option<LedgerBlock> {
         Some(self.backings.get(&self.id_at(address)?)?.block)
     }
 
-    pub fn into_blocks(self) -> impl Iterator<Item = Block> {
+    pub fn into_blocks(self) -> impl Iterator<Item = LedgerBlock> {
         self.backings.into_values().map(|backing| backing.block)
     }
 
@@ -130,14 +130,14 @@ impl Physical {
         (address - start < mapped.bytes).then_some(mapped.id)
     }
 
-    fn insert_mapping(&mut self, address: u64, mapped: Mapped) {
+    fn insert_mapping(&mut self, address: u64, mapped: PhysicalMapping) {
         if let Some(backing) = self.backings.get_mut(&mapped.id) {
             backing.mappings += 1;
             self.mapped.insert(address, mapped);
         }
     }
 
-    fn collect(&mut self, id: Id, undo: &mut Undo) {
+    fn collect(&mut self, id: Id, undo: &mut PhysicalUndo) {
         if self.backings.get(&id).is_some_and(|it| it.references == 0 && it.mappings == 0) {
             undo.freed.extend(self.backings.remove_entry(&id));
         }

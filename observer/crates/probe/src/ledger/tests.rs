@@ -7,22 +7,22 @@ use super::*;
 const OUT_OF_MEMORY: u32 = 2;
 const INVALID: u32 = 1;
 
-struct Run(Ledger);
+struct LedgerUnderTest(MemoryLedger);
 
-impl Run {
+impl LedgerUnderTest {
     fn new() -> Self {
-        Self(Ledger::new(Pid(1)))
+        Self(MemoryLedger::new(Pid(1)))
     }
 
     fn call(&mut self, tid: u32, operation: Operation, given: &[u64], result: u32) -> Vec<Body> {
         let operands = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
         let mut records = Vec::new();
-        let call = Call { tid, function: "f", operation, operands, result };
+        let call = LedgerCall { tid, function: "f", operation, operands, result };
         self.0.apply(&call, &mut |body| records.push(body));
         records
     }
 
-    /// Gives the live device bytes afterwards.
+    /// Returns the live device bytes afterwards.
     fn ok(&mut self, operation: Operation, operands: &[u64]) -> u64 {
         self.call(1, operation, operands, 0);
         self.0.memory().device.live_bytes
@@ -37,7 +37,7 @@ impl Run {
 
 #[test]
 fn the_wrong_free_leaves_memory_live_also_when_its_result_is_not_seen() {
-    let mut run = Run::new();
+    let mut run = LedgerUnderTest::new();
     run.ok(Allocate(MemoryKind::Plain), &[0x1000, 100]);
     assert_eq!(run.ok(Free, &[0x1000, FREES_PINNED.into()]), 100);
     run.refused(Free, &[0x1000, FREES_PINNED.into()]);
@@ -47,7 +47,7 @@ fn the_wrong_free_leaves_memory_live_also_when_its_result_is_not_seen() {
 
 #[test]
 fn release_before_unmap_keeps_memory_live() {
-    let mut run = Run::new();
+    let mut run = LedgerUnderTest::new();
     run.ok(CreatePhysical, &[7, 100, LOCATION_DEVICE, 0]);
     run.ok(Map, &[0x1000, 100, 7]);
     assert_eq!(run.ok(ReleasePhysical, &[7]), 100);
@@ -57,14 +57,14 @@ fn release_before_unmap_keeps_memory_live() {
 
 #[test]
 fn a_failed_allocation_keeps_its_size_and_code() {
-    let records = Run::new().call(1, AllocatePitched, &[0, 0, 100, 5], OUT_OF_MEMORY);
+    let records = LedgerUnderTest::new().call(1, AllocatePitched, &[0, 0, 100, 5], OUT_OF_MEMORY);
     let [Body::CallFailed(failed)] = &records[..] else { panic!("{records:?}") };
     assert_eq!((failed.requested_bytes, failed.code), (Some(500), OUT_OF_MEMORY));
 }
 
 #[test]
 fn a_free_of_something_older_than_the_attach_is_counted_apart() {
-    let mut run = Run::new();
+    let mut run = LedgerUnderTest::new();
     run.ok(Free, &[0x1000]);
     let memory = run.0.memory();
     assert_eq!((memory.untracked_frees, memory.device.frees, memory.exact), (1, 0, true));
@@ -72,7 +72,7 @@ fn a_free_of_something_older_than_the_attach_is_counted_apart() {
 
 #[test]
 fn the_last_release_of_a_primary_context_frees_all_but_its_pool_memory() {
-    let mut run = Run::new();
+    let mut run = LedgerUnderTest::new();
     run.ok(RetainPrimary, &[0xc0, 1]);
     run.ok(RetainPrimary, &[0xc0, 1]);
     run.ok(SetContext, &[0xc0]);
@@ -85,7 +85,7 @@ fn the_last_release_of_a_primary_context_frees_all_but_its_pool_memory() {
 
 #[test]
 fn after_a_late_attach_a_release_is_not_taken_for_the_last() {
-    let mut run = Run::new();
+    let mut run = LedgerUnderTest::new();
     run.0.note_gap();
     run.ok(Allocate(Plain), &[0x1000, 100]);
     run.ok(RetainPrimary, &[0xc0, 0]);
@@ -95,7 +95,7 @@ fn after_a_late_attach_a_release_is_not_taken_for_the_last() {
 
 #[test]
 fn endless_allocations_keep_adding_up_in_bounded_memory() {
-    let mut run = Run::new();
+    let mut run = LedgerUnderTest::new();
     let count = MAX_BLOCKS as u64 + 10;
     (1..=count).for_each(|index| drop(run.call(1, Allocate(Plain), &[index * 16, 16], 0)));
     let memory = run.0.memory();
@@ -105,7 +105,7 @@ fn endless_allocations_keep_adding_up_in_bounded_memory() {
 
 /// A plain model of one slot of memory.
 #[derive(Clone, Copy, Default)]
-struct Slot {
+struct ModelSlot {
     plain: bool,
     held: bool,
     mapped: bool,
@@ -116,7 +116,7 @@ proptest! {
 
     #[test]
     fn totals_follow_a_plain_model(steps in prop::collection::vec((0..4usize, 0..6u8, any::<bool>()), 0..200)) {
-        let (mut run, mut slots, mut peak) = (Run::new(), [Slot::default(); 4], 0);
+        let (mut run, mut slots, mut peak) = (LedgerUnderTest::new(), [ModelSlot::default(); 4], 0);
         for (index, step, refuse) in steps {
             let (slot, bytes, address) = (&mut slots[index], 10 << index, 0x1000 * (index as u64 + 1));
             let virtual_address = address << 8;
@@ -137,7 +137,7 @@ proptest! {
             } else {
                 run.call(1, operation, &operands, OUT_OF_MEMORY);
             }
-            let held = |slot: &Slot| u64::from(slot.plain) + u64::from(slot.held || slot.mapped);
+            let held = |slot: &ModelSlot| u64::from(slot.plain) + u64::from(slot.held || slot.mapped);
             let live: u64 = (0..).zip(&slots).map(|(index, slot)| held(slot) * (10 << index)).sum();
             peak = live.max(peak);
             let totals = run.0.memory().device;
@@ -155,7 +155,7 @@ proptest! {
             ReleasePhysical, Map, Unmap, RetainPrimary, ReleasePrimary, ResetDevice, CreateContext,
             DestroyContext, SetContext, PushContext, SetDevice,
         ];
-        let mut run = Run::new();
+        let mut run = LedgerUnderTest::new();
         for (tid, operation, operands, result) in calls {
             run.call(tid, operations[operation], &operands, result);
             let totals = run.0.memory().device;

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use observer_model::{DeviceMemory, MemoryKind, MemoryTotals};
 
-use super::Block;
+use super::LedgerBlock;
 
 #[derive(Default)]
-pub(super) struct Totals {
+pub(super) struct LedgerTotals {
     device: MemoryTotals,
     pinned: MemoryTotals,
     by_device: BTreeMap<Option<u16>, MemoryTotals>,
@@ -15,7 +15,7 @@ pub(super) struct Totals {
     high_bytes: u64,
 }
 
-impl Totals {
+impl LedgerTotals {
     pub fn report(&self) -> (MemoryTotals, MemoryTotals, Vec<DeviceMemory>) {
         let by_device = (self.by_device.iter())
             .map(|(ordinal, &totals)| DeviceMemory { ordinal: ordinal.map(u32::from), totals });
@@ -26,7 +26,7 @@ impl Totals {
         Some(std::mem::take(&mut self.high_bytes)).filter(|&it| it > self.device.live_bytes)
     }
 
-    pub fn allocate(&mut self, block: Block) {
+    pub fn allocate(&mut self, block: LedgerBlock) {
         self.update(block, |totals| {
             totals.allocations += 1;
             hold(totals, block);
@@ -36,27 +36,27 @@ impl Totals {
         }
     }
 
-    pub fn free(&mut self, block: Block) {
+    pub fn free(&mut self, block: LedgerBlock) {
         self.update(block, |totals| totals.frees += 1);
         self.forget(block);
     }
 
-    pub fn unfree(&mut self, block: Block) {
+    pub fn unfree(&mut self, block: LedgerBlock) {
         self.update(block, |totals| {
             totals.frees -= 1;
             hold(totals, block);
         });
     }
 
-    pub fn forget(&mut self, block: Block) {
+    pub fn forget(&mut self, block: LedgerBlock) {
         self.update(block, |it| it.live_bytes = it.live_bytes.saturating_sub(block.bytes));
     }
 
-    pub fn fail(&mut self, block: Block) {
+    pub fn fail(&mut self, block: LedgerBlock) {
         self.update(block, |totals| totals.failed += 1);
     }
 
-    fn update(&mut self, block: Block, change: impl Fn(&mut MemoryTotals)) {
+    fn update(&mut self, block: LedgerBlock, change: impl Fn(&mut MemoryTotals)) {
         if block.kind == MemoryKind::Pinned {
             change(&mut self.pinned);
         } else {
@@ -66,7 +66,7 @@ impl Totals {
     }
 }
 
-fn hold(totals: &mut MemoryTotals, block: Block) {
+fn hold(totals: &mut MemoryTotals, block: LedgerBlock) {
     totals.live_bytes = totals.live_bytes.saturating_add(block.bytes);
     totals.peak_bytes = totals.peak_bytes.max(totals.live_bytes);
 }

@@ -2,16 +2,17 @@
 
 use observer_ebpf::{CallerEvent, Group, Key};
 
-use crate::Kit;
-use crate::attach::Attachments;
+use crate::address_space::AddressSpace;
+use crate::attachments::Attachments;
 use crate::catalog::CATALOG;
-use crate::library::Library;
-use crate::space::Space;
+use crate::context::ProbeContext;
+use crate::library::ProbedLibrary;
 
-/// A runtime has one for each function of the driver's that it calls. Each costs a descriptor.
+/// The most callers that get a probe. A runtime has one for each driver function that it calls, and
+/// each costs a descriptor.
 const MAX_PROBED: usize = 256;
 
-struct Caller {
+struct WaitCaller {
     key: Key,
     row: u16,
     return_address: u64,
@@ -19,7 +20,7 @@ struct Caller {
     is_covered: bool,
 }
 
-impl Caller {
+impl WaitCaller {
     fn group(&self) -> Option<Group> {
         CATALOG.get(usize::from(self.row)).map(|it| it.group())
     }
@@ -27,7 +28,7 @@ impl Caller {
 
 #[derive(Default)]
 pub(super) struct Callers {
-    known: Vec<Caller>,
+    known: Vec<WaitCaller>,
     probed: usize,
     /// Hot groups whose own returns have lost their probes.
     moved: Vec<Group>,
@@ -38,31 +39,26 @@ pub(super) struct Callers {
 impl Callers {
     pub fn add(
         &mut self,
-        kit: &mut Kit,
-        probes: &mut Attachments,
-        space: &mut Space,
+        context: &mut ProbeContext,
+        attachments: &mut Attachments,
+        space: &mut AddressSpace,
         event: &CallerEvent,
     ) {
         let CallerEvent { header, key, return_address, has_own_returns } = *event;
         let mut caller =
-            Caller { key, row: header.detail as u16, return_address, is_covered: false };
+            WaitCaller { key, row: header.detail as u16, return_address, is_covered: false };
         let is_among = |groups: &[Group]| caller.group().is_some_and(|it| groups.contains(&it));
         let (has_moved, is_staying) = (is_among(&self.moved), is_among(&self.staying));
         caller.is_covered = has_own_returns != 0 && !has_moved;
-        if caller.is_covered && is_staying
-            || !caller.is_covered && self.probe(kit, probes, space, &caller)
-        {
-            kit.maps.callers.set(key, 1);
-        } else if !caller.is_covered && space.view.has_memory() {
-            kit.count("callers_not_probed");
-            // A free is whole without its end.
-            let entry = CATALOG.get(usize::from(caller.row));
-            if let Some(entry) = entry.filter(|it| matches!(it.group(), Group::Sync | Group::Copy))
-            {
-                let reason =
-                    format!("a caller of {} cannot be probed, so it is not timed", entry.name);
-                probes.note_outage(kit, entry.api, entry.group(), reason);
+        if caller.is_covered {
+            // Unless its group stays on its own returns, `move_group` marks it once the group is hot.
+            if is_staying {
+                mark_end_seen(context, key);
             }
+        } else if self.probe(context, attachments, space, &caller) {
+            mark_end_seen(context, key);
+        } else if space.view.has_memory() {
+            note_unprobed(context, attachments, &caller);
         }
         self.known.push(caller);
     }
@@ -70,9 +66,9 @@ impl Callers {
     /// Moves a hot group's probes from its own returns, which are single-stepped, to its callers.
     pub fn move_group(
         &mut self,
-        kit: &mut Kit,
-        probes: &mut Attachments,
-        space: &mut Space,
+        context: &mut ProbeContext,
+        attachments: &mut Attachments,
+        space: &mut AddressSpace,
         group: Group,
     ) {
         if self.moved.contains(&group) || self.staying.contains(&group) {
@@ -81,46 +77,71 @@ impl Callers {
         let known = std::mem::take(&mut self.known);
         let covered = || known.iter().filter(|it| it.is_covered && it.group() == Some(group));
         let can_move = self.probed + covered().count() <= MAX_PROBED;
-        if can_move && covered().all(|it| self.probe(kit, probes, space, it)) {
-            probes.end_in_callers(kit, group);
+        if can_move && covered().all(|it| self.probe(context, attachments, space, it)) {
+            attachments.end_in_callers(context, group);
             self.moved.push(group);
         } else {
             self.staying.push(group);
         }
-        covered().for_each(|it| kit.maps.callers.set(it.key, 1));
+        for caller in covered() {
+            mark_end_seen(context, caller.key);
+        }
         self.known = known;
     }
 
     fn probe(
         &mut self,
-        kit: &mut Kit,
-        probes: &mut Attachments,
-        space: &mut Space,
-        caller: &Caller,
+        context: &mut ProbeContext,
+        attachments: &mut Attachments,
+        space: &mut AddressSpace,
+        caller: &WaitCaller,
     ) -> bool {
         if self.probed >= MAX_PROBED {
             return false;
         }
-        let location = space.locate(kit, caller.return_address);
-        let Some(file) = location.and_then(|it| Library::of_caller(it, caller.row)) else {
+        let location = space.locate(context, caller.return_address);
+        let Some(file) = location.and_then(|it| ProbedLibrary::of_caller(it, caller.row)) else {
             return false;
         };
         self.probed += 1;
-        probes.add_caller(kit, file, caller.return_address)
+        attachments.add_caller(context, file, caller.return_address)
     }
 
-    /// Their next call announces them again.
-    pub fn forget_overwritten(&mut self, kit: &mut Kit, probes: &mut Attachments) {
-        let addresses = probes.remove_overwritten_callers(kit);
+    /// Forgets the callers whose file was overwritten. Their next call announces them again.
+    pub fn forget_overwritten(
+        &mut self,
+        context: &mut ProbeContext,
+        attachments: &mut Attachments,
+    ) {
+        let addresses = attachments.remove_overwritten_callers(context);
         self.probed = self.probed.saturating_sub(addresses.len());
         for caller in self.known.extract_if(.., |it| addresses.contains(&it.return_address)) {
-            kit.maps.callers.remove(caller.key);
+            context.maps.callers.remove(caller.key);
         }
     }
 
-    /// At an exec, and at the end.
-    pub fn forget(&mut self, kit: &mut Kit) {
-        self.known.drain(..).for_each(|it| kit.maps.callers.remove(it.key));
+    /// Forgets every caller, at an exec or an exit.
+    pub fn forget(&mut self, context: &mut ProbeContext) {
+        for caller in self.known.drain(..) {
+            context.maps.callers.remove(caller.key);
+        }
         self.probed = 0;
+    }
+}
+
+/// Tells the eBPF programs that a probe sees the end of the calls that return to this place.
+fn mark_end_seen(context: &mut ProbeContext, key: Key) {
+    context.maps.callers.set(key, 1);
+}
+
+/// Counts a caller that cannot be probed. That is a gap only for a sync or a copy, since a free
+/// is recorded in full without its end.
+fn note_unprobed(context: &mut ProbeContext, attachments: &mut Attachments, caller: &WaitCaller) {
+    context.count("callers_not_probed");
+    if let Some(entry) = CATALOG.get(usize::from(caller.row))
+        && matches!(entry.group(), Group::Sync | Group::Copy)
+    {
+        let reason = format!("a caller of {} cannot be probed, so it is not timed", entry.name);
+        attachments.note_outage(context, entry.api, entry.group(), reason);
     }
 }

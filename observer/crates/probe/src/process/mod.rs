@@ -7,159 +7,162 @@ mod report;
 
 use observer_ebpf::{Group, Hook, ProcessState, Timed};
 use observer_host::target::{Invocation, View, started_ago_ns};
-use observer_model::rate_limit::Ration;
+use observer_model::rate_limit::TokenBucket;
 use observer_model::{Calls, Pid};
 
 use self::callers::Callers;
-use self::gaps::Declared;
-use super::attach::Attachments;
-use super::budget::{Budget, HookCredit, HookReading, Order, Reading};
-use super::calls::Directed;
-use super::collectives::Tracker;
-use super::kernels::Kernels;
-use super::ledger::Ledger;
-use super::loads::{LATE_ATTACH, Loads};
-use super::sites::Sites;
-use super::space::Space;
-use super::usage::{Usage, cpu_ns};
-use super::{Account, Kit, Sighting};
+use self::gaps::DeclaredGaps;
+use crate::ProbeAccount;
+use crate::address_space::AddressSpace;
+use crate::attachments::Attachments;
+use crate::budget::{BudgetDecision, CallReading, HookCredit, HookReading, ProbeBudget};
+use crate::calls::CopyDirections;
+use crate::collectives::CollectiveTracker;
+use crate::context::ProbeContext;
+use crate::kernels::KernelLaunches;
+use crate::ledger::MemoryLedger;
+use crate::library_loads::{GpuLibraryLoad, LATE_ATTACH, LibraryLoads};
+use crate::sites::AllocationSites;
+use crate::usage::{UsageTracker, cpu_ns};
 
-pub(super) struct Observed {
+pub(crate) struct ObservedProcess {
     pid: Pid,
-    pub account: Account,
+    pub account: ProbeAccount,
     image: u32,
     began_ns: u64,
-    probes: Attachments,
-    loads: Loads,
-    space: Space,
-    budget: Budget,
+    attachments: Attachments,
+    loads: LibraryLoads,
+    space: AddressSpace,
+    budget: ProbeBudget,
     hook_credits: [HookCredit; Hook::COUNT],
     callers: Callers,
-    declared: Declared,
-    ledger: Ledger,
+    declared: DeclaredGaps,
+    ledger: MemoryLedger,
     /// Calls that reached the ledger. The rest of the budget's estimate did not.
     ledger_calls: u64,
     skipped_ledger_calls: u64,
     memory_changed: bool,
-    /// For errors in general, for the driver's "out of memory", and for PyTorch's.
-    failures: [Ration; 3],
-    failure_reports: Ration,
-    directed: Directed,
+    /// Rate limits for the records of errors in general, of the driver's "out of memory", and of
+    /// PyTorch's.
+    failures: [TokenBucket; 3],
+    failure_reports: TokenBucket,
+    copy_directions: CopyDirections,
     /// `None` until the process is known to have a GPU library.
     calls: Option<Calls>,
-    collectives: Tracker,
-    kernels: Kernels,
+    collectives: CollectiveTracker,
+    kernels: KernelLaunches,
     kernels_due_ns: u64,
-    sites: Sites,
+    sites: AllocationSites,
     lost_calls: u64,
-    usage: Usage,
+    usage: UsageTracker,
     lingering_cost_ns: u64,
     hits: Timed,
 }
 
-impl Observed {
-    fn new(kit: &Kit, pid: Pid, view: View, now_ns: u64) -> Self {
+impl ObservedProcess {
+    fn new(context: &ProbeContext, pid: Pid, view: View, now_ns: u64) -> Self {
         Self {
             pid,
-            account: kit.account.clone(),
+            account: context.account.clone(),
             image: 0,
             began_ns: now_ns,
-            probes: Attachments::new(pid, view),
-            loads: Loads::new(pid, now_ns),
-            space: Space::new(view),
-            budget: Budget::new(kit.options.budget, now_ns),
-            ledger: Ledger::new(pid),
+            attachments: Attachments::new(pid, view),
+            loads: LibraryLoads::new(pid, now_ns),
+            space: AddressSpace::new(view),
+            budget: ProbeBudget::new(context.options.budget, now_ns),
+            ledger: MemoryLedger::new(pid),
             hook_credits: [HookCredit::new(now_ns, 0); _],
             callers: Callers::default(),
-            declared: Declared::default(),
+            declared: DeclaredGaps::default(),
             ledger_calls: 0,
             skipped_ledger_calls: 0,
             memory_changed: false,
             // A loop that fails on every call says the same thing each time.
-            failures: [4096, 4096, 64].map(|burst| Ration::per_second(burst, 2)),
-            failure_reports: Ration::per_second(1, 1),
-            directed: Directed::default(),
+            failures: [4096, 4096, 64].map(|burst| TokenBucket::per_second(burst, 2)),
+            failure_reports: TokenBucket::per_second(1, 1),
+            copy_directions: CopyDirections::default(),
             calls: None,
-            collectives: Tracker::new(pid),
-            kernels: Kernels::default(),
+            collectives: CollectiveTracker::new(pid),
+            kernels: KernelLaunches::default(),
             kernels_due_ns: now_ns,
-            sites: Sites::new(pid, now_ns),
+            sites: AllocationSites::new(pid, now_ns),
             lost_calls: 0,
-            usage: Usage::new(kit, now_ns),
+            usage: UsageTracker::new(context, now_ns),
             lingering_cost_ns: 0,
             hits: Timed::default(),
         }
     }
 
-    /// A command of ours, before its first instruction.
-    pub fn held(kit: &mut Kit, pid: Pid, invocation: &Invocation) -> Self {
-        let mut this = Self::new(kit, pid, View::main_thread(pid), kit.clock.now_ns());
-        this.loads.foresee(kit, &mut this.probes, invocation, true);
+    /// Observes a command of ours, before its first instruction.
+    pub fn held(context: &mut ProbeContext, pid: Pid, invocation: &Invocation) -> Self {
+        let mut this = Self::new(context, pid, View::main_thread(pid), context.clock.now_ns());
+        this.loads.predict(context, &mut this.attachments, invocation, true);
         this
     }
 
     /// `is_new` says that it was born in the session, and its fork event was lost.
     pub fn running(
-        kit: &mut Kit,
+        context: &mut ProbeContext,
         pid: Pid,
         view: View,
         invocation: &Invocation,
         is_new: bool,
-        sighting: Option<&Sighting>,
+        first_load: Option<&GpuLibraryLoad>,
     ) -> Self {
-        let now_ns = kit.clock.now_ns();
-        let mut this = Self::new(kit, pid, view, now_ns);
-        this.image = kit.maps.process(pid).map_or(0, |state| state.image);
+        let now_ns = context.clock.now_ns();
+        let mut this = Self::new(context, pid, view, now_ns);
+        this.image = context.maps.process(pid).map_or(0, |state| state.image);
         if !is_new {
             this.usage.start_from_now(pid);
             this.hook_credits = [HookCredit::new(now_ns, cpu_ns(pid)); _];
         }
         let started_ns = now_ns.saturating_sub(started_ago_ns(pid).unwrap_or(0));
-        if let Some(Sighting { inode, name, at_ns }) = sighting {
+        if let Some(GpuLibraryLoad { inode, name, at_ns }) = first_load {
             // It may not be among the mappings just yet.
-            this.loads.announced(kit, &mut this.probes, *inode, name, *at_ns);
-            this.loads.sighted_ns = Some(*at_ns);
+            this.loads.announced(context, &mut this.attachments, *inode, name, *at_ns);
+            this.loads.first_gpu_load_ns = Some(*at_ns);
         }
-        this.loads.scan(kit, &mut this.probes, Some((started_ns, LATE_ATTACH)));
-        this.inspect(kit);
-        this.loads.foresee(kit, &mut this.probes, invocation, false);
+        this.loads.scan(context, &mut this.attachments, Some((started_ns, LATE_ATTACH)));
+        this.inspect(context);
+        this.loads.predict(context, &mut this.attachments, invocation, false);
         this
     }
 
-    pub fn fork(&self, kit: &mut Kit, child: Pid, at_ns: u64) -> Self {
-        let mut this = Self::new(kit, child, View::main_thread(child), at_ns);
-        this.loads.inherit(kit, &mut this.probes, &self.probes, at_ns);
-        this.sites.inherit(kit, &self.sites);
+    pub fn fork(&self, context: &mut ProbeContext, child: Pid, at_ns: u64) -> Self {
+        let mut this = Self::new(context, child, View::main_thread(child), at_ns);
+        this.loads.inherit(context, &mut this.attachments, &self.attachments, at_ns);
+        this.sites.inherit(context, &self.sites);
         this
     }
 
-    pub fn exec(&mut self, kit: &mut Kit, image: u32, at_ns: u64) -> Invocation {
+    pub fn exec(&mut self, context: &mut ProbeContext, image: u32, at_ns: u64) -> Invocation {
         if self.budget.due_ns().is_some()
-            && let Some(state) = kit.maps.process(self.pid)
+            && let Some(state) = context.maps.process(self.pid)
         {
-            self.budget.finish(&reading(kit, &state, at_ns));
-            self.declare_sampled_allocations(kit, at_ns);
+            self.budget.finish(&reading(context, &state, at_ns));
+            self.declare_sampled_allocations(context, at_ns);
         }
-        self.callers.forget(kit);
+        self.callers.forget(context);
         self.image = image;
-        self.sites.finish(kit, at_ns);
-        self.sites = Sites::new(self.pid, at_ns);
-        self.probes.exec(kit);
-        self.loads.exec(kit, at_ns);
-        self.space = Space::new(self.probes.view());
-        let invocation = Invocation::of(self.probes.view());
-        self.loads.foresee(kit, &mut self.probes, &invocation, false);
+        self.sites.finish(context, at_ns);
+        self.sites = AllocationSites::new(self.pid, at_ns);
+        self.attachments.exec(context);
+        self.loads.exec(context, at_ns);
+        self.space = AddressSpace::new(self.attachments.view());
+        let invocation = Invocation::of(self.attachments.view());
+        self.loads.predict(context, &mut self.attachments, &invocation, false);
         self.ledger.exec();
         self.collectives.exec(at_ns);
         self.memory_changed = self.calls.is_some();
-        self.kernels.retire_all(kit);
+        self.kernels.retire_all(context);
         invocation
     }
 
-    /// After events were lost. Gives its new invocation if an exec was among them.
-    pub fn resynchronize(&mut self, kit: &mut Kit, now_ns: u64) -> Option<Invocation> {
-        let image = kit.maps.process(self.pid).map(|it| it.image).filter(|&it| it != self.image);
-        let invocation = image.map(|image| self.exec(kit, image, now_ns));
+    /// Catches up after events were lost. Returns the new invocation if an exec was among them.
+    pub fn resynchronize(&mut self, context: &mut ProbeContext, now_ns: u64) -> Option<Invocation> {
+        let image =
+            context.maps.process(self.pid).map(|it| it.image).filter(|&it| it != self.image);
+        let invocation = image.map(|image| self.exec(context, image, now_ns));
         if invocation.is_some() {
             self.ledger.note_loss();
         }
@@ -176,63 +179,66 @@ impl Observed {
     }
 
     /// Does what is due.
-    pub fn advance(&mut self, kit: &mut Kit, now_ns: u64) {
+    pub fn advance(&mut self, context: &mut ProbeContext, now_ns: u64) {
         if self.due_ns() <= now_ns {
-            kit.account = self.account.clone();
+            context.account = self.account.clone();
         }
         if self.budget.due_ns().is_some_and(|due_ns| due_ns <= now_ns) {
-            self.govern(kit);
+            self.enforce_budget(context);
         }
-        self.loads.look_again(kit, &mut self.probes, now_ns);
+        self.loads.predict_if_due(context, &mut self.attachments, now_ns);
         if self.loads.due_ns <= now_ns {
-            self.loads.scan(kit, &mut self.probes, None);
-            self.inspect(kit);
+            self.loads.scan(context, &mut self.attachments, None);
+            self.inspect(context);
         }
     }
 
-    /// Gives how long a hook must be paused, if this process has overdrawn it.
-    pub fn review_hook(&mut self, kit: &Kit, hook: Hook) -> Option<u64> {
-        let hits = kit.maps.process(self.pid)?.hook_hits[hook as usize];
-        let now = HookReading { at_ns: kit.clock.now_ns(), cpu_ns: cpu_ns(self.pid), hits };
+    /// Returns how long a hook must be paused, if this process has overdrawn it.
+    pub fn review_hook(&mut self, context: &ProbeContext, hook: Hook) -> Option<u64> {
+        let hits = context.maps.process(self.pid)?.hook_hits[hook as usize];
+        let now = HookReading { at_ns: context.clock.now_ns(), cpu_ns: cpu_ns(self.pid), hits };
         self.hook_credits[hook as usize].review(
             hook,
             now,
-            kit.options.budget?,
-            kit.costs.emulated_ns,
+            context.options.budget?,
+            context.costs.emulated_ns,
         )
     }
 
     /// The scheduler's hooks have just been paused, or resumed.
-    pub fn scheduler_changed(&mut self, kit: &Kit, is_attached: bool) {
-        if let Some(state) = kit.maps.process(self.pid) {
-            self.usage.set_watched(&state.usage, is_attached, kit.clock.now_ns());
+    pub fn scheduler_changed(&mut self, context: &ProbeContext, is_attached: bool) {
+        if let Some(state) = context.maps.process(self.pid) {
+            self.usage.set_watched(&state.usage, is_attached, context.clock.now_ns());
         }
     }
 
-    fn govern(&mut self, kit: &mut Kit) {
+    fn enforce_budget(&mut self, context: &mut ProbeContext) {
         let pid = self.pid;
-        let read = |kit: &Kit| Some(reading(kit, &kit.maps.process(pid)?, kit.clock.now_ns()));
-        let Some(reading) = read(kit) else { return };
-        self.budget.crowd = kit.crowd;
-        self.budget.hunt_cost_ns = self.sites.hunt_wanted(reading.at_ns);
-        let all_closed = self.probes.all_closed();
+        let read = |context: &ProbeContext| {
+            Some(reading(context, &context.maps.process(pid)?, context.clock.now_ns()))
+        };
+        let Some(reading) = read(context) else { return };
+        self.budget.windowed_processes = context.windowed_processes;
+        self.budget.leak_scan_cost_ns = self.sites.wanted_leak_scan_ns(reading.at_ns);
+        let all_closed = self.attachments.all_closed();
         let [had_pool, had_ledger] =
             [Group::Pool, Group::Ledger].map(|it| !self.budget.is_windowed(it));
-        self.lingering_cost_ns += self.budget.lingered(self.probes.take_lingering_ns());
+        self.lingering_cost_ns +=
+            self.budget.charge_for_slow_detach(self.attachments.take_lingering_ns());
         match self.budget.review(&reading, all_closed) {
-            Order::Keep => {}
-            Order::Attach => {
-                self.probes.set_detached(kit, Vec::new());
-                self.budget.opened(&read(kit).unwrap_or(reading));
+            BudgetDecision::Keep => {}
+            BudgetDecision::Attach => {
+                self.attachments.set_detached(context, Vec::new());
+                self.budget.opened(&read(context).unwrap_or(reading));
             }
-            Order::Detach => {
-                self.probes.set_detached(kit, self.budget.detached());
-                self.collectives.set_watched(self.sees_rounds(), kit.clock.now_ns());
+            BudgetDecision::Detach => {
+                self.attachments.set_detached(context, self.budget.detached());
+                self.collectives.set_watched(self.sees_rounds(), context.clock.now_ns());
                 let is_windowed = self.budget.is_windowed(Group::Tensor);
-                self.sites.set_watch(
+                self.sites.set_visibility(
                     is_windowed,
-                    self.budget.is_hunting(),
-                    self.budget.hunt_own_share,
+                    self.budget.is_leak_scanning(),
+                    self.budget.leak_scan_own_share,
                     reading.at_ns,
                 );
                 if had_pool && self.budget.is_windowed(Group::Pool) {
@@ -246,16 +252,16 @@ impl Observed {
                 if self.budget.is_windowed(Group::Context) {
                     self.ledger.forget_current_contexts();
                 }
-                self.declare_sampled_allocations(kit, reading.at_ns);
+                self.declare_sampled_allocations(context, reading.at_ns);
             }
         }
     }
 
     fn sees_rounds(&self) -> bool {
-        self.budget.sees_rounds() && self.probes.debugged.is_none()
+        self.budget.sees_rounds() && self.attachments.debugged.is_none()
     }
 }
 
-fn reading(kit: &Kit, state: &ProcessState, at_ns: u64) -> Reading {
-    Reading::of(state, kit.clock, kit.hooks.attached_ns(Hook::Scheduler), at_ns)
+fn reading(context: &ProbeContext, state: &ProcessState, at_ns: u64) -> CallReading {
+    CallReading::of(state, context.clock, context.hooks.attached_ns(Hook::Scheduler), at_ns)
 }

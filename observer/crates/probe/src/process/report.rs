@@ -3,52 +3,54 @@
 use observer_ebpf::{Group, Hook, ProcessState, Timed};
 use observer_model::{Body, SECOND_NS};
 
-use super::{Observed, reading};
+use super::{ObservedProcess, reading};
 use crate::budget::hook_cost_ns;
-use crate::{Kit, calls};
+use crate::calls;
+use crate::context::ProbeContext;
 
 /// Kernel counts are many, so they are written less often as the job grows older.
 const KERNEL_PERIOD_NS: (u64, u64) = (SECOND_NS, 60 * SECOND_NS);
 const KERNEL_REPORTS_SO_FAR: u64 = 4;
 
-impl Observed {
-    pub fn report_memory(&mut self, kit: &mut Kit, at_ns: u64) {
-        self.sites.report_allocators(kit, at_ns, false);
+impl ObservedProcess {
+    pub fn report_memory(&mut self, context: &mut ProbeContext, at_ns: u64) {
+        self.sites.report_allocators(context, at_ns, false);
         if std::mem::take(&mut self.memory_changed) {
             let mut memory = self.ledger.memory();
             memory.high_bytes = self.ledger.take_high_bytes();
             memory.device.allocations += self.skipped_ledger_calls / 2;
             memory.device.frees += self.skipped_ledger_calls / 2;
-            kit.emit(at_ns, Body::Memory(memory.into()));
+            context.emit(at_ns, Body::Memory(memory.into()));
         }
     }
 
-    /// About once a second. Gives its id in the host's pid namespace, if that is not ours.
-    pub fn report(&mut self, kit: &mut Kit) -> Option<u32> {
-        let now_ns = kit.clock.now_ns();
-        self.declare_gaps(kit, now_ns, false);
+    /// Writes the totals that have changed. Call it about once a second. Returns the process's id
+    /// in the host's pid namespace, if that is not ours.
+    pub fn report(&mut self, context: &mut ProbeContext) -> Option<u32> {
+        let now_ns = context.clock.now_ns();
+        self.declare_gaps(context, now_ns, false);
         // Offsets into a file that was overwritten are no longer those of instructions.
-        self.probes.remove(kit, |it| !it.is_mapped && !it.library.is_current());
-        self.callers.forget_overwritten(kit, &mut self.probes);
+        self.attachments.remove(context, |it| !it.is_mapped && !it.library.is_current());
+        self.callers.forget_overwritten(context, &mut self.attachments);
         self.space.forget();
-        self.sites.report(kit, &mut self.space, now_ns);
-        let state = kit.maps.process(self.pid)?;
-        self.report_state(kit, &state, now_ns);
+        self.sites.report(context, &mut self.space, now_ns);
+        let state = context.maps.process(self.pid)?;
+        self.report_state(context, &state, now_ns);
         Some(state.host_pid as u32).filter(|&it| it != 0)
     }
 
-    pub fn snapshot(&mut self, kit: &mut Kit) {
-        let Some(state) = kit.maps.process(self.pid) else { return };
-        let now_ns = kit.clock.now_ns();
+    pub fn snapshot(&mut self, context: &mut ProbeContext) {
+        let Some(state) = context.maps.process(self.pid) else { return };
+        let now_ns = context.clock.now_ns();
         self.kernels_due_ns = 0;
-        self.report_state(kit, &state, now_ns);
-        self.report_memory(kit, now_ns);
+        self.report_state(context, &state, now_ns);
+        self.report_memory(context, now_ns);
     }
 
-    fn report_state(&mut self, kit: &mut Kit, state: &ProcessState, at_ns: u64) {
+    fn report_state(&mut self, context: &mut ProbeContext, state: &ProcessState, at_ns: u64) {
         let all = state.hits.as_flattened();
         let hook_ns =
-            |&it: &Hook| hook_cost_ns(it, state.hook_hits[it as usize], kit.costs.emulated_ns);
+            |&it: &Hook| hook_cost_ns(it, state.hook_hits[it as usize], context.costs.emulated_ns);
         let hooks_ns = Hook::ALL.iter().map(hook_ns).sum::<f64>() as u64;
         let hits = Timed {
             count: all.iter().map(|it| it.count).sum(),
@@ -57,21 +59,21 @@ impl Observed {
                 + hooks_ns,
         };
         let before = std::mem::replace(&mut self.hits, hits);
-        [&self.account, &kit.total].iter().for_each(|it| it.add_hits(before, hits));
-        self.usage.report(kit, self.pid, at_ns, &state.usage);
-        let any_library = self.loads.report(kit, at_ns);
+        [&self.account, &context.total].iter().for_each(|it| it.add_hits(before, hits));
+        self.usage.report(context, self.pid, at_ns, &state.usage);
+        let any_library = self.loads.report(context, at_ns);
         let lost_before = std::mem::replace(&mut self.lost_calls, state.lost_calls);
         if lost_before != state.lost_calls {
             self.account.add_lost_calls(state.lost_calls.saturating_sub(lost_before));
             self.sites.note_loss();
         }
-        let reading = reading(kit, state, at_ns);
+        let reading = reading(context, state, at_ns);
         let mut sampling = self.budget.sampling(Group::Collective, &reading);
         self.discount(&mut sampling, Group::Collective, at_ns);
         if let Some(totals) =
             self.collectives.report(sampling, self.budget.collective_hits(&reading))
         {
-            kit.emit(at_ns, Body::Collectives(totals.into()));
+            context.emit(at_ns, Body::Collectives(totals.into()));
         }
         // A job on the CPU has these too.
         let host_hits =
@@ -84,11 +86,12 @@ impl Observed {
             self.ledger.note_loss();
             self.memory_changed = true;
         }
-        let mut calls = calls::record(self.pid, &self.budget, &reading, state, &self.directed);
-        if self.probes.debugged.is_none() {
+        let mut calls =
+            calls::record(self.pid, &self.budget, &reading, state, &self.copy_directions);
+        if self.attachments.debugged.is_none() {
             let since_ns =
-                |group| Some(self.budget.on_since_ns(group)?.max(self.probes.resumed_ns));
-            calls.syncs.unfinished_ns = calls::unfinished_ns(kit, state, since_ns, at_ns);
+                |group| Some(self.budget.on_since_ns(group)?.max(self.attachments.resumed_ns));
+            calls.syncs.unfinished_ns = calls::unfinished_ns(context, state, since_ns, at_ns);
         }
         self.discount(&mut calls.launches.sampling, Group::Launch, at_ns);
         self.discount(&mut calls.copies.sampling, Group::Copy, at_ns);
@@ -103,41 +106,47 @@ impl Observed {
         if at_ns >= self.kernels_due_ns {
             let period_ns = at_ns.saturating_sub(self.began_ns) / KERNEL_REPORTS_SO_FAR;
             self.kernels_due_ns = at_ns + period_ns.clamp(KERNEL_PERIOD_NS.0, KERNEL_PERIOD_NS.1);
-            self.kernels.report(kit, self.pid, at_ns, state.calls.launches, calls.launches.count);
+            self.kernels.report(
+                context,
+                self.pid,
+                at_ns,
+                state.calls.launches,
+                calls.launches.count,
+            );
         }
         if self.calls.as_ref() != Some(&calls) {
-            kit.emit(at_ns, Body::Calls(calls.clone().into()));
+            context.emit(at_ns, Body::Calls(calls.clone().into()));
             self.calls = Some(calls);
         }
     }
 
     /// Writes the final totals, and takes everything of this process's out of the kernel. `state` is
     /// `None` if it left with a lost event.
-    pub fn finish(mut self, kit: &mut Kit, state: Option<&ProcessState>, at_ns: u64) {
-        self.declare_gaps(kit, at_ns, true);
+    pub fn finish(mut self, context: &mut ProbeContext, state: Option<&ProcessState>, at_ns: u64) {
+        self.declare_gaps(context, at_ns, true);
         if self.loads.has_idle_probes {
             self.account.note_idle_attach(at_ns);
         }
         if state.is_none() {
             self.loads.interrupted(
-                &self.probes,
+                &self.attachments,
                 at_ns.saturating_sub(SECOND_NS),
                 Some(at_ns),
                 "its exit event was lost",
             );
         }
-        self.probes.remove_all(kit);
-        self.callers.forget(kit);
+        self.attachments.remove_all(context);
+        self.callers.forget(context);
         self.loads.abandon(at_ns, u64::MAX);
-        self.kernels.retire_all(kit);
+        self.kernels.retire_all(context);
         self.kernels_due_ns = 0;
         if let Some(state) = state {
-            self.budget.finish(&reading(kit, state, at_ns));
-            self.report_state(kit, state, at_ns);
+            self.budget.finish(&reading(context, state, at_ns));
+            self.report_state(context, state, at_ns);
         }
-        self.loads.report(kit, at_ns);
-        self.report_memory(kit, at_ns);
-        self.sites.finish(kit, at_ns);
-        self.usage.release(kit);
+        self.loads.report(context, at_ns);
+        self.report_memory(context, at_ns);
+        self.sites.finish(context, at_ns);
+        self.usage.release(context);
     }
 }

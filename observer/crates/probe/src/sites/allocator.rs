@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use observer_model::{Allocator, Body, Pid, SECOND_NS};
 
-use crate::Kit;
+use crate::context::ProbeContext;
 
 /// A short run needs every point of its curve; a long one must fit the disk.
 const YOUNG_NS: u64 = 60 * SECOND_NS;
 
-struct Totals {
+struct AllocatorTotals {
     record: Allocator,
     first_ns: u64,
     written_ns: u64,
@@ -18,7 +18,7 @@ struct Totals {
 
 /// By ordinal, of which there are at most 128. `None` is the CPU.
 #[derive(Default)]
-pub(super) struct Allocators(BTreeMap<Option<u32>, Totals>);
+pub(super) struct Allocators(BTreeMap<Option<u32>, AllocatorTotals>);
 
 impl Allocators {
     pub fn note(
@@ -29,13 +29,13 @@ impl Allocators {
         reserved: Option<u64>,
         at_ns: u64,
     ) {
-        let new = || Totals {
+        let new = || AllocatorTotals {
             record: Allocator { ordinal, ..Allocator::default() },
             first_ns: at_ns,
             written_ns: 0,
             has_changed: false,
         };
-        let Totals { record, has_changed, .. } = self.0.entry(ordinal).or_insert_with(new);
+        let AllocatorTotals { record, has_changed, .. } = self.0.entry(ordinal).or_insert_with(new);
         if !std::mem::replace(has_changed, true) {
             (record.low_bytes, record.high_bytes) = (allocated, allocated);
         }
@@ -51,7 +51,14 @@ impl Allocators {
         self.0.values().filter_map(|it| it.record.peak_reserved_bytes).fold(0, u64::saturating_add)
     }
 
-    pub fn report(&mut self, kit: &mut Kit, pid: Pid, exact: bool, at_ns: u64, at_once: bool) {
+    pub fn report(
+        &mut self,
+        context: &mut ProbeContext,
+        pid: Pid,
+        exact: bool,
+        at_ns: u64,
+        at_once: bool,
+    ) {
         for totals in self.0.values_mut() {
             let is_due = at_once
                 || at_ns < totals.first_ns + YOUNG_NS
@@ -59,7 +66,10 @@ impl Allocators {
             let was_exact = std::mem::replace(&mut totals.record.exact, exact);
             if totals.has_changed && is_due || was_exact && !exact {
                 (totals.has_changed, totals.written_ns) = (false, at_ns);
-                kit.emit(at_ns, Body::Allocator(Allocator { pid, ..totals.record.clone() }.into()));
+                context.emit(
+                    at_ns,
+                    Body::Allocator(Allocator { pid, ..totals.record.clone() }.into()),
+                );
             }
         }
     }

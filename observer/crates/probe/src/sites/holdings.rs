@@ -1,9 +1,9 @@
 //! Which sites hold one pool's memory, and which of them keep what they allocate.
 //!
-//! A block is *kept* once it has been watched for long enough without being freed. A site *rises* in
-//! each round that gives it more kept blocks, and is confirmed by rising again and again. If one of
-//! its kept blocks turns out to have been freed, the site starts over, and its blocks must from then
-//! on outlive that one twice over.
+//! A block is *kept* once it has been watched for long enough without being freed. A site *rises*
+//! in each check that finds more kept blocks from it, and is confirmed to grow once it has risen
+//! several times. If one of its kept blocks is freed after all, the site starts over, and its
+//! blocks must then live twice as long as that one to count as kept.
 
 use std::collections::HashMap;
 
@@ -14,25 +14,25 @@ use super::stacks::{NO_SITE, SiteId};
 /// About 6 MiB. Past it, kept blocks are no longer watched for their free.
 const MAX_BLOCKS: usize = 100_000;
 const MAX_LATE_FREES: usize = 16384;
-/// Twice can be chance: two windows that each ended in the middle of a step.
+/// Two rises can be chance: two windows that each ended in the middle of a step.
 const CONFIRMING_RISES: u32 = 3;
-/// A site that has gone this many of its usual gaps without a rise has stopped.
-const PATIENCE: u64 = 3;
+/// A site has stopped growing once it goes this many times its usual gap without a rise.
+const MAX_QUIET_GAPS: u64 = 3;
 /// With the probes always on, the age at which a block counts as kept.
 const KEPT_AFTER_NS: u64 = SECOND_NS / 2;
 
 /// How much of the pool's traffic is seen.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) enum Watch {
+pub(super) enum Visibility {
     #[default]
     Always,
-    /// Everything since this time, for a while.
-    Hunt { began_ns: u64 },
+    /// Every call since this time, for the length of a leak scan.
+    LeakScan { began_ns: u64 },
     /// Too little to follow a block, but enough to see that an old one has gone.
-    Glimpses,
+    ShortWindows,
 }
 
-struct Block {
+struct TrackedBlock {
     bytes: u64,
     born_ns: u64,
     site: SiteId,
@@ -41,16 +41,16 @@ struct Block {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Rise {
+struct SiteRise {
     at_ns: u64,
     recorded_ns: u64,
     kept_bytes: u64,
-    is_doubtful: bool,
+    is_weak: bool,
 }
 
-/// Against a block that has survived a hunt.
+/// How strongly it suggests a leak that a block has survived a leak scan.
 #[derive(PartialEq)]
-enum Suspicion {
+enum LeakEvidence {
     None,
     /// Old blocks that may be of its size were freed meanwhile, perhaps its own site's.
     Half,
@@ -58,34 +58,34 @@ enum Suspicion {
 }
 
 #[derive(Default)]
-pub(super) struct Tally {
+pub(super) struct SiteHoldings {
     pub live_bytes: u64,
     pub live_count: u64,
     longest_life_ns: u64,
     rises: u32,
-    /// The rises that count half.
-    doubts: u32,
-    first: Rise,
-    last: Rise,
+    /// The rises with weak evidence, which count half.
+    weak_rises: u32,
+    first: SiteRise,
+    last: SiteRise,
 }
 
-/// What a hunt says about the next one.
+/// What a leak scan found, which decides the length and the time of the next.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Catch {
+pub(super) struct LeakScanResult {
     pub any_rose: bool,
     /// Many blocks outlived half of it, so it was shorter than two steps.
     pub too_short: bool,
 }
 
 #[derive(Default)]
-pub(super) struct Holdings {
-    watch: Watch,
-    blocks: HashMap<u64, Block>,
+pub(super) struct PoolHoldings {
+    visibility: Visibility,
+    blocks: HashMap<u64, TrackedBlock>,
     /// Addresses and birth times of blocks that may yet be kept.
     young: Vec<(u64, u64)>,
-    /// In a hunt, the sizes and times of frees of blocks that are older than it.
+    /// In a leak scan, the sizes and times of frees of blocks that are older than it.
     late_frees: Vec<(u64, u64)>,
-    tallies: HashMap<SiteId, Tally>,
+    tallies: HashMap<SiteId, SiteHoldings>,
     /// The time in which a leaked block would have been noticed.
     recorded_ns: u64,
     last_round_ns: u64,
@@ -96,13 +96,13 @@ pub(super) struct Holdings {
     pub has_overflowed: bool,
 }
 
-impl Holdings {
+impl PoolHoldings {
     /// Whether a block allocated now would be followed, so that its site is worth finding.
     pub fn follows(&self, at_ns: u64) -> bool {
-        match self.watch {
-            Watch::Always => true,
-            Watch::Hunt { began_ns } => at_ns >= began_ns,
-            Watch::Glimpses => false,
+        match self.visibility {
+            Visibility::Always => true,
+            Visibility::LeakScan { began_ns } => at_ns >= began_ns,
+            Visibility::ShortWindows => false,
         }
     }
 
@@ -126,7 +126,7 @@ impl Holdings {
                     && block.born_ns >= self.young.first().map_or(at_ns, |it| it.1)
             });
         }
-        self.blocks.insert(address, Block { bytes, born_ns: at_ns, site, kept_after_us: 0 });
+        self.blocks.insert(address, TrackedBlock { bytes, born_ns: at_ns, site, kept_after_us: 0 });
         self.young.push((address, at_ns));
         self.live_bytes = self.live_bytes.saturating_add(bytes);
         let tally = self.tallies.entry(site).or_default();
@@ -138,21 +138,21 @@ impl Holdings {
     pub fn free(&mut self, address: u64, bytes: u64, at_ns: u64) {
         let born_ns = self.remove(address, at_ns);
         self.last_call_ns = self.last_call_ns.max(at_ns);
-        if let Watch::Hunt { began_ns } = self.watch
+        if let Visibility::LeakScan { began_ns } = self.visibility
             && born_ns.is_none_or(|it| it < began_ns)
             && self.late_frees.len() < MAX_LATE_FREES
         {
             self.late_frees.push((bytes, at_ns));
         }
         // Blocks are mostly freed newest first, which keeps this list short.
-        while self.watch == Watch::Always
+        while self.visibility == Visibility::Always
             && self.young.last().is_some_and(|(it, _)| !self.blocks.contains_key(it))
         {
             self.young.pop();
         }
     }
 
-    /// Gives the block's birth time.
+    /// Returns the block's birth time.
     fn remove(&mut self, address: u64, at_ns: u64) -> Option<u64> {
         let block = self.blocks.remove(&address)?;
         self.live_bytes = self.live_bytes.saturating_sub(block.bytes);
@@ -160,8 +160,8 @@ impl Holdings {
         tally.live_bytes = tally.live_bytes.saturating_sub(block.bytes);
         tally.live_count -= 1;
         if block.kept_after_us != 0 {
-            let life_ns = match self.watch {
-                Watch::Always => at_ns.saturating_sub(block.born_ns),
+            let life_ns = match self.visibility {
+                Visibility::Always => at_ns.saturating_sub(block.born_ns),
                 _ => u64::from(block.kept_after_us) * 1000,
             };
             tally.longest_life_ns = tally.longest_life_ns.max(life_ns);
@@ -178,32 +178,37 @@ impl Holdings {
 
     /// Call about once a second.
     pub fn age(&mut self, now_ns: u64) {
-        if self.watch == Watch::Always {
+        if self.visibility == Visibility::Always {
             let began_ns = std::mem::replace(&mut self.last_round_ns, now_ns);
             self.recorded_ns += if began_ns == 0 { 0 } else { now_ns.saturating_sub(began_ns) };
-            self.round(now_ns, KEPT_AFTER_NS, |_| Suspicion::Full);
+            self.round(now_ns, KEPT_AFTER_NS, |_| LeakEvidence::Full);
         }
     }
 
-    /// `own_share` is the part of a hunt that the job had for itself, outside our probes.
-    pub fn set_watch(&mut self, watch: Watch, own_share: f64) -> Option<Catch> {
-        let catch = match (self.watch, watch) {
-            (Watch::Always, Watch::Always) | (Watch::Hunt { .. }, Watch::Hunt { .. }) => {
+    /// `own_share` is the part of a leak scan that the job had for itself, outside our probes.
+    pub fn set_visibility(
+        &mut self,
+        visibility: Visibility,
+        own_share: f64,
+    ) -> Option<LeakScanResult> {
+        let result = match (self.visibility, visibility) {
+            (Visibility::Always, Visibility::Always)
+            | (Visibility::LeakScan { .. }, Visibility::LeakScan { .. }) => {
                 return None;
             }
-            (Watch::Hunt { began_ns }, _) => Some(self.end_hunt(began_ns, own_share)),
+            (Visibility::LeakScan { began_ns }, _) => Some(self.end_leak_scan(began_ns, own_share)),
             _ => None,
         };
-        // What was live when the probes first came off stays on the books until it is seen to go.
+        // What was live when the probes first came off stays counted until it is seen to go.
         self.young.clear();
         self.is_partial = true;
         self.last_round_ns = 0;
-        self.watch = watch;
-        catch
+        self.visibility = visibility;
+        result
     }
 
-    /// Calls that are still in the ring came after the hunt, as far as it is concerned.
-    fn end_hunt(&mut self, began_ns: u64, own_share: f64) -> Catch {
+    /// Calls that are still in the ring came after the leak scan, as far as it is concerned.
+    fn end_leak_scan(&mut self, began_ns: u64, own_share: f64) -> LeakScanResult {
         let end_ns = self.last_call_ns.max(began_ns);
         let half_ns = (end_ns - began_ns) / 2;
         self.recorded_ns += (half_ns as f64 * own_share) as u64;
@@ -227,28 +232,28 @@ impl Holdings {
         }
         let unfinished = late.values().sum::<usize>().max(survivors.values().sum::<usize>() / 4);
         let too_short = unfinished * 10 > early().count();
-        let suspicion = |bytes| match late.get(&class(bytes)) {
-            None => Suspicion::Full,
+        let evidence = |bytes| match late.get(&class(bytes)) {
+            None => LeakEvidence::Full,
             Some(late) if late * 5 < survivors.get(&class(bytes)).unwrap_or(&0) * 4 => {
-                Suspicion::Half
+                LeakEvidence::Half
             }
-            Some(_) => Suspicion::None,
+            Some(_) => LeakEvidence::None,
         };
-        let any_rose = self.round(end_ns, half_ns, suspicion);
+        let any_rose = self.round(end_ns, half_ns, evidence);
         for (address, _) in std::mem::take(&mut self.young) {
             self.remove(address, end_ns);
         }
-        Catch { any_rose, too_short }
+        LeakScanResult { any_rose, too_short }
     }
 
-    /// Keeps the young blocks that are old enough. True if a site rose.
+    /// Marks the young blocks that are old enough as kept. Returns true if a site rose.
     fn round(
         &mut self,
         now_ns: u64,
         kept_after_ns: u64,
-        suspicion: impl Fn(u64) -> Suspicion,
+        evidence: impl Fn(u64) -> LeakEvidence,
     ) -> bool {
-        let mut kept = HashMap::<SiteId, Rise>::new();
+        let mut kept = HashMap::<SiteId, SiteRise>::new();
         self.young.retain(|(address, born_ns)| {
             let Some(block) = self
                 .blocks
@@ -260,14 +265,15 @@ impl Holdings {
             let age_ns = now_ns.saturating_sub(block.born_ns);
             let longest_ns = self.tallies.get(&block.site).map_or(0, |it| it.longest_life_ns);
             if age_ns < kept_after_ns.max(2 * longest_ns)
-                || suspicion(block.bytes) == Suspicion::None
+                || evidence(block.bytes) == LeakEvidence::None
             {
                 return true;
             }
             block.kept_after_us = (age_ns / 1000).clamp(1, u32::MAX.into()) as u32;
-            let rise =
-                kept.entry(block.site).or_insert(Rise { at_ns: block.born_ns, ..Rise::default() });
-            rise.is_doubtful |= suspicion(block.bytes) == Suspicion::Half;
+            let rise = kept
+                .entry(block.site)
+                .or_insert(SiteRise { at_ns: block.born_ns, ..SiteRise::default() });
+            rise.is_weak |= evidence(block.bytes) == LeakEvidence::Half;
             rise.kept_bytes = rise.kept_bytes.saturating_add(block.bytes);
             false
         });
@@ -279,33 +285,33 @@ impl Holdings {
                 tally.rises = 0;
             }
             let kept_bytes = tally.last.kept_bytes.saturating_add(rise.kept_bytes);
-            tally.last = Rise { recorded_ns: self.recorded_ns, kept_bytes, ..*rise };
+            tally.last = SiteRise { recorded_ns: self.recorded_ns, kept_bytes, ..*rise };
             if tally.rises == 0 {
-                (tally.first, tally.doubts) = (tally.last, 0);
+                (tally.first, tally.weak_rises) = (tally.last, 0);
             }
             tally.rises += 1;
-            tally.doubts += u32::from(rise.is_doubtful);
+            tally.weak_rises += u32::from(rise.is_weak);
         }
         !kept.is_empty()
     }
 
-    pub fn sites(&self) -> impl Iterator<Item = (SiteId, &Tally, Option<Growth>)> {
+    pub fn sites(&self) -> impl Iterator<Item = (SiteId, &SiteHoldings, Option<Growth>)> {
         let known =
             self.tallies.iter().filter(|(site, tally)| **site != NO_SITE && tally.live_count > 0);
         known.map(|(&site, tally)| (site, tally, tally.growth(self.recorded_ns)))
     }
 }
 
-impl Tally {
+impl SiteHoldings {
     fn is_confirmed(&self) -> bool {
-        2 * self.rises >= 2 * CONFIRMING_RISES + self.doubts
+        2 * self.rises >= 2 * CONFIRMING_RISES + self.weak_rises
     }
 
     fn growth(&self, recorded_ns: u64) -> Option<Growth> {
         let Self { first, last, rises, .. } = *self;
         let span_ns = last.recorded_ns - first.recorded_ns;
         if !self.is_confirmed()
-            || recorded_ns - last.recorded_ns > PATIENCE * span_ns / u64::from(rises - 1)
+            || recorded_ns - last.recorded_ns > MAX_QUIET_GAPS * span_ns / u64::from(rises - 1)
         {
             return None;
         }

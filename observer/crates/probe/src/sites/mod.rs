@@ -2,7 +2,7 @@
 
 mod allocator;
 mod holdings;
-mod hunts;
+mod leak_scans;
 mod runtime;
 mod stacks;
 #[cfg(test)]
@@ -15,16 +15,16 @@ use observer_host::target::View;
 use observer_model::{AllocatorOom, Body, MemoryKind, Pid, Pool, Runtime, SECOND_NS, Site};
 
 use self::allocator::Allocators;
-use self::holdings::{Catch, Holdings, Watch};
-use self::hunts::Hunts;
-use self::stacks::{NO_SITE, SiteId, Stacks};
-use super::Kit;
-use super::catalog::Operation;
-use super::event::Trace;
-use super::space::Space;
+use self::holdings::{LeakScanResult, PoolHoldings, Visibility};
+use self::leak_scans::LeakScanSchedule;
+use self::stacks::{NO_SITE, SiteId, StackTable};
+use crate::address_space::AddressSpace;
+use crate::catalog::Operation;
+use crate::context::ProbeContext;
+use crate::ebpf::event::CallTrace;
 
 const POOLS: [Pool; 4] = [Pool::Device, Pool::Pinned, Pool::Tensors, Pool::HostTensors];
-/// Of those that hold the most, and again of those that grow.
+/// A record lists this many of the sites that hold the most, and this many of those that grow.
 const LISTED: usize = 6;
 /// Stacks are long, so they are written less often as the job grows older.
 const PERIOD_NS: (u64, u64) = (SECOND_NS, 120 * SECOND_NS);
@@ -32,22 +32,22 @@ const REPORTS_SO_FAR: u64 = 10;
 const ADDRESSES_LAST_NS: u64 = 10 * SECOND_NS;
 
 #[derive(Default)]
-struct Written {
+struct LastSitesRecord {
     at_ns: u64,
     /// Each site with its live bytes, and whether it grows.
     sites: Vec<(SiteId, u64, bool)>,
 }
 
-pub(super) struct Sites {
+pub(crate) struct AllocationSites {
     pid: Pid,
     began_ns: u64,
-    stacks: Stacks,
+    stacks: StackTable,
     addresses_read_ns: u64,
     runtime: Option<Runtime>,
-    pools: [Holdings; POOLS.len()],
-    written: [Written; POOLS.len()],
+    pools: [PoolHoldings; POOLS.len()],
+    written: [LastSitesRecord; POOLS.len()],
     allocators: Allocators,
-    hunts: Hunts,
+    leak_scans: LeakScanSchedule,
     /// Tensor calls have gone unseen.
     is_sampled: bool,
     is_windowed: bool,
@@ -58,56 +58,56 @@ fn ordinal(device: u64) -> Option<u32> {
     (device as u8 != 0).then_some(((device >> 8) as i8).max(0) as u32)
 }
 
-impl Sites {
+impl AllocationSites {
     pub fn new(pid: Pid, now_ns: u64) -> Self {
         Self {
             pid,
             began_ns: now_ns,
-            stacks: Stacks::default(),
+            stacks: StackTable::default(),
             addresses_read_ns: now_ns,
             runtime: None,
             pools: Default::default(),
             written: Default::default(),
             allocators: Allocators::default(),
-            hunts: Hunts::default(),
+            leak_scans: LeakScanSchedule::default(),
             is_sampled: false,
             is_windowed: false,
         }
     }
 
     /// A forked child runs its parent's interpreter, at the same addresses.
-    pub fn inherit(&mut self, kit: &mut Kit, parent: &Self) {
+    pub fn inherit(&mut self, context: &mut ProbeContext, parent: &Self) {
         if let Some(interpreter) = parent.stacks.interpreter {
             self.stacks.interpreter = Some(interpreter);
-            kit.maps.set_python(self.pid, Some(interpreter.layout));
+            context.maps.set_python(self.pid, Some(interpreter.layout));
         }
     }
 
     /// Looks at what the process is written in, since it has loaded a library that matters.
-    pub fn inspect(&mut self, kit: &mut Kit, view: View) {
-        let Some(runtime) = runtime::inspect(kit, self.pid, view, &mut self.stacks.interpreter)
+    pub fn inspect(&mut self, context: &mut ProbeContext, view: View) {
+        let Some(runtime) = runtime::inspect(context, self.pid, view, &mut self.stacks.interpreter)
         else {
             return;
         };
         if self.runtime.replace(runtime.clone()).as_ref() != Some(&runtime) {
-            kit.emit(kit.clock.now_ns(), Body::Runtime(runtime));
+            context.emit(context.clock.now_ns(), Body::Runtime(runtime));
         }
     }
 
     /// Follows what the ledger made of a driver call, and gives a failure its stack.
     pub fn driver(
         &mut self,
-        kit: &mut Kit,
-        space: &mut Space,
+        context: &mut ProbeContext,
+        space: &mut AddressSpace,
         body: &mut Body,
-        trace: &Trace,
+        trace: &CallTrace,
         at_ns: u64,
     ) {
         match body {
             Body::Allocation(allocation) => {
                 let pool =
                     if allocation.kind == MemoryKind::Pinned { Pool::Pinned } else { Pool::Device };
-                match self.stacks.site(kit, space, trace) {
+                match self.stacks.site(context, space, trace) {
                     NO_SITE => self.pools[pool as usize].is_partial = true,
                     site => self.pools[pool as usize].allocate(
                         allocation.address,
@@ -121,9 +121,9 @@ impl Sites {
                 self.pools[..2].iter_mut().for_each(|it| it.free(free.address, 0, at_ns))
             }
             Body::CallFailed(failure) if failure.code == OUT_OF_MEMORY => {
-                let site = self.stacks.site(kit, space, trace);
+                let site = self.stacks.site(context, space, trace);
                 failure.stack = self.stacks.frames(&[site]).remove(0);
-                self.before_failure(kit, at_ns);
+                self.before_failure(context, at_ns);
             }
             _ => {}
         }
@@ -133,18 +133,18 @@ impl Sites {
     pub fn forget_device(&mut self) {
         for pool in [Pool::Device, Pool::Pinned] {
             let holdings = &mut self.pools[pool as usize];
-            *holdings = Holdings::default();
+            *holdings = PoolHoldings::default();
             holdings.is_partial = true;
         }
     }
 
     pub fn tensor(
         &mut self,
-        kit: &mut Kit,
-        space: &mut Space,
+        context: &mut ProbeContext,
+        space: &mut AddressSpace,
         operation: Operation,
         event: &CallEvent,
-        trace: &Trace,
+        trace: &CallTrace,
         at_ns: u64,
     ) {
         let [first, bytes, allocated, reserved] = event.operands;
@@ -159,8 +159,11 @@ impl Sites {
         let holdings = &mut self.pools[pool as usize];
         let is_allocation = bytes as i64 > 0;
         if is_allocation {
-            let site =
-                if holdings.follows(at_ns) { self.stacks.site(kit, space, trace) } else { NO_SITE };
+            let site = if holdings.follows(at_ns) {
+                self.stacks.site(context, space, trace)
+            } else {
+                NO_SITE
+            };
             holdings.allocate(first, bytes, site, at_ns);
         } else {
             holdings.free(first, bytes.wrapping_neg(), at_ns);
@@ -177,11 +180,11 @@ impl Sites {
 
     pub fn refused(
         &mut self,
-        kit: &mut Kit,
-        space: &mut Space,
+        context: &mut ProbeContext,
+        space: &mut AddressSpace,
         (operation, calls_before): (Operation, Option<u64>),
         event: &CallEvent,
-        trace: &Trace,
+        trace: &CallTrace,
         at_ns: u64,
     ) {
         let [device, requested_bytes, allocated, reserved] = event.operands;
@@ -189,11 +192,11 @@ impl Sites {
         if operation == Operation::TensorRefused && ordinal.is_none() {
             return;
         }
-        let site = self.stacks.site(kit, space, trace);
+        let site = self.stacks.site(context, space, trace);
         if ordinal.is_some() {
             self.allocators.note(ordinal, 0, allocated, Some(reserved), at_ns);
         }
-        self.before_failure(kit, at_ns);
+        self.before_failure(context, at_ns);
         let oom = AllocatorOom {
             pid: self.pid,
             tid: event.header.tid,
@@ -205,54 +208,62 @@ impl Sites {
             calls_before,
             is_foreign: false,
         };
-        kit.emit(at_ns, Body::AllocatorOom(oom.into()));
+        context.emit(at_ns, Body::AllocatorOom(oom.into()));
     }
 
-    fn before_failure(&mut self, kit: &mut Kit, at_ns: u64) {
-        self.report_allocators(kit, at_ns, true);
-        self.report_sites(kit, at_ns, SECOND_NS / 100);
+    fn before_failure(&mut self, context: &mut ProbeContext, at_ns: u64) {
+        self.report_allocators(context, at_ns, true);
+        self.report_sites(context, at_ns, SECOND_NS / 100);
     }
 
-    /// The probe time that the budget should set aside for the next hunt.
-    pub fn hunt_wanted(&self, now_ns: u64) -> Option<f64> {
-        self.hunts.wanted(now_ns)
+    /// The probe time that the budget should set aside for the next leak scan.
+    pub fn wanted_leak_scan_ns(&self, now_ns: u64) -> Option<f64> {
+        self.leak_scans.wanted(now_ns)
     }
 
-    /// `own_share` is the part of the hunt that has just ended, if one has, that was not probe time.
-    pub fn set_watch(&mut self, is_windowed: bool, is_hunting: bool, own_share: f64, now_ns: u64) {
-        let watch = match (is_windowed, is_hunting) {
-            (false, _) => Watch::Always,
-            (true, true) => Watch::Hunt { began_ns: now_ns },
-            (true, false) => Watch::Glimpses,
+    /// `own_share` is the part of the leak scan that has just ended, if one has, that was not probe
+    /// time.
+    pub fn set_visibility(
+        &mut self,
+        is_windowed: bool,
+        is_leak_scanning: bool,
+        own_share: f64,
+        now_ns: u64,
+    ) {
+        let visibility = match (is_windowed, is_leak_scanning) {
+            (false, _) => Visibility::Always,
+            (true, true) => Visibility::LeakScan { began_ns: now_ns },
+            (true, false) => Visibility::ShortWindows,
         };
         self.is_sampled |= is_windowed;
         self.is_windowed = is_windowed;
-        let catches = self.pools[2..].iter_mut().filter_map(|it| it.set_watch(watch, own_share));
-        let either = |a: Catch, b: Catch| Catch {
+        let results =
+            self.pools[2..].iter_mut().filter_map(|it| it.set_visibility(visibility, own_share));
+        let either = |a: LeakScanResult, b: LeakScanResult| LeakScanResult {
             any_rose: a.any_rose || b.any_rose,
             too_short: a.too_short || b.too_short,
         };
-        if let Some(catch) = catches.reduce(either) {
-            self.hunts.ended(catch, now_ns);
+        if let Some(result) = results.reduce(either) {
+            self.leak_scans.ended(result, now_ns);
         }
     }
 
     /// Frees went unseen, so a block that looks kept may not be.
     pub fn note_loss(&mut self) {
         self.is_sampled = true;
-        self.pools.iter_mut().for_each(Holdings::start_over);
+        self.pools.iter_mut().for_each(PoolHoldings::start_over);
     }
 
-    pub fn report_allocators(&mut self, kit: &mut Kit, at_ns: u64, at_once: bool) {
-        self.allocators.report(kit, self.pid, !self.is_sampled, at_ns, at_once);
+    pub fn report_allocators(&mut self, context: &mut ProbeContext, at_ns: u64, at_once: bool) {
+        self.allocators.report(context, self.pid, !self.is_sampled, at_ns, at_once);
     }
 
     /// About once a second.
-    pub fn report(&mut self, kit: &mut Kit, space: &mut Space, now_ns: u64) {
+    pub fn report(&mut self, context: &mut ProbeContext, space: &mut AddressSpace, now_ns: u64) {
         self.pools.iter_mut().for_each(|it| it.age(now_ns));
         if self.is_windowed {
             let host_bytes = space.view.private_bytes().unwrap_or(0);
-            self.hunts
+            self.leak_scans
                 .note_memory(host_bytes.saturating_add(self.allocators.peak_reserved_bytes()));
         }
         if now_ns >= self.addresses_read_ns + ADDRESSES_LAST_NS {
@@ -261,18 +272,22 @@ impl Sites {
             space.forget_code();
         }
         let period_ns = now_ns.saturating_sub(self.began_ns) / REPORTS_SO_FAR;
-        self.report_sites(kit, now_ns, period_ns.clamp(PERIOD_NS.0, PERIOD_NS.1) - SECOND_NS / 10);
+        self.report_sites(
+            context,
+            now_ns,
+            period_ns.clamp(PERIOD_NS.0, PERIOD_NS.1) - SECOND_NS / 10,
+        );
     }
 
-    pub fn finish(&mut self, kit: &mut Kit, at_ns: u64) {
-        self.report_allocators(kit, at_ns, true);
-        self.report_sites(kit, at_ns, 0);
-        kit.maps.set_python(self.pid, None);
+    pub fn finish(&mut self, context: &mut ProbeContext, at_ns: u64) {
+        self.report_allocators(context, at_ns, true);
+        self.report_sites(context, at_ns, 0);
+        context.maps.set_python(self.pid, None);
     }
 
     /// Writes the pools that have changed, unless they were written within `period_ns` and no other
     /// site has begun to grow.
-    fn report_sites(&mut self, kit: &mut Kit, at_ns: u64, period_ns: u64) {
+    fn report_sites(&mut self, context: &mut ProbeContext, at_ns: u64, period_ns: u64) {
         for ((holdings, written), pool) in self.pools.iter().zip(&mut self.written).zip(POOLS) {
             let mut all: Vec<_> = holdings.sites().collect();
             all.sort_by_key(|(id, _, growth)| (Reverse(growth.map(|it| it.bytes_per_second)), *id));
@@ -284,8 +299,8 @@ impl Sites {
                 .iter()
                 .map(|(id, tally, growth)| (*id, tally.live_bytes, growth.is_some()))
                 .collect();
-            let is_news = growing > written.sites.iter().filter(|it| it.2).count();
-            if brief == written.sites || !is_news && at_ns < written.at_ns + period_ns {
+            let has_changed = growing > written.sites.iter().filter(|it| it.2).count();
+            if brief == written.sites || !has_changed && at_ns < written.at_ns + period_ns {
                 continue;
             }
             let stacks = self.stacks.frames(&brief.iter().map(|it| it.0).collect::<Vec<_>>());
@@ -302,8 +317,8 @@ impl Sites {
                 exact: !holdings.is_partial,
                 sites: sites.collect(),
             };
-            kit.emit(at_ns, Body::Sites(sites));
-            *written = Written { at_ns, sites: brief };
+            context.emit(at_ns, Body::Sites(sites));
+            *written = LastSitesRecord { at_ns, sites: brief };
         }
     }
 }

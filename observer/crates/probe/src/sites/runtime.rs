@@ -4,7 +4,7 @@ use observer_host::python::{Interpreter, Unknown};
 use observer_host::target::{Mappings, View};
 use observer_model::{Pid, Runtime};
 
-use crate::Kit;
+use crate::context::ProbeContext;
 
 /// Frameworks that take memory in large pools and report nothing of what is in them, by a file that
 /// only they load.
@@ -13,7 +13,7 @@ const OPAQUE_POOLS: [(&str, &str); 2] =
 
 /// Also tells the kernel how to read the interpreter's frames. `None` if the process has gone.
 pub(super) fn inspect(
-    kit: &mut Kit,
+    context: &mut ProbeContext,
     pid: Pid,
     view: View,
     interpreter: &mut Option<Interpreter>,
@@ -25,7 +25,7 @@ pub(super) fn inspect(
         Err(Unknown(None)) => "unknown".into(),
     });
     *interpreter = found.and_then(Result::ok);
-    kit.maps.set_python(pid, interpreter.as_ref().map(|it| it.layout));
+    context.maps.set_python(pid, interpreter.as_ref().map(|it| it.layout));
     let loaded =
         OPAQUE_POOLS.iter().filter(|(_, file)| mappings.files().any(|it| it.path.contains(file)));
     let opaque_pools = loaded.map(|(name, _)| name.to_string()).collect();

@@ -9,9 +9,9 @@ use observer_host::python::{Code, Interpreter, Memory};
 use observer_host::target::Location;
 use observer_model::Frame;
 
-use crate::Kit;
-use crate::event::Trace;
-use crate::space::Space;
+use crate::address_space::AddressSpace;
+use crate::context::ProbeContext;
+use crate::ebpf::event::CallTrace;
 
 /// A large model has a few thousand stacks, made of a few hundred lines. About 4 MiB in all.
 const MAX_STACKS: usize = 8192;
@@ -25,31 +25,31 @@ pub(super) type SiteId = u32;
 pub(super) const NO_SITE: SiteId = 0;
 
 #[derive(PartialEq, Eq, Hash)]
-enum Key {
+enum FrameKey {
     Python(Frame),
     Native(Rc<str>, u64),
 }
 
-enum Place {
+enum StackEntry {
     Named(Frame),
     /// Symbols are looked up only for the few stacks that are written.
     Native(Location),
 }
 
 #[derive(Default)]
-pub(super) struct Stacks {
+pub(super) struct StackTable {
     pub interpreter: Option<Interpreter>,
-    places: Vec<Place>,
-    place_ids: HashMap<Key, u16>,
+    places: Vec<StackEntry>,
+    place_ids: HashMap<FrameKey, u16>,
     /// Site `n` is at `n - 1`.
     stacks: Vec<Rc<[u16]>>,
     site_ids: HashMap<Rc<[u16]>, SiteId>,
     /// What addresses meant when they were last read.
-    recent: Recent,
+    recent: AddressCache,
 }
 
 #[derive(Default)]
-struct Recent {
+struct AddressCache {
     hasher: RandomState,
     sites: HashMap<u64, SiteId>,
     codes: HashMap<(u64, u64), Option<Code>>,
@@ -57,20 +57,25 @@ struct Recent {
     memory: Option<Memory>,
 }
 
-impl Stacks {
+impl StackTable {
     /// Code can be unloaded, and other code take its address.
     pub fn forget_addresses(&mut self) {
-        self.recent = Recent::default();
+        self.recent = AddressCache::default();
     }
 
-    pub fn site(&mut self, kit: &mut Kit, space: &mut Space, trace: &Trace) -> SiteId {
+    pub fn site(
+        &mut self,
+        context: &mut ProbeContext,
+        space: &mut AddressSpace,
+        trace: &CallTrace,
+    ) -> SiteId {
         let (hash, locations) = match trace {
-            Trace::None => return NO_SITE,
-            Trace::Python(frames) => {
+            CallTrace::None => return NO_SITE,
+            CallTrace::Python(frames) => {
                 (self.recent.hasher.hash_one(bytemuck::cast_slice::<_, u8>(frames)), Vec::new())
             }
-            Trace::Native(stack) => {
-                let locations: Vec<_> = space.unwind(kit, *stack).collect();
+            CallTrace::Native(stack) => {
+                let locations: Vec<_> = space.unwind(context, *stack).collect();
                 let places = locations.iter().map(|it| (Rc::as_ptr(&it.path).addr(), it.address));
                 (self.recent.hasher.hash_one(places.collect::<Vec<_>>()), locations)
             }
@@ -82,14 +87,19 @@ impl Stacks {
             self.forget_addresses();
         }
         let places = match trace {
-            Trace::Python(frames) => self.python_places(space, frames),
+            CallTrace::Python(frames) => self.python_places(space, frames),
             _ => locations
                 .into_iter()
-                .map(|it| self.place(Key::Native(it.path.clone(), it.address), Place::Native(it)))
+                .map(|it| {
+                    self.place(
+                        FrameKey::Native(it.path.clone(), it.address),
+                        StackEntry::Native(it),
+                    )
+                })
                 .collect(),
         };
         let site = places.and_then(|it| self.number(it)).unwrap_or_else(|| {
-            kit.count("stacks_unread");
+            context.count("stacks_unread");
             NO_SITE
         });
         self.recent.sites.insert(hash, site);
@@ -97,8 +107,8 @@ impl Stacks {
     }
 
     /// The interpreter's own glue has no code object, and is left out.
-    fn python_places(&mut self, space: &Space, frames: &[PythonFrame]) -> Option<Vec<u16>> {
-        let Recent { codes, code_bytes, memory, .. } = &mut self.recent;
+    fn python_places(&mut self, space: &AddressSpace, frames: &[PythonFrame]) -> Option<Vec<u16>> {
+        let AddressCache { codes, code_bytes, memory, .. } = &mut self.recent;
         if memory.is_none() {
             *memory = Memory::open(space.view);
         }
@@ -117,10 +127,13 @@ impl Stacks {
                 None => {}
             }
         }
-        named.into_iter().map(|it| self.place(Key::Python(it.clone()), Place::Named(it))).collect()
+        named
+            .into_iter()
+            .map(|it| self.place(FrameKey::Python(it.clone()), StackEntry::Named(it)))
+            .collect()
     }
 
-    fn place(&mut self, key: Key, place: Place) -> Option<u16> {
+    fn place(&mut self, key: FrameKey, place: StackEntry) -> Option<u16> {
         if !self.place_ids.contains_key(&key) && self.places.len() >= MAX_PLACES {
             return None;
         }
@@ -145,23 +158,25 @@ impl Stacks {
     pub fn frames(&mut self, sites: &[SiteId]) -> Vec<Vec<Frame>> {
         let stack =
             |site: &SiteId| site.checked_sub(1).map_or(&[][..], |it| &self.stacks[it as usize]);
-        let mut unnamed: Vec<(usize, &Location)> = (sites
-            .iter()
-            .flat_map(stack)
-            .map(|&it| usize::from(it)))
-        .filter_map(|it| {
-            if let Place::Native(location) = &self.places[it] { Some((it, location)) } else { None }
-        })
-        .collect();
+        let mut unnamed: Vec<(usize, &Location)> =
+            (sites.iter().flat_map(stack).map(|&it| usize::from(it)))
+                .filter_map(|it| {
+                    if let StackEntry::Native(location) = &self.places[it] {
+                        Some((it, location))
+                    } else {
+                        None
+                    }
+                })
+                .collect();
         unnamed.sort_by_key(|(index, _)| *index);
         unnamed.dedup_by_key(|(index, _)| *index);
         let (indices, locations): (Vec<_>, Vec<_>) = unnamed.into_iter().unzip();
         for (index, mut frame) in indices.into_iter().zip(Location::frames(&locations)) {
             frame.function = frame.function.chars().take(MAX_NAME_CHARS).collect();
-            self.places[index] = Place::Named(frame);
+            self.places[index] = StackEntry::Named(frame);
         }
         let frame = |&place: &u16| {
-            if let Place::Named(it) = &self.places[usize::from(place)] {
+            if let StackEntry::Named(it) = &self.places[usize::from(place)] {
                 Some(it.clone())
             } else {
                 None

@@ -1,4 +1,4 @@
-//! Holdings against a modelled training loop, seen always or only in hunts.
+//! Leak detection against a modelled training loop, which is seen always or only in leak scans.
 
 use std::collections::VecDeque;
 
@@ -11,32 +11,39 @@ const CALL_NS: u64 = 10_000;
 const LEAKED_BYTES: u64 = 4096;
 
 #[derive(Clone, Copy)]
-struct Job {
+struct ModelJob {
     layers: u64,
     leaks: bool,
     /// How many steps' outputs it remembers, in a queue.
     history: usize,
     frees_have_sizes: bool,
-    is_hunted: bool,
+    is_leak_scanned: bool,
 }
 
 /// The sites that grow after fifteen seconds, with their rate as a share of the leak's.
-fn growing(job: Job, seed: u64) -> Vec<(SiteId, f64)> {
+fn growing(job: ModelJob, seed: u64) -> Vec<(SiteId, f64)> {
     let mut random = fastrand::Rng::with_seed(seed);
-    let (mut holdings, mut hunts) = (Holdings::default(), Hunts::default());
-    let (mut now_ns, mut change_ns, mut is_hunting) = (SECOND_NS, SECOND_NS, false);
-    if job.is_hunted {
-        holdings.set_watch(Watch::Glimpses, 1.0);
+    let (mut holdings, mut leak_scans) = (PoolHoldings::default(), LeakScanSchedule::default());
+    let (mut now_ns, mut change_ns, mut is_leak_scanning) = (SECOND_NS, SECOND_NS, false);
+    if job.is_leak_scanned {
+        holdings.set_visibility(Visibility::ShortWindows, 1.0);
     }
     let mut call = |address, bytes, site: Option<SiteId>| {
-        now_ns += if job.is_hunted { CALL_NS } else { 50 * CALL_NS };
-        if job.is_hunted && now_ns >= change_ns {
-            is_hunting = !is_hunting;
-            let watch = if is_hunting { Watch::Hunt { began_ns: now_ns } } else { Watch::Glimpses };
-            holdings.set_watch(watch, 1.0).into_iter().for_each(|it| hunts.ended(it, now_ns));
-            // A call costs 1.5 us, and hunts have half of a 1% budget.
-            let cost_ns = hunts.wanted(u64::MAX).unwrap();
-            let wait_ns = if is_hunting {
+        now_ns += if job.is_leak_scanned { CALL_NS } else { 50 * CALL_NS };
+        if job.is_leak_scanned && now_ns >= change_ns {
+            is_leak_scanning = !is_leak_scanning;
+            let visibility = if is_leak_scanning {
+                Visibility::LeakScan { began_ns: now_ns }
+            } else {
+                Visibility::ShortWindows
+            };
+            holdings
+                .set_visibility(visibility, 1.0)
+                .into_iter()
+                .for_each(|it| leak_scans.ended(it, now_ns));
+            // A call costs 1.5 us, and leak scans have half of a 1% budget.
+            let cost_ns = leak_scans.wanted(u64::MAX).unwrap();
+            let wait_ns = if is_leak_scanning {
                 cost_ns / 0.15
             } else {
                 cost_ns / 0.005 * (0.7 + 0.3 * random.f64())
@@ -44,7 +51,7 @@ fn growing(job: Job, seed: u64) -> Vec<(SiteId, f64)> {
             change_ns = now_ns + wait_ns as u64;
         }
         match site {
-            _ if job.is_hunted && !is_hunting => {}
+            _ if job.is_leak_scanned && !is_leak_scanning => {}
             Some(site) => holdings.allocate(address, bytes, site, now_ns),
             None => holdings.free(address, if job.frees_have_sizes { bytes } else { 0 }, now_ns),
         }
@@ -78,17 +85,17 @@ fn growing(job: Job, seed: u64) -> Vec<(SiteId, f64)> {
         .collect()
 }
 
-fn jobs(leaks: bool) -> impl Iterator<Item = (Job, u64)> {
+fn jobs(leaks: bool) -> impl Iterator<Item = (ModelJob, u64)> {
     (0..24).map(move |seed| {
         // Where frees have no size, a long queue in a job of long steps can pass for a leak.
         let (layers, queue) = [(20, 200), (200, 50), (800, 4)][seed % 3];
         let history = [0, queue][seed / 3 % 2];
-        let job = Job {
+        let job = ModelJob {
             layers,
             leaks,
             history,
             frees_have_sizes: seed / 6 % 2 == 0,
-            is_hunted: seed % 3 > 0 || seed >= 6,
+            is_leak_scanned: seed % 3 > 0 || seed >= 6,
         };
         (job, seed as u64)
     })
@@ -110,9 +117,14 @@ fn activations_and_a_bounded_queue_are_never_confirmed() {
 }
 
 #[test]
-fn a_step_longer_than_every_hunt_confirms_nothing_innocent() {
-    let job =
-        Job { layers: 20_000, leaks: false, history: 0, frees_have_sizes: true, is_hunted: true };
+fn a_step_longer_than_every_leak_scan_confirms_no_healthy_site() {
+    let job = ModelJob {
+        layers: 20_000,
+        leaks: false,
+        history: 0,
+        frees_have_sizes: true,
+        is_leak_scanned: true,
+    };
     for seed in 0..4 {
         assert_eq!(growing(job, seed), [], "seed {seed}");
     }

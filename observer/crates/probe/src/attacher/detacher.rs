@@ -1,0 +1,161 @@
+//! Detaching in the background. Closing a link waits for a grace period of the kernel's, and links
+//! that close side by side share one.
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use observer_host::target::View;
+
+use super::link::ProbeLink;
+use super::link_holder;
+
+/// Enough to close the `uprobe_multi` links of eight ranks at once.
+const MAX_THREADS: usize = 256;
+/// Perf links mostly close one at a time, under a lock of the kernel's.
+const MAX_PERF_THREADS: usize = 8;
+/// Longer than the time between two attaches of one library's probes.
+const PAUSE: Duration = Duration::from_millis(30);
+const STACK_BYTES: usize = 64 << 10;
+
+/// Tells an owner when all the links that it gave to the [`Detacher`] have gone. Each queued link
+/// holds a clone.
+#[derive(Clone, Default)]
+pub(crate) struct DetachProgress(Arc<AtomicU64>);
+
+impl DetachProgress {
+    pub fn all_closed(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
+    }
+
+    /// The longest that one of its perf links has taken to go, since this was last called. Such a
+    /// link loses its program at once, but keeps its breakpoint until it has gone.
+    pub fn take_lingering_ns(&self) -> u64 {
+        self.0.swap(0, Relaxed)
+    }
+}
+
+/// Closes links on background threads. Dropping it waits until every link is closed.
+#[derive(Default)]
+pub(crate) struct Detacher(Arc<DetacherState>);
+
+#[derive(Default)]
+struct DetacherState {
+    queue: Mutex<DetachQueue>,
+    idle: Condvar,
+}
+
+type QueuedLink = (ProbeLink, DetachProgress, Instant);
+
+#[derive(Default)]
+struct DetachQueue {
+    links: VecDeque<QueuedLink>,
+    threads: usize,
+    paused_at: Option<Instant>,
+    /// Links that stay for as long as a thread has a tracer.
+    until_untraced: Vec<(Vec<ProbeLink>, View)>,
+}
+
+impl Detacher {
+    pub fn close(&self, links: impl IntoIterator<Item = ProbeLink>, progress: &DetachProgress) {
+        self.enqueue(links, progress, VecDeque::push_back);
+    }
+
+    /// Closes these ahead of other links, because they cost a job time for as long as they stay.
+    pub fn close_first(
+        &self,
+        links: impl IntoIterator<Item = ProbeLink>,
+        progress: &DetachProgress,
+    ) {
+        self.enqueue(links, progress, VecDeque::push_front);
+    }
+
+    pub fn close_after_tracer(&self, links: Vec<ProbeLink>, thread: View) {
+        if !links.is_empty() {
+            self.0.lock().until_untraced.push((links, thread));
+        }
+    }
+
+    /// Closes the links that were waiting for a tracer which has now left.
+    pub fn close_untraced(&self) {
+        let free: Vec<_> =
+            self.0.lock().until_untraced.extract_if(.., |it| it.1.tracer().is_none()).collect();
+        self.close(free.into_iter().flat_map(|it| it.0), &DetachProgress::default());
+    }
+
+    fn enqueue(
+        &self,
+        links: impl IntoIterator<Item = ProbeLink>,
+        progress: &DetachProgress,
+        push: fn(&mut VecDeque<QueuedLink>, QueuedLink),
+    ) {
+        for link in links {
+            let limit = if link.is_slow_to_detach() { MAX_PERF_THREADS } else { MAX_THREADS };
+            let mut queue = self.0.lock();
+            push(&mut queue.links, (link, progress.clone(), Instant::now()));
+            if queue.threads < limit {
+                queue.threads += 1;
+                drop(queue);
+                let shared = self.0.clone();
+                let builder = thread::Builder::new().name("detach".into()).stack_size(STACK_BYTES);
+                if builder.spawn(move || shared.work()).is_err() {
+                    self.0.work();
+                }
+            }
+        }
+    }
+
+    pub fn backlog(&self) -> usize {
+        let queue = self.0.lock();
+        queue.links.len() + queue.threads
+    }
+
+    /// Stops closing for a moment. Attaching a perf link needs the same lock in the kernel, and
+    /// would otherwise wait its turn for every probe.
+    pub fn pause(&self) {
+        self.0.lock().paused_at = Some(Instant::now());
+    }
+}
+
+impl Drop for Detacher {
+    fn drop(&mut self) {
+        self.close_untraced();
+        let is_slow = self.0.lock().links.iter().any(|(link, ..)| link.is_slow_to_detach());
+        let _holder = is_slow.then(|| link_holder::start(&[]));
+        drop(self.0.idle.wait_while(self.0.lock(), |queue| queue.threads > 0));
+        let until_untraced = std::mem::take(&mut self.0.lock().until_untraced);
+        let traced = Vec::from_iter(until_untraced.iter().map(|it| it.1));
+        let _second_holder = (!until_untraced.is_empty()).then(|| link_holder::start(&traced));
+        drop(until_untraced);
+    }
+}
+
+impl DetacherState {
+    fn lock(&self) -> MutexGuard<'_, DetachQueue> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn work(&self) {
+        loop {
+            let mut queue = self.lock();
+            if queue.paused_at.is_some_and(|it| it.elapsed() < PAUSE) {
+                drop(queue);
+                thread::sleep(PAUSE);
+                continue;
+            }
+            let Some((link, progress, queued_at)) = queue.links.pop_front() else {
+                queue.threads -= 1;
+                return self.idle.notify_all();
+            };
+            drop(queue);
+            let is_slow_to_detach = link.is_slow_to_detach();
+            drop(link);
+            if is_slow_to_detach {
+                progress.0.fetch_max(queued_at.elapsed().as_nanos() as u64, Relaxed);
+            }
+        }
+    }
+}

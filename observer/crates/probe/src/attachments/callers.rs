@@ -1,0 +1,49 @@
+//! The probes on the places to which waiting calls return.
+
+use observer_ebpf::Group;
+
+use super::plan::LinkPart;
+use super::{Attachment, Attachments, GroupLink, discard};
+use crate::context::ProbeContext;
+use crate::library::ProbedLibrary;
+
+impl Attachments {
+    /// Attaches to the place to which a wait returns. False if that cannot be done.
+    pub fn add_caller(
+        &mut self,
+        context: &mut ProbeContext,
+        caller: ProbedLibrary,
+        return_address: u64,
+    ) -> bool {
+        let bias = caller.points.first().map(|it| return_address.wrapping_sub(it.address));
+        let Ok(attachment) = self.attach(context, caller.into(), bias) else { return false };
+        let is_probed = attachment.patched.is_empty();
+        self.callers.push(attachment);
+        is_probed
+    }
+
+    /// Removes the probes from the return instructions of a group's functions, once each of their
+    /// callers has a probe.
+    pub fn end_in_callers(&mut self, context: &ProbeContext, group: Group) {
+        self.ending_in_callers.push(group);
+        if self.frozen_for().is_some() {
+            return;
+        }
+        for attachment in &mut self.list {
+            let cold = |it: &mut GroupLink| (it.group, it.part) == (group, LinkPart::ColdExits);
+            let links = attachment.links.extract_if(.., cold).map(|it| it.link);
+            context.attacher.detacher.close_first(links, &self.closing);
+        }
+    }
+
+    /// Removes the probes in callers whose file was overwritten, since their offsets no longer mean
+    /// anything. Returns the callers' return addresses.
+    pub fn remove_overwritten_callers(&mut self, context: &ProbeContext) -> Vec<u64> {
+        let stale: Vec<_> = self.callers.extract_if(.., |it| !it.library.is_current()).collect();
+        let address =
+            |it: &Attachment| Some(it.bias?.wrapping_add(it.library.points.first()?.address));
+        let addresses = stale.iter().filter_map(address).collect();
+        discard(context, stale, None);
+        addresses
+    }
+}

@@ -1,0 +1,196 @@
+//! Making and closing links, so that exactly the wanted groups of probes are attached.
+
+use std::collections::BTreeSet;
+use std::error::Error;
+use std::rc::Rc;
+
+use observer_ebpf::Group;
+use observer_host::target::View;
+
+use super::plan::LinkPart;
+use super::{Attachment, Attachments, GroupLink, group_of, plan};
+use crate::attacher::{ProbeBatch, ProbeTarget};
+use crate::context::ProbeContext;
+use crate::library::ProbedLibrary;
+
+/// Perf links can be made faster than the kernel closes them. Closing this many takes it about five
+/// minutes.
+const MAX_CLOSING: usize = 4096;
+/// A group's generation tells calls that began before it was last detached. A cookie has room for
+/// this many generations.
+const GENERATIONS: u16 = 1 << 10;
+
+impl Attachments {
+    pub(super) fn attach(
+        &mut self,
+        context: &mut ProbeContext,
+        library: Rc<ProbedLibrary>,
+        bias: Option<u64>,
+    ) -> Result<Attachment, Box<dyn Error>> {
+        if context.attacher.detacher.backlog() > MAX_CLOSING {
+            return Err("the probes of too many earlier processes are still being detached".into());
+        }
+        self.check_thread(context, self.view());
+        let (patched, groups, links) = Default::default();
+        let mut attachment =
+            Attachment { library, since_ns: 0, is_mapped: false, bias, patched, groups, links };
+        if let Err(cause) = self.link_missing(context, &mut attachment) {
+            self.close(context, attachment.links);
+            return Err(cause);
+        }
+        attachment.since_ns = context.clock.now_ns();
+        Ok(attachment)
+    }
+
+    /// Leaves exactly these groups detached.
+    pub fn set_detached(&mut self, context: &mut ProbeContext, detached: Vec<Group>) {
+        self.detached = detached;
+        self.reconcile(context);
+    }
+
+    fn is_wanted(&self, group: Group) -> bool {
+        self.debugged.is_none() && !self.detached.contains(&group)
+    }
+
+    /// Attaches the groups that are wanted, and detaches the others.
+    pub(super) fn reconcile(&mut self, context: &mut ProbeContext) {
+        if self.frozen_for().is_some() {
+            return;
+        }
+        for &group in Group::ALL {
+            let is_attached = self.list.iter().any(|it| it.groups.contains(&group));
+            if is_attached && !self.is_wanted(group) {
+                let generation = &mut self.generations[group as usize];
+                *generation = (*generation + 1) % GENERATIONS;
+            }
+        }
+        self.relink(context, |this, context, attachment| {
+            attachment.groups.retain(|&it| this.is_wanted(it));
+            let leaving = attachment.links.extract_if(.., |it| !this.is_wanted(it.group));
+            context.attacher.detacher.close_first(leaving.map(|it| it.link), &this.closing);
+            this.link_missing(context, attachment)
+        });
+    }
+
+    /// Moves the probes to another thread if this one was their anchor. Returns true if that left a
+    /// gap.
+    pub fn thread_exited(&mut self, context: &mut ProbeContext, tid: u32) -> bool {
+        if tid != self.anchor {
+            return false;
+        }
+        self.has_lost_main_thread = true;
+        let Some(view) = View::threads(self.pid).find(|it| it.tid != tid && it.has_memory()) else {
+            return false;
+        };
+        self.anchor = view.tid;
+        if self.debugged.is_some() {
+            return false;
+        }
+        self.relink(context, |this, context, attachment| {
+            let old: Vec<_> =
+                attachment.links.extract_if(.., |held| held.link.needs_anchor()).collect();
+            let mut groups = attachment.groups.clone().into_iter();
+            let linked = groups.try_for_each(|group| this.link(context, attachment, group, false));
+            this.close(context, old);
+            linked
+        });
+        context.attacher.misses_calls_without_anchor()
+    }
+
+    fn relink(
+        &mut self,
+        context: &mut ProbeContext,
+        mut change: impl FnMut(
+            &mut Self,
+            &mut ProbeContext,
+            &mut Attachment,
+        ) -> Result<(), Box<dyn Error>>,
+    ) {
+        // Callers come first, so that no call is entered before there is a probe at its end.
+        let (mut callers, mut list) =
+            (std::mem::take(&mut self.callers), std::mem::take(&mut self.list));
+        for attachment in callers.iter_mut().chain(&mut list) {
+            // It attached before, so the usual cause is that the process has just exited.
+            if change(self, context, attachment).is_err() && self.view().has_memory() {
+                context.count("reattach_failed");
+                for point in &attachment.library.points {
+                    let reason = "some probes could not be attached again".into();
+                    self.note_outage(context, attachment.library.api, group_of(point), reason);
+                }
+            }
+        }
+        (self.callers, self.list) = (callers, list);
+    }
+
+    fn link_missing(
+        &mut self,
+        context: &mut ProbeContext,
+        attachment: &mut Attachment,
+    ) -> Result<(), Box<dyn Error>> {
+        let has = |group| attachment.library.points.iter().any(|it| group_of(it) == group);
+        let mut missing = Group::ALL.to_vec();
+        missing.retain(|&it| self.is_wanted(it) && !attachment.groups.contains(&it) && has(it));
+        // A file that was overwritten, and is not a mapped library, is about to be removed.
+        if missing.is_empty() || !attachment.is_mapped && !attachment.library.is_current() {
+            return Ok(());
+        }
+        attachment.library.file().check_answers()?;
+        if attachment.is_mapped || attachment.bias.is_some() {
+            let patched =
+                attachment.find_patches(self.view(), |it| missing.contains(&group_of(it)))?;
+            self.note_patches(context, attachment, patched);
+        }
+        for group in missing {
+            attachment.groups.push(group);
+            self.link(context, attachment, group, true)?;
+        }
+        Ok(())
+    }
+
+    /// Makes the links of one group. `is_new` is false if they only have to be tied to a new anchor
+    /// thread.
+    fn link(
+        &self,
+        context: &mut ProbeContext,
+        attachment: &mut Attachment,
+        group: Group,
+        is_new: bool,
+    ) -> Result<(), Box<dyn Error>> {
+        let Attachment { library, patched, links, .. } = attachment;
+        let path = library.file().own_path();
+        for part in LinkPart::ALL {
+            if part == LinkPart::ColdExits && self.ending_in_callers.contains(&group) {
+                continue;
+            }
+            let points = library.points.iter().enumerate();
+            let points =
+                points.filter(|(index, it)| group_of(it) == group && !patched.contains(index));
+            let policy = context.attacher.end_policy();
+            let probes = points
+                .flat_map(|(_, point)| plan::probes(point, part, self.pid, policy, &context.costs));
+            let generation = self.generations[group as usize];
+            // The forms of one function can share a return.
+            let probes: BTreeSet<_> =
+                probes.map(|(offset, it)| (offset, it.of_generation(generation).0)).collect();
+            let batch = ProbeBatch {
+                program: part.program(),
+                path: &path,
+                probes: &Vec::from_iter(probes),
+            };
+            let (target, mut made) =
+                (ProbeTarget { pid: self.pid, anchor: self.anchor }, Vec::new());
+            let result = if is_new {
+                context.attacher.attach(&batch, target, &mut made)
+            } else {
+                context.attacher.anchor(&batch, target, &mut made)
+            };
+            links.extend(made.into_iter().map(|link| GroupLink { group, part, link }));
+            result?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn close(&self, context: &ProbeContext, links: impl IntoIterator<Item = GroupLink>) {
+        context.attacher.detacher.close(links.into_iter().map(|it| it.link), &self.closing);
+    }
+}
