@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use observer_capture::session;
 use observer_host::{Clock, source};
-use observer_probe::{Options, Probes};
+use observer_probe::{ProbeOptions, Probes};
 use observer_report::check::Check;
 
 use super::capture::DEFAULT_OUT;
@@ -22,7 +22,7 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<u8, Error> {
-    let probes = Probes::load(Options::default(), Clock::start());
+    let probes = Probes::load(ProbeOptions::default(), Clock::start());
     let mut health = match &probes {
         Ok(probes) => probes.health().to_vec(),
         Err(error) => vec![session::without_ebpf(Some(error))],
@@ -33,7 +33,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8, Error> {
     let check = Check {
         kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
         ebpf: probes.is_ok(),
-        hit_cost_ns: probes.as_ref().ok().and_then(|it| it.overhead(None).hit_cost_ns),
+        hit_cost_ns: probes.as_ref().ok().and_then(|probes| probes.overhead(None).hit_cost_ns),
         sources: health,
         devices: survey.devices,
     };

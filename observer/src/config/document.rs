@@ -1,4 +1,7 @@
 //! A TOML file's values, each of which can say where it is and what is wrong with it.
+//!
+//! The toml crate parses the file. Its values are read here and not through serde, because an error
+//! must give the dotted key and the line, and because a label such as `1.10` must keep its digits.
 
 use std::fmt::Display;
 use std::fs::{
@@ -10,28 +13,29 @@ use std::path::Path;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-/// A hundred times a file with every key and its comments.
+/// This is a hundred times the size of a file with every key and its comments.
 const MAX_FILE_BYTES: u64 = 256 << 10;
-/// Of a key or a value in a message, which must stay one readable line.
+/// The most of a key or a value that a message quotes, since it must stay one readable line.
 const MAX_QUOTED_BYTES: usize = 80;
 
-pub(super) struct Document<'a> {
+pub(super) struct ConfigDocument<'a> {
     path: &'a Path,
     text: String,
 }
 
 /// A value, with the dotted key that leads to it.
 #[derive(Clone)]
-pub(super) struct Item<'a> {
-    document: &'a Document<'a>,
+pub(super) struct ConfigValue<'a> {
+    document: &'a ConfigDocument<'a>,
     key: String,
     value: &'a Spanned<DeValue<'a>>,
 }
 
-impl<'a> Document<'a> {
+impl<'a> ConfigDocument<'a> {
     pub fn read(path: &'a Path) -> Result<Self, String> {
         let fail = |cause: &dyn Display| format!("cannot read {}: {cause}", path.display());
-        // Before it is opened, which for a pipe would block. Nor could a reload read a pipe again.
+        // The kind is checked first, because opening a pipe would block, and a reload could not
+        // read it again.
         match fs::metadata(path).map_err(|it| fail(&it))? {
             kind if kind.is_file() => {}
             kind if kind.is_dir() => return Err(fail(&"it is a folder; name the file in it")),
@@ -49,15 +53,18 @@ impl<'a> Document<'a> {
         Ok(Self { path, text: text.ok_or_else(|| fail(&advice))? })
     }
 
-    /// Shows the whole file, as a table, to `read`.
-    pub fn parse<T>(&self, read: impl FnOnce(Item) -> Result<T, String>) -> Result<T, String> {
+    /// Parses the file, and passes its top-level table to `read`.
+    pub fn parse<T>(
+        &self,
+        read: impl FnOnce(ConfigValue) -> Result<T, String>,
+    ) -> Result<T, String> {
         let table = DeTable::parse(&self.text).map_err(|error| {
             let at = error.span().map_or(0, |it| it.start);
             let line = self.text.lines().nth(self.line(at) - 1).unwrap_or_default();
             self.problem(at, &format!("{}, in `{}`", error.message(), shortened(line.trim())))
         })?;
         let value = Spanned::new(table.span(), DeValue::Table(table.into_inner()));
-        read(Item { document: self, key: String::new(), value: &value })
+        read(ConfigValue { document: self, key: String::new(), value: &value })
     }
 
     fn line(&self, at: usize) -> usize {
@@ -69,7 +76,7 @@ impl<'a> Document<'a> {
     }
 }
 
-impl<'a> Item<'a> {
+impl<'a> ConfigValue<'a> {
     pub fn problem(&self, cause: &str) -> String {
         let cause = format!("{}: {cause}", shortened(&self.key));
         self.document.problem(self.value.span().start, &cause)
@@ -100,7 +107,7 @@ impl<'a> Item<'a> {
         Ok(entries)
     }
 
-    /// A list's values. One value is a list of itself.
+    /// The values of a list. A single value counts as a list of one.
     pub fn each(&self, at_most: usize) -> Result<Vec<Self>, String> {
         let Some(list) = self.value.get_ref().as_array() else { return Ok(vec![self.clone()]) };
         if list.len() > at_most {
@@ -113,13 +120,13 @@ impl<'a> Item<'a> {
         self.value.get_ref().as_bool().ok_or_else(|| self.mismatch("true or false"))
     }
 
-    /// Text in quotes, through an option's parser.
+    /// Passes a quoted string to an option's parser.
     pub fn text<T>(&self, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<T, String> {
         self.value.get_ref().as_str().ok_or_else(|| self.mismatch("text in quotes"))?;
         self.scalar(parse)
     }
 
-    /// The same, or a number as it would be typed after the option.
+    /// Passes a quoted string, or a number as it was typed, to an option's parser.
     pub fn scalar<T>(&self, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<T, String> {
         let text = match self.value.get_ref() {
             DeValue::String(text) => text.to_string(),

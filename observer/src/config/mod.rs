@@ -12,7 +12,7 @@ use std::path::Path;
 use observer_capture::agent::Rules;
 use observer_host::target::Naming;
 
-use self::document::{Document, Item};
+use self::document::{ConfigDocument, ConfigValue};
 use super::{capture, values};
 
 /// Keys that must come before the first table.
@@ -30,16 +30,17 @@ const SETTINGS: [&str; 11] = [
     "node_root",
 ];
 const OTHER_KEYS: &str = "job_id, run_id, [labels], [variables], [include] and [exclude]";
-/// Each is kept with every session.
+/// The most labels. Each is kept with every session.
 const MAX_LABELS: usize = 64;
-/// Each is tried on every new GPU process, on the thread that drains the kernel's ring.
+/// The most entries in a rule's list. Each is tried on every new GPU process, on the thread that
+/// drains the kernel's ring.
 const MAX_LIST_ENTRIES: usize = 1024;
-/// Each job has a thread and open files.
+/// The highest `max_jobs`. Each job has a thread and open files.
 const MOST_JOBS: usize = 1024;
 
 /// What the file says. What it leaves out is `None`, or as by default.
 #[derive(Default)]
-pub(super) struct File {
+pub(super) struct ConfigFile {
     pub enabled: Option<bool>,
     pub max_jobs: Option<usize>,
     /// It says `no_ebpf = false`, and does not just leave it out.
@@ -48,11 +49,13 @@ pub(super) struct File {
     pub rules: Rules,
 }
 
-impl File {
+pub(super) use self::ConfigFile as File; // TEMPORARY
+
+impl ConfigFile {
     /// `node_root` is the option's, which says whose users the rules name. The error is one line
     /// that names the file and the cause.
     pub fn read(path: &Path, node_root: Option<&Path>) -> Result<Self, String> {
-        Document::read(path)?.parse(|whole| {
+        ConfigDocument::read(path)?.parse(|whole| {
             let (mut file, mut seen) = (Self::default(), BTreeSet::new());
             let (lists, others): (Vec<_>, Vec<_>) =
                 whole.entries()?.into_iter().partition(|it| matches!(it.0, "include" | "exclude"));
@@ -71,7 +74,7 @@ impl File {
         })
     }
 
-    fn set(&mut self, key: &str, item: &Item) -> Result<(), String> {
+    fn set(&mut self, key: &str, item: &ConfigValue) -> Result<(), String> {
         let capture = &mut self.capture;
         match key {
             "enabled" => self.enabled = Some(item.flag()?),
@@ -112,16 +115,28 @@ impl File {
 fn add_rules(
     rules: &mut Rules,
     excludes: bool,
-    item: &Item,
+    item: &ConfigValue,
     node_root: &Path,
 ) -> Result<(), String> {
     let list = if excludes { &mut rules.exclude } else { &mut rules.include };
     for (key, item) in table(item)? {
-        let mut each = item.each(MAX_LIST_ENTRIES)?.into_iter();
+        let values = item.each(MAX_LIST_ENTRIES)?;
         match key.as_str() {
-            "cgroups" => each.try_for_each(|it| it.text(|it| list.add_cgroup(it)))?,
-            "users" => each.try_for_each(|it| it.scalar(|it| list.add_user(it, node_root)))?,
-            "commands" => each.try_for_each(|it| it.text(|it| list.add_command(it)))?,
+            "cgroups" => {
+                for value in values {
+                    value.text(|cgroup| list.add_cgroup(cgroup))?;
+                }
+            }
+            "users" => {
+                for value in values {
+                    value.scalar(|user| list.add_user(user, node_root))?;
+                }
+            }
+            "commands" => {
+                for value in values {
+                    value.text(|pattern| list.add_command(pattern))?;
+                }
+            }
             "monitors" if excludes => rules.observes_monitors = !item.flag()?,
             _ if excludes => return Err(unknown(&item, "cgroups, users, commands and monitors")),
             _ => return Err(unknown(&item, "cgroups, users and commands")),
@@ -130,14 +145,14 @@ fn add_rules(
     Ok(())
 }
 
-/// A setting that is added at the end of the file lands in its last table, and must not silently
-/// become a label.
-fn table<'a>(item: &Item<'a>) -> Result<Vec<(String, Item<'a>)>, String> {
+/// A table's entries. A setting that is added at the end of the file lands in its last table, and
+/// is refused so that it does not silently become a label.
+fn table<'a>(item: &ConfigValue<'a>) -> Result<Vec<(String, ConfigValue<'a>)>, String> {
     let entries = item.entries()?;
     if entries.len() > MAX_LABELS {
         return Err(item.problem(&format!("it has more than {MAX_LABELS} keys")));
     }
-    let checked = |(key, item): (&str, Item<'a>)| {
+    let checked = |(key, item): (&str, ConfigValue<'a>)| {
         if SETTINGS.contains(&key.replace('-', "_").as_str()) {
             return Err(item.problem("this is a setting; move it above the first [table]"));
         }
@@ -146,8 +161,9 @@ fn table<'a>(item: &Item<'a>) -> Result<Vec<(String, Item<'a>)>, String> {
     entries.into_iter().map(checked).collect()
 }
 
-/// The same for a rule whose own table is still commented out, which would silently exclude nothing.
-fn keys<'a>(item: &Item<'a>) -> Result<Vec<(String, Item<'a>)>, String> {
+/// The entries of `[labels]` or `[variables]`. A rule lands there if its own table is still
+/// commented out, and is refused because it would silently exclude nothing.
+fn keys<'a>(item: &ConfigValue<'a>) -> Result<Vec<(String, ConfigValue<'a>)>, String> {
     let entries = table(item)?;
     match entries.iter().find(|it| matches!(&*it.0, "cgroups" | "users" | "commands")) {
         Some((_, item)) => Err(item.problem("this is a rule; put [include] or [exclude] above it")),
@@ -155,7 +171,7 @@ fn keys<'a>(item: &Item<'a>) -> Result<Vec<(String, Item<'a>)>, String> {
     }
 }
 
-fn unknown(item: &Item, keys: &str) -> String {
+fn unknown(item: &ConfigValue, keys: &str) -> String {
     item.problem(&format!("unknown key; the keys here are {keys}"))
 }
 

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use clap::Parser;
 use observer_capture::agent::Config;
-use observer_host::target::{Invocation, Origin};
+use observer_host::target::{Invocation, ProcessOrigin};
 
 use super::*;
 use crate::{Arguments, Command};
@@ -69,7 +69,7 @@ fn an_option_wins_even_when_it_gives_the_default() {
         --label job_id=8 --run-id s --label release=2";
     assert_eq!(described(FILE, options), described("", options));
     let settings = config(FILE, "--label team=a").unwrap().settings;
-    let labels = settings.naming.names(&Origin::default(), &Invocation::default()).labels;
+    let labels = settings.naming.names(&ProcessOrigin::default(), &Invocation::default()).labels;
     assert_eq!((labels.len(), settings.interval), (2, Duration::from_millis(500)));
 }
 
@@ -125,6 +125,6 @@ fn what_is_no_small_utf8_file_is_refused_by_its_cause() {
     rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RUSR).unwrap();
     let missing = folder.path().join("none");
     for (path, cause) in [(folder.path(), "a folder"), (&pipe, "a pipe"), (&missing, "No such")] {
-        assert!(File::read(path, None).err().unwrap().contains(cause), "{cause}");
+        assert!(ConfigFile::read(path, None).err().unwrap().contains(cause), "{cause}");
     }
 }

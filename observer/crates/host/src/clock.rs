@@ -24,7 +24,7 @@ impl Clock {
         monotonic_ns().wrapping_add(self.offset_ns)
     }
 
-    /// Puts a reading of eBPF's on this axis. That is `CLOCK_MONOTONIC` outside any time namespace.
+    /// Converts a time from an eBPF program, which is `CLOCK_MONOTONIC` outside any time namespace.
     pub fn at_monotonic(self, monotonic_ns: u64) -> u64 {
         monotonic_ns.wrapping_add_signed(self.namespace_ns).wrapping_add(self.offset_ns)
     }
@@ -40,9 +40,27 @@ fn wall_ns() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
 }
 
-/// For what outlives a clock.
+/// The monotonic time, for state that lives longer than one session's [`Clock`].
 pub fn monotonic_ns() -> u64 {
-    let time = clock_gettime(ClockId::Monotonic);
+    read_ns(ClockId::Monotonic)
+}
+
+/// The time since boot, which is the scale of a process's start time in procfs.
+pub(crate) fn boottime_ns() -> u64 {
+    read_ns(ClockId::Boottime)
+}
+
+/// The unit of times in procfs.
+pub(crate) fn tick_ns() -> u64 {
+    SECOND_NS / rustix::param::clock_ticks_per_second()
+}
+
+pub(crate) fn ticks_since_boot() -> u64 {
+    boottime_ns() / tick_ns()
+}
+
+fn read_ns(clock: ClockId) -> u64 {
+    let time = clock_gettime(clock);
     time.tv_sec as u64 * SECOND_NS + time.tv_nsec as u64
 }
 

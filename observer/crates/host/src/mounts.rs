@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use procfs::process::MountInfo;
 
-use crate::target::View;
+use crate::target::ProcView;
 use crate::text;
 
 /// The most that is read of an observed process's table. It holds thousands of mounts.
@@ -44,7 +44,7 @@ pub fn own() -> io::Result<Vec<Mount>> {
 }
 
 /// The mounts that an observed process sees. The list is empty if its table cannot be read.
-pub fn of(view: View) -> Vec<Mount> {
+pub fn of(view: ProcView) -> Vec<Mount> {
     let table = view.read("mountinfo", MAX_TARGET_TABLE_BYTES).unwrap_or_default();
     parse(&String::from_utf8_lossy(&table))
 }

@@ -1,15 +1,16 @@
-//! Reading and parsing the kernel's small text files.
+//! Reading the kernel's small text files, and picking single figures out of them.
+//!
+//! The procfs crate parses `stat`, `io`, `diskstats`, pressure and mount lines. It has no parser
+//! for cgroup or sysfs files, and it refuses a whole `meminfo` or `status` that lacks one key. It also
+//! cuts a thread's name at its first colon. So files of `key value` lines are searched here.
 
-use std::fs::{
-    File, {self},
-};
-use std::io::{
-    Read, {self},
-};
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 use std::str::FromStr;
+use std::{fs, io};
 
-/// Above `mountinfo` on a crowded Kubernetes node, the largest file that we read whole.
+/// More than `mountinfo` on a busy Kubernetes node, which is the largest file that we read whole.
 const MAX_FILE_BYTES: usize = 8 << 20;
 
 /// More CPUs than Linux supports, so that a corrupt list cannot make a huge one.
@@ -94,10 +95,38 @@ pub(crate) fn numbered(directory: impl AsRef<Path>, prefix: &str) -> Vec<u32> {
 }
 
 /// A name that the target chose, made safe for a terminal.
-pub(crate) fn printable(name: &str) -> String {
+pub(crate) fn replace_controls(name: &str) -> String {
     name.replace(char::is_control, "\u{fffd}")
 }
 
 pub(crate) fn page_bytes() -> u64 {
     rustix::param::page_size() as u64
+}
+
+/// The text before the first NUL.
+pub fn c_text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use observer_model::testing::seeded;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(seeded(256))]
+
+        #[test]
+        fn a_key_is_not_mistaken_for_a_longer_one(key in "[a-z]{1,6}", value: u64, other: u64) {
+            let text = format!("{key}_total {other}\nx{key} {other}\n{key}:\t {value} kB\n");
+            prop_assert_eq!(field(&text, &key), Some(value));
+        }
+
+        #[test]
+        fn any_list_is_bounded(text in "([0-9]{1,10}[-,x]){0,6}[0-9]{1,10}") {
+            prop_assert!(list(&text).len() <= MAX_LIST_ENTRIES);
+        }
+    }
 }

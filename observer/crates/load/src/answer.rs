@@ -50,13 +50,13 @@ impl StreamedAnswer {
         !self.texts_ns.is_empty()
     }
 
-    /// Those that may have been tokens.
+    /// The number of events that may have been tokens.
     pub fn events(&self) -> usize {
         self.texts_ns.len() + self.leading_ns.len() + self.later_ns.len()
     }
 
     /// Sets the request's token times, and its count unless the server gave one.
-    pub fn settle(self, request: &mut Request, max_tokens: u32) {
+    pub fn fill_request(self, request: &mut Request, max_tokens: u32) {
         let Self { texts_ns, leading_ns, later_ns, finish_ns, unsent_reasoning, .. } = self;
         let counted = request.output.from_server.then_some(request.output.count);
         let sent = counted.map(|it| it.saturating_sub(unsent_reasoning) as usize);
@@ -92,7 +92,7 @@ mod tests {
 
     /// One character for each 20 ms: `t` is text, `e` an empty event, and `.` silence. The stream
     /// opens with an empty event, and ends with the last character.
-    fn settled(script: &str, counted: Option<u32>, unsent_reasoning: u32) -> Request {
+    fn filled(script: &str, counted: Option<u32>, unsent_reasoning: u32) -> Request {
         let mut answer = StreamedAnswer { unsent_reasoning, ..Default::default() };
         answer.push(0, Content::Empty, false);
         for (kind, step) in script.chars().zip(1..).filter(|it| it.0 != '.') {
@@ -102,7 +102,7 @@ mod tests {
         answer.push(script.len() as u64 * STEP_NS, Content::Empty, true);
         let output = Tokens { count: counted.unwrap_or(0), from_server: counted.is_some() };
         let mut request = Request { output, ..Request::default() };
-        answer.settle(&mut request, 64);
+        answer.fill_request(&mut request, 64);
         request
     }
 
@@ -121,17 +121,17 @@ mod tests {
             ("a late end", "ttt.....", Some(3), 0, 3, 20.0),
             ("reasoning that is not sent", ".....ttt", Some(8), 5, 8, 120.0),
         ] {
-            let request = settled(script, counted, unsent);
+            let request = filled(script, counted, unsent);
             let figures = (request.output.count, request.ttft_ms(), request.tpot_ms());
             assert_eq!(figures, (tokens, Some(ttft_ms), Some(20.0)), "{why}");
         }
-        assert_eq!(settled("tteee", Some(5), 0).gaps_us, [20_000; 4]);
+        assert_eq!(filled("tteee", Some(5), 0).gaps_us, [20_000; 4]);
     }
 
     #[test]
     fn empty_events_alone_are_no_tokens_unless_the_server_counts_them() {
         for (script, counted) in [("", None), ("", Some(64)), ("eee", None), ("eee", Some(0))] {
-            assert_eq!(settled(script, counted, 0).first_token_ns, None, "{script} {counted:?}");
+            assert_eq!(filled(script, counted, 0).first_token_ns, None, "{script} {counted:?}");
         }
     }
 
@@ -144,7 +144,7 @@ mod tests {
             counted in prop::option::of(0..100u32),
             unsent in 0..100u32,
         ) {
-            let request = settled(&script, counted, unsent);
+            let request = filled(&script, counted, unsent);
             prop_assert!(request.first_token_ns <= request.last_token_ns);
             prop_assert!(request.first_token_ns.is_some() || !script.contains('t'));
             prop_assert!(request.tpot_ms().is_none_or(|it| it > 0.0 && it.is_finite()));

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use super::file;
+use crate::file;
 
 const RATES: std::ops::RangeInclusive<f64> = 0.001..=100_000.0;
 /// Longer than any replay, and far from an overflow.
@@ -18,11 +18,11 @@ pub enum Arrival {
     Fixed(Vec<f64>),
     Poisson(Vec<f64>),
     Burst(u32, Duration),
-    Trace(Vec<Due>),
+    Trace(Vec<ScheduledRequest>),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
-pub struct Due {
+pub struct ScheduledRequest {
     /// From the start of the case.
     pub offset_ns: u64,
     pub input_length: Option<u32>,
@@ -30,7 +30,7 @@ pub struct Due {
 }
 
 impl Arrival {
-    /// Gives the file, if `text` names one.
+    /// Returns the file, if `text` names one.
     pub fn file(text: &str) -> Option<&Path> {
         text.trim().strip_prefix("trace:").map(Path::new)
     }
@@ -84,7 +84,12 @@ impl Arrival {
         }
     }
 
-    pub(super) fn schedule(&self, rate: Option<f64>, requests: u32, seed: u64) -> Vec<Due> {
+    pub(super) fn schedule(
+        &self,
+        rate: Option<f64>,
+        requests: u32,
+        seed: u64,
+    ) -> Vec<ScheduledRequest> {
         let (mut random, mut sum) = (fastrand::Rng::with_seed(seed), 0.0);
         let seconds = |index: u32| match self {
             Self::Fixed(_) => f64::from(index) / rate.unwrap_or(1.0),
@@ -95,7 +100,10 @@ impl Arrival {
             Self::Burst(count, period) => f64::from(index / count) * period.as_secs_f64(),
             Self::Closed | Self::Trace(_) => 0.0,
         };
-        let due = |seconds: f64| Due { offset_ns: (seconds * 1e9) as u64, ..Due::default() };
+        let due = |seconds: f64| ScheduledRequest {
+            offset_ns: (seconds * 1e9) as u64,
+            ..ScheduledRequest::default()
+        };
         match self {
             Self::Trace(trace) => trace.iter().copied().take(requests as usize).collect(),
             _ => (0..requests).map(seconds).map(due).collect(),
@@ -113,7 +121,7 @@ fn trace(path: &Path) -> Result<Arrival, String> {
     if entries[entries.len() - 1].0 - first_ms > MAX_SPAN_MS {
         return Err(format!("{} spans over 30 days; offsets are in milliseconds", path.display()));
     }
-    let due = |(offset_ms, input_length, max_tokens): (f64, _, _)| Due {
+    let due = |(offset_ms, input_length, max_tokens): (f64, _, _)| ScheduledRequest {
         offset_ns: ((offset_ms - first_ms) * 1e6) as u64,
         input_length,
         max_tokens,
@@ -123,7 +131,23 @@ fn trace(path: &Path) -> Result<Arrival, String> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+
+    proptest! {
+        #![proptest_config(observer_model::testing::seeded(256))]
+
+        #[test]
+        fn any_accepted_pattern_gives_requests_in_order(
+            text in "(fixed|poisson|burst|closed)[:=]?[0-9.e-]{0,5}(/[0-9]{0,3}(s|ms|h))?",
+        ) {
+            if Arrival::parse(&text).is_ok() {
+                let offsets = offsets_ms(&text, 20, 1);
+                prop_assert!(offsets.len() == 20 && offsets[0] == 0 && offsets.is_sorted());
+            }
+        }
+    }
 
     fn offsets_ms(text: &str, requests: u32, seed: u64) -> Vec<u64> {
         let arrival = Arrival::parse(text).unwrap();

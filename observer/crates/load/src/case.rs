@@ -8,58 +8,62 @@ use observer_model::units::duration;
 use observer_model::{Body, FailureKind, Outcome, Request, Tokens};
 use tokio::sync::{Semaphore, watch};
 
-use super::driver::unless_stopped;
-use super::plan::Cell;
-use super::ready::Server;
-use super::request::{
-    Exchange, Problem, {self},
-};
-use super::timer::Timer;
-use super::{Arrival, News, Outbox, Plan, Trouble};
+use crate::plan::PlannedCase;
+use crate::ready::ReadyServer;
+use crate::request::{Exchange, RequestProblem};
+use crate::stop::unless_stopped;
+use crate::timer::PreciseTimer;
+use crate::{Arrival, LoadEvent, LoadEventSender, LoadFailure, LoadPlan, request};
 
 /// Connections that are refused in a row mean that the server has gone.
 const MAX_REFUSED: u32 = 3;
-/// With this many timeouts' time without any other outcome, the rest would only take hours.
+/// If nothing but timeouts happens for this many timeouts' time, the run stops, since the rest
+/// would take hours.
 const MAX_SILENCES: u64 = 3;
-/// The different problems whose words are shown, and how many characters of each.
+/// How many different problems are shown with the server's own words, and how many characters of
+/// each.
 const SHOWN: (usize, usize) = (8, 300);
 
-pub(super) struct Sender {
-    pub plan: Plan,
-    pub server: Server,
-    /// Gives this run prompts of its own, which a server that is up cannot have in its cache.
+pub(super) struct RequestSender {
+    pub plan: LoadPlan,
+    pub server: ReadyServer,
+    /// Returns this run prompts of its own, which a server that is up cannot have in its cache.
     pub salt: u64,
     pub clock: Clock,
-    pub outbox: Outbox,
-    pub stop: watch::Sender<Option<Trouble>>,
-    pub health: Mutex<Health>,
+    pub events: LoadEventSender,
+    pub stop: watch::Sender<Option<LoadFailure>>,
+    pub health: Mutex<ServerHealth>,
 }
 
 #[derive(Default)]
-pub(super) struct Health {
+pub(super) struct ServerHealth {
     refused: u32,
     silent_since_ns: Option<u64>,
     heard_ns: u64,
     shown: BTreeSet<String>,
 }
 
-impl Sender {
+impl RequestSender {
     /// Returns when each request that was sent is over. The warm-up is a closed loop, and no case.
-    pub async fn send(self: &Arc<Self>, cell: &Cell, is_measured: bool) -> Result<(), Trouble> {
-        let (matrix, case) = (&self.plan.matrix, &cell.case);
+    pub async fn send(
+        self: &Arc<Self>,
+        planned: &PlannedCase,
+        is_measured: bool,
+    ) -> Result<(), LoadFailure> {
+        let (matrix, case) = (&self.plan.matrix, &planned.case);
         let arrival = if is_measured { &matrix.arrival } else { &Arrival::Closed };
         let slots = Arc::new(Semaphore::new(case.concurrency as usize));
         let broken =
             |cause: std::io::Error| (FailureKind::Interrupted, format!("no timer: {cause}"));
         let arrivals = async {
-            let (timer, mut start_ns) = (Timer::new(self.clock).map_err(broken)?, None);
+            let (timer, mut start_ns) = (PreciseTimer::new(self.clock).map_err(broken)?, None);
             let mut freed_ns = 0;
             for (due, index) in
-                arrival.schedule(case.rate, cell.requests, cell.seed).into_iter().zip(0..)
+                arrival.schedule(case.rate, planned.requests, planned.seed).into_iter().zip(0..)
             {
                 let length = due.input_length.or(case.input_length).unwrap_or(0);
                 let prompt =
-                    matrix.prompts.make(cell.seed ^ self.salt, (cell.before, index), length);
+                    matrix.prompts.make(planned.seed ^ self.salt, (planned.before, index), length);
                 let max_tokens = due.max_tokens.or(prompt.max_tokens).unwrap_or(case.max_tokens);
                 let input = Tokens { count: prompt.estimate(), from_server: false };
                 let body = request::body(&self.server, prompt, max_tokens, matrix.stream);
@@ -106,21 +110,23 @@ impl Sender {
         };
         let problem = match unless_stopped(&self.stop, exchange.run(&self.server, body)).await {
             Ok(result) => result.err(),
-            Err((FailureKind::Died, _)) => Some(Problem::new(Outcome::Error, "the server died")),
-            Err(_) => Some(Problem::new(Outcome::Cancelled, "the load was stopped")),
+            Err((FailureKind::Died, _)) => {
+                Some(RequestProblem::new(Outcome::Error, "the server died"))
+            }
+            Err(_) => Some(RequestProblem::new(Outcome::Cancelled, "the load was stopped")),
         };
         let end_ns = self.clock.now_ns();
         let problem = exchange.finish(problem);
         request.end_ns = end_ns;
-        self.judge(&request, problem.as_ref());
-        if let Some(Problem { outcome, ours, .. }) = problem {
-            (request.outcome, request.problem) = (outcome, Some(ours));
+        self.check_server_health(&request, problem.as_ref());
+        if let Some(RequestProblem { outcome, summary, .. }) = problem {
+            (request.outcome, request.problem) = (outcome, Some(summary));
         }
-        self.outbox.send(News::Record(request.end_ns, Body::Request(request.into())));
+        self.events.send(LoadEvent::Record(request.end_ns, Body::Request(request.into())));
     }
 
-    /// Gives up on a server that has gone or fallen silent.
-    fn judge(&self, request: &Request, problem: Option<&Problem>) {
+    /// Returns up on a server that has gone or fallen silent.
+    fn check_server_health(&self, request: &Request, problem: Option<&RequestProblem>) {
         let health = &mut *self.health.lock().unwrap_or_else(PoisonError::into_inner);
         health.refused =
             if problem.is_some_and(|it| it.is_unreachable) { health.refused + 1 } else { 0 };
@@ -131,24 +137,26 @@ impl Sender {
             (health.silent_since_ns, health.heard_ns) = (None, request.end_ns);
             0
         };
-        let Some(Problem { outcome, ours, theirs, .. }) = problem else { return };
+        let Some(RequestProblem { outcome, summary, server_text, .. }) = problem else { return };
         if *outcome != Outcome::Cancelled
             && health.shown.len() < SHOWN.0
-            && health.shown.insert(ours.clone())
+            && health.shown.insert(summary.clone())
         {
             let quote =
                 |it: &String| format!(": {}", String::from_iter(it.trim().chars().take(SHOWN.1)));
-            let theirs = theirs.as_ref().filter(|it| !it.trim().is_empty()).map(quote);
-            self.outbox
-                .send(News::Say(format!("a request failed: {ours}{}", theirs.unwrap_or_default())));
+            let server_text = server_text.as_ref().filter(|it| !it.trim().is_empty()).map(quote);
+            self.events.send(LoadEvent::Say(format!(
+                "a request failed: {summary}{}",
+                server_text.unwrap_or_default()
+            )));
         }
-        let trouble = if health.refused >= MAX_REFUSED {
-            (FailureKind::Died, format!("it takes no more connections: {ours}"))
+        let failure = if health.refused >= MAX_REFUSED {
+            (FailureKind::Died, format!("it takes no more connections: {summary}"))
         } else if silent_ns / MAX_SILENCES >= self.plan.timeout.as_nanos() as u64 {
             (FailureKind::Stalled, format!("every request timed out for {}", duration(silent_ns)))
         } else {
             return;
         };
-        self.stop.send_modify(|it| _ = it.get_or_insert(trouble));
+        self.stop.send_modify(|it| _ = it.get_or_insert(failure));
     }
 }

@@ -1,51 +1,74 @@
 //! The course of a run: the wait for the server, the warm-up, and each case.
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{io, thread};
 
-use futures_util::future::{Either, select};
 use observer_host::Clock;
 use observer_model::units::count;
 use observer_model::{Body, Case, FailureKind};
 use reqwest::Method;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::watch;
 
-use super::case::Sender;
-use super::plan::Cell;
-use super::prompts::seed_of;
-use super::{News, Orders, Outbox, Plan, Trouble, engine, ready};
+use crate::case::RequestSender;
+use crate::plan::PlannedCase;
+use crate::prompts::seed_of;
+use crate::stop::unless_stopped;
+use crate::{LoadControl, LoadEvent, LoadEventSender, LoadFailure, LoadPlan, engine, ready};
 
 /// Often enough for a case of a few seconds. A scrape takes an engine a few milliseconds.
 const SCRAPE_PAUSE: Duration = Duration::from_millis(250);
 const KEY_WITHHELD: &str = "OPENAI_API_KEY is not sent, since the server is neither on loopback nor \
                             at OPENAI_BASE_URL; if it needs a key, give --api-key";
 
-pub(super) async fn run(
-    plan: Plan,
+/// Runs the plan on a new thread, whose last event is [`LoadEvent::Done`]. Call it after a server
+/// of ours is forked, because it raises our limit on open files.
+pub fn start(
+    plan: LoadPlan,
     clock: Clock,
-    outbox: Outbox,
-    orders: watch::Receiver<Orders>,
-) -> Result<(), Trouble> {
+    events: LoadEventSender,
+) -> io::Result<watch::Sender<LoadControl>> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+    let (control, received) = watch::channel(LoadControl::default());
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    thread::Builder::new().name("load".into()).spawn(move || {
+        let work = || runtime.block_on(run(plan, clock, events.clone(), received));
+        // The server must be stopped whatever becomes of us.
+        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+        let failed = |_| Err((FailureKind::Interrupted, "the load generator failed".into()));
+        events.send(LoadEvent::Done(result.unwrap_or_else(failed)));
+    })?;
+    Ok(control)
+}
+
+async fn run(
+    plan: LoadPlan,
+    clock: Clock,
+    events: LoadEventSender,
+    control: watch::Receiver<LoadControl>,
+) -> Result<(), LoadFailure> {
     let stop = watch::Sender::new(None);
-    let (mut told, relay) = (orders.clone(), stop.clone());
+    let (mut watched, relay) = (control.clone(), stop.clone());
     tokio::spawn(async move {
-        let order = told.wait_for(|it| it.stop.is_some()).await.ok().and_then(|it| it.stop.clone());
-        relay.send_modify(|it| *it = it.take().or(order));
+        let requested =
+            watched.wait_for(|it| it.stop.is_some()).await.ok().and_then(|it| it.stop.clone());
+        relay.send_modify(|it| *it = it.take().or(requested));
     });
-    let server = unless_stopped(&stop, ready::wait(&plan, &orders)).await?;
+    let server = unless_stopped(&stop, ready::wait(&plan, &control)).await?;
     let server = server.map_err(|why| (FailureKind::NotReady, why))?;
-    outbox.send(News::Found {
+    events.send(LoadEvent::Found {
         url: server.endpoint.address.shown(),
         engine: server.engine.map(|it| it.name),
         model: observer_model::secrets::redact(std::slice::from_ref(&server.model)),
         at_ns: clock.now_ns(),
     });
     if plan.api_key.as_ref().is_some_and(|it| it.for_server(&server.endpoint.address).is_none()) {
-        outbox.send(News::Say(KEY_WITHHELD.into()));
+        events.send(LoadEvent::Say(KEY_WITHHELD.into()));
     }
     let (salt, health) = (uuid::Uuid::new_v4().as_u64_pair().1, Default::default());
-    let sender = Arc::new(Sender { plan, server, salt, clock, outbox, stop, health });
+    let sender = Arc::new(RequestSender { plan, server, salt, clock, events, stop, health });
     let scraper = sender.clone();
     let scraper = tokio::spawn(async move {
         loop {
@@ -58,33 +81,38 @@ pub(super) async fn run(
     result
 }
 
-async fn cases(sender: &Arc<Sender>) -> Result<(), Trouble> {
-    let Sender { plan, clock, outbox, stop, .. } = &**sender;
-    let cells = plan.matrix.cells();
-    if let Some(first) = cells.first().filter(|_| plan.matrix.warm_up > 0) {
-        outbox.send(News::Phase(clock.now_ns(), "warm-up".into()));
+async fn cases(sender: &Arc<RequestSender>) -> Result<(), LoadFailure> {
+    let RequestSender { plan, clock, events, stop, .. } = &**sender;
+    let planned_cases = plan.matrix.planned_cases();
+    if let Some(first) = planned_cases.first().filter(|_| plan.matrix.warm_up > 0) {
+        events.send(LoadEvent::Phase(clock.now_ns(), "warm-up".into()));
         let (requests, seed) = (plan.matrix.warm_up, seed_of(plan.matrix.seed, u32::MAX));
-        sender.send(&Cell { case: first.case.clone(), requests, seed, before: 0 }, false).await?;
+        sender
+            .send(&PlannedCase { case: first.case.clone(), requests, seed, before: 0 }, false)
+            .await?;
     }
-    for (cell, number) in cells.iter().zip(1..) {
-        let (name, requests) = (&cell.case.name, count(cell.requests.into(), "request"));
-        outbox.send(News::Say(format!("case {number} of {}: {name}, {requests}", cells.len())));
+    for (planned, number) in planned_cases.iter().zip(1..) {
+        let (name, requests) = (&planned.case.name, count(planned.requests.into(), "request"));
+        events.send(LoadEvent::Say(format!(
+            "case {number} of {}: {name}, {requests}",
+            planned_cases.len()
+        )));
         unless_stopped(stop, sender.reset_cache()).await??;
         // Counters are read on both sides, so that the case gets its own share of them.
         unless_stopped(stop, sender.scrape()).await?;
-        let case = Case { start_ns: clock.now_ns(), ..cell.case.clone() };
-        outbox.send(News::Phase(case.start_ns, name.clone()));
-        outbox.send(News::Record(case.start_ns, Body::Case(case.clone().into())));
-        let sent = sender.send(cell, true).await;
+        let case = Case { start_ns: clock.now_ns(), ..planned.case.clone() };
+        events.send(LoadEvent::Phase(case.start_ns, name.clone()));
+        events.send(LoadEvent::Record(case.start_ns, Body::Case(case.clone().into())));
+        let sent = sender.send(planned, true).await;
         let end_ns = Some(clock.now_ns());
         let _ = unless_stopped(stop, sender.scrape()).await;
-        outbox.send(News::Record(clock.now_ns(), Body::Case(Case { end_ns, ..case }.into())));
+        events.send(LoadEvent::Record(clock.now_ns(), Body::Case(Case { end_ns, ..case }.into())));
         sent?;
     }
     Ok(())
 }
 
-impl Sender {
+impl RequestSender {
     async fn scrape(&self) {
         let endpoint = &self.server.endpoint;
         if self.server.has_metrics
@@ -92,12 +120,14 @@ impl Sender {
                 endpoint.fetch(Method::GET, endpoint.address.root("metrics")).await
             && let Some(sample) = engine::sample(&page)
         {
-            self.outbox.send(News::Record(self.clock.now_ns(), Body::EngineSample(sample.into())));
+            self.events
+                .send(LoadEvent::Record(self.clock.now_ns(), Body::EngineSample(sample.into())));
         }
     }
 
-    /// A case on a cache that was not reset would pass for one that was.
-    async fn reset_cache(&self) -> Result<(), Trouble> {
+    /// A failed reset ends the run, or a case on a warm cache would be taken for one on a cold
+    /// cache.
+    async fn reset_cache(&self) -> Result<(), LoadFailure> {
         let (Some(place), endpoint) = (&self.plan.reset_url, &self.server.endpoint) else {
             return Ok(());
         };
@@ -110,18 +140,5 @@ impl Sender {
             (200..300, _) => Ok(()),
             (status, _) => Err(failed(format!("--reset-url answers {status}"))),
         }
-    }
-}
-
-pub(super) async fn unless_stopped<T>(
-    stop: &watch::Sender<Option<Trouble>>,
-    work: impl Future<Output = T>,
-) -> Result<T, Trouble> {
-    let mut stop = stop.subscribe();
-    let stopped = async { stop.wait_for(Option::is_some).await.ok().and_then(|it| it.clone()) };
-    match select(pin!(stopped), pin!(work)).await {
-        Either::Left((Some(trouble), _)) => Err(trouble),
-        Either::Left((None, work)) => Ok(work.await),
-        Either::Right((done, _)) => Ok(done),
     }
 }

@@ -8,10 +8,10 @@ use observer_model::secrets::redact;
 use reqwest::redirect::Policy;
 use reqwest::{Client, Method, RequestBuilder, Response, Url};
 
-/// Of an answer that is read whole. A page of metrics can be a few megabytes.
+/// The most bytes of an answer that is read whole. A page of metrics can be a few megabytes.
 const MAX_ANSWER_BYTES: usize = 16 << 20;
-/// For a question that takes the server no work.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// The timeout of a request that takes the server no work.
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The base of the API, such as `http://host:8000/v1`. It may hold credentials.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,7 +34,7 @@ impl Address {
         Self::parse(&listener.to_string())
     }
 
-    /// Without what may be secret.
+    /// The address without the parts that may be secret.
     pub fn shown(&self) -> String {
         redact(&[self.0.origin().ascii_serialization() + self.0.path()])
     }
@@ -57,7 +57,7 @@ impl Address {
     /// Whether something on this host already listens there.
     pub fn is_taken(&self) -> bool {
         let addresses = self.is_local().then(|| self.0.socket_addrs(|| None).ok()).flatten();
-        addresses.iter().flatten().any(|it| TcpStream::connect_timeout(it, PATIENCE).is_ok())
+        addresses.iter().flatten().any(|it| TcpStream::connect_timeout(it, TIMEOUT).is_ok())
     }
 
     fn is_local(&self) -> bool {
@@ -85,7 +85,7 @@ impl ApiKey {
         Some(Self::Inherited { key: filled(variable("OPENAI_API_KEY")?)?, base })
     }
 
-    /// The key, if it may go there.
+    /// The key, if it may be sent to this server.
     pub(super) fn for_server(&self, server: &Address) -> Option<&str> {
         match self {
             Self::Given(key) => Some(key),
@@ -98,7 +98,7 @@ impl ApiKey {
 }
 
 #[derive(Clone)]
-pub struct Endpoint {
+pub(super) struct Endpoint {
     pub(super) address: Address,
     client: Client,
     api_key: Option<String>,
@@ -131,9 +131,9 @@ impl Endpoint {
         key.into_iter().fold(self.client.request(method, url), RequestBuilder::bearer_auth)
     }
 
-    /// Gives the status and the text.
+    /// Returns the status and the text.
     pub(super) async fn fetch(&self, method: Method, url: Url) -> Result<(u16, String), String> {
-        let response = self.ask(method, url).timeout(PATIENCE).send().await.map_err(cause)?;
+        let response = self.ask(method, url).timeout(TIMEOUT).send().await.map_err(cause)?;
         Ok((response.status().as_u16(), whole(response).await?))
     }
 }

@@ -8,9 +8,9 @@ use regex::Regex;
 #[derive(Debug, PartialEq)]
 pub struct Engine {
     pub name: &'static str,
-    /// In the words of its command, or in the name of its image.
+    /// What names it in the words of a command, or in the name of an image.
     commands: &'static [&'static str],
-    /// In its list of models.
+    /// The `owned_by` in its list of models.
     owner: &'static str,
     metric_prefix: &'static str,
     /// Set if it also listens on ports of its own, which must not be sent HTTP.
@@ -160,7 +160,19 @@ pub fn memory_part(line: &str) -> Option<(&'static str, String, u64)> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+
+    proptest! {
+        #![proptest_config(observer_model::testing::seeded(256))]
+
+        #[test]
+        fn no_label_changes_a_metrics_value(label in "[a-z0-9 {},=]{0,12}", count in 0..1000u32) {
+            let page = format!("vllm:num_requests_running{{model=\"{label}\"}} {count}\n");
+            prop_assert_eq!(sample(&page).and_then(|sample| sample.running), Some(count.into()));
+        }
+    }
 
     #[test]
     fn an_engine_is_known_by_its_program_module_or_image() {

@@ -7,6 +7,8 @@ use std::path::Path;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde_json::Value;
 
+/// The most tokens that an option or a file may ask for.
+pub(super) const MAX_TOKENS: u32 = 2_000_000;
 /// All of it is held in memory.
 const MAX_BYTES: u64 = 256 << 20;
 
@@ -41,7 +43,7 @@ pub(super) fn read<T>(
 
 /// An optional number of tokens. pandas writes `5.0` once a column has a null.
 pub(super) fn tokens(entry: &Value, key: &str) -> Result<Option<u32>, String> {
-    let most = super::plan::MAX_TOKENS;
+    let most = MAX_TOKENS;
     let is_sensible = |it: &f64| it.fract() == 0.0 && (1.0..=f64::from(most)).contains(it);
     let given = Some(&entry[key]).filter(|it| !it.is_null());
     let whole = |it: &Value| it.as_f64().filter(is_sensible).map(|it| it as u32);

@@ -6,11 +6,11 @@ use observer_model::{Case, Workload};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use super::prompts::seed_of;
-use super::{Address, ApiKey, Arrival, Engine, Prompts};
+use crate::file::MAX_TOKENS;
+use crate::prompts::seed_of;
+use crate::{Address, ApiKey, Arrival, Engine, Prompts};
 
-pub(super) const MAX_TOKENS: u32 = 2_000_000;
-/// Each is a phase, and a row of every table.
+/// The most cases in a run. Each is a phase, and a row of every table.
 const MAX_CASES: usize = 48;
 /// The analysis keeps each one's latencies, so that percentiles are exact.
 const MAX_REQUESTS: u64 = 1_000_000;
@@ -26,12 +26,12 @@ const OPEN_REQUESTS: u32 = 64;
 const GENERATOR: u32 = 1;
 
 #[derive(Clone, Debug)]
-pub struct Plan {
+pub struct LoadPlan {
     /// `None` to find the port of a server of ours.
     pub address: Option<Address>,
     pub api_key: Option<ApiKey>,
     pub model: Option<String>,
-    /// As its command suggests.
+    /// The engine that the server's command suggests.
     pub engine: Option<&'static Engine>,
     /// `None` for a server that should be up already.
     pub ready_timeout: Option<Duration>,
@@ -56,7 +56,7 @@ pub struct Matrix {
     pub seed: u64,
 }
 
-pub(super) struct Cell {
+pub(super) struct PlannedCase {
     pub case: Case,
     pub requests: u32,
     pub seed: u64,
@@ -78,10 +78,10 @@ impl Matrix {
                 return Err(format!("{option} takes numbers from 1 to {most}"));
             }
         }
-        if cases > MAX_CASES || self.cells().len() > MAX_CASES {
+        if cases > MAX_CASES || self.planned_cases().len() > MAX_CASES {
             return Err(format!("the matrix has more than {MAX_CASES} cases; split it into runs"));
         }
-        let requests = self.cells().iter().map(|it| u64::from(it.requests)).sum::<u64>();
+        let requests = self.planned_cases().iter().map(|it| u64::from(it.requests)).sum::<u64>();
         match requests + u64::from(self.warm_up) > MAX_REQUESTS {
             true => Err(format!("a run takes at most {MAX_REQUESTS} requests")),
             false => Ok(()),
@@ -89,14 +89,14 @@ impl Matrix {
     }
 
     /// Load rises last, so that the cases of one curve follow each other.
-    pub(super) fn cells(&self) -> Vec<Cell> {
+    pub(super) fn planned_cases(&self) -> Vec<PlannedCase> {
         let is_closed = self.arrival == Arrival::Closed;
         let concurrency: &[u32] = match &self.concurrency[..] {
             [] if is_closed => &CLOSED_CONCURRENCY,
             [] => &[OPEN_CONCURRENCY],
             given => given,
         };
-        let mut cells = Vec::<Cell>::new();
+        let mut planned_cases = Vec::<PlannedCase>::new();
         let has_length = !matches!(self.prompts, Prompts::File(_));
         for input_length in self.input_lengths.iter().map(|&it| has_length.then_some(it)) {
             for &max_tokens in &self.max_tokens {
@@ -105,12 +105,12 @@ impl Matrix {
                         let case =
                             Case { concurrency, rate, input_length, max_tokens, ..Case::default() };
                         let case = Case { name: self.name(&case), ..case };
-                        if cells.iter().all(|it| it.case.name != case.name) {
-                            let seed = seed_of(self.seed, cells.len() as u32);
-                            let before = cells
+                        if planned_cases.iter().all(|it| it.case.name != case.name) {
+                            let seed = seed_of(self.seed, planned_cases.len() as u32);
+                            let before = planned_cases
                                 .last()
                                 .map_or(self.warm_up, |it| it.before.saturating_add(it.requests));
-                            cells.push(Cell {
+                            planned_cases.push(PlannedCase {
                                 case,
                                 requests: self.requests(concurrency),
                                 seed,
@@ -121,7 +121,7 @@ impl Matrix {
                 }
             }
         }
-        cells
+        planned_cases
     }
 
     fn requests(&self, concurrency: u32) -> u32 {
@@ -144,18 +144,20 @@ impl Matrix {
     }
 }
 
-impl Plan {
+impl LoadPlan {
     /// The digest leaves out the server and the model, which are what one compares, and the words
     /// that each run makes up.
     pub fn workload(&self) -> Workload {
         let Matrix { arrival, prompts, stream, seed, warm_up, .. } = &self.matrix;
-        let cell = |Cell { case, requests, seed, .. }| {
+        let planned = |PlannedCase { case, requests, seed, .. }| {
             json!([case.name, case.concurrency, arrival.schedule(case.rate, requests, seed)])
                 .to_string()
         };
         let rest = json!([GENERATOR, seed, stream, warm_up, self.reset_url.is_some(), prompts]);
         let mut digest = Sha256::new_with_prefix(rest.to_string());
-        self.matrix.cells().into_iter().for_each(|it| digest.update(cell(it)));
+        for case in self.matrix.planned_cases() {
+            digest.update(planned(case));
+        }
         Workload {
             seed: *seed,
             digest: digest.finalize().iter().map(|it| format!("{it:02x}")).collect(),

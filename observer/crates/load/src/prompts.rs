@@ -6,7 +6,7 @@ use std::path::Path;
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use super::file;
+use crate::file;
 
 /// Each is one token in the common tokenizers.
 const WORDS: &str = "time year way day man thing world life hand part child eye place work week \
@@ -46,7 +46,7 @@ pub(super) struct Prompt {
 }
 
 impl Prompts {
-    /// Whatever is no kind is a file.
+    /// Text that names no kind of prompts is taken as a file's path.
     pub fn parse(text: &str) -> Result<Self, String> {
         let lower = text.trim().to_ascii_lowercase().replace('_', "-");
         let (kind, share) = lower.split_once(':').map_or((&*lower, None), |it| (it.0, Some(it.1)));
@@ -117,7 +117,7 @@ impl Prompt {
     }
 }
 
-/// A stream of its own for each `part`.
+/// Derives a separate seed for each `part`.
 pub(super) fn seed_of(seed: u64, part: u32) -> u64 {
     Rng::with_seed(Rng::with_seed(seed).u64(..) ^ u64::from(part)).u64(..)
 }

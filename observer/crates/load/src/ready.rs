@@ -7,31 +7,35 @@ use reqwest::Method;
 use serde_json::Value;
 use tokio::sync::watch;
 
-use super::{Address, Endpoint, Engine, Orders, Plan};
+use crate::endpoint::Endpoint;
+use crate::{Address, Engine, LoadControl, LoadPlan};
 
-/// The load time is good to this.
+/// How often a starting server is asked, which is also the precision of its load time.
 const POLL: Duration = Duration::from_millis(25);
 
-pub(super) struct Server {
+pub(super) struct ReadyServer {
     pub endpoint: Endpoint,
     pub engine: Option<&'static Engine>,
     pub model: String,
     pub has_metrics: bool,
 }
 
-enum Refusal {
+enum NotReady {
     NotYet(String),
     /// Waiting will not help.
     Never(String),
 }
 
-pub(super) async fn wait(plan: &Plan, orders: &watch::Receiver<Orders>) -> Result<Server, String> {
+pub(super) async fn wait(
+    plan: &LoadPlan,
+    control: &watch::Receiver<LoadControl>,
+) -> Result<ReadyServer, String> {
     let (start, mut why) =
         (Instant::now(), "it listens on no port that we know of; give --url".to_owned());
     loop {
         let addresses = match &plan.address {
             Some(address) => vec![address.clone()],
-            None => orders.borrow().listeners.iter().flat_map(|&it| Address::of(it)).collect(),
+            None => control.borrow().listeners.iter().flat_map(|&it| Address::of(it)).collect(),
         };
         let asks = addresses.into_iter().map(|it| Box::pin(ask(plan, it)));
         // A port that is not the API may never answer.
@@ -40,8 +44,8 @@ pub(super) async fn wait(plan: &Plan, orders: &watch::Receiver<Orders>) -> Resul
         while let Some(answer) = futures_util::StreamExt::next(&mut answers).await {
             match answer {
                 Ok(server) => return Ok(server),
-                Err(Refusal::Never(cause)) => refusal = Some(cause),
-                Err(Refusal::NotYet(cause)) => why = cause,
+                Err(NotReady::Never(cause)) => refusal = Some(cause),
+                Err(NotReady::NotYet(cause)) => why = cause,
             }
         }
         match (refusal, plan.ready_timeout) {
@@ -55,12 +59,13 @@ pub(super) async fn wait(plan: &Plan, orders: &watch::Receiver<Orders>) -> Resul
     }
 }
 
-async fn ask(plan: &Plan, address: Address) -> Result<Server, Refusal> {
+async fn ask(plan: &LoadPlan, address: Address) -> Result<ReadyServer, NotReady> {
     let shown = address.shown();
-    let endpoint = Endpoint::new(address.clone(), plan.api_key.as_ref()).map_err(Refusal::Never)?;
+    let endpoint =
+        Endpoint::new(address.clone(), plan.api_key.as_ref()).map_err(NotReady::Never)?;
     let get = async |url| match endpoint.fetch(Method::GET, url).await {
-        Err(cause) => Err(Refusal::NotYet(format!("{shown} does not answer: {cause}"))),
-        Ok((status @ 502..=504, _)) => Err(Refusal::NotYet(format!("{shown} answers {status}"))),
+        Err(cause) => Err(NotReady::NotYet(format!("{shown} does not answer: {cause}"))),
+        Ok((status @ 502..=504, _)) => Err(NotReady::NotYet(format!("{shown} answers {status}"))),
         Ok(answer) => Ok(answer),
     };
     get(address.root("health")).await?;
@@ -69,16 +74,16 @@ async fn ask(plan: &Plan, address: Address) -> Result<Server, Refusal> {
     let first = &models["data"][0];
     let Some(model) = plan.model.as_deref().or(first["id"].as_str()) else {
         return Err(match status {
-            401 | 403 => Refusal::Never(format!("{shown} answers {status}; give its --api-key")),
+            401 | 403 => NotReady::Never(format!("{shown} answers {status}; give its --api-key")),
             // It may be a port for something else, which opened first.
             404 if plan.address.is_none() && plan.engine.is_some() => {
-                Refusal::NotYet(format!("{shown} lists no model"))
+                NotReady::NotYet(format!("{shown} lists no model"))
             }
-            _ => Refusal::Never(format!("{shown} lists no model; name one with --model")),
+            _ => NotReady::Never(format!("{shown} lists no model; name one with --model")),
         });
     };
     let metrics = get(address.root("metrics")).await.ok().filter(|it| it.0 == 200);
     let page = metrics.as_ref().map_or("", |it| &it.1);
     let engine = Engine::of_answers(first["owned_by"].as_str(), page).or(plan.engine);
-    Ok(Server { endpoint, engine, model: model.into(), has_metrics: metrics.is_some() })
+    Ok(ReadyServer { endpoint, engine, model: model.into(), has_metrics: metrics.is_some() })
 }

@@ -16,32 +16,32 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
-use super::answer::{Content, StreamedAnswer};
-use super::endpoint::{cause, whole};
-use super::prompts::{Prompt, estimate};
-use super::ready::Server;
+use crate::answer::{Content, StreamedAnswer};
+use crate::endpoint::{cause, whole};
+use crate::prompts::{Prompt, estimate};
+use crate::ready::ReadyServer;
 
 const MAX_EVENT_BYTES: usize = 1 << 20;
 /// A server may add text that `max_tokens` does not count, but not without end.
 const SPARE_EVENTS: usize = 65_536;
 const NO_TOKEN: &str = "the answer has no token";
 
-pub(super) struct Problem {
+pub(super) struct RequestProblem {
     pub outcome: Outcome,
-    pub ours: String,
-    /// Never stored, since it can quote the prompt or a key.
-    pub theirs: Option<String>,
+    pub summary: String,
+    /// The server's own words. They are never stored, since they can quote the prompt or a key.
+    pub server_text: Option<String>,
     pub is_unreachable: bool,
 }
 
-impl Problem {
-    pub fn new(outcome: Outcome, ours: impl Into<String>) -> Self {
-        Self { outcome, ours: ours.into(), theirs: None, is_unreachable: false }
+impl RequestProblem {
+    pub fn new(outcome: Outcome, summary: impl Into<String>) -> Self {
+        Self { outcome, summary: summary.into(), server_text: None, is_unreachable: false }
     }
 }
 
-fn error(ours: impl Into<String>) -> Problem {
-    Problem::new(Outcome::Error, ours)
+fn error(summary: impl Into<String>) -> RequestProblem {
+    RequestProblem::new(Outcome::Error, summary)
 }
 
 fn count(value: &Value) -> Option<u32> {
@@ -50,7 +50,7 @@ fn count(value: &Value) -> Option<u32> {
 
 /// An event of a stream, or a whole answer.
 #[derive(Deserialize)]
-struct Answer {
+struct ApiAnswer {
     choices: Option<Vec<Choice>>,
     usage: Option<Value>,
     /// llama-server's.
@@ -60,13 +60,13 @@ struct Answer {
 
 #[derive(Deserialize)]
 struct Choice {
-    delta: Option<Message>,
-    message: Option<Message>,
+    delta: Option<ApiMessage>,
+    message: Option<ApiMessage>,
     finish_reason: Option<String>,
 }
 
 #[derive(Deserialize)]
-struct Message {
+struct ApiMessage {
     content: Option<String>,
     reasoning_content: Option<String>,
     reasoning: Option<String>,
@@ -74,7 +74,7 @@ struct Message {
     tool_calls: Option<Vec<serde::de::IgnoredAny>>,
 }
 
-impl Message {
+impl ApiMessage {
     fn texts(&self) -> impl Iterator<Item = &String> {
         [&self.content, &self.reasoning_content, &self.reasoning, &self.refusal]
             .into_iter()
@@ -99,7 +99,7 @@ impl Message {
     }
 }
 
-pub(super) fn body(server: &Server, prompt: Prompt, max_tokens: u32, stream: bool) -> String {
+pub(super) fn body(server: &ReadyServer, prompt: Prompt, max_tokens: u32, stream: bool) -> String {
     let mut body = json!({
         "model": server.model,
         "messages": prompt.messages,
@@ -125,25 +125,28 @@ pub(super) struct Exchange<'a> {
 
 impl Exchange<'_> {
     /// Call [`Self::finish`] afterwards, also if this was cancelled.
-    pub async fn run(&mut self, server: &Server, body: String) -> Result<(), Problem> {
+    pub async fn run(&mut self, server: &ReadyServer, body: String) -> Result<(), RequestProblem> {
         let (endpoint, deadline) = (&server.endpoint, Instant::now() + self.timeout);
         let post = endpoint.ask(Method::POST, endpoint.address.api("chat/completions"));
         let sent = post.header(CONTENT_TYPE, "application/json").body(body).send();
-        let response = timeout_at(deadline, sent).await.map_err(|_| self.silence())?;
+        let response = timeout_at(deadline, sent).await.map_err(|_| self.timed_out())?;
         let response = response
-            .map_err(|it| Problem { is_unreachable: it.is_connect(), ..error(cause(it)) })?;
+            .map_err(|it| RequestProblem { is_unreachable: it.is_connect(), ..error(cause(it)) })?;
         let status = response.status();
         self.request.http_status = Some(status.as_u16());
         let kind = response.headers().get(CONTENT_TYPE).map_or(&[][..], |it| it.as_bytes());
         if status.is_success() && kind.to_ascii_lowercase().starts_with(b"text/event-stream") {
             return self.stream(response, deadline).await;
         }
-        let text = timeout_at(deadline, whole(response)).await.map_err(|_| self.silence());
+        let text = timeout_at(deadline, whole(response)).await.map_err(|_| self.timed_out());
         if !status.is_success() {
             let is_busy = matches!(status.as_u16(), 429 | 503);
             let outcome = if is_busy { Outcome::Rejected } else { Outcome::Error };
-            let theirs = text.ok().and_then(Result::ok);
-            return Err(Problem { theirs, ..Problem::new(outcome, format!("HTTP {status}")) });
+            let server_text = text.ok().and_then(Result::ok);
+            return Err(RequestProblem {
+                server_text,
+                ..RequestProblem::new(outcome, format!("HTTP {status}"))
+            });
         }
         let answer = self.take(&text?.map_err(error)?)?;
         let choice = answer.choices.into_iter().flatten().next();
@@ -157,13 +160,17 @@ impl Exchange<'_> {
     }
 
     /// Whatever came before a problem stays in the request.
-    pub fn finish(self, problem: Option<Problem>) -> Option<Problem> {
+    pub fn finish(self, problem: Option<RequestProblem>) -> Option<RequestProblem> {
         let Some(streamed) = self.streamed else { return problem };
-        streamed.settle(self.request, self.max_tokens);
+        streamed.fill_request(self.request, self.max_tokens);
         problem.or_else(|| self.request.first_token_ns.is_none().then(|| error(NO_TOKEN)))
     }
 
-    async fn stream(&mut self, response: Response, mut deadline: Instant) -> Result<(), Problem> {
+    async fn stream(
+        &mut self,
+        response: Response,
+        mut deadline: Instant,
+    ) -> Result<(), RequestProblem> {
         let unparsed = AtomicUsize::new(0);
         let bytes = response.bytes_stream().map(|chunk| {
             let chunk = chunk.map_err(|it| io::Error::other(cause(it)))?;
@@ -177,7 +184,7 @@ impl Exchange<'_> {
         let (mut events, mut has_reasoning) = (pin!(sse_stream::SseByteStream::new(bytes)), false);
         self.streamed = Some(StreamedAnswer::default());
         while let Some(event) =
-            timeout_at(deadline, events.next()).await.map_err(|_| self.silence())?
+            timeout_at(deadline, events.next()).await.map_err(|_| self.timed_out())?
         {
             let now_ns = self.clock.now_ns();
             unparsed.store(0, Relaxed);
@@ -192,8 +199,8 @@ impl Exchange<'_> {
             };
             let streamed = self.streamed.get_or_insert_default();
             if let Some(choice) = answer.choices.into_iter().flatten().next() {
-                let content = choice.delta.as_ref().map_or(Content::Absent, Message::content);
-                has_reasoning |= choice.delta.as_ref().is_some_and(Message::has_reasoning);
+                let content = choice.delta.as_ref().map_or(Content::Absent, ApiMessage::content);
+                has_reasoning |= choice.delta.as_ref().is_some_and(ApiMessage::has_reasoning);
                 streamed.push(now_ns, content, choice.finish_reason.is_some());
                 // Empty events that only keep the stream alive must not put the timeout off for ever.
                 let may_be_token = content == Content::Empty
@@ -216,9 +223,9 @@ impl Exchange<'_> {
     }
 
     /// Parses it, and keeps what the server says of its own work.
-    fn take(&mut self, json: &str) -> Result<Answer, Problem> {
-        let quoting = |ours| Problem { theirs: Some(json.into()), ..error(ours) };
-        let answer: Answer = serde_json::from_str(json)
+    fn take(&mut self, json: &str) -> Result<ApiAnswer, RequestProblem> {
+        let quoting = |summary| RequestProblem { server_text: Some(json.into()), ..error(summary) };
+        let answer: ApiAnswer = serde_json::from_str(json)
             .map_err(|_| quoting("an answer is not valid JSON of the API"))?;
         if answer.error.is_some() {
             return Err(quoting("the server reported an error"));
@@ -252,10 +259,10 @@ impl Exchange<'_> {
         Ok(answer)
     }
 
-    fn silence(&self) -> Problem {
+    fn timed_out(&self) -> RequestProblem {
         let has_begun = self.streamed.as_ref().is_some_and(StreamedAnswer::has_text);
         let what = if has_begun { "the stream stalled" } else { "no answer" };
-        Problem::new(
+        RequestProblem::new(
             Outcome::Timeout,
             format!("{what} for {}", duration(self.timeout.as_nanos() as u64)),
         )

@@ -12,9 +12,9 @@ use rustix::time::{
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-pub(super) struct Timer(AsyncFd<OwnedFd>, Clock);
+pub(super) struct PreciseTimer(AsyncFd<OwnedFd>, Clock);
 
-impl Timer {
+impl PreciseTimer {
     pub fn new(clock: Clock) -> io::Result<Self> {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let timer = timerfd_create(TimerfdClockId::Monotonic, flags)?;

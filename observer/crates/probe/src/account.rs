@@ -95,7 +95,9 @@ impl ProbeAccount {
     pub(crate) fn loss(&self, mut failures: FailureCounts) -> Loss {
         let state = self.0.borrow();
         if let Some(before) = state.failures_before {
-            failures.iter_mut().zip(before).for_each(|(now, it)| *now = now.saturating_sub(it));
+            for (now, before) in failures.iter_mut().zip(before) {
+                *now = now.saturating_sub(before);
+            }
             failures[Failure::CallLost as usize] = state.lost_calls;
         }
         let named = Failure::ALL.iter().zip(failures).map(|(&it, count)| (name(it), count));

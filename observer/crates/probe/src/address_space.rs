@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use observer_ebpf::StackTop;
-use observer_host::elf::{Frame, Rule};
-use observer_host::target::{Location, Mapping, Mappings, View};
+use observer_host::elf::{FrameRegisters, UnwindRule};
+use observer_host::target::{CodeLocation, Mapping, Mappings, ProcView};
 use observer_model::rate_limit::TokenBucket;
 
 use crate::context::ProbeContext;
@@ -14,17 +14,17 @@ const MAX_FRAMES: usize = 32;
 const MAX_CALLS: usize = 8192;
 
 pub(crate) struct AddressSpace {
-    pub view: View,
+    pub view: ProcView,
     mappings: Mappings,
     /// Reading them takes the process's own lock, so a stream of unknown addresses must not cause a
     /// stream of reads.
     reads: TokenBucket,
     /// By return address.
-    calls: HashMap<u64, (Location, Option<Rule>)>,
+    calls: HashMap<u64, (CodeLocation, Option<UnwindRule>)>,
 }
 
 impl AddressSpace {
-    pub fn new(view: View) -> Self {
+    pub fn new(view: ProcView) -> Self {
         Self {
             view,
             mappings: Mappings::default(),
@@ -56,7 +56,7 @@ impl AddressSpace {
         if self.mappings.is_empty() { Err(()) } else { Ok(self.mappings.at(address)) }
     }
 
-    pub fn locate(&mut self, context: &mut ProbeContext, address: u64) -> Option<Location> {
+    pub fn locate(&mut self, context: &mut ProbeContext, address: u64) -> Option<CodeLocation> {
         let view = self.view;
         let mapping = self.mapping(context, address).ok()?.filter(|it| it.inode != 0)?;
         context.symbolizer.locate(view, mapping, address)
@@ -67,13 +67,13 @@ impl AddressSpace {
         &mut self,
         context: &mut ProbeContext,
         stack: CapturedStack,
-    ) -> impl Iterator<Item = Location> {
+    ) -> impl Iterator<Item = CodeLocation> {
         let StackTop { return_address, stack_pointer, frame_pointer, base } = *stack.top;
         let word = move |address: u64| {
             let offset = usize::try_from(address.checked_sub(base)?).ok()?;
             Some(u64::from_ne_bytes(*stack.bytes.get(offset..)?.first_chunk()?))
         };
-        let mut next = Some(Frame { return_address, stack_pointer, frame_pointer });
+        let mut next = Some(FrameRegisters { return_address, stack_pointer, frame_pointer });
         let step = move || {
             let frame = next.take()?;
             let (location, rule) = self.call_before(context, frame.return_address)?;
@@ -87,7 +87,7 @@ impl AddressSpace {
         &mut self,
         context: &mut ProbeContext,
         return_address: u64,
-    ) -> Option<(Location, Option<Rule>)> {
+    ) -> Option<(CodeLocation, Option<UnwindRule>)> {
         if let Some(known) = self.calls.get(&return_address) {
             return Some(known.clone());
         }

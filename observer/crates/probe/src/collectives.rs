@@ -156,9 +156,9 @@ impl CollectiveTracker {
         }
     }
 
-    fn note_rank(&mut self, seat: CommunicatorRank) {
-        if seat.size > self.seen.seat.map_or(1, |it| it.size) {
-            self.seen.seat = Some(seat);
+    fn note_rank(&mut self, rank: CommunicatorRank) {
+        if rank.size > self.seen.seat.map_or(1, |known| known.size) {
+            self.seen.seat = Some(rank);
         }
     }
 

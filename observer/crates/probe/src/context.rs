@@ -2,7 +2,7 @@
 
 use aya::maps::{MapData, RingBuf};
 use observer_host::Clock;
-use observer_host::target::{Search, Symbolizer};
+use observer_host::target::{LibrarySearch, Symbolizer};
 use observer_model::{Body, Health, HealthState, Record};
 
 use crate::attacher::{Attacher, HitCosts};
@@ -26,7 +26,7 @@ pub(crate) struct ProbeContext {
     pub costs: HitCosts,
     pub health: Vec<Health>,
     pub libraries: LibraryCache,
-    pub search: Search,
+    pub search: LibrarySearch,
     pub symbolizer: Symbolizer,
     pub mounts: MountsByDevice,
     pub records: Vec<Record>,
@@ -44,7 +44,7 @@ impl ProbeContext {
         clock: Clock,
     ) -> Result<(Self, RingBuf<MapData>), ProbeError> {
         let (ebpf, offsets) = object::load(&options)?;
-        observer_host::patience::limit_waits();
+        observer_host::timeout::enable_timeouts();
         let mut attacher = Attacher::new(ebpf, options.budget.is_some());
         let (mut maps, ring) = Maps::take(&mut attacher.ebpf)
             .map_err(|cause| ProbeError::kernel("open its maps", &cause))?;
@@ -67,7 +67,7 @@ impl ProbeContext {
             costs,
             health,
             libraries: LibraryCache::default(),
-            search: Search::default(),
+            search: LibrarySearch::default(),
             symbolizer: Symbolizer::default(),
             mounts: MountsByDevice::default(),
             records: Vec::new(),

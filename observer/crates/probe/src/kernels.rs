@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 
 use observer_ebpf::{Key, NameEvent};
-use observer_host::target::{Location, c_text, demangle};
+use observer_host::c_text;
+use observer_host::target::{CodeLocation, demangle};
 use observer_model::{Api, Body, Kernel, NamedBy, Pid};
 
 use crate::address_space::AddressSpace;
@@ -29,7 +30,7 @@ enum KernelName {
 enum KernelLabel {
     Known(String),
     /// Symbols are looked up for many kernels at once.
-    Symbol(Location),
+    Symbol(CodeLocation),
 }
 
 struct LaunchedKernel {
@@ -138,7 +139,7 @@ impl KernelLaunches {
         let (label, named_by) = match self.name_of(space, key.id) {
             Ok(name) => (KernelLabel::Known(name), NamedBy::Name),
             // The runtime's handle is the address of a host function with the kernel's name.
-            Err(handle) => match space.locate(context, handle).filter(Location::is_code) {
+            Err(handle) => match space.locate(context, handle).filter(CodeLocation::is_code) {
                 Some(stub) => (KernelLabel::Symbol(stub), NamedBy::Name),
                 None => match stack.and_then(|it| caller(context, space, it)) {
                     Some(site) => (KernelLabel::Symbol(site), NamedBy::CallSite),
@@ -236,17 +237,17 @@ fn caller(
     context: &mut ProbeContext,
     space: &mut AddressSpace,
     stack: CapturedStack,
-) -> Option<Location> {
+) -> Option<CodeLocation> {
     space.unwind(context, stack).find(|it| catalog::api_of(it.file_name()).is_none())
 }
 
 fn look_up_symbols(kernels: &mut [&mut LaunchedKernel]) {
-    let locations: Vec<&Location> = (kernels.iter())
+    let locations: Vec<&CodeLocation> = (kernels.iter())
         .filter_map(|it| {
             if let KernelLabel::Symbol(location) = &it.label { Some(location) } else { None }
         })
         .collect();
-    let mut names = Location::functions(&locations).into_iter();
+    let mut names = CodeLocation::functions(&locations).into_iter();
     for kernel in kernels {
         let KernelLabel::Symbol(location) = &kernel.label else { continue };
         let name = names.next().flatten().map(|it| demangle(&it));

@@ -14,14 +14,12 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use object::elf::{
-    Dyn64, FileHeader64, ProgramHeader64, SectionHeader64, {self},
-};
-use object::{LittleEndian as Le, Pod};
+use object::elf::{Dyn64, FileHeader64, ProgramHeader64, SectionHeader64};
+use object::{LittleEndian as Le, Pod, elf};
 
-pub use self::symbols::Table;
-pub use self::unwind::{Frame, Rule};
-use crate::patience::TargetFile;
+pub use self::symbols::SymbolTable;
+pub use self::unwind::{FrameRegisters, UnwindRule};
+use crate::target_file::TargetFile;
 
 /// Real files have a few dozen segments, sections and dynamic entries.
 const MAX_HEADERS: u64 = 4096;
@@ -31,7 +29,7 @@ const MACHINE: elf::Machine =
     if cfg!(target_arch = "aarch64") { elf::EM_AARCH64 } else { elf::EM_X86_64 };
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum ElfError {
     #[error("it is not a 64-bit ELF file for this machine")]
     Foreign,
     #[error("its {0} is larger than any real one")]
@@ -49,22 +47,22 @@ pub struct Elf {
 }
 
 impl Elf {
-    pub fn parse(file: File) -> Result<Self, Error> {
+    pub fn parse(file: File) -> Result<Self, ElfError> {
         Self::read(TargetFile::new(file)?)
     }
 
-    pub fn read(file: TargetFile) -> Result<Self, Error> {
+    pub fn read(file: TargetFile) -> Result<Self, ElfError> {
         let header: FileHeader64<Le> = read_table(&file, 0, 1)?[0];
         let ident = header.e_ident;
         if ident.magic != elf::ELFMAG
             || ident.class != elf::ELFCLASS64
             || header.e_machine.get(Le) != MACHINE
         {
-            return Err(Error::Foreign);
+            return Err(ElfError::Foreign);
         }
         let counts = [header.e_phnum.get(Le), header.e_shnum.get(Le)].map(u64::from);
         if counts.iter().any(|&count| count > MAX_HEADERS) {
-            return Err(Error::TooLarge("header table"));
+            return Err(ElfError::TooLarge("header table"));
         }
         let segments = read_table(&file, header.e_phoff.get(Le), counts[0])?;
         let sections = read_table(&file, header.e_shoff.get(Le), counts[1])?;
@@ -110,7 +108,7 @@ impl Elf {
 
     pub fn string_at(&self, offset: u64) -> Option<String> {
         let bytes = self.bytes_at(offset, MAX_STRING).ok()?;
-        Some(crate::target::c_text(&bytes))
+        Some(crate::text::c_text(&bytes))
     }
 
     /// The folders in `DT_RUNPATH` and `DT_RPATH`, for a file that lies in `origin`.

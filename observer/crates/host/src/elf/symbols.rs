@@ -2,12 +2,10 @@
 
 use std::ffi::CStr;
 
-use object::LittleEndian as Le;
-use object::elf::{
-    SectionHeader64, Sym64, {self},
-};
+use object::elf::{SectionHeader64, Sym64};
+use object::{LittleEndian as Le, elf};
 
-use super::{Elf, Error, read_table};
+use super::{Elf, ElfError, read_table};
 
 /// `libtorch_cuda.so`, the largest we know, has under a million.
 const MAX_SYMBOLS: u64 = 4_000_000;
@@ -16,14 +14,14 @@ const MAX_STRING_TABLE: u64 = 16 << 20;
 const SYMBOLS_PER_READ: u64 = 4096;
 
 #[derive(Clone, Copy)]
-pub enum Table {
+pub enum SymbolTable {
     Exports,
     /// Gone from a stripped file.
     Full,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Function {
+pub struct FunctionSymbol {
     pub address: u64,
     pub size: u64,
     name_offset: u32,
@@ -31,7 +29,11 @@ pub struct Function {
 
 impl Elf {
     /// Calls `visit` with each function in the table and its name.
-    pub fn functions(&self, table: Table, visit: impl FnMut(&[u8], Function)) -> Result<(), Error> {
+    pub fn functions(
+        &self,
+        table: SymbolTable,
+        visit: impl FnMut(&[u8], FunctionSymbol),
+    ) -> Result<(), ElfError> {
         self.named(table, true, visit)
     }
 
@@ -39,7 +41,7 @@ impl Elf {
     pub fn exports<const N: usize>(&self, names: [&str; N]) -> [Option<u64>; N] {
         let mut addresses = [None; N];
         // A damaged table exports what it can.
-        let _ = self.named(Table::Exports, false, |name, symbol| {
+        let _ = self.named(SymbolTable::Exports, false, |name, symbol| {
             if let Some(index) = names.iter().position(|it| it.as_bytes() == name) {
                 addresses[index] = Some(symbol.address);
             }
@@ -49,13 +51,13 @@ impl Elf {
 
     fn named(
         &self,
-        table: Table,
+        table: SymbolTable,
         only_code: bool,
-        mut visit: impl FnMut(&[u8], Function),
-    ) -> Result<(), Error> {
+        mut visit: impl FnMut(&[u8], FunctionSymbol),
+    ) -> Result<(), ElfError> {
         let Some((symbols, strings)) = self.table(table) else { return Ok(()) };
         if strings.sh_size.get(Le) > MAX_STRING_TABLE {
-            return Err(Error::TooLarge("string table"));
+            return Err(ElfError::TooLarge("string table"));
         }
         let names = self.bytes_at(strings.sh_offset.get(Le), strings.sh_size.get(Le) as usize)?;
         self.scan(symbols, only_code, |function| {
@@ -74,7 +76,7 @@ impl Elf {
         order.sort_by_key(|&index| addresses[index]);
         let mut names = vec![None; addresses.len()];
         for (symbols, strings) in
-            [Table::Full, Table::Exports].iter().flat_map(|it| self.table(*it))
+            [SymbolTable::Full, SymbolTable::Exports].iter().flat_map(|it| self.table(*it))
         {
             // A damaged table names what it can.
             let _ = self.scan(symbols, true, |function| {
@@ -90,10 +92,10 @@ impl Elf {
         names
     }
 
-    fn table(&self, table: Table) -> Option<(&SectionHeader64<Le>, &SectionHeader64<Le>)> {
+    fn table(&self, table: SymbolTable) -> Option<(&SectionHeader64<Le>, &SectionHeader64<Le>)> {
         let kind = match table {
-            Table::Exports => elf::SHT_DYNSYM,
-            Table::Full => elf::SHT_SYMTAB,
+            SymbolTable::Exports => elf::SHT_DYNSYM,
+            SymbolTable::Full => elf::SHT_SYMTAB,
         };
         let symbols = self.sections.iter().find(|section| section.sh_type.get(Le) == kind)?;
         Some((symbols, self.sections.get(symbols.sh_link.get(Le) as usize)?))
@@ -103,12 +105,12 @@ impl Elf {
         &self,
         table: &SectionHeader64<Le>,
         only_code: bool,
-        mut visit: impl FnMut(Function),
-    ) -> Result<(), Error> {
+        mut visit: impl FnMut(FunctionSymbol),
+    ) -> Result<(), ElfError> {
         const ENTRY_BYTES: u64 = size_of::<Sym64<Le>>() as u64;
         let count = table.sh_size.get(Le) / ENTRY_BYTES;
         if count > MAX_SYMBOLS {
-            return Err(Error::TooLarge("symbol table"));
+            return Err(ElfError::TooLarge("symbol table"));
         }
         for first in (0..count).step_by(SYMBOLS_PER_READ as usize) {
             let offset = table.sh_offset.get(Le).saturating_add(first * ENTRY_BYTES);
@@ -116,7 +118,7 @@ impl Elf {
             for symbol in read_table::<Sym64<Le>>(&self.file, offset, length)? {
                 let is_wanted = !only_code || symbol.st_type() == elf::STT_FUNC;
                 if is_wanted && symbol.st_shndx.get(Le) != elf::SHN_UNDEF {
-                    visit(Function {
+                    visit(FunctionSymbol {
                         address: symbol.st_value.get(Le),
                         size: symbol.st_size.get(Le),
                         name_offset: symbol.st_name.get(Le),

@@ -40,7 +40,7 @@ static TABLES: LazyLock<Vec<Range<usize>>> = LazyLock::new(|| {
     tables
 });
 
-fn parse(bytes: &[u8]) -> Result<Elf, Error> {
+fn parse(bytes: &[u8]) -> Result<Elf, ElfError> {
     let mut file = File::from(memfd_create("library", MemfdFlags::CLOEXEC).unwrap());
     file.write_all(bytes).unwrap();
     Elf::parse(file)
@@ -49,13 +49,13 @@ fn parse(bytes: &[u8]) -> Result<Elf, Error> {
 /// The addresses of the exports, as far as they can be read.
 fn exports(elf: &Elf) -> Vec<u64> {
     let mut addresses = Vec::new();
-    let _ = elf.functions(Table::Exports, |_, function| addresses.push(function.address));
+    let _ = elf.functions(SymbolTable::Exports, |_, function| addresses.push(function.address));
     addresses
 }
 
-fn caller(elf: &Elf, address: u64, stack_pointer: u64) -> Option<Frame> {
+fn caller(elf: &Elf, address: u64, stack_pointer: u64) -> Option<FrameRegisters> {
     elf.unwind_rule(address)?
-        .caller(Frame { return_address: 0, stack_pointer, frame_pointer: 0 }, Some)
+        .caller(FrameRegisters { return_address: 0, stack_pointer, frame_pointer: 0 }, Some)
 }
 
 #[test]

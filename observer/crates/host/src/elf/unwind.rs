@@ -23,9 +23,9 @@ const REGISTERS: (Register, Register) = if cfg!(target_arch = "aarch64") {
     (gimli::X86_64::RSP, gimli::X86_64::RBP)
 };
 
-/// A function that is waiting for a call to return.
+/// The registers of a function that is waiting for a call to return.
 #[derive(Clone, Copy, Debug)]
-pub struct Frame {
+pub struct FrameRegisters {
     pub return_address: u64,
     pub stack_pointer: u64,
     pub frame_pointer: u64,
@@ -33,29 +33,33 @@ pub struct Frame {
 
 /// How to get from a frame at one instruction to its caller's.
 #[derive(Clone, Copy, Debug)]
-pub struct Rule {
+pub struct UnwindRule {
     /// The link-time address at which the function starts.
     pub function: u64,
     pub function_bytes: u64,
     pub from_frame_pointer: bool,
-    /// To the caller's stack pointer, from which the other two count.
+    /// The offset to the caller's stack pointer. The next two offsets count from there.
     offset: i64,
     return_address_at: i64,
     frame_pointer_at: Option<i64>,
 }
 
-impl Rule {
+impl UnwindRule {
     /// Whether the function has nothing on the stack here, as at its entry and at a tail call.
     pub fn has_no_frame(self) -> bool {
         !self.from_frame_pointer && self.offset == 8
     }
 
     /// `stack` reads a word of the stack.
-    pub fn caller(self, frame: Frame, stack: impl Fn(u64) -> Option<u64>) -> Option<Frame> {
+    pub fn caller(
+        self,
+        frame: FrameRegisters,
+        stack: impl Fn(u64) -> Option<u64>,
+    ) -> Option<FrameRegisters> {
         let base = if self.from_frame_pointer { frame.frame_pointer } else { frame.stack_pointer };
         let stack_pointer = base.checked_add_signed(self.offset)?;
         let saved = |offset| stack(stack_pointer.checked_add_signed(offset)?);
-        Some(Frame {
+        Some(FrameRegisters {
             return_address: saved(self.return_address_at)?,
             stack_pointer,
             frame_pointer: self.frame_pointer_at.and_then(saved).unwrap_or(frame.frame_pointer),
@@ -65,12 +69,12 @@ impl Rule {
 
 impl Elf {
     /// For the instruction at a link-time address.
-    pub fn unwind_rule(&self, address: u64) -> Option<Rule> {
-        let blocks = Blocks { elf: self, last: RefCell::default() };
+    pub fn unwind_rule(&self, address: u64) -> Option<UnwindRule> {
+        let blocks = BlockReader { elf: self, last: RefCell::default() };
         let from = |address| {
             let (segment, start) = self.locate(address)?;
             let end = segment.p_offset.get(Le).checked_add(segment.p_filesz.get(Le))?;
-            Some(Window { blocks: &blocks, range: start as usize..end as usize })
+            Some(FileRange { blocks: &blocks, range: start as usize..end as usize })
         };
         let index_address = self.segments(elf::PT_GNU_EH_FRAME).next()?.p_vaddr.get(Le);
         let bases = BaseAddresses::default().set_eh_frame_hdr(index_address);
@@ -92,7 +96,7 @@ impl Elf {
             Some(RegisterRule::Offset(offset)) => Some(offset),
             _ => None,
         };
-        (register == REGISTERS.0 || register == REGISTERS.1).then_some(Rule {
+        (register == REGISTERS.0 || register == REGISTERS.1).then_some(UnwindRule {
             function: entry.initial_address(),
             function_bytes: entry.len(),
             from_frame_pointer: register == REGISTERS.1,
@@ -103,9 +107,10 @@ impl Elf {
     }
 }
 
-/// The one expression that is known: x86-64's for the stubs through which a file calls another,
-/// where a running thread can be found. It adds a word past the `push` in each stub's 16 bytes.
-fn in_stub(mut expression: Window, address: u64) -> Option<i64> {
+/// Evaluates the only DWARF expression that we support: x86-64's for the stubs through which one
+/// file calls another, where a running thread can be found. It adds a word past the `push` in each
+/// stub's 16 bytes.
+fn in_stub(mut expression: FileRange, address: u64) -> Option<i64> {
     const LITERAL_0: u8 = 0x30;
     let bytes: [u8; 11] = expression.read_u8_array().ok().filter(|_| expression.is_empty())?;
     let [0x77, 8, 0x80, 0, 0x3f, 0x1a, pushed, 0x2a, 0x33, 0x24, 0x22] = bytes else { return None };
@@ -113,48 +118,48 @@ fn in_stub(mut expression: Window, address: u64) -> Option<i64> {
 }
 
 /// The file, read a block at a time: PyTorch's unwind tables are larger than our whole memory.
-struct Blocks<'a> {
+struct BlockReader<'a> {
     elf: &'a Elf,
-    last: RefCell<Block>,
+    last: RefCell<CachedBlock>,
 }
 
 #[derive(Default)]
-struct Block {
+struct CachedBlock {
     start: usize,
     bytes: Vec<u8>,
     reads: u32,
 }
 
-impl Blocks<'_> {
+impl BlockReader<'_> {
     fn byte(&self, offset: usize) -> Option<u8> {
         let mut block = self.last.borrow_mut();
         if offset.wrapping_sub(block.start) >= block.bytes.len() && block.reads < MAX_READS {
             let bytes = self.elf.bytes_at(offset as u64, BLOCK_BYTES).ok()?;
-            *block = Block { start: offset, bytes, reads: block.reads + 1 };
+            *block = CachedBlock { start: offset, bytes, reads: block.reads + 1 };
         }
         block.bytes.get(offset.wrapping_sub(block.start)).copied()
     }
 }
 
 #[derive(Clone)]
-struct Window<'a> {
-    blocks: &'a Blocks<'a>,
+struct FileRange<'a> {
+    blocks: &'a BlockReader<'a>,
     range: Range<usize>,
 }
 
-impl fmt::Debug for Window<'_> {
+impl fmt::Debug for FileRange<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.range.fmt(f)
     }
 }
 
-impl Window<'_> {
+impl FileRange<'_> {
     fn ended(&self) -> gimli::Error {
         gimli::Error::UnexpectedEof(self.offset_id())
     }
 }
 
-impl Reader for Window<'_> {
+impl Reader for FileRange<'_> {
     type Endian = LittleEndian;
     type Offset = usize;
 

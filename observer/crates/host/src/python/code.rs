@@ -3,7 +3,7 @@
 use observer_ebpf::{PythonFrame, stamp};
 use observer_model::Frame;
 
-use super::{Interpreter, Memory, lines};
+use super::{Interpreter, ProcessMemory, lines};
 
 const OBJECT_TYPE: u64 = 8;
 /// Of a string and of a `bytes` alike.
@@ -14,7 +14,7 @@ const MAX_CHARACTERS: u64 = 512;
 /// Some ten thousand lines in one function.
 const MAX_TABLE_BYTES: u64 = 256 << 10;
 
-pub struct Code {
+pub struct CodeObject {
     function: String,
     file: String,
     first_line: i32,
@@ -23,9 +23,13 @@ pub struct Code {
     start: Option<u64>,
 }
 
-impl Code {
+impl CodeObject {
     /// `None` if what is there now is not the code object that the frame was running.
-    pub fn read(interpreter: &Interpreter, memory: &Memory, frame: &PythonFrame) -> Option<Self> {
+    pub fn read(
+        interpreter: &Interpreter,
+        memory: &ProcessMemory,
+        frame: &PythonFrame,
+    ) -> Option<Self> {
         let Interpreter { layout, objects, code_type, .. } = interpreter;
         let member = |offset| memory.member(frame.code, offset);
         member(OBJECT_TYPE).filter(|it| it == code_type)?;
@@ -70,7 +74,7 @@ impl Code {
 }
 
 /// A `str`, which keeps one, two or four bytes for each character.
-fn text(interpreter: &Interpreter, memory: &Memory, object: u64) -> Option<String> {
+fn text(interpreter: &Interpreter, memory: &ProcessMemory, object: u64) -> Option<String> {
     let state = memory.member(object, STRING_STATE)?;
     let (width, is_compact, is_ascii) =
         ((state >> 2 & 7) as usize, state & 1 << 5 != 0, state & 1 << 6 != 0);

@@ -2,11 +2,11 @@
 
 use observer_ebpf::{PythonLayout, STAMP_WORDS};
 
-use super::Memory;
+use super::ProcessMemory;
 
 /// Offsets that only the observer needs.
 #[derive(Clone, Copy)]
-pub(super) struct Objects {
+pub(super) struct ObjectOffsets {
     pub thread_number: u64,
     pub code_file: u64,
     pub code_name: u64,
@@ -19,7 +19,11 @@ pub(super) struct Objects {
 }
 
 /// `runtime` is the address of `_PyRuntime`.
-pub(super) fn of(minor: u8, runtime: u64, memory: &Memory) -> Option<(PythonLayout, Objects)> {
+pub(super) fn of(
+    minor: u8,
+    runtime: u64,
+    memory: &ProcessMemory,
+) -> Option<(PythonLayout, ObjectOffsets)> {
     let offsets = match minor {
         10 => [32, 0, 8, 8, 24, 176, 176, 24, 32, 96, 104, 112, 120, 40, 0, 48],
         11 => [40, 0, 16, 8, 56, 152, 160, 48, 32, 56, 112, 128, 136, 72, 184, 48],
@@ -58,7 +62,7 @@ pub(super) fn of(minor: u8, runtime: u64, memory: &Memory) -> Option<(PythonLayo
         code_stamp: (code_lines + 8).checked_sub(8 * STAMP_WORDS as u64)?,
     };
     let wide_text = ascii_text + if minor < 12 { 24 } else { 16 };
-    let objects = Objects {
+    let objects = ObjectOffsets {
         thread_number,
         code_file,
         code_name,
@@ -72,7 +76,7 @@ pub(super) fn of(minor: u8, runtime: u64, memory: &Memory) -> Option<(PythonLayo
 }
 
 /// Since 3.13 the runtime starts with its own offsets. `words` says where in that table each one is.
-fn published(memory: &Memory, runtime: u64, words: [usize; 16]) -> Option<[u64; 16]> {
+fn published(memory: &ProcessMemory, runtime: u64, words: [usize; 16]) -> Option<[u64; 16]> {
     let table: [u64; 96] = memory.value(runtime)?;
     let [cookie, version, free_threaded, ..] = table;
     // The table's own layout changes between pre-releases, and a free-threaded build copies its code

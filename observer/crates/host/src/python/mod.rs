@@ -14,40 +14,40 @@ use std::sync::Arc;
 
 use observer_ebpf::PythonLayout;
 
-pub use self::code::Code;
-use self::layout::Objects;
-pub use self::stacks::Stacks;
+pub use self::code::CodeObject;
+use self::layout::ObjectOffsets;
+pub(crate) use self::stacks::PythonStacks;
 use crate::elf::Elf;
-use crate::patience::{Subject, patiently};
-use crate::target::{Mapping, Mappings, View};
+use crate::target::{Mapping, Mappings, ProcView};
+use crate::timeout::{BlockingResource, with_timeout};
 
 #[derive(Clone, Copy)]
 pub struct Interpreter {
     /// The `x` of 3.x.
     pub minor: u8,
     pub layout: PythonLayout,
-    objects: Objects,
+    objects: ObjectOffsets,
     code_type: u64,
 }
 
-/// An interpreter that we cannot read, with its version if it tells.
-pub struct Unknown(pub Option<u8>);
+/// An interpreter that we cannot read, with its minor version if that is known.
+pub struct UnsupportedInterpreter(pub Option<u8>);
 
 /// A process's memory.
-pub struct Memory {
+pub struct ProcessMemory {
     file: Arc<File>,
     tid: u32,
 }
 
-impl Memory {
-    pub fn open(view: View) -> Option<Self> {
+impl ProcessMemory {
+    pub fn open(view: ProcView) -> Option<Self> {
         Some(Self { file: File::open(view.path("mem")).ok()?.into(), tid: view.tid })
     }
 
     fn bytes(&self, address: u64, length: usize) -> Option<Vec<u8>> {
         let (file, mut bytes) = (self.file.clone(), vec![0; length]);
         let read = move || file.read_exact_at(&mut bytes, address).map(|()| bytes);
-        patiently(Subject::Memory(self.tid), read).ok()
+        with_timeout(BlockingResource::Memory(self.tid), read).ok()
     }
 
     fn value<T: bytemuck::Pod>(&self, address: u64) -> Option<T> {
@@ -61,7 +61,10 @@ impl Memory {
 
 impl Interpreter {
     /// `None` in a process that has no interpreter.
-    pub fn find(view: View, mappings: &Mappings) -> Option<Result<Self, Unknown>> {
+    pub fn find(
+        view: ProcView,
+        mappings: &Mappings,
+    ) -> Option<Result<Self, UnsupportedInterpreter>> {
         let is_named =
             |it: &&Mapping| it.file_name().trim_start_matches("lib").starts_with("python");
         // A program of any name can have the interpreter linked in.
@@ -71,7 +74,7 @@ impl Interpreter {
         files.find_map(|mapping| Self::in_file(view, mapping))
     }
 
-    fn in_file(view: View, mapping: &Mapping) -> Option<Result<Self, Unknown>> {
+    fn in_file(view: ProcView, mapping: &Mapping) -> Option<Result<Self, UnsupportedInterpreter>> {
         let elf = Elf::parse(mapping.open(view).ok()?).ok()?;
         let bias = mapping.range.start.wrapping_sub(elf.address_at(0)?);
         let names = [
@@ -85,7 +88,7 @@ impl Interpreter {
         let [any, runtime, code_type, version, new_in_3_10, is_debug] =
             elf.exports(names).map(|address| Some(address?.wrapping_add(bias)));
         any?;
-        let memory = Memory::open(view)?;
+        let memory = ProcessMemory::open(view)?;
         let minor = match version {
             Some(address) => {
                 memory.value::<u32>(address).filter(|it| it >> 24 == 3).map(|it| (it >> 16) as u8)
@@ -99,6 +102,6 @@ impl Interpreter {
                 .filter(|_| is_debug.is_none() || minor >= 13)?;
             Some(Self { minor, layout, objects, code_type })
         };
-        Some(known().ok_or(Unknown(minor)))
+        Some(known().ok_or(UnsupportedInterpreter(minor)))
     }
 }

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 use observer_ebpf::PythonFrame;
 use observer_model::Frame;
 
-use super::{Code, Interpreter, Memory};
-use crate::target::View;
+use super::{CodeObject, Interpreter, ProcessMemory};
+use crate::target::ProcView;
 
 const MAX_THREADS: usize = 4096;
 /// Deep enough to reach a program's own code from inside a framework.
@@ -17,17 +17,17 @@ const MAX_REMEMBERED_BYTES: usize = 1 << 20;
 const PTHREAD_TID: u64 = if cfg!(target_arch = "aarch64") { 0xd0 } else { 0x2d0 };
 
 /// Threads are named by the id that they have in their own namespace. Frames are innermost first.
-pub struct Stacks {
+pub(crate) struct PythonStacks {
     interpreter: Interpreter,
-    memory: Memory,
+    memory: ProcessMemory,
     /// By address and stamp.
-    codes: HashMap<(u64, u64), Code>,
+    codes: HashMap<(u64, u64), CodeObject>,
     code_bytes: usize,
 }
 
-impl Stacks {
-    pub fn new(interpreter: Interpreter, view: View) -> Option<Self> {
-        let memory = Memory::open(view)?;
+impl PythonStacks {
+    pub fn new(interpreter: Interpreter, view: ProcView) -> Option<Self> {
+        let memory = ProcessMemory::open(view)?;
         Some(Self { interpreter, memory, codes: HashMap::new(), code_bytes: 0 })
     }
 
@@ -89,7 +89,7 @@ impl Stacks {
         let stamp = observer_ebpf::stamp(&words);
         if !self.codes.contains_key(&(code, stamp)) {
             let frame = PythonFrame { code, position, stamp };
-            let read = Code::read(&self.interpreter, &self.memory, &frame)?;
+            let read = CodeObject::read(&self.interpreter, &self.memory, &frame)?;
             self.code_bytes += read.bytes();
             if self.code_bytes > MAX_REMEMBERED_BYTES {
                 (self.codes, self.code_bytes) = (HashMap::new(), read.bytes());

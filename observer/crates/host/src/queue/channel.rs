@@ -25,7 +25,7 @@ struct ChannelState<T> {
 
 impl<T> Channel<T> {
     fn lock(&self) -> MutexGuard<'_, ChannelState<T>> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::sync::lock(&self.state)
     }
 }
 

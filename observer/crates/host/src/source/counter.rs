@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-/// Never goes back, even when the counter under it is reset.
+/// A counter that never goes back, even when the system's counter under it is reset.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Counter {
+pub(super) struct RebasedCounter {
     last: Option<u64>,
     total: u64,
 }
 
-impl Counter {
+impl RebasedCounter {
     /// For something that began during observation. The default counts from its first reading.
     pub const FROM_ZERO: Self = Self { last: Some(0), total: 0 };
 
@@ -34,9 +34,9 @@ impl Counter {
 
 /// Counters by name, each from its first reading.
 #[derive(Default)]
-pub(super) struct Counters(BTreeMap<&'static str, Counter>);
+pub(super) struct RebasedCounters(BTreeMap<&'static str, RebasedCounter>);
 
-impl Counters {
+impl RebasedCounters {
     pub fn advance(&mut self, name: &'static str, reading: Option<u64>) -> Option<u64> {
         self.0.entry(name).or_default().advance(reading)
     }
@@ -57,7 +57,7 @@ mod tests {
 
     #[test]
     fn a_counter_survives_a_missed_reading_and_a_reset() {
-        let mut counter = Counter::default();
+        let mut counter = RebasedCounter::default();
         let totals = [Some(100), Some(130), None, Some(150), Some(5)].map(|n| counter.advance(n));
         assert_eq!(totals, [Some(0), Some(30), None, Some(50), Some(55)]);
     }

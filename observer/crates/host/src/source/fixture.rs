@@ -1,4 +1,4 @@
-//! For tests: a pretend `/`, a clock that moves when told, and real children.
+//! For tests: a fake `/`, a clock that moves when told, and real child processes.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 
 use observer_model::{Body, Pid};
 
-use super::hub::Hub;
-use super::lane::{Outcome, Poll, Source};
+use super::hub::SourceHub;
+use super::polling::{Poll, PollOutcome, PolledSource};
 use crate::Clock;
 
 /// A limit that only a broken test reaches.
-pub(super) const AMPLE: Duration = Duration::from_secs(120);
+pub(super) const TEST_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The records of one variant among some bodies.
 macro_rules! only {
@@ -27,15 +27,15 @@ macro_rules! only {
 }
 pub(super) use only;
 
-pub(super) struct Bench {
-    pub hub: Arc<Hub>,
+pub(super) struct FakeMachine {
+    pub hub: Arc<SourceHub>,
     root: tempfile::TempDir,
     now: Instant,
 }
 
-impl Bench {
+impl FakeMachine {
     pub fn new() -> Self {
-        let hub = Arc::new(Hub::new(Clock::start(), Duration::from_millis(100)));
+        let hub = Arc::new(SourceHub::new(Clock::start(), Duration::from_millis(100)));
         Self { hub, root: tempfile::tempdir().unwrap(), now: Instant::now() }
     }
 
@@ -87,12 +87,12 @@ impl Bench {
         }
     }
 
-    pub fn outcome(&mut self, source: &mut impl Source) -> Outcome {
+    pub fn outcome(&mut self, source: &mut impl PolledSource) -> PollOutcome {
         source.poll(&self.next_second())
     }
 
     /// Polls a second later, and gives what was emitted.
-    pub fn poll(&mut self, source: &mut impl Source) -> Vec<Body> {
+    pub fn poll(&mut self, source: &mut impl PolledSource) -> Vec<Body> {
         self.outcome(source);
         self.take()
     }
@@ -105,9 +105,9 @@ impl Bench {
 }
 
 /// A shell that is killed when dropped.
-pub(super) struct Child(std::process::Child);
+pub(super) struct ShellChild(std::process::Child);
 
-impl Child {
+impl ShellChild {
     pub fn spawn(script: &str) -> Self {
         let mut command = Command::new("sh");
         command.args(["-c", script]).stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -125,7 +125,7 @@ impl Child {
     }
 }
 
-impl Drop for Child {
+impl Drop for ShellChild {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();

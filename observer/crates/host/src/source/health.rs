@@ -1,20 +1,20 @@
-//! From the conditions of a source's lanes to one [`Health`] record for each change.
+//! From the conditions of a source's threads to one [`Health`] record for each change.
 
 use std::collections::BTreeMap;
 
 use observer_model::{Health, HealthState};
 
-/// When every GPU fails in every lane, the first few causes say enough.
+/// When every GPU fails in every thread, the first few causes say enough.
 const MAX_CAUSES: usize = 3;
 
-/// How one lane, or one whole source, is doing.
+/// How one thread, or one whole source, is doing.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Condition {
+pub(super) struct SourceCondition {
     pub state: HealthState,
     pub cause: Option<String>,
 }
 
-impl Condition {
+impl SourceCondition {
     pub const HEALTHY: Self = Self { state: HealthState::Healthy, cause: None };
 
     pub fn unsupported(cause: impl Into<String>) -> Self {
@@ -29,13 +29,14 @@ impl Condition {
         Self { state: HealthState::Failed, cause: Some(cause.into()) }
     }
 
-    /// Lanes that agree give their state to the source. Any mixture is degraded.
-    fn of_all(lanes: &[&Self]) -> Self {
-        let agreed = lanes
+    /// If all of a source's threads have one state, the source has it too. Any mixture is degraded.
+    fn of_all(poll_threads: &[&Self]) -> Self {
+        let agreed = poll_threads
             .iter()
-            .map(|lane| lane.state)
+            .map(|poll_thread| poll_thread.state)
             .reduce(|a, b| if a == b { a } else { HealthState::Degraded });
-        let mut causes: Vec<_> = lanes.iter().filter_map(|lane| lane.cause.as_deref()).collect();
+        let mut causes: Vec<_> =
+            poll_threads.iter().filter_map(|poll_thread| poll_thread.cause.as_deref()).collect();
         causes.sort_unstable();
         causes.dedup();
         if causes.len() > MAX_CAUSES {
@@ -49,17 +50,17 @@ impl Condition {
 
 /// What the session has been told about each source.
 #[derive(Default)]
-pub(super) struct Announced(BTreeMap<&'static str, Condition>);
+pub(super) struct ReportedHealth(BTreeMap<&'static str, SourceCondition>);
 
-impl Announced {
-    pub fn changes(&mut self, lanes: &[(&'static str, Condition)]) -> Vec<Health> {
+impl ReportedHealth {
+    pub fn changes(&mut self, poll_threads: &[(&'static str, SourceCondition)]) -> Vec<Health> {
         let mut by_source = BTreeMap::<_, Vec<_>>::new();
-        for (source, condition) in lanes {
+        for (source, condition) in poll_threads {
             by_source.entry(*source).or_default().push(condition);
         }
         let mut changes = Vec::new();
-        for (source, lanes) in by_source {
-            let now = Condition::of_all(&lanes);
+        for (source, poll_threads) in by_source {
+            let now = SourceCondition::of_all(&poll_threads);
             if self.0.insert(source, now.clone()).as_ref() != Some(&now) {
                 changes.push(Health { source: source.into(), state: now.state, detail: now.cause });
             }
@@ -73,13 +74,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_failed_lane_degrades_a_source_and_only_changes_are_told() {
-        let mut announced = Announced::default();
-        let mut states = |lanes: [&Condition; 2]| -> Vec<_> {
-            let lanes = lanes.map(|lane| ("nvml", lane.clone()));
-            announced.changes(&lanes).iter().map(|health| health.state).collect()
+    fn one_failed_thread_degrades_a_source_and_only_changes_are_reported() {
+        let mut reported_health = ReportedHealth::default();
+        let mut states = |poll_threads: [&SourceCondition; 2]| -> Vec<_> {
+            let poll_threads = poll_threads.map(|poll_thread| ("nvml", poll_thread.clone()));
+            reported_health.changes(&poll_threads).iter().map(|health| health.state).collect()
         };
-        let (well, lost) = (&Condition::HEALTHY, &Condition::failed("lost"));
+        let (well, lost) = (&SourceCondition::HEALTHY, &SourceCondition::failed("lost"));
         assert_eq!(states([well, well]), [HealthState::Healthy]);
         assert_eq!(states([well, well]), []);
         assert_eq!(states([well, lost]), [HealthState::Degraded]);

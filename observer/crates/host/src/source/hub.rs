@@ -1,50 +1,53 @@
-//! What the lanes and the session share. No lock here is held across a read of anything.
+//! What the polling threads and the session share. No lock here is held while anything is read.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use observer_model::{Body, Gap, Pid, Record};
 
-use super::health::Condition;
-use super::lane::Lane;
-use super::watch::WatchList;
+use super::health::SourceCondition;
+use super::poll_thread::PollThread;
+use super::watch::{WatchList, WatchedProcess};
 use crate::Clock;
+use crate::queue::{DroppingQueue, QueueSize};
+use crate::sync::lock;
 
-/// A few MiB at most, and over a minute of an eight-GPU job, should the session stall.
+/// This is a few MiB at most, and holds over a minute of an eight-GPU job if the session stalls.
 const QUEUE_RECORDS: usize = 8192;
 /// A busy machine can make every thread of ours this late for a tick. Longer is a gap.
 const LATE: Duration = Duration::from_secs(1);
 
-pub(super) struct Hub {
+pub(super) struct SourceHub {
     pub clock: Clock,
     /// The period of the cheap device samples.
     pub interval: Duration,
-    /// Lanes count their periods from here, so that they wake a CPU together and not in turn.
+    /// Polling threads count their periods from here, so that they wake a CPU together and not in
+    /// turn.
     pub epoch: Instant,
     pub watched: WatchList,
-    queue: Mutex<Vec<Record>>,
-    /// When a lane or the session was last here.
+    queue: Mutex<DroppingQueue<Record>>,
+    /// When a polling thread or the session last used the queue.
     visited_ns: AtomicU64,
-    dropped: AtomicU64,
-    lanes: Mutex<Vec<Arc<Lane>>>,
-    lane_ended: Condvar,
+
+    poll_threads: Mutex<Vec<Arc<PollThread>>>,
+    thread_ended: Condvar,
     stopping: AtomicBool,
     boundaries: AtomicU64,
 }
 
-impl Hub {
+impl SourceHub {
     pub fn new(clock: Clock, interval: Duration) -> Self {
         Self {
             clock,
             interval: interval.max(Duration::from_millis(1)),
             epoch: Instant::now(),
             watched: WatchList::default(),
-            queue: Mutex::default(),
+            queue: Mutex::new(DroppingQueue::new(QueueSize::items(usize::MAX))),
             visited_ns: AtomicU64::new(clock.now_ns()),
-            dropped: AtomicU64::new(0),
-            lanes: Mutex::default(),
-            lane_ended: Condvar::new(),
+
+            poll_threads: Mutex::default(),
+            thread_ended: Condvar::new(),
             stopping: AtomicBool::new(false),
             boundaries: AtomicU64::new(0),
         }
@@ -56,26 +59,33 @@ impl Hub {
     }
 
     pub fn emit(&self, body: Body) {
+        // Device records are few, come once, and give meaning to the records after them.
+        let limit = if matches!(body, Body::Device(_)) { usize::MAX } else { QUEUE_RECORDS };
         let mut queue = self.visit();
-        // Devices are few, are said once, and give meaning to the records after them.
-        if queue.len() < QUEUE_RECORDS || matches!(body, Body::Device(_)) {
-            queue.push(Record { timestamp_ns: self.clock.now_ns(), body });
-        } else {
-            self.dropped.fetch_add(1, Ordering::Relaxed);
-        }
+        let record = Record { timestamp_ns: self.clock.now_ns(), body };
+        queue.push_within(record, 0, QueueSize::items(limit));
+    }
+
+    /// Emits a record about a process, unless the process was forgotten while it was being read. After
+    /// its exit record, a sample would be taken for one of a new process.
+    pub fn emit_for(&self, watched: &WatchedProcess, body: Body) {
+        self.watched.if_watched(watched, || self.emit(body));
     }
 
     pub fn take(&self, out: &mut Vec<Record>) {
-        out.append(&mut self.visit());
+        let mut queue = self.visit();
+        out.extend(std::iter::from_fn(|| queue.pop()));
     }
 
-    /// Some thread comes by at every tick, so a longer silence is a time in which none of them ran.
+    /// Locks the queue. Some thread uses it at every tick, so a longer silence is a time in which the
+    /// observer did not run. That gap is dated at its start, so that it goes before the kernel's events
+    /// from within it.
     /// Its gap is dated at its start, and so goes before the kernel's events from within it.
-    fn visit(&self) -> MutexGuard<'_, Vec<Record>> {
+    fn visit(&self) -> MutexGuard<'_, DroppingQueue<Record>> {
         let (mut queue, now_ns) = (lock(&self.queue), self.clock.now_ns());
         let start_ns = self.visited_ns.swap(now_ns, Ordering::Relaxed);
         let is_late = Duration::from_nanos(now_ns - start_ns) > self.slow_interval() + LATE;
-        if is_late && queue.len() < QUEUE_RECORDS {
+        if is_late && queue.size().items < QUEUE_RECORDS {
             let signal = Gap::OBSERVER.into();
             let reason = "it was stopped or got no CPU, so it took no samples".into();
             let gap = Gap { signal, pid: None, start_ns, end_ns: Some(now_ns), reason };
@@ -84,40 +94,51 @@ impl Hub {
         queue
     }
 
-    /// Those of lanes that have got stuck, or have recovered, since the last call.
+    /// The gaps of the threads that have got stuck, or have recovered, since the last call.
     pub fn gaps(&self) -> Vec<Gap> {
-        lock(&self.lanes).iter().filter_map(|lane| lane.gap(self.clock)).collect()
-    }
-
-    pub fn dropped(&self) -> u64 {
-        self.dropped.load(Ordering::Relaxed)
-    }
-
-    pub fn add(&self, lane: Arc<Lane>) {
-        lock(&self.lanes).push(lane);
-    }
-
-    /// Each lane's source and condition, where it has one.
-    pub fn conditions(&self, is_final: bool) -> Vec<(&'static str, Condition)> {
-        let now = Instant::now();
-        let lanes = lock(&self.lanes);
-        lanes
+        lock(&self.poll_threads)
             .iter()
-            .filter_map(|lane| Some((lane.source, lane.condition(now, is_final)?)))
+            .filter_map(|poll_thread| poll_thread.gap(self.clock))
             .collect()
     }
 
-    /// Has the lanes that follow processes look for new ones now.
-    pub fn nudge(&self) {
-        lock(&self.lanes).iter().for_each(|lane| lane.nudge());
+    pub fn dropped(&self) -> u64 {
+        lock(&self.queue).dropped()
     }
 
-    /// Has the lanes of these sources poll for these processes now, between two of their ticks.
+    pub fn add(&self, poll_thread: Arc<PollThread>) {
+        lock(&self.poll_threads).push(poll_thread);
+    }
+
+    /// Each thread's source and condition, where it has one.
+    pub fn conditions(&self, is_final: bool) -> Vec<(&'static str, SourceCondition)> {
+        let now = Instant::now();
+        let poll_threads = lock(&self.poll_threads);
+        poll_threads
+            .iter()
+            .filter_map(|poll_thread| {
+                Some((poll_thread.source, poll_thread.condition(now, is_final)?))
+            })
+            .collect()
+    }
+
+    /// Has the threads that follow processes look for new ones now.
+    pub fn notify_new_process(&self) {
+        for poll_thread in lock(&self.poll_threads).iter() {
+            poll_thread.notify_new_process();
+        }
+    }
+
+    /// Has the threads of these sources poll for these processes now, between two of their ticks.
     pub fn mark_boundary(&self, sources: &[&str], pids: &[Pid]) {
         self.watched.mark_boundary(pids, self.boundaries() + 1);
         self.boundaries.fetch_add(1, Ordering::SeqCst);
-        let lanes = lock(&self.lanes);
-        lanes.iter().filter(|lane| sources.contains(&lane.source)).for_each(|lane| lane.hurry());
+        let poll_threads = lock(&self.poll_threads);
+        for poll_thread in
+            poll_threads.iter().filter(|poll_thread| sources.contains(&poll_thread.source))
+        {
+            poll_thread.notify_boundary();
+        }
     }
 
     /// How many boundaries of phases there have been.
@@ -125,31 +146,30 @@ impl Hub {
         self.boundaries.load(Ordering::SeqCst)
     }
 
-    /// Has every lane poll once more and end.
+    /// Has every thread poll once more and end.
     pub fn stop(&self) {
         self.stopping.store(true, Ordering::SeqCst);
-        lock(&self.lanes).iter().for_each(|lane| lane.wake());
+        for poll_thread in lock(&self.poll_threads).iter() {
+            poll_thread.wake();
+        }
     }
 
     pub fn is_stopping(&self) -> bool {
         self.stopping.load(Ordering::SeqCst)
     }
 
-    pub fn announce_lane_ended(&self) {
+    pub fn announce_thread_ended(&self) {
         // Without the lock, this could fall between the waiter's check and its sleep.
-        let _lanes = lock(&self.lanes);
-        self.lane_ended.notify_all();
+        let _lanes = lock(&self.poll_threads);
+        self.thread_ended.notify_all();
     }
 
-    pub fn wait_for_lanes(&self, limit: Duration) {
-        let any_running = |lanes: &mut Vec<Arc<Lane>>| lanes.iter().any(|lane| !lane.has_ended());
-        drop(self.lane_ended.wait_timeout_while(lock(&self.lanes), limit, any_running));
+    pub fn wait_for_threads(&self, limit: Duration) {
+        let any_running = |poll_threads: &mut Vec<Arc<PollThread>>| {
+            poll_threads.iter().any(|poll_thread| !poll_thread.has_ended())
+        };
+        drop(self.thread_ended.wait_timeout_while(lock(&self.poll_threads), limit, any_running));
     }
-}
-
-/// One lane's panic must not spread to the others, and leaves no shared value half written.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]
@@ -158,7 +178,7 @@ mod tests {
 
     #[test]
     fn a_silence_of_every_thread_is_a_gap_that_comes_before_the_next_sample() {
-        let hub = Hub::new(Clock::start(), Duration::ZERO);
+        let hub = SourceHub::new(Clock::start(), Duration::ZERO);
         hub.visited_ns.fetch_sub(10_000_000_000, Ordering::Relaxed);
         hub.emit(Body::DeviceSample(Box::default()));
         let mut records = Vec::new();
@@ -174,7 +194,7 @@ mod tests {
 
     #[test]
     fn a_full_queue_drops_and_counts() {
-        let hub = Hub::new(Clock::start(), Duration::ZERO);
+        let hub = SourceHub::new(Clock::start(), Duration::ZERO);
         for _ in 0..QUEUE_RECORDS + 3 {
             hub.emit(Body::DeviceSample(Box::default()));
         }

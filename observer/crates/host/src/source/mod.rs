@@ -1,8 +1,9 @@
 //! Polled sources: NVML, amdgpu, procfs, cgroups and the host. `docs/reference/sources.md` lists what each
 //! gives.
 //!
-//! Any read here can block, in a driver or on a lock of the target's. So each [`Source`] has a
-//! thread of its own, called a lane, and the session only ever takes what the lanes have queued.
+//! Any read here can block, in a driver or on a lock of the target's. So each [`PolledSource`] has
+//! a polling thread of its own, and the session only takes what those threads have queued in the
+//! [`SourceHub`].
 
 mod amdgpu;
 mod cgroup;
@@ -12,11 +13,13 @@ mod fixture;
 mod health;
 mod host;
 mod hub;
-mod lane;
+
+mod device_users;
 mod numa;
 mod nvml;
-mod occupants;
 mod pace;
+mod poll_thread;
+mod polling;
 mod pressure;
 mod process;
 mod task;
@@ -29,12 +32,12 @@ use std::time::Duration;
 
 use observer_model::{Body, Device, Health, Pid, Record};
 
-use self::health::Announced;
+use self::health::ReportedHealth;
 pub use self::host::disk::disk_kind;
-use self::hub::Hub;
-use self::lane::{Next, Source};
+use self::hub::SourceHub;
 pub use self::pace::cpu_time_of;
-use crate::{Clock, text};
+use self::polling::{NextPoll, PolledSource};
+use crate::Clock;
 
 /// Enough for one more sample of everything, and little of the second that exit may take.
 const FINISH_WAIT: Duration = Duration::from_millis(200);
@@ -47,36 +50,42 @@ const DRIVER_RETRY: Duration = Duration::from_secs(15);
 
 /// Every polled source.
 pub struct Sources {
-    hub: Arc<Hub>,
-    announced: Announced,
+    hub: Arc<SourceHub>,
+    reported_health: ReportedHealth,
 }
 
 impl Sources {
     /// Starts polling. What cannot be measured is told by a [`Health`] record.
     pub fn start(clock: Clock, interval: Duration) -> Self {
-        Self::start_with(clock, interval, cgroup::Cgroups::new, Next::Never)
+        Self::start_with(clock, interval, cgroup::CgroupSource::new, NextPoll::Never)
     }
 
-    /// The same for all jobs of a host.
+    /// Starts polling for all jobs of a host, and keeps looking for a GPU driver that is not there
+    /// yet.
     pub fn start_for_host(clock: Clock, interval: Duration) -> Self {
-        Self::start_with(clock, interval, cgroup::Cgroups::of_host, Next::After(DRIVER_RETRY))
+        Self::start_with(
+            clock,
+            interval,
+            cgroup::CgroupSource::of_host,
+            NextPoll::After(DRIVER_RETRY),
+        )
     }
 
     fn start_with(
         clock: Clock,
         interval: Duration,
-        cgroups: fn(&Path) -> cgroup::Cgroups,
-        without_driver: Next,
+        cgroups: fn(&Path) -> cgroup::CgroupSource,
+        without_driver: NextPoll,
     ) -> Self {
-        let hub = Arc::new(Hub::new(clock, interval));
+        let hub = Arc::new(SourceHub::new(clock, interval));
         let root = Path::new("/");
-        lane::spawn(&hub, process::Processes::new(root));
-        lane::spawn(&hub, numa::Placement::new(root));
-        lane::spawn(&hub, cgroups(root));
-        lane::spawn(&hub, host::Host::new(root));
-        lane::spawn(&hub, nvml::Discovery::new(without_driver));
-        lane::spawn(&hub, amdgpu::Discovery::new(root, without_driver));
-        Self { hub, announced: Announced::default() }
+        polling::spawn(&hub, process::ProcessSource::new(root));
+        polling::spawn(&hub, numa::NumaSource::new(root));
+        polling::spawn(&hub, cgroups(root));
+        polling::spawn(&hub, host::HostSource::new(root));
+        polling::spawn(&hub, nvml::NvmlDiscovery::new(without_driver));
+        polling::spawn(&hub, amdgpu::AmdgpuDiscovery::new(root, without_driver));
+        Self { hub, reported_health: ReportedHealth::default() }
     }
 
     /// The time from which the sources count their periods.
@@ -90,7 +99,7 @@ impl Sources {
         let is_alone = self.hub.watched.add(pid, born_in_session);
         // Later children wait for the next poll, so that short-lived ones cost nothing.
         if is_alone || !born_in_session {
-            self.hub.nudge();
+            self.hub.notify_new_process();
         }
     }
 
@@ -108,7 +117,8 @@ impl Sources {
     /// Has these processes, their cgroups and the host sampled now, for the boundary of a phase. It
     /// does not wait.
     pub fn sample_now(&self, pids: &[Pid]) {
-        let sources = [process::Processes::NAME, cgroup::Cgroups::NAME, host::Host::NAME];
+        let sources =
+            [process::ProcessSource::NAME, cgroup::CgroupSource::NAME, host::HostSource::NAME];
         self.hub.mark_boundary(&sources, pids);
     }
 
@@ -134,7 +144,7 @@ impl Sources {
 
     fn finish_within(&mut self, wait: Duration, out: &mut Vec<Record>) {
         self.hub.stop();
-        self.hub.wait_for_lanes(wait);
+        self.hub.wait_for_threads(wait);
         self.collect(out, true);
     }
 
@@ -145,7 +155,7 @@ impl Sources {
         out.extend(
             self.hub.gaps().into_iter().map(|it| Record { timestamp_ns, body: Body::Gap(it) }),
         );
-        let changes = self.announced.changes(&conditions).into_iter();
+        let changes = self.reported_health.changes(&conditions).into_iter();
         out.extend(changes.map(|health| Record { timestamp_ns, body: Body::Health(health) }));
     }
 }
@@ -200,11 +210,11 @@ mod tests {
 
     #[test]
     fn a_session_that_ends_at_once_still_has_samples() {
-        let child = fixture::Child::spawn("read line");
+        let child = fixture::ShellChild::spawn("read line");
         let mut sources = Sources::start(Clock::start(), Duration::from_secs(3600));
         sources.watch(child.pid(), true);
         let mut records = Vec::new();
-        sources.finish_within(fixture::AMPLE, &mut records);
+        sources.finish_within(fixture::TEST_TIMEOUT, &mut records);
         let has = |wanted: fn(&Body) -> bool| records.iter().any(|record| wanted(&record.body));
         assert!(has(|body| matches!(body, Body::ProcessSample(_))));
         assert!(has(|body| matches!(body, Body::HostSample(_))));

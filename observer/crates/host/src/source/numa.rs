@@ -14,14 +14,13 @@ use std::time::{Duration, Instant};
 
 use observer_model::{Body, NodeMemory, Numa, Pid};
 
-use super::health::Condition;
-use super::lane::{Next, Outcome, Poll, Source};
-use super::pace::{Changes, Timer};
-use super::task::{
-    Found, {self},
-};
-use super::text;
+use super::health::SourceCondition;
+use super::pace::{ChangeFilter, IntervalTimer};
+use super::polling::{NextPoll, Poll, PollOutcome, PolledSource};
+use super::task;
+use super::task::ProcEntry;
 use super::watch::PerProcess;
+use crate::text;
 
 /// Jobs pin themselves early and seldom again. One process at most is walked in each period.
 const PERIOD: Duration = Duration::from_secs(10);
@@ -36,28 +35,28 @@ const MAX_WALK_BYTES: u64 = 2 << 30;
 /// A walk that takes longer is given up, and that process is not walked again.
 const MAX_WALK_TIME: Duration = Duration::from_millis(100);
 
-pub(super) struct Placement {
+pub(super) struct NumaSource {
     root: PathBuf,
     /// Each node with its CPUs, once read.
     nodes: Option<Vec<(u32, Vec<u32>)>>,
-    tracked: PerProcess<Tracked>,
+    tracked: PerProcess<NumaProcess>,
 }
 
 #[derive(Default)]
-struct Tracked {
+struct NumaProcess {
     was_seen: bool,
-    walked: Timer,
+    walked: IntervalTimer,
     is_too_slow: bool,
-    changes: Changes<Numa>,
+    changes: ChangeFilter<Numa>,
 }
 
-impl Placement {
+impl NumaSource {
     pub fn new(root: &Path) -> Self {
         Self { root: root.into(), nodes: None, tracked: PerProcess::default() }
     }
 }
 
-impl Source for Placement {
+impl PolledSource for NumaSource {
     const NAME: &'static str = "numa";
     const FOLLOWS_PROCESSES: bool = true;
 
@@ -65,7 +64,7 @@ impl Source for Placement {
         "/proc/PID/numa_maps".into()
     }
 
-    fn poll(&mut self, poll: &Poll) -> Outcome {
+    fn poll(&mut self, poll: &Poll) -> PollOutcome {
         let nodes = self.nodes.get_or_insert_with(|| nodes(&self.root));
         let mut may_walk = nodes.len() > 1 && !poll.is_early && !poll.is_last;
         for (watched, tracked) in self.tracked.follow(&poll.hub.watched) {
@@ -76,26 +75,28 @@ impl Source for Placement {
             let found = task::find(&self.root.join("proc"), watched);
             let Some(found) = found.filter(|found| !found.is_zombie) else { continue };
             let mut numa = allowed(watched.pid, &found.directory, nodes);
-            let is_news = tracked.changes.admit(poll, &numa, WALK_PERIOD);
+            let has_changed = tracked.changes.admit(poll, &numa, WALK_PERIOD);
             // At first sight a process has hardly any memory yet.
             if may_walk && was_seen && tracked.wants_walk(poll, &found) {
                 may_walk = false;
                 numa.resident = tracked.walk(poll, &found.directory).unwrap_or_default();
             }
-            if is_news || !numa.resident.is_empty() {
-                watched.emit(poll.hub, Body::Numa(numa));
+            if has_changed || !numa.resident.is_empty() {
+                poll.hub.emit_for(watched, Body::Numa(numa));
             }
         }
         let period = PERIOD.max(poll.hub.interval);
-        let next = if self.tracked.is_empty() { Next::WhenNeeded } else { Next::Tick(period) };
-        Outcome::new(Condition::HEALTHY, next)
+        let next =
+            if self.tracked.is_empty() { NextPoll::WhenNeeded } else { NextPoll::Tick(period) };
+        PollOutcome::new(SourceCondition::HEALTHY, next)
     }
 }
 
-impl Tracked {
-    fn wants_walk(&self, poll: &Poll, found: &Found) -> bool {
+impl NumaProcess {
+    fn wants_walk(&self, poll: &Poll, found: &ProcEntry) -> bool {
         // `stat` counts no memory for a process whose main thread is gone, so ask the worker.
-        let pages = task::Stat::read(&found.directory).map_or(u64::MAX, |stat| stat.resident_pages);
+        let pages =
+            task::TaskStat::read(&found.directory).map_or(u64::MAX, |stat| stat.resident_pages);
         let is_small = pages <= MAX_WALK_BYTES / text::page_bytes();
         is_small && !self.is_too_slow && self.walked.is_due(poll.now, WALK_PERIOD)
     }
@@ -154,25 +155,25 @@ fn allowed(pid: Pid, directory: &Path, nodes: &[(u32, Vec<u32>)]) -> Numa {
 
 #[cfg(test)]
 mod tests {
-    use super::super::fixture::{Bench, only};
+    use super::super::fixture::{FakeMachine, only};
     use super::*;
 
     /// The records of three polls of one process.
     fn records(node_cpus: &[&str], resident_pages: u64) -> Vec<Numa> {
-        let mut bench = Bench::new();
+        let mut machine = FakeMachine::new();
         for (node, cpus) in node_cpus.iter().enumerate() {
-            bench.write(&format!("sys/devices/system/node/node{node}/cpulist"), cpus);
+            machine.write(&format!("sys/devices/system/node/node{node}/cpulist"), cpus);
         }
-        bench.add_process(9);
-        bench.write_stat("proc/9", 'S', &[(24, resident_pages)]);
-        bench.write("proc/9/status", "Cpus_allowed_list:\t4-5,7\nMems_allowed_list:\t0-1\n");
-        bench.write(
+        machine.add_process(9);
+        machine.write_stat("proc/9", 'S', &[(24, resident_pages)]);
+        machine.write("proc/9/status", "Cpus_allowed_list:\t4-5,7\nMems_allowed_list:\t0-1\n");
+        machine.write(
             "proc/9/numa_maps",
             b"1000 default file=/\xff N0=1 N1=2 kernelpagesize_kB=4\n2000 default\n\
               3000 bind:1 huge N1=1 kernelpagesize_kB=2048\n",
         );
-        let mut source = Placement::new(bench.root());
-        (0..3).flat_map(|_| only!(Numa, bench.poll(&mut source))).collect()
+        let mut source = NumaSource::new(machine.root());
+        (0..3).flat_map(|_| only!(Numa, machine.poll(&mut source))).collect()
     }
 
     #[test]

@@ -2,19 +2,19 @@
 
 use std::path::{Path, PathBuf};
 
-use observer_model::{Pid, SECOND_NS};
-use rustix::param::clock_ticks_per_second;
-use rustix::time::{ClockId, clock_gettime};
+use observer_model::Pid;
+use procfs::FromRead;
 
-use super::text;
-use super::watch::Watched;
+use super::watch::WatchedProcess;
+use crate::clock::tick_ns;
+use crate::text;
 
 /// Bounds the work on a target that leaks descriptors. GPUs are opened early, so they come first.
 const MAX_DESCRIPTORS: usize = 4096;
 
 /// The figures that we use from a `stat` file.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Stat {
+pub(super) struct TaskStat {
     /// For a process, this is about its main thread alone.
     pub has_exited: bool,
     pub minor_faults: u64,
@@ -34,26 +34,24 @@ pub(super) struct Stat {
     pub is_held: bool,
 }
 
-impl Stat {
+impl TaskStat {
     pub fn read(directory: &Path) -> Option<Self> {
         let text = text::read(directory.join("stat"));
-        // The name before this can hold anything, brackets and spaces too.
-        let fields: Vec<_> = text.rsplit_once(')')?.1.split_ascii_whitespace().take(22).collect();
-        // Numbered as in proc_pid_stat(5).
-        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
-        let parent = Pid(field(4)?.try_into().ok()?);
-        let is_forked = field(9)? & libc::PF_FORKNOEXEC as u64 != 0;
+        let stat = procfs::process::Stat::from_read(text.as_bytes()).ok()?;
+        let parent = Pid(stat.ppid.try_into().ok()?);
+        let is_forked = stat.flags & libc::PF_FORKNOEXEC as u32 != 0;
+        let time_ns = |ticks: u64| ticks.saturating_mul(tick_ns());
         Some(Self {
-            has_exited: matches!(*fields.first()?, "Z" | "X"),
-            minor_faults: field(10)?,
-            major_faults: field(12)?,
-            reaped_faults: field(11)?.wrapping_add(field(13)?),
-            user_ns: field(14)?.saturating_mul(tick_ns()),
-            system_ns: field(15)?.saturating_mul(tick_ns()),
-            reaped_cpu_ns: field(16)?.saturating_add(field(17)?).saturating_mul(tick_ns()),
-            thread_count: field(20)?.try_into().ok()?,
-            start_ticks: field(22)?,
-            resident_pages: field(24)?,
+            has_exited: matches!(stat.state, 'Z' | 'X'),
+            minor_faults: stat.minflt,
+            major_faults: stat.majflt,
+            reaped_faults: stat.cminflt.wrapping_add(stat.cmajflt),
+            user_ns: time_ns(stat.utime),
+            system_ns: time_ns(stat.stime),
+            reaped_cpu_ns: time_ns(stat.cutime.saturating_add(stat.cstime).try_into().ok()?),
+            thread_count: stat.num_threads.try_into().ok()?,
+            start_ticks: stat.starttime,
+            resident_pages: stat.rss,
             parent,
             is_forked,
             is_held: is_forked && parent.0 == std::process::id(),
@@ -62,8 +60,8 @@ impl Stat {
 }
 
 /// A watched process that still exists.
-pub(super) struct Found {
-    pub stat: Stat,
+pub(super) struct ProcEntry {
+    pub stat: TaskStat,
     /// Where to read about it: `/proc/PID`, or a live thread's `/proc/TID` once the main thread is
     /// gone, because memory, files and cgroups can only be seen through a live one.
     pub directory: PathBuf,
@@ -71,17 +69,17 @@ pub(super) struct Found {
     pub is_zombie: bool,
 }
 
-pub(super) fn find(proc: &Path, watched: &Watched) -> Option<Found> {
+pub(super) fn find(proc: &Path, watched: &WatchedProcess) -> Option<ProcEntry> {
     let directory = proc.join(watched.pid.to_string());
-    let stat = Stat::read(&directory).filter(|stat| stat.start_ticks <= watched.since_ticks)?;
+    let stat = TaskStat::read(&directory).filter(|stat| stat.start_ticks <= watched.since_ticks)?;
     if !stat.has_exited {
-        return Some(Found { stat, directory, is_zombie: false });
+        return Some(ProcEntry { stat, directory, is_zombie: false });
     }
     let worker = text::numbered(directory.join("task"), "").into_iter().find(|tid| {
-        Stat::read(&directory.join(format!("task/{tid}"))).is_some_and(|stat| !stat.has_exited)
+        TaskStat::read(&directory.join(format!("task/{tid}"))).is_some_and(|stat| !stat.has_exited)
     });
     let directory = worker.map_or(directory, |tid| proc.join(tid.to_string()));
-    Some(Found { stat, directory, is_zombie: worker.is_none() })
+    Some(ProcEntry { stat, directory, is_zombie: worker.is_none() })
 }
 
 /// The descriptors, of the process in `directory`, whose path starts with `prefix`.
@@ -91,15 +89,4 @@ pub(super) fn descriptors(directory: &Path, prefix: &str) -> Vec<u32> {
         entry.path().read_link().is_ok_and(|target| target.to_string_lossy().starts_with(prefix))
     });
     matching.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
-}
-
-/// The unit of times in procfs.
-pub(super) fn tick_ns() -> u64 {
-    SECOND_NS / clock_ticks_per_second()
-}
-
-/// Now, on the scale of [`Stat::start_ticks`].
-pub(super) fn ticks_since_boot() -> u64 {
-    let time = clock_gettime(ClockId::Boottime);
-    (time.tv_sec as u64 * SECOND_NS + time.tv_nsec as u64) / tick_ns()
 }

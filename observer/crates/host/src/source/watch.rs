@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use observer_model::{Body, Pid};
+use observer_model::Pid;
 
-use super::hub::{Hub, lock};
-use super::task;
+use crate::clock;
+use crate::sync::lock;
 
-pub(super) struct Watched {
+pub(super) struct WatchedProcess {
     pub pid: Pid,
-    /// Never reused, as a pid is, so lanes keep their state under it.
+    /// Never reused, as a pid is, so threads keep their state under it.
     pub serial: u64,
     pub born_in_session: bool,
     /// A process that started later than this only has the same pid. In clock ticks since boot.
@@ -19,18 +19,18 @@ pub(super) struct Watched {
     pub host_pid: OnceLock<u32>,
     /// Which job it is part of, where the sources serve several.
     pub job: OnceLock<u64>,
-    /// Its pid in its own namespace, once a lane has needed it.
+    /// Its pid in its own namespace, once a thread has needed it.
     pub inner_pid: OnceLock<u32>,
     /// The number of the last boundary of a phase of its job's.
     pub boundary: AtomicU64,
 }
 
 #[derive(Default)]
-pub(super) struct WatchList(Mutex<Entries>);
+pub(super) struct WatchList(Mutex<WatchEntries>);
 
 #[derive(Default)]
-struct Entries {
-    by_pid: BTreeMap<Pid, Arc<Watched>>,
+struct WatchEntries {
+    by_pid: BTreeMap<Pid, Arc<WatchedProcess>>,
     added: u64,
 }
 
@@ -41,11 +41,11 @@ impl WatchList {
         entries.added += 1;
         let (serial, was_empty) = (entries.added, entries.by_pid.is_empty());
         entries.by_pid.entry(pid).or_insert_with(|| {
-            Arc::new(Watched {
+            Arc::new(WatchedProcess {
                 pid,
                 serial,
                 born_in_session,
-                since_ticks: task::ticks_since_boot(),
+                since_ticks: clock::ticks_since_boot(),
                 host_pid: OnceLock::new(),
                 job: OnceLock::new(),
                 inner_pid: OnceLock::new(),
@@ -70,37 +70,36 @@ impl WatchList {
     pub fn mark_boundary(&self, pids: &[Pid], number: u64) {
         let entries = lock(&self.0);
         let watched = pids.iter().filter_map(|pid| entries.by_pid.get(pid));
-        watched.for_each(|it| it.boundary.store(number, Ordering::SeqCst));
+        for watched in watched {
+            watched.boundary.store(number, Ordering::SeqCst);
+        }
     }
 
     pub fn remove(&self, pid: Pid) {
         lock(&self.0).by_pid.remove(&pid);
     }
 
+    /// Runs `action` if this very process is still in the list, and keeps it there meanwhile.
+    pub fn if_watched(&self, watched: &WatchedProcess, action: impl FnOnce()) {
+        let entries = lock(&self.0);
+        if entries.by_pid.get(&watched.pid).is_some_and(|now| now.serial == watched.serial) {
+            action();
+        }
+    }
+
     /// In order of pid.
-    pub fn snapshot(&self) -> Vec<Arc<Watched>> {
+    pub fn snapshot(&self) -> Vec<Arc<WatchedProcess>> {
         lock(&self.0).by_pid.values().cloned().collect()
     }
 }
 
-impl Watched {
-    /// Emits a record about this process, unless it was forgotten while being read. After its
-    /// exit record, a sample would pass for one of a new process.
-    pub fn emit(&self, hub: &Hub, body: Body) {
-        let entries = lock(&hub.watched.0);
-        if entries.by_pid.get(&self.pid).is_some_and(|now| now.serial == self.serial) {
-            hub.emit(body);
-        }
-    }
-}
-
-/// A lane's own state for each watched process.
+/// A polling thread's own state for each watched process.
 #[derive(Default)]
-pub(super) struct PerProcess<T>(BTreeMap<u64, (Arc<Watched>, T)>);
+pub(super) struct PerProcess<T>(BTreeMap<u64, (Arc<WatchedProcess>, T)>);
 
 impl<T: Default> PerProcess<T> {
     /// Catches up with the list, and goes through it from the longest watched.
-    pub fn follow(&mut self, list: &WatchList) -> impl Iterator<Item = (&Watched, &mut T)> {
+    pub fn follow(&mut self, list: &WatchList) -> impl Iterator<Item = (&WatchedProcess, &mut T)> {
         let mut before = std::mem::take(&mut self.0);
         for watched in list.snapshot() {
             let state = before.remove(&watched.serial).map(|(_, state)| state).unwrap_or_default();

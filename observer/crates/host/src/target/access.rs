@@ -5,22 +5,22 @@ use std::{fs, io};
 use observer_model::Pid;
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::View;
+use super::ProcView;
 
 const NEEDED: CapabilitySet = CapabilitySet::SYS_PTRACE.union(CapabilitySet::DAC_READ_SEARCH);
 
 /// Part of a process's folder in `/proc` is closed to us.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("the {} of pid {pid} cannot be read: {remedy}", self.hidden())]
-pub struct Denial {
+pub struct AccessDenial {
     pid: Pid,
     /// Without its libraries there is nothing to probe.
     pub hides_libraries: bool,
     remedy: String,
 }
 
-impl Denial {
-    pub fn of(pid: Pid, view: View) -> Option<Self> {
+impl AccessDenial {
+    pub fn of(pid: Pid, view: ProcView) -> Option<Self> {
         let is_denial = |cause: io::Error| cause.kind() == io::ErrorKind::PermissionDenied;
         let hides_libraries = fs::read_link(view.path("root")).is_err_and(is_denial);
         // The folder of a process that is exiting passes to root.
@@ -37,7 +37,7 @@ impl Denial {
     }
 }
 
-/// Names those of these capabilities that we do not have, and what to do about it.
+/// Says which of these capabilities we lack, and what to do about it. `None` if we have them all.
 pub fn lacking(wanted: CapabilitySet) -> Option<String> {
     let held = capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
     let names: Vec<_> = (wanted - held).iter_names().map(|(it, _)| format!("CAP_{it}")).collect();
@@ -45,9 +45,9 @@ pub fn lacking(wanted: CapabilitySet) -> Option<String> {
     (!names.is_empty()).then(|| format!("the observer lacks {}; {advice}", names.join(" and ")))
 }
 
-/// Gives up what a command would inherit of the capabilities that were granted for observing. Makes
-/// only system calls.
-pub(super) fn withhold() -> io::Result<()> {
+/// Keeps a command from inheriting the capabilities that were granted for observing. Makes only
+/// system calls.
+pub(super) fn drop_observer_capabilities() -> io::Result<()> {
     let mut sets = capabilities(None)?;
     // This takes them out of the ambient set too.
     sets.inheritable -=

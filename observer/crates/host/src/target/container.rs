@@ -5,27 +5,27 @@ use std::collections::BTreeSet;
 use observer_model::Pid;
 
 use super::tree::all_pids;
-use super::{Error, View};
+use super::{ProcView, TargetError};
 
 /// `id` may be the start of an id, or Kubernetes' `containerd://ID`.
-pub fn container_processes(id: &str) -> Result<Vec<Pid>, Error> {
+pub fn container_processes(id: &str) -> Result<Vec<Pid>, TargetError> {
     let wanted = id.rsplit("://").next().unwrap_or(id).trim().to_ascii_lowercase();
     let mut matched = BTreeSet::new();
     let mut pids = Vec::new();
     for pid in all_pids() {
-        let cgroups = View::main_thread(pid).read("cgroup", 65536).unwrap_or_default();
+        let cgroups = ProcView::main_thread(pid).read("cgroup", 65536).unwrap_or_default();
         let cgroups = String::from_utf8_lossy(&cgroups);
         let found =
             container_ids(&cgroups).find(|it| !wanted.is_empty() && it.starts_with(&wanted));
-        if let Some(full) = found.filter(|_| View::live(pid).is_some()) {
+        if let Some(full) = found.filter(|_| ProcView::live(pid).is_some()) {
             matched.insert(full.to_owned());
             pids.push(pid);
         }
     }
     match matched.len() {
-        0 => Err(Error::NoSuchContainer(id.into())),
+        0 => Err(TargetError::NoSuchContainer(id.into())),
         1 => Ok(pids),
-        _ => Err(Error::AmbiguousContainer(id.into())),
+        _ => Err(TargetError::AmbiguousContainer(id.into())),
     }
 }
 

@@ -5,7 +5,7 @@ use std::{io, thread};
 use procfs::process::Process;
 use rustix::thread::{CapabilitySet, Gid, capabilities, set_capabilities, set_thread_groups};
 
-use super::{User, View, lacking};
+use super::{ProcView, User, lacking};
 
 #[derive(PartialEq)]
 pub struct Credentials {
@@ -25,7 +25,7 @@ impl Credentials {
     /// Call this before reading what the process names, so that no exec can pair one program's
     /// privilege with another's names. `None` for a set-user-ID program, whose arguments, environment
     /// and directory are those of a caller with less right than it.
-    pub fn of(view: View) -> Option<Self> {
+    pub fn of(view: ProcView) -> Option<Self> {
         let process = Process::new(view.tid as i32).ok()?;
         let status = process.status().ok()?;
         let held = CapabilitySet::from_bits_retain(status.capeff);

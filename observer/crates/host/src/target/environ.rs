@@ -8,9 +8,10 @@ use std::os::unix::fs::FileExt;
 use observer_model::Pid;
 
 use super::identity::device_variables;
-use super::{Invocation, Mapping, Mappings, View, c_text};
+use super::{Invocation, Mapping, Mappings, ProcView};
 use crate::elf::Elf;
-use crate::patience::{Subject, patiently};
+use crate::text::c_text;
+use crate::timeout::{BlockingResource, with_timeout};
 
 /// Kubernetes adds several for each service of a namespace.
 const MAX_VARIABLES: usize = 8192;
@@ -21,18 +22,18 @@ const MAX_FILES: usize = 4;
 
 /// `None` for a process that has gone, is linked statically, or may not be read.
 pub fn current_device_variables(pid: Pid) -> Option<BTreeMap<String, String>> {
-    let view = View::live(pid)?;
+    let view = ProcView::live(pid)?;
     let environ = environ_address(view)?;
     let read_all = move || {
         let memory = File::open(view.path("mem"))?;
         Ok(entries(environ, |address, bytes| memory.read_at(bytes, address).ok()))
     };
-    let environment = patiently(Subject::Memory(view.tid), read_all).ok()??;
+    let environment = with_timeout(BlockingResource::Memory(view.tid), read_all).ok()??;
     Some(device_variables(&Invocation { environment, ..Invocation::default() }))
 }
 
 /// A program that mentions `environ` has a copy, which the C library then uses in place of its own.
-fn environ_address(view: View) -> Option<u64> {
+fn environ_address(view: ProcView) -> Option<u64> {
     let (mappings, program) = (Mappings::read(view).ok()?, view.path("exe").read_link().ok()?);
     let program = program.to_string_lossy();
     let is_program = |it: &&Mapping| program.trim_end_matches(" (deleted)") == &*it.path;

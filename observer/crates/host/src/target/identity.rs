@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use observer_model::{Pid, Process, Rank, secrets};
 
 use super::Invocation;
-use super::naming::recordable;
 
 /// Rank, local rank and size, for torchrun, Open MPI and Slurm. The innermost launcher comes first.
 const RANK_VARIABLES: [[&str; 3]; 3] = [
@@ -27,6 +26,8 @@ const DEVICE_VARIABLES: [&str; 8] = [
 /// Room for sixteen UUIDs.
 const MAX_VALUE_CHARS: usize = 1024;
 const MAX_COMMAND_CHARS: usize = 4096;
+/// A job chooses these values, and each becomes a metric's label. Any Kubernetes name fits.
+pub(super) const MAX_LABEL_BYTES: usize = 256;
 
 pub fn identify(pid: Pid, parent: Option<Pid>, invocation: &Invocation) -> Process {
     let value = |name| value(invocation, name);
@@ -57,6 +58,13 @@ pub(super) fn launchers_job_id(invocation: &Invocation) -> Option<&str> {
     // Plain torchrun sets this to "none", which would merge unrelated jobs.
     let torch_id = value(invocation, "TORCHELASTIC_RUN_ID").filter(|&id| id != "none");
     torch_id.or(value(invocation, "SLURM_JOB_ID"))
+}
+
+/// A value that is all secret counts as unset, or the mask would be an id that jobs share.
+pub(super) fn recordable(value: &str) -> Option<String> {
+    let value = secrets::redact_id(value.trim());
+    let start = &value[..value.floor_char_boundary(MAX_LABEL_BYTES)];
+    (!start.is_empty() && start != secrets::MASK).then(|| start.into())
 }
 
 fn value<'a>(invocation: &'a Invocation, name: &str) -> Option<&'a str> {

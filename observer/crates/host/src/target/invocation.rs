@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use observer_model::secrets;
 
-use super::View;
+use super::ProcView;
 
 /// The kernel allows a quarter of the stack limit for arguments and environment together.
 const MAX_BYTES: u64 = 2 << 20;
@@ -58,7 +58,7 @@ pub struct Invocation {
 
 impl Invocation {
     /// What cannot be read, for lack of privilege or because the process is gone, is empty.
-    pub fn of(view: View) -> Self {
+    pub fn of(view: ProcView) -> Self {
         let list = |name| {
             let bytes = view.read(name, MAX_BYTES).unwrap_or_default();
             String::from_utf8_lossy(&bytes).split_terminator('\0').map(String::from).collect()
@@ -72,7 +72,8 @@ impl Invocation {
         }
     }
 
-    /// Without secrets. `None` where the environment could not be read.
+    /// The variables that affect a job's computation, without secrets. `None` if the environment
+    /// could not be read.
     pub fn relevant_variables(&self) -> Option<BTreeMap<String, String>> {
         let relevant = |entry: &String| {
             let (name, _) = entry.split_once('=')?;
@@ -91,7 +92,8 @@ impl Invocation {
             .then(|| self.environment.iter().filter_map(relevant).collect())
     }
 
-    /// Whether it has written a title over its environment, and zeros after that.
+    /// Whether the process has overwritten its environment with a process title, and zeros after
+    /// that.
     pub fn is_wiped(&self) -> bool {
         self.environment.iter().any(String::is_empty)
     }

@@ -7,12 +7,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use super::View;
-use crate::patience::{Subject, patiently};
+use super::ProcView;
+use crate::timeout::{BlockingResource, with_timeout};
 
 /// Four times the kernel's default limit.
 const MAX_MAPPINGS: usize = 262_144;
-/// As many lines of an ordinary length.
+/// Room for [`MAX_MAPPINGS`] lines of an ordinary length.
 const MAX_BYTES: u64 = 32 << 20;
 const DELETED: &str = " (deleted)";
 
@@ -32,7 +32,7 @@ pub struct Mapping {
 pub struct Mappings(Vec<Mapping>);
 
 impl Mappings {
-    pub fn read(view: View) -> io::Result<Self> {
+    pub fn read(view: ProcView) -> io::Result<Self> {
         let text = view.read("maps", MAX_BYTES)?;
         let mut mappings: Vec<Mapping> = Vec::new();
         for line in text.split(|&byte| byte == b'\n').take(MAX_MAPPINGS) {
@@ -85,11 +85,11 @@ impl Mapping {
     }
 
     /// The very file that is mapped, even if its path now names another.
-    pub fn open(&self, view: View) -> io::Result<File> {
+    pub fn open(&self, view: ProcView) -> io::Result<File> {
         let link = format!("map_files/{:x}-{:x}", self.range.start, self.range.end);
         // The link needs more privilege than the path, and goes when the mapping is split.
         let (path, inode) = (PathBuf::from(&*self.path), self.inode);
-        patiently(Subject::File(inode), move || {
+        with_timeout(BlockingResource::File(inode), move || {
             view.open_link(&link).or_else(|cause| {
                 let file = view.open_file(&path)?;
                 if file.metadata()?.ino() == inode { Ok(file) } else { Err(cause) }

@@ -25,7 +25,7 @@ use std::path::PathBuf;
 
 use observer_model::Pid;
 
-pub use self::access::{Denial, lacking};
+pub use self::access::{AccessDenial, lacking};
 pub use self::caller::Caller;
 pub use self::container::container_processes;
 pub use self::credentials::Credentials;
@@ -33,21 +33,23 @@ pub use self::environ::current_device_variables;
 pub use self::identity::identify;
 pub use self::invocation::Invocation;
 pub use self::mappings::{Mapping, Mappings};
-pub use self::naming::{Names, Naming};
+pub use self::naming::{JobNames, Naming};
 pub use self::node::user_id;
-pub use self::origin::Origin;
-pub use self::poller::Poller;
-pub use self::search::Search;
-pub use self::spawn::Held;
-pub use self::symbolize::{Location, Symbolizer, demangle};
+pub use self::origin::ProcessOrigin;
+pub use self::poller::ProcessPoller;
+pub use self::search::LibrarySearch;
+pub use self::spawn::HeldCommand;
+pub use self::symbolize::{CodeLocation, Symbolizer, demangle};
 pub use self::tree::{
     Descendants, all_pids, parent_of, process_of, require_own_proc, start_ticks, started_ago_ns,
 };
 pub use self::user::User;
-pub use self::view::View;
+pub use self::view::ProcView;
+
+#[rustfmt::skip] pub use self::{AccessDenial as Denial, HeldCommand as Held, JobNames as Names, ProcView as View, ProcessChange as Change, ProcessOrigin as Origin, ProcessPoller as Poller, TargetError as Error}; // TEMPORARY
 
 /// Something that happened to the set of observed processes.
-pub enum Change {
+pub enum ProcessChange {
     Forked {
         parent: Pid,
         child: Pid,
@@ -77,7 +79,7 @@ pub enum Change {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum TargetError {
     #[error("no process has pid {0}; `ps -e` lists the ones that are running")]
     NoSuchProcess(Pid),
     #[error("pid {0} is this observer or a kernel thread; name a job's process")]
@@ -92,9 +94,4 @@ pub enum Error {
     Command { program: PathBuf, cause: io::Error },
     #[error("/proc is missing or shows another pid namespace; mount this namespace's own")]
     ForeignProc,
-}
-
-/// The text before the first NUL.
-pub fn c_text(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
 }

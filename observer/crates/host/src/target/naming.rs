@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use observer_model::{Identity, secrets};
 
-use super::identity::launchers_job_id;
-use super::{Invocation, Origin, node};
+use super::identity::{launchers_job_id, recordable};
+use super::{Invocation, ProcessOrigin, node};
 
 const JOB_ID: &str = "job_id";
 const RUN_ID: &str = "run_id";
@@ -23,13 +23,11 @@ const KEYS: [(&str, &[&str]); 10] = [
     ("release", &["STORMLOG_RELEASE"]),
     ("gpu_model", &["STORMLOG_GPU_MODEL"]),
 ];
-/// A job chooses these values, and each becomes a metric's label. Any Kubernetes name fits.
-const MAX_VALUE_BYTES: usize = 256;
 
 /// What the user gave for every session, and which variables of a job give the rest.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Naming {
-    /// The job and run id among them.
+    /// The values that the user gave, including the job id and the run id.
     given: BTreeMap<String, String>,
     variables: BTreeMap<String, Vec<String>>,
     /// Where the node's `/` is.
@@ -38,7 +36,7 @@ pub struct Naming {
 
 /// What a session says of its job.
 #[derive(Clone, Debug, Default)]
-pub struct Names {
+pub struct JobNames {
     pub job_id: Option<String>,
     pub run_id: Option<String>,
     pub labels: BTreeMap<String, String>,
@@ -55,14 +53,14 @@ impl Default for Naming {
 }
 
 impl Naming {
-    /// For every session, whatever its job or an earlier call said.
+    /// Sets a key for every session. It overrides the job's variables and any earlier call.
     pub fn set(&mut self, key: &str, value: String) {
         let is_secret = secrets::is_secret_name(key) && !value.is_empty();
         let value = if is_secret { secrets::MASK.into() } else { secrets::redact_id(&value) };
         self.given.insert(spelled(key), value);
     }
 
-    /// In place of the key's default variables.
+    /// Reads a key from these variables, in place of its default ones.
     pub fn read_from(&mut self, key: &str, variables: Vec<String>) {
         self.variables.insert(spelled(key), variables);
     }
@@ -79,24 +77,25 @@ impl Naming {
     }
 
     /// The id that a job's own variables or cgroup give it. Opens nothing.
-    pub fn own_job_id(&self, origin: &Origin, invocation: &Invocation) -> Option<String> {
-        self.said(JOB_ID, invocation)
+    pub fn own_job_id(&self, origin: &ProcessOrigin, invocation: &Invocation) -> Option<String> {
+        self.variable_value(JOB_ID, invocation)
             .or_else(|| recordable(launchers_job_id(invocation)?))
             .or_else(|| origin.slurm_job.clone())
     }
 
     /// May read the node's files, and ask its user database. The process may have gone.
-    pub fn names(&self, origin: &Origin, invocation: &Invocation) -> Names {
-        let said = |key: &String| Some((key.clone(), self.said(key, invocation)?));
-        let mut labels: BTreeMap<_, _> = self.variables.keys().filter_map(said).collect();
+    pub fn names(&self, origin: &ProcessOrigin, invocation: &Invocation) -> JobNames {
+        let variable_value =
+            |key: &String| Some((key.clone(), self.variable_value(key, invocation)?));
+        let mut labels: BTreeMap<_, _> = self.variables.keys().filter_map(variable_value).collect();
         labels.extend(self.own_job_id(origin, invocation).map(|id| (JOB_ID.into(), id)));
         labels.extend(self.given.clone());
         let mut take = |key| labels.remove(key).filter(|id| !id.trim().is_empty());
         let (job_id, run_id) = (take(JOB_ID), take(RUN_ID));
-        Names { job_id, run_id, labels, identity: node::identity(&self.node_root, origin) }
+        JobNames { job_id, run_id, labels, identity: node::identity(&self.node_root, origin) }
     }
 
-    fn said(&self, key: &str, invocation: &Invocation) -> Option<String> {
+    fn variable_value(&self, key: &str, invocation: &Invocation) -> Option<String> {
         self.variables.get(key)?.iter().find_map(|name| recordable(invocation.variable(name)?))
     }
 }
@@ -107,24 +106,17 @@ fn spelled(key: &str) -> String {
     if KEYS.iter().any(|it| it.0 == ours) { ours } else { key.into() }
 }
 
-/// A value that is all secret counts as unset, or the mask would be an id that jobs share.
-pub(super) fn recordable(value: &str) -> Option<String> {
-    let value = secrets::redact_id(value.trim());
-    let start = &value[..value.floor_char_boundary(MAX_VALUE_BYTES)];
-    (!start.is_empty() && start != secrets::MASK).then(|| start.into())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn names(naming: &Naming, environment: &str) -> Names {
+    fn names(naming: &Naming, environment: &str) -> JobNames {
         let environment = environment.split(',').map(String::from).collect();
-        let origin = Origin { slurm_job: Some("cgroup".into()), ..Origin::default() };
+        let origin = ProcessOrigin { slurm_job: Some("cgroup".into()), ..ProcessOrigin::default() };
         naming.names(&origin, &Invocation { environment, ..Invocation::default() })
     }
 
-    fn labels(names: &Names) -> String {
+    fn labels(names: &JobNames) -> String {
         Vec::from_iter(names.labels.iter().map(|(key, value)| format!("{key}={value}"))).join(",")
     }
 
@@ -161,7 +153,7 @@ mod tests {
         let found = names(&naming, "STORMLOG_TEAM=b,STORMLOG_JOB_ID=own,STORMLOG_MODEL=m");
         assert_eq!(labels(&found), "My-Key=,model=m,model_revision=r,team=a");
         assert_eq!(found.job_id.unwrap(), "j");
-        assert_eq!(naming.own_job_id(&Origin::default(), &Invocation::default()), None);
+        assert_eq!(naming.own_job_id(&ProcessOrigin::default(), &Invocation::default()), None);
     }
 
     #[test]
@@ -172,7 +164,7 @@ mod tests {
             "\u{e9}".repeat(100_000)
         );
         let found = names(&Naming::default(), &environment);
-        assert_eq!(found.labels["team"].len(), MAX_VALUE_BYTES - 1);
+        assert_eq!(found.labels["team"].len(), crate::target::identity::MAX_LABEL_BYTES - 1);
         assert_eq!(found.labels["model"], "https://[redacted]@host/m");
         assert_eq!(found.run_id.unwrap(), "w");
         let mut naming = Naming::default();

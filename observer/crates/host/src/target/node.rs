@@ -1,8 +1,7 @@
 //! The names of users, pods and containers, from the node's own files. No daemon is asked.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs;
+use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
@@ -10,7 +9,7 @@ use observer_model::Identity;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::{Origin, user};
+use super::{ProcessOrigin, user};
 
 /// Far more than the pods and containers of one node, dead ones included.
 const MAX_ENTRIES: usize = 65536;
@@ -20,7 +19,7 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 const MIN_ID_CHARS: usize = 12;
 
 /// `root` is where the node's `/` is.
-pub(super) fn identity(root: &Path, origin: &Origin) -> Identity {
+pub(super) fn identity(root: &Path, origin: &ProcessOrigin) -> Identity {
     let id = origin.container.as_deref();
     let name = |uid| (!origin.has_foreign_ids).then(|| user_name(root, uid)).flatten();
     let mut identity = Identity {
@@ -86,17 +85,17 @@ fn from_pod_logs(root: &Path, uid: &str, identity: &mut Identity) {
 
 fn docker_name(root: &Path, id: &str) -> Option<String> {
     #[derive(Deserialize)]
-    struct Container {
+    struct DockerContainer {
         #[serde(rename = "Name")]
         name: String,
     }
     let path = root.join("var/lib/docker/containers").join(id).join("config.v2.json");
-    Some(json::<Container>(&path)?.name.trim_start_matches('/').into())
+    Some(json::<DockerContainer>(&path)?.name.trim_start_matches('/').into())
 }
 
 fn podman_name(root: &Path, id: &str) -> Option<String> {
     #[derive(Deserialize)]
-    struct Container {
+    struct PodmanContainer {
         id: String,
         #[serde(default)]
         names: Vec<String>,
@@ -104,7 +103,7 @@ fn podman_name(root: &Path, id: &str) -> Option<String> {
     let folder = root.join("var/lib/containers/storage/overlay-containers");
     // The second holds those that were started with `--rm`.
     let lists = ["containers.json", "volatile-containers.json"].into_iter();
-    let mut all = lists.filter_map(|it| json::<Vec<Container>>(&folder.join(it))).flatten();
+    let mut all = lists.filter_map(|it| json::<Vec<PodmanContainer>>(&folder.join(it))).flatten();
     all.find(|it| it.id == id)?.names.into_iter().next()
 }
 
@@ -137,8 +136,11 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text.replace("ID", &id)).unwrap();
         }
-        let origin =
-            Origin { container: Some(id), pod_uid: pod_uid.map(Into::into), ..Origin::default() };
+        let origin = ProcessOrigin {
+            container: Some(id),
+            pod_uid: pod_uid.map(Into::into),
+            ..ProcessOrigin::default()
+        };
         let Identity { pod, namespace, container, .. } = identity(root.path(), &origin);
         [pod, namespace, container].map(|it| it.unwrap_or("?".into())).join(" ")
     }
@@ -180,7 +182,9 @@ mod tests {
         fs::create_dir(root.path().join("etc")).unwrap();
         fs::write(root.path().join("etc/passwd"), b"j:x:6:7:J\xf6rg\n\nalice:x:7:8::/:/bin/sh")
             .unwrap();
-        let user = |root, real_uid| identity(root, &Origin { real_uid, ..Origin::default() }).user;
+        let user = |root, real_uid| {
+            identity(root, &ProcessOrigin { real_uid, ..ProcessOrigin::default() }).user
+        };
         assert_eq!(user(root.path(), Some(7)).unwrap(), "alice");
         assert_eq!(user(root.path(), Some(8)).unwrap(), "8");
         assert_eq!(user(root.path(), None), None);

@@ -1,26 +1,26 @@
 //! Whose a process is, and what it runs in.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs;
+use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::LazyLock;
 
-use super::View;
-use super::placement::Placement;
+use super::ProcView;
+use super::placement::CgroupPlacement;
 
 /// Room for the kernel's 65,536 groups, which come before the capabilities.
 const MAX_STATUS_BYTES: u64 = 1 << 20;
 const MAX_CGROUP_BYTES: u64 = 65536;
 
 /// What the observer runs in, which is the whole host to it.
-static OWN_PLACEMENT: LazyLock<Placement> =
-    LazyLock::new(|| Placement::of(&fs::read_to_string("/proc/self/cgroup").unwrap_or_default()));
+static OWN_PLACEMENT: LazyLock<CgroupPlacement> = LazyLock::new(|| {
+    CgroupPlacement::of(&fs::read_to_string("/proc/self/cgroup").unwrap_or_default())
+});
 
-/// What one look at `/proc/PID` tells. Cheap, and opens nothing else.
+/// A process's owner and placement, from `/proc/PID` alone. It is cheap to read.
 #[derive(Clone, Debug, Default)]
-pub struct Origin {
+pub struct ProcessOrigin {
     /// Who may read its session. Root, unless the process has one user id, which is the node's, and
     /// no more right than that user.
     pub uid: u32,
@@ -37,9 +37,9 @@ pub struct Origin {
     pub slurm_job: Option<String>,
 }
 
-impl Origin {
+impl ProcessOrigin {
     /// `None` once the process has gone.
-    pub fn of(view: View) -> Option<Self> {
+    pub fn of(view: ProcView) -> Option<Self> {
         // Names in both files can hold any bytes.
         let read = |name, limit| {
             view.read(name, limit).ok().map(|it| String::from_utf8_lossy(&it).into_owned())
@@ -49,16 +49,16 @@ impl Origin {
         // The kernel gives the files of a process that is not dumpable to root.
         let files_uid = fs::metadata(view.path("status")).ok()?.uid();
         let real_uid = words(&status, "Uid:").next().and_then(|it| it.parse().ok());
-        let placement = Placement::of(&cgroups);
+        let placement = CgroupPlacement::of(&cgroups);
         let has_foreign_ids = is_contained(&placement, &OWN_PLACEMENT, || has_own(view, "pid"))
             && real_uid.is_none_or(|uid| user_namespace_maker(view) != Some(uid));
         let owner = owner(&status, files_uid, || has_own(view, "user"));
         let (uid, gid) = owner.filter(|_| !has_foreign_ids).unwrap_or_default();
-        let Placement { container, pod_uid, slurm_job } = placement;
+        let CgroupPlacement { container, pod_uid, slurm_job } = placement;
         Some(Self { uid, gid, real_uid, has_foreign_ids, cgroups, container, pod_uid, slurm_job })
     }
 
-    /// Whose share of the agent's places and disk it uses.
+    /// The user whose share of the agent's job slots and disk it uses.
     pub fn user(&self) -> u32 {
         self.real_uid.unwrap_or(self.uid)
     }
@@ -66,7 +66,11 @@ impl Origin {
 
 /// A container of LXC or systemd-nspawn has no id in its cgroup, but pids of its own. Slurm starts
 /// a job as its user, whatever namespaces it gives it.
-fn is_contained(its: &Placement, ours: &Placement, has_own_pids: impl Fn() -> bool) -> bool {
+fn is_contained(
+    its: &CgroupPlacement,
+    ours: &CgroupPlacement,
+    has_own_pids: impl Fn() -> bool,
+) -> bool {
     let is_placed = its.pod_uid.is_some() || its.container.is_some();
     let is_ours = (&its.pod_uid, &its.container) == (&ours.pod_uid, &ours.container);
     is_placed && !is_ours || its.slurm_job.is_none() && has_own_pids()
@@ -90,14 +94,14 @@ fn words<'a>(status: &'a str, key: &str) -> impl Iterator<Item = &'a str> + use<
 }
 
 /// Whether its namespace of that kind is not ours.
-fn has_own(view: View, kind: &str) -> bool {
+fn has_own(view: ProcView, kind: &str) -> bool {
     let ours = fs::read_link(format!("/proc/self/ns/{kind}"));
     let its = fs::read_link(view.path(&format!("ns/{kind}")));
     matches!((its, ours), (Ok(its), Ok(ours)) if its != ours)
 }
 
 /// Who made its user namespace. A rootless container is that user's.
-fn user_namespace_maker(view: View) -> Option<u32> {
+fn user_namespace_maker(view: ProcView) -> Option<u32> {
     let (namespace, mut uid) = (File::open(view.path("ns/user")).ok()?, 0_u32);
     // SAFETY: the descriptor is open, and the request writes one user id.
     let result =
@@ -132,10 +136,11 @@ mod tests {
 
     #[test]
     fn a_container_is_any_but_the_observers_own() {
-        let inside = |id: &str| Placement { container: Some(id.into()), ..Placement::default() };
+        let inside =
+            |id: &str| CgroupPlacement { container: Some(id.into()), ..CgroupPlacement::default() };
         let (host, slurm) = (
-            Placement::default(),
-            Placement { slurm_job: Some("1".into()), ..Placement::default() },
+            CgroupPlacement::default(),
+            CgroupPlacement { slurm_job: Some("1".into()), ..CgroupPlacement::default() },
         );
         assert!(is_contained(&inside("a"), &host, || false));
         assert!(is_contained(&inside("a"), &inside("b"), || false));
@@ -149,7 +154,7 @@ mod tests {
     fn a_name_that_is_not_text_hides_no_process() {
         let origin = std::thread::spawn(|| {
             rustix::thread::set_name(c"\xff\nUid:\t9").unwrap();
-            Origin::of(View { tid: rustix::thread::gettid().as_raw_pid() as u32 })
+            ProcessOrigin::of(ProcView { tid: rustix::thread::gettid().as_raw_pid() as u32 })
         });
         let real_uid = origin.join().unwrap().unwrap().real_uid;
         assert_eq!(real_uid, Some(rustix::process::getuid().as_raw()));

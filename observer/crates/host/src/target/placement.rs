@@ -13,14 +13,14 @@ const POD_UID_DIGITS: usize = 32;
 const SLUID_CHARS: usize = 13;
 
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Placement {
+pub(super) struct CgroupPlacement {
     pub container: Option<String>,
     pub pod_uid: Option<String>,
     pub slurm_job: Option<String>,
 }
 
-impl Placement {
-    /// Of `/proc/PID/cgroup`. Under cgroup v1, a manager may use only some of the hierarchies.
+impl CgroupPlacement {
+    /// Parses `/proc/PID/cgroup`. Under cgroup v1, a manager may use only some of the hierarchies.
     pub fn of(cgroups: &str) -> Self {
         let mut all = Self::default();
         for path in cgroups.lines().filter_map(|line| line.splitn(3, ':').nth(2)) {
@@ -93,7 +93,7 @@ mod tests {
     fn placed(lines: &str) -> [Option<String>; 3] {
         let (id, other) = ("ab12".repeat(16), "cd34".repeat(16));
         let lines = lines.replace("UID", UID).replace("U_D", &UID.replace('-', "_"));
-        let found = Placement::of(&lines.replace("ID", &id).replace("OTHER", &other));
+        let found = CgroupPlacement::of(&lines.replace("ID", &id).replace("OTHER", &other));
         [found.container, found.pod_uid, found.slurm_job]
             .map(|it| Some(it?.replace(&id, "ID").replace(UID, "UID")))
     }

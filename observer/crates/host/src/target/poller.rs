@@ -6,32 +6,34 @@ use std::collections::BTreeMap;
 use observer_model::Pid;
 use procfs::process::Process;
 
-use super::{Change, Descendants, Invocation, View};
+use super::{Descendants, Invocation, ProcView, ProcessChange};
 
-struct Followed {
+struct PolledProcess {
     /// Stays with the process if its pid is given to another.
     handle: Process,
     arguments: Vec<String>,
 }
 
-impl Followed {
-    /// Asked after a read by pid, this tells that the answer was not a successor's.
+impl PolledProcess {
+    /// After a read by pid, this tells that the answer did not come from a later process with that
+    /// pid.
     fn still_has_its_pid(&self) -> bool {
         self.handle.stat().is_ok()
     }
 }
 
 #[derive(Default)]
-pub struct Poller {
-    followed: BTreeMap<Pid, Followed>,
+pub struct ProcessPoller {
+    followed: BTreeMap<Pid, PolledProcess>,
     descendants: Descendants,
 }
 
-impl Poller {
+impl ProcessPoller {
     /// False if the process has gone.
     pub fn follow(&mut self, pid: Pid, invocation: &Invocation) -> bool {
         let Ok(handle) = Process::new(pid.0 as i32) else { return false };
-        self.followed.insert(pid, Followed { handle, arguments: invocation.arguments.clone() });
+        self.followed
+            .insert(pid, PolledProcess { handle, arguments: invocation.arguments.clone() });
         true
     }
 
@@ -39,7 +41,7 @@ impl Poller {
         self.followed.remove(&pid);
     }
 
-    pub fn exits(&mut self) -> Vec<Change> {
+    pub fn exits(&mut self) -> Vec<ProcessChange> {
         let mut exits = Vec::new();
         self.followed.retain(|&pid, followed| {
             let stat = followed.handle.stat().ok();
@@ -48,35 +50,35 @@ impl Poller {
                 // Another user's shows as 0, which must not pass for success.
                 let may_see = followed.handle.io().is_ok();
                 let status = stat.and_then(|it| it.exit_code).filter(|&it| may_see || it != 0);
-                exits.push(Change::Exited { pid, status });
+                exits.push(ProcessChange::Exited { pid, status });
             }
             is_alive
         });
         exits
     }
 
-    pub fn forks_and_execs(&mut self) -> Vec<Change> {
+    pub fn forks_and_execs(&mut self) -> Vec<ProcessChange> {
         let mut changes = Vec::new();
         for (&pid, followed) in &mut self.followed {
-            let invocation = View::live(pid).map(Invocation::of).unwrap_or_default();
+            let invocation = ProcView::live(pid).map(Invocation::of).unwrap_or_default();
             let differs =
                 !invocation.arguments.is_empty() && invocation.arguments != followed.arguments;
             if differs && followed.still_has_its_pid() {
                 followed.arguments.clone_from(&invocation.arguments);
-                changes.push(Change::Execed { pid, name: String::new(), invocation });
+                changes.push(ProcessChange::Execed { pid, name: String::new(), invocation });
             }
         }
         loop {
             let children = self.descendants.children(|pid| self.followed.contains_key(&pid));
             let before = changes.len();
             for (pid, parent) in children {
-                let invocation = View::live(pid).map(Invocation::of).unwrap_or_default();
+                let invocation = ProcView::live(pid).map(Invocation::of).unwrap_or_default();
                 let has_room = self.followed.len() < MAX_FOLLOWED;
                 if has_room
                     && self.followed[&parent].still_has_its_pid()
                     && self.follow(pid, &invocation)
                 {
-                    changes.push(Change::Found { pid, parent: Some(parent), invocation });
+                    changes.push(ProcessChange::Found { pid, parent: Some(parent), invocation });
                 }
             }
             if changes.len() == before {

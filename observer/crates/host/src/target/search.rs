@@ -1,13 +1,14 @@
-//! Foreseeing which libraries a program may load, so that probes are there before they are.
+//! Predicting which libraries a program may load, so that probes are attached before the load.
 
 use std::collections::HashMap;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::{Invocation, View};
+use super::{Invocation, ProcView};
 use crate::elf::Elf;
-use crate::patience::{Subject, TargetFile, patiently};
+use crate::target_file::TargetFile;
+use crate::timeout::{BlockingResource, with_timeout};
 
 /// Limits on what a hostile environment can make us read.
 const MAX_FOLDERS: usize = 64;
@@ -31,31 +32,32 @@ const WHEEL_FOLDERS: [&str; 5] = [
 ];
 
 #[derive(Default)]
-pub struct Search {
+pub struct LibrarySearch {
     /// The wanted paths in each loader cache, by its inode and modification time.
     caches: HashMap<(u64, i64), Vec<PathBuf>>,
 }
 
-impl Search {
+impl LibrarySearch {
     /// The wanted files in the places where the loader or Python would look, likeliest first.
     /// `kind` judges file names, and must be the same each time.
     pub fn predict<K: Send + 'static>(
         &mut self,
-        view: View,
+        view: ProcView,
         invocation: &Invocation,
         kind: fn(&str) -> Option<K>,
     ) -> Vec<(K, TargetFile)> {
         let (mut search, invocation) = (std::mem::take(self), invocation.clone());
-        let look = move || Ok((search.look(view, &invocation, kind), search));
-        // What is not foreseen is noticed when it is loaded.
+        let find_files = move || Ok((search.find_files(view, &invocation, kind), search));
+        // A library that is not predicted is noticed when it is loaded.
         let found;
-        (found, *self) = patiently(Subject::Paths(view.tid), look).unwrap_or_default();
+        (found, *self) =
+            with_timeout(BlockingResource::Paths(view.tid), find_files).unwrap_or_default();
         found
     }
 
-    fn look<K>(
+    fn find_files<K>(
         &mut self,
-        view: View,
+        view: ProcView,
         invocation: &Invocation,
         kind: fn(&str) -> Option<K>,
     ) -> Vec<(K, TargetFile)> {
@@ -87,7 +89,11 @@ impl Search {
             .collect()
     }
 
-    fn loader_cache(&mut self, view: View, wanted: impl Fn(&str) -> bool) -> Option<&Vec<PathBuf>> {
+    fn loader_cache(
+        &mut self,
+        view: ProcView,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Option<&Vec<PathBuf>> {
         let file = view.open_file(Path::new("/etc/ld.so.cache")).ok()?;
         let metadata = file.metadata().ok()?;
         if self.caches.len() >= MAX_CACHES {
@@ -95,7 +101,7 @@ impl Search {
         }
         Some(self.caches.entry((metadata.ino(), metadata.mtime_nsec())).or_insert_with(|| {
             let mut bytes = Vec::new();
-            // A partial read foresees less, and what is missed is noticed when it is loaded.
+            // A partial read predicts less, and what is missed is noticed when it is loaded.
             let _ = file.take(MAX_CACHE_BYTES).read_to_end(&mut bytes);
             // Every version of the format keeps its paths as plain strings.
             let strings = bytes.split(|&byte| byte == 0).filter_map(|it| str::from_utf8(it).ok());
@@ -110,7 +116,7 @@ fn has_name(path: &Path, wanted: impl Fn(&str) -> bool) -> bool {
 }
 
 /// The libraries of the Python installation that the program belongs to, if it is in one.
-fn wheel_folders(view: View, invocation: &Invocation) -> Vec<PathBuf> {
+fn wheel_folders(view: ProcView, invocation: &Invocation) -> Vec<PathBuf> {
     // In a virtual environment the program is the base interpreter, and only its name says which.
     let named = invocation.arguments.first().map(|it| invocation.directory.join(it));
     let mut prefixes: Vec<&Path> = (named.iter().chain([&invocation.program]))

@@ -1,24 +1,20 @@
 //! Starting a command that waits, before its first instruction, until probes are attached.
 
-use std::env;
 use std::ffi::OsString;
-use std::io::{
-    PipeWriter, Read, Write, {self},
-};
+use std::io::{PipeWriter, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command};
-use std::thread::{
-    JoinHandle, {self},
-};
+use std::thread::JoinHandle;
+use std::{env, io, thread};
 
 use observer_model::Pid;
 
-use super::{Caller, Error, Invocation};
+use super::{Caller, Invocation, TargetError};
 
 /// A child between fork and exec. If this is dropped, or we die, the command never starts.
-pub struct Held {
+pub struct HeldCommand {
     pub pid: Pid,
     pub invocation: Invocation,
     gate: PipeWriter,
@@ -26,15 +22,15 @@ pub struct Held {
     spawner: JoinHandle<io::Result<Child>>,
 }
 
-impl Held {
+impl HeldCommand {
     /// It runs as the caller, with one more variable. `streams` take the place of our standard output and error.
     pub fn spawn(
         words: &[OsString],
         (variable, value): (&str, &Path),
         streams: Option<[OwnedFd; 2]>,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self, TargetError> {
         let (caller, name) = (Caller::get(), Path::new(&words[0]));
-        let failed = |cause| Error::Command { program: name.into(), cause };
+        let failed = |cause| TargetError::Command { program: name.into(), cause };
         let mut environment = caller.variables();
         environment.retain(|it| it.split('=').next() != Some(variable));
         environment.push(format!("{variable}={}", value.display()));
@@ -83,10 +79,10 @@ impl Held {
         Ok(Self { pid: Pid(u32::from_ne_bytes(pid)), invocation, gate, spawner })
     }
 
-    pub fn release(mut self) -> Result<Child, Error> {
+    pub fn release(mut self) -> Result<Child, TargetError> {
         let started = self.gate.write_all(&[0]).and_then(|()| {
             self.spawner.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         });
-        started.map_err(|cause| Error::Command { program: self.invocation.program, cause })
+        started.map_err(|cause| TargetError::Command { program: self.invocation.program, cause })
     }
 }

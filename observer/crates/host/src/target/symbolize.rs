@@ -1,17 +1,15 @@
 //! From addresses in a process to files and function names.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::fs::File;
-use std::io::{
-    Write, {self},
-};
+use std::io::Write;
 use std::rc::Rc;
+use std::{fmt, io};
 
 use observer_model::Frame;
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::{Mapping, View};
+use super::{Mapping, ProcView};
 use crate::elf::Elf;
 
 /// Each costs a descriptor. Calls to a GPU come through a handful of files.
@@ -23,7 +21,7 @@ const MAX_VDSO_BYTES: u64 = 256 << 10;
 
 /// A place in a file. It stays valid after the process has gone.
 #[derive(Clone)]
-pub struct Location {
+pub struct CodeLocation {
     pub elf: Rc<Elf>,
     pub path: Rc<str>,
     /// The link-time address.
@@ -36,7 +34,12 @@ pub struct Symbolizer {
 }
 
 impl Symbolizer {
-    pub fn locate(&mut self, view: View, mapping: &Mapping, address: u64) -> Option<Location> {
+    pub fn locate(
+        &mut self,
+        view: ProcView,
+        mapping: &Mapping,
+        address: u64,
+    ) -> Option<CodeLocation> {
         let key = (mapping.device, mapping.inode, mapping.path.clone());
         if !self.files.contains_key(&key) {
             let file = if mapping.is_vdso() { copy(view, mapping) } else { mapping.open(view) };
@@ -49,7 +52,7 @@ impl Symbolizer {
         let elf = self.files[&key].clone();
         let address =
             elf.address_at((address - mapping.range.start).checked_add(mapping.offset)?)?;
-        Some(Location { elf, path: key.2, address })
+        Some(CodeLocation { elf, path: key.2, address })
     }
 
     /// An open file keeps its disk space and its mount in use.
@@ -65,15 +68,15 @@ impl Mapping {
     }
 }
 
-/// For a library that has no file.
-fn copy(view: View, mapping: &Mapping) -> io::Result<File> {
+/// Copies a library that has no file into one.
+fn copy(view: ProcView, mapping: &Mapping) -> io::Result<File> {
     let length = (mapping.range.end - mapping.range.start).min(MAX_VDSO_BYTES);
     let mut file = File::from(memfd_create("vdso", MemfdFlags::CLOEXEC)?);
     file.write_all(&view.memory(mapping.range.start, length as usize)?)?;
     Ok(file)
 }
 
-impl Location {
+impl CodeLocation {
     /// The function at each location, with one pass over each file's symbols.
     pub fn functions(locations: &[&Self]) -> Vec<Option<String>> {
         Self::by_file(locations, Elf::names_at)
@@ -112,7 +115,9 @@ impl Location {
         for same_file in order.chunk_by(|&a, &b| file(a) == file(b)) {
             let addresses: Vec<u64> = same_file.iter().map(|&it| locations[it].address).collect();
             let found = look_up(&locations[same_file[0]].elf, &addresses);
-            same_file.iter().zip(found).for_each(|(&index, answer)| answers[index] = answer);
+            for (&index, answer) in same_file.iter().zip(found) {
+                answers[index] = answer;
+            }
         }
         answers
     }
@@ -133,16 +138,16 @@ impl Location {
 
 /// A C++ symbol as its source spells it. Any other text is given back as it is.
 pub fn demangle(symbol: &str) -> String {
-    let mut text = Limited(String::new());
+    let mut text = BoundedText(String::new());
     let parsed = cpp_demangle::Symbol::new(symbol).ok().filter(|_| symbol.starts_with("_Z"));
     let result = parsed.map(|it| it.structured_demangle(&mut text, &Default::default()));
     if result == Some(Ok(())) || text.0.len() >= MAX_DEMANGLED { text.0 } else { symbol.into() }
 }
 
-/// Back references let a short symbol spell out gigabytes.
-struct Limited(String);
+/// A string that stops growing. Back references let a short symbol spell out gigabytes.
+struct BoundedText(String);
 
-impl fmt::Write for Limited {
+impl fmt::Write for BoundedText {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         if self.0.len() >= MAX_DEMANGLED {
             return Err(fmt::Error);

@@ -3,30 +3,31 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use observer_model::{Pid, SECOND_NS};
+use observer_model::Pid;
 use procfs::process::{Process, StatFlags};
 
-use super::{Error, View};
+use super::{ProcView, TargetError};
+use crate::clock::{boottime_ns, tick_ns};
+use crate::text;
 
-/// In another pid namespace's `/proc`, our pids would name strangers.
-pub fn require_own_proc() -> Result<(), Error> {
+/// In another pid namespace's `/proc`, our pids would name other processes.
+pub fn require_own_proc() -> Result<(), TargetError> {
     let is_own = fs::read_link("/proc/self").ok() == Some(std::process::id().to_string().into());
-    if is_own { Ok(()) } else { Err(Error::ForeignProc) }
+    if is_own { Ok(()) } else { Err(TargetError::ForeignProc) }
 }
 
 /// The process that a user means by `id`, which may be one of its threads.
-pub fn process_of(id: Pid) -> Result<Pid, Error> {
+pub fn process_of(id: Pid) -> Result<Pid, TargetError> {
     require_own_proc()?;
-    let missing = || Error::NoSuchProcess(id);
-    let status = View::main_thread(id).read("status", 4096).map_err(|_| missing())?;
-    let status = String::from_utf8_lossy(&status);
-    let group = status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok());
-    let pid = Pid(group.ok_or_else(missing)?);
+    let missing = || TargetError::NoSuchProcess(id);
+    let status = ProcView::main_thread(id).read("status", 4096).map_err(|_| missing())?;
+    let group = text::field(&String::from_utf8_lossy(&status), "Tgid");
+    let pid = Pid(group.ok_or_else(missing)? as u32);
     let flags = stat(pid).ok_or_else(missing)?.flags;
     if pid.0 == std::process::id() || flags & StatFlags::PF_KTHREAD.bits() != 0 {
-        return Err(Error::NotObservable(pid));
+        return Err(TargetError::NotObservable(pid));
     }
-    View::live(pid).map(|_| pid).ok_or_else(missing)
+    ProcView::live(pid).map(|_| pid).ok_or_else(missing)
 }
 
 pub fn parent_of(pid: Pid) -> Option<Pid> {
@@ -39,9 +40,7 @@ pub fn start_ticks(pid: Pid) -> Option<u64> {
 }
 
 pub fn started_ago_ns(pid: Pid) -> Option<u64> {
-    let started_ns = start_ticks(pid)? * (SECOND_NS / procfs::ticks_per_second());
-    let now = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
-    (now.tv_sec as u64 * SECOND_NS + now.tv_nsec as u64).checked_sub(started_ns)
+    boottime_ns().checked_sub(start_ticks(pid)? * tick_ns())
 }
 
 fn stat(pid: Pid) -> Option<procfs::process::Stat> {
@@ -70,7 +69,7 @@ impl Descendants {
             .filter(|&(child, parent)| {
                 // What we remember may be of an earlier holder of the pid.
                 let is_still_so = || parent_of(child) == Some(parent);
-                known(parent) && !known(child) && is_still_so() && View::live(child).is_some()
+                known(parent) && !known(child) && is_still_so() && ProcView::live(child).is_some()
             })
             .collect()
     }

@@ -5,8 +5,6 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 
-use super::Caller;
-
 /// The kernel's limit.
 const MAX_GROUPS: usize = 65536;
 /// For the strings of one user's entry. glibc suggests 1,024.
@@ -28,10 +26,6 @@ struct Entry {
 }
 
 impl User {
-    pub fn behind_sudo() -> Option<Self> {
-        Caller::get().user.clone()
-    }
-
     /// May wait for a directory service.
     pub(super) fn of(uid: u32, gid: u32) -> Self {
         let mut user = Self { uid, gid, groups: vec![gid], variables: Vec::new() };

@@ -1,31 +1,31 @@
 //! A process's folder in `/proc`, and the file system as that process sees it.
 
-use std::fs::{
-    File, {self},
-};
-use std::io::{
-    Read, {self},
-};
+use std::fs::File;
+use std::io::Read;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use observer_model::Pid;
 use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
 
-use crate::patience::{Subject, patiently};
+use crate::target_file::descriptor_path;
+use crate::text;
+use crate::timeout::{BlockingResource, with_timeout};
 
-/// Reading one of these takes the lock on the process's memory, which it may hold for ever.
+/// Reading one of these files takes the lock on the process's memory, which the process may hold
+/// for ever.
 const LOCKED_FILES: [&str; 3] = ["cmdline", "environ", "maps"];
 
 /// A way into a process through one of its threads. Once the main thread has left, the process's own
 /// folder shows no memory, root or environment.
 #[derive(Clone, Copy, Debug)]
-pub struct View {
+pub struct ProcView {
     pub tid: u32,
 }
 
-impl View {
+impl ProcView {
     pub fn main_thread(pid: Pid) -> Self {
         Self { tid: pid.0 }
     }
@@ -58,7 +58,7 @@ impl View {
             Ok(bytes)
         };
         if LOCKED_FILES.contains(&name) {
-            patiently(Subject::Memory(self.tid), read)
+            with_timeout(BlockingResource::Memory(self.tid), read)
         } else {
             read()
         }
@@ -71,7 +71,7 @@ impl View {
 
     /// The same for several addresses and lengths at once.
     pub fn memory_pieces(self, pieces: Vec<(u64, usize)>) -> io::Result<Vec<io::Result<Vec<u8>>>> {
-        patiently(Subject::Memory(self.tid), move || {
+        with_timeout(BlockingResource::Memory(self.tid), move || {
             let memory = File::open(self.path("mem"))?;
             let read = |(address, length)| {
                 let mut bytes = vec![0; length];
@@ -83,7 +83,7 @@ impl View {
         })
     }
 
-    /// Its writable private memory, touched or not.
+    /// The size of its writable private memory, touched or not.
     pub fn private_bytes(self) -> Option<u64> {
         let statm = procfs::process::Process::new(self.tid as i32).ok()?.statm().ok()?;
         Some(statm.data * procfs::page_size())
@@ -98,9 +98,7 @@ impl View {
     /// The thread that traces this one, if any does.
     pub fn tracer(self) -> Option<Self> {
         let status = self.read("status", 1024).ok()?;
-        let status = String::from_utf8_lossy(&status);
-        let tid =
-            status.lines().find_map(|line| line.strip_prefix("TracerPid:\t"))?.parse().ok()?;
+        let tid = text::field(&String::from_utf8_lossy(&status), "TracerPid")?.try_into().ok()?;
         (tid != 0).then_some(Self { tid })
     }
 
@@ -125,7 +123,8 @@ impl View {
 
     /// The names in a folder, up to `limit`.
     pub fn list(self, folder: &Path, limit: usize) -> Vec<String> {
-        let entries = self.find(folder).and_then(|found| fs::read_dir(own_path(&found)));
+        let entries =
+            self.find(folder).and_then(|found| fs::read_dir(descriptor_path(found.as_raw_fd())));
         let entries = entries.into_iter().flatten().flatten().take(limit);
         entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
     }
@@ -138,11 +137,7 @@ fn open_regular(found: &OwnedFd) -> io::Result<File> {
     }
     // Nor may a lease on the file make us wait.
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    Ok(rustix::fs::open(own_path(found), flags, Mode::empty())?.into())
-}
-
-fn own_path(descriptor: &OwnedFd) -> PathBuf {
-    format!("/proc/self/fd/{}", descriptor.as_raw_fd()).into()
+    Ok(rustix::fs::open(descriptor_path(found.as_raw_fd()), flags, Mode::empty())?.into())
 }
 
 #[cfg(test)]
@@ -152,7 +147,7 @@ mod tests {
     #[test]
     fn a_leased_file_is_not_waited_for() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let open = || View::main_thread(Pid(std::process::id())).open_file(file.path());
+        let open = || ProcView::main_thread(Pid(std::process::id())).open_file(file.path());
         // SAFETY: both commands take a number. With no owner, breaking the lease signals nobody.
         let results = [(libc::F_SETLEASE, libc::F_WRLCK), (libc::F_SETOWN, 0)]
             .map(|(command, value)| unsafe { libc::fcntl(file.as_raw_fd(), command, value) });

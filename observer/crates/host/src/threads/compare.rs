@@ -1,27 +1,27 @@
-//! Two looks at a process tell one that is stuck from one that works.
+//! Comparing two snapshots of a process, to tell one that is stuck from one that works.
 
-use observer_model::{Activity, Frame, Pid, Stalled, Thread, Wait, WaitKind, blame, wait};
+use observer_model::{Activity, Frame, Pid, StalledProcess, Thread, Wait, WaitKind, blame, wait};
 
-use super::Threads;
+use super::ProcessStacks;
 
-/// More than a heartbeat or a progress bar writes between two looks.
+/// More than a heartbeat or a progress bar writes between two snapshots.
 const MOVED_BYTES: u64 = 64 << 10;
 /// So that the record of a large job fits the journal.
 const MAX_PLACE_CHARS: usize = 400;
 
-/// One thread in both looks.
-struct Pair<'a> {
+/// One thread in both snapshots.
+struct ThreadPair<'a> {
     before: &'a Thread,
     now: &'a Thread,
     woke: bool,
 }
 
-pub fn compare(pid: Pid, first: &Threads, second: Option<&Threads>) -> Stalled {
+pub fn compare(pid: Pid, first: &ProcessStacks, second: Option<&ProcessStacks>) -> StalledProcess {
     let latest = second.unwrap_or(first);
     let pairs = second.iter().flat_map(|it| &it.threads).filter_map(|now| {
         let before = first.threads.iter().find(|it| it.tid == now.tid)?;
         let woke = first.switches.get(&now.tid?) != latest.switches.get(&now.tid?);
-        Some(Pair { before, now, woke })
+        Some(ThreadPair { before, now, woke })
     });
     let pairs: Vec<_> = pairs.collect();
     let mut waiters: Vec<_> = pairs.iter().filter_map(|it| Some((it, it.wait()?))).collect();
@@ -31,13 +31,13 @@ pub fn compare(pid: Pid, first: &Threads, second: Option<&Threads>) -> Stalled {
     waiters.sort_by_key(|(it, wait)| (python(it.now).is_empty(), wait.kind));
     let main = pairs.iter().find(|it| it.now.state.as_deref() != Some("zombie"));
 
-    let mut stalled = Stalled {
+    let mut stalled = StalledProcess {
         pid,
         has_nccl: latest.has_nccl,
         listens: latest.threads.iter().any(|it| wait::is_listening(python(it), native(it))),
         has_group: (latest.threads.iter().filter_map(|it| it.name.as_deref()))
             .any(wait::is_group_thread),
-        ..Stalled::default()
+        ..StalledProcess::default()
     };
     let key = waiters.first().map(|(it, _)| *it).or(main);
     let thread = key.map(|it| it.now).or(latest.threads.first());
@@ -50,7 +50,7 @@ pub fn compare(pid: Pid, first: &Threads, second: Option<&Threads>) -> Stalled {
         key.wait().map(|it| if it.function == wait::UNNAMED { named.unwrap_or(it) } else { it });
     stalled.activity = key.activity();
     let moved = latest.moved_bytes.zip(first.moved_bytes).map(|(a, b)| a.saturating_sub(b));
-    let computes = |it: &Pair| is_running(it.now) && it.activity() == Activity::Working;
+    let computes = |it: &ThreadPair| is_running(it.now) && it.activity() == Activity::Working;
     let works = moved >= Some(MOVED_BYTES) || pairs.iter().any(computes);
     if works && waiters.is_empty() && stalled.activity != Activity::Stopped {
         stalled.activity = Activity::Working;
@@ -58,7 +58,7 @@ pub fn compare(pid: Pid, first: &Threads, second: Option<&Threads>) -> Stalled {
     stalled
 }
 
-impl Pair<'_> {
+impl ThreadPair<'_> {
     fn wait(&self) -> Option<Wait> {
         let of = |thread| wait::of(python(thread), native(thread));
         let is_same_line = python(self.before) == python(self.now);
@@ -78,7 +78,8 @@ impl Pair<'_> {
         }
     }
 
-    /// A function is one place, also while it is in a call.
+    /// Whether the thread is now in another function. A function that has made a call since has not
+    /// moved.
     fn has_moved(&self) -> bool {
         let (before, now) = match python(self.now) {
             [] => (wait::steady_part(native(self.before)), wait::steady_part(native(self.now))),
@@ -120,39 +121,51 @@ mod tests {
 
     use super::*;
 
-    fn look(state: &str, switches: u64, stack: &str) -> Threads {
+    fn snapshot(state: &str, switches: u64, stack: &str) -> ProcessStacks {
         let (state, native_stack) = (Some(state.into()), Some(native(stack)));
-        Threads {
+        ProcessStacks {
             threads: vec![Thread { tid: Some(1), state, native_stack, ..Thread::default() }],
             switches: [(1, switches)].into(),
             moved_bytes: Some(0),
-            ..Threads::default()
+            ..ProcessStacks::default()
         }
     }
 
     #[test]
-    fn two_looks_tell_sleeping_polling_spinning_and_working_apart() {
-        let told = |first, second| compare(Pid(1), &first, Some(&second)).activity;
+    fn two_snapshots_tell_sleeping_polling_spinning_and_working_apart() {
+        let compared = |first, second| compare(Pid(1), &first, Some(&second)).activity;
         let (nap, other) = ("nanosleep@libc.so.6 nap@app main@app", "sum@app main@app");
-        assert_eq!(told(look("sleeping", 5, nap), look("sleeping", 5, nap)), Activity::Sleeping);
-        assert_eq!(told(look("sleeping", 5, nap), look("sleeping", 9, nap)), Activity::Polling);
-        assert_eq!(told(look("sleeping", 5, nap), look("running", 9, other)), Activity::Working);
-        let outer = look("running", 5, "main@app");
-        assert_eq!(told(outer, look("running", 5, other)), Activity::Spinning);
-        let writer = Threads { moved_bytes: Some(1 << 20), ..look("sleeping", 9, nap) };
-        assert_eq!(told(look("sleeping", 5, nap), writer), Activity::Working);
+        assert_eq!(
+            compared(snapshot("sleeping", 5, nap), snapshot("sleeping", 5, nap)),
+            Activity::Sleeping
+        );
+        assert_eq!(
+            compared(snapshot("sleeping", 5, nap), snapshot("sleeping", 9, nap)),
+            Activity::Polling
+        );
+        assert_eq!(
+            compared(snapshot("sleeping", 5, nap), snapshot("running", 9, other)),
+            Activity::Working
+        );
+        let outer = snapshot("running", 5, "main@app");
+        assert_eq!(compared(outer, snapshot("running", 5, other)), Activity::Spinning);
+        let writer = ProcessStacks { moved_bytes: Some(1 << 20), ..snapshot("sleeping", 9, nap) };
+        assert_eq!(compared(snapshot("sleeping", 5, nap), writer), Activity::Working);
     }
 
     #[test]
-    fn only_a_call_that_both_looks_found_is_a_wait() {
+    fn only_a_call_that_both_snapshots_found_is_a_wait() {
         let sync = "cuStreamSynchronize@libcuda.so.1 step@app";
-        let told = |first: &str| {
-            compare(Pid(1), &look("running", 1, first), Some(&look("running", 1, sync)))
+        let compared = |first: &str| {
+            compare(Pid(1), &snapshot("running", 1, first), Some(&snapshot("running", 1, sync)))
         };
-        let stuck = told(&format!("now@[vdso] {sync}"));
+        let stuck = compared(&format!("now@[vdso] {sync}"));
         assert_eq!(stuck.wait.unwrap().function, "cuStreamSynchronize");
         assert_eq!((stuck.activity, &*stuck.place.unwrap()), (Activity::Spinning, "step (app)"));
-        assert_eq!(told("step@app").wait, None);
-        assert_eq!(compare(Pid(1), &look("running", 1, sync), None).activity, Activity::Unknown);
+        assert_eq!(compared("step@app").wait, None);
+        assert_eq!(
+            compare(Pid(1), &snapshot("running", 1, sync), None).activity,
+            Activity::Unknown
+        );
     }
 }

@@ -3,10 +3,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::sampler::Sampler;
+use super::sampler::StackSampler;
 use super::unwind::UNKNOWN;
 use crate::elf;
-use crate::target::View;
+use crate::target::ProcView;
 
 /// A framework's frames are large, and the interpreter puts many of its own between them.
 const STACK_BYTES: usize = 256 << 10;
@@ -20,11 +20,14 @@ const ATTEMPTS: usize = 3;
 const WAIT: Duration = Duration::from_millis(20);
 
 /// `None` for a thread that neither holds still nor gets a CPU before `sample_until`.
-pub(super) fn copy(thread: View, sample_until: Option<Instant>) -> Option<(elf::Frame, Vec<u8>)> {
+pub(super) fn copy(
+    thread: ProcView,
+    sample_until: Option<Instant>,
+) -> Option<(elf::FrameRegisters, Vec<u8>)> {
     let blocked = || (0..ATTEMPTS).find_map(|_| copy_blocked(thread));
     blocked().or_else(|| {
         let deadline = sample_until?;
-        let mut sampler = Sampler::open(thread.tid, PERIOD_NS, SAMPLED_STACK_BYTES).ok()?;
+        let mut sampler = StackSampler::open(thread.tid, PERIOD_NS, SAMPLED_STACK_BYTES).ok()?;
         loop {
             let copy = sampler.wait(WAIT).map(|it| (it.top, it.stack)).or_else(blocked);
             if copy.is_some() || Instant::now() >= deadline || !thread.has_memory() {
@@ -34,7 +37,7 @@ pub(super) fn copy(thread: View, sample_until: Option<Instant>) -> Option<(elf::
     })
 }
 
-fn copy_blocked(thread: View) -> Option<(elf::Frame, Vec<u8>)> {
+fn copy_blocked(thread: ProcView) -> Option<(elf::FrameRegisters, Vec<u8>)> {
     let before = thread.read("syscall", 256).ok()?;
     let top = top_frame(str::from_utf8(&before).ok()?)?;
     let bytes = thread.memory(top.stack_pointer, STACK_BYTES).ok()?;
@@ -42,13 +45,13 @@ fn copy_blocked(thread: View) -> Option<(elf::Frame, Vec<u8>)> {
 }
 
 /// From `NUMBER ARGUMENTS... SP PC`, or `-1 SP PC` outside a system call. `running` gives `None`.
-fn top_frame(syscall: &str) -> Option<elf::Frame> {
+fn top_frame(syscall: &str) -> Option<elf::FrameRegisters> {
     let mut words = syscall.split_whitespace().rev();
     let mut hex = || u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok();
     let (counter, stack_pointer) = (hex()?, hex().filter(|&it| it != 0)?);
     // After a system call it points past its instruction, as a return address does.
     let return_address = counter.checked_add(u64::from(syscall.starts_with('-')))?;
-    Some(elf::Frame { return_address, stack_pointer, frame_pointer: UNKNOWN })
+    Some(elf::FrameRegisters { return_address, stack_pointer, frame_pointer: UNKNOWN })
 }
 
 #[cfg(test)]

@@ -7,13 +7,13 @@ use std::rc::Rc;
 use observer_model::Frame;
 
 use crate::elf;
-use crate::elf::Rule;
-use crate::target::{Location, Mappings, Symbolizer, View};
+use crate::elf::UnwindRule;
+use crate::target::{CodeLocation, Mappings, ProcView, Symbolizer};
 
 const MAX_FRAMES: usize = 64;
 /// So that a thread's record fits the journal.
 const MAX_NAME_CHARS: usize = 256;
-/// Of each kind: a few MiB.
+/// The most rules, and the most names, that are kept. Each takes a few MiB.
 const MAX_REMEMBERED: usize = 16_384;
 /// Stands for a frame pointer that no frame so far has saved.
 pub(super) const UNKNOWN: u64 = 0;
@@ -21,37 +21,37 @@ pub(super) const UNKNOWN: u64 = 0;
 pub(super) const PROBES: &str = "[uprobes]";
 
 /// A file's inode and path, and an address in it.
-type Key = (u64, Rc<str>, u64);
+type CodeAddress = (u64, Rc<str>, u64);
 
 /// Innermost first.
 #[derive(Default)]
-pub(super) struct Unwound {
-    places: Vec<(u64, Location)>,
+pub(super) struct UnwoundStack {
+    places: Vec<(u64, CodeLocation)>,
     ends_at_probe: bool,
 }
 
-impl Unwound {
+impl UnwoundStack {
     pub fn has_caller(&self) -> bool {
         self.places.len() + usize::from(self.ends_at_probe) > 1
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Detail {
+pub(super) enum FrameDetail {
     Lines,
     /// Every address in a function gives the same frame.
     Functions,
 }
 
 pub(super) struct Unwinder {
-    detail: Detail,
+    detail: FrameDetail,
     symbolizer: Symbolizer,
-    rules: HashMap<Key, Option<Rule>>,
-    names: HashMap<Key, Frame>,
+    rules: HashMap<CodeAddress, Option<UnwindRule>>,
+    names: HashMap<CodeAddress, Frame>,
 }
 
 impl Unwinder {
-    pub fn new(detail: Detail) -> Self {
+    pub fn new(detail: FrameDetail) -> Self {
         let (rules, names) = (HashMap::new(), HashMap::new());
         Self { detail, symbolizer: Symbolizer::default(), rules, names }
     }
@@ -59,10 +59,10 @@ impl Unwinder {
     /// `stack` begins at the stack pointer of `top`.
     pub fn unwind(
         &mut self,
-        (view, mappings): (View, &Mappings),
-        top: elf::Frame,
+        (view, mappings): (ProcView, &Mappings),
+        top: elf::FrameRegisters,
         stack: &[u8],
-    ) -> Unwound {
+    ) -> UnwoundStack {
         let word = |address: u64| {
             let offset = usize::try_from(address.checked_sub(top.stack_pointer)?).ok()?;
             Some(u64::from_ne_bytes(*stack.get(offset..)?.first_chunk()?))
@@ -74,7 +74,7 @@ impl Unwinder {
             let address = frame.return_address.checked_sub(1).filter(|_| !ends_at_probe)?;
             let mapping = mappings.at(address).filter(|it| it.inode != 0 || it.is_vdso())?;
             let mut location =
-                self.symbolizer.locate(view, mapping, address).filter(Location::is_code)?;
+                self.symbolizer.locate(view, mapping, address).filter(CodeLocation::is_code)?;
             let rule = self.rule(mapping.inode, &location);
             next = rule.and_then(|rule| {
                 if rule.from_frame_pointer && frame.frame_pointer == UNKNOWN {
@@ -83,16 +83,16 @@ impl Unwinder {
                 }
                 rule.caller(frame, word).filter(|it| it.stack_pointer > frame.stack_pointer)
             });
-            if let Some(rule) = rule.filter(|_| self.detail == Detail::Functions) {
+            if let Some(rule) = rule.filter(|_| self.detail == FrameDetail::Functions) {
                 location.address = rule.function;
             }
             Some((mapping.inode, location))
         };
         let places = std::iter::from_fn(step).take(MAX_FRAMES).collect();
-        Unwound { places, ends_at_probe }
+        UnwoundStack { places, ends_at_probe }
     }
 
-    fn rule(&mut self, inode: u64, location: &Location) -> Option<Rule> {
+    fn rule(&mut self, inode: u64, location: &CodeLocation) -> Option<UnwindRule> {
         if self.rules.len() >= MAX_REMEMBERED {
             self.rules.clear();
         }
@@ -101,7 +101,7 @@ impl Unwinder {
     }
 
     /// Prepares [`Self::frames`] for these stacks, with one pass over each file.
-    pub fn name<'a>(&mut self, stacks: impl Iterator<Item = &'a Unwound>) {
+    pub fn name<'a>(&mut self, stacks: impl Iterator<Item = &'a UnwoundStack>) {
         if self.names.len() >= MAX_REMEMBERED {
             self.names.clear();
         }
@@ -109,8 +109,8 @@ impl Unwinder {
         let new: BTreeMap<_, _> = places.filter(|(key, _)| !self.names.contains_key(key)).collect();
         let locations: Vec<_> = new.values().copied().collect();
         let frames = match self.detail {
-            Detail::Lines => Location::frames(&locations),
-            Detail::Functions => Location::frames_without_lines(&locations),
+            FrameDetail::Lines => CodeLocation::frames(&locations),
+            FrameDetail::Functions => CodeLocation::frames_without_lines(&locations),
         };
         let cut = |it: Frame| Frame {
             function: it.function.chars().take(MAX_NAME_CHARS).collect(),
@@ -119,7 +119,7 @@ impl Unwinder {
         self.names.extend(new.into_keys().zip(frames.into_iter().map(cut)));
     }
 
-    pub fn frames(&self, stack: &Unwound) -> Vec<Frame> {
+    pub fn frames(&self, stack: &UnwoundStack) -> Vec<Frame> {
         let named = stack.places.iter().filter_map(|(inode, it)| self.names.get(&key(*inode, it)));
         let probe = stack.ends_at_probe.then(|| Frame {
             function: format!("{PROBES}, which hides the callers"),
@@ -130,6 +130,6 @@ impl Unwinder {
     }
 }
 
-fn key(inode: u64, location: &Location) -> Key {
+fn key(inode: u64, location: &CodeLocation) -> CodeAddress {
     (inode, location.path.clone(), location.address)
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use observer_ebpf::{Action, Cookie, Ending};
-use observer_host::target::{Mappings, View};
+use observer_host::target::{Mappings, ProcView};
 use observer_model::Pid;
 use rustix::process::{WaitOptions, waitpid};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -70,7 +70,7 @@ impl Attacher {
     /// the tracepoints are attached, which would follow our own children.
     pub fn calibrate(&mut self, maps: &mut Maps) -> Result<HitCosts, Box<dyn Error>> {
         let own = Pid(std::process::id());
-        let mappings = Mappings::read(View::main_thread(own))?;
+        let mappings = Mappings::read(ProcView::main_thread(own))?;
         let mut calibration = Calibration { mappings, attacher: self, links: Vec::new() };
         maps.observe(own)?;
         let costs = calibration.run(own);

@@ -8,7 +8,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use observer_host::target::View;
+use observer_host::target::ProcView;
 
 use super::link::ProbeLink;
 use super::link_holder;
@@ -56,7 +56,7 @@ struct DetachQueue {
     threads: usize,
     paused_at: Option<Instant>,
     /// Links that stay for as long as a thread has a tracer.
-    until_untraced: Vec<(Vec<ProbeLink>, View)>,
+    until_untraced: Vec<(Vec<ProbeLink>, ProcView)>,
 }
 
 impl Detacher {
@@ -73,7 +73,7 @@ impl Detacher {
         self.enqueue(links, progress, VecDeque::push_front);
     }
 
-    pub fn close_after_tracer(&self, links: Vec<ProbeLink>, thread: View) {
+    pub fn close_after_tracer(&self, links: Vec<ProbeLink>, thread: ProcView) {
         if !links.is_empty() {
             self.0.lock().until_untraced.push((links, thread));
         }

@@ -6,14 +6,14 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 use std::{fs, io, thread};
 
-use observer_host::target::View;
+use observer_host::target::ProcView;
 
 const TRACER_POLL: Duration = Duration::from_millis(200);
 
 /// Forks a child that shares our links, which makes closing them here instant. Once the result is
 /// dropped, or we die, and none of the `traced` threads has a tracer, the child exits and the kernel
 /// detaches them as it goes.
-pub(crate) fn start(traced: &[View]) -> io::Result<PipeWriter> {
+pub(crate) fn start(traced: &[ProcView]) -> io::Result<PipeWriter> {
     let (mut gate_reader, gate) = io::pipe()?;
     let mut others = Vec::new();
     for entry in fs::read_dir("/proc/self/fd")?.flatten() {
@@ -28,7 +28,9 @@ pub(crate) fn start(traced: &[View]) -> io::Result<PipeWriter> {
     unsafe {
         if libc::fork() == 0 {
             // Whoever reads our output, or waits for our lock, must not wait for this.
-            others.iter().for_each(|&descriptor| _ = libc::close(descriptor));
+            for &descriptor in &others {
+                libc::close(descriptor);
+            }
             let _ = gate_reader.read(&mut [0]);
             while traced.iter().any(|it| it.tracer().is_some()) {
                 thread::sleep(TRACER_POLL);

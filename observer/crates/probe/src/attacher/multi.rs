@@ -17,7 +17,7 @@ use aya::maps::Map;
 use aya_obj::Object;
 use aya_obj::generated::bpf_attach_type::BPF_TRACE_UPROBE_MULTI;
 use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_prog_type};
-use observer_host::patience::{Subject, patiently};
+use observer_host::timeout::{BlockingResource, with_timeout};
 
 use super::link::Program;
 use crate::ebpf::object::OBJECT;
@@ -67,7 +67,9 @@ impl MultiLinks {
     ) -> io::Result<OwnedFd> {
         let (offsets, cookies): (Vec<u64>, Vec<u64>) = probes.iter().copied().unzip();
         let (this, path) = (self.clone(), CString::new(path.as_os_str().as_bytes())?);
-        patiently(Subject::Attaching, move || this.link(program, &path, &offsets, &cookies, pid))
+        with_timeout(BlockingResource::Attaching, move || {
+            this.link(program, &path, &offsets, &cookies, pid)
+        })
     }
 
     fn link(
@@ -107,7 +109,9 @@ fn load_program(object: &Object, name: &str) -> io::Result<OwnedFd> {
         load.insns = function.instructions.as_ptr() as u64;
         load.insn_cnt = function.instructions.len() as u32;
         load.license = object.license.as_ptr() as u64;
-        load.prog_name.iter_mut().zip(name.bytes()).for_each(|(to, from)| *to = from as _);
+        for (to, from) in load.prog_name.iter_mut().zip(name.bytes()) {
+            *to = from as _;
+        }
     })
 }
 

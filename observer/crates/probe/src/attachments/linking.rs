@@ -5,7 +5,7 @@ use std::error::Error;
 use std::rc::Rc;
 
 use observer_ebpf::Group;
-use observer_host::target::View;
+use observer_host::target::ProcView;
 
 use super::plan::LinkPart;
 use super::{Attachment, Attachments, GroupLink, group_of, plan};
@@ -79,7 +79,8 @@ impl Attachments {
             return false;
         }
         self.has_lost_main_thread = true;
-        let Some(view) = View::threads(self.pid).find(|it| it.tid != tid && it.has_memory()) else {
+        let Some(view) = ProcView::threads(self.pid).find(|it| it.tid != tid && it.has_memory())
+        else {
             return false;
         };
         self.anchor = view.tid;
@@ -134,7 +135,7 @@ impl Attachments {
         if missing.is_empty() || !attachment.is_mapped && !attachment.library.is_current() {
             return Ok(());
         }
-        attachment.library.file().check_answers()?;
+        attachment.library.file().check_responds()?;
         if attachment.is_mapped || attachment.bias.is_some() {
             let patched =
                 attachment.find_patches(self.view(), |it| missing.contains(&group_of(it)))?;
@@ -157,7 +158,7 @@ impl Attachments {
         is_new: bool,
     ) -> Result<(), Box<dyn Error>> {
         let Attachment { library, patched, links, .. } = attachment;
-        let path = library.file().own_path();
+        let path = library.file().proc_path();
         for part in LinkPart::ALL {
             if part == LinkPart::ColdExits && self.ending_in_callers.contains(&group) {
                 continue;

@@ -12,7 +12,7 @@ use std::error::Error;
 use std::rc::Rc;
 
 use observer_ebpf::Group;
-use observer_host::target::View;
+use observer_host::target::ProcView;
 use observer_model::{Api, Pid};
 
 use self::debugger::DebuggedThread;
@@ -82,7 +82,7 @@ fn group_of(point: &ProbePoint) -> Group {
 }
 
 impl Attachments {
-    pub fn new(pid: Pid, view: View) -> Self {
+    pub fn new(pid: Pid, view: ProcView) -> Self {
         Self {
             pid,
             anchor: view.tid,
@@ -101,8 +101,8 @@ impl Attachments {
         }
     }
 
-    pub fn view(&self) -> View {
-        View { tid: self.anchor }
+    pub fn view(&self) -> ProcView {
+        ProcView { tid: self.anchor }
     }
 
     pub fn all_closed(&self) -> bool {
@@ -181,7 +181,7 @@ impl Attachments {
 fn discard(
     context: &ProbeContext,
     attachments: impl IntoIterator<Item = Attachment>,
-    outlast: Option<View>,
+    outlast: Option<ProcView>,
 ) {
     let links = attachments.into_iter().flat_map(|it| it.links).map(|it| it.link);
     match outlast {

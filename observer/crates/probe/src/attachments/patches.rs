@@ -4,7 +4,7 @@
 
 use std::io;
 
-use observer_host::target::{Mappings, View};
+use observer_host::target::{Mappings, ProcView};
 
 use super::{Attachment, Attachments, group_of};
 use crate::catalog::CATALOG;
@@ -52,7 +52,7 @@ impl Attachment {
     /// memory hangs.
     pub(super) fn find_patches(
         &mut self,
-        view: View,
+        view: ProcView,
         is_chosen: impl Fn(&ProbePoint) -> bool,
     ) -> io::Result<Vec<usize>> {
         let chosen = self.library.points.iter().enumerate();
@@ -81,7 +81,7 @@ impl Attachment {
         self.changed(view, &Vec::from_iter(chosen.into_iter().filter(is_in_place)))
     }
 
-    fn changed(&self, view: View, chosen: &[usize]) -> io::Result<Vec<usize>> {
+    fn changed(&self, view: ProcView, chosen: &[usize]) -> io::Result<Vec<usize>> {
         let Some(bias) = self.bias else { return Ok(Vec::new()) };
         let points = chosen.iter().map(|&index| &self.library.points[index]);
         let pieces = points.clone().map(|it| (it.address.wrapping_add(bias), it.code.len()));

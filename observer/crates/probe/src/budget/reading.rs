@@ -74,7 +74,8 @@ impl CallReading {
         self.figures[figure].saturating_sub(earlier.figures[figure]) as f64
     }
 
-    /// The time that the chosen groups have taken from the thread that they cost most.
+    /// The time that the chosen groups have taken from the thread that they cost most. The kernel
+    /// sums it in [`LANES`] slots, and a thread's id picks its slot.
     pub(super) fn spent_since(&self, earlier: &Self, chosen: impl Fn(Group) -> bool) -> f64 {
         let in_lane = |lane: usize| -> u64 {
             let groups = Group::ALL.iter().filter(|&&it| chosen(it)).map(|&it| it as usize);

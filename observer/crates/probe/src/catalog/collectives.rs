@@ -1,6 +1,6 @@
 //! NCCL, whose names RCCL shares, and gloo as PyTorch builds it into `libtorch_cpu`.
 
-use observer_host::target::View;
+use observer_host::target::ProcView;
 use observer_model::CollectiveOp::*;
 use observer_model::{CollectiveOp, CommunicatorRank};
 
@@ -69,7 +69,7 @@ pub(super) fn gloo() -> Vec<CatalogRow> {
 
 /// A `gloo::Context` starts with its rank, its number of ranks and a `base` that PyTorch leaves at 2.
 /// Some versions have a virtual table before them.
-pub(crate) fn gloo_rank(view: View, context: u64) -> Option<CommunicatorRank> {
+pub(crate) fn gloo_rank(view: ProcView, context: u64) -> Option<CommunicatorRank> {
     let words: [u32; 5] = bytemuck::try_pod_read_unaligned(&view.memory(context, 20).ok()?).ok()?;
     words.windows(3).step_by(2).find_map(|it| match *it {
         [rank, size, 2] if rank < size => Some(CommunicatorRank { rank, size }),

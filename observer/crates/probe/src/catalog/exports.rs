@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::env;
 use std::fs::File;
 
-use observer_host::elf::{Elf, Table};
+use observer_host::elf::{Elf, SymbolTable};
 
 use super::*;
 
@@ -58,7 +58,7 @@ impl VendorLibraries {
         for library in self.libraries {
             let file = File::open(format!("{assets}/{library}")).expect(library);
             let insert = |name: &[u8], _| _ = names.insert(String::from_utf8_lossy(name).into());
-            Elf::parse(file).unwrap().functions(Table::Exports, insert).unwrap();
+            Elf::parse(file).unwrap().functions(SymbolTable::Exports, insert).unwrap();
         }
         names
     }

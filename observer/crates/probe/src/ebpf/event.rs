@@ -5,7 +5,7 @@ use observer_ebpf::{
     BatchEvent, CallEvent, CallerEvent, DiskEvent, ExecEvent, ExitEvent, FileEvent, Group, Header,
     Hook, KernelEvent, Key, Kind, NameEvent, ProcessState, PythonFrame, StackTop,
 };
-use observer_host::target::c_text;
+use observer_host::c_text;
 use observer_model::Pid;
 
 pub(crate) enum RingEvent<'a> {

@@ -57,9 +57,9 @@ impl Maps {
     pub fn take(ebpf: &mut Ebpf) -> Result<(Self, RingBuf<MapData>), MapError> {
         if let Some(map) = ebpf.map_mut("ROWS") {
             let mut rows = Array::try_from(map)?;
-            (0..)
-                .zip(CATALOG.iter())
-                .try_for_each(|(index, it)| rows.set(index, Plain(it.row()), 0))?;
+            for (index, entry) in (0..).zip(CATALOG.iter()) {
+                rows.set(index, Plain(entry.row()), 0)?;
+            }
         }
         let maps = Self {
             processes: take(ebpf, "PROCESSES")?,

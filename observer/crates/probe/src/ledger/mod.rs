@@ -115,9 +115,9 @@ impl MemoryLedger {
     /// An exec gives everything back.
     pub fn exec(&mut self) {
         let blocks = std::mem::take(&mut self.blocks).into_values();
-        blocks
-            .chain(std::mem::take(&mut self.physical).into_blocks())
-            .for_each(|it| self.totals.free(it));
+        for block in blocks.chain(std::mem::take(&mut self.physical).into_blocks()) {
+            self.totals.free(block);
+        }
         self.contexts = Contexts::default();
         self.undo.clear();
     }
@@ -172,7 +172,9 @@ impl MemoryLedger {
                     _ => self.physical.release(first),
                 };
                 let Some(undo) = undo else { return self.untracked(tid, first, emit) };
-                undo.freed().for_each(|(handle, block)| self.freed(tid, handle, block, emit));
+                for (handle, block) in undo.freed() {
+                    self.freed(tid, handle, block, emit);
+                }
                 self.undo.insert(tid, Undo::Physical(undo));
             }
             _ => {
@@ -247,7 +249,9 @@ impl MemoryLedger {
             CreatePhysical => Some(physical_block(second, third, fourth)),
             _ => None,
         };
-        asked.into_iter().for_each(|block| self.totals.fail(block));
+        if let Some(block) = asked {
+            self.totals.fail(block);
+        }
         if matches!(call.operation, Free | FreeAsync | ReleasePhysical | Unmap) {
             self.take_back(tid);
         }
@@ -270,7 +274,9 @@ impl MemoryLedger {
                 self.totals.unfree(block);
             }
             Some(Undo::Physical(undo)) => {
-                undo.freed().for_each(|(_, block)| self.totals.unfree(block));
+                for (_, block) in undo.freed() {
+                    self.totals.unfree(block);
+                }
                 self.physical.take_back(undo);
             }
             Some(Undo::Untracked) => self.untracked_frees -= 1,

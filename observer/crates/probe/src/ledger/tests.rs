@@ -97,7 +97,9 @@ fn after_a_late_attach_a_release_is_not_taken_for_the_last() {
 fn endless_allocations_keep_adding_up_in_bounded_memory() {
     let mut run = LedgerUnderTest::new();
     let count = MAX_BLOCKS as u64 + 10;
-    (1..=count).for_each(|index| drop(run.call(1, Allocate(Plain), &[index * 16, 16], 0)));
+    for index in 1..=count {
+        run.call(1, Allocate(Plain), &[index * 16, 16], 0);
+    }
     let memory = run.0.memory();
     assert_eq!((memory.device.live_bytes, memory.exact), (count * 16, false));
     assert_eq!(run.0.blocks.len(), MAX_BLOCKS);

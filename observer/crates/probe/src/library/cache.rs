@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use observer_host::elf::{Elf, Table};
-use observer_host::patience::{TargetFile, Version};
+use observer_host::elf::{Elf, SymbolTable};
+use observer_host::target_file::{FileVersion, TargetFile};
 use observer_model::Api;
 
 use super::{LibraryError, ProbePoint, ProbedLibrary};
@@ -17,9 +17,9 @@ const MAX_CACHED: usize = 64;
 pub(crate) struct LibraryCache {
     known: Vec<Rc<ProbedLibrary>>,
     /// Newest first: the sites of files that were closed, so that the next job gets its probes soon.
-    closed: VecDeque<(Version, Api, Vec<ProbePoint>)>,
+    closed: VecDeque<(FileVersion, Api, Vec<ProbePoint>)>,
     /// Newest first. Finding that a file is useless can take long, and each exec may ask again.
-    refused: VecDeque<(Version, Api, Rc<LibraryError>)>,
+    refused: VecDeque<(FileVersion, Api, Rc<LibraryError>)>,
 }
 
 impl LibraryCache {
@@ -27,7 +27,7 @@ impl LibraryCache {
         &mut self,
         file: TargetFile,
         api: Api,
-        table: Table,
+        table: SymbolTable,
     ) -> Result<Rc<ProbedLibrary>, Rc<LibraryError>> {
         let version = file.version();
         if let Some(known) =

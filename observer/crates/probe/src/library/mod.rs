@@ -9,9 +9,9 @@ use std::fs;
 use std::rc::Rc;
 
 use observer_host::elf;
-use observer_host::elf::{Elf, Table};
-use observer_host::patience::TargetFile;
-use observer_host::target::Location;
+use observer_host::elf::{Elf, SymbolTable};
+use observer_host::target::CodeLocation;
+use observer_host::target_file::TargetFile;
 use observer_model::Api;
 
 pub(crate) use self::cache::LibraryCache;
@@ -27,7 +27,7 @@ const UNSIZED_BYTES: usize = 256;
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum LibraryError {
     #[error(transparent)]
-    Elf(#[from] elf::Error),
+    Elf(#[from] elf::ElfError),
     #[error("it exports none of the functions that we know")]
     NoFunctions,
     #[error("it cannot be opened: {0}")]
@@ -40,7 +40,7 @@ impl LibraryError {
     }
 
     fn io(&self) -> Option<&std::io::Error> {
-        let (Self::Io(cause) | Self::Elf(elf::Error::Io(cause))) = self else { return None };
+        let (Self::Io(cause) | Self::Elf(elf::ElfError::Io(cause))) = self else { return None };
         Some(cause)
     }
 
@@ -124,7 +124,7 @@ pub(crate) struct ProbedLibrary {
 }
 
 impl ProbedLibrary {
-    pub fn read(file: TargetFile, api: Api, table: Table) -> Result<Self, LibraryError> {
+    pub fn read(file: TargetFile, api: Api, table: SymbolTable) -> Result<Self, LibraryError> {
         let elf = Elf::read(file)?;
         let rows = catalog::symbols(api);
         // By address, since two names for one function must not become two probes.
@@ -146,8 +146,8 @@ impl ProbedLibrary {
     }
 
     /// The file of a caller of `row`, with the one point to which that call returns.
-    pub fn of_caller(location: Location, row: u16) -> Option<Self> {
-        let Location { elf, address, .. } = location;
+    pub fn of_caller(location: CodeLocation, row: u16) -> Option<Self> {
+        let CodeLocation { elf, address, .. } = location;
         let offset = elf.code_offset(address).filter(|_| returns::follows_call(&elf, address))?;
         let code = elf.bytes_at(offset, UNSIZED_BYTES).ok().filter(|it| !it.is_empty())?;
         let site = site::choose_after_call(&code);
@@ -170,7 +170,7 @@ impl ProbedLibrary {
     }
 
     pub fn path(&self) -> String {
-        fs::read_link(self.file().own_path()).unwrap_or_default().to_string_lossy().into_owned()
+        fs::read_link(self.file().proc_path()).unwrap_or_default().to_string_lossy().into_owned()
     }
 
     /// What to add to a link-time address, given where the file's start is mapped.

@@ -2,9 +2,10 @@
 
 use std::rc::Rc;
 
-use observer_host::elf::Table;
-use observer_host::patience::{Subject, TargetFile, patiently};
+use observer_host::elf::SymbolTable;
 use observer_host::target::Invocation;
+use observer_host::target_file::TargetFile;
+use observer_host::timeout::{BlockingResource, with_timeout};
 use observer_model::{Api, SECOND_NS};
 
 use super::{INHERITED, LOADED_EARLY, LibraryLoads, PendingLoad};
@@ -33,15 +34,17 @@ impl LibraryLoads {
         let mut libraries = Vec::new();
         for (api, file) in context.search.predict(attachments.view(), invocation, catalog::api_of) {
             if self.wants(context, api) {
-                libraries.extend(context.libraries.get(file, api, Table::Exports));
+                libraries.extend(context.libraries.get(file, api, SymbolTable::Exports));
             }
         }
         // A runtime that is linked statically is in the program, unless that was stripped.
         let (view, program) = (attachments.view(), invocation.program.clone());
         let open = move || view.open_file(&program).and_then(TargetFile::new);
         let linked = links_runtime
-            .then(|| patiently(Subject::Paths(view.tid), open).ok())
-            .and_then(|file| context.libraries.get(file?, Api::CudaRuntime, Table::Full).ok());
+            .then(|| with_timeout(BlockingResource::Paths(view.tid), open).ok())
+            .and_then(|file| {
+                context.libraries.get(file?, Api::CudaRuntime, SymbolTable::Full).ok()
+            });
         libraries.extend(linked.clone());
         libraries.retain(|it| !attachments.list.iter().any(|known| Rc::ptr_eq(&known.library, it)));
         if !libraries.is_empty() && (is_urgent || linked.is_some() || context.may_attach_early()) {

@@ -4,9 +4,9 @@ use std::error::Error;
 use std::io;
 use std::rc::Rc;
 
-use observer_host::elf::Table;
-use observer_host::patience::TargetFile;
+use observer_host::elf::SymbolTable;
 use observer_host::target::{Mapping, Mappings};
+use observer_host::target_file::TargetFile;
 use observer_model::{Api, SECOND_NS};
 
 use super::{LOADED_EARLY, LibraryLoads, MAX_REMEMBERED, PendingLoad};
@@ -136,7 +136,7 @@ fn attach(
         return Ok(index);
     }
     attachments.remove(context, |it| it.library.is_file(&file) && !it.library.is_current());
-    let library = context.libraries.get(file, api, Table::Exports).map_err(Unusable)?;
+    let library = context.libraries.get(file, api, SymbolTable::Exports).map_err(Unusable)?;
     let bias = library.bias(mapping.range.start);
     attachments.add(context, &library, bias)?.bias = bias;
     Ok(attachments

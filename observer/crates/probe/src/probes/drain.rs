@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use observer_ebpf::{Header, Hook};
-use observer_host::target::{Change, Invocation, View, parent_of};
+use observer_host::target::{Invocation, ProcView, ProcessChange, parent_of};
 use observer_model::{Body, OomKill, Pid};
 
 use super::Probes;
@@ -20,7 +20,7 @@ const EVENTS_PER_DRAIN: usize = 4096;
 
 impl Probes {
     /// Handles the events that are waiting, and whatever is due. True if more may be waiting.
-    pub fn drain(&mut self, changes: &mut Vec<(u64, Change)>) -> bool {
+    pub fn drain(&mut self, changes: &mut Vec<(u64, ProcessChange)>) -> bool {
         let Self { processes, context, ring, gpu_library_loads, released, .. } = self;
         let mut handled = 0;
         while handled < EVENTS_PER_DRAIN
@@ -52,10 +52,14 @@ impl Probes {
             ) {
                 context.count("reattach_failed");
             } else if hook == Hook::Scheduler {
-                processes.values_mut().for_each(|process| process.scheduler_changed(context, true));
+                for process in processes.values_mut() {
+                    process.scheduler_changed(context, true);
+                }
             }
         }
-        processes.values_mut().for_each(|process| process.advance(context, now_ns));
+        for process in processes.values_mut() {
+            process.advance(context, now_ns);
+        }
         handled == EVENTS_PER_DRAIN
     }
 
@@ -71,7 +75,7 @@ impl Probes {
 
     /// Handles the events that are in the ring now. A flood of later ones cannot keep this from
     /// ending.
-    pub(super) fn catch_up(&mut self, changes: &mut Vec<(u64, Change)>) {
+    pub(super) fn catch_up(&mut self, changes: &mut Vec<(u64, ProcessChange)>) {
         for _ in 0..observer_ebpf::RING_BYTES as usize / size_of::<Header>() / EVENTS_PER_DRAIN {
             if !self.drain(changes) {
                 break;
@@ -80,7 +84,7 @@ impl Probes {
     }
 
     /// Brings our list of processes in line with the kernel's.
-    pub(super) fn resynchronize(&mut self, changes: &mut Vec<(u64, Change)>) {
+    pub(super) fn resynchronize(&mut self, changes: &mut Vec<(u64, ProcessChange)>) {
         let followed = self.context.maps.pids();
         self.catch_up(changes);
         let now_ns = self.context.clock.now_ns();
@@ -90,23 +94,23 @@ impl Probes {
             .extract_if(.., |&pid, _| !followed.contains(&pid) && maps.process(pid).is_none());
         for (pid, process) in gone.collect::<Vec<_>>() {
             process.finish(&mut self.context, None, now_ns);
-            changes.push((now_ns, Change::Exited { pid, status: None }));
+            changes.push((now_ns, ProcessChange::Exited { pid, status: None }));
         }
         for (&pid, process) in &mut self.processes {
             self.context.account = process.account.clone();
             let invocation = process.resynchronize(&mut self.context, now_ns);
             changes.extend(invocation.map(|invocation| {
-                (now_ns, Change::Execed { pid, name: String::new(), invocation })
+                (now_ns, ProcessChange::Execed { pid, name: String::new(), invocation })
             }));
         }
         for pid in followed {
             if !self.processes.contains_key(&pid) && self.follows(pid) {
-                let invocation = Invocation::of(View::main_thread(pid));
+                let invocation = Invocation::of(ProcView::main_thread(pid));
                 let parent = parent_of(pid).filter(|it| self.processes.contains_key(it));
                 let account =
                     parent.map_or(&self.context.account, |it| &self.processes[&it].account);
                 if self.observe(pid, &invocation, &account.clone(), None) {
-                    changes.push((now_ns, Change::Found { pid, parent, invocation }));
+                    changes.push((now_ns, ProcessChange::Found { pid, parent, invocation }));
                 }
             }
         }
@@ -120,7 +124,7 @@ fn handle(
     header: &Header,
     at_ns: u64,
     event: RingEvent,
-) -> Option<Change> {
+) -> Option<ProcessChange> {
     let pid = Pid(header.pid);
     let is_known_child =
         matches!(event, RingEvent::Fork { child } if processes.contains_key(&child));
@@ -149,25 +153,25 @@ fn handle(
         RingEvent::Fork { child } => {
             let observed = process.fork(context, child, at_ns);
             processes.insert(child, observed);
-            Some(Change::Forked { parent: pid, child })
+            Some(ProcessChange::Forked { parent: pid, child })
         }
-        RingEvent::Exec { name } => Some(Change::Execed {
+        RingEvent::Exec { name } => Some(ProcessChange::Execed {
             pid,
             name,
             invocation: process.exec(context, header.detail, at_ns),
         }),
         RingEvent::Exit { status, state } => {
             processes.remove(&pid)?.finish(context, Some(state), at_ns);
-            Some(Change::Exited { pid, status: Some(status as i32) })
+            Some(ProcessChange::Exited { pid, status: Some(status as i32) })
         }
         RingEvent::HookSpent(hook) => {
             let pause_ns = process.review_hook(context, hook)?;
             let was_attached = context.hooks.attached_ns(hook).is_some();
             context.hooks.pause(hook, &mut context.maps, context.clock.now_ns(), pause_ns);
             if was_attached && hook == Hook::Scheduler {
-                processes
-                    .values_mut()
-                    .for_each(|process| process.scheduler_changed(context, false));
+                for process in processes.values_mut() {
+                    process.scheduler_changed(context, false);
+                }
             }
             None
         }

@@ -9,7 +9,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use aya::maps::{MapData, RingBuf};
 use observer_ebpf::Failure;
 use observer_host::Clock;
-use observer_host::target::{Change, Invocation, View};
+use observer_host::target::{Invocation, ProcView, ProcessChange};
 use observer_model::{Health, Loss, Overhead, Pid, Record};
 
 pub use self::discovery::is_gpu_library;
@@ -79,7 +79,7 @@ impl Probes {
             return false;
         }
         // Only now is its exit sure to be an event.
-        let Some(view) = View::live(pid) else {
+        let Some(view) = ProcView::live(pid) else {
             self.context.maps.release(pid);
             return false;
         };
@@ -93,12 +93,14 @@ impl Probes {
     /// Writes the memory totals that have changed. Call it once an interval.
     pub fn report_memory(&mut self) {
         let now_ns = self.context.clock.now_ns();
-        self.processes.values_mut().for_each(|it| it.report_memory(&mut self.context, now_ns));
+        for process in self.processes.values_mut() {
+            process.report_memory(&mut self.context, now_ns);
+        }
     }
 
     /// Writes the other totals. Call it about once a second. Forks and exits whose events were lost
     /// are added to `changes`.
-    pub fn report(&mut self, changes: &mut Vec<(u64, Change)>) {
+    pub fn report(&mut self, changes: &mut Vec<(u64, ProcessChange)>) {
         let before = self.check_failures();
         if self.failures[Failure::LifecycleLost as usize] != before[Failure::LifecycleLost as usize]
         {
@@ -106,7 +108,7 @@ impl Probes {
         }
         for (&pid, process) in &mut self.processes {
             let host_pid = process.report(&mut self.context);
-            changes.extend(host_pid.map(|host_pid| (0, Change::OnHost { pid, host_pid })));
+            changes.extend(host_pid.map(|host_pid| (0, ProcessChange::OnHost { pid, host_pid })));
         }
         self.context.windowed_processes =
             self.processes.values().filter(|it| it.has_windows()).count();
@@ -119,7 +121,9 @@ impl Probes {
     /// Writes these processes' totals as they are now, for the boundary of a phase.
     pub fn snapshot(&mut self, pids: &[Pid]) {
         for pid in pids {
-            self.processes.get_mut(pid).into_iter().for_each(|it| it.snapshot(&mut self.context));
+            if let Some(process) = self.processes.get_mut(pid) {
+                process.snapshot(&mut self.context);
+            }
         }
     }
 
@@ -131,13 +135,15 @@ impl Probes {
 
     /// Writes the final totals of these processes, which go on, and starts to detach from them.
     /// Children that they have just forked are among the changes, and stay observed.
-    pub fn release(&mut self, pids: &[Pid], changes: &mut Vec<(u64, Change)>) {
+    pub fn release(&mut self, pids: &[Pid], changes: &mut Vec<(u64, ProcessChange)>) {
         let states: Vec<_> = pids.iter().map(|&pid| self.context.maps.process(pid)).collect();
-        pids.iter().for_each(|&pid| self.context.maps.release(pid));
+        for &pid in pids {
+            self.context.maps.release(pid);
+        }
         let now_ns = self.context.clock.now_ns();
         self.catch_up(changes);
         if self.released.len() >= MAX_RELEASED {
-            self.released.retain(|&pid| View::live(pid).is_some());
+            self.released.retain(|&pid| ProcView::live(pid).is_some());
         }
         for (&pid, state) in pids.iter().zip(states) {
             if let Some(process) = self.processes.remove(&pid) {
@@ -148,7 +154,7 @@ impl Probes {
     }
 
     /// Releases every process.
-    pub fn finish(&mut self, changes: &mut Vec<(u64, Change)>) {
+    pub fn finish(&mut self, changes: &mut Vec<(u64, ProcessChange)>) {
         // Twice, for the children that were forked meanwhile.
         for _ in 0..2 {
             let pids: BTreeSet<_> = self

@@ -1,7 +1,7 @@
 //! What one process's events mean.
 
 use observer_ebpf::{Action, CallEvent, CallerEvent, Group, Header, Key, OUT_OF_MEMORY};
-use observer_host::target::View;
+use observer_host::target::ProcView;
 use observer_model::{Api, Body};
 
 use super::ObservedProcess;
@@ -35,8 +35,9 @@ impl ObservedProcess {
                 self.copy_directions.add_large(&self.ledger, host_pointer, bytes);
             }
             RingEvent::Synced => {
-                let rounds = self.collectives.synced(at_ns);
-                rounds.into_iter().for_each(|it| context.emit(at_ns, Body::Round(it.into())));
+                for round in self.collectives.synced(at_ns) {
+                    context.emit(at_ns, Body::Round(round.into()));
+                }
             }
             RingEvent::Name(event, text) => {
                 let key = Key { pid: self.pid.0, image: self.image, id: event.handle };
@@ -72,7 +73,9 @@ impl ObservedProcess {
                 self.space.view = self.attachments.view();
             }
             RingEvent::Spent => self.enforce_budget(context),
-            RingEvent::Traced => self.attachments.check_thread(context, View { tid: header.tid }),
+            RingEvent::Traced => {
+                self.attachments.check_thread(context, ProcView { tid: header.tid })
+            }
             RingEvent::Caller(event) => self.caller(context, event),
             RingEvent::HotWaits(group) => {
                 self.callers.move_group(context, &mut self.attachments, &mut self.space, group);

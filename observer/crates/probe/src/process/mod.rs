@@ -6,7 +6,7 @@ mod gaps;
 mod report;
 
 use observer_ebpf::{Group, Hook, ProcessState, Timed};
-use observer_host::target::{Invocation, View, started_ago_ns};
+use observer_host::target::{Invocation, ProcView, started_ago_ns};
 use observer_model::rate_limit::TokenBucket;
 use observer_model::{Calls, Pid};
 
@@ -60,7 +60,7 @@ pub(crate) struct ObservedProcess {
 }
 
 impl ObservedProcess {
-    fn new(context: &ProbeContext, pid: Pid, view: View, now_ns: u64) -> Self {
+    fn new(context: &ProbeContext, pid: Pid, view: ProcView, now_ns: u64) -> Self {
         Self {
             pid,
             account: context.account.clone(),
@@ -95,7 +95,7 @@ impl ObservedProcess {
 
     /// Observes a command of ours, before its first instruction.
     pub fn held(context: &mut ProbeContext, pid: Pid, invocation: &Invocation) -> Self {
-        let mut this = Self::new(context, pid, View::main_thread(pid), context.clock.now_ns());
+        let mut this = Self::new(context, pid, ProcView::main_thread(pid), context.clock.now_ns());
         this.loads.predict(context, &mut this.attachments, invocation, true);
         this
     }
@@ -104,7 +104,7 @@ impl ObservedProcess {
     pub fn running(
         context: &mut ProbeContext,
         pid: Pid,
-        view: View,
+        view: ProcView,
         invocation: &Invocation,
         is_new: bool,
         first_load: Option<&GpuLibraryLoad>,
@@ -129,7 +129,7 @@ impl ObservedProcess {
     }
 
     pub fn fork(&self, context: &mut ProbeContext, child: Pid, at_ns: u64) -> Self {
-        let mut this = Self::new(context, child, View::main_thread(child), at_ns);
+        let mut this = Self::new(context, child, ProcView::main_thread(child), at_ns);
         this.loads.inherit(context, &mut this.attachments, &self.attachments, at_ns);
         this.sites.inherit(context, &self.sites);
         this

@@ -59,7 +59,8 @@ impl ObservedProcess {
                 + hooks_ns,
         };
         let before = std::mem::replace(&mut self.hits, hits);
-        [&self.account, &context.total].iter().for_each(|it| it.add_hits(before, hits));
+        self.account.add_hits(before, hits);
+        context.total.add_hits(before, hits);
         self.usage.report(context, self.pid, at_ns, &state.usage);
         let any_library = self.loads.report(context, at_ns);
         let lost_before = std::mem::replace(&mut self.lost_calls, state.lost_calls);

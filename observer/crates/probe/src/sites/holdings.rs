@@ -173,7 +173,9 @@ impl PoolHoldings {
     pub fn start_over(&mut self) {
         self.is_partial = true;
         self.young.clear();
-        self.tallies.values_mut().for_each(|tally| tally.rises = 0);
+        for tally in self.tallies.values_mut() {
+            tally.rises = 0;
+        }
     }
 
     /// Call about once a second.

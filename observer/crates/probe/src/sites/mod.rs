@@ -11,7 +11,7 @@ mod tests;
 use std::cmp::Reverse;
 
 use observer_ebpf::{CallEvent, OUT_OF_MEMORY};
-use observer_host::target::View;
+use observer_host::target::ProcView;
 use observer_model::{AllocatorOom, Body, MemoryKind, Pid, Pool, Runtime, SECOND_NS, Site};
 
 use self::allocator::Allocators;
@@ -84,7 +84,7 @@ impl AllocationSites {
     }
 
     /// Looks at what the process is written in, since it has loaded a library that matters.
-    pub fn inspect(&mut self, context: &mut ProbeContext, view: View) {
+    pub fn inspect(&mut self, context: &mut ProbeContext, view: ProcView) {
         let Some(runtime) = runtime::inspect(context, self.pid, view, &mut self.stacks.interpreter)
         else {
             return;
@@ -118,7 +118,9 @@ impl AllocationSites {
                 }
             }
             Body::Free(free) => {
-                self.pools[..2].iter_mut().for_each(|it| it.free(free.address, 0, at_ns))
+                for pool in &mut self.pools[..2] {
+                    pool.free(free.address, 0, at_ns);
+                }
             }
             Body::CallFailed(failure) if failure.code == OUT_OF_MEMORY => {
                 let site = self.stacks.site(context, space, trace);
@@ -251,7 +253,9 @@ impl AllocationSites {
     /// Frees went unseen, so a block that looks kept may not be.
     pub fn note_loss(&mut self) {
         self.is_sampled = true;
-        self.pools.iter_mut().for_each(PoolHoldings::start_over);
+        for pool in &mut self.pools {
+            pool.start_over();
+        }
     }
 
     pub fn report_allocators(&mut self, context: &mut ProbeContext, at_ns: u64, at_once: bool) {
@@ -260,7 +264,9 @@ impl AllocationSites {
 
     /// About once a second.
     pub fn report(&mut self, context: &mut ProbeContext, space: &mut AddressSpace, now_ns: u64) {
-        self.pools.iter_mut().for_each(|it| it.age(now_ns));
+        for pool in &mut self.pools {
+            pool.age(now_ns);
+        }
         if self.is_windowed {
             let host_bytes = space.view.private_bytes().unwrap_or(0);
             self.leak_scans

@@ -1,7 +1,7 @@
 //! What a process is written in.
 
-use observer_host::python::{Interpreter, Unknown};
-use observer_host::target::{Mappings, View};
+use observer_host::python::{Interpreter, UnsupportedInterpreter};
+use observer_host::target::{Mappings, ProcView};
 use observer_model::{Pid, Runtime};
 
 use crate::context::ProbeContext;
@@ -15,14 +15,16 @@ const OPAQUE_POOLS: [(&str, &str); 2] =
 pub(super) fn inspect(
     context: &mut ProbeContext,
     pid: Pid,
-    view: View,
+    view: ProcView,
     interpreter: &mut Option<Interpreter>,
 ) -> Option<Runtime> {
     let mappings = Mappings::read(view).ok()?;
     let found = interpreter.take().map(Ok).or_else(|| Interpreter::find(view, &mappings));
     let python = found.as_ref().map(|found| match found {
-        Ok(Interpreter { minor, .. }) | Err(Unknown(Some(minor))) => format!("3.{minor}"),
-        Err(Unknown(None)) => "unknown".into(),
+        Ok(Interpreter { minor, .. }) | Err(UnsupportedInterpreter(Some(minor))) => {
+            format!("3.{minor}")
+        }
+        Err(UnsupportedInterpreter(None)) => "unknown".into(),
     });
     *interpreter = found.and_then(Result::ok);
     context.maps.set_python(pid, interpreter.as_ref().map(|it| it.layout));

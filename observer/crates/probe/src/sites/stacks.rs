@@ -5,8 +5,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 
 use observer_ebpf::PythonFrame;
-use observer_host::python::{Code, Interpreter, Memory};
-use observer_host::target::Location;
+use observer_host::python::{CodeObject, Interpreter, ProcessMemory};
+use observer_host::target::CodeLocation;
 use observer_model::Frame;
 
 use crate::address_space::AddressSpace;
@@ -33,7 +33,7 @@ enum FrameKey {
 enum StackEntry {
     Named(Frame),
     /// Symbols are looked up only for the few stacks that are written.
-    Native(Location),
+    Native(CodeLocation),
 }
 
 #[derive(Default)]
@@ -52,9 +52,9 @@ pub(super) struct StackTable {
 struct AddressCache {
     hasher: RandomState,
     sites: HashMap<u64, SiteId>,
-    codes: HashMap<(u64, u64), Option<Code>>,
+    codes: HashMap<(u64, u64), Option<CodeObject>>,
     code_bytes: usize,
-    memory: Option<Memory>,
+    memory: Option<ProcessMemory>,
 }
 
 impl StackTable {
@@ -110,14 +110,14 @@ impl StackTable {
     fn python_places(&mut self, space: &AddressSpace, frames: &[PythonFrame]) -> Option<Vec<u16>> {
         let AddressCache { codes, code_bytes, memory, .. } = &mut self.recent;
         if memory.is_none() {
-            *memory = Memory::open(space.view);
+            *memory = ProcessMemory::open(space.view);
         }
         let (interpreter, memory) = (self.interpreter.as_ref()?, memory.as_ref()?);
         let mut named = Vec::new();
         for frame in frames {
             let code = codes.entry((frame.code, frame.stamp)).or_insert_with(|| {
-                let code = Code::read(interpreter, memory, frame);
-                *code_bytes += code.as_ref().map_or(size_of::<Code>(), Code::bytes);
+                let code = CodeObject::read(interpreter, memory, frame);
+                *code_bytes += code.as_ref().map_or(size_of::<CodeObject>(), CodeObject::bytes);
                 code
             });
             match code {
@@ -158,7 +158,7 @@ impl StackTable {
     pub fn frames(&mut self, sites: &[SiteId]) -> Vec<Vec<Frame>> {
         let stack =
             |site: &SiteId| site.checked_sub(1).map_or(&[][..], |it| &self.stacks[it as usize]);
-        let mut unnamed: Vec<(usize, &Location)> =
+        let mut unnamed: Vec<(usize, &CodeLocation)> =
             (sites.iter().flat_map(stack).map(|&it| usize::from(it)))
                 .filter_map(|it| {
                     if let StackEntry::Native(location) = &self.places[it] {
@@ -171,7 +171,7 @@ impl StackTable {
         unnamed.sort_by_key(|(index, _)| *index);
         unnamed.dedup_by_key(|(index, _)| *index);
         let (indices, locations): (Vec<_>, Vec<_>) = unnamed.into_iter().unzip();
-        for (index, mut frame) in indices.into_iter().zip(Location::frames(&locations)) {
+        for (index, mut frame) in indices.into_iter().zip(CodeLocation::frames(&locations)) {
             frame.function = frame.function.chars().take(MAX_NAME_CHARS).collect();
             self.places[index] = StackEntry::Named(frame);
         }

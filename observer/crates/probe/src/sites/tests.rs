@@ -37,10 +37,9 @@ fn growing(job: ModelJob, seed: u64) -> Vec<(SiteId, f64)> {
             } else {
                 Visibility::ShortWindows
             };
-            holdings
-                .set_visibility(visibility, 1.0)
-                .into_iter()
-                .for_each(|it| leak_scans.ended(it, now_ns));
+            if let Some(result) = holdings.set_visibility(visibility, 1.0) {
+                leak_scans.ended(result, now_ns);
+            }
             // A call costs 1.5 us, and leak scans have half of a 1% budget.
             let cost_ns = leak_scans.wanted(u64::MAX).unwrap();
             let wait_ns = if is_leak_scanning {
@@ -63,13 +62,17 @@ fn growing(job: ModelJob, seed: u64) -> Vec<(SiteId, f64)> {
     let (mut history, mut steps) = (VecDeque::new(), 0);
     loop {
         steps += 1;
-        (0..job.layers).for_each(|layer| _ = call(1 + layer, 1 << 24, Some(ACTIVATIONS)));
+        for layer in 0..job.layers {
+            call(1 + layer, 1 << 24, Some(ACTIVATIONS));
+        }
         if job.leaks {
             call(steps << 32, LEAKED_BYTES, Some(LEAK));
         }
         if job.history > 0 {
             let oldest = (history.len() >= job.history).then(|| history.pop_front().unwrap());
-            oldest.into_iter().for_each(|it| _ = call(it, 512, None));
+            if let Some(address) = oldest {
+                call(address, 512, None);
+            }
             history.push_back(oldest.unwrap_or(steps << 16 | 1 << 15));
             call(history[history.len() - 1], 512, Some(HISTORY));
         }

@@ -165,7 +165,11 @@ impl UsageTracker {
     }
 
     pub fn release(self, context: &mut ProbeContext) {
-        self.files.iter().for_each(|(key, ..)| context.maps.files.remove(*key));
-        self.disks.iter().for_each(|(key, ..)| context.maps.disks.remove(*key));
+        for (key, ..) in &self.files {
+            context.maps.files.remove(*key);
+        }
+        for (key, ..) in &self.disks {
+            context.maps.disks.remove(*key);
+        }
     }
 }

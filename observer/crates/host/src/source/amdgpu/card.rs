@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use observer_model::{Device, SECOND_VENDOR_INDEX, Vendor};
 
-use crate::source::text;
+use crate::text;
 
 const NVIDIA_PCI_VENDOR: &str = "0x10de";
 /// How the PCI classes of display and 3D controllers start.
@@ -50,7 +50,7 @@ impl Card {
             vendor: Vendor::Amd,
             // The form that ROCR_VISIBLE_DEVICES takes.
             uuid: value("unique_id").map(|id| format!("GPU-{id}")),
-            name: value("product_name").map(|name| text::printable(&name)),
+            name: value("product_name").map(|name| text::replace_controls(&name)),
             pci_bus_id: Some(self.pci_bus_id.clone()),
             driver_version: text::value(root.join("sys/module/amdgpu/version")),
             parent: None,

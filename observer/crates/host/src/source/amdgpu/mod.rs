@@ -12,49 +12,48 @@ use std::path::{Path, PathBuf};
 use observer_model::Body;
 
 use self::card::Card;
-use self::processes::Processes;
-use self::sensors::{Detail, Memory};
-use super::health::Condition;
-use super::lane::{
-    Next, Outcome, Poll, Source, {self},
-};
+use self::processes::AmdgpuProcesses;
+use self::sensors::{AmdgpuMemory, AmdgpuSensors};
+use super::health::SourceCondition;
+use super::polling;
+use super::polling::{NextPoll, Poll, PollOutcome, PolledSource};
 
 const NAME: &str = "amdgpu";
 
-/// Finds the cards, and starts lanes for them.
-pub(super) struct Discovery {
+/// Finds the cards, and starts threads for them.
+pub(super) struct AmdgpuDiscovery {
     root: PathBuf,
-    without_driver: Next,
+    without_driver: NextPoll,
 }
 
-impl Discovery {
-    pub fn new(root: &Path, without_driver: Next) -> Self {
+impl AmdgpuDiscovery {
+    pub fn new(root: &Path, without_driver: NextPoll) -> Self {
         Self { root: root.into(), without_driver }
     }
 }
 
-impl Source for Discovery {
+impl PolledSource for AmdgpuDiscovery {
     const NAME: &'static str = NAME;
 
     fn subject(&self) -> String {
         "/sys/class/drm".into()
     }
 
-    fn poll(&mut self, poll: &Poll) -> Outcome {
+    fn poll(&mut self, poll: &Poll) -> PollOutcome {
         let cards = Card::all(&self.root);
         if cards.is_empty() {
-            return Outcome::new(
-                Condition::unsupported("no AMD GPU in /sys/class/drm"),
+            return PollOutcome::new(
+                SourceCondition::unsupported("no AMD GPU in /sys/class/drm"),
                 self.without_driver,
             );
         }
         for card in &cards {
             poll.hub.emit(Body::Device(Box::new(card.describe(&self.root))));
-            lane::spawn(poll.hub, Memory::new(card.clone()));
-            lane::spawn(poll.hub, Detail::new(card.clone()));
+            polling::spawn(poll.hub, AmdgpuMemory::new(card.clone()));
+            polling::spawn(poll.hub, AmdgpuSensors::new(card.clone()));
         }
-        lane::spawn(poll.hub, Processes::new(&self.root, cards));
-        Outcome::new(None, Next::Never)
+        polling::spawn(poll.hub, AmdgpuProcesses::new(&self.root, cards));
+        PollOutcome::new(None, NextPoll::Never)
     }
 }
 

@@ -10,45 +10,46 @@ use std::time::{Duration, Instant};
 use observer_model::Pid;
 
 use super::card::Card;
-use crate::source::lane::{Next, Outcome, Poll, Source};
-use crate::source::occupants::{Occupants, Share, Shares};
-use crate::source::pace::Timer;
+use crate::source::device_users::{DeviceShare, DeviceShares, DeviceUsers};
+use crate::source::pace::IntervalTimer;
+use crate::source::polling::{NextPoll, Poll, PollOutcome, PolledSource};
 use crate::source::watch::PerProcess;
-use crate::source::{occupants, task, text};
+use crate::source::{device_users, task};
+use crate::text;
 
 /// Finding a process's GPU descriptors costs a call for each one that it has open.
 const SEARCH_PERIOD: Duration = Duration::from_secs(5);
 
-pub(super) struct Processes {
+pub(super) struct AmdgpuProcesses {
     root: PathBuf,
-    cards: Vec<(Card, Occupants)>,
-    tracked: PerProcess<Tracked>,
+    cards: Vec<(Card, DeviceUsers)>,
+    tracked: PerProcess<GpuDescriptors>,
     /// Each client's engine time at the last poll.
     engine_ns: BTreeMap<ClientId, u64>,
     last_poll: Option<Instant>,
 }
 
 #[derive(Default)]
-struct Tracked {
-    searched: Timer,
+struct GpuDescriptors {
+    searched: IntervalTimer,
     descriptors: Vec<u32>,
 }
 
 /// A card's PCI address, and the number of one opening of it.
 type ClientId = (String, u64);
 
-impl Processes {
+impl AmdgpuProcesses {
     pub fn new(root: &Path, cards: Vec<Card>) -> Self {
-        let cards = cards.into_iter().map(|card| (card, Occupants::default())).collect();
+        let cards = cards.into_iter().map(|card| (card, DeviceUsers::default())).collect();
         let (tracked, engine_ns, last_poll) = Default::default();
         Self { root: root.into(), cards, tracked, engine_ns, last_poll }
     }
 
     /// The shares of watched processes, by each card's PCI address.
-    fn read_fdinfo(&mut self, poll: &Poll) -> BTreeMap<String, Shares> {
+    fn read_fdinfo(&mut self, poll: &Poll) -> BTreeMap<String, DeviceShares> {
         let elapsed_ns = self.last_poll.replace(poll.now).map(|last| (poll.now - last).as_nanos());
         let before = std::mem::take(&mut self.engine_ns);
-        let (mut by_card, mut seen) = (BTreeMap::<_, Shares>::new(), BTreeSet::new());
+        let (mut by_card, mut seen) = (BTreeMap::<_, DeviceShares>::new(), BTreeSet::new());
         for (watched, tracked) in self.tracked.follow(&poll.hub.watched) {
             let is_due = tracked.searched.fire(poll.now, SEARCH_PERIOD) || poll.is_last;
             if !is_due && tracked.descriptors.is_empty() {
@@ -70,7 +71,8 @@ impl Processes {
                     let recent_ns = u128::from(busy_ns?.checked_sub(*before.get(&id)?)?);
                     u32::try_from((recent_ns * 100).checked_div(elapsed_ns?)?).ok()
                 };
-                let share = Share { used_bytes: vram_bytes(&info), utilization_percent: percent() };
+                let share =
+                    DeviceShare { used_bytes: vram_bytes(&info), utilization_percent: percent() };
                 by_card
                     .entry(id.0.clone())
                     .or_default()
@@ -84,20 +86,20 @@ impl Processes {
     }
 }
 
-impl Source for Processes {
+impl PolledSource for AmdgpuProcesses {
     const NAME: &'static str = super::NAME;
 
     fn subject(&self) -> String {
         "the list of GPU processes".into()
     }
 
-    fn poll(&mut self, poll: &Poll) -> Outcome {
+    fn poll(&mut self, poll: &Poll) -> PollOutcome {
         let mut by_card = self.read_fdinfo(poll);
         let kfd = self.root.join("sys/class/kfd/kfd/proc");
         let listed = text::numbered(&kfd, "");
         let (proc, watched) = (self.root.join("proc"), poll.hub.watched.snapshot());
-        let known = occupants::identify(&proc, &watched, listed.iter().copied(), "/dev/kfd");
-        for (card, occupants) in &mut self.cards {
+        let known = device_users::identify(&proc, &watched, listed.iter().copied(), "/dev/kfd");
+        for (card, device_users) in &mut self.cards {
             let mut shares = by_card.remove(&card.pci_bus_id).unwrap_or_default();
             for number in &listed {
                 let vram = |id| text::value(kfd.join(format!("{number}/vram_{id}")));
@@ -108,21 +110,23 @@ impl Source for Processes {
             }
             // ROCm opens every card, whichever it uses.
             shares.retain(|_, share| share.used_bytes > Some(0));
-            occupants.report(poll, card.index, shares, true);
+            device_users.report(poll, card.index, shares, true);
         }
-        Outcome::new(None, Next::Tick(poll.hub.slow_interval()))
+        PollOutcome::new(None, NextPoll::Tick(poll.hub.slow_interval()))
     }
 }
 
-fn add_compute(shares: &mut Shares, pid: Option<Pid>, bytes: u64) {
+fn add_compute(shares: &mut DeviceShares, pid: Option<Pid>, bytes: u64) {
     let share = shares.entry(pid).or_default();
     match pid {
         // ROCm's queues bypass the scheduler that counts engine time, so its 0 is not idleness.
         Some(_) => {
-            *share =
-                Share { used_bytes: share.used_bytes.max(Some(bytes)), utilization_percent: None };
+            *share = DeviceShare {
+                used_bytes: share.used_bytes.max(Some(bytes)),
+                utilization_percent: None,
+            };
         }
-        None => share.add(Share { used_bytes: Some(bytes), utilization_percent: None }),
+        None => share.add(DeviceShare { used_bytes: Some(bytes), utilization_percent: None }),
     }
 }
 

@@ -1,40 +1,40 @@
-//! The two lanes of one AMD GPU.
+//! The two polling threads of one AMD GPU.
 
 use std::path::PathBuf;
 
 use observer_model::{Body, DeviceDetail, DeviceEvent, DeviceEventKind, DeviceSample, gpu_name};
 
 use super::card::Card;
-use crate::source::counter::Counters;
-use crate::source::health::Condition;
-use crate::source::lane::{Next, Outcome, Poll, Source};
-use crate::source::pace::{Changes, Costly, DETAIL_REPEAT, DEVICE_REPEAT};
-use crate::source::text;
+use crate::source::counter::RebasedCounters;
+use crate::source::health::SourceCondition;
+use crate::source::pace::{ChangeFilter, CostlyRead, DETAIL_REPEAT, DEVICE_REPEAT};
+use crate::source::polling::{NextPoll, Poll, PollOutcome, PolledSource};
+use crate::text;
 
 /// The speeds of PCIe generations 1 and up, as sysfs spells them.
 const LINK_SPEEDS: [&str; 6] = ["2.5", "5.0", "8.0", "16.0", "32.0", "64.0"];
 
 /// Memory and utilisation, every interval.
-pub(super) struct Memory {
+pub(super) struct AmdgpuMemory {
     card: Card,
-    changes: Changes<DeviceSample>,
+    changes: ChangeFilter<DeviceSample>,
     is_lost: bool,
 }
 
-impl Memory {
+impl AmdgpuMemory {
     pub fn new(card: Card) -> Self {
-        Self { card, changes: Changes::default(), is_lost: false }
+        Self { card, changes: ChangeFilter::default(), is_lost: false }
     }
 }
 
-impl Source for Memory {
+impl PolledSource for AmdgpuMemory {
     const NAME: &'static str = super::NAME;
 
     fn subject(&self) -> String {
         gpu_name(self.card.index)
     }
 
-    fn poll(&mut self, poll: &Poll) -> Outcome {
+    fn poll(&mut self, poll: &Poll) -> PollOutcome {
         let Card { index, directory, .. } = &self.card;
         let value = |file| text::value::<u64>(directory.join(file));
         let (used_bytes, total_bytes) = (value("mem_info_vram_used"), value("mem_info_vram_total"));
@@ -45,9 +45,11 @@ impl Source for Memory {
             poll.hub.emit(Body::DeviceEvent(event));
         }
         if is_lost {
-            let condition =
-                Condition::failed(format!("{} is gone from /sys/class/drm", gpu_name(*index)));
-            return Outcome::new(condition, Next::Tick(poll.hub.slow_interval()));
+            let condition = SourceCondition::failed(format!(
+                "{} is gone from /sys/class/drm",
+                gpu_name(*index)
+            ));
+            return PollOutcome::new(condition, NextPoll::Tick(poll.hub.slow_interval()));
         }
         let sample = DeviceSample {
             index: *index,
@@ -62,21 +64,21 @@ impl Source for Memory {
         if self.changes.admit(poll, &sample, DEVICE_REPEAT) {
             poll.hub.emit(Body::DeviceSample(Box::new(sample)));
         }
-        Outcome::new(Condition::HEALTHY, Next::Tick(poll.hub.interval))
+        PollOutcome::new(SourceCondition::HEALTHY, NextPoll::Tick(poll.hub.interval))
     }
 }
 
 /// Power, temperature, clocks, the link and errors, about once a second.
-pub(super) struct Detail {
+pub(super) struct AmdgpuSensors {
     card: Card,
     hwmon: Option<PathBuf>,
-    counters: Counters,
-    error_reads: Costly,
+    counters: RebasedCounters,
+    error_reads: CostlyRead,
     detail: DeviceDetail,
-    changes: Changes<DeviceDetail>,
+    changes: ChangeFilter<DeviceDetail>,
 }
 
-impl Detail {
+impl AmdgpuSensors {
     pub fn new(card: Card) -> Self {
         let detail = DeviceDetail { index: card.index, ..DeviceDetail::default() };
         let (hwmon, counters, error_reads, changes) = Default::default();
@@ -128,14 +130,14 @@ impl Detail {
     }
 }
 
-impl Source for Detail {
+impl PolledSource for AmdgpuSensors {
     const NAME: &'static str = super::NAME;
 
     fn subject(&self) -> String {
         format!("a sensor of {}", gpu_name(self.card.index))
     }
 
-    fn poll(&mut self, poll: &Poll) -> Outcome {
+    fn poll(&mut self, poll: &Poll) -> PollOutcome {
         if self.card.directory.exists() && !self.card.is_asleep() {
             self.read_hwmon();
             self.read_link_and_errors(poll);
@@ -144,8 +146,11 @@ impl Source for Detail {
             if self.changes.admit(poll, &self.detail, DETAIL_REPEAT) {
                 poll.hub.emit(Body::DeviceDetail(Box::new(self.detail.clone())));
             }
-            return Outcome::new(Condition::HEALTHY, Next::Tick(poll.hub.slow_interval()));
+            return PollOutcome::new(
+                SourceCondition::HEALTHY,
+                NextPoll::Tick(poll.hub.slow_interval()),
+            );
         }
-        Outcome::new(None, Next::Tick(poll.hub.slow_interval()))
+        PollOutcome::new(None, NextPoll::Tick(poll.hub.slow_interval()))
     }
 }

@@ -1,21 +1,21 @@
 use observer_model::{DeviceEventKind, HealthState, Pid};
 
 use super::*;
-use crate::source::fixture::{AMPLE, Bench, only};
+use crate::source::fixture::{FakeMachine, TEST_TIMEOUT, only};
 
 const FIRST: &str = "sys/class/drm/card2/device";
 
 /// Two AMD cards, which the compute driver has in the other order, and one of another make.
-fn machine() -> (Bench, Vec<Card>) {
-    let bench = Bench::new();
+fn two_cards() -> (FakeMachine, Vec<Card>) {
+    let machine = FakeMachine::new();
     for (card, driver, bus) in [(0, "i915", "00"), (1, "amdgpu", "0a"), (2, "amdgpu", "c1")] {
         let uevent = format!("DRIVER={driver}\nPCI_SLOT_NAME=0000:{bus}:00.0\n");
-        bench.write(&format!("sys/class/drm/card{card}/device/uevent"), uevent);
+        machine.write(&format!("sys/class/drm/card{card}/device/uevent"), uevent);
     }
     for (node, id, location) in [(0, 0, 0), (1, 777, 0xc100), (2, 888, 0x0a00)] {
         let node = format!("sys/class/kfd/kfd/topology/nodes/{node}");
-        bench.write(&format!("{node}/gpu_id"), format!("{id}\n"));
-        bench.write(&format!("{node}/properties"), format!("location_id {location}\ndomain 0\n"));
+        machine.write(&format!("{node}/gpu_id"), format!("{id}\n"));
+        machine.write(&format!("{node}/properties"), format!("location_id {location}\ndomain 0\n"));
     }
     for (file, content) in [
         ("unique_id", "00ab\n"),
@@ -26,24 +26,27 @@ fn machine() -> (Bench, Vec<Card>) {
         ("hwmon/hwmon4/power1_input", "250000000\n"),
         ("hwmon/hwmon4/temp2_input", "61000\n"),
     ] {
-        bench.write(&format!("{FIRST}/{file}"), content);
+        machine.write(&format!("{FIRST}/{file}"), content);
     }
-    let cards = Card::all(bench.root());
-    (bench, cards)
+    let cards = Card::all(machine.root());
+    (machine, cards)
 }
 
-fn shares(bench: &mut Bench, source: &mut Processes) -> Vec<(u32, Option<Pid>, u64, Option<u32>)> {
-    let records = only!(DeviceProcess, bench.poll(source)).into_iter();
+fn shares(
+    machine: &mut FakeMachine,
+    source: &mut AmdgpuProcesses,
+) -> Vec<(u32, Option<Pid>, u64, Option<u32>)> {
+    let records = only!(DeviceProcess, machine.poll(source)).into_iter();
     records.map(|r| (r.index, r.pid, r.used_bytes.unwrap(), r.utilization_percent)).collect()
 }
 
 #[test]
 fn cards_are_numbered_in_rocms_order_and_each_reading_is_optional() {
-    let (bench, _) = machine();
-    bench.hub.stop();
-    lane::spawn(&bench.hub, Discovery::new(bench.root(), Next::Never));
-    bench.hub.wait_for_lanes(AMPLE);
-    let records = bench.take();
+    let (machine, _) = two_cards();
+    machine.hub.stop();
+    polling::spawn(&machine.hub, AmdgpuDiscovery::new(machine.root(), NextPoll::Never));
+    machine.hub.wait_for_threads(TEST_TIMEOUT);
+    let records = machine.take();
     let devices = only!(Device, records);
     let devices: Vec<_> = devices.iter().map(|d| (d.index, d.uuid.as_deref())).collect();
     assert_eq!(devices, [(0, Some("GPU-00ab")), (1, None)]);
@@ -56,41 +59,42 @@ fn cards_are_numbered_in_rocms_order_and_each_reading_is_optional() {
 
 #[test]
 fn a_card_that_vanishes_is_lost_once_and_can_return() {
-    let (mut bench, cards) = machine();
-    let mut source = Memory::new(cards[0].clone());
-    bench.remove(FIRST);
-    let states = [(); 2].map(|()| bench.outcome(&mut source).condition.unwrap().state);
+    let (mut machine, cards) = two_cards();
+    let mut source = AmdgpuMemory::new(cards[0].clone());
+    machine.remove(FIRST);
+    let states = [(); 2].map(|()| machine.outcome(&mut source).condition.unwrap().state);
     assert_eq!(states, [HealthState::Failed; 2]);
-    let events: Vec<_> = only!(DeviceEvent, bench.take()).iter().map(|event| event.kind).collect();
+    let events: Vec<_> =
+        only!(DeviceEvent, machine.take()).iter().map(|event| event.kind).collect();
     assert_eq!(events, [DeviceEventKind::Lost]);
-    bench.write(&format!("{FIRST}/mem_info_vram_used"), "1\n");
-    assert_eq!(bench.outcome(&mut source).condition, Some(Condition::HEALTHY));
+    machine.write(&format!("{FIRST}/mem_info_vram_used"), "1\n");
+    assert_eq!(machine.outcome(&mut source).condition, Some(SourceCondition::HEALTHY));
 }
 
 #[test]
-fn compute_memory_is_per_process_and_strangers_are_summed() {
-    let (mut bench, cards) = machine();
-    let mut source = Processes::new(bench.root(), cards);
-    bench.add_process(9);
-    bench.add_process(10);
+fn compute_memory_is_per_process_and_unwatched_are_summed() {
+    let (mut machine, cards) = two_cards();
+    let mut source = AmdgpuProcesses::new(machine.root(), cards);
+    machine.add_process(9);
+    machine.add_process(10);
     for (pid, bytes) in [(9, "500"), (70, "20"), (71, "3")] {
-        bench.write(&format!("sys/class/kfd/kfd/proc/{pid}/vram_777"), bytes);
-        bench.write(&format!("sys/class/kfd/kfd/proc/{pid}/vram_888"), "0");
+        machine.write(&format!("sys/class/kfd/kfd/proc/{pid}/vram_777"), bytes);
+        machine.write(&format!("sys/class/kfd/kfd/proc/{pid}/vram_888"), "0");
     }
-    let (ours, strangers) = (Some(Pid(9)), (0, None, 23, None));
-    assert_eq!(shares(&mut bench, &mut source), [strangers, (0, ours, 500, None)]);
-    bench.remove("sys/class/kfd/kfd/proc/9");
-    assert_eq!(shares(&mut bench, &mut source), [(0, ours, 0, None)]);
+    let (ours, unwatched) = (Some(Pid(9)), (0, None, 23, None));
+    assert_eq!(shares(&mut machine, &mut source), [unwatched, (0, ours, 500, None)]);
+    machine.remove("sys/class/kfd/kfd/proc/9");
+    assert_eq!(shares(&mut machine, &mut source), [(0, ours, 0, None)]);
 }
 
 #[test]
 fn a_client_shared_by_dup_or_fork_counts_once() {
-    let (mut bench, cards) = machine();
-    let mut source = Processes::new(bench.root(), cards);
+    let (mut machine, cards) = two_cards();
+    let mut source = AmdgpuProcesses::new(machine.root(), cards);
     let descriptors = [(9, 3), (9, 4), (10, 3)];
     for (pid, descriptor) in descriptors {
-        bench.add_process(pid);
-        bench.link(&format!("proc/{pid}/fd/{descriptor}"), "/dev/dri/renderD128");
+        machine.add_process(pid);
+        machine.link(&format!("proc/{pid}/fd/{descriptor}"), "/dev/dri/renderD128");
     }
     for (busy_ns, percent) in [(1_000_000_000, None), (1_250_000_000, Some(25))] {
         let info = format!(
@@ -98,30 +102,30 @@ fn a_client_shared_by_dup_or_fork_counts_once() {
              drm-engine-gfx:\t{busy_ns} ns\n"
         );
         for (pid, descriptor) in descriptors {
-            bench.write(&format!("proc/{pid}/fdinfo/{descriptor}"), &info);
+            machine.write(&format!("proc/{pid}/fdinfo/{descriptor}"), &info);
         }
-        assert_eq!(shares(&mut bench, &mut source), [(1, Some(Pid(9)), 8192, percent)]);
+        assert_eq!(shares(&mut machine, &mut source), [(1, Some(Pid(9)), 8192, percent)]);
     }
 }
 
 #[test]
 fn without_a_card_there_is_no_second_poll() {
-    let mut bench = Bench::new();
-    let mut source = Discovery::new(bench.root(), Next::Never);
-    let outcome = bench.outcome(&mut source);
+    let mut machine = FakeMachine::new();
+    let mut source = AmdgpuDiscovery::new(machine.root(), NextPoll::Never);
+    let outcome = machine.outcome(&mut source);
     assert_eq!(
         (outcome.condition.unwrap().state, outcome.next),
-        (HealthState::Unsupported, Next::Never)
+        (HealthState::Unsupported, NextPoll::Never)
     );
 }
 
 #[test]
 fn cards_make_way_for_the_numbers_of_nvidia_gpus() {
-    let (bench, _) = machine();
+    let (machine, _) = two_cards();
     let first_beside = |class: &str| {
-        bench.write("sys/bus/pci/devices/0000:01:00.0/vendor", "0x10de\n");
-        bench.write("sys/bus/pci/devices/0000:01:00.0/class", class);
-        observer_model::gpu_name(Card::all(bench.root())[0].index)
+        machine.write("sys/bus/pci/devices/0000:01:00.0/vendor", "0x10de\n");
+        machine.write("sys/bus/pci/devices/0000:01:00.0/class", class);
+        observer_model::gpu_name(Card::all(machine.root())[0].index)
     };
     assert_eq!(["0x060400\n", "0x030200\n"].map(first_beside), ["GPU 0", "AMD GPU 0"]);
 }

@@ -5,14 +5,15 @@ use std::path::Path;
 
 use observer_model::{CgroupSample, NodeMemory};
 
-use crate::source::counter::Counters;
-use crate::source::{numa, pressure, text};
+use crate::source::counter::RebasedCounters;
+use crate::source::{numa, pressure};
+use crate::text;
 
 /// Version 1 writes "no limit" as the largest signed number, rounded down to a page.
 const V1_UNLIMITED: u64 = 1 << 62;
 
-/// In the order of reading: on a machine with both versions, v1 has the controllers and so the
-/// last word.
+/// The controllers, in the order in which they are read. On a machine with both versions, v1 has
+/// the controllers, so its figures replace v2's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Controller {
     V2,
@@ -22,14 +23,14 @@ pub(super) enum Controller {
 }
 
 #[derive(Default)]
-pub(super) struct Limits {
+pub(super) struct CgroupLimits {
     pub memory_bytes: Option<u64>,
     pub memory_high_bytes: Option<u64>,
     pub cpu_millicores: Option<u64>,
 }
 
 impl Controller {
-    /// Those in a list such as `cpu,cpuacct`. Version 2 has the empty list.
+    /// The controllers in a list such as `cpu,cpuacct`. Version 2 has the empty list.
     pub fn named(list: &str) -> Vec<Self> {
         let named = |name| match name {
             "" => Some(Self::V2),
@@ -41,7 +42,8 @@ impl Controller {
         list.split(',').filter_map(named).collect()
     }
 
-    /// The true root only repeats the host's figures. A container's `/` is not it.
+    /// Whether this is the root cgroup of the host, which only repeats the host's figures. A
+    /// container's `/` is not.
     pub fn is_whole_machine(self, directory: &Path) -> bool {
         match self {
             Self::V2 => !directory.join("cgroup.type").exists(),
@@ -49,7 +51,7 @@ impl Controller {
         }
     }
 
-    pub fn limits(self, directory: &Path) -> Limits {
+    pub fn limits(self, directory: &Path) -> CgroupLimits {
         let value = |file| text::value::<u64>(directory.join(file));
         let millicores =
             |quota: Option<u64>, period| quota?.checked_mul(1000)?.checked_div(period?);
@@ -57,21 +59,21 @@ impl Controller {
             Self::V2 => {
                 let cpu = text::read(directory.join("cpu.max"));
                 let mut cpu = text::numbers(&cpu);
-                Limits {
+                CgroupLimits {
                     memory_bytes: value("memory.max"),
                     memory_high_bytes: value("memory.high"),
                     cpu_millicores: millicores(cpu.next(), cpu.next()),
                 }
             }
-            Self::V1Memory => Limits {
+            Self::V1Memory => CgroupLimits {
                 memory_bytes: value("memory.limit_in_bytes").filter(|&bytes| bytes < V1_UNLIMITED),
-                ..Limits::default()
+                ..CgroupLimits::default()
             },
-            Self::V1Cpu => Limits {
+            Self::V1Cpu => CgroupLimits {
                 cpu_millicores: millicores(value("cpu.cfs_quota_us"), value("cpu.cfs_period_us")),
-                ..Limits::default()
+                ..CgroupLimits::default()
             },
-            Self::V1CpuAccounting => Limits::default(),
+            Self::V1CpuAccounting => CgroupLimits::default(),
         }
     }
 
@@ -80,7 +82,7 @@ impl Controller {
         self,
         directory: &Path,
         by_node: bool,
-        counters: &mut Counters,
+        counters: &mut RebasedCounters,
         sample: &mut CgroupSample,
     ) {
         let limits = self.limits(directory);
@@ -116,7 +118,7 @@ impl Controller {
     }
 }
 
-fn read_v2_memory(directory: &Path, counters: &mut Counters, sample: &mut CgroupSample) {
+fn read_v2_memory(directory: &Path, counters: &mut RebasedCounters, sample: &mut CgroupSample) {
     let Some(used) = text::value(directory.join("memory.current")) else { return };
     let stat = text::read(directory.join("memory.stat"));
     let events = text::read(directory.join("memory.events"));
@@ -131,7 +133,7 @@ fn read_v2_memory(directory: &Path, counters: &mut Counters, sample: &mut Cgroup
     sample.oom_kills = counters.advance("oom_kills", text::field(&events, "oom_kill"));
 }
 
-fn read_v1_memory(directory: &Path, counters: &mut Counters, sample: &mut CgroupSample) {
+fn read_v1_memory(directory: &Path, counters: &mut RebasedCounters, sample: &mut CgroupSample) {
     let stat = text::read(directory.join("memory.stat"));
     let oom = text::read(directory.join("memory.oom_control"));
     sample.memory_bytes = text::value(directory.join("memory.usage_in_bytes"));
@@ -152,7 +154,7 @@ fn read_v1_memory(directory: &Path, counters: &mut Counters, sample: &mut Cgroup
 fn read_throttling(
     stat: &str,
     (time, unit_ns): (&'static str, u64),
-    counters: &mut Counters,
+    counters: &mut RebasedCounters,
     sample: &mut CgroupSample,
 ) {
     let mut total = |key, unit| counters.scaled(key, text::field(stat, key), unit);

@@ -3,7 +3,7 @@
 //! Reads the memory, CPU and pressure files of cgroup v1 and v2, and gives [`CgroupSample`].
 
 mod files;
-mod mounts;
+mod hierarchy;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -12,46 +12,48 @@ use std::time::Duration;
 use observer_model::{Body, CgroupSample, Pid};
 
 use self::files::Controller;
-use self::mounts::{Mounts, Place};
-use super::counter::Counters;
-use super::health::Condition;
-use super::lane::{Next, Outcome, Poll, Source};
-use super::pace::{Changes, DETAIL_REPEAT, Timer};
+use self::hierarchy::{CgroupDirectory, Hierarchies};
+use super::counter::RebasedCounters;
+use super::health::SourceCondition;
+use super::pace::{ChangeFilter, DETAIL_REPEAT, IntervalTimer};
+use super::polling::{NextPoll, Poll, PollOutcome, PolledSource};
 use super::watch::PerProcess;
-use super::{numa, task, text};
+use super::{numa, task};
+use crate::text;
 
 /// Processes are seldom moved, and limits above them seldom added.
 const LOCATE_PERIOD: Duration = Duration::from_secs(10);
 
-/// Except at the start, when a launcher puts itself in the job's cgroup before it execs the job.
+/// A process is looked up at each of its first few polls, because a launcher puts itself in the
+/// job's cgroup before it execs the job.
 const EARLY_LOCATES: u32 = 3;
 
-/// For one job: several for each of eight ranks. A target that makes cgroups without end gets no more.
+/// The most cgroups that are sampled for one job: several for each of eight ranks.
 const MAX_GROUPS: usize = 64;
 
-/// For every job of a host.
+/// The most cgroups that are sampled for all jobs of a host together.
 const MAX_HOST_GROUPS: usize = 1024;
 
-pub(super) struct Cgroups {
+pub(super) struct CgroupSource {
     root: PathBuf,
     max_groups: usize,
     max_pids: usize,
-    mounts: Option<Mounts>,
+    mounts: Option<Hierarchies>,
     has_several_nodes: bool,
-    members: PerProcess<Member>,
-    groups: BTreeMap<String, Group>,
+    members: PerProcess<CgroupMember>,
+    groups: BTreeMap<String, SampledCgroup>,
 }
 
 #[derive(Default)]
-struct Member {
-    located: Timer,
+struct CgroupMember {
+    located: IntervalTimer,
     locates: u32,
-    places: Vec<Place>,
+    places: Vec<CgroupDirectory>,
 }
 
 /// The directories that go by one path: one for v2, and one for each controller of v1.
 #[derive(Default)]
-struct Group {
+struct SampledCgroup {
     directories: BTreeMap<Controller, PathBuf>,
     is_in_use: bool,
     holds_processes: bool,
@@ -59,11 +61,11 @@ struct Group {
     is_wanted: bool,
     /// `pids` at its last sample.
     sampled_pids: Vec<Pid>,
-    counters: Counters,
-    changes: Changes<CgroupSample>,
+    counters: RebasedCounters,
+    changes: ChangeFilter<CgroupSample>,
 }
 
-impl Cgroups {
+impl CgroupSource {
     pub fn new(root: &Path) -> Self {
         let (mounts, has_several_nodes, members, groups) = Default::default();
         let (max_groups, max_pids) = (MAX_GROUPS, CgroupSample::MAX_PIDS);
@@ -105,7 +107,7 @@ impl Cgroups {
     }
 }
 
-impl Source for Cgroups {
+impl PolledSource for CgroupSource {
     const NAME: &'static str = "cgroup";
     const FOLLOWS_PROCESSES: bool = true;
 
@@ -113,13 +115,16 @@ impl Source for Cgroups {
         "the cgroup file system".into()
     }
 
-    fn poll(&mut self, poll: &Poll) -> Outcome {
+    fn poll(&mut self, poll: &Poll) -> PollOutcome {
         if self.mounts.is_none() {
-            self.mounts = Mounts::find(&self.root);
+            self.mounts = Hierarchies::find(&self.root);
             self.has_several_nodes = numa::nodes(&self.root).len() > 1;
         }
         if self.mounts.is_none() {
-            return Outcome::new(Condition::unsupported("no cgroups are mounted"), Next::Never);
+            return PollOutcome::new(
+                SourceCondition::unsupported("no cgroups are mounted"),
+                NextPoll::Never,
+            );
         }
         self.assign_members(poll);
         // A cgroup is read once more after its last process has gone: that shows an OOM kill.
@@ -135,13 +140,14 @@ impl Source for Cgroups {
             group.is_in_use
         });
         let is_idle = self.members.is_empty() && self.groups.is_empty();
-        let next = if is_idle { Next::WhenNeeded } else { Next::Tick(poll.hub.slow_interval()) };
-        Outcome::new(Condition::HEALTHY, next)
+        let next =
+            if is_idle { NextPoll::WhenNeeded } else { NextPoll::Tick(poll.hub.slow_interval()) };
+        PollOutcome::new(SourceCondition::HEALTHY, next)
     }
 }
 
-impl Group {
-    fn admit(&mut self, place: &Place, pid: Pid, max_pids: usize) {
+impl SampledCgroup {
+    fn admit(&mut self, place: &CgroupDirectory, pid: Pid, max_pids: usize) {
         self.directories.entry(place.controller).or_insert_with(|| place.directory.clone());
         self.is_in_use = true;
         self.holds_processes |= !place.is_ancestor;
@@ -158,7 +164,7 @@ impl Group {
             controller.read(directory, by_node, &mut self.counters, &mut sample);
         }
         (sample != CgroupSample::default()).then(|| CgroupSample {
-            path: text::printable(path),
+            path: text::replace_controls(path),
             ancestor: !self.holds_processes,
             pids: self.pids.clone(),
             ..sample

@@ -1,27 +1,27 @@
 use super::*;
-use crate::source::fixture::{Bench, only};
+use crate::source::fixture::{FakeMachine, only};
 
 /// A process in `path`, on a machine with cgroup v2 and a limit on `/job`.
-fn v2(path: &str) -> (Bench, Cgroups) {
-    let bench = Bench::new();
-    bench.write("proc/self/mountinfo", "30 2 0:26 / /cg rw shared:4 - cgroup2 cgroup2 rw\n");
-    bench.add_process(9);
-    bench.write("proc/9/cgroup", format!("0::{path}\n"));
-    bench.write("cg/cpu.stat", "usage_usec 1\n");
+fn v2(path: &str) -> (FakeMachine, CgroupSource) {
+    let machine = FakeMachine::new();
+    machine.write("proc/self/mountinfo", "30 2 0:26 / /cg rw shared:4 - cgroup2 cgroup2 rw\n");
+    machine.add_process(9);
+    machine.write("proc/9/cgroup", format!("0::{path}\n"));
+    machine.write("cg/cpu.stat", "usage_usec 1\n");
     for (group, limit) in [("job", "4096"), ("job/step", "max"), ("job/step/task", "max")] {
-        bench.write(&format!("cg/{group}/cgroup.type"), "domain\n");
-        bench.write(&format!("cg/{group}/memory.current"), "100\n");
-        bench.write(&format!("cg/{group}/memory.max"), limit);
-        bench.write(&format!("cg/{group}/cpu.max"), "max 100000\n");
+        machine.write(&format!("cg/{group}/cgroup.type"), "domain\n");
+        machine.write(&format!("cg/{group}/memory.current"), "100\n");
+        machine.write(&format!("cg/{group}/memory.max"), limit);
+        machine.write(&format!("cg/{group}/cpu.max"), "max 100000\n");
     }
-    let source = Cgroups::new(bench.root());
-    (bench, source)
+    let source = CgroupSource::new(machine.root());
+    (machine, source)
 }
 
 #[test]
 fn an_ancestor_is_sampled_when_it_holds_the_limit() {
-    let (mut bench, mut source) = v2("/job/step/task");
-    let samples = only!(CgroupSample, bench.poll(&mut source));
+    let (mut machine, mut source) = v2("/job/step/task");
+    let samples = only!(CgroupSample, machine.poll(&mut source));
     let found: Vec<_> =
         samples.iter().map(|s| (&*s.path, s.ancestor, s.memory_limit_bytes)).collect();
     assert_eq!(found, [("/job", true, Some(4096)), ("/job/step/task", false, None)]);
@@ -30,53 +30,55 @@ fn an_ancestor_is_sampled_when_it_holds_the_limit() {
 
 #[test]
 fn an_oom_kill_shows_after_the_process_is_gone() {
-    let (mut bench, mut source) = v2("/job");
-    bench.write("cg/job/memory.events", "max 3\noom 2\noom_kill 2\n");
-    bench.poll(&mut source);
-    bench.hub.watched.remove(Pid(9));
-    bench.write("cg/job/memory.events", "max 9\noom 3\noom_kill 3\n");
-    assert_eq!(bench.outcome(&mut source).next, Next::WhenNeeded);
-    let sample = only!(CgroupSample, bench.take()).remove(0);
+    let (mut machine, mut source) = v2("/job");
+    machine.write("cg/job/memory.events", "max 3\noom 2\noom_kill 2\n");
+    machine.poll(&mut source);
+    machine.hub.watched.remove(Pid(9));
+    machine.write("cg/job/memory.events", "max 9\noom 3\noom_kill 3\n");
+    assert_eq!(machine.outcome(&mut source).next, NextPoll::WhenNeeded);
+    let sample = only!(CgroupSample, machine.take()).remove(0);
     assert_eq!((sample.oom_kills, sample.memory_limit_hits), (Some(1), Some(6)));
 }
 
 #[test]
 fn memory_is_split_by_node_where_there_are_several() {
-    let (mut bench, mut source) = v2("/job");
-    bench.write("sys/devices/system/node/node0/cpulist", "0");
-    bench.write("sys/devices/system/node/node1/cpulist", "1");
-    bench.write("cg/job/memory.numa_stat", "anon N0=1 N1=20\nfile N0=2 N1=0\nanon_thp N0=9 N1=9\n");
-    let resident = only!(CgroupSample, bench.poll(&mut source)).remove(0).resident;
+    let (mut machine, mut source) = v2("/job");
+    machine.write("sys/devices/system/node/node0/cpulist", "0");
+    machine.write("sys/devices/system/node/node1/cpulist", "1");
+    machine
+        .write("cg/job/memory.numa_stat", "anon N0=1 N1=20\nfile N0=2 N1=0\nanon_thp N0=9 N1=9\n");
+    let resident = only!(CgroupSample, machine.poll(&mut source)).remove(0).resident;
     assert_eq!(resident.iter().map(|node| node.bytes).collect::<Vec<_>>(), [3, 20]);
 }
 
 #[test]
 fn the_root_and_cgroups_outside_our_namespace_give_no_sample() {
     for path in ["/", "/../cg/job"] {
-        let (mut bench, mut source) = v2(path);
-        assert_eq!(bench.poll(&mut source), [], "{path}");
+        let (mut machine, mut source) = v2(path);
+        assert_eq!(machine.poll(&mut source), [], "{path}");
     }
 }
 
 #[test]
 fn v1_controllers_mounted_from_a_container_make_one_sample() {
-    let mut bench = Bench::new();
-    bench.write(
+    let mut machine = FakeMachine::new();
+    machine.write(
         "proc/self/mountinfo",
         "1 1 0:1 /docker/a /cg/my\\040memory rw - cgroup cgroup rw,memory\n\
          2 1 0:2 /docker/a /cg/cpu rw - cgroup cgroup rw,cpu,cpuacct\n",
     );
-    bench.add_process(9);
-    bench.write("proc/9/cgroup", "3:cpuset:/\n2:memory:/docker/a\n1:cpu,cpuacct:/docker/a\n0::/\n");
-    bench.write("cg/my memory/memory.limit_in_bytes", "9223372036854771712\n");
-    bench.write("cg/my memory/memory.stat", "rss 1\ntotal_rss_huge 2\ntotal_rss 30\n");
-    bench.write("cg/cpu/cpu.cfs_quota_us", "150000\n");
-    bench.write("cg/cpu/cpu.cfs_period_us", "100000\n");
-    let mut source = Cgroups::new(bench.root());
+    machine.add_process(9);
+    machine
+        .write("proc/9/cgroup", "3:cpuset:/\n2:memory:/docker/a\n1:cpu,cpuacct:/docker/a\n0::/\n");
+    machine.write("cg/my memory/memory.limit_in_bytes", "9223372036854771712\n");
+    machine.write("cg/my memory/memory.stat", "rss 1\ntotal_rss_huge 2\ntotal_rss 30\n");
+    machine.write("cg/cpu/cpu.cfs_quota_us", "150000\n");
+    machine.write("cg/cpu/cpu.cfs_period_us", "100000\n");
+    let mut source = CgroupSource::new(machine.root());
     let [_, samples] = [10, 17].map(|n| {
-        bench.write("cg/cpu/cpu.stat", format!("nr_throttled {n}\nthrottled_time {n}00\n"));
-        bench.write("cg/cpu/cpuacct.usage", format!("{n}000\n"));
-        only!(CgroupSample, bench.poll(&mut source))
+        machine.write("cg/cpu/cpu.stat", format!("nr_throttled {n}\nthrottled_time {n}00\n"));
+        machine.write("cg/cpu/cpuacct.usage", format!("{n}000\n"));
+        only!(CgroupSample, machine.poll(&mut source))
     });
     let expected = CgroupSample {
         path: "/docker/a".into(),
@@ -93,7 +95,7 @@ fn v1_controllers_mounted_from_a_container_make_one_sample() {
 
 #[test]
 fn without_cgroups_there_is_no_second_poll() {
-    let mut bench = Bench::new();
-    let mut source = Cgroups::new(bench.root());
-    assert_eq!(bench.outcome(&mut source).next, Next::Never);
+    let mut machine = FakeMachine::new();
+    let mut source = CgroupSource::new(machine.root());
+    assert_eq!(machine.outcome(&mut source).next, NextPoll::Never);
 }

@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use observer_model::{Disk, DiskKind, Waits};
+use procfs::DiskStat;
 
-use crate::source::counter::Counters;
-use crate::source::text;
+use crate::source::counter::RebasedCounters;
+use crate::text;
 
 /// The unit of `diskstats`, whatever the disk's own sector size.
 const SECTOR_BYTES: u64 = 512;
 const MILLISECOND_NS: u64 = 1_000_000;
 
-/// These say nothing true in `queue/rotational`.
+/// Disks whose `queue/rotational` is meaningless, by the start of their name.
 const KIND_BY_PREFIX: [(&str, DiskKind); 11] = [
     ("nbd", DiskKind::Network),
     ("rbd", DiskKind::Network),
@@ -38,17 +39,17 @@ const KIND_BY_MAKE: [(&str, DiskKind); 7] = [
     ("Amazon Elastic Block Store", DiskKind::Network),
 ];
 
-/// Encryption on a volume on RAID on multipath is four.
+/// Encryption on a volume on RAID on multipath is only four levels deep.
 const MAX_STACK_DEPTH: usize = 8;
 
-/// By name. A partition is there as `None`.
+/// The disks by name. A partition is there as `None`.
 #[derive(Default)]
-pub(super) struct Disks(BTreeMap<String, Option<Tracked>>);
+pub(super) struct Disks(BTreeMap<String, Option<DiskTotals>>);
 
-struct Tracked {
+struct DiskTotals {
     kind: Option<DiskKind>,
     backing_kind: Option<DiskKind>,
-    counters: Counters,
+    counters: RebasedCounters,
 }
 
 impl Disks {
@@ -56,15 +57,12 @@ impl Disks {
         let Ok(stats) = text::try_read(root.join("proc/diskstats")) else { return Vec::new() };
         let mut before = std::mem::take(&mut self.0);
         let mut disks = Vec::new();
-        for line in stats.lines() {
-            let mut words = line.split_ascii_whitespace();
-            let Some(name) = words.nth(2) else { continue };
+        for stat in stats.lines().filter_map(|line| DiskStat::from_line(line).ok()) {
             let (name, mut tracked) = before
-                .remove_entry(name)
-                .unwrap_or_else(|| (name.into(), Tracked::new(root, name)));
+                .remove_entry(&stat.name)
+                .unwrap_or_else(|| (stat.name.clone(), DiskTotals::new(root, &stat.name)));
             if let Some(tracked) = &mut tracked {
-                let figures: Vec<_> = words.take(10).map_while(|word| word.parse().ok()).collect();
-                disks.extend(tracked.advance(&name, &figures));
+                disks.extend(tracked.advance(&stat));
             }
             self.0.insert(name, tracked);
         }
@@ -72,33 +70,28 @@ impl Disks {
     }
 }
 
-impl Tracked {
+impl DiskTotals {
     fn new(root: &Path, name: &str) -> Option<Self> {
         let directory = root.join("sys/block").join(name.replace('/', "!"));
         directory.exists().then(|| Self {
             kind: kind(&directory, name),
             backing_kind: backing_kind(&directory),
-            counters: Counters::default(),
+            counters: RebasedCounters::default(),
         })
     }
 
-    fn advance(&mut self, name: &str, figures: &[u64]) -> Option<Disk> {
-        let &[reads, _, read, read_ms, writes, _, written, write_ms, _, busy_ms] = figures else {
-            return None;
-        };
+    fn advance(&mut self, stat: &DiskStat) -> Option<Disk> {
         let mut total = |name, reading, unit| self.counters.scaled(name, Some(reading), unit);
-        let read_bytes = total("read", read, SECTOR_BYTES)?;
-        let written_bytes = total("written", written, SECTOR_BYTES)?;
-        let count = total("requests", reads + writes, 1)?;
-        // Apart, because each wraps at 32 bits by itself.
-        let total_ns = total("read_ms", read_ms, MILLISECOND_NS)?.saturating_add(total(
-            "write_ms",
-            write_ms,
-            MILLISECOND_NS,
-        )?);
-        let busy_ns = total("busy_ms", busy_ms, MILLISECOND_NS)?;
+        let read_bytes = total("read", stat.sectors_read, SECTOR_BYTES)?;
+        let written_bytes = total("written", stat.sectors_written, SECTOR_BYTES)?;
+        let count = total("requests", stat.reads + stat.writes, 1)?;
+        // These two are counted apart, because each wraps at 32 bits by itself.
+        let read_ns = total("read_ms", stat.time_reading, MILLISECOND_NS)?;
+        let write_ns = total("write_ms", stat.time_writing, MILLISECOND_NS)?;
+        let total_ns = read_ns.saturating_add(write_ns);
+        let busy_ns = total("busy_ms", stat.time_in_progress, MILLISECOND_NS)?;
         self.counters.any_moved().then(|| Disk {
-            name: name.into(),
+            name: stat.name.clone(),
             kind: self.kind,
             backing_kind: self.backing_kind,
             read_bytes,
@@ -109,7 +102,7 @@ impl Tracked {
     }
 }
 
-/// Of the whole disk that has this folder in sysfs, or of what it is stacked on.
+/// The kind of the whole disk that has this folder in sysfs, or of the disk that it is stacked on.
 pub fn disk_kind(directory: &Path) -> Option<DiskKind> {
     backing_kind(directory).or_else(|| kind(directory, directory.file_name()?.to_str()?))
 }

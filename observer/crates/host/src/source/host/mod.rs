@@ -12,24 +12,25 @@ use std::time::Duration;
 use observer_model::{Body, HostSample};
 
 use self::disk::Disks;
-use self::network::Network;
-use super::counter::Counters;
-use super::health::Condition;
-use super::lane::{Next, Outcome, Poll, Source};
-use super::{pressure, task, text};
+use self::network::NetworkCounters;
+use super::counter::RebasedCounters;
+use super::health::SourceCondition;
+use super::polling::{NextPoll, Poll, PollOutcome, PolledSource};
+use super::pressure;
+use crate::{clock, text};
 
 /// The costliest of the procfs reads, and the figures are background to the job's own.
 const PERIOD: Duration = Duration::from_secs(2);
 
-pub(super) struct Host {
+pub(super) struct HostSource {
     root: PathBuf,
-    counters: Counters,
+    counters: RebasedCounters,
     last_iowait_ticks: u64,
     disks: Disks,
-    network: Network,
+    network: NetworkCounters,
 }
 
-impl Host {
+impl HostSource {
     pub fn new(root: &Path) -> Self {
         let (counters, disks, network) = Default::default();
         Self { root: root.into(), counters, last_iowait_ticks: 0, disks, network }
@@ -41,7 +42,7 @@ impl Host {
         let [user, nice, system, idle, iowait, irq, softirq, steal, ..] = ticks[..] else { return };
         // The kernel's iowait can step back, which is no reset.
         self.last_iowait_ticks = self.last_iowait_ticks.max(iowait);
-        let mut time_ns = |name, ticks| self.counters.scaled(name, Some(ticks), task::tick_ns());
+        let mut time_ns = |name, ticks| self.counters.scaled(name, Some(ticks), clock::tick_ns());
         sample.cpu_busy_ns = time_ns("busy", user + nice + system + irq + softirq);
         sample.cpu_iowait_ns = time_ns("iowait", self.last_iowait_ticks);
         sample.cpu_steal_ns = time_ns("steal", steal);
@@ -72,14 +73,14 @@ impl Host {
     }
 }
 
-impl Source for Host {
+impl PolledSource for HostSource {
     const NAME: &'static str = "host";
 
     fn subject(&self) -> String {
         "/proc or /sys".into()
     }
 
-    fn poll(&mut self, poll: &Poll) -> Outcome {
+    fn poll(&mut self, poll: &Poll) -> PollOutcome {
         let mut sample = HostSample {
             pressure: pressure::read(&self.root.join("proc/pressure"), "", &mut self.counters),
             disks: self.disks.read(&self.root),
@@ -88,15 +89,15 @@ impl Source for Host {
         self.read_cpu(&mut sample);
         self.read_memory(&mut sample);
         self.network.read(poll, &self.root, &mut sample);
-        let next = Next::Tick(PERIOD.max(poll.hub.interval));
+        let next = NextPoll::Tick(PERIOD.max(poll.hub.interval));
         if sample == HostSample::default() {
-            return Outcome::new(
-                Condition::failed("cannot read /proc/stat or /proc/meminfo"),
+            return PollOutcome::new(
+                SourceCondition::failed("cannot read /proc/stat or /proc/meminfo"),
                 next,
             );
         }
         poll.hub.emit(Body::HostSample(Box::new(sample)));
-        Outcome::new(Condition::HEALTHY, next)
+        PollOutcome::new(SourceCondition::HEALTHY, next)
     }
 }
 
@@ -113,33 +114,37 @@ fn busiest<T>(mut items: Vec<T>, traffic: impl Fn(&T) -> u64) -> Vec<T> {
 mod tests {
     use observer_model::DiskKind;
 
-    use super::super::fixture::{Bench, only};
+    use super::super::fixture::{FakeMachine, only};
     use super::*;
 
     /// The sample after every counter has gone from 1000 to 1010.
     fn grown_by_ten() -> Box<HostSample> {
-        let mut bench = Bench::new();
-        bench.write("proc/meminfo", "MemAvailable: 4 kB\nSwapTotal: 8 kB\nSwapFree: 6 kB\n");
+        let mut machine = FakeMachine::new();
+        machine.write("proc/meminfo", "MemAvailable: 4 kB\nSwapTotal: 8 kB\nSwapFree: 6 kB\n");
         for (disk, rotational) in [("sda", "1"), ("sdb", "0"), ("vda", "1")] {
-            bench.write(&format!("sys/block/{disk}/queue/rotational"), rotational);
+            machine.write(&format!("sys/block/{disk}/queue/rotational"), rotational);
         }
-        let mut source = Host::new(bench.root());
+        let mut source = HostSource::new(machine.root());
         let mut samples = [1000, 1010].map(|n| {
             let row = format!("{n} ").repeat(16);
-            bench.write("proc/stat", format!("cpu  {row}\ncpu0 {row}\ncpu1 {row}\nintr 1\n"));
-            bench.write("proc/vmstat", format!("pswpin {n}\noom_kill {n}\n"));
-            bench.write("proc/pressure/io", format!("some avg10=0.1 total={n}\nfull total=7\n"));
+            machine.write("proc/stat", format!("cpu  {row}\ncpu0 {row}\ncpu1 {row}\nintr 1\n"));
+            machine.write("proc/vmstat", format!("pswpin {n}\noom_kill {n}\n"));
+            let averages = "avg10=0.1 avg60=0.0 avg300=0.0";
+            machine.write(
+                "proc/pressure/io",
+                format!("some {averages} total={n}\nfull {averages} total=7\n"),
+            );
             let idle = "5 ".repeat(16);
             let disks =
                 format!("8 0 sda {row}\n8 1 sda1 {row}\n8 16 sdb {idle}\n254 0 vda {row}\n");
-            bench.write("proc/diskstats", disks);
-            bench
+            machine.write("proc/diskstats", disks);
+            machine
                 .write("proc/net/dev", format!("a|\nb|\n  lo: {row}\n eth0:{row}\neth1: {idle}\n"));
-            bench.write("proc/net/snmp", format!("Tcp: MaxConn RetransSegs\nTcp: -1 {n}\n"));
+            machine.write("proc/net/snmp", format!("Tcp: MaxConn RetransSegs\nTcp: -1 {n}\n"));
             let port = "sys/class/infiniband/mlx5_0/ports/1/counters";
-            bench.write(&format!("{port}/port_xmit_data"), format!("{n}\n"));
-            source.poll(&Poll { is_last: true, ..bench.next_second() });
-            only!(HostSample, bench.take())
+            machine.write(&format!("{port}/port_xmit_data"), format!("{n}\n"));
+            source.poll(&Poll { is_last: true, ..machine.next_second() });
+            only!(HostSample, machine.take())
         });
         samples[1].remove(0)
     }
@@ -147,8 +152,8 @@ mod tests {
     #[test]
     fn counters_start_with_the_session_and_what_is_absent_is_none() {
         let sample = grown_by_ten();
-        assert_eq!((sample.cpu_count, sample.cpu_busy_ns), (Some(2), Some(50 * task::tick_ns())));
-        assert_eq!(sample.cpu_idle_ns, Some(10 * task::tick_ns()));
+        assert_eq!((sample.cpu_count, sample.cpu_busy_ns), (Some(2), Some(50 * clock::tick_ns())));
+        assert_eq!(sample.cpu_idle_ns, Some(10 * clock::tick_ns()));
         assert_eq!((sample.swap_used_bytes, sample.oom_kills), (Some(2048), Some(10)));
         assert_eq!((sample.memory_total_bytes, sample.refault_bytes), (None, None));
         let pressure = sample.pressure.unwrap();
@@ -165,16 +170,16 @@ mod tests {
 
     #[test]
     fn a_stacked_device_is_known_by_its_bottom_and_a_cloud_disk_by_its_make() {
-        let mut bench = Bench::new();
-        bench.write("sys/block/nvme0n1/nvme0n1p2/partition", "2");
-        bench.link("sys/block/md0/slaves/nvme0n1p2", "../../nvme0n1/nvme0n1p2");
-        bench.link("sys/block/dm-0/slaves/md0", "../../md0");
-        bench.write("sys/block/nvme1n1/device/model", "Amazon Elastic Block Store    \n");
-        let mut source = Host::new(bench.root());
+        let mut machine = FakeMachine::new();
+        machine.write("sys/block/nvme0n1/nvme0n1p2/partition", "2");
+        machine.link("sys/block/md0/slaves/nvme0n1p2", "../../nvme0n1/nvme0n1p2");
+        machine.link("sys/block/dm-0/slaves/md0", "../../md0");
+        machine.write("sys/block/nvme1n1/device/model", "Amazon Elastic Block Store    \n");
+        let mut source = HostSource::new(machine.root());
         let [_, samples] = [1, 2].map(|n| {
             let row = format!("{n} ").repeat(16);
-            bench.write("proc/diskstats", format!("252 0 dm-0 {row}\n259 4 nvme1n1 {row}\n"));
-            only!(HostSample, bench.poll(&mut source))
+            machine.write("proc/diskstats", format!("252 0 dm-0 {row}\n259 4 nvme1n1 {row}\n"));
+            only!(HostSample, machine.poll(&mut source))
         });
         let kinds: Vec<_> = samples[0].disks.iter().map(|d| (d.kind, d.backing_kind)).collect();
         let volume = (Some(DiskKind::Stacked), Some(DiskKind::Nvme));

@@ -5,25 +5,25 @@ use std::path::Path;
 
 use observer_model::{HostSample, Port};
 
-use crate::source::counter::Counters;
-use crate::source::lane::Poll;
-use crate::source::pace::Costly;
-use crate::source::text;
+use crate::source::counter::RebasedCounters;
+use crate::source::pace::CostlyRead;
+use crate::source::polling::Poll;
+use crate::text;
 
 /// InfiniBand counts data in words of this size.
 const WORD_BYTES: u64 = 4;
 
 #[derive(Default)]
-pub(super) struct Network {
-    interfaces: BTreeMap<String, Counters>,
-    tcp: Counters,
-    ports: BTreeMap<String, Counters>,
+pub(super) struct NetworkCounters {
+    interfaces: BTreeMap<String, RebasedCounters>,
+    tcp: RebasedCounters,
+    ports: BTreeMap<String, RebasedCounters>,
     /// Each counter of a port is a command to its firmware.
-    port_reads: Costly,
+    port_reads: CostlyRead,
     last_ports: Vec<Port>,
 }
 
-impl Network {
+impl NetworkCounters {
     pub fn read(&mut self, poll: &Poll, root: &Path, sample: &mut HostSample) {
         sample.interfaces = self.read_interfaces(root).unwrap_or_default();
 
@@ -56,7 +56,7 @@ impl Network {
             let column = |index: usize| figures.get(index).copied();
             let mut counters = before.remove(name).unwrap_or_default();
             let interface = Port {
-                name: text::printable(name),
+                name: text::replace_controls(name),
                 received_bytes: counters.advance("received", column(0)),
                 sent_bytes: counters.advance("sent", column(8)),
                 errors: counters.advance("errors", text::sum([column(2), column(10)])),
@@ -70,7 +70,7 @@ impl Network {
     }
 }
 
-fn read_ports(root: &Path, known: &mut BTreeMap<String, Counters>) -> Vec<Port> {
+fn read_ports(root: &Path, known: &mut BTreeMap<String, RebasedCounters>) -> Vec<Port> {
     let adapters = root.join("sys/class/infiniband");
     let mut before = std::mem::take(known);
     let mut ports = Vec::new();

@@ -8,9 +8,9 @@ use nvml_wrapper::enums::gpm::GpmMetricId;
 use nvml_wrapper::gpm::gpm_metrics_get;
 use observer_model::DeviceDetail;
 
-use super::calls::Calls;
-use super::gpu::{Gpu, Unit};
-use crate::source::lane::Poll;
+use super::calls::NvmlCalls;
+use super::gpu::{GpuUnit, NvmlGpu};
+use crate::source::polling::Poll;
 
 /// NVML needs its two samples to be over 100 ms apart.
 const MIN_WINDOW: Duration = Duration::from_millis(150);
@@ -28,15 +28,15 @@ const METRICS: [GpmMetricId; 6] = [
 ];
 
 #[derive(Default)]
-pub(super) struct Activity {
+pub(super) struct GpmActivity {
     is_offered: Option<bool>,
     last: Option<(Instant, GpmSample<'static>)>,
     /// In the order of [`METRICS`].
     values: [Option<f64>; METRICS.len()],
 }
 
-impl Activity {
-    pub fn read(&mut self, poll: &Poll, calls: &mut Calls, gpu: &Gpu, unit: &Unit) {
+impl GpmActivity {
+    pub fn read(&mut self, poll: &Poll, calls: &mut NvmlCalls, gpu: &NvmlGpu, unit: &GpuUnit) {
         if self.last.as_ref().is_some_and(|(at, _)| poll.now.duration_since(*at) < MIN_WINDOW) {
             return;
         }
@@ -47,9 +47,9 @@ impl Activity {
     fn measure(
         &mut self,
         poll: &Poll,
-        calls: &mut Calls,
-        gpu: &Gpu,
-        unit: &Unit,
+        calls: &mut NvmlCalls,
+        gpu: &NvmlGpu,
+        unit: &GpuUnit,
     ) -> Option<Vec<Option<f64>>> {
         let whole = &gpu.whole.device;
         self.is_offered = self.is_offered.or_else(|| calls.ask("activity", whole.gpm_support()));

@@ -1,4 +1,4 @@
-//! From the results of one lane's NVML calls to figures, a condition, and the loss of its GPU.
+//! From the results of one thread's NVML calls to figures, a condition, and the loss of its GPU.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,35 +9,35 @@ use nvml_wrapper::error::NvmlError;
 use observer_model::{Body, DeviceEvent, DeviceEventKind};
 
 use super::raw;
-use crate::source::health::Condition;
-use crate::source::lane::Poll;
+use crate::source::health::SourceCondition;
+use crate::source::polling::Poll;
 
-/// A call must work for this long to count as mended, or a flaky one would flood the journal.
-const MEND_TIME: Duration = Duration::from_millis(900);
+/// A call must work for this long to count as recovered, or a flaky one would flood the journal.
+const RECOVERY_TIME: Duration = Duration::from_millis(900);
 
 /// A call that has not been made for this long is no longer needed, however it last ended.
 const FORGET_TIME: Duration = Duration::from_secs(15);
 
-pub(super) struct Calls {
+pub(super) struct NvmlCalls {
     index: u32,
-    /// How many of the GPU's lanes find it lost. The first tells the session.
-    witnesses: Arc<AtomicU32>,
-    is_witness: bool,
-    /// This poll's.
+    /// How many of the GPU's threads find it lost. The first to do so emits the event.
+    threads_seeing_loss: Arc<AtomicU32>,
+    sees_loss: bool,
+    /// The results of the current poll's calls.
     results: Vec<(&'static str, Option<NvmlError>)>,
     faults: BTreeMap<&'static str, (Instant, NvmlError)>,
     had_an_answer: bool,
 }
 
-impl Calls {
+impl NvmlCalls {
     pub fn new(index: u32) -> Self {
-        let (witnesses, results, faults) = Default::default();
-        Self { index, witnesses, is_witness: false, results, faults, had_an_answer: false }
+        let (threads_seeing_loss, results, faults) = Default::default();
+        Self { index, threads_seeing_loss, sees_loss: false, results, faults, had_an_answer: false }
     }
 
-    /// For another lane of the same GPU.
+    /// For another thread of the same GPU.
     pub fn sibling(&self) -> Self {
-        Self { witnesses: self.witnesses.clone(), ..Self::new(self.index) }
+        Self { threads_seeing_loss: self.threads_seeing_loss.clone(), ..Self::new(self.index) }
     }
 
     /// The figure called `what`, if the call gave it. That a GPU does not offer it is no fault.
@@ -61,34 +61,40 @@ impl Calls {
         value
     }
 
-    /// Ends a poll. `None` when nothing is wrong.
-    pub fn trouble(&mut self, poll: &Poll) -> Option<Condition> {
+    /// Ends a poll, and returns the condition that its faults amount to. `None` when nothing is
+    /// wrong.
+    pub fn end_poll(&mut self, poll: &Poll) -> Option<SourceCondition> {
         if !self.results.is_empty() {
             self.had_an_answer = self.results.iter().any(|(_, error)| error.is_none());
         }
         let age = |since: &Instant| poll.now.duration_since(*since);
         self.faults.retain(|what, (since, _)| {
             let was_made = self.results.iter().any(|(made, _)| made == what);
-            age(since) < if was_made { MEND_TIME } else { FORGET_TIME }
+            age(since) < if was_made { RECOVERY_TIME } else { FORGET_TIME }
         });
         let errors = self.results.drain(..).filter_map(|(what, error)| Some((what, error?)));
         self.faults.extend(errors.map(|(what, error)| (what, (poll.now, error))));
 
         let index = self.index;
-        if self.testify(poll) {
-            return Some(Condition::failed(format!("GPU {index} has fallen off the bus")));
+        if self.update_loss(poll) {
+            return Some(SourceCondition::failed(format!("GPU {index} has fallen off the bus")));
         }
         let (what, (_, error)) = self.faults.first_key_value()?;
         let more = if self.faults.len() > 1 { " and more" } else { "" };
         let cause = format!("cannot read the {what}{more} of GPU {index}: {error}");
-        Some(if self.had_an_answer { Condition::degraded(cause) } else { Condition::failed(cause) })
+        Some(if self.had_an_answer {
+            SourceCondition::degraded(cause)
+        } else {
+            SourceCondition::failed(cause)
+        })
     }
 
-    /// Returns whether this lane finds the GPU lost.
-    fn testify(&mut self, poll: &Poll) -> bool {
+    /// Emits an event if this thread is the first to find the GPU lost. Returns whether it finds
+    /// the GPU lost.
+    fn update_loss(&mut self, poll: &Poll) -> bool {
         let is_lost = self.faults.values().any(|(_, error)| matches!(error, NvmlError::GpuLost));
-        match (std::mem::replace(&mut self.is_witness, is_lost), is_lost) {
-            (false, true) if self.witnesses.fetch_add(1, Ordering::SeqCst) == 0 => {
+        match (std::mem::replace(&mut self.sees_loss, is_lost), is_lost) {
+            (false, true) if self.threads_seeing_loss.fetch_add(1, Ordering::SeqCst) == 0 => {
                 let kind = DeviceEventKind::Lost;
                 poll.hub.emit(Body::DeviceEvent(DeviceEvent {
                     index: self.index,
@@ -96,7 +102,7 @@ impl Calls {
                     code: None,
                 }));
             }
-            (true, false) => _ = self.witnesses.fetch_sub(1, Ordering::SeqCst),
+            (true, false) => _ = self.threads_seeing_loss.fetch_sub(1, Ordering::SeqCst),
             _ => {}
         }
         is_lost
@@ -116,20 +122,25 @@ mod tests {
     use observer_model::HealthState::{Degraded, Failed};
 
     use super::*;
-    use crate::source::fixture::{Bench, only};
+    use crate::source::fixture::{FakeMachine, only};
 
-    type Answer = Result<(), NvmlError>;
+    type CallResult = Result<(), NvmlError>;
 
-    fn state(calls: &mut Calls, poll: &Poll, power: Answer, clock: Answer) -> Option<HealthState> {
+    fn state(
+        calls: &mut NvmlCalls,
+        poll: &Poll,
+        power: CallResult,
+        clock: CallResult,
+    ) -> Option<HealthState> {
         calls.ask("power", power);
         calls.ask("clock", clock);
-        calls.trouble(poll).map(|condition| condition.state)
+        calls.end_poll(poll).map(|condition| condition.state)
     }
 
     #[test]
     fn a_figure_that_is_not_offered_is_no_fault_but_an_error_is() {
-        let (mut bench, mut calls) = (Bench::new(), Calls::new(0));
-        let mut state = |power, clock| state(&mut calls, &bench.next_second(), power, clock);
+        let (mut machine, mut calls) = (FakeMachine::new(), NvmlCalls::new(0));
+        let mut state = |power, clock| state(&mut calls, &machine.next_second(), power, clock);
         assert_eq!(state(Err(NvmlError::NotSupported), Ok(())), None);
         assert_eq!(state(Err(NvmlError::Unknown), Ok(())), Some(Degraded));
         assert_eq!(state(Err(NvmlError::Unknown), Err(NvmlError::Timeout)), Some(Failed));
@@ -137,24 +148,24 @@ mod tests {
     }
 
     #[test]
-    fn a_call_that_works_again_at_once_is_not_yet_mended() {
-        let (mut bench, mut calls) = (Bench::new(), Calls::new(0));
-        let poll = bench.next_second();
+    fn a_call_that_works_again_at_once_has_not_yet_recovered() {
+        let (mut machine, mut calls) = (FakeMachine::new(), NvmlCalls::new(0));
+        let poll = machine.next_second();
         assert_eq!(state(&mut calls, &poll, Err(NvmlError::Unknown), Ok(())), Some(Degraded));
         assert_eq!(state(&mut calls, &poll, Ok(()), Ok(())), Some(Degraded));
     }
 
     #[test]
-    fn a_loss_that_two_lanes_see_is_one_event_each_time() {
-        let (mut bench, first) = (Bench::new(), Calls::new(0));
-        let mut lanes = [first.sibling(), first];
+    fn a_loss_that_two_threads_see_is_one_event_each_time() {
+        let (mut machine, first) = (FakeMachine::new(), NvmlCalls::new(0));
+        let mut poll_threads = [first.sibling(), first];
         let events = [true, true, false, true].map(|is_lost| {
-            let poll = bench.next_second();
-            for calls in &mut lanes {
+            let poll = machine.next_second();
+            for calls in &mut poll_threads {
                 let power = if is_lost { Err(NvmlError::GpuLost) } else { Ok(()) };
                 assert_eq!(state(calls, &poll, power, Ok(())), is_lost.then_some(Failed));
             }
-            only!(DeviceEvent, bench.take()).len()
+            only!(DeviceEvent, machine.take()).len()
         });
         assert_eq!(events, [1, 0, 0, 1]);
     }

@@ -1,4 +1,4 @@
-//! The lane for one GPU's power, clocks, temperature, activity, links and error counts.
+//! The polling thread for one GPU's power, clocks, temperature, activity, links and error counts.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,17 +8,15 @@ use nvml_wrapper::enum_wrappers::device::{Clock, EccCounter, MemoryError};
 use nvml_wrapper::sys_exports::field_id::NVML_FI_DEV_MEMORY_TEMP;
 use observer_model::{Body, DeviceDetail, ThrottleReason};
 
-use super::activity::Activity;
-use super::calls::Calls;
-use super::gpu::{Gpu, PerUnit, Unit};
-use super::links::{
-    Links, {self},
-};
-use super::raw;
-use crate::source::counter::Counters;
-use crate::source::health::Condition;
-use crate::source::lane::{Next, Outcome, Poll, Source};
-use crate::source::pace::{Changes, Costly, DETAIL_REPEAT, Timer};
+use super::activity::GpmActivity;
+use super::calls::NvmlCalls;
+use super::gpu::{GpuUnit, NvmlGpu, PerUnit};
+use super::links::LinkCounters;
+use super::{links, raw};
+use crate::source::counter::RebasedCounters;
+use crate::source::health::SourceCondition;
+use crate::source::pace::{ChangeFilter, CostlyRead, DETAIL_REPEAT, IntervalTimer};
+use crate::source::polling::{NextPoll, Poll, PollOutcome, PolledSource};
 
 /// Limits, link states and error counts seldom move, and take dozens of calls.
 const SELDOM: Duration = Duration::from_secs(5);
@@ -36,38 +34,38 @@ const THROTTLE_REASONS: [ThrottleReason; 9] = [
     ThrottleReason::DisplayClocks,
 ];
 
-pub(super) struct Detail {
-    gpu: Arc<Gpu>,
-    calls: Calls,
-    readings: PerUnit<Readings>,
+pub(super) struct NvmlSensors {
+    gpu: Arc<NvmlGpu>,
+    calls: NvmlCalls,
+    readings: PerUnit<UnitReadings>,
 }
 
-/// One unit's. A group of figures that is not due keeps its last values.
+/// The readings of one unit. A group of figures that is not due keeps its last values.
 #[derive(Default)]
-struct Readings {
+struct UnitReadings {
     detail: DeviceDetail,
-    changes: Changes<DeviceDetail>,
-    counters: Counters,
-    activity: Activity,
-    links: Links,
-    often: Costly,
-    seldom: Timer,
+    changes: ChangeFilter<DeviceDetail>,
+    counters: RebasedCounters,
+    activity: GpmActivity,
+    links: LinkCounters,
+    often: CostlyRead,
+    seldom: IntervalTimer,
 }
 
-impl Detail {
-    pub fn new(gpu: Arc<Gpu>, calls: Calls) -> Self {
+impl NvmlSensors {
+    pub fn new(gpu: Arc<NvmlGpu>, calls: NvmlCalls) -> Self {
         Self { gpu, calls, readings: PerUnit::default() }
     }
 }
 
-impl Source for Detail {
+impl PolledSource for NvmlSensors {
     const NAME: &'static str = super::NAME;
 
     fn subject(&self) -> String {
         format!("a sensor of GPU {}", self.gpu.whole.index)
     }
 
-    fn poll(&mut self, poll: &Poll) -> Outcome {
+    fn poll(&mut self, poll: &Poll) -> PollOutcome {
         let units = self.gpu.units();
         self.readings.others(&units);
         for unit in units {
@@ -80,14 +78,14 @@ impl Source for Detail {
                 poll.hub.emit(Body::DeviceDetail(Box::new(detail)));
             }
         }
-        let condition = self.calls.trouble(poll).unwrap_or(Condition::HEALTHY);
-        Outcome::new(condition, Next::Tick(poll.hub.slow_interval()))
+        let condition = self.calls.end_poll(poll).unwrap_or(SourceCondition::HEALTHY);
+        PollOutcome::new(condition, NextPoll::Tick(poll.hub.slow_interval()))
     }
 }
 
-impl Readings {
+impl UnitReadings {
     /// An instance has only its activity. The rest is its GPU's, and is not copied to it.
-    fn update(&mut self, poll: &Poll, calls: &mut Calls, gpu: &Gpu, unit: &Unit) {
+    fn update(&mut self, poll: &Poll, calls: &mut NvmlCalls, gpu: &NvmlGpu, unit: &GpuUnit) {
         let (device, is_whole) = (&unit.device, unit.index == gpu.whole.index);
         let Self { detail, counters, activity, links, often, seldom, .. } = self;
         let is_all_due = is_whole && (seldom.fire(poll.now, SELDOM) || poll.is_last);
@@ -113,9 +111,9 @@ impl Readings {
 }
 
 fn read_sensors(
-    calls: &mut Calls,
+    calls: &mut NvmlCalls,
     device: &Device,
-    totals: &mut Counters,
+    totals: &mut RebasedCounters,
     detail: &mut DeviceDetail,
 ) {
     detail.power_mw = calls.ask("power", device.power_usage());
@@ -134,9 +132,9 @@ fn read_sensors(
 }
 
 fn read_limits_and_ecc(
-    calls: &mut Calls,
+    calls: &mut NvmlCalls,
     device: &Device,
-    totals: &mut Counters,
+    totals: &mut RebasedCounters,
     detail: &mut DeviceDetail,
 ) {
     detail.power_limit_mw = calls.ask("power limit", device.enforced_power_limit());

@@ -1,6 +1,6 @@
-//! The lane for one GPU's Xid and ECC events.
+//! The polling thread for one GPU's Xid and ECC events.
 //!
-//! The driver queues them, so they are collected once a second and the lane never waits in it.
+//! The driver queues them, so they are collected once a second and the thread never waits in it.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,10 +10,10 @@ use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::error::NvmlError;
 use observer_model::{Body, DeviceEvent, DeviceEventKind};
 
-use super::calls::Calls;
-use super::gpu::Gpu;
+use super::calls::NvmlCalls;
+use super::gpu::NvmlGpu;
 use super::raw;
-use crate::source::lane::{Next, Outcome, Poll, Source};
+use crate::source::polling::{NextPoll, Poll, PollOutcome, PolledSource};
 
 /// A faulting kernel can raise the same Xid thousands of times. The rest wait for the next poll.
 const MAX_PER_POLL: usize = 256;
@@ -27,14 +27,14 @@ const KINDS: [(EventTypes, DeviceEventKind); 3] = [
     (EventTypes::DOUBLE_BIT_ECC_ERROR, DeviceEventKind::EccUncorrected),
 ];
 
-pub(super) struct Events {
-    gpu: Arc<Gpu>,
-    calls: Calls,
+pub(super) struct NvmlEvents {
+    gpu: Arc<NvmlGpu>,
+    calls: NvmlCalls,
     set: Option<EventSet<'static>>,
 }
 
-impl Events {
-    pub fn new(gpu: Arc<Gpu>, calls: Calls) -> Self {
+impl NvmlEvents {
+    pub fn new(gpu: Arc<NvmlGpu>, calls: NvmlCalls) -> Self {
         Self { gpu, calls, set: None }
     }
 
@@ -50,7 +50,7 @@ impl Events {
         device.register_events(wanted, set).map_err(|failure| failure.error)
     }
 
-    /// Events that are alike and come in one poll are told once.
+    /// Events that are alike and come in one poll are emitted once.
     fn collect(&mut self, poll: &Poll) -> Result<(), NvmlError> {
         // A set is kept through errors, since the Xid that explains a lost GPU may be in it.
         let set = match self.set.take() {
@@ -58,14 +58,14 @@ impl Events {
             None => self.subscribe()?,
         };
         let (set, whole) = (self.set.insert(set), &self.gpu.whole);
-        let mut told = BTreeSet::new();
+        let mut emitted = BTreeSet::new();
         for _ in 0..MAX_PER_POLL {
             let Some(event) = raw::next_event(whole.device.nvml(), set)? else { break };
             for (_, kind) in KINDS.into_iter().filter(|(bit, _)| bit.bits() & event.eventType != 0)
             {
                 let is_numbered = kind == DeviceEventKind::Xid && event.eventData != UNKNOWN_XID;
                 let code = is_numbered.then_some(event.eventData);
-                if told.insert((kind, code)) {
+                if emitted.insert((kind, code)) {
                     poll.hub.emit(Body::DeviceEvent(DeviceEvent {
                         index: whole.index,
                         kind,
@@ -78,19 +78,19 @@ impl Events {
     }
 }
 
-impl Source for Events {
+impl PolledSource for NvmlEvents {
     const NAME: &'static str = super::NAME;
 
     fn subject(&self) -> String {
         format!("the event queue of GPU {}", self.gpu.whole.index)
     }
 
-    fn poll(&mut self, poll: &Poll) -> Outcome {
+    fn poll(&mut self, poll: &Poll) -> PollOutcome {
         match self.collect(poll) {
-            // This can be about any GPU of the machine. The other lanes know if it is ours.
+            // This can be about any GPU of the machine. The other threads know if it is ours.
             Err(NvmlError::GpuLost) => {}
             result => _ = self.calls.ask("events", result),
         }
-        Outcome::new(self.calls.trouble(poll), Next::Tick(poll.hub.slow_interval()))
+        PollOutcome::new(self.calls.end_poll(poll), NextPoll::Tick(poll.hub.slow_interval()))
     }
 }

@@ -1,4 +1,5 @@
-//! The lane that says what one GPU is and how it is partitioned, and starts its other lanes.
+//! The polling thread that says what one GPU is and how it is partitioned, and starts its other
+//! threads.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,16 +9,17 @@ use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 use observer_model::{Body, Device, INDICES_PER_GPU, Vendor};
 
-use super::calls::Calls;
-use super::detail::Detail;
-use super::events::Events;
-use super::gpu::{Gpu, Unit};
-use super::memory::Memory;
-use super::processes::Processes;
+use super::calls::NvmlCalls;
+use super::detail::NvmlSensors;
+use super::events::NvmlEvents;
+use super::gpu::{GpuUnit, NvmlGpu};
+use super::memory::NvmlMemory;
+use super::processes::NvmlProcesses;
 use super::raw;
-use crate::source::health::Condition;
-use crate::source::lane::{Next, Outcome, Poll, Source};
-use crate::source::{lane, text};
+use crate::source::health::SourceCondition;
+use crate::source::polling;
+use crate::source::polling::{NextPoll, Poll, PollOutcome, PolledSource};
+use crate::text;
 
 /// A GPU is partitioned between jobs, not during one.
 const PERIOD: Duration = Duration::from_secs(10);
@@ -25,23 +27,23 @@ const PERIOD: Duration = Duration::from_secs(10);
 /// No GPU has more than 7.
 const MAX_INSTANCES: u32 = 64;
 
-pub(super) struct Inventory {
+pub(super) struct NvmlInventory {
     nvml: &'static Nvml,
-    calls: Calls,
-    gpu: Option<Arc<Gpu>>,
-    /// As last told.
+    calls: NvmlCalls,
+    gpu: Option<Arc<NvmlGpu>>,
+    /// The record as it was last emitted.
     record: Device,
     /// Every instance so far, by UUID, or by slot if it gave none.
     instance_indices: BTreeMap<String, u32>,
 }
 
-impl Inventory {
+impl NvmlInventory {
     pub fn new(nvml: &'static Nvml, index: u32) -> Self {
         let (uuid, name, pci_bus_id, driver_version, parent) = Default::default();
         let vendor = Vendor::Nvidia;
         let record = Device { index, vendor, uuid, name, pci_bus_id, driver_version, parent };
         let instance_indices = BTreeMap::new();
-        Self { nvml, calls: Calls::new(index), gpu: None, record, instance_indices }
+        Self { nvml, calls: NvmlCalls::new(index), gpu: None, record, instance_indices }
     }
 
     fn open(&mut self, poll: &Poll) -> Result<(), NvmlError> {
@@ -51,12 +53,12 @@ impl Inventory {
         poll.hub.emit(Body::Device(Box::new(self.record.clone())));
         let bus = self.record.pci_bus_id.as_ref();
         let node = bus.and_then(|bus| text::value(format!("/sys/bus/pci/devices/{bus}/numa_node")));
-        let gpu = Arc::new(Gpu::new(Unit { index, device, gpu_instance_id: None }, node));
+        let gpu = Arc::new(NvmlGpu::new(GpuUnit { index, device, gpu_instance_id: None }, node));
         self.find_instances(poll, &gpu);
-        lane::spawn(poll.hub, Memory::new(gpu.clone(), self.calls.sibling()));
-        lane::spawn(poll.hub, Detail::new(gpu.clone(), self.calls.sibling()));
-        lane::spawn(poll.hub, Processes::new(gpu.clone(), self.calls.sibling()));
-        lane::spawn(poll.hub, Events::new(gpu.clone(), self.calls.sibling()));
+        polling::spawn(poll.hub, NvmlMemory::new(gpu.clone(), self.calls.sibling()));
+        polling::spawn(poll.hub, NvmlSensors::new(gpu.clone(), self.calls.sibling()));
+        polling::spawn(poll.hub, NvmlProcesses::new(gpu.clone(), self.calls.sibling()));
+        polling::spawn(poll.hub, NvmlEvents::new(gpu.clone(), self.calls.sibling()));
         self.gpu = Some(gpu);
         Ok(())
     }
@@ -66,7 +68,7 @@ impl Inventory {
         let mut has_learned = false;
         let mut learn = |field: &mut Option<String>, read: &dyn Fn() -> Result<String, _>| {
             if field.is_none() {
-                *field = read().ok().map(|value: String| text::printable(&value));
+                *field = read().ok().map(|value: String| text::replace_controls(&value));
                 has_learned |= field.is_some();
             }
         };
@@ -78,7 +80,7 @@ impl Inventory {
     }
 
     /// After a failure, the instances stay as they were.
-    fn find_instances(&mut self, poll: &Poll, gpu: &Gpu) -> Option<()> {
+    fn find_instances(&mut self, poll: &Poll, gpu: &NvmlGpu) -> Option<()> {
         let whole = &gpu.whole.device;
         let is_partitioned = whole.mig_mode().ok()?.current != 0;
         let slots = if is_partitioned { whole.mig_device_count().ok()? } else { 0 };
@@ -90,16 +92,16 @@ impl Inventory {
             };
             if let Some(index) = self.index_of(poll, slot, &device) {
                 let gpu_instance_id = raw::gpu_instance_id(&device).ok();
-                instances.push(Arc::new(Unit { index, device, gpu_instance_id }));
+                instances.push(Arc::new(GpuUnit { index, device, gpu_instance_id }));
             }
         }
         gpu.set_instances(instances);
         Some(())
     }
 
-    /// Tells the session of an instance that is new.
+    /// The device index of a MIG instance. A new instance is emitted as a device.
     fn index_of(&mut self, poll: &Poll, slot: u32, device: &nvml_wrapper::Device) -> Option<u32> {
-        let uuid = device.uuid().ok().map(|uuid| text::printable(&uuid));
+        let uuid = device.uuid().ok().map(|uuid| text::replace_controls(&uuid));
         let key = uuid.clone().unwrap_or_else(|| slot.to_string());
         if let Some(&index) = self.instance_indices.get(&key) {
             return Some(index);
@@ -107,7 +109,7 @@ impl Inventory {
         let seen = Some(self.instance_indices.len() as u32).filter(|&n| n < INDICES_PER_GPU)?;
         let index = (self.record.index + 1) * INDICES_PER_GPU + seen;
         self.instance_indices.insert(key, index);
-        let name = device.name().ok().map(|name| text::printable(&name));
+        let name = device.name().ok().map(|name| text::replace_controls(&name));
         let parent = Some(self.record.index);
         let record = Device { index, uuid, name, parent, ..self.record.clone() };
         poll.hub.emit(Body::Device(Box::new(record)));
@@ -115,16 +117,16 @@ impl Inventory {
     }
 }
 
-impl Source for Inventory {
+impl PolledSource for NvmlInventory {
     const NAME: &'static str = super::NAME;
     /// The first call may have to wake the GPU.
-    const PATIENCE: Duration = Duration::from_secs(15);
+    const TIMEOUT: Duration = Duration::from_secs(15);
 
     fn subject(&self) -> String {
         format!("GPU {}", self.record.index)
     }
 
-    fn poll(&mut self, poll: &Poll) -> Outcome {
+    fn poll(&mut self, poll: &Poll) -> PollOutcome {
         match self.gpu.clone() {
             Some(_) if poll.is_last => {}
             Some(gpu) => {
@@ -136,11 +138,11 @@ impl Source for Inventory {
             None => {
                 if let Err(error) = self.open(poll) {
                     let cause = format!("cannot open GPU {}: {error}", self.record.index);
-                    let next = Next::Tick(poll.hub.slow_interval());
-                    return Outcome::new(Condition::failed(cause), next);
+                    let next = NextPoll::Tick(poll.hub.slow_interval());
+                    return PollOutcome::new(SourceCondition::failed(cause), next);
                 }
             }
         }
-        Outcome::new(None, Next::Tick(PERIOD.max(poll.hub.interval)))
+        PollOutcome::new(None, NextPoll::Tick(PERIOD.max(poll.hub.interval)))
     }
 }

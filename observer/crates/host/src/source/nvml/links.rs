@@ -7,13 +7,12 @@ use nvml_wrapper::enum_wrappers::device::PcieUtilCounter;
 use nvml_wrapper::sys_exports::field_id::*;
 use observer_model::DeviceDetail;
 
-use super::calls::Calls;
-use super::raw::{
-    Field, {self},
-};
-use crate::source::counter::Counter;
-use crate::source::text;
-use crate::source::text::KIB;
+use super::calls::NvmlCalls;
+use super::raw;
+use super::raw::NvmlField;
+use crate::source::counter::RebasedCounter;
+use crate::text;
+use crate::text::KIB;
 
 /// The scope that sums a traffic counter over all links.
 const ALL_LINKS: u32 = u32::MAX;
@@ -50,23 +49,28 @@ const NVLINK_ERRORS: [(&[u32], bool); 3] = [
 ];
 
 #[derive(Default)]
-pub(super) struct Links {
-    replays: Counter,
-    fields: BTreeMap<Field, Counter>,
+pub(super) struct LinkCounters {
+    replays: RebasedCounter,
+    fields: BTreeMap<NvmlField, RebasedCounter>,
 }
 
-impl Links {
-    pub fn read_pcie(&mut self, calls: &mut Calls, device: &Device, detail: &mut DeviceDetail) {
+impl LinkCounters {
+    pub fn read_pcie(&mut self, calls: &mut NvmlCalls, device: &Device, detail: &mut DeviceDetail) {
         detail.pcie_generation = calls.ask("PCIe generation", device.current_pcie_link_gen());
         detail.max_pcie_generation = calls.ask("top PCIe generation", device.max_pcie_link_gen());
         detail.pcie_width = calls.ask("PCIe width", device.current_pcie_link_width());
         detail.max_pcie_width = calls.ask("top PCIe width", device.max_pcie_link_width());
         let replays = calls.ask("PCIe replays", device.pcie_replay_counter());
         detail.pcie_replays = self.replays.advance(replays.map(u64::from));
-        detail.pcie_errors = self.total(calls, device, &PCIE_ERRORS.map(Field::of));
+        detail.pcie_errors = self.total(calls, device, &PCIE_ERRORS.map(NvmlField::of));
     }
 
-    pub fn read_nvlinks(&mut self, calls: &mut Calls, device: &Device, detail: &mut DeviceDetail) {
+    pub fn read_nvlinks(
+        &mut self,
+        calls: &mut NvmlCalls,
+        device: &Device,
+        detail: &mut DeviceDetail,
+    ) {
         let count = raw::field(device, NVML_FI_DEV_NVLINK_LINK_COUNT);
         let count = calls.ask("NVLink count", count).and_then(|count| u32::try_from(count).ok());
         let links = 0..count.unwrap_or(MAX_NVLINKS).min(MAX_NVLINKS);
@@ -82,19 +86,20 @@ impl Links {
         let mut ways = NVLINK_ERRORS.iter().filter(|_| links > 0);
         detail.nvlink_errors = ways.find_map(|&(ids, is_by_link)| {
             let scopes = 0..if is_by_link { links } else { 1 };
-            let fields = scopes.flat_map(|scope| ids.iter().map(move |&id| Field { id, scope }));
+            let fields =
+                scopes.flat_map(|scope| ids.iter().map(move |&id| NvmlField { id, scope }));
             self.total(calls, device, &Vec::from_iter(fields))
         });
     }
 
     pub fn read_nvlink_traffic(
         &mut self,
-        calls: &mut Calls,
+        calls: &mut NvmlCalls,
         device: &Device,
         detail: &mut DeviceDetail,
     ) {
         let mut bytes = |id| {
-            let kib = self.total(calls, device, &[Field { id, scope: ALL_LINKS }])?;
+            let kib = self.total(calls, device, &[NvmlField { id, scope: ALL_LINKS }])?;
             Some(kib.saturating_mul(KIB))
         };
         detail.nvlink_sent_bytes = bytes(NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX);
@@ -102,7 +107,12 @@ impl Links {
     }
 
     /// The sum of some counters, if any answers. One that does not keeps its count so far.
-    fn total(&mut self, calls: &mut Calls, device: &Device, fields: &[Field]) -> Option<u64> {
+    fn total(
+        &mut self,
+        calls: &mut NvmlCalls,
+        device: &Device,
+        fields: &[NvmlField],
+    ) -> Option<u64> {
         let readings = calls.ask("link counters", raw::fields(device, fields))?;
         let mut has_any = false;
         let totals = fields.iter().zip(readings).map(|(&field, reading)| {
@@ -115,7 +125,7 @@ impl Links {
 }
 
 /// For a GPU without GPM. Each of the two calls watches the bus for 20 ms.
-pub(super) fn read_pcie_traffic(calls: &mut Calls, device: &Device, detail: &mut DeviceDetail) {
+pub(super) fn read_pcie_traffic(calls: &mut NvmlCalls, device: &Device, detail: &mut DeviceDetail) {
     let mut rate =
         |way| Some(u64::from(calls.ask("PCIe traffic", device.pcie_throughput(way))?) * KIB);
     detail.pcie_sent_bytes_per_second = rate(PcieUtilCounter::Send);

@@ -1,37 +1,37 @@
-//! The lane for one GPU's memory and utilisation, every interval.
+//! The polling thread for one GPU's memory and utilisation, every interval.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use observer_model::{Body, DeviceSample};
 
-use super::calls::Calls;
-use super::gpu::{Gpu, PerUnit};
+use super::calls::NvmlCalls;
+use super::gpu::{NvmlGpu, PerUnit};
 use super::raw;
-use crate::source::health::Condition;
-use crate::source::lane::{Next, Outcome, Poll, Source};
-use crate::source::pace::{Changes, DEVICE_REPEAT};
+use crate::source::health::SourceCondition;
+use crate::source::pace::{ChangeFilter, DEVICE_REPEAT};
+use crate::source::polling::{NextPoll, Poll, PollOutcome, PolledSource};
 
-pub(super) struct Memory {
-    gpu: Arc<Gpu>,
-    calls: Calls,
-    changes: PerUnit<Changes<DeviceSample>>,
+pub(super) struct NvmlMemory {
+    gpu: Arc<NvmlGpu>,
+    calls: NvmlCalls,
+    changes: PerUnit<ChangeFilter<DeviceSample>>,
 }
 
-impl Memory {
-    pub fn new(gpu: Arc<Gpu>, calls: Calls) -> Self {
+impl NvmlMemory {
+    pub fn new(gpu: Arc<NvmlGpu>, calls: NvmlCalls) -> Self {
         Self { gpu, calls, changes: PerUnit::default() }
     }
 }
 
-impl Source for Memory {
+impl PolledSource for NvmlMemory {
     const NAME: &'static str = super::NAME;
 
     fn subject(&self) -> String {
         format!("GPU {}", self.gpu.whole.index)
     }
 
-    fn poll(&mut self, poll: &Poll) -> Outcome {
+    fn poll(&mut self, poll: &Poll) -> PollOutcome {
         let units = self.gpu.units();
         self.changes.others(&units);
         for unit in units {
@@ -51,7 +51,7 @@ impl Source for Memory {
                 poll.hub.emit(Body::DeviceSample(Box::new(sample)));
             }
         }
-        let condition = self.calls.trouble(poll).unwrap_or(Condition::HEALTHY);
-        Outcome::new(condition, Next::Tick(poll.hub.interval))
+        let condition = self.calls.end_poll(poll).unwrap_or(SourceCondition::HEALTHY);
+        PollOutcome::new(condition, NextPoll::Tick(poll.hub.interval))
     }
 }

@@ -1,7 +1,7 @@
 //! NVIDIA GPUs, through `libnvidia-ml.so.1`.
 //!
 //! Gives `Device`, `DeviceSample`, `DeviceDetail`, `DeviceProcess` and `DeviceEvent`. Each GPU has
-//! a lane for each, so a call that hangs costs one kind of record of one GPU.
+//! a thread for each, so a call that hangs costs one kind of record of one GPU.
 
 mod activity;
 mod calls;
@@ -19,11 +19,10 @@ use std::time::Duration;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
-use self::inventory::Inventory;
-use super::health::Condition;
-use super::lane::{
-    Next, Outcome, Poll, Source, {self},
-};
+use self::inventory::NvmlInventory;
+use super::health::SourceCondition;
+use super::polling;
+use super::polling::{NextPoll, Poll, PollOutcome, PolledSource};
 
 const NAME: &str = "nvml";
 
@@ -34,38 +33,39 @@ const LONGEST_RETRY: Duration = Duration::from_secs(60);
 /// More than any one host has, and below the indices of AMD GPUs.
 const MAX_GPUS: u32 = 64;
 
-/// Starts NVML, and a lane for each GPU.
-pub(super) struct Discovery {
+/// Starts NVML, and a thread for each GPU.
+pub(super) struct NvmlDiscovery {
     retry: Duration,
-    without_driver: Next,
+    without_driver: NextPoll,
 }
 
-impl Discovery {
-    pub fn new(without_driver: Next) -> Self {
+impl NvmlDiscovery {
+    pub fn new(without_driver: NextPoll) -> Self {
         Self { retry: Duration::ZERO, without_driver }
     }
 }
 
-impl Source for Discovery {
+impl PolledSource for NvmlDiscovery {
     const NAME: &'static str = NAME;
     /// Without persistence mode, the driver first has to wake each GPU.
-    const PATIENCE: Duration = Duration::from_secs(15);
+    const TIMEOUT: Duration = Duration::from_secs(15);
 
     fn subject(&self) -> String {
         "NVML".into()
     }
 
-    fn poll(&mut self, poll: &Poll) -> Outcome {
-        let unsupported = |cause| Outcome::new(Condition::unsupported(cause), self.without_driver);
+    fn poll(&mut self, poll: &Poll) -> PollOutcome {
+        let unsupported =
+            |cause| PollOutcome::new(SourceCondition::unsupported(cause), self.without_driver);
         match Nvml::init().and_then(|nvml| Ok((nvml.device_count()?, nvml))) {
             Ok((0, _)) => unsupported("the NVIDIA driver shows no GPU"),
             Ok((count, nvml)) => {
-                // Never shut down or unloaded, because a stuck lane may still be inside it.
+                // Never shut down or unloaded, because a stuck thread may still be inside it.
                 let nvml = &*Box::leak(Box::new(nvml));
                 for index in 0..count.min(MAX_GPUS) {
-                    lane::spawn(poll.hub, Inventory::new(nvml, index));
+                    polling::spawn(poll.hub, NvmlInventory::new(nvml, index));
                 }
-                Outcome::new(None, Next::Never)
+                PollOutcome::new(None, NextPoll::Never)
             }
             Err(NvmlError::LibloadingError(_)) => unsupported(
                 "cannot load libnvidia-ml.so.1: install the NVIDIA driver, or give this container its GPUs",
@@ -83,13 +83,13 @@ impl Source for Discovery {
                     error => format!("NVML does not start: {error}"),
                 };
                 self.retry = (self.retry * 2).clamp(FIRST_RETRY, LONGEST_RETRY);
-                Outcome::new(Condition::failed(cause), Next::After(self.retry))
+                PollOutcome::new(SourceCondition::failed(cause), NextPoll::After(self.retry))
             }
         }
     }
 }
 
 #[cfg(test)]
-mod rig;
+mod fixture;
 #[cfg(test)]
 mod tests;

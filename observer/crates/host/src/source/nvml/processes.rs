@@ -1,4 +1,4 @@
-//! The lane for each process's use of one GPU.
+//! The polling thread for each process's use of one GPU.
 //!
 //! Only what the driver says of a process is given to it, never a figure of the device.
 
@@ -11,56 +11,56 @@ use nvml_wrapper::Device;
 use nvml_wrapper::error::NvmlError;
 use observer_model::Pid;
 
-use super::calls::Calls;
-use super::gpu::{Gpu, PerUnit};
-use super::raw::{
-    List, {self},
-};
-use crate::source::health::Condition;
-use crate::source::lane::{Next, Outcome, Poll, Source};
-use crate::source::occupants;
-use crate::source::occupants::{Occupants, Share, Shares};
-use crate::source::pace::{Costly, Timer};
+use super::calls::NvmlCalls;
+use super::gpu::{NvmlGpu, PerUnit};
+use super::raw;
+use super::raw::ProcessList;
+use crate::source::device_users;
+use crate::source::device_users::{DeviceShare, DeviceShares, DeviceUsers};
+use crate::source::health::SourceCondition;
+use crate::source::pace::{CostlyRead, IntervalTimer};
+use crate::source::polling::{NextPoll, Poll, PollOutcome, PolledSource};
 
 /// A list can hold a driver-wide lock for milliseconds, and those of graphics and MPS are empty on
 /// most GPUs. While one is, it is asked only this often.
 const EMPTY_LIST_PERIOD: Duration = Duration::from_secs(10);
 
-pub(super) struct Processes {
-    gpu: Arc<Gpu>,
-    calls: Calls,
+pub(super) struct NvmlProcesses {
+    gpu: Arc<NvmlGpu>,
+    calls: NvmlCalls,
     has_begun: bool,
-    tracked: PerUnit<(Costly, Tracked)>,
+    tracked: PerUnit<(CostlyRead, UnitProcesses)>,
 }
 
 #[derive(Default)]
-struct Tracked {
-    occupants: Occupants,
-    lists: BTreeMap<List, ListState>,
+struct UnitProcesses {
+    device_users: DeviceUsers,
+    lists: BTreeMap<ProcessList, ListState>,
     last_sample_us: u64,
 }
 
 #[derive(Default)]
 struct ListState {
-    asked: Timer,
-    /// In its last answer.
+    asked: IntervalTimer,
+    /// Whether its last answer listed any process.
     had_entries: bool,
 }
 
-/// Whom a pid from the driver means. The same process can go by another pid in the next answer.
+/// The process that a pid from the driver means. The same process can have another pid in the next
+/// answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Who {
+enum ListedProcess {
     Watched(Pid),
-    Stranger(u32),
+    Unwatched(u32),
 }
 
-impl Processes {
-    pub fn new(gpu: Arc<Gpu>, calls: Calls) -> Self {
+impl NvmlProcesses {
+    pub fn new(gpu: Arc<NvmlGpu>, calls: NvmlCalls) -> Self {
         Self { gpu, calls, has_begun: false, tracked: PerUnit::default() }
     }
 }
 
-impl Source for Processes {
+impl PolledSource for NvmlProcesses {
     const NAME: &'static str = super::NAME;
     const FOLLOWS_PROCESSES: bool = true;
 
@@ -68,11 +68,11 @@ impl Source for Processes {
         format!("the process list of GPU {}", self.gpu.whole.index)
     }
 
-    fn poll(&mut self, poll: &Poll) -> Outcome {
-        // Before the session has named its processes, they would pass for strangers.
+    fn poll(&mut self, poll: &Poll) -> PollOutcome {
+        // Before the session has named its processes, they would be taken for unwatched ones.
         self.has_begun |= !poll.hub.watched.snapshot().is_empty();
         if !self.has_begun {
-            return Outcome::new(None, Next::WhenNeeded);
+            return PollOutcome::new(None, NextPoll::WhenNeeded);
         }
         // A process on an instance is not listed again on its GPU.
         let mut units = self.gpu.instances();
@@ -80,36 +80,41 @@ impl Source for Processes {
             units.push(self.gpu.whole.clone());
         }
         for (index, (_, mut gone)) in self.tracked.others(&units) {
-            gone.occupants.report(poll, index, Shares::new(), true);
+            gone.device_users.report(poll, index, DeviceShares::new(), true);
         }
         for unit in units.iter().filter(|_| !poll.is_early) {
             let (reads, tracked) = self.tracked.of(unit);
             reads.run(poll, || {
                 let (shares, is_whole) = tracked.read(poll, &mut self.calls, &unit.device);
-                tracked.occupants.report(poll, unit.index, shares, is_whole);
+                tracked.device_users.report(poll, unit.index, shares, is_whole);
             });
         }
-        let condition = self.calls.trouble(poll).unwrap_or(Condition::HEALTHY);
-        Outcome::new(condition, Next::Tick(poll.hub.slow_interval()))
+        let condition = self.calls.end_poll(poll).unwrap_or(SourceCondition::HEALTHY);
+        PollOutcome::new(condition, NextPoll::Tick(poll.hub.slow_interval()))
     }
 }
 
-impl Tracked {
-    /// Also returns whether nobody can be missing.
-    fn read(&mut self, poll: &Poll, calls: &mut Calls, device: &Device) -> (Shares, bool) {
+impl UnitProcesses {
+    /// Reads each process's share, and also returns whether the list is complete.
+    fn read(
+        &mut self,
+        poll: &Poll,
+        calls: &mut NvmlCalls,
+        device: &Device,
+    ) -> (DeviceShares, bool) {
         let (mut used_bytes, mut is_whole) = (BTreeMap::new(), true);
         for (list, what) in [
-            (List::Compute, "process list"),
-            (List::Graphics, "graphics process list"),
-            (List::Mps, "MPS process list"),
+            (ProcessList::Compute, "process list"),
+            (ProcessList::Graphics, "graphics process list"),
+            (ProcessList::Mps, "MPS process list"),
         ] {
             let state = self.lists.entry(list).or_default();
-            let is_wanted = list == List::Compute || state.had_entries;
+            let is_wanted = list == ProcessList::Compute || state.had_entries;
             if !state.asked.fire(poll.now, EMPTY_LIST_PERIOD) && !is_wanted {
                 continue;
             }
             let entries = match raw::processes(device, list) {
-                denied @ Err(NvmlError::NoPermission) if list == List::Compute => {
+                denied @ Err(NvmlError::NoPermission) if list == ProcessList::Compute => {
                     calls.demand(what, denied)
                 }
                 result => calls.ask(what, result),
@@ -119,8 +124,8 @@ impl Tracked {
                 None => is_whole &= !state.had_entries,
             }
             // A process that both computes and draws is in two lists, with the same memory.
-            for (who, bytes) in identify(poll, entries.unwrap_or_default()) {
-                let known: &mut Option<u64> = used_bytes.entry(who).or_default();
+            for (listed_process, bytes) in identify(poll, entries.unwrap_or_default()) {
+                let known: &mut Option<u64> = used_bytes.entry(listed_process).or_default();
                 *known = bytes.max(*known);
             }
         }
@@ -133,9 +138,9 @@ impl Tracked {
     fn percents(
         &mut self,
         poll: &Poll,
-        calls: &mut Calls,
+        calls: &mut NvmlCalls,
         device: &Device,
-    ) -> Option<BTreeMap<Who, u32>> {
+    ) -> Option<BTreeMap<ListedProcess, u32>> {
         let samples = match device.process_utilization_stats(self.last_sample_us) {
             Err(NvmlError::NotFound) => Ok(Vec::new()),
             result => result,
@@ -150,28 +155,41 @@ impl Tracked {
 }
 
 /// Identifies the pids of one answer.
-fn identify<T>(poll: &Poll, entries: Vec<(u32, T)>) -> impl Iterator<Item = (Who, T)> {
+fn identify<T>(poll: &Poll, entries: Vec<(u32, T)>) -> impl Iterator<Item = (ListedProcess, T)> {
     let (watched, listed) = (poll.hub.watched.snapshot(), entries.iter().map(|entry| entry.0));
-    let known = occupants::identify(Path::new("/proc"), &watched, listed, "/dev/nvidia");
+    let known = device_users::identify(Path::new("/proc"), &watched, listed, "/dev/nvidia");
     entries.into_iter().map(move |(number, value)| {
-        (known.get(&number).map_or(Who::Stranger(number), |&pid| Who::Watched(pid)), value)
+        (
+            known
+                .get(&number)
+                .map_or(ListedProcess::Unwatched(number), |&pid| ListedProcess::Watched(pid)),
+            value,
+        )
     })
 }
 
 /// The driver has no sample of a process that was idle. So one without is at 0, unless there is a
 /// sample of somebody unlisted, who could be the same process under another pid.
-fn shares(used_bytes: &BTreeMap<Who, Option<u64>>, percents: Option<BTreeMap<Who, u32>>) -> Shares {
-    let mut shares = Shares::new();
-    for (who, &bytes) in used_bytes {
+fn shares(
+    used_bytes: &BTreeMap<ListedProcess, Option<u64>>,
+    percents: Option<BTreeMap<ListedProcess, u32>>,
+) -> DeviceShares {
+    let mut shares = DeviceShares::new();
+    for (listed_process, &bytes) in used_bytes {
         let percent = percents.as_ref().and_then(|percents| {
-            let idle = || percents.keys().all(|who| used_bytes.contains_key(who)).then_some(0);
-            percents.get(who).copied().or_else(idle).filter(|&percent| percent <= 100)
+            let idle = || {
+                percents
+                    .keys()
+                    .all(|listed_process| used_bytes.contains_key(listed_process))
+                    .then_some(0)
+            };
+            percents.get(listed_process).copied().or_else(idle).filter(|&percent| percent <= 100)
         });
-        let pid = if let Who::Watched(pid) = *who { Some(pid) } else { None };
+        let pid = if let ListedProcess::Watched(pid) = *listed_process { Some(pid) } else { None };
         shares
             .entry(pid)
             .or_default()
-            .add(Share { used_bytes: bytes, utilization_percent: percent });
+            .add(DeviceShare { used_bytes: bytes, utilization_percent: percent });
     }
     shares
 }
@@ -180,12 +198,13 @@ fn shares(used_bytes: &BTreeMap<Who, Option<u64>>, percents: Option<BTreeMap<Who
 mod tests {
     use super::*;
 
-    const BUSY: Who = Who::Watched(Pid(1));
-    const IDLE: Who = Who::Watched(Pid(2));
+    const BUSY: ListedProcess = ListedProcess::Watched(Pid(1));
+    const IDLE: ListedProcess = ListedProcess::Watched(Pid(2));
 
-    /// For the strangers, the busy process and the idle one.
-    fn percents(samples: Option<&[(Who, u32)]>) -> Vec<Option<u32>> {
-        let listed = [BUSY, IDLE, Who::Stranger(8), Who::Stranger(9)].map(|who| (who, Some(5)));
+    /// For the unwatched processes, the busy process and the idle one.
+    fn percents(samples: Option<&[(ListedProcess, u32)]>) -> Vec<Option<u32>> {
+        let listed = [BUSY, IDLE, ListedProcess::Unwatched(8), ListedProcess::Unwatched(9)]
+            .map(|listed_process| (listed_process, Some(5)));
         let shares = shares(&listed.into(), samples.map(|all| all.iter().copied().collect()));
         assert_eq!(shares[&None].used_bytes, Some(10));
         shares.values().map(|share| share.utilization_percent).collect()
@@ -193,13 +212,16 @@ mod tests {
 
     #[test]
     fn a_process_without_a_sample_is_idle() {
-        let samples = [(BUSY, 70), (Who::Stranger(8), 20)];
+        let samples = [(BUSY, 70), (ListedProcess::Unwatched(8), 20)];
         assert_eq!(percents(Some(&samples)), [Some(20), Some(70), Some(0)]);
     }
 
     #[test]
     fn utilisation_is_unknown_without_an_answer_or_when_a_sample_has_no_owner() {
         assert_eq!(percents(None), [None; 3]);
-        assert_eq!(percents(Some(&[(BUSY, 70), (Who::Stranger(7), 20)])), [None, Some(70), None]);
+        assert_eq!(
+            percents(Some(&[(BUSY, 70), (ListedProcess::Unwatched(7), 20)])),
+            [None, Some(70), None]
+        );
     }
 }

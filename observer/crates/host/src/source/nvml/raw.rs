@@ -89,27 +89,27 @@ pub(super) fn temperature_c(device: &Device) -> Result<u32> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum List {
+pub(super) enum ProcessList {
     Compute,
     Graphics,
     Mps,
 }
 
 /// Each process's pid, and its memory if the driver knows it.
-pub(super) fn processes(device: &Device, list: List) -> Result<Vec<(u32, Option<u64>)>> {
+pub(super) fn processes(device: &Device, list: ProcessList) -> Result<Vec<(u32, Option<u64>)>> {
     let lib = device.nvml().lib();
     let (v3, v2, v1) = match list {
-        List::Compute => (
+        ProcessList::Compute => (
             &lib.nvmlDeviceGetComputeRunningProcesses_v3,
             &lib.nvmlDeviceGetComputeRunningProcesses_v2,
             &lib.nvmlDeviceGetComputeRunningProcesses,
         ),
-        List::Graphics => (
+        ProcessList::Graphics => (
             &lib.nvmlDeviceGetGraphicsRunningProcesses_v3,
             &lib.nvmlDeviceGetGraphicsRunningProcesses_v2,
             &lib.nvmlDeviceGetGraphicsRunningProcesses,
         ),
-        List::Mps => (
+        ProcessList::Mps => (
             &lib.nvmlDeviceGetMPSComputeRunningProcesses_v3,
             &lib.nvmlDeviceGetMPSComputeRunningProcesses_v2,
             &lib.nvmlDeviceGetMPSComputeRunningProcesses,
@@ -154,26 +154,26 @@ fn list_all<T: Copy>(device: &Device, lister: &Lister<T>, blank: T) -> Result<Ve
 
 /// One of NVML's numbered figures. The wrapper cannot give a scope, which chooses the link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Field {
+pub(super) struct NvmlField {
     /// Below 251: those above were renumbered in driver 580.
     pub id: u32,
     pub scope: u32,
 }
 
-impl Field {
+impl NvmlField {
     pub fn of(id: u32) -> Self {
         Self { id, scope: 0 }
     }
 }
 
 pub(super) fn field(device: &Device, id: u32) -> Result<u64> {
-    fields(device, &[Field::of(id)])?.pop().unwrap_or(Err(NvmlError::NoData))
+    fields(device, &[NvmlField::of(id)])?.pop().unwrap_or(Err(NvmlError::NoData))
 }
 
 /// One result for each of `fields`.
-pub(super) fn fields(device: &Device, fields: &[Field]) -> Result<Vec<Result<u64>>> {
+pub(super) fn fields(device: &Device, fields: &[NvmlField]) -> Result<Vec<Result<u64>>> {
     let getter = nvml_sym(device.nvml().lib().nvmlDeviceGetFieldValues.as_ref())?;
-    let request = |field: &Field| nvmlFieldValue_t {
+    let request = |field: &NvmlField| nvmlFieldValue_t {
         fieldId: field.id,
         scopeId: field.scope,
         timestamp: 0,

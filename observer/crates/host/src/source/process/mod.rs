@@ -17,20 +17,17 @@ use std::time::Duration;
 use observer_model::ProcessSample;
 
 use self::io::OwnIo;
-use self::sharing::{Member, Memory};
-use self::threads::Threads;
-use self::walks::Schedule;
-use super::counter::Counter;
-use super::health::Condition;
-use super::lane::{Next, Outcome, Poll, Source};
-use super::pace::{
-    Changes, {self},
-};
-use super::task::{
-    Found, Stat, {self},
-};
-use super::text;
-use super::watch::{PerProcess, Watched};
+use self::sharing::{MemorySharer, ProcessPages};
+use self::threads::ThreadTimes;
+use self::walks::WalkSchedule;
+use super::counter::RebasedCounter;
+use super::health::SourceCondition;
+use super::pace::ChangeFilter;
+use super::polling::{NextPoll, Poll, PollOutcome, PolledSource};
+use super::task::{ProcEntry, TaskStat};
+use super::watch::{PerProcess, WatchedProcess};
+use super::{pace, task};
+use crate::text;
 
 /// A process whose `stat` does not move is asleep, and is read in full only this often.
 const IDLE_PERIOD: Duration = Duration::from_secs(5);
@@ -41,14 +38,14 @@ const REST_FACTOR: u32 = 100;
 /// However many processes there are, each is sampled this often.
 const MAX_REST: Duration = Duration::from_secs(30);
 
-pub(super) struct Processes {
+pub(super) struct ProcessSource {
     proc: PathBuf,
     /// By job.
-    walks: BTreeMap<Option<u64>, Schedule>,
-    tracked: PerProcess<Tracked>,
+    walks: BTreeMap<Option<u64>, WalkSchedule>,
+    tracked: PerProcess<SampledProcess>,
 }
 
-impl Processes {
+impl ProcessSource {
     pub fn new(root: &Path) -> Self {
         Self { proc: root.join("proc"), walks: BTreeMap::new(), tracked: PerProcess::default() }
     }
@@ -64,7 +61,7 @@ impl Processes {
             jobs
         });
         let any_denied = jobs.values().flatten().any(|(_, tracked)| tracked.io_denied);
-        let crowded = jobs.values().filter(|job| job.len() > 1).count().max(1) as u32;
+        let multi_process_jobs = jobs.values().filter(|job| job.len() > 1).count().max(1) as u32;
         let ((), emitting) = pace::cpu_time_of(|| {
             for job in jobs.values_mut() {
                 job.sort_by_key(|(_, tracked)| tracked.latest.as_ref().map(|it| it.0.start_ticks));
@@ -72,18 +69,24 @@ impl Processes {
                 job::emit(poll, job);
             }
         });
-        // After the samples, whose times it would put off. They carry what it finds a poll later.
+        // Walks come after the samples, which they would delay. The next poll's samples carry what
+        // they find.
         self.walks.retain(|id, _| jobs.contains_key(id));
         if job::is_regular(poll) && !poll.is_last {
             for (&id, job) in &mut jobs {
-                job::walk(self.walks.entry(id).or_default(), (poll, crowded), &self.proc, job);
+                job::walk(
+                    self.walks.entry(id).or_default(),
+                    (poll, multi_process_jobs),
+                    &self.proc,
+                    job,
+                );
             }
         }
         (any_denied, cost + emitting)
     }
 }
 
-impl Source for Processes {
+impl PolledSource for ProcessSource {
     const NAME: &'static str = "procfs";
     const FOLLOWS_PROCESSES: bool = true;
 
@@ -91,69 +94,70 @@ impl Source for Processes {
         "/proc/PID".into()
     }
 
-    fn poll(&mut self, poll: &Poll) -> Outcome {
+    fn poll(&mut self, poll: &Poll) -> PollOutcome {
         let (any_denied, cost) = self.sample_all(poll);
         let condition = match any_denied {
-            true => {
-                Condition::degraded("no permission to read /proc/PID/io: run as its user or root")
-            }
-            false => Condition::HEALTHY,
+            true => SourceCondition::degraded(
+                "no permission to read /proc/PID/io: run as its user or root",
+            ),
+            false => SourceCondition::HEALTHY,
         };
         let (period, rest) = (poll.hub.slow_interval(), (cost * REST_FACTOR).min(MAX_REST));
         let next = if self.tracked.is_empty() {
-            Next::WhenNeeded
+            NextPoll::WhenNeeded
         } else if rest > period {
-            Next::After(rest)
+            NextPoll::After(rest)
         } else {
-            Next::Tick(period)
+            NextPoll::Tick(period)
         };
-        Outcome::new(condition, next)
+        PollOutcome::new(condition, next)
     }
 }
 
 #[derive(Default)]
-struct Tracked {
-    stat: Changes<Stat>,
-    totals: Option<Totals>,
+struct SampledProcess {
+    stat: ChangeFilter<TaskStat>,
+    totals: Option<ProcessCounters>,
     io_denied: bool,
     /// The last reading, without its memory, and whether it has yet to be emitted.
-    latest: Option<(Stat, ProcessSample)>,
+    latest: Option<(TaskStat, ProcessSample)>,
     is_fresh: bool,
-    /// By that reading. A zombie has none, and stays the `member` that it was until it is forgotten.
-    held: Option<Memory>,
-    member: Option<Member>,
+    /// Its memory at that reading. A zombie has none, and keeps its `member` until it is forgotten.
+    held: Option<ProcessPages>,
+    member: Option<MemorySharer>,
     /// Its part of the job's memory, as last emitted.
-    told_bytes: u64,
+    emitted_bytes: u64,
     has_seen_a_poll: bool,
 }
 
-struct Totals {
-    user_ns: Counter,
-    system_ns: Counter,
-    children_ns: Counter,
-    minor_faults: Counter,
-    major_faults: Counter,
-    threads: Threads,
+struct ProcessCounters {
+    user_ns: RebasedCounter,
+    system_ns: RebasedCounter,
+    children_ns: RebasedCounter,
+    minor_faults: RebasedCounter,
+    major_faults: RebasedCounter,
+    threads: ThreadTimes,
     io: OwnIo,
 }
 
-impl Totals {
+impl ProcessCounters {
     fn new(born_in_session: bool) -> Self {
-        let start = if born_in_session { Counter::FROM_ZERO } else { Counter::default() };
+        let start =
+            if born_in_session { RebasedCounter::FROM_ZERO } else { RebasedCounter::default() };
         Self {
             user_ns: start,
             system_ns: start,
             children_ns: start,
             minor_faults: start,
             major_faults: start,
-            threads: Threads::new(born_in_session),
+            threads: ThreadTimes::new(born_in_session),
             io: OwnIo::new(born_in_session),
         }
     }
 }
 
-impl Tracked {
-    fn read(&mut self, poll: &Poll, proc: &Path, watched: &Watched) {
+impl SampledProcess {
+    fn read(&mut self, poll: &Poll, proc: &Path, watched: &WatchedProcess) {
         if (poll.concerns(watched) || self.totals.is_none())
             && let Some(found) = task::find(proc, watched)
             && self.stat.admit(poll, &found.stat, IDLE_PERIOD)
@@ -163,9 +167,15 @@ impl Tracked {
         }
     }
 
-    fn sample(&mut self, poll: &Poll, watched: &Watched, found: &Found) -> ProcessSample {
-        let Found { stat, directory, is_zombie } = found;
-        let totals = self.totals.get_or_insert_with(|| Totals::new(watched.born_in_session));
+    fn sample(
+        &mut self,
+        poll: &Poll,
+        watched: &WatchedProcess,
+        found: &ProcEntry,
+    ) -> ProcessSample {
+        let ProcEntry { stat, directory, is_zombie } = found;
+        let totals =
+            self.totals.get_or_insert_with(|| ProcessCounters::new(watched.born_in_session));
         let status = text::read(directory.join("status"));
         let cpu_ns = totals.user_ns.step(stat.user_ns) + totals.system_ns.step(stat.system_ns);
         let io = totals.io.advance(directory, stat);
@@ -176,7 +186,7 @@ impl Tracked {
         let busiest_threads = totals.threads.busiest(poll, directory, cpu_ns);
         let memory =
             |key| text::kib_field(&status, key).map(|it| if stat.is_held { 0 } else { it });
-        self.held = memory("RssAnon").map(|anonymous| Memory {
+        self.held = memory("RssAnon").map(|anonymous| ProcessPages {
             private: [anonymous, memory("VmSwap").unwrap_or(0)],
             mapped: ["RssFile", "RssShmem"].map(|key| memory(key).unwrap_or(0)),
         });

@@ -9,21 +9,21 @@
 
 use std::collections::BTreeMap;
 
-use crate::source::text;
+use crate::text;
 
 /// Anonymous and swapped memory, which only a fork shares.
-pub(super) type Private = [u64; 2];
+pub(super) type PrivateBytes = [u64; 2];
 /// Files and shared memory, which any process can map.
-pub(super) type Mapped = [u64; 2];
+pub(super) type MappedBytes = [u64; 2];
 
 /// In bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Memory {
-    pub private: Private,
-    pub mapped: Mapped,
+pub(super) struct ProcessPages {
+    pub private: PrivateBytes,
+    pub mapped: MappedBytes,
 }
 
-impl Memory {
+impl ProcessPages {
     /// In RAM.
     pub fn resident(self) -> u64 {
         self.mapped.into_iter().fold(self.private[0], u64::saturating_add)
@@ -32,14 +32,14 @@ impl Memory {
 
 /// What a walk found in one process. A page that n processes have is an nth in each.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Walk {
+pub(super) struct PageWalk {
     /// The parts of its pages that fall to other processes.
-    pub private_of_others: Private,
+    pub private_of_others: PrivateBytes,
     /// The parts that fall to itself.
-    pub mapped_of_its_own: Mapped,
+    pub mapped_of_its_own: MappedBytes,
 }
 
-impl Walk {
+impl PageWalk {
     /// From `smaps_rollup`.
     pub fn parse(rollup: &str) -> Option<Self> {
         let field = |key| text::kib_field(rollup, key);
@@ -53,81 +53,83 @@ impl Walk {
 
 /// One process.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Member {
+pub(super) struct MemorySharer {
     /// The same for a process and all that it forks, until they exec.
     pub family: u64,
     /// All that it has, by `status`.
-    pub held: Memory,
+    pub held: ProcessPages,
     /// What it has in common with older processes of its family.
-    inherited: Private,
-    /// What it alone was found to map, beyond what its size gives away.
-    distinct: Mapped,
+    inherited: PrivateBytes,
+    /// What a walk found that it alone maps, beyond what its size in `status` shows.
+    distinct: MappedBytes,
 }
 
-impl Member {
-    /// One that has no pages from another member.
-    pub fn founder(family: u64, held: Memory) -> Self {
+impl MemorySharer {
+    /// A process that has no pages from another member.
+    pub fn unforked(family: u64, held: ProcessPages) -> Self {
         Self { family, held, ..Self::default() }
     }
 
     /// A child at first sight. Whatever it has gained since the fork cost it faults.
-    pub fn child_of(parent: &Self, held: Memory, faulted_bytes: u64) -> Self {
+    pub fn child_of(parent: &Self, held: ProcessPages, faulted_bytes: u64) -> Self {
         let inherited = [0, 1].map(|kind| {
             let gained = held.private[kind].saturating_sub(parent.held.private[kind]);
             held.private[kind] - gained.min(faulted_bytes)
         });
-        Self { inherited, ..Self::founder(parent.family, held) }
+        Self { inherited, ..Self::unforked(parent.family, held) }
     }
 }
 
 /// What is counted under each of a job's processes, which come oldest first.
-pub(super) fn counted(members: &[Member]) -> Vec<Memory> {
-    let (elders, mut largest) = (elders(members), Mapped::default());
-    let count = |(at, member): (usize, &Member)| {
-        let Member { family, held, inherited, distinct } = *member;
-        let inherited = if elders[&family] == at { Private::default() } else { inherited };
+pub(super) fn counted(members: &[MemorySharer]) -> Vec<ProcessPages> {
+    let (oldest, mut largest) = (oldest_of_families(members), MappedBytes::default());
+    let count = |(at, member): (usize, &MemorySharer)| {
+        let MemorySharer { family, held, inherited, distinct } = *member;
+        let inherited = if oldest[&family] == at { PrivateBytes::default() } else { inherited };
         let mapped = [0, 1].map(|kind| {
             let beyond_older = held.mapped[kind].saturating_sub(largest[kind]);
             largest[kind] += beyond_older;
             beyond_older.saturating_add(distinct[kind]).min(held.mapped[kind])
         });
         let private = [0, 1].map(|kind| held.private[kind].saturating_sub(inherited[kind]));
-        Memory { private, mapped }
+        ProcessPages { private, mapped }
     };
     members.iter().enumerate().map(count).collect()
 }
 
 /// Takes a walk of each member, or `None` for one that could not be walked.
-pub(super) fn correct(members: &mut [Member], walks: &[Option<Walk>]) {
+pub(super) fn correct(members: &mut [MemorySharer], walks: &[Option<PageWalk>]) {
     for kind in [0, 1] {
         correct_private(members, walks, kind);
         correct_mapped(members, walks, kind);
     }
 }
 
-/// The elder of a family counts its pages whole, so the others give up their parts of those.
-fn correct_private(members: &mut [Member], walks: &[Option<Walk>], kind: usize) {
+/// The oldest process of a family counts its pages whole, so the others give up their parts of
+/// those.
+fn correct_private(members: &mut [MemorySharer], walks: &[Option<PageWalk>], kind: usize) {
     let of_others = |at: usize| walks[at].map(|walk| walk.private_of_others[kind]);
     let mut families = BTreeMap::<u64, Vec<usize>>::new();
     for (at, member) in members.iter().enumerate() {
         families.entry(member.family).or_default().push(at);
     }
     for family in families.values() {
-        let (elder, younger) = (family[0], &family[1..]);
+        let (oldest, younger) = (family[0], &family[1..]);
         let parts = || younger.iter().filter_map(|&at| Some((at, of_others(at)?)));
-        // An elder that was not walked shares about as much as its children do.
-        let elders_part = of_others(elder).or(parts().map(|it| it.1).max()).unwrap_or(0);
+        // If the oldest was not walked, it shares about as much as its children do.
+        let part_of_oldest = of_others(oldest).or(parts().map(|it| it.1).max()).unwrap_or(0);
         let all_parts = parts().fold(0, |sum, it| it.1.saturating_add(sum));
         for (at, part) in parts() {
             // At least half of each shared page falls to others, so it shares at most twice `part`.
-            let given_up = scaled(elders_part, part, all_parts).min(part);
+            let given_up = scaled(part_of_oldest, part, all_parts).min(part);
             members[at].inherited[kind] = part.saturating_add(given_up);
         }
     }
 }
 
-/// The parts add up to all that the job maps. What sizes did not give away goes to those who have it.
-fn correct_mapped(members: &mut [Member], walks: &[Option<Walk>], kind: usize) {
+/// The walks' parts add up to all that the job maps. What the sizes in `status` did not show goes
+/// to the processes that have it.
+fn correct_mapped(members: &mut [MemorySharer], walks: &[Option<PageWalk>], kind: usize) {
     let (mut all, mut largest, mut surpluses) = (0_u64, 0, Vec::new());
     for (member, walk) in members.iter().zip(walks) {
         let own = walk.map_or(0, |walk| walk.mapped_of_its_own[kind]);
@@ -142,7 +144,7 @@ fn correct_mapped(members: &mut [Member], walks: &[Option<Walk>], kind: usize) {
 }
 
 /// The position of each family's oldest member.
-fn elders(members: &[Member]) -> BTreeMap<u64, usize> {
+fn oldest_of_families(members: &[MemorySharer]) -> BTreeMap<u64, usize> {
     members.iter().enumerate().rev().map(|(at, member)| (member.family, at)).collect()
 }
 
@@ -160,27 +162,27 @@ mod tests {
     const PAGE: u64 = 60_000;
 
     /// The numbers of a process's anonymous pages, and of its file pages.
-    type Pages = [BTreeSet<u32>; 2];
+    type PageSets = [BTreeSet<u32>; 2];
 
-    fn member(pages: &Pages) -> Memory {
+    fn member(pages: &PageSets) -> ProcessPages {
         let [anonymous, file] = pages.each_ref().map(|it| it.len() as u64 * PAGE);
-        Memory { private: [anonymous, 0], mapped: [file, 0] }
+        ProcessPages { private: [anonymous, 0], mapped: [file, 0] }
     }
 
     /// As the kernel would do it.
-    fn walk(all: &[Pages], of: &Pages) -> Walk {
+    fn walk(all: &[PageSets], of: &PageSets) -> PageWalk {
         let sharers = |kind: usize, page| all.iter().filter(|it| it[kind].contains(page)).count();
         let own = |kind: usize| {
             of[kind].iter().map(|page| PAGE / sharers(kind, page) as u64).sum::<u64>()
         };
-        Walk {
+        PageWalk {
             private_of_others: [member(of).private[0] - own(0), 0],
             mapped_of_its_own: [own(1), 0],
         }
     }
 
-    fn total(members: &[Member]) -> u64 {
-        counted(members).into_iter().map(Memory::resident).sum()
+    fn total(members: &[MemorySharer]) -> u64 {
+        counted(members).into_iter().map(ProcessPages::resident).sum()
     }
 
     #[test]
@@ -198,8 +200,8 @@ mod tests {
             let distinct = |kind: usize| BTreeSet::from_iter(all.iter().flat_map(|it| &it[kind]));
             let truth = (distinct(0).len() + distinct(1).len()) as u64 * PAGE;
 
-            let parent = Member::founder(1, member(&all[0]));
-            let children = all[1..].iter().map(|it| Member::child_of(&parent, member(it), 0));
+            let parent = MemorySharer::unforked(1, member(&all[0]));
+            let children = all[1..].iter().map(|it| MemorySharer::child_of(&parent, member(it), 0));
             let mut members = Vec::from_iter([parent].into_iter().chain(children));
             assert!(total(&members) <= truth, "seed {seed}");
 
@@ -214,7 +216,7 @@ mod tests {
     fn workers_show_what_they_copied_though_their_parent_is_too_large_to_walk() {
         let worker = |first| [(first..first + 30).chain(30..100).collect(), BTreeSet::new()];
         let all = [worker(0), worker(1000), worker(2000)];
-        let parent = Member::founder(1, member(&all[0]));
+        let parent = MemorySharer::unforked(1, member(&all[0]));
         let mut members = [parent; 3];
         correct(&mut members, &[None, Some(walk(&all, &all[1])), Some(walk(&all, &all[2]))]);
         let pages = Vec::from_iter(counted(&members).into_iter().map(|it| it.resident() / PAGE));
@@ -223,9 +225,9 @@ mod tests {
 
     #[test]
     fn a_child_takes_over_what_it_shared_with_a_parent_that_has_gone() {
-        let held = Memory { private: [500, 0], mapped: [70, 0] };
-        let parent = Member::founder(1, held);
-        let child = Member::child_of(&parent, held, 0);
+        let held = ProcessPages { private: [500, 0], mapped: [70, 0] };
+        let parent = MemorySharer::unforked(1, held);
+        let child = MemorySharer::child_of(&parent, held, 0);
         assert_eq!([total(&[parent, child, child]), total(&[child, child])], [570; 2]);
     }
 
@@ -237,7 +239,7 @@ mod tests {
             let kib = keys.map(|_| rng.u64(..) >> rng.u32(9..40));
             let lines = keys.iter().zip(kib).map(|(key, kib)| format!("{key}:  {kib} kB\n"));
             let is_whole = rng.bool();
-            let walk = Walk::parse(&String::from_iter(lines.skip(usize::from(!is_whole))));
+            let walk = PageWalk::parse(&String::from_iter(lines.skip(usize::from(!is_whole))));
             let fits = kib.iter().all(|&it| it < 1 << 54);
             assert_eq!(walk.is_some(), is_whole && fits);
             if let Some(walk) = walk {

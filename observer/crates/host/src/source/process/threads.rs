@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use observer_model::ThreadCpu;
 
-use crate::source::counter::Counter;
-use crate::source::lane::Poll;
-use crate::source::pace::Timer;
-use crate::source::task::Stat;
-use crate::source::{task, text};
+use crate::source::counter::RebasedCounter;
+use crate::source::pace::IntervalTimer;
+use crate::source::polling::Poll;
+use crate::source::task::TaskStat;
+use crate::{clock, text};
 
 /// Enough to tell one busy thread from a busy pool.
 const BUSIEST: usize = 4;
@@ -22,25 +22,31 @@ const ROUNDING_TICKS: u64 = 2;
 /// Threads that seem idle are read this often, in case rounding hid their work.
 const FULL_SCAN_PERIOD: Duration = Duration::from_secs(10);
 
-pub(super) struct Threads {
-    by_tid: BTreeMap<u32, Thread>,
-    /// For the next threads found. Only those alive at an attach have a past to leave out.
-    start: Option<Counter>,
-    full_scan: Timer,
+pub(super) struct ThreadTimes {
+    by_tid: BTreeMap<u32, ThreadTime>,
+    /// How the counters of newly found threads start. Only threads that were alive at an attach
+    /// have a past to leave out.
+    start: Option<RebasedCounter>,
+    full_scan: IntervalTimer,
     /// Time on a run queue, of threads that have ended too. `None` where the kernel does not say.
     pub queued_ns: Option<u64>,
 }
 
-struct Thread {
-    cpu_ns: Counter,
-    queued_ns: Counter,
+struct ThreadTime {
+    cpu_ns: RebasedCounter,
+    queued_ns: RebasedCounter,
     recent_ns: u64,
 }
 
-impl Threads {
+impl ThreadTimes {
     pub fn new(born_in_session: bool) -> Self {
-        let start = born_in_session.then_some(Counter::FROM_ZERO);
-        Self { by_tid: BTreeMap::new(), start, full_scan: Timer::default(), queued_ns: None }
+        let start = born_in_session.then_some(RebasedCounter::FROM_ZERO);
+        Self {
+            by_tid: BTreeMap::new(),
+            start,
+            full_scan: IntervalTimer::default(),
+            queued_ns: None,
+        }
     }
 
     /// `process_ns` is what the whole process used since the last call. Most threads of a GPU job
@@ -50,7 +56,7 @@ impl Threads {
             return Vec::new();
         }
         let tasks = directory.join("task");
-        let mut explained_ns = ROUNDING_TICKS * task::tick_ns();
+        let mut explained_ns = ROUNDING_TICKS * clock::tick_ns();
         for (&tid, thread) in self.by_tid.iter_mut().filter(|(_, thread)| thread.recent_ns > 0) {
             self.queued_ns = text::sum([self.queued_ns, thread.read(&tasks, tid)]);
             explained_ns = explained_ns.saturating_add(thread.recent_ns);
@@ -61,20 +67,20 @@ impl Threads {
 
         let mut busy: Vec<_> = self.by_tid.iter().filter(|(_, t)| t.recent_ns > 0).collect();
         busy.sort_by_key(|(_, thread)| Reverse(thread.recent_ns));
-        let describe = |(&tid, thread): (&u32, &Thread)| {
+        let describe = |(&tid, thread): (&u32, &ThreadTime)| {
             let name = text::read(tasks.join(format!("{tid}/comm")));
-            let name = text::printable(name.strip_suffix('\n').unwrap_or(&name));
+            let name = text::replace_controls(name.strip_suffix('\n').unwrap_or(&name));
             ThreadCpu { tid, name, cpu_ns: thread.cpu_ns.total() }
         };
         busy.into_iter().take(BUSIEST).map(describe).collect()
     }
 
     fn read_the_rest(&mut self, tasks: &Path) {
-        let start = self.start.replace(Counter::FROM_ZERO).unwrap_or_default();
+        let start = self.start.replace(RebasedCounter::FROM_ZERO).unwrap_or_default();
         let alive = text::numbered(tasks, "");
         self.by_tid.retain(|tid, _| alive.binary_search(tid).is_ok());
         for tid in alive {
-            let thread = self.by_tid.entry(tid).or_insert(Thread {
+            let thread = self.by_tid.entry(tid).or_insert(ThreadTime {
                 cpu_ns: start,
                 queued_ns: start,
                 recent_ns: 0,
@@ -86,15 +92,15 @@ impl Threads {
     }
 }
 
-impl Thread {
-    /// Gives its time on a run queue since the last call.
+impl ThreadTime {
+    /// Returns its time on a run queue since the last call.
     fn read(&mut self, tasks: &Path, tid: u32) -> Option<u64> {
         let directory = tasks.join(tid.to_string());
         // `schedstat` is finer and cheaper, but a kernel can lack it or leave it at 0.
         let schedstat = text::read(directory.join("schedstat"));
         let mut figures = text::numbers(&schedstat);
         let exact = figures.next().filter(|&ns| ns > 0);
-        let rounded = || Stat::read(&directory).map(|stat| stat.user_ns + stat.system_ns);
+        let rounded = || TaskStat::read(&directory).map(|stat| stat.user_ns + stat.system_ns);
         let reading = exact.or_else(rounded);
         self.recent_ns = reading.map_or(0, |ns| self.cpu_ns.step(ns));
         exact.and(figures.next()).map(|ns| self.queued_ns.step(ns))

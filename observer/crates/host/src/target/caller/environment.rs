@@ -45,7 +45,7 @@ fn with_added_folders(callers: &OsStr, ours: &OsStr) -> OsString {
     env::join_paths(added.chain(env::split_paths(callers))).unwrap_or_else(|_| callers.into())
 }
 
-/// Of two with one name the first counts, as for `getenv`.
+/// Of two variables with one name, the first counts, as for `getenv`.
 fn parse(list: &[u8]) -> Environment {
     let mut environment = Environment::new();
     for (name, value) in entries(list).filter_map(split) {

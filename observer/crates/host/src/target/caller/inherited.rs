@@ -5,9 +5,8 @@ use std::{mem, ptr};
 
 use procfs::process::{LimitValue, Process};
 use rustix::fs::Mode;
-use rustix::process::{
-    Resource, Rlimit, {self},
-};
+use rustix::process;
+use rustix::process::{Resource, Rlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 /// What sudo adds to the umask.
@@ -16,20 +15,20 @@ const SUDOS_UMASK: u32 = 0o022;
 const SUDOS_STACK_BYTES: u64 = 8 << 20;
 const SIGNALS: std::ops::RangeInclusive<i32> = 1..=64;
 
-static AT_START: OnceLock<Inherited> = OnceLock::new();
+static AT_START: OnceLock<InheritedSettings> = OnceLock::new();
 
 /// Runs before `main`, by which time Rust's runtime has set SIGPIPE to be ignored.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static RECORD: extern "C" fn() = {
     extern "C" fn record() {
-        Inherited::at_start();
+        InheritedSettings::at_start();
     }
     record
 };
 
 #[derive(Clone, Copy)]
-pub(super) struct Inherited {
+pub(super) struct InheritedSettings {
     ignored: libc::sigset_t,
     blocked: libc::sigset_t,
     niceness: Option<i32>,
@@ -39,7 +38,7 @@ pub(super) struct Inherited {
     umask: Mode,
 }
 
-impl Inherited {
+impl InheritedSettings {
     pub fn at_start() -> Self {
         *AT_START.get_or_init(Self::now)
     }

@@ -14,7 +14,7 @@ use std::{env, io};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 
 use self::environment::Environment;
-use self::inherited::Inherited;
+use self::inherited::InheritedSettings;
 use self::sudo::Sudo;
 use super::{Credentials, User};
 
@@ -24,17 +24,25 @@ const DEFAULT_PATH: &str = "/bin:/usr/bin";
 pub struct Caller {
     /// Set under sudo, unless root called it.
     pub user: Option<User>,
-    /// Of our parent, if that is sudo.
+    /// The pid of our parent, if that is sudo.
     pub sudo_pid: Option<u32>,
     /// Whether sudo took variables away that cannot be had back.
     pub has_lost_variables: bool,
-    /// It is for commands, and for the key to their server. Under sudo, it was chosen by someone with fewer rights than ours.
+    /// The environment for commands, and for the API key of their server. Under sudo, it was chosen
+    /// by someone with fewer rights than ours.
     environment: Environment,
-    inherited: Inherited,
+    inherited: InheritedSettings,
+}
+
+impl User {
+    /// The user who called `sudo` to start us, unless that was root.
+    pub fn behind_sudo() -> Option<Self> {
+        Caller::get().user.clone()
+    }
 }
 
 impl Caller {
-    /// It is found out once, at the first call.
+    /// The caller, which is worked out at the first call.
     pub fn get() -> &'static Self {
         static CALLER: LazyLock<Caller> = LazyLock::new(Caller::find);
         &CALLER
@@ -42,7 +50,7 @@ impl Caller {
 
     fn find() -> Self {
         let mut environment = Environment::from_iter(env::vars_os());
-        let mut inherited = Inherited::at_start();
+        let mut inherited = InheritedSettings::at_start();
         let Some((uid, gid)) = sudo::caller_ids() else {
             let (user, sudo_pid, has_lost_variables) = Default::default();
             return Self { user, sudo_pid, has_lost_variables, environment, inherited };
@@ -52,7 +60,9 @@ impl Caller {
         match &sudo {
             Some(sudo) => {
                 environment = environment::restore(sudo, environment, is_direct);
-                sudo.parent.iter().for_each(|it| inherited.undo_sudo(it));
+                if let Some(parent) = &sudo.parent {
+                    inherited.undo_sudo(parent);
+                }
             }
             None => environment.extend(user.iter().flat_map(|it| it.variables.clone())),
         }
@@ -84,7 +94,7 @@ impl Caller {
     pub(super) fn adopt(&'static self, command: &mut Command) {
         command.env_clear().envs(&self.environment);
         let become_caller = || {
-            super::access::withhold()?;
+            super::access::drop_observer_capabilities()?;
             self.user.as_ref().map_or(Ok(()), User::assume)?;
             self.inherited.apply();
             Ok(())

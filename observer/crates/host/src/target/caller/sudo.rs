@@ -8,7 +8,7 @@ use std::path::Path;
 use observer_model::Pid;
 use procfs::process::Process;
 
-use crate::target::{View, parent_of};
+use crate::target::{ProcView, parent_of};
 
 /// The most that the kernel allows for arguments and environment together.
 const MAX_BYTES: u64 = 6 << 20;
@@ -54,7 +54,7 @@ impl Sudo {
         if sudo.auxv().ok()?.get(&libc::AT_UID) != Some(&uid.into()) {
             return None;
         }
-        let read = |name| View::main_thread(Pid(sudo.pid as u32)).read(name, MAX_BYTES).ok();
+        let read = |name| ProcView::main_thread(Pid(sudo.pid as u32)).read(name, MAX_BYTES).ok();
         let mut words = Vec::from_iter(entries(&read("cmdline")?).map(OsStr::to_owned));
         let ours = Vec::from_iter(env::args_os().skip(1).filter(|it| !it.is_empty()));
         if words.ends_with(&ours) {

@@ -1,4 +1,4 @@
-//! Keeps a sampler on each thread of the job, and adds the Python frames to what they take.
+//! Keeps a sampler on each thread of the job, and adds the Python frames to each sample.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -9,76 +9,77 @@ use std::sync::mpsc::{Receiver, Sender, TryRecvError};
 use std::time::{Duration, Instant};
 
 use observer_model::{Body, Health, HealthState, PROFILER, Pid, Record};
-use rustix::event::epoll::{
-    CreateFlags, EventData, EventFlags, {self},
-};
+use rustix::event::epoll;
+use rustix::event::epoll::{CreateFlags, EventData, EventFlags};
 
-use super::{PERIOD_NS, STACK_BYTES, Taken};
+use super::{PERIOD_NS, STACK_BYTES, ThreadSample};
 use crate::Clock;
-use crate::python::{Interpreter, Stacks};
+use crate::python::{Interpreter, PythonStacks};
 use crate::queue::QueueSender;
-use crate::target::{Mappings, View};
-use crate::threads::Status;
-use crate::threads::sampler::Sampler;
+use crate::target::{Mappings, ProcView};
+use crate::threads::sampler::StackSampler;
+use crate::threads::status::ThreadStatus;
 
 /// Each takes 132 KiB of the kernel's memory. Past this, threads that run replace those that idle.
 const MAX_THREADS: usize = 512;
-/// How soon a new thread is found, unless looking takes more than one part in twenty of the time.
+/// How often new threads are looked for, unless that would take more than one part in twenty of the
+/// time.
 const SCAN: (Duration, u32) = (Duration::from_millis(25), 20);
-/// For what costs more: renamed threads, the rate, and threads that have no sampler.
+/// The period of the costlier checks: renamed threads, the sample rate, and threads that have no
+/// sampler.
 const REVIEW: Duration = Duration::from_secs(1);
 /// Samples a second, over all threads. Above it the period doubles, and well below it halves again.
 const MAX_RATE: u64 = 1000;
 
-pub(super) struct Gatherer {
+pub(super) struct SampleCollector {
     clock: Clock,
     epoll: OwnedFd,
-    taken: QueueSender<Taken>,
+    taken: QueueSender<ThreadSample>,
     records: Sender<Record>,
 }
 
-struct Followed {
+struct SampledThread {
     pid: Pid,
     inner_tid: u64,
     /// Read at a sample, since a thread is mostly named just after it starts.
     name: Option<Arc<str>>,
-    sampler: Sampler,
+    sampler: StackSampler,
     sampled: Instant,
 }
 
 /// A process's interpreter, which can come and go with an exec or a library.
-struct Python {
-    stacks: Option<Stacks>,
+struct InterpreterSlot {
+    stacks: Option<PythonStacks>,
     found: Instant,
     sought: Option<Instant>,
 }
 
 #[derive(Default)]
-struct State {
-    processes: BTreeMap<Pid, Python>,
-    threads: BTreeMap<u32, Followed>,
+struct CollectorState {
+    processes: BTreeMap<Pid, InterpreterSlot>,
+    threads: BTreeMap<u32, SampledThread>,
     /// How often the period has been doubled.
     slowed: u32,
     samples: u64,
-    has_complained: bool,
+    has_reported_degraded: bool,
 }
 
-impl Gatherer {
+impl SampleCollector {
     pub fn new(
         clock: Clock,
-        taken: QueueSender<Taken>,
+        taken: QueueSender<ThreadSample>,
         records: Sender<Record>,
     ) -> io::Result<Self> {
         Ok(Self { clock, epoll: epoll::create(CreateFlags::CLOEXEC)?, taken, records })
     }
 
     pub fn run(self, wanted: &Receiver<Vec<Pid>>) {
-        let mut state = State::default();
+        let mut state = CollectorState::default();
         let (mut scan_at, mut reviewed) = (Instant::now(), Instant::now());
         let mut events = [const { MaybeUninit::uninit() }; 64];
         loop {
             match wanted.try_recv() {
-                Ok(pids) => state.aim(&pids),
+                Ok(pids) => state.set_targets(&pids),
                 Err(TryRecvError::Empty) => {}
                 Err(TryRecvError::Disconnected) => return,
             }
@@ -106,14 +107,14 @@ impl Gatherer {
         }
     }
 
-    fn scan(&self, state: &mut State, is_review: bool) {
+    fn scan(&self, state: &mut CollectorState, is_review: bool) {
         for pid in state.processes.keys().copied().collect::<Vec<_>>() {
-            for view in View::threads(pid) {
+            for view in ProcView::threads(pid) {
                 let is_full = state.threads.len() >= MAX_THREADS;
                 if state.threads.contains_key(&view.tid) || is_full && !is_review {
                     continue;
                 }
-                let Some(status) = Status::of(view) else { continue };
+                let Some(status) = ThreadStatus::of(view) else { continue };
                 let is_running = status.state.as_deref() == Some("running");
                 let problem = match is_full {
                     true if !is_running => continue,
@@ -123,23 +124,30 @@ impl Gatherer {
                         _ => continue,
                     },
                 };
-                if !std::mem::replace(&mut state.has_complained, true) {
-                    self.complain(&problem);
+                if !std::mem::replace(&mut state.has_reported_degraded, true) {
+                    self.report_degraded(&problem);
                 }
             }
         }
     }
 
-    fn follow(&self, state: &mut State, pid: Pid, view: View, status: Status) -> io::Result<()> {
-        let sampler = Sampler::open(view.tid, PERIOD_NS << state.slowed, STACK_BYTES)?;
+    fn follow(
+        &self,
+        state: &mut CollectorState,
+        pid: Pid,
+        view: ProcView,
+        status: ThreadStatus,
+    ) -> io::Result<()> {
+        let sampler = StackSampler::open(view.tid, PERIOD_NS << state.slowed, STACK_BYTES)?;
         epoll::add(&self.epoll, &sampler, EventData::new_u64(view.tid.into()), EventFlags::IN)?;
         let inner_tid = status.inner_tid;
-        let followed = Followed { pid, inner_tid, name: None, sampler, sampled: Instant::now() };
+        let followed =
+            SampledThread { pid, inner_tid, name: None, sampler, sampled: Instant::now() };
         state.threads.insert(view.tid, followed);
         Ok(())
     }
 
-    fn complain(&self, problem: &str) {
+    fn report_degraded(&self, problem: &str) {
         let detail = Some(format!("some threads are not sampled: {problem}"));
         let health = Health { source: PROFILER.into(), state: HealthState::Degraded, detail };
         // The session may have ended.
@@ -148,28 +156,30 @@ impl Gatherer {
             .send(Record { timestamp_ns: self.clock.now_ns(), body: Body::Health(health) });
     }
 
-    fn take(&self, state: &mut State, tid: u32) {
+    fn take(&self, state: &mut CollectorState, tid: u32) {
         let Some(thread) = state.threads.get_mut(&tid) else { return };
-        let stacks = state.processes.get_mut(&thread.pid).and_then(|it| it.stacks(View { tid }));
+        let stacks =
+            state.processes.get_mut(&thread.pid).and_then(|it| it.stacks(ProcView { tid }));
         let python = stacks.map(|it| it.of(thread.inner_tid)).unwrap_or_default();
         thread.sampled = Instant::now();
-        let read = || Status::of(View { tid }).and_then(|it| it.name).unwrap_or_default().into();
+        let read =
+            || ThreadStatus::of(ProcView { tid }).and_then(|it| it.name).unwrap_or_default().into();
         let name = thread.name.get_or_insert_with(read).clone();
         while let Some(sample) = thread.sampler.take() {
             state.samples += 1;
             let (pid, lost, python) = (thread.pid, thread.sampler.lost, python.clone());
-            let taken = Taken { pid, tid, thread: name.clone(), sample, python, lost };
+            let taken = ThreadSample { pid, tid, thread: name.clone(), sample, python, lost };
             thread.sampler.lost = if self.taken.push(taken) { 0 } else { lost + 1 };
         }
     }
 }
 
-impl State {
-    fn aim(&mut self, pids: &[Pid]) {
+impl CollectorState {
+    fn set_targets(&mut self, pids: &[Pid]) {
         self.processes.retain(|pid, _| pids.binary_search(pid).is_ok());
         self.threads.retain(|_, it| self.processes.contains_key(&it.pid));
         for &pid in pids {
-            let new = || Python { stacks: None, found: Instant::now(), sought: None };
+            let new = || InterpreterSlot { stacks: None, found: Instant::now(), sought: None };
             self.processes.entry(pid).or_insert_with(new);
         }
     }
@@ -198,9 +208,9 @@ impl State {
     }
 }
 
-impl Python {
+impl InterpreterSlot {
     /// Looks for the interpreter ever more rarely while there is none.
-    fn stacks(&mut self, view: View) -> Option<&mut Stacks> {
+    fn stacks(&mut self, view: ProcView) -> Option<&mut PythonStacks> {
         if self.stacks.take_if(|it| !it.is_current()).is_some() {
             (self.found, self.sought) = (Instant::now(), None);
         }
@@ -208,7 +218,7 @@ impl Python {
         if self.stacks.is_none() && self.sought.is_none_or(is_due) {
             let mappings = Mappings::read(view).ok();
             let interpreter = mappings.and_then(|it| Interpreter::find(view, &it)?.ok());
-            self.stacks = interpreter.and_then(|it| Stacks::new(it, view));
+            self.stacks = interpreter.and_then(|it| PythonStacks::new(it, view));
             self.sought = Some(Instant::now());
         }
         self.stacks.as_mut()

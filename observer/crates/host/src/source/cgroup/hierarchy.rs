@@ -6,23 +6,23 @@ use super::files::Controller;
 
 /// One controller's directory for one cgroup.
 #[derive(Clone)]
-pub(super) struct Place {
+pub(super) struct CgroupDirectory {
     pub controller: Controller,
     pub path: String,
     pub directory: PathBuf,
     pub is_ancestor: bool,
 }
 
-pub(super) struct Mounts(Vec<Mount>);
+pub(super) struct Hierarchies(Vec<ControllerMount>);
 
-struct Mount {
+struct ControllerMount {
     controller: Controller,
     /// The cgroup that is mounted. In a container, that is often the container's own.
     top: PathBuf,
     directory: PathBuf,
 }
 
-impl Mounts {
+impl Hierarchies {
     /// `None` when no controller that we read is mounted.
     pub fn find(root: &Path) -> Option<Self> {
         let mut mounts = Vec::new();
@@ -30,7 +30,7 @@ impl Mounts {
             let Some(names) = mount.cgroup_controllers() else { continue };
             let controllers = Controller::named(&names);
             let directory = root.join(mount.point.strip_prefix("/").unwrap_or(&mount.point));
-            mounts.extend(controllers.into_iter().map(|controller| Mount {
+            mounts.extend(controllers.into_iter().map(|controller| ControllerMount {
                 controller,
                 top: mount.root.clone(),
                 directory: directory.clone(),
@@ -39,8 +39,8 @@ impl Mounts {
         (!mounts.is_empty()).then_some(Self(mounts))
     }
 
-    /// The places for a process whose `/proc/PID/cgroup` is `list`.
-    pub fn locate(&self, list: &str) -> Vec<Place> {
+    /// The cgroup directories of a process whose `/proc/PID/cgroup` is `list`.
+    pub fn locate(&self, list: &str) -> Vec<CgroupDirectory> {
         let mut places = Vec::new();
         for line in list.lines() {
             let [_, names, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { continue };
@@ -53,7 +53,12 @@ impl Mounts {
 
     /// Slurm and Kubernetes set limits above the cgroup that a process is in, so each ancestor
     /// with a tighter limit than those below it is added too.
-    fn add_with_ancestors(&self, controller: Controller, own: &Path, places: &mut Vec<Place>) {
+    fn add_with_ancestors(
+        &self,
+        controller: Controller,
+        own: &Path,
+        places: &mut Vec<CgroupDirectory>,
+    ) {
         let mut tightest = [u64::MAX; 3];
         for path in own.ancestors() {
             let Some(directory) = self.directory(controller, path) else { return };
@@ -68,7 +73,7 @@ impl Mounts {
             }
             if path == own || tightest != below {
                 let (is_ancestor, path) = (path != own, path.to_string_lossy().into());
-                places.push(Place { controller, path, directory, is_ancestor });
+                places.push(CgroupDirectory { controller, path, directory, is_ancestor });
             }
         }
     }

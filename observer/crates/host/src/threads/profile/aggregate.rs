@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use observer_model::{Body, Frame, Pid, Profile, Record, SampledStack};
 
-use super::Taken;
+use super::ThreadSample;
 use crate::Clock;
 use crate::queue::QueueReceiver;
-use crate::target::{Mappings, View};
-use crate::threads::unwind::{Detail, Unwinder, Unwound};
+use crate::target::{Mappings, ProcView};
+use crate::threads::unwind::{FrameDetail, Unwinder, UnwoundStack};
 
-/// Between records: a tenth of the time so far, within these bounds.
+/// The time between records is a tenth of the time so far, within these bounds.
 const PERIOD: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(10));
 /// Samples that wait for their names.
 const MAX_PENDING: usize = 1024;
@@ -21,8 +21,8 @@ const REFRESH: (Duration, Duration) = (Duration::from_millis(50), Duration::from
 /// Of text in a record's frames, which escapes can make six times as long in the journal.
 const MAX_FRAME_BYTES: usize = 96 << 10;
 
-pub(super) fn run(clock: Clock, samples: &QueueReceiver<Taken>, records: &Sender<Record>) {
-    let (began, mut unwinder) = (Instant::now(), Unwinder::new(Detail::Functions));
+pub(super) fn run(clock: Clock, samples: &QueueReceiver<ThreadSample>, records: &Sender<Record>) {
+    let (began, mut unwinder) = (Instant::now(), Unwinder::new(FrameDetail::Functions));
     let mut spaces = BTreeMap::new();
     let mut is_open = true;
     while is_open {
@@ -58,9 +58,9 @@ pub(super) fn run(clock: Clock, samples: &QueueReceiver<Taken>, records: &Sender
 fn unwind(
     unwinder: &mut Unwinder,
     spaces: &mut BTreeMap<Pid, (Instant, Mappings)>,
-    Taken { pid, sample, .. }: &mut Taken,
-) -> Unwound {
-    let view = View::live(*pid).unwrap_or(View::main_thread(*pid));
+    ThreadSample { pid, sample, .. }: &mut ThreadSample,
+) -> UnwoundStack {
+    let view = ProcView::live(*pid).unwrap_or(ProcView::main_thread(*pid));
     let is_stale = |(read, mappings): &(Instant, Mappings)| {
         let is_known = mappings.at(sample.top.return_address).is_some();
         read.elapsed() >= if is_known { REFRESH.1 } else { REFRESH.0 }
@@ -75,11 +75,11 @@ fn unwind(
     unwound.unwrap_or_default()
 }
 
-/// As many records as their frames need.
+/// Counts equal samples into as many records as their frames need.
 fn count(
     pid: Pid,
     start_ns: u64,
-    samples: impl Iterator<Item = (Taken, Vec<Frame>)>,
+    samples: impl Iterator<Item = (ThreadSample, Vec<Frame>)>,
 ) -> Vec<Profile> {
     let mut profiles: Vec<Profile> = Vec::new();
     let (mut frames, mut stacks, mut bytes) = (HashMap::new(), HashMap::new(), usize::MAX);

@@ -11,7 +11,7 @@ use observer_model::{Body, HealthState, Pid};
 
 use crate::Clock;
 use crate::source::Sources;
-use crate::source::fixture::AMPLE;
+use crate::source::fixture::TEST_TIMEOUT;
 
 /// Set in the process that runs one test's body.
 const INSIDE: &str = "STORMLOG_TEST_NVML_RIG";
@@ -19,6 +19,9 @@ const INSIDE: &str = "STORMLOG_TEST_NVML_RIG";
 static SIMULATOR: LazyLock<PathBuf> = LazyLock::new(|| {
     env::var_os("STORMLOG_TEST_SIM").map(PathBuf::from).unwrap_or_else(|| {
         let out = env::current_exe().unwrap().with_file_name("sim");
+        // Tests in other processes may be building it too.
+        let lock = fs::File::create(out.with_extension("lock")).unwrap();
+        lock.lock().unwrap();
         let mut make = Command::new("make");
         make.args([
             "--silent",
@@ -36,7 +39,9 @@ macro_rules! simulated {
     ($folder:literal, fn $name:ident() $body:block) => {
         #[test]
         fn $name() {
-            super::rig::run(concat!(module_path!(), "::", stringify!($name)), $folder, || $body);
+            super::fixture::run(concat!(module_path!(), "::", stringify!($name)), $folder, || {
+                $body
+            });
         }
     };
 }
@@ -64,23 +69,23 @@ pub(super) fn run(test: &str, folder: &str, body: impl FnOnce()) {
 }
 
 /// Replaces `nvml.conf`.
-pub(super) fn steer(lines: &str) {
+pub(super) fn set_nvml_conf(lines: &str) {
     let machine = env::var_os("SIMGPU_DIR").unwrap();
     let draft = Path::new(&machine).join("draft");
     fs::write(&draft, lines).unwrap();
     fs::rename(&draft, draft.with_file_name("nvml.conf")).unwrap();
 }
 
-pub(super) struct Rig {
+pub(super) struct SimulatedSources {
     sources: Sources,
     jobs: Vec<Child>,
     /// Everything so far.
     pub seen: Vec<Body>,
 }
 
-impl Rig {
+impl SimulatedSources {
     pub fn start(conf: &str) -> Self {
-        steer(conf);
+        set_nvml_conf(conf);
         let sources = Sources::start(Clock::start(), Duration::from_millis(100));
         Self { sources, jobs: Vec::new(), seen: Vec::new() }
     }
@@ -114,7 +119,11 @@ impl Rig {
             if let Some(found) = pick(&self.seen[first..]) {
                 return found;
             }
-            assert!(began.elapsed() < AMPLE, "not among {:#?}", self.seen.last_chunk::<20>());
+            assert!(
+                began.elapsed() < TEST_TIMEOUT,
+                "not among {:#?}",
+                self.seen.last_chunk::<20>()
+            );
             thread::sleep(Duration::from_millis(20));
         }
     }
@@ -132,7 +141,7 @@ impl Rig {
     }
 }
 
-impl Drop for Rig {
+impl Drop for SimulatedSources {
     fn drop(&mut self) {
         self.end_jobs();
     }

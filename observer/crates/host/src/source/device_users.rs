@@ -6,19 +6,20 @@ use std::sync::Arc;
 
 use observer_model::{Body, DeviceProcess, Pid};
 
-use super::lane::Poll;
-use super::pace::{Changes, DETAIL_REPEAT};
-use super::watch::Watched;
-use super::{task, text};
+use super::pace::{ChangeFilter, DETAIL_REPEAT};
+use super::polling::Poll;
+use super::task;
+use super::watch::WatchedProcess;
+use crate::text;
 
 /// What one process, or all those outside the session, use of one device.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Share {
+pub(super) struct DeviceShare {
     pub used_bytes: Option<u64>,
     pub utilization_percent: Option<u32>,
 }
 
-impl Share {
+impl DeviceShare {
     pub fn add(&mut self, other: Self) {
         self.used_bytes = text::sum([self.used_bytes, other.used_bytes]);
         let percents = [self.utilization_percent, other.utilization_percent].into_iter().flatten();
@@ -27,16 +28,17 @@ impl Share {
 }
 
 /// By process. Those outside the session are summed under `None`.
-pub(super) type Shares = BTreeMap<Option<Pid>, Share>;
+pub(super) type DeviceShares = BTreeMap<Option<Pid>, DeviceShare>;
 
-/// Who was on one device when last seen.
+/// The processes that were on one device at the last poll.
 #[derive(Default)]
-pub(super) struct Occupants(BTreeMap<Option<Pid>, Changes<Share>>);
+pub(super) struct DeviceUsers(BTreeMap<Option<Pid>, ChangeFilter<DeviceShare>>);
 
-impl Occupants {
-    /// Emits what is news in `shares`. If they are the whole list, those no longer in it have left.
-    pub fn report(&mut self, poll: &Poll, index: u32, shares: Shares, is_whole: bool) {
-        let emit = |pid, Share { used_bytes, utilization_percent }| {
+impl DeviceUsers {
+    /// Emits the shares that have changed. If `shares` is the whole list, the processes that are no
+    /// longer in it have left.
+    pub fn report(&mut self, poll: &Poll, index: u32, shares: DeviceShares, is_whole: bool) {
+        let emit = |pid, DeviceShare { used_bytes, utilization_percent }| {
             let record = DeviceProcess { index, pid, used_bytes, utilization_percent };
             poll.hub.emit(Body::DeviceProcess(record));
         };
@@ -46,7 +48,7 @@ impl Occupants {
             }
         }
         for (pid, _) in self.0.extract_if(.., |pid, _| is_whole && !shares.contains_key(pid)) {
-            emit(pid, Share { used_bytes: Some(0), utilization_percent: None });
+            emit(pid, DeviceShare { used_bytes: Some(0), utilization_percent: None });
         }
     }
 }
@@ -55,10 +57,10 @@ impl Occupants {
 ///
 /// A driver gives the pid in the host's namespace or in the process's own, and does not say which.
 /// The second counts only if it fits one process that is not already listed by the first, and no
-/// stranger with that pid has a file under `device_path` open.
+/// unwatched process with that pid has a file under `device_path` open.
 pub(super) fn identify(
     proc: &Path,
-    watched: &[Arc<Watched>],
+    watched: &[Arc<WatchedProcess>],
     listed: impl IntoIterator<Item = u32>,
     device_path: &str,
 ) -> BTreeMap<u32, Pid> {
@@ -75,10 +77,10 @@ pub(super) fn identify(
         let mut fits = unlisted
             .iter()
             .filter(|process| process.pid.0 == number || inner_pid(proc, process) == Some(number));
-        let is_a_strangers =
+        let is_unwatched_user =
             || !task::descriptors(&proc.join(number.to_string()), device_path).is_empty();
         if let (Some(process), None) = (fits.next(), fits.next())
-            && (process.pid.0 == number || !is_a_strangers())
+            && (process.pid.0 == number || !is_unwatched_user())
         {
             known.insert(number, process.pid);
         }
@@ -86,7 +88,7 @@ pub(super) fn identify(
     known
 }
 
-fn inner_pid(proc: &Path, process: &Watched) -> Option<u32> {
+fn inner_pid(proc: &Path, process: &WatchedProcess) -> Option<u32> {
     if let Some(&pid) = process.inner_pid.get() {
         return Some(pid);
     }
@@ -98,21 +100,21 @@ fn inner_pid(proc: &Path, process: &Watched) -> Option<u32> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::fixture::{Bench, only};
+    use super::super::fixture::{FakeMachine, only};
     use super::*;
 
     /// Processes 500 and 600 are both pid 1 in their containers, and 700 is pid 7 in its.
-    fn containers() -> Bench {
-        let bench = Bench::new();
+    fn containers() -> FakeMachine {
+        let machine = FakeMachine::new();
         for (pid, inner) in [(500, 1), (600, 1), (700, 7)] {
-            bench.add_process(pid);
-            bench.write(&format!("proc/{pid}/status"), format!("NStgid:\t{pid}\t{inner}\n"));
+            machine.add_process(pid);
+            machine.write(&format!("proc/{pid}/status"), format!("NStgid:\t{pid}\t{inner}\n"));
         }
-        bench
+        machine
     }
 
-    fn identified(bench: &Bench, listed: &[u32]) -> Vec<(u32, u32)> {
-        let (proc, watched) = (bench.root().join("proc"), bench.hub.watched.snapshot());
+    fn identified(machine: &FakeMachine, listed: &[u32]) -> Vec<(u32, u32)> {
+        let (proc, watched) = (machine.root().join("proc"), machine.hub.watched.snapshot());
         let known = identify(&proc, &watched, listed.iter().copied(), "/dev/nvidia");
         known.into_iter().map(|(number, pid)| (number, pid.0)).collect()
     }
@@ -125,32 +127,32 @@ mod tests {
 
     #[test]
     fn an_inner_pid_that_could_be_anothers_is_not_matched() {
-        let bench = containers();
-        assert_eq!(identified(&bench, &[1]), []);
-        assert_eq!(identified(&bench, &[7, 700]), [(700, 700)]);
-        bench.link("proc/7/fd/3", "/dev/nvidiactl");
-        assert_eq!(identified(&bench, &[7]), []);
+        let machine = containers();
+        assert_eq!(identified(&machine, &[1]), []);
+        assert_eq!(identified(&machine, &[7, 700]), [(700, 700)]);
+        machine.link("proc/7/fd/3", "/dev/nvidiactl");
+        assert_eq!(identified(&machine, &[7]), []);
     }
 
     #[test]
     fn a_host_pid_that_procfs_cannot_show_is_matched_once_given() {
-        let bench = containers();
-        bench.hub.watched.set_host_pid(Pid(500), 90_000);
-        assert_eq!(identified(&bench, &[90_000]), [(90_000, 500)]);
-        assert_eq!(identified(&bench, &[500]), [(500, 500)]);
+        let machine = containers();
+        machine.hub.watched.set_host_pid(Pid(500), 90_000);
+        assert_eq!(identified(&machine, &[90_000]), [(90_000, 500)]);
+        assert_eq!(identified(&machine, &[500]), [(500, 500)]);
     }
 
     #[test]
     fn leaving_is_told_once_and_only_from_a_whole_list() {
-        let (mut bench, mut occupants) = (Bench::new(), Occupants::default());
-        let mut report = |shares: Shares, is_whole| -> Vec<_> {
-            occupants.report(&bench.next_second(), 0, shares, is_whole);
-            only!(DeviceProcess, bench.take()).iter().map(|record| record.used_bytes).collect()
+        let (mut machine, mut device_users) = (FakeMachine::new(), DeviceUsers::default());
+        let mut report = |shares: DeviceShares, is_whole| -> Vec<_> {
+            device_users.report(&machine.next_second(), 0, shares, is_whole);
+            only!(DeviceProcess, machine.take()).iter().map(|record| record.used_bytes).collect()
         };
-        assert_eq!(report([(Some(Pid(9)), Share::default())].into(), true), [None]);
-        assert_eq!(report([(Some(Pid(9)), Share::default())].into(), true), [], "no news");
-        assert_eq!(report(Shares::new(), false), []);
-        assert_eq!(report(Shares::new(), true), [Some(0)]);
-        assert_eq!(report(Shares::new(), true), []);
+        assert_eq!(report([(Some(Pid(9)), DeviceShare::default())].into(), true), [None]);
+        assert_eq!(report([(Some(Pid(9)), DeviceShare::default())].into(), true), [], "no change");
+        assert_eq!(report(DeviceShares::new(), false), []);
+        assert_eq!(report(DeviceShares::new(), true), [Some(0)]);
+        assert_eq!(report(DeviceShares::new(), true), []);
     }
 }
