@@ -1,7 +1,7 @@
 //! What the user chooses about probing.
 
 /// The layer at which CUDA is probed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ApiChoice {
     /// The driver, or the runtime in a process that has no driver.
     #[default]
