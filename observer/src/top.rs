@@ -11,7 +11,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use observer_analysis::{Fold, Picture, Window};
-use observer_capture::session::Signals;
+use observer_capture::Signals;
 use observer_journal::{ReadProgress, SessionEntry, SessionStatus};
 use observer_model::EndReason;
 use observer_report::top::{Screen, ScreenAction};

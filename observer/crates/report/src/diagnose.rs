@@ -8,7 +8,6 @@ use observer_model::{Body, Pid, Record};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-pub use self::AllocatorTimeline as Timeline;
 use super::{report, text}; // TEMPORARY
 
 /// Stormlog's own threshold for its `high_utilization` flag.

@@ -31,7 +31,9 @@ pub(crate) struct HeartbeatThread(Sender<Weak<dyn HeartbeatSource>>);
 impl HeartbeatThread {
     pub fn start() -> io::Result<Self> {
         let (sender, added) = mpsc::channel();
-        std::thread::Builder::new().name("store-beat".into()).spawn(move || Self::run(&added))?;
+        std::thread::Builder::new()
+            .name("store-heartbeat".into())
+            .spawn(move || Self::run(&added))?;
         Ok(Self(sender))
     }
 

@@ -27,10 +27,10 @@ mod session_folder;
 mod stats;
 mod stormlog;
 mod syncer;
-mod temporary; // TEMPORARY
 mod writable;
 mod writer;
 
+pub use self::archive::ArchiveUsage as Usage; // TEMPORARY
 pub use self::archive::{Archive, ArchiveUsage};
 pub use self::copy::SessionCopy;
 pub use self::dir::FileOwner;
@@ -39,6 +39,5 @@ pub use self::limits::StoreLimits;
 pub use self::session_folder::add_file;
 pub use self::stats::WriteCounters;
 pub use self::stormlog::diagnose_bundle::write_diagnose_bundle;
-pub use self::temporary::*; // TEMPORARY
 pub use self::writable::check_writable;
 pub use self::writer::{ClosedSession, SessionReports, SessionWriter};

@@ -153,8 +153,8 @@ impl MemoryByRank {
     /// `None` when the record was about something that is not followed.
     pub fn apply(&mut self, record: &Record) -> Option<()> {
         let at = record.timestamp_ns;
-        if let Some(member) = record.body.pid().and_then(|pid| self.running.get_mut(&pid)) {
-            member.ordinals.push(at, &record.body);
+        if let Some(tracked) = record.body.pid().and_then(|pid| self.running.get_mut(&pid)) {
+            tracked.ordinals.push(at, &record.body);
         }
         match &record.body {
             Body::SessionStart(start) => self.ebpf = start.ebpf,
@@ -162,16 +162,16 @@ impl MemoryByRank {
                 self.no_nvml = health.state == HealthState::Unsupported;
             }
             Body::Process(process) => {
-                let member = bounded_entry(&mut self.running, process.pid, MAX_PROCESSES)?;
-                member.process.clone_from(process);
+                let tracked = bounded_entry(&mut self.running, process.pid, MAX_PROCESSES)?;
+                tracked.process.clone_from(process);
             }
             Body::Exit(exit) => {
-                let member = self.running.remove(&exit.pid)?;
-                let used_gpu = !member.traced.is_empty()
-                    || !member.on_device.is_empty()
-                    || member.allocators.keys().any(Option::is_some);
+                let tracked = self.running.remove(&exit.pid)?;
+                let used_gpu = !tracked.traced.is_empty()
+                    || !tracked.on_device.is_empty()
+                    || tracked.allocators.keys().any(Option::is_some);
                 if self.exited.len() < MAX_PROCESSES / if used_gpu { 1 } else { 2 } {
-                    self.exited.push(member);
+                    self.exited.push(tracked);
                 }
             }
             // A job on the CPU has PyTorch's library too.
@@ -180,14 +180,14 @@ impl MemoryByRank {
                 self.launched |= calls.launches.count.max(calls.launches.graphs) > 0
             }
             Body::Memory(memory) => {
-                let member = self.running.get_mut(&memory.pid)?;
+                let tracked = self.running.get_mut(&memory.pid)?;
                 // With one device, the peak of the whole is that device's, however it was split.
                 let is_one = memory.by_device.iter().all(|it| it.ordinal.unwrap_or(0) == 0);
                 let whole_peak = if is_one { memory.device.peak_bytes } else { 0 };
                 self.attributed |= !memory.by_device.is_empty();
-                member.traced.values_mut().for_each(|level| level.now = 0);
+                tracked.traced.values_mut().for_each(|level| level.now = 0);
                 for DeviceMemory { ordinal, totals } in &memory.by_device {
-                    let level = bounded_entry(&mut member.traced, *ordinal, MAX_DEVICES)?;
+                    let level = bounded_entry(&mut tracked.traced, *ordinal, MAX_DEVICES)?;
                     level.set(totals.live_bytes, totals.peak_bytes.max(whole_peak), at);
                 }
             }
@@ -205,8 +205,8 @@ impl MemoryByRank {
             }
             Body::ProcessSample(sample) => {
                 let bytes = sample.host_bytes()?;
-                let member = self.running.get_mut(&sample.pid)?;
-                member.resident.get_or_insert_default().set(bytes, 0, at);
+                let tracked = self.running.get_mut(&sample.pid)?;
+                tracked.resident.get_or_insert_default().set(bytes, 0, at);
             }
             Body::Device(device) => {
                 self.devices.retain(|known| known.index != device.index);
@@ -220,9 +220,9 @@ impl MemoryByRank {
                 level.set(used, 0, at);
             }
             Body::DeviceProcess(usage) => {
-                let member = self.running.get_mut(&usage.pid?)?;
+                let tracked = self.running.get_mut(&usage.pid?)?;
                 self.attributed = true;
-                let level = bounded_entry(&mut member.on_device, usage.index, MAX_DEVICES)?;
+                let level = bounded_entry(&mut tracked.on_device, usage.index, MAX_DEVICES)?;
                 let used = usage.used_bytes?;
                 level.get_or_insert_default().set(used, 0, at);
             }
@@ -241,7 +241,7 @@ impl MemoryByRank {
     /// What its launcher says of the rank with this number.
     pub fn rank(&self, number: u32) -> Option<Rank> {
         let all = self.running.values().chain(&self.exited);
-        all.filter_map(|member| member.process.rank).find(|rank| rank.rank == number)
+        all.filter_map(|tracked| tracked.process.rank).find(|rank| rank.rank == number)
     }
 
     /// The devices that the job uses; else those that it may be using; else the host.
@@ -251,40 +251,40 @@ impl MemoryByRank {
         let held = |level: BytesAndPeak, alive| {
             if alive { level } else { BytesAndPeak { now: 0, ..level } }
         };
-        let all = self.running.values().map(|member| (member, true));
-        let all = all.chain(self.exited.iter().map(|member| (member, false)));
-        for (member, alive) in all.clone() {
-            for (&ordinal, &level) in &member.traced {
-                let reading = self.entry(&mut readings, member, self.location(member, ordinal));
+        let all = self.running.values().map(|tracked| (tracked, true));
+        let all = all.chain(self.exited.iter().map(|tracked| (tracked, false)));
+        for (tracked, alive) in all.clone() {
+            for (&ordinal, &level) in &tracked.traced {
+                let reading = self.entry(&mut readings, tracked, self.location(tracked, ordinal));
                 BytesAndPeak::add(&mut reading.traced, held(level, alive), at);
             }
-            for (&ordinal, &allocator) in member.allocators.iter().filter(|it| it.0.is_some()) {
-                let reading = self.entry(&mut readings, member, self.location(member, ordinal));
+            for (&ordinal, &allocator) in tracked.allocators.iter().filter(|it| it.0.is_some()) {
+                let reading = self.entry(&mut readings, tracked, self.location(tracked, ordinal));
                 TorchBytes::add(&mut reading.allocator, allocator, alive, at);
             }
-            for (&index, &level) in &member.on_device {
-                let reading = self.entry(&mut readings, member, MemoryLocation::Device(index));
+            for (&index, &level) in &tracked.on_device {
+                let reading = self.entry(&mut readings, tracked, MemoryLocation::Device(index));
                 level.inspect(|&level| {
                     BytesAndPeak::add(&mut reading.processes, held(level, alive), at)
                 });
             }
         }
         if !self.attributed
-            && let Some((member, _)) = all.clone().next()
+            && let Some((tracked, _)) = all.clone().next()
         {
-            for index in self.guess(member) {
-                self.entry(&mut readings, member, MemoryLocation::Device(index)).guessed = true;
+            for index in self.guess(tracked) {
+                self.entry(&mut readings, tracked, MemoryLocation::Device(index)).guessed = true;
             }
         }
         if readings.is_empty() {
             // Stormlog takes one peak over all devices, so host memory must not stand beside a GPU's.
             let gpu = self.gpu_library || self.attributed || !self.devices.is_empty();
-            for (member, alive) in all {
-                let reading = self.entry(&mut readings, member, MemoryLocation::Host);
-                if let Some(level) = member.resident.filter(|_| self.no_nvml && !gpu) {
+            for (tracked, alive) in all {
+                let reading = self.entry(&mut readings, tracked, MemoryLocation::Host);
+                if let Some(level) = tracked.resident.filter(|_| self.no_nvml && !gpu) {
                     BytesAndPeak::add(&mut reading.processes, held(level, alive), at);
                 }
-                if let Some(&allocator) = member.allocators.get(&None).filter(|_| !gpu) {
+                if let Some(&allocator) = tracked.allocators.get(&None).filter(|_| !gpu) {
                     TorchBytes::add(&mut reading.allocator, allocator, alive, at);
                 }
             }
@@ -293,8 +293,8 @@ impl MemoryByRank {
     }
 
     /// Stormlog needs a number, so a device of which nothing is known is taken for the first.
-    fn location(&self, member: &ProcessBytes, ordinal: Option<u32>) -> MemoryLocation {
-        let ProcessBytes { ordinals, process, .. } = member;
+    fn location(&self, tracked: &ProcessBytes, ordinal: Option<u32>) -> MemoryLocation {
+        let ProcessBytes { ordinals, process, .. } = tracked;
         let index = ordinals.index(ordinal, &process.device_variables, &self.devices);
         index.map_or(
             MemoryLocation::Ordinal(ordinals.ordinal(ordinal).unwrap_or(0)),
@@ -303,9 +303,9 @@ impl MemoryByRank {
     }
 
     /// Inside a container the driver's pids are not ours, and a late attach sees no allocation.
-    fn guess(&self, member: &ProcessBytes) -> BTreeSet<u32> {
-        let variables = &member.process.device_variables;
-        let mut visible = BTreeSet::from_iter(member.ordinals.visible(variables, &self.devices));
+    fn guess(&self, tracked: &ProcessBytes) -> BTreeSet<u32> {
+        let variables = &tracked.process.device_variables;
+        let mut visible = BTreeSet::from_iter(tracked.ordinals.visible(variables, &self.devices));
         if visible.is_empty() && !variables.contains_key("CUDA_VISIBLE_DEVICES") {
             visible.extend(self.samples.keys());
         }

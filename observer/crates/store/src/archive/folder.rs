@@ -169,10 +169,10 @@ pub(super) fn repair(folder: &WritableDir) {
         .read_owners(STATUS)
         .and_then(|it| it.take(MAX_STATUS_BYTES).read_to_end(&mut text))
         .is_ok()
-        && let Ok(mut beat) = serde_json::from_slice::<Map<String, Value>>(&text)
-        && beat.insert("status".into(), json!(status)) == Some(json!(SessionStatus::Running))
+        && let Ok(mut keys) = serde_json::from_slice::<Map<String, Value>>(&text)
+        && keys.insert("status".into(), json!(status)) == Some(json!(SessionStatus::Running))
     {
-        let _ = folder.replace(STATUS, format!("{}\n", json!(beat)).as_bytes());
+        let _ = folder.replace(STATUS, format!("{}\n", json!(keys)).as_bytes());
     }
     private::repair(folder, status);
 }

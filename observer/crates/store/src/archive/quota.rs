@@ -234,13 +234,13 @@ impl DiskQuota {
             .or_else(|| self.shorten_largest(0))
     }
 
-    /// Unindexed sessions come first, since their size may be a lie that would cost others their sessions.
+    /// Unindexed sessions come first, since a forged size must not cost others their sessions.
     fn oldest_unprotected(&self) -> Option<&IndexEntry> {
         let unprotected = self.ended.iter().filter(|entry| entry.unindexed || !entry.oom);
         unprotected.min_by_key(|entry| (!entry.unindexed, entry.oom))
     }
 
-    /// The oldest session of the user with the most sessions, since anyone can start short jobs at will.
+    /// The oldest session of the user with the most sessions, since anyone can start short jobs.
     fn oldest_of_the_busiest(&self) -> Option<&IndexEntry> {
         let mut counts = BTreeMap::<u32, usize>::new();
         self.ended.iter().for_each(|entry| *counts.entry(entry.uid).or_default() += 1);

@@ -20,7 +20,7 @@ const RECOUNT_EVERY: Duration = Duration::from_mins(10);
 const MAX_REMOVALS: usize = 16_384;
 
 pub(super) fn start(state: Arc<ArchiveState>) -> io::Result<()> {
-    let thread = std::thread::Builder::new().name("store-janitor".into());
+    let thread = std::thread::Builder::new().name("store-retention".into());
     thread.spawn(move || RetentionWorker(state).run()).map(drop)
 }
 

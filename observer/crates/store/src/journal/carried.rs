@@ -41,7 +41,7 @@ pub(super) struct CarriedLine {
 }
 
 impl CarriedRecords {
-    /// Keeps `line` if `body` is a record that is carried. Returns false if it is one and found no room.
+    /// Keeps `line` if `body` is of a kind that is carried. Returns false if there was no room.
     pub fn note(&mut self, body: &Body, line: &[u8], written: bool) -> bool {
         let Some(key) = body.carry_key() else { return true };
         let pid = body.pid();

@@ -79,11 +79,11 @@ fn a_quiet_session_is_flushed_and_has_a_heartbeat() {
     let writers = ["a", "b"].map(|id| (id, test.start(id)));
     for pid in 1..3 {
         for (id, writer) in &writers {
-            let beat = || fs::read(test.folder(id).join("status.json")).unwrap();
-            let before = beat();
+            let heartbeat = || fs::read(test.folder(id).join("status.json")).unwrap();
+            let before = heartbeat();
             writer.push(vec![process(1, pid)]);
             wait_until(|| {
-                read(test.out.path(), id).0.contains(&process(1, pid)) && beat() != before
+                read(test.out.path(), id).0.contains(&process(1, pid)) && heartbeat() != before
             });
         }
     }

@@ -1,8 +1,8 @@
 //! The archive on a real disk, through its handle.
 
-mod budget;
 mod layout;
 mod owners;
+mod quota;
 mod restart;
 
 use std::fs;
@@ -75,7 +75,7 @@ impl TestArchive {
         wait_until(|| self.archive.0.state.quota().next_step(super::quota::now_s()).is_none());
     }
 
-    /// Sets a budget that the sessions just exceed.
+    /// Sets a size limit that the sessions just exceed.
     fn squeeze(&self) {
         self.archive.set_limits(limits(self.archive.usage().bytes));
         self.wait_for_retention();

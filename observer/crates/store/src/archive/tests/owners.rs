@@ -16,7 +16,7 @@ fn fifo(path: &Path) {
     mknodat(CWD, path, FileType::Fifo, Mode::RWXU, 0).unwrap();
 }
 
-/// Larger than the whole budget, from the future, and with the look of an OOM.
+/// Larger than the size limit, from the future, and with the look of an OOM.
 fn inflate(folder: &Path) {
     fs::write(folder.join("000009.jsonl.zst"), vec![1; 2 * MIB as usize]).unwrap();
     let sparse = fs::File::create(folder.join("segment-000009.jsonl")).unwrap();

@@ -128,25 +128,22 @@ impl WriterThread {
 
     /// The host may die next, so nothing waits for the next flush or for the kernel's writeback.
     fn dump(&mut self, dump: OomDump) {
-        let index = self.state.location.quota.as_ref().and_then(|quota| quota.mark_oom());
-        self.state.stats.note(self.journal.flush());
+        let WriterState { id, location, stats, .. } = &*self.state;
+        let index = location.quota.as_ref().and_then(SessionQuota::mark_oom);
+        stats.note(self.journal.flush());
         let mut bundle = self.sink.dump(&dump);
         self.recovery.keep(dump, bundle.as_ref());
-        self.state.stats.note(self.sink.flush());
-        let mut files = bundle.as_mut().map(|it| std::mem::take(&mut it.files)).unwrap_or_default();
+        stats.note(self.sink.flush());
+        let mut files =
+            bundle.as_mut().map_or(Vec::new(), |bundle| std::mem::take(&mut bundle.files));
         files.extend(self.newest_files().into_iter().chain(index));
-        self.syncer.get_or_insert_with(|| FileSyncer::start(self.state.stats.clone())).sync(files);
-        match (&self.state.location.quota, bundle) {
-            (Some(quota), Some(it)) => quota.add_bundle(it.name, it.bytes, &self.limits),
-            (Some(_), None) => {}
-            (None, _) => {
-                _ = bundles::prune(
-                    &self.state.location.root,
-                    &self.state.id,
-                    &self.limits,
-                    &self.state.stats,
-                )
+        self.syncer.get_or_insert_with(|| FileSyncer::start(stats.clone())).sync(files);
+        match (&location.quota, bundle) {
+            (Some(quota), Some(bundle)) => {
+                quota.add_bundle(bundle.name, bundle.bytes, &self.limits)
             }
+            (Some(_), None) => {}
+            (None, _) => _ = bundles::prune(&location.root, id, &self.limits, stats),
         }
     }
 
