@@ -44,8 +44,8 @@ impl Arguments {
     /// Reads the file anew. The error is one line that names the file and the cause.
     pub(super) fn config(&self) -> Result<AgentConfig, String> {
         let node_root = self.capture.node_root.as_deref();
-        let file = self.config.as_deref().map(|path| config::File::read(path, node_root));
-        let config::File { enabled, max_jobs, wants_ebpf, capture, mut rules } =
+        let file = self.config.as_deref().map(|path| config::ConfigFile::read(path, node_root));
+        let config::ConfigFile { enabled, max_jobs, wants_ebpf, capture, mut rules } =
             file.transpose()?.unwrap_or_default();
         if let Some(path) = &self.cgroup {
             rules.confine(path).map_err(|cause| format!("--cgroup {path}: {cause}"))?;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use observer_capture::Signals;
 use observer_capture::session::{Session, SessionSettings};
 use observer_host::target;
-use observer_host::target::{Invocation, Origin, User, View};
+use observer_host::target::{Invocation, ProcView, ProcessOrigin, User};
 use observer_model::Pid;
 use observer_report::text;
 
@@ -67,13 +67,14 @@ pub(super) fn start(
     let mut settings = arguments.capture.settings(user.as_ref());
     settings.registry = registry;
     adjust(&mut settings);
-    let view = View::main_thread(roots[0]);
-    let names = settings.naming.names(&Origin::of(view).unwrap_or_default(), &Invocation::of(view));
+    let view = ProcView::main_thread(roots[0]);
+    let names =
+        settings.naming.names(&ProcessOrigin::of(view).unwrap_or_default(), &Invocation::of(view));
     let mut session = Session::start(settings, roots.clone(), names)?;
     let what = match (session.observe_running(&roots), roots[0]) {
         (0, pid) => {
             session.discard();
-            return Err(target::Error::NoSuchProcess(pid).into());
+            return Err(target::TargetError::NoSuchProcess(pid).into());
         }
         (1, pid) => format!("pid {pid}"),
         (count, pid) => format!("pid {pid} and {} more", count - 1),

@@ -9,7 +9,7 @@ use observer_capture::session::{DEFAULT_KILL_GRACE, Session, SessionSettings};
 use observer_host::target::{Naming, User};
 use observer_journal::layout::PAGE;
 use observer_metrics::Board;
-use observer_probe::{ApiChoice, Options};
+use observer_probe::{ApiChoice, ProbeOptions};
 use observer_store::{FileOwner, StoreLimits};
 
 use super::values::{self, BudgetOption};
@@ -106,7 +106,7 @@ impl Arguments {
             naming.read_from(&key, names);
         }
         naming.node_root = self.node_root.unwrap_or(naming.node_root);
-        let options = Options {
+        let options = ProbeOptions {
             discovers: false,
             budget: self.budget.unwrap_or(DEFAULT_BUDGET).0,
             api: self.api.unwrap_or_default(),

@@ -14,7 +14,7 @@ use observer_capture::markers::relay::Relays;
 use observer_capture::session::SessionSettings;
 use observer_host::target;
 use observer_host::target::User;
-use observer_load::Plan;
+use observer_load::LoadPlan;
 use observer_model::{EndReason, FailureKind, Serving};
 use observer_report::compare;
 
@@ -151,7 +151,7 @@ struct ComparisonRunner {
     signals: Signals,
     quiet_timeout: Option<Duration>,
     /// Set if the commands are servers.
-    plan: Option<(Plan, Serving)>,
+    plan: Option<(LoadPlan, Serving)>,
     server_options: serve::ServerOptions,
     runs: u32,
 }

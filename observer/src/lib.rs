@@ -89,7 +89,7 @@ enum Command {
 #[derive(Debug, thiserror::Error)]
 enum Error {
     #[error(transparent)]
-    Target(#[from] target::Error),
+    Target(#[from] target::TargetError),
     #[error(transparent)]
     Store(#[from] observer_store::WriteError),
     #[error("interrupted before there was a result")]
@@ -106,7 +106,7 @@ impl Error {
     /// By Stormlog's table.
     fn exit_code(&self) -> u8 {
         match self {
-            Self::Target(target::Error::ForeignProc)
+            Self::Target(target::TargetError::ForeignProc)
             | Self::Store(_)
             | Self::Io(_)
             | Self::Failed(_) => 1,

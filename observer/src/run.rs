@@ -18,7 +18,7 @@ use observer_capture::markers::relay::{MarkRule, Relays};
 use observer_capture::session::{Session, SessionSettings};
 use observer_capture::{Signals, markers};
 use observer_host::target;
-use observer_host::target::{Caller, Held, Origin, User, View};
+use observer_host::target::{Caller, HeldCommand, ProcView, ProcessOrigin, User};
 use observer_model::EndReason;
 use observer_report::text;
 
@@ -153,7 +153,7 @@ fn hold(
     command: &[OsString],
     streams: Option<[OwnedFd; 2]>,
     orphans: OrphanPolicy,
-) -> Result<(Held, Arc<Companion>), Error> {
+) -> Result<(HeldCommand, Arc<Companion>), Error> {
     let caller = Caller::get();
     if caller.has_lost_variables {
         say("warning: sudo has left no process to read your environment from, so the command \
@@ -162,7 +162,7 @@ fn hold(
     let markers = CommandMarkerFile::create(caller.user.as_ref());
     // The command's appends must work even if nothing can read them.
     let path = markers.as_ref().map_or(Path::new("/dev/null"), CommandMarkerFile::path);
-    let held = Held::spawn(command, (markers::VARIABLE, path), streams)?;
+    let held = HeldCommand::spawn(command, (markers::VARIABLE, path), streams)?;
     let companion = Companion::start((held.pid, command), markers, orphans);
     if let Some(cause) = companion.error() {
         say(&format!("warning: cannot start job-companion, so a signal may arrive twice: {cause}"));
@@ -171,12 +171,12 @@ fn hold(
 }
 
 fn observe(
-    held: &Held,
+    held: &HeldCommand,
     settings: SessionSettings,
     companion: &Arc<Companion>,
     relays: &Relays,
 ) -> Result<Session, observer_store::WriteError> {
-    let mut origin = Origin::of(View::main_thread(held.pid)).unwrap_or_default();
+    let mut origin = ProcessOrigin::of(ProcView::main_thread(held.pid)).unwrap_or_default();
     // Under sudo, the command becomes its user only once it is released.
     origin.real_uid = settings.owner.map(|it| it.uid).or(origin.real_uid);
     let names = settings.naming.names(&origin, &held.invocation);
@@ -188,7 +188,7 @@ fn observe(
 
 /// `None` if the command is to run unobserved. Only the session keeps the settings' metrics socket.
 fn observe_somewhere(
-    held: &Held,
+    held: &HeldCommand,
     settings: SessionSettings,
     is_out_named: bool,
     companion: &Arc<Companion>,
@@ -206,7 +206,7 @@ fn observe_somewhere(
 
 /// For when the output directory takes no session.
 fn observe_elsewhere(
-    held: &Held,
+    held: &HeldCommand,
     mut settings: SessionSettings,
     companion: &Arc<Companion>,
     relays: &Relays,

@@ -11,8 +11,8 @@ use observer_capture::markers::relay::Relays;
 use observer_capture::server::ServerLaunch;
 use observer_capture::session::{HostedServer, LoadChannel, Session, SessionSettings};
 use observer_host::target;
-use observer_host::target::{Invocation, Origin, User};
-use observer_load::Plan;
+use observer_host::target::{Invocation, ProcessOrigin, User};
+use observer_load::LoadPlan;
 use observer_model::Serving;
 use observer_report::{infer, report, text};
 use observer_store::FileOwner;
@@ -82,7 +82,7 @@ pub(super) fn serve(arguments: ServeArguments) -> Result<u8, Error> {
 /// Starts the server, loads it and stops it. Gives the session's summary and its folder.
 pub(super) fn host(
     command: Vec<OsString>,
-    (plan, serving): (Plan, Serving),
+    (plan, serving): (LoadPlan, Serving),
     server_options: ServerOptions,
     settings: (SessionSettings, Option<std::net::SocketAddr>),
     signals: &Signals,
@@ -94,8 +94,11 @@ pub(super) fn host(
         )));
     }
     let (launch, channel) = (ServerLaunch::new(command), LoadChannel::new(say)?);
-    let plan =
-        Plan { engine: launch.engine, ready_timeout: Some(server_options.ready_timeout), ..plan };
+    let plan = LoadPlan {
+        engine: launch.engine,
+        ready_timeout: Some(server_options.ready_timeout),
+        ..plan
+    };
     let (log, streams) = channel.start_log()?;
     let (relays, _) = Relays::start(&[], None)?;
     let (session, child, companion) =
@@ -118,7 +121,7 @@ pub(super) fn load(
     let session = if pid.is_empty() && container.is_empty() {
         let registry = capture::listen(capture.listen)?;
         let settings = capture.settings(User::behind_sudo().as_ref());
-        let names = settings.naming.names(&Origin::default(), &Invocation::default());
+        let names = settings.naming.names(&ProcessOrigin::default(), &Invocation::default());
         Session::start(
             SessionSettings { registry, probes: None, has_page: true, ..settings },
             Vec::new(),
@@ -133,7 +136,7 @@ pub(super) fn load(
 
 fn send(
     mut session: Session,
-    plan: (Plan, Serving),
+    plan: (LoadPlan, Serving),
     (channel, server): (LoadChannel, Option<HostedServer>),
     signals: &Signals,
 ) -> Result<(Summary, PathBuf), Error> {

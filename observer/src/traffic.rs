@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use observer_host::target::Caller;
-use observer_load::{Address, ApiKey, Arrival, Matrix, Plan, Prompts};
+use observer_load::{Address, ApiKey, Arrival, LoadPlan, Matrix, Prompts};
 use observer_model::{Figure, Objective, Serving};
 
 use super::{Error, usage, values};
@@ -64,7 +64,7 @@ pub(super) struct Arguments {
 
 impl Arguments {
     /// With the first record of what it is.
-    pub fn plan(self) -> Result<(Plan, Serving), Error> {
+    pub fn plan(self) -> Result<(LoadPlan, Serving), Error> {
         let arrival = match Arrival::parse(&self.arrival) {
             Err(why) if Arrival::file(&self.arrival).is_none() => {
                 usage(&format!("--arrival: {why}"))
@@ -88,7 +88,7 @@ impl Arguments {
         if self.no_stream && self.slo.iter().any(needs_stream) {
             usage("with --no-stream, e2e is the only latency that --slo can hold");
         }
-        let plan = Plan {
+        let plan = LoadPlan {
             address: self.url.map(|it| Address::parse(&it).unwrap_or_else(|why| usage(&why))),
             api_key: ApiKey::find(self.api_key, |name| Caller::get().variable(name)),
             model: self.model,

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use observer_host::target::View;
+use observer_host::target::ProcView;
 use observer_model::{Overhead, Pid, SECOND_NS};
 use rustix::process::{self, Resource, Rlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -91,7 +91,7 @@ impl CpuAffinity {
         }
         let wanted = if free.count() > 0 { free } else { self.allowed };
         if std::mem::replace(&mut self.current, wanted) != wanted {
-            for thread in View::threads(Pid(std::process::id())) {
+            for thread in ProcView::threads(Pid(std::process::id())) {
                 // The thread may have ended meanwhile.
                 let _ = sched_setaffinity(task(thread.tid), &wanted);
             }

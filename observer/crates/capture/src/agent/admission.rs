@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use observer_host::target::{Descendants, View, parent_of};
+use observer_host::target::{Descendants, ProcView, parent_of};
 use observer_model::rate_limit::TokenBucket;
 use observer_model::{Body, Pid, Record, SECOND_NS};
-use observer_probe::{Probes, Sighting};
+use observer_probe::{GpuLibraryLoad, Probes};
 
 use super::Agent;
 use super::candidate::{CandidateProcess, SkipReason, ancestors};
@@ -38,7 +38,7 @@ pub(super) struct AdmissionState {
     pub unobserved: BTreeMap<Pid, &'static str>,
     pub refusals: RefusalCache,
     /// Processes that were out of scope when they loaded a GPU library.
-    pub retries: VecDeque<(Pid, Sighting)>,
+    pub retries: VecDeque<(Pid, GpuLibraryLoad)>,
     /// Limits the sessions that start on the kernel's report. Past it, only jobs that live until a
     /// scan get one.
     quick_starts: TokenBucket,
@@ -72,17 +72,17 @@ impl AdmissionState {
     }
 
     pub fn forget_exited(&mut self) {
-        self.unobserved.retain(|&pid, _| View::main_thread(pid).path("").exists());
+        self.unobserved.retain(|&pid, _| ProcView::main_thread(pid).path("").exists());
         self.refusals.forget_exited();
     }
 }
 
 impl Agent {
     /// Attaches to each of these that may be observed, and then to their descendants. A process has
-    /// a sighting if the kernel reported it, and none if a scan found it.
-    pub(super) fn admit(&mut self, found: impl IntoIterator<Item = (Pid, Option<Sighting>)>) {
+    /// its first load of a GPU library if the kernel reported it, and none if a scan found it.
+    pub(super) fn admit(&mut self, found: impl IntoIterator<Item = (Pid, Option<GpuLibraryLoad>)>) {
         let admitted =
-            found.into_iter().filter_map(|(pid, sighting)| self.admit_one(pid, sighting));
+            found.into_iter().filter_map(|(pid, first_load)| self.admit_one(pid, first_load));
         let admitted: BTreeSet<_> = admitted.collect();
         if !admitted.is_empty() {
             self.adopt_descendants(admitted);
@@ -90,7 +90,7 @@ impl Agent {
         }
     }
 
-    fn admit_one(&mut self, pid: Pid, sighting: Option<Sighting>) -> Option<Pid> {
+    fn admit_one(&mut self, pid: Pid, first_load: Option<GpuLibraryLoad>) -> Option<Pid> {
         let now_ns = self.collector.clock.now_ns();
         if !self.is_enabled || self.collector.contains(pid) {
             return None;
@@ -99,10 +99,10 @@ impl Agent {
             Ok(process) => process,
             Err(reason) => {
                 let retries = &mut self.admissions.retries;
-                let is_worth_retrying = |it: &Sighting| {
+                let is_worth_retrying = |it: &GpuLibraryLoad| {
                     reason == SkipReason::OutOfScope && now_ns < it.at_ns + RETRY_NS
                 };
-                retries.extend(sighting.filter(is_worth_retrying).map(|it| (pid, it)));
+                retries.extend(first_load.filter(is_worth_retrying).map(|it| (pid, it)));
                 retries.drain(..retries.len().saturating_sub(MAX_RETRIES));
                 return None;
             }
@@ -122,7 +122,7 @@ impl Agent {
             Some(id) => self.jobs.all[&id].pids.len() < MAX_JOB_PROCESSES,
             None => {
                 self.has_room(&group)
-                    && (sighting.is_none() || self.admissions.quick_starts.take(now_ns))
+                    && (first_load.is_none() || self.admissions.quick_starts.take(now_ns))
             }
         };
         let reason = process.refusal.as_ref().map_or(TOO_MANY_JOBS, RuleRefusal::name);
@@ -135,7 +135,7 @@ impl Agent {
             return None;
         };
         let parent = parent.filter(|&it| self.jobs.living(it) == Some(id));
-        if !self.jobs.observe(&mut self.collector, id, (&process, parent), sighting.as_ref()) {
+        if !self.jobs.observe(&mut self.collector, id, (&process, parent), first_load.as_ref()) {
             self.jobs.all.retain(|_, job| job.thread.is_some() || job.first.is_some());
             self.admissions.skip(pid, FAILED);
             return None;
@@ -215,14 +215,14 @@ impl JobTable {
         collector: &mut Collector,
         id: u64,
         (process, parent): (&CandidateProcess, Option<Pid>),
-        sighting: Option<&Sighting>,
+        first_load: Option<&GpuLibraryLoad>,
     ) -> bool {
         let Some(job) = self.all.get_mut(&id) else { return false };
         let CandidateProcess { pid, invocation, .. } = process;
-        if !collector.observe((*pid, parent), invocation, &job.account, sighting) {
+        if !collector.observe((*pid, parent), invocation, &job.account, first_load) {
             return false;
         }
-        if sighting.is_none() {
+        if first_load.is_none() {
             job.filter.note_late_attach(collector.clock.now_ns());
         }
         // To be judged again: it may have become another program before the kernel followed it.

@@ -1,6 +1,6 @@
 //! Reads a process once, to tell whether it may be observed.
 
-use observer_host::target::{Invocation, Mappings, Origin, View, parent_of};
+use observer_host::target::{Invocation, Mappings, ProcView, ProcessOrigin, parent_of};
 use observer_model::Pid;
 use observer_probe::is_gpu_library;
 
@@ -11,7 +11,7 @@ const MAX_ANCESTORS: usize = 64;
 
 pub(super) struct CandidateProcess {
     pub pid: Pid,
-    pub origin: Origin,
+    pub origin: ProcessOrigin,
     pub invocation: Invocation,
     pub refusal: Option<RuleRefusal>,
 }
@@ -29,7 +29,8 @@ impl CandidateProcess {
         let invocation = Invocation::of(view);
         // This is read last, so that what was read of a privileged program cannot pass for its
         // caller's.
-        let origin = Origin::of(view).filter(|_| view.has_memory()).ok_or(SkipReason::Gone)?;
+        let origin =
+            ProcessOrigin::of(view).filter(|_| view.has_memory()).ok_or(SkipReason::Gone)?;
         let mut process = Self { pid, origin, invocation, refusal: None };
         process.judge(rules, is_descendant);
         Ok(process)
@@ -44,8 +45,9 @@ impl CandidateProcess {
 
     /// Asks the nearest ancestor of the same user whose environment can still be read.
     fn ancestor_opts_out(&self, rules: &AgentRules) -> bool {
-        let has_same_user =
-            |&it: &View| Origin::of(it).is_some_and(|it| it.user() == self.origin.user());
+        let has_same_user = |&it: &ProcView| {
+            ProcessOrigin::of(it).is_some_and(|it| it.user() == self.origin.user())
+        };
         let lineage =
             ancestors(self.pid).map_while(|it| in_scope(it, rules).ok().filter(has_same_user));
         lineage.map(Invocation::of).find(|it| !it.is_wiped()).is_some_and(|it| opts_out(&it))
@@ -57,8 +59,9 @@ pub(super) fn ancestors(pid: Pid) -> impl Iterator<Item = Pid> {
     std::iter::successors(parent_of(pid), |&it| parent_of(it)).take(MAX_ANCESTORS)
 }
 
-fn in_scope(pid: Pid, rules: &AgentRules) -> Result<View, SkipReason> {
-    let view = View::live(pid).filter(|_| pid.0 != std::process::id()).ok_or(SkipReason::Gone)?;
+fn in_scope(pid: Pid, rules: &AgentRules) -> Result<ProcView, SkipReason> {
+    let view =
+        ProcView::live(pid).filter(|_| pid.0 != std::process::id()).ok_or(SkipReason::Gone)?;
     let cgroups = view.read("cgroup", 65536).map_err(|_| SkipReason::Gone)?;
     let is_in_scope = rules.is_in_scope(&String::from_utf8_lossy(&cgroups));
     if is_in_scope { Ok(view) } else { Err(SkipReason::OutOfScope) }

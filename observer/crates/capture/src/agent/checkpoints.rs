@@ -6,7 +6,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use observer_host::target::View;
+use observer_host::target::ProcView;
 use observer_model::Pid;
 
 const TOOL: &str = "cuda-checkpoint";
@@ -26,6 +26,6 @@ const FOLDERS: [&str; 7] = [
 pub fn checkpoint_tool() -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     let folders = env::split_paths(&path).chain(FOLDERS.map(PathBuf::from));
-    let is_on_node = |file: &Path| View::main_thread(Pid(1)).open_file(file).is_ok();
+    let is_on_node = |file: &Path| ProcView::main_thread(Pid(1)).open_file(file).is_ok();
     folders.map(|folder| folder.join(TOOL)).find(|file| file.is_file() || is_on_node(file))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use observer_host::target::{Origin, View, all_pids, identify, parent_of};
+use observer_host::target::{ProcView, ProcessOrigin, all_pids, identify, parent_of};
 use observer_model::Pid;
 use observer_model::text::printable;
 use serde::Serialize;
@@ -36,7 +36,8 @@ struct DryRunProcess {
 impl DryRun {
     pub fn make(config: &AgentConfig) -> Self {
         let AgentConfig { rules, settings, .. } = config;
-        let own = Origin::of(View::main_thread(Pid(std::process::id()))).unwrap_or_default();
+        let own =
+            ProcessOrigin::of(ProcView::main_thread(Pid(std::process::id()))).unwrap_or_default();
         let (mut groups, mut jobs) = (Vec::<JobGroup>::new(), BTreeMap::<Pid, usize>::new());
         let mut processes = Vec::new();
         for pid in oldest_first(all_pids().filter(|&pid| uses_gpu(pid, rules))) {

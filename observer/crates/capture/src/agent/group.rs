@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use observer_host::target::{Naming, Origin, identify};
+use observer_host::target::{Naming, ProcessOrigin, identify};
 use observer_model::Pid;
 
 use super::candidate::CandidateProcess;
@@ -19,8 +19,8 @@ struct JobTenant {
     slurm_job: Option<String>,
 }
 
-impl From<&Origin> for JobTenant {
-    fn from(origin: &Origin) -> Self {
+impl From<&ProcessOrigin> for JobTenant {
+    fn from(origin: &ProcessOrigin) -> Self {
         let container_id = origin.pod_uid.clone().or_else(|| origin.container.clone());
         Self { uid: origin.uid, container_id, slurm_job: origin.slurm_job.clone() }
     }
@@ -56,7 +56,7 @@ impl JobGroup {
         process: &CandidateProcess,
         parent: Option<Pid>,
         naming: &Naming,
-        own: &Origin,
+        own: &ProcessOrigin,
     ) -> Self {
         let CandidateProcess { pid, origin, invocation, .. } = process;
         let (tenant, rank) = (JobTenant::from(origin), identify(*pid, None, invocation).rank);
@@ -100,7 +100,7 @@ impl JobGroup {
     }
 
     /// Whether a descendant stays in the job.
-    pub fn keeps(&self, origin: &Origin) -> bool {
+    pub fn keeps(&self, origin: &ProcessOrigin) -> bool {
         self.tenant == JobTenant::from(origin)
     }
 }
@@ -111,7 +111,7 @@ mod tests {
 
     use super::*;
 
-    fn group(environment: &str, origin: &Origin, own: &Origin) -> JobGroup {
+    fn group(environment: &str, origin: &ProcessOrigin, own: &ProcessOrigin) -> JobGroup {
         let environment = environment.split(' ').map(String::from).collect();
         let invocation = Invocation { environment, ..Invocation::default() };
         let process =
@@ -120,7 +120,7 @@ mod tests {
     }
 
     fn are_one(a: &str, b: &str) -> bool {
-        let host = Origin::default();
+        let host = ProcessOrigin::default();
         group(a, &host, &host).takes(&group(b, &host, &host))
     }
 
@@ -137,10 +137,10 @@ mod tests {
 
     #[test]
     fn no_id_joins_another_users_job_or_another_pods() {
-        let (host, id) = (Origin::default(), "TORCHELASTIC_RUN_ID=a");
+        let (host, id) = (ProcessOrigin::default(), "TORCHELASTIC_RUN_ID=a");
         let first = group(id, &host, &host);
-        let pod = Origin { pod_uid: Some("p".into()), ..host.clone() };
-        for other in [Origin { uid: 7, ..host.clone() }, pod] {
+        let pod = ProcessOrigin { pod_uid: Some("p".into()), ..host.clone() };
+        for other in [ProcessOrigin { uid: 7, ..host.clone() }, pod] {
             assert!(!first.takes(&group(id, &other, &host)) && !first.keeps(&other));
         }
     }
@@ -148,8 +148,8 @@ mod tests {
     #[test]
     fn users_whose_sessions_go_to_root_stay_apart_and_leave_places_for_others() {
         let of = |uid| {
-            let origin = Origin { real_uid: Some(uid), ..Origin::default() };
-            group("TORCHELASTIC_RUN_ID=a", &origin, &Origin::default())
+            let origin = ProcessOrigin { real_uid: Some(uid), ..ProcessOrigin::default() };
+            group("TORCHELASTIC_RUN_ID=a", &origin, &ProcessOrigin::default())
         };
         assert!(of(7).takes(&of(7)) && !of(7).takes(&of(8)));
         let jobs = vec![of(7); 14];
@@ -158,8 +158,8 @@ mod tests {
 
     #[test]
     fn a_container_is_one_job_unless_the_agent_runs_in_it() {
-        let inside = Origin { container: Some("c".into()), ..Origin::default() };
-        let are_one = |own: &Origin| group("", &inside, own).takes(&group("", &inside, own));
-        assert!(are_one(&Origin::default()) && !are_one(&inside));
+        let inside = ProcessOrigin { container: Some("c".into()), ..ProcessOrigin::default() };
+        let are_one = |own: &ProcessOrigin| group("", &inside, own).takes(&group("", &inside, own));
+        assert!(are_one(&ProcessOrigin::default()) && !are_one(&inside));
     }
 }

@@ -9,7 +9,7 @@ use std::thread::{self, JoinHandle};
 use observer_host::Clock;
 use observer_model::Pid;
 use observer_model::rate_limit::TokenBucket;
-use observer_probe::Account;
+use observer_probe::ProbeAccount;
 use observer_store::{Archive, FileOwner};
 
 use super::candidate::CandidateProcess;
@@ -22,7 +22,7 @@ use crate::source::{Delivery, Mailbox};
 
 pub(super) struct ObservedJob {
     pub group: JobGroup,
-    pub account: Account,
+    pub account: ProbeAccount,
     pub filter: JobSampleFilter,
     /// Its processes that are alive.
     pub pids: BTreeSet<Pid>,

@@ -31,7 +31,7 @@ use std::time::Duration;
 
 use observer_host::Clock;
 use observer_host::source::Sources;
-use observer_host::target::{Origin, View};
+use observer_host::target::{ProcView, ProcessOrigin};
 use observer_metrics::{AgentVitals, Board, MachineMeter, Vitals};
 use observer_model::rate_limit::TokenBucket;
 use observer_model::{EndReason, Pid};
@@ -69,7 +69,7 @@ pub struct Agent {
     listen: Option<SocketAddr>,
     checkpoint_tool: Option<PathBuf>,
     launcher: SessionLauncher,
-    origin: Origin,
+    origin: ProcessOrigin,
     collector: Collector,
     jobs: JobTable,
     admissions: AdmissionState,
@@ -107,7 +107,8 @@ impl Agent {
                 archive,
                 log: AgentLog::start()?,
             },
-            origin: Origin::of(View::main_thread(Pid(std::process::id()))).unwrap_or_default(),
+            origin: ProcessOrigin::of(ProcView::main_thread(Pid(std::process::id())))
+                .unwrap_or_default(),
             collector,
             jobs: JobTable::default(),
             admissions: AdmissionState::default(),
@@ -133,7 +134,7 @@ impl Agent {
     /// Starts observing with a new collector.
     fn begin(&mut self) {
         if let Some(tool) = self.checkpoint_tool.clone().filter(|_| self.is_enabled) {
-            self.collector.probe_error = Some(observer_probe::Error::Checkpoints(tool));
+            self.collector.probe_error = Some(observer_probe::ProbeError::Checkpoints(tool));
         }
         let (collector, interval) = (&self.collector, self.launcher.settings.interval);
         if let Some(error) = &collector.probe_error {
@@ -145,7 +146,7 @@ impl Agent {
     }
 
     fn scan_pace(&self) -> scanner::ScanPace {
-        let has_load_probes = self.collector.probes().is_some_and(Probes::hears_of_loads);
+        let has_load_probes = self.collector.probes().is_some_and(Probes::sees_library_loads);
         if has_load_probes { scanner::WITH_LOAD_PROBES } else { scanner::WITHOUT_LOAD_PROBES }
     }
 
@@ -207,7 +208,7 @@ fn start_collector(settings: &SessionSettings, is_enabled: bool) -> Collector {
     let probes = settings
         .probes
         .filter(|_| is_enabled)
-        .map(|it| observer_probe::Options { discovers: true, ..it });
+        .map(|it| observer_probe::ProbeOptions { discovers: true, ..it });
     Collector::start(
         clock,
         Sources::start_for_host(clock, settings.interval),

@@ -50,7 +50,7 @@ impl LoopHandler for AgentLoop<'_> {
     fn each_interval(&mut self) {
         self.agent.route();
         let retries = std::mem::take(&mut self.agent.admissions.retries);
-        self.agent.admit(retries.into_iter().map(|(pid, sighting)| (pid, Some(sighting))));
+        self.agent.admit(retries.into_iter().map(|(pid, first_load)| (pid, Some(first_load))));
     }
 
     fn end_turn(&mut self, is_time_up: bool) -> Option<EndReason> {
@@ -60,7 +60,7 @@ impl LoopHandler for AgentLoop<'_> {
     }
 
     fn due_ns(&self) -> Option<u64> {
-        if self.agent.collector.has_sightings() {
+        if self.agent.collector.has_gpu_library_loads() {
             return Some(0);
         }
         self.agent.jobs.all.values().filter_map(|job| job.ends_ns).min()
@@ -91,8 +91,8 @@ impl Agent {
     /// Admits the processes that the kernel has reported, that have left a job, or that a scan
     /// found.
     fn admit_new_processes(&mut self) {
-        let sightings = self.collector.take_sightings();
-        self.admit(sightings.into_iter().map(|(pid, sighting)| (pid, Some(sighting))));
+        let gpu_library_loads = self.collector.take_gpu_library_loads();
+        self.admit(gpu_library_loads.into_iter().map(|(pid, first_load)| (pid, Some(first_load))));
         let mut found = std::mem::take(&mut self.reconsider);
         found.retain(|&pid| uses_gpu(pid, &self.rules));
         found.extend(self.scanner.take(Duration::ZERO));

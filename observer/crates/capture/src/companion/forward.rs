@@ -11,7 +11,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use observer_host::monotonic_ns;
-use observer_host::target::{Caller, View};
+use observer_host::target::{Caller, ProcView};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, WaitId, WaitIdOptions, getpgid, getpgrp, waitid};
@@ -90,7 +90,7 @@ fn forward(command: Pid, companion: &Companion, signals: &Signals, stopped: &Pip
 
 /// systemd and Slurm go through a job's cgroup, whatever its process groups are.
 fn signals_every_process(sender: u32) -> bool {
-    View { tid: sender }.is_named(&["systemd", "slurmstepd"])
+    ProcView { tid: sender }.is_named(&["systemd", "slurmstepd"])
 }
 
 /// Recognises our own copy of a signal that the whole process group was sent.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 
-use observer_host::target::{Invocation, View, all_pids, start_ticks};
+use observer_host::target::{Invocation, ProcView, all_pids, start_ticks};
 use observer_model::Pid;
 use procfs::process::Process;
 use rustix::process::{Signal, kill_process};
@@ -46,7 +46,7 @@ impl<'a> Survivors<'a> {
         for stat in stats {
             let pid = Pid(stat.pid as u32);
             let is_child = self.known.contains_key(&Pid(stat.ppid as u32));
-            if View::live(pid).is_some_and(|view| is_child || self.names_our_markers(view)) {
+            if ProcView::live(pid).is_some_and(|view| is_child || self.names_our_markers(view)) {
                 self.known.insert(pid, stat.starttime);
             }
         }
@@ -61,7 +61,7 @@ impl<'a> Survivors<'a> {
         }
     }
 
-    fn names_our_markers(&self, view: View) -> bool {
+    fn names_our_markers(&self, view: ProcView) -> bool {
         self.setup.markers.as_deref().is_some_and(|path| {
             Invocation::of(view).variable(markers::VARIABLE).map(OsStr::new) == Some(path)
         })
@@ -69,5 +69,5 @@ impl<'a> Survivors<'a> {
 }
 
 fn is_alive(pid: Pid, ticks: u64) -> bool {
-    start_ticks(pid) == Some(ticks) && View::live(pid).is_some()
+    start_ticks(pid) == Some(ticks) && ProcView::live(pid).is_some()
 }

@@ -7,7 +7,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 
-use observer_host::target::View;
+use observer_host::target::ProcView;
 use observer_model::rate_limit::TokenBucket;
 use observer_model::{Pid, SECOND_NS};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
@@ -64,7 +64,7 @@ impl MarkerFiles {
         let Some(named_file) = NamedFile::of(pid) else { return };
         let mut named_files = self.followed.iter_mut().filter_map(|it| it.named_file.as_mut());
         if let Some(known) = named_files.find(|it| it.is_same_place(&named_file)) {
-            if View::live(known.pid).is_none() {
+            if ProcView::live(known.pid).is_none() {
                 known.pid = pid;
             }
             return;

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use observer_host::target::{Credentials, Invocation, View};
+use observer_host::target::{Credentials, Invocation, ProcView};
 use observer_model::Pid;
 
 use super::VARIABLE;
@@ -22,7 +22,7 @@ pub(super) struct NamedFile {
 impl NamedFile {
     /// `None` if it names no file, or has gone.
     pub fn of(pid: Pid) -> Option<Self> {
-        let view = View::live(pid)?;
+        let view = ProcView::live(pid)?;
         let user = Credentials::of(view)?;
         let invocation = Invocation::of(view);
         let name = invocation.variable(VARIABLE).filter(|it| !it.is_empty())?;
@@ -38,11 +38,15 @@ impl NamedFile {
     /// A path to the file's folder. Symbolic links can lead it outside the process's root, so it
     /// may be watched but never opened.
     pub fn folder(&self) -> Option<PathBuf> {
-        Some(View::live(self.pid)?.path("root").join(self.path.parent()?.strip_prefix("/").ok()?))
+        Some(
+            ProcView::live(self.pid)?
+                .path("root")
+                .join(self.path.parent()?.strip_prefix("/").ok()?),
+        )
     }
 
     pub fn open(&self) -> io::Result<File> {
-        let view = View::live(self.pid).ok_or(io::ErrorKind::NotFound)?;
+        let view = ProcView::live(self.pid).ok_or(io::ErrorKind::NotFound)?;
         self.user.lend(|| view.open_file(&self.path))?
     }
 }

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use observer_load::engine::memory_part;
-use observer_load::{News, Outbox};
+use observer_load::{LoadEvent, LoadEventSender};
 
 /// Enough for the end of a traceback.
 const KEPT_LINES: usize = 25;
@@ -26,12 +26,12 @@ pub struct ServerLog {
 
 impl ServerLog {
     /// Also gives the server's standard output and error.
-    pub fn start(outbox: Outbox) -> io::Result<(Self, [OwnedFd; 2])> {
+    pub fn start(events: LoadEventSender) -> io::Result<(Self, [OwnedFd; 2])> {
         let ((reader, writer), (alive, ended)) = (io::pipe()?, mpsc::channel());
         let log = Self { hidden: Arc::default(), ended };
         let hidden = log.hidden.clone();
         thread::Builder::new().name("server log".into()).spawn(move || {
-            follow(reader, &hidden, &outbox);
+            follow(reader, &hidden, &events);
             drop(alive);
         })?;
         Ok((log, [writer.try_clone()?.into(), writer.into()]))
@@ -52,7 +52,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn follow(reader: PipeReader, hidden: &Mutex<Option<VecDeque<Vec<u8>>>>, outbox: &Outbox) {
+fn follow(reader: PipeReader, hidden: &Mutex<Option<VecDeque<Vec<u8>>>>, events: &LoadEventSender) {
     let (mut reader, mut parts) = (BufReader::new(reader), BTreeMap::new());
     loop {
         let mut line = Vec::new();
@@ -65,7 +65,7 @@ fn follow(reader: PipeReader, hidden: &Mutex<Option<VecDeque<Vec<u8>>>>, outbox:
         {
             parts.insert((part, at), bytes);
             let sizes = parts.iter().filter(|it| it.0.0 == part).map(|it| *it.1);
-            outbox.send(News::Part(part.into(), sizes.fold(0, u64::saturating_add)));
+            events.send(LoadEvent::Part(part.into(), sizes.fold(0, u64::saturating_add)));
         }
         if let Some(lines) = &mut *lock(hidden) {
             lines.drain(..lines.len().saturating_sub(KEPT_LINES - 1));

@@ -9,7 +9,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use observer_analysis::serving::SHUTDOWN;
-use observer_load::{News, Orders, Outbox, Plan, Trouble};
+use observer_load::{LoadControl, LoadEvent, LoadEventSender, LoadFailure, LoadPlan};
 use observer_model::units::duration;
 use observer_model::{Body, EndReason, Failure, FailureKind, Pid, Record, Serving};
 use tokio::sync::watch;
@@ -28,11 +28,11 @@ const PORT_HINT_NS: u64 = 20_000_000_000;
 /// A connection can break a moment before the exit that broke it is seen.
 const EXIT_WAIT: Duration = Duration::from_millis(200);
 
-/// Carries messages from the load generator and the server's log to the session.
+/// Carries events from the load generator and the server's log to the session.
 pub struct LoadChannel {
     waker: Arc<Waker>,
-    sender: Outbox,
-    messages: mpsc::Receiver<News>,
+    sender: LoadEventSender,
+    events: mpsc::Receiver<LoadEvent>,
     say: fn(&str),
 }
 
@@ -41,8 +41,8 @@ impl LoadChannel {
     pub fn new(say: fn(&str)) -> io::Result<Self> {
         let waker = Arc::new(Waker::new()?);
         let senders_waker = waker.clone();
-        let (sender, messages) = Outbox::new(move || senders_waker.wake());
-        Ok(Self { waker, sender, messages, say })
+        let (sender, events) = LoadEventSender::new(move || senders_waker.wake());
+        Ok(Self { waker, sender, events, say })
     }
 
     /// Also returns the server's standard output and error.
@@ -64,20 +64,20 @@ pub struct HostedServer {
 struct UntilLoadEnds<'a> {
     channel: LoadChannel,
     server: Option<&'a mut HostedServer>,
-    control: watch::Sender<Orders>,
+    control: watch::Sender<LoadControl>,
     serving: Serving,
     started_ns: u64,
     port_scan_ns: u64,
     /// Says which port we wait for. Taken when it is printed.
     port_hint: Option<String>,
-    result: Option<Result<(), Trouble>>,
+    result: Option<Result<(), LoadFailure>>,
 }
 
 impl Session {
     /// Sends the load. A server of ours has gone when this returns, whatever happened.
     pub fn run_load(
         &mut self,
-        (plan, serving): (Plan, Serving),
+        (plan, serving): (LoadPlan, Serving),
         channel: LoadChannel,
         mut server: Option<HostedServer>,
         signals: &Signals,
@@ -150,8 +150,8 @@ impl StopCondition for UntilLoadEnds<'_> {
     }
 
     fn check(&mut self, session: &mut Session, is_time_up: bool) -> Option<EndReason> {
-        while let Ok(message) = self.channel.messages.try_recv() {
-            self.handle(session, message);
+        while let Ok(event) = self.channel.events.try_recv() {
+            self.handle(session, event);
         }
         session.take_markers();
         let now_ns = session.clock.now_ns();
@@ -181,16 +181,16 @@ impl StopCondition for UntilLoadEnds<'_> {
 }
 
 impl UntilLoadEnds<'_> {
-    fn handle(&mut self, session: &mut Session, message: News) {
-        match message {
-            News::Record(timestamp_ns, body) => {
+    fn handle(&mut self, session: &mut Session, event: LoadEvent) {
+        match event {
+            LoadEvent::Record(timestamp_ns, body) => {
                 return session.batch.push(Record { timestamp_ns, body });
             }
-            News::Phase(at_ns, name) => return session.markers.begin_own_phase(&name, at_ns),
-            News::Say(line) => return (self.channel.say)(&line),
-            News::Done(result) => return self.result = Some(result),
-            News::Part(part, bytes) => _ = self.serving.memory_bytes.insert(part, bytes),
-            News::Found { url, engine, model, at_ns } => {
+            LoadEvent::Phase(at_ns, name) => return session.markers.begin_own_phase(&name, at_ns),
+            LoadEvent::Say(line) => return (self.channel.say)(&line),
+            LoadEvent::Done(result) => return self.result = Some(result),
+            LoadEvent::Part(part, bytes) => _ = self.serving.memory_bytes.insert(part, bytes),
+            LoadEvent::Found { url, engine, model, at_ns } => {
                 let load_ns = self.server.is_some().then(|| at_ns - self.started_ns);
                 if let Some(server) = &self.server
                     && !server.shows_log

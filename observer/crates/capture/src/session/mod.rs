@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 use observer_analysis::Analysis;
 use observer_analysis::timeline::{COLUMNS, Frame, Timeline};
-use observer_host::target::Denial;
+use observer_host::target::AccessDenial;
 use observer_model::text::printable;
 use observer_model::{Body, ClockStep, Loss, Record, SECOND_NS, STOPPING_NS};
 use observer_store::{FileOwner, SessionWriter, WriteCounters};
@@ -57,9 +57,9 @@ pub struct Session {
     control: Box<dyn ProcessControl>,
     has_probes: bool,
     /// Why there are no probes, though they were wanted.
-    pub probe_error: Option<observer_probe::Error>,
+    pub probe_error: Option<observer_probe::ProbeError>,
     /// The first running process that we could not read in full.
-    pub denial: Option<Denial>,
+    pub denial: Option<AccessDenial>,
     /// Set if the job is a command of ours.
     companion: Option<Arc<Companion>>,
     markers: Markers,

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use observer_host::threads::profile;
-use observer_host::threads::profile::Profiling;
+use observer_host::threads::profile::Profiler;
 use observer_model::{Body, Health, HealthState, PROFILER, Pid};
 
 use super::Session;
@@ -16,7 +16,7 @@ pub(super) enum ProfilerState {
     Off,
     Wanted,
     /// With the processes that the profiler was last told of.
-    On(Profiling, Vec<Pid>),
+    On(Profiler, Vec<Pid>),
 }
 
 impl ProfilerState {
@@ -43,7 +43,7 @@ impl Session {
     pub(super) fn finish_profile(&mut self) {
         self.update_profile();
         let profiler = std::mem::replace(&mut self.profiler, ProfilerState::Off);
-        let ProfilerState::On(Profiling { targets, records }, _) = profiler else { return };
+        let ProfilerState::On(Profiler { targets, records }, _) = profiler else { return };
         drop(targets);
         let deadline = Instant::now() + FINISH_TIMEOUT;
         let time_left = || deadline.saturating_duration_since(Instant::now());

@@ -26,7 +26,7 @@ pub struct SessionSettings {
     /// How often memory and utilisation are sampled.
     pub interval: Duration,
     /// `None` to load nothing into the kernel.
-    pub probes: Option<observer_probe::Options>,
+    pub probes: Option<observer_probe::ProbeOptions>,
     pub naming: Naming,
     /// Where Prometheus metrics are published, under `--listen`.
     pub registry: Option<Board>,

@@ -9,7 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use observer_host::source::cpu_time_of;
-use observer_host::threads::{Reader, Threads};
+use observer_host::threads::{ProcessStacks, StackReader};
 use observer_host::{monotonic_ns, threads};
 use observer_model::rate_limit::TokenBucket;
 use observer_model::{Pid, StalledProcess};
@@ -39,11 +39,11 @@ pub(super) fn has_shared_cpu_time(is_urgent: bool) -> bool {
 pub(super) struct StackSnapshot {
     pub began_ns: u64,
     /// What has come so far of each process's two readings.
-    pub readings: BTreeMap<Pid, Vec<Threads>>,
+    pub readings: BTreeMap<Pid, Vec<ProcessStacks>>,
     /// Whether the job has more than [`MAX_PROCESSES`].
     pub is_truncated: bool,
     /// Disconnects when the reading thread has ended.
-    pub results: Receiver<(Pid, Threads)>,
+    pub results: Receiver<(Pid, ProcessStacks)>,
     /// Dropping this cuts the pause between the readings short.
     pub pause: Option<Sender<()>>,
 }
@@ -62,7 +62,7 @@ impl StackSnapshot {
         let readings = pids.iter().map(|&pid| (pid, Vec::new())).collect();
         let ((sender, results), (hurry, hurried)) = (mpsc::channel(), mpsc::channel());
         let read_twice = move || {
-            let mut reader = Reader::new(may_sample);
+            let mut reader = StackReader::new(may_sample);
             let mut read_all =
                 || pids.iter().all(|&pid| sender.send((pid, reader.read(pid))).is_ok());
             if read_all() {
@@ -102,7 +102,7 @@ impl StackSnapshot {
 
     /// What each process did between its two readings.
     pub fn processes(&self) -> Vec<StalledProcess> {
-        let describe = |(&pid, readings): (_, &Vec<Threads>)| match readings.first() {
+        let describe = |(&pid, readings): (_, &Vec<ProcessStacks>)| match readings.first() {
             Some(first) => threads::compare(pid, first, readings.get(1)),
             None => StalledProcess { pid, ..StalledProcess::default() },
         };

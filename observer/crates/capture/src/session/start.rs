@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use observer_host::Clock;
 use observer_host::source::Sources;
-use observer_host::target::{Denial, Descendants, Held, Invocation, Names, View};
+use observer_host::target::{
+    AccessDenial, Descendants, HeldCommand, Invocation, JobNames, ProcView,
+};
 use observer_model::{Body, Gap, Health, HealthState, Pid, Record, SessionStart};
-use observer_probe::Account;
+use observer_probe::ProbeAccount;
 use observer_store::{Archive, SessionWriter};
 
 use super::control::HostProcessControl;
@@ -23,7 +25,7 @@ pub(crate) struct StartInfo {
     pub clock: Clock,
     pub at_ns: u64,
     pub roots: Vec<Pid>,
-    pub names: Names,
+    pub names: JobNames,
     pub has_probes: bool,
 }
 
@@ -31,7 +33,7 @@ impl StartInfo {
     pub(super) fn into_record(self, settings: &SessionSettings) -> Record {
         let system = rustix::system::uname();
         let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
-        let Names { job_id, run_id, labels, identity } = self.names;
+        let JobNames { job_id, run_id, labels, identity } = self.names;
         let start = SessionStart {
             session_id: uuid::Uuid::new_v4().to_string(),
             host: system.nodename().to_string_lossy().into_owned(),
@@ -58,7 +60,7 @@ impl Session {
     pub fn start(
         settings: SessionSettings,
         roots: Vec<Pid>,
-        names: Names,
+        names: JobNames,
     ) -> Result<Self, observer_store::WriteError> {
         let clock = Clock::start();
         let at_ns = clock.now_ns();
@@ -111,11 +113,16 @@ impl Session {
     }
 
     /// Observes a command of ours, its marker file and its output. Call before it is released.
-    pub fn observe_command(&mut self, held: &Held, companion: &Arc<Companion>, relays: &Relays) {
+    pub fn observe_command(
+        &mut self,
+        held: &HeldCommand,
+        companion: &Arc<Companion>,
+        relays: &Relays,
+    ) {
         self.companion = Some(companion.clone());
         self.markers.follow_command(companion.markers.as_ref(), relays);
         if let Some(collector) = self.source.collector() {
-            collector.observe_held(held, &Account::default());
+            collector.observe_held(held, &ProbeAccount::default());
         }
         self.context.begin(&held.invocation);
     }
@@ -123,10 +130,10 @@ impl Session {
     /// Observes these processes and their descendants, and returns their number.
     pub fn observe_running(&mut self, roots: &[Pid]) -> usize {
         let Some(collector) = self.source.collector() else { return 0 };
-        let (account, mut found) = (Account::default(), Vec::new());
+        let (account, mut found) = (ProbeAccount::default(), Vec::new());
         let mut observe = |collector: &mut Collector, pid, parent| {
             let now_ns = collector.clock.now_ns();
-            let invocation = View::live(pid).map(Invocation::of).unwrap_or_default();
+            let invocation = ProcView::live(pid).map(Invocation::of).unwrap_or_default();
             let is_followed = collector.observe((pid, parent), &invocation, &account, None);
             if is_followed {
                 found.push((pid, now_ns, markers::is_named(&invocation)));
@@ -152,7 +159,9 @@ impl Session {
 
     /// Records what we are not allowed to read of a process that was already running.
     fn check_access(&mut self, pid: Pid, start_ns: u64) {
-        let Some(denial) = View::live(pid).and_then(|view| Denial::of(pid, view)) else { return };
+        let Some(denial) = ProcView::live(pid).and_then(|view| AccessDenial::of(pid, view)) else {
+            return;
+        };
         let reason = denial.to_string();
         if denial.hides_libraries && self.has_probes {
             let (signal, reason) = ("cuda".into(), reason.clone());

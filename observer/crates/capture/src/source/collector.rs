@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use observer_host::Clock;
 use observer_host::source::Sources;
-use observer_host::target::{Change, Descendants, Held, Invocation, Poller};
+use observer_host::target::{Descendants, HeldCommand, Invocation, ProcessChange, ProcessPoller};
 use observer_model::{Body, Health, HealthState, Loss, Overhead, Pid, Record};
-use observer_probe::{Account, Probes, Sighting};
+use observer_probe::{GpuLibraryLoad, ProbeAccount, Probes};
 
 use super::RecordSource;
 use super::processes::ObservedProcesses;
@@ -19,7 +19,7 @@ use crate::markers;
 /// What reports forks, execs and exits.
 enum ProcessFollower {
     Probes(Box<Probes>),
-    Procfs(Poller),
+    Procfs(ProcessPoller),
 }
 
 /// Collects records from the machine. A session has one to itself, and the agent has one for all
@@ -28,7 +28,7 @@ pub(crate) struct Collector {
     pub clock: Clock,
     follower: ProcessFollower,
     /// Why there are no probes, though they were wanted.
-    pub probe_error: Option<observer_probe::Error>,
+    pub probe_error: Option<observer_probe::ProbeError>,
     sources: Sources,
     schedule: TickSchedule,
     processes: ObservedProcesses,
@@ -46,11 +46,13 @@ impl Collector {
         clock: Clock,
         sources: Sources,
         interval: Duration,
-        probes: Option<observer_probe::Options>,
+        probes: Option<observer_probe::ProbeOptions>,
     ) -> Self {
         let (follower, probe_error) = match probes.map(|options| Probes::load(options, clock)) {
             Some(Ok(probes)) => (ProcessFollower::Probes(probes.into()), None),
-            failed => (ProcessFollower::Procfs(Poller::default()), failed.and_then(Result::err)),
+            failed => {
+                (ProcessFollower::Procfs(ProcessPoller::default()), failed.and_then(Result::err))
+            }
         };
         Self {
             clock,
@@ -88,14 +90,14 @@ impl Collector {
     }
 
     /// Observes a command of ours that has not been released yet.
-    pub fn observe_held(&mut self, held: &Held, account: &Account) {
+    pub fn observe_held(&mut self, held: &HeldCommand, account: &ProbeAccount) {
         let (pid, invocation) = (held.pid, held.invocation.clone());
         let now_ns = self.clock.now_ns();
         match &mut self.follower {
             ProcessFollower::Probes(probes) => probes.observe_held(pid, &invocation, account),
             ProcessFollower::Procfs(poller) => _ = poller.follow(pid, &invocation),
         }
-        self.apply(vec![(now_ns, Change::Found { pid, parent: None, invocation })], true);
+        self.apply(vec![(now_ns, ProcessChange::Found { pid, parent: None, invocation })], true);
     }
 
     /// Observes a running process. False if it has gone, is observed already, or finds no room.
@@ -103,19 +105,19 @@ impl Collector {
         &mut self,
         (pid, parent): (Pid, Option<Pid>),
         invocation: &Invocation,
-        account: &Account,
-        sighting: Option<&Sighting>,
+        account: &ProbeAccount,
+        first_load: Option<&GpuLibraryLoad>,
     ) -> bool {
         let now_ns = self.clock.now_ns();
         let is_followed = match &mut self.follower {
             // Its fork event is still in the ring.
             ProcessFollower::Probes(probes) if probes.follows(pid) => false,
-            ProcessFollower::Probes(probes) => probes.observe(pid, invocation, account, sighting),
+            ProcessFollower::Probes(probes) => probes.observe(pid, invocation, account, first_load),
             ProcessFollower::Procfs(poller) => poller.follow(pid, invocation),
         };
         if is_followed {
             let invocation = invocation.clone();
-            self.apply(vec![(now_ns, Change::Found { pid, parent, invocation })], false);
+            self.apply(vec![(now_ns, ProcessChange::Found { pid, parent, invocation })], false);
         }
         is_followed
     }
@@ -156,7 +158,7 @@ impl Collector {
         }
         // The record of an exec would bring a released process back into its job.
         changes.retain(
-            |(_, change)| !matches!(change, Change::Execed { pid, .. } if pids.contains(pid)),
+            |(_, change)| !matches!(change, ProcessChange::Execed { pid, .. } if pids.contains(pid)),
         );
         self.apply(changes, true);
         for &pid in pids {
@@ -165,11 +167,11 @@ impl Collector {
     }
 
     /// `are_new` says that the processes that were found had not run before they were observed.
-    fn apply(&mut self, changes: Vec<(u64, Change)>, are_new: bool) {
+    fn apply(&mut self, changes: Vec<(u64, ProcessChange)>, are_new: bool) {
         let mut exits = Vec::new();
         for (timestamp_ns, change) in changes {
-            if let Change::Found { pid, invocation, .. } | Change::Execed { pid, invocation, .. } =
-                &change
+            if let ProcessChange::Found { pid, invocation, .. }
+            | ProcessChange::Execed { pid, invocation, .. } = &change
                 && are_new
             {
                 self.started.push((*pid, invocation.clone()));
@@ -190,12 +192,12 @@ impl Collector {
     }
 
     /// The unobserved processes that the kernel has seen load a GPU library.
-    pub fn take_sightings(&mut self) -> BTreeMap<Pid, Sighting> {
-        self.probes_mut().map(Probes::take_sightings).unwrap_or_default()
+    pub fn take_gpu_library_loads(&mut self) -> BTreeMap<Pid, GpuLibraryLoad> {
+        self.probes_mut().map(Probes::take_gpu_library_loads).unwrap_or_default()
     }
 
-    pub fn has_sightings(&self) -> bool {
-        self.probes().is_some_and(Probes::has_sightings)
+    pub fn has_gpu_library_loads(&self) -> bool {
+        self.probes().is_some_and(Probes::has_gpu_library_loads)
     }
 
     /// See [`Sources::set_job`].
@@ -220,7 +222,7 @@ impl Collector {
     }
 
     /// The loss of all jobs, or of one that began when `dropped_before` samples had been dropped.
-    pub fn loss_of(&self, account: Option<&Account>, dropped_before: u64) -> Loss {
+    pub fn loss_of(&self, account: Option<&ProbeAccount>, dropped_before: u64) -> Loss {
         let mut loss = self.probes().map(|probes| probes.loss(account)).unwrap_or_default();
         let dropped = self.dropped_samples() - dropped_before;
         if dropped > 0 {
@@ -234,7 +236,7 @@ impl Collector {
     }
 
     /// What the probes have cost one job, or all jobs.
-    pub fn probe_overhead(&self, account: Option<&Account>) -> Overhead {
+    pub fn probe_overhead(&self, account: Option<&ProbeAccount>) -> Overhead {
         self.probes().map(|probes| probes.overhead(account)).unwrap_or_default()
     }
 }
@@ -337,7 +339,7 @@ impl RecordSource for Collector {
 }
 
 /// The health record of a capture without probes. `None` means that the user turned them off.
-pub fn health_without_ebpf(error: Option<&observer_probe::Error>) -> Health {
+pub fn health_without_ebpf(error: Option<&observer_probe::ProbeError>) -> Health {
     let detail = error.map_or_else(|| "turned off by --no-ebpf".into(), ToString::to_string);
     Health { source: "ebpf".into(), state: HealthState::Unsupported, detail: Some(detail) }
 }

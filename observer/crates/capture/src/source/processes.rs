@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use observer_host::source::Sources;
-use observer_host::target::{Change, current_device_variables, identify};
+use observer_host::target::{ProcessChange, current_device_variables, identify};
 use observer_model::{Body, Exit, Pid, Process, Record};
 
 #[derive(Default)]
@@ -57,9 +57,14 @@ impl ObservedProcesses {
     }
 
     /// `is_newborn` says that a process that was found had not run before the session began.
-    pub fn apply(&mut self, change: Change, is_new: bool, sources: &Sources) -> Option<Body> {
+    pub fn apply(
+        &mut self,
+        change: ProcessChange,
+        is_new: bool,
+        sources: &Sources,
+    ) -> Option<Body> {
         let process = match change {
-            Change::Forked { parent, child } => {
+            ProcessChange::Forked { parent, child } => {
                 sources.watch(child, true);
                 Process {
                     pid: child,
@@ -67,11 +72,11 @@ impl ObservedProcesses {
                     ..self.processes.get(&parent).cloned().unwrap_or_default()
                 }
             }
-            Change::Found { pid, parent, invocation } => {
+            ProcessChange::Found { pid, parent, invocation } => {
                 sources.watch(pid, is_new);
                 identify(pid, parent, &invocation)
             }
-            Change::Execed { pid, name, invocation } => {
+            ProcessChange::Execed { pid, name, invocation } => {
                 self.on_gpu.remove(&pid);
                 let before = self.processes.get(&pid)?;
                 let process = match invocation.arguments.is_empty() {
@@ -85,11 +90,11 @@ impl ObservedProcesses {
                 };
                 Some(process).filter(|it| it != before)?
             }
-            Change::OnHost { pid, host_pid } => {
+            ProcessChange::OnHost { pid, host_pid } => {
                 sources.set_host_pid(pid, host_pid);
                 return None;
             }
-            Change::Exited { pid, status } => {
+            ProcessChange::Exited { pid, status } => {
                 self.remove(pid, sources)?;
                 let status = status.map(ExitStatus::from_raw);
                 let (code, signal) =

@@ -8,7 +8,7 @@ mod tests;
 use std::fmt;
 use std::path::Path;
 
-use observer_host::target::{Invocation, Origin, user_id};
+use observer_host::target::{Invocation, ProcessOrigin, user_id};
 use regex::Regex;
 
 use self::cgroup::{CgroupSubtree, HierarchyMounts};
@@ -89,7 +89,7 @@ impl AgentRules {
     /// match an include rule.
     pub fn refusal(
         &self,
-        origin: &Origin,
+        origin: &ProcessOrigin,
         invocation: &Invocation,
         is_descendant: bool,
     ) -> Option<RuleRefusal> {
@@ -154,7 +154,7 @@ impl RuleList {
     }
 
     /// Describes the first entry that matches.
-    fn first_match(&self, origin: &Origin, command: &str) -> Option<&str> {
+    fn first_match(&self, origin: &ProcessOrigin, command: &str) -> Option<&str> {
         let found = self.0.iter().find(|(entry, _)| match entry {
             RuleEntry::Cgroup(subtree) => subtree.holds(&origin.cgroups),
             RuleEntry::User(uid) => origin.real_uid == Some(*uid),

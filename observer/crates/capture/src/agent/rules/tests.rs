@@ -109,7 +109,7 @@ fn verdict(rules: &AgentRules, uid: u32, line: &str, is_descendant: bool) -> &'s
     let program = arguments[0].replace('+', " ").into();
     let invocation = Invocation { program, arguments, environment, ..Invocation::default() };
     let cgroups = format!("0::/users/u{uid}/job");
-    let origin = Origin { real_uid: Some(uid), cgroups, ..Origin::default() };
+    let origin = ProcessOrigin { real_uid: Some(uid), cgroups, ..ProcessOrigin::default() };
     rules.refusal(&origin, &invocation, is_descendant).map_or("observed", |it| it.name())
 }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use observer_host::target::{Credentials, Invocation, Mappings, User, View};
+use observer_host::target::{Credentials, Invocation, Mappings, ProcView, User};
 use observer_model::{Context, HashedFile, Pid};
 
 use super::storage::StorageMounts;
@@ -27,7 +27,7 @@ pub(super) struct ContextBuilder {
 
 /// What `/proc` says of one process.
 struct ProcessInfo {
-    view: View,
+    view: ProcView,
     invocation: Invocation,
     /// `None` for a command that has not started.
     mapped: Option<BTreeSet<String>>,
@@ -55,7 +55,7 @@ impl FileAccess {
 
 impl ProcessInfo {
     fn of(pid: Pid) -> Option<Self> {
-        let view = View::live(pid)?;
+        let view = ProcView::live(pid)?;
         let access = Credentials::of(view).map_or(FileAccess::Unknown, FileAccess::Lent);
         let mapped = Mappings::read(view).ok();
         Some(Self {
@@ -81,7 +81,7 @@ impl ContextBuilder {
         user: Option<User>,
         publish: &dyn Fn(&Context),
     ) {
-        let view = View::main_thread(Pid(std::process::id()));
+        let view = ProcView::main_thread(Pid(std::process::id()));
         let (invocation, mounts) = (command.clone(), StorageMounts::of(view));
         let access = user.map_or(FileAccess::Ours, |it| FileAccess::Lent((&it).into()));
         self.inspect(

@@ -4,7 +4,7 @@
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
-use observer_host::target::View;
+use observer_host::target::ProcView;
 use observer_model::Checkout;
 
 /// A path, or the name of a reference.
@@ -15,11 +15,11 @@ const MAX_PACKED_BYTES: u64 = 32 << 20;
 const MAX_LEVELS: usize = 64;
 
 /// The innermost checkout that holds `directory`.
-pub(super) fn find(view: View, directory: &Path) -> Option<Checkout> {
+pub(super) fn find(view: ProcView, directory: &Path) -> Option<Checkout> {
     directory.ancestors().take(MAX_LEVELS).find_map(|top| at(view, top))
 }
 
-fn at(view: View, top: &Path) -> Option<Checkout> {
+fn at(view: ProcView, top: &Path) -> Option<Checkout> {
     let first_line = |path: &Path| lines(view, path, MAX_LINE_BYTES)?.next();
     // In a worktree or a submodule, this is a file that names the folder.
     let folder = match first_line(&top.join(".git")) {
@@ -45,7 +45,7 @@ fn at(view: View, top: &Path) -> Option<Checkout> {
     Some(Checkout { path, commit, branch: branch.map(String::from) })
 }
 
-fn lines(view: View, path: &Path, limit: u64) -> Option<impl Iterator<Item = String> + use<>> {
+fn lines(view: ProcView, path: &Path, limit: u64) -> Option<impl Iterator<Item = String> + use<>> {
     let mut reader = BufReader::new(view.open_file(path).ok()?.take(limit));
     Some(std::iter::from_fn(move || {
         let mut line = Vec::new();
@@ -80,7 +80,7 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text.replace('#', HASH)).unwrap();
         }
-        let view = View::main_thread(Pid(std::process::id()));
+        let view = ProcView::main_thread(Pid(std::process::id()));
         let checkout = find(view, &root.path().join("job/src")).unwrap();
         assert_eq!(Path::new(&checkout.path), root.path().join("job"));
         (checkout.commit, checkout.branch)

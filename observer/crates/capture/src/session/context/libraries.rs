@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use observer_host::target::View;
+use observer_host::target::ProcView;
 use observer_model::LibraryVersion;
 
 /// The largest environments have a few thousand entries.
@@ -51,14 +51,14 @@ impl LibraryKind {
         Self { wheel: Some((folder, wheel)), ..self }
     }
 
-    pub fn describe(&self, view: View, path: &str) -> LibraryVersion {
+    pub fn describe(&self, view: ProcView, path: &str) -> LibraryVersion {
         let by_name = || Some(path.rsplit('/').next()?.split_once(".so.")?.1.into());
         // Every release of a driver is `libcuda.so.1`.
         let version = self.wheel_version(view, path).or_else(by_name).filter(|it| it != "1");
         LibraryVersion { name: self.name.into(), version, path: path.into() }
     }
 
-    fn wheel_version(&self, view: View, path: &str) -> Option<String> {
+    fn wheel_version(&self, view: ProcView, path: &str) -> Option<String> {
         let (folder, wheel) = self.wheel?;
         let (packages, _) = path.rsplit_once(&format!("/{folder}/"))?;
         let names = view.list(Path::new(packages), MAX_ENTRIES);
@@ -97,7 +97,8 @@ mod tests {
         }
         let described = |file| {
             let path = format!("{}/{file}", packages.path().display());
-            let found = kind_of(&path)?.describe(View::main_thread(Pid(std::process::id())), &path);
+            let found =
+                kind_of(&path)?.describe(ProcView::main_thread(Pid(std::process::id())), &path);
             Some(format!("{} {}", found.name, found.version.unwrap_or("unknown".into())))
         };
         for (file, wanted) in [

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use observer_host::mounts;
-use observer_host::target::View;
+use observer_host::target::ProcView;
 use observer_model::{DiskKind, Storage};
 
 /// Devices and shared memory, which the kernel shows as if they were files.
@@ -37,7 +37,7 @@ pub(super) struct StorageMount {
 }
 
 impl StorageMounts {
-    pub fn of(view: View) -> Self {
+    pub fn of(view: ProcView) -> Self {
         Self::new(mounts::of(view))
     }
 

@@ -9,7 +9,7 @@ mod turns;
 use std::fs;
 use std::time::Duration;
 
-use observer_host::target::{Names, Naming};
+use observer_host::target::{JobNames, Naming};
 use observer_model::{Body, Calls, EndReason, Exit, Launches, Pid, Process, Record, SessionEnd};
 use observer_store::{SessionWriter, StoreLimits};
 use tempfile::TempDir;
@@ -92,7 +92,7 @@ impl SessionTest {
     fn start(&self, source: Box<dyn RecordSource>) -> Session {
         let Self { script, settings, .. } = self;
         let (clock, at_ns) = (script.for_threads(), script.now_ns());
-        let names = Names::default();
+        let names = JobNames::default();
         let first = StartInfo { clock, at_ns, roots: vec![COMMAND], names, has_probes: true }
             .into_record(settings);
         let writer =

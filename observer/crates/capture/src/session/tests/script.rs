@@ -10,7 +10,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use observer_host::Clock;
-use observer_host::threads::Threads;
+use observer_host::threads::ProcessStacks;
 use observer_model::{Body, Exit, Loss, Overhead, Pid, Record};
 use rustix::process::Signal;
 
@@ -73,7 +73,7 @@ struct ScriptState {
     survives: BTreeMap<Pid, Vec<Signal>>,
     stacks_hang: bool,
     /// Keeps the snapshots whose stacks hang from finishing.
-    hung_readers: Vec<mpsc::Sender<(Pid, Threads)>>,
+    hung_readers: Vec<mpsc::Sender<(Pid, ProcessStacks)>>,
     log: ScriptLog,
 }
 
@@ -300,7 +300,7 @@ impl ProcessControl for Script {
             state.hung_readers.push(sender);
         } else {
             for &pid in &pids {
-                sender.send((pid, Threads::default())).unwrap();
+                sender.send((pid, ProcessStacks::default())).unwrap();
             }
         }
         let readings = pids.into_iter().map(|pid| (pid, Vec::new())).collect();

@@ -5,7 +5,7 @@ mod schedule;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use observer_host::threads::{self, Threads};
+use observer_host::threads::{self, ProcessStacks};
 use observer_model::units::duration;
 use observer_model::{Body, Gap, Pid, SECOND_NS, Stall, Thread};
 
@@ -192,7 +192,7 @@ impl Session {
         self.watchdog.recorded_snapshots += 1;
         let (number, began_ns) = (self.watchdog.recorded_snapshots, snapshot.began_ns);
         for (pid, mut readings) in std::mem::take(&mut snapshot.readings) {
-            let Some(Threads { threads, problem, .. }) = readings.pop() else {
+            let Some(ProcessStacks { threads, problem, .. }) = readings.pop() else {
                 self.record_stack_gap(Some(pid), began_ns, "they could not be read in time");
                 continue;
             };
