@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use observer_capture::session;
+use observer_capture::health_without_ebpf;
 use observer_host::{Clock, source};
 use observer_probe::{ProbeOptions, Probes};
 use observer_report::check::Check;
@@ -25,7 +25,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8, Error> {
     let probes = Probes::load(ProbeOptions::default(), Clock::start());
     let mut health = match &probes {
         Ok(probes) => probes.health().to_vec(),
-        Err(error) => vec![session::without_ebpf(Some(error))],
+        Err(error) => vec![health_without_ebpf(Some(error))],
     };
     let survey = source::survey();
     health.extend(survey.health);

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::Path;
 
-use observer_capture::agent::Rules;
+use observer_capture::agent::AgentRules;
 use observer_host::target::Naming;
 
 use self::document::{ConfigDocument, ConfigValue};
@@ -46,7 +46,7 @@ pub(super) struct ConfigFile {
     /// It says `no_ebpf = false`, and does not just leave it out.
     pub wants_ebpf: bool,
     pub capture: capture::Arguments,
-    pub rules: Rules,
+    pub rules: AgentRules,
 }
 
 pub(super) use self::ConfigFile as File; // TEMPORARY
@@ -113,7 +113,7 @@ impl ConfigFile {
 }
 
 fn add_rules(
-    rules: &mut Rules,
+    rules: &mut AgentRules,
     excludes: bool,
     item: &ConfigValue,
     node_root: &Path,

@@ -2,7 +2,7 @@ use std::fs;
 use std::time::Duration;
 
 use clap::Parser;
-use observer_capture::agent::Config;
+use observer_capture::agent::AgentConfig;
 use observer_host::target::{Invocation, ProcessOrigin};
 
 use super::*;
@@ -11,7 +11,7 @@ use crate::{Arguments, Command};
 const SHIPPED: &str = include_str!("../../deploy/config.toml");
 
 /// In an error, the file is `FILE`.
-fn config(text: impl AsRef<[u8]>, options: &str) -> Result<Config, String> {
+fn config(text: impl AsRef<[u8]>, options: &str) -> Result<AgentConfig, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, text).unwrap();
     let path = file.path().to_str().unwrap();
@@ -26,7 +26,7 @@ fn config(text: impl AsRef<[u8]>, options: &str) -> Result<Config, String> {
 
 /// Everything that a file can set.
 fn described(text: impl AsRef<[u8]>, options: &str) -> String {
-    let Config { enabled, max_jobs, rules, listen, settings: it, .. } =
+    let AgentConfig { enabled, max_jobs, rules, listen, settings: it, .. } =
         config(text, options).unwrap();
     let limits = (it.limits.max_bytes, it.limits.max_age);
     let capture = (it.out, limits, it.interval, it.probes, it.naming);
