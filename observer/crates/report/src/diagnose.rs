@@ -8,7 +8,7 @@ use observer_model::{Body, Pid, Record};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{report, text}; // TEMPORARY
+use super::{report, text};
 
 /// Stormlog's own threshold for its `high_utilization` flag.
 const HIGH_UTILIZATION: f64 = 0.85;
