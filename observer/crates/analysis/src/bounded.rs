@@ -12,19 +12,19 @@ pub(super) fn names_of_cut<const N: usize>(
 /// A map that keeps its `LIMIT` heaviest entries. Counters are cumulative, so an entry that was
 /// pushed out comes back whole once it outweighs another.
 #[derive(Debug)]
-pub(super) struct Heaviest<K, V, const LIMIT: usize> {
+pub(super) struct TopMap<K, V, const LIMIT: usize> {
     entries: BTreeMap<K, (u64, V)>,
     by_weight: BTreeSet<(u64, K)>,
     cut: bool,
 }
 
-impl<K, V, const LIMIT: usize> Default for Heaviest<K, V, LIMIT> {
+impl<K, V, const LIMIT: usize> Default for TopMap<K, V, LIMIT> {
     fn default() -> Self {
         Self { entries: BTreeMap::new(), by_weight: BTreeSet::new(), cut: false }
     }
 }
 
-impl<K: Ord + Clone, V, const LIMIT: usize> Heaviest<K, V, LIMIT> {
+impl<K: Ord + Clone, V, const LIMIT: usize> TopMap<K, V, LIMIT> {
     pub fn put(&mut self, key: K, weight: u64, value: V) {
         self.take(&key);
         self.by_weight.insert((weight, key.clone()));
@@ -64,7 +64,7 @@ mod tests {
 
     #[test]
     fn an_entry_that_was_pushed_out_returns_when_heavier() {
-        let mut map = Heaviest::<char, char, 2>::default();
+        let mut map = TopMap::<char, char, 2>::default();
         for (key, weight) in [('a', 1), ('b', 5), ('a', 2)] {
             map.put(key, weight, key);
         }

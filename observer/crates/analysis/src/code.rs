@@ -17,23 +17,23 @@ const FRAMEWORKS: usize = 4;
 const THREADS: usize = 1024;
 
 #[derive(Debug, Default)]
-pub(super) struct Code {
+pub(super) struct CodeState {
     runtime: Option<Runtime>,
-    pools: BTreeMap<Pool, Holders>,
+    pools: BTreeMap<Pool, PoolHolders>,
     /// Of the latest look.
-    threads: Vec<summary::Thread>,
+    threads: Vec<summary::ThreadSummary>,
     look: u32,
 }
 
 /// The lines that hold the most of one pool, the largest first.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Holders {
+pub(super) struct PoolHolders {
     pub lines: Vec<Holder>,
     /// If not, each holds at least its figure, and others may hold more.
     pub exact: bool,
 }
 
-impl Code {
+impl CodeState {
     pub fn push(&mut self, body: &Body) {
         if let Body::Thread(thread) = body
             && thread.look > self.look
@@ -53,10 +53,10 @@ impl Code {
                 let mut lines = blame::holders(sites.sites.iter().filter(|it| it.live_bytes > 0));
                 lines.truncate(HOLDERS);
                 lines.iter_mut().for_each(|line| line.stack = bounded(&line.stack));
-                self.pools.insert(sites.pool, Holders { lines, exact: sites.exact });
+                self.pools.insert(sites.pool, PoolHolders { lines, exact: sites.exact });
             }
             Body::Thread(thread) if self.threads.len() < THREADS => {
-                self.threads.push(summary::Thread {
+                self.threads.push(summary::ThreadSummary {
                     tid: thread.tid,
                     name: thread.name.as_deref().map(clipped),
                     state: thread.state.as_deref().map(clipped),
@@ -69,17 +69,17 @@ impl Code {
         }
     }
 
-    pub fn threads(&self) -> Option<Vec<summary::Thread>> {
+    pub fn threads(&self) -> Option<Vec<summary::ThreadSummary>> {
         super::list(self.threads.clone(), false)
     }
 
-    pub fn holders(&self, pool: Pool) -> Holders {
+    pub fn holders(&self, pool: Pool) -> PoolHolders {
         self.pools.get(&pool).cloned().unwrap_or_default()
     }
 
-    pub fn sites(&self) -> Option<Vec<summary::Site>> {
+    pub fn sites(&self) -> Option<Vec<summary::SiteSummary>> {
         let sites = self.pools.iter().flat_map(|(&pool, holders)| {
-            holders.lines.iter().map(move |line| summary::Site {
+            holders.lines.iter().map(move |line| summary::SiteSummary {
                 pool,
                 place: line.place.clone(),
                 live_bytes: line.live_bytes,
@@ -90,10 +90,10 @@ impl Code {
         super::list(sites.collect(), !self.pools.is_empty())
     }
 
-    pub fn python(&self) -> Option<summary::Python> {
+    pub fn python(&self) -> Option<summary::PythonSummary> {
         let runtime = self.runtime.as_ref()?;
         let note = "this interpreter's frames cannot be read, so call sites are native code";
-        Some(summary::Python {
+        Some(summary::PythonSummary {
             version: Some(runtime.python.clone()?).filter(|version| version != "unknown"),
             note: (!runtime.python_frames).then_some(note),
         })

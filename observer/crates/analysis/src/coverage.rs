@@ -2,9 +2,9 @@
 
 use observer_model::{Gap, Health, HealthState, Loss};
 
-use super::bounded::{Heaviest, names_of_cut};
+use super::bounded::{TopMap, names_of_cut};
 use super::summary::{
-    Coverage, Source, {self},
+    Coverage, SourceSummary, {self},
 };
 
 /// Enough for a source that fails every few hours for a month.
@@ -15,9 +15,9 @@ const SOURCES: usize = 64;
 #[derive(Debug, Default)]
 pub(super) struct CoverageState {
     /// Those that name no process. A process keeps its own, so that they go when it does.
-    pub gaps: Gaps<GAPS>,
+    pub gaps: GapList<GAPS>,
     pub loss: Loss,
-    sources: Heaviest<String, Source, SOURCES>,
+    sources: TopMap<String, SourceSummary, SOURCES>,
 }
 
 impl CoverageState {
@@ -27,7 +27,11 @@ impl CoverageState {
         let healthy = state == HealthState::Healthy;
         let last_problem =
             if healthy { earlier } else { detail.or_else(|| Some("no cause given".into())) };
-        self.sources.put(name.clone(), u64::from(!healthy), Source { name, state, last_problem });
+        self.sources.put(
+            name.clone(),
+            u64::from(!healthy),
+            SourceSummary { name, state, last_problem },
+        );
     }
 
     pub fn lacks(&self, name: &str) -> bool {
@@ -41,7 +45,7 @@ impl CoverageState {
         last_ns: u64,
         process_gaps: impl Iterator<Item = &'a Gap>,
     ) -> Coverage {
-        let close = |gap: &Gap| summary::Gap {
+        let close = |gap: &Gap| summary::GapSummary {
             signal: gap.signal.clone(),
             pid: gap.pid,
             start_ns: gap.start_ns,
@@ -64,9 +68,9 @@ impl CoverageState {
 
 /// The longest gaps of one process, or of the session, by signal, start and reason.
 #[derive(Debug, Default)]
-pub(super) struct Gaps<const LIMIT: usize>(Heaviest<(String, u64, String), Gap, LIMIT>);
+pub(super) struct GapList<const LIMIT: usize>(TopMap<(String, u64, String), Gap, LIMIT>);
 
-impl<const LIMIT: usize> Gaps<LIMIT> {
+impl<const LIMIT: usize> GapList<LIMIT> {
     pub fn push(&mut self, gap: &Gap) {
         let key = (gap.signal.clone(), gap.start_ns, gap.reason.clone());
         match gap.end_ns.unwrap_or(u64::MAX).saturating_sub(gap.start_ns) {

@@ -6,8 +6,8 @@ use observer_model::{
     Device, DeviceDetail, DeviceEvent, DeviceEventKind, DeviceProcess, DeviceSample, ThrottleReason,
 };
 
-use super::bounded::Heaviest;
-use super::gauge::Gauge;
+use super::bounded::TopMap;
+use super::gauge::TimeWeightedGauge;
 use super::summary;
 
 /// Sixteen GPUs in seven MIG instances each, and as many again after repartitioning.
@@ -23,14 +23,14 @@ const CAPPED_CLOCK: f64 = 0.8;
 const SLOWED_CLOCK: f64 = 0.9;
 
 #[derive(Debug, Default)]
-pub(super) struct Devices {
+pub(super) struct DeviceTable {
     by_index: BTreeMap<u32, DeviceState>,
     cut: bool,
 }
 
 /// A device's latest sample that had a figure for its memory.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct DeviceMemory {
+pub(super) struct DeviceMemoryReading {
     pub at_ns: u64,
     pub used_bytes: u64,
     pub usable_bytes: Option<u64>,
@@ -39,7 +39,7 @@ pub(super) struct DeviceMemory {
     pub first: (u64, u64),
 }
 
-impl DeviceMemory {
+impl DeviceMemoryReading {
     /// What is used, given a `change` since the sample and what is known to be held now.
     pub fn used_with(self, change: i64, held_bytes: u64) -> u64 {
         let used_bytes = self.used_bytes.saturating_add_signed(change).max(held_bytes);
@@ -50,20 +50,20 @@ impl DeviceMemory {
 
 #[derive(Debug, Default)]
 struct DeviceState {
-    memory: Option<DeviceMemory>,
+    memory: Option<DeviceMemoryReading>,
     identity: Option<Device>,
     /// The figures that need no more state than themselves.
-    figures: summary::Device,
-    utilization: Gauge,
-    power: Gauge,
+    figures: summary::DeviceSummary,
+    utilization: TimeWeightedGauge,
+    power: TimeWeightedGauge,
     /// 1 while the reason holds, and 0 while it does not.
-    throttled: BTreeMap<ThrottleReason, Gauge>,
+    throttled: BTreeMap<ThrottleReason, TimeWeightedGauge>,
     /// The same for a reason that has not come up yet.
-    never_throttled: Gauge,
-    events: Heaviest<(DeviceEventKind, Option<u64>), summary::DeviceEvent, EVENTS>,
+    never_throttled: TimeWeightedGauge,
+    events: TopMap<(DeviceEventKind, Option<u64>), summary::DeviceEventSummary, EVENTS>,
 }
 
-impl Devices {
+impl DeviceTable {
     fn state(&mut self, index: u32) -> Option<&mut DeviceState> {
         if self.by_index.len() >= DEVICES && !self.by_index.contains_key(&index) {
             self.cut = true;
@@ -89,11 +89,12 @@ impl Devices {
             let first = memory.map_or((at_ns, used_bytes), |memory| memory.first);
             let total_bytes = figures.total_bytes;
             let usable_bytes = sample.usable_bytes().or(total_bytes);
-            *memory = Some(DeviceMemory { at_ns, used_bytes, usable_bytes, total_bytes, first });
+            *memory =
+                Some(DeviceMemoryReading { at_ns, used_bytes, usable_bytes, total_bytes, first });
         }
     }
 
-    pub fn memory(&self, index: u32) -> Option<DeviceMemory> {
+    pub fn memory(&self, index: u32) -> Option<DeviceMemoryReading> {
         self.by_index.get(&index)?.memory
     }
 
@@ -125,7 +126,8 @@ impl Devices {
 
     pub fn event(&mut self, at_ns: u64, &DeviceEvent { index, kind, code }: &DeviceEvent) {
         let Some(DeviceState { events, .. }) = self.state(index) else { return };
-        let first = summary::DeviceEvent { kind, code, count: 0, first_ns: at_ns, last_ns: at_ns };
+        let first =
+            summary::DeviceEventSummary { kind, code, count: 0, first_ns: at_ns, last_ns: at_ns };
         let mut event = events.take(&(kind, code)).unwrap_or(first);
         (event.count, event.last_ns) = (event.count + 1, at_ns);
         events.put((kind, code), u64::MAX - event.first_ns, event);
@@ -139,7 +141,7 @@ impl Devices {
         self.cut || self.by_index.values().any(|state| state.events.is_cut())
     }
 
-    pub fn summaries(&self) -> Vec<summary::Device> {
+    pub fn summaries(&self) -> Vec<summary::DeviceSummary> {
         self.by_index.iter().map(|(&index, state)| state.summary(index)).collect()
     }
 }
@@ -167,11 +169,11 @@ pub fn throttling(detail: &DeviceDetail) -> Option<Vec<ThrottleReason>> {
 }
 
 impl DeviceState {
-    fn summary(&self, index: u32) -> summary::Device {
+    fn summary(&self, index: u32) -> summary::DeviceSummary {
         let identity = self.identity.as_ref();
         let shares =
             self.throttled.iter().filter_map(|(&reason, on)| Some((reason, on.level()?.mean)));
-        summary::Device {
+        summary::DeviceSummary {
             index,
             vendor: identity.map(|device| device.vendor),
             name: identity.and_then(|device| device.name.clone()),

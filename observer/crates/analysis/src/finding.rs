@@ -96,11 +96,11 @@ pub struct Evidence {
 }
 
 /// A number, or an optional one.
-pub trait Metric: Into<Value> {}
-impl Metric for u32 {}
-impl Metric for u64 {}
-impl Metric for f64 {}
-impl<T: Metric> Metric for Option<T> {}
+pub trait MetricValue: Into<Value> {}
+impl MetricValue for u32 {}
+impl MetricValue for u64 {}
+impl MetricValue for f64 {}
+impl<T: MetricValue> MetricValue for Option<T> {}
 
 impl Finding {
     pub fn new(
@@ -146,7 +146,7 @@ impl Finding {
         self
     }
 
-    pub fn metric(mut self, name: &'static str, value: impl Metric) -> Self {
+    pub fn metric(mut self, name: &'static str, value: impl MetricValue) -> Self {
         self.metrics.insert(name, value.into());
         self
     }

@@ -2,13 +2,13 @@
 
 use observer_model::SECOND_NS;
 
-use super::summary::Level;
+use super::summary::MeanAndPeak;
 
 /// Sources repeat an unchanged value well within this, so a longer silence is a source that hung.
 const LONGEST_HOLD_NS: u64 = 30 * SECOND_NS;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Gauge {
+pub(super) struct TimeWeightedGauge {
     /// The value that holds now, and since when.
     held: Option<(u64, f64)>,
     measured_ns: f64,
@@ -16,7 +16,7 @@ pub(super) struct Gauge {
     peak: Option<f64>,
 }
 
-impl Gauge {
+impl TimeWeightedGauge {
     /// `None` ends the last value, and begins a stretch that does not count.
     pub fn add(&mut self, at_ns: u64, reading: Option<f64>) {
         if let Some((since_ns, value)) = self.held {
@@ -28,10 +28,10 @@ impl Gauge {
         self.peak = [self.peak, reading].into_iter().flatten().reduce(f64::max);
     }
 
-    pub fn level(&self) -> Option<Level> {
+    pub fn level(&self) -> Option<MeanAndPeak> {
         let peak = self.peak?;
         let mean = if self.measured_ns > 0.0 { self.integral / self.measured_ns } else { peak };
-        Some(Level { mean, peak })
+        Some(MeanAndPeak { mean, peak })
     }
 }
 
@@ -40,7 +40,7 @@ mod tests {
     use super::*;
 
     fn mean(readings: &[(u64, Option<f64>)]) -> Option<f64> {
-        let mut gauge = Gauge::default();
+        let mut gauge = TimeWeightedGauge::default();
         readings.iter().for_each(|&(second, value)| gauge.add(second * SECOND_NS, value));
         gauge.level().map(|level| level.mean)
     }

@@ -8,7 +8,7 @@ use observer_model::{
     Api, Body, CallFailed, Calls, Device, Memory, MemoryTotals, NamedBy, Ordinals, Record, Syncs,
 };
 
-use super::bounded::{Heaviest, names_of_cut};
+use super::bounded::{TopMap, names_of_cut};
 use super::summary::{
     FailedCall, GpuUse, ProcessDevice, {self},
 };
@@ -26,11 +26,11 @@ const DEVICES: usize = 64;
 pub(super) struct GpuState {
     pub memory: Option<Box<Memory>>,
     pub calls: Option<Box<Calls>>,
-    kernels: Heaviest<u32, summary::Kernel, KERNELS>,
-    failures: Heaviest<(String, u32), FailedCall, FAILURES>,
-    libraries: Heaviest<String, summary::Library, LIBRARIES>,
+    kernels: TopMap<u32, summary::KernelSummary, KERNELS>,
+    failures: TopMap<(String, u32), FailedCall, FAILURES>,
+    libraries: TopMap<String, summary::LibrarySummary, LIBRARIES>,
     /// A device's index, and the most that its driver charged this process.
-    driver_peaks: Heaviest<u32, (u32, Option<u64>), DEVICES>,
+    driver_peaks: TopMap<u32, (u32, Option<u64>), DEVICES>,
     /// PyTorch can work from its cache for hours without a call to the driver's allocator.
     has_tensors: bool,
     ordinals: Ordinals,
@@ -46,11 +46,12 @@ impl GpuState {
             Body::CallFailed(failure) => self.fail(record.timestamp_ns, failure),
             Body::Kernel(kernel) => {
                 let (launches, named_by) = (kernel.launches, kernel.named_by);
-                let entry = summary::Kernel { name: clipped(&kernel.name), launches, named_by };
+                let entry =
+                    summary::KernelSummary { name: clipped(&kernel.name), launches, named_by };
                 self.kernels.put(kernel.id, launches, entry);
             }
             Body::Library(library) => {
-                let entry = summary::Library {
+                let entry = summary::LibrarySummary {
                     api: library.api,
                     path: clipped(&library.path),
                     functions: library.functions,
@@ -135,7 +136,7 @@ impl GpuState {
             untracked_frees: memory.map(|memory| memory.untracked_frees),
             devices: self.devices(variables, devices),
             failed_calls: list(self.failures.heaviest_first().cloned().collect(), probed),
-            launches: calls.map(|Calls { launches, .. }| summary::Launches {
+            launches: calls.map(|Calls { launches, .. }| summary::LaunchSummary {
                 count: launches.count,
                 graphs: launches.graphs,
                 exact: launches.sampling.exact,
@@ -143,7 +144,7 @@ impl GpuState {
             }),
             kernels_named_share: named_share(&kernels, calls),
             kernels: list(kernels, calls.is_some()),
-            copies: calls.map(|Calls { copies, .. }| summary::Copies {
+            copies: calls.map(|Calls { copies, .. }| summary::CopySummary {
                 count: copies.count,
                 to_device_bytes: copies.to_device_bytes,
                 to_host_bytes: copies.to_host_bytes,
@@ -153,7 +154,7 @@ impl GpuState {
                 exact: copies.sampling.exact,
                 covered: copies.sampling.covered,
             }),
-            syncs: calls.map(|Calls { syncs, .. }| summary::Syncs {
+            syncs: calls.map(|Calls { syncs, .. }| summary::SyncSummary {
                 stream: syncs.stream,
                 event: syncs.event,
                 device: syncs.device,
@@ -165,7 +166,7 @@ impl GpuState {
         }
     }
 
-    fn kernels_by_name(&self) -> Vec<summary::Kernel> {
+    fn kernels_by_name(&self) -> Vec<summary::KernelSummary> {
         let mut merged = BTreeMap::<_, u64>::new();
         for kernel in self.kernels.values().filter(|kernel| kernel.launches > 0) {
             let launches = merged.entry((&kernel.name, kernel.named_by)).or_default();
@@ -173,7 +174,7 @@ impl GpuState {
         }
         let mut kernels: Vec<_> = merged
             .into_iter()
-            .map(|((name, named_by), launches)| summary::Kernel {
+            .map(|((name, named_by), launches)| summary::KernelSummary {
                 name: name.clone(),
                 launches,
                 named_by,
@@ -224,13 +225,13 @@ impl GpuState {
     }
 }
 
-fn ledger(totals: MemoryTotals, exact: bool) -> summary::Memory {
+fn ledger(totals: MemoryTotals, exact: bool) -> summary::AllocationSummary {
     let MemoryTotals { allocations, frees, failed, live_bytes, peak_bytes } = totals;
-    summary::Memory { allocations, frees, failed, live_bytes, peak_bytes, exact }
+    summary::AllocationSummary { allocations, frees, failed, live_bytes, peak_bytes, exact }
 }
 
 /// Launches that no listed kernel accounts for count as unnamed.
-fn named_share(kernels: &[summary::Kernel], calls: Option<&Calls>) -> Option<f64> {
+fn named_share(kernels: &[summary::KernelSummary], calls: Option<&Calls>) -> Option<f64> {
     let named = kernels.iter().filter(|kernel| kernel.named_by == NamedBy::Name);
     let listed = total(kernels.iter().map(|kernel| kernel.launches));
     let counted = calls.map(|calls| &calls.launches).filter(|launches| launches.sampling.exact);

@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use observer_model::{Allocator, Body, CallFailed, Memory, Pool, ProcessSample, Record, Runtime};
 
 use super::curve::{Curve, Curves};
-use super::leak::Suspects;
+use super::leak::GrowingSites;
 use super::total;
 
 /// The same in CUDA's driver, its runtime and HIP.
 const OUT_OF_MEMORY: u32 = 2;
 
 #[derive(Debug, Default)]
-pub(super) struct History {
+pub(super) struct MemoryHistory {
     /// PyTorch's allocated bytes, by ordinal. `None` is the CPU.
     pub tensors: Curves<Option<u32>>,
     pub reserved: Curves<Option<u32>>,
@@ -27,22 +27,22 @@ pub(super) struct History {
     pub resident: Curve,
     /// Bytes read from disk and file pages mapped, which tell loading from leaking.
     pub intake: Curve,
-    pub suspects: BTreeMap<Pool, Suspects>,
+    pub suspects: BTreeMap<Pool, GrowingSites>,
     pub runtime: Option<Runtime>,
-    pub device_ooms: Ooms,
-    pub host_ooms: Ooms,
+    pub device_ooms: OomTimes,
+    pub host_ooms: OomTimes,
     /// The ledger's peak on each device, as of the last record.
     peaks: BTreeMap<Option<u32>, u64>,
-    refusal: Option<Refusal>,
+    refusal: Option<RefusedAllocation>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Ooms {
+pub(super) struct OomTimes {
     pub first_ns: Option<u64>,
     pub last_ns: Option<u64>,
 }
 
-impl Ooms {
+impl OomTimes {
     fn add(&mut self, at_ns: u64) {
         self.first_ns.get_or_insert(at_ns);
         self.last_ns = self.last_ns.max(Some(at_ns));
@@ -51,14 +51,14 @@ impl Ooms {
 
 /// An allocation that the driver refused, with none that succeeded since.
 #[derive(Clone, Copy, Debug)]
-struct Refusal {
+struct RefusedAllocation {
     at_ns: u64,
     pinned: bool,
     /// The count of successful ones, from the first totals after it.
     allocations: Option<u64>,
 }
 
-impl History {
+impl MemoryHistory {
     pub fn push(&mut self, record: &Record) {
         let at_ns = record.timestamp_ns;
         match &record.body {
@@ -78,7 +78,7 @@ impl History {
             Body::AllocatorOom(_) | Body::OomKill(_) => self.host_ooms.add(at_ns),
             Body::CallFailed(CallFailed { function, code: OUT_OF_MEMORY, .. }) => {
                 let pinned = function.contains("Host");
-                self.refusal.get_or_insert(Refusal { at_ns, pinned, allocations: None });
+                self.refusal.get_or_insert(RefusedAllocation { at_ns, pinned, allocations: None });
             }
             _ => {}
         }
@@ -125,16 +125,20 @@ impl History {
 
     /// When it ran out of device memory. PyTorch answers the driver's refusal by emptying its cache,
     /// so only its own verdict counts.
-    pub fn ran_out_on_device(&self) -> Ooms {
+    pub fn ran_out_on_device(&self) -> OomTimes {
         match self.refusal.filter(|refusal| !refusal.pinned && self.reserved.is_empty()) {
-            Some(Refusal { at_ns, .. }) => Ooms { first_ns: Some(at_ns), last_ns: Some(at_ns) },
+            Some(RefusedAllocation { at_ns, .. }) => {
+                OomTimes { first_ns: Some(at_ns), last_ns: Some(at_ns) }
+            }
             None => self.device_ooms,
         }
     }
 
-    pub fn ran_out_of_pinned(&self) -> Ooms {
+    pub fn ran_out_of_pinned(&self) -> OomTimes {
         match self.refusal.filter(|refusal| refusal.pinned) {
-            Some(Refusal { at_ns, .. }) => Ooms { first_ns: Some(at_ns), last_ns: Some(at_ns) },
+            Some(RefusedAllocation { at_ns, .. }) => {
+                OomTimes { first_ns: Some(at_ns), last_ns: Some(at_ns) }
+            }
             None => self.host_ooms,
         }
     }

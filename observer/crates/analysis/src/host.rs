@@ -3,8 +3,8 @@
 use observer_model::text::clipped;
 use observer_model::{CgroupSample, HostSample, Pressure};
 
-use super::bounded::Heaviest;
-use super::summary::{Cgroup, Host};
+use super::bounded::TopMap;
+use super::summary::{CgroupSummary, HostSummary};
 use super::{share, total};
 
 /// Those with the most memory are kept. A job has one for each rank at most, and their ancestors.
@@ -12,8 +12,8 @@ const CGROUPS: usize = 64;
 
 #[derive(Debug, Default)]
 pub(super) struct HostState {
-    host: Option<Host>,
-    cgroups: Heaviest<String, (Cgroup, CgroupReading), CGROUPS>,
+    host: Option<HostSummary>,
+    cgroups: TopMap<String, (CgroupSummary, CgroupReading), CGROUPS>,
 }
 
 /// From a cgroup's latest sample.
@@ -35,7 +35,7 @@ impl HostState {
         let busy_share = (sample.cpu_busy_ns.zip(sample.cpu_idle_ns))
             .and_then(|(busy_ns, _)| share(busy_ns, total(cpu_ns.into_iter().flatten())));
         let available = [host.least_available_bytes, sample.memory_available_bytes];
-        self.host = Some(Host {
+        self.host = Some(HostSummary {
             cpu_count: sample.cpu_count.or(host.cpu_count),
             cpu_busy_share: busy_share.or(host.cpu_busy_share),
             memory_total_bytes: sample.memory_total_bytes.or(host.memory_total_bytes),
@@ -49,7 +49,7 @@ impl HostState {
     pub fn cgroup(&mut self, at_ns: u64, sample: &CgroupSample) {
         let path = clipped(&sample.path);
         let (earlier, _) = self.cgroups.take(&path).unwrap_or_default();
-        let cgroup = Cgroup {
+        let cgroup = CgroupSummary {
             path: path.clone(),
             memory_peak_bytes: sample.memory_bytes.max(earlier.memory_peak_bytes),
             memory_limit_bytes: sample.memory_limit_bytes.or(earlier.memory_limit_bytes),
@@ -74,11 +74,11 @@ impl HostState {
         self.cgroups.values().map(|(_, reading)| reading)
     }
 
-    pub fn summary(&self) -> Option<Host> {
+    pub fn summary(&self) -> Option<HostSummary> {
         self.host
     }
 
-    pub fn cgroups(&self) -> Vec<Cgroup> {
+    pub fn cgroups(&self) -> Vec<CgroupSummary> {
         self.cgroups.values().map(|(cgroup, _)| cgroup.clone()).collect()
     }
 

@@ -6,8 +6,8 @@ use observer_model::units::duration;
 use observer_model::{DeviceEventKind, SECOND_NS, STOPPING_NS, gpu_name};
 
 use super::finding::who;
-use super::hang::Outcome;
-use super::summary::{Device, Exit, Process};
+use super::hang::HangOutcome;
+use super::summary::{DeviceSummary, ExitSummary, ProcessSummary};
 use super::{Confidence, Finding, Severity, Summary, total};
 
 pub(super) const KIND: &str = "job_failure";
@@ -22,10 +22,10 @@ const SIGNAL_DELAY_NS: u64 = SECOND_NS;
 const WORKER_CPU_NS: u64 = SECOND_NS;
 
 #[derive(Clone, Copy)]
-struct Death<'a> {
+struct FailedProcess<'a> {
     host: &'a Summary,
-    process: &'a Process,
-    exit: Exit,
+    process: &'a ProcessSummary,
+    exit: ExitSummary,
     at_ns: u64,
 }
 
@@ -62,7 +62,7 @@ pub(super) fn join(findings: &mut Vec<Finding>, hosts: &[&Summary]) {
 
 /// Each with the death of the job's command that followed from it, if there was one. Otherwise a
 /// wrapper has hidden it, as in `python train.py | tee log`, or the job has gone on.
-fn failures(deaths: Vec<Death<'_>>) -> Vec<(Death<'_>, Option<Death<'_>>)> {
+fn failures(deaths: Vec<FailedProcess<'_>>) -> Vec<(FailedProcess<'_>, Option<FailedProcess<'_>>)> {
     let Some(&command) = deaths.iter().find(|it| it.process.root) else {
         // Whoever supervises a worker may kill it.
         let crashes = deaths.into_iter().filter(|it| !it.was_told() && !it.was_killed());
@@ -81,8 +81,9 @@ fn failures(deaths: Vec<Death<'_>>) -> Vec<(Death<'_>, Option<Death<'_>>)> {
 }
 
 /// Of the processes that matter, in order, without those that we or the user brought about.
-fn deaths(host: &Summary, stop_asked_ns: Option<u64>) -> Vec<Death<'_>> {
-    let cpu_ns = |it: &Process| it.host.cpu.map_or(0, |it| total([it.user_ns, it.system_ns]));
+fn deaths(host: &Summary, stop_asked_ns: Option<u64>) -> Vec<FailedProcess<'_>> {
+    let cpu_ns =
+        |it: &ProcessSummary| it.host.cpu.map_or(0, |it| total([it.user_ns, it.system_ns]));
     let worker_ns = WORKER_CPU_NS.max(total(host.processes.iter().map(cpu_ns)) / 2);
     let was_asked = |at_ns: u64| {
         let since_ns = |asked_ns| at_ns.saturating_add(SIGNAL_DELAY_NS).checked_sub(asked_ns);
@@ -94,14 +95,14 @@ fn deaths(host: &Summary, stop_asked_ns: Option<u64>) -> Vec<Death<'_>> {
         let matters =
             process.root || process.leads_rank || process.gpu.active || cpu_ns(process) > worker_ns;
         if matters && exit.is_failure() && !was_asked(at_ns) && !host.is_in_shutdown(at_ns) {
-            deaths.push(Death { host, process, exit, at_ns });
+            deaths.push(FailedProcess { host, process, exit, at_ns });
         }
     }
     deaths.sort_by_key(|it| it.at_ns);
     deaths
 }
 
-impl Death<'_> {
+impl FailedProcess<'_> {
     /// The one that ended it, or that a shell's code stands for.
     fn signal(&self) -> Option<i32> {
         self.exit.signal.or(self.exit.code.filter(|&it| it > 128).map(|it| it - 128))
@@ -127,7 +128,7 @@ impl Death<'_> {
     }
 }
 
-fn explains(finding: &Finding, first: &Death, command: Option<&Death>) -> bool {
+fn explains(finding: &Finding, first: &FailedProcess, command: Option<&FailedProcess>) -> bool {
     let last_ns = command.unwrap_or(first).at_ns;
     let is_near = finding.span().is_some_and(|(_, end_ns)| {
         (first.at_ns.saturating_sub(FOLLOWS_NS)..=last_ns.saturating_add(FOLLOWS_NS))
@@ -136,7 +137,7 @@ fn explains(finding: &Finding, first: &Death, command: Option<&Death>) -> bool {
     let is_its_own = finding.metrics.get("pid").is_some_and(|it| *it == first.process.pid.0);
     // A hang is seen long before a timeout ends it.
     let has_died_waiting =
-        || first.host.hang.as_ref().is_some_and(|it| it.outcome == Outcome::Died);
+        || first.host.hang.as_ref().is_some_and(|it| it.outcome == HangOutcome::Died);
     let is_cause = match finding.kind {
         "hang" => is_near || has_died_waiting(),
         "rank_failure" if first.process.rank.is_some() => true,
@@ -146,8 +147,8 @@ fn explains(finding: &Finding, first: &Death, command: Option<&Death>) -> bool {
         || CAUSES.contains(&finding.kind) && finding.severity > Severity::Info && is_cause
 }
 
-fn finding(first: &Death, command: Option<&Death>) -> Finding {
-    let Death { process, exit, at_ns, .. } = *first;
+fn finding(first: &FailedProcess, command: Option<&FailedProcess>) -> Finding {
+    let FailedProcess { process, exit, at_ns, .. } = *first;
     let (name, ending) = (who(process.pid, process.rank), first.in_words());
     let subject = if process.root { "the job" } else { &name };
     let severity = if command.is_some() { Severity::Critical } else { Severity::Warning };
@@ -168,7 +169,7 @@ fn finding(first: &Death, command: Option<&Death>) -> Finding {
         ));
     }
     let is_its_own =
-        |it: &&Device| process.gpu.devices.iter().any(|own| own.index == Some(it.index));
+        |it: &&DeviceSummary| process.gpu.devices.iter().any(|own| own.index == Some(it.index));
     let devices = first.host.devices.iter().filter(is_its_own);
     let events = devices.flat_map(|device| device.events.iter().map(move |it| (device.index, it)));
     let events = events.filter(|(_, it)| {
@@ -178,7 +179,7 @@ fn finding(first: &Death, command: Option<&Death>) -> Finding {
         let (when, gpu) = (first.when(event.last_ns), gpu_name(index));
         finding = finding.say(format!("At {when}, on {gpu}, {}.", event.in_words()));
     }
-    let has_passed = |it: &Process| it.root && it.exit.is_some_and(|it| it.code == Some(0));
+    let has_passed = |it: &ProcessSummary| it.root && it.exit.is_some_and(|it| it.code == Some(0));
     let sequel = match command {
         _ if process.root => String::new(),
         Some(command) => format!("The job's command then {}.", command.in_words()),

@@ -55,24 +55,24 @@ use observer_model::{
 use self::advice::AllocationKinds;
 use self::context::ContextState;
 use self::coverage::CoverageState;
-use self::devices::Devices;
+use self::devices::DeviceTable;
 pub use self::devices::throttling;
 pub use self::finding::{Confidence, Finding, Severity};
 use self::hang::HangState;
 use self::host::HostState;
 use self::join::join;
 pub use self::kind::FindingKind;
-pub use self::layers::{Level, Place};
-pub use self::oom::{Alarm, Witness};
-use self::oom::{Known, Ooms};
+pub use self::layers::{GpuRef, MemoryLevel};
+pub use self::oom::{OomAlarm, OomSource};
+use self::oom::{OomContext, OomState};
 use self::phases::PhaseState;
-pub use self::picture::{Fold, Moment, Picture, Window};
-use self::process::Context;
-use self::processes::Processes;
+pub use self::picture::{SessionView, TimeBound, TimeWindow, ViewBuilder};
+use self::process::MeasuredSignals;
+use self::processes::ProcessTable;
 use self::profile::ProfileState;
 use self::ranks::RankState;
-use self::room::Room;
-use self::subject::Subject;
+use self::room::CapacityHistory;
+use self::subject::ProcessView;
 pub use self::summary::Summary;
 
 /// In the year 2116. A later record is damage, and would overflow sums of times.
@@ -89,17 +89,17 @@ pub struct Analysis {
     last_ns: Option<u64>,
     overhead: Option<Overhead>,
     coverage: CoverageState,
-    processes: Processes,
-    devices: Devices,
+    processes: ProcessTable,
+    devices: DeviceTable,
     host: HostState,
-    ooms: Ooms,
-    room: Room,
+    ooms: OomState,
+    room: CapacityHistory,
     kinds: AllocationKinds,
     context: ContextState,
     phases: PhaseState,
     profile: ProfileState,
     ranks: RankState,
-    marks: live::Marks,
+    marks: live::MarkState,
     serving: serving::ServingState,
     /// A live session asks it whether the job has stalled.
     pub hangs: HangState,
@@ -119,7 +119,7 @@ impl Analysis {
         if record.body.is_detail() {
             self.ooms.detail(record);
         } else {
-            let known = Known::new(
+            let known = OomContext::new(
                 self.start.as_ref(),
                 self.first_ns,
                 &self.coverage,
@@ -136,7 +136,7 @@ impl Analysis {
     }
 
     /// The OOMs that became known since the last call.
-    pub fn take_alarms(&mut self) -> Vec<Alarm> {
+    pub fn take_alarms(&mut self) -> Vec<OomAlarm> {
         self.ooms.take_alarms()
     }
 
@@ -220,7 +220,7 @@ impl Analysis {
     fn outline(&self, status: &str) -> Summary {
         let start = self.start.as_ref();
         let ebpf = start.is_some_and(|start| start.ebpf);
-        let context = Context {
+        let context = MeasuredSignals {
             gpu_calls: ebpf && !self.coverage.gaps.hide_gpu_calls(),
             fault_files: ebpf && !self.coverage.lacks("fault_files"),
             block_io: ebpf && !self.coverage.lacks("block_io"),
@@ -241,7 +241,7 @@ impl Analysis {
             |of: fn(&SessionStart) -> &String| start.map(of).filter(|it| !it.is_empty()).cloned();
         Summary {
             status: status.into(),
-            session: summary::Session {
+            session: summary::SessionSummary {
                 id: start.map(|start| start.session_id.clone()),
                 host: text(|start| &start.host),
                 kernel: text(|start| &start.kernel),
@@ -259,7 +259,7 @@ impl Analysis {
             devices: self.devices.summaries(),
             host: self.host.summary(),
             cgroups: self.host.cgroups(),
-            overhead: self.overhead.as_ref().map(|overhead| summary::Overhead {
+            overhead: self.overhead.as_ref().map(|overhead| summary::OverheadSummary {
                 budget: start.and_then(|start| start.budget),
                 hits: overhead.hits,
                 hit_cost_ns: overhead.hit_cost_ns,
@@ -271,13 +271,13 @@ impl Analysis {
         }
     }
 
-    fn subjects<'a>(&'a self, summary: &'a Summary) -> Vec<Subject<'a>> {
+    fn subjects<'a>(&'a self, summary: &'a Summary) -> Vec<ProcessView<'a>> {
         let interval_ms = self.start.as_ref().map_or(0, |start| start.interval_ms);
         self.processes.subjects(summary, interval_ms.saturating_mul(1_000_000))
     }
 
     fn oom_findings(&self, is_over: bool) -> Vec<Finding> {
-        let known = Known::new(
+        let known = OomContext::new(
             self.start.as_ref(),
             self.first_ns,
             &self.coverage,

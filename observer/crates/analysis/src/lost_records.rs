@@ -9,7 +9,7 @@ use observer_model::units::duration;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::summary::Gap;
+use super::summary::GapSummary;
 use super::{Confidence, Finding, Severity, Summary, job_failure};
 
 /// Findings that rest on single records. The others follow from totals, which a gap does not cost.
@@ -30,7 +30,7 @@ const METRICS: [&str; 9] = [
 const MAX_FINDINGS: usize = 64;
 
 #[derive(Deserialize)]
-struct Saved {
+struct SavedFinding {
     kind: String,
     severity: Severity,
     title: String,
@@ -55,7 +55,8 @@ pub(super) fn saved_findings(report: &Value) -> Vec<Finding> {
 }
 
 fn saved(finding: &Value, details: &Value) -> Option<Finding> {
-    let saved = Saved::deserialize(finding).ok().filter(|it| it.severity > Severity::Info)?;
+    let saved =
+        SavedFinding::deserialize(finding).ok().filter(|it| it.severity > Severity::Info)?;
     let (kind, evidence) = (EVENTS.iter().find(|it| **it == saved.kind)?, saved.evidence.first()?);
     let record = KINDS.iter().find(|it| **it == evidence.kind)?;
     let confidence = Confidence::deserialize(&details["confidence"]).ok()?;
@@ -75,7 +76,7 @@ fn saved(finding: &Value, details: &Value) -> Option<Finding> {
 pub(super) fn complete(findings: &mut Vec<Finding>, saved: &[Finding], summary: &Summary) {
     for finding in saved {
         let (start_ns, end_ns) = finding.span().unwrap_or_default();
-        let is_in = |gap: &Gap| {
+        let is_in = |gap: &GapSummary| {
             let is_last = Some(gap.end_ns) >= summary.session.end_ns;
             gap.signal == observer_model::Gap::JOURNAL
                 && end_ns >= gap.start_ns
@@ -94,7 +95,7 @@ pub(super) fn complete(findings: &mut Vec<Finding>, saved: &[Finding], summary: 
     }
 }
 
-pub(super) fn is_damage(gap: &Gap) -> bool {
+pub(super) fn is_damage(gap: &GapSummary) -> bool {
     gap.signal == observer_model::Gap::JOURNAL
         && [observer_model::Gap::DAMAGED, observer_model::Gap::MISSING]
             .contains(&gap.reason.as_str())

@@ -2,29 +2,29 @@
 
 use observer_model::{Gap, Record};
 
-use super::timeline::{Chart, Frame, Timeline};
+use super::timeline::{Chart, ChartRange, Timeline};
 use super::{Analysis, LAST_TIME_NS, Summary, join, lost_records};
 
 /// A time as a user gives it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Moment {
+pub enum TimeBound {
     /// So long into the session.
     After(u64),
     Unix(u64),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Window {
-    pub since: Option<Moment>,
-    pub until: Option<Moment>,
+pub struct TimeWindow {
+    pub since: Option<TimeBound>,
+    pub until: Option<TimeBound>,
 }
 
-impl Window {
+impl TimeWindow {
     /// For a session that began then.
     pub fn bounds(self, start_ns: u64) -> (u64, u64) {
         let at_ns = |moment| match moment {
-            Moment::After(ns) => start_ns.saturating_add(ns).min(LAST_TIME_NS),
-            Moment::Unix(ns) => ns.min(LAST_TIME_NS),
+            TimeBound::After(ns) => start_ns.saturating_add(ns).min(LAST_TIME_NS),
+            TimeBound::Unix(ns) => ns.min(LAST_TIME_NS),
         };
         (self.since.map_or(0, at_ns), self.until.map_or(u64::MAX, at_ns))
     }
@@ -32,14 +32,14 @@ impl Window {
     /// The same stretch for sessions that began at other times.
     pub fn starting_at(self, start_ns: u64) -> Self {
         let (since_ns, until_ns) = self.bounds(start_ns);
-        let since = self.since.map(|_| Moment::Unix(since_ns));
-        Self { since, until: self.until.map(|_| Moment::Unix(until_ns)) }
+        let since = self.since.map(|_| TimeBound::Unix(since_ns));
+        Self { since, until: self.until.map(|_| TimeBound::Unix(until_ns)) }
     }
 }
 
 /// All that any output shows of a session, or of a job's hosts.
 #[derive(Clone, Debug)]
-pub struct Picture {
+pub struct SessionView {
     /// From the session's start up to the window's end.
     pub summary: Summary,
     /// The same up to the window's start, if it has one. Of findings it has only OOMs.
@@ -50,8 +50,8 @@ pub struct Picture {
 }
 
 #[derive(Debug, Default)]
-pub struct Fold {
-    window: Window,
+pub struct ViewBuilder {
+    window: TimeWindow,
     columns: Option<usize>,
     bounds: Option<(u64, u64)>,
     analysis: Analysis,
@@ -59,9 +59,9 @@ pub struct Fold {
     before: Option<Summary>,
 }
 
-impl Fold {
+impl ViewBuilder {
     /// With no `columns` there is no timeline.
-    pub fn new(window: Window, columns: Option<usize>) -> Self {
+    pub fn new(window: TimeWindow, columns: Option<usize>) -> Self {
         Self { window, columns, ..Self::default() }
     }
 
@@ -71,7 +71,7 @@ impl Fold {
             *self.bounds.get_or_insert_with(|| self.window.bounds(record.timestamp_ns));
         if is_first {
             self.timeline =
-                self.columns.map(|columns| Timeline::new(record, Frame { since_ns, columns }));
+                self.columns.map(|columns| Timeline::new(record, ChartRange { since_ns, columns }));
         } else if record.timestamp_ns > until_ns {
             return;
         }
@@ -95,21 +95,21 @@ impl Fold {
         }
     }
 
-    pub fn picture(&self, status: &str) -> Picture {
+    pub fn picture(&self, status: &str) -> SessionView {
         let summary = self.analysis.summary(status);
         let chart = self.timeline.as_ref().map(|it| it.chart(&summary));
         let bounds = self.bounds.unwrap_or((0, u64::MAX));
-        Picture { summary, before: self.before.clone(), bounds, chart }
+        SessionView { summary, before: self.before.clone(), bounds, chart }
     }
 }
 
-impl From<Summary> for Picture {
+impl From<Summary> for SessionView {
     fn from(summary: Summary) -> Self {
         Self { summary, before: None, bounds: (0, u64::MAX), chart: None }
     }
 }
 
-impl Picture {
+impl SessionView {
     /// The hosts of one job.
     pub fn join(first: Self, others: Vec<Self>) -> Self {
         let (others, charts): (_, Vec<_>) =

@@ -5,16 +5,16 @@ use std::collections::BTreeMap;
 use observer_model::text::clipped;
 use observer_model::{Body, Device, Pid, Process, Record, Seat};
 
-use super::code::Code;
-use super::coverage::Gaps;
-use super::devices::Devices;
+use super::code::CodeState;
+use super::coverage::GapList;
+use super::devices::DeviceTable;
 use super::gpu::GpuState;
-use super::history::History;
-use super::layers::{Layers, Level, Map};
+use super::history::MemoryHistory;
+use super::layers::{LayerTracker, MemoryLevel, OrdinalMap};
 use super::live::CollectiveState;
-use super::recent::Recent;
+use super::recent::RecentReadings;
 use super::summary::{
-    Exit, OtherProcesses, {self},
+    ExitSummary, OtherProcesses, {self},
 };
 use super::total;
 use super::usage::UsageState;
@@ -25,7 +25,7 @@ const GAPS: usize = 16;
 /// What a process's figures depend on, beyond its own records: above all, which signals the session
 /// had, so that no record of one means that there was nothing to record.
 #[derive(Debug, Default)]
-pub(super) struct Context<'a> {
+pub(super) struct MeasuredSignals<'a> {
     pub gpu_calls: bool,
     pub fault_files: bool,
     pub block_io: bool,
@@ -47,13 +47,13 @@ pub(super) struct ProcessState {
     pub identity: Option<Process>,
     /// Its place by its collectives.
     seat: Option<Seat>,
-    pub gaps: Gaps<GAPS>,
-    pub layers: Layers,
-    pub code: Code,
+    pub gaps: GapList<GAPS>,
+    pub layers: LayerTracker,
+    pub code: CodeState,
     /// The host memory that the kernel cannot drop.
-    resident: Recent<u64>,
-    pub history: History,
-    exit: Option<Exit>,
+    resident: RecentReadings<u64>,
+    pub history: MemoryHistory,
+    exit: Option<ExitSummary>,
     pub gpu: GpuState,
     pub usage: UsageState,
     pub collectives: CollectiveState,
@@ -99,7 +99,7 @@ impl ProcessState {
     }
 
     /// Apart from [`Self::push`], since it takes single allocations too, and needs the devices.
-    pub fn follow_layers(&mut self, record: &Record, devices: &Devices) {
+    pub fn follow_layers(&mut self, record: &Record, devices: &DeviceTable) {
         if record.body.is_detail() {
             self.layers.detail(record);
         } else {
@@ -133,8 +133,8 @@ impl ProcessState {
     }
 
     /// Oldest first.
-    pub fn resident_history(&self) -> Vec<(u64, Level)> {
-        let level = |held_bytes| Level { held_bytes, ..Level::default() };
+    pub fn resident_history(&self) -> Vec<(u64, MemoryLevel)> {
+        let level = |held_bytes| MemoryLevel { held_bytes, ..MemoryLevel::default() };
         self.resident.iter().map(|(at_ns, bytes)| (at_ns, level(bytes))).collect()
     }
 
@@ -150,15 +150,15 @@ impl ProcessState {
 
     /// Greater for a process that a reader would miss more.
     pub fn importance(&self) -> impl Ord + use<> {
-        let oom_killed = self.exit.is_some_and(Exit::is_oom_kill);
+        let oom_killed = self.exit.is_some_and(ExitSummary::is_oom_kill);
         (self.leads_rank, self.gpu.is_active(), oom_killed, self.usage.weight_ns())
     }
 
-    pub fn summary(&self, root: bool, context: &Context) -> summary::Process {
+    pub fn summary(&self, root: bool, context: &MeasuredSignals) -> summary::ProcessSummary {
         let identity = self.identity.as_ref();
-        let map = Map { variables: self.variables(), devices: context.devices };
+        let map = OrdinalMap { variables: self.variables(), devices: context.devices };
         let watched = context.gpu_calls && !self.gaps.hide_gpu_calls();
-        summary::Process {
+        summary::ProcessSummary {
             pid: self.pid,
             parent: identity.and_then(|process| process.parent),
             root,
@@ -171,7 +171,7 @@ impl ProcessState {
                 let ruled_out = context.oom_kills
                     || exit.code.is_some()
                     || exit.signal.is_some_and(|signal| signal != libc::SIGKILL);
-                Exit { oom_killed: exit.oom_killed.or(ruled_out.then_some(false)), ..exit }
+                ExitSummary { oom_killed: exit.oom_killed.or(ruled_out.then_some(false)), ..exit }
             }),
             gpu: self.gpu.summary(watched, map.variables, context.devices),
             memory: summary::MemoryUse {
@@ -194,7 +194,7 @@ fn variables(identity: Option<&Process>) -> &BTreeMap<String, String> {
     identity.map_or(&NONE, |process| &process.device_variables)
 }
 
-impl Exit {
+impl ExitSummary {
     pub fn is_oom_kill(self) -> bool {
         self.oom_killed == Some(true)
     }
@@ -205,10 +205,10 @@ impl Exit {
 }
 
 impl OtherProcesses {
-    pub fn add(&mut self, process: &summary::Process) {
+    pub fn add(&mut self, process: &summary::ProcessSummary) {
         let summary::HostUse { cpu, faults, disk, .. } = process.host;
         self.count += 1;
-        self.failed += u64::from(process.exit.is_some_and(Exit::is_failure));
+        self.failed += u64::from(process.exit.is_some_and(ExitSummary::is_failure));
         self.unfinished += u64::from(process.end_ns.is_none());
         self.gpu_users += u64::from(process.gpu.active);
         for (sum, value) in [

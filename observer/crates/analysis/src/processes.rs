@@ -6,9 +6,9 @@ use std::mem;
 
 use observer_model::{Body, Gap, Pid, Record};
 
-use super::live::Counts;
-use super::process::{Context, ProcessState};
-use super::subject::Subject;
+use super::live::ProcessCounters;
+use super::process::{MeasuredSignals, ProcessState};
+use super::subject::ProcessView;
 use super::summary::{
     OtherProcesses, Summary, {self},
 };
@@ -22,7 +22,7 @@ pub(super) const RUNNING: usize = 2048;
 pub(super) const REMEMBERED: usize = 16_384;
 
 #[derive(Debug, Default)]
-pub(super) struct Processes {
+pub(super) struct ProcessTable {
     roots: BTreeSet<Pid>,
     /// The latest holder of each pid.
     current: BTreeMap<Pid, Box<ProcessState>>,
@@ -34,15 +34,15 @@ pub(super) struct Processes {
     launchers: u32,
     others: OtherProcesses,
     /// The counters of the same processes.
-    pub retired: Counts,
+    pub retired: ProcessCounters,
     others_had_gaps: bool,
     /// The host memory of the running processes together, now and at its highest.
     host_bytes: u128,
     peak_host_bytes: u64,
-    summed: Summed,
+    summed: EvictedPids,
 }
 
-impl Processes {
+impl ProcessTable {
     pub fn set_roots(&mut self, roots: &[Pid]) {
         self.roots = roots.iter().copied().collect();
     }
@@ -133,8 +133,8 @@ impl Processes {
             self.ended -= usize::from(process.end_ns.is_some());
             self.host_bytes -= process.host_bytes();
             self.others_had_gaps |= process.gaps.iter().next().is_some();
-            self.retired.add(&Counts::of(&process, false));
-            self.others.add(&process.summary(false, &Context::default()));
+            self.retired.add(&ProcessCounters::of(&process, false));
+            self.others.add(&process.summary(false, &MeasuredSignals::default()));
         }
     }
 
@@ -165,7 +165,7 @@ impl Processes {
     }
 
     /// A summary that has only what is known here.
-    pub fn outline(&self, context: &Context) -> Summary {
+    pub fn outline(&self, context: &MeasuredSignals) -> Summary {
         Summary {
             processes: self.summaries(context),
             other_processes: self.others,
@@ -174,11 +174,11 @@ impl Processes {
         }
     }
 
-    fn summaries(&self, context: &Context) -> Vec<summary::Process> {
+    fn summaries(&self, context: &MeasuredSignals) -> Vec<summary::ProcessSummary> {
         let summary = |process: &ProcessState| {
             let summary = process.summary(self.is_root(process), context);
             match process.seat().is_some_and(|it| it.size <= self.launchers) {
-                true => summary::Process { rank: None, leads_rank: false, ..summary },
+                true => summary::ProcessSummary { rank: None, leads_rank: false, ..summary },
                 false => summary,
             }
         };
@@ -188,11 +188,11 @@ impl Processes {
     }
 
     /// Each of the listed processes, with what its summary leaves out.
-    pub fn subjects<'a>(&'a self, summary: &'a Summary, interval_ns: u64) -> Vec<Subject<'a>> {
+    pub fn subjects<'a>(&'a self, summary: &'a Summary, interval_ns: u64) -> Vec<ProcessView<'a>> {
         let states: HashMap<_, _> = self.all().map(|p| ((p.pid, p.start_ns), p)).collect();
-        let subject = |process: &'a summary::Process| {
+        let subject = |process: &'a summary::ProcessSummary| {
             let history = &states.get(&(process.pid, process.start_ns))?.history;
-            Some(Subject { summary, process, history, interval_ns })
+            Some(ProcessView { summary, process, history, interval_ns })
         };
         summary.processes.iter().filter_map(subject).collect()
     }
@@ -215,14 +215,14 @@ impl Processes {
 /// The pids of summed processes and when each ended, so that a repeated or late record does not
 /// count one twice. When the newer half is full, the older is forgotten.
 #[derive(Debug, Default)]
-struct Summed {
+struct EvictedPids {
     newer: HashMap<Pid, Option<u64>>,
     older: HashMap<Pid, Option<u64>>,
     /// Every forgotten process ended before this.
     complete_from_ns: u64,
 }
 
-impl Summed {
+impl EvictedPids {
     fn insert(&mut self, pid: Pid, end_ns: Option<u64>) {
         if self.newer.len() >= REMEMBERED {
             let ends = self.older.drain().filter_map(|(_, end_ns)| end_ns?.checked_add(1));

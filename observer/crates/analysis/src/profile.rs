@@ -21,35 +21,35 @@ const FRAMES: usize = 16;
 const UNKNOWN: &str = "unknown code";
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Profile {
+pub struct ProfileSummary {
     /// Whether the job was sampled, which slows it.
     pub perturbed: bool,
     pub problem: Option<String>,
     pub samples: u64,
     pub lost_samples: u64,
     /// The busiest first.
-    pub processes: Vec<Sampled>,
+    pub processes: Vec<ProcessProfile>,
     /// Whether rare entries or processes were dropped to make room.
     pub truncated: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Sampled {
+pub struct ProcessProfile {
     pub pid: Pid,
     pub rank: Option<u32>,
     pub samples: u64,
     pub cpu_ns: u64,
-    pub threads: Vec<Entry>,
-    pub python_functions: Vec<Entry>,
-    pub python_lines: Vec<Entry>,
+    pub threads: Vec<ProfileEntry>,
+    pub python_functions: Vec<ProfileEntry>,
+    pub python_lines: Vec<ProfileEntry>,
     /// Time by the nearest Python line that the job's author can change.
-    pub own_lines: Vec<Entry>,
-    pub native_functions: Vec<Entry>,
-    pub stacks: Vec<Stack>,
+    pub own_lines: Vec<ProfileEntry>,
+    pub native_functions: Vec<ProfileEntry>,
+    pub stacks: Vec<ProfileStack>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Entry {
+pub struct ProfileEntry {
     pub name: String,
     /// Of the process's CPU time: with this innermost, and with this anywhere in the stack.
     pub share: f64,
@@ -57,7 +57,7 @@ pub struct Entry {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Stack {
+pub struct ProfileStack {
     pub share: f64,
     pub python: Vec<String>,
     pub native: Vec<String>,
@@ -65,18 +65,18 @@ pub struct Stack {
 
 /// CPU time by key: its own, and with what it called.
 #[derive(Debug, Default)]
-struct Tally<K>(BTreeMap<K, (u64, u64)>);
+struct CpuTimeByKey<K>(BTreeMap<K, (u64, u64)>);
 
 #[derive(Debug, Default)]
-struct Tallies {
+struct ProcessSamples {
     samples: u64,
     cpu_ns: u64,
-    threads: Tally<String>,
-    python_functions: Tally<String>,
-    python_lines: Tally<String>,
-    own_lines: Tally<String>,
-    native_functions: Tally<String>,
-    stacks: Tally<[Vec<String>; 2]>,
+    threads: CpuTimeByKey<String>,
+    python_functions: CpuTimeByKey<String>,
+    python_lines: CpuTimeByKey<String>,
+    own_lines: CpuTimeByKey<String>,
+    native_functions: CpuTimeByKey<String>,
+    stacks: CpuTimeByKey<[Vec<String>; 2]>,
 }
 
 #[derive(Debug, Default)]
@@ -84,7 +84,7 @@ pub struct ProfileState {
     health: Option<(HealthState, Option<String>)>,
     samples: u64,
     lost: u64,
-    processes: BTreeMap<Pid, Tallies>,
+    processes: BTreeMap<Pid, ProcessSamples>,
     is_cut: bool,
 }
 
@@ -111,13 +111,13 @@ impl ProfileState {
         }
     }
 
-    pub fn summary(&self, summary: &Summary) -> Option<Profile> {
+    pub fn summary(&self, summary: &Summary) -> Option<ProfileSummary> {
         let (state, problem) = self.health.clone()?;
         let rank = |pid| summary.processes.iter().find(|it| it.pid == pid)?.rank;
         let mut processes: Vec<_> =
             self.processes.iter().map(|(&pid, it)| it.summary(pid, rank(pid))).collect();
         processes.sort_by_key(|it| Reverse(it.cpu_ns));
-        Some(Profile {
+        Some(ProfileSummary {
             perturbed: state != HealthState::Unsupported,
             problem,
             samples: self.samples,
@@ -128,7 +128,7 @@ impl ProfileState {
     }
 }
 
-impl Tallies {
+impl ProcessSamples {
     /// True if anything was dropped for it.
     fn add(&mut self, profile: &observer_model::Profile) -> bool {
         let name = |frame: Frame| blame::place(&[frame]).unwrap_or_default();
@@ -166,10 +166,10 @@ impl Tallies {
         lists.map(|it| it.prune(ENTRIES.1)).contains(&true) | self.stacks.prune(STACKS.1)
     }
 
-    fn summary(&self, pid: Pid, rank: Option<u32>) -> Sampled {
+    fn summary(&self, pid: Pid, rank: Option<u32>) -> ProcessProfile {
         let part = |ns| (share(ns, self.cpu_ns).unwrap_or(0.0) * 1e4).round() / 1e4;
-        let entries = |tally: &Tally<String>| {
-            let entry = |(name, own_ns, total_ns): (&String, _, _)| Entry {
+        let entries = |tally: &CpuTimeByKey<String>| {
+            let entry = |(name, own_ns, total_ns): (&String, _, _)| ProfileEntry {
                 name: name.clone(),
                 share: part(own_ns),
                 total_share: part(total_ns),
@@ -183,12 +183,12 @@ impl Tallies {
             own.iter().copied().chain(callers.take(ENTRIES.0)).map(entry).collect()
         };
         let stacks = self.stacks.by(|(own_ns, _)| own_ns).into_iter().take(STACKS.0);
-        let stacks = stacks.map(|([python, native], ns, _)| Stack {
+        let stacks = stacks.map(|([python, native], ns, _)| ProfileStack {
             share: part(ns),
             python: python.clone(),
             native: native.clone(),
         });
-        Sampled {
+        ProcessProfile {
             pid,
             rank,
             samples: self.samples,
@@ -203,7 +203,7 @@ impl Tallies {
     }
 }
 
-impl<K: Ord + Clone> Tally<K> {
+impl<K: Ord + Clone> CpuTimeByKey<K> {
     /// A function that calls itself counts once.
     fn add(&mut self, innermost_first: &[K], cpu_ns: u64) {
         for key in innermost_first.iter().collect::<BTreeSet<_>>() {
@@ -243,7 +243,7 @@ mod tests {
     use super::*;
     use crate::fixture::Stream;
 
-    fn profiled(records: impl IntoIterator<Item = observer_model::Profile>) -> Profile {
+    fn profiled(records: impl IntoIterator<Item = observer_model::Profile>) -> ProfileSummary {
         let mut stream = Stream::new(true);
         let state = HealthState::Healthy;
         stream.add(Body::Health(Health { source: PROFILER.into(), state, detail: None }));
@@ -275,8 +275,9 @@ mod tests {
             frames.into(),
             &[(&[0, 1, 2], 50), (&[1, 2], 25), (&[2, 77], 25)],
         )]);
-        let shares =
-            |list: &[Entry]| list.iter().map(|it| (it.share, it.total_share)).collect::<Vec<_>>();
+        let shares = |list: &[ProfileEntry]| {
+            list.iter().map(|it| (it.share, it.total_share)).collect::<Vec<_>>()
+        };
         let process = &profile.processes[0];
         assert_eq!(process.python_functions[0].name, "a.py in f");
         assert_eq!(shares(&process.python_functions), [(0.75, 0.75), (0.25, 1.0)]);

@@ -10,15 +10,15 @@ const WINDOW_NS: u64 = 30 * SECOND_NS;
 const STEP_NS: u64 = SECOND_NS / 4;
 
 #[derive(Debug)]
-pub(super) struct Recent<T>(VecDeque<(u64, T)>);
+pub(super) struct RecentReadings<T>(VecDeque<(u64, T)>);
 
-impl<T> Default for Recent<T> {
+impl<T> Default for RecentReadings<T> {
     fn default() -> Self {
         Self(VecDeque::new())
     }
 }
 
-impl<T: Copy> Recent<T> {
+impl<T: Copy> RecentReadings<T> {
     /// A reading that is older than the latest is left out.
     pub fn add(&mut self, at_ns: u64, value: T) {
         match self.0.back() {
@@ -48,7 +48,7 @@ mod tests {
 
     #[test]
     fn an_hour_of_readings_leaves_the_last_half_minute() {
-        let mut recent = Recent::default();
+        let mut recent = RecentReadings::default();
         (0..=360_000).for_each(|tick| recent.add(tick * SECOND_NS / 100, tick));
         recent.add(0, 0);
         assert_eq!((recent.iter().count(), recent.latest()), (121, Some(360_000)));

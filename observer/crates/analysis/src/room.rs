@@ -14,7 +14,7 @@ const DEVICES: usize = 256;
 const CGROUPS: usize = 64;
 
 #[derive(Debug, Default)]
-pub(super) struct Room {
+pub(super) struct CapacityHistory {
     /// Used bytes, by device index.
     pub devices: Curves<u32, DEVICES>,
     /// What can be used of each: its size, less what the driver reserves for itself.
@@ -23,11 +23,11 @@ pub(super) struct Room {
     pub outsiders: Curves<u32, DEVICES>,
     /// Available bytes.
     pub host: Curve,
-    cgroups: BTreeMap<String, Cgroup>,
+    cgroups: BTreeMap<String, CgroupCapacity>,
 }
 
 #[derive(Debug, Default)]
-struct Cgroup {
+struct CgroupCapacity {
     /// The last few that were seen in it.
     pids: Vec<Pid>,
     is_ancestor: bool,
@@ -35,7 +35,7 @@ struct Cgroup {
     left: Curve,
 }
 
-impl Room {
+impl CapacityHistory {
     pub fn push(&mut self, record: &Record) {
         let (curve, bytes) = match &record.body {
             Body::DeviceSample(sample) => {

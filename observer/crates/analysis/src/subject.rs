@@ -4,20 +4,20 @@ use observer_model::gpu_name;
 use observer_model::units::duration;
 
 use super::finding::who;
-use super::history::History;
-use super::summary::{Device, Process};
+use super::history::MemoryHistory;
+use super::summary::{DeviceSummary, ProcessSummary};
 use super::{Confidence, Finding, Severity, Summary};
 
 #[derive(Clone, Copy)]
-pub(super) struct Subject<'a> {
+pub(super) struct ProcessView<'a> {
     pub summary: &'a Summary,
-    pub process: &'a Process,
-    pub history: &'a History,
+    pub process: &'a ProcessSummary,
+    pub history: &'a MemoryHistory,
     /// The session's sampling interval.
     pub interval_ns: u64,
 }
 
-impl<'a> Subject<'a> {
+impl<'a> ProcessView<'a> {
     /// When it exited, or else how far the session has got.
     pub fn end_ns(&self) -> u64 {
         self.process.end_ns.or(self.summary.session.end_ns).unwrap_or(0).max(self.process.start_ns)
@@ -51,7 +51,7 @@ impl<'a> Subject<'a> {
             .about(self.process.pid, self.process.rank)
     }
 
-    pub fn device(&self, index: u32) -> Option<&'a Device> {
+    pub fn device(&self, index: u32) -> Option<&'a DeviceSummary> {
         self.summary.devices.iter().find(|device| device.index == index)
     }
 

@@ -10,34 +10,34 @@ use observer_model::{
 use serde::Serialize;
 
 use super::Finding;
-use super::context::Context;
+use super::context::ContextSummary;
 use super::hang::Hang;
-use super::phases::Phase;
-use super::profile::Profile;
+use super::phases::PhaseSummary;
+use super::profile::ProfileSummary;
 use super::ranks::Ranks;
-use super::serving::{Case, Serving};
+use super::serving::{CaseSummary, ServingSummary};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Summary {
     pub status: String,
-    pub session: Session,
+    pub session: SessionSummary,
     pub coverage: Coverage,
     /// Roots first, then by start.
-    pub processes: Vec<Process>,
+    pub processes: Vec<ProcessSummary>,
     pub other_processes: OtherProcesses,
     /// The most host memory that the job's processes had at one time.
     pub peak_host_bytes: Option<u64>,
-    pub devices: Vec<Device>,
-    pub host: Option<Host>,
-    pub cgroups: Vec<Cgroup>,
-    pub overhead: Option<Overhead>,
-    pub context: Option<Context>,
-    pub phases: Option<Vec<Phase>>,
-    pub profile: Option<Profile>,
+    pub devices: Vec<DeviceSummary>,
+    pub host: Option<HostSummary>,
+    pub cgroups: Vec<CgroupSummary>,
+    pub overhead: Option<OverheadSummary>,
+    pub context: Option<ContextSummary>,
+    pub phases: Option<Vec<PhaseSummary>>,
+    pub profile: Option<ProfileSummary>,
     pub ranks: Option<Ranks>,
     pub hang: Option<Hang>,
-    pub serving: Option<Serving>,
-    pub cases: Option<Vec<Case>>,
+    pub serving: Option<ServingSummary>,
+    pub cases: Option<Vec<CaseSummary>>,
     /// The other sessions of the job, when they were joined to this one.
     pub other_hosts: Vec<Summary>,
     /// A report has these beside its payload.
@@ -46,7 +46,7 @@ pub struct Summary {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
-pub struct Session {
+pub struct SessionSummary {
     pub id: Option<String>,
     pub host: Option<String>,
     pub kernel: Option<String>,
@@ -63,7 +63,7 @@ pub struct Session {
     pub identity: observer_model::Identity,
 }
 
-impl Session {
+impl SessionSummary {
     pub fn duration_ns(&self) -> Option<u64> {
         Some(self.end_ns?.saturating_sub(self.start_ns?))
     }
@@ -75,14 +75,14 @@ pub struct Coverage {
     pub lost_events: u64,
     pub dropped_records: u64,
     pub loss_causes: BTreeMap<String, u64>,
-    pub gaps: Vec<Gap>,
-    pub sources: Vec<Source>,
+    pub gaps: Vec<GapSummary>,
+    pub sources: Vec<SourceSummary>,
     /// The session's lists that reached their limit.
     pub truncated: Vec<&'static str>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Gap {
+pub struct GapSummary {
     pub signal: String,
     pub pid: Option<Pid>,
     pub start_ns: u64,
@@ -91,7 +91,7 @@ pub struct Gap {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Source {
+pub struct SourceSummary {
     pub name: String,
     pub state: HealthState,
     /// Stays after the source has recovered.
@@ -99,7 +99,7 @@ pub struct Source {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Process {
+pub struct ProcessSummary {
     pub pid: Pid,
     pub parent: Option<Pid>,
     pub root: bool,
@@ -108,14 +108,14 @@ pub struct Process {
     pub command: Option<String>,
     pub start_ns: u64,
     pub end_ns: Option<u64>,
-    pub exit: Option<Exit>,
+    pub exit: Option<ExitSummary>,
     #[serde(flatten)]
     pub gpu: GpuUse,
     #[serde(flatten)]
     pub memory: MemoryUse,
     #[serde(flatten)]
     pub host: HostUse,
-    pub threads: Option<Vec<Thread>>,
+    pub threads: Option<Vec<ThreadSummary>>,
     /// This process's lists that reached their limit.
     pub truncated: Vec<&'static str>,
     /// Whether it is a rank itself, and not a child that inherited a rank's variables.
@@ -124,7 +124,7 @@ pub struct Process {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-pub struct Exit {
+pub struct ExitSummary {
     pub code: Option<i32>,
     pub signal: Option<i32>,
     pub oom_killed: Option<bool>,
@@ -132,24 +132,24 @@ pub struct Exit {
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct GpuUse {
-    pub device_memory: Option<Memory>,
-    pub pinned_memory: Option<Memory>,
+    pub device_memory: Option<AllocationSummary>,
+    pub pinned_memory: Option<AllocationSummary>,
     pub untracked_frees: Option<u64>,
     pub devices: Vec<ProcessDevice>,
     pub failed_calls: Option<Vec<FailedCall>>,
-    pub launches: Option<Launches>,
-    pub kernels: Option<Vec<Kernel>>,
+    pub launches: Option<LaunchSummary>,
+    pub kernels: Option<Vec<KernelSummary>>,
     pub kernels_named_share: Option<f64>,
-    pub copies: Option<Copies>,
-    pub syncs: Option<Syncs>,
-    pub libraries: Option<Vec<Library>>,
+    pub copies: Option<CopySummary>,
+    pub syncs: Option<SyncSummary>,
+    pub libraries: Option<Vec<LibrarySummary>>,
     /// Whether it did anything with a GPU. Mapping a library is not enough.
     #[serde(skip)]
     pub active: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Memory {
+pub struct AllocationSummary {
     pub allocations: u64,
     pub frees: u64,
     pub failed: u64,
@@ -170,16 +170,16 @@ pub struct ProcessDevice {
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct MemoryUse {
-    pub layers: Vec<Layers>,
-    pub allocator: Option<Vec<Allocator>>,
-    pub sites: Option<Vec<Site>>,
-    pub python: Option<Python>,
+    pub layers: Vec<MemoryLayers>,
+    pub allocator: Option<Vec<AllocatorSummary>>,
+    pub sites: Option<Vec<SiteSummary>>,
+    pub python: Option<PythonSummary>,
     pub pool_note: Option<String>,
 }
 
 /// One process on one device, at one moment.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Layers {
+pub struct MemoryLayers {
     pub ordinal: Option<u32>,
     pub index: Option<u32>,
     pub at_ns: u64,
@@ -194,7 +194,7 @@ pub struct Layers {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Allocator {
+pub struct AllocatorSummary {
     pub ordinal: Option<u32>,
     pub allocated_bytes: u64,
     pub reserved_bytes: Option<u64>,
@@ -205,7 +205,7 @@ pub struct Allocator {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Site {
+pub struct SiteSummary {
     pub pool: Pool,
     pub place: String,
     pub live_bytes: u64,
@@ -214,13 +214,13 @@ pub struct Site {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Python {
+pub struct PythonSummary {
     pub version: Option<String>,
     pub note: Option<&'static str>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Thread {
+pub struct ThreadSummary {
     pub tid: Option<u32>,
     pub name: Option<String>,
     pub state: Option<String>,
@@ -243,7 +243,7 @@ pub struct FailedCall {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Launches {
+pub struct LaunchSummary {
     pub count: u64,
     pub graphs: u64,
     pub exact: bool,
@@ -251,14 +251,14 @@ pub struct Launches {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Kernel {
+pub struct KernelSummary {
     pub name: String,
     pub launches: u64,
     pub named_by: NamedBy,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Copies {
+pub struct CopySummary {
     pub count: u64,
     pub to_device_bytes: u64,
     pub to_host_bytes: u64,
@@ -270,7 +270,7 @@ pub struct Copies {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Syncs {
+pub struct SyncSummary {
     pub stream: Waits,
     pub event: Waits,
     pub device: Waits,
@@ -279,7 +279,7 @@ pub struct Syncs {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Library {
+pub struct LibrarySummary {
     pub api: Api,
     pub path: String,
     pub functions: u32,
@@ -288,17 +288,17 @@ pub struct Library {
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct HostUse {
-    pub cpu: Option<Cpu>,
+    pub cpu: Option<CpuTime>,
     pub host_memory: Option<HostMemory>,
     pub faults: Option<Faults>,
     pub fault_files: Option<Vec<FaultFile>>,
-    pub disk: Option<Disk>,
-    pub disks: Option<Vec<DiskIo>>,
+    pub disk: Option<DiskBytes>,
+    pub disks: Option<Vec<DiskSummary>>,
     pub waits: Option<SchedulerWaits>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Cpu {
+pub struct CpuTime {
     pub user_ns: u64,
     pub system_ns: u64,
 }
@@ -325,23 +325,23 @@ pub struct FaultFile {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Disk {
+pub struct DiskBytes {
     pub read_bytes: u64,
     pub written_bytes: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct DiskIo {
+pub struct DiskSummary {
     pub name: String,
     pub read_bytes: u64,
     pub written_bytes: u64,
     pub requests: u64,
-    pub latency_ns: Option<Latency>,
+    pub latency_ns: Option<DiskLatency>,
 }
 
 /// The percentiles are upper bounds, at most twice the true figure.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Latency {
+pub struct DiskLatency {
     pub mean: u64,
     pub p50: u64,
     pub p95: u64,
@@ -374,7 +374,7 @@ pub struct OtherProcesses {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
-pub struct Device {
+pub struct DeviceSummary {
     pub index: u32,
     pub vendor: Option<Vendor>,
     pub name: Option<String>,
@@ -384,24 +384,24 @@ pub struct Device {
     pub total_bytes: Option<u64>,
     pub peak_bytes: Option<u64>,
     pub outside_peak_bytes: Option<u64>,
-    pub utilization_percent: Option<Level>,
-    pub power_watts: Option<Level>,
+    pub utilization_percent: Option<MeanAndPeak>,
+    pub power_watts: Option<MeanAndPeak>,
     pub power_limit_watts: Option<f64>,
     pub energy_joules: Option<f64>,
     pub peak_temperature_c: Option<u32>,
     /// The share of time in which each reason held the clocks down.
     pub throttled: Option<BTreeMap<ThrottleReason, f64>>,
-    pub events: Vec<DeviceEvent>,
+    pub events: Vec<DeviceEventSummary>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Level {
+pub struct MeanAndPeak {
     pub mean: f64,
     pub peak: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct DeviceEvent {
+pub struct DeviceEventSummary {
     pub kind: DeviceEventKind,
     pub code: Option<u64>,
     pub count: u64,
@@ -410,7 +410,7 @@ pub struct DeviceEvent {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-pub struct Host {
+pub struct HostSummary {
     pub cpu_count: Option<u32>,
     pub cpu_busy_share: Option<f64>,
     pub memory_total_bytes: Option<u64>,
@@ -421,7 +421,7 @@ pub struct Host {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
-pub struct Cgroup {
+pub struct CgroupSummary {
     pub path: String,
     pub memory_peak_bytes: Option<u64>,
     pub memory_limit_bytes: Option<u64>,
@@ -433,7 +433,7 @@ pub struct Cgroup {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Overhead {
+pub struct OverheadSummary {
     pub budget: Option<f64>,
     pub hits: Option<u64>,
     pub hit_cost_ns: Option<u64>,

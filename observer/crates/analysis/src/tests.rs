@@ -5,14 +5,14 @@ use observer_model::{
 
 use super::fixture::{MIB, START_NS, Stream, training_job};
 use super::processes::{ENDED, REMEMBERED, RUNNING};
-use super::summary::Process;
+use super::summary::ProcessSummary;
 use super::*;
 
-fn pid(summary: &Summary, pid: u32) -> &Process {
+fn pid(summary: &Summary, pid: u32) -> &ProcessSummary {
     summary.processes.iter().find(|process| process.pid == Pid(pid)).expect("it is listed")
 }
 
-fn minor_faults(process: &Process) -> Option<u64> {
+fn minor_faults(process: &ProcessSummary) -> Option<u64> {
     process.host.faults.map(|faults| faults.minor)
 }
 
@@ -167,7 +167,7 @@ fn long_lists_keep_what_matters_and_say_that_they_were_cut() {
         stream.gap(None, START_NS + u64::from(n), None);
     }
     let summary = stream.summary();
-    let Process { gpu, truncated, .. } = pid(&summary, 1);
+    let ProcessSummary { gpu, truncated, .. } = pid(&summary, 1);
     let (kernels, failures) = (gpu.kernels.as_ref().unwrap(), gpu.failed_calls.as_ref().unwrap());
     assert_eq!((kernels.len(), kernels[0].launches), (2048, 5000));
     assert_eq!((failures.len(), failures[0].code), (32, 5000));

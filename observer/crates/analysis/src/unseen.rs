@@ -2,7 +2,7 @@
 
 use observer_model::units::duration;
 
-use super::summary::Gap;
+use super::summary::GapSummary;
 use super::{Confidence, Summary, total};
 
 /// A mean or a verdict from the lesser part of a time says little of the whole.
@@ -10,7 +10,8 @@ pub(super) fn qualify(summary: &mut Summary) {
     let Summary { coverage, session, devices, phases, .. } = summary;
     let mostly_unseen = |start_ns: u64, end_ns: u64| {
         let stops = coverage.gaps.iter().filter(|it| it.signal == observer_model::Gap::OBSERVER);
-        let overlap_ns = |it: &Gap| it.end_ns.min(end_ns).saturating_sub(it.start_ns.max(start_ns));
+        let overlap_ns =
+            |it: &GapSummary| it.end_ns.min(end_ns).saturating_sub(it.start_ns.max(start_ns));
         Some(total(stops.map(overlap_ns))).filter(|&it| it > end_ns.saturating_sub(start_ns) / 2)
     };
     if mostly_unseen(session.start_ns.unwrap_or(0), session.end_ns.unwrap_or(0)).is_some() {

@@ -3,10 +3,10 @@
 use observer_model::text::clipped;
 use observer_model::{Body, DiskIo, ProcessSample, Usage};
 
-use super::bounded::{Heaviest, names_of_cut};
-use super::process::Context;
+use super::bounded::{TopMap, names_of_cut};
+use super::process::MeasuredSignals;
 use super::summary::{
-    Cpu, Disk, FaultFile, Faults, HostMemory, HostUse, Latency, {self},
+    CpuTime, DiskBytes, DiskLatency, FaultFile, Faults, HostMemory, HostUse, {self},
 };
 use super::{list, total};
 
@@ -24,16 +24,16 @@ pub(super) struct UsageState {
     /// Each counter is the larger of what procfs and eBPF said: the first misses what came after
     /// its last poll, and the second whatever this kernel has no tracepoint for.
     pub faults: Option<Faults>,
-    pub disk: Option<Disk>,
-    pub cpu: Option<Cpu>,
+    pub disk: Option<DiskBytes>,
+    pub cpu: Option<CpuTime>,
     memory: Option<HostMemory>,
     /// Anonymous, file, shared and swapped bytes, in the latest sample that had any.
     pub resident: [Option<u64>; 4],
     /// The first three together.
     pub host_bytes: u64,
     pub waits: Option<summary::SchedulerWaits>,
-    files: Heaviest<String, FaultFile, FILES>,
-    disks: Heaviest<String, summary::DiskIo, DISKS>,
+    files: TopMap<String, FaultFile, FILES>,
+    disks: TopMap<String, summary::DiskSummary, DISKS>,
 }
 
 impl UsageState {
@@ -53,7 +53,7 @@ impl UsageState {
                 self.files.put(entry.path.clone(), file.major_faults, entry);
             }
             Body::DiskIo(io) => {
-                let entry = summary::DiskIo {
+                let entry = summary::DiskSummary {
                     name: clipped(&io.disk),
                     read_bytes: io.read_bytes,
                     written_bytes: io.written_bytes,
@@ -74,7 +74,7 @@ impl UsageState {
             self.raise_disk(read, written);
         }
         if let Some((user_ns, system_ns)) = sample.cpu_user_ns.zip(sample.cpu_system_ns) {
-            let cpu = self.cpu.get_or_insert(Cpu { user_ns, system_ns });
+            let cpu = self.cpu.get_or_insert(CpuTime { user_ns, system_ns });
             cpu.user_ns = cpu.user_ns.max(user_ns);
             cpu.system_ns = cpu.system_ns.max(system_ns);
         }
@@ -96,7 +96,7 @@ impl UsageState {
     }
 
     fn raise_disk(&mut self, read_bytes: u64, written_bytes: u64) {
-        let disk = self.disk.get_or_insert(Disk { read_bytes, written_bytes });
+        let disk = self.disk.get_or_insert(DiskBytes { read_bytes, written_bytes });
         disk.read_bytes = disk.read_bytes.max(read_bytes);
         disk.written_bytes = disk.written_bytes.max(written_bytes);
     }
@@ -113,7 +113,7 @@ impl UsageState {
         names_of_cut([("fault_files", self.files.is_cut()), ("disks", self.disks.is_cut())])
     }
 
-    pub fn summary(&self, context: &Context) -> HostUse {
+    pub fn summary(&self, context: &MeasuredSignals) -> HostUse {
         // Only eBPF gives waits, so they show that it followed this process.
         let traced = self.waits.is_some();
         HostUse {
@@ -138,7 +138,7 @@ impl HostUse {
     }
 }
 
-fn weight_ns(cpu: Option<Cpu>, faults: Option<Faults>, disk: Option<Disk>) -> u64 {
+fn weight_ns(cpu: Option<CpuTime>, faults: Option<Faults>, disk: Option<DiskBytes>) -> u64 {
     let costs = [
         cpu.map(|cpu| total([cpu.user_ns, cpu.system_ns])),
         faults.map(|faults| faults.minor.saturating_mul(MINOR_FAULT_NS)),
@@ -148,7 +148,7 @@ fn weight_ns(cpu: Option<Cpu>, faults: Option<Faults>, disk: Option<Disk>) -> u6
     total(costs.into_iter().flatten())
 }
 
-fn latency(io: &DiskIo) -> Option<Latency> {
+fn latency(io: &DiskIo) -> Option<DiskLatency> {
     let requests = total(io.latency_histogram.iter().copied());
     let percentile = |percent: u64| {
         let wanted = requests.saturating_mul(percent).div_ceil(100).max(1);
@@ -159,7 +159,7 @@ fn latency(io: &DiskIo) -> Option<Latency> {
         })?;
         Some(2_u64.saturating_pow(bucket as u32).saturating_mul(1000))
     };
-    Some(Latency {
+    Some(DiskLatency {
         mean: io.requests.total_ns.checked_div(io.requests.count)?,
         p50: percentile(50)?,
         p95: percentile(95)?,

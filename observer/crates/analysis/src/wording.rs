@@ -3,9 +3,9 @@
 use observer_model::DeviceEventKind;
 use observer_model::units::{bytes, number};
 
-use super::summary::{DeviceEvent, Exit, FailedCall};
+use super::summary::{DeviceEventSummary, ExitSummary, FailedCall};
 
-impl Exit {
+impl ExitSummary {
     pub fn in_words(&self) -> String {
         match (self.signal, self.code) {
             _ if self.is_oom_kill() => "killed by the kernel for lack of host memory".into(),
@@ -52,7 +52,7 @@ impl FailedCall {
     }
 }
 
-impl DeviceEvent {
+impl DeviceEventSummary {
     pub fn in_words(&self) -> String {
         let what = match (self.kind, self.code) {
             (DeviceEventKind::Xid, Some(code)) if self.kind.is_program_error(self.code) => {

@@ -1,12 +1,12 @@
 //! A counter that outlives its source: a reload can replace the agent's probes and sources.
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Carried {
+pub(super) struct MonotonicCounter {
     last: u64,
     total: Option<u64>,
 }
 
-impl Carried {
+impl MonotonicCounter {
     /// A lower reading is of a source that began anew. A missing one changes nothing.
     pub fn take(&mut self, reading: Option<u64>) -> Option<u64> {
         if let Some(reading) = reading {

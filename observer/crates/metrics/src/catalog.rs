@@ -1,7 +1,7 @@
 //! Every metric. A test holds `docs/reference/metrics.md` to this list.
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum MetricKind {
     Counter,
     Histogram,
     /// A gauge that is left out once its publisher has gone silent.
@@ -10,9 +10,9 @@ pub(super) enum Kind {
     Fact,
 }
 
-pub(super) struct Spec {
+pub(super) struct MetricSpec {
     pub name: &'static str,
-    pub kind: Kind,
+    pub kind: MetricKind,
     /// Beside those that all series of a job, or of a GPU, have.
     pub labels: &'static [&'static str],
     pub help: &'static str,
@@ -24,9 +24,9 @@ macro_rules! metrics {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
         pub(super) enum Metric { $($metric),* }
 
-        pub(super) const SPECS: &[Spec] = &[$(Spec {
+        pub(super) const SPECS: &[MetricSpec] = &[$(MetricSpec {
             name: concat!("stormlog_", $name),
-            kind: Kind::$kind,
+            kind: MetricKind::$kind,
             labels: &[$(stringify!($label)),*],
             help: $help,
         }),*];
@@ -34,7 +34,7 @@ macro_rules! metrics {
 }
 
 impl Metric {
-    pub fn spec(self) -> &'static Spec {
+    pub fn spec(self) -> &'static MetricSpec {
         &SPECS[self as usize]
     }
 }

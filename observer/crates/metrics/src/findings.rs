@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use observer_analysis::live::{URGENT_KINDS, Urgency};
+use observer_analysis::live::{URGENT_KINDS, UrgentSigns};
 use observer_analysis::{Analysis, Finding, Severity, Summary};
 use observer_host::source::cpu_time_of;
 use observer_model::SECOND_NS;
 
 use super::catalog::Metric::*;
-use super::sheet::{Sheet, count, seconds};
+use super::sheet::{SeriesSet, count, seconds};
 
 /// Each of n jobs rests n times this many times its summary's CPU time: 0.15% of a core in all.
 const REST_FACTOR: u64 = 666;
@@ -19,23 +19,23 @@ const LEAST_REST_NS: u64 = 2 * SECOND_NS;
 const FATAL_KINDS: [&str; 5] = ["oom", "host_oom_kill", "hang", "rank_failure", "job_failure"];
 
 #[derive(Clone, Default)]
-pub(super) struct Findings {
+pub(super) struct FindingFigures {
     /// When the whole summary was last made.
     at_ns: Option<u64>,
     /// By rank, kind and severity.
     counts: BTreeMap<(Option<u32>, &'static str, Severity), u64>,
     /// By rank and GPU.
-    leaks: BTreeMap<(Option<u32>, Option<u32>), Leak>,
+    leaks: BTreeMap<(Option<u32>, Option<u32>), LeakFigures>,
     lost_shares: BTreeMap<u32, f64>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Leak {
+struct LeakFigures {
     bytes_per_second: f64,
     full_in_seconds: Option<f64>,
 }
 
-impl Findings {
+impl FindingFigures {
     pub fn of(summary: &Summary, at_ns: u64) -> Self {
         let members = summary.ranks.iter().flat_map(|it| &it.members);
         let lost_shares = members.filter_map(|it| Some((it.rank, it.lost_share?))).collect();
@@ -66,7 +66,7 @@ impl Findings {
         all.any(|(_, kind, severity)| *severity >= Severity::Warning && FATAL_KINDS.contains(kind))
     }
 
-    pub fn write_counts(&self, sheet: &mut Sheet) {
+    pub fn write_counts(&self, sheet: &mut SeriesSet) {
         for (&(rank, kind, severity), &found) in &self.counts {
             let severity = match severity {
                 Severity::Info => "info",
@@ -77,7 +77,7 @@ impl Findings {
         }
     }
 
-    pub fn write_figures(&self, sheet: &mut Sheet, now_ns: u64) {
+    pub fn write_figures(&self, sheet: &mut SeriesSet, now_ns: u64) {
         sheet.put(JobFindingsTime, &[], seconds(self.at_ns));
         let age = seconds(self.at_ns.map(|it| now_ns.saturating_sub(it))).unwrap_or(0.0);
         for (&(rank, gpu), leak) in &self.leaks {
@@ -102,12 +102,12 @@ fn whole(finding: &Finding, name: &str) -> Option<u32> {
 
 /// When something was last done, and the CPU time that it took.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Effort {
+pub(super) struct TimedRun {
     pub at_ns: u64,
     pub cost_ns: u64,
 }
 
-impl Effort {
+impl TimedRun {
     fn run<T>(&mut self, now_ns: u64, work: impl FnOnce() -> T) -> T {
         let (value, cost) = cpu_time_of(work);
         *self = Self { at_ns: now_ns, cost_ns: cost.as_nanos() as u64 };
@@ -121,20 +121,21 @@ impl Effort {
 }
 
 #[derive(Default)]
-pub(super) struct Renewer {
-    pub findings: Arc<Findings>,
-    pub summary: Option<Effort>,
-    urgent: Effort,
-    urgency: Urgency,
+pub(super) struct FindingsRefresher {
+    pub findings: Arc<FindingFigures>,
+    pub summary: Option<TimedRun>,
+    urgent: TimedRun,
+    urgency: UrgentSigns,
 }
 
-impl Renewer {
+impl FindingsRefresher {
     pub fn renew(&mut self, analysis: &Analysis, now_ns: u64, jobs: usize) {
-        let summary = self.summary.get_or_insert(Effort { at_ns: now_ns, cost_ns: 0 });
+        let summary = self.summary.get_or_insert(TimedRun { at_ns: now_ns, cost_ns: 0 });
         let urgency = analysis.urgency();
         if now_ns >= summary.due_ns(jobs).max(summary.at_ns + LEAST_REST_NS) {
-            self.findings =
-                summary.run(now_ns, || Findings::of(&analysis.summary("running"), now_ns)).into();
+            self.findings = summary
+                .run(now_ns, || FindingFigures::of(&analysis.summary("running"), now_ns))
+                .into();
             self.urgency = urgency;
         } else if urgency != self.urgency && now_ns >= self.urgent.due_ns(1) {
             let urgent = self.urgent.run(now_ns, || analysis.urgent_findings());

@@ -7,9 +7,9 @@ use observer_model::{
     Device, DeviceDetail, DeviceEvent, DeviceEventKind, DeviceSample, ThrottleReason, Vendor,
 };
 
-use super::carried::Carried;
+use super::carried::MonotonicCounter;
 use super::catalog::Metric::*;
-use super::sheet::{Common, Sheet, count, flag, seconds, shown};
+use super::sheet::{CommonLabels, SeriesSet, count, flag, seconds, shown};
 
 /// An unchanged sample is repeated each second, and the rest every five.
 const STALE_SAMPLE: Duration = Duration::from_secs(5);
@@ -32,36 +32,36 @@ const REASONS: [(ThrottleReason, &str); 8] = [
 
 /// Tells whether a reading is too old to be served.
 #[derive(Clone, Copy)]
-pub(super) struct Age {
+pub(super) struct Freshness {
     pub now: Instant,
     pub interval: Duration,
 }
 
-impl Age {
+impl Freshness {
     pub fn is_fresh(self, read: Instant, limit: Duration) -> bool {
         self.now.saturating_duration_since(read) <= limit.max(self.interval * STALE_INTERVALS)
     }
 }
 
 #[derive(Clone)]
-pub(super) struct Gpu {
+pub(super) struct GpuSnapshot {
     pub parent: Option<u32>,
-    common: Common,
+    common: CommonLabels,
     info: [String; 3],
     found: Instant,
     sample: Option<(Instant, DeviceSample)>,
     detail: Option<(Instant, DeviceDetail)>,
-    totals: Totals,
+    totals: GpuTotals,
 }
 
 /// These outlast a reading that fails.
 #[derive(Clone, Default)]
-struct Totals {
-    energy_mj: Carried,
-    nvlink_bytes: [Carried; 2],
-    link_errors: [Carried; 3],
+struct GpuTotals {
+    energy_mj: MonotonicCounter,
+    nvlink_bytes: [MonotonicCounter; 2],
+    link_errors: [MonotonicCounter; 3],
     /// Corrected and uncorrected, by the device's counters and by its events, which come sooner.
-    ecc_counted: [Carried; 2],
+    ecc_counted: [MonotonicCounter; 2],
     ecc_told: [Option<u64>; 2],
     xids: Option<u64>,
     last_xid: Option<u64>,
@@ -71,7 +71,7 @@ struct Totals {
     throttled_ns: Option<[u64; REASONS.len()]>,
 }
 
-impl Gpu {
+impl GpuSnapshot {
     /// `earlier` is what was known under the same index.
     pub fn new(device: &Device, earlier: Option<Self>, now: Instant) -> Self {
         let number = |index: Option<u32>| index.map(|it| it.to_string()).unwrap_or_default();
@@ -91,7 +91,7 @@ impl Gpu {
             return Self { parent, common, info, ..earlier };
         }
         let has_xids = device.vendor == Vendor::Nvidia && parent.is_none();
-        let totals = Totals { xids: has_xids.then_some(0), ..Totals::default() };
+        let totals = GpuTotals { xids: has_xids.then_some(0), ..GpuTotals::default() };
         Self { parent, common, info, found: now, sample: None, detail: None, totals }
     }
 
@@ -99,7 +99,7 @@ impl Gpu {
         self.sample = Some((now, sample.clone()));
     }
 
-    pub fn detail(&mut self, detail: &DeviceDetail, age: Age) {
+    pub fn detail(&mut self, detail: &DeviceDetail, age: Freshness) {
         let totals = &mut self.totals;
         if detail.throttle_reasons.is_some() {
             totals.throttled_ns.get_or_insert_default();
@@ -115,19 +115,22 @@ impl Gpu {
             }
         }
         totals.energy_mj.take(detail.energy_mj);
-        Carried::take_all(
+        MonotonicCounter::take_all(
             &mut totals.nvlink_bytes,
             [detail.nvlink_sent_bytes, detail.nvlink_received_bytes],
         );
-        Carried::take_all(
+        MonotonicCounter::take_all(
             &mut totals.link_errors,
             [detail.pcie_replays, detail.pcie_errors, detail.nvlink_errors],
         );
-        Carried::take_all(&mut totals.ecc_counted, [detail.ecc_corrected, detail.ecc_uncorrected]);
+        MonotonicCounter::take_all(
+            &mut totals.ecc_counted,
+            [detail.ecc_corrected, detail.ecc_uncorrected],
+        );
     }
 
     pub fn event(&mut self, event: &DeviceEvent, now: Instant) {
-        let Totals { xids, last_xid, faulted, ecc_told: [corrected, uncorrected], .. } =
+        let GpuTotals { xids, last_xid, faulted, ecc_told: [corrected, uncorrected], .. } =
             &mut self.totals;
         let counter = match event.kind {
             DeviceEventKind::Xid => {
@@ -146,20 +149,20 @@ impl Gpu {
         *counter.get_or_insert(0) += 1;
     }
 
-    fn fresh_sample(&self, age: Age) -> Option<&DeviceSample> {
+    fn fresh_sample(&self, age: Freshness) -> Option<&DeviceSample> {
         self.sample.as_ref().filter(|it| age.is_fresh(it.0, STALE_SAMPLE)).map(|it| &it.1)
     }
 
     /// `None` while its first sample may be on its way.
-    pub fn is_up(&self, age: Age) -> Option<bool> {
+    pub fn is_up(&self, age: Freshness) -> Option<bool> {
         let is_new = self.sample.is_none() && age.is_fresh(self.found, STALE_SAMPLE);
         let has_figures =
             |it: &DeviceSample| it.used_bytes.is_some() || it.utilization_percent.is_some();
         (!is_new).then(|| self.fresh_sample(age).is_some_and(has_figures))
     }
 
-    pub fn sheet(&self, age: Age, is_stale: bool) -> Sheet<'_> {
-        let mut sheet = Sheet::new(&self.common, is_stale);
+    pub fn sheet(&self, age: Freshness, is_stale: bool) -> SeriesSet<'_> {
+        let mut sheet = SeriesSet::new(&self.common, is_stale);
         sheet.put(GpuInfo, &self.info.each_ref().map(|it| it.as_str().into()), Some(1.0));
         sheet.put(GpuUp, &[], flag(self.is_up(age)));
         if let Some(sample) = self.fresh_sample(age) {
@@ -178,7 +181,7 @@ impl Gpu {
     }
 }
 
-fn readings(sheet: &mut Sheet, it: &DeviceDetail) {
+fn readings(sheet: &mut SeriesSet, it: &DeviceDetail) {
     let number = |reading: Option<u32>| reading.map(f64::from);
     let hertz = |mhz: Option<u32>| number(mhz).map(|it| it * 1e6);
     let activities = [
@@ -206,8 +209,8 @@ fn readings(sheet: &mut Sheet, it: &DeviceDetail) {
     }
 }
 
-impl Totals {
-    fn write(&self, sheet: &mut Sheet) {
+impl GpuTotals {
+    fn write(&self, sheet: &mut SeriesSet) {
         sheet.put(GpuEnergyJoules, &[], count(self.energy_mj.total()).map(|it| it / 1000.0));
         for (&ns, (_, reason)) in self.throttled_ns.iter().flatten().zip(REASONS) {
             sheet.put(GpuThrottledSeconds, &[reason.into()], seconds(ns));

@@ -4,28 +4,28 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use observer_analysis::live::{Follower, Live};
+use observer_analysis::live::{LiveJob, LiveTracker};
 use observer_analysis::{Analysis, Summary};
 use observer_model::{Identity, Loss, SessionStart};
 
-use super::Board;
-use super::findings::{Findings, Renewer};
-use super::sheet::{Common, shown};
+use super::MetricsRegistry;
+use super::findings::{FindingFigures, FindingsRefresher};
+use super::sheet::{CommonLabels, shown};
 use super::state::JobKey;
 
 /// What scrapes read of one job.
-pub(super) struct Job {
-    pub names: Arc<Names>,
+pub(super) struct JobSnapshot {
+    pub names: Arc<JobLabels>,
     pub is_running: bool,
-    pub live: Live,
+    pub live: LiveJob,
     /// By GPU.
     pub times: BTreeMap<Option<u32>, GpuTime>,
-    pub findings: Arc<Findings>,
+    pub findings: Arc<FindingFigures>,
 }
 
 #[derive(Default)]
-pub(super) struct Names {
-    pub common: Common,
+pub(super) struct JobLabels {
+    pub common: CommonLabels,
     /// In the catalog's order.
     pub info: [String; 8],
 }
@@ -39,11 +39,11 @@ pub(super) struct GpuTime {
 
 /// Fed by one session's thread. Dropping it expires the job's series.
 pub struct JobMeter {
-    board: Board,
+    board: MetricsRegistry,
     key: JobKey,
-    follower: Follower,
-    pub(super) renewer: Renewer,
-    names: Option<Arc<Names>>,
+    follower: LiveTracker,
+    pub(super) renewer: FindingsRefresher,
+    names: Option<Arc<JobLabels>>,
     /// The first that was known, since a label that changes makes new series.
     job_id: Option<String>,
     times: BTreeMap<Option<u32>, GpuTime>,
@@ -54,7 +54,7 @@ pub struct JobMeter {
 }
 
 impl JobMeter {
-    pub(super) fn new(board: Board) -> Self {
+    pub(super) fn new(board: MetricsRegistry) -> Self {
         let key = board.state().admit();
         let (follower, renewer, names, job_id, times, sharers, loss) = Default::default();
         Self { board, key, follower, renewer, names, job_id, times, sharers, loss }
@@ -67,7 +67,7 @@ impl JobMeter {
         let Some(names) = self.names.clone() else { return };
         let (live, times) = (self.follower.live.clone(), self.times.clone());
         let findings = self.renewer.findings.clone();
-        let job = Arc::new(Job { names, is_running: true, live, times, findings });
+        let job = Arc::new(JobSnapshot { names, is_running: true, live, times, findings });
         self.board.state().set_job(self.key, job, Instant::now());
     }
 
@@ -75,12 +75,13 @@ impl JobMeter {
     pub fn finish(mut self, analysis: &Analysis, summary: &Summary) {
         let end_ns = summary.session.end_ns.unwrap_or(0).max(self.follower.live.at_ns);
         self.follow(analysis, end_ns);
-        let (findings, ooms) = (Findings::of(summary, end_ns), self.follower.live.ooms);
+        let (findings, ooms) = (FindingFigures::of(summary, end_ns), self.follower.live.ooms);
         if (findings.are_fatal() || ooms != Default::default())
             && let Some(names) = self.names.take()
         {
-            let (live, findings) = (Live { ooms, ..Live::default() }, findings.into());
-            let job = Job { names, is_running: false, live, times: BTreeMap::new(), findings };
+            let (live, findings) = (LiveJob { ooms, ..LiveJob::default() }, findings.into());
+            let job =
+                JobSnapshot { names, is_running: false, live, times: BTreeMap::new(), findings };
             self.board.state().linger(self.key, job.into(), Instant::now());
         }
     }
@@ -90,14 +91,14 @@ impl JobMeter {
         let gpu_ns = self.charge(now_ns.saturating_sub(self.follower.live.at_ns));
         let (before, had_model) = (self.follower.live.ooms, self.follower.gpu_model.is_some());
         self.follower.follow(analysis, now_ns);
-        let Follower { live, gpu_model, .. } = &self.follower;
+        let LiveTracker { live, gpu_model, .. } = &self.follower;
 
         let had_id = self.job_id.is_some();
         self.job_id = self.job_id.take().or_else(|| analysis.job_id());
         if self.names.is_none()
             || (had_id, had_model) != (self.job_id.is_some(), gpu_model.is_some())
         {
-            let names = |start| Names::of(start, self.job_id.as_deref(), gpu_model.as_deref());
+            let names = |start| JobLabels::of(start, self.job_id.as_deref(), gpu_model.as_deref());
             self.names = analysis.start().map(|start| names(start).into());
         }
 
@@ -139,7 +140,7 @@ impl Drop for JobMeter {
     }
 }
 
-impl Names {
+impl JobLabels {
     fn of(start: &SessionStart, job_id: Option<&str>, gpu_model: Option<&str>) -> Self {
         let Identity { user, container_id, container, pod, namespace, slurm_job, .. } =
             &start.identity;

@@ -2,62 +2,70 @@
 
 use std::collections::BTreeMap;
 
-use observer_analysis::live::{Count, Live, STEP_BUCKETS, Said};
+use observer_analysis::live::{CounterKind, LiveJob, MarkTotals, STEP_BUCKETS};
 
 use super::catalog::Metric::{
     *, {self},
 };
-use super::job::Job;
-use super::sheet::{Label, Sheet, count, flag, seconds, shown};
+use super::job::JobSnapshot;
+use super::sheet::{LabelValue, SeriesSet, count, flag, seconds, shown};
 
 /// Turns a count into a metric's unit.
-type Unit = fn(Option<u64>) -> Option<f64>;
+type UnitConversion = fn(Option<u64>) -> Option<f64>;
 
 /// A count, with the value of its metric's second label if that has one.
-type Part = (&'static str, Count);
+type LabelledCounter = (&'static str, CounterKind);
 
 /// Each rank has these.
-const COUNTERS: &[(Metric, Unit, &[Part])] = &[
-    (JobRoundWorkSeconds, seconds, &[("", Count::RoundWorkNs)]),
-    (JobRoundWaitSeconds, seconds, &[("", Count::RoundWaitNs)]),
-    (JobLaunches, count, &[("kernel", Count::Launches), ("graph", Count::Graphs)]),
-    (JobSyncSeconds, seconds, &[("", Count::SyncNs)]),
-    (JobCpuSeconds, seconds, &[("user", Count::UserNs), ("system", Count::SystemNs)]),
-    (JobDiskBytes, count, &[("read", Count::ReadBytes), ("written", Count::WrittenBytes)]),
-    (JobPageFaults, count, &[("minor", Count::MinorFaults), ("major", Count::MajorFaults)]),
+const COUNTERS: &[(Metric, UnitConversion, &[LabelledCounter])] = &[
+    (JobRoundWorkSeconds, seconds, &[("", CounterKind::RoundWorkNs)]),
+    (JobRoundWaitSeconds, seconds, &[("", CounterKind::RoundWaitNs)]),
+    (JobLaunches, count, &[("kernel", CounterKind::Launches), ("graph", CounterKind::Graphs)]),
+    (JobSyncSeconds, seconds, &[("", CounterKind::SyncNs)]),
+    (JobCpuSeconds, seconds, &[("user", CounterKind::UserNs), ("system", CounterKind::SystemNs)]),
+    (
+        JobDiskBytes,
+        count,
+        &[("read", CounterKind::ReadBytes), ("written", CounterKind::WrittenBytes)],
+    ),
+    (
+        JobPageFaults,
+        count,
+        &[("minor", CounterKind::MinorFaults), ("major", CounterKind::MajorFaults)],
+    ),
     (
         JobWaitSeconds,
         seconds,
         &[
-            ("cpu", Count::RunQueueNs),
-            ("io", Count::UninterruptibleNs),
-            ("reclaim", Count::ReclaimNs),
+            ("cpu", CounterKind::RunQueueNs),
+            ("io", CounterKind::UninterruptibleNs),
+            ("reclaim", CounterKind::ReclaimNs),
         ],
     ),
-    (JobCollectives, count, &[("", Count::Collectives)]),
-    (JobCollectiveBytes, count, &[("", Count::CollectiveBytes)]),
-    (JobAllocationFailures, count, &[("", Count::FailedAllocations)]),
-    (JobAllocations, count, &[("", Count::Allocations)]),
-    (JobFrees, count, &[("", Count::Frees)]),
-    (JobSyncs, count, &[("", Count::Syncs)]),
-    (JobCopies, count, &[("", Count::Copies)]),
-    (JobCopySeconds, seconds, &[("", Count::CopyNs)]),
+    (JobCollectives, count, &[("", CounterKind::Collectives)]),
+    (JobCollectiveBytes, count, &[("", CounterKind::CollectiveBytes)]),
+    (JobAllocationFailures, count, &[("", CounterKind::FailedAllocations)]),
+    (JobAllocations, count, &[("", CounterKind::Allocations)]),
+    (JobFrees, count, &[("", CounterKind::Frees)]),
+    (JobSyncs, count, &[("", CounterKind::Syncs)]),
+    (JobCopies, count, &[("", CounterKind::Copies)]),
+    (JobCopySeconds, seconds, &[("", CounterKind::CopyNs)]),
     (
         JobCopyBytes,
         count,
         &[
-            ("to_device", Count::ToDeviceBytes),
-            ("to_host", Count::ToHostBytes),
-            ("on_device", Count::OnDeviceBytes),
-            ("on_host", Count::OnHostBytes),
-            ("undetermined", Count::UndeterminedBytes),
+            ("to_device", CounterKind::ToDeviceBytes),
+            ("to_host", CounterKind::ToHostBytes),
+            ("on_device", CounterKind::OnDeviceBytes),
+            ("on_host", CounterKind::OnHostBytes),
+            ("undetermined", CounterKind::UndeterminedBytes),
         ],
     ),
 ];
 
-impl Job {
-    pub fn sheet(&self, is_stale: bool) -> Sheet<'_> {
-        let (mut sheet, live) = (Sheet::new(&self.names.common, is_stale), &self.live);
+impl JobSnapshot {
+    pub fn sheet(&self, is_stale: bool) -> SeriesSet<'_> {
+        let (mut sheet, live) = (SeriesSet::new(&self.names.common, is_stale), &self.live);
         sheet.put(JobInfo, &self.names.info.each_ref().map(|it| it.as_str().into()), Some(1.0));
         sheet.put(JobRunning, &[], flag(self.is_running));
         for (memory, ooms) in [("device", live.ooms.device), ("host", live.ooms.host)] {
@@ -93,7 +101,7 @@ impl Job {
     }
 }
 
-fn holdings(sheet: &mut Sheet, live: &Live) {
+fn holdings(sheet: &mut SeriesSet, live: &LiveJob) {
     for (&rank, lane) in &live.lanes {
         for (&gpu, it) in &lane.holdings {
             let labels = [rank.into(), gpu.into()];
@@ -111,7 +119,7 @@ fn holdings(sheet: &mut Sheet, live: &Live) {
     }
 }
 
-fn steps(sheet: &mut Sheet, said: &Said) {
+fn steps(sheet: &mut SeriesSet, said: &MarkTotals) {
     for (&rank, report) in &said.reports {
         let rank = &[rank.into()];
         // A job may report only figures or tokens.
@@ -134,7 +142,7 @@ fn steps(sheet: &mut Sheet, said: &Said) {
 }
 
 /// Metric by metric, so that a cut leaves the ranks comparable.
-fn lanes(sheet: &mut Sheet, live: &Live) {
+fn lanes(sheet: &mut SeriesSet, live: &LiveJob) {
     for (&rank, lane) in &live.lanes {
         sheet.put(JobProcesses, &[rank.into()], count(lane.processes));
         sheet.put(JobCallsEstimated, &[rank.into()], flag(lane.is_estimated));
@@ -155,21 +163,21 @@ fn lanes(sheet: &mut Sheet, live: &Live) {
 }
 
 /// Two names can read the same once they are escaped, and must not make the same series twice.
-fn own_names(sheet: &mut Sheet, live: &Live) {
+fn own_names(sheet: &mut SeriesSet, live: &LiveJob) {
     let mut phases = BTreeMap::<_, (bool, u64)>::new();
     for ((name, watch), &ns) in live.said.phases.iter().zip(live.phase_ns.values()) {
         let (is_open, sum_ns) = phases.entry(shown(Some(name))).or_default();
         (*is_open, *sum_ns) = (*is_open || watch.is_open(), sum_ns.saturating_add(ns));
     }
     for (name, (is_open, ns)) in phases {
-        let labels = [Label::Text(name.into())];
+        let labels = [LabelValue::Text(name.into())];
         sheet.put(JobPhaseActive, &labels, flag(is_open));
         sheet.put(JobPhaseSeconds, &labels, seconds(ns));
     }
     for (&rank, report) in &live.said.reports {
         let figures = report.figures.iter().map(|(name, value)| (shown(Some(name)), *value));
         for (name, value) in figures.collect::<BTreeMap<_, _>>() {
-            sheet.put(JobFigure, &[rank.into(), Label::Text(name.into())], Some(value));
+            sheet.put(JobFigure, &[rank.into(), LabelValue::Text(name.into())], Some(value));
         }
     }
 }

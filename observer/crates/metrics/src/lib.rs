@@ -27,18 +27,18 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use self::job::JobMeter;
 pub use self::machine::*;
-use self::server::Server;
-use self::state::State;
+use self::server::MetricsServer;
+use self::state::RegistryState;
 use self::token::Token;
 
 /// What scrapes read. Clones are the same board, and it is served until they and its meters are gone.
 #[derive(Clone)]
-pub struct Board {
-    state: Arc<Mutex<State>>,
-    _server: Arc<Server>,
+pub struct MetricsRegistry {
+    state: Arc<Mutex<RegistryState>>,
+    _server: Arc<MetricsServer>,
 }
 
-impl Board {
+impl MetricsRegistry {
     /// Binds now, says where on standard error, and serves on a thread of its own.
     pub fn listen(address: SocketAddr) -> io::Result<Self> {
         let (board, bound) = Self::bind(address).map_err(|cause| {
@@ -53,8 +53,8 @@ impl Board {
     fn bind(address: SocketAddr) -> io::Result<(Self, SocketAddr)> {
         let token = Token::from_environment()?;
         let listener = TcpListener::bind(address)?;
-        let (bound, state) = (listener.local_addr()?, Arc::new(Mutex::new(State::new())));
-        let _server = Server::start(listener, state.clone(), token)?.into();
+        let (bound, state) = (listener.local_addr()?, Arc::new(Mutex::new(RegistryState::new())));
+        let _server = MetricsServer::start(listener, state.clone(), token)?.into();
         Ok((Self { state, _server }, bound))
     }
 
@@ -67,7 +67,7 @@ impl Board {
         JobMeter::new(self.clone())
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, RegistryState> {
         lock(&self.state)
     }
 }

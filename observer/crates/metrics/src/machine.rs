@@ -7,18 +7,18 @@ use std::time::{Duration, Instant};
 use observer_analysis::live::stalls_ns;
 use observer_model::{Body, Health, HealthState, HostSample, Loss, Overhead, Record};
 
-use super::Board;
-use super::carried::Carried;
+use super::MetricsRegistry;
+use super::carried::MonotonicCounter;
 use super::catalog::Metric::*;
-use super::gpu::{Age, Gpu, STALE_DETAIL};
-use super::sheet::{Sheet, count, flag, seconds};
+use super::gpu::{Freshness, GpuSnapshot, STALE_DETAIL};
+use super::sheet::{SeriesSet, count, flag, seconds};
 
 /// Sixteen GPUs in seven MIG instances each, and as many again after repartitioning.
 const GPUS: usize = 256;
 
 /// The observer's own state, over all its jobs. Counters are since it started.
 #[derive(Clone, Debug, Default)]
-pub struct Vitals {
+pub struct ObserverStatus {
     /// Of eBPF and its signals. That of the polled sources is among the records.
     pub health: Vec<Health>,
     /// How often the sources sample.
@@ -27,11 +27,11 @@ pub struct Vitals {
     pub overhead: Overhead,
     pub processes: usize,
     /// `None` for `--pid` and `run`.
-    pub agent: Option<AgentVitals>,
+    pub agent: Option<AgentStatus>,
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct AgentVitals {
+pub struct AgentStatus {
     pub is_enabled: bool,
     pub jobs: usize,
     pub jobs_started: u64,
@@ -44,32 +44,32 @@ pub struct AgentVitals {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Machine {
-    gpus: BTreeMap<u32, Gpu>,
-    host: Host,
+pub(super) struct MachineSnapshot {
+    gpus: BTreeMap<u32, GpuSnapshot>,
+    host: HostSnapshot,
     sources: BTreeMap<String, HealthState>,
     /// Its counters are carried.
-    vitals: Vitals,
+    vitals: ObserverStatus,
 }
 
 #[derive(Clone, Default)]
-struct Host {
+struct HostSnapshot {
     /// All of it and what is available, and when that was read.
     memory_bytes: Option<(Instant, [Option<u64>; 2])>,
-    cpu_ns: [Carried; 4],
-    pressure_ns: [Carried; 5],
+    cpu_ns: [MonotonicCounter; 4],
+    pressure_ns: [MonotonicCounter; 5],
 }
 
 /// Fed by the thread that owns the sources.
 pub struct MachineMeter {
-    board: Board,
-    machine: Machine,
-    counters: [Carried; 4],
-    causes: BTreeMap<String, Carried>,
+    board: MetricsRegistry,
+    machine: MachineSnapshot,
+    counters: [MonotonicCounter; 4],
+    causes: BTreeMap<String, MonotonicCounter>,
 }
 
 impl MachineMeter {
-    pub(super) fn new(board: Board) -> Self {
+    pub(super) fn new(board: MetricsRegistry) -> Self {
         let (machine, counters, causes) = Default::default();
         Self { board, machine, counters, causes }
     }
@@ -82,12 +82,12 @@ impl MachineMeter {
     }
 
     pub(super) fn push_at(&mut self, body: &Body, now: Instant) {
-        let Machine { gpus, host, sources, vitals } = &mut self.machine;
-        let age = Age { now, interval: vitals.interval };
+        let MachineSnapshot { gpus, host, sources, vitals } = &mut self.machine;
+        let age = Freshness { now, interval: vitals.interval };
         match body {
             Body::Device(it) if gpus.len() < GPUS || gpus.contains_key(&it.index) => {
                 let earlier = gpus.remove(&it.index);
-                gpus.insert(it.index, Gpu::new(it, earlier, now));
+                gpus.insert(it.index, GpuSnapshot::new(it, earlier, now));
             }
             Body::DeviceSample(it) => _ = gpus.get_mut(&it.index).map(|gpu| gpu.sample(it, now)),
             Body::DeviceDetail(it) => _ = gpus.get_mut(&it.index).map(|gpu| gpu.detail(it, age)),
@@ -99,13 +99,13 @@ impl MachineMeter {
     }
 
     /// Once a second. The first makes the observer ready, and silence makes it unhealthy.
-    pub fn publish(&mut self, vitals: &Vitals) {
+    pub fn publish(&mut self, vitals: &ObserverStatus) {
         self.publish_at(vitals, Instant::now());
     }
 
-    pub(super) fn publish_at(&mut self, vitals: &Vitals, now: Instant) {
+    pub(super) fn publish_at(&mut self, vitals: &ObserverStatus, now: Instant) {
         self.machine.vitals.clone_from(vitals);
-        let Vitals { loss, overhead, .. } = &mut self.machine.vitals;
+        let ObserverStatus { loss, overhead, .. } = &mut self.machine.vitals;
         let [lost, dropped, hits, added] = &mut self.counters;
         loss.lost_events = lost.take(Some(loss.lost_events)).unwrap_or(0);
         loss.dropped_records = dropped.take(Some(loss.dropped_records)).unwrap_or(0);
@@ -121,11 +121,11 @@ impl MachineMeter {
     }
 }
 
-impl Machine {
-    pub fn gpu_sheets(&self, now: Instant, is_stale: bool) -> impl Iterator<Item = Sheet<'_>> {
-        let age = Age { now, interval: self.vitals.interval };
+impl MachineSnapshot {
+    pub fn gpu_sheets(&self, now: Instant, is_stale: bool) -> impl Iterator<Item = SeriesSet<'_>> {
+        let age = Freshness { now, interval: self.vitals.interval };
         // Nothing tells of a MIG instance's end but its silence.
-        let is_gone = move |gpu: &Gpu| {
+        let is_gone = move |gpu: &GpuSnapshot| {
             let parent = gpu.parent.and_then(|it| self.gpus.get(&it));
             gpu.is_up(age) == Some(false) && parent.is_some_and(|it| it.is_up(age) == Some(true))
         };
@@ -133,9 +133,9 @@ impl Machine {
     }
 
     /// `sessions` has what the jobs' own sessions lost.
-    pub fn write<'a>(&'a self, sheet: &mut Sheet<'a>, sessions: &'a Loss, now: Instant) {
-        let Vitals { health, interval, loss, overhead, processes, agent } = &self.vitals;
-        self.host.write(sheet, Age { now, interval: *interval });
+    pub fn write<'a>(&'a self, sheet: &mut SeriesSet<'a>, sessions: &'a Loss, now: Instant) {
+        let ObserverStatus { health, interval, loss, overhead, processes, agent } = &self.vitals;
+        self.host.write(sheet, Freshness { now, interval: *interval });
 
         let polled = self.sources.iter().map(|(source, &state)| (source.as_str(), state));
         let probed = health.iter().map(|it| (it.source.as_str(), it.state));
@@ -171,19 +171,22 @@ impl Machine {
     }
 }
 
-impl Host {
+impl HostSnapshot {
     fn sample(&mut self, it: &HostSample, now: Instant) {
         self.memory_bytes = Some((now, [it.memory_total_bytes, it.memory_available_bytes]));
         let cpu_ns = [it.cpu_busy_ns, it.cpu_idle_ns, it.cpu_iowait_ns, it.cpu_steal_ns];
-        Carried::take_all(&mut self.cpu_ns, cpu_ns);
-        Carried::take_all(&mut self.pressure_ns, stalls_ns(it.pressure.unwrap_or_default()));
+        MonotonicCounter::take_all(&mut self.cpu_ns, cpu_ns);
+        MonotonicCounter::take_all(
+            &mut self.pressure_ns,
+            stalls_ns(it.pressure.unwrap_or_default()),
+        );
     }
 
-    fn write(&self, sheet: &mut Sheet, age: Age) {
+    fn write(&self, sheet: &mut SeriesSet, age: Freshness) {
         for (mode, ns) in ["busy", "idle", "iowait", "steal"].into_iter().zip(self.cpu_ns) {
             sheet.put(HostCpuSeconds, &[mode.into()], seconds(ns.total()));
         }
-        sheet.pressure(HostPressureSeconds, self.pressure_ns.map(Carried::total));
+        sheet.pressure(HostPressureSeconds, self.pressure_ns.map(MonotonicCounter::total));
         if let Some((_, [all, available])) =
             self.memory_bytes.filter(|it| age.is_fresh(it.0, STALE_DETAIL))
         {
@@ -193,8 +196,8 @@ impl Host {
     }
 }
 
-impl AgentVitals {
-    fn write(&self, sheet: &mut Sheet) {
+impl AgentStatus {
+    fn write(&self, sheet: &mut SeriesSet) {
         sheet.put(AgentEnabled, &[], flag(self.is_enabled));
         sheet.put(AgentLastReloadSuccessful, &[], flag(self.last_reload_succeeded));
         sheet.put(AgentJobs, &[], count(self.jobs as u64));

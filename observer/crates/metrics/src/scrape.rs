@@ -9,12 +9,12 @@ use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
 use prometheus_client::registry::Registry;
 
 use super::catalog::Metric::*;
-use super::job::Job;
-use super::machine::Machine;
+use super::job::JobSnapshot;
+use super::machine::MachineSnapshot;
 use super::sheet::{
-    Sheet, count, flag, seconds, {self},
+    SeriesSet, count, flag, seconds, {self},
 };
-use super::state::Totals;
+use super::state::HostTotals;
 
 /// Twice what 64 ranks need, as one job or as 64.
 pub(super) const JOB_SERIES: usize = 10_000;
@@ -25,10 +25,10 @@ pub(super) struct Scrape {
     pub now: Instant,
     pub start_ns: u64,
     pub is_healthy: bool,
-    pub totals: Totals,
-    pub machine: Option<Arc<Machine>>,
+    pub totals: HostTotals,
+    pub machine: Option<Arc<MachineSnapshot>>,
     /// Each with whether it has gone silent.
-    pub jobs: Vec<(Arc<Job>, bool)>,
+    pub jobs: Vec<(Arc<JobSnapshot>, bool)>,
 }
 
 impl Scrape {
@@ -49,15 +49,15 @@ impl fmt::Debug for Scrape {
 impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let (mut sheets, dropped) = self.job_sheets();
-        let kept: usize = sheets.iter().map(Sheet::size).sum();
+        let kept: usize = sheets.iter().map(SeriesSet::size).sum();
 
-        let mut node = Sheet::new(&[], !self.is_healthy);
+        let mut node = SeriesSet::new(&[], !self.is_healthy);
         node.put(ObserverInfo, &[env!("CARGO_PKG_VERSION").into()], Some(1.0));
         node.put(ObserverStartTime, &[], seconds(self.start_ns));
         node.put(ObserverHealthy, &[], flag(self.is_healthy));
         node.put(ObserverSeries, &[], count(kept as u64));
         node.put(ObserverDroppedSeries, &[], count(dropped as u64));
-        let Totals { gpu_ns, device_ooms, host_ooms, ref loss } = self.totals;
+        let HostTotals { gpu_ns, device_ooms, host_ooms, ref loss } = self.totals;
         node.each(HostOoms, &[], [("device", count(device_ooms)), ("host", count(host_ooms))]);
         node.put(HostGpuSeconds, &[], seconds(gpu_ns));
         if let Some(machine) = &self.machine {
@@ -71,10 +71,10 @@ impl Collector for Scrape {
 
 impl Scrape {
     /// Also gives how many series did not fit.
-    fn job_sheets(&self) -> (Vec<Sheet<'_>>, usize) {
+    fn job_sheets(&self) -> (Vec<SeriesSet<'_>>, usize) {
         let mut sheets: Vec<_> =
             self.jobs.iter().map(|(job, is_stale)| job.sheet(*is_stale)).collect();
-        let weight = |sheet: &Sheet| 1 + sheet.label_bytes() / LABEL_BYTES;
+        let weight = |sheet: &SeriesSet| 1 + sheet.label_bytes() / LABEL_BYTES;
         // The modest are served first, and what they leave is shared among the rest.
         let mut queue: Vec<_> = sheets.iter_mut().collect();
         queue.sort_by_cached_key(|it| it.size() * weight(it));

@@ -1,15 +1,15 @@
 //! The series of a server under load.
 
-use observer_analysis::serving::{LATENCY_BUCKETS, Served};
+use observer_analysis::serving::{LATENCY_BUCKETS, RequestTotals};
 use observer_model::{Outcome, SECOND_NS};
 
 use super::catalog::Metric::*;
-use super::sheet::{Sheet, count};
+use super::sheet::{SeriesSet, count};
 
 /// A scrape of the engine gives up after 10 s.
 const FRESH_NS: u64 = 15 * SECOND_NS;
 
-pub(super) fn write(sheet: &mut Sheet, served: &Served, now_ns: u64) {
+pub(super) fn write(sheet: &mut SeriesSet, served: &RequestTotals, now_ns: u64) {
     for (outcome, requests) in Outcome::ALL.into_iter().zip(served.requests) {
         sheet.put(JobRequests, &[<&str>::from(outcome).into()], count(requests));
     }

@@ -21,7 +21,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
 use super::lock;
-use super::state::{Condition, State};
+use super::state::{LoopHealth, RegistryState};
 use super::token::Token;
 
 /// A pair of Prometheus servers, the kubelet and a person need five. Each may hold a whole text.
@@ -36,27 +36,27 @@ const REUSE: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_millis(100);
 
 /// Dropping it closes the socket and every connection.
-pub(super) struct Server {
+pub(super) struct MetricsServer {
     _stop: oneshot::Sender<()>,
 }
 
-impl Server {
+impl MetricsServer {
     pub fn start(
         listener: net::TcpListener,
-        state: Arc<Mutex<State>>,
+        state: Arc<Mutex<RegistryState>>,
         token: Option<Token>,
     ) -> io::Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         listener.set_nonblocking(true)?;
         let listener = runtime.block_on(async { TcpListener::from_std(listener) })?;
         let (_stop, stopped) = oneshot::channel();
-        runtime.spawn(accept(listener, Arc::new(Pages { state, token, last: Mutex::default() })));
+        runtime.spawn(accept(listener, Arc::new(Routes { state, token, last: Mutex::default() })));
         thread::Builder::new().name("metrics".into()).spawn(move || runtime.block_on(stopped))?;
         Ok(Self { _stop })
     }
 }
 
-async fn accept(listener: TcpListener, pages: Arc<Pages>) {
+async fn accept(listener: TcpListener, pages: Arc<Routes>) {
     let mut open = VecDeque::<JoinHandle<()>>::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
@@ -74,7 +74,7 @@ async fn accept(listener: TcpListener, pages: Arc<Pages>) {
     }
 }
 
-async fn converse(stream: TcpStream, pages: Arc<Pages>) {
+async fn converse(stream: TcpStream, pages: Arc<Routes>) {
     let service = service_fn(|request| future::ready(Ok::<_, Infallible>(pages.answer(&request))));
     let connection = http1::Builder::new()
         .keep_alive(false)
@@ -85,13 +85,13 @@ async fn converse(stream: TcpStream, pages: Arc<Pages>) {
     let _ = tokio::time::timeout(PATIENCE, connection).await;
 }
 
-struct Pages {
-    state: Arc<Mutex<State>>,
+struct Routes {
+    state: Arc<Mutex<RegistryState>>,
     token: Option<Token>,
     last: Mutex<Option<(Instant, Bytes)>>,
 }
 
-impl Pages {
+impl Routes {
     /// hyper leaves the body out for `HEAD`.
     fn answer(&self, request: &Request<Incoming>) -> Response<Full<Bytes>> {
         let (path, now) = (request.uri().path(), Instant::now());
@@ -131,12 +131,12 @@ impl Pages {
     }
 }
 
-pub(super) fn probe(path: &str, condition: Condition) -> (StatusCode, &'static str) {
+pub(super) fn probe(path: &str, condition: LoopHealth) -> (StatusCode, &'static str) {
     match condition {
-        Condition::Running => (StatusCode::OK, "ok\n"),
-        Condition::Starting if path == "/healthz" => (StatusCode::OK, "starting\n"),
-        Condition::Starting => (StatusCode::SERVICE_UNAVAILABLE, "starting\n"),
-        Condition::Stuck => (StatusCode::SERVICE_UNAVAILABLE, "the main loop is silent\n"),
+        LoopHealth::Running => (StatusCode::OK, "ok\n"),
+        LoopHealth::Starting if path == "/healthz" => (StatusCode::OK, "starting\n"),
+        LoopHealth::Starting => (StatusCode::SERVICE_UNAVAILABLE, "starting\n"),
+        LoopHealth::Stuck => (StatusCode::SERVICE_UNAVAILABLE, "the main loop is silent\n"),
     }
 }
 

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use observer_host::Clock;
 use observer_model::Loss;
 
-use super::job::Job;
-use super::machine::Machine;
+use super::job::JobSnapshot;
+use super::machine::MachineSnapshot;
 use super::scrape::Scrape;
 
 /// Publishers are due each second, so this is one that is stuck and not one that is slow.
@@ -23,7 +23,7 @@ pub(super) type JobKey = u64;
 
 /// Over all jobs, ended or not.
 #[derive(Clone, Default)]
-pub(super) struct Totals {
+pub(super) struct HostTotals {
     pub gpu_ns: u64,
     pub device_ooms: u64,
     pub host_ooms: u64,
@@ -31,7 +31,7 @@ pub(super) struct Totals {
     pub loss: Loss,
 }
 
-impl Totals {
+impl HostTotals {
     /// Adds what one session has lost since it was at `told`, and moves that on.
     pub fn add_loss(&mut self, told: &mut Loss, now: &Loss) {
         let rise = |sum: &mut u64, told: &mut u64, now: u64| {
@@ -47,34 +47,34 @@ impl Totals {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Condition {
+pub(super) enum LoopHealth {
     Starting,
     Running,
     Stuck,
 }
 
-pub(super) struct State {
-    pub totals: Totals,
+pub(super) struct RegistryState {
+    pub totals: HostTotals,
     started: Instant,
     start_ns: u64,
-    machine: Option<(Instant, Arc<Machine>)>,
+    machine: Option<(Instant, Arc<MachineSnapshot>)>,
     /// `None` until its first snapshot.
-    jobs: BTreeMap<JobKey, Option<(Instant, Arc<Job>)>>,
+    jobs: BTreeMap<JobKey, Option<(Instant, Arc<JobSnapshot>)>>,
     next_key: JobKey,
     /// Oldest first.
-    lingering: VecDeque<(Instant, Arc<Job>)>,
+    lingering: VecDeque<(Instant, Arc<JobSnapshot>)>,
     /// How many jobs are on each GPU.
     tenants: BTreeMap<u32, u64>,
 }
 
-impl State {
+impl RegistryState {
     pub fn new() -> Self {
         let (started, start_ns) = (Instant::now(), Clock::start().now_ns());
         let (totals, machine, jobs, next_key, lingering, tenants) = Default::default();
         Self { totals, started, start_ns, machine, jobs, next_key, lingering, tenants }
     }
 
-    pub fn set_machine(&mut self, machine: Arc<Machine>, now: Instant) {
+    pub fn set_machine(&mut self, machine: Arc<MachineSnapshot>, now: Instant) {
         self.machine = Some((now, machine));
         self.forget(now);
     }
@@ -85,7 +85,7 @@ impl State {
         self.next_key
     }
 
-    pub fn set_job(&mut self, key: JobKey, job: Arc<Job>, now: Instant) {
+    pub fn set_job(&mut self, key: JobKey, job: Arc<JobSnapshot>, now: Instant) {
         self.jobs.insert(key, Some((now, job)));
     }
 
@@ -98,7 +98,7 @@ impl State {
     }
 
     /// Puts what is left of a job in its place.
-    pub fn linger(&mut self, key: JobKey, job: Arc<Job>, now: Instant) {
+    pub fn linger(&mut self, key: JobKey, job: Arc<JobSnapshot>, now: Instant) {
         self.expire(key);
         if self.lingering.len() >= LINGERING {
             // A flood of crashes must not hide an OOM.
@@ -123,11 +123,11 @@ impl State {
         }
     }
 
-    pub fn condition(&self, now: Instant) -> Condition {
+    pub fn condition(&self, now: Instant) -> LoopHealth {
         match &self.machine {
-            Some((at, _)) if now.saturating_duration_since(*at) <= SILENCE => Condition::Running,
-            None if now.saturating_duration_since(self.started) <= START => Condition::Starting,
-            _ => Condition::Stuck,
+            Some((at, _)) if now.saturating_duration_since(*at) <= SILENCE => LoopHealth::Running,
+            None if now.saturating_duration_since(self.started) <= START => LoopHealth::Starting,
+            _ => LoopHealth::Stuck,
         }
     }
 
@@ -137,7 +137,7 @@ impl State {
         Scrape {
             now,
             start_ns: self.start_ns,
-            is_healthy: self.condition(now) == Condition::Running,
+            is_healthy: self.condition(now) == LoopHealth::Running,
             totals: self.totals.clone(),
             machine: self.machine.as_ref().map(|it| it.1.clone()),
             jobs: jobs

@@ -1,6 +1,6 @@
 //! The cases of a run under load, as the tables that the summary and the report share.
 
-use observer_analysis::serving::{Case, Serving, Spread};
+use observer_analysis::serving::{CaseSummary, Percentiles, ServingSummary};
 use observer_model::units::{bytes, duration, milliseconds, percent};
 use serde_json::json;
 
@@ -8,7 +8,7 @@ use super::table::Table;
 
 /// Labelled lists of facts about the server and the workload.
 pub(super) fn setup(
-    Serving { setup, warm_up_requests, .. }: &Serving,
+    ServingSummary { setup, warm_up_requests, .. }: &ServingSummary,
 ) -> [(&'static str, Vec<String>); 3] {
     let ready = setup.load_ns.map(|it| format!("ready after {}", duration(it)));
     let model = setup.model.as_ref().map(|it| format!("model {it}"));
@@ -33,7 +33,7 @@ pub(super) fn setup(
 }
 
 /// What the client saw.
-pub(super) fn latencies(cases: &[Case]) -> Table {
+pub(super) fn latencies(cases: &[CaseSummary]) -> Table {
     let mut table = Table::new(&[
         "case",
         "ok",
@@ -46,7 +46,8 @@ pub(super) fn latencies(cases: &[Case]) -> Table {
         "ITL p99",
         "e2e p50",
     ]);
-    let at = |spread: Option<Spread>, percentile| spread.map(|it| milliseconds(it.at(percentile)));
+    let at =
+        |spread: Option<Percentiles>, percentile| spread.map(|it| milliseconds(it.at(percentile)));
     for it in cases {
         table.push(json!([
             it.name,
@@ -65,7 +66,7 @@ pub(super) fn latencies(cases: &[Case]) -> Table {
 }
 
 /// What the server did meanwhile.
-pub(super) fn work(cases: &[Case]) -> Table {
+pub(super) fn work(cases: &[CaseSummary]) -> Table {
     let mut table = Table::new(&[
         "case",
         "in tok/s",
@@ -96,7 +97,7 @@ pub(super) fn work(cases: &[Case]) -> Table {
     table
 }
 
-pub(super) fn notes(cases: &[Case]) -> Vec<&'static str> {
+pub(super) fn notes(cases: &[CaseSummary]) -> Vec<&'static str> {
     let sources = cases.iter().flat_map(|it| [it.input_tokens_source, it.output_tokens_source]);
     let notes = [
         (true, "TTFT is the time to the first token, TPOT per later token, and ITL between tokens"),

@@ -2,7 +2,9 @@
 
 use std::time::SystemTime;
 
-use observer_analysis::compare::{Comparison, Kind, Measure, Outcome, Verdict, overall};
+use observer_analysis::compare::{
+    Comparison, ComparisonOutcome, Measure, MeasureKind, MeasureVerdict, overall,
+};
 use observer_model::units::{bytes, milliseconds, percent};
 use serde_json::{Value, json};
 
@@ -13,7 +15,7 @@ use super::text::printable;
 /// By Stormlog's table.
 pub fn exit_code(cases: &[Comparison]) -> u8 {
     match overall(cases) {
-        Outcome::Regression | Outcome::Tradeoff => 4,
+        ComparisonOutcome::Regression | ComparisonOutcome::Tradeoff => 4,
         _ if cases.iter().any(|it| it.refusal.is_some()) => 5,
         _ => 0,
     }
@@ -56,7 +58,7 @@ pub fn text(cases: &[Comparison]) -> String {
 
 pub fn json(cases: &[Comparison]) -> String {
     let exit_code = exit_code(cases);
-    let findings = named(cases, Verdict::Worse).enumerate().map(|(number, (title, it))| {
+    let findings = named(cases, MeasureVerdict::Worse).enumerate().map(|(number, (title, it))| {
         let (a, b) = (words(it.kind, it.a.median), words(it.kind, it.b.median));
         json!({
             "id": format!("regression.{number}"),
@@ -84,8 +86,9 @@ pub fn json(cases: &[Comparison]) -> String {
 }
 
 fn headline(cases: &[Comparison]) -> String {
-    let lists =
-        [Verdict::Worse, Verdict::Better, Verdict::Unclear].into_iter().filter_map(|verdict| {
+    let lists = [MeasureVerdict::Worse, MeasureVerdict::Better, MeasureVerdict::Unclear]
+        .into_iter()
+        .filter_map(|verdict| {
             let names = Vec::from_iter(named(cases, verdict).map(|it| it.0));
             (!names.is_empty()).then(|| format!("{}: {}", <&str>::from(verdict), names.join(", ")))
         });
@@ -99,7 +102,10 @@ fn headline(cases: &[Comparison]) -> String {
     )
 }
 
-fn named(cases: &[Comparison], verdict: Verdict) -> impl Iterator<Item = (String, &Measure)> {
+fn named(
+    cases: &[Comparison],
+    verdict: MeasureVerdict,
+) -> impl Iterator<Item = (String, &Measure)> {
     cases.iter().flat_map(move |case| {
         let name = |it: &Measure| {
             Vec::from_iter(case.name.iter().chain([&it.name]).cloned().chain(change(it))).join(" ")
@@ -112,12 +118,12 @@ fn change(measure: &Measure) -> Option<String> {
     measure.change.map(|it| format!("{:+.1}%", it * 100.0))
 }
 
-fn words(kind: Kind, value: f64) -> String {
+fn words(kind: MeasureKind, value: f64) -> String {
     match kind {
-        Kind::Time | Kind::LoadTime | Kind::Latency => milliseconds(value),
-        Kind::Throughput => format!("{value:.1}/s"),
-        Kind::Memory => bytes(value as u64),
-        Kind::Energy => format!("{value:.0} J"),
-        Kind::Failures => percent(value),
+        MeasureKind::Time | MeasureKind::LoadTime | MeasureKind::Latency => milliseconds(value),
+        MeasureKind::Throughput => format!("{value:.1}/s"),
+        MeasureKind::Memory => bytes(value as u64),
+        MeasureKind::Energy => format!("{value:.0} J"),
+        MeasureKind::Failures => percent(value),
     }
 }

@@ -4,7 +4,7 @@ use std::io::{
     Write, {self},
 };
 
-use observer_analysis::summary::Process;
+use observer_analysis::summary::ProcessSummary;
 use observer_analysis::{Summary, total};
 use observer_model::{Body, Case, Outcome, Record, Request, Serving, Tokens};
 use serde_json::{Value, json};
@@ -15,7 +15,7 @@ pub struct Infer<'a> {
     summary: &'a Summary,
     setup: &'a Serving,
     /// Stormlog joins one process, on one device. This is the one that holds the most.
-    engine: Option<&'a Process>,
+    engine: Option<&'a ProcessSummary>,
     boot_id: Option<String>,
     interval_ms: u64,
     case: Case,
@@ -23,7 +23,7 @@ pub struct Infer<'a> {
 
 impl<'a> Infer<'a> {
     pub fn new(summary: &'a Summary) -> Option<Self> {
-        let size = |it: &&Process| {
+        let size = |it: &&ProcessSummary| {
             let on_gpu =
                 it.gpu.devices.iter().filter_map(|it| it.driver_peak_bytes.max(it.peak_bytes));
             (total(on_gpu), it.host.host_memory.map(|it| it.peak_rss_bytes))
@@ -159,7 +159,7 @@ impl<'a> Infer<'a> {
     }
 
     fn samples(&self, Record { timestamp_ns, body }: &Record) -> Vec<Value> {
-        let is_other = |it: &&Process| body.pid().is_some_and(|pid| pid != it.pid);
+        let is_other = |it: &&ProcessSummary| body.pid().is_some_and(|pid| pid != it.pid);
         let Some(engine) = self.engine.filter(|it| !is_other(it)) else { return Vec::new() };
         let device = engine.gpu.devices.iter().find(|it| it.uuid.is_some());
         let is_on = |index: u32| device.is_some_and(|it| it.index == Some(index));

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 #[derive(Serialize)]
-struct Report<'a> {
+struct ReportJson<'a> {
     schema_version: u32,
     format: &'static str,
     report_kind: &'static str,
@@ -37,7 +37,7 @@ pub fn json(summary: &Summary, command: &str, fail_on: Severity) -> String {
     let last_record = UNIX_EPOCH + Duration::from_nanos(session.end_ns.unwrap_or(0));
     let is_load = ["serve", "load"].contains(&command);
     let exit_code = if is_load { summary.load_exit_code() } else { summary.exit_code(fail_on) };
-    let report = Report {
+    let report = ReportJson {
         schema_version: 1,
         format: "stormlog.report",
         report_kind: "observe",

@@ -23,7 +23,7 @@ pub struct Table {
 }
 
 /// A table in words. Columns that hold nothing are left out.
-pub struct Worded {
+pub struct TextTable {
     pub columns: Vec<Column>,
     pub rows: Vec<Vec<String>>,
 }
@@ -54,7 +54,7 @@ impl Table {
         Self { keys: places.iter().map(|&at| self.keys[at]).collect(), rows: rows.collect() }
     }
 
-    pub fn worded(&self) -> Worded {
+    pub fn worded(&self) -> TextTable {
         let says = |value: &Value| !matches!(value, Value::Null | Value::Bool(false));
         let shown: Vec<_> =
             (0..self.keys.len()).filter(|&at| self.rows.iter().any(|it| says(&it[at]))).collect();
@@ -69,11 +69,11 @@ impl Table {
             let width = rows.iter().map(|it| it[place].width()).fold(title.width(), usize::max);
             Column { title, is_figure: self.rows.iter().any(|it| it[at].is_number()), width }
         });
-        Worded { columns: columns.collect(), rows }
+        TextTable { columns: columns.collect(), rows }
     }
 
     pub fn write_text(&self, out: &mut dyn Write) -> io::Result<()> {
-        let Worded { columns, rows } = self.worded();
+        let TextTable { columns, rows } = self.worded();
         let titles = columns.iter().map(|it| it.title.to_uppercase()).collect();
         for row in [titles].iter().chain(&rows).filter(|_| !rows.is_empty()) {
             let cells = row.iter().zip(&columns).map(|(text, column)| {

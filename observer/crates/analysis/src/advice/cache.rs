@@ -4,14 +4,14 @@ use observer_model::Allocator;
 use observer_model::units::bytes;
 
 use super::MIB;
-use crate::subject::{Subject, gpu};
+use crate::subject::{ProcessView, gpu};
 use crate::{Confidence, Finding};
 
 /// Rounding to segments and pools costs a healthy job up to about this much.
 const EXCESS_SHARE: f64 = 0.3;
 const EXCESS_BYTES: u64 = 512 * MIB;
 
-pub(super) fn finding(subject: &Subject) -> Option<Finding> {
+pub(super) fn finding(subject: &ProcessView) -> Option<Finding> {
     let unused = |it: &Allocator| it.peak_reserved_bytes?.checked_sub(it.peak_allocated_bytes);
     let allocator = subject.history.allocators.values().max_by_key(|it| unused(it))?;
     let (excess, allocated) = (unused(allocator)?, allocator.peak_allocated_bytes);

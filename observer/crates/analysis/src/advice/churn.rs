@@ -3,7 +3,7 @@
 use observer_model::units::{duration, number};
 use observer_model::{Body, MemoryKind, SECOND_NS};
 
-use crate::subject::Subject;
+use crate::subject::ProcessView;
 use crate::{Confidence, Finding};
 
 /// Each plain free waits for the whole device. This many is at least one in most jobs' steps.
@@ -28,7 +28,7 @@ impl AllocationKinds {
     }
 }
 
-pub(super) fn finding(subject: &Subject, kinds: &AllocationKinds) -> Option<Finding> {
+pub(super) fn finding(subject: &ProcessView, kinds: &AllocationKinds) -> Option<Finding> {
     let gpu = &subject.process.gpu;
     let device = gpu.device_memory.filter(|_| kinds.pooled <= kinds.other);
     let both = [(device, "device"), (gpu.pinned_memory, "pinned")];

@@ -4,15 +4,19 @@ use observer_model::units::{bytes, percent};
 use observer_model::{Allocator, gpu_name};
 
 use super::on_purpose;
-use crate::room::Room;
-use crate::subject::Subject;
-use crate::summary::Device;
+use crate::room::CapacityHistory;
+use crate::subject::ProcessView;
+use crate::summary::DeviceSummary;
 use crate::{Confidence, Finding, Severity, total};
 
 /// With less than this share left, one longer batch or one more process is enough to fail.
 const LEFT_SHARE: f64 = 0.05;
 
-pub(super) fn on_device(device: &Device, users: &[Subject], room: &Room) -> Option<Finding> {
+pub(super) fn on_device(
+    device: &DeviceSummary,
+    users: &[ProcessView],
+    room: &CapacityHistory,
+) -> Option<Finding> {
     let (index, capacity) = (device.index, device.total_bytes?);
     let span =
         (users.iter().map(|it| it.span().0).min()?, users.iter().map(|it| it.end_ns()).max()?);
@@ -48,8 +52,8 @@ pub(super) fn on_device(device: &Device, users: &[Subject], room: &Room) -> Opti
 }
 
 /// Against what the job could have had: what it held, and what was left beside that.
-pub(super) fn on_host(subjects: &[Subject], room: &Room) -> Option<Finding> {
-    let held = |it: &&Subject| it.history.resident.ceiling(0, u64::MAX);
+pub(super) fn on_host(subjects: &[ProcessView], room: &CapacityHistory) -> Option<Finding> {
+    let held = |it: &&ProcessView| it.history.resident.ceiling(0, u64::MAX);
     let largest = subjects.iter().max_by_key(held)?;
     let (from_ns, to_ns) = largest.span();
     let left = room.left_on_host(largest.process.pid, from_ns, to_ns)?;

@@ -5,7 +5,7 @@ use observer_model::units::bytes;
 
 use super::GIB;
 use crate::curve::Curve;
-use crate::subject::Subject;
+use crate::subject::ProcessView;
 use crate::{Confidence, Finding, total};
 
 /// Python, PyTorch and the CUDA libraries take up to this much by themselves.
@@ -15,7 +15,7 @@ const HOST_PER_DEVICE: std::ops::Range<f64> = 0.5..4.0;
 /// A loader needs a moment to drop its buffers.
 const LEAST_NS: u64 = 3 * SECOND_NS;
 
-pub(super) fn finding(subject: &Subject) -> Option<Finding> {
+pub(super) fn finding(subject: &ProcessView) -> Option<Finding> {
     let (history, life_ns) = (subject.history, subject.life_ns());
     // Late in the run, and before it shuts down.
     let span = (subject.end_ns() - life_ns / 2, subject.end_ns() - life_ns / 5);

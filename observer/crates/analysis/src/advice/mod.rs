@@ -10,8 +10,8 @@ mod residue;
 mod uneven;
 
 pub(super) use self::churn::AllocationKinds;
-use super::room::Room;
-use super::subject::Subject;
+use super::room::CapacityHistory;
+use super::subject::ProcessView;
 use super::{Finding, Summary};
 
 const MIB: u64 = 1 << 20;
@@ -19,13 +19,13 @@ const GIB: u64 = 1 << 30;
 
 pub(super) fn findings(
     summary: &Summary,
-    subjects: &[Subject],
-    room: &Room,
+    subjects: &[ProcessView],
+    room: &CapacityHistory,
     kinds: &AllocationKinds,
 ) -> Vec<Finding> {
     let mut findings = Vec::new();
     for device in &summary.devices {
-        let uses = |subject: &&Subject| {
+        let uses = |subject: &&ProcessView| {
             subject.process.gpu.devices.iter().any(|it| it.index == Some(device.index))
         };
         let users: Vec<_> = subjects.iter().filter(uses).copied().collect();

@@ -3,9 +3,9 @@
 use observer_model::SECOND_NS;
 
 use crate::curve::{Curve, slices};
-use crate::room::Room;
-use crate::subject::Subject;
-use crate::summary::{Device, Process};
+use crate::room::CapacityHistory;
+use crate::subject::ProcessView;
+use crate::summary::{DeviceSummary, ProcessSummary};
 
 /// The programs and Python packages of engines that size their cache by the memory that is free.
 const ENGINES: [&str; 9] = [
@@ -29,8 +29,13 @@ const LEAST_WORKING_NS: u64 = 2 * SECOND_NS;
 const LEAST_IDLE_NS: u64 = 30 * SECOND_NS;
 
 /// `users` are the job's processes on the device, which lived for `span`.
-pub(super) fn fills(device: &Device, users: &[Subject], room: &Room, span: (u64, u64)) -> bool {
-    let Some(Subject { summary, .. }) = users.first() else { return false };
+pub(super) fn fills(
+    device: &DeviceSummary,
+    users: &[ProcessView],
+    room: &CapacityHistory,
+    span: (u64, u64),
+) -> bool {
+    let Some(ProcessView { summary, .. }) = users.first() else { return false };
     summary.serving.is_some()
         || summary.processes.iter().any(is_engine)
         // TensorFlow and JAX take nearly all of it at their start.
@@ -38,7 +43,7 @@ pub(super) fn fills(device: &Device, users: &[Subject], room: &Room, span: (u64,
         || has_steady_need(device, users, room, span)
 }
 
-fn is_engine(process: &Process) -> bool {
+fn is_engine(process: &ProcessSummary) -> bool {
     let words = process.command.iter().flat_map(|it| it.split(' ').take(COMMAND_WORDS));
     // Such as `/bin/vllm`, `sglang.launch_server`, or the title `VLLM::EngineCore`.
     let programs = words.filter_map(|it| it.rsplit('/').next()?.split(['.', ':']).next());
@@ -47,7 +52,12 @@ fn is_engine(process: &Process) -> bool {
     programs.chain(packages).any(|name| ENGINES.iter().any(|it| it.eq_ignore_ascii_case(name)))
 }
 
-fn has_steady_need(device: &Device, users: &[Subject], room: &Room, span: (u64, u64)) -> bool {
+fn has_steady_need(
+    device: &DeviceSummary,
+    users: &[ProcessView],
+    room: &CapacityHistory,
+    span: (u64, u64),
+) -> bool {
     let has_worked = device.utilization_percent.is_some_and(|it| it.peak > 0.0)
         || users
             .iter()

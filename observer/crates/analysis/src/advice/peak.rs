@@ -5,7 +5,7 @@ use observer_model::units::bytes;
 
 use super::MIB;
 use crate::curve::{Curve, slices};
-use crate::subject::{Subject, gpu};
+use crate::subject::{ProcessView, gpu};
 use crate::{Confidence, Finding};
 
 /// The run is cut into this many slices, and the usual peak is the highest that is left once
@@ -17,7 +17,7 @@ const EXCESS_SHARE: f64 = 0.2;
 /// A shorter run has no usual level.
 const LEAST_NS: u64 = 3 * SECOND_NS;
 
-pub(super) fn finding(subject: &Subject) -> Option<Finding> {
+pub(super) fn finding(subject: &ProcessView) -> Option<Finding> {
     let history = subject.history;
     let tensors = history.tensors.iter().filter(|(ordinal, _)| ordinal.is_some());
     let layers: [(_, Vec<_>); 3] = [

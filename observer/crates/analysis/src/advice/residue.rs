@@ -5,8 +5,8 @@ use observer_model::{SECOND_NS, gpu_name};
 
 use super::MIB;
 use crate::curve::Curve;
-use crate::room::Room;
-use crate::subject::Subject;
+use crate::room::CapacityHistory;
+use crate::subject::ProcessView;
 use crate::{Confidence, Finding, Severity};
 
 /// More than an idle driver's own use moves.
@@ -14,7 +14,11 @@ const LEFT_BYTES: u64 = 128 * MIB;
 /// The driver takes a moment to tear a context down, and to show a newcomer as the owner.
 const GRACE_NS: u64 = 2 * SECOND_NS;
 
-pub(super) fn finding(index: u32, users: &[Subject], room: &Room) -> Option<Finding> {
+pub(super) fn finding(
+    index: u32,
+    users: &[ProcessView],
+    room: &CapacityHistory,
+) -> Option<Finding> {
     let last = users.iter().max_by_key(|user| user.process.end_ns.unwrap_or(u64::MAX))?;
     let (exit_ns, used) = (last.process.end_ns?, room.devices.get(index)?);
     let span = (exit_ns.saturating_add(GRACE_NS), used.last_ns().saturating_add(1));

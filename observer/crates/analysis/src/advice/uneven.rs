@@ -6,16 +6,16 @@ use observer_model::gpu_name;
 use observer_model::units::bytes;
 
 use super::MIB;
-use crate::subject::Subject;
+use crate::subject::ProcessView;
 use crate::{Confidence, Finding, Severity};
 
 /// Splitting a model by whole layers leaves differences of up to about this much.
 const EXCESS_SHARE: f64 = 0.25;
 const EXCESS_BYTES: u64 = 256 * MIB;
 
-pub(super) fn finding(subjects: &[Subject]) -> Option<Finding> {
+pub(super) fn finding(subjects: &[ProcessView]) -> Option<Finding> {
     // Each device's largest user, since the peaks of several need not coincide.
-    let mut peaks = BTreeMap::<u32, (u64, &Subject)>::new();
+    let mut peaks = BTreeMap::<u32, (u64, &ProcessView)>::new();
     for subject in subjects {
         for device in &subject.process.gpu.devices {
             let held = device.driver_peak_bytes.max(device.peak_bytes).filter(|&bytes| bytes > 0);

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use strum::IntoStaticStr;
 
-use super::{Kind, LEAST_RUNS, Round, Run};
+use super::{ComparedRun, ComparisonRound, LEAST_RUNS, MeasureKind};
 
 /// Median deviations, which come to two standard deviations and ignore a stray run.
 const SCATTER: f64 = 3.0;
@@ -15,13 +15,13 @@ pub enum Noise {
     /// This share, for every measure.
     Given(f64),
     /// Runs of one command. Their range raises the usual floor.
-    Measured(Vec<Run>),
+    Measured(Vec<ComparedRun>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum Verdict {
+pub enum MeasureVerdict {
     Same,
     Better,
     Worse,
@@ -33,30 +33,30 @@ pub enum Verdict {
 pub struct Measure {
     pub name: String,
     #[serde(rename = "unit")]
-    pub kind: Kind,
-    pub a: Side,
-    pub b: Side,
+    pub kind: MeasureKind,
+    pub a: MeasureSide,
+    pub b: MeasureSide,
     /// Of B's median, as a share of A's.
     pub change: Option<f64>,
     /// The least difference that counts, in the unit.
     pub noise_floor: f64,
-    pub verdict: Verdict,
+    pub verdict: MeasureVerdict,
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Side {
+pub struct MeasureSide {
     pub median: f64,
     /// From the lowest up.
     pub values: Vec<f64>,
 }
 
-impl Side {
+impl MeasureSide {
     fn new(mut values: Vec<f64>) -> Self {
         values.sort_by(f64::total_cmp);
         Self { median: values[(values.len() - 1) / 2].midpoint(values[values.len() / 2]), values }
     }
 
-    fn of<'a>(runs: impl IntoIterator<Item = &'a Run>, name: &str) -> Option<Self> {
+    fn of<'a>(runs: impl IntoIterator<Item = &'a ComparedRun>, name: &str) -> Option<Self> {
         let values = runs.into_iter().flat_map(|it| &it.values).filter(|it| it.0 == name);
         Some(Vec::from_iter(values.map(|it| it.2)))
             .filter(|it| it.len() >= LEAST_RUNS)
@@ -69,56 +69,67 @@ impl Side {
 }
 
 impl Measure {
-    fn of(rounds: &[&Round], name: &str, kind: Kind, noise: &Noise) -> Option<Self> {
-        let a = Side::of(rounds.iter().flat_map(|it| &it.a), name)?;
-        let b = Side::of(rounds.iter().flat_map(|it| &it.b), name)?;
+    fn of(
+        rounds: &[&ComparisonRound],
+        name: &str,
+        kind: MeasureKind,
+        noise: &Noise,
+    ) -> Option<Self> {
+        let a = MeasureSide::of(rounds.iter().flat_map(|it| &it.a), name)?;
+        let b = MeasureSide::of(rounds.iter().flat_map(|it| &it.b), name)?;
         let (share, least) = kind.floors();
         let floor = match noise {
             Noise::Usual => share * a.median,
             Noise::Given(share) => share * a.median,
             Noise::Measured(runs) => {
-                let (low, high) = Side::of(runs, name).map_or((0.0, 0.0), |it| it.range());
+                let (low, high) = MeasureSide::of(runs, name).map_or((0.0, 0.0), |it| it.range());
                 f64::max(share * a.median, high - low)
             }
         };
         let deviations = [&a, &b]
             .into_iter()
             .flat_map(|side| side.values.iter().map(|it| (it - side.median).abs()));
-        let noise_floor = floor.max(least).max(SCATTER * Side::new(deviations.collect()).median);
+        let noise_floor =
+            floor.max(least).max(SCATTER * MeasureSide::new(deviations.collect()).median);
         let (difference, is_apart) =
             (b.median - a.median, a.range().1 < b.range().0 || b.range().1 < a.range().0);
         let verdict = if difference.abs() > noise_floor && is_apart {
-            if is_worse(kind, difference) { Verdict::Worse } else { Verdict::Better }
+            if is_worse(kind, difference) { MeasureVerdict::Worse } else { MeasureVerdict::Better }
         } else if difference.abs() > floor.max(least) {
-            Verdict::Unclear
+            MeasureVerdict::Unclear
         } else {
-            Verdict::Same
+            MeasureVerdict::Same
         };
         let change = (a.median > 0.0).then(|| difference / a.median);
         Some(Self { name: name.into(), kind, a, b, change, noise_floor, verdict })
     }
 
     pub fn looks_worse(&self) -> bool {
-        self.verdict != Verdict::Same && is_worse(self.kind, self.b.median - self.a.median)
+        self.verdict != MeasureVerdict::Same && is_worse(self.kind, self.b.median - self.a.median)
     }
 }
 
-fn is_worse(kind: Kind, difference: f64) -> bool {
-    (difference > 0.0) != (kind == Kind::Throughput)
+fn is_worse(kind: MeasureKind, difference: f64) -> bool {
+    (difference > 0.0) != (kind == MeasureKind::Throughput)
 }
 
 /// Figures are of both rounds. A measure that looked worse in the first is settled by the second.
-pub(super) fn measures(first: &Round, again: Option<&Round>, noise: &Noise) -> Vec<Measure> {
-    let measure = |(name, kind, _): &(String, Kind, f64)| {
-        let of = |rounds: &[&Round]| Measure::of(rounds, name, *kind, noise);
+pub(super) fn measures(
+    first: &ComparisonRound,
+    again: Option<&ComparisonRound>,
+    noise: &Noise,
+) -> Vec<Measure> {
+    let measure = |(name, kind, _): &(String, MeasureKind, f64)| {
+        let of = |rounds: &[&ComparisonRound]| Measure::of(rounds, name, *kind, noise);
         let once = of(&[first])?;
         let Some(again) = again else { return Some(once) };
         let (twice, both) = (of(&[again])?, of(&[first, again])?);
         let verdict = match (once.verdict, twice.verdict, both.verdict) {
-            (_, _, Verdict::Same) => Verdict::Same,
-            (_, Verdict::Worse, _) if once.looks_worse() => Verdict::Worse,
-            (Verdict::Better, Verdict::Better, _) | (_, _, Verdict::Better) => Verdict::Better,
-            _ => Verdict::Unclear,
+            (_, _, MeasureVerdict::Same) => MeasureVerdict::Same,
+            (_, MeasureVerdict::Worse, _) if once.looks_worse() => MeasureVerdict::Worse,
+            (MeasureVerdict::Better, MeasureVerdict::Better, _)
+            | (_, _, MeasureVerdict::Better) => MeasureVerdict::Better,
+            _ => MeasureVerdict::Unclear,
         };
         Some(Measure { verdict, ..both })
     };

@@ -8,8 +8,8 @@ mod tests;
 use serde::Serialize;
 use strum::IntoStaticStr;
 
-pub use self::judge::{Measure, Noise, Verdict};
-pub use self::run::{Kind, Run};
+pub use self::judge::{Measure, MeasureVerdict, Noise};
+pub use self::run::{ComparedRun, MeasureKind};
 
 /// With one run there is no telling a difference from chance.
 pub const LEAST_RUNS: usize = 2;
@@ -18,7 +18,7 @@ pub const LEAST_RUNS: usize = 2;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum Outcome {
+pub enum ComparisonOutcome {
     Neutral,
     Improvement,
     Inconclusive,
@@ -27,9 +27,9 @@ pub enum Outcome {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Round {
-    pub a: Vec<Run>,
-    pub b: Vec<Run>,
+pub struct ComparisonRound {
+    pub a: Vec<ComparedRun>,
+    pub b: Vec<ComparedRun>,
 }
 
 /// Field names are the JSON keys.
@@ -38,7 +38,7 @@ pub struct Comparison {
     pub name: Option<String>,
     pub a: String,
     pub b: String,
-    pub outcome: Outcome,
+    pub outcome: ComparisonOutcome,
     /// Why nothing was compared.
     pub refusal: Option<String>,
     pub was_run_again: bool,
@@ -53,12 +53,12 @@ impl Comparison {
     pub fn new(
         name: Option<String>,
         [a, b]: [String; 2],
-        first: &Round,
-        again: Option<&Round>,
+        first: &ComparisonRound,
+        again: Option<&ComparisonRound>,
         noise: &Noise,
     ) -> Self {
         let rounds = || [first].into_iter().chain(again);
-        let ids = |side: fn(&Round) -> &Vec<Run>| {
+        let ids = |side: fn(&ComparisonRound) -> &Vec<ComparedRun>| {
             Vec::from_iter(rounds().flat_map(side).map(|it| it.session_id.clone()))
         };
         let runs: Vec<_> = rounds().flat_map(|it| it.a.iter().chain(&it.b)).collect();
@@ -72,14 +72,15 @@ impl Comparison {
                 format!("other work shared the machine in {busy} of {} runs", runs.len())
             }));
 
-        let (first, again) = (first.fit(), again.map(Round::fit));
+        let (first, again) = (first.fit(), again.map(ComparisonRound::fit));
         let refusal = first.refusal();
         let measures = if refusal.is_some() {
             Vec::new()
         } else {
             judge::measures(&first, again.as_ref(), noise)
         };
-        let outcome = if measures.is_empty() { Outcome::Inconclusive } else { outcome(&measures) };
+        let outcome =
+            if measures.is_empty() { ComparisonOutcome::Inconclusive } else { outcome(&measures) };
         let (a_sessions, b_sessions) = (ids(|it| &it.a), ids(|it| &it.b));
         Self {
             name,
@@ -100,9 +101,10 @@ impl Comparison {
     }
 }
 
-impl Round {
+impl ComparisonRound {
     fn fit(&self) -> Self {
-        let fit = |runs: &[Run]| runs.iter().filter(|it| it.unfit.is_none()).cloned().collect();
+        let fit =
+            |runs: &[ComparedRun]| runs.iter().filter(|it| it.unfit.is_none()).cloned().collect();
         Self { a: fit(&self.a), b: fit(&self.b) }
     }
 
@@ -120,23 +122,23 @@ impl Round {
     }
 }
 
-fn outcome<'a>(measures: impl IntoIterator<Item = &'a Measure> + Clone) -> Outcome {
+fn outcome<'a>(measures: impl IntoIterator<Item = &'a Measure> + Clone) -> ComparisonOutcome {
     let any = |verdict| measures.clone().into_iter().any(|it| it.verdict == verdict);
-    match (any(Verdict::Worse), any(Verdict::Better)) {
-        (true, true) => Outcome::Tradeoff,
-        (true, false) => Outcome::Regression,
+    match (any(MeasureVerdict::Worse), any(MeasureVerdict::Better)) {
+        (true, true) => ComparisonOutcome::Tradeoff,
+        (true, false) => ComparisonOutcome::Regression,
         // A win is not claimed while it may have a price.
         (false, true) if !measures.clone().into_iter().any(Measure::looks_worse) => {
-            Outcome::Improvement
+            ComparisonOutcome::Improvement
         }
-        _ if any(Verdict::Unclear) => Outcome::Inconclusive,
-        _ => Outcome::Neutral,
+        _ if any(MeasureVerdict::Unclear) => ComparisonOutcome::Inconclusive,
+        _ => ComparisonOutcome::Neutral,
     }
 }
 
 /// Of all cases together.
-pub fn overall(cases: &[Comparison]) -> Outcome {
-    let worst = cases.iter().map(|it| it.outcome).max().unwrap_or(Outcome::Inconclusive);
+pub fn overall(cases: &[Comparison]) -> ComparisonOutcome {
+    let worst = cases.iter().map(|it| it.outcome).max().unwrap_or(ComparisonOutcome::Inconclusive);
     let together = outcome(cases.iter().flat_map(|it| &it.measures));
-    if together == Outcome::Tradeoff { together } else { worst }
+    if together == ComparisonOutcome::Tradeoff { together } else { worst }
 }

@@ -3,12 +3,12 @@
 use observer_model::EndReason;
 use serde::Serialize;
 
-use crate::phases::{Layer, Memory};
+use crate::phases::{PhaseLayer, PhaseMemory};
 use crate::{Summary, share};
 
 /// What a measure counts, and so its unit.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub enum Kind {
+pub enum MeasureKind {
     #[serde(rename = "ms")]
     Time,
     /// A start is at the mercy of the disk and the page cache.
@@ -26,7 +26,7 @@ pub enum Kind {
     Failures,
 }
 
-impl Kind {
+impl MeasureKind {
     /// The least difference that counts: as a share, and in its unit.
     pub(super) fn floors(self) -> (f64, f64) {
         match self {
@@ -42,16 +42,16 @@ impl Kind {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Run {
+pub struct ComparedRun {
     pub session_id: String,
     /// Why it cannot be compared.
     pub unfit: Option<&'static str>,
     pub was_busy: bool,
     pub digest: Option<String>,
-    pub values: Vec<(String, Kind, f64)>,
+    pub values: Vec<(String, MeasureKind, f64)>,
 }
 
-impl Run {
+impl ComparedRun {
     /// `host_peak` is of one process, by a closer watch than the session's samples.
     pub fn of(summary: &Summary, host_peak: Option<u64>) -> Self {
         let setup = summary.serving.as_ref().map(|it| &it.setup);
@@ -83,7 +83,7 @@ impl Run {
         let energy = energy.filter_map(|it| it.energy_joules).reduce(|a, b| a + b);
 
         // Phases have the sum over processes, and a process has its peak between two samples.
-        let peak = |of: fn(&Memory) -> Option<Layer>| {
+        let peak = |of: fn(&PhaseMemory) -> Option<PhaseLayer>| {
             phases().filter_map(|it| of(&it.memory)).map(|it| it.peak_bytes).max()
         };
         let processes = || summary.processes.iter();
@@ -98,26 +98,26 @@ impl Run {
         let host = summary.peak_host_bytes.max(host_peak).filter(|&it| it > 0);
 
         let mut values = vec![
-            ("time".to_owned(), Kind::Time, life_ns.map(ms)),
-            ("step time".into(), Kind::Latency, steps.map(|it| ms(it.mean_ns))),
-            ("load time".into(), Kind::LoadTime, load_ns.map(ms)),
+            ("time".to_owned(), MeasureKind::Time, life_ns.map(ms)),
+            ("step time".into(), MeasureKind::Latency, steps.map(|it| ms(it.mean_ns))),
+            ("load time".into(), MeasureKind::LoadTime, load_ns.map(ms)),
         ];
         for case in summary.cases.iter().flatten() {
             let figures = [
-                ("output", Kind::Throughput, case.output_tokens_per_second),
-                ("first token", Kind::Latency, case.ttft_ms.map(|it| it.p50)),
-                ("per token", Kind::Latency, case.tpot_ms.map(|it| it.p50)),
-                ("request", Kind::Latency, case.e2e_ms.map(|it| it.p50)),
-                ("failed", Kind::Failures, share(case.failed, case.requests)),
+                ("output", MeasureKind::Throughput, case.output_tokens_per_second),
+                ("first token", MeasureKind::Latency, case.ttft_ms.map(|it| it.p50)),
+                ("per token", MeasureKind::Latency, case.tpot_ms.map(|it| it.p50)),
+                ("request", MeasureKind::Latency, case.e2e_ms.map(|it| it.p50)),
+                ("failed", MeasureKind::Failures, share(case.failed, case.requests)),
             ];
             values.extend(
                 figures.map(|(name, kind, value)| (format!("{} {name}", case.name), kind, value)),
             );
         }
         values.extend([
-            ("device memory".into(), Kind::Memory, device.map(|it| it as f64)),
-            ("host memory".into(), Kind::Memory, host.map(|it| it as f64)),
-            ("energy".into(), Kind::Energy, energy.filter(|_| is_whole || setup.is_some())),
+            ("device memory".into(), MeasureKind::Memory, device.map(|it| it as f64)),
+            ("host memory".into(), MeasureKind::Memory, host.map(|it| it as f64)),
+            ("energy".into(), MeasureKind::Energy, energy.filter(|_| is_whole || setup.is_some())),
         ]);
         Self {
             session_id: summary.session.id.clone().unwrap_or_default(),

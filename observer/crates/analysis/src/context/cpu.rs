@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use observer_model::{Body, HostSample, Pid, Record, SECOND_NS};
 
-use super::Load;
+use super::MachineLoad;
 use crate::total;
 
 /// The kernel counts in hundredths of a second, and the job's start is a burst of short processes.
@@ -21,21 +21,21 @@ const PROCESSES: usize = observer_ebpf::MAX_PROCESSES as usize;
 #[derive(Debug, Default)]
 pub(super) struct OtherCpu {
     interval_ns: u64,
-    living: BTreeMap<Pid, Worker>,
+    living: BTreeMap<Pid, ProcessCpu>,
     ended_ns: u64,
     /// Each segment repeats the records of processes that ended before this.
     last_exit_ns: u64,
     observer_ns: u64,
     is_cut: bool,
     cpu_count: Option<u32>,
-    first: Option<Totals>,
-    stretch_start: Option<Totals>,
-    last: Option<Totals>,
+    first: Option<CpuTotals>,
+    stretch_start: Option<CpuTotals>,
+    last: Option<CpuTotals>,
     peak_cores: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Worker {
+struct ProcessCpu {
     /// A time, and the CPU time used by then.
     latest: (u64, u64),
     rate_start: (u64, u64),
@@ -44,7 +44,7 @@ struct Worker {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Totals {
+struct CpuTotals {
     at_ns: u64,
     busy_ns: u64,
     stolen_ns: Option<u64>,
@@ -80,14 +80,14 @@ impl OtherCpu {
         }
     }
 
-    fn worker(&mut self, pid: Pid, at_ns: u64) -> Option<&mut Worker> {
+    fn worker(&mut self, pid: Pid, at_ns: u64) -> Option<&mut ProcessCpu> {
         if !self.living.contains_key(&pid) && at_ns > self.last_exit_ns {
             self.is_cut |= self.living.len() == PROCESSES;
             if !self.is_cut {
                 let start = (at_ns, 0);
                 self.living.insert(
                     pid,
-                    Worker { latest: start, rate_start: start, cores: 1.0, reaped_ns: 0 },
+                    ProcessCpu { latest: start, rate_start: start, cores: 1.0, reaped_ns: 0 },
                 );
             }
         }
@@ -97,7 +97,7 @@ impl OtherCpu {
     /// One that has had no sample for a whole period was asleep.
     fn estimate(
         &self,
-        &Worker { latest: (sampled_ns, cpu_ns), cores, .. }: &Worker,
+        &ProcessCpu { latest: (sampled_ns, cpu_ns), cores, .. }: &ProcessCpu,
         at_ns: u64,
     ) -> u64 {
         let unseen_ns = at_ns.saturating_sub(sampled_ns).min(self.interval_ns.max(SECOND_NS));
@@ -110,7 +110,7 @@ impl OtherCpu {
         self.ended_ns = self.ended_ns.max(total(self.living.values().map(|it| it.reaped_ns)));
         let living = self.living.values().map(|it| self.estimate(it, at_ns));
         let ours_ns = total(living.chain([self.ended_ns, self.observer_ns]));
-        let now = Totals { at_ns, busy_ns, stolen_ns: sample.cpu_steal_ns, ours_ns };
+        let now = CpuTotals { at_ns, busy_ns, stolen_ns: sample.cpu_steal_ns, ours_ns };
         self.cpu_count = sample.cpu_count.or(self.cpu_count);
         self.first.get_or_insert(now);
         self.last = Some(now);
@@ -121,7 +121,7 @@ impl OtherCpu {
         }
     }
 
-    pub fn load(&self) -> Load {
+    pub fn load(&self) -> MachineLoad {
         let whole = self.first.zip(self.last);
         let cores = whole.and_then(|(first, last)| last.cores_since(first, LEAST_NS));
         let stolen_cores = whole.filter(|_| cores.is_some()).and_then(|(first, last)| {
@@ -132,11 +132,11 @@ impl OtherCpu {
         });
         let cores = cores.filter(|_| !self.is_cut);
         let peak_cores = cores.map(|mean| mean.max(self.peak_cores.unwrap_or(0.0)));
-        Load { cpu_count: self.cpu_count, cores, peak_cores, stolen_cores, gpus: Vec::new() }
+        MachineLoad { cpu_count: self.cpu_count, cores, peak_cores, stolen_cores, gpus: Vec::new() }
     }
 }
 
-impl Worker {
+impl ProcessCpu {
     fn sample(&mut self, at_ns: u64, cpu_ns: u64) {
         if at_ns < self.latest.0 {
             return;
@@ -150,7 +150,7 @@ impl Worker {
     }
 }
 
-impl Totals {
+impl CpuTotals {
     fn cores_since(self, start: Self, least_ns: u64) -> Option<f64> {
         let elapsed_ns = self.at_ns.checked_sub(start.at_ns).filter(|&it| it >= least_ns)?;
         let ours_ns = self.ours_ns.saturating_sub(start.ours_ns);

@@ -11,7 +11,7 @@ const BUSY_CPU_SHARE: f64 = 0.1;
 const BUSY_GPU_PERCENT: f64 = 10.0;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
-pub struct Load {
+pub struct MachineLoad {
     pub cpu_count: Option<u32>,
     pub cores: Option<f64>,
     /// Over the busiest stretch of ten seconds or so.
@@ -27,7 +27,7 @@ pub struct GpuLoad {
     pub utilization_percent: Option<f64>,
 }
 
-impl Load {
+impl MachineLoad {
     /// What is past its threshold, in words.
     pub fn excess(&self) -> Option<String> {
         let cpus = self.cpu_count.unwrap_or(1);

@@ -12,7 +12,7 @@ use observer_model::{Body, ColdStart, DeviceProcess, Pid, Record, SECOND_NS};
 use serde::Serialize;
 
 use self::cpu::OtherCpu;
-pub use self::load::{GpuLoad, Load};
+pub use self::load::{GpuLoad, MachineLoad};
 use super::{Analysis, Confidence, Finding, Severity, Summary};
 
 /// As many as the summary lists.
@@ -23,11 +23,11 @@ const LONGEST_HOLD_NS: u64 = 15 * SECOND_NS;
 const WARM_SHARE: f64 = 0.1;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Context {
+pub struct ContextSummary {
     /// Whether other work was enough to change the job's timings. `None` if that is unknown.
     pub busy: Option<bool>,
     pub why: Option<String>,
-    pub other_load: Load,
+    pub other_load: MachineLoad,
     pub driver_version: Option<String>,
     #[serde(flatten)]
     pub setup: observer_model::Context,
@@ -67,14 +67,14 @@ impl ContextState {
         }
     }
 
-    pub fn summary(&self, summary: &Summary) -> Option<Context> {
+    pub fn summary(&self, summary: &Summary) -> Option<ContextSummary> {
         let setup = self.setup.clone()?;
         let gpus = self.gpus.iter().filter(|(_, gpu)| gpu.holds_job);
         let gpus =
             gpus.map(|(&index, gpu)| GpuLoad { index, utilization_percent: gpu.mean(summary) });
-        let other_load = Load { gpus: gpus.collect(), ..self.cpu.load() };
+        let other_load = MachineLoad { gpus: gpus.collect(), ..self.cpu.load() };
         let why = other_load.excess();
-        Some(Context {
+        Some(ContextSummary {
             busy: (why.is_some() || other_load.cores.is_some()).then_some(why.is_some()),
             why,
             other_load,

@@ -27,7 +27,7 @@ fn used(stream: &mut Stream, pid: u32, seconds: u32) {
     stream.add(Body::ProcessSample(sample.into()));
 }
 
-fn context(stream: &Stream) -> Context {
+fn context(stream: &Stream) -> ContextSummary {
     stream.summary().context.unwrap()
 }
 

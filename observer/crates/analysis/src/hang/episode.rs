@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use observer_model::{Collectives, Exit, Pid, SECOND_NS, Stall, Stalled, WaitKind};
 
-use super::Outcome;
-use super::pulse::Beat;
+use super::HangOutcome;
+use super::pulse::ProgressSign;
 
 /// A job that dies lets its calls return, but within a reading or two.
 const DYING_NS: u64 = 2 * SECOND_NS;
@@ -17,7 +17,7 @@ const SECOND_RISE_NS: u64 = SECOND_NS / 2;
 const DOUBT_NS: u64 = 600 * SECOND_NS;
 
 #[derive(Debug)]
-pub(super) struct Episode {
+pub(super) struct StallEpisode {
     pub at_ns: u64,
     /// With only the waits that are sure to have lasted.
     pub stall: Stall,
@@ -31,7 +31,7 @@ pub(super) struct Episode {
     died_ns: Option<u64>,
 }
 
-impl Episode {
+impl StallEpisode {
     pub fn new(
         at_ns: u64,
         stall: Stall,
@@ -49,7 +49,7 @@ impl Episode {
         }
     }
 
-    pub fn beat(&mut self, Beat { at_ns, is_work, is_certain }: Beat) {
+    pub fn beat(&mut self, ProgressSign { at_ns, is_work, is_certain }: ProgressSign) {
         if at_ns <= self.at_ns {
             return;
         }
@@ -73,7 +73,7 @@ impl Episode {
             .worked_ns
             .is_some_and(|(first_ns, _)| at_ns.saturating_sub(first_ns) > SURVIVED_NS);
         if exit.code == Some(0) || has_survived || is_unknown && self.resumed.is_some() {
-            self.beat(Beat { at_ns, is_work: false, is_certain: true });
+            self.beat(ProgressSign { at_ns, is_work: false, is_certain: true });
         } else if !self.has_worked() {
             self.died_ns.get_or_insert(at_ns);
         }
@@ -94,16 +94,16 @@ impl Episode {
     }
 
     /// And when the stall ended, or else `last_ns`.
-    pub fn outcome(&self, last_ns: u64) -> (Outcome, u64) {
+    pub fn outcome(&self, last_ns: u64) -> (HangOutcome, u64) {
         match (self.died_ns, self.resumed) {
             _ if self.stall.timeout_ns.is_some() => {
-                (Outcome::TimedOut, self.died_ns.unwrap_or(self.at_ns))
+                (HangOutcome::TimedOut, self.died_ns.unwrap_or(self.at_ns))
             }
-            (Some(died_ns), _) => (Outcome::Died, died_ns),
+            (Some(died_ns), _) => (HangOutcome::Died, died_ns),
             (_, Some((at_ns, is_real))) if is_real || last_ns.saturating_sub(at_ns) > DOUBT_NS => {
-                (Outcome::Resumed, at_ns)
+                (HangOutcome::Resumed, at_ns)
             }
-            _ => (Outcome::Ongoing, last_ns),
+            _ => (HangOutcome::Ongoing, last_ns),
         }
     }
 }

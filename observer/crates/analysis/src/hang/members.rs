@@ -7,20 +7,20 @@ use observer_model::wait::UNNAMED;
 use observer_model::{Activity, Collective, Collectives, Pid, Stalled, WaitKind};
 use serde::Serialize;
 
-use super::episode::{Episode, waits_for_work};
+use super::episode::{StallEpisode, waits_for_work};
 use crate::Summary;
-use crate::summary::Process;
+use crate::summary::ProcessSummary;
 
 /// Of a job that has no ranks, when its timeout ends it.
 const PLAIN_PROCESSES: usize = 16;
 
 /// A rank, or a process that waits though it has none.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
-pub struct Member {
+pub struct HangMember {
     pub rank: Option<u32>,
     pub pid: Pid,
     pub tid: Option<u32>,
-    pub arrival: Arrival,
+    pub arrival: CollectiveArrival,
     pub state: Activity,
     pub waits_for: Option<WaitKind>,
     pub waits_in: Option<String>,
@@ -46,7 +46,7 @@ pub struct Member {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Arrival {
+pub enum CollectiveArrival {
     #[default]
     Absent,
     /// It has made a call that only enqueues, and is not waiting for it.
@@ -54,8 +54,8 @@ pub enum Arrival {
     Entered,
 }
 
-impl Member {
-    pub fn exited(process: &Process) -> Self {
+impl HangMember {
+    pub fn exited(process: &ProcessSummary) -> Self {
         let exit = process.exit.unwrap_or_default();
         let end = match (exit.code, exit.signal) {
             (Some(code), _) => format!("exited with code {code}"),
@@ -79,15 +79,17 @@ impl Member {
         let call = probed.and_then(|it| it.last).filter(|_| is_open == Some(true));
         let wait = process.wait.as_ref();
         let arrival = match wait.map(|it| it.kind) {
-            _ if process.activity == Activity::Stopped => Arrival::Absent,
-            Some(WaitKind::Collective) => Arrival::Entered,
-            Some(WaitKind::Gpu) if process.has_nccl || call.is_some() => Arrival::Entered,
-            _ if probed.is_some_and(blocks) => Arrival::Entered,
-            _ if call.is_some() && process.activity == Activity::Unknown => Arrival::Entered,
-            _ if call.is_some() => Arrival::Enqueued,
-            _ => Arrival::Absent,
+            _ if process.activity == Activity::Stopped => CollectiveArrival::Absent,
+            Some(WaitKind::Collective) => CollectiveArrival::Entered,
+            Some(WaitKind::Gpu) if process.has_nccl || call.is_some() => CollectiveArrival::Entered,
+            _ if probed.is_some_and(blocks) => CollectiveArrival::Entered,
+            _ if call.is_some() && process.activity == Activity::Unknown => {
+                CollectiveArrival::Entered
+            }
+            _ if call.is_some() => CollectiveArrival::Enqueued,
+            _ => CollectiveArrival::Absent,
         };
-        let call = call.filter(|_| arrival != Arrival::Absent);
+        let call = call.filter(|_| arrival != CollectiveArrival::Absent);
         let by_stack = wait.filter(|it| it.kind == WaitKind::Collective && it.function != UNNAMED);
         Self {
             rank,
@@ -118,22 +120,22 @@ pub(super) fn blocks(collectives: &Collectives) -> bool {
 }
 
 /// In the order of their ranks.
-pub(super) fn of(episode: &Episode, summary: &Summary) -> Vec<Member> {
+pub(super) fn of(episode: &StallEpisode, summary: &Summary) -> Vec<HangMember> {
     let mut then: Vec<_> =
         summary.processes.iter().filter(|it| it.start_ns <= episode.at_ns).collect();
     then.sort_by_key(|it| it.start_ns);
     let holders: BTreeMap<_, _> = then.iter().map(|&it| (it.pid, it)).collect();
-    let has_ended = |it: &Process| it.end_ns.is_some_and(|end_ns| end_ns <= episode.at_ns);
-    let member = |rank, it: &Stalled| Member::new(rank, it, episode.collectives.get(&it.pid));
+    let has_ended = |it: &ProcessSummary| it.end_ns.is_some_and(|end_ns| end_ns <= episode.at_ns);
+    let member = |rank, it: &Stalled| HangMember::new(rank, it, episode.collectives.get(&it.pid));
     let communicates = |it: &Stalled| it.has_group || episode.collectives.contains_key(&it.pid);
 
     // A rank's wrapper and its data loaders have its number too.
-    let mut families = BTreeMap::<u32, Vec<(&Stalled, &Process)>>::new();
+    let mut families = BTreeMap::<u32, Vec<(&Stalled, &ProcessSummary)>>::new();
     let mut others = Vec::new();
     for stalled in &episode.stall.processes {
         match holders.get(&stalled.pid) {
             Some(process) if has_ended(process) => {}
-            Some(&process @ &Process { rank: Some(rank), .. }) => {
+            Some(&process @ &ProcessSummary { rank: Some(rank), .. }) => {
                 families.entry(rank).or_default().push((stalled, process));
             }
             _ => others.push(stalled),
@@ -147,7 +149,7 @@ pub(super) fn of(episode: &Episode, summary: &Summary) -> Vec<Member> {
         .map(|(_, it)| it.start_ns)
         .min();
     let exited = then.iter().filter(|it| it.leads_rank && has_ended(it) && it.end_ns >= began_ns);
-    let mut ranks: BTreeMap<_, _> = exited.map(|it| (it.rank, Member::exited(it))).collect();
+    let mut ranks: BTreeMap<_, _> = exited.map(|it| (it.rank, HangMember::exited(it))).collect();
     for (rank, mut family) in families {
         family.sort_by_key(|(it, process)| {
             let is_python = process.memory.python.is_some();
@@ -160,7 +162,7 @@ pub(super) fn of(episode: &Episode, summary: &Summary) -> Vec<Member> {
             continue;
         }
         let mut member = member(Some(rank), first);
-        let helps = |(it, helper): &(&Stalled, &Process)| {
+        let helps = |(it, helper): &(&Stalled, &ProcessSummary)| {
             helper.start_ns > process.start_ns && is_working(it.activity)
         };
         let waits = matches!(member.state, Activity::Sleeping | Activity::Polling);
@@ -190,10 +192,10 @@ pub(super) fn is_working(activity: Activity) -> bool {
 
 /// Where probes see the collective, a rank that syncs without having called it waits for its own
 /// GPU. Where they see none, as under graph replay, the sync is all that there is to go by.
-pub(super) fn settle(members: &mut [Member]) {
-    if members.iter().any(|it| it.arrival == Arrival::Entered && it.call.is_some()) {
+pub(super) fn settle(members: &mut [HangMember]) {
+    if members.iter().any(|it| it.arrival == CollectiveArrival::Entered && it.call.is_some()) {
         let own =
             members.iter_mut().filter(|it| it.has_returned && it.waits_for == Some(WaitKind::Gpu));
-        own.for_each(|it| it.arrival = Arrival::Absent);
+        own.for_each(|it| it.arrival = CollectiveArrival::Absent);
     }
 }

@@ -21,10 +21,10 @@ use observer_model::{
 };
 use serde::Serialize;
 
-use self::episode::{Episode, waits_for_work};
-pub use self::members::{Arrival, Member};
+use self::episode::{StallEpisode, waits_for_work};
+pub use self::members::{CollectiveArrival, HangMember};
 pub use self::phrases::{groups, names};
-use self::pulse::{Beat, Pulse, tracked};
+use self::pulse::{ProgressSign, ProgressTracker, tracked};
 pub use self::wording::finding;
 use super::{Finding, Summary, total};
 
@@ -38,19 +38,19 @@ const WOKEN_PARTS: u64 = 5;
 /// The latest stall that was recorded.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Hang {
-    pub outcome: Outcome,
+    pub outcome: HangOutcome,
     pub since_ns: u64,
     pub duration_ns: u64,
     /// When the stacks were read.
     pub seen_ns: u64,
     pub timeout_ns: Option<u64>,
     pub world_size: Option<u32>,
-    pub ranks: Vec<Member>,
+    pub ranks: Vec<HangMember>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Outcome {
+pub enum HangOutcome {
     Resumed,
     Ongoing,
     /// A process that waited was killed, or failed.
@@ -60,7 +60,7 @@ pub enum Outcome {
 
 /// What is known of a running process.
 #[derive(Debug, Default)]
-struct Known {
+struct HangSigns {
     /// Set for a rank.
     world_size: Option<u32>,
     uses_framework: bool,
@@ -73,10 +73,10 @@ struct Known {
 
 #[derive(Debug, Default)]
 pub struct HangState {
-    pulse: Pulse,
-    processes: BTreeMap<Pid, Known>,
+    pulse: ProgressTracker,
+    processes: BTreeMap<Pid, HangSigns>,
     ranks: BTreeSet<u32>,
-    episode: Option<Episode>,
+    episode: Option<StallEpisode>,
 }
 
 impl HangState {
@@ -152,7 +152,7 @@ impl HangState {
         known.cpu = (at_ns, cpu_ns);
         let is_busy = cpu_ns.saturating_sub(before_ns) > elapsed_ns / WOKEN_PARTS;
         if is_busy && then_ns > episode.at_ns && episode.waiters().any(|it| it.pid == sample.pid) {
-            episode.beat(Beat { at_ns, is_work: true, is_certain: false });
+            episode.beat(ProgressSign { at_ns, is_work: true, is_certain: false });
         }
     }
 
@@ -170,7 +170,7 @@ impl HangState {
                     Some((it.pid, *self.processes.get(&it.pid)?.collectives.clone()?))
                 });
                 let collectives = collectives.collect();
-                self.episode = Some(Episode::new(
+                self.episode = Some(StallEpisode::new(
                     at_ns,
                     Stall { processes, ..*stall },
                     collectives,
@@ -227,7 +227,7 @@ impl HangState {
     }
 
     /// When the latest stall was recorded, and what has become of it by `last_ns`.
-    pub fn latest(&self, last_ns: u64) -> Option<(u64, Outcome)> {
+    pub fn latest(&self, last_ns: u64) -> Option<(u64, HangOutcome)> {
         self.episode.as_ref().map(|it| (it.at_ns, it.outcome(last_ns).0))
     }
 
@@ -258,7 +258,8 @@ impl HangState {
 
     /// Whether the probes know of a sync or a collective that has not returned.
     pub fn has_open_call(&self) -> bool {
-        let is_open = |it: &Known| it.collectives.as_ref().and_then(|it| it.is_open) == Some(true);
+        let is_open =
+            |it: &HangSigns| it.collectives.as_ref().and_then(|it| it.is_open) == Some(true);
         self.processes.values().any(|it| it.is_in_sync || is_open(it))
     }
 

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use observer_model::units::bytes;
 use observer_model::{Activity, WaitKind};
 
-use super::members::{Arrival, Member};
+use super::members::{CollectiveArrival, HangMember};
 
 /// Those that have not arrived come first, and then the smallest.
-pub fn groups<'a>(members: impl Iterator<Item = &'a Member>) -> Vec<Vec<&'a Member>> {
+pub fn groups<'a>(members: impl Iterator<Item = &'a HangMember>) -> Vec<Vec<&'a HangMember>> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     members.for_each(|it| groups.entry((it.arrival, it.doing())).or_default().push(it));
     let mut groups: Vec<_> = groups.into_values().collect();
@@ -16,9 +16,9 @@ pub fn groups<'a>(members: impl Iterator<Item = &'a Member>) -> Vec<Vec<&'a Memb
     groups
 }
 
-impl Member {
+impl HangMember {
     pub fn waits(&self) -> bool {
-        self.arrival == Arrival::Entered || self.waits_for == Some(WaitKind::Gpu)
+        self.arrival == CollectiveArrival::Entered || self.waits_for == Some(WaitKind::Gpu)
     }
 
     /// Such as `spinning in cuStreamSynchronize after all_reduce of 4.0 MiB, at train.py:41 in step`.
@@ -39,7 +39,9 @@ impl Member {
             (Some(wait), Some(name)) if self.waits_for != Some(WaitKind::Collective) => {
                 format!(" in {wait} after {name}{size}")
             }
-            (_, Some(name)) if self.arrival == Arrival::Enqueued => format!(" after {name}{size}"),
+            (_, Some(name)) if self.arrival == CollectiveArrival::Enqueued => {
+                format!(" after {name}{size}")
+            }
             (_, Some(name)) | (Some(name), None) => format!(" in {name}{size}"),
             (None, None) => String::new(),
         };
@@ -49,7 +51,7 @@ impl Member {
 }
 
 /// Such as `rank 3`, `ranks 0-2, 4-7` or `pids 41, 42`.
-pub fn names<'a>(members: impl Iterator<Item = &'a Member> + Clone) -> String {
+pub fn names<'a>(members: impl Iterator<Item = &'a HangMember> + Clone) -> String {
     let ranks = members.clone().filter_map(|it| it.rank).collect();
     let pids = members.filter(|it| it.rank.is_none()).map(|it| it.pid.0).collect();
     let lists = [numbered("rank", ranks), numbered("pid", pids)];

@@ -31,7 +31,7 @@ const MAX_TRACKED: usize = 4096;
 const PROBED_SIGNALS: [&str; 4] = ["cuda", "hip", "torch", "collectives"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Beat {
+pub(super) struct ProgressSign {
     pub at_ns: u64,
     /// A step, a collective or a GPU call, and not only memory or IO, which a crash has too.
     pub is_work: bool,
@@ -40,19 +40,19 @@ pub(super) struct Beat {
 }
 
 #[derive(Debug, Default)]
-struct Growth {
+struct ByteGrowth {
     bytes: Option<u64>,
     has_grown: bool,
 }
 
 #[derive(Debug, Default)]
-struct Counts {
+struct ProgressCounters {
     calls: [u64; 3],
     collectives: u64,
     allocations: u64,
     /// By the probes, and by procfs.
-    io_bytes: [Growth; 2],
-    resident_bytes: Growth,
+    io_bytes: [ByteGrowth; 2],
+    resident_bytes: ByteGrowth,
     /// When its CPU time was last judged, and that time.
     cpu: Option<(u64, u64)>,
     /// It makes tensors on the CPU too fast for them to be followed.
@@ -62,13 +62,13 @@ struct Counts {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Pulse {
+pub(super) struct ProgressTracker {
     /// The last progress, or else the first record.
     pub progress_ns: u64,
     pub has_shown_work: bool,
     /// The last time that any process was busy, and one whose work we cannot see.
     busy_ns: [u64; 2],
-    processes: BTreeMap<Pid, Counts>,
+    processes: BTreeMap<Pid, ProgressCounters>,
     steps: BTreeMap<Option<u32>, u64>,
     uses_gpu: bool,
     /// The beat from which the next pause counts.
@@ -77,8 +77,8 @@ pub(super) struct Pulse {
     long_pauses: VecDeque<u64>,
 }
 
-impl Pulse {
-    pub fn push(&mut self, record: &Record) -> Option<Beat> {
+impl ProgressTracker {
+    pub fn push(&mut self, record: &Record) -> Option<ProgressSign> {
         if self.progress_ns == 0 {
             self.progress_ns = record.timestamp_ns;
         }
@@ -119,10 +119,10 @@ impl Pulse {
         self.processes.get(&pid).is_some_and(|it| it.open_gaps.contains(&true))
     }
 
-    fn beat(&mut self, record: &Record) -> Option<Beat> {
+    fn beat(&mut self, record: &Record) -> Option<ProgressSign> {
         let at_ns = record.timestamp_ns;
-        let work = |is_certain| Beat { at_ns, is_work: true, is_certain };
-        let other = |is_certain| Beat { at_ns, is_work: false, is_certain };
+        let work = |is_certain| ProgressSign { at_ns, is_work: true, is_certain };
+        let other = |is_certain| ProgressSign { at_ns, is_work: false, is_certain };
         let beat = match &record.body {
             // The end of the session ends a phase too.
             Body::Phase(it) if it.end_ns.is_some() => Some(other(false)),
@@ -239,7 +239,7 @@ fn rises(last: &mut u64, now: u64) -> bool {
     std::mem::replace(last, now) < now
 }
 
-impl Growth {
+impl ByteGrowth {
     fn grows(&mut self, bytes: u64, least: u64) -> bool {
         let step = self.bytes.replace(bytes).map_or(0, |before| bytes.saturating_sub(before));
         let has_grown = std::mem::replace(&mut self.has_grown, step >= least);

@@ -1,7 +1,7 @@
 use observer_model::*;
 use serde_json::Value;
 
-use super::{Outcome, *};
+use super::{HangOutcome, *};
 use crate::Severity;
 use crate::fixture::stall::*;
 use crate::fixture::{MIB, START_NS, Stream};
@@ -123,7 +123,7 @@ fn ranks_that_die_of_a_hang_are_not_blamed_for_it() {
     stream.wait_seconds(600).launches(10, 99).exit(10, 1);
     stall(&mut stream, (1..8).map(in_sync));
     assert_eq!(verdict(&stream), warns_of(3));
-    assert_eq!(stream.summary().hang.unwrap().outcome, Outcome::Died);
+    assert_eq!(stream.summary().hang.unwrap().outcome, HangOutcome::Died);
 }
 
 #[test]

@@ -6,13 +6,13 @@ use observer_model::units::{count, duration};
 use observer_model::{Activity, SECOND_NS};
 
 use super::cause::{
-    Cause, {self},
+    HangCause, {self},
 };
 use super::members::{
-    Arrival, Member, {self},
+    CollectiveArrival, HangMember, {self},
 };
 use super::phrases::{capital, groups, names};
-use super::{Hang, Outcome};
+use super::{Hang, HangOutcome};
 use crate::finding::who;
 use crate::{Confidence, Finding, Severity, Summary};
 
@@ -28,11 +28,11 @@ const TOLD: usize = 4;
 pub fn finding(hosts: &[&Summary]) -> Option<Finding> {
     let stalls = || hosts.iter().filter_map(|it| it.hang.as_ref());
     // The hosts that wait know best how it went.
-    let waits = |hang: &Hang| hang.ranks.iter().any(Member::waits);
+    let waits = |hang: &Hang| hang.ranks.iter().any(HangMember::waits);
     let hang = stalls().max_by_key(|it| {
-        (it.outcome != Outcome::Resumed && waits(it), it.outcome, waits(it), it.duration_ns)
+        (it.outcome != HangOutcome::Resumed && waits(it), it.outcome, waits(it), it.duration_ns)
     })?;
-    let is_over = hang.outcome == Outcome::Resumed;
+    let is_over = hang.outcome == HangOutcome::Resumed;
     let mut members: Vec<_> = hosts.iter().flat_map(|it| members_of(it, is_over)).collect();
     members.sort_by_key(|it| (it.rank.is_none(), it.rank));
     members::settle(&mut members);
@@ -42,12 +42,13 @@ pub fn finding(hosts: &[&Summary]) -> Option<Finding> {
     let timeout_ns = stalls().find_map(|it| it.timeout_ns);
     let is_grave = timeout_ns.is_some()
         || match cause {
-            Cause::Idle | Cause::Serving => return None,
+            HangCause::Idle | HangCause::Serving => return None,
             _ if is_over && hang.duration_ns < NOTABLE_NS => return None,
-            Cause::Late(_) => !is_over && hang.duration_ns >= LATE_NS,
+            HangCause::Late(_) => !is_over && hang.duration_ns >= LATE_NS,
             _ => !is_over && hang.duration_ns >= SURE_NS,
         };
-    let entered: Vec<_> = members.iter().filter(|it| it.arrival == Arrival::Entered).collect();
+    let entered: Vec<_> =
+        members.iter().filter(|it| it.arrival == CollectiveArrival::Entered).collect();
     let unseen = world_size.map(|size| (size as usize).saturating_sub(members.len()) as u64);
     let (finding, culprit) = explain(&cause, &members, &entered, unseen.unwrap_or(0));
     let length = duration(hang.duration_ns);
@@ -56,8 +57,8 @@ pub fn finding(hosts: &[&Summary]) -> Option<Finding> {
             "After {length} without progress, --stall-timeout {} ended the command.",
             duration(ns)
         ),
-        (_, Outcome::Resumed) => format!("The job went on after {length}."),
-        (_, Outcome::Died) => format!("The job died after {length} without progress."),
+        (_, HangOutcome::Resumed) => format!("The job went on after {length}."),
+        (_, HangOutcome::Died) => format!("The job died after {length} without progress."),
         _ => format!("There has been no progress for {length}."),
     });
     let span = (hang.since_ns, hang.seen_ns);
@@ -77,9 +78,12 @@ pub fn finding(hosts: &[&Summary]) -> Option<Finding> {
     if hang.duration_ns < SURE_NS && timeout_ns.is_none() {
         finding.confidence = Confidence::Low;
     }
-    let absent = matches!(cause, Cause::Absent(_) | Cause::Late(_)).then(|| {
+    let absent = matches!(cause, HangCause::Absent(_) | HangCause::Late(_)).then(|| {
         let is_awaited = |member| entered.iter().any(|it| it.may_wait_for(member));
-        members.iter().filter(|&it| it.arrival != Arrival::Entered && is_awaited(it)).count()
+        members
+            .iter()
+            .filter(|&it| it.arrival != CollectiveArrival::Entered && is_awaited(it))
+            .count()
     });
     Some(
         finding
@@ -91,20 +95,20 @@ pub fn finding(hosts: &[&Summary]) -> Option<Finding> {
 }
 
 /// A host that recorded no stall has ranks that exited before it, or kept making progress.
-fn members_of(host: &Summary, is_over: bool) -> Vec<Member> {
+fn members_of(host: &Summary, is_over: bool) -> Vec<HangMember> {
     match &host.hang {
-        Some(hang) if is_over || hang.outcome != Outcome::Resumed => hang.ranks.clone(),
+        Some(hang) if is_over || hang.outcome != HangOutcome::Resumed => hang.ranks.clone(),
         _ => {
             let ranks = host.processes.iter().filter(|it| it.leads_rank).map(|it| {
-                let working = Member {
+                let working = HangMember {
                     rank: it.rank,
                     pid: it.pid,
                     state: Activity::Working,
-                    ..Member::default()
+                    ..HangMember::default()
                 };
                 (
                     it.rank,
-                    if it.end_ns.is_some() && !is_over { Member::exited(it) } else { working },
+                    if it.end_ns.is_some() && !is_over { HangMember::exited(it) } else { working },
                 )
             });
             ranks.collect::<BTreeMap<_, _>>().into_values().collect()
@@ -114,16 +118,16 @@ fn members_of(host: &Summary, is_over: bool) -> Vec<Member> {
 
 /// With the rank to blame, where there is one.
 fn explain<'a>(
-    cause: &Cause<'a>,
-    members: &'a [Member],
-    entered: &[&Member],
+    cause: &HangCause<'a>,
+    members: &'a [HangMember],
+    entered: &[&HangMember],
     unseen: u64,
-) -> (Finding, Option<&'a Member>) {
+) -> (Finding, Option<&'a HangMember>) {
     let new =
         |confidence, title: String| Finding::new("hang", Severity::Warning, confidence, title);
     // Others may wait elsewhere, for these in their turn.
     let mut direct = entered.to_vec();
-    if let Cause::Absent(absent) | Cause::Late(absent) = cause {
+    if let HangCause::Absent(absent) | HangCause::Late(absent) = cause {
         direct.retain(|it| absent.iter().any(|absent| it.may_wait_for(absent)));
     }
     let calls: BTreeSet<_> = direct.iter().map(|it| it.collective.as_deref()).collect();
@@ -142,12 +146,12 @@ fn explain<'a>(
         n => format!("The cause may be among the {} not observed here.", count(n, "rank")),
     };
     match cause {
-        Cause::Absent(absent) | Cause::Late(absent) => {
-            let is_late = matches!(cause, Cause::Late(_));
+        HangCause::Absent(absent) | HangCause::Late(absent) => {
+            let is_late = matches!(cause, HangCause::Late(_));
             let missing = names(absent.iter().copied());
             let is_sure = !is_late
                 && !only_syncs
-                && absent[0].arrival == Arrival::Absent
+                && absent[0].arrival == CollectiveArrival::Absent
                 && absent[0].state != Activity::Unknown;
             let title = if is_late {
                 format!("The other ranks wait in {call} while {missing} works")
@@ -164,7 +168,7 @@ fn explain<'a>(
             });
             (finding, Some(absent[0]))
         }
-        Cause::Mismatch(groups) => {
+        HangCause::Mismatch(groups) => {
             let finding = new(Confidence::Medium, "The ranks wait in different collectives".into());
             let finding =
                 groups.iter().take(TOLD).fold(finding, |finding, group| tell(finding, group));
@@ -174,7 +178,7 @@ fn explain<'a>(
                 (groups[0].len() == 1 && groups[1].len() > 1).then_some(groups[0][0]),
             )
         }
-        Cause::Astray(member) => {
+        HangCause::Astray(member) => {
             let name = names([*member].into_iter());
             let title = format!("{} waits in another communicator than its peers", capital(&name));
             let finding = tell(new(Confidence::Medium, title), entered)
@@ -182,7 +186,7 @@ fn explain<'a>(
             let next_step = "Look for a branch that makes it use its groups in another order.";
             (finding.next_step(next_step), Some(member))
         }
-        Cause::Apart => {
+        HangCause::Apart => {
             let finding = new(Confidence::Medium, "Groups of ranks wait in separate calls".into());
             let finding = tell(finding, entered).say(
                 "Calls are compared only within one communicator, and these are not known to \
@@ -192,7 +196,7 @@ fn explain<'a>(
                              NCCL_DEBUG=INFO.";
             (finding.say(elsewhere).next_step(next_step), None)
         }
-        Cause::AllEntered if unseen > 0 => {
+        HangCause::AllEntered if unseen > 0 => {
             let finding =
                 new(Confidence::Medium, format!("Every observed rank{whose} waits in {call}"));
             let finding = tell(finding, entered).say(caveat).say(elsewhere);
@@ -203,7 +207,7 @@ fn explain<'a>(
                 None,
             )
         }
-        Cause::AllEntered => {
+        HangCause::AllEntered => {
             let finding = new(Confidence::Medium, format!("Every rank{whose} waits in {call}"));
             let finding = tell(finding, entered).say(caveat).say("No rank is missing, so the cause is in a GPU, the network, or the order or sizes of the calls.");
             (
@@ -213,7 +217,7 @@ fn explain<'a>(
                 None,
             )
         }
-        Cause::Gpu(waiters) => {
+        HangCause::Gpu(waiters) => {
             let title =
                 format!("The GPU does not finish the work of {}", names(waiters.iter().copied()));
             let next_step = "Look for an Xid error, or a kernel that never ends: CUDA_LAUNCH_BLOCKING=1 shows which.";
@@ -222,7 +226,7 @@ fn explain<'a>(
                 (waiters.len() == 1).then_some(waiters[0]),
             )
         }
-        Cause::Idle | Cause::Serving => {
+        HangCause::Idle | HangCause::Serving => {
             let finding = new(Confidence::Medium, "The job stopped making progress".into());
             let next_step =
                 "Read the stacks. If the job only takes this long, raise --stall-timeout.";
@@ -232,7 +236,7 @@ fn explain<'a>(
 }
 
 /// A sentence for each group of ranks that do the same.
-fn tell(finding: Finding, members: &[&Member]) -> Finding {
+fn tell(finding: Finding, members: &[&HangMember]) -> Finding {
     groups(members.iter().copied()).into_iter().take(TOLD).fold(finding, |finding, group| {
         let subject = match group[..] {
             [one] => who(one.pid, one.rank),

@@ -1,11 +1,11 @@
 //! What a process holds now, for the live view.
 
-use super::{Layers, Map};
-use crate::devices::Devices;
+use super::{LayerTracker, OrdinalMap};
+use crate::devices::DeviceTable;
 
 /// Of one GPU, by one process or by several.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Holding {
+pub struct GpuHolding {
     /// By the last word that there was, however old.
     pub is_held: bool,
     /// The best figure.
@@ -17,14 +17,14 @@ pub struct Holding {
     pub utilization_percent: Option<u64>,
 }
 
-impl Layers {
+impl LayerTracker {
     /// By device index. What the driver said before `fresh_ns` is no longer given.
     pub fn holdings(
         &self,
-        map: &Map,
-        devices: &Devices,
+        map: &OrdinalMap,
+        devices: &DeviceTable,
         fresh_ns: u64,
-    ) -> impl Iterator<Item = (Option<u32>, Holding)> {
+    ) -> impl Iterator<Item = (Option<u32>, GpuHolding)> {
         self.places(map).into_iter().map(move |place| {
             let moment = self.moment(self.looked_ns, place, map, devices);
             let level = moment.level;
@@ -38,7 +38,7 @@ impl Layers {
                 true => fresh.is_some(),
                 false => is_probed,
             };
-            let holding = Holding {
+            let holding = GpuHolding {
                 is_held: present.is_some() || level.held_bytes > 0,
                 held_bytes: is_known.then_some(level.held_bytes),
                 driver_bytes: fresh.and_then(|it| it.bytes),

@@ -12,9 +12,9 @@ use observer_model::{
     Vendor,
 };
 
-pub use self::holding::Holding;
-use super::devices::Devices;
-use super::recent::Recent;
+pub use self::holding::GpuHolding;
+use super::devices::DeviceTable;
+use super::recent::RecentReadings;
 use super::summary;
 
 /// Eight GPUs in seven MIG instances each.
@@ -29,14 +29,14 @@ const READING_NS: u64 = SECOND_NS / 20;
 
 /// A GPU, as far as we can name it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Place {
+pub enum GpuRef {
     /// By its index.
     Device(u32),
     /// By the process's own number for it, if even that is known.
     Ordinal(Option<u32>),
 }
 
-impl Place {
+impl GpuRef {
     pub fn index(self) -> Option<u32> {
         match self {
             Self::Device(index) => Some(index),
@@ -47,7 +47,7 @@ impl Place {
 
 /// One process's use of one kind of memory, at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Level {
+pub struct MemoryLevel {
     /// By everybody.
     pub used_bytes: Option<u64>,
     /// The best figure for the process.
@@ -57,13 +57,13 @@ pub struct Level {
 }
 
 /// What turns a process's ordinals into devices.
-pub(super) struct Map<'a> {
+pub(super) struct OrdinalMap<'a> {
     pub variables: &'a BTreeMap<String, String>,
     pub devices: &'a [Device],
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Layers {
+pub(super) struct LayerTracker {
     numbering: Ordinals,
     /// The time of the last `Memory` record, if there was one.
     ledger_ns: Option<u64>,
@@ -72,15 +72,15 @@ pub(super) struct Layers {
     changes: VecDeque<(u64, Option<u32>, i64)>,
     allocators: BTreeMap<Option<u32>, (u64, Allocator)>,
     /// By device index.
-    charges: BTreeMap<u32, Charge>,
-    peaks: BTreeMap<Place, Moment>,
-    recent: BTreeMap<Place, Recent<Level>>,
+    charges: BTreeMap<u32, DriverReading>,
+    peaks: BTreeMap<GpuRef, LayerSnapshot>,
+    recent: BTreeMap<GpuRef, RecentReadings<MemoryLevel>>,
     looked_ns: u64,
 }
 
 /// The driver's last word on the process.
 #[derive(Clone, Copy, Debug, Default)]
-struct Charge {
+struct DriverReading {
     at_ns: u64,
     has_left: bool,
     utilization_percent: Option<u32>,
@@ -92,25 +92,25 @@ struct Charge {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Moment {
+struct LayerSnapshot {
     at_ns: u64,
     ordinal: Option<u32>,
-    level: Level,
+    level: MemoryLevel,
     traced_bytes: u64,
     /// Only while the ledger has not moved since.
-    charge: Option<Charge>,
+    charge: Option<DriverReading>,
 }
 
-impl Moment {
+impl LayerSnapshot {
     /// A moment at which the driver was heard beats any other, since only then do the layers add up.
     fn height(&self) -> impl Ord + use<> {
-        let Level { used_bytes, held_bytes, reserved_bytes, allocated_bytes } = self.level;
+        let MemoryLevel { used_bytes, held_bytes, reserved_bytes, allocated_bytes } = self.level;
         let charged = self.charge.and_then(|charge| charge.bytes);
         (charged, held_bytes, self.traced_bytes, reserved_bytes, allocated_bytes, used_bytes)
     }
 }
 
-impl Layers {
+impl LayerTracker {
     /// Takes an allocation or a free.
     pub fn detail(&mut self, record: &Record) {
         self.numbering.push(record.timestamp_ns, &record.body);
@@ -138,7 +138,7 @@ impl Layers {
         record: &Record,
         start_ns: u64,
         variables: &BTreeMap<String, String>,
-        devices: &Devices,
+        devices: &DeviceTable,
     ) {
         let at_ns = record.timestamp_ns;
         self.numbering.push(at_ns, &record.body);
@@ -153,7 +153,7 @@ impl Layers {
         if !is_news {
             return;
         }
-        let map = Map { variables, devices: &devices.identities() };
+        let map = OrdinalMap { variables, devices: &devices.identities() };
         if let Body::DeviceProcess(usage) = &record.body {
             self.charge(at_ns, start_ns, usage, &map, devices);
         }
@@ -198,15 +198,16 @@ impl Layers {
         at_ns: u64,
         start_ns: u64,
         usage: &DeviceProcess,
-        map: &Map,
-        all: &Devices,
+        map: &OrdinalMap,
+        all: &DeviceTable,
     ) {
-        let Some(&mut Charge { older_bytes, .. }) = slot(&mut self.charges, usage.index) else {
+        let Some(&mut DriverReading { older_bytes, .. }) = slot(&mut self.charges, usage.index)
+        else {
             return;
         };
         // 0 only says that the process has left the device.
         let bytes = usage.used_bytes.filter(|&bytes| bytes > 0);
-        let traced_bytes = self.traced_when_read(at_ns, bytes, Place::Device(usage.index), map);
+        let traced_bytes = self.traced_when_read(at_ns, bytes, GpuRef::Device(usage.index), map);
         let older_bytes = older_bytes.or_else(|| {
             let beyond = bytes?.saturating_sub(traced_bytes);
             Some(match all.memory(usage.index).map(|memory| memory.first) {
@@ -221,8 +222,14 @@ impl Layers {
         });
         let (has_left, utilization_percent) =
             (usage.used_bytes == Some(0), usage.utilization_percent);
-        let charge =
-            Charge { at_ns, has_left, utilization_percent, bytes, traced_bytes, older_bytes };
+        let charge = DriverReading {
+            at_ns,
+            has_left,
+            utilization_percent,
+            bytes,
+            traced_bytes,
+            older_bytes,
+        };
         self.charges.insert(usage.index, charge);
     }
 
@@ -234,24 +241,30 @@ impl Layers {
         self.traced.keys().copied().chain(self.gpu_allocators().map(|it| it.ordinal))
     }
 
-    fn places(&self, map: &Map) -> BTreeSet<Place> {
+    fn places(&self, map: &OrdinalMap) -> BTreeSet<GpuRef> {
         let named = self.ordinals().map(|ordinal| self.place(ordinal, map));
-        named.chain(self.charges.keys().map(|&index| Place::Device(index))).collect()
+        named.chain(self.charges.keys().map(|&index| GpuRef::Device(index))).collect()
     }
 
-    pub fn place(&self, ordinal: Option<u32>, map: &Map) -> Place {
+    pub fn place(&self, ordinal: Option<u32>, map: &OrdinalMap) -> GpuRef {
         let index = self.numbering.index(ordinal, map.variables, map.devices);
-        index.map_or(Place::Ordinal(self.numbering.ordinal(ordinal)), Place::Device)
+        index.map_or(GpuRef::Ordinal(self.numbering.ordinal(ordinal)), GpuRef::Device)
     }
 
-    fn traced_on(&self, place: Place, map: &Map) -> u64 {
+    fn traced_on(&self, place: GpuRef, map: &OrdinalMap) -> u64 {
         let there = self.traced.iter().filter(|&(&ordinal, _)| self.place(ordinal, map) == place);
         super::total(there.map(|(_, &bytes)| bytes))
     }
 
     /// The ledger's figure when the driver read `bytes`. The reading arrives after later allocations,
     /// and its time is not exact, so this is the nearest figure in time that the reading can hold.
-    fn traced_when_read(&self, at_ns: u64, bytes: Option<u64>, place: Place, map: &Map) -> u64 {
+    fn traced_when_read(
+        &self,
+        at_ns: u64,
+        bytes: Option<u64>,
+        place: GpuRef,
+        map: &OrdinalMap,
+    ) -> u64 {
         let (mut traced, mut until_ns) = (self.traced_on(place, map), u64::MAX);
         let mut nearby = Vec::new();
         let changes = self.changes_since(at_ns.saturating_sub(READING_NS), place, map);
@@ -265,7 +278,7 @@ impl Layers {
     }
 
     /// By how much the ledger's figure has moved after a time.
-    pub fn change_since(&self, since_ns: u64, place: Place, map: &Map) -> i64 {
+    pub fn change_since(&self, since_ns: u64, place: GpuRef, map: &OrdinalMap) -> i64 {
         self.changes_since(since_ns, place, map).fold(0, |sum, it| it.1.saturating_add(sum))
     }
 
@@ -273,8 +286,8 @@ impl Layers {
     fn changes_since(
         &self,
         since_ns: u64,
-        place: Place,
-        map: &Map,
+        place: GpuRef,
+        map: &OrdinalMap,
     ) -> impl Iterator<Item = (u64, i64)> {
         let ordinals: Vec<_> =
             self.traced.keys().filter(|&&ordinal| self.place(ordinal, map) == place).collect();
@@ -283,7 +296,13 @@ impl Layers {
         there.map(|&(at_ns, _, change)| (at_ns, change))
     }
 
-    fn moment(&self, at_ns: u64, place: Place, map: &Map, devices: &Devices) -> Moment {
+    fn moment(
+        &self,
+        at_ns: u64,
+        place: GpuRef,
+        map: &OrdinalMap,
+        devices: &DeviceTable,
+    ) -> LayerSnapshot {
         self.moment_with(self.traced_on(place, map), at_ns, place, map, devices)
     }
 
@@ -292,15 +311,15 @@ impl Layers {
         &self,
         traced_bytes: u64,
         at_ns: u64,
-        place: Place,
-        map: &Map,
-        devices: &Devices,
-    ) -> Moment {
+        place: GpuRef,
+        map: &OrdinalMap,
+        devices: &DeviceTable,
+    ) -> LayerSnapshot {
         let allocator = self.gpu_allocators().find(|it| self.place(it.ordinal, map) == place);
         let reserved_bytes = allocator.and_then(|it| it.reserved_bytes);
         let charge = place.index().and_then(|index| self.charges.get(&index)).copied();
         let held_bytes = match charge {
-            Some(Charge { bytes: Some(bytes), traced_bytes: then, .. }) => {
+            Some(DriverReading { bytes: Some(bytes), traced_bytes: then, .. }) => {
                 bytes.saturating_add(traced_bytes).saturating_sub(then)
             }
             _ => traced_bytes.max(reserved_bytes.unwrap_or(0)),
@@ -310,10 +329,10 @@ impl Layers {
             let change = self.change_since(memory.at_ns, place, map).saturating_sub(undone);
             memory.used_with(change, held_bytes)
         });
-        Moment {
+        LayerSnapshot {
             at_ns,
             ordinal: self.ordinals().flatten().find(|&n| self.place(Some(n), map) == place),
-            level: Level {
+            level: MemoryLevel {
                 used_bytes,
                 held_bytes,
                 reserved_bytes,
@@ -324,17 +343,17 @@ impl Layers {
         }
     }
 
-    pub fn level(&self, place: Place, map: &Map, devices: &Devices) -> Level {
+    pub fn level(&self, place: GpuRef, map: &OrdinalMap, devices: &DeviceTable) -> MemoryLevel {
         self.moment(self.looked_ns, place, map, devices).level
     }
 
     /// Oldest first.
-    pub fn history(&self, place: Place) -> Vec<(u64, Level)> {
-        self.recent.get(&place).into_iter().flat_map(Recent::iter).collect()
+    pub fn history(&self, place: GpuRef) -> Vec<(u64, MemoryLevel)> {
+        self.recent.get(&place).into_iter().flat_map(RecentReadings::iter).collect()
     }
 
     /// Whether the driver has said what the process holds there.
-    pub fn is_charged(&self, place: Place) -> bool {
+    pub fn is_charged(&self, place: GpuRef) -> bool {
         place.index().and_then(|index| self.charges.get(&index)?.bytes).is_some()
     }
 
@@ -348,10 +367,10 @@ impl Layers {
 
     /// `None` unless PyTorch's allocator was heard from. The CPU's totals are our own count, which
     /// stops for good once calls go unseen, and then says nothing of the run.
-    pub fn allocators(&self) -> Option<Vec<summary::Allocator>> {
+    pub fn allocators(&self) -> Option<Vec<summary::AllocatorSummary>> {
         let latest = self.allocators.values().map(|(_, it)| it);
-        let all =
-            latest.filter(|it| it.ordinal.is_some() || it.exact).map(|it| summary::Allocator {
+        let all = latest.filter(|it| it.ordinal.is_some() || it.exact).map(|it| {
+            summary::AllocatorSummary {
                 ordinal: it.ordinal,
                 allocated_bytes: it.allocated_bytes,
                 reserved_bytes: it.reserved_bytes,
@@ -359,17 +378,18 @@ impl Layers {
                 peak_reserved_bytes: it.peak_reserved_bytes,
                 largest_bytes: Some(it.largest_bytes).filter(|&bytes| bytes > 0),
                 exact: it.exact,
-            });
+            }
+        });
         super::list(all.collect(), false)
     }
 
     /// `watched` says that every GPU call was seen, so that nothing is older than the attach.
-    pub fn summary(&self, watched: bool, map: &Map) -> Vec<summary::Layers> {
+    pub fn summary(&self, watched: bool, map: &OrdinalMap) -> Vec<summary::MemoryLayers> {
         // A device that got its right name late has a peak under each name.
-        let mut peaks = BTreeMap::<Place, Moment>::new();
+        let mut peaks = BTreeMap::<GpuRef, LayerSnapshot>::new();
         for (&then, &(mut moment)) in &self.peaks {
             let place = match then {
-                Place::Device(index) if self.charges.contains_key(&index) => then,
+                GpuRef::Device(index) if self.charges.contains_key(&index) => then,
                 _ => self.place(moment.ordinal, map),
             };
             moment.level.used_bytes.take_if(|_| place != then);
@@ -389,7 +409,7 @@ impl Layers {
                 false => (moment.charge.and_then(|charge| charge.older_bytes).zip(beyond))
                     .map(|(older, beyond)| older.min(beyond.max(0) as u64)),
             };
-            summary::Layers {
+            summary::MemoryLayers {
                 ordinal: moment.ordinal,
                 index: place.index(),
                 at_ns: moment.at_ns,

@@ -2,7 +2,7 @@ use observer_model::testing::python_frame;
 use observer_model::*;
 
 use crate::fixture::{MIB, START_NS, Stream};
-use crate::summary::{Layers, MemoryUse};
+use crate::summary::{MemoryLayers, MemoryUse};
 
 fn memory(stream: &Stream) -> MemoryUse {
     stream.summary().processes.remove(0).memory
@@ -10,7 +10,7 @@ fn memory(stream: &Stream) -> MemoryUse {
 
 /// In MiB: device, process, traced, before the attach, unexplained, reserved, allocated.
 fn figures(stream: &Stream) -> [Option<i64>; 7] {
-    let [layers]: [Layers; 1] = memory(stream).layers.try_into().unwrap();
+    let [layers]: [MemoryLayers; 1] = memory(stream).layers.try_into().unwrap();
     let signed = |bytes: Option<u64>| bytes.map(|n| n as i64);
     [
         signed(layers.device_used_bytes),

@@ -1,13 +1,17 @@
 //! How long it takes a leak to fill the memory that is left.
 
-use super::rise::Rise;
-use super::{Layer, Leak};
-use crate::room::Room;
-use crate::subject::Subject;
+use super::rise::FloorRise;
+use super::{DetectedLeak, LeakLayer};
+use crate::room::CapacityHistory;
+use crate::subject::ProcessView;
 
 /// From the last peaks and not from the floor, since it is a peak that fails.
-pub(super) fn seconds_until_full(subject: &Subject, room: &Room, leak: &Leak) -> Option<f64> {
-    let Rise { since_ns, until_ns, bytes_per_second, .. } = leak.rise;
+pub(super) fn seconds_until_full(
+    subject: &ProcessView,
+    room: &CapacityHistory,
+    leak: &DetectedLeak,
+) -> Option<f64> {
+    let FloorRise { since_ns, until_ns, bytes_per_second, .. } = leak.rise;
     let lately_ns = until_ns - (until_ns - since_ns) / 5;
     if !leak.layer.is_on_device() {
         let rate = leak.resident.map_or(0.0, |rise| rise.bytes_per_second).max(bytes_per_second);
@@ -19,7 +23,7 @@ pub(super) fn seconds_until_full(subject: &Subject, room: &Room, leak: &Leak) ->
         let index = index.or_else(only)?;
         let free = room.left_on_device(index, lately_ns, until_ns)?;
         let spare = match leak.layer {
-            Layer::Tensors => spare_in_cache(subject, index, lately_ns, until_ns).unwrap_or(0),
+            LeakLayer::Tensors => spare_in_cache(subject, index, lately_ns, until_ns).unwrap_or(0),
             _ => 0,
         };
         Some((free as f64 + spare as f64) / rate)
@@ -27,8 +31,8 @@ pub(super) fn seconds_until_full(subject: &Subject, room: &Room, leak: &Leak) ->
     leak.devices.iter().filter_map(on_device).reduce(f64::min)
 }
 
-fn spare_in_cache(subject: &Subject, index: u32, from_ns: u64, to_ns: u64) -> Option<u64> {
-    let Subject { history, .. } = subject;
+fn spare_in_cache(subject: &ProcessView, index: u32, from_ns: u64, to_ns: u64) -> Option<u64> {
+    let ProcessView { history, .. } = subject;
     let (ordinal, reserved) =
         history.reserved.iter().find(|it| subject.index_of(it.0) == Some(index))?;
     let allocated = history.tensors.get(ordinal)?.ceiling(from_ns, to_ns)?;

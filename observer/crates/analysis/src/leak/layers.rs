@@ -4,13 +4,13 @@ use observer_model::SECOND_NS;
 use observer_model::blame::Holder;
 
 use super::rise::{
-    Rise, Sight, seconds, {self},
+    CurveResolution, FloorRise, seconds, {self},
 };
-use super::{Layer, Leak, onset};
+use super::{DetectedLeak, LeakLayer, onset};
 use crate::curve::Curve;
-use crate::history::Ooms;
-use crate::room::Room;
-use crate::subject::Subject;
+use crate::history::OomTimes;
+use crate::room::CapacityHistory;
+use crate::subject::ProcessView;
 use crate::total;
 
 /// A sampled site's rate is good to a factor of two or so. One that claims more than this many times
@@ -31,44 +31,45 @@ const ALONE_ENOUGH_NS: u64 = 300 * SECOND_NS;
 const ALONE_BYTES_PER_SECOND: f64 = 4096.0;
 const ALONE_ENOUGH_BYTES: f64 = (64 << 20) as f64;
 
-pub(super) fn leaks(subject: &Subject, room: &Room) -> Vec<Leak> {
+pub(super) fn leaks(subject: &ProcessView, room: &CapacityHistory) -> Vec<DetectedLeak> {
     let mut leaks = on_devices(subject, room);
-    let (curve, sight) = (&subject.history.pinned, Sight::counted(subject.interval_ns));
-    leaks.extend(in_layer(subject, Layer::Pinned, "memory", [(None, curve, sight)]));
+    let (curve, sight) = (&subject.history.pinned, CurveResolution::counted(subject.interval_ns));
+    leaks.extend(in_layer(subject, LeakLayer::Pinned, "memory", [(None, curve, sight)]));
     on_host(subject, &mut leaks);
     leaks
 }
 
-fn on_devices(subject: &Subject, room: &Room) -> Vec<Leak> {
-    let Subject { history, interval_ns, .. } = *subject;
+fn on_devices(subject: &ProcessView, room: &CapacityHistory) -> Vec<DetectedLeak> {
+    let ProcessView { history, interval_ns, .. } = *subject;
     let on_gpus = history.tensors.iter().filter(|(ordinal, _)| ordinal.is_some());
     let tracks = on_gpus.map(|(at, curve)| (subject.index_of(at), curve, torch_sight(subject, at)));
-    let tensors = in_layer(subject, Layer::Tensors, "allocator", tracks);
+    let tensors = in_layer(subject, LeakLayer::Tensors, "allocator", tracks);
 
-    let counted = Sight::counted(interval_ns);
+    let counted = CurveResolution::counted(interval_ns);
     let ledger = || history.ledger.iter().map(|(at, curve)| (subject.index_of(at), curve, counted));
-    let polled = Sight::driver(interval_ns);
+    let polled = CurveResolution::driver(interval_ns);
     let driver = history.driver.iter().map(|(index, curve)| (Some(index), curve, polled));
     // Stormlog has no figure for one process, so the whole device's stands in.
     let tracked = subject.process.gpu.devices.iter().filter(|_| subject.is_imported());
     let whole = tracked.filter_map(|it| Some((it.index, room.devices.get(it.index?)?, polled)));
-    let below = (by_curve(subject, Layer::Device, "memory", ledger()))
+    let below = (by_curve(subject, LeakLayer::Device, "memory", ledger()))
         .filter(|leak| !is_an_artifact(subject, leak))
-        .or_else(|| by_curve(subject, Layer::Driver, "device_process", driver))
-        .or_else(|| by_curve(subject, Layer::Driver, "device_sample", whole))
+        .or_else(|| by_curve(subject, LeakLayer::Driver, "device_process", driver))
+        .or_else(|| by_curve(subject, LeakLayer::Driver, "device_sample", whole))
         .or_else(|| {
-            by_sites(subject, Layer::Device, ledger()).filter(|leak| !is_an_artifact(subject, leak))
+            by_sites(subject, LeakLayer::Device, ledger())
+                .filter(|leak| !is_an_artifact(subject, leak))
         });
 
     let below = below.and_then(|mut leak| {
-        let Rise { since_ns, until_ns, bytes_per_second, .. } = leak.rise;
+        let FloorRise { since_ns, until_ns, bytes_per_second, .. } = leak.rise;
         let cached = history.reserved.iter().map(|(_, curve)| curve.gain(since_ns, until_ns));
         let cached_share = total(cached) as f64 / seconds(until_ns - since_ns) / bytes_per_second;
         let tensor_rate = tensors.as_ref().map_or(0.0, |tensors| tensors.rise.bytes_per_second);
         if cached_share >= EXPLAINS || tensor_rate >= EXPLAINS * bytes_per_second {
             // The driver's sites are then whichever lines made the cache grow.
-            leak.layer = Layer::Cache;
-            leak.sites = plausible_sites(subject, Layer::Cache, &leak.rise);
+            leak.layer = LeakLayer::Cache;
+            leak.sites = plausible_sites(subject, LeakLayer::Cache, &leak.rise);
             return (tensors.is_none() && leak.shown_by.is_some()).then_some(leak);
         }
         // Any line that is slow enough to be the cache's may be one of those.
@@ -79,23 +80,24 @@ fn on_devices(subject: &Subject, room: &Room) -> Vec<Leak> {
     tensors.into_iter().chain(below).collect()
 }
 
-fn torch_sight(subject: &Subject, ordinal: Option<u32>) -> Sight {
+fn torch_sight(subject: &ProcessView, ordinal: Option<u32>) -> CurveResolution {
     match subject.history.allocators.get(&ordinal).is_some_and(|allocator| allocator.exact) {
-        true => Sight::counted(subject.interval_ns),
-        false => Sight::sampled(subject.interval_ns),
+        true => CurveResolution::counted(subject.interval_ns),
+        false => CurveResolution::sampled(subject.interval_ns),
     }
 }
 
 /// A ledger also rises when frees were lost, or when buffers from before the attach are replaced.
-fn is_an_artifact(subject: &Subject, leak: &Leak) -> bool {
+fn is_an_artifact(subject: &ProcessView, leak: &DetectedLeak) -> bool {
     let gpu = &subject.process.gpu;
     let Some(ledger) = gpu.device_memory else { return false };
     let untracked = gpu.untracked_frees.unwrap_or(0);
     if ledger.exact && untracked == 0 {
         return false;
     }
-    let Rise { since_ns, until_ns, bytes_per_second, .. } = leak.rise;
-    let (from_ns, sight) = (since_ns.midpoint(until_ns), Sight::driver(subject.interval_ns));
+    let FloorRise { since_ns, until_ns, bytes_per_second, .. } = leak.rise;
+    let (from_ns, sight) =
+        (since_ns.midpoint(until_ns), CurveResolution::driver(subject.interval_ns));
     let at_most = |(_, curve)| rise::pace_at_most(curve, sight, from_ns, until_ns);
     let is_visible = bytes_per_second * seconds(until_ns - from_ns) >= sight.least_bytes as f64;
     match subject.history.driver.iter().filter_map(at_most).reduce(|a, b| a + b) {
@@ -104,12 +106,13 @@ fn is_an_artifact(subject: &Subject, leak: &Leak) -> bool {
     }
 }
 
-fn on_host(subject: &Subject, leaks: &mut Vec<Leak>) {
+fn on_host(subject: &ProcessView, leaks: &mut Vec<DetectedLeak>) {
     let history = subject.history;
     let counted = history.tensors.get(None).map(|curve| (None, curve, torch_sight(subject, None)));
-    let mut tensors = in_layer(subject, Layer::HostTensors, "allocator", counted);
-    let track = (None, &history.resident, Sight::resident(subject.interval_ns));
-    let Some(mut resident) = by_curve(subject, Layer::Resident, "process_sample", [track]) else {
+    let mut tensors = in_layer(subject, LeakLayer::HostTensors, "allocator", counted);
+    let track = (None, &history.resident, CurveResolution::resident(subject.interval_ns));
+    let Some(mut resident) = by_curve(subject, LeakLayer::Resident, "process_sample", [track])
+    else {
         return leaks.extend(tensors);
     };
     let rate = resident.rise.bytes_per_second;
@@ -139,24 +142,24 @@ fn on_host(subject: &Subject, leaks: &mut Vec<Leak>) {
 }
 
 /// A curve, the index of its device, and what it can show.
-type Track<'a> = (Option<u32>, &'a Curve, Sight);
+type DeviceCurve<'a> = (Option<u32>, &'a Curve, CurveResolution);
 
 fn in_layer<'a>(
-    subject: &Subject,
-    layer: Layer,
+    subject: &ProcessView,
+    layer: LeakLayer,
     records: &'static str,
-    tracks: impl IntoIterator<Item = Track<'a>>,
-) -> Option<Leak> {
+    tracks: impl IntoIterator<Item = DeviceCurve<'a>>,
+) -> Option<DetectedLeak> {
     let tracks: Vec<_> = tracks.into_iter().collect();
     by_curve(subject, layer, records, tracks.clone()).or_else(|| by_sites(subject, layer, tracks))
 }
 
 /// Where a rise may end, and the OOM there. The job's end comes last, since a job that ran out may
 /// linger. An OOM that it got over ends nothing.
-fn ends(subject: &Subject, layer: Layer) -> impl Iterator<Item = (u64, Option<u64>)> {
-    let Ooms { first_ns, last_ns } = match layer {
-        Layer::Pinned => subject.history.ran_out_of_pinned(),
-        Layer::HostTensors | Layer::Resident => subject.history.host_ooms,
+fn ends(subject: &ProcessView, layer: LeakLayer) -> impl Iterator<Item = (u64, Option<u64>)> {
+    let OomTimes { first_ns, last_ns } = match layer {
+        LeakLayer::Pinned => subject.history.ran_out_of_pinned(),
+        LeakLayer::HostTensors | LeakLayer::Resident => subject.history.host_ooms,
         _ => subject.history.ran_out_on_device(),
     };
     let got_over = subject.summary.findings.iter().any(|finding| {
@@ -169,12 +172,12 @@ fn ends(subject: &Subject, layer: Layer) -> impl Iterator<Item = (u64, Option<u6
 }
 
 fn by_curve<'a>(
-    subject: &Subject,
-    layer: Layer,
+    subject: &ProcessView,
+    layer: LeakLayer,
     records: &'static str,
-    tracks: impl IntoIterator<Item = Track<'a>>,
-) -> Option<Leak> {
-    let mut leak: Option<Leak> = None;
+    tracks: impl IntoIterator<Item = DeviceCurve<'a>>,
+) -> Option<DetectedLeak> {
+    let mut leak: Option<DetectedLeak> = None;
     for (device, curve, sight) in tracks {
         let found = ends(subject, layer).find_map(|(end_ns, oom_ns)| {
             let until_ns = rise::before_shutdown(curve, end_ns);
@@ -187,15 +190,15 @@ fn by_curve<'a>(
                 leak.rise = leak.rise.and(rise);
                 leak
             }
-            None => leak.insert(Leak::new(layer, rise, Some(records))),
+            None => leak.insert(DetectedLeak::new(layer, rise, Some(records))),
         };
         leak.devices.push((device, rise.bytes_per_second));
         leak.oom_ns = leak.oom_ns.or(oom_ns);
     }
-    leak.map(|leak| Leak { sites: plausible_sites(subject, layer, &leak.rise), ..leak })
+    leak.map(|leak| DetectedLeak { sites: plausible_sites(subject, layer, &leak.rise), ..leak })
 }
 
-fn plausible_sites(subject: &Subject, layer: Layer, rise: &Rise) -> Vec<Holder> {
+fn plausible_sites(subject: &ProcessView, layer: LeakLayer, rise: &FloorRise) -> Vec<Holder> {
     let Some(suspects) = subject.history.suspects.get(&layer.pool()) else { return Vec::new() };
     let plausible = rise.bytes_per_second / NEGLIGIBLE..=rise.bytes_per_second * PLAUSIBLE;
     let mut sites = suspects.growing(rise.since_ns, rise.until_ns);
@@ -206,10 +209,10 @@ fn plausible_sites(subject: &Subject, layer: Layer, rise: &Rise) -> Vec<Holder> 
 
 /// A leak that confirmed sites show, under curves that are too noisy to show it or to rule it out.
 fn by_sites<'a>(
-    subject: &Subject,
-    layer: Layer,
-    tracks: impl IntoIterator<Item = Track<'a>>,
-) -> Option<Leak> {
+    subject: &ProcessView,
+    layer: LeakLayer,
+    tracks: impl IntoIterator<Item = DeviceCurve<'a>>,
+) -> Option<DetectedLeak> {
     let suspects = subject.history.suspects.get(&layer.pool())?;
     let tracks: Vec<_> = tracks.into_iter().collect();
     ends(subject, layer).find_map(|(end_ns, oom_ns)| {
@@ -218,10 +221,10 @@ fn by_sites<'a>(
         let earliest_ns =
             suspects.growing(0, until_ns).iter().filter_map(|it| it.since_ns).min()?;
         let lately_ns = until_ns.saturating_sub(((until_ns - earliest_ns) / 5 * 2).max(ALONE_NS));
-        let at_most = |&(_, curve, sight): &Track| {
+        let at_most = |&(_, curve, sight): &DeviceCurve| {
             // The CPU's curve just ends when its calls get too many to follow.
             let has_ended =
-                layer == Layer::HostTensors && curve.last_ns() < lately_ns.midpoint(until_ns);
+                layer == LeakLayer::HostTensors && curve.last_ns() < lately_ns.midpoint(until_ns);
             rise::pace_at_most(curve, sight, lately_ns, until_ns).filter(|_| !has_ended)
         };
         let paces: Option<Vec<_>> = tracks.iter().map(at_most).collect();
@@ -239,15 +242,22 @@ fn by_sites<'a>(
         let since_ns = sites.iter().filter_map(|site| site.since_ns).min()?;
         let bytes_per_second = sites.iter().map(rate_of).sum::<f64>();
         let growth = bytes_per_second * seconds(until_ns - since_ns);
-        let rise =
-            Rise { since_ns, until_ns, bytes_per_second, from_bytes: 0, to_bytes: growth as u64 };
+        let rise = FloorRise {
+            since_ns,
+            until_ns,
+            bytes_per_second,
+            from_bytes: 0,
+            to_bytes: growth as u64,
+        };
         let device = if let [(device, ..)] = tracks[..] { device } else { subject.index_of(None) };
         sites.truncate(NAMED);
-        (bytes_per_second >= ALONE_BYTES_PER_SECOND || growth >= ALONE_ENOUGH_BYTES).then(|| Leak {
-            devices: vec![(device, bytes_per_second)],
-            sites,
-            oom_ns,
-            ..Leak::new(layer, rise, None)
+        (bytes_per_second >= ALONE_BYTES_PER_SECOND || growth >= ALONE_ENOUGH_BYTES).then(|| {
+            DetectedLeak {
+                devices: vec![(device, bytes_per_second)],
+                sites,
+                oom_ns,
+                ..DetectedLeak::new(layer, rise, None)
+            }
         })
     })
 }
@@ -256,8 +266,8 @@ pub(super) fn rate_of(site: &Holder) -> f64 {
     site.bytes_per_second.unwrap_or(0) as f64
 }
 
-impl Leak {
-    fn new(layer: Layer, rise: Rise, shown_by: Option<&'static str>) -> Self {
+impl DetectedLeak {
+    fn new(layer: LeakLayer, rise: FloorRise, shown_by: Option<&'static str>) -> Self {
         let (devices, sites) = (Vec::new(), Vec::new());
         Self { layer, rise, shown_by, devices, sites, oom_ns: None, resident: None }
     }
@@ -268,7 +278,7 @@ impl Leak {
     }
 }
 
-impl Rise {
+impl FloorRise {
     /// Together with one on another device.
     fn and(self, other: Self) -> Self {
         Self {

@@ -20,14 +20,14 @@ mod tests;
 use observer_model::Pool;
 use observer_model::blame::Holder;
 
-use self::rise::Rise;
-pub(super) use self::suspects::Suspects;
+use self::rise::FloorRise;
+pub(super) use self::suspects::GrowingSites;
 use super::Finding;
-use super::room::Room;
-use super::subject::Subject;
+use super::room::CapacityHistory;
+use super::subject::ProcessView;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Layer {
+enum LeakLayer {
     /// PyTorch's, on a GPU.
     Tensors,
     /// PyTorch's reserved memory, where its tensors are not seen to explain that.
@@ -41,7 +41,7 @@ enum Layer {
     Resident,
 }
 
-impl Layer {
+impl LeakLayer {
     fn is_on_device(self) -> bool {
         matches!(self, Self::Tensors | Self::Cache | Self::Device | Self::Driver)
     }
@@ -58,10 +58,10 @@ impl Layer {
 }
 
 #[derive(Clone, Debug)]
-struct Leak {
-    layer: Layer,
+struct DetectedLeak {
+    layer: LeakLayer,
     /// Over all devices.
-    rise: Rise,
+    rise: FloorRise,
     /// The `type` of the records whose curve shows it. `None` when only its sites do.
     shown_by: Option<&'static str>,
     /// The index of each device that it fills, and how fast.
@@ -70,10 +70,10 @@ struct Leak {
     /// When memory ran out, if that ended the rise.
     oom_ns: Option<u64>,
     /// A rise of resident memory that is taken for part of the same leak.
-    resident: Option<Rise>,
+    resident: Option<FloorRise>,
 }
 
-pub(super) fn findings(subjects: &[Subject], room: &Room) -> Vec<Finding> {
+pub(super) fn findings(subjects: &[ProcessView], room: &CapacityHistory) -> Vec<Finding> {
     let mut findings = Vec::new();
     for subject in subjects {
         for leak in layers::leaks(subject, room) {

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use super::rise::{Rise, seconds};
+use super::rise::{FloorRise, seconds};
 use crate::curve::Curve;
 
 /// The past is looked at in windows of this part of the stretch, each of which showed a clear gain.
@@ -20,7 +20,7 @@ const PATIENCE: i32 = 3;
 const WINDOWS: u64 = 64;
 
 /// The same rise, from its true start.
-pub(super) fn traced_back(curve: &Curve, rise: Rise) -> Rise {
+pub(super) fn traced_back(curve: &Curve, rise: FloorRise) -> FloorRise {
     let first_ns = curve.first_ns().unwrap_or(rise.since_ns);
     let window_ns = ((rise.until_ns - rise.since_ns) / WINDOW_PARTS).max(1);
     let floor = |from_ns: u64| curve.floor(from_ns, from_ns.saturating_add(window_ns)).unwrap_or(0);
@@ -42,7 +42,7 @@ pub(super) fn traced_back(curve: &Curve, rise: Rise) -> Rise {
         }
         if lead > 0 {
             let from_bytes = floor(from_ns).min(found.from_bytes);
-            (found, lead) = (Rise { since_ns: from_ns, from_bytes, ..rise }, 0);
+            (found, lead) = (FloorRise { since_ns: from_ns, from_bytes, ..rise }, 0);
         }
         to_ns = from_ns;
     }

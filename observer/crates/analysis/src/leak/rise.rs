@@ -49,14 +49,14 @@ pub(super) const SHUTDOWN_NS: u64 = 3 * SECOND_NS;
 
 /// What a kind of curve can show.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Sight {
+pub(super) struct CurveResolution {
     /// The time between readings, where they are samples. Narrower slices would only repeat them.
     pub period_ns: u64,
     pub least_ns: u64,
     pub least_bytes: u64,
 }
 
-impl Sight {
+impl CurveResolution {
     /// Counted to the byte by probes.
     pub fn counted(interval_ns: u64) -> Self {
         Self { period_ns: interval_ns, least_ns: 3 * SECOND_NS, least_bytes: 256 << 10 }
@@ -79,7 +79,7 @@ impl Sight {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Rise {
+pub(super) struct FloorRise {
     pub since_ns: u64,
     pub until_ns: u64,
     pub bytes_per_second: f64,
@@ -89,7 +89,12 @@ pub(super) struct Rise {
 }
 
 /// The rise that lasts until `until_ns`. `ran_out` says that memory did then.
-pub(super) fn find(curve: &Curve, sight: Sight, until_ns: u64, ran_out: bool) -> Option<Rise> {
+pub(super) fn find(
+    curve: &Curve,
+    sight: CurveResolution,
+    until_ns: u64,
+    ran_out: bool,
+) -> Option<FloorRise> {
     let first_ns = curve.first_ns()?;
     let life_ns = until_ns.checked_sub(first_ns)?;
     let brief_ns = (life_ns as f64 * BRIEF_SHARE) as u64;
@@ -101,7 +106,7 @@ pub(super) fn find(curve: &Curve, sight: Sight, until_ns: u64, ran_out: bool) ->
 
     let settling_pace = settling_pace(curve, first_ns, life_ns);
 
-    let mut best: Option<(f64, Rise)> = None;
+    let mut best: Option<(f64, FloorRise)> = None;
     let lengths = std::iter::successors(Some(life_ns), |&ns| Some((ns as f64 * SHRINK) as u64));
     for length_ns in lengths.take_while(|&ns| ns >= least_ns) {
         let since_ns = until_ns - length_ns;
@@ -111,7 +116,7 @@ pub(super) fn find(curve: &Curve, sight: Sight, until_ns: u64, ran_out: bool) ->
             break;
         }
         for (count, clearance) in sight.cuts(length_ns) {
-            let stretch = Stretch::new(curve, since_ns, until_ns, count)?;
+            let stretch = CurveStretch::new(curve, since_ns, until_ns, count)?;
             let is_rise = stretch.climbs(clearance)
                 && stretch.matters(sight)
                 && settling_pace.is_none_or(|pace| stretch.pace(stretch.usual_gain) > pace)
@@ -160,26 +165,31 @@ pub(super) fn before_shutdown(curve: &Curve, end_ns: u64) -> u64 {
 }
 
 /// The fastest that the floor can have been rising without showing it, in bytes per second.
-pub(super) fn pace_at_most(curve: &Curve, sight: Sight, from_ns: u64, to_ns: u64) -> Option<f64> {
+pub(super) fn pace_at_most(
+    curve: &Curve,
+    sight: CurveResolution,
+    from_ns: u64,
+    to_ns: u64,
+) -> Option<f64> {
     let length_ns = to_ns.checked_sub(from_ns)?;
     if curve.first_ns()? > from_ns || length_ns < sight.period_ns.saturating_mul(2) {
         return None;
     }
     let (count, _) = sight.cuts(length_ns).find(|&(count, _)| count <= 10)?;
-    let floors = Stretch::new(curve, from_ns, to_ns, count)?.floors;
+    let floors = CurveStretch::new(curve, from_ns, to_ns, count)?.floors;
     let (low, high) = extremes(&floors);
     let largest_fall = floors.windows(2).map(|pair| pair[0] - pair[1]).fold(0.0, f64::max);
     Some((high - low + largest_fall) / seconds(length_ns - length_ns / count as u64))
 }
 
-impl Sight {
+impl CurveResolution {
     fn cuts(self, length_ns: u64) -> impl Iterator<Item = (usize, f64)> {
         let readings = length_ns / self.period_ns.max(1);
         CUTS.into_iter().filter(move |&(count, _)| count == MARKS || count as u64 <= readings)
     }
 }
 
-struct Stretch<'a> {
+struct CurveStretch<'a> {
     curve: &'a Curve,
     since_ns: u64,
     until_ns: u64,
@@ -191,7 +201,7 @@ struct Stretch<'a> {
     usual_gain: f64,
 }
 
-impl<'a> Stretch<'a> {
+impl<'a> CurveStretch<'a> {
     fn new(curve: &'a Curve, since_ns: u64, until_ns: u64, count: usize) -> Option<Self> {
         let floors = slices(since_ns, until_ns, count).map(|(from, to)| curve.floor(from, to));
         let floors: Vec<_> = floors.map(|floor| Some(floor? as f64)).collect::<Option<_>>()?;
@@ -236,7 +246,7 @@ impl<'a> Stretch<'a> {
             && (self.usual_gain >= clearance * self.jitter() || never_falls())
     }
 
-    fn matters(&self, sight: Sight) -> bool {
+    fn matters(&self, sight: CurveResolution) -> bool {
         let (growth, level) = (self.usual_gain * MARKS as f64, self.marks[0]);
         growth >= sight.least_bytes as f64
             && (growth >= DRIFT_SHARE * level
@@ -269,7 +279,7 @@ impl<'a> Stretch<'a> {
     }
 
     /// Wide slices hide a flat end, so the last quarter gets a closer look.
-    fn has_stopped(&self, sight: Sight) -> bool {
+    fn has_stopped(&self, sight: CurveResolution) -> bool {
         pace_at_most(self.curve, sight, self.until_ns - self.length_ns() / 4, self.until_ns)
             .is_some_and(|pace| pace < LEAST_GAIN / 2.0 * self.pace(self.usual_gain))
     }
@@ -298,7 +308,7 @@ impl<'a> Stretch<'a> {
         now >= earlier + 2.0 * self.usual_gain
     }
 
-    fn rise(&self) -> Rise {
+    fn rise(&self) -> FloorRise {
         let start = self.floors[0].min(self.marks[0]);
         let idle = self.floors.iter().skip(1).take_while(|&&it| it <= start).count();
         let has_step = self.gains.iter().any(|&gain| gain > STEP_GAIN * self.usual_gain);
@@ -309,7 +319,7 @@ impl<'a> Stretch<'a> {
         let last = self.floors[self.floors.len() - 1].max(self.marks[MARKS - 1]);
         let by_pace = start + bytes_per_second * seconds(self.length_ns() - idle_ns);
         let end = by_pace.min(last + bytes_per_second * seconds(self.slice_ns())).max(last) as u64;
-        Rise {
+        FloorRise {
             since_ns: self.since_ns + idle_ns,
             until_ns: self.until_ns,
             bytes_per_second,

@@ -45,7 +45,7 @@ pub(super) const HEALTHY: [&str; 16] = [
 
 /// Which record carries the curve.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Carrier {
+pub(super) enum CurveSource {
     Device,
     Pinned,
     Tensors,
@@ -54,9 +54,9 @@ pub(super) enum Carrier {
 }
 
 #[derive(Debug)]
-pub(super) struct Case {
+pub(super) struct ShapeCase {
     pub shape: &'static str,
-    pub carrier: Carrier,
+    pub carrier: CurveSource,
     pub interval_seconds: f64,
     /// Seconds from the start, and bytes.
     pub readings: Vec<(f64, u64)>,
@@ -78,8 +78,8 @@ fn normal(rng: &mut Rng) -> f64 {
 }
 
 /// The shapes come in turn, and all else follows from the seed.
-pub(super) fn case(seed: u64) -> Case {
-    use Carrier::*;
+pub(super) fn case(seed: u64) -> ShapeCase {
+    use CurveSource::*;
     let rng = &mut Rng::with_seed(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15));
     let turn = seed as usize % (LEAKING.len() + HEALTHY.len());
     let shape = *LEAKING.iter().chain(&HEALTHY).nth(turn).expect("within both lists");
@@ -117,18 +117,21 @@ pub(super) fn case(seed: u64) -> Case {
         readings.extend((1..=steps).map(step));
     }
     let bytes_per_second = slope.map(|slope| slope * size / seconds);
-    Case { shape, carrier, interval_seconds, readings, bytes_per_second }
+    ShapeCase { shape, carrier, interval_seconds, readings, bytes_per_second }
 }
 
 /// From the share of the run that has passed to a level, on a scale where a leak gains about 1.
-type Form = Box<dyn FnMut(f64, &mut Rng) -> f64>;
+type ShapeFunction = Box<dyn FnMut(f64, &mut Rng) -> f64>;
 
 /// A form, and its slope if it leaks.
-fn form(shape: &str, rng: &mut Rng, count: usize, seconds: f64) -> (Form, Option<f64>) {
-    fn leak(slope: f64, level: impl FnMut(f64, &mut Rng) -> f64 + 'static) -> (Form, Option<f64>) {
+fn form(shape: &str, rng: &mut Rng, count: usize, seconds: f64) -> (ShapeFunction, Option<f64>) {
+    fn leak(
+        slope: f64,
+        level: impl FnMut(f64, &mut Rng) -> f64 + 'static,
+    ) -> (ShapeFunction, Option<f64>) {
         (Box::new(level), Some(slope))
     }
-    fn healthy(level: impl FnMut(f64, &mut Rng) -> f64 + 'static) -> (Form, Option<f64>) {
+    fn healthy(level: impl FnMut(f64, &mut Rng) -> f64 + 'static) -> (ShapeFunction, Option<f64>) {
         (Box::new(level), None)
     }
     let passed = |times: &[f64], x: f64| times.iter().filter(|&&at| at <= x).count() as f64;

@@ -16,14 +16,14 @@ const SILENCE_NS: u64 = 30 * SECOND_NS;
 const QUIET_RECORDS: u32 = 3;
 
 #[derive(Debug, Default)]
-pub(crate) struct Suspects {
-    by_id: BTreeMap<u32, Suspect>,
+pub(crate) struct GrowingSites {
+    by_id: BTreeMap<u32, GrowingSite>,
     last_ns: u64,
     pub exact: bool,
 }
 
 #[derive(Debug)]
-struct Suspect {
+struct GrowingSite {
     /// As it was before any clean-up.
     site: Site,
     /// When there was last news of its growing.
@@ -34,13 +34,13 @@ struct Suspect {
     cleared: Option<(u64, bool)>,
 }
 
-impl Suspect {
+impl GrowingSite {
     fn has_kept_all(&self) -> bool {
         self.cleared.is_none_or(|(_, freed)| !freed)
     }
 }
 
-impl Suspects {
+impl GrowingSites {
     pub fn push(&mut self, at_ns: u64, sites: &Sites) {
         if at_ns <= self.last_ns {
             return;
@@ -69,11 +69,11 @@ impl Suspects {
                     now.since_ns = now.since_ns.min(then.since_ns);
                 }
                 self.by_id
-                    .insert(site.id, Suspect { site, grew_ns: at_ns, quiet: 0, cleared: None });
+                    .insert(site.id, GrowingSite { site, grew_ns: at_ns, quiet: 0, cleared: None });
             }
         }
         while self.by_id.len() > SITES {
-            let weight = |it: &Suspect| (it.cleared.is_none(), it.site.live_bytes);
+            let weight = |it: &GrowingSite| (it.cleared.is_none(), it.site.live_bytes);
             let lightest = self.by_id.iter().min_by_key(|(_, it)| weight(it)).map(|(&id, _)| id);
             self.by_id.retain(|&id, _| Some(id) != lightest);
         }
@@ -81,7 +81,7 @@ impl Suspects {
 
     /// The lines that were growing at `until_ns` and had grown since `from_ns`, the fastest first.
     pub(super) fn growing(&self, from_ns: u64, until_ns: u64) -> Vec<Holder> {
-        let stands = |suspect: &&Suspect| {
+        let stands = |suspect: &&GrowingSite| {
             let began = suspect.site.growth.is_some_and(|growth| growth.since_ns < until_ns);
             let lasted = suspect.cleared.is_none_or(|(at_ns, freed)| {
                 at_ns.saturating_add(if freed { SHUTDOWN_NS } else { 0 }) >= until_ns

@@ -4,34 +4,34 @@ use std::ops::Range;
 use observer_model::*;
 
 use super::shapes::{
-    Carrier, Case, {self},
+    CurveSource, ShapeCase, {self},
 };
 use crate::fixture::leak::{KIB, grown, sites, torch_leak};
 use crate::fixture::{GIB, MIB, START_NS, Stream, holding};
-use crate::history::History;
-use crate::room::Room;
-use crate::subject::Subject;
+use crate::history::MemoryHistory;
+use crate::room::CapacityHistory;
+use crate::subject::ProcessView;
 use crate::{Confidence, Finding, Severity};
 
 /// Only the curve and the detector take part, since the other folds would cost ten times as much.
-fn findings_on(case: &Case) -> Vec<Finding> {
-    let (mut stream, mut history) = (Stream::new(true), History::default());
+fn findings_on(case: &ShapeCase) -> Vec<Finding> {
+    let (mut stream, mut history) = (Stream::new(true), MemoryHistory::default());
     stream.process(1, "job");
     for &(seconds, bytes) in &case.readings {
         stream.at(seconds);
         match case.carrier {
-            Carrier::Device => stream.device_memory(1, bytes),
-            Carrier::Pinned => stream.totals(1, MemoryTotals::default(), holding(bytes)),
-            Carrier::Tensors => stream.allocator(1, bytes, 1 << 42),
-            Carrier::Driver => stream.by_driver(Some(1), 0, bytes),
-            Carrier::Resident => stream.resident(1, bytes),
+            CurveSource::Device => stream.device_memory(1, bytes),
+            CurveSource::Pinned => stream.totals(1, MemoryTotals::default(), holding(bytes)),
+            CurveSource::Tensors => stream.allocator(1, bytes, 1 << 42),
+            CurveSource::Driver => stream.by_driver(Some(1), 0, bytes),
+            CurveSource::Resident => stream.resident(1, bytes),
         };
         history.push(&stream.records.pop().unwrap());
     }
     let summary = &stream.exit(1, 0).summary();
     let (process, interval_ns) = (&summary.processes[0], (case.interval_seconds * 1e9) as u64);
-    let subject = Subject { summary, process, history: &history, interval_ns };
-    super::findings(&[subject], &Room::default())
+    let subject = ProcessView { summary, process, history: &history, interval_ns };
+    super::findings(&[subject], &CapacityHistory::default())
 }
 
 fn rate(finding: &Finding) -> f64 {

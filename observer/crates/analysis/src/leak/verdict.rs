@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use observer_model::SECOND_NS;
 
-use super::rise::{Rise, seconds};
-use super::{Layer, Leak, forecast};
-use crate::room::Room;
-use crate::subject::Subject;
+use super::rise::{FloorRise, seconds};
+use super::{DetectedLeak, LeakLayer, forecast};
+use crate::room::CapacityHistory;
+use crate::subject::ProcessView;
 use crate::{Confidence, Severity};
 
 /// Hardly any warm-up, loading or compiling goes on steadily for longer.
@@ -24,7 +24,7 @@ const MODEL_BYTES: f64 = (32 << 20) as f64;
 const WORK_LAUNCHES: u64 = 20_000;
 
 #[derive(Debug)]
-pub(super) struct Verdict {
+pub(super) struct LeakVerdict {
     /// `Info` is growth that is not known to be a leak.
     pub severity: Severity,
     pub confidence: Confidence,
@@ -35,11 +35,16 @@ pub(super) struct Verdict {
 }
 
 /// `None` when it is not worth a word.
-pub(super) fn on(subject: &Subject, room: &Room, leak: &Leak) -> Option<Verdict> {
+pub(super) fn on(
+    subject: &ProcessView,
+    room: &CapacityHistory,
+    leak: &DetectedLeak,
+) -> Option<LeakVerdict> {
     let is_long = leak.rise.until_ns - leak.rise.since_ns >= LONG_NS;
     let ran_out = leak.oom_ns.is_some();
     // A heap grows for many reasons, so a line that holds little of it does not explain it.
-    let has_line = !leak.sites.is_empty() && (leak.layer != Layer::Resident || leak.is_traced());
+    let has_line =
+        !leak.sites.is_empty() && (leak.layer != LeakLayer::Resident || leak.is_traced());
     let seconds_until_full =
         if ran_out { Some(0.0) } else { forecast::seconds_until_full(subject, room, leak) };
     let is_urgent = seconds_until_full.is_some_and(|seconds| seconds <= CRITICAL_SECONDS);
@@ -47,7 +52,10 @@ pub(super) fn on(subject: &Subject, room: &Room, leak: &Leak) -> Option<Verdict>
     let innocence = if !is_long && is_loading(subject, leak) {
         Some("Data came in at about the same pace, so this is probably loading.")
     } else if !(is_long || ran_out || has_line) {
-        if leak.layer == Layer::Resident && is_helper(subject) && subject.process.end_ns.is_some() {
+        if leak.layer == LeakLayer::Resident
+            && is_helper(subject)
+            && subject.process.end_ns.is_some()
+        {
             return None;
         }
         Some("Over so short a time, a warm-up or a cache that is still filling looks like this.")
@@ -75,12 +83,12 @@ pub(super) fn on(subject: &Subject, room: &Room, leak: &Leak) -> Option<Verdict>
         ),
     };
     let seconds_until_full = seconds_until_full.filter(|_| innocence.is_none());
-    Some(Verdict { severity, confidence, seconds_until_full, doubts })
+    Some(LeakVerdict { severity, confidence, seconds_until_full, doubts })
 }
 
 /// Only the later half counts, since any program reads its libraries as it starts.
-fn is_loading(subject: &Subject, leak: &Leak) -> bool {
-    let Rise { since_ns, until_ns, bytes_per_second, to_bytes, .. } = leak.rise;
+fn is_loading(subject: &ProcessView, leak: &DetectedLeak) -> bool {
+    let FloorRise { since_ns, until_ns, bytes_per_second, to_bytes, .. } = leak.rise;
     let growth = bytes_per_second * seconds(until_ns - since_ns);
     let from_files = subject.history.intake.gain(since_ns.midpoint(until_ns), until_ns) as f64;
     let copied = subject.process.gpu.copies.map_or(0, |copies| copies.to_device_bytes) as f64;
@@ -91,11 +99,11 @@ fn is_loading(subject: &Subject, leak: &Leak) -> bool {
             || (is_idle_gpu && INTAKE_PER_GROWTH.contains(&(copied / to_bytes as f64))))
 }
 
-fn has_launched(subject: &Subject) -> bool {
+fn has_launched(subject: &ProcessView) -> bool {
     subject.process.gpu.launches.is_some_and(|it| it.count > 0 || it.graphs > 0)
 }
 
-fn is_at_work(subject: &Subject) -> bool {
+fn is_at_work(subject: &ProcessView) -> bool {
     subject
         .process
         .gpu
@@ -104,16 +112,16 @@ fn is_at_work(subject: &Subject) -> bool {
 }
 
 /// Such as a compiler, whose memory grows until it is done.
-fn is_helper(Subject { process, history, .. }: &Subject) -> bool {
+fn is_helper(ProcessView { process, history, .. }: &ProcessView) -> bool {
     !(process.root || process.leads_rank || process.gpu.active || history.runtime.is_some())
 }
 
 /// What the probes did not see of this layer.
-fn missing(subject: &Subject, leak: &Leak) -> Option<&'static str> {
+fn missing(subject: &ProcessView, leak: &DetectedLeak) -> Option<&'static str> {
     let signals: &[_] = match leak.shown_by {
         Some("device_process") => &["nvml", "amdgpu"],
         Some("process_sample") => &["procfs"],
-        _ if matches!(leak.layer, Layer::Tensors | Layer::HostTensors) => &["torch"],
+        _ if matches!(leak.layer, LeakLayer::Tensors | LeakLayer::HostTensors) => &["torch"],
         _ => &["cuda", "hip"],
     };
     let coverage = &subject.summary.coverage;

@@ -4,10 +4,10 @@ use observer_model::SECOND_NS;
 use observer_model::units::{bytes, count, duration};
 
 use super::layers::rate_of;
-use super::rise::Rise;
-use super::verdict::Verdict;
-use super::{Layer, Leak};
-use crate::subject::{Subject, gpu};
+use super::rise::FloorRise;
+use super::verdict::LeakVerdict;
+use super::{DetectedLeak, LeakLayer};
+use crate::subject::{ProcessView, gpu};
 use crate::{Finding, Severity};
 
 /// Beyond a year, a forecast says nothing that a person needs.
@@ -19,9 +19,9 @@ const RECORD_AGAIN: &str = "Run the job under `stormlog-observe run` to get the 
 const UNDER_LOAD: &str = "To tell, run one long case with --prompts repeated.";
 const OBSERVE_LONGER: &str = "Observe for over ten minutes to see whether it levels off.";
 
-pub(super) fn finding(subject: &Subject, leak: Leak, verdict: Verdict) -> Finding {
-    let Rise { since_ns, until_ns, bytes_per_second, from_bytes, to_bytes } = leak.rise;
-    let Verdict { severity, confidence, seconds_until_full, doubts } = verdict;
+pub(super) fn finding(subject: &ProcessView, leak: DetectedLeak, verdict: LeakVerdict) -> Finding {
+    let FloorRise { since_ns, until_ns, bytes_per_second, from_bytes, to_bytes } = leak.rise;
+    let LeakVerdict { severity, confidence, seconds_until_full, doubts } = verdict;
     let (who, what, rate) = (subject.who(), what(&leak), per_second(bytes_per_second));
     let (grown, lasted) = (to_bytes.saturating_sub(from_bytes), duration(until_ns - since_ns));
     let title = match severity {
@@ -66,7 +66,7 @@ pub(super) fn finding(subject: &Subject, leak: Leak, verdict: Verdict) -> Findin
     }
     if let Some(records) = leak.shown_by {
         let (from, to) = (bytes(from_bytes), bytes(to_bytes));
-        let part = if leak.layer == Layer::Resident { " of its anonymous part" } else { "" };
+        let part = if leak.layer == LeakLayer::Resident { " of its anonymous part" } else { "" };
         let floor = format!("the floor{part} rose from {from} to {to} in {lasted}");
         finding = finding.evidence(records, (since_ns, until_ns), floor);
     }
@@ -80,8 +80,8 @@ pub(super) fn finding(subject: &Subject, leak: Leak, verdict: Verdict) -> Findin
 }
 
 /// A start is named only where the time before it was seen without the rise.
-fn since(subject: &Subject, leak: &Leak) -> String {
-    let Rise { since_ns, .. } = leak.rise;
+fn since(subject: &ProcessView, leak: &DetectedLeak) -> String {
+    let FloorRise { since_ns, .. } = leak.rise;
     let unseen_ns = FIRST_SIGHT_NS.max(subject.life_ns() / 20);
     if since_ns.saturating_sub(subject.process.start_ns) <= unseen_ns {
         "for as long as it was observed".into()
@@ -92,7 +92,7 @@ fn since(subject: &Subject, leak: &Leak) -> String {
     }
 }
 
-fn is_sampled(subject: &Subject, leak: &Leak) -> bool {
+fn is_sampled(subject: &ProcessView, leak: &DetectedLeak) -> bool {
     subject.history.suspects.get(&leak.layer.pool()).is_some_and(|suspects| !suspects.exact)
 }
 
@@ -103,36 +103,36 @@ fn per_second(rate: f64) -> String {
     }
 }
 
-fn only_device(leak: &Leak) -> Option<u32> {
+fn only_device(leak: &DetectedLeak) -> Option<u32> {
     match leak.devices[..] {
         [(index, _)] if leak.layer.is_on_device() => index,
         _ => None,
     }
 }
 
-fn what(leak: &Leak) -> String {
+fn what(leak: &DetectedLeak) -> String {
     let place = match leak.devices.len() {
         0 | 1 => gpu(only_device(leak)),
         several => format!("{several} GPUs"),
     };
     match leak.layer {
-        Layer::Tensors => format!("tensor memory on {place}"),
-        Layer::Cache => format!("PyTorch's reserved memory on {place}"),
-        Layer::Device | Layer::Driver => format!("device memory on {place}"),
-        Layer::Pinned => "pinned host memory".into(),
-        Layer::HostTensors => "tensor memory on the host".into(),
-        Layer::Resident => "host memory".into(),
+        LeakLayer::Tensors => format!("tensor memory on {place}"),
+        LeakLayer::Cache => format!("PyTorch's reserved memory on {place}"),
+        LeakLayer::Device | LeakLayer::Driver => format!("device memory on {place}"),
+        LeakLayer::Pinned => "pinned host memory".into(),
+        LeakLayer::HostTensors => "tensor memory on the host".into(),
+        LeakLayer::Resident => "host memory".into(),
     }
 }
 
 /// The lines that hold it, or why none is named.
-fn whose(subject: &Subject, leak: &Leak) -> String {
+fn whose(subject: &ProcessView, leak: &DetectedLeak) -> String {
     if !leak.sites.is_empty() {
         let lines: Vec<_> = (leak.sites.iter())
             .map(|site| format!("{} (about {})", site.place, per_second(rate_of(site))))
             .collect();
         let how_much = match (leak.layer, leak.is_traced()) {
-            (Layer::Resident, _) => "The part in tensors",
+            (LeakLayer::Resident, _) => "The part in tensors",
             (_, true) => "It",
             (_, false) => "Part of it",
         };
@@ -147,36 +147,39 @@ fn whose(subject: &Subject, leak: &Leak) -> String {
     let why = match (leak.layer, subject.history.opaque_pools()) {
         _ if subject.is_imported() => "Stormlog records no call sites".into(),
         _ if !subject.summary.coverage.ebpf => "call sites need eBPF".into(),
-        (Layer::Resident, _) => "of host memory, only PyTorch's tensors are traced".into(),
-        (Layer::Device | Layer::Driver, Some(pools)) => {
+        (LeakLayer::Resident, _) => "of host memory, only PyTorch's tensors are traced".into(),
+        (LeakLayer::Device | LeakLayer::Driver, Some(pools)) => {
             format!("the pool of {pools} hides single tensors")
         }
-        (Layer::Driver, _) => "the traced allocations do not account for it".into(),
-        (Layer::Cache, _) => "no tensors were seen to pile up in the cache".into(),
+        (LeakLayer::Driver, _) => "the traced allocations do not account for it".into(),
+        (LeakLayer::Cache, _) => "no tensors were seen to pile up in the cache".into(),
         _ if suspects.is_some_and(|it| it.exact) => "no one site grows at a matching rate".into(),
         _ => String::from("none has been confirmed to grow at a matching rate"),
     };
     format!("No line is named, since {why}.")
 }
 
-fn next_step(leak: &Leak) -> &'static str {
+fn next_step(leak: &DetectedLeak) -> &'static str {
     match (leak.layer, leak.sites.is_empty()) {
-        (Layer::Tensors | Layer::Cache | Layer::HostTensors | Layer::Resident, false) => {
+        (
+            LeakLayer::Tensors | LeakLayer::Cache | LeakLayer::HostTensors | LeakLayer::Resident,
+            false,
+        ) => {
             "Find what keeps that line's result from step to step, such as a list of outputs or a \
              running loss, and keep only its .item() or nothing."
         }
         (_, false) => {
             "Free what that call allocates, on every path, or allocate it once and reuse it."
         }
-        (Layer::Cache, true) => {
+        (LeakLayer::Cache, true) => {
             "If tensor sizes vary, try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. Otherwise \
              observe for longer, so that a line can be confirmed."
         }
-        (Layer::Driver, true) => {
+        (LeakLayer::Driver, true) => {
             "Observe with eBPF to get the line. If none shows, look for streams, graphs, modules \
              or library handles that are never destroyed."
         }
-        (Layer::Resident, true) => {
+        (LeakLayer::Resident, true) => {
             "Look for a list or cache that grows with each step, with a heap profiler such as \
              memray or heaptrack."
         }

@@ -14,7 +14,7 @@ pub fn stalls_ns(it: Pressure) -> [Option<u64>; STALLS.len()] {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Cgroup {
+pub struct LiveCgroup {
     /// Of the one that is nearest to its limit, or else the largest.
     pub memory_bytes: Option<u64>,
     pub limit_bytes: Option<u64>,
@@ -22,7 +22,7 @@ pub struct Cgroup {
     pub stalls_ns: [Option<u64>; STALLS.len()],
 }
 
-impl Cgroup {
+impl LiveCgroup {
     pub(super) fn follow(&mut self, host: &HostState, fresh_ns: u64) {
         let fresh = host.readings().filter(|it| it.at_ns >= fresh_ns);
         let tightest = fresh.filter(|it| it.memory_bytes.is_some()).min_by_key(|it| {

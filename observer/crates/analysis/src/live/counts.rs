@@ -8,7 +8,7 @@ use crate::process::ProcessState;
 use crate::total;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Count {
+pub enum CounterKind {
     Allocations,
     Frees,
     FailedAllocations,
@@ -38,65 +38,65 @@ pub enum Count {
     RoundWaitNs,
 }
 
-const COUNTS: usize = Count::RoundWaitNs as usize + 1;
+const COUNTS: usize = CounterKind::RoundWaitNs as usize + 1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Counts([Option<u64>; COUNTS]);
+pub struct ProcessCounters([Option<u64>; COUNTS]);
 
-impl Index<Count> for Counts {
+impl Index<CounterKind> for ProcessCounters {
     type Output = Option<u64>;
 
-    fn index(&self, count: Count) -> &Option<u64> {
+    fn index(&self, count: CounterKind) -> &Option<u64> {
         &self.0[count as usize]
     }
 }
 
-impl Counts {
+impl ProcessCounters {
     /// `is_watched` says that every GPU call would have been seen, so that no record means none.
     pub(crate) fn of(process: &ProcessState, is_watched: bool) -> Self {
         let mut counts = Self::default();
-        let mut set = |count: Count, value: Option<u64>| counts.0[count as usize] = value;
+        let mut set = |count: CounterKind, value: Option<u64>| counts.0[count as usize] = value;
         let (no_memory, no_calls) = (Memory::default(), Calls::default());
         let ProcessState { gpu, usage, collectives, .. } = process;
 
         let memory = gpu.memory.as_deref().or(is_watched.then_some(&no_memory)).map(|it| it.device);
-        set(Count::Allocations, memory.map(|it| it.allocations));
-        set(Count::Frees, memory.map(|it| it.frees));
-        set(Count::FailedAllocations, memory.map(|it| it.failed));
+        set(CounterKind::Allocations, memory.map(|it| it.allocations));
+        set(CounterKind::Frees, memory.map(|it| it.frees));
+        set(CounterKind::FailedAllocations, memory.map(|it| it.failed));
 
         if let Some(calls) = gpu.calls.as_deref().or(is_watched.then_some(&no_calls)) {
             let Calls { launches, copies, syncs, .. } = calls;
             let waits = [syncs.stream, syncs.event, syncs.device];
             let finished_ns = total(waits.map(|it| it.total_ns));
-            set(Count::Launches, Some(launches.count));
-            set(Count::Graphs, Some(launches.graphs));
-            set(Count::Copies, Some(copies.count));
-            set(Count::ToDeviceBytes, Some(copies.to_device_bytes));
-            set(Count::ToHostBytes, Some(copies.to_host_bytes));
-            set(Count::OnDeviceBytes, Some(copies.on_device_bytes));
-            set(Count::OnHostBytes, Some(copies.on_host_bytes));
-            set(Count::UndeterminedBytes, Some(copies.undetermined_bytes));
-            set(Count::CopyNs, copies.total_ns);
-            set(Count::Syncs, Some(total(waits.map(|it| it.count))));
-            set(Count::SyncNs, Some(total([finished_ns, syncs.unfinished_ns])));
+            set(CounterKind::Launches, Some(launches.count));
+            set(CounterKind::Graphs, Some(launches.graphs));
+            set(CounterKind::Copies, Some(copies.count));
+            set(CounterKind::ToDeviceBytes, Some(copies.to_device_bytes));
+            set(CounterKind::ToHostBytes, Some(copies.to_host_bytes));
+            set(CounterKind::OnDeviceBytes, Some(copies.on_device_bytes));
+            set(CounterKind::OnHostBytes, Some(copies.on_host_bytes));
+            set(CounterKind::UndeterminedBytes, Some(copies.undetermined_bytes));
+            set(CounterKind::CopyNs, copies.total_ns);
+            set(CounterKind::Syncs, Some(total(waits.map(|it| it.count))));
+            set(CounterKind::SyncNs, Some(total([finished_ns, syncs.unfinished_ns])));
         }
 
-        set(Count::UserNs, usage.cpu.map(|it| it.user_ns));
-        set(Count::SystemNs, usage.cpu.map(|it| it.system_ns));
-        set(Count::MinorFaults, usage.faults.map(|it| it.minor));
-        set(Count::MajorFaults, usage.faults.map(|it| it.major));
-        set(Count::ReadBytes, usage.disk.map(|it| it.read_bytes));
-        set(Count::WrittenBytes, usage.disk.map(|it| it.written_bytes));
+        set(CounterKind::UserNs, usage.cpu.map(|it| it.user_ns));
+        set(CounterKind::SystemNs, usage.cpu.map(|it| it.system_ns));
+        set(CounterKind::MinorFaults, usage.faults.map(|it| it.minor));
+        set(CounterKind::MajorFaults, usage.faults.map(|it| it.major));
+        set(CounterKind::ReadBytes, usage.disk.map(|it| it.read_bytes));
+        set(CounterKind::WrittenBytes, usage.disk.map(|it| it.written_bytes));
         if let Some(waits) = usage.waits {
-            set(Count::RunQueueNs, waits.run_queue.map(|it| it.total_ns));
-            set(Count::UninterruptibleNs, waits.uninterruptible.map(|it| it.total_ns));
-            set(Count::ReclaimNs, waits.reclaim.map(|it| it.total_ns));
+            set(CounterKind::RunQueueNs, waits.run_queue.map(|it| it.total_ns));
+            set(CounterKind::UninterruptibleNs, waits.uninterruptible.map(|it| it.total_ns));
+            set(CounterKind::ReclaimNs, waits.reclaim.map(|it| it.total_ns));
         }
 
-        set(Count::Collectives, collectives.calls.map(|(count, _)| count));
-        set(Count::CollectiveBytes, collectives.calls.map(|(_, bytes)| bytes));
-        set(Count::RoundWorkNs, collectives.rounds_ns.map(|(work, _)| work));
-        set(Count::RoundWaitNs, collectives.rounds_ns.map(|(_, wait)| wait));
+        set(CounterKind::Collectives, collectives.calls.map(|(count, _)| count));
+        set(CounterKind::CollectiveBytes, collectives.calls.map(|(_, bytes)| bytes));
+        set(CounterKind::RoundWorkNs, collectives.rounds_ns.map(|(work, _)| work));
+        set(CounterKind::RoundWaitNs, collectives.rounds_ns.map(|(_, wait)| wait));
         counts
     }
 

@@ -20,8 +20,8 @@ const FIGURES: usize = 32;
 const OPEN: usize = 16 * REPORTERS;
 
 #[derive(Debug, Default)]
-pub(crate) struct Marks {
-    pub said: Said,
+pub(crate) struct MarkState {
+    pub said: MarkTotals,
     /// The ids of the phases that go on.
     open: BTreeSet<u64>,
     /// Ids rise, so one below this that is not open has been counted.
@@ -32,18 +32,18 @@ pub(crate) struct Marks {
 
 /// Cheap to clone.
 #[derive(Clone, Debug, Default)]
-pub struct Said {
+pub struct MarkTotals {
     /// By rank.
-    pub reports: BTreeMap<Option<u32>, Report>,
+    pub reports: BTreeMap<Option<u32>, RankProgress>,
     /// By [`STEP_BUCKETS`]. A record has only a sample of its steps, so these are not whole.
     pub step_counts: [f64; STEP_BUCKETS.len() + 1],
-    pub phases: BTreeMap<Arc<str>, Watch>,
+    pub phases: BTreeMap<Arc<str>, PhaseTimer>,
     /// The ends of the latest checkpoint and of the one before.
     pub checkpoints_ns: [Option<u64>; 2],
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Report {
+pub struct RankProgress {
     pub steps: u64,
     /// The time that those took, once one was timed.
     pub step_ns: Option<f64>,
@@ -54,14 +54,14 @@ pub struct Report {
 
 /// For how long at least one phase of a name has been open.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Watch {
+pub struct PhaseTimer {
     open: u32,
     /// Time before this is in the total.
     counted_ns: u64,
     total_ns: u64,
 }
 
-impl Watch {
+impl PhaseTimer {
     pub fn is_open(&self) -> bool {
         self.open > 0
     }
@@ -78,9 +78,9 @@ impl Watch {
     }
 }
 
-impl Marks {
+impl MarkState {
     pub fn progress(&mut self, progress: &Progress) {
-        let Said { reports, step_counts, .. } = &mut self.said;
+        let MarkTotals { reports, step_counts, .. } = &mut self.said;
         if reports.len() >= REPORTERS && !reports.contains_key(&progress.rank) {
             return;
         }
@@ -123,7 +123,7 @@ impl Marks {
         }
     }
 
-    fn watch(&mut self, name: &str) -> &mut Watch {
+    fn watch(&mut self, name: &str) -> &mut PhaseTimer {
         let (phases, name) = (&mut self.said.phases, clipped(name));
         let has_room = phases.len() < PHASES || phases.contains_key(name.as_str());
         phases.entry(if has_room { name.into() } else { OTHERS.into() }).or_default()

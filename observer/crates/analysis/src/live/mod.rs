@@ -15,15 +15,15 @@ use std::sync::Arc;
 
 use observer_model::{Device, Loss, Pid, SECOND_NS, SessionStart};
 
-pub use self::cgroup::{Cgroup, STALLS, stalls_ns};
+pub use self::cgroup::{LiveCgroup, STALLS, stalls_ns};
 pub(super) use self::counts::CollectiveState;
 use self::counts::add;
-pub use self::counts::{Count, Counts};
-pub(super) use self::marks::Marks;
-pub use self::marks::{STEP_BUCKETS, Said};
-use super::hang::Outcome;
-pub use super::layers::Holding;
-use super::layers::Map;
+pub use self::counts::{CounterKind, ProcessCounters};
+pub(super) use self::marks::MarkState;
+pub use self::marks::{MarkTotals, STEP_BUCKETS};
+use super::hang::HangOutcome;
+pub use super::layers::GpuHolding;
+use super::layers::OrdinalMap;
 use super::process::ProcessState;
 use super::{Analysis, Finding};
 
@@ -39,42 +39,42 @@ const IDLE_PERCENT: u64 = 5;
 const IDLE_NS: u64 = 5 * SECOND_NS;
 
 #[derive(Clone, Debug, Default)]
-pub struct Live {
+pub struct LiveJob {
     pub at_ns: u64,
     pub start_ns: Option<u64>,
     pub progress_ns: u64,
     /// By rank.
-    pub lanes: BTreeMap<Option<u32>, Lane>,
+    pub lanes: BTreeMap<Option<u32>, LiveRank>,
     /// The GPUs that it is on, by index, and how it uses each.
-    pub gpus: BTreeMap<Option<u32>, Tenancy>,
-    pub said: Said,
-    pub served: Option<super::serving::Served>,
+    pub gpus: BTreeMap<Option<u32>, GpuOccupancy>,
+    pub said: MarkTotals,
+    pub served: Option<super::serving::RequestTotals>,
     /// By phase. It never falls, though a marker may turn out to be older than its reading.
     pub phase_ns: BTreeMap<Arc<str>, u64>,
-    pub cgroup: Cgroup,
+    pub cgroup: LiveCgroup,
     pub ooms: OomCounts,
 }
 
 /// The processes of one rank, or those that have none.
 #[derive(Clone, Debug, Default)]
-pub struct Lane {
-    pub counts: Counts,
+pub struct LiveRank {
+    pub counts: ProcessCounters,
     pub is_estimated: Option<bool>,
     /// The rest is of those that run.
     pub processes: u64,
     /// Anonymous, file, shared, swapped and pinned.
     pub host_bytes: [Option<u64>; 5],
-    pub holdings: BTreeMap<Option<u32>, Holding>,
+    pub holdings: BTreeMap<Option<u32>, GpuHolding>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Tenancy {
+pub struct GpuOccupancy {
     pub utilization_percent: Option<u64>,
     /// Whether a process on it has lately launched or copied anything.
     has_calls: Option<bool>,
 }
 
-impl Tenancy {
+impl GpuOccupancy {
     pub fn is_idle(self) -> Option<bool> {
         self.utilization_percent.map(|it| it < IDLE_PERCENT).or(self.has_calls.map(|it| !it))
     }
@@ -94,7 +94,7 @@ pub struct OomCount {
 
 /// Changes when [`Analysis::urgent_findings`] has news that cannot wait.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Urgency(OomCounts, Option<(u64, Outcome)>);
+pub struct UrgentSigns(OomCounts, Option<(u64, HangOutcome)>);
 
 /// The kinds that [`Analysis::urgent_findings`] gives.
 pub const URGENT_KINDS: [&str; 4] = ["oom", "oom_retry", "host_oom_kill", "hang"];
@@ -113,8 +113,8 @@ impl Analysis {
         &self.coverage.loss
     }
 
-    pub fn urgency(&self) -> Urgency {
-        Urgency(self.ooms.counts(), self.hangs.latest(self.last_ns.unwrap_or(0)))
+    pub fn urgency(&self) -> UrgentSigns {
+        UrgentSigns(self.ooms.counts(), self.hangs.latest(self.last_ns.unwrap_or(0)))
     }
 
     /// Those of a running session's findings that need no search through its past.
@@ -130,44 +130,45 @@ impl Analysis {
 }
 
 #[derive(Debug, Default)]
-pub struct Follower {
-    pub live: Live,
+pub struct LiveTracker {
+    pub live: LiveJob,
     /// The name of the first GPU that it was seen on.
     pub gpu_model: Option<String>,
     /// By pid, and by what tells the holders of one pid apart.
-    seen: HashMap<(Pid, u64), Seen>,
+    seen: HashMap<(Pid, u64), CountedProcess>,
     /// The counters of the processes that the fold has pruned, as of the last look.
-    retired: Counts,
+    retired: ProcessCounters,
     looks: u64,
 }
 
 #[derive(Debug, Default)]
-struct Seen {
-    counts: Counts,
+struct CountedProcess {
+    counts: ProcessCounters,
     calls: u64,
     called_ns: u64,
     look: u64,
 }
 
 /// What is the same for each process of one look.
-struct Look<'a> {
+struct UpdateContext<'a> {
     analysis: &'a Analysis,
     devices: &'a [Device],
     now_ns: u64,
     fresh_ns: u64,
 }
 
-impl Follower {
+impl LiveTracker {
     pub fn follow(&mut self, analysis: &Analysis, now_ns: u64) {
         let interval_ns = analysis.start().map_or(0, |it| it.interval_ms.saturating_mul(1_000_000));
         let stale_ns = STALE_NS.max(interval_ns.saturating_mul(STALE_INTERVALS));
         let devices = &analysis.devices.identities();
-        let look = Look { analysis, devices, now_ns, fresh_ns: now_ns.saturating_sub(stale_ns) };
+        let look =
+            UpdateContext { analysis, devices, now_ns, fresh_ns: now_ns.saturating_sub(stale_ns) };
 
         self.looks += 1;
         self.live.gpus.clear();
         for lane in self.live.lanes.values_mut() {
-            *lane = Lane { counts: lane.counts, ..Lane::default() };
+            *lane = LiveRank { counts: lane.counts, ..LiveRank::default() };
         }
         analysis.processes.all().for_each(|process| self.process(process, &look));
         self.pruned(&analysis.processes.retired);
@@ -188,9 +189,9 @@ impl Follower {
         live.cgroup.follow(&analysis.host, look.fresh_ns);
     }
 
-    fn process(&mut self, process: &ProcessState, look: &Look) {
-        let Look { analysis, devices, now_ns, fresh_ns } = *look;
-        let Live { lanes, gpus, .. } = &mut self.live;
+    fn process(&mut self, process: &ProcessState, look: &UpdateContext) {
+        let UpdateContext { analysis, devices, now_ns, fresh_ns } = *look;
+        let LiveJob { lanes, gpus, .. } = &mut self.live;
         let has_room = |rank: &u32| {
             lanes.len() - usize::from(lanes.contains_key(&None)) < RANKS
                 || lanes.contains_key(&Some(*rank))
@@ -201,9 +202,10 @@ impl Follower {
         let is_probed = process.gpu.is_probed();
         let has_gaps = analysis.coverage.gaps.hide_gpu_calls() || process.gaps.hide_gpu_calls();
         let seen = (self.seen.entry((process.pid, process.not_before_ns)))
-            .or_insert_with(|| Seen { called_ns: now_ns, ..Seen::default() });
+            .or_insert_with(|| CountedProcess { called_ns: now_ns, ..CountedProcess::default() });
         seen.look = self.looks;
-        lane.counts.add(&seen.counts.rise_to(&Counts::of(process, is_probed && !has_gaps)));
+        lane.counts
+            .add(&seen.counts.rise_to(&ProcessCounters::of(process, is_probed && !has_gaps)));
         if let Some(calls) = &process.gpu.calls {
             let samplings = [calls.launches.sampling, calls.copies.sampling, calls.syncs.sampling];
             lane.is_estimated = lane.is_estimated.max(Some(samplings.iter().any(|it| !it.exact)));
@@ -221,7 +223,7 @@ impl Follower {
             seen.called_ns = now_ns;
         }
         let has_calls = is_probed.then_some(now_ns.saturating_sub(seen.called_ns) < IDLE_NS);
-        let map = Map { variables: process.variables(), devices };
+        let map = OrdinalMap { variables: process.variables(), devices };
         for (index, holding) in process.layers.holdings(&map, &analysis.devices, fresh_ns) {
             lane.holdings.entry(index).or_default().add(&holding);
             if holding.is_held {
@@ -233,18 +235,18 @@ impl Follower {
     }
 
     /// What pruned processes did after the last look, or without ever being seen, goes to no rank.
-    fn pruned(&mut self, retired: &Counts) {
-        let mut counted = Counts::default();
+    fn pruned(&mut self, retired: &ProcessCounters) {
+        let mut counted = ProcessCounters::default();
         let gone = self.seen.extract_if(|_, seen| seen.look != self.looks);
         gone.for_each(|(_, seen)| counted.add(&seen.counts));
         let missed = self.retired.rise_to(retired).beyond(&counted);
-        if missed != Counts::default() {
+        if missed != ProcessCounters::default() {
             self.live.lanes.entry(None).or_default().counts.add(&missed);
         }
     }
 }
 
-impl Holding {
+impl GpuHolding {
     fn add(&mut self, other: &Self) {
         self.is_held |= other.is_held;
         add(&mut self.held_bytes, other.held_bytes);

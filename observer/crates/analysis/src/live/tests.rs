@@ -7,21 +7,21 @@ use crate::processes::ENDED;
 
 /// Looks at a stream as it grows.
 #[derive(Default)]
-struct Watcher {
+struct LiveSession {
     analysis: Analysis,
-    follower: Follower,
+    follower: LiveTracker,
 }
 
-impl Watcher {
-    fn look(&mut self, stream: &mut Stream) -> &Live {
+impl LiveSession {
+    fn look(&mut self, stream: &mut Stream) -> &LiveJob {
         stream.records.drain(..).for_each(|record| self.analysis.push(&record));
         self.follower.follow(&self.analysis, stream.now_ns);
         &self.follower.live
     }
 }
 
-fn live(stream: &mut Stream) -> Live {
-    Watcher::default().look(stream).clone()
+fn live(stream: &mut Stream) -> LiveJob {
+    LiveSession::default().look(stream).clone()
 }
 
 fn phase(stream: &mut Stream, id: u64, name: &str, start_s: u64, end_s: Option<u64>) {
@@ -39,26 +39,29 @@ fn counters_are_those_of_the_summary() {
     let live = live(&mut stream);
     let counts = live.lanes[&Some(0)].counts;
     for (count, truth) in [
-        (Count::Launches, rank.gpu.launches.unwrap().count),
-        (Count::ToDeviceBytes, rank.gpu.copies.unwrap().to_device_bytes),
-        (Count::SyncNs, rank.gpu.syncs.unwrap().stream.total_ns),
-        (Count::Frees, rank.gpu.device_memory.unwrap().frees),
-        (Count::UserNs, rank.host.cpu.unwrap().user_ns),
-        (Count::MajorFaults, rank.host.faults.unwrap().major),
-        (Count::ReadBytes, rank.host.disk.unwrap().read_bytes),
+        (CounterKind::Launches, rank.gpu.launches.unwrap().count),
+        (CounterKind::ToDeviceBytes, rank.gpu.copies.unwrap().to_device_bytes),
+        (CounterKind::SyncNs, rank.gpu.syncs.unwrap().stream.total_ns),
+        (CounterKind::Frees, rank.gpu.device_memory.unwrap().frees),
+        (CounterKind::UserNs, rank.host.cpu.unwrap().user_ns),
+        (CounterKind::MajorFaults, rank.host.faults.unwrap().major),
+        (CounterKind::ReadBytes, rank.host.disk.unwrap().read_bytes),
     ] {
         assert_eq!(counts[count], Some(truth), "{count:?}");
     }
-    assert_eq!((counts[Count::CopyNs], live.lanes[&None].counts[Count::Launches]), (None, None));
+    assert_eq!(
+        (counts[CounterKind::CopyNs], live.lanes[&None].counts[CounterKind::Launches]),
+        (None, None)
+    );
     assert_eq!((live.ooms.device.count, live.ooms.host.count), (1, 0));
     assert!(live.gpus.is_empty(), "its process has ended");
 }
 
 #[test]
 fn a_counter_survives_a_lower_estimate_an_exit_and_a_new_holder_of_the_pid() {
-    let (mut stream, mut watcher) = (Stream::new(true), Watcher::default());
+    let (mut stream, mut watcher) = (Stream::new(true), LiveSession::default());
     let mut launches =
-        |stream: &mut Stream| watcher.look(stream).lanes[&Some(0)].counts[Count::Launches];
+        |stream: &mut Stream| watcher.look(stream).lanes[&Some(0)].counts[CounterKind::Launches];
     assert_eq!(launches(stream.rank(2, 1, 0).launches(2, 100)), Some(100));
     assert_eq!(launches(stream.launches(2, 80)), Some(100));
     assert_eq!(launches(stream.launches(2, 110).exit(2, 0)), Some(110));
@@ -67,11 +70,11 @@ fn a_counter_survives_a_lower_estimate_an_exit_and_a_new_holder_of_the_pid() {
 
 #[test]
 fn what_a_process_did_before_it_had_a_rank_is_counted_once() {
-    let (mut stream, mut watcher) = (Stream::new(true), Watcher::default());
+    let (mut stream, mut watcher) = (Stream::new(true), LiveSession::default());
     watcher.look(stream.process(2, "python").faults(2, 30));
     let lanes = &watcher.look(stream.rank(2, 1, 4).faults(2, 50)).lanes;
     assert_eq!(
-        [None, Some(4)].map(|it| lanes[&it].counts[Count::MinorFaults]),
+        [None, Some(4)].map(|it| lanes[&it].counts[CounterKind::MinorFaults]),
         [Some(30), Some(20)]
     );
     assert_eq!([None, Some(4)].map(|it| lanes[&it].processes), [0, 1]);
@@ -79,7 +82,7 @@ fn what_a_process_did_before_it_had_a_rank_is_counted_once() {
 
 #[test]
 fn a_fork_storm_is_counted_whole_in_bounded_state() {
-    let (mut stream, mut watcher) = (Stream::new(true), Watcher::default());
+    let (mut stream, mut watcher) = (Stream::new(true), LiveSession::default());
     for pid in 10..5010 {
         stream.process(pid, "true").faults(pid, 1);
         if pid % 700 == 0 {
@@ -87,7 +90,10 @@ fn a_fork_storm_is_counted_whole_in_bounded_state() {
         }
         stream.faults(pid, 3).exit(pid, 0);
     }
-    assert_eq!(watcher.look(&mut stream).lanes[&None].counts[Count::MinorFaults], Some(15_000));
+    assert_eq!(
+        watcher.look(&mut stream).lanes[&None].counts[CounterKind::MinorFaults],
+        Some(15_000)
+    );
     assert!(watcher.follower.seen.len() <= 2 * ENDED);
 }
 
@@ -101,14 +107,14 @@ fn ranks_past_the_limit_count_as_having_none() {
 
 #[test]
 fn the_drivers_figures_go_when_it_is_silent_and_the_gpu_stays_held() {
-    let (mut stream, mut watcher) = (Stream::on_gpu(true), Watcher::default());
+    let (mut stream, mut watcher) = (Stream::on_gpu(true), LiveSession::default());
     stream.ledger(1, 100).tensors(1, 60, 100).charged(1, 400);
     let fresh = watcher.look(&mut stream).lanes[&None].holdings[&Some(0)];
     let bytes = [fresh.held_bytes, fresh.driver_bytes, fresh.traced_bytes, fresh.allocated_bytes];
     assert_eq!(bytes, [400, 400, 100, 60].map(|mib| Some(mib * MIB)));
 
     let live = watcher.look(stream.wait_seconds(16));
-    let stale = Holding { held_bytes: None, driver_bytes: None, ..fresh };
+    let stale = GpuHolding { held_bytes: None, driver_bytes: None, ..fresh };
     assert_eq!((live.lanes[&None].holdings[&Some(0)], live.gpus.len()), (stale, 1));
     assert!(watcher.look(stream.ledger(1, 0).tensors(1, 0, 0).charged(1, 0)).gpus.is_empty());
     assert_eq!(watcher.follower.gpu_model.as_deref(), Some("NVIDIA H100"));
@@ -116,7 +122,7 @@ fn the_drivers_figures_go_when_it_is_silent_and_the_gpu_stays_held() {
 
 #[test]
 fn without_utilisation_idleness_goes_by_calls_and_without_probes_it_is_unknown() {
-    let (mut stream, mut watcher) = (Stream::on_gpu(true), Watcher::default());
+    let (mut stream, mut watcher) = (Stream::on_gpu(true), LiveSession::default());
     let mut is_idle = |stream: &mut Stream| watcher.look(stream).gpus[&Some(0)].is_idle();
     assert_eq!(is_idle(stream.charged(1, 400)), None);
     let (api, path) = (Api::CudaDriver, "libcuda.so.1".into());
@@ -157,7 +163,7 @@ fn overlapping_phases_count_once_and_make_one_checkpoint() {
 
 #[test]
 fn parts_that_follow_each_other_are_one_checkpoint_unless_a_step_parts_them() {
-    let (mut stream, mut watcher) = (Stream::new(true), Watcher::default());
+    let (mut stream, mut watcher) = (Stream::new(true), LiveSession::default());
     let at = |seconds| Some(START_NS + seconds * SECOND_NS);
     phase(&mut stream, 1, "checkpoint_model", 1, Some(2));
     phase(&mut stream, 2, "checkpoint_optimizer", 3, Some(4));

@@ -3,11 +3,11 @@
 use observer_model::units::{bytes, count, duration};
 use observer_model::{Exit, SECOND_NS, gpu_name};
 
-use super::failures::{Failure, Sequel};
-use super::scene::{Scene, Wanted};
-use crate::code::Holders;
+use super::failures::{AllocationFailure, FailureOutcome};
+use super::scene::{FailureSnapshot, RequestedMemory};
+use crate::code::PoolHolders;
 use crate::finding::who;
-use crate::layers::{Level, Place};
+use crate::layers::{GpuRef, MemoryLevel};
 use crate::{Confidence, Finding, Severity, total};
 
 /// Allocators round a request up, PyTorch to as much as 20 MiB, so this much more must be free.
@@ -21,7 +21,7 @@ const LINES: usize = 3;
 const STEADY_PARTS: u64 = 50;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Cause {
+enum OomCause {
     /// More than the whole device.
     TooLarge,
     Exhaustion,
@@ -31,34 +31,38 @@ enum Cause {
     Unknown,
 }
 
-fn cause(scene: &Scene) -> Cause {
+fn cause(scene: &FailureSnapshot) -> OomCause {
     let (free, cached) = (scene.free_bytes(), scene.cached_bytes());
-    let Some(requested) = scene.requested_bytes else { return Cause::Unknown };
+    let Some(requested) = scene.requested_bytes else { return OomCause::Unknown };
     let size = scene.total_bytes().or(scene.own.reserved_bytes);
     let least_cached = FRAGMENTED_SHARE * size.unwrap_or(0) as f64;
     if scene.total_bytes().is_some_and(|total| requested > total) {
-        Cause::TooLarge
+        OomCause::TooLarge
     } else if free.is_some_and(|free| free >= total([requested, ROUNDING_BYTES])) {
-        Cause::Refusal
+        OomCause::Refusal
     } else if cached.is_some_and(|cached| {
         cached as f64 > least_cached && total([cached, free.unwrap_or(0)]) >= requested
     }) && (cached >= Some(requested) || free < Some(requested))
     {
-        Cause::Fragmentation
+        OomCause::Fragmentation
     } else if free.or(cached).is_some() {
-        Cause::Exhaustion
+        OomCause::Exhaustion
     } else {
-        Cause::Unknown
+        OomCause::Unknown
     }
 }
 
-pub(super) fn oom(failure: &Failure, start_ns: u64) -> Finding {
+pub(super) fn oom(failure: &AllocationFailure, start_ns: u64) -> Finding {
     let (scene, cause) = (&failure.scene, cause(&failure.scene));
     let (severity, confidence) = match &failure.sequel {
-        Sequel::Running => (Severity::Critical, Confidence::High),
-        Sequel::Exited(_, exit) if exit.code != Some(0) => (Severity::Critical, Confidence::High),
-        Sequel::Unseen => (Severity::Warning, Confidence::Low),
-        Sequel::Idle | Sequel::Exited(..) => (Severity::Critical, Confidence::Medium),
+        FailureOutcome::Running => (Severity::Critical, Confidence::High),
+        FailureOutcome::Exited(_, exit) if exit.code != Some(0) => {
+            (Severity::Critical, Confidence::High)
+        }
+        FailureOutcome::Unseen => (Severity::Warning, Confidence::Low),
+        FailureOutcome::Idle | FailureOutcome::Exited(..) => {
+            (Severity::Critical, Confidence::Medium)
+        }
     };
     let asking = scene.requested_bytes.map(|n| format!(", asking for {}", bytes(n)));
     let title = format!(
@@ -69,8 +73,8 @@ pub(super) fn oom(failure: &Failure, start_ns: u64) -> Finding {
     );
     let on_device = scene.place.is_some();
     let fragmented = match cause {
-        Cause::Refusal | Cause::Unknown => None,
-        cause => Some(u32::from(cause == Cause::Fragmentation)),
+        OomCause::Refusal | OomCause::Unknown => None,
+        cause => Some(u32::from(cause == OomCause::Fragmentation)),
     };
     let repeats = (failure.count > 1).then(|| {
         let first = duration(failure.first_ns.saturating_sub(start_ns));
@@ -105,7 +109,7 @@ pub(super) fn oom(failure: &Failure, start_ns: u64) -> Finding {
     with_trend(finding, kind, &scene.history, (scene.at_ns, scene.own))
 }
 
-pub(super) fn retry(failure: &Failure, start_ns: u64) -> Finding {
+pub(super) fn retry(failure: &AllocationFailure, start_ns: u64) -> Finding {
     let scene = &failure.scene;
     let title = format!(
         "{} got over {}",
@@ -129,7 +133,10 @@ pub(super) fn retry(failure: &Failure, start_ns: u64) -> Finding {
 }
 
 /// What an OOM and a retry have in common.
-fn witnessed(finding: Finding, Failure { scene, first_ns, count: n, .. }: &Failure) -> Finding {
+fn witnessed(
+    finding: Finding,
+    AllocationFailure { scene, first_ns, count: n, .. }: &AllocationFailure,
+) -> Finding {
     let (kind, what) = match &scene.function {
         Some(function) => ("call_failed", format!("{function} returned out of memory")),
         None if scene.is_foreign => ("allocator_oom", "the job raised an OOM error".into()),
@@ -139,22 +146,22 @@ fn witnessed(finding: Finding, Failure { scene, first_ns, count: n, .. }: &Failu
     finding
         .evidence(kind, (*first_ns, scene.at_ns), format!("{what} {times}"))
         .about(scene.process.pid, scene.rank())
-        .metric("device", scene.place.and_then(Place::index))
+        .metric("device", scene.place.and_then(GpuRef::index))
         .metric("requested_bytes", scene.requested_bytes)
         .metric("count", *n)
 }
 
-fn memory(scene: &Scene) -> String {
+fn memory(scene: &FailureSnapshot) -> String {
     match (scene.place, scene.wanted) {
-        (Some(Place::Device(index)), _) => format!("memory on {}", gpu_name(index)),
-        (Some(Place::Ordinal(Some(ordinal))), _) => format!("memory on its device {ordinal}"),
-        (Some(Place::Ordinal(None)), _) => "GPU memory".into(),
-        (None, Wanted::Pinned) => "page-locked host memory".into(),
+        (Some(GpuRef::Device(index)), _) => format!("memory on {}", gpu_name(index)),
+        (Some(GpuRef::Ordinal(Some(ordinal))), _) => format!("memory on its device {ordinal}"),
+        (Some(GpuRef::Ordinal(None)), _) => "GPU memory".into(),
+        (None, RequestedMemory::Pinned) => "page-locked host memory".into(),
         (None, _) => "host memory".into(),
     }
 }
 
-fn request(scene: &Scene, start_ns: u64) -> String {
+fn request(scene: &FailureSnapshot, start_ns: u64) -> String {
     let when = duration(scene.at_ns.saturating_sub(start_ns));
     let asker =
         scene.function.as_deref().unwrap_or(if scene.is_foreign { "the job" } else { "PyTorch" });
@@ -169,31 +176,31 @@ fn request(scene: &Scene, start_ns: u64) -> String {
     format!("At {when}, {asker} could not get {size}{line}{free}.")
 }
 
-fn verdict(scene: &Scene, cause: Cause) -> String {
+fn verdict(scene: &FailureSnapshot, cause: OomCause) -> String {
     let cached = bytes(scene.cached_bytes().unwrap_or(0));
     match cause {
-        Cause::TooLarge => {
+        OomCause::TooLarge => {
             "That is exhaustion: the request is larger than the whole device.".into()
         }
-        Cause::Exhaustion if scene.cached_bytes() >= scene.requested_bytes => {
+        OomCause::Exhaustion if scene.cached_bytes() >= scene.requested_bytes => {
             "That is exhaustion, not fragmentation: so little unused cache is left at any OOM."
                 .into()
         }
-        Cause::Exhaustion => "That is exhaustion, not fragmentation.".into(),
-        Cause::Fragmentation => format!(
+        OomCause::Exhaustion => "That is exhaustion, not fragmentation.".into(),
+        OomCause::Fragmentation => format!(
             "That is fragmentation: with the {cached} unused in PyTorch's cache there was enough, \
              but not in one piece."
         ),
-        Cause::Refusal => {
+        OomCause::Refusal => {
             "That should have been enough: either a limit on the process refused it, \
                            or the memory went in the instant before."
                 .into()
         }
-        Cause::Unknown => String::new(),
+        OomCause::Unknown => String::new(),
     }
 }
 
-fn own(scene: &Scene) -> String {
+fn own(scene: &FailureSnapshot) -> String {
     if scene.own.held_bytes == 0 {
         return String::new();
     }
@@ -214,7 +221,7 @@ fn own(scene: &Scene) -> String {
     }
 }
 
-pub(super) fn lines(holders: &Holders) -> String {
+pub(super) fn lines(holders: &PoolHolders) -> String {
     let (least, which) = if holders.exact {
         ("", "The most")
     } else {
@@ -232,7 +239,7 @@ pub(super) fn lines(holders: &Holders) -> String {
     }
 }
 
-fn others(scene: &Scene) -> String {
+fn others(scene: &FailureSnapshot) -> String {
     let named = scene.neighbours.iter();
     let mut parts: Vec<_> = named
         .clone()
@@ -249,17 +256,17 @@ fn others(scene: &Scene) -> String {
     if parts.is_empty() { String::new() } else { format!("Also in use: {}.", parts.join(", ")) }
 }
 
-fn sequel(Failure { scene, sequel, .. }: &Failure) -> String {
+fn sequel(AllocationFailure { scene, sequel, .. }: &AllocationFailure) -> String {
     let (at_ns, Exit { code, signal, .. }) = match sequel {
-        Sequel::Running => return String::new(),
-        Sequel::Idle if scene.wanted == Wanted::Host => {
+        FailureOutcome::Running => return String::new(),
+        FailureOutcome::Idle if scene.wanted == RequestedMemory::Host => {
             return "The process has done next to nothing since.".into();
         }
-        Sequel::Idle => return "The process has done nothing with a GPU since.".into(),
-        Sequel::Unseen => {
+        FailureOutcome::Idle => return "The process has done nothing with a GPU since.".into(),
+        FailureOutcome::Unseen => {
             return "Observation ended straight after, so it may yet have got over it.".into();
         }
-        Sequel::Exited(at_ns, exit) => (at_ns, exit),
+        FailureOutcome::Exited(at_ns, exit) => (at_ns, exit),
     };
     let later = duration(at_ns.saturating_sub(scene.at_ns));
     match (code, signal) {
@@ -273,29 +280,31 @@ fn sequel(Failure { scene, sequel, .. }: &Failure) -> String {
     }
 }
 
-fn next_step(scene: &Scene, cause: Cause) -> String {
+fn next_step(scene: &FailureSnapshot, cause: OomCause) -> String {
     let growing = scene.holders.lines.iter().find(|line| line.bytes_per_second.is_some());
     let would_fit_alone =
         (scene.other_bytes().zip(scene.requested_bytes)).is_some_and(|(other, n)| {
             other > scene.own.held_bytes && total([other, scene.free_bytes().unwrap_or(0)]) >= n
         });
     match (cause, growing) {
-        (Cause::TooLarge, _) => "Check the size of that request, or split it.".into(),
-        (Cause::Refusal, _) => "Look for a cap, such as set_per_process_memory_fraction or an MPS \
+        (OomCause::TooLarge, _) => "Check the size of that request, or split it.".into(),
+        (OomCause::Refusal, _) => {
+            "Look for a cap, such as set_per_process_memory_fraction or an MPS \
                                 limit, and for other jobs on this GPU."
-            .into(),
+                .into()
+        }
         (_, Some(line)) => format!("Find what keeps the memory from {} alive.", line.place),
-        (Cause::Fragmentation, _) => {
+        (OomCause::Fragmentation, _) => {
             "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or vary tensor sizes less."
                 .into()
         }
         _ if would_fit_alone => {
             "Give the process a GPU of its own, or stop what else uses this one.".into()
         }
-        _ if scene.wanted == Wanted::Pinned => {
+        _ if scene.wanted == RequestedMemory::Pinned => {
             "Pin less memory, or give the job more of the host's.".into()
         }
-        _ if scene.wanted == Wanted::Host => {
+        _ if scene.wanted == RequestedMemory::Host => {
             "Hold less at once, or give the job more of the host's memory.".into()
         }
         _ => "Hold less at once: a smaller batch, context or precision, or more devices.".into(),
@@ -306,10 +315,10 @@ fn next_step(scene: &Scene, cause: Cause) -> String {
 pub(super) fn with_trend(
     finding: Finding,
     kind: &'static str,
-    history: &[(u64, Level)],
-    (now_ns, now): (u64, Level),
+    history: &[(u64, MemoryLevel)],
+    (now_ns, now): (u64, MemoryLevel),
 ) -> Finding {
-    let figure = |level: Level| match now.allocated_bytes {
+    let figure = |level: MemoryLevel| match now.allocated_bytes {
         Some(_) => level.allocated_bytes,
         None => Some(level.held_bytes),
     };

@@ -7,11 +7,11 @@ use std::collections::BTreeMap;
 
 use observer_model::{Body, Exit, MemoryKind, Pid, Record, SECOND_NS};
 
-use super::scene::{Scene, Wanted};
-use super::work::Work;
-use super::{Alarm, Alarms, Known, Witness, explain};
+use super::scene::{FailureSnapshot, RequestedMemory};
+use super::work::WorkSinceFailure;
+use super::{AlarmQueue, OomAlarm, OomContext, OomSource, explain};
 use crate::Finding;
-use crate::bounded::Heaviest;
+use crate::bounded::TopMap;
 
 /// On which the CUDA driver, the CUDA runtime and HIP agree.
 const OUT_OF_MEMORY: u32 = 2;
@@ -25,21 +25,21 @@ const REALARM_NS: u64 = 60 * SECOND_NS;
 const KEPT: usize = 64;
 
 /// The process, its start, the memory, and the line.
-type Key = (Pid, u64, Wanted, Option<String>);
+type FailureKey = (Pid, u64, RequestedMemory, Option<String>);
 
 /// One failure, however often it came.
 #[derive(Clone, Debug)]
-pub(super) struct Failure {
+pub(super) struct AllocationFailure {
     /// Of the latest.
-    pub scene: Scene,
+    pub scene: FailureSnapshot,
     pub first_ns: u64,
     pub count: u64,
-    pub sequel: Sequel,
+    pub sequel: FailureOutcome,
 }
 
 /// What came after a failure.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Sequel {
+pub(super) enum FailureOutcome {
     Running,
     /// It lives, but has left the GPU alone.
     Idle,
@@ -49,30 +49,30 @@ pub(super) enum Sequel {
 }
 
 #[derive(Debug)]
-struct Open {
-    failure: Failure,
-    work: Work,
+struct OpenFailure {
+    failure: AllocationFailure,
+    work: WorkSinceFailure,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Failures {
-    open: BTreeMap<(Pid, Wanted, Witness), Open>,
+pub(super) struct AllocationFailures {
+    open: BTreeMap<(Pid, RequestedMemory, OomSource), OpenFailure>,
     /// The first are kept, since later ones follow from them.
-    ooms: BTreeMap<Key, Failure>,
-    retries: BTreeMap<(Pid, u64), Failure>,
-    alarmed_ns: Heaviest<Key, u64, KEPT>,
+    ooms: BTreeMap<FailureKey, AllocationFailure>,
+    retries: BTreeMap<(Pid, u64), AllocationFailure>,
+    alarmed_ns: TopMap<FailureKey, u64, KEPT>,
     cut: bool,
 }
 
-impl Failures {
+impl AllocationFailures {
     pub fn detail(&mut self, record: &Record) {
         let Body::Allocation(block) = &record.body else { return };
         if self.open.is_empty() {
             return;
         }
         let got = match block.kind {
-            MemoryKind::Pinned => Wanted::Pinned,
-            _ => Wanted::Device(block.ordinal),
+            MemoryKind::Pinned => RequestedMemory::Pinned,
+            _ => RequestedMemory::Device(block.ordinal),
         };
         // A handler may allocate on its way out, so unless the same request has now succeeded, this is
         // only a sign of work.
@@ -82,21 +82,21 @@ impl Failures {
                 open.work.saw(record.timestamp_ns);
             }
             let is_as_large = open.failure.scene.requested_bytes.is_none_or(|it| block.bytes >= it);
-            follows && witness == Witness::Driver && wanted.may_be(got) && is_as_large
+            follows && witness == OomSource::Driver && wanted.may_be(got) && is_as_large
         });
         recovered.into_iter().for_each(|open| self.retried(open.failure));
     }
 
-    pub fn push(&mut self, record: &Record, known: &Known, alarms: &mut Alarms) {
+    pub fn push(&mut self, record: &Record, known: &OomContext, alarms: &mut AlarmQueue) {
         let at_ns = record.timestamp_ns;
         match &record.body {
             Body::CallFailed(call) if call.code == OUT_OF_MEMORY => {
-                if let Some(scene) = Scene::of_call(at_ns, call, known) {
+                if let Some(scene) = FailureSnapshot::of_call(at_ns, call, known) {
                     self.failed(scene, None, known);
                 }
             }
             Body::AllocatorOom(oom) => {
-                if let Some(scene) = Scene::of_torch(at_ns, oom, known) {
+                if let Some(scene) = FailureSnapshot::of_torch(at_ns, oom, known) {
                     self.raised(scene, known, alarms);
                 }
             }
@@ -124,18 +124,23 @@ impl Failures {
     }
 
     /// PyTorch's error. The driver calls that failed on the way are part of it.
-    fn raised(&mut self, scene: Scene, known: &Known, alarms: &mut Alarms) {
+    fn raised(&mut self, scene: FailureSnapshot, known: &OomContext, alarms: &mut AlarmQueue) {
         let mut calls = self.close(|&(pid, wanted, witness), _| {
-            pid == scene.process.pid && witness == Witness::Driver && wanted.may_be(scene.wanted)
+            pid == scene.process.pid && witness == OomSource::Driver && wanted.may_be(scene.wanted)
         });
         match known.sees_work {
             true => self.failed(scene, calls.pop().map(|it| it.work), known),
-            false => self.confirm(Failure::new(scene), known, alarms),
+            false => self.confirm(AllocationFailure::new(scene), known, alarms),
         }
     }
 
     /// `on_the_way` is what has been counted since a call that led to this failure.
-    fn failed(&mut self, scene: Scene, on_the_way: Option<Work>, known: &Known) {
+    fn failed(
+        &mut self,
+        scene: FailureSnapshot,
+        on_the_way: Option<WorkSinceFailure>,
+        known: &OomContext,
+    ) {
         let key = (scene.process.pid, scene.wanted, scene.witness());
         // What it did after an earlier failure says nothing of this one.
         for earlier in self.close(|it, open| *it == key && open.work.is_certain()) {
@@ -143,11 +148,11 @@ impl Failures {
         }
         if let Some(open) = self.open.get_mut(&key) {
             open.failure.count += 1;
-            (open.failure.scene, open.failure.sequel) = (scene, Sequel::Running);
+            (open.failure.scene, open.failure.sequel) = (scene, FailureOutcome::Running);
         } else if self.open.len() < KEPT {
             let process = known.processes.holder(key.0, scene.at_ns);
-            let work = Work::after(&scene, process, on_the_way.as_ref());
-            self.open.insert(key, Open { failure: Failure::new(scene), work });
+            let work = WorkSinceFailure::after(&scene, process, on_the_way.as_ref());
+            self.open.insert(key, OpenFailure { failure: AllocationFailure::new(scene), work });
         } else {
             self.cut = true;
         }
@@ -155,7 +160,7 @@ impl Failures {
 
     /// Whether the process has got over this failure several times. Then the end of a run that
     /// comes before its next work is chance.
-    fn is_habit(&self, failure: &Failure) -> bool {
+    fn is_habit(&self, failure: &AllocationFailure) -> bool {
         let earlier = self.retries.get(&failure.process());
         earlier.is_some_and(|it| {
             it.count > failure.count
@@ -164,10 +169,11 @@ impl Failures {
         })
     }
 
-    fn exited(&mut self, at_ns: u64, exit: &Exit, known: &Known, alarms: &mut Alarms) {
-        let is_its = |it: &Failure| it.scene.process.pid == exit.pid && it.scene.at_ns <= at_ns;
+    fn exited(&mut self, at_ns: u64, exit: &Exit, known: &OomContext, alarms: &mut AlarmQueue) {
+        let is_its =
+            |it: &AllocationFailure| it.scene.process.pid == exit.pid && it.scene.at_ns <= at_ns;
         let was_stopped = matches!(exit.signal, Some(libc::SIGTERM | libc::SIGINT | libc::SIGHUP));
-        for Open { failure, work } in self.close(|_, open| is_its(&open.failure)) {
+        for OpenFailure { failure, work } in self.close(|_, open| is_its(&open.failure)) {
             let went_on = work.is_certain() || self.is_habit(&failure);
             let got_over = match exit.code {
                 Some(0) => went_on || work.is_likely(),
@@ -177,60 +183,66 @@ impl Failures {
             if got_over {
                 self.retried(failure);
             } else {
-                let sequel = Sequel::Exited(at_ns, exit.clone());
-                self.confirm(Failure { sequel, ..failure }, known, alarms);
+                let sequel = FailureOutcome::Exited(at_ns, exit.clone());
+                self.confirm(AllocationFailure { sequel, ..failure }, known, alarms);
             }
         }
         for failure in self.ooms.values_mut().filter(|it| is_its(it)) {
-            if failure.sequel == Sequel::Running {
-                failure.sequel = Sequel::Exited(at_ns, exit.clone());
+            if failure.sequel == FailureOutcome::Running {
+                failure.sequel = FailureOutcome::Exited(at_ns, exit.clone());
             }
         }
     }
 
     /// Decides what time alone decides. An idle job stays open, since it may be waiting for memory.
-    fn advance(&mut self, now_ns: u64, is_end: bool, known: &Known, alarms: &mut Alarms) {
-        let survived = self.close(|_, Open { failure, work }| {
+    fn advance(&mut self, now_ns: u64, is_end: bool, known: &OomContext, alarms: &mut AlarmQueue) {
+        let survived = self.close(|_, OpenFailure { failure, work }| {
             let since = |at_ns: u64| at_ns.saturating_sub(failure.scene.at_ns);
             work.is_certain() && since(now_ns) >= SURVIVED_NS
                 || work.last_ns().is_some_and(|it| since(it) >= QUIET_NS)
         });
         survived.into_iter().for_each(|open| self.retried(open.failure));
         let mut open = std::mem::take(&mut self.open);
-        for Open { failure, work } in open.values_mut() {
+        for OpenFailure { failure, work } in open.values_mut() {
             let is_idle = now_ns.saturating_sub(failure.first_ns) >= QUIET_NS;
             let is_due = is_idle || is_end && !self.is_habit(failure);
-            if !work.is_certain() && failure.sequel == Sequel::Running && is_due {
-                failure.sequel = if is_idle { Sequel::Idle } else { Sequel::Unseen };
+            if !work.is_certain() && failure.sequel == FailureOutcome::Running && is_due {
+                failure.sequel =
+                    if is_idle { FailureOutcome::Idle } else { FailureOutcome::Unseen };
                 failure.raise(&mut self.alarmed_ns, known, alarms);
             }
         }
         self.open = open;
     }
 
-    fn close(&mut self, goes: impl FnMut(&(Pid, Wanted, Witness), &mut Open) -> bool) -> Vec<Open> {
+    fn close(
+        &mut self,
+        goes: impl FnMut(&(Pid, RequestedMemory, OomSource), &mut OpenFailure) -> bool,
+    ) -> Vec<OpenFailure> {
         self.open.extract_if(.., goes).map(|(_, open)| open).collect()
     }
 
-    fn confirm(&mut self, failure: Failure, known: &Known, alarms: &mut Alarms) {
+    fn confirm(&mut self, failure: AllocationFailure, known: &OomContext, alarms: &mut AlarmQueue) {
         failure.raise(&mut self.alarmed_ns, known, alarms);
         self.cut |= !merge(&mut self.ooms, failure.key(), failure);
     }
 
-    fn retried(&mut self, failure: Failure) {
+    fn retried(&mut self, failure: AllocationFailure) {
         self.cut |= !merge(&mut self.retries, failure.process(), failure);
     }
 
     pub fn findings(&self, start_ns: u64, is_over: bool) -> Vec<Finding> {
         let (mut ooms, mut retries) = (self.ooms.clone(), self.retries.clone());
-        for Open { failure, work } in self.open.values() {
+        for OpenFailure { failure, work } in self.open.values() {
             let mut failure = failure.clone();
-            if work.is_certain() || failure.sequel == Sequel::Running && self.is_habit(&failure) {
+            if work.is_certain()
+                || failure.sequel == FailureOutcome::Running && self.is_habit(&failure)
+            {
                 merge(&mut retries, failure.process(), failure);
-            } else if failure.sequel != Sequel::Running {
+            } else if failure.sequel != FailureOutcome::Running {
                 merge(&mut ooms, failure.key(), failure);
             } else if is_over {
-                failure.sequel = Sequel::Unseen;
+                failure.sequel = FailureOutcome::Unseen;
                 merge(&mut ooms, failure.key(), failure);
             }
         }
@@ -247,28 +259,33 @@ impl Failures {
     }
 }
 
-impl Failure {
-    fn new(scene: Scene) -> Self {
-        Self { first_ns: scene.at_ns, scene, count: 1, sequel: Sequel::Running }
+impl AllocationFailure {
+    fn new(scene: FailureSnapshot) -> Self {
+        Self { first_ns: scene.at_ns, scene, count: 1, sequel: FailureOutcome::Running }
     }
 
     fn process(&self) -> (Pid, u64) {
         (self.scene.process.pid, self.scene.process_start_ns)
     }
 
-    fn key(&self) -> Key {
+    fn key(&self) -> FailureKey {
         let (pid, start_ns) = self.process();
         (pid, start_ns, self.scene.wanted, self.scene.call.as_ref().map(|call| call.place.clone()))
     }
 
-    fn raise(&self, alarmed_ns: &mut Heaviest<Key, u64, KEPT>, known: &Known, alarms: &mut Alarms) {
+    fn raise(
+        &self,
+        alarmed_ns: &mut TopMap<FailureKey, u64, KEPT>,
+        known: &OomContext,
+        alarms: &mut AlarmQueue,
+    ) {
         let scene = &self.scene;
         let recent_ns = (alarmed_ns.take(&self.key()))
             .filter(|&last_ns| scene.at_ns.saturating_sub(last_ns) < REALARM_NS);
         let at_ns = recent_ns.unwrap_or(scene.at_ns);
         alarmed_ns.put(self.key(), at_ns, at_ns);
         if recent_ns.is_none() {
-            alarms.raise(at_ns, scene.place, || Alarm {
+            alarms.raise(at_ns, scene.place, || OomAlarm {
                 at_ns,
                 process: scene.process.clone(),
                 witness: scene.witness(),
@@ -285,7 +302,11 @@ impl Failure {
 }
 
 /// Adds a failure to its like. False if it is new and there is no room.
-fn merge<K: Ord>(all: &mut BTreeMap<K, Failure>, key: K, mut failure: Failure) -> bool {
+fn merge<K: Ord>(
+    all: &mut BTreeMap<K, AllocationFailure>,
+    key: K,
+    mut failure: AllocationFailure,
+) -> bool {
     match all.get(&key) {
         Some(earlier) => {
             failure.first_ns = failure.first_ns.min(earlier.first_ns);

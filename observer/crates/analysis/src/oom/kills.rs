@@ -10,11 +10,11 @@ use observer_model::text::clipped;
 use observer_model::units::{bytes, count, duration};
 use observer_model::{Body, CgroupSample, Pid, Pool, Process, Record, SECOND_NS};
 
-use super::{Alarm, Alarms, Known, Witness, explain};
-use crate::bounded::Heaviest;
-use crate::code::Holders;
+use super::{AlarmQueue, OomAlarm, OomContext, OomSource, explain};
+use crate::bounded::TopMap;
+use crate::code::PoolHolders;
 use crate::finding::who;
-use crate::layers::Level;
+use crate::layers::MemoryLevel;
 use crate::{Confidence, Finding, Severity};
 
 /// Of kills, and of the deaths and rises that wait for each other.
@@ -31,20 +31,20 @@ const POLL_NS: u64 = 3 * SECOND_NS;
 const TEARDOWN_NS: u64 = 15 * SECOND_NS;
 
 #[derive(Debug, Default)]
-pub(super) struct Kills {
+pub(super) struct OomKills {
     /// The first are kept, since later ones follow from them.
-    kills: Vec<Death>,
+    kills: Vec<OomVictim>,
     /// Deaths that may have been kills.
-    suspects: VecDeque<Death>,
-    rises: VecDeque<Rise>,
-    cgroups: Heaviest<String, Cgroup, CGROUPS>,
+    suspects: VecDeque<OomVictim>,
+    rises: VecDeque<KillCountRise>,
+    cgroups: TopMap<String, KillCgroup, CGROUPS>,
     /// Available and total.
     host_bytes: Option<(u64, u64)>,
     cut: bool,
 }
 
 #[derive(Clone, Debug)]
-struct Cgroup {
+struct KillCgroup {
     path: String,
     is_ancestor: bool,
     /// The last that it had.
@@ -55,49 +55,49 @@ struct Cgroup {
 }
 
 #[derive(Debug)]
-struct Rise {
+struct KillCountRise {
     at_ns: u64,
     count: u64,
-    cgroup: Cgroup,
+    cgroup: KillCgroup,
 }
 
 #[derive(Debug)]
-struct Death {
+struct OomVictim {
     at_ns: u64,
     process: Process,
     confidence: Confidence,
     /// The kernel named it, so no counter was needed.
     was_named: bool,
-    history: Vec<(u64, Level)>,
-    lines: Holders,
+    history: Vec<(u64, MemoryLevel)>,
+    lines: PoolHolders,
     /// The job's other processes that held the most, with their ranks.
     holders: Vec<(Pid, Option<u32>, u64)>,
     /// Of those that limit it, the fullest.
-    cgroup: Option<Cgroup>,
+    cgroup: Option<KillCgroup>,
     host_bytes: Option<(u64, u64)>,
 }
 
-impl Cgroup {
+impl KillCgroup {
     fn may_hold(&self, process: &Process) -> bool {
         self.pids.len() >= LISTED_PIDS
             || self.pids.iter().any(|&pid| pid == process.pid || Some(pid) == process.parent)
     }
 }
 
-impl Rise {
-    fn may_be_of(&self, death: &Death, known: &Known) -> bool {
+impl KillCountRise {
+    fn may_be_of(&self, death: &OomVictim, known: &OomContext) -> bool {
         let earliest_ns = self.at_ns.saturating_sub(POLL_NS.saturating_add(known.interval_ns));
         (earliest_ns..=self.at_ns.saturating_add(TEARDOWN_NS)).contains(&death.at_ns)
             && self.cgroup.may_hold(&death.process)
     }
 
-    fn is_explained(&self, kills: &[Death], known: &Known) -> bool {
+    fn is_explained(&self, kills: &[OomVictim], known: &OomContext) -> bool {
         kills.iter().filter(|kill| self.may_be_of(kill, known)).count() as u64 >= self.count
     }
 }
 
-impl Kills {
-    pub fn push(&mut self, record: &Record, known: &Known, alarms: &mut Alarms) {
+impl OomKills {
+    pub fn push(&mut self, record: &Record, known: &OomContext, alarms: &mut AlarmQueue) {
         let at_ns = record.timestamp_ns;
         match &record.body {
             Body::HostSample(host) => {
@@ -109,7 +109,7 @@ impl Kills {
             }
             Body::OomKill(kill) => {
                 if let Some(death) = self.death(at_ns, kill.pid, Confidence::High, known) {
-                    self.confirm(Death { was_named: true, ..death }, known, alarms);
+                    self.confirm(OomVictim { was_named: true, ..death }, known, alarms);
                 }
             }
             Body::Exit(exit) if !known.sees_kills && exit.code.is_none() => {
@@ -126,7 +126,7 @@ impl Kills {
         }
     }
 
-    fn sample(&mut self, at_ns: u64, sample: &CgroupSample, known: &Known) {
+    fn sample(&mut self, at_ns: u64, sample: &CgroupSample, known: &OomContext) {
         let path = clipped(&sample.path);
         let earlier = self.cgroups.take(&path);
         let kills = sample.oom_kills.unwrap_or(0);
@@ -139,7 +139,7 @@ impl Kills {
             }
             _ => sample.pids.clone(),
         };
-        let mut cgroup = Cgroup {
+        let mut cgroup = KillCgroup {
             path: path.clone(),
             is_ancestor: sample.ancestor,
             pids,
@@ -150,13 +150,13 @@ impl Kills {
         cgroup.pids.sort();
         cgroup.pids.dedup();
         cgroup.pids.truncate(LISTED_PIDS);
-        let rise = Rise { at_ns, count, cgroup: cgroup.clone() };
+        let rise = KillCountRise { at_ns, count, cgroup: cgroup.clone() };
         for death in self.kills.iter_mut().chain(&mut self.suspects) {
             if cgroup.limit_bytes.is_none() || !rise.may_be_of(death, known) {
                 continue;
             }
             // A job that dies young is sampled only afterwards, when its memory is gone.
-            death.cgroup.get_or_insert_with(|| Cgroup { used_bytes: None, ..cgroup.clone() });
+            death.cgroup.get_or_insert_with(|| KillCgroup { used_bytes: None, ..cgroup.clone() });
         }
         if count > 0 && !known.sees_kills {
             add(&mut self.rises, rise);
@@ -165,9 +165,15 @@ impl Kills {
     }
 
     /// `None` for a death that is already known.
-    fn death(&self, at_ns: u64, pid: Pid, confidence: Confidence, known: &Known) -> Option<Death> {
+    fn death(
+        &self,
+        at_ns: u64,
+        pid: Pid,
+        confidence: Confidence,
+        known: &OomContext,
+    ) -> Option<OomVictim> {
         let victim = known.processes.holder(pid, at_ns)?;
-        let is_repeat = |it: &Death| it.process.pid == pid && it.at_ns >= victim.start_ns;
+        let is_repeat = |it: &OomVictim| it.process.pid == pid && it.at_ns >= victim.start_ns;
         if self.kills.iter().chain(&self.suspects).any(is_repeat) {
             return None;
         }
@@ -178,9 +184,10 @@ impl Kills {
         holders.truncate(HOLDERS - 1);
         let process = victim.who();
         let limiters = self.cgroups.values().filter(|it| it.may_hold(&process));
-        let room = |it: &Cgroup| Some(it.limit_bytes?.saturating_sub(it.used_bytes.unwrap_or(0)));
+        let room =
+            |it: &KillCgroup| Some(it.limit_bytes?.saturating_sub(it.used_bytes.unwrap_or(0)));
         let fullest = limiters.filter_map(|it| Some((room(it)?, it))).min_by_key(|&(room, _)| room);
-        Some(Death {
+        Some(OomVictim {
             at_ns,
             confidence,
             was_named: false,
@@ -193,10 +200,10 @@ impl Kills {
         })
     }
 
-    fn match_up(&mut self, known: &Known, alarms: &mut Alarms) {
+    fn match_up(&mut self, known: &OomContext, alarms: &mut AlarmQueue) {
         loop {
             let open = self.rises.iter().filter(|rise| !rise.is_explained(&self.kills, known));
-            let fits = |death: &Death| open.clone().any(|rise| rise.may_be_of(death, known));
+            let fits = |death: &OomVictim| open.clone().any(|rise| rise.may_be_of(death, known));
             // The kernel picks the largest.
             let likeliest = (self.suspects.iter().enumerate().filter(|(_, death)| fits(death)))
                 .max_by_key(|(_, death)| (death.confidence, death.level().held_bytes));
@@ -206,15 +213,15 @@ impl Kills {
         }
     }
 
-    fn confirm(&mut self, kill: Death, known: &Known, alarms: &mut Alarms) {
+    fn confirm(&mut self, kill: OomVictim, known: &OomContext, alarms: &mut AlarmQueue) {
         if self.kills.len() >= KEPT {
             self.cut = true;
             return;
         }
-        alarms.raise(kill.at_ns, None, || Alarm {
+        alarms.raise(kill.at_ns, None, || OomAlarm {
             at_ns: kill.at_ns,
             process: kill.process.clone(),
-            witness: Witness::Kernel,
+            witness: OomSource::Kernel,
             place: None,
             is_hip: false,
             usable_bytes: None,
@@ -226,7 +233,7 @@ impl Kills {
         self.kills.push(kill);
     }
 
-    pub fn findings(&self, known: &Known) -> Vec<Finding> {
+    pub fn findings(&self, known: &OomContext) -> Vec<Finding> {
         // A cgroup without a limit, or one further up, is shared with who knows what.
         let unexplained = self.rises.iter().find(|rise| {
             let is_the_jobs = rise.cgroup.limit_bytes.is_some() && !rise.cgroup.is_ancestor;
@@ -248,8 +255,8 @@ fn add<T>(recent: &mut VecDeque<T>, item: T) {
     recent.push_back(item);
 }
 
-impl Death {
-    fn level(&self) -> Level {
+impl OomVictim {
+    fn level(&self) -> MemoryLevel {
         self.history.last().map(|&(_, level)| level).unwrap_or_default()
     }
 
@@ -308,7 +315,8 @@ impl Death {
             format!("; the host had {} of {} available", bytes(available), bytes(total))
         });
         let host = host.unwrap_or_default();
-        let Some(Cgroup { path, used_bytes, limit_bytes: Some(limit), .. }) = &self.cgroup else {
+        let Some(KillCgroup { path, used_bytes, limit_bytes: Some(limit), .. }) = &self.cgroup
+        else {
             return format!("No cgroup limit was seen{host}.");
         };
         let used = used_bytes.map(|n| format!(", with {} last seen in use", bytes(n)));
@@ -325,9 +333,9 @@ fn short(command: &str) -> String {
     }
 }
 
-impl Rise {
+impl KillCountRise {
     fn finding(&self, start_ns: u64) -> Finding {
-        let Cgroup { path, limit_bytes, .. } = &self.cgroup;
+        let KillCgroup { path, limit_bytes, .. } = &self.cgroup;
         let title = "a process in the job's cgroup was killed for lack of host memory";
         let (when, limit) =
             (duration(self.at_ns.saturating_sub(start_ns)), limit_bytes.unwrap_or(0));

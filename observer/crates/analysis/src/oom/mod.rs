@@ -14,48 +14,48 @@ mod work;
 
 use observer_model::{Process, Record, SessionStart};
 
-use self::failures::Failures;
-use self::kills::Kills;
+use self::failures::AllocationFailures;
+use self::kills::OomKills;
 use super::Finding;
 use super::coverage::CoverageState;
-use super::devices::Devices;
-use super::layers::{Level, Place};
+use super::devices::DeviceTable;
+use super::layers::{GpuRef, MemoryLevel};
 use super::live::OomCounts;
-use super::processes::Processes;
+use super::processes::ProcessTable;
 
 /// A live session takes them after each batch, so this many are all the ranks of a host at once.
 const ALARMS: usize = 16;
 
 /// An OOM that has just become known, for those who must act before the session ends.
 #[derive(Clone, Debug)]
-pub struct Alarm {
+pub struct OomAlarm {
     pub at_ns: u64,
     pub process: Process,
-    pub witness: Witness,
+    pub witness: OomSource,
     /// `None` for the host's memory.
-    pub place: Option<Place>,
+    pub place: Option<GpuRef>,
     pub is_hip: bool,
     pub total_bytes: Option<u64>,
     /// Without what the driver reserves.
     pub usable_bytes: Option<u64>,
-    pub level: Level,
+    pub level: MemoryLevel,
     /// The seconds before, oldest first.
-    pub history: Vec<(u64, Level)>,
+    pub history: Vec<(u64, MemoryLevel)>,
     pub finding: Finding,
 }
 
 /// Who said that memory had run out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Witness {
+pub enum OomSource {
     Torch,
     Driver,
     Kernel,
 }
 
 /// The rest of the analysis, which has already seen the record at hand.
-pub(super) struct Known<'a> {
-    processes: &'a Processes,
-    devices: &'a Devices,
+pub(super) struct OomContext<'a> {
+    processes: &'a ProcessTable,
+    devices: &'a DeviceTable,
     start_ns: u64,
     interval_ns: u64,
     /// Whether the kernel would tell us of each OOM kill.
@@ -64,13 +64,13 @@ pub(super) struct Known<'a> {
     sees_work: bool,
 }
 
-impl<'a> Known<'a> {
+impl<'a> OomContext<'a> {
     pub fn new(
         start: Option<&SessionStart>,
         start_ns: Option<u64>,
         coverage: &CoverageState,
-        processes: &'a Processes,
-        devices: &'a Devices,
+        processes: &'a ProcessTable,
+        devices: &'a DeviceTable,
     ) -> Self {
         Self {
             processes,
@@ -84,17 +84,17 @@ impl<'a> Known<'a> {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Ooms {
-    failures: Failures,
-    kills: Kills,
-    alarms: Alarms,
+pub(super) struct OomState {
+    failures: AllocationFailures,
+    kills: OomKills,
+    alarms: AlarmQueue,
 }
 
 #[derive(Debug, Default)]
-struct Alarms(Vec<Alarm>, OomCounts);
+struct AlarmQueue(Vec<OomAlarm>, OomCounts);
 
-impl Alarms {
-    fn raise(&mut self, at_ns: u64, place: Option<Place>, alarm: impl FnOnce() -> Alarm) {
+impl AlarmQueue {
+    fn raise(&mut self, at_ns: u64, place: Option<GpuRef>, alarm: impl FnOnce() -> OomAlarm) {
         let count = if place.is_some() { &mut self.1.device } else { &mut self.1.host };
         (count.count, count.last_ns) = (count.count + 1, count.last_ns.max(Some(at_ns)));
         if self.0.len() < ALARMS {
@@ -103,18 +103,18 @@ impl Alarms {
     }
 }
 
-impl Ooms {
+impl OomState {
     /// Takes an allocation or a free.
     pub fn detail(&mut self, record: &Record) {
         self.failures.detail(record);
     }
 
-    pub fn push(&mut self, record: &Record, known: &Known) {
+    pub fn push(&mut self, record: &Record, known: &OomContext) {
         self.failures.push(record, known, &mut self.alarms);
         self.kills.push(record, known, &mut self.alarms);
     }
 
-    pub fn take_alarms(&mut self) -> Vec<Alarm> {
+    pub fn take_alarms(&mut self) -> Vec<OomAlarm> {
         std::mem::take(&mut self.alarms.0)
     }
 
@@ -124,7 +124,7 @@ impl Ooms {
     }
 
     /// `is_over` says that no more records will come.
-    pub fn findings(&self, known: &Known, is_over: bool) -> Vec<Finding> {
+    pub fn findings(&self, known: &OomContext, is_over: bool) -> Vec<Finding> {
         let mut findings = self.failures.findings(known.start_ns, is_over);
         findings.extend(self.kills.findings(known));
         findings

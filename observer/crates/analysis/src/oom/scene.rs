@@ -5,9 +5,9 @@ use std::cmp::Reverse;
 use observer_model::blame::Holder;
 use observer_model::{AllocatorOom, CallFailed, Frame, Pid, Pool, Process, SECOND_NS};
 
-use super::{Known, Witness};
-use crate::code::Holders;
-use crate::layers::{Level, Map, Place};
+use super::{OomContext, OomSource};
+use crate::code::PoolHolders;
+use crate::layers::{GpuRef, MemoryLevel, OrdinalMap};
 use crate::process::ProcessState;
 use crate::{code, total};
 
@@ -18,14 +18,14 @@ const LISTED_NS: u64 = 2 * SECOND_NS;
 
 /// What could not be had.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Wanted {
+pub(super) enum RequestedMemory {
     /// By the process's ordinal.
     Device(Option<u32>),
     Pinned,
     Host,
 }
 
-impl Wanted {
+impl RequestedMemory {
     pub fn by(call: &CallFailed) -> Self {
         if call.function.contains("Host") { Self::Pinned } else { Self::Device(call.ordinal) }
     }
@@ -45,12 +45,12 @@ impl Wanted {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Scene {
+pub(super) struct FailureSnapshot {
     pub at_ns: u64,
     pub process: Process,
     /// Tells the holders of one pid apart.
     pub process_start_ns: u64,
-    pub wanted: Wanted,
+    pub wanted: RequestedMemory,
     /// The driver's function. `None` when it was PyTorch that gave up.
     pub function: Option<String>,
     /// It was the job's own error, which need not be PyTorch's.
@@ -59,15 +59,15 @@ pub(super) struct Scene {
     /// The process's launches and copies until then, if they were counted.
     pub calls_before: Option<u64>,
     pub call: Option<Holder>,
-    pub own: Level,
-    pub holders: Holders,
+    pub own: MemoryLevel,
+    pub holders: PoolHolders,
     pub pool_note: Option<String>,
-    pub history: Vec<(u64, Level)>,
+    pub history: Vec<(u64, MemoryLevel)>,
     pub is_hip: bool,
     /// `None` for the host's memory.
-    pub place: Option<Place>,
+    pub place: Option<GpuRef>,
     /// `None` also when the device was not being sampled.
-    pub room: Option<Room>,
+    pub room: Option<DeviceCapacity>,
     /// The observed processes that held the most of the device besides, with their ranks.
     pub neighbours: Vec<(Pid, Option<u32>, u64)>,
     /// All of those together.
@@ -77,25 +77,25 @@ pub(super) struct Scene {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Room {
+pub(super) struct DeviceCapacity {
     pub used_bytes: u64,
     pub usable_bytes: Option<u64>,
     pub total_bytes: Option<u64>,
 }
 
-impl Scene {
-    pub fn of_call(at_ns: u64, call: &CallFailed, known: &Known) -> Option<Self> {
+impl FailureSnapshot {
+    pub fn of_call(at_ns: u64, call: &CallFailed, known: &OomContext) -> Option<Self> {
         let process = known.processes.holder(call.pid, at_ns)?;
-        let mut scene = Self::new(at_ns, process, Wanted::by(call), &call.stack, known);
+        let mut scene = Self::new(at_ns, process, RequestedMemory::by(call), &call.stack, known);
         scene.function = Some(observer_model::text::clipped(&call.function));
         (scene.requested_bytes, scene.calls_before) = (call.requested_bytes, call.calls_before);
         scene.look_around(known);
         Some(scene)
     }
 
-    pub fn of_torch(at_ns: u64, oom: &AllocatorOom, known: &Known) -> Option<Self> {
+    pub fn of_torch(at_ns: u64, oom: &AllocatorOom, known: &OomContext) -> Option<Self> {
         let process = known.processes.holder(oom.pid, at_ns)?;
-        let wanted = Wanted::for_tensors(oom.ordinal);
+        let wanted = RequestedMemory::for_tensors(oom.ordinal);
         let mut scene = Self::new(at_ns, process, wanted, &oom.stack, known);
         (scene.requested_bytes, scene.is_foreign) = (oom.requested_bytes, oom.is_foreign);
         scene.calls_before = oom.calls_before;
@@ -109,14 +109,20 @@ impl Scene {
         Some(scene)
     }
 
-    fn new(at_ns: u64, of: &ProcessState, wanted: Wanted, stack: &[Frame], known: &Known) -> Self {
-        let map = Map { variables: of.variables(), devices: &known.devices.identities() };
+    fn new(
+        at_ns: u64,
+        of: &ProcessState,
+        wanted: RequestedMemory,
+        stack: &[Frame],
+        known: &OomContext,
+    ) -> Self {
+        let map = OrdinalMap { variables: of.variables(), devices: &known.devices.identities() };
         let (place, history, own) = match wanted {
-            Wanted::Device(ordinal) => {
+            RequestedMemory::Device(ordinal) => {
                 let place = of.layers.place(ordinal, &map);
                 (Some(place), of.layers.history(place), of.layers.level(place, &map, known.devices))
             }
-            Wanted::Pinned | Wanted::Host => {
+            RequestedMemory::Pinned | RequestedMemory::Host => {
                 let history = of.resident_history();
                 let own = history.last().map(|&(_, level)| level).unwrap_or_default();
                 (None, history, own)
@@ -124,10 +130,10 @@ impl Scene {
         };
         let pool = match wanted {
             // The sites of PyTorch's segments are whichever lines happened to make its cache grow.
-            Wanted::Device(_) if own.allocated_bytes.is_some() => Pool::Tensors,
-            Wanted::Device(_) => Pool::Device,
-            Wanted::Pinned => Pool::Pinned,
-            Wanted::Host => Pool::HostTensors,
+            RequestedMemory::Device(_) if own.allocated_bytes.is_some() => Pool::Tensors,
+            RequestedMemory::Device(_) => Pool::Device,
+            RequestedMemory::Pinned => Pool::Pinned,
+            RequestedMemory::Host => Pool::HostTensors,
         };
         Self {
             at_ns,
@@ -154,12 +160,12 @@ impl Scene {
 
     /// The device's last sample is up to an interval old, and a job can fill a GPU in less. So what
     /// the observed processes took and gave back since is added to it.
-    fn look_around(&mut self, known: &Known) {
-        let Some(place @ Place::Device(index)) = self.place else { return };
+    fn look_around(&mut self, known: &OomContext) {
+        let Some(place @ GpuRef::Device(index)) = self.place else { return };
         let (devices, memory) = (known.devices.identities(), known.devices.memory(index));
         let mut change = 0_i64;
         for process in known.processes.running().filter(|it| it.layers.is_on_a_gpu()) {
-            let map = Map { variables: process.variables(), devices: &devices };
+            let map = OrdinalMap { variables: process.variables(), devices: &devices };
             let since_ns = memory.map_or(u64::MAX, |memory| memory.at_ns);
             change = change.saturating_add(process.layers.change_since(since_ns, place, &map));
             let held_bytes = process.layers.level(place, &map, known.devices).held_bytes;
@@ -173,17 +179,24 @@ impl Scene {
         self.room = memory.map(|memory| {
             let used_bytes =
                 memory.used_with(change, total([self.own.held_bytes, self.neighbour_bytes]));
-            Room { used_bytes, usable_bytes: memory.usable_bytes, total_bytes: memory.total_bytes }
+            DeviceCapacity {
+                used_bytes,
+                usable_bytes: memory.usable_bytes,
+                total_bytes: memory.total_bytes,
+            }
         });
         self.own.used_bytes = self.room.map(|room| room.used_bytes);
     }
 
     /// The driver has listed the process, which may show that this was another device. The figures
     /// of that one stand in for those of the moment only if it is as the process left it.
-    pub fn correct_place(&mut self, now_ns: u64, known: &Known) {
+    pub fn correct_place(&mut self, now_ns: u64, known: &OomContext) {
         let process = known.processes.holder(self.process.pid, self.at_ns);
-        let (Wanted::Device(ordinal), Some(process)) = (self.wanted, process) else { return };
-        let map = Map { variables: process.variables(), devices: &known.devices.identities() };
+        let (RequestedMemory::Device(ordinal), Some(process)) = (self.wanted, process) else {
+            return;
+        };
+        let map =
+            OrdinalMap { variables: process.variables(), devices: &known.devices.identities() };
         let place = process.layers.place(ordinal, &map);
         if self.place.replace(place) == Some(place) {
             return;
@@ -199,8 +212,8 @@ impl Scene {
         }
     }
 
-    pub fn witness(&self) -> Witness {
-        if self.function.is_some() { Witness::Driver } else { Witness::Torch }
+    pub fn witness(&self) -> OomSource {
+        if self.function.is_some() { OomSource::Driver } else { OomSource::Torch }
     }
 
     pub fn rank(&self) -> Option<u32> {

@@ -2,7 +2,7 @@
 
 use observer_model::{Body, Record, SECOND_NS};
 
-use super::scene::{Scene, Wanted};
+use super::scene::{FailureSnapshot, RequestedMemory};
 use crate::process::ProcessState;
 
 /// Calls are reported once a second, so a first report within this may be of work done before.
@@ -11,9 +11,9 @@ const REPORT_NS: u64 = SECOND_NS * 3 / 2;
 const FALLBACK_CPU_NS: u64 = 2 * SECOND_NS;
 
 #[derive(Debug)]
-pub(super) struct Work {
+pub(super) struct WorkSinceFailure {
     failed_ns: u64,
-    wanted: Wanted,
+    wanted: RequestedMemory,
     /// The process's GPU calls so far, and whether that was counted after the failure.
     calls: (u64, bool),
     /// What its tensors took of that memory when last reported.
@@ -27,9 +27,13 @@ pub(super) struct Work {
     last_ns: Option<u64>,
 }
 
-impl Work {
+impl WorkSinceFailure {
     /// `on_the_way` is that of a call which led to this failure, and at which calls were counted.
-    pub fn after(scene: &Scene, process: Option<&ProcessState>, on_the_way: Option<&Self>) -> Self {
+    pub fn after(
+        scene: &FailureSnapshot,
+        process: Option<&ProcessState>,
+        on_the_way: Option<&Self>,
+    ) -> Self {
         let calls = process.map_or(0, ProcessState::gpu_calls);
         let as_reported = (calls, on_the_way.is_some_and(|it| it.calls.1));
         Self {
@@ -68,7 +72,7 @@ impl Work {
             }
             // A new tensor may come from the cache, with no call to the driver.
             Body::Allocator(it)
-                if since_ns > 0 && self.wanted.may_be(Wanted::for_tensors(it.ordinal)) =>
+                if since_ns > 0 && self.wanted.may_be(RequestedMemory::for_tensors(it.ordinal)) =>
             {
                 let before = self.tensor_bytes.replace(it.allocated_bytes);
                 if it.shows_new_tensor(before) {
@@ -79,7 +83,7 @@ impl Work {
                 let Some(now_ns) = process.cpu_ns() else { return };
                 self.cpu_ns = Some((self.cpu_ns.map_or(now_ns, |(first, _)| first), now_ns));
                 // Tensors on the CPU often come too fast to be followed.
-                if self.wanted == Wanted::Host && self.has_computed() {
+                if self.wanted == RequestedMemory::Host && self.has_computed() {
                     self.is_certain = true;
                 }
             }
@@ -100,7 +104,7 @@ impl Work {
         self.is_certain
             || self.has_estimate_risen
             || self.has_computed()
-            || self.wanted == Wanted::Host
+            || self.wanted == RequestedMemory::Host
     }
 
     pub fn last_ns(&self) -> Option<u64> {

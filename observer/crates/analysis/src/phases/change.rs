@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::tally::{Figure, Key, List, Subject};
-use super::world::{Lane, Lanes, World};
+use super::tally::{NamedList, Quantity, TallyKey, TallySubject};
+use super::world::{RankGroup, RankGroups, Topology};
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Span {
+pub(super) struct TimeSpan {
     pub from_ns: u64,
     pub to_ns: u64,
     /// Set for records that are written at each boundary of a phase, unless they are unchanged.
@@ -15,7 +15,7 @@ pub(super) struct Span {
     pub least_ns: Option<u64>,
 }
 
-impl Span {
+impl TimeSpan {
     /// Never empty.
     pub fn between(from_ns: u64, to_ns: u64) -> Self {
         let to_ns = to_ns.max(1);
@@ -36,31 +36,31 @@ impl Span {
 
 /// Whose phases a change counts in.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Audience {
-    Lanes(Lanes),
+pub(super) enum ChangeScope {
+    Lanes(RankGroups),
     /// The users of a device. They are looked up late, since the driver names them late.
     Gpu(u32),
 }
 
-impl From<Lane> for Audience {
-    fn from(lane: Lane) -> Self {
-        Self::Lanes(Lanes::only(lane))
+impl From<RankGroup> for ChangeScope {
+    fn from(lane: RankGroup) -> Self {
+        Self::Lanes(RankGroups::only(lane))
     }
 }
 
 /// A change in what one lane holds of some memory.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Move {
-    pub lane: Lane,
-    pub layer: Figure,
+pub(super) struct MemoryMove {
+    pub lane: RankGroup,
+    pub layer: Quantity,
     pub by_bytes: f64,
     /// How far above its old level it went meanwhile.
     pub rise_bytes: f64,
-    pub cause: Cause,
+    pub cause: MoveCause,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Cause {
+pub(super) enum MoveCause {
     Work,
     /// The exit of a child, which is a change unless the whole job is about to end.
     Exit,
@@ -69,62 +69,69 @@ pub(super) enum Cause {
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum What {
-    Sums(Vec<(Key, f64)>),
-    Named(List, (Lane, Arc<str>), f64),
-    Peak(Key, f64),
-    Move(Move),
+pub(super) enum ChangeKind {
+    Sums(Vec<(TallyKey, f64)>),
+    Named(NamedList, (RankGroup, Arc<str>), f64),
+    Peak(TallyKey, f64),
+    Move(MemoryMove),
     /// A new value of one of the job's own figures, or `None` for one that is not finite.
-    Value((Lane, Arc<str>), Option<f64>),
+    Value((RankGroup, Arc<str>), Option<f64>),
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Change {
-    pub audience: Audience,
-    pub span: Span,
-    pub what: What,
+pub(super) struct MeteredChange {
+    pub audience: ChangeScope,
+    pub span: TimeSpan,
+    pub what: ChangeKind,
 }
 
 /// What the meters write to.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Sink {
-    pub world: World,
+pub(super) struct ChangeQueue {
+    pub world: Topology,
     /// Oldest first.
-    pub pending: VecDeque<Change>,
+    pub pending: VecDeque<MeteredChange>,
     /// The session's sampling interval.
     pub interval_ns: u64,
     /// The latest time from which there is no reading.
     pub unseen: std::ops::Range<u64>,
 }
 
-impl Sink {
-    pub fn put(&mut self, audience: impl Into<Audience>, mut span: Span, what: What) {
+impl ChangeQueue {
+    pub fn put(&mut self, audience: impl Into<ChangeScope>, mut span: TimeSpan, what: ChangeKind) {
         // A counter that was not read may have moved at any time since.
         if span.least_ns.is_some() && self.unseen.contains(&span.from_ns) {
-            span = Span::between(self.unseen.start, span.to_ns);
+            span = TimeSpan::between(self.unseen.start, span.to_ns);
         }
-        self.pending.push_back(Change { audience: audience.into(), span, what });
+        self.pending.push_back(MeteredChange { audience: audience.into(), span, what });
     }
 
     /// An amount of `None` was not measured.
     pub fn sums(
         &mut self,
-        audience: impl Into<Audience>,
-        span: Span,
-        subject: Subject,
-        amounts: impl IntoIterator<Item = (Figure, Option<f64>)>,
+        audience: impl Into<ChangeScope>,
+        span: TimeSpan,
+        subject: TallySubject,
+        amounts: impl IntoIterator<Item = (Quantity, Option<f64>)>,
     ) {
         let known = amounts.into_iter().filter_map(|(figure, amount)| Some((figure, amount?)));
         let noted = known.inspect(|it| self.world.note_measured(it.0)).filter(|it| it.1 != 0.0);
         let sums: Vec<_> = noted.map(|(figure, amount)| ((subject, figure), amount)).collect();
         if !sums.is_empty() {
-            self.put(audience, span, What::Sums(sums));
+            self.put(audience, span, ChangeKind::Sums(sums));
         }
     }
 
-    pub fn named(&mut self, list: List, lane: Lane, span: Span, name: &Arc<str>, amount: f64) {
+    pub fn named(
+        &mut self,
+        list: NamedList,
+        lane: RankGroup,
+        span: TimeSpan,
+        name: &Arc<str>,
+        amount: f64,
+    ) {
         if amount > 0.0 {
-            self.put(lane, span, What::Named(list, (lane, name.clone()), amount));
+            self.put(lane, span, ChangeKind::Named(list, (lane, name.clone()), amount));
         }
     }
 }

@@ -3,37 +3,37 @@
 use std::collections::BTreeMap;
 
 use super::entry::*;
-use super::tally::Figure::{
+use super::tally::Quantity::{
     *, {self},
 };
-use super::tally::{List, Subject};
+use super::tally::{NamedList, TallySubject};
 use super::verdict::{
-    GpuUse, {self},
+    GpuEvidence, {self},
 };
-use super::view::View;
+use super::view::PhaseView;
 use super::{entry, steps};
 use crate::bounded::names_of_cut;
 use crate::list;
-use crate::summary::{Disk, FaultFile};
+use crate::summary::{DiskBytes, FaultFile};
 
 /// Of kernels and of files.
 const LISTED: usize = 10;
 
 /// As a marked phase that is nested in none.
-pub(super) fn phase(&view: &View, name: &str, [start_ns, end_ns]: [u64; 2]) -> Phase {
+pub(super) fn phase(&view: &PhaseView, name: &str, [start_ns, end_ns]: [u64; 2]) -> PhaseSummary {
     let (world, verdict) = (view.world, verdict::of(view));
     let sum = |figure| whole(view.sum(figure));
     let measured = |figure| view.measured(figure).map(whole);
     let [device, driver, allocator, host, swap] =
         [DeviceMemory, DriverMemory, AllocatorMemory, HostMemory, Swap].map(|it| layer(view, it));
-    let (gpus, has_calls) = (gpus(view), world.measures(Figure::Launches));
-    let files = top(view, List::Files)
+    let (gpus, has_calls) = (gpus(view), world.measures(Quantity::Launches));
+    let files = top(view, NamedList::Files)
         .map(|(path, faults)| FaultFile { path: path.into(), major_faults: whole(faults) });
     let own_cgroups = || view.cgroups().filter(|it| !it.1.ancestor).map(|it| it.0);
     let cached = own_cgroups().filter_map(|it| view.tally.peak(it, PageCache));
     let page_cache_bytes = cached.reduce(|a, b| a + b).map(whole);
     let refaults = own_cgroups().map(|it| view.tally.get(it, Refaults));
-    Phase {
+    PhaseSummary {
         name: name.into(),
         limit: verdict.limit,
         confidence: verdict.confidence,
@@ -46,15 +46,16 @@ pub(super) fn phase(&view: &View, name: &str, [start_ns, end_ns]: [u64; 2]) -> P
         start_ns,
         end_ns,
         duration_ns: view.duration_ns,
-        memory: Memory { device, driver, allocator, host, swap },
-        cpu: measured(UserTime).map(|user_ns| Cpu {
+        memory: PhaseMemory { device, driver, allocator, host, swap },
+        cpu: measured(UserTime).map(|user_ns| PhaseCpu {
             user_ns,
             system_ns: sum(SystemTime),
             run_queue_ns: measured(QueueTime),
             uninterruptible_ns: view.measured(ReadWait).map(|ns| whole(ns + view.sum(WriteWait))),
             reclaim_ns: measured(ReclaimTime),
         }),
-        disk: measured(Read).map(|read_bytes| Disk { read_bytes, written_bytes: sum(Written) }),
+        disk: measured(Read)
+            .map(|read_bytes| DiskBytes { read_bytes, written_bytes: sum(Written) }),
         disks: list(disks(view), world.sees_block_io),
         major_faults: measured(MajorFaults),
         fault_files: list(files.collect(), world.sees_fault_files),
@@ -62,7 +63,7 @@ pub(super) fn phase(&view: &View, name: &str, [start_ns, end_ns]: [u64; 2]) -> P
         refault_bytes: page_cache_bytes
             .filter(|_| world.measures(Refaults))
             .map(|_| whole(refaults.sum())),
-        copies: has_calls.then(|| Copies {
+        copies: has_calls.then(|| PhaseCopies {
             to_device_bytes: sum(ToDevice),
             to_host_bytes: sum(ToHost),
             on_device_bytes: sum(OnDevice),
@@ -70,8 +71,8 @@ pub(super) fn phase(&view: &View, name: &str, [start_ns, end_ns]: [u64; 2]) -> P
         }),
         energy_joules: energy_joules(view, &gpus),
         gpus,
-        launches: has_calls.then(|| entry::Launches {
-            count: sum(Figure::Launches),
+        launches: has_calls.then(|| entry::PhaseLaunches {
+            count: sum(Quantity::Launches),
             graphs: sum(Graphs),
             estimated: view.sum(Estimated) > 0.0,
         }),
@@ -87,8 +88,8 @@ pub(super) fn phase(&view: &View, name: &str, [start_ns, end_ns]: [u64; 2]) -> P
         tokens: steps::tokens(view).map(whole),
         figures: figures(view),
         truncated: names_of_cut([
-            ("kernels", view.tally.is_cut(List::Kernels)),
-            ("fault_files", view.tally.is_cut(List::Files)),
+            ("kernels", view.tally.is_cut(NamedList::Kernels)),
+            ("fault_files", view.tally.is_cut(NamedList::Files)),
         ])
         .collect(),
     }
@@ -103,45 +104,48 @@ fn rounded(amount: f64) -> f64 {
     (amount * 1000.0).round() / 1000.0
 }
 
-fn layer(view: View, figure: Figure) -> Option<Layer> {
+fn layer(view: PhaseView, figure: Quantity) -> Option<PhaseLayer> {
     let peak_bytes = whole(view.tally.peak(view.holder(), figure)?);
-    Some(Layer { change_bytes: view.tally.get(view.holder(), figure).round() as i64, peak_bytes })
+    Some(PhaseLayer {
+        change_bytes: view.tally.get(view.holder(), figure).round() as i64,
+        peak_bytes,
+    })
 }
 
-fn top(view: View<'_>, list: List) -> impl Iterator<Item = (&str, f64)> {
+fn top(view: PhaseView<'_>, list: NamedList) -> impl Iterator<Item = (&str, f64)> {
     view.named(list).into_iter().filter(|it| whole(it.1) > 0).take(LISTED)
 }
 
-fn kernels(view: View) -> Vec<Kernel> {
+fn kernels(view: PhaseView) -> Vec<PhaseKernel> {
     let (steps, tokens) = (steps::count(view), steps::tokens(view));
-    let kernel = |(name, launches): (&str, f64)| Kernel {
+    let kernel = |(name, launches): (&str, f64)| PhaseKernel {
         name: name.into(),
         launches: whole(launches),
         per_step: steps.map(|steps| rounded(launches / steps)),
         per_token: tokens.map(|tokens| rounded(launches / tokens)),
     };
-    top(view, List::Kernels).map(kernel).collect()
+    top(view, NamedList::Kernels).map(kernel).collect()
 }
 
 /// The busiest first.
-fn disks(view: View) -> Vec<DiskUse> {
+fn disks(view: PhaseView) -> Vec<PhaseDisk> {
     let all = (0..).zip(&view.world.disks).map(|(id, disk)| {
         let [read_bytes, written_bytes] = [Read, Written].map(|it| whole(view.requests(id, it)));
         let kind = disk.backing_kind.or(disk.kind);
-        DiskUse { name: disk.name.clone(), kind, bytes: Disk { read_bytes, written_bytes } }
+        PhaseDisk { name: disk.name.clone(), kind, bytes: DiskBytes { read_bytes, written_bytes } }
     });
-    let traffic = |it: &DiskUse| it.bytes.read_bytes.saturating_add(it.bytes.written_bytes);
+    let traffic = |it: &PhaseDisk| it.bytes.read_bytes.saturating_add(it.bytes.written_bytes);
     let mut used: Vec<_> = all.filter(|it| traffic(it) > 0).collect();
     used.sort_by_key(|it| std::cmp::Reverse(traffic(it)));
     used
 }
 
-fn gpus(view: View) -> Vec<Gpu> {
-    let describe = |gpu: &verdict::Gpu| {
+fn gpus(view: PhaseView) -> Vec<PhaseGpu> {
+    let describe = |gpu: &verdict::UsedGpu| {
         // A MIG instance has no meters of its own.
-        let subject = Subject::Gpu(view.world.parent_of(gpu.index).unwrap_or(gpu.index));
+        let subject = TallySubject::Gpu(view.world.parent_of(gpu.index).unwrap_or(gpu.index));
         let get = |figure| view.world.measures(figure).then(|| view.tally.get(subject, figure));
-        Gpu {
+        PhaseGpu {
             index: gpu.index,
             utilization_percent: gpu
                 .busy
@@ -155,12 +159,12 @@ fn gpus(view: View) -> Vec<Gpu> {
             nvlink_received_bytes: get(NvlinkReceived).map(whole),
         }
     };
-    GpuUse::of(view).gpus.iter().map(describe).collect()
+    GpuEvidence::of(view).gpus.iter().map(describe).collect()
 }
 
 /// Once for each board.
-fn energy_joules(view: View, gpus: &[Gpu]) -> Option<f64> {
-    let board = |gpu: &Gpu| {
+fn energy_joules(view: PhaseView, gpus: &[PhaseGpu]) -> Option<f64> {
+    let board = |gpu: &PhaseGpu| {
         Some((view.world.parent_of(gpu.index).unwrap_or(gpu.index), gpu.energy_joules?))
     };
     let boards: BTreeMap<_, _> = gpus.iter().filter_map(board).collect();
@@ -168,11 +172,12 @@ fn energy_joules(view: View, gpus: &[Gpu]) -> Option<f64> {
 }
 
 /// Where ranks report the same name, the lowest rank's.
-fn figures(view: View) -> BTreeMap<String, FirstAndLast> {
+fn figures(view: PhaseView) -> BTreeMap<String, FirstAndLast> {
     let mut all: Vec<_> = view.tally.figures.iter().collect();
     all.sort_by_key(|((lane, _), _)| std::cmp::Reverse(view.world.rank(*lane)));
-    let ends = |((_, name), [first, last]): (&(_, std::sync::Arc<str>), &super::tally::Ends)| {
-        (name.to_string(), FirstAndLast { first: first.1, last: last.1 })
-    };
+    let ends =
+        |((_, name), [first, last]): (&(_, std::sync::Arc<str>), &super::tally::FigureEnds)| {
+            (name.to_string(), FirstAndLast { first: first.1, last: last.1 })
+        };
     all.into_iter().map(ends).collect()
 }

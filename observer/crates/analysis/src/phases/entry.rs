@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use observer_model::DiskKind;
 use serde::Serialize;
 
-use super::Limit;
+use super::PhaseLimit;
 use crate::Confidence;
-use crate::summary::{Disk, FaultFile};
+use crate::summary::{DiskBytes, FaultFile};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Phase {
+pub struct PhaseSummary {
     pub name: String,
-    pub limit: Limit,
+    pub limit: PhaseLimit,
     pub confidence: Confidence,
     pub why: String,
     pub inferred: bool,
@@ -23,43 +23,43 @@ pub struct Phase {
     pub start_ns: u64,
     pub end_ns: u64,
     pub duration_ns: u64,
-    pub memory: Memory,
-    pub cpu: Option<Cpu>,
-    pub disk: Option<Disk>,
-    pub disks: Option<Vec<DiskUse>>,
+    pub memory: PhaseMemory,
+    pub cpu: Option<PhaseCpu>,
+    pub disk: Option<DiskBytes>,
+    pub disks: Option<Vec<PhaseDisk>>,
     pub major_faults: Option<u64>,
     pub fault_files: Option<Vec<FaultFile>>,
     pub page_cache_bytes: Option<u64>,
     pub refault_bytes: Option<u64>,
-    pub copies: Option<Copies>,
-    pub gpus: Vec<Gpu>,
+    pub copies: Option<PhaseCopies>,
+    pub gpus: Vec<PhaseGpu>,
     pub energy_joules: Option<f64>,
-    pub launches: Option<Launches>,
-    pub kernels: Option<Vec<Kernel>>,
+    pub launches: Option<PhaseLaunches>,
+    pub kernels: Option<Vec<PhaseKernel>>,
     pub calls: Option<CallTimes>,
-    pub steps: Option<Steps>,
+    pub steps: Option<StepSummary>,
     pub tokens: Option<u64>,
     pub figures: BTreeMap<String, FirstAndLast>,
     pub truncated: Vec<&'static str>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Memory {
-    pub device: Option<Layer>,
-    pub driver: Option<Layer>,
-    pub allocator: Option<Layer>,
-    pub host: Option<Layer>,
-    pub swap: Option<Layer>,
+pub struct PhaseMemory {
+    pub device: Option<PhaseLayer>,
+    pub driver: Option<PhaseLayer>,
+    pub allocator: Option<PhaseLayer>,
+    pub host: Option<PhaseLayer>,
+    pub swap: Option<PhaseLayer>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Layer {
+pub struct PhaseLayer {
     pub change_bytes: i64,
     pub peak_bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Cpu {
+pub struct PhaseCpu {
     pub user_ns: u64,
     pub system_ns: u64,
     pub run_queue_ns: Option<u64>,
@@ -68,15 +68,15 @@ pub struct Cpu {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct DiskUse {
+pub struct PhaseDisk {
     pub name: String,
     pub kind: Option<DiskKind>,
     #[serde(flatten)]
-    pub bytes: Disk,
+    pub bytes: DiskBytes,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Copies {
+pub struct PhaseCopies {
     pub to_device_bytes: u64,
     pub to_host_bytes: u64,
     pub on_device_bytes: u64,
@@ -84,7 +84,7 @@ pub struct Copies {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Gpu {
+pub struct PhaseGpu {
     pub index: u32,
     pub utilization_percent: Option<f64>,
     pub shared: bool,
@@ -96,14 +96,14 @@ pub struct Gpu {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Launches {
+pub struct PhaseLaunches {
     pub count: u64,
     pub graphs: u64,
     pub estimated: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Kernel {
+pub struct PhaseKernel {
     pub name: String,
     pub launches: u64,
     pub per_step: Option<f64>,
@@ -120,7 +120,7 @@ pub struct CallTimes {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Steps {
+pub struct StepSummary {
     pub count: u64,
     pub mean_ns: u64,
     pub p95_ns: Option<u64>,

@@ -2,7 +2,7 @@
 
 use observer_model::units::{bytes, count, duration, percent};
 
-use super::{Limit, Phase};
+use super::{PhaseLimit, PhaseSummary};
 use crate::{Confidence, Finding, Severity};
 
 /// Less is a library's code or a template, read on first use.
@@ -27,44 +27,44 @@ const MODEL_SUFFIX: &str = ".gguf";
 const PAGEABLE_BYTES: u64 = 256 << 20;
 
 /// Each kind once, for the phase in which it is largest.
-pub(super) fn of(phases: &[Phase]) -> Vec<Finding> {
-    let read_bytes = |phase: &&Phase| phase.disk.map_or(0, |disk| disk.read_bytes);
+pub(super) fn of(phases: &[PhaseSummary]) -> Vec<Finding> {
+    let read_bytes = |phase: &&PhaseSummary| phase.disk.map_or(0, |disk| disk.read_bytes);
     let reading = phases.iter().filter(|it| is_inference(it)).max_by_key(read_bytes);
     let copying = phases.iter().max_by_key(|it| it.copies.and_then(|copies| copies.pageable_bytes));
     reading.and_then(disk_reads).into_iter().chain(copying.and_then(pageable_copies)).collect()
 }
 
-fn top_file(phase: &Phase) -> Option<&crate::summary::FaultFile> {
+fn top_file(phase: &PhaseSummary) -> Option<&crate::summary::FaultFile> {
     phase.fault_files.as_ref()?.first()
 }
 
-fn is_named_inference(phase: &Phase) -> bool {
+fn is_named_inference(phase: &PhaseSummary) -> bool {
     let name = phase.name.to_lowercase();
     name.split(|c: char| !c.is_alphabetic()).any(|word| INFERENCE_WORDS.contains(&word))
 }
 
-fn is_inference(phase: &Phase) -> bool {
+fn is_inference(phase: &PhaseSummary) -> bool {
     let maps_a_model = top_file(phase).is_some_and(|file| file.path.ends_with(MODEL_SUFFIX));
-    is_named_inference(phase) || (maps_a_model && phase.limit == Limit::Ram)
+    is_named_inference(phase) || (maps_a_model && phase.limit == PhaseLimit::Ram)
 }
 
-fn title_of(phase: &Phase) -> String {
+fn title_of(phase: &PhaseSummary) -> String {
     let rank = phase.rank.map(|rank| format!(" of rank {rank}")).unwrap_or_default();
     format!("phase {}{rank}", phase.name)
 }
 
-fn disk_reads(phase: &Phase) -> Option<Finding> {
+fn disk_reads(phase: &PhaseSummary) -> Option<Finding> {
     let (read_bytes, faults) = (phase.disk?.read_bytes, phase.major_faults.unwrap_or(0));
     if read_bytes < INFERENCE_READ_BYTES && faults < INFERENCE_FAULTS {
         return None;
     }
     let (severity, effect, next_step) = match phase.limit {
-        Limit::Ram => (
+        PhaseLimit::Ram => (
             Severity::Warning,
             "It reads the same data again for lack of memory, and that is what limits it.",
             "Give the job more memory than the model takes, or use a smaller model.",
         ),
-        Limit::Disk(_) => (
+        PhaseLimit::Disk(_) => (
             Severity::Warning,
             "That is what limits it.",
             "Read the weights in before the first request, or keep them on a faster disk.",
@@ -98,7 +98,7 @@ fn disk_reads(phase: &Phase) -> Option<Finding> {
     )
 }
 
-fn pageable_copies(phase: &Phase) -> Option<Finding> {
+fn pageable_copies(phase: &PhaseSummary) -> Option<Finding> {
     let pageable_bytes = phase.copies?.pageable_bytes.filter(|&it| it >= PAGEABLE_BYTES)?;
     let (amount, copy_ns) = (bytes(pageable_bytes), phase.calls.and_then(|it| it.copy_ns));
     let cost = copy_ns.map(|ns| {

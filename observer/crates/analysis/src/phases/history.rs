@@ -2,7 +2,7 @@
 //!
 //! Stretches are short at both ends, where load, warm-up and shutdown are, and long between.
 
-use super::tally::Tally;
+use super::tally::PhaseTally;
 
 /// About as fine as counters that come once a second allow.
 const FINEST_NS: u64 = 500_000_000;
@@ -12,19 +12,19 @@ const STRETCHES: usize = 56;
 const CATCH_UP_NS: u64 = 8 * FINEST_NS;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Stretch {
+pub(super) struct TimeSlice {
     pub from_ns: u64,
     pub to_ns: u64,
-    pub tally: Tally,
+    pub tally: PhaseTally,
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct History {
+pub(super) struct SliceHistory {
     /// In order, with no gap.
-    pub stretches: Vec<Stretch>,
+    pub stretches: Vec<TimeSlice>,
 }
 
-impl History {
+impl SliceHistory {
     /// Makes sure that there are stretches from `start_ns` until after `to_ns`.
     pub fn cover(&mut self, start_ns: u64, to_ns: u64) {
         loop {
@@ -33,7 +33,7 @@ impl History {
                 return;
             }
             let to_ns = (from_ns + FINEST_NS).max(to_ns.saturating_sub(CATCH_UP_NS));
-            self.stretches.push(Stretch { from_ns, to_ns, tally: Tally::default() });
+            self.stretches.push(TimeSlice { from_ns, to_ns, tally: PhaseTally::default() });
             if self.stretches.len() > STRETCHES {
                 self.join_two(start_ns, to_ns);
             }
@@ -42,7 +42,7 @@ impl History {
 
     /// Those that are the shortest for their distance from the ends.
     fn join_two(&mut self, start_ns: u64, end_ns: u64) {
-        let coarseness = |pair: &[Stretch]| {
+        let coarseness = |pair: &[TimeSlice]| {
             let (from_ns, to_ns) = (pair[0].from_ns, pair[1].to_ns);
             let distance_ns = from_ns.saturating_sub(start_ns).min(end_ns - to_ns) + FINEST_NS;
             (to_ns - from_ns) as f64 / distance_ns as f64

@@ -2,14 +2,14 @@
 
 use observer_model::SECOND_NS;
 
-use super::history::{History, Stretch};
-use super::tally::Figure::{
+use super::history::{SliceHistory, TimeSlice};
+use super::tally::Quantity::{
     *, {self},
 };
-use super::tally::{Subject, Tally};
-use super::verdict::GpuUse;
-use super::view::View;
-use super::world::World;
+use super::tally::{PhaseTally, TallySubject};
+use super::verdict::GpuEvidence;
+use super::view::PhaseView;
+use super::world::Topology;
 
 /// Counters come once a second, so anything shorter cannot be told from its neighbour.
 const SHORTEST_NS: u64 = SECOND_NS;
@@ -27,20 +27,24 @@ const BEGUN: f64 = 0.1;
 const WARM: f64 = 0.5;
 
 #[derive(Clone, Copy)]
-pub(super) struct Life {
+pub(super) struct JobLifetime {
     pub end_ns: u64,
     pub saw_birth: bool,
     pub has_exited: bool,
 }
 
 /// In order, with no gap. There is always a steady phase.
-pub(super) fn phases(history: &History, world: &World, life: Life) -> Vec<(&'static str, Stretch)> {
+pub(super) fn phases(
+    history: &SliceHistory,
+    world: &Topology,
+    life: JobLifetime,
+) -> Vec<(&'static str, TimeSlice)> {
     let all = &history.stretches[..];
     let count = all.iter().take_while(|it| it.from_ns < life.end_ns).count().max(1).min(all.len());
     let time_at =
         |place: usize| all.get(place).map_or(life.end_ns, |it| it.from_ns).min(life.end_ns);
     let length = |from: usize, to: usize| time_at(to).saturating_sub(time_at(from));
-    let view = |place: usize| View::whole(world, &all[place].tally, length(place, place + 1));
+    let view = |place: usize| PhaseView::whole(world, &all[place].tally, length(place, place + 1));
     let views: Vec<_> = (0..count).map(view).collect();
 
     let is_sound = |&[_, steady, shutdown]: &[usize; 3]| {
@@ -63,17 +67,17 @@ pub(super) fn phases(history: &History, world: &World, life: Life) -> Vec<(&'sta
     let places = [0, warm_up, steady, shutdown, all.len()];
     let named = ["load", "warm-up", "steady", "shutdown"].into_iter().zip(places.windows(2));
     let join = |(name, ends): (&'static str, &[usize])| {
-        let mut tally = Tally::default();
+        let mut tally = PhaseTally::default();
         all[ends[0]..ends[1]].iter().for_each(|it| tally.merge(&it.tally));
-        (name, Stretch { from_ns: time_at(ends[0]), to_ns: time_at(ends[1]), tally })
+        (name, TimeSlice { from_ns: time_at(ends[0]), to_ns: time_at(ends[1]), tally })
     };
     named.filter(|(_, ends)| ends[0] < ends[1]).map(join).collect()
 }
 
 /// Where warm-up, steady and shutdown begin, for a job that uses a GPU or counts steps.
-fn on_gpu(views: &[View], life: Life) -> Option<[usize; 3]> {
-    let own_busy = |view: View| {
-        GpuUse::of(view).gpus.iter().filter_map(|gpu| gpu.busy).sum::<f64>() * view.ns()
+fn on_gpu(views: &[PhaseView], life: JobLifetime) -> Option<[usize; 3]> {
+    let own_busy = |view: PhaseView| {
+        GpuEvidence::of(view).gpus.iter().filter_map(|gpu| gpu.busy).sum::<f64>() * view.ns()
     };
     let pace = fastest([
         pace(views, |view| view.sum(Steps)),
@@ -94,7 +98,7 @@ fn on_gpu(views: &[View], life: Life) -> Option<[usize; 3]> {
 }
 
 /// The same for any other job, whose warm-up cannot be told.
-fn on_cpu(views: &[View], life: Life) -> Option<[usize; 3]> {
+fn on_cpu(views: &[PhaseView], life: JobLifetime) -> Option<[usize; 3]> {
     let active = [UserTime, SystemTime, QueueTime, ReadWait, WriteWait, GpuWait];
     let pace = pace(views, |view| active.map(|figure| view.sum(figure)).iter().sum());
     let early = Some(shutdown(&pace, life)).filter(|&place| 2 * place >= views.len());
@@ -104,15 +108,15 @@ fn on_cpu(views: &[View], life: Life) -> Option<[usize; 3]> {
 }
 
 /// After the last work of a job that ended.
-fn shutdown(pace: &[f64], life: Life) -> usize {
+fn shutdown(pace: &[f64], life: JobLifetime) -> usize {
     let last = pace.iter().rposition(|&it| it >= BEGUN).filter(|_| life.has_exited);
     last.map_or(pace.len(), |place| place + 1)
 }
 
 /// After the last of the stretches at the start that take in much more data than later ones.
-fn loaded(views: &[View]) -> usize {
-    let intake = |view: &View| {
-        let grown = |layer: Figure| view.tally.get(Subject::Job, layer).max(0.0);
+fn loaded(views: &[PhaseView]) -> usize {
+    let intake = |view: &PhaseView| {
+        let grown = |layer: Quantity| view.tally.get(TallySubject::Job, layer).max(0.0);
         let on_device = grown(DeviceMemory).max(grown(DriverMemory));
         view.per_second(view.sum(Read).max(grown(HostMemory)) + on_device)
     };
@@ -131,7 +135,7 @@ fn loaded(views: &[View]) -> usize {
 }
 
 /// Each stretch's rate of some work, as a share of the rate at which most of that work was done.
-fn pace(views: &[View], work: impl Fn(View) -> f64) -> Vec<f64> {
+fn pace(views: &[PhaseView], work: impl Fn(PhaseView) -> f64) -> Vec<f64> {
     let rates: Vec<_> = views.iter().map(|&view| (work(view) / view.ns(), work(view))).collect();
     let usual = median(rates.clone());
     rates.iter().map(|&(rate, _)| if usual > 0.0 { rate / usual } else { 0.0 }).collect()

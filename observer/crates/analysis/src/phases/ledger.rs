@@ -2,58 +2,59 @@
 
 use std::collections::BTreeMap;
 
-use super::change::{Audience, Cause, Change, Move, Span, What};
-use super::history::History;
-use super::marked::Marked;
-use super::tally::{Key, Subject, Tally};
-use super::world::{Lanes, World};
+use super::change::{ChangeKind, ChangeScope, MemoryMove, MeteredChange, MoveCause, TimeSpan};
+use super::history::SliceHistory;
+use super::marked::MarkedPhases;
+use super::tally::{PhaseTally, TallyKey, TallySubject};
+use super::world::{RankGroups, Topology};
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Ledger {
-    pub marked: Marked,
+pub(super) struct PhaseTotals {
+    pub marked: MarkedPhases,
     /// Kept until the first marker.
-    pub history: History,
+    pub history: SliceHistory,
     /// When phases begin: with the first process, or after a part of the journal that is gone.
     pub start_ns: Option<u64>,
     /// What the job and each lane hold of each layer of memory, and since when.
-    levels: BTreeMap<Key, (f64, u64)>,
+    levels: BTreeMap<TallyKey, (f64, u64)>,
 }
 
-impl Ledger {
+impl PhaseTotals {
     pub fn is_marked(&self) -> bool {
         !self.marked.entries.is_empty()
     }
 
     /// `is_ending` says that the job ends within moments.
-    pub fn book(&mut self, world: &World, change: Change, is_ending: bool) {
+    pub fn book(&mut self, world: &Topology, change: MeteredChange, is_ending: bool) {
         let audience = match change.audience {
-            Audience::Lanes(lanes) => lanes,
-            Audience::Gpu(index) => world.users_of(index),
+            ChangeScope::Lanes(lanes) => lanes,
+            ChangeScope::Gpu(index) => world.users_of(index),
         };
         let span = self.marked.sharpen(change.span);
         let mut share_out =
-            |span, give: &dyn Fn(&mut Tally, f64)| self.share(world, audience, span, give);
+            |span, give: &dyn Fn(&mut PhaseTally, f64)| self.share(world, audience, span, give);
         match change.what {
-            What::Sums(sums) => share_out(span, &|tally, share| {
+            ChangeKind::Sums(sums) => share_out(span, &|tally, share| {
                 sums.iter().for_each(|&(key, amount)| tally.add(key, amount * share));
             }),
-            What::Named(list, key, amount) => {
+            ChangeKind::Named(list, key, amount) => {
                 share_out(span, &|tally, share| tally.add_named(list, &key, amount * share));
             }
-            What::Peak(key, level) => share_out(span, &|tally, _| tally.raise(key, level)),
-            What::Value(key, value) => {
-                let moment = Span::between(span.to_ns, span.to_ns);
+            ChangeKind::Peak(key, level) => share_out(span, &|tally, _| tally.raise(key, level)),
+            ChangeKind::Value(key, value) => {
+                let moment = TimeSpan::between(span.to_ns, span.to_ns);
                 share_out(moment, &|tally, _| tally.note_figure(&key, [(span.to_ns, value); 2]));
             }
-            What::Move(it) => {
-                let counts = it.cause == Cause::Work || (it.cause == Cause::Exit && !is_ending);
+            ChangeKind::Move(it) => {
+                let counts =
+                    it.cause == MoveCause::Work || (it.cause == MoveCause::Exit && !is_ending);
                 self.shift(world, span, it, if counts { it.by_bytes } else { 0.0 });
             }
         }
     }
 
-    fn shift(&mut self, world: &World, span: Span, it: Move, change_bytes: f64) {
-        for subject in [Subject::Job, Subject::Lane(it.lane)] {
+    fn shift(&mut self, world: &Topology, span: TimeSpan, it: MemoryMove, change_bytes: f64) {
+        for subject in [TallySubject::Job, TallySubject::Lane(it.lane)] {
             let key = (subject, it.layer);
             let (old, since_ns) = self.levels.get(&key).copied().unwrap_or((0.0, span.from_ns));
             self.levels.insert(key, ((old + it.by_bytes).max(0.0), span.to_ns.max(since_ns)));
@@ -66,22 +67,24 @@ impl Ledger {
         }
     }
 
-    fn hold(&mut self, world: &World, key: Key, level: f64, [from_ns, to_ns]: [u64; 2]) {
+    fn hold(&mut self, world: &Topology, key: TallyKey, level: f64, [from_ns, to_ns]: [u64; 2]) {
         if from_ns < to_ns {
-            let span = Span::between(from_ns, to_ns);
+            let span = TimeSpan::between(from_ns, to_ns);
             self.share(world, audience_of(key.0), span, &|tally, _| tally.raise(key, level));
         }
     }
 
     fn share(
         &mut self,
-        world: &World,
-        audience: Lanes,
-        span: Span,
-        give: &dyn Fn(&mut Tally, f64),
+        world: &Topology,
+        audience: RankGroups,
+        span: TimeSpan,
+        give: &dyn Fn(&mut PhaseTally, f64),
     ) {
-        let Some(start_ns) = self.start_ns.filter(|_| audience != Lanes::default()) else { return };
-        let offer = |tally: &mut Tally, overlap_ns: u64| {
+        let Some(start_ns) = self.start_ns.filter(|_| audience != RankGroups::default()) else {
+            return;
+        };
+        let offer = |tally: &mut PhaseTally, overlap_ns: u64| {
             if overlap_ns > 0 {
                 give(tally, overlap_ns as f64 / span.ns());
             }
@@ -106,15 +109,15 @@ impl Ledger {
 
     /// Forgets all that came before, but for what is held.
     pub fn restart(&mut self, at_ns: u64) {
-        (self.start_ns, self.history) = (Some(at_ns), History::default());
+        (self.start_ns, self.history) = (Some(at_ns), SliceHistory::default());
         for entry in &mut self.marked.entries {
-            (entry.tally, entry.count) = (Tally::default(), entry.watch.is_running().into());
+            (entry.tally, entry.count) = (PhaseTally::default(), entry.watch.is_running().into());
             entry.unsampled = 0;
             entry.watch.restart(at_ns);
         }
     }
 
-    pub fn finish(&mut self, world: &World, end_ns: u64) {
+    pub fn finish(&mut self, world: &Topology, end_ns: u64) {
         for (key, (level, since_ns)) in std::mem::take(&mut self.levels) {
             self.hold(world, key, level, [since_ns, end_ns]);
         }
@@ -124,6 +127,6 @@ impl Ledger {
     }
 }
 
-fn audience_of(subject: Subject) -> Lanes {
-    if let Subject::Lane(lane) = subject { Lanes::only(lane) } else { Lanes::ALL }
+fn audience_of(subject: TallySubject) -> RankGroups {
+    if let TallySubject::Lane(lane) = subject { RankGroups::only(lane) } else { RankGroups::ALL }
 }

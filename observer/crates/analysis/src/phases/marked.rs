@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use observer_model::Phase;
 use observer_model::text::clipped;
 
-use super::change::Span;
+use super::change::TimeSpan;
 use super::clock::Stopwatch;
-use super::tally::Tally;
+use super::tally::PhaseTally;
 use crate::LAST_TIME_NS;
 
 /// Thirty names in each of eight ranks. Further names are summed as [`OTHERS`].
@@ -23,7 +23,7 @@ const SNAPSHOT_NS: u64 = 30_000_000;
 const LATEST_SNAPSHOT_NS: u64 = 100_000_000;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Entry {
+pub(super) struct MarkedPhase {
     pub name: String,
     /// By its place in the list, which is before this one's.
     pub parent: Option<usize>,
@@ -32,12 +32,12 @@ pub(super) struct Entry {
     /// Of its starts and ends, those at which no counters were read.
     pub unsampled: u64,
     pub watch: Stopwatch,
-    pub tally: Tally,
+    pub tally: PhaseTally,
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Marked {
-    pub entries: Vec<Entry>,
+pub(super) struct MarkedPhases {
+    pub entries: Vec<MarkedPhase>,
     /// Each open occurrence's entry, by id.
     open: BTreeMap<u64, usize>,
     ended: BTreeSet<u64>,
@@ -53,7 +53,7 @@ struct Boundary {
     is_sampled: bool,
 }
 
-impl Marked {
+impl MarkedPhases {
     pub fn push(&mut self, read_ns: u64, phase: &Phase) {
         let at_ns = phase.end_ns.unwrap_or(phase.start_ns);
         if at_ns.max(phase.start_ns) > LAST_TIME_NS {
@@ -93,21 +93,21 @@ impl Marked {
     fn place_of(&mut self, phase: &Phase) -> usize {
         let parent = phase.parent.and_then(|id| self.open.get(&id).copied());
         let (name, rank) = (clipped(&phase.name), phase.rank);
-        let is_it = |it: &Entry| (it.parent, it.rank) == (parent, rank) && it.name == name;
+        let is_it = |it: &MarkedPhase| (it.parent, it.rank) == (parent, rank) && it.name == name;
         self.entries.iter().position(is_it).unwrap_or_else(|| {
             if self.entries.len() < ENTRIES {
-                self.entries.push(Entry { name, parent, rank, ..Entry::default() });
+                self.entries.push(MarkedPhase { name, parent, rank, ..MarkedPhase::default() });
             } else if self.entries.len() == ENTRIES {
-                self.entries.push(Entry { name: OTHERS.into(), ..Entry::default() });
+                self.entries.push(MarkedPhase { name: OTHERS.into(), ..MarkedPhase::default() });
             }
             self.entries.len() - 1
         })
     }
 
     /// A moment inside the phases that this rank, or the whole job, has open now.
-    pub fn now_open(&self, rank: Option<u32>) -> Option<Span> {
+    pub fn now_open(&self, rank: Option<u32>) -> Option<TimeSpan> {
         let own = self.entries.iter().filter(|it| it.rank.zip(rank).is_none_or(|(a, b)| a == b));
-        own.map(|it| it.watch.last_ns()).max().map(|at_ns| Span::between(at_ns, at_ns + 1))
+        own.map(|it| it.watch.last_ns()).max().map(|at_ns| TimeSpan::between(at_ns, at_ns + 1))
     }
 
     pub fn is_cut(&self) -> bool {
@@ -115,7 +115,7 @@ impl Marked {
     }
 
     /// Moves the ends of a span to the boundaries that they stand for.
-    pub fn sharpen(&self, span: Span) -> Span {
+    pub fn sharpen(&self, span: TimeSpan) -> TimeSpan {
         let Some(least_ns) = span.least_ns else { return span };
         let latest = |by_ns| self.boundaries.range(..=by_ns).next_back();
         let snapped = |at_ns: u64| {
@@ -130,6 +130,6 @@ impl Marked {
         let fits = |ns: &u64| *ns > span.from_ns && least_ns <= (span.to_ns - ns).saturating_mul(2);
         let from_ns = Some(unchanged_ns).filter(fits).unwrap_or(span.from_ns);
         let (from_ns, to_ns) = (snapped(from_ns), snapped(span.to_ns));
-        if from_ns < to_ns { Span::between(from_ns, to_ns) } else { span }
+        if from_ns < to_ns { TimeSpan::between(from_ns, to_ns) } else { span }
     }
 }

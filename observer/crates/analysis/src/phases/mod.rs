@@ -25,13 +25,13 @@ mod tests;
 
 use observer_model::{Body, EndReason, Record, SECOND_NS};
 
-use self::change::Sink;
+use self::change::ChangeQueue;
 pub use self::entry::*;
-use self::history::History;
-use self::ledger::Ledger;
+use self::history::SliceHistory;
+use self::ledger::PhaseTotals;
 use self::meters::Meters;
-pub use self::verdict::Limit;
-use self::view::View;
+pub use self::verdict::PhaseLimit;
+use self::view::PhaseView;
 use super::{Finding, Summary};
 
 /// Changes wait this long for the markers that tell whose they are, and for the driver to say who
@@ -43,8 +43,8 @@ const PENDING: usize = 4096;
 #[derive(Clone, Debug, Default)]
 pub struct PhaseState {
     meters: Meters,
-    sink: Sink,
-    ledger: Ledger,
+    sink: ChangeQueue,
+    ledger: PhaseTotals,
     now_ns: u64,
 }
 
@@ -54,7 +54,7 @@ impl PhaseState {
         match &record.body {
             Body::Phase(phase) => {
                 self.ledger.marked.push(record.timestamp_ns, phase);
-                self.ledger.history = History::default();
+                self.ledger.history = SliceHistory::default();
                 self.ledger.start_ns.get_or_insert(record.timestamp_ns);
             }
             Body::Gap(gap)
@@ -77,7 +77,7 @@ impl PhaseState {
     }
 
     fn book(&mut self, until_ns: u64, is_ending: bool) {
-        let Sink { pending, world, .. } = &mut self.sink;
+        let ChangeQueue { pending, world, .. } = &mut self.sink;
         loop {
             let is_full = pending.len() > PENDING;
             let Some(change) = pending.pop_front_if(|it| is_full || it.span.to_ns <= until_ns)
@@ -89,7 +89,7 @@ impl PhaseState {
     }
 
     /// `None` when no process was seen.
-    pub fn summary(&self, summary: &Summary) -> Option<Vec<Phase>> {
+    pub fn summary(&self, summary: &Summary) -> Option<Vec<PhaseSummary>> {
         let start_ns = self.ledger.start_ns?;
         let has_exited = summary.session.end_reason == Some(EndReason::Exited);
         let end_ns = self.meters.family.ended_ns().unwrap_or(self.now_ns).max(start_ns);
@@ -105,11 +105,15 @@ impl PhaseState {
             false if summary.session.collector.is_some() => return None,
             false => {
                 let saw_birth = family.saw_birth && family.began_ns == Some(start_ns);
-                let life = infer::Life { end_ns, saw_birth, has_exited };
+                let life = infer::JobLifetime { end_ns, saw_birth, has_exited };
                 let inferred = infer::phases(&all.ledger.history, world, life);
-                let describe = |(name, it): (&str, history::Stretch)| {
-                    let view = View::whole(world, &it.tally, it.to_ns.saturating_sub(it.from_ns));
-                    Phase { inferred: true, ..describe::phase(&view, name, [it.from_ns, it.to_ns]) }
+                let describe = |(name, it): (&str, history::TimeSlice)| {
+                    let view =
+                        PhaseView::whole(world, &it.tally, it.to_ns.saturating_sub(it.from_ns));
+                    PhaseSummary {
+                        inferred: true,
+                        ..describe::phase(&view, name, [it.from_ns, it.to_ns])
+                    }
                 };
                 inferred.into_iter().map(describe).collect()
             }
@@ -126,7 +130,7 @@ impl PhaseState {
     }
 
     /// The entries directly in `parent` by their start, each followed by those in it.
-    fn marked(&self, parent: Option<usize>, depth: u32, end_ns: u64) -> Vec<Phase> {
+    fn marked(&self, parent: Option<usize>, depth: u32, end_ns: u64) -> Vec<PhaseSummary> {
         let entries = &self.ledger.marked.entries;
         let mut inside: Vec<_> =
             entries.iter().enumerate().filter(|it| it.1.parent == parent).collect();
@@ -135,10 +139,10 @@ impl PhaseState {
         for (place, entry) in inside {
             let (watch, first_ns) = (&entry.watch, entry.watch.first_ns());
             let last_ns = watch.last_ns().max(if watch.is_running() { end_ns } else { 0 });
-            let view = View::whole(&self.sink.world, &entry.tally, watch.reading(last_ns))
+            let view = PhaseView::whole(&self.sink.world, &entry.tally, watch.reading(last_ns))
                 .of_rank(entry.rank)
                 .recurring(entry, last_ns - first_ns);
-            phases.push(Phase {
+            phases.push(PhaseSummary {
                 parent: parent.map(|place| entries[place].name.clone()),
                 depth,
                 ..describe::phase(&view, &entry.name, [first_ns, last_ns])

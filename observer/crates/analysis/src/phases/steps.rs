@@ -1,38 +1,38 @@
 //! How long a step takes, and where that time goes.
 
-use super::entry::Steps;
-use super::tally::Figure::*;
-use super::tally::Subject;
-use super::verdict::{CpuUse, StorageUse};
-use super::view::View;
-use super::world::Lane;
+use super::entry::StepSummary;
+use super::tally::Quantity::*;
+use super::tally::TallySubject;
+use super::verdict::{CpuEvidence, StorageEvidence};
+use super::view::PhaseView;
+use super::world::RankGroup;
 
 /// Less is a log, and no checkpoint.
 const CHECKPOINT_BYTES: f64 = (1 << 20) as f64;
 
 /// The lanes whose reports count: ranks if they make any, and else the job as a whole.
-fn reporters(view: View, figure: super::tally::Figure) -> Vec<(Lane, f64)> {
-    let amount = |lane| (lane, view.tally.get(Subject::Lane(lane), figure));
-    let ranks = view.lanes.iter().filter(|&lane| lane != Lane::UNRANKED).map(amount);
+fn reporters(view: PhaseView, figure: super::tally::Quantity) -> Vec<(RankGroup, f64)> {
+    let amount = |lane| (lane, view.tally.get(TallySubject::Lane(lane), figure));
+    let ranks = view.lanes.iter().filter(|&lane| lane != RankGroup::UNRANKED).map(amount);
     let ranks: Vec<_> = ranks.filter(|it| it.1 > 0.0).collect();
-    if ranks.is_empty() { vec![amount(Lane::UNRANKED)] } else { ranks }
+    if ranks.is_empty() { vec![amount(RankGroup::UNRANKED)] } else { ranks }
 }
 
 /// Ranks take the same steps, so this is the count of the one that took the most.
-pub(super) fn count(view: View) -> Option<f64> {
+pub(super) fn count(view: PhaseView) -> Option<f64> {
     reporters(view, Steps).iter().map(|it| it.1).reduce(f64::max).filter(|&steps| steps >= 0.5)
 }
 
 /// Each rank has tokens of its own.
-pub(super) fn tokens(view: View) -> Option<f64> {
+pub(super) fn tokens(view: PhaseView) -> Option<f64> {
     Some(reporters(view, Tokens).iter().map(|it| it.1).sum()).filter(|&tokens| tokens >= 0.5)
 }
 
-pub(super) fn of(view: View) -> Option<Steps> {
+pub(super) fn of(view: PhaseView) -> Option<StepSummary> {
     let count = count(view)?;
     let lanes = reporters(view, Steps);
     let bins = view.tally.each(Count).filter(|(subject, _)| {
-        matches!(subject, Subject::StepBin(lane, _) if lanes.iter().any(|it| it.0 == *lane))
+        matches!(subject, TallySubject::StepBin(lane, _) if lanes.iter().any(|it| it.0 == *lane))
     });
     let bins: Vec<_> =
         bins.map(|(bin, steps)| (view.tally.get(bin, Time) / steps, steps)).collect();
@@ -50,7 +50,7 @@ pub(super) fn of(view: View) -> Option<Steps> {
     };
     let parts: [_; 5] = std::array::from_fn(part);
     let [compute_ns, gpu_wait_ns, data_wait_ns, collective_ns, checkpoint_ns] = parts;
-    Some(Steps {
+    Some(StepSummary {
         count: count.round() as u64,
         mean_ns: mean_ns.round() as u64,
         p95_ns: percentile(bins, 0.95).map(|ns| ns.round() as u64),
@@ -70,8 +70,8 @@ fn checkpointed(written_bytes: f64) -> f64 {
 
 /// One rank's time as shares, in the order of [`Steps`]. Threads overlap, so each part gets at most
 /// what the better known ones leave.
-fn split(view: View) -> [Option<f64>; 5] {
-    let (cpu, storage) = (CpuUse::of(view), StorageUse::of(view));
+fn split(view: PhaseView) -> [Option<f64>; 5] {
+    let (cpu, storage) = (CpuEvidence::of(view), StorageEvidence::of(view));
     let mut left = 1.0_f64;
     let mut take = |share: f64| {
         let taken = share.clamp(0.0, left);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use observer_model::ThrottleReason;
 
-use super::world::{Lane, Lanes};
+use super::world::{RankGroup, RankGroups};
 
 /// How many names a list keeps: the kernels of a large model. Twice as many may gather.
 const NAMES: usize = 128;
@@ -14,28 +14,28 @@ const FIGURES: usize = 128;
 
 /// What a sum is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Subject {
+pub(super) enum TallySubject {
     Job,
-    Lane(Lane),
+    Lane(RankGroup),
     /// A device, whoever used it.
     Gpu(u32),
     Throttle(u32, ThrottleReason),
     /// One lane's use of one device.
-    Seat(Lane, u32),
+    Seat(RankGroup, u32),
     Host,
     /// By its place in the world's list, as are disks.
     Cgroup(u16),
     /// A disk, whoever used it.
     Disk(u16),
     /// What one lane asked of one disk.
-    Requests(Lane, u16),
+    Requests(RankGroup, u16),
     /// One lane's steps of about one length.
-    StepBin(Lane, u16),
+    StepBin(RankGroup, u16),
 }
 
 /// Times are in nanoseconds, and amounts in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Figure {
+pub(super) enum Quantity {
     UserTime,
     SystemTime,
     /// The CPU time of processes that feed another, such as data loaders.
@@ -102,11 +102,11 @@ pub(super) enum Figure {
     PageCache,
 }
 
-pub(super) type Key = (Subject, Figure);
+pub(super) type TallyKey = (TallySubject, Quantity);
 
 /// Sums by name, of which only the largest are kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum List {
+pub(super) enum NamedList {
     /// Launches.
     Kernels,
     /// Major faults.
@@ -117,32 +117,32 @@ pub(super) enum List {
     Cpus,
 }
 
-type Names = BTreeMap<(Lane, Arc<str>), f64>;
+type NamedSums = BTreeMap<(RankGroup, Arc<str>), f64>;
 
 /// The first and the last value of one of the job's own figures, each with its time.
-pub(super) type Ends = [(u64, Option<f64>); 2];
+pub(super) type FigureEnds = [(u64, Option<f64>); 2];
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Tally {
+pub(super) struct PhaseTally {
     /// A sum of 0 is left out.
-    sums: BTreeMap<Key, f64>,
-    peaks: BTreeMap<Key, f64>,
-    lists: [Names; 4],
+    sums: BTreeMap<TallyKey, f64>,
+    peaks: BTreeMap<TallyKey, f64>,
+    lists: [NamedSums; 4],
     cut: [bool; 4],
-    pub figures: BTreeMap<(Lane, Arc<str>), Ends>,
+    pub figures: BTreeMap<(RankGroup, Arc<str>), FigureEnds>,
 }
 
-impl Tally {
-    pub fn add(&mut self, key: Key, amount: f64) {
+impl PhaseTally {
+    pub fn add(&mut self, key: TallyKey, amount: f64) {
         *self.sums.entry(key).or_default() += amount;
     }
 
-    pub fn raise(&mut self, key: Key, level: f64) {
+    pub fn raise(&mut self, key: TallyKey, level: f64) {
         let peak = self.peaks.entry(key).or_insert(level);
         *peak = peak.max(level);
     }
 
-    pub fn add_named(&mut self, list: List, key: &(Lane, Arc<str>), amount: f64) {
+    pub fn add_named(&mut self, list: NamedList, key: &(RankGroup, Arc<str>), amount: f64) {
         let names = &mut self.lists[list as usize];
         *names.entry(key.clone()).or_default() += amount;
         if names.len() > 2 * NAMES {
@@ -153,7 +153,7 @@ impl Tally {
         }
     }
 
-    pub fn note_figure(&mut self, key: &(Lane, Arc<str>), [first, last]: Ends) {
+    pub fn note_figure(&mut self, key: &(RankGroup, Arc<str>), [first, last]: FigureEnds) {
         if self.figures.len() < FIGURES || self.figures.contains_key(key) {
             let ends = self.figures.entry(key.clone()).or_insert([first, last]);
             ends[0] = std::cmp::min_by_key(ends[0], first, |it| it.0);
@@ -165,7 +165,7 @@ impl Tally {
         other.sums.iter().for_each(|(&key, &amount)| self.add(key, amount));
         other.peaks.iter().for_each(|(&key, &level)| self.raise(key, level));
         other.figures.iter().for_each(|(key, &ends)| self.note_figure(key, ends));
-        for list in [List::Kernels, List::Files, List::Threads, List::Cpus] {
+        for list in [NamedList::Kernels, NamedList::Files, NamedList::Threads, NamedList::Cpus] {
             self.cut[list as usize] |= other.is_cut(list);
             for (key, &amount) in &other.lists[list as usize] {
                 self.add_named(list, key, amount);
@@ -173,21 +173,21 @@ impl Tally {
         }
     }
 
-    pub fn get(&self, subject: Subject, figure: Figure) -> f64 {
+    pub fn get(&self, subject: TallySubject, figure: Quantity) -> f64 {
         self.sums.get(&(subject, figure)).copied().unwrap_or(0.0)
     }
 
-    pub fn peak(&self, subject: Subject, figure: Figure) -> Option<f64> {
+    pub fn peak(&self, subject: TallySubject, figure: Quantity) -> Option<f64> {
         self.peaks.get(&(subject, figure)).copied()
     }
 
     /// Each subject that has some of this figure.
-    pub fn each(&self, figure: Figure) -> impl Iterator<Item = (Subject, f64)> {
+    pub fn each(&self, figure: Quantity) -> impl Iterator<Item = (TallySubject, f64)> {
         self.sums.iter().filter(move |(key, _)| key.1 == figure).map(|(key, &sum)| (key.0, sum))
     }
 
     /// Summed over these lanes, the largest first.
-    pub fn named(&self, list: List, lanes: Lanes) -> Vec<(&str, f64)> {
+    pub fn named(&self, list: NamedList, lanes: RankGroups) -> Vec<(&str, f64)> {
         let mut by_name = BTreeMap::<_, f64>::new();
         for ((_, name), amount) in self.lists[list as usize].iter().filter(|it| lanes.has(it.0.0)) {
             *by_name.entry(&**name).or_default() += amount;
@@ -197,7 +197,7 @@ impl Tally {
         all
     }
 
-    pub fn is_cut(&self, list: List) -> bool {
+    pub fn is_cut(&self, list: NamedList) -> bool {
         self.cut[list as usize]
     }
 }

@@ -1,17 +1,17 @@
 //! One phase's tally, as seen for the whole job or for some of its ranks.
 
-use super::marked::Entry;
-use super::tally::{Figure, List, Subject, Tally};
-use super::world::{Cgroup, Lane, Lanes, World};
+use super::marked::MarkedPhase;
+use super::tally::{NamedList, PhaseTally, Quantity, TallySubject};
+use super::world::{KnownCgroup, RankGroup, RankGroups, Topology};
 
 /// A recurring phase that covers this much of its time is not mixed with others to speak of.
 const DOMINANT: f64 = 0.8;
 
 #[derive(Clone, Copy)]
-pub(super) struct View<'a> {
-    pub world: &'a World,
-    pub tally: &'a Tally,
-    pub lanes: Lanes,
+pub(super) struct PhaseView<'a> {
+    pub world: &'a Topology,
+    pub tally: &'a PhaseTally,
+    pub lanes: RankGroups,
     pub rank: Option<u32>,
     pub duration_ns: u64,
     pub count: u64,
@@ -21,9 +21,9 @@ pub(super) struct View<'a> {
     pub is_sampled: bool,
 }
 
-impl<'a> View<'a> {
-    pub fn whole(world: &'a World, tally: &'a Tally, duration_ns: u64) -> Self {
-        let (lanes, rank, count, interleaved_ns) = (Lanes::ALL, None, 1, None);
+impl<'a> PhaseView<'a> {
+    pub fn whole(world: &'a Topology, tally: &'a PhaseTally, duration_ns: u64) -> Self {
+        let (lanes, rank, count, interleaved_ns) = (RankGroups::ALL, None, 1, None);
         Self { world, tally, lanes, rank, duration_ns, count, interleaved_ns, is_sampled: true }
     }
 
@@ -31,12 +31,12 @@ impl<'a> View<'a> {
         Self { lanes: self.world.lanes_of(rank), rank, ..self }
     }
 
-    pub fn of_lane(self, lane: Lane) -> Self {
-        Self { lanes: Lanes::only(lane), rank: self.world.rank(lane), ..self }
+    pub fn of_lane(self, lane: RankGroup) -> Self {
+        Self { lanes: RankGroups::only(lane), rank: self.world.rank(lane), ..self }
     }
 
     /// `extent_ns` is from its first start to its last end.
-    pub fn recurring(self, entry: &Entry, extent_ns: u64) -> Self {
+    pub fn recurring(self, entry: &MarkedPhase, extent_ns: u64) -> Self {
         let is_mixed = (self.duration_ns as f64) < DOMINANT * extent_ns as f64;
         let interleaved_ns = self.duration_ns.checked_div(entry.count).filter(|_| is_mixed);
         let is_sampled = entry.unsampled <= entry.count / 2;
@@ -46,7 +46,7 @@ impl<'a> View<'a> {
     /// A view for each of its ranks that has processes, in the order of ranks.
     pub fn ranks(self) -> Vec<Self> {
         let lanes =
-            self.world.peopled.iter().filter(|&it| it != Lane::UNRANKED && self.lanes.has(it));
+            self.world.peopled.iter().filter(|&it| it != RankGroup::UNRANKED && self.lanes.has(it));
         let mut ranks: Vec<_> = lanes.map(|lane| self.of_lane(lane)).collect();
         ranks.sort_by_key(|view| view.rank);
         ranks
@@ -57,16 +57,16 @@ impl<'a> View<'a> {
     }
 
     /// Over its lanes. 0 also where it was not measured.
-    pub fn sum(self, figure: Figure) -> f64 {
-        self.lanes.iter().map(|lane| self.tally.get(Subject::Lane(lane), figure)).sum()
+    pub fn sum(self, figure: Quantity) -> f64 {
+        self.lanes.iter().map(|lane| self.tally.get(TallySubject::Lane(lane), figure)).sum()
     }
 
-    pub fn measured(self, figure: Figure) -> Option<f64> {
+    pub fn measured(self, figure: Quantity) -> Option<f64> {
         self.world.measures(figure).then(|| self.sum(figure))
     }
 
     /// A time, in threads' worth.
-    pub fn share(self, figure: Figure) -> f64 {
+    pub fn share(self, figure: Quantity) -> f64 {
         self.sum(figure) / self.ns()
     }
 
@@ -74,27 +74,30 @@ impl<'a> View<'a> {
         amount / self.ns() * 1e9
     }
 
-    pub fn named(self, list: List) -> Vec<(&'a str, f64)> {
+    pub fn named(self, list: NamedList) -> Vec<(&'a str, f64)> {
         self.tally.named(list, self.lanes)
     }
 
     /// The subject under which its levels of memory are.
-    pub fn holder(self) -> Subject {
+    pub fn holder(self) -> TallySubject {
         let lane = |rank| match self.world.has_processes(rank) {
             true => self.world.lane_of(rank),
-            false => Lane::UNRANKED,
+            false => RankGroup::UNRANKED,
         };
-        self.rank.map_or(Subject::Job, |rank| Subject::Lane(lane(rank)))
+        self.rank.map_or(TallySubject::Job, |rank| TallySubject::Lane(lane(rank)))
     }
 
     /// Those that hold its processes, or limit them from above.
-    pub fn cgroups(self) -> impl Iterator<Item = (Subject, &'a Cgroup)> {
-        let all = (0..).map(Subject::Cgroup).zip(&self.world.cgroups);
+    pub fn cgroups(self) -> impl Iterator<Item = (TallySubject, &'a KnownCgroup)> {
+        let all = (0..).map(TallySubject::Cgroup).zip(&self.world.cgroups);
         all.filter(move |(_, cgroup)| cgroup.lanes.meets(self.lanes))
     }
 
     /// A figure of each disk by its place, from its own requests.
-    pub fn requests(self, disk: u16, figure: Figure) -> f64 {
-        self.lanes.iter().map(|lane| self.tally.get(Subject::Requests(lane, disk), figure)).sum()
+    pub fn requests(self, disk: u16, figure: Quantity) -> f64 {
+        self.lanes
+            .iter()
+            .map(|lane| self.tally.get(TallySubject::Requests(lane, disk), figure))
+            .sum()
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use observer_model::text::clipped;
 use observer_model::{Device, DiskKind};
 
-use super::tally::Figure;
+use super::tally::Quantity;
 
 /// Twice the GPUs of the largest host. Further ranks count as processes without a rank.
 const RANKS: usize = 32;
@@ -17,19 +17,19 @@ const POOLED_NAMES: usize = 1024;
 
 /// One rank's processes, or those that have no rank.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Lane(u8);
+pub(super) struct RankGroup(u8);
 
-impl Lane {
+impl RankGroup {
     pub const UNRANKED: Self = Self(0);
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Lanes(u64);
+pub(super) struct RankGroups(u64);
 
-impl Lanes {
+impl RankGroups {
     pub const ALL: Self = Self(u64::MAX);
 
-    pub fn only(lane: Lane) -> Self {
+    pub fn only(lane: RankGroup) -> Self {
         Self(1 << lane.0)
     }
 
@@ -37,7 +37,7 @@ impl Lanes {
         Self(self.0 | other.0)
     }
 
-    pub fn has(self, lane: Lane) -> bool {
+    pub fn has(self, lane: RankGroup) -> bool {
         self.meets(Self::only(lane))
     }
 
@@ -45,41 +45,41 @@ impl Lanes {
         self.0 & other.0 != 0
     }
 
-    pub fn iter(self) -> impl Iterator<Item = Lane> {
-        (0..=RANKS as u8).map(Lane).filter(move |&lane| self.has(lane))
+    pub fn iter(self) -> impl Iterator<Item = RankGroup> {
+        (0..=RANKS as u8).map(RankGroup).filter(move |&lane| self.has(lane))
     }
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Disk {
+pub(super) struct KnownDisk {
     pub name: String,
     pub kind: Option<DiskKind>,
     pub backing_kind: Option<DiskKind>,
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Cgroup {
+pub(super) struct KnownCgroup {
     pub path: String,
     /// Those that have been in it.
-    pub lanes: Lanes,
+    pub lanes: RankGroups,
     pub ancestor: bool,
     pub memory_limit_bytes: Option<u64>,
     pub cpu_quota_millicores: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct World {
+pub(super) struct Topology {
     pub ebpf: bool,
     pub sees_block_io: bool,
     pub sees_fault_files: bool,
     pub cpu_count: Option<u32>,
     pub devices: Vec<Device>,
     /// The lanes that have used each device, with the most that a process of each held there.
-    pub gpu_users: BTreeMap<u32, BTreeMap<Lane, u64>>,
-    pub disks: Vec<Disk>,
-    pub cgroups: Vec<Cgroup>,
+    pub gpu_users: BTreeMap<u32, BTreeMap<RankGroup, u64>>,
+    pub disks: Vec<KnownDisk>,
+    pub cgroups: Vec<KnownCgroup>,
     /// The lanes that have had a process.
-    pub peopled: Lanes,
+    pub peopled: RankGroups,
     pub ranks_are_cut: bool,
     ranks: Vec<u32>,
     /// One bit for each figure that some record has had.
@@ -88,9 +88,9 @@ pub(super) struct World {
     names_after_sweep: usize,
 }
 
-impl World {
-    pub fn lane(&mut self, rank: Option<u32>) -> Lane {
-        let Some(rank) = rank else { return Lane::UNRANKED };
+impl Topology {
+    pub fn lane(&mut self, rank: Option<u32>) -> RankGroup {
+        let Some(rank) = rank else { return RankGroup::UNRANKED };
         if !self.ranks.contains(&rank) {
             match self.ranks.len() < RANKS {
                 true => self.ranks.push(rank),
@@ -100,26 +100,26 @@ impl World {
         self.lane_of(rank)
     }
 
-    pub fn lane_of(&self, rank: u32) -> Lane {
+    pub fn lane_of(&self, rank: u32) -> RankGroup {
         let place = self.ranks.iter().position(|&it| it == rank);
-        place.map_or(Lane::UNRANKED, |place| Lane(place as u8 + 1))
+        place.map_or(RankGroup::UNRANKED, |place| RankGroup(place as u8 + 1))
     }
 
-    pub fn rank(&self, lane: Lane) -> Option<u32> {
+    pub fn rank(&self, lane: RankGroup) -> Option<u32> {
         self.ranks.get(usize::from(lane.0).checked_sub(1)?).copied()
     }
 
     pub fn has_processes(&self, rank: u32) -> bool {
         let lane = self.lane_of(rank);
-        lane != Lane::UNRANKED && self.peopled.has(lane)
+        lane != RankGroup::UNRANKED && self.peopled.has(lane)
     }
 
     /// What a phase of this rank counts. A rank that no process's variables name is somewhere among
     /// the processes without one.
-    pub fn lanes_of(&self, rank: Option<u32>) -> Lanes {
-        let Some(rank) = rank else { return Lanes::ALL };
-        let own = Lanes::only(self.lane_of(rank));
-        if self.has_processes(rank) { own } else { own.and(Lanes::only(Lane::UNRANKED)) }
+    pub fn lanes_of(&self, rank: Option<u32>) -> RankGroups {
+        let Some(rank) = rank else { return RankGroups::ALL };
+        let own = RankGroups::only(self.lane_of(rank));
+        if self.has_processes(rank) { own } else { own.and(RankGroups::only(RankGroup::UNRANKED)) }
     }
 
     pub fn parent_of(&self, index: u32) -> Option<u32> {
@@ -127,10 +127,10 @@ impl World {
     }
 
     /// The lanes that have used a device, or a MIG instance of it.
-    pub fn users_of(&self, index: u32) -> Lanes {
+    pub fn users_of(&self, index: u32) -> RankGroups {
         let is_it = |used| used == index || self.parent_of(used) == Some(index);
         let users = self.gpu_users.iter().filter(|it| is_it(*it.0)).flat_map(|it| it.1.keys());
-        users.fold(Lanes::default(), |all, &lane| all.and(Lanes::only(lane)))
+        users.fold(RankGroups::default(), |all, &lane| all.and(RankGroups::only(lane)))
     }
 
     pub fn disk(&mut self, name: &str) -> Option<u16> {
@@ -138,21 +138,21 @@ impl World {
         place_in(
             &mut self.disks,
             |it| it.name == name,
-            || Disk { name: name.clone(), ..Disk::default() },
+            || KnownDisk { name: name.clone(), ..KnownDisk::default() },
         )
     }
 
     pub fn cgroup(&mut self, path: &str) -> Option<u16> {
         let path = clipped(path);
-        let new = || Cgroup { path: path.clone(), ..Cgroup::default() };
+        let new = || KnownCgroup { path: path.clone(), ..KnownCgroup::default() };
         place_in(&mut self.cgroups, |it| it.path == path, new)
     }
 
-    pub fn note_measured(&mut self, figure: Figure) {
+    pub fn note_measured(&mut self, figure: Quantity) {
         self.measured |= 1 << figure as u32;
     }
 
-    pub fn measures(&self, figure: Figure) -> bool {
+    pub fn measures(&self, figure: Quantity) -> bool {
         self.measured & 1 << figure as u32 != 0
     }
 
@@ -181,4 +181,4 @@ fn place_in<T>(list: &mut Vec<T>, is_it: impl Fn(&T) -> bool, new: impl Fn() -> 
     place.map(|place| place as u16)
 }
 
-const _: () = assert!((Figure::PageCache as u32) < u64::BITS && RANKS < u64::BITS as usize);
+const _: () = assert!((Quantity::PageCache as u32) < u64::BITS && RANKS < u64::BITS as usize);

@@ -3,8 +3,8 @@
 use observer_model::units::{bytes, number, percent};
 use observer_model::{SECOND_NS, ThrottleReason, gpu_name};
 
-use super::rank::Rank;
-use super::trace::{Link, Load};
+use super::rank::ComparedRank;
+use super::trace::{GpuLinks, RankLoad};
 use super::usual;
 use crate::{Confidence, share};
 
@@ -18,22 +18,22 @@ const THROTTLED_SHARE: f64 = 0.5;
 const LINK_ERRORS: u64 = 100;
 const RETRANSMIT_SHARE: f64 = 0.01;
 
-pub(super) struct Cause {
+pub(super) struct SlowRankCause {
     pub sentence: String,
     pub next_step: &'static str,
     /// That it slows the rank, when nothing else shows that.
     pub confidence: Confidence,
 }
 
-fn cause(sentence: String, next_step: &'static str) -> Option<Cause> {
-    Some(Cause { sentence, next_step, confidence: Confidence::Low })
+fn cause(sentence: String, next_step: &'static str) -> Option<SlowRankCause> {
+    Some(SlowRankCause { sentence, next_step, confidence: Confidence::Low })
 }
 
 /// At least one, the likeliest first.
-pub(super) fn of(ranks: &[Rank], index: usize, lost_share: f64) -> Vec<Cause> {
+pub(super) fn of(ranks: &[ComparedRank], index: usize, lost_share: f64) -> Vec<SlowRankCause> {
     let rank = &ranks[index];
     // Its share of time in a wait, and the others', in words.
-    let excess = |figure: fn(&Load) -> u64| {
+    let excess = |figure: fn(&RankLoad) -> u64| {
         let (own, usual) = (rank.rate(figure)?, usual(ranks, index, |it| it.rate(figure))?);
         (own - usual >= EXPLAINS * lost_share && own >= TIMES_THE_USUAL * usual).then(|| {
             format!("{} of the time, against {} in the others", percent(own), percent(usual))
@@ -61,11 +61,11 @@ pub(super) fn of(ranks: &[Rank], index: usize, lost_share: f64) -> Vec<Cause> {
     causes
 }
 
-fn stalls(rank: &Rank, shares: &str) -> Option<Cause> {
+fn stalls(rank: &ComparedRank, shares: &str) -> Option<SlowRankCause> {
     let each_second =
-        |figure: fn(&Load) -> u64| Some((rank.rate(figure)? * SECOND_NS as f64) as u64);
+        |figure: fn(&RankLoad) -> u64| Some((rank.rate(figure)? * SECOND_NS as f64) as u64);
     let (faults, read) = (each_second(|it| it.major_faults)?, each_second(|it| it.read_bytes)?);
-    let Load { reclaim_ns, io_wait_ns, .. } = rank.trace.load;
+    let RankLoad { reclaim_ns, io_wait_ns, .. } = rank.trace.load;
     if faults > 0 || reclaim_ns > io_wait_ns {
         let file = rank.process.host.fault_files.iter().flatten().next();
         let file = file.map(|it| format!(", most on {}", it.path)).unwrap_or_default();
@@ -85,8 +85,8 @@ fn stalls(rank: &Rank, shares: &str) -> Option<Cause> {
 }
 
 /// A throttled GPU, or a degraded link.
-pub(super) fn of_device(ranks: &[Rank], index: usize) -> Option<Cause> {
-    let throttled = |rank: &Rank| {
+pub(super) fn of_device(ranks: &[ComparedRank], index: usize) -> Option<SlowRankCause> {
+    let throttled = |rank: &ComparedRank| {
         let reasons = rank.devices().filter_map(|it| Some((it.index, it.throttled.as_ref()?)));
         let shares = reasons.flat_map(|(index, reasons)| {
             let slowing =
@@ -101,7 +101,7 @@ pub(super) fn of_device(ranks: &[Rank], index: usize) -> Option<Cause> {
             .is_some_and(|it| it < THROTTLED_SHARE / 5.0)
     {
         let share = percent(share);
-        return Some(Cause {
+        return Some(SlowRankCause {
             sentence: format!(
                 "Its {} was throttled by {reason} {share} of the time, and the others were not.",
                 gpu_name(device)
@@ -111,7 +111,7 @@ pub(super) fn of_device(ranks: &[Rank], index: usize) -> Option<Cause> {
         });
     }
     ranks[index].trace.links.iter().find_map(|(device, link)| {
-        let usual = |figure: fn(&Link) -> Option<u64>| {
+        let usual = |figure: fn(&GpuLinks) -> Option<u64>| {
             Some((
                 figure(link)?,
                 usual(ranks, index, |it| figure(it.trace.links.values().next()?))?,
@@ -152,8 +152,8 @@ fn words(reason: ThrottleReason) -> Option<&'static str> {
     }
 }
 
-fn numa(ranks: &[Rank], index: usize) -> Option<Cause> {
-    let misplaced = |rank: &Rank| {
+fn numa(ranks: &[ComparedRank], index: usize) -> Option<SlowRankCause> {
+    let misplaced = |rank: &ComparedRank| {
         let numa = rank.trace.numa.get(&rank.process.pid)?;
         let gpu = rank.trace.links.values().find_map(|it| it.numa_node);
         let memory = numa.resident.iter().max_by_key(|it| it.bytes).map(|it| it.node);
@@ -170,9 +170,9 @@ fn numa(ranks: &[Rank], index: usize) -> Option<Cause> {
 }
 
 /// The counters are the whole host's, so only a host can stand out.
-fn network(ranks: &[Rank], index: usize) -> Option<Cause> {
+fn network(ranks: &[ComparedRank], index: usize) -> Option<SlowRankCause> {
     let rank = &ranks[index];
-    let elsewhere = |it: &Rank| {
+    let elsewhere = |it: &ComparedRank| {
         (it.summary.session.host != rank.summary.session.host).then_some(it.trace.network)
     };
     let own = rank.trace.network;

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use super::median;
 use super::meetings::are_alike;
-use super::trace::{Round, Trace};
+use super::trace::{RankTrace, TracedRound};
 
 /// Pairs of ranks that are tried for two hosts, and how many rounds show their communicators.
 const PAIRS: usize = 2;
@@ -20,7 +20,7 @@ const LEAST_AGREEING: usize = 5;
 const RIVAL_SHARE: f64 = 0.9;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Offset {
+pub(super) struct ClockOffset {
     pub ahead_ns: i64,
     /// How far the ends of one collective scatter about that.
     pub scatter_ns: u64,
@@ -29,15 +29,15 @@ pub(super) struct Offset {
 
 /// Of each host, against the first. `None` where it has too few rounds in common with any that is
 /// known: a host may share no communicator with the first, and one with a third that does.
-pub(super) fn offsets(hosts: &[&[Trace]]) -> Vec<Option<Offset>> {
+pub(super) fn offsets(hosts: &[&[RankTrace]]) -> Vec<Option<ClockOffset>> {
     let mut offsets = vec![None; hosts.len()];
-    offsets[0] = Some(Offset::default());
-    let mut solved = VecDeque::from([(0, Offset::default())]);
+    offsets[0] = Some(ClockOffset::default());
+    let mut solved = VecDeque::from([(0, ClockOffset::default())]);
     while let Some((known, base)) = solved.pop_front() {
         for (host, offset) in offsets.iter_mut().enumerate().filter(|it| it.1.is_none()) {
             *offset =
                 partners(hosts[known], hosts[host]).find_map(|(a, b)| between(a, b)).map(|it| {
-                    Offset {
+                    ClockOffset {
                         ahead_ns: base.ahead_ns.saturating_add(it.ahead_ns),
                         scatter_ns: base.scatter_ns.saturating_add(it.scatter_ns),
                         uncertainty_ns: base.uncertainty_ns.saturating_add(it.uncertainty_ns),
@@ -51,22 +51,22 @@ pub(super) fn offsets(hosts: &[&[Trace]]) -> Vec<Option<Offset>> {
 
 /// The rounds of pairs of ranks that may be in one communicator.
 fn partners<'a>(
-    first: &'a [Trace],
-    other: &'a [Trace],
-) -> impl Iterator<Item = (&'a [Round], &'a [Round])> {
-    let latest = |rounds: &'a [Round]| rounds.iter().rev().take(LATEST);
+    first: &'a [RankTrace],
+    other: &'a [RankTrace],
+) -> impl Iterator<Item = (&'a [TracedRound], &'a [TracedRound])> {
+    let latest = |rounds: &'a [TracedRound]| rounds.iter().rev().take(LATEST);
     let pairs = first.iter().flat_map(|a| other.iter().map(|b| (&a.rounds[..], &b.rounds[..])));
     let are_partners =
         move |&(a, b): &_| latest(a).any(|a| latest(b).any(|b| are_alike(&a.call, &b.call)));
     pairs.filter(are_partners).take(PAIRS)
 }
 
-fn between(first: &[Round], other: &[Round]) -> Option<Offset> {
+fn between(first: &[TracedRound], other: &[TracedRound]) -> Option<ClockOffset> {
     let samples = other.iter().step_by(other.len().div_ceil(SAMPLES).max(1));
     // Each difference, with the shorter of the two waits.
     let mut pairs: Vec<(i64, u64)> = samples
         .flat_map(|b| {
-            let wait_ns = |it: &Round| it.end_ns - it.call.entered_ns;
+            let wait_ns = |it: &TracedRound| it.end_ns - it.call.entered_ns;
             let alike = first.iter().filter(|a| are_alike(&a.call, &b.call));
             alike.map(move |a| (b.end_ns as i64 - a.end_ns as i64, wait_ns(a).min(wait_ns(b))))
         })
@@ -98,5 +98,5 @@ fn between(first: &[Round], other: &[Round]) -> Option<Offset> {
         heights.iter().zip(&pairs).filter(|it| *it.0 as f64 >= RIVAL_SHARE * height as f64);
     let farthest_ns = rivals.map(|(_, it)| it.0.abs_diff(ahead_ns)).max()?;
     let uncertainty_ns = scatter_ns.saturating_add(exchange_ns).saturating_add(farthest_ns);
-    Some(Offset { ahead_ns, scatter_ns, uncertainty_ns })
+    Some(ClockOffset { ahead_ns, scatter_ns, uncertainty_ns })
 }

@@ -3,9 +3,9 @@
 use observer_model::units::{count, duration};
 use observer_model::{Collective, DeviceEventKind, SECOND_NS, gpu_name};
 
-use super::rank::Rank;
-use crate::hang::Outcome;
-use crate::summary::{DeviceEvent, Exit, FailedCall, Process};
+use super::rank::ComparedRank;
+use crate::hang::HangOutcome;
+use crate::summary::{DeviceEventSummary, ExitSummary, FailedCall, ProcessSummary};
 use crate::{Confidence, Finding, Severity};
 
 pub(super) const KIND: &str = "rank_failure";
@@ -25,18 +25,18 @@ const TEARDOWN_NS: u64 = 120 * SECOND_NS;
 /// A rank that dies this long into a blocking collective has timed out.
 const TIMEOUT_NS: u64 = SECOND_NS;
 
-struct Death<'a> {
-    rank: Rank<'a>,
-    exit: Exit,
+struct FailedRank<'a> {
+    rank: ComparedRank<'a>,
+    exit: ExitSummary,
     error: Option<&'a FailedCall>,
     /// On the common clock: of its fatal error, or else of its exit.
     began_ns: u64,
     end_ns: u64,
 }
 
-impl<'a> Death<'a> {
-    fn of(rank: Rank<'a>) -> Option<Self> {
-        let Process { exit, end_ns, gpu, .. } = rank.process;
+impl<'a> FailedRank<'a> {
+    fn of(rank: ComparedRank<'a>) -> Option<Self> {
+        let ProcessSummary { exit, end_ns, gpu, .. } = rank.process;
         let (exit, end_ns) = (exit.filter(|it| it.is_failure())?, (*end_ns)?);
         let calls = || gpu.failed_calls.iter().flatten();
         let fatal =
@@ -66,7 +66,7 @@ impl<'a> Death<'a> {
     }
 
     /// Whether a hang came first, and a timeout then ended this rank or had it ended.
-    fn follows_hang(&self, ranks: &[Rank]) -> bool {
+    fn follows_hang(&self, ranks: &[ComparedRank]) -> bool {
         ranks.iter().any(|other| {
             let Some(hang) = &other.summary.hang else { return false };
             let waited = other.host == self.rank.host
@@ -74,16 +74,16 @@ impl<'a> Death<'a> {
             let end_ns = hang.since_ns.saturating_add(hang.duration_ns).saturating_add(TEARDOWN_NS);
             (other.common_ns(hang.seen_ns)..=other.common_ns(end_ns)).contains(&self.began_ns)
                 && match hang.outcome {
-                    Outcome::TimedOut => true,
-                    Outcome::Died => self.was_told() || waited && self.may_be_timeout(),
-                    Outcome::Resumed | Outcome::Ongoing => false,
+                    HangOutcome::TimedOut => true,
+                    HangOutcome::Died => self.was_told() || waited && self.may_be_timeout(),
+                    HangOutcome::Resumed | HangOutcome::Ongoing => false,
                 }
         })
     }
 
     /// A timeout can be too short for a stall to be recorded. Gives the blocking call in which this
     /// rank gave up, for how long it waited, and a rank that was alive and had not got that far.
-    fn gave_up(&self, ranks: &[Rank]) -> Option<(Collective, u64, u32)> {
+    fn gave_up(&self, ranks: &[ComparedRank]) -> Option<(Collective, u64, u32)> {
         let trace = self.rank.trace;
         let (own, call) = (trace.collectives.filter(|it| it.exact)?, trace.last_call?);
         let round = trace.rounds.last().filter(|it| it.call == call);
@@ -92,7 +92,7 @@ impl<'a> Death<'a> {
         // gloo's communicator is its size, and only in the world's are all ranks due.
         let is_world =
             own.blocked_ns.is_some() && call.communicator == Some(trace.world_size.into());
-        let is_behind = |it: &&Rank| {
+        let is_behind = |it: &&ComparedRank| {
             let entered_ns = self.rank.common_ns(call.entered_ns);
             it.trace.collectives.is_none_or(|it| it.exact && it.count < own.count)
                 && it
@@ -107,9 +107,13 @@ impl<'a> Death<'a> {
     }
 }
 
-pub(super) fn find<'a>(ranks: &[Rank<'a>], world_size: Option<u32>) -> Option<(u32, Finding)> {
-    let first_death =
-        |rank: &Rank<'a>| rank.lives().filter_map(Death::of).min_by_key(|it| it.began_ns);
+pub(super) fn find<'a>(
+    ranks: &[ComparedRank<'a>],
+    world_size: Option<u32>,
+) -> Option<(u32, Finding)> {
+    let first_death = |rank: &ComparedRank<'a>| {
+        rank.lives().filter_map(FailedRank::of).min_by_key(|it| it.began_ns)
+    };
     let mut deaths: Vec<_> = ranks.iter().filter_map(first_death).collect();
     deaths.sort_by_key(|it| it.began_ns);
     let (first, rest) = deaths.split_first()?;
@@ -165,7 +169,7 @@ pub(super) fn find<'a>(ranks: &[Rank<'a>], world_size: Option<u32>) -> Option<(u
     });
     let distance_ns = |at_ns: u64| at_ns.abs_diff(first.began_ns);
     // A GPU's fault ends its programs, whose Xids then follow from it.
-    let is_programs = |it: &DeviceEvent| it.kind.is_program_error(it.code);
+    let is_programs = |it: &DeviceEventSummary| it.kind.is_program_error(it.code);
     let event = (times.filter(|it| distance_ns(it.0) <= RECENT_NS))
         .min_by_key(|it| (is_programs(it.2), distance_ns(it.0)));
     if let Some((at_ns, index, event)) = event {
@@ -179,7 +183,7 @@ pub(super) fn find<'a>(ranks: &[Rank<'a>], world_size: Option<u32>) -> Option<(u
         finding =
             finding.say(format!("{others} failed after it: rank {number} {lead} later{doubt}."));
     }
-    let left_early = |it: &&Rank| {
+    let left_early = |it: &&ComparedRank| {
         it.process.exit.is_some_and(|it| !it.is_failure())
             && it.process.end_ns.is_some_and(|at_ns| it.common_ns(at_ns) < first.began_ns)
     };
@@ -205,8 +209,8 @@ pub(super) fn find<'a>(ranks: &[Rank<'a>], world_size: Option<u32>) -> Option<(u
     Some((rank.number(), finding))
 }
 
-fn timeout(death: &Death, call: Collective, waited_ns: u64, absent: u32) -> Finding {
-    let Death { rank, exit, end_ns, .. } = death;
+fn timeout(death: &FailedRank, call: Collective, waited_ns: u64, absent: u32) -> Finding {
+    let FailedRank { rank, exit, end_ns, .. } = death;
     let (call, waited, ending) = (call.op.name(), duration(waited_ns), exit.in_words());
     let what = format!("gave up waiting in {call}, at which rank {absent} did not arrive");
     rank.finding(KIND, (Severity::Warning, Confidence::Medium), &what)

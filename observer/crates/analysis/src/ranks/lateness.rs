@@ -1,7 +1,7 @@
 //! How much later than the others each rank comes to a collective.
 
 use super::median;
-use super::meetings::{Meeting, Part};
+use super::meetings::{MatchedRound, RankRound};
 use crate::{share, total};
 
 /// A rank is late from this part of a step on. Threads wake within less.
@@ -11,7 +11,7 @@ const EXCUSED: usize = 2;
 
 /// One rank's arrival at one collective.
 #[derive(Clone, Copy)]
-pub(super) struct Arrival {
+pub(super) struct RoundArrival {
     pub at_ns: u64,
     /// After the median of the others, through its own doing; negative if before.
     late_ns: i64,
@@ -34,13 +34,13 @@ pub(super) struct Lateness {
 }
 
 /// By rank, oldest first.
-pub(super) fn of(ranks: usize, meetings: &[Meeting]) -> Vec<Vec<Arrival>> {
+pub(super) fn of(ranks: usize, meetings: &[MatchedRound]) -> Vec<Vec<RoundArrival>> {
     let mut arrivals = vec![Vec::new(); ranks];
     for meeting in meetings {
         // The first round has no step before it, and its ranks come from starting up.
-        let Some(step_ns) = median(meeting.iter().filter_map(Part::step_ns)) else { continue };
+        let Some(step_ns) = median(meeting.iter().filter_map(RankRound::step_ns)) else { continue };
         // Counted back from the end on its own host, which takes the clocks' error out.
-        let came_ns = |part: &Part| {
+        let came_ns = |part: &RankRound| {
             let first = meeting.iter().find(|it| it.host == part.host).unwrap_or(part);
             part.round.call.entered_ns.wrapping_sub(first.round.end_ns) as i64
         };
@@ -50,7 +50,7 @@ pub(super) fn of(ranks: usize, meetings: &[Meeting]) -> Vec<Vec<Arrival>> {
         let Some(away) = away.collect::<Option<Vec<_>>>() else { continue };
         for ((part, late_ns), longer_ns) in meeting.iter().zip(excesses(&came)).zip(excesses(&away))
         {
-            arrivals[part.index].push(Arrival {
+            arrivals[part.index].push(RoundArrival {
                 at_ns: part.round.end_ns,
                 late_ns: late_ns.min(longer_ns.max(0)),
                 step_ns: step_ns.max(1),
@@ -71,8 +71,9 @@ fn excesses(values: &[i64]) -> impl Iterator<Item = i64> {
     values.iter().map(move |&it| it.saturating_sub(if it <= lower { upper } else { lower }))
 }
 
-pub(super) fn sum(arrivals: &[Arrival]) -> Lateness {
-    let is_late = |it: &&Arrival| it.late_ns > 0 && it.late_ns as u64 >= it.step_ns / LATE_PARTS;
+pub(super) fn sum(arrivals: &[RoundArrival]) -> Lateness {
+    let is_late =
+        |it: &&RoundArrival| it.late_ns > 0 && it.late_ns as u64 >= it.step_ns / LATE_PARTS;
     let late = || arrivals.iter().filter(is_late);
     let mut usual = arrivals.to_vec();
     usual.sort_by_key(|it| it.late_ns);

@@ -3,8 +3,8 @@
 
 use observer_model::Collective;
 
-use super::rank::Rank;
-use super::trace::Round;
+use super::rank::ComparedRank;
+use super::trace::TracedRound;
 
 /// Ranks leave a collective together, give or take the time to wake a thread. Their ends may differ
 /// by these parts of the wait or of the step, and by this much at any rate.
@@ -16,17 +16,17 @@ const OPEN: usize = 64;
 
 /// One rank's part in a collective, on the common clock.
 #[derive(Clone, Copy)]
-pub(super) struct Part {
+pub(super) struct RankRound {
     /// Its place among the ranks.
     pub index: usize,
     pub host: usize,
-    pub round: Round,
+    pub round: TracedRound,
     /// How far its clock may be off.
     slack_ns: u64,
 }
 
 /// Its parts, in the order of their ends.
-pub(super) type Meeting = Vec<Part>;
+pub(super) type MatchedRound = Vec<RankRound>;
 
 /// What is not known of a call, such as a communicator older than the attach, fits anything.
 pub(super) fn are_alike(a: &Collective, b: &Collective) -> bool {
@@ -34,21 +34,21 @@ pub(super) fn are_alike(a: &Collective, b: &Collective) -> bool {
     a.op == b.op && fits(a.communicator, b.communicator) && fits(a.bytes, b.bytes)
 }
 
-pub(super) fn of(ranks: &[Rank]) -> Vec<Meeting> {
+pub(super) fn of(ranks: &[ComparedRank]) -> Vec<MatchedRound> {
     let mut parts = Vec::new();
     for (index, rank) in ranks.iter().enumerate() {
         let (host, slack_ns) = (rank.host, rank.offset.map_or(0, |it| it.scatter_ns));
         parts.extend(rank.trace.rounds.iter().map(|&(mut round)| {
             round.call.entered_ns = rank.common_ns(round.call.entered_ns);
             round.end_ns = rank.common_ns(round.end_ns);
-            Part { index, host, round, slack_ns }
+            RankRound { index, host, round, slack_ns }
         }));
     }
     parts.sort_by_key(|it| it.round.end_ns);
-    let mut meetings: Vec<Meeting> = Vec::new();
+    let mut meetings: Vec<MatchedRound> = Vec::new();
     for part in parts {
         // Without an offset, only the ranks of its own session can be compared with it.
-        let is_comparable = |other: &Part| {
+        let is_comparable = |other: &RankRound| {
             other.host == part.host
                 || [other, &part].iter().all(|it| ranks[it.index].offset.is_some())
         };
@@ -64,7 +64,7 @@ pub(super) fn of(ranks: &[Rank]) -> Vec<Meeting> {
     meetings
 }
 
-impl Part {
+impl RankRound {
     pub fn wait_ns(&self) -> u64 {
         self.round.end_ns - self.round.call.entered_ns
     }
@@ -74,11 +74,12 @@ impl Part {
         Some(self.round.away_ns?.saturating_add(self.wait_ns()))
     }
 
-    fn fits(&self, meeting: &Meeting) -> bool {
+    fn fits(&self, meeting: &MatchedRound) -> bool {
         let first = &meeting[0];
         let slack_ns = self.slack_ns + first.slack_ns;
-        let leeway_ns =
-            |it: &Part| (it.wait_ns() / WAIT_PARTS).max(it.step_ns().unwrap_or(0) / STEP_PARTS);
+        let leeway_ns = |it: &RankRound| {
+            (it.wait_ns() / WAIT_PARTS).max(it.step_ns().unwrap_or(0) / STEP_PARTS)
+        };
         // Nobody leaves before the last has come.
         self.round.call.entered_ns <= first.round.end_ns.saturating_add(slack_ns)
             && meeting

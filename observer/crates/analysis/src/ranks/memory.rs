@@ -3,10 +3,10 @@
 use observer_model::SECOND_NS;
 use observer_model::units::bytes;
 
-use super::rank::Rank;
+use super::rank::ComparedRank;
 use super::{median, usual};
 use crate::curve::{Bucket, Curve};
-use crate::subject::Subject;
+use crate::subject::ProcessView;
 use crate::{Confidence, Finding, Severity, curve};
 
 pub(super) const KIND: &str = "rank_memory";
@@ -22,14 +22,14 @@ const EXCESS_BYTES: f64 = (128 << 20) as f64;
 
 /// A rank's memory over time.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct Levels {
+pub(super) struct RankMemoryCurves {
     device: Vec<Bucket>,
     host: Vec<Bucket>,
 }
 
-impl Levels {
+impl RankMemoryCurves {
     /// On the device, the finest layer that was seen.
-    pub fn of(Subject { history, .. }: &Subject) -> Self {
+    pub fn of(ProcessView { history, .. }: &ProcessView) -> Self {
         fn fullest<'a>(curves: impl Iterator<Item = &'a Curve>) -> Option<&'a Curve> {
             curves.max_by_key(|it| it.ceiling(0, u64::MAX))
         }
@@ -42,7 +42,7 @@ impl Levels {
 }
 
 /// Where a rank leaves the others.
-struct Parting {
+struct MemoryDivergence {
     index: usize,
     at_ns: u64,
     bytes: u64,
@@ -50,9 +50,9 @@ struct Parting {
     drifts: bool,
 }
 
-pub(super) fn find(ranks: &[Rank]) -> Option<Finding> {
+pub(super) fn find(ranks: &[ComparedRank]) -> Option<Finding> {
     let device = parting(ranks, |it| &it.device).map(|it| ("device", "memory", it));
-    let (place, records, Parting { index, at_ns, bytes: excess, drifts }) =
+    let (place, records, MemoryDivergence { index, at_ns, bytes: excess, drifts }) =
         device.or_else(|| Some(("host", "process_sample", parting(ranks, |it| &it.host)?)))?;
     let (rank, excess_bytes) = (&ranks[index], bytes(excess));
     let (what, course) = match drifts {
@@ -75,7 +75,10 @@ pub(super) fn find(ranks: &[Rank]) -> Option<Finding> {
     Some(finding)
 }
 
-fn parting(ranks: &[Rank], layer: fn(&Levels) -> &Vec<Bucket>) -> Option<Parting> {
+fn parting(
+    ranks: &[ComparedRank],
+    layer: fn(&RankMemoryCurves) -> &Vec<Bucket>,
+) -> Option<MemoryDivergence> {
     let ranks: Vec<_> =
         ranks.iter().enumerate().map(|(index, it)| (index, it, layer(&it.trace.memory))).collect();
     let ranks: Vec<_> = ranks.into_iter().filter(|it| !it.2.is_empty()).collect();
@@ -121,7 +124,7 @@ fn parting(ranks: &[Rank], layer: fn(&Levels) -> &Vec<Bucket>) -> Option<Parting
         } else {
             (first..own.len()).map(excess).fold(0.0, f64::max)
         };
-        (drifts || !is_followed).then_some(Parting {
+        (drifts || !is_followed).then_some(MemoryDivergence {
             index: ranks[place].0,
             at_ns: slices[first].0,
             bytes: bytes as u64,
@@ -131,7 +134,7 @@ fn parting(ranks: &[Rank], layer: fn(&Levels) -> &Vec<Bucket>) -> Option<Parting
     partings.min_by_key(|it| (it.at_ns, std::cmp::Reverse(it.bytes)))
 }
 
-fn peak(rank: &Rank, buckets: &[Bucket], (from_ns, to_ns): (u64, u64)) -> u64 {
+fn peak(rank: &ComparedRank, buckets: &[Bucket], (from_ns, to_ns): (u64, u64)) -> u64 {
     let first =
         buckets.partition_point(|it| rank.common_ns(it.start_ns) <= from_ns).saturating_sub(1);
     let within = buckets[first..].iter().take_while(|it| rank.common_ns(it.start_ns) < to_ns);

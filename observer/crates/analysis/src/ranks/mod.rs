@@ -16,10 +16,10 @@ mod trace;
 use observer_model::Pid;
 use serde::Serialize;
 
-use self::rank::Rank;
+use self::rank::ComparedRank;
 pub(super) use self::trace::RankState;
-use self::trace::Trace;
-use super::subject::Subject;
+use self::trace::RankTrace;
+use super::subject::ProcessView;
 use super::{Finding, Summary};
 
 /// The kinds of the findings that are made here.
@@ -28,7 +28,7 @@ pub(super) const KINDS: [&str; 3] = [straggler::KIND, failure::KIND, memory::KIN
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Ranks {
     pub world_size: Option<u32>,
-    pub members: Vec<Member>,
+    pub members: Vec<RankSummary>,
     pub clocks: Vec<HostClock>,
     /// Collectives in which at least two ranks were seen.
     pub matched_rounds: u64,
@@ -40,11 +40,11 @@ pub struct Ranks {
     pub findings: Vec<Finding>,
     /// What a join with other hosts needs of this one.
     #[serde(skip)]
-    traces: Vec<Trace>,
+    traces: Vec<RankTrace>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Member {
+pub struct RankSummary {
     pub rank: u32,
     pub host: Option<String>,
     pub pid: Pid,
@@ -77,7 +77,7 @@ pub struct HostClock {
 }
 
 impl RankState {
-    pub fn summary(&self, summary: &Summary, subjects: &[Subject]) -> Option<Ranks> {
+    pub fn summary(&self, summary: &Summary, subjects: &[ProcessView]) -> Option<Ranks> {
         let traces = self.traces(subjects);
         let ranks = compare(&[(summary, &traces)])?;
         Some(Ranks { traces, ..ranks })
@@ -90,15 +90,17 @@ pub(super) fn join(hosts: &[&Summary]) -> Option<Ranks> {
     compare(&traces.collect::<Vec<_>>())
 }
 
-fn compare(hosts: &[(&Summary, &[Trace])]) -> Option<Ranks> {
+fn compare(hosts: &[(&Summary, &[RankTrace])]) -> Option<Ranks> {
     let offsets = clock::offsets(&hosts.iter().map(|it| it.1).collect::<Vec<_>>());
-    let mut ranks: Vec<Rank> = (hosts.iter().zip(&offsets).enumerate())
+    let mut ranks: Vec<ComparedRank> = (hosts.iter().zip(&offsets).enumerate())
         .flat_map(|(host, (&(summary, traces), &offset))| {
             let origin_ns = hosts[0].0.session.start_ns.unwrap_or(0);
-            traces.iter().filter_map(move |it| Rank::new(it, summary, host, offset, origin_ns))
+            traces
+                .iter()
+                .filter_map(move |it| ComparedRank::new(it, summary, host, offset, origin_ns))
         })
         .collect();
-    ranks.sort_by_key(Rank::number);
+    ranks.sort_by_key(ComparedRank::number);
     ranks.first()?;
 
     let meetings = meetings::of(&ranks);

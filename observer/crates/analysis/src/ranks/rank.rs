@@ -2,34 +2,34 @@
 
 use observer_model::units::duration;
 
-use super::Member;
-use super::clock::Offset;
+use super::RankSummary;
+use super::clock::ClockOffset;
 use super::lateness::Lateness;
-use super::trace::{Load, Trace};
-use crate::summary::{Device, Process};
+use super::trace::{RankLoad, RankTrace};
+use crate::summary::{DeviceSummary, ProcessSummary};
 use crate::{Confidence, Finding, Severity, Summary, share};
 
 #[derive(Clone, Copy)]
-pub(super) struct Rank<'a> {
-    pub trace: &'a Trace,
-    pub process: &'a Process,
+pub(super) struct ComparedRank<'a> {
+    pub trace: &'a RankTrace,
+    pub process: &'a ProcessSummary,
     pub summary: &'a Summary,
     /// Its session's place among those that are joined.
     pub host: usize,
-    pub offset: Option<Offset>,
+    pub offset: Option<ClockOffset>,
     /// When the first session began.
     origin_ns: u64,
 }
 
-impl<'a> Rank<'a> {
+impl<'a> ComparedRank<'a> {
     pub fn new(
-        trace: &'a Trace,
+        trace: &'a RankTrace,
         summary: &'a Summary,
         host: usize,
-        offset: Option<Offset>,
+        offset: Option<ClockOffset>,
         origin_ns: u64,
     ) -> Option<Self> {
-        let is_it = |it: &&Process| Some(it.pid) == trace.pid && it.rank == Some(trace.rank);
+        let is_it = |it: &&ProcessSummary| Some(it.pid) == trace.pid && it.rank == Some(trace.rank);
         let process = summary.processes.iter().rfind(is_it)?;
         Some(Self { trace, process, summary, host, offset, origin_ns })
     }
@@ -60,7 +60,7 @@ impl<'a> Rank<'a> {
         format!("Rank {} (pid {} on {host})", self.number(), self.process.pid)
     }
 
-    pub fn devices(&self) -> impl Iterator<Item = &'a Device> {
+    pub fn devices(&self) -> impl Iterator<Item = &'a DeviceSummary> {
         let used = &self.process.gpu.devices;
         self.summary
             .devices
@@ -69,7 +69,7 @@ impl<'a> Rank<'a> {
     }
 
     /// A figure of its load, for each nanosecond.
-    pub fn rate(&self, figure: impl Fn(&Load) -> u64) -> Option<f64> {
+    pub fn rate(&self, figure: impl Fn(&RankLoad) -> u64) -> Option<f64> {
         let (start_ns, end_ns) = self.trace.load_span?;
         share(figure(&self.trace.load), end_ns - start_ns)
     }
@@ -90,8 +90,8 @@ impl<'a> Rank<'a> {
             .about(self.process.pid, Some(self.number()))
     }
 
-    pub fn member(&self, lateness: &Lateness) -> Member {
-        Member {
+    pub fn member(&self, lateness: &Lateness) -> RankSummary {
+        RankSummary {
             rank: self.number(),
             host: self.summary.session.host.clone(),
             pid: self.process.pid,

@@ -7,9 +7,9 @@
 use observer_model::units::{count, duration, number, percent};
 
 use super::lateness::{
-    Arrival, Lateness, {self},
+    Lateness, RoundArrival, {self},
 };
-use super::rank::Rank;
+use super::rank::ComparedRank;
 use super::{causes, median, usual};
 use crate::{Confidence, Finding, Severity, share};
 
@@ -42,7 +42,7 @@ const REPLAY_LOST_SHARE: f64 = 0.2;
 const NAMED: usize = 3;
 
 /// A rank that is late on the host.
-struct Suspect {
+struct LateRank {
     index: usize,
     lost_share: f64,
     /// Its own wait for the GPUs afterwards, as a part of its lateness.
@@ -53,8 +53,8 @@ struct Suspect {
 
 /// The worst first.
 pub(super) fn find(
-    ranks: &[Rank],
-    arrivals: &[Vec<Arrival>],
+    ranks: &[ComparedRank],
+    arrivals: &[Vec<RoundArrival>],
     notes: &mut Vec<String>,
 ) -> Vec<(u32, Finding)> {
     if ranks.len() < 2 {
@@ -70,12 +70,12 @@ pub(super) fn find(
     }
     suspects.sort_by(|a, b| b.lost_share.total_cmp(&a.lost_share));
 
-    let gpu_wait = median(ranks.iter().filter_map(Rank::gpu_wait_share));
+    let gpu_wait = median(ranks.iter().filter_map(ComparedRank::gpu_wait_share));
     let gpu_wait = gpu_wait.filter(|&it| enqueues && it >= GPU_WAIT_SHARE);
     let faulty: Vec<_> = (0..ranks.len())
         .filter_map(|index| Some((index, causes::of_device(ranks, index)?, gpu_wait?)))
         .collect();
-    let is_to_blame = |it: &&Suspect| {
+    let is_to_blame = |it: &&LateRank| {
         let other_is_faulty = faulty.iter().any(|(index, ..)| *index != it.index);
         it.gpu_part <= if other_is_faulty { GPU_PART_BESIDE_FAULT } else { GPU_PART }
     };
@@ -94,9 +94,9 @@ pub(super) fn find(
     found.into_iter().take(NAMED).map(|(index, finding)| (ranks[index].number(), finding)).collect()
 }
 
-fn by_arrivals(arrivals: &[Vec<Arrival>]) -> Vec<Suspect> {
+fn by_arrivals(arrivals: &[Vec<RoundArrival>]) -> Vec<LateRank> {
     let wholes: Vec<_> = arrivals.iter().map(|it| lateness::sum(it)).collect();
-    let suspect = |(index, own): (usize, &Vec<Arrival>)| {
+    let suspect = |(index, own): (usize, &Vec<RoundArrival>)| {
         let usual = usual(&wholes, index, |it| (it.rounds > 0).then_some(it.lost_share))?;
         let stands_out = |it: &Lateness, least: f64| {
             it.lost_share >= least.max(TIMES_THE_USUAL * usual)
@@ -113,36 +113,44 @@ fn by_arrivals(arrivals: &[Vec<Arrival>]) -> Vec<Suspect> {
             true => share(lateness.own_wait_ns?, lateness.late_ns?)?,
             false => 0.0,
         };
-        Some(Suspect { index, lost_share: lateness.lost_share, gpu_part, lateness: Some(lateness) })
+        Some(LateRank {
+            index,
+            lost_share: lateness.lost_share,
+            gpu_part,
+            lateness: Some(lateness),
+        })
     };
     arrivals.iter().enumerate().filter_map(suspect).collect()
 }
 
 /// Whether its work is in graphs, and not in calls that we can see.
-fn replays_graphs(rank: &Rank) -> bool {
+fn replays_graphs(rank: &ComparedRank) -> bool {
     let graphs =
         rank.trace.waits.map_or(0, |(first, last)| last.graphs.saturating_sub(first.graphs));
     graphs >= STEPS && graphs / 4 > rank.trace.collectives.map_or(0, |it| it.count)
 }
 
 /// A rank that comes late has less to wait.
-fn by_syncs(ranks: &[Rank]) -> Vec<Suspect> {
-    let pace = |rank: &Rank| {
+fn by_syncs(ranks: &[ComparedRank]) -> Vec<LateRank> {
+    let pace = |rank: &ComparedRank| {
         let (first, last) = rank.trace.waits?;
         let calls = Some(last.calls.saturating_sub(first.calls)).filter(|&it| it >= STEPS)?;
         share(calls, last.at_ns.saturating_sub(first.at_ns))
     };
-    let suspect = |(index, rank): (usize, &Rank)| {
+    let suspect = |(index, rank): (usize, &ComparedRank)| {
         let in_step = pace(rank)? >= (1.0 - PACE_TOLERANCE) * usual(ranks, index, pace)?;
         let own = rank.gpu_wait_share()?;
-        let lost_share = usual(ranks, index, Rank::gpu_wait_share)? - own;
-        let suspect = Suspect { index, lost_share, gpu_part: own / lost_share, lateness: None };
+        let lost_share = usual(ranks, index, ComparedRank::gpu_wait_share)? - own;
+        let suspect = LateRank { index, lost_share, gpu_part: own / lost_share, lateness: None };
         (in_step && lost_share >= REPLAY_LOST_SHARE).then_some(suspect)
     };
     ranks.iter().enumerate().filter_map(suspect).collect()
 }
 
-fn late(ranks: &[Rank], &Suspect { index, lost_share, lateness, gpu_part }: &Suspect) -> Finding {
+fn late(
+    ranks: &[ComparedRank],
+    &LateRank { index, lost_share, lateness, gpu_part }: &LateRank,
+) -> Finding {
     let (rank, lost) = (&ranks[index], percent(lost_share));
     let confidence = match lateness {
         None => Confidence::Low,
@@ -183,7 +191,7 @@ fn late(ranks: &[Rank], &Suspect { index, lost_share, lateness, gpu_part }: &Sus
     with_metrics(finding, lateness, Some(lost_share)).next_step(causes[0].next_step)
 }
 
-fn slow_gpu(rank: &Rank, fault: &causes::Cause, gpu_wait: f64) -> Finding {
+fn slow_gpu(rank: &ComparedRank, fault: &causes::SlowRankCause, gpu_wait: f64) -> Finding {
     let finding = rank
         .finding(KIND, (Severity::Warning, fault.confidence), "has a slow GPU")
         .say(format!(
@@ -197,7 +205,7 @@ fn slow_gpu(rank: &Rank, fault: &causes::Cause, gpu_wait: f64) -> Finding {
     with_metrics(finding, None, None).next_step(fault.next_step)
 }
 
-fn span(rank: &Rank) -> (u64, u64) {
+fn span(rank: &ComparedRank) -> (u64, u64) {
     let own = rank.trace.waits.map_or((0, 0), |(first, last)| (first.at_ns, last.at_ns));
     (rank.common_ns(own.0), rank.common_ns(own.1))
 }
@@ -212,8 +220,8 @@ fn with_metrics(finding: Finding, lateness: Option<Lateness>, lost_share: Option
 
 /// Why no rank is named, where that is not because the job is balanced.
 fn doubt(
-    ranks: &[Rank],
-    suspect: Option<&Suspect>,
+    ranks: &[ComparedRank],
+    suspect: Option<&LateRank>,
     gpu_wait: Option<f64>,
     has_rounds: bool,
     replays: bool,

@@ -14,7 +14,7 @@ fn pid(rank: u32) -> u32 {
 }
 
 /// A job in lockstep. `time` gives a rank's milliseconds on the host and on its GPU in one step.
-struct Job<F> {
+struct RankedJob<F> {
     ranks: u32,
     steps: u64,
     enqueued: bool,
@@ -22,15 +22,15 @@ struct Job<F> {
     time: F,
 }
 
-fn gloo<F: Fn(u32, u64) -> (u64, u64)>(ranks: u32, time: F) -> Job<F> {
-    Job { ranks, steps: 100, enqueued: false, seed: 1, time }
+fn gloo<F: Fn(u32, u64) -> (u64, u64)>(ranks: u32, time: F) -> RankedJob<F> {
+    RankedJob { ranks, steps: 100, enqueued: false, seed: 1, time }
 }
 
-fn nccl<F: Fn(u32, u64) -> (u64, u64)>(time: F) -> Job<F> {
-    Job { enqueued: true, ..gloo(8, time) }
+fn nccl<F: Fn(u32, u64) -> (u64, u64)>(time: F) -> RankedJob<F> {
+    RankedJob { enqueued: true, ..gloo(8, time) }
 }
 
-impl<F: Fn(u32, u64) -> (u64, u64)> Job<F> {
+impl<F: Fn(u32, u64) -> (u64, u64)> RankedJob<F> {
     /// What a host with these ranks records of these steps, by a clock that is `ahead_ns` ahead.
     fn on_host(&self, ranks: Range<u32>, steps: Range<u64>, ahead_ns: u64) -> Stream {
         let mut stream = Stream::new(true);
@@ -127,7 +127,7 @@ fn ranks_that_take_turns_at_being_last_are_no_stragglers() {
             (random.u64(5..40), 0)
         };
         assert_eq!(
-            straggler(&Job { seed, steps, ..gloo(ranks, time) }.stream().summary()),
+            straggler(&RankedJob { seed, steps, ..gloo(ranks, time) }.stream().summary()),
             None,
             "{seed}"
         );
@@ -139,7 +139,7 @@ fn two_checkpoints_make_no_straggler_and_a_slow_last_hour_does() {
     let saves = gloo(4, |rank, step| (if rank == 0 && step % 50 == 7 { 5000 } else { 20 }, 0));
     assert_eq!(straggler(&saves.stream().summary()), None);
     let tires = gloo(4, |rank, step| (if rank == 3 && step > 2800 { 40 } else { 20 }, 0));
-    assert_eq!(straggler(&Job { steps: 3000, ..tires }.stream().summary()), Some(3));
+    assert_eq!(straggler(&RankedJob { steps: 3000, ..tires }.stream().summary()), Some(3));
 }
 
 #[test]
@@ -157,7 +157,7 @@ fn a_clock_offset_is_found_within_its_stated_uncertainty() {
     for (seed, ahead_ns) in (0..20).zip([0, 17 * MS, 3_600 * SECOND_NS + 1234].into_iter().cycle())
     {
         let slow = [1, 3, 99][seed as usize / 3 % 3];
-        let job = Job { seed, ..gloo(4, late_by(30, slow)) };
+        let job = RankedJob { seed, ..gloo(4, late_by(30, slow)) };
         let other = job.on_host(2..4, 9..100, ahead_ns).summary();
         let joined = join(job.on_host(0..2, 0..90, 0).summary(), vec![other]);
         assert_eq!(straggler(&joined), Some(slow).filter(|&it| it < 4));
@@ -359,7 +359,7 @@ fn memory_that_moves_together_is_no_finding() {
 
 #[test]
 fn a_long_job_keeps_few_rounds_and_the_same_in_each_rank() {
-    let summary = Job { steps: 40_000, ..gloo(2, late_by(100, 1)) }.stream().summary();
+    let summary = RankedJob { steps: 40_000, ..gloo(2, late_by(100, 1)) }.stream().summary();
     let ranks = summary.ranks.unwrap();
     assert!((1000..=4096).contains(&ranks.matched_rounds), "{}", ranks.matched_rounds);
     assert_eq!(ranks.straggler, Some(1));

@@ -8,8 +8,8 @@ use observer_model::{
 };
 
 use super::CollectiveTotals;
-use super::memory::Levels;
-use crate::subject::Subject;
+use super::memory::RankMemoryCurves;
+use crate::subject::ProcessView;
 use crate::total;
 
 /// More than any host has.
@@ -25,20 +25,20 @@ const ROUNDS_A_SLOT: usize = 64;
 
 #[derive(Debug, Default)]
 pub struct RankState {
-    traces: BTreeMap<u32, Trace>,
-    processes: HashMap<Pid, Tracked>,
-    links: BTreeMap<u32, Link>,
-    network: Network,
+    traces: BTreeMap<u32, RankTrace>,
+    processes: HashMap<Pid, RankProcess>,
+    links: BTreeMap<u32, GpuLinks>,
+    network: NetworkTotals,
 }
 
 #[derive(Debug)]
-struct Tracked {
+struct RankProcess {
     seat: Seat,
-    load: Load,
+    load: RankLoad,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct Trace {
+pub(super) struct RankTrace {
     pub rank: u32,
     pub world_size: u32,
     /// The process that made its collectives.
@@ -46,26 +46,26 @@ pub(super) struct Trace {
     pub collectives: Option<CollectiveTotals>,
     pub last_call: Option<Collective>,
     /// In the order of their ends.
-    pub rounds: Vec<Round>,
+    pub rounds: Vec<TracedRound>,
     /// Only slots whose number has this many trailing zeros are kept.
     thinned: u32,
     /// Of all its processes, from its first round or graph launch until the reading after its last.
-    pub load: Load,
+    pub load: RankLoad,
     pub load_span: Option<(u64, u64)>,
     /// The same until now, which counts only if the rank goes on.
-    later_load: Load,
+    later_load: RankLoad,
     active_ns: u64,
     /// The first and the last reading since it launched something, and the ranks first met.
     pub waits: Option<(GpuWaits, GpuWaits)>,
     pub numa: BTreeMap<Pid, Numa>,
     // The rest is filled in for a summary.
-    pub memory: Levels,
-    pub links: BTreeMap<u32, Link>,
-    pub network: Network,
+    pub memory: RankMemoryCurves,
+    pub links: BTreeMap<u32, GpuLinks>,
+    pub network: NetworkTotals,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Round {
+pub(super) struct TracedRound {
     pub call: Collective,
     pub end_ns: u64,
     pub enqueued: bool,
@@ -73,7 +73,7 @@ pub(super) struct Round {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Load {
+pub(super) struct RankLoad {
     pub run_queue_ns: u64,
     pub io_wait_ns: u64,
     pub reclaim_ns: u64,
@@ -95,7 +95,7 @@ pub(super) struct GpuWaits {
 
 /// A device's connections, at their best: an idle link steps down.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Link {
+pub(super) struct GpuLinks {
     pub numa_node: Option<u32>,
     pub pcie_width: Option<u32>,
     pub max_pcie_width: Option<u32>,
@@ -104,7 +104,7 @@ pub(super) struct Link {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Network {
+pub(super) struct NetworkTotals {
     pub sent_segments: u64,
     pub retransmits: u64,
     /// On InfiniBand, with the times that a link went down.
@@ -128,7 +128,7 @@ impl RankState {
             }
             Body::Exit(exit) => _ = self.processes.remove(&exit.pid),
             Body::DeviceDetail(detail) => self.link(detail),
-            Body::HostSample(sample) => self.network = Network::of(sample),
+            Body::HostSample(sample) => self.network = NetworkTotals::of(sample),
             _ => {}
         }
         if let Some(process) = record.body.pid().and_then(|pid| self.processes.get_mut(&pid))
@@ -142,12 +142,15 @@ impl RankState {
     fn track(&mut self, pid: Pid, seat: Seat) {
         let has_room = self.traces.len() < RANKS || self.traces.contains_key(&seat.rank);
         if has_room && self.processes.len() < PROCESSES {
-            self.processes.entry(pid).or_insert(Tracked { seat, load: Load::default() }).seat =
-                seat;
+            self.processes
+                .entry(pid)
+                .or_insert(RankProcess { seat, load: RankLoad::default() })
+                .seat = seat;
             let trace = self.traces.entry(seat.rank).or_default();
             if seat.size > trace.world_size {
                 // What there is so far was a launcher's, or its workers' before they knew their ranks.
-                *trace = Trace { rank: seat.rank, world_size: seat.size, ..Trace::default() };
+                *trace =
+                    RankTrace { rank: seat.rank, world_size: seat.size, ..RankTrace::default() };
             }
         }
     }
@@ -156,7 +159,7 @@ impl RankState {
         if self.links.len() < DEVICES || self.links.contains_key(&detail.index) {
             let link = self.links.entry(detail.index).or_default();
             let errors = [detail.pcie_replays, detail.pcie_errors, detail.nvlink_errors];
-            *link = Link {
+            *link = GpuLinks {
                 numa_node: detail.numa_node.or(link.numa_node),
                 pcie_width: detail.pcie_width.max(link.pcie_width),
                 max_pcie_width: detail.max_pcie_width.max(link.max_pcie_width),
@@ -167,17 +170,17 @@ impl RankState {
     }
 
     /// Each rank with the process that does its work.
-    pub(super) fn traces(&self, subjects: &[Subject]) -> Vec<Trace> {
-        let complete = |trace: &Trace| {
+    pub(super) fn traces(&self, subjects: &[ProcessView]) -> Vec<RankTrace> {
+        let complete = |trace: &RankTrace| {
             let own = subjects.iter().rev().filter(|it| it.process.rank == Some(trace.rank));
-            let worker = own.max_by_key(|Subject { process, .. }| {
+            let worker = own.max_by_key(|ProcessView { process, .. }| {
                 let cpu_ns = process.host.cpu.map(|it| it.user_ns);
                 (Some(process.pid) == trace.pid, process.gpu.active, process.leads_rank, cpu_ns)
             })?;
             let indices = worker.process.gpu.devices.iter().filter_map(|it| it.index);
-            Some(Trace {
+            Some(RankTrace {
                 pid: Some(worker.process.pid),
-                memory: Levels::of(worker),
+                memory: RankMemoryCurves::of(worker),
                 links: indices.filter_map(|it| Some((it, *self.links.get(&it)?))).collect(),
                 network: self.network,
                 ..trace.clone()
@@ -187,9 +190,9 @@ impl RankState {
     }
 }
 
-impl Trace {
+impl RankTrace {
     /// `before` is the process's load as of its last records.
-    fn push(&mut self, record: &Record, before: &mut Load) {
+    fn push(&mut self, record: &Record, before: &mut RankLoad) {
         let at_ns = record.timestamp_ns;
         let mut now = *before;
         match &record.body {
@@ -205,7 +208,7 @@ impl Trace {
             }
             Body::Round(it) if it.call.entered_ns <= at_ns => {
                 let (call, enqueued, away_ns) = (it.call, it.enqueued, it.away_ns);
-                self.add_round(Round { call, end_ns: at_ns, enqueued, away_ns });
+                self.add_round(TracedRound { call, end_ns: at_ns, enqueued, away_ns });
                 self.load_span.get_or_insert((at_ns, at_ns));
                 self.active_ns = at_ns;
             }
@@ -218,7 +221,7 @@ impl Trace {
                 let [run_queue_ns, io_wait_ns, reclaim_ns] =
                     [usage.run_queue, usage.uninterruptible, usage.reclaim]
                         .map(|it| it.map_or(0, |it| it.total_ns));
-                now = Load {
+                now = RankLoad {
                     run_queue_ns,
                     io_wait_ns,
                     reclaim_ns,
@@ -274,8 +277,8 @@ impl Trace {
         }
     }
 
-    fn add_round(&mut self, round: Round) {
-        let slot = |round: &Round| round.end_ns >> SLOT_SHIFT;
+    fn add_round(&mut self, round: TracedRound) {
+        let slot = |round: &TracedRound| round.end_ns >> SLOT_SHIFT;
         if self.rounds.len() >= ROUNDS {
             let slots = self.rounds.chunk_by(|a, b| slot(a) == slot(b));
             self.rounds = slots.flat_map(|it| it.iter().take(ROUNDS_A_SLOT)).copied().collect();
@@ -292,7 +295,7 @@ impl Trace {
     }
 }
 
-impl Load {
+impl RankLoad {
     fn figures(&mut self) -> [&mut u64; 7] {
         let Self {
             run_queue_ns,
@@ -307,7 +310,7 @@ impl Load {
     }
 }
 
-impl Network {
+impl NetworkTotals {
     fn of(sample: &HostSample) -> Self {
         let errors = sample.infiniband.iter().flat_map(|it| [it.errors, it.link_downs]);
         Self {

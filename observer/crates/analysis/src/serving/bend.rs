@@ -3,8 +3,8 @@
 use observer_model::units::{milliseconds, percent};
 use serde::Serialize;
 
-use super::{Case, Spread};
-use crate::phases::Limit;
+use super::{CaseSummary, Percentiles};
+use crate::phases::PhaseLimit;
 
 /// Of the throughput that the added load would bring on a server with room. Batching costs a
 /// little at every step, so only less than this is a bend.
@@ -29,9 +29,10 @@ pub struct Bend {
 }
 
 /// The cases that differ only in their load, each by rising load.
-pub fn curves(cases: &[Case]) -> Vec<Vec<&Case>> {
-    let shape = |it: &Case| (it.input_length, it.max_tokens, it.rate.map(|_| it.concurrency));
-    let mut curves = Vec::<Vec<&Case>>::new();
+pub fn curves(cases: &[CaseSummary]) -> Vec<Vec<&CaseSummary>> {
+    let shape =
+        |it: &CaseSummary| (it.input_length, it.max_tokens, it.rate.map(|_| it.concurrency));
+    let mut curves = Vec::<Vec<&CaseSummary>>::new();
     for case in cases.iter().filter(|it| it.e2e_ms.is_some()) {
         match curves.iter_mut().find(|it| shape(it[0]) == shape(case)) {
             Some(curve) => curve.push(case),
@@ -42,16 +43,16 @@ pub fn curves(cases: &[Case]) -> Vec<Vec<&Case>> {
     curves
 }
 
-pub(super) fn find(curve: &[&Case]) -> Option<Bend> {
-    let output = |it: &&Case| it.throughput().unwrap_or(0.0);
+pub(super) fn find(curve: &[&CaseSummary]) -> Option<Bend> {
+    let output = |it: &&CaseSummary| it.throughput().unwrap_or(0.0);
     let best = curve.iter().map(output).fold(0.0, f64::max);
     let bends = || curve.windows(2).filter_map(|it| Some((output(&it[0]), between(it[0], it[1])?)));
     bends().find(|it| it.0 >= NEAR_BEST * best).or_else(|| bends().next_back()).map(|it| it.1)
 }
 
-fn between(before: &Case, after: &Case) -> Option<Bend> {
+fn between(before: &CaseSummary, after: &CaseSummary) -> Option<Bend> {
     // With fewer requests than clients, the load was never there.
-    let offered = |it: &Case| it.rate.unwrap_or(it.peak_in_flight as f64);
+    let offered = |it: &CaseSummary| it.rate.unwrap_or(it.peak_in_flight as f64);
     let added = offered(after) / offered(before) - 1.0;
     let (from, to) = (before.throughput()?, after.throughput()?);
     let is_flat = added > 0.0 && to / from - 1.0 < LEAST_RETURN * added;
@@ -93,7 +94,7 @@ fn between(before: &Case, after: &Case) -> Option<Bend> {
     ];
     let cause = evidence.iter().find(|it| it.1.is_some()).map_or("unknown", |it| it.0);
     sentences.extend(evidence.into_iter().filter_map(|it| it.1));
-    let is_telling = |it: &Limit| ![Limit::TooShort, Limit::Unknown].contains(it);
+    let is_telling = |it: &PhaseLimit| ![PhaseLimit::TooShort, PhaseLimit::Unknown].contains(it);
     let verdict = after.limit.filter(is_telling).zip(after.why.as_deref());
     sentences.extend(verdict.map(|(limit, why)| {
         format!("The server's limit there is {limit}: {}.", why.trim_end_matches('.'))
@@ -106,13 +107,14 @@ fn between(before: &Case, after: &Case) -> Option<Bend> {
     })
 }
 
-fn rise(before: Option<Spread>, after: Option<Spread>) -> Option<String> {
+fn rise(before: Option<Percentiles>, after: Option<Percentiles>) -> Option<String> {
     let (from, to) = (before?.p50, after?.p50);
     (to >= RISE * from).then(|| format!("goes from {} to {}", milliseconds(from), milliseconds(to)))
 }
 
-fn prefill(case: &Case) -> String {
-    let words =
-        |it: Spread| format!(", of which the server counts {} as prefill", milliseconds(it.p50));
+fn prefill(case: &CaseSummary) -> String {
+    let words = |it: Percentiles| {
+        format!(", of which the server counts {} as prefill", milliseconds(it.p50))
+    };
     case.server_prefill_ms.map(words).unwrap_or_default()
 }

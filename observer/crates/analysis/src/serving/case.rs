@@ -7,8 +7,8 @@ use observer_model::{EngineSample, Objective, Outcome, Request, Stage, Tokens};
 use serde::Serialize;
 
 use super::objectives;
-use super::spread::{Failures, Gaps, Spread};
-use crate::phases::{Limit, Phase};
+use super::spread::{Percentiles, RequestCounts, TokenGaps};
+use crate::phases::{PhaseLimit, PhaseSummary};
 use crate::share;
 
 /// As many as a run can have.
@@ -16,7 +16,7 @@ const REQUESTS: u64 = 1_000_000;
 const PROBLEMS: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Case {
+pub struct CaseSummary {
     pub name: String,
     pub concurrency: u32,
     pub rate: Option<f64>,
@@ -45,15 +45,15 @@ pub struct Case {
     pub decode_tokens_per_second: Option<f64>,
     pub server_prefill_tokens_per_second: Option<f64>,
     pub server_decode_tokens_per_second: Option<f64>,
-    pub ttft_ms: Option<Spread>,
-    pub tpot_ms: Option<Spread>,
-    pub itl_ms: Option<Spread>,
-    pub e2e_ms: Option<Spread>,
-    pub server_prefill_ms: Option<Spread>,
-    pub send_lateness_ms: Option<Spread>,
+    pub ttft_ms: Option<Percentiles>,
+    pub tpot_ms: Option<Percentiles>,
+    pub itl_ms: Option<Percentiles>,
+    pub e2e_ms: Option<Percentiles>,
+    pub server_prefill_ms: Option<Percentiles>,
+    pub send_lateness_ms: Option<Percentiles>,
     pub peak_in_flight: u64,
-    pub engine: Option<Engine>,
-    pub limit: Option<Limit>,
+    pub engine: Option<EngineSummary>,
+    pub limit: Option<PhaseLimit>,
     pub why: Option<String>,
     /// Output tokens a second from the first answer to the last, so without the ramp and the drain.
     #[serde(skip)]
@@ -63,15 +63,15 @@ pub struct Case {
 /// What objectives are held against: each request that failed counts as endless.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Latencies {
-    pub ttft_ms: Option<Spread>,
-    pub tpot_ms: Option<Spread>,
-    pub itl_ms: Option<Spread>,
-    pub e2e_ms: Option<Spread>,
+    pub ttft_ms: Option<Percentiles>,
+    pub tpot_ms: Option<Percentiles>,
+    pub itl_ms: Option<Percentiles>,
+    pub e2e_ms: Option<Percentiles>,
 }
 
 /// Of the whole server while the case ran.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-pub struct Engine {
+pub struct EngineSummary {
     pub peak_running: Option<f64>,
     pub peak_waiting: Option<f64>,
     pub mean_waiting: Option<f64>,
@@ -80,7 +80,7 @@ pub struct Engine {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Tally {
+pub(super) struct CaseState {
     pub case: observer_model::Case,
     outcomes: BTreeMap<Outcome, u64>,
     problems: BTreeMap<String, u64>,
@@ -88,32 +88,32 @@ pub(super) struct Tally {
     flights: Vec<(u64, u64)>,
     /// How many kept every objective, if there are any.
     attained: Option<u64>,
-    input: Count,
-    output: Count,
+    input: TokenCount,
+    output: TokenCount,
     cached_tokens: Option<u64>,
     ttft: Vec<f64>,
     tpot: Vec<f64>,
     e2e: Vec<f64>,
     prefill: Vec<f64>,
     lateness: Vec<f64>,
-    gaps: Gaps,
+    gaps: TokenGaps,
     /// Our decode, and the server's prefill and decode.
     stages: [Stage; 3],
     /// The last before the case.
     baseline: Option<EngineSample>,
     /// It may turn out to be after the case.
     latest: Option<(u64, EngineSample)>,
-    engine: Engine,
+    engine: EngineSummary,
     samples: f64,
 }
 
 #[derive(Debug, Default)]
-struct Count {
+struct TokenCount {
     tokens: u64,
     source: Option<&'static str>,
 }
 
-impl Count {
+impl TokenCount {
     fn add(&mut self, tokens: Tokens) {
         let source = if tokens.from_server { "server" } else { "estimated" };
         self.tokens += u64::from(tokens.count);
@@ -122,7 +122,7 @@ impl Count {
     }
 }
 
-impl Tally {
+impl CaseState {
     pub fn new(case: &observer_model::Case, baseline: Option<EngineSample>) -> Self {
         Self { case: case.clone(), baseline, ..Self::default() }
     }
@@ -187,7 +187,7 @@ impl Tally {
         }
     }
 
-    pub fn summary(&self, phase: Option<&Phase>) -> Case {
+    pub fn summary(&self, phase: Option<&PhaseSummary>) -> CaseSummary {
         let observer_model::Case {
             name,
             concurrency,
@@ -203,8 +203,8 @@ impl Tally {
         let per_second = |count: u64| seconds.map(|it| count as f64 / it);
         let [decode, server_prefill, server_decode] =
             self.stages.map(|it| (it.ms > 0.0).then(|| it.tokens / it.ms * 1e3));
-        let failures = Failures { failed: requests - succeeded, succeeded };
-        Case {
+        let failures = RequestCounts { failed: requests - succeeded, succeeded };
+        CaseSummary {
             name,
             concurrency,
             rate,
@@ -221,10 +221,10 @@ impl Tally {
             attainment: self.attained.and_then(|it| share(it, requests)),
             goodput_per_second: self.attained.and_then(per_second),
             of_all_requests: Latencies {
-                ttft_ms: Spread::with_failures(&self.ttft, failures),
-                tpot_ms: Spread::with_failures(&self.tpot, failures),
+                ttft_ms: Percentiles::with_failures(&self.ttft, failures),
+                tpot_ms: Percentiles::with_failures(&self.tpot, failures),
                 itl_ms: self.gaps.spread_with(failures),
-                e2e_ms: Spread::with_failures(&self.e2e, failures),
+                e2e_ms: Percentiles::with_failures(&self.e2e, failures),
             },
             input_tokens: self.input.tokens,
             output_tokens: self.output.tokens,
@@ -237,16 +237,16 @@ impl Tally {
             decode_tokens_per_second: decode,
             server_prefill_tokens_per_second: server_prefill,
             server_decode_tokens_per_second: server_decode,
-            ttft_ms: Spread::of(&self.ttft),
-            tpot_ms: Spread::of(&self.tpot),
+            ttft_ms: Percentiles::of(&self.ttft),
+            tpot_ms: Percentiles::of(&self.tpot),
             itl_ms: self.gaps.spread(),
-            e2e_ms: Spread::of(&self.e2e),
-            server_prefill_ms: Spread::of(&self.prefill),
-            send_lateness_ms: Spread::of(&self.lateness),
+            e2e_ms: Percentiles::of(&self.e2e),
+            server_prefill_ms: Percentiles::of(&self.prefill),
+            send_lateness_ms: Percentiles::of(&self.lateness),
             peak_in_flight: self.peak_in_flight(),
             engine: self
                 .latest
-                .map(|it| Engine { prefix_hit_share: self.hit_share(it.1), ..self.engine }),
+                .map(|it| EngineSummary { prefix_hit_share: self.hit_share(it.1), ..self.engine }),
             limit: phase.map(|it| it.limit),
             why: phase.map(|it| it.why.clone()),
             pace: self.pace(),
@@ -278,7 +278,7 @@ impl Tally {
     }
 }
 
-impl Case {
+impl CaseSummary {
     /// What rises along its curve: clients, or arrivals a second.
     pub fn load(&self) -> f64 {
         self.rate.unwrap_or(self.concurrency.into())

@@ -4,7 +4,7 @@ use observer_model::units::{bytes, count, milliseconds, number, percent};
 use observer_model::{Failure, FailureKind, Figure, Objective, Outcome};
 
 use super::bend::FULL_CACHE;
-use super::{Bend, Case, Serving, objectives};
+use super::{Bend, CaseSummary, ServingSummary, objectives};
 use crate::{Confidence, Finding, Severity, Summary};
 
 /// Below this at the heaviest load, most of the cache's memory would serve better elsewhere.
@@ -31,13 +31,13 @@ pub fn temper(findings: &mut Vec<Finding>, summary: &Summary) {
     findings.retain(|it| it.kind != "rank_failure" || !is_our_doing(it));
 }
 
-fn about(case: &Case, kind: &'static str, severity: Severity, title: String) -> Finding {
+fn about(case: &CaseSummary, kind: &'static str, severity: Severity, title: String) -> Finding {
     Finding::new(kind, severity, Confidence::High, title)
         .evidence("case", (case.start_ns, case.end_ns), format!("the case {}", case.name))
         .metric("concurrency", case.concurrency)
 }
 
-fn failure(Failure { kind, at_ns, detail }: &Failure, cases: &[Case]) -> Finding {
+fn failure(Failure { kind, at_ns, detail }: &Failure, cases: &[CaseSummary]) -> Finding {
     let (title, next_step) = match kind {
         FailureKind::NotReady => {
             ("the server never got ready", "Check its output, --url and --ready-timeout.")
@@ -75,8 +75,8 @@ fn failure(Failure { kind, at_ns, detail }: &Failure, cases: &[Case]) -> Finding
         .evidence("serving", (*at_ns, *at_ns), title)
 }
 
-fn failed_requests(cases: &[Case]) -> Option<Finding> {
-    let failures = |it: &Case| it.failed - it.outcomes[&Outcome::Cancelled];
+fn failed_requests(cases: &[CaseSummary]) -> Option<Finding> {
+    let failures = |it: &CaseSummary| it.failed - it.outcomes[&Outcome::Cancelled];
     let worst = cases.iter().filter(|it| failures(it) > 0).max_by_key(|it| failures(it))?;
     let (failed, all) =
         cases.iter().fold((0, 0), |sum, it| (sum.0 + failures(it), sum.1 + it.requests));
@@ -92,9 +92,9 @@ fn failed_requests(cases: &[Case]) -> Option<Finding> {
 }
 
 /// A case that lacks the figure has not shown that it keeps the limit.
-fn missed(objective: &Objective, cases: &[Case]) -> Option<Finding> {
+fn missed(objective: &Objective, cases: &[CaseSummary]) -> Option<Finding> {
     let Objective { figure, percentile, limit } = *objective;
-    let value = |case: &Case| objectives::value(objective, case);
+    let value = |case: &CaseSummary| objectives::value(objective, case);
     let is_least = figure == Figure::OutputTokensPerSecond;
     let keeps = |value| if is_least { value >= limit } else { value <= limit };
     let words = |value: f64| match figure {
@@ -135,7 +135,7 @@ fn missed(objective: &Objective, cases: &[Case]) -> Option<Finding> {
     Some(finding)
 }
 
-fn cache(serving: &Serving, cases: &[Case]) -> Option<Finding> {
+fn cache(serving: &ServingSummary, cases: &[CaseSummary]) -> Option<Finding> {
     let shares = cases.iter().filter_map(|it| Some((it, it.engine?.peak_cache_share?)));
     let (fullest, share) = shares.max_by(|a, b| a.1.total_cmp(&b.1))?;
     let size =
@@ -160,7 +160,7 @@ fn cache(serving: &Serving, cases: &[Case]) -> Option<Finding> {
     Some(finding.say(sentence).metric("cache_share", share))
 }
 
-fn late(cases: &[Case]) -> Option<Finding> {
+fn late(cases: &[CaseSummary]) -> Option<Finding> {
     cases.iter().find_map(|case| {
         let (late_ms, latency) = (case.send_lateness_ms?.p99, case.ttft_ms.or(case.e2e_ms)?);
         let finding = about(case, "late_load", Severity::Info, "requests were sent late".into())
@@ -171,7 +171,7 @@ fn late(cases: &[Case]) -> Option<Finding> {
     })
 }
 
-fn bend(bend: &Bend, cases: &[Case]) -> Option<Finding> {
+fn bend(bend: &Bend, cases: &[CaseSummary]) -> Option<Finding> {
     let [before, after] =
         [&bend.before, &bend.after].map(|name| cases.iter().find(|it| it.name == *name));
     let title = format!("past {}, more load mostly adds latency", before?.load_in_words());

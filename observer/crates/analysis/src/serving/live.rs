@@ -7,7 +7,7 @@ pub const LATENCY_BUCKETS: [f64; 14] =
     [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0, 60.0, 120.0];
 
 #[derive(Clone, Debug, Default)]
-pub struct Served {
+pub struct RequestTotals {
     /// By [`Outcome::ALL`].
     pub requests: [u64; Outcome::ALL.len()],
     /// Input and output.
@@ -18,7 +18,7 @@ pub struct Served {
     pub engine: Option<(u64, EngineSample)>,
 }
 
-impl Served {
+impl RequestTotals {
     pub(super) fn request(&mut self, request: &Request) {
         self.requests[request.outcome as usize] += 1;
         if request.outcome != Outcome::Ok {

@@ -13,11 +13,11 @@ use observer_model::{Body, EndReason, EngineSample, FailureKind, Outcome, Record
 use serde::Serialize;
 
 pub use self::bend::{Bend, curves};
-pub use self::case::Case;
-use self::case::Tally;
+use self::case::CaseState;
+pub use self::case::CaseSummary;
 pub use self::findings::{of as findings, temper};
-pub use self::live::{LATENCY_BUCKETS, Served};
-pub use self::spread::Spread;
+pub use self::live::{LATENCY_BUCKETS, RequestTotals};
+pub use self::spread::Percentiles;
 use super::{Analysis, Summary};
 
 /// More than a run can have.
@@ -25,7 +25,7 @@ const CASES: usize = 64;
 pub const SHUTDOWN: &str = "shutdown";
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Serving {
+pub struct ServingSummary {
     #[serde(flatten)]
     pub setup: observer_model::Serving,
     pub warm_up_requests: u64,
@@ -35,11 +35,11 @@ pub struct Serving {
 #[derive(Debug, Default)]
 pub struct ServingState {
     setup: Option<observer_model::Serving>,
-    cases: Vec<Tally>,
+    cases: Vec<CaseState>,
     warm_up_requests: u64,
     engine: Option<EngineSample>,
     last_outcome: Outcome,
-    pub(super) served: Option<Served>,
+    pub(super) served: Option<RequestTotals>,
 }
 
 impl ServingState {
@@ -51,13 +51,15 @@ impl ServingState {
             }
             Body::Case(case) => match self.cases.iter().position(|it| it.case.name == case.name) {
                 Some(at) => self.cases[at].end(case.end_ns),
-                None if self.cases.len() < CASES => self.cases.push(Tally::new(case, self.engine)),
+                None if self.cases.len() < CASES => {
+                    self.cases.push(CaseState::new(case, self.engine))
+                }
                 None => {}
             },
             Body::Request(request) => {
                 self.last_outcome = request.outcome;
                 self.warm_up_requests += u64::from(request.case.is_none());
-                let is_its = |it: &&mut Tally| Some(&it.case.name) == request.case.as_ref();
+                let is_its = |it: &&mut CaseState| Some(&it.case.name) == request.case.as_ref();
                 if let Some(tally) = self.cases.iter_mut().rfind(is_its) {
                     tally.request(request, self.setup.as_ref().map_or(&[], |it| &it.objectives));
                     self.served.get_or_insert_default().request(request);
@@ -81,7 +83,8 @@ impl ServingState {
         let phase = |name| summary.phases.iter().flatten().find(|it| it.name == name);
         let cases: Vec<_> = self.cases.iter().map(|it| it.summary(phase(&*it.case.name))).collect();
         let bends = curves(&cases).iter().filter_map(|it| bend::find(it)).collect();
-        summary.serving = Some(Serving { setup, warm_up_requests: self.warm_up_requests, bends });
+        summary.serving =
+            Some(ServingSummary { setup, warm_up_requests: self.warm_up_requests, bends });
         summary.cases = Some(cases);
     }
 }

@@ -2,7 +2,7 @@
 
 use observer_model::{Figure, Objective, Request};
 
-use super::{Case, Spread};
+use super::{CaseSummary, Percentiles};
 use crate::share;
 
 /// Whether a request that succeeded keeps the objective by itself.
@@ -16,7 +16,7 @@ pub(super) fn is_kept_by(objective: &Objective, request: &Request) -> bool {
         Figure::E2e => Some(request.e2e_ms()),
         Figure::Itl => {
             let gaps_ms = Vec::from_iter(request.gaps_us.iter().map(|&it| f64::from(it) / 1e3));
-            Spread::of(&gaps_ms).zip(objective.percentile).map(|(gaps, at)| gaps.at(at))
+            Percentiles::of(&gaps_ms).zip(objective.percentile).map(|(gaps, at)| gaps.at(at))
         }
     };
     latency_ms.is_some_and(|it| it <= objective.limit)
@@ -24,7 +24,7 @@ pub(super) fn is_kept_by(objective: &Objective, request: &Request) -> bool {
 
 /// The figure that the objective limits. A latency is infinite where its percentile falls among the
 /// requests that failed.
-pub(super) fn value(objective: &Objective, case: &Case) -> Option<f64> {
+pub(super) fn value(objective: &Objective, case: &CaseSummary) -> Option<f64> {
     let latencies = &case.of_all_requests;
     let spread = match objective.figure {
         Figure::Failed => return share(case.failed, case.requests),

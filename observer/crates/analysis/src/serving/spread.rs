@@ -9,7 +9,7 @@ const BITS: u32 = 12;
 
 /// In milliseconds.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Spread {
+pub struct Percentiles {
     pub p50: f64,
     pub p95: f64,
     pub p99: f64,
@@ -18,12 +18,12 @@ pub struct Spread {
 
 /// How a case's requests ended.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Failures {
+pub(super) struct RequestCounts {
     pub failed: u64,
     pub succeeded: u64,
 }
 
-impl Failures {
+impl RequestCounts {
     /// How many values the failed requests stand for, where the others gave `count`.
     fn beside(self, count: usize) -> usize {
         match self.succeeded {
@@ -33,13 +33,13 @@ impl Failures {
     }
 }
 
-impl Spread {
+impl Percentiles {
     pub(super) fn of(values: &[f64]) -> Option<Self> {
-        Self::with_failures(values, Failures::default())
+        Self::with_failures(values, RequestCounts::default())
     }
 
     /// As if each request that failed had taken for ever.
-    pub(super) fn with_failures(values: &[f64], failures: Failures) -> Option<Self> {
+    pub(super) fn with_failures(values: &[f64], failures: RequestCounts) -> Option<Self> {
         let mut sorted = values.to_vec();
         sorted.sort_by(f64::total_cmp);
         Self::of_ranked(sorted.len(), sorted.iter().sum(), failures, |rank| sorted[rank])
@@ -48,7 +48,7 @@ impl Spread {
     fn of_ranked(
         count: usize,
         sum: f64,
-        failures: Failures,
+        failures: RequestCounts,
         value: impl Fn(usize) -> f64,
     ) -> Option<Self> {
         let endless = failures.beside(count);
@@ -76,22 +76,22 @@ impl Spread {
 
 /// The gaps between tokens, which are too many to keep one by one.
 #[derive(Debug, Default)]
-pub(super) struct Gaps(BTreeMap<u32, usize>);
+pub(super) struct TokenGaps(BTreeMap<u32, usize>);
 
-impl Gaps {
+impl TokenGaps {
     pub fn add(&mut self, gap_us: u32) {
         let dropped = (u32::BITS - gap_us.leading_zeros()).saturating_sub(BITS);
         *self.0.entry(gap_us >> dropped << dropped).or_default() += 1;
     }
 
-    pub fn spread(&self) -> Option<Spread> {
-        self.spread_with(Failures::default())
+    pub fn spread(&self) -> Option<Percentiles> {
+        self.spread_with(RequestCounts::default())
     }
 
-    pub fn spread_with(&self, failures: Failures) -> Option<Spread> {
+    pub fn spread_with(&self, failures: RequestCounts) -> Option<Percentiles> {
         let ms = |us: &u32| f64::from(*us) / 1e3;
         let sum = self.0.iter().map(|(us, &count)| ms(us) * count as f64).sum();
-        Spread::of_ranked(self.0.values().sum(), sum, failures, |rank| {
+        Percentiles::of_ranked(self.0.values().sum(), sum, failures, |rank| {
             let mut seen = 0;
             let mut reached = self.0.iter().skip_while(|it| {
                 seen += it.1;

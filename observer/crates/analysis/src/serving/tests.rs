@@ -55,11 +55,11 @@ fn an_objective_names_the_cases_that_miss_it() {
 
 #[test]
 fn percentiles_are_interpolated_and_gaps_give_the_same() {
-    let mut gaps = spread::Gaps::default();
+    let mut gaps = spread::TokenGaps::default();
     [4000, 1000, 1000, 2000].into_iter().for_each(|it| gaps.add(it));
-    let spread = Spread::of(&[4.0, 1.0, 1.0, 2.0]).unwrap();
+    let spread = Percentiles::of(&[4.0, 1.0, 1.0, 2.0]).unwrap();
     assert!(spread.p50 == 1.5 && (spread.p95 - 3.7).abs() < 1e-9 && spread.mean == 2.0);
-    assert_eq!((gaps.spread(), Spread::of(&[])), (Some(spread), None));
+    assert_eq!((gaps.spread(), Percentiles::of(&[])), (Some(spread), None));
 }
 
 /// One case of 100 requests. Those that succeed take 100 ms to the first of three tokens, or as

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use observer_model::gpu_name;
 
-use super::grid::{Axis, Cell, Grid};
-use super::signal::{Owner, Panel, Signal};
-use super::stacks::Stack;
+use super::grid::{Grid, TimeAxis, TrackCell};
+use super::signal::{Panel, TrackOwner, TrackSignal};
+use super::stacks::MemoryStack;
 use crate::Summary;
-use crate::summary::Gap;
+use crate::summary::GapSummary;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Chart {
@@ -21,20 +21,20 @@ pub struct Chart {
     pub tracks: Vec<Track>,
     /// By start.
     pub bands: Vec<Band>,
-    pub gaps: Vec<Gap>,
-    pub stacks: Vec<Stack>,
+    pub gaps: Vec<GapSummary>,
+    pub stacks: Vec<MemoryStack>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Track {
-    pub signal: Signal,
-    pub owner: Owner,
+    pub signal: TrackSignal,
+    pub owner: TrackOwner,
     pub host: Option<String>,
     /// For a GPU, the ranks that are on it.
     pub ranks: BTreeSet<u32>,
     /// For a GPU's memory, its size.
     pub limit: Option<u64>,
-    pub cells: Vec<Cell>,
+    pub cells: Vec<TrackCell>,
 }
 
 /// One occurrence of a phase.
@@ -49,7 +49,7 @@ pub struct Band {
 
 impl Track {
     pub fn is_of(&self, rank: Option<u32>) -> bool {
-        rank.is_none_or(|rank| self.owner == Owner::Rank(rank) || self.ranks.contains(&rank))
+        rank.is_none_or(|rank| self.owner == TrackOwner::Rank(rank) || self.ranks.contains(&rank))
     }
 
     /// The highest value, and the first cell that has it.
@@ -60,14 +60,14 @@ impl Track {
     /// Such as `rank 3` or `GPU 0`.
     pub fn whose(&self) -> String {
         match self.owner {
-            Owner::Rank(rank) => format!("rank {rank}"),
-            Owner::Job => "job".into(),
-            Owner::Gpu(index) => gpu_name(index),
+            TrackOwner::Rank(rank) => format!("rank {rank}"),
+            TrackOwner::Job => "job".into(),
+            TrackOwner::Gpu(index) => gpu_name(index),
         }
     }
 }
 
-fn peak(cells: &[Cell]) -> Option<(usize, f64)> {
+fn peak(cells: &[TrackCell]) -> Option<(usize, f64)> {
     let known = cells.iter().enumerate().filter_map(|(at, it)| Some((at, it.known()?.high)));
     known.reduce(|best, it| if it.1 > best.1 { it } else { best })
 }
@@ -77,10 +77,10 @@ impl Chart {
         grid: Grid,
         end_ns: u64,
         marked: impl Iterator<Item = &'a Band>,
-        stacks: Vec<Stack>,
+        stacks: Vec<MemoryStack>,
         summary: &Summary,
     ) -> Self {
-        let Axis { start_ns, step_ns } = grid.axis;
+        let TimeAxis { start_ns, step_ns } = grid.axis;
         let mut users = BTreeMap::<u32, BTreeSet<u32>>::new();
         for process in &summary.processes {
             let by_layers = process.memory.layers.iter().map(|it| it.index);
@@ -89,8 +89,9 @@ impl Chart {
             }
         }
         // A node's other GPUs are other jobs'. Where none is known to be ours, any may be.
-        let is_ours =
-            |owner: Owner| owner.gpu().is_none_or(|it| users.is_empty() || users.contains_key(&it));
+        let is_ours = |owner: TrackOwner| {
+            owner.gpu().is_none_or(|it| users.is_empty() || users.contains_key(&it))
+        };
         let tracks = grid.series.into_iter().filter(|it| is_ours(it.0.1)).map(
             |((signal, owner), series)| {
                 let device = summary.devices.iter().find(|it| Some(it.index) == owner.gpu());
@@ -101,7 +102,7 @@ impl Chart {
                     ranks: owner.gpu().and_then(|it| users.get(&it).cloned()).unwrap_or_default(),
                     limit: device
                         .and_then(|it| it.total_bytes)
-                        .filter(|_| signal == Signal::DeviceUsed),
+                        .filter(|_| signal == TrackSignal::DeviceUsed),
                     cells: series.cells,
                 }
             },
@@ -118,7 +119,7 @@ impl Chart {
         let clip =
             |it: Band| Band { start_ns: within(it.start_ns), end_ns: within(it.end_ns), ..it };
         let bands = marked.cloned().chain(inferred).map(clip).filter(|it| it.start_ns < it.end_ns);
-        let clip = |it: &Gap| Gap {
+        let clip = |it: &GapSummary| GapSummary {
             start_ns: within(it.start_ns),
             end_ns: within(it.end_ns),
             ..it.clone()
@@ -136,7 +137,7 @@ impl Chart {
 
     /// No level is held across a time from which nothing at all is known.
     fn blank_gaps(&mut self, summary: &Summary) {
-        let axis = Axis { start_ns: self.start_ns, step_ns: self.step_ns };
+        let axis = TimeAxis { start_ns: self.start_ns, step_ns: self.step_ns };
         for gap in
             self.gaps.iter().filter(|it| ["journal", "observer", "samples"].contains(&&*it.signal))
         {
@@ -145,7 +146,7 @@ impl Chart {
             for track in self.tracks.iter_mut().filter(|it| it.is_of(rank)) {
                 let inside =
                     track.cells.get_mut(axis.cell(gap.start_ns) + 1..axis.cell(gap.end_ns));
-                inside.into_iter().for_each(|it| it.fill(Cell::GAP));
+                inside.into_iter().for_each(|it| it.fill(TrackCell::GAP));
             }
         }
     }
@@ -171,9 +172,9 @@ impl Chart {
     }
 
     fn resampled(&self, start_ns: u64, end_ns: u64, step_ns: u64) -> Self {
-        let axis = Axis { start_ns, step_ns };
+        let axis = TimeAxis { start_ns, step_ns };
         let track = |track: &Track| {
-            let mut cells = vec![Cell::GAP; axis.cell(end_ns) + 1];
+            let mut cells = vec![TrackCell::GAP; axis.cell(end_ns) + 1];
             for (column, &cell) in track.cells.iter().enumerate() {
                 let [first, last] = [self.time_ns(column), self.time_ns(column + 1) - 1];
                 let touched = &mut cells[axis.cell(first)..=axis.cell(last.min(end_ns))];
@@ -237,14 +238,14 @@ impl Chart {
             |signal| self.tracks.iter().any(|it| it.signal == signal && it.owner.rank().is_some());
         for track in self.tracks.iter().filter(|it| it.signal.panel() == panel && it.is_of(rank)) {
             // A launcher's small figures would pull the lower edge of its ranks' down.
-            let is_beside = track.owner == Owner::Job && has_ranks(track.signal);
+            let is_beside = track.owner == TrackOwner::Job && has_ranks(track.signal);
             match envelopes.last_mut().filter(|it| it.signal == track.signal) {
                 Some(all) => {
                     all.limit = all.limit.max(track.limit);
                     for (cell, &more) in all.cells.iter_mut().zip(&track.cells) {
                         let low =
                             if is_beside && cell.known().is_some() { cell.low } else { more.low };
-                        *cell = cell.and(Cell { low, ..more });
+                        *cell = cell.and(TrackCell { low, ..more });
                     }
                 }
                 None => envelopes.push(track.clone()),
@@ -258,11 +259,11 @@ impl Chart {
         let mut layers = self.envelopes(Panel::Memory, rank);
         layers.extend(self.envelopes(Panel::HostMemory, rank));
         let order = [
-            Signal::Allocated,
-            Signal::Traced,
-            Signal::Driver,
-            Signal::DeviceUsed,
-            Signal::Resident,
+            TrackSignal::Allocated,
+            TrackSignal::Traced,
+            TrackSignal::Driver,
+            TrackSignal::DeviceUsed,
+            TrackSignal::Resident,
         ];
         let is_used = |it: &&Track| it.peak().is_some_and(|peak| peak.1 > 0.0);
         order

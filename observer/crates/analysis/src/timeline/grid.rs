@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::signal::{Owner, Signal};
+use super::signal::{TrackOwner, TrackSignal};
 
 /// In all series together: 64 MiB.
 const MAX_CELLS: usize = 4 << 20;
@@ -12,12 +12,12 @@ const MAX_SERIES: usize = 2048;
 
 /// The range of a signal over one step of the axis.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Cell {
+pub struct TrackCell {
     pub low: f64,
     pub high: f64,
 }
 
-impl Cell {
+impl TrackCell {
     /// Not measured.
     pub const GAP: Self = Self { low: f64::INFINITY, high: f64::NEG_INFINITY };
 
@@ -35,26 +35,26 @@ impl Cell {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Series {
-    pub cells: Vec<Cell>,
-    held: Option<Held>,
+pub(super) struct GridSeries {
+    pub cells: Vec<TrackCell>,
+    held: Option<HeldValue>,
 }
 
 /// The last reading, which stands until the next.
 #[derive(Clone, Copy, Debug)]
-struct Held {
+struct HeldValue {
     since_ns: u64,
     until_ns: u64,
     value: f64,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Axis {
+pub(super) struct TimeAxis {
     pub start_ns: u64,
     pub step_ns: u64,
 }
 
-impl Axis {
+impl TimeAxis {
     pub fn cell(self, at_ns: u64) -> usize {
         (at_ns.saturating_sub(self.start_ns) / self.step_ns) as usize
     }
@@ -62,20 +62,27 @@ impl Axis {
 
 #[derive(Clone, Debug)]
 pub(super) struct Grid {
-    pub axis: Axis,
+    pub axis: TimeAxis,
     /// The first step, which is at most the time between two readings.
     interval_ns: u64,
     columns: usize,
-    pub series: BTreeMap<(Signal, Owner), Series>,
+    pub series: BTreeMap<(TrackSignal, TrackOwner), GridSeries>,
 }
 
 impl Grid {
-    pub fn new(axis: Axis, columns: usize) -> Self {
+    pub fn new(axis: TimeAxis, columns: usize) -> Self {
         Self { axis, interval_ns: axis.step_ns, columns, series: BTreeMap::new() }
     }
 
     /// `seen` is the range over the last interval. `value` then stands for up to `hold_ns`.
-    pub fn put(&mut self, key: (Signal, Owner), at_ns: u64, seen: Cell, value: f64, hold_ns: u64) {
+    pub fn put(
+        &mut self,
+        key: (TrackSignal, TrackOwner),
+        at_ns: u64,
+        seen: TrackCell,
+        value: f64,
+        hold_ns: u64,
+    ) {
         if self.series.len() >= MAX_SERIES && !self.series.contains_key(&key) {
             return;
         }
@@ -85,14 +92,14 @@ impl Grid {
         if series.held.is_none_or(|it| it.since_ns <= at_ns) {
             series.settle(axis, at_ns);
             series.held =
-                Some(Held { since_ns: at_ns, until_ns: at_ns.saturating_add(hold_ns), value });
+                Some(HeldValue { since_ns: at_ns, until_ns: at_ns.saturating_add(hold_ns), value });
         }
         series.cover(axis, at_ns.saturating_sub(self.interval_ns), at_ns, seen);
-        series.cover(axis, at_ns, at_ns, Cell::at(value));
+        series.cover(axis, at_ns, at_ns, TrackCell::at(value));
     }
 
     /// The series has no value from then on.
-    pub fn release(&mut self, key: (Signal, Owner), at_ns: u64) {
+    pub fn release(&mut self, key: (TrackSignal, TrackOwner), at_ns: u64) {
         self.reach(at_ns);
         self.series.get_mut(&key).into_iter().for_each(|it| it.settle(self.axis, at_ns));
     }
@@ -101,7 +108,7 @@ impl Grid {
         self.reach(end_ns);
         for series in self.series.values_mut() {
             series.settle(self.axis, end_ns + 1);
-            series.cells.resize(self.axis.cell(end_ns) + 1, Cell::GAP);
+            series.cells.resize(self.axis.cell(end_ns) + 1, TrackCell::GAP);
         }
     }
 
@@ -109,31 +116,31 @@ impl Grid {
     fn reach(&mut self, at_ns: u64) {
         while self.axis.cell(at_ns) >= self.columns.min(MAX_CELLS / (self.series.len() + 1)) {
             self.axis.step_ns *= 2;
-            for Series { cells, .. } in self.series.values_mut() {
+            for GridSeries { cells, .. } in self.series.values_mut() {
                 *cells = cells.chunks(2).map(|it| it[0].and(it[it.len() - 1])).collect();
             }
         }
     }
 }
 
-impl Series {
+impl GridSeries {
     /// Draws the held reading up to just before a time, and lets go of it. One that has gone stale
     /// by then is not drawn at all: nobody knows when it stopped being true.
-    fn settle(&mut self, axis: Axis, at_ns: u64) {
+    fn settle(&mut self, axis: TimeAxis, at_ns: u64) {
         if let Some(held) =
             self.held.take().filter(|it| it.since_ns < at_ns && at_ns <= it.until_ns)
         {
-            self.cover(axis, held.since_ns, at_ns - 1, Cell::at(held.value));
+            self.cover(axis, held.since_ns, at_ns - 1, TrackCell::at(held.value));
         }
     }
 
-    fn cover(&mut self, axis: Axis, from_ns: u64, to_ns: u64, range: Cell) {
+    fn cover(&mut self, axis: TimeAxis, from_ns: u64, to_ns: u64, range: TrackCell) {
         if to_ns < axis.start_ns {
             return;
         }
         let (first, last) = (axis.cell(from_ns), axis.cell(to_ns));
         if self.cells.len() <= last {
-            self.cells.resize(last + 1, Cell::GAP);
+            self.cells.resize(last + 1, TrackCell::GAP);
         }
         self.cells[first..=last].iter_mut().for_each(|it| *it = it.and(range));
     }

@@ -18,13 +18,13 @@ use observer_model::{Body, Pid, Record, SECOND_NS};
 
 use self::chart::Band;
 pub use self::chart::{Chart, Track};
-pub use self::grid::Cell;
-use self::grid::{Axis, Grid};
-use self::rates::{Counter, Rates};
-pub use self::signal::{Owner, Panel, Signal, Unit};
-pub use self::stacks::Stack;
-use self::stacks::Stacks;
-use super::bounded::Heaviest;
+pub use self::grid::TrackCell;
+use self::grid::{Grid, TimeAxis};
+use self::rates::{RateCounter, RateSeries};
+pub use self::signal::{Panel, PanelUnit, TrackOwner, TrackSignal};
+pub use self::stacks::MemoryStack;
+use self::stacks::MemoryStacks;
+use super::bounded::TopMap;
 use super::{Analysis, LAST_TIME_NS, Summary, total};
 
 /// As many as the analysis follows.
@@ -44,7 +44,7 @@ pub const COLUMNS: usize = 4096;
 
 /// What of a session is drawn, and how finely.
 #[derive(Clone, Copy, Debug)]
-pub struct Frame {
+pub struct ChartRange {
     pub since_ns: u64,
     pub columns: usize,
 }
@@ -52,37 +52,37 @@ pub struct Frame {
 #[derive(Debug)]
 pub struct Timeline {
     grid: Grid,
-    rates: Rates,
+    rates: RateSeries,
     now_ns: u64,
     stale_ns: u64,
-    processes: BTreeMap<Pid, Process>,
+    processes: BTreeMap<Pid, DrawnProcess>,
     /// The sum over an owner's processes, and how many figures are in it.
-    sums: BTreeMap<(Signal, Owner), (u128, u32)>,
-    steps: BTreeMap<Owner, Counter>,
-    bands: Heaviest<u64, Band, BANDS>,
-    stacks: Stacks,
+    sums: BTreeMap<(TrackSignal, TrackOwner), (u128, u32)>,
+    steps: BTreeMap<TrackOwner, RateCounter>,
+    bands: TopMap<u64, Band, BANDS>,
+    stacks: MemoryStacks,
 }
 
 #[derive(Debug)]
-struct Process {
-    owner: Owner,
+struct DrawnProcess {
+    owner: TrackOwner,
     seen_ns: u64,
     /// With the device that each is on.
-    levels: BTreeMap<(Signal, Option<u32>), u64>,
-    counters: BTreeMap<Signal, Counter>,
+    levels: BTreeMap<(TrackSignal, Option<u32>), u64>,
+    counters: BTreeMap<TrackSignal, RateCounter>,
 }
 
 impl Timeline {
     /// From the session's first record, which has yet to be pushed.
-    pub fn new(first: &Record, frame: Frame) -> Self {
+    pub fn new(first: &Record, frame: ChartRange) -> Self {
         let start = if let Body::SessionStart(start) = &first.body { Some(start) } else { None };
         let interval_ns = start.map_or(0, |it| it.interval_ms.min(3_600_000) * 1_000_000);
         let origin_ns = first.timestamp_ns.min(LAST_TIME_NS);
         let step_ns = if interval_ns == 0 { STEP_NS } else { STEP_NS.min(interval_ns) };
-        let axis = Axis { start_ns: origin_ns.max(frame.since_ns), step_ns };
+        let axis = TimeAxis { start_ns: origin_ns.max(frame.since_ns), step_ns };
         Self {
             grid: Grid::new(axis, frame.columns),
-            rates: Rates::new(origin_ns, interval_ns),
+            rates: RateSeries::new(origin_ns, interval_ns),
             now_ns: origin_ns,
             // The silences of another collector come as gaps.
             stale_ns: match start.is_some_and(|it| it.collector.is_some()) {
@@ -92,8 +92,8 @@ impl Timeline {
             processes: BTreeMap::new(),
             sums: BTreeMap::new(),
             steps: BTreeMap::new(),
-            bands: Heaviest::default(),
-            stacks: Stacks::default(),
+            bands: TopMap::default(),
+            stacks: MemoryStacks::default(),
         }
     }
 
@@ -109,22 +109,22 @@ impl Timeline {
             Body::DeviceSample(sample) => {
                 let percent = sample.utilization_percent.map(f64::from);
                 self.gpu(
-                    Signal::DeviceUsed,
+                    TrackSignal::DeviceUsed,
                     sample.index,
                     at_ns,
                     sample.used_bytes.map(|it| it as f64),
                 );
-                self.gpu(Signal::Utilization, sample.index, at_ns, percent);
+                self.gpu(TrackSignal::Utilization, sample.index, at_ns, percent);
             }
             Body::DeviceDetail(detail) => {
                 let watts = detail.power_mw.map(|it| f64::from(it) / 1e3);
-                self.gpu(Signal::Power, detail.index, at_ns, watts);
+                self.gpu(TrackSignal::Power, detail.index, at_ns, watts);
             }
             Body::Progress(progress) if progress.steps > 0 => {
-                let owner = Owner::of(progress.rank);
+                let owner = TrackOwner::of(progress.rank);
                 if self.steps.len() < PROCESSES || self.steps.contains_key(&owner) {
-                    let counter = self.steps.entry(owner).or_insert(Counter::new(0));
-                    self.rates.count((Signal::Steps, owner), counter, at_ns, progress.steps);
+                    let counter = self.steps.entry(owner).or_insert(RateCounter::new(0));
+                    self.rates.count((TrackSignal::Steps, owner), counter, at_ns, progress.steps);
                 }
             }
             Body::Phase(phase) => {
@@ -150,7 +150,7 @@ impl Timeline {
                     self.stacks.push(record, rank);
                     match state.end_ns {
                         Some(end_ns) => self.leave(state.pid, end_ns),
-                        None => self.process(state.pid, Owner::of(rank), record),
+                        None => self.process(state.pid, TrackOwner::of(rank), record),
                     }
                 }
             }
@@ -158,13 +158,19 @@ impl Timeline {
         self.rates.advance(self.now_ns, &mut self.grid);
     }
 
-    fn gpu(&mut self, signal: Signal, index: u32, at_ns: u64, value: Option<f64>) {
+    fn gpu(&mut self, signal: TrackSignal, index: u32, at_ns: u64, value: Option<f64>) {
         if let Some(value) = value {
-            self.grid.put((signal, Owner::Gpu(index)), at_ns, Cell::GAP, value, self.stale_ns);
+            self.grid.put(
+                (signal, TrackOwner::Gpu(index)),
+                at_ns,
+                TrackCell::GAP,
+                value,
+                self.stale_ns,
+            );
         }
     }
 
-    fn process(&mut self, pid: Pid, owner: Owner, record: &Record) {
+    fn process(&mut self, pid: Pid, owner: TrackOwner, record: &Record) {
         let at_ns = record.timestamp_ns;
         // A rank can become known late, from its communicator.
         let earlier = self.processes.get(&pid).filter(|it| it.owner != owner);
@@ -178,14 +184,16 @@ impl Timeline {
                 return;
             }
             let (levels, counters) = moved.unwrap_or_default();
-            let new = Process { owner, seen_ns: at_ns, levels: BTreeMap::new(), counters };
+            let new = DrawnProcess { owner, seen_ns: at_ns, levels: BTreeMap::new(), counters };
             self.processes.insert(pid, new);
             levels.into_iter().for_each(|(key, bytes)| self.level(pid, key, at_ns, [bytes; 3]));
         }
         self.levels(pid, record);
-        let Some(Process { seen_ns, counters, .. }) = self.processes.get_mut(&pid) else { return };
+        let Some(DrawnProcess { seen_ns, counters, .. }) = self.processes.get_mut(&pid) else {
+            return;
+        };
         each_count(&record.body, |signal, total| {
-            let counter = counters.entry(signal).or_insert(Counter::new(*seen_ns));
+            let counter = counters.entry(signal).or_insert(RateCounter::new(*seen_ns));
             self.rates.count((signal, owner), counter, at_ns, total);
         });
     }
@@ -196,30 +204,30 @@ impl Timeline {
         match &record.body {
             Body::Memory(memory) => {
                 let (live, pinned) = (memory.device.live_bytes, memory.pinned);
-                level(Signal::Traced, None, [live, live, memory.high_bytes.unwrap_or(live)]);
+                level(TrackSignal::Traced, None, [live, live, memory.high_bytes.unwrap_or(live)]);
                 if pinned.allocations > 0 {
-                    level(Signal::Pinned, None, [pinned.live_bytes; 3]);
+                    level(TrackSignal::Pinned, None, [pinned.live_bytes; 3]);
                 }
             }
             Body::Allocator(it) if it.ordinal.is_some() => {
                 level(
-                    Signal::Allocated,
+                    TrackSignal::Allocated,
                     it.ordinal,
                     [it.low_bytes, it.allocated_bytes, it.high_bytes],
                 );
                 it.reserved_bytes
                     .into_iter()
-                    .for_each(|n| level(Signal::Reserved, it.ordinal, [n; 3]));
+                    .for_each(|n| level(TrackSignal::Reserved, it.ordinal, [n; 3]));
             }
             Body::DeviceProcess(it) => {
                 it.used_bytes
                     .into_iter()
-                    .for_each(|n| level(Signal::Driver, Some(it.index), [n; 3]));
+                    .for_each(|n| level(TrackSignal::Driver, Some(it.index), [n; 3]));
             }
             Body::ProcessSample(it) => {
                 if let Some(bytes) = it.host_bytes() {
-                    level(Signal::Resident, None, [bytes; 3]);
-                    level(Signal::JobResident, None, [bytes; 3]);
+                    level(TrackSignal::Resident, None, [bytes; 3]);
+                    level(TrackSignal::JobResident, None, [bytes; 3]);
                 }
             }
             _ => {}
@@ -227,8 +235,8 @@ impl Timeline {
     }
 
     /// `range` is the least since the last reading, the level now, and the most.
-    fn level(&mut self, pid: Pid, key: (Signal, Option<u32>), at_ns: u64, range: [u64; 3]) {
-        let Some(Process { owner, levels, .. }) = self.processes.get_mut(&pid) else { return };
+    fn level(&mut self, pid: Pid, key: (TrackSignal, Option<u32>), at_ns: u64, range: [u64; 3]) {
+        let Some(DrawnProcess { owner, levels, .. }) = self.processes.get_mut(&pid) else { return };
         if levels.len() == LEVELS && !levels.contains_key(&key) {
             return;
         }
@@ -238,12 +246,12 @@ impl Timeline {
         (*sum, *parts) = (others + u128::from(range[1]), *parts + u32::from(before.is_none()));
         let [low, now, high] = range.map(|it| (others + u128::from(it)) as f64);
         let hold_ns = if key.0.is_polled() { self.stale_ns } else { u64::MAX };
-        let seen = if low < high { Cell { low, high } } else { Cell::GAP };
+        let seen = if low < high { TrackCell { low, high } } else { TrackCell::GAP };
         self.grid.put(key, at_ns, seen, now, hold_ns);
     }
 
     fn leave(&mut self, pid: Pid, at_ns: u64) {
-        let Some(Process { owner, levels, counters, .. }) = self.processes.remove(&pid) else {
+        let Some(DrawnProcess { owner, levels, counters, .. }) = self.processes.remove(&pid) else {
             return;
         };
         let mut changed = BTreeSet::new();
@@ -258,7 +266,7 @@ impl Timeline {
                 (_, 0) => self.grid.release(key, at_ns),
                 (sum, _) => {
                     let hold_ns = if key.0.is_polled() { self.stale_ns } else { u64::MAX };
-                    self.grid.put(key, at_ns, Cell::GAP, sum as f64, hold_ns);
+                    self.grid.put(key, at_ns, TrackCell::GAP, sum as f64, hold_ns);
                 }
             }
         }
@@ -270,26 +278,31 @@ impl Timeline {
         let end_ns = self.now_ns.max(grid.axis.start_ns);
         rates.finish(end_ns, &mut grid);
         grid.finish(end_ns);
-        if !grid.series.keys().any(|it| matches!(it, (Signal::Resident, Owner::Rank(_)))) {
-            grid.series.remove(&(Signal::JobResident, Owner::Job));
+        if !grid.series.keys().any(|it| matches!(it, (TrackSignal::Resident, TrackOwner::Rank(_))))
+        {
+            grid.series.remove(&(TrackSignal::JobResident, TrackOwner::Job));
         }
         Chart::new(grid, end_ns, self.bands.values(), self.stacks.all(), summary)
     }
 }
 
 /// eBPF and procfs count some things both, and the higher is the newer.
-fn each_count(body: &Body, mut each: impl FnMut(Signal, u64)) {
-    const OF_HOST: [Signal; 4] =
-        [Signal::MinorFaults, Signal::MajorFaults, Signal::Read, Signal::Written];
+fn each_count(body: &Body, mut each: impl FnMut(TrackSignal, u64)) {
+    const OF_HOST: [TrackSignal; 4] = [
+        TrackSignal::MinorFaults,
+        TrackSignal::MajorFaults,
+        TrackSignal::Read,
+        TrackSignal::Written,
+    ];
     match body {
         Body::Calls(calls) => {
             let (copies, syncs) = (&calls.copies, &calls.syncs);
             let waits = [syncs.stream, syncs.event, syncs.device].map(|it| it.total_ns);
-            each(Signal::Launches, total([calls.launches.count, calls.launches.graphs]));
-            each(Signal::ToDevice, copies.to_device_bytes);
-            each(Signal::ToHost, copies.to_host_bytes);
-            each(Signal::OnDevice, copies.on_device_bytes);
-            each(Signal::SyncWait, total([total(waits), syncs.unfinished_ns]));
+            each(TrackSignal::Launches, total([calls.launches.count, calls.launches.graphs]));
+            each(TrackSignal::ToDevice, copies.to_device_bytes);
+            each(TrackSignal::ToHost, copies.to_host_bytes);
+            each(TrackSignal::OnDevice, copies.on_device_bytes);
+            each(TrackSignal::SyncWait, total([total(waits), syncs.unfinished_ns]));
         }
         Body::Usage(it) => {
             let totals = [it.minor_faults, it.major_faults, it.read_bytes, it.written_bytes];
@@ -299,7 +312,7 @@ fn each_count(body: &Body, mut each: impl FnMut(Signal, u64)) {
             let cpu =
                 it.cpu_user_ns.zip(it.cpu_system_ns).map(|(user, system)| total([user, system]));
             let totals = [it.minor_faults, it.major_faults, it.read_bytes, it.written_bytes, cpu];
-            for (signal, total) in OF_HOST.into_iter().chain([Signal::Cpu]).zip(totals) {
+            for (signal, total) in OF_HOST.into_iter().chain([TrackSignal::Cpu]).zip(totals) {
                 total.into_iter().for_each(|total| each(signal, total));
             }
         }

@@ -7,7 +7,7 @@ use strum::{EnumString, IntoStaticStr, VariantNames};
 /// The names are those of the CSV export.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Signal {
+pub enum TrackSignal {
     DeviceUsed,
     Driver,
     Traced,
@@ -64,7 +64,7 @@ pub enum Panel {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Unit {
+pub enum PanelUnit {
     Bytes,
     BytesPerSecond,
     PerSecond,
@@ -74,7 +74,7 @@ pub enum Unit {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Owner {
+pub enum TrackOwner {
     /// The processes of one rank together.
     Rank(u32),
     /// Those that have no rank.
@@ -82,7 +82,7 @@ pub enum Owner {
     Gpu(u32),
 }
 
-impl Signal {
+impl TrackSignal {
     pub fn panel(self) -> Panel {
         self.describe().0
     }
@@ -118,8 +118,8 @@ impl Signal {
     }
 
     /// Whose track a process of this owner adds to.
-    pub(super) fn summed_under(self, owner: Owner) -> Owner {
-        if self == Self::JobResident { Owner::Job } else { owner }
+    pub(super) fn summed_under(self, owner: TrackOwner) -> TrackOwner {
+        if self == Self::JobResident { TrackOwner::Job } else { owner }
     }
 
     /// Whether its source repeats an unchanged reading, so that silence is a gap.
@@ -158,27 +158,27 @@ impl Panel {
         self.describe().0
     }
 
-    pub fn unit(self) -> Unit {
+    pub fn unit(self) -> PanelUnit {
         self.describe().1
     }
 
-    fn describe(self) -> (&'static str, Unit) {
+    fn describe(self) -> (&'static str, PanelUnit) {
         match self {
-            Self::Memory => ("GPU memory", Unit::Bytes),
-            Self::HostMemory => ("Host memory", Unit::Bytes),
-            Self::Utilization => ("Utilisation", Unit::Percent),
-            Self::Launches => ("Launches", Unit::PerSecond),
-            Self::Copies => ("Copies", Unit::BytesPerSecond),
-            Self::Faults => ("Page faults", Unit::PerSecond),
-            Self::Io => ("Disk", Unit::BytesPerSecond),
-            Self::Cpu => ("CPU", Unit::Cores),
-            Self::Power => ("Power", Unit::Watts),
-            Self::Steps => ("Steps", Unit::PerSecond),
+            Self::Memory => ("GPU memory", PanelUnit::Bytes),
+            Self::HostMemory => ("Host memory", PanelUnit::Bytes),
+            Self::Utilization => ("Utilisation", PanelUnit::Percent),
+            Self::Launches => ("Launches", PanelUnit::PerSecond),
+            Self::Copies => ("Copies", PanelUnit::BytesPerSecond),
+            Self::Faults => ("Page faults", PanelUnit::PerSecond),
+            Self::Io => ("Disk", PanelUnit::BytesPerSecond),
+            Self::Cpu => ("CPU", PanelUnit::Cores),
+            Self::Power => ("Power", PanelUnit::Watts),
+            Self::Steps => ("Steps", PanelUnit::PerSecond),
         }
     }
 }
 
-impl Unit {
+impl PanelUnit {
     pub fn say(self, value: f64) -> String {
         match self {
             Self::Bytes => bytes(value as u64),
@@ -192,7 +192,7 @@ impl Unit {
     }
 }
 
-impl Owner {
+impl TrackOwner {
     pub fn of(rank: Option<u32>) -> Self {
         rank.map_or(Self::Job, Self::Rank)
     }

@@ -2,7 +2,7 @@
 
 use observer_model::{Body, Frame, Pid, Pool, Record};
 
-use crate::bounded::Heaviest;
+use crate::bounded::TopMap;
 use crate::{code, total};
 
 /// Four pools for each of the ranks of a host.
@@ -11,7 +11,7 @@ const SNAPSHOTS: usize = 64;
 const SITES: usize = 256;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Stack {
+pub struct MemoryStack {
     pub pid: Pid,
     pub rank: Option<u32>,
     pub pool: Pool,
@@ -27,16 +27,16 @@ pub struct Stack {
 /// Of each process and pool, from when its sites held the most. A job that ends well holds
 /// nothing by then, and one that leaks holds the most at its end.
 #[derive(Debug, Default)]
-pub(super) struct Stacks(Heaviest<(Pid, Pool), (u64, Vec<Stack>), SNAPSHOTS>);
+pub(super) struct MemoryStacks(TopMap<(Pid, Pool), (u64, Vec<MemoryStack>), SNAPSHOTS>);
 
-impl Stacks {
+impl MemoryStacks {
     pub fn push(&mut self, record: &Record, rank: Option<u32>) {
         let Body::Sites(sites) = &record.body else { return };
         let (key, bytes) =
             ((sites.pid, sites.pool), total(sites.sites.iter().map(|it| it.live_bytes)));
         let fullest = self.0.take(&key).filter(|it| it.0 > bytes).unwrap_or_else(|| {
             let held = sites.sites.iter().filter(|it| it.live_bytes > 0).take(SITES);
-            let stacks = held.map(|site| Stack {
+            let stacks = held.map(|site| MemoryStack {
                 pid: sites.pid,
                 rank,
                 pool: sites.pool,
@@ -51,7 +51,7 @@ impl Stacks {
         self.0.put(key, fullest.0, fullest);
     }
 
-    pub fn all(&self) -> Vec<Stack> {
+    pub fn all(&self) -> Vec<MemoryStack> {
         self.0.values().flat_map(|it| it.1.clone()).collect()
     }
 }

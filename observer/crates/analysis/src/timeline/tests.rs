@@ -3,19 +3,19 @@ use observer_model::{DeviceSample, Gap, Phase, Pool, ProcessSample, Site, Sites}
 
 use super::*;
 use crate::fixture::{GIB, MIB, START_NS, Stream};
-use crate::{Fold, Moment, Window};
+use crate::{TimeBound, TimeWindow, ViewBuilder};
 
-fn chart_of(stream: &Stream, window: Window, columns: usize) -> Chart {
-    let mut fold = Fold::new(window, Some(columns));
+fn chart_of(stream: &Stream, window: TimeWindow, columns: usize) -> Chart {
+    let mut fold = ViewBuilder::new(window, Some(columns));
     stream.records.iter().for_each(|record| fold.push(record));
     fold.picture("completed").chart.unwrap()
 }
 
 fn chart(stream: &Stream) -> Chart {
-    chart_of(stream, Window::default(), COLUMNS)
+    chart_of(stream, TimeWindow::default(), COLUMNS)
 }
 
-fn at(chart: &Chart, signal: Signal, owner: Owner, seconds: f64) -> Option<f64> {
+fn at(chart: &Chart, signal: TrackSignal, owner: TrackOwner, seconds: f64) -> Option<f64> {
     let track = chart.tracks.iter().find(|it| (it.signal, it.owner) == (signal, owner))?;
     let column = (START_NS + (seconds * 1e9) as u64 - chart.start_ns) / chart.step_ns;
     Some(track.cells[column as usize].known()?.high)
@@ -36,7 +36,7 @@ fn one_sample_of_a_long_run_survives_any_coarseness() {
     });
     let whole = chart(&stream);
     assert!(whole.columns() <= COLUMNS);
-    for chart in [whole.coarsened(7), chart_of(&stream, Window::default(), 16), whole] {
+    for chart in [whole.coarsened(7), chart_of(&stream, TimeWindow::default(), 16), whole] {
         let (column, peak) = chart.tracks[0].peak().unwrap();
         assert_eq!(peak, (70 * GIB) as f64);
         assert!(
@@ -55,12 +55,15 @@ fn a_ranks_processes_add_up_until_they_exit() {
     stream.at(30.0).exit(3, 0).at(60.0).exit(2, 0).at(90.0).exit(4, 0);
     let chart = chart(&stream);
     let gib = |rank, seconds| {
-        at(&chart, Signal::Traced, Owner::Rank(rank), seconds).map(|it| it / GIB as f64)
+        at(&chart, TrackSignal::Traced, TrackOwner::Rank(rank), seconds).map(|it| it / GIB as f64)
     };
     assert_eq!([0.5, 20.0, 50.0, 70.0].map(|it| gib(0, it)), [None, Some(3.0), Some(1.0), None]);
     assert_eq!(gib(1, 70.0), Some(8.0));
     let all = &chart.envelopes(Panel::Memory, None)[0];
-    assert_eq!(all.cells[all.cells.len() / 2], Cell { low: GIB as f64, high: (8 * GIB) as f64 });
+    assert_eq!(
+        all.cells[all.cells.len() / 2],
+        TrackCell { low: GIB as f64, high: (8 * GIB) as f64 }
+    );
 }
 
 #[test]
@@ -71,7 +74,7 @@ fn a_source_that_falls_silent_leaves_a_gap() {
     }
     let chart = chart(&stream);
     let seen = [5.0, 12.0, 90.0, 105.0]
-        .map(|it| at(&chart, Signal::DeviceUsed, Owner::Gpu(0), it).is_some());
+        .map(|it| at(&chart, TrackSignal::DeviceUsed, TrackOwner::Gpu(0), it).is_some());
     assert_eq!(seen, [true, false, false, true]);
 }
 
@@ -85,7 +88,7 @@ fn a_burst_after_idleness_keeps_its_rate_and_idleness_is_zero() {
     stream.at(60.3).launches(1, 55_000).at(90.0).exit(1, 0);
     let chart = chart(&stream);
     let rates = [3.5, 30.0, 59.5, 70.0]
-        .map(|it| at(&chart, Signal::Launches, Owner::Job, it).unwrap().round());
+        .map(|it| at(&chart, TrackSignal::Launches, TrackOwner::Job, it).unwrap().round());
     assert_eq!(rates, [1000.0, 0.0, 50_000.0, 0.0]);
 }
 
@@ -95,8 +98,8 @@ fn cpu(stream: &mut Stream, pid: u32, seconds: f64) -> &mut Stream {
     stream.add(Body::ProcessSample(sample.into()))
 }
 
-fn tenths<const N: usize>(chart: &Chart, signal: Signal, times: [f64; N]) -> [Option<f64>; N] {
-    times.map(|it| at(chart, signal, Owner::Job, it).map(|it| (it * 10.0).round() / 10.0))
+fn tenths<const N: usize>(chart: &Chart, signal: TrackSignal, times: [f64; N]) -> [Option<f64>; N] {
+    times.map(|it| at(chart, signal, TrackOwner::Job, it).map(|it| (it * 10.0).round() / 10.0))
 }
 
 #[test]
@@ -106,11 +109,11 @@ fn work_after_a_pause_is_not_spread_back_over_it() {
     cpu(stream.at(5.0), 1, 4.0).at(20.0).exit(1, 0);
     let chart = chart(&stream);
     assert_eq!(
-        tenths(&chart, Signal::Cpu, [2.5, 3.8, 4.2, 4.8, 5.2]),
+        tenths(&chart, TrackSignal::Cpu, [2.5, 3.8, 4.2, 4.8, 5.2]),
         [0.0, 0.0, 4.0, 4.0, 0.0].map(Some)
     );
     assert_eq!(
-        tenths(&chart, Signal::Launches, [0.7, 1.0, 1.7, 2.1]),
+        tenths(&chart, TrackSignal::Launches, [0.7, 1.0, 1.7, 2.1]),
         [0.0, 500.0, 500.0, 0.0].map(Some)
     );
 }
@@ -123,7 +126,8 @@ fn readings_that_come_close_together_give_no_spike() {
         stream.at(second.into()).faults(1, 100 * u64::from(second) - 1);
         stream.at(f64::from(second) + 0.001).faults(1, 100 * u64::from(second));
     }
-    let peak = chart(&stream).envelopes(Signal::MinorFaults.panel(), None)[0].peak().unwrap().1;
+    let peak =
+        chart(&stream).envelopes(TrackSignal::MinorFaults.panel(), None)[0].peak().unwrap().1;
     assert_eq!(peak.round(), 100.0);
 }
 
@@ -134,7 +138,7 @@ fn a_crowd_that_is_read_seldom_keeps_its_rate() {
     for seconds in [1.0, 3.0, 5.0, 7.0, 9.0] {
         (1..=100).for_each(|pid| _ = cpu(stream.at(seconds), pid, seconds / 10.0));
     }
-    assert_eq!(tenths(&chart(&stream), Signal::Cpu, [3.5, 4.5, 5.5]), [Some(10.0); 3]);
+    assert_eq!(tenths(&chart(&stream), TrackSignal::Cpu, [3.5, 4.5, 5.5]), [Some(10.0); 3]);
 }
 
 #[test]
@@ -152,10 +156,10 @@ fn nothing_is_held_across_a_stopped_observer_and_no_burst_follows_it() {
     (11..15_u32)
         .for_each(|it| busy(stream.at(f64::from(it) + 0.01).launches(1, 100 * u64::from(it)), 100));
     let chart = chart(&stream);
-    let launches = chart.tracks.iter().find(|it| it.signal == Signal::Launches).unwrap();
+    let launches = chart.tracks.iter().find(|it| it.signal == TrackSignal::Launches).unwrap();
     assert_eq!(launches.peak().unwrap().1.round(), 100.0);
-    assert_eq!(at(&chart, Signal::Launches, Owner::Job, 6.0), None);
-    assert_eq!(at(&chart, Signal::Utilization, Owner::Gpu(0), 6.0), None);
+    assert_eq!(at(&chart, TrackSignal::Launches, TrackOwner::Job, 6.0), None);
+    assert_eq!(at(&chart, TrackSignal::Utilization, TrackOwner::Gpu(0), 6.0), None);
     assert_eq!(stream.summary().devices[0].utilization_percent, None);
     busy(stream.at(25.0), 100);
     assert_eq!(stream.summary().devices[0].utilization_percent.unwrap().mean.round(), 100.0);
@@ -170,9 +174,9 @@ fn totals_across_removed_segments_are_no_burst() {
     stream.add(Body::Gap(Gap { end_ns: Some(stream.now_ns), ..gap }));
     (1000..1010).for_each(|second| _ = stream.at(second.into()).launches(1, 1000 * second as u64));
     let chart = chart(&stream);
-    let launches = chart.tracks.iter().find(|it| it.signal == Signal::Launches).unwrap();
+    let launches = chart.tracks.iter().find(|it| it.signal == TrackSignal::Launches).unwrap();
     assert_eq!(launches.peak().unwrap().1.round(), 1000.0);
-    assert_eq!(at(&chart, Signal::Launches, Owner::Job, 500.0), None);
+    assert_eq!(at(&chart, TrackSignal::Launches, TrackOwner::Job, 500.0), None);
 }
 
 #[test]
@@ -181,8 +185,8 @@ fn a_window_has_the_levels_that_stood_at_its_start_and_nothing_from_outside() {
     stream.process(1, "job").device_memory(1, 9 * GIB).at(5.0).device_memory(1, GIB);
     let phase = Phase { id: 1, name: "eval".into(), start_ns: stream.now_ns, ..Phase::default() };
     stream.add(Body::Phase(phase.into())).at(15.0).faults(1, 1).at(25.0).device_memory(1, 7 * GIB);
-    let [since, until] = [10, 20].map(|it| Some(Moment::After(it * SECOND_NS)));
-    let chart = chart_of(&stream, Window { since, until }, COLUMNS);
+    let [since, until] = [10, 20].map(|it| Some(TimeBound::After(it * SECOND_NS)));
+    let chart = chart_of(&stream, TimeWindow { since, until }, COLUMNS);
     assert_eq!(chart.own_memory(None).unwrap().peak(), Some((0, GIB as f64)));
     assert_eq!((chart.bands[0].start_ns, chart.bands[0].end_ns), (chart.start_ns, chart.end_ns));
 }
@@ -219,7 +223,8 @@ fn hosts_are_joined_on_the_first_ones_clock() {
     };
     let chart = Chart::join(vec![host(0, 0.0), host(1, 7.0)]).unwrap();
     for rank in [0, 1] {
-        let levels = [9.5, 10.5].map(|it| at(&chart, Signal::Traced, Owner::Rank(rank), it));
+        let levels =
+            [9.5, 10.5].map(|it| at(&chart, TrackSignal::Traced, TrackOwner::Rank(rank), it));
         assert_eq!(levels, [Some(GIB as f64), Some((2 * GIB) as f64)]);
     }
     assert!(chart.tracks.iter().all(|it| it.cells.len() == chart.columns()));

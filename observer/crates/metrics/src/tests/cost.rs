@@ -74,10 +74,10 @@ fn report(stream: &mut Stream, rank: u32, steps: u64) {
     }
 }
 
-fn tenants(board: &Board, jobs: u32, seconds: u64) -> Vec<Tenant> {
+fn tenants(board: &MetricsRegistry, jobs: u32, seconds: u64) -> Vec<MeteredJob> {
     let tenant = |number: u32| {
         let stream = job(number * 64 / jobs..(number + 1) * 64 / jobs, seconds);
-        let mut tenant = Tenant::new(board, &uuid::Uuid::new_v4().to_string(), stream);
+        let mut tenant = MeteredJob::new(board, &uuid::Uuid::new_v4().to_string(), stream);
         tenant.publish();
         tenant
     };
@@ -89,7 +89,7 @@ fn sixty_four_ranks_fit_under_the_cap_as_one_job_and_as_many() {
     for jobs in [1, 64] {
         let (board, _) = serve();
         let _tenants = tenants(&board, jobs, 2);
-        let text = Text::of(&board);
+        let text = ScrapedText::of(&board);
         assert_eq!(text.all("observer_dropped_series"), [0.0]);
         assert_eq!(text.all("job_round_work_seconds_total"), [1.98; 64]);
         assert_eq!(text.all("job_step_duration_seconds_count").iter().sum::<f64>(), 64.0 * 20.0);
@@ -107,10 +107,10 @@ fn on_demand_what_publishing_a_summary_and_a_scrape_cost() {
     for (jobs, seconds) in [(1, 10), (1, 400), (8, 400), (64, 400)] {
         let (board, _) = serve();
         let mut tenants = tenants(&board, jobs, seconds);
-        let publish = median(|| tenants.iter_mut().for_each(Tenant::publish));
+        let publish = median(|| tenants.iter_mut().for_each(MeteredJob::publish));
         let summary = median(|| tenants.iter().for_each(|it| drop(it.analysis.summary("running"))));
         let scrape = median(|| board.state().scrape(Instant::now()).text());
-        let text = Text::of(&board);
+        let text = ScrapedText::of(&board);
         assert_eq!(text.all("job_info").len(), jobs as usize);
         let (series, kib) = (text.count(""), text.0.len() >> 10);
         println!(

@@ -10,19 +10,19 @@ use observer_analysis::Analysis;
 use observer_analysis::fixture::{START_NS, Stream};
 use observer_model::*;
 
-use super::catalog::{Kind, SPECS};
+use super::catalog::{MetricKind, SPECS};
 use super::*;
 
 const REFERENCE: &str = include_str!("../../../../../docs/reference/metrics.md");
 
-fn serve() -> (Board, SocketAddr) {
-    Board::bind("127.0.0.1:0".parse().unwrap()).unwrap()
+fn serve() -> (MetricsRegistry, SocketAddr) {
+    MetricsRegistry::bind("127.0.0.1:0".parse().unwrap()).unwrap()
 }
 
-struct Text(String);
+struct ScrapedText(String);
 
-impl Text {
-    fn at(board: &Board, now: Instant) -> Self {
+impl ScrapedText {
+    fn at(board: &MetricsRegistry, now: Instant) -> Self {
         let scrape = board.state().scrape(now);
         let text = Self(scrape.text().unwrap());
         let series: BTreeSet<_> = text.samples().map(|it| it.0).collect();
@@ -30,7 +30,7 @@ impl Text {
         text
     }
 
-    fn of(board: &Board) -> Self {
+    fn of(board: &MetricsRegistry) -> Self {
         Self::at(board, Instant::now())
     }
 
@@ -56,14 +56,14 @@ impl Text {
 }
 
 /// A job's records, its analysis and its meter.
-struct Tenant {
+struct MeteredJob {
     stream: Stream,
     analysis: Analysis,
     meter: JobMeter,
 }
 
-impl Tenant {
-    fn new(board: &Board, session: &str, mut stream: Stream) -> Self {
+impl MeteredJob {
+    fn new(board: &MetricsRegistry, session: &str, mut stream: Stream) -> Self {
         start_of(&mut stream).session_id = session.into();
         Self { stream, analysis: Analysis::default(), meter: board.job() }
     }
@@ -99,9 +99,9 @@ fn the_reference_has_each_metric_with_its_type_and_labels_and_no_other() {
         rows.filter(|it| !it[0].contains(' ')).map(|it| it.join(" ")).collect();
     let listed = SPECS.iter().map(|spec| {
         let kind = match spec.kind {
-            Kind::Counter => "counter",
-            Kind::Histogram => "histogram",
-            Kind::Reading | Kind::Fact => "gauge",
+            MetricKind::Counter => "counter",
+            MetricKind::Histogram => "histogram",
+            MetricKind::Reading | MetricKind::Fact => "gauge",
         };
         let labels: Vec<_> = spec.labels.iter().map(|it| format!("`{it}`")).collect();
         format!("`{}` {kind} {}", spec.name, labels.join(", "))
@@ -120,7 +120,12 @@ fn every_name_that_the_reference_mentions_exists() {
 #[test]
 fn names_follow_the_conventions_and_no_label_is_prometheuss_own() {
     for spec in SPECS {
-        assert_eq!(spec.name.ends_with("_total"), spec.kind == Kind::Counter, "{}", spec.name);
+        assert_eq!(
+            spec.name.ends_with("_total"),
+            spec.kind == MetricKind::Counter,
+            "{}",
+            spec.name
+        );
         for label in ["job", "instance", "pod", "namespace", "container", "node", "le"] {
             assert!(!spec.labels.contains(&label), "{}", spec.name);
         }

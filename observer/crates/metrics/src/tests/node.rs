@@ -5,17 +5,17 @@ use crate::server::probe;
 use crate::state::{SILENCE, START};
 
 /// A board with GPU 0, and a clock that the test moves.
-struct Node {
-    board: Board,
+struct MeteredNode {
+    board: MetricsRegistry,
     meter: MachineMeter,
-    vitals: Vitals,
+    vitals: ObserverStatus,
     now: Instant,
 }
 
-impl Node {
+impl MeteredNode {
     fn new() -> Self {
         let (board, _) = serve();
-        let (meter, vitals, now) = (board.machine(), Vitals::default(), Instant::now());
+        let (meter, vitals, now) = (board.machine(), ObserverStatus::default(), Instant::now());
         let mut node = Self { board, meter, vitals, now };
         node.push(Stream::new(true).device(0).records.pop().unwrap().body);
         node
@@ -41,20 +41,20 @@ impl Node {
         self
     }
 
-    fn text(&mut self) -> Text {
+    fn text(&mut self) -> ScrapedText {
         self.meter.publish_at(&self.vitals, self.now);
-        Text::at(&self.board, self.now)
+        ScrapedText::at(&self.board, self.now)
     }
 }
 
 #[test]
 fn stale_readings_go_and_counters_stay() {
-    let mut node = Node::new();
+    let mut node = MeteredNode::new();
     assert_eq!(node.text().all("gpu_up"), [0.0; 0], "its first sample may be on its way");
     let detail =
         DeviceDetail { power_mw: Some(70_500), energy_mj: Some(2000), ..Default::default() };
     let names = ["gpu_up", "gpu_memory_used_bytes", "gpu_power_watts", "gpu_energy_joules_total"];
-    let figures = |node: &mut Node| names.map(|name| node.text().all(name).first().copied());
+    let figures = |node: &mut MeteredNode| names.map(|name| node.text().all(name).first().copied());
     node.sample(0, Some(7)).detail(&detail);
     assert_eq!(figures(&mut node), [Some(1.0), Some(7.0), Some(70.5), Some(2.0)]);
     assert_eq!(figures(node.wait(6)), [Some(0.0), None, Some(70.5), Some(2.0)]);
@@ -67,10 +67,10 @@ fn stale_readings_go_and_counters_stay() {
 
 #[test]
 fn errors_count_from_zero_and_an_ecc_event_and_its_counter_are_one_error() {
-    let mut node = Node::new();
+    let mut node = MeteredNode::new();
     let ecc = |count| DeviceDetail { ecc_uncorrected: Some(count), ..Default::default() };
     let event = |kind, code| Body::DeviceEvent(DeviceEvent { index: 0, kind, code });
-    let errors = |text: Text| {
+    let errors = |text: ScrapedText| {
         ["gpu_xid_errors_total", "gpu_last_xid", "gpu_ecc_errors_total"].map(|it| text.all(it))
     };
     assert_eq!(errors(node.detail(&ecc(0)).text()), [vec![0.0], vec![], vec![0.0]]);
@@ -88,14 +88,15 @@ fn throttled_time_leaves_out_an_idle_power_cap_and_a_hang_of_the_driver() {
         throttle_reasons: Some(vec![ThrottleReason::PowerCap, ThrottleReason::HardwareThermal]),
         ..Default::default()
     };
-    let text = Node::new().detail(&detail).wait(5).detail(&detail).wait(600).detail(&detail).text();
+    let text =
+        MeteredNode::new().detail(&detail).wait(5).detail(&detail).wait(600).detail(&detail).text();
     assert_eq!(text.all("gpu_throttled_seconds_total reason=hardware_thermal"), [5.0]);
     assert_eq!(text.all("gpu_throttled_seconds_total reason=power_cap"), [0.0]);
 }
 
 #[test]
 fn a_mig_instance_that_is_gone_leaves_no_series() {
-    let mut node = Node::new();
+    let mut node = MeteredNode::new();
     let Body::Device(whole) = Stream::new(true).device(0).records.pop().unwrap().body else {
         panic!()
     };
@@ -106,7 +107,7 @@ fn a_mig_instance_that_is_gone_leaves_no_series() {
 
 #[test]
 fn only_an_agent_has_the_agents_series_and_a_source_has_one_state() {
-    let mut node = Node::new();
+    let mut node = MeteredNode::new();
     for state in [HealthState::Healthy, HealthState::Failed] {
         node.push(Body::Health(Health { source: "nvml".into(), state, detail: None }));
     }
@@ -114,26 +115,29 @@ fn only_an_agent_has_the_agents_series_and_a_source_has_one_state() {
     assert_eq!([text.count("stormlog_agent_"), text.count("nvml")], [0, 1]);
     assert_eq!(text.all("observer_source_state source=nvml state=failed"), [1.0]);
     node.vitals.agent =
-        Some(AgentVitals { unobserved: vec![("excluded", 3)], ..Default::default() });
+        Some(AgentStatus { unobserved: vec![("excluded", 3)], ..Default::default() });
     assert_eq!(node.text().all("agent_unobserved_processes reason=excluded"), [3.0]);
 }
 
 #[test]
 fn the_probes_follow_the_main_loop() {
-    let (mut node, moment) = (Node::new(), Duration::from_secs(1));
-    let codes = |node: &Node, after| {
+    let (mut node, moment) = (MeteredNode::new(), Duration::from_secs(1));
+    let codes = |node: &MeteredNode, after| {
         let condition = node.board.state().condition(node.now + after);
         ["/healthz", "/readyz"].map(|path| probe(path, condition).0.as_u16())
     };
     assert_eq!([codes(&node, moment), codes(&node, START + moment)], [[200, 503], [503, 503]]);
     assert_eq!(node.sample(0, Some(7)).text().all("observer_healthy"), [1.0]);
     assert_eq!([codes(&node, moment), codes(&node, SILENCE + moment)], [[200, 200], [503, 503]]);
-    assert_eq!(Text::at(&node.board, node.now + SILENCE + moment).all("observer_healthy"), [0.0]);
+    assert_eq!(
+        ScrapedText::at(&node.board, node.now + SILENCE + moment).all("observer_healthy"),
+        [0.0]
+    );
 }
 
 #[test]
 fn counters_go_on_when_a_reload_replaces_the_probes_and_the_sources() {
-    let mut node = Node::new();
+    let mut node = MeteredNode::new();
     let totals = [500, 700, 0, 100].map(|reading| {
         let (some, hits) = (Some(reading * SECOND_NS), Some(reading).filter(|&it| it > 0));
         node.detail(&DeviceDetail { energy_mj: Some(reading * 1000), ..Default::default() });
@@ -156,10 +160,10 @@ fn counters_go_on_when_a_reload_replaces_the_probes_and_the_sources() {
 
 #[test]
 fn what_sessions_lose_is_summed_and_outlives_them_and_a_shared_loss_counts_once() {
-    let mut node = Node::new();
+    let mut node = MeteredNode::new();
     node.vitals.loss.causes.insert("samples_dropped".into(), 3);
     for session in ["a", "b"] {
-        let mut tenant = Tenant::new(&node.board, session, Stream::new(true));
+        let mut tenant = MeteredJob::new(&node.board, session, Stream::new(true));
         let causes = [("disk_full".into(), 5), ("samples_dropped".into(), 3)].into();
         tenant.stream.add(Body::Loss(Loss { lost_events: 0, dropped_records: 5, causes }));
         tenant.publish();
@@ -173,7 +177,7 @@ fn what_sessions_lose_is_summed_and_outlives_them_and_a_shared_loss_counts_once(
 #[test]
 fn the_xid_of_a_program_does_not_hide_the_fault_that_ended_it() {
     let xid = |code| Body::DeviceEvent(DeviceEvent { index: 0, kind: DeviceEventKind::Xid, code });
-    let mut node = Node::new();
+    let mut node = MeteredNode::new();
     assert_eq!(node.push(xid(Some(74))).push(xid(Some(45))).text().all("gpu_last_xid"), [74.0]);
     assert_eq!(node.wait(3600).push(xid(Some(31))).text().all("gpu_last_xid"), [31.0]);
 }

@@ -70,7 +70,7 @@ fn stuck_clients_are_closed_to_make_room() {
 #[test]
 fn a_port_in_use_is_named_with_the_cause() {
     let (_board, address) = serve();
-    let message = Board::listen(address).err().unwrap().to_string();
+    let message = MetricsRegistry::listen(address).err().unwrap().to_string();
     assert!(message.contains(&address.to_string()) && message.contains("in use"), "{message}");
 }
 

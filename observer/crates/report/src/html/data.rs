@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use observer_analysis::Summary;
-use observer_analysis::timeline::{Cell, Chart, Owner, Track};
+use observer_analysis::timeline::{Chart, Track, TrackCell, TrackOwner};
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -16,14 +16,14 @@ const MAX_CELLS: usize = 500_000;
 const MAX_SPANS: usize = 2048;
 
 #[derive(Serialize)]
-struct Data {
+struct PageData {
     #[serde(flatten)]
     frame: Value,
-    tracks: Vec<Drawn>,
+    tracks: Vec<DrawnTrack>,
 }
 
 #[derive(Serialize)]
-struct Drawn {
+struct DrawnTrack {
     #[serde(flatten)]
     about: Value,
     high: Box<RawValue>,
@@ -55,13 +55,13 @@ pub(super) fn json(summary: &Summary, chart: &Chart) -> String {
     });
     let tracks =
         chart.tracks.iter().filter(|it| panels.contains(&it.signal.panel())).map(drawn).collect();
-    let text = serde_json::to_string(&Data { frame, tracks }).expect("every key is a string");
+    let text = serde_json::to_string(&PageData { frame, tracks }).expect("every key is a string");
     // Nothing in a script element is escaped, so no name may be able to end it.
     ascii(&text).replace('<', "\\u003c")
 }
 
-fn drawn(track: &Track) -> Drawn {
-    let list = |side: fn(Cell) -> f64| {
+fn drawn(track: &Track) -> DrawnTrack {
+    let list = |side: fn(TrackCell) -> f64| {
         let values =
             track.cells.iter().map(|it| it.known().map_or("null".into(), |it| brief(side(it))));
         format!("[{}]", values.collect::<Vec<_>>().join(","))
@@ -73,10 +73,10 @@ fn drawn(track: &Track) -> Drawn {
         "label": track.signal.label(),
         "panel": track.signal.panel(),
         "ranks": Vec::from_iter(track.ranks.iter().copied().chain(track.owner.rank())),
-        "isRankless": track.owner == Owner::Job,
+        "isRankless": track.owner == TrackOwner::Job,
         "limit": track.limit,
     });
-    Drawn { about, low: (low != high).then(|| raw(low)), high: raw(high) }
+    DrawnTrack { about, low: (low != high).then(|| raw(low)), high: raw(high) }
 }
 
 /// Four digits, which is more than a chart shows.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use maud::{Markup, html};
-use observer_analysis::timeline::Stack;
+use observer_analysis::timeline::MemoryStack;
 use observer_model::units::{bytes, percent};
 use observer_model::{Pool, blame};
 
@@ -15,13 +15,13 @@ const LEAST_SHARE: f64 = 0.004;
 const DEPTH: usize = 24;
 
 #[derive(Default)]
-struct Node {
+struct FlameNode {
     bytes: u64,
     is_growing: bool,
     children: BTreeMap<String, Node>,
 }
 
-pub(super) fn section(stacks: &[Stack]) -> Markup {
+pub(super) fn section(stacks: &[MemoryStack]) -> Markup {
     let pools = [Pool::Tensors, Pool::Device, Pool::Pinned, Pool::HostTensors];
     let of = |pool| stacks.iter().filter(move |it| it.pool == pool);
     html! {
@@ -42,8 +42,8 @@ pub(super) fn section(stacks: &[Stack]) -> Markup {
     }
 }
 
-fn tree<'a>(stacks: impl Iterator<Item = &'a Stack>) -> Node {
-    let mut root = Node::default();
+fn tree<'a>(stacks: impl Iterator<Item = &'a MemoryStack>) -> FlameNode {
+    let mut root = FlameNode::default();
     for stack in stacks {
         // What lies inside the blamed line is a library's way to the allocator.
         let blamed = blame::frame(&stack.frames);
@@ -67,7 +67,7 @@ fn tree<'a>(stacks: impl Iterator<Item = &'a Stack>) -> Node {
     root
 }
 
-fn boxes(label: &str, node: &Node, parent_bytes: u64, all_bytes: u64) -> Markup {
+fn boxes(label: &str, node: &FlameNode, parent_bytes: u64, all_bytes: u64) -> Markup {
     let share = |of: u64, whole: u64| of as f64 / whole as f64;
     let mut children: Vec<_> =
         node.children.iter().filter(|it| share(it.1.bytes, all_bytes) >= LEAST_SHARE).collect();

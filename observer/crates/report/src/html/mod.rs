@@ -12,7 +12,7 @@ mod tests;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use observer_analysis::timeline::Chart;
-use observer_analysis::{Picture, Summary};
+use observer_analysis::{SessionView, Summary};
 use observer_model::units::duration;
 
 use super::table::utc;
@@ -33,7 +33,7 @@ pub fn is_ours(file: &[u8]) -> bool {
     String::from_utf8_lossy(file).contains(&format!("<summary>{MADE_BY}"))
 }
 
-pub fn page(picture: &Picture, chart: &Chart) -> String {
+pub fn page(picture: &SessionView, chart: &Chart) -> String {
     let summary = &picture.summary;
     let headline = summary.findings.first().map_or("No findings", |it| &it.title);
     let page = html! {

@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 use observer_analysis::Summary;
-use observer_analysis::serving::{Case, Serving, curves};
+use observer_analysis::serving::{CaseSummary, ServingSummary, curves};
 use observer_model::units::milliseconds;
 
 use super::name;
@@ -12,10 +12,10 @@ use crate::cases;
 /// The plot's left, right, top and bottom, in a picture of 400 by 190.
 const FRAME: [f64; 4] = [40.0, 360.0, 26.0, 150.0];
 
-type Reading = fn(&Case) -> Option<f64>;
-type Words = fn(f64) -> String;
+type CaseFigure = fn(&CaseSummary) -> Option<f64>;
+type FigureFormat = fn(f64) -> String;
 
-const PLOTS: [(&str, Reading, Words); 3] = [
+const PLOTS: [(&str, CaseFigure, FigureFormat); 3] = [
     ("Output tokens a second", |it| it.output_tokens_per_second, |it| format!("{it:.1}")),
     ("First token, median", |it| Some(it.ttft_ms?.p50), milliseconds),
     ("Whole request, median", |it| Some(it.e2e_ms?.p50), milliseconds),
@@ -44,11 +44,17 @@ pub(super) fn section(summary: &Summary) -> Markup {
 }
 
 /// From 0 up, with the cases evenly spaced and the step that bends shaded.
-fn plot(serving: &Serving, curve: &[&Case], title: &str, reading: Reading, words: Words) -> Markup {
+fn plot(
+    serving: &ServingSummary,
+    curve: &[&CaseSummary],
+    title: &str,
+    reading: CaseFigure,
+    words: FigureFormat,
+) -> Markup {
     let [left, right, top, bottom] = FRAME;
     let step = (right - left) / (curve.len() - 1) as f64;
     let highest = curve.iter().filter_map(|it| reading(it)).fold(0.0, f64::max);
-    let point = |(at, case): (usize, &&Case)| {
+    let point = |(at, case): (usize, &&CaseSummary)| {
         let value = reading(case).filter(|_| highest > 0.0)?;
         Some((
             (left + step * at as f64).round(),

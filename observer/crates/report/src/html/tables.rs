@@ -3,13 +3,13 @@
 use std::fmt::Write;
 
 use maud::{Markup, html};
-use observer_analysis::Picture;
+use observer_analysis::SessionView;
 use observer_analysis::timeline::{Chart, Track};
 use observer_model::units::{count, duration, number};
 
 use super::{moment, name};
 use crate::query;
-use crate::table::{Table, Worded};
+use crate::table::{Table, TextTable};
 
 /// The longest phases. The next fold out.
 const PHASES: (usize, usize) = (5, 200);
@@ -17,14 +17,14 @@ const KERNELS: (usize, usize) = (15, 300);
 const RANKS: usize = 256;
 const SPARK: (usize, f64) = (160, 28.0);
 
-pub(super) fn phases(picture: &Picture, chart: &Chart) -> Markup {
+pub(super) fn phases(picture: &SessionView, chart: &Chart) -> Markup {
     let all = picture.summary.phases.iter().flatten();
     let mut phases: Vec<_> = all.filter(|it| picture.overlaps(it.start_ns, it.end_ns)).collect();
     phases.sort_by_key(|it| std::cmp::Reverse(it.duration_ns));
     phases.truncate(PHASES.1);
     let mut shorter = phases.split_off(PHASES.0.min(phases.len()));
     [&mut phases, &mut shorter].into_iter().for_each(|it| it.sort_by_key(|it| it.start_ns));
-    let table = |phases: &[&observer_analysis::phases::Phase]| {
+    let table = |phases: &[&observer_analysis::phases::PhaseSummary]| {
         html! {
             table {
                 thead { tr { th { "Phase" } th.figure { "Time" } th { "Limited by" } th { "Why" } } }
@@ -58,7 +58,7 @@ pub(super) fn phases(picture: &Picture, chart: &Chart) -> Markup {
     }
 }
 
-pub(super) fn ranks(picture: &Picture, chart: &Chart) -> Markup {
+pub(super) fn ranks(picture: &SessionView, chart: &Chart) -> Markup {
     let mut table = Table::new(&query::TOTALS);
     query::by_rank(&mut table, picture, &[]);
     table.rows.truncate(RANKS);
@@ -98,7 +98,7 @@ fn spark(track: &Track, top: f64) -> Markup {
     html! { svg.spark viewBox=(view) preserveAspectRatio="none" role="img" aria-label=(track.signal.label()) { path d=(path) {} } }
 }
 
-pub(super) fn kernels(picture: &Picture) -> Markup {
+pub(super) fn kernels(picture: &SessionView) -> Markup {
     let mut table = Table::new(&query::KERNELS);
     query::kernels(&mut table, picture, &[]);
     let mut table = table.only(&["launches", "launch_share", "estimated", "name"]);
@@ -122,7 +122,10 @@ pub(super) fn kernels(picture: &Picture) -> Markup {
 }
 
 /// `second` is a column of pictures to put after the first.
-pub(super) fn grid(Worded { columns, rows }: &Worded, second: Option<(&str, &[Markup])>) -> Markup {
+pub(super) fn grid(
+    TextTable { columns, rows }: &TextTable,
+    second: Option<(&str, &[Markup])>,
+) -> Markup {
     html! {
         table {
             thead { tr {

@@ -1,6 +1,6 @@
 use observer_analysis::fixture::{Stream, training_job};
 use observer_analysis::timeline::{COLUMNS, Panel};
-use observer_analysis::{Fold, Window};
+use observer_analysis::{TimeWindow, ViewBuilder};
 use observer_model::testing::python_frame;
 use observer_model::*;
 
@@ -9,8 +9,8 @@ use crate::export::figure;
 
 const HOSTILE: &str = "</script><img src=x onerror=alert(1)>\u{202e}\u{ffff}\"'&";
 
-fn drawn(stream: &Stream) -> (Picture, Chart) {
-    let mut fold = Fold::new(Window::default(), Some(COLUMNS));
+fn drawn(stream: &Stream) -> (SessionView, Chart) {
+    let mut fold = ViewBuilder::new(TimeWindow::default(), Some(COLUMNS));
     stream.records.iter().for_each(|it| fold.push(it));
     let mut picture = fold.picture("completed");
     let chart = picture.chart.take().unwrap();

@@ -1,19 +1,19 @@
 //! The context section.
 
 use observer_analysis::Summary;
-use observer_analysis::context::Context;
+use observer_analysis::context::ContextSummary;
 use observer_model::units::{bytes, count, duration, if_any, percent};
 use observer_model::{ColdStart, HashedFile, LibraryVersion, QuietWait, Storage, gpu_name};
 
-use super::Page;
+use super::TextPage;
 
 /// As many digits as tell any two apart. The JSON has them all.
 const HASH_CHARS: usize = 12;
 const COLD_PATHS: usize = 8;
 const VARIABLES: usize = 12;
 
-pub(super) fn write(page: &mut Page, summary: &Summary) {
-    let Some(context @ Context { setup, .. }) = &summary.context else { return };
+pub(super) fn write(page: &mut TextPage, summary: &Summary) {
+    let Some(context @ ContextSummary { setup, .. }) = &summary.context else { return };
     page.section("Context");
     let busy = context
         .why
@@ -52,7 +52,10 @@ pub(super) fn write(page: &mut Page, summary: &Summary) {
     );
 }
 
-fn other_load(page: &mut Page, Context { other_load: load, setup, .. }: &Context) {
+fn other_load(
+    page: &mut TextPage,
+    ContextSummary { other_load: load, setup, .. }: &ContextSummary,
+) {
     let cpu = load.cores.zip(load.cpu_count);
     let peak = load.peak_cores.filter(|&peak| load.cores.is_some_and(|mean| peak >= mean + 0.1));
     let cpu = [

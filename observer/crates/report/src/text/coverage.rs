@@ -4,16 +4,16 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use observer_analysis::Summary;
-use observer_analysis::summary::{Gap, Source};
+use observer_analysis::summary::{GapSummary, SourceSummary};
 use observer_model::HealthState;
 use observer_model::units::{count, duration, if_any, number};
 
-use super::page::Page;
+use super::page::TextPage;
 
 /// Pairs of signal and reason.
 const GAP_ROWS: usize = 6;
 
-pub(super) fn write(page: &mut Page, summary: &Summary) {
+pub(super) fn write(page: &mut TextPage, summary: &Summary) {
     let coverage = &summary.coverage;
     page.section("Not measured");
     if summary.status == "interrupted" {
@@ -46,7 +46,7 @@ pub(super) fn write(page: &mut Page, summary: &Summary) {
     page.row("Lists cut", cut.into_iter().map(|list| Some(list.replace('_', " "))));
 }
 
-fn problem(source: &Source) -> Option<String> {
+fn problem(source: &SourceSummary) -> Option<String> {
     let state = match source.state {
         HealthState::Healthy => "recovered from",
         HealthState::Unsupported => "not available",
@@ -57,17 +57,17 @@ fn problem(source: &Source) -> Option<String> {
 }
 
 /// One row for each signal and reason, the longest first.
-fn gaps(gaps: &[Gap]) -> Vec<(String, String)> {
-    let mut groups = BTreeMap::<_, Vec<&Gap>>::new();
+fn gaps(gaps: &[GapSummary]) -> Vec<(String, String)> {
+    let mut groups = BTreeMap::<_, Vec<&GapSummary>>::new();
     for gap in gaps {
         groups.entry((&gap.signal, &gap.reason)).or_default().push(gap);
     }
     let longest =
-        |gaps: &[&Gap]| gaps.iter().map(|gap| gap.end_ns - gap.start_ns).fold(0, u64::max);
+        |gaps: &[&GapSummary]| gaps.iter().map(|gap| gap.end_ns - gap.start_ns).fold(0, u64::max);
     let mut groups: Vec<_> = groups.into_iter().collect();
     groups.sort_by_key(|(_, gaps)| Reverse(longest(gaps)));
 
-    let row = |((signal, reason), gaps): ((&String, &String), Vec<&Gap>)| {
+    let row = |((signal, reason), gaps): ((&String, &String), Vec<&GapSummary>)| {
         let length = match (gaps.len() as u64, duration(longest(&gaps))) {
             (1, length) => format!("a gap of {length}"),
             (n, length) => format!("{} of up to {length}", count(n, "gap")),

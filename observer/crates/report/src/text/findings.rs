@@ -2,12 +2,12 @@
 
 use observer_analysis::Summary;
 
-use super::page::Page;
+use super::page::TextPage;
 
 /// A job of many ranks can have the same finding in each.
 const SHOWN: usize = 8;
 
-pub(super) fn write(page: &mut Page, Summary { findings, .. }: &Summary) {
+pub(super) fn write(page: &mut TextPage, Summary { findings, .. }: &Summary) {
     for finding in findings.iter().take(SHOWN) {
         page.section(format!("{}: {}", finding.severity.name(), finding.title));
         page.row("Finding", [Some(finding.message.clone())]);

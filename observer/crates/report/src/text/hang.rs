@@ -1,16 +1,17 @@
 //! A stall that gave no finding. One that did has its ranks there, as evidence.
 
-use observer_analysis::hang::Outcome;
+use observer_analysis::hang::HangOutcome;
 use observer_analysis::{Summary, hang};
 use observer_model::units::duration;
 
-use super::Page;
+use super::TextPage;
 
 const GROUPS: usize = 8;
 
-pub(super) fn write(page: &mut Page, summary: &Summary) {
+pub(super) fn write(page: &mut TextPage, summary: &Summary) {
     let is_told = summary.findings.iter().any(|it| it.kind == "hang");
-    let Some(stall) = summary.hang.as_ref().filter(|it| !is_told && it.outcome != Outcome::Resumed)
+    let Some(stall) =
+        summary.hang.as_ref().filter(|it| !is_told && it.outcome != HangOutcome::Resumed)
     else {
         return;
     };

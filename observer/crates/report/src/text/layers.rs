@@ -1,17 +1,17 @@
 //! Where one process's memory is: layer by layer, and line by line.
 
-use observer_analysis::summary::{Allocator, Layers, MemoryUse};
+use observer_analysis::summary::{AllocatorSummary, MemoryLayers, MemoryUse};
 use observer_model::units::{bytes, duration, if_any};
 use observer_model::{Pool, gpu_name};
 
-use super::page::Page;
+use super::page::TextPage;
 
 /// For each pool.
 const SITES: usize = 3;
 
 /// `start_ns` is the session's.
-pub(super) fn write(page: &mut Page, memory: &MemoryUse, start_ns: u64, detailed: bool) {
-    let deep = |it: &&Layers| it.process_bytes.or(it.allocated_bytes).is_some();
+pub(super) fn write(page: &mut TextPage, memory: &MemoryUse, start_ns: u64, detailed: bool) {
+    let deep = |it: &&MemoryLayers| it.process_bytes.or(it.allocated_bytes).is_some();
     for layers in memory.layers.iter().filter(deep) {
         write_layers(page, layers, start_ns);
     }
@@ -45,7 +45,7 @@ pub(super) fn write(page: &mut Page, memory: &MemoryUse, start_ns: u64, detailed
     page.row("Note", [memory.pool_note.clone()]);
 }
 
-fn write_layers(page: &mut Page, layers: &Layers, start_ns: u64) {
+fn write_layers(page: &mut TextPage, layers: &MemoryLayers, start_ns: u64) {
     let device = match (layers.index, layers.ordinal) {
         (Some(index), _) => gpu_name(index),
         (None, Some(ordinal)) => format!("its device {ordinal}"),
@@ -78,7 +78,7 @@ fn write_layers(page: &mut Page, layers: &Layers, start_ns: u64) {
     );
 }
 
-fn write_allocator(allocator: &Allocator) -> [Option<String>; 4] {
+fn write_allocator(allocator: &AllocatorSummary) -> [Option<String>; 4] {
     let place = allocator.ordinal.map_or("the CPU".into(), |n| format!("its device {n}"));
     let least = if allocator.exact { "" } else { "at least " };
     [

@@ -1,19 +1,19 @@
 //! The GPUs, the host and its limits, and what observing cost.
 
 use observer_analysis::Summary;
-use observer_analysis::summary::{Cgroup, Device, Host, Overhead};
+use observer_analysis::summary::{CgroupSummary, DeviceSummary, HostSummary, OverheadSummary};
 use observer_model::units::{bytes, count, duration, if_any, percent};
 use observer_model::{ThrottleReason, gpu_name};
 
-use super::page::Page;
+use super::page::TextPage;
 
 const DEVICES: usize = 16;
 const CGROUPS: usize = 3;
 
-pub(super) fn write(page: &mut Page, summary: &Summary) {
+pub(super) fn write(page: &mut TextPage, summary: &Summary) {
     page.section("Machine");
     // On a shared host, the job's own GPUs are the ones that matter.
-    let used = |device: &&Device| {
+    let used = |device: &&DeviceSummary| {
         let mut uses = summary.processes.iter().flat_map(|process| &process.gpu.devices);
         uses.any(|used| used.index == Some(device.index))
     };
@@ -29,7 +29,7 @@ pub(super) fn write(page: &mut Page, summary: &Summary) {
     if let Some(machine) = &summary.host {
         host(page, machine);
     }
-    let limited = |c: &&Cgroup| c.memory_limit_bytes.or(c.cpu_quota_millicores).is_some();
+    let limited = |c: &&CgroupSummary| c.memory_limit_bytes.or(c.cpu_quota_millicores).is_some();
     for limits in summary.cgroups.iter().filter(limited).take(CGROUPS) {
         cgroup(page, limits);
     }
@@ -38,7 +38,7 @@ pub(super) fn write(page: &mut Page, summary: &Summary) {
     }
 }
 
-fn gpu(page: &mut Page, device: &Device) {
+fn gpu(page: &mut TextPage, device: &DeviceSummary) {
     let of_total = device.total_bytes.map(|n| format!(" of {}", bytes(n))).unwrap_or_default();
     let facts = [
         Some(device.name.clone().unwrap_or_else(|| "unnamed".into())),
@@ -77,7 +77,7 @@ fn cause(reason: ThrottleReason) -> &'static str {
     }
 }
 
-fn host(page: &mut Page, host: &Host) {
+fn host(page: &mut TextPage, host: &HostSummary) {
     let cpus = host.cpu_count.zip(host.cpu_busy_share);
     let memory = host.least_available_bytes.zip(host.memory_total_bytes);
     page.row(
@@ -94,7 +94,7 @@ fn host(page: &mut Page, host: &Host) {
     );
 }
 
-fn cgroup(page: &mut Page, cgroup: &Cgroup) {
+fn cgroup(page: &mut TextPage, cgroup: &CgroupSummary) {
     let memory = cgroup.memory_peak_bytes.zip(cgroup.memory_limit_bytes);
     page.row(
         "cgroup",
@@ -110,7 +110,7 @@ fn cgroup(page: &mut Page, cgroup: &Cgroup) {
     );
 }
 
-fn observer(page: &mut Page, overhead: &Overhead) {
+fn observer(page: &mut TextPage, overhead: &OverheadSummary) {
     let added = overhead.target_added_ns.map(|ns| format!(" added about {}", duration(ns)));
     page.row(
         "Observer",

@@ -22,12 +22,12 @@ use observer_analysis::Summary;
 use observer_model::units::duration;
 use observer_model::{EndReason, Identity};
 
-use self::page::Page;
+use self::page::TextPage;
 pub use self::page::{printable, shortened};
 
 /// Findings and what went wrong, then what each process did, the machine, and what was not measured.
 pub fn summary(summary: &Summary) -> String {
-    let mut page = Page::default();
+    let mut page = TextPage::default();
     heading(&mut page, summary);
     findings::write(&mut page, summary);
     trouble::write(&mut page, summary);
@@ -42,7 +42,7 @@ pub fn summary(summary: &Summary) -> String {
     page.finish()
 }
 
-fn details(page: &mut Page, summary: &Summary) {
+fn details(page: &mut TextPage, summary: &Summary) {
     hang::write(page, summary);
     phases::write(page, summary);
     process::write(page, summary);
@@ -53,7 +53,7 @@ fn details(page: &mut Page, summary: &Summary) {
     coverage::write(page, summary);
 }
 
-fn heading(page: &mut Page, Summary { status, session, .. }: &Summary) {
+fn heading(page: &mut TextPage, Summary { status, session, .. }: &Summary) {
     let id = session.id.as_deref().unwrap_or("without an id");
     let host = session.host.as_deref().unwrap_or("an unknown host");
     page.section(format!("Session {id} on {host}"));

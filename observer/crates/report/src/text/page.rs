@@ -29,13 +29,13 @@ pub fn printable(text: &str) -> String {
 
 /// Sections of labelled rows, none wider than [`COLUMNS`].
 #[derive(Default)]
-pub(super) struct Page {
+pub(super) struct TextPage {
     lines: Vec<String>,
     /// Held back until its section has a row.
     title: Option<String>,
 }
 
-impl Page {
+impl TextPage {
     /// Starts a section, which is left out if it gets no row.
     pub fn section(&mut self, title: impl AsRef<str>) {
         self.title = Some(shortened(&printable(title.as_ref()), COLUMNS));

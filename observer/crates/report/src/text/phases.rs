@@ -1,10 +1,10 @@
 //! Each phase's verdict and sentence, with a few lines of figures under the longest.
 
 use observer_analysis::Summary;
-use observer_analysis::phases::{Gpu, Layer, Limit, Phase, Steps};
+use observer_analysis::phases::{PhaseGpu, PhaseLayer, PhaseLimit, PhaseSummary, StepSummary};
 use observer_model::units::{bytes, count, duration, if_any, number};
 
-use super::Page;
+use super::TextPage;
 
 /// The longest phases are listed, and the longest of those get figures.
 const LISTED: usize = 12;
@@ -14,10 +14,10 @@ const LEAST_BYTES: u64 = 1 << 20;
 /// Of kernels, and of the job's own figures.
 const NAMES: usize = 3;
 
-pub(super) fn write(page: &mut Page, summary: &Summary) {
+pub(super) fn write(page: &mut TextPage, summary: &Summary) {
     let phases = summary.phases.as_deref().unwrap_or_default();
     let is_inferred = phases.iter().any(|phase| phase.inferred);
-    if matches!(phases, [only] if is_inferred && only.limit == Limit::TooShort) {
+    if matches!(phases, [only] if is_inferred && only.limit == PhaseLimit::TooShort) {
         return;
     }
     page.section(if is_inferred { "Phases, inferred since the job marked none" } else { "Phases" });
@@ -41,9 +41,9 @@ pub(super) fn write(page: &mut Page, summary: &Summary) {
     page.row("Note", [has_kernels.then(|| note.into())]);
 }
 
-fn write_verdict(page: &mut Page, phase: &Phase) {
+fn write_verdict(page: &mut TextPage, phase: &PhaseSummary) {
     let label = format!("{}{}", " ".repeat(phase.depth.min(3) as usize), phase.name);
-    let confidence = (phase.limit != Limit::TooShort).then_some(phase.confidence.name());
+    let confidence = (phase.limit != PhaseLimit::TooShort).then_some(phase.confidence.name());
     let facts = [
         Some(phase.limit.to_string()),
         confidence.map(|it| format!("{it} confidence")),
@@ -62,9 +62,10 @@ fn under(heading: &str, facts: impl IntoIterator<Item = Option<String>>) -> Vec<
     facts.into_iter().flatten().map(headed).collect()
 }
 
-fn memory(Phase { memory, .. }: &Phase) -> Vec<Option<String>> {
-    let layer = |name, layer: Option<Layer>| {
-        let Layer { change_bytes, peak_bytes } = layer.filter(|it| it.peak_bytes >= LEAST_BYTES)?;
+fn memory(PhaseSummary { memory, .. }: &PhaseSummary) -> Vec<Option<String>> {
+    let layer = |name, layer: Option<PhaseLayer>| {
+        let PhaseLayer { change_bytes, peak_bytes } =
+            layer.filter(|it| it.peak_bytes >= LEAST_BYTES)?;
         let sign = if change_bytes < 0 { '-' } else { '+' };
         let change = Some(change_bytes.unsigned_abs()).filter(|&it| it >= LEAST_BYTES);
         let change = change.map(|it| format!(" ({sign}{})", bytes(it))).unwrap_or_default();
@@ -82,12 +83,12 @@ fn memory(Phase { memory, .. }: &Phase) -> Vec<Option<String>> {
     under("memory", layers.map(|(name, it)| layer(name, it)))
 }
 
-fn write_figures(page: &mut Page, phase: &Phase) {
+fn write_figures(page: &mut TextPage, phase: &PhaseSummary) {
     let moved = |amount: Option<u64>, what: &str| {
         amount.filter(|&it| it >= LEAST_BYTES).map(|it| format!("{} {what}", bytes(it)))
     };
     let (disk, copies) = (phase.disk, phase.copies);
-    let over_gpus = |amounts: fn(&Gpu) -> [Option<u64>; 2]| {
+    let over_gpus = |amounts: fn(&PhaseGpu) -> [Option<u64>; 2]| {
         phase.gpus.iter().flat_map(amounts).flatten().reduce(u64::saturating_add)
     };
     let data = [
@@ -145,7 +146,7 @@ fn short(value: Option<f64>) -> String {
     format!("{rounded:?}")
 }
 
-fn steps(steps: &Steps, tokens: Option<u64>) -> Vec<Option<String>> {
+fn steps(steps: &StepSummary, tokens: Option<u64>) -> Vec<Option<String>> {
     let part = |ns: Option<u64>, what| timed(ns.filter(|&ns| ns >= steps.mean_ns / 100), what);
     let written = if_any(steps.checkpoint_bytes, |it| format!(" ({} in all)", bytes(it)));
     vec![

@@ -2,12 +2,14 @@
 
 use std::cmp::Reverse;
 
-use observer_analysis::summary::{GpuUse, HostUse, Memory, OtherProcesses, Process, ProcessDevice};
+use observer_analysis::summary::{
+    AllocationSummary, GpuUse, HostUse, OtherProcesses, ProcessDevice, ProcessSummary,
+};
 use observer_analysis::{Summary, total};
 use observer_model::units::{bytes, count, duration, if_any, number, percent};
 use observer_model::{Api, NamedBy, Waits, gpu_name};
 
-use super::page::Page;
+use super::page::TextPage;
 
 /// A launcher, its eight ranks, and a few more.
 const SECTIONS: usize = 12;
@@ -23,7 +25,7 @@ const DISKS: usize = 3;
 /// Any two processes share less than this, in the C library and the like.
 const NOTABLE_SHARED_BYTES: u64 = 16 << 20;
 
-pub(super) fn write(page: &mut Page, summary: &Summary) {
+pub(super) fn write(page: &mut TextPage, summary: &Summary) {
     whole_job(page, summary);
     let shown = choose(summary);
     let mut others = summary.other_processes;
@@ -45,7 +47,7 @@ pub(super) fn write(page: &mut Page, summary: &Summary) {
 }
 
 /// Only where no one process's figure is the job's.
-fn whole_job(page: &mut Page, summary: &Summary) {
+fn whole_job(page: &mut TextPage, summary: &Summary) {
     let largest =
         summary.processes.iter().filter_map(|it| Some(it.host.host_memory?.peak_bytes)).max();
     if let Some(peak) = summary.peak_host_bytes.filter(|&peak| Some(peak) != largest) {
@@ -61,7 +63,7 @@ fn whole_job(page: &mut Page, summary: &Summary) {
 fn choose(Summary { processes, other_processes, .. }: &Summary) -> Vec<usize> {
     let weights = processes.iter().map(|process| process.host.weight_ns());
     let heavy_ns = total(weights.chain(other_processes.cpu_ns)) / HEAVY_PARTS;
-    let standing = |p: &Process| (p.gpu.active, p.root, p.leads_rank);
+    let standing = |p: &ProcessSummary| (p.gpu.active, p.root, p.leads_rank);
     let mut ranked: Vec<_> = processes.iter().enumerate().collect();
     ranked.sort_by_key(|(_, process)| Reverse((standing(process), process.host.weight_ns())));
     let (notable, plain): (Vec<_>, Vec<_>) =
@@ -71,7 +73,7 @@ fn choose(Summary { processes, other_processes, .. }: &Summary) -> Vec<usize> {
     chosen.take(SECTIONS).map(|(position, _)| position).collect()
 }
 
-fn section(page: &mut Page, process: &Process, start_ns: u64, detailed: bool) {
+fn section(page: &mut TextPage, process: &ProcessSummary, start_ns: u64, detailed: bool) {
     let rank = process.rank.map(|rank| format!(", rank {rank}")).unwrap_or_default();
     let command = process.command.as_deref().unwrap_or("(command unknown)");
     page.section(format!("pid {}{rank}: {command}", process.pid));
@@ -90,7 +92,7 @@ fn section(page: &mut Page, process: &Process, start_ns: u64, detailed: bool) {
     page.row("End", [Some(end), lifetime.map(|lifetime| format!("observed for {lifetime}"))]);
 }
 
-fn gpu_memory(page: &mut Page, gpu: &GpuUse) {
+fn gpu_memory(page: &mut TextPage, gpu: &GpuUse) {
     match gpu.device_memory {
         Some(memory) => {
             let older =
@@ -109,7 +111,7 @@ fn gpu_memory(page: &mut Page, gpu: &GpuUse) {
     }
 }
 
-fn ledger(memory: Memory) -> [Option<String>; 6] {
+fn ledger(memory: AllocationSummary) -> [Option<String>; 6] {
     [
         (!memory.exact).then(|| "NOT EXACT".into()),
         Some(format!("peak {}", bytes(memory.peak_bytes))),
@@ -134,7 +136,7 @@ fn device_use(device: &ProcessDevice) -> Option<String> {
     Some(format!("on {name}: peak {peak}"))
 }
 
-fn gpu_calls(page: &mut Page, gpu: &GpuUse, detailed: bool) {
+fn gpu_calls(page: &mut TextPage, gpu: &GpuUse, detailed: bool) {
     let (Some(launches), Some(copies), Some(syncs)) = (gpu.launches, gpu.copies, gpu.syncs) else {
         return page.row("Launches", [Some("not measured, nor were copies and waits".into())]);
     };
@@ -186,7 +188,7 @@ fn estimate(exact: bool, covered: f64) -> (&'static str, Option<String>) {
     if exact { ("", None) } else { ("~", Some(note)) }
 }
 
-fn kernels(page: &mut Page, gpu: &GpuUse, about: &str) {
+fn kernels(page: &mut TextPage, gpu: &GpuUse, about: &str) {
     let kernels = gpu.kernels.as_deref().unwrap_or_default();
     let width = kernels.first().map_or(0, |most| about.len() + number(most.launches).len());
     let lines = kernels.iter().take(KERNELS).map(|kernel| {
@@ -201,7 +203,7 @@ fn kernels(page: &mut Page, gpu: &GpuUse, about: &str) {
     page.list("Top kernels", lines.chain(if_any(more, |n| format!("and {} more", number(n)))));
 }
 
-fn host_use(page: &mut Page, host: &HostUse, detailed: bool) {
+fn host_use(page: &mut TextPage, host: &HostUse, detailed: bool) {
     let waited = |waits: Option<Waits>, on: &str| {
         if_any(waits?.total_ns, |ns| format!("{} {on}", duration(ns)))
     };
@@ -258,7 +260,7 @@ fn host_use(page: &mut Page, host: &HostUse, detailed: bool) {
     }
 }
 
-fn rest(page: &mut Page, others: &OtherProcesses) {
+fn rest(page: &mut TextPage, others: &OtherProcesses) {
     if others.count == 0 {
         return;
     }

@@ -1,17 +1,17 @@
 //! Where `--cpu-profile` found the busiest processes.
 
 use observer_analysis::Summary;
-use observer_analysis::profile::Entry;
+use observer_analysis::profile::ProfileEntry;
 use observer_model::units::{count, duration, if_any, number, percent};
 
-use super::Page;
+use super::TextPage;
 
 const PROCESSES: usize = 4;
 const ENTRIES: usize = 5;
 /// Less than this is a sample or two in a short run.
 const LEAST_SHARE: f64 = 0.01;
 
-pub(super) fn write(page: &mut Page, summary: &Summary) {
+pub(super) fn write(page: &mut TextPage, summary: &Summary) {
     let Some(profile) = &summary.profile else { return };
     page.section("CPU profile");
     if profile.perturbed {
@@ -52,7 +52,7 @@ pub(super) fn write(page: &mut Page, summary: &Summary) {
     }
 }
 
-fn top(entries: &[Entry]) -> impl Iterator<Item = &Entry> {
+fn top(entries: &[ProfileEntry]) -> impl Iterator<Item = &ProfileEntry> {
     entries.iter().take(ENTRIES).filter(|it| it.share >= LEAST_SHARE)
 }
 

@@ -1,14 +1,14 @@
 //! The ranks side by side.
 
 use observer_analysis::Summary;
-use observer_analysis::ranks::{HostClock, Member};
+use observer_analysis::ranks::{HostClock, RankSummary};
 use observer_model::units::{bytes, count, duration, if_any, number, percent};
 
-use super::Page;
+use super::TextPage;
 
 const SHOWN: usize = 16;
 
-pub(super) fn write(page: &mut Page, summary: &Summary) {
+pub(super) fn write(page: &mut TextPage, summary: &Summary) {
     let Some(ranks) = &summary.ranks else { return };
     if ranks.members.len() < 2 && ranks.members.iter().all(|it| it.collectives.is_none()) {
         return;
@@ -33,7 +33,7 @@ pub(super) fn write(page: &mut Page, summary: &Summary) {
     page.row("Limits", [if_any(ranks.matched_rounds, |_| unseen.into())]);
 }
 
-fn member(member: &Member, has_hosts: bool) -> String {
+fn member(member: &RankSummary, has_hosts: bool) -> String {
     let host = member.host.as_ref().filter(|_| has_hosts).map(|it| format!(" on {it}"));
     let collectives = member.collectives.map(|it| {
         let (mark, size) =

@@ -2,10 +2,10 @@
 
 use observer_analysis::Summary;
 
-use super::Page;
+use super::TextPage;
 use crate::cases;
 
-pub(super) fn write(page: &mut Page, summary: &Summary) {
+pub(super) fn write(page: &mut TextPage, summary: &Summary) {
     let (Some(serving), Some(all)) = (&summary.serving, &summary.cases) else { return };
     page.section("Under load");
     for (label, facts) in cases::setup(serving) {

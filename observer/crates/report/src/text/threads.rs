@@ -1,13 +1,13 @@
 //! What each thread was doing, where stacks were read. Processes that are in the same place are told
 //! once, and the odd one comes first.
 
-use observer_analysis::hang::{Arrival, Member, Outcome};
-use observer_analysis::summary::{Process, Thread};
+use observer_analysis::hang::{CollectiveArrival, HangMember, HangOutcome};
+use observer_analysis::summary::{ProcessSummary, ThreadSummary};
 use observer_analysis::{Summary, hang};
 use observer_model::units::{count, if_any, number};
 use observer_model::{Frame, blame, wait};
 
-use super::page::Page;
+use super::page::TextPage;
 
 /// Of processes: a launcher, eight ranks that all differ, and a few more.
 const GROUPS: usize = 12;
@@ -19,17 +19,17 @@ const FRAMES: usize = 12;
 const INTERPRETER: &[&str] = &["python", "libpython"];
 
 /// A process, and the thread that stands for it.
-struct Subject<'a> {
-    member: Member,
-    process: &'a Process,
-    lead: &'a Thread,
+struct ProcessThreads<'a> {
+    member: HangMember,
+    process: &'a ProcessSummary,
+    lead: &'a ThreadSummary,
     /// Whether it is a rank, or takes part in a stall.
     matters: bool,
 }
 
-pub(super) fn write(page: &mut Page, summary: &Summary) {
+pub(super) fn write(page: &mut TextPage, summary: &Summary) {
     // The stacks of a stall that is over would mislead.
-    let is_past = |it: &hang::Hang| it.outcome == Outcome::Resumed;
+    let is_past = |it: &hang::Hang| it.outcome == HangOutcome::Resumed;
     if summary.hang.as_ref().is_some_and(is_past) {
         return;
     }
@@ -38,10 +38,10 @@ pub(super) fn write(page: &mut Page, summary: &Summary) {
         (a.matters, a.member.arrival) == (b.matters, b.member.arrival) && is_alike(a.lead, b.lead)
     });
     groups.sort_by_key(|group| {
-        let Subject { member, process, matters, .. } = group[0];
+        let ProcessThreads { member, process, matters, .. } = group[0];
         (!matters, member.arrival, !(process.root || process.gpu.active), group.len())
     });
-    let has_waiters = subjects.iter().any(|it| it.member.arrival == Arrival::Entered);
+    let has_waiters = subjects.iter().any(|it| it.member.arrival == CollectiveArrival::Entered);
     for group in groups.iter().take(GROUPS) {
         page.section(title(group, has_waiters));
         threads(page, group);
@@ -51,20 +51,21 @@ pub(super) fn write(page: &mut Page, summary: &Summary) {
     page.row("", [if_any(rest, |n| format!("in {}: see `analyze --json`", count(n, "process")))]);
 }
 
-fn subject<'a>(process: &'a Process, summary: &Summary) -> Option<Subject<'a>> {
+fn subject<'a>(process: &'a ProcessSummary, summary: &Summary) -> Option<ProcessThreads<'a>> {
     let threads = process.threads.as_ref()?;
     let stalled = summary.hang.iter().flat_map(|it| &it.ranks).find(|it| it.pid == process.pid);
     let rank = process.rank.filter(|_| process.leads_rank && summary.hang.is_none());
-    let member = stalled.cloned().unwrap_or(Member { rank, pid: process.pid, ..Member::default() });
+    let member =
+        stalled.cloned().unwrap_or(HangMember { rank, pid: process.pid, ..HangMember::default() });
     let lead = threads.iter().find(|it| it.tid == member.tid).or(threads.first())?;
-    Some(Subject { matters: stalled.is_some() || rank.is_some(), member, process, lead })
+    Some(ProcessThreads { matters: stalled.is_some() || rank.is_some(), member, process, lead })
 }
 
-fn title(group: &[&Subject], has_waiters: bool) -> String {
-    let Subject { member, process, matters, .. } = group[0];
+fn title(group: &[&ProcessThreads], has_waiters: bool) -> String {
+    let ProcessThreads { member, process, matters, .. } = group[0];
     let who = hang::names(group.iter().map(|it| &it.member));
     let note = match member.arrival {
-        Arrival::Entered => ": entered".into(),
+        CollectiveArrival::Entered => ": entered".into(),
         _ if *matters && has_waiters => ": did not arrive".into(),
         _ if *matters => String::new(),
         _ => process.command.as_ref().map(|it| format!(": {it}")).unwrap_or_default(),
@@ -72,10 +73,10 @@ fn title(group: &[&Subject], has_waiters: bool) -> String {
     format!("Threads of {who}{note}")
 }
 
-fn threads(page: &mut Page, group: &[&Subject]) {
+fn threads(page: &mut TextPage, group: &[&ProcessThreads]) {
     let all = group.iter().flat_map(|it| it.process.threads.iter().flatten());
     let mut kinds = alike(all, |a, b| a.name == b.name && is_alike(a, b));
-    let is_lead = |kind: &[&Thread]| kind.iter().any(|&it| std::ptr::eq(it, group[0].lead));
+    let is_lead = |kind: &[&ThreadSummary]| kind.iter().any(|&it| std::ptr::eq(it, group[0].lead));
     kinds.sort_by_key(|kind| (!is_lead(kind), python(kind[0]).is_empty()));
     let (whole, pools): (Vec<_>, Vec<_>) = kinds.iter().partition(|kind| {
         let thread = kind[0];
@@ -85,7 +86,7 @@ fn threads(page: &mut Page, group: &[&Subject]) {
         stacks(page, kind);
     }
     let brief: Vec<_> = whole.iter().skip(THREADS.0).chain(&pools).collect();
-    let line = |kind: &&&Vec<&Thread>| {
+    let line = |kind: &&&Vec<&ThreadSummary>| {
         let place = blame::frame(python(kind[0])).or(wait::steady_part(native(kind[0])).first());
         let place = place.map(|it| format!(", in {}", line(it))).unwrap_or_default();
         format!("{} x {}{place}", number(kind.len() as u64), name(kind[0]))
@@ -95,7 +96,7 @@ fn threads(page: &mut Page, group: &[&Subject]) {
     page.list("Others", brief.iter().take(THREADS.1).map(line).chain(more));
 }
 
-fn stacks(page: &mut Page, kind: &[&Thread]) {
+fn stacks(page: &mut TextPage, kind: &[&ThreadSummary]) {
     let thread = kind[0];
     let wchan = thread.wchan.as_ref().map(|name| format!(" in {name}")).unwrap_or_default();
     page.row(
@@ -147,20 +148,20 @@ fn alike<'a, T>(
     groups
 }
 
-fn is_alike(a: &Thread, b: &Thread) -> bool {
-    let is_stopped = |it: &Thread| it.state.as_deref() == Some("stopped");
+fn is_alike(a: &ThreadSummary, b: &ThreadSummary) -> bool {
+    let is_stopped = |it: &ThreadSummary| it.state.as_deref() == Some("stopped");
     let functions = |it| wait::steady_part(native(it)).iter().map(|it| &it.function);
     python(a) == python(b) && is_stopped(a) == is_stopped(b) && functions(a).eq(functions(b))
 }
 
-fn name(thread: &Thread) -> &str {
+fn name(thread: &ThreadSummary) -> &str {
     thread.name.as_deref().unwrap_or("a Python thread")
 }
 
-fn python(thread: &Thread) -> &[Frame] {
+fn python(thread: &ThreadSummary) -> &[Frame] {
     thread.python_stack.as_deref().unwrap_or_default()
 }
 
-fn native(thread: &Thread) -> &[Frame] {
+fn native(thread: &ThreadSummary) -> &[Frame] {
     thread.native_stack.as_deref().unwrap_or_default()
 }

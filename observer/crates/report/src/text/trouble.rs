@@ -1,15 +1,15 @@
 //! What went wrong in the job, which a reader wants before anything else.
 
 use observer_analysis::Summary;
-use observer_analysis::summary::Process;
+use observer_analysis::summary::ProcessSummary;
 use observer_model::gpu_name;
 use observer_model::units::duration;
 
-use super::page::Page;
+use super::page::TextPage;
 
 const ROWS: usize = 12;
 
-pub(super) fn write(page: &mut Page, summary: &Summary) {
+pub(super) fn write(page: &mut TextPage, summary: &Summary) {
     // The gravest are chosen, and then told in order: the first is the likeliest cause of the rest.
     let mut moments = moments(summary);
     let chosen = moments.len().min(ROWS);
@@ -31,7 +31,7 @@ fn moments(summary: &Summary) -> Vec<(u64, String, String)> {
         moments.extend(device.events.iter().map(|e| (e.first_ns, who(), e.in_words())));
     }
 
-    let who = |process: &Process| format!("pid {}", process.pid);
+    let who = |process: &ProcessSummary| format!("pid {}", process.pid);
     let mut deaths: Vec<_> = (summary.processes.iter().filter(|process| died(process)))
         .filter_map(|p| Some((p.end_ns.or(summary.session.end_ns)?, who(p), p.exit?.in_words())))
         .collect();
@@ -47,7 +47,7 @@ fn moments(summary: &Summary) -> Vec<(u64, String, String)> {
 }
 
 /// A small child that fails is everyday business for a shell script, so it does not count.
-fn died(process: &Process) -> bool {
+fn died(process: &ProcessSummary) -> bool {
     let matters = process.root || process.leads_rank || process.gpu.active;
     process.exit.is_some_and(|exit| exit.is_oom_kill() || (matters && exit.is_failure()))
 }

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use observer_model::{Body, Calls, Collectives, Kernel};
 
-use super::{Counters, POLL_NS, grow};
-use crate::phases::change::{Sink, Span};
-use crate::phases::tally::Figure::*;
-use crate::phases::tally::{List, Subject};
-use crate::phases::world::Lane;
+use super::{CumulativeCounters, POLL_NS, grow};
+use crate::phases::change::{ChangeQueue, TimeSpan};
+use crate::phases::tally::Quantity::*;
+use crate::phases::tally::{NamedList, TallySubject};
+use crate::phases::world::RankGroup;
 use crate::{share, total};
 
 /// Kernels whose launches are followed: several times those of any one model.
@@ -18,14 +18,14 @@ const KERNELS: usize = 8192;
 pub(super) struct CallMeter {
     /// It has launched something, or entered a collective.
     pub drives: bool,
-    counters: Counters,
+    counters: CumulativeCounters,
     calls_ns: u64,
     collectives_ns: u64,
     kernels: BTreeMap<u32, u64>,
     /// The time of the latest report of kernels, and what it covers. Reports can be a minute apart.
-    report: Option<(u64, Span)>,
+    report: Option<(u64, TimeSpan)>,
     /// The span of the launches since then.
-    unreported: Option<Span>,
+    unreported: Option<TimeSpan>,
 }
 
 impl CallMeter {
@@ -33,7 +33,7 @@ impl CallMeter {
         Self { calls_ns: born_ns, collectives_ns: born_ns, ..Self::default() }
     }
 
-    pub fn push(&mut self, sink: &mut Sink, lane: Lane, at_ns: u64, body: &Body) {
+    pub fn push(&mut self, sink: &mut ChangeQueue, lane: RankGroup, at_ns: u64, body: &Body) {
         match body {
             Body::Calls(calls) => self.calls(sink, lane, at_ns, calls),
             Body::Kernel(kernel) => self.kernel(sink, lane, at_ns, kernel),
@@ -42,7 +42,7 @@ impl CallMeter {
         }
     }
 
-    fn calls(&mut self, sink: &mut Sink, lane: Lane, at_ns: u64, calls: &Calls) {
+    fn calls(&mut self, sink: &mut ChangeQueue, lane: RankGroup, at_ns: u64, calls: &Calls) {
         let Calls { launches, copies, syncs, memory_calls, .. } = calls;
         let in_syncs = [syncs.stream, syncs.event, syncs.device].map(|it| it.total_ns);
         let finished_ns = total(in_syncs.into_iter().chain(copies.total_ns));
@@ -66,10 +66,10 @@ impl CallMeter {
         ];
         let amounts = readings.map(|(figure, reading)| self.counters.step(figure, reading));
         let [launched, _, waited_ns, ..] = amounts.map(|it| it.1.unwrap_or(0.0));
-        let span = Span::polled(self.calls_ns, at_ns, POLL_NS, waited_ns as u64);
+        let span = TimeSpan::polled(self.calls_ns, at_ns, POLL_NS, waited_ns as u64);
         let is_exact = launches.sampling.exact && copies.sampling.exact && syncs.sampling.exact;
         let estimated = (Estimated, (!is_exact && at_ns > self.calls_ns).then(|| span.ns()));
-        sink.sums(lane, span, Subject::Lane(lane), amounts.into_iter().chain([estimated]));
+        sink.sums(lane, span, TallySubject::Lane(lane), amounts.into_iter().chain([estimated]));
         if launched > 0.0 && self.report.is_none_or(|(report_ns, _)| report_ns < at_ns) {
             self.unreported = Some(self.with_unreported(span));
         }
@@ -77,14 +77,14 @@ impl CallMeter {
         self.drives |= launches.count > 0 || launches.graphs > 0;
     }
 
-    fn with_unreported(&self, span: Span) -> Span {
-        self.unreported.map_or(span, |earlier| Span {
+    fn with_unreported(&self, span: TimeSpan) -> TimeSpan {
+        self.unreported.map_or(span, |earlier| TimeSpan {
             least_ns: Some(0),
-            ..Span::between(earlier.from_ns, span.to_ns)
+            ..TimeSpan::between(earlier.from_ns, span.to_ns)
         })
     }
 
-    fn kernel(&mut self, sink: &mut Sink, lane: Lane, at_ns: u64, kernel: &Kernel) {
+    fn kernel(&mut self, sink: &mut ChangeQueue, lane: RankGroup, at_ns: u64, kernel: &Kernel) {
         if self.kernels.len() >= KERNELS && !self.kernels.contains_key(&kernel.id) {
             return;
         }
@@ -97,22 +97,28 @@ impl CallMeter {
             _ => self.begin_report(at_ns),
         };
         let name = sink.world.name(&kernel.name);
-        sink.named(List::Kernels, lane, span, &name, launches);
+        sink.named(NamedList::Kernels, lane, span, &name, launches);
     }
 
-    fn begin_report(&mut self, at_ns: u64) -> Span {
-        let latest = Span::polled(self.calls_ns, at_ns, POLL_NS, 0);
+    fn begin_report(&mut self, at_ns: u64) -> TimeSpan {
+        let latest = TimeSpan::polled(self.calls_ns, at_ns, POLL_NS, 0);
         let has_paused = latest.from_ns > self.calls_ns;
         let span = self.unreported.filter(|_| has_paused).unwrap_or(self.with_unreported(latest));
         (self.report, self.unreported) = (Some((at_ns, span)), None);
         span
     }
 
-    fn collectives(&mut self, sink: &mut Sink, lane: Lane, at_ns: u64, calls: &Collectives) {
+    fn collectives(
+        &mut self,
+        sink: &mut ChangeQueue,
+        lane: RankGroup,
+        at_ns: u64,
+        calls: &Collectives,
+    ) {
         let blocked = self.counters.step(CollectiveTime, calls.blocked_ns);
         let span =
-            Span::polled(self.collectives_ns, at_ns, POLL_NS, blocked.1.unwrap_or(0.0) as u64);
-        sink.sums(lane, span, Subject::Lane(lane), [blocked]);
+            TimeSpan::polled(self.collectives_ns, at_ns, POLL_NS, blocked.1.unwrap_or(0.0) as u64);
+        sink.sums(lane, span, TallySubject::Lane(lane), [blocked]);
         self.collectives_ns = self.collectives_ns.max(at_ns);
         self.drives |= calls.count > 0;
     }

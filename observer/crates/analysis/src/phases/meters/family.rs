@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 
 use observer_model::{Body, Pid, Process, Record, SECOND_NS};
 
-use super::process::Member;
-use crate::phases::change::Sink;
-use crate::phases::world::{Lane, Lanes};
+use super::process::ProcessMeter;
+use crate::phases::change::ChangeQueue;
+use crate::phases::world::{RankGroup, RankGroups};
 
 /// Above the ranks and data loaders of the largest host.
 const RUNNING: usize = 2048;
@@ -18,35 +18,35 @@ const ATTACH_NS: u64 = 5 * SECOND_NS;
 const PIDS_LISTED: usize = 16;
 
 #[derive(Clone, Debug, Default)]
-pub(in crate::phases) struct Family {
+pub(in crate::phases) struct ProcessMeters {
     /// When the first process was seen.
     pub began_ns: Option<u64>,
     /// Whether the first process was started in the session.
     pub saw_birth: bool,
     pub is_cut: bool,
-    running: BTreeMap<Pid, Box<Member>>,
+    running: BTreeMap<Pid, Box<ProcessMeter>>,
     /// Oldest first.
     exits: VecDeque<(Pid, u64)>,
     /// Every forgotten exit was before this.
     forgotten_ns: u64,
 }
 
-impl Family {
-    pub(super) fn push(&mut self, sink: &mut Sink, record: &Record) {
+impl ProcessMeters {
+    pub(super) fn push(&mut self, sink: &mut ChangeQueue, record: &Record) {
         let (Some(pid), at_ns) = (record.body.pid(), record.timestamp_ns) else { return };
         if !self.running.contains_key(&pid) {
             if !self.is_new(pid, record) {
                 return;
             }
             let since_ns = at_ns.saturating_sub(*self.began_ns.get_or_insert(at_ns));
-            let mut member = Member::new(at_ns);
+            let mut member = ProcessMeter::new(at_ns);
             member.may_predate = !self.saw_birth && since_ns < ATTACH_NS;
             self.running.insert(pid, member.into());
         }
         let Some(member) = self.running.get(&pid).filter(|it| at_ns >= it.born_ns) else { return };
-        let parent_is_driver = self.parent(member.parent).is_some_and(Member::drives);
+        let parent_is_driver = self.parent(member.parent).is_some_and(ProcessMeter::drives);
         if let Body::Collectives(calls) = &record.body
-            && let Some(seat) = calls.seat.filter(|_| member.lane == Lane::UNRANKED)
+            && let Some(seat) = calls.seat.filter(|_| member.lane == RankGroup::UNRANKED)
         {
             self.give_rank(sink, pid, at_ns, seat.rank);
         }
@@ -56,7 +56,7 @@ impl Family {
             body => {
                 let Some(member) = self.running.get_mut(&pid) else { return };
                 member.push(sink, at_ns, body, parent_is_driver);
-                sink.world.peopled = sink.world.peopled.and(Lanes::only(member.lane));
+                sink.world.peopled = sink.world.peopled.and(RankGroups::only(member.lane));
                 if Some(member.born_ns) == self.began_ns {
                     self.saw_birth = member.predates == Some(false);
                 }
@@ -74,33 +74,33 @@ impl Family {
         is_new && record.timestamp_ns > self.forgotten_ns && self.running.len() < RUNNING
     }
 
-    fn parent(&self, parent: Option<Pid>) -> Option<&Member> {
+    fn parent(&self, parent: Option<Pid>) -> Option<&ProcessMeter> {
         self.running.get(&parent?).map(Box::as_ref)
     }
 
-    fn introduce(&mut self, sink: &mut Sink, at_ns: u64, process: &Process) {
+    fn introduce(&mut self, sink: &mut ChangeQueue, at_ns: u64, process: &Process) {
         let inherited = self.parent(process.parent).map(|parent| parent.lane);
         let own = process.rank.map(|it| sink.world.lane(Some(it.rank)));
-        let is_news = |member: &&mut Box<Member>| member.introduced_ns < Some(at_ns);
+        let is_news = |member: &&mut Box<ProcessMeter>| member.introduced_ns < Some(at_ns);
         let Some(member) = self.running.get_mut(&process.pid).filter(is_news) else { return };
-        let lane = own.or(inherited.filter(|&it| it != Lane::UNRANKED)).unwrap_or(member.lane);
+        let lane = own.or(inherited.filter(|&it| it != RankGroup::UNRANKED)).unwrap_or(member.lane);
         member.introduce(sink, at_ns, process, lane);
         member.leads = inherited != Some(lane);
-        sink.world.peopled = sink.world.peopled.and(Lanes::only(lane));
+        sink.world.peopled = sink.world.peopled.and(RankGroups::only(lane));
     }
 
     /// For a process whose variables name no rank, with its children.
-    fn give_rank(&mut self, sink: &mut Sink, pid: Pid, at_ns: u64, rank: u32) {
+    fn give_rank(&mut self, sink: &mut ChangeQueue, pid: Pid, at_ns: u64, rank: u32) {
         let lane = sink.world.lane(Some(rank));
         for (&other, member) in &mut self.running {
-            if other == pid || (member.parent == Some(pid) && member.lane == Lane::UNRANKED) {
+            if other == pid || (member.parent == Some(pid) && member.lane == RankGroup::UNRANKED) {
                 member.move_to(sink, lane, at_ns);
                 member.leads = other == pid;
             }
         }
     }
 
-    fn exit(&mut self, sink: &mut Sink, pid: Pid, at_ns: u64) {
+    fn exit(&mut self, sink: &mut ChangeQueue, pid: Pid, at_ns: u64) {
         let Some(mut member) = self.running.remove(&pid) else { return };
         member.exit(sink, at_ns);
         if let Some(parent) = member.parent.and_then(|parent| self.running.get_mut(&parent)) {
@@ -113,13 +113,13 @@ impl Family {
     }
 
     /// Of the processes that a cgroup's record lists.
-    pub(super) fn lanes(&self, pids: &[Pid]) -> Lanes {
+    pub(super) fn lanes(&self, pids: &[Pid]) -> RankGroups {
         let lane = |pid| self.running.get(pid).map(|member| member.lane);
-        let lanes = pids.iter().filter_map(lane).map(|lane: Lane| Lanes::only(lane));
+        let lanes = pids.iter().filter_map(lane).map(|lane: RankGroup| RankGroups::only(lane));
         if pids.len() >= PIDS_LISTED {
-            Lanes::ALL
+            RankGroups::ALL
         } else {
-            lanes.fold(Lanes::default(), Lanes::and)
+            lanes.fold(RankGroups::default(), RankGroups::and)
         }
     }
 
@@ -128,7 +128,7 @@ impl Family {
         self.exits.back().filter(|_| self.running.is_empty()).map(|exit| exit.1)
     }
 
-    pub(super) fn finish(&mut self, sink: &mut Sink, end_ns: u64) {
+    pub(super) fn finish(&mut self, sink: &mut ChangeQueue, end_ns: u64) {
         for member in self.running.values_mut() {
             member.seats.settle(sink, member.lane, end_ns);
         }

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use observer_model::{Device, DeviceDetail, DeviceProcess, DeviceSample, ThrottleReason};
 
-use super::{Counters, POLL_NS};
-use crate::phases::change::{Audience, Sink, Span};
-use crate::phases::tally::Figure::*;
-use crate::phases::tally::Subject;
-use crate::phases::world::{THINGS, World};
+use super::{CumulativeCounters, POLL_NS};
+use crate::phases::change::{ChangeQueue, ChangeScope, TimeSpan};
+use crate::phases::tally::Quantity::*;
+use crate::phases::tally::TallySubject;
+use crate::phases::world::{THINGS, Topology};
 use crate::throttling;
 
 /// NVML averages utilisation over the last sixth of a second to one second, by model.
@@ -19,19 +19,19 @@ const LONGEST_HOLD_NS: u64 = 30 * POLL_NS;
 const OUTSIDER_PERCENT: u32 = 5;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Gpus(BTreeMap<u32, Gpu>);
+pub(super) struct GpuMeters(BTreeMap<u32, GpuMeter>);
 
 #[derive(Clone, Debug, Default)]
-struct Gpu {
+struct GpuMeter {
     percent: Option<u32>,
     used_bytes: Option<u64>,
     sampled_ns: Option<u64>,
     shared_since_ns: Option<u64>,
     detailed_ns: Option<u64>,
-    counters: Counters,
+    counters: CumulativeCounters,
 }
 
-pub(super) fn identify(world: &mut World, device: &Device) {
+pub(super) fn identify(world: &mut Topology, device: &Device) {
     match world.devices.iter().position(|it| it.index == device.index) {
         Some(place) => world.devices[place].clone_from(device),
         None if world.devices.len() < THINGS => world.devices.push(device.clone()),
@@ -39,13 +39,13 @@ pub(super) fn identify(world: &mut World, device: &Device) {
     }
 }
 
-impl Gpus {
-    fn gpu(&mut self, index: u32) -> Option<&mut Gpu> {
+impl GpuMeters {
+    fn gpu(&mut self, index: u32) -> Option<&mut GpuMeter> {
         let has_room = self.0.len() < THINGS || self.0.contains_key(&index);
         has_room.then(|| self.0.entry(index).or_default())
     }
 
-    pub fn sample(&mut self, sink: &mut Sink, at_ns: u64, sample: &DeviceSample) {
+    pub fn sample(&mut self, sink: &mut ChangeQueue, at_ns: u64, sample: &DeviceSample) {
         let Some(gpu) = self.gpu(sample.index) else { return };
         // A job that has let go of the device worked until then, whatever the average says now.
         let before = std::mem::replace(&mut gpu.used_bytes, sample.used_bytes);
@@ -60,7 +60,7 @@ impl Gpus {
         gpu.percent = sample.utilization_percent;
     }
 
-    pub fn outsiders(&mut self, sink: &mut Sink, at_ns: u64, usage: &DeviceProcess) {
+    pub fn outsiders(&mut self, sink: &mut ChangeQueue, at_ns: u64, usage: &DeviceProcess) {
         let Some(gpu) = self.gpu(usage.index) else { return };
         let is_there = usage.used_bytes != Some(0);
         let may_work = usage.utilization_percent.map_or(is_there, |it| it >= OUTSIDER_PERCENT);
@@ -70,11 +70,11 @@ impl Gpus {
         gpu.shared_since_ns = may_work.then_some(at_ns);
     }
 
-    pub fn detail(&mut self, sink: &mut Sink, at_ns: u64, detail: &DeviceDetail) {
+    pub fn detail(&mut self, sink: &mut ChangeQueue, at_ns: u64, detail: &DeviceDetail) {
         let index = detail.index;
         let Some(gpu) = self.gpu(index) else { return };
         let before_ns = gpu.detailed_ns.replace(at_ns).unwrap_or(at_ns);
-        let span = Span::between(before_ns.max(at_ns.saturating_sub(LONGEST_HOLD_NS)), at_ns);
+        let span = TimeSpan::between(before_ns.max(at_ns.saturating_sub(LONGEST_HOLD_NS)), at_ns);
         let over_span = |per_second: Option<f64>| Some(per_second? * span.ns() / 1e9);
         let energy = match gpu.counters.step(Energy, detail.energy_mj) {
             (_, None) => (Energy, over_span(detail.power_mw.map(f64::from))),
@@ -88,7 +88,7 @@ impl Gpus {
             (PcieReceived, over_span(detail.pcie_received_bytes_per_second.map(|it| it as f64))),
             (SmActive, detail.sm_active_percent.map(|it| span.ns() * f64::from(it) / 100.0)),
         ];
-        sink.sums(Audience::Gpu(index), span, Subject::Gpu(index), amounts);
+        sink.sums(ChangeScope::Gpu(index), span, TallySubject::Gpu(index), amounts);
 
         // The others are clocks that somebody chose.
         let is_forced = |reason: &_| {
@@ -97,11 +97,11 @@ impl Gpus {
         };
         for reason in throttling(detail).into_iter().flatten().filter(is_forced) {
             let time = (Time, Some(span.ns()));
-            sink.sums(Audience::Gpu(index), span, Subject::Throttle(index, reason), [time]);
+            sink.sums(ChangeScope::Gpu(index), span, TallySubject::Throttle(index, reason), [time]);
         }
     }
 
-    pub fn finish(&mut self, sink: &mut Sink, end_ns: u64) {
+    pub fn finish(&mut self, sink: &mut ChangeQueue, end_ns: u64) {
         for (&index, gpu) in &mut self.0 {
             gpu.settle(sink, index, end_ns);
             gpu.settle_sharing(sink, index, end_ns);
@@ -109,21 +109,26 @@ impl Gpus {
     }
 }
 
-impl Gpu {
-    fn settle(&mut self, sink: &mut Sink, index: u32, to_ns: u64) {
+impl GpuMeter {
+    fn settle(&mut self, sink: &mut ChangeQueue, index: u32, to_ns: u64) {
         let Some((from_ns, percent)) = self.sampled_ns.replace(to_ns).zip(self.percent) else {
             return;
         };
-        let span = Span::between(from_ns, to_ns.min(from_ns + LONGEST_HOLD_NS));
+        let span = TimeSpan::between(from_ns, to_ns.min(from_ns + LONGEST_HOLD_NS));
         let busy_ns = span.ns() * f64::from(percent.min(100)) / 100.0;
         let amounts = [(Measured, Some(span.ns())), (Busy, Some(busy_ns))];
-        sink.sums(Audience::Gpu(index), span, Subject::Gpu(index), amounts);
+        sink.sums(ChangeScope::Gpu(index), span, TallySubject::Gpu(index), amounts);
     }
 
-    fn settle_sharing(&self, sink: &mut Sink, index: u32, to_ns: u64) {
+    fn settle_sharing(&self, sink: &mut ChangeQueue, index: u32, to_ns: u64) {
         if let Some(from_ns) = self.shared_since_ns {
-            let span = Span::between(from_ns, to_ns);
-            sink.sums(Audience::Gpu(index), span, Subject::Gpu(index), [(Shared, Some(span.ns()))]);
+            let span = TimeSpan::between(from_ns, to_ns);
+            sink.sums(
+                ChangeScope::Gpu(index),
+                span,
+                TallySubject::Gpu(index),
+                [(Shared, Some(span.ns()))],
+            );
         }
     }
 }

@@ -4,36 +4,36 @@ use std::collections::BTreeMap;
 
 use observer_model::{CgroupSample, HostSample};
 
-use super::{Counters, POLL_NS};
-use crate::phases::change::{Audience, Sink, Span, What};
-use crate::phases::tally::Figure::*;
-use crate::phases::tally::Subject;
-use crate::phases::world::Lanes;
+use super::{CumulativeCounters, POLL_NS};
+use crate::phases::change::{ChangeKind, ChangeQueue, ChangeScope, TimeSpan};
+use crate::phases::tally::Quantity::*;
+use crate::phases::tally::TallySubject;
+use crate::phases::world::RankGroups;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Machine {
-    host: Sampled,
-    disks: BTreeMap<u16, Counters>,
-    cgroups: BTreeMap<u16, Sampled>,
+pub(super) struct HostMeter {
+    host: SampledCounters,
+    disks: BTreeMap<u16, CumulativeCounters>,
+    cgroups: BTreeMap<u16, SampledCounters>,
 }
 
 #[derive(Clone, Debug, Default)]
-struct Sampled {
+struct SampledCounters {
     at_ns: Option<u64>,
-    counters: Counters,
+    counters: CumulativeCounters,
 }
 
-impl Sampled {
+impl SampledCounters {
     /// Gives the time since the sample before.
-    fn advance(&mut self, at_ns: u64) -> Span {
+    fn advance(&mut self, at_ns: u64) -> TimeSpan {
         let before_ns = self.at_ns.replace(at_ns).unwrap_or(at_ns);
-        Span { least_ns: Some(0), ..Span::between(before_ns, at_ns) }
+        TimeSpan { least_ns: Some(0), ..TimeSpan::between(before_ns, at_ns) }
     }
 }
 
-impl Machine {
-    pub fn host(&mut self, sink: &mut Sink, at_ns: u64, sample: &HostSample) {
-        let everyone = Audience::Lanes(Lanes::ALL);
+impl HostMeter {
+    pub fn host(&mut self, sink: &mut ChangeQueue, at_ns: u64, sample: &HostSample) {
+        let everyone = ChangeScope::Lanes(RankGroups::ALL);
         let span = self.host.advance(at_ns);
         sink.world.cpu_count = sample.cpu_count.or(sink.world.cpu_count);
         let amounts = [
@@ -42,7 +42,7 @@ impl Machine {
             (Measured, sample.cpu_busy_ns.map(|_| span.ns())),
             self.host.counters.step(Reclaimed, sample.reclaimed_bytes),
         ];
-        sink.sums(everyone, span, Subject::Host, amounts);
+        sink.sums(everyone, span, TallySubject::Host, amounts);
         for disk in &sample.disks {
             let Some(id) = sink.world.disk(&disk.name) else { continue };
             let known = &mut sink.world.disks[usize::from(id)];
@@ -57,14 +57,20 @@ impl Machine {
             sink.sums(
                 everyone,
                 span,
-                Subject::Disk(id),
+                TallySubject::Disk(id),
                 readings.map(|it| counters.step(it.0, it.1)),
             );
         }
     }
 
     /// `lanes` are those that are in it now.
-    pub fn cgroup(&mut self, sink: &mut Sink, at_ns: u64, sample: &CgroupSample, lanes: Lanes) {
+    pub fn cgroup(
+        &mut self,
+        sink: &mut ChangeQueue,
+        at_ns: u64,
+        sample: &CgroupSample,
+        lanes: RankGroups,
+    ) {
         let Some(id) = sink.world.cgroup(&sample.path) else { return };
         let known = &mut sink.world.cgroups[usize::from(id)];
         known.lanes = known.lanes.and(lanes);
@@ -72,7 +78,7 @@ impl Machine {
         known.memory_limit_bytes =
             [sample.memory_limit_bytes, sample.memory_high_bytes].into_iter().flatten().min();
         known.cpu_quota_millicores = sample.cpu_quota_millicores;
-        let audience = Audience::Lanes(known.lanes);
+        let audience = ChangeScope::Lanes(known.lanes);
 
         let sampled = self.cgroups.entry(id).or_default();
         let (held, counters) = (sampled.advance(at_ns), &mut sampled.counters);
@@ -86,13 +92,13 @@ impl Machine {
         ];
         // Its counters start again when the job comes back to it.
         if amounts.iter().any(|&(figure, now)| now.is_some_and(|it| it < counters.total(figure))) {
-            *counters = Counters::default();
+            *counters = CumulativeCounters::default();
         }
-        let span = Span::polled(held.from_ns, at_ns, POLL_NS.max(sink.interval_ns), 0);
-        let subject = Subject::Cgroup(id);
+        let span = TimeSpan::polled(held.from_ns, at_ns, POLL_NS.max(sink.interval_ns), 0);
+        let subject = TallySubject::Cgroup(id);
         sink.sums(audience, span, subject, amounts.map(|it| counters.step(it.0, it.1)));
         if let Some(bytes) = sample.file_bytes {
-            sink.put(audience, held, What::Peak((subject, PageCache), bytes as f64));
+            sink.put(audience, held, ChangeKind::Peak((subject, PageCache), bytes as f64));
         }
     }
 }

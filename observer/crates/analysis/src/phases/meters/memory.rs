@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use observer_model::{Body, MemoryKind};
 
 use super::POLL_NS;
-use crate::phases::change::{Cause, Move, Sink, Span, What};
-use crate::phases::tally::Figure::*;
-use crate::phases::tally::{Figure, Subject};
-use crate::phases::world::Lane;
+use crate::phases::change::{ChangeKind, ChangeQueue, MemoryMove, MoveCause, TimeSpan};
+use crate::phases::tally::Quantity::*;
+use crate::phases::tally::{Quantity, TallySubject};
+use crate::phases::world::RankGroup;
 
 /// Layers, each once for every device.
 const PARTS: usize = 64;
@@ -16,24 +16,24 @@ const PARTS: usize = 64;
 const DRIVER_DELAY_NS: u64 = 6 * POLL_NS;
 
 /// A layer, and the device if it is read device by device.
-type Part = (Figure, u32);
+type MemoryPart = (Quantity, u32);
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Holdings {
+pub(super) struct MemoryMeter {
     born_ns: u64,
-    parts: BTreeMap<Part, Held>,
+    parts: BTreeMap<MemoryPart, HeldMemory>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Held {
+struct HeldMemory {
     bytes: u64,
     read_ns: Option<u64>,
     /// The most that single allocations have shown since the last reading.
     seen_bytes: u64,
 }
 
-struct Reading {
-    part: Part,
+struct MemoryReading {
+    part: MemoryPart,
     bytes: u64,
     /// The most since the reading before.
     high_bytes: u64,
@@ -42,14 +42,21 @@ struct Reading {
     may_be_old: bool,
 }
 
-impl Holdings {
+impl MemoryMeter {
     pub fn new(born_ns: u64) -> Self {
         Self { born_ns, ..Self::default() }
     }
 
-    pub fn push(&mut self, sink: &mut Sink, lane: Lane, at_ns: u64, body: &Body, predates: bool) {
+    pub fn push(
+        &mut self,
+        sink: &mut ChangeQueue,
+        lane: RankGroup,
+        at_ns: u64,
+        body: &Body,
+        predates: bool,
+    ) {
         let slow_ns = POLL_NS.max(sink.interval_ns);
-        let polled = |part, bytes| Reading {
+        let polled = |part, bytes| MemoryReading {
             part,
             bytes,
             high_bytes: 0,
@@ -68,16 +75,23 @@ impl Holdings {
             Body::Memory(it) => {
                 let high_bytes = it.high_bytes.unwrap_or(0);
                 let reading = polled((DeviceMemory, 0), it.device.live_bytes);
-                [Some(Reading { high_bytes, period_ns, may_be_old: false, ..reading }), None]
+                [Some(MemoryReading { high_bytes, period_ns, may_be_old: false, ..reading }), None]
             }
             Body::Allocator(it) => {
                 let reading = it.ordinal.map(|n| polled((AllocatorMemory, n), it.allocated_bytes));
-                [reading.map(|new| Reading { high_bytes: it.high_bytes, period_ns, ..new }), None]
+                [
+                    reading.map(|new| MemoryReading {
+                        high_bytes: it.high_bytes,
+                        period_ns,
+                        ..new
+                    }),
+                    None,
+                ]
             }
             Body::DeviceProcess(it) => {
                 let may_be_old = predates && at_ns < self.born_ns + DRIVER_DELAY_NS;
                 let reading = it.used_bytes.map(|bytes| polled((DriverMemory, it.index), bytes));
-                [reading.map(|new| Reading { may_be_old, ..new }), None]
+                [reading.map(|new| MemoryReading { may_be_old, ..new }), None]
             }
             Body::ProcessSample(it) => [(HostMemory, it.host_bytes()), (Swap, it.swap_bytes)]
                 .map(|(layer, bytes)| Some(polled((layer, 0), bytes?))),
@@ -86,7 +100,13 @@ impl Holdings {
         readings.into_iter().flatten().for_each(|it| self.read(sink, lane, at_ns, &it));
     }
 
-    fn read(&mut self, sink: &mut Sink, lane: Lane, at_ns: u64, reading: &Reading) {
+    fn read(
+        &mut self,
+        sink: &mut ChangeQueue,
+        lane: RankGroup,
+        at_ns: u64,
+        reading: &MemoryReading,
+    ) {
         if self.parts.len() >= PARTS && !self.parts.contains_key(&reading.part) {
             return;
         }
@@ -94,7 +114,7 @@ impl Holdings {
         if held.read_ns >= Some(at_ns) {
             return;
         }
-        let new = Held { bytes: reading.bytes, read_ns: Some(at_ns), seen_bytes: 0 };
+        let new = HeldMemory { bytes: reading.bytes, read_ns: Some(at_ns), seen_bytes: 0 };
         let old = std::mem::replace(held, new);
         // A high that single allocations have shown is already in its right phase.
         let high_bytes = if reading.high_bytes > old.seen_bytes { reading.high_bytes } else { 0 };
@@ -102,43 +122,72 @@ impl Holdings {
         let by_bytes = reading.bytes as f64 - old.bytes as f64;
         if by_bytes != 0.0 || rise_bytes > 0.0 || old.read_ns.is_none() {
             let is_old = reading.may_be_old && old.read_ns.is_none();
-            let cause = if is_old { Cause::Sight } else { Cause::Work };
+            let cause = if is_old { MoveCause::Sight } else { MoveCause::Work };
             let span =
-                Span::polled(old.read_ns.unwrap_or(self.born_ns), at_ns, reading.period_ns, 0);
+                TimeSpan::polled(old.read_ns.unwrap_or(self.born_ns), at_ns, reading.period_ns, 0);
             let layer = reading.part.0;
             if layer == Swap && !is_old {
-                sink.sums(lane, span, Subject::Lane(lane), [(SwapMoved, Some(by_bytes.abs()))]);
+                sink.sums(
+                    lane,
+                    span,
+                    TallySubject::Lane(lane),
+                    [(SwapMoved, Some(by_bytes.abs()))],
+                );
             }
-            sink.put(lane, span, What::Move(Move { lane, layer, by_bytes, rise_bytes, cause }));
+            sink.put(
+                lane,
+                span,
+                ChangeKind::Move(MemoryMove { lane, layer, by_bytes, rise_bytes, cause }),
+            );
         }
     }
 
     /// One allocation or free, whose time is exact.
-    fn call(&mut self, sink: &mut Sink, lane: Lane, at_ns: u64, after: impl Fn(u64) -> u64) {
+    fn call(
+        &mut self,
+        sink: &mut ChangeQueue,
+        lane: RankGroup,
+        at_ns: u64,
+        after: impl Fn(u64) -> u64,
+    ) {
         let held = self.parts.entry((DeviceMemory, 0)).or_default();
         if held.read_ns < Some(at_ns) {
             let before = held.bytes;
             held.bytes = after(before);
             held.seen_bytes = held.seen_bytes.max(held.bytes).max(before);
-            shift(sink, lane, at_ns, DeviceMemory, held.bytes as f64 - before as f64, Cause::Work);
+            shift(
+                sink,
+                lane,
+                at_ns,
+                DeviceMemory,
+                held.bytes as f64 - before as f64,
+                MoveCause::Work,
+            );
         }
     }
 
-    pub fn release(&self, sink: &mut Sink, lane: Lane, at_ns: u64, cause: Cause) {
+    pub fn release(&self, sink: &mut ChangeQueue, lane: RankGroup, at_ns: u64, cause: MoveCause) {
         for (&(layer, _), held) in &self.parts {
             shift(sink, lane, at_ns, layer, -(held.bytes as f64), cause);
         }
     }
 
-    pub fn transfer(&self, sink: &mut Sink, [from, to]: [Lane; 2], at_ns: u64) {
-        self.release(sink, from, at_ns, Cause::Sight);
+    pub fn transfer(&self, sink: &mut ChangeQueue, [from, to]: [RankGroup; 2], at_ns: u64) {
+        self.release(sink, from, at_ns, MoveCause::Sight);
         for (&(layer, _), held) in &self.parts {
-            shift(sink, to, at_ns, layer, held.bytes as f64, Cause::Sight);
+            shift(sink, to, at_ns, layer, held.bytes as f64, MoveCause::Sight);
         }
     }
 }
 
-fn shift(sink: &mut Sink, lane: Lane, at_ns: u64, layer: Figure, by_bytes: f64, cause: Cause) {
-    let what = What::Move(Move { lane, layer, by_bytes, rise_bytes: 0.0, cause });
-    sink.put(lane, Span::between(at_ns, at_ns), what);
+fn shift(
+    sink: &mut ChangeQueue,
+    lane: RankGroup,
+    at_ns: u64,
+    layer: Quantity,
+    by_bytes: f64,
+    cause: MoveCause,
+) {
+    let what = ChangeKind::Move(MemoryMove { lane, layer, by_bytes, rise_bytes: 0.0, cause });
+    sink.put(lane, TimeSpan::between(at_ns, at_ns), what);
 }

@@ -11,27 +11,27 @@ mod seats;
 
 use observer_model::{Body, HealthState, Record, SECOND_NS};
 
-use self::family::Family;
-use self::gpus::Gpus;
-use self::machine::Machine;
-use self::progress::Reports;
-use super::change::Sink;
-use super::marked::Marked;
-use super::tally::Figure;
+use self::family::ProcessMeters;
+use self::gpus::GpuMeters;
+use self::machine::HostMeter;
+use self::progress::ProgressMeters;
+use super::change::ChangeQueue;
+use super::marked::MarkedPhases;
+use super::tally::Quantity;
 
 /// How often the probes' counters are read, and procfs unless the interval is longer.
 const POLL_NS: u64 = SECOND_NS;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Meters {
-    pub family: Family,
-    gpus: Gpus,
-    machine: Machine,
-    progress: Reports,
+    pub family: ProcessMeters,
+    gpus: GpuMeters,
+    machine: HostMeter,
+    progress: ProgressMeters,
 }
 
 impl Meters {
-    pub fn push(&mut self, sink: &mut Sink, record: &Record, marked: &Marked) {
+    pub fn push(&mut self, sink: &mut ChangeQueue, record: &Record, marked: &MarkedPhases) {
         let at_ns = record.timestamp_ns;
         match &record.body {
             Body::SessionStart(start) if self.family.began_ns.is_none() => {
@@ -67,7 +67,7 @@ impl Meters {
     }
 
     /// Carries each reading that holds until the next one on to the end.
-    pub fn finish(&mut self, sink: &mut Sink, end_ns: u64) {
+    pub fn finish(&mut self, sink: &mut ChangeQueue, end_ns: u64) {
         self.gpus.finish(sink, end_ns);
         self.family.finish(sink, end_ns);
     }
@@ -75,11 +75,15 @@ impl Meters {
 
 /// The highest reading of each cumulative counter of one subject.
 #[derive(Clone, Debug, Default)]
-struct Counters(Vec<(Figure, u64)>);
+struct CumulativeCounters(Vec<(Quantity, u64)>);
 
-impl Counters {
+impl CumulativeCounters {
     /// What a reading adds, as an amount for [`Sink::sums`].
-    fn step(&mut self, figure: Figure, reading: impl Into<Option<u64>>) -> (Figure, Option<f64>) {
+    fn step(
+        &mut self,
+        figure: Quantity,
+        reading: impl Into<Option<u64>>,
+    ) -> (Quantity, Option<f64>) {
         let growth =
             reading.into().map(|reading| match self.0.iter_mut().find(|it| it.0 == figure) {
                 Some((_, highest)) => grow(highest, reading),
@@ -91,7 +95,7 @@ impl Counters {
         (figure, growth)
     }
 
-    fn total(&self, figure: Figure) -> u64 {
+    fn total(&self, figure: Quantity) -> u64 {
         self.0.iter().find(|it| it.0 == figure).map_or(0, |it| it.1)
     }
 }

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use observer_model::{Body, DiskIo, FileFaults, Pid, Process, ProcessSample, Usage};
 
 use super::calls::CallMeter;
-use super::memory::Holdings;
-use super::seats::Seats;
-use super::{Counters, POLL_NS, grow};
-use crate::phases::change::{Cause, Sink, Span};
-use crate::phases::tally::Figure::*;
-use crate::phases::tally::{Figure, List, Subject};
-use crate::phases::world::Lane;
+use super::memory::MemoryMeter;
+use super::seats::ProcessGpus;
+use super::{CumulativeCounters, POLL_NS, grow};
+use crate::phases::change::{ChangeQueue, MoveCause, TimeSpan};
+use crate::phases::tally::Quantity::*;
+use crate::phases::tally::{NamedList, Quantity, TallySubject};
+use crate::phases::world::RankGroup;
 
 /// Files whose faults are followed. The kernel's table has room for no more in all.
 const FILES: usize = 8192;
@@ -25,48 +25,48 @@ const LEAST_PACE_NS: f64 = 200e6;
 const UNSEEN_CHILD_CORES: u32 = 2;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Member {
+pub(super) struct ProcessMeter {
     pub born_ns: u64,
     pub introduced_ns: Option<u64>,
     pub parent: Option<Pid>,
-    pub lane: Lane,
+    pub lane: RankGroup,
     /// It is a root or a rank.
     pub leads: bool,
     /// Whether it is older than the attach.
     pub predates: Option<bool>,
     /// The guess at that, until its first sample comes.
     pub may_predate: bool,
-    pub seats: Seats,
+    pub seats: ProcessGpus,
     calls: CallMeter,
-    holdings: Holdings,
-    counters: Counters,
+    holdings: MemoryMeter,
+    counters: CumulativeCounters,
     sampled_ns: Option<u64>,
     /// When procfs or eBPF last gave the counters that both have.
     counted_ns: u64,
     traced_ns: u64,
     /// The span of the last of those, for the files and disks that come with it.
-    counted: Option<Span>,
+    counted: Option<TimeSpan>,
     uninterruptible_ns: u64,
     /// The share of writes in its latest IO.
     writing: f64,
     /// Its latest use of the CPUs, in cores.
-    pace: CpuUse,
+    pace: CpuAmounts,
     threads: Vec<(u32, Arc<str>, u64)>,
     children_ns: u64,
     /// The CPU time that was counted for children that have exited since the last sample.
     exited: (f64, u32),
     counted_cpu_ns: f64,
     files: BTreeMap<Arc<str>, u64>,
-    disks: BTreeMap<u16, Counters>,
+    disks: BTreeMap<u16, CumulativeCounters>,
 }
 
 #[derive(Clone, Debug, Default)]
-struct CpuUse {
-    sums: Vec<(Figure, f64)>,
-    names: Vec<(List, Arc<str>, f64)>,
+struct CpuAmounts {
+    sums: Vec<(Quantity, f64)>,
+    names: Vec<(NamedList, Arc<str>, f64)>,
 }
 
-impl CpuUse {
+impl CpuAmounts {
     fn times(&self, factor: f64) -> Self {
         let sums = self.sums.iter().map(|&(figure, ns)| (figure, ns * factor)).collect();
         let names = self.names.iter().map(|(list, name, ns)| (*list, name.clone(), ns * factor));
@@ -74,11 +74,11 @@ impl CpuUse {
     }
 }
 
-impl Member {
+impl ProcessMeter {
     pub fn new(born_ns: u64) -> Self {
         let (counted_ns, traced_ns) = (born_ns, born_ns);
-        let (calls, holdings) = (CallMeter::new(born_ns), Holdings::new(born_ns));
-        let seats = Seats::new(born_ns);
+        let (calls, holdings) = (CallMeter::new(born_ns), MemoryMeter::new(born_ns));
+        let seats = ProcessGpus::new(born_ns);
         Self {
             born_ns,
             counted_ns,
@@ -96,20 +96,26 @@ impl Member {
         self.calls.drives
     }
 
-    pub fn move_to(&mut self, sink: &mut Sink, lane: Lane, at_ns: u64) {
+    pub fn move_to(&mut self, sink: &mut ChangeQueue, lane: RankGroup, at_ns: u64) {
         if lane != self.lane {
             self.holdings.transfer(sink, [self.lane, lane], at_ns);
             self.lane = lane;
         }
     }
 
-    pub fn introduce(&mut self, sink: &mut Sink, at_ns: u64, process: &Process, lane: Lane) {
+    pub fn introduce(
+        &mut self,
+        sink: &mut ChangeQueue,
+        at_ns: u64,
+        process: &Process,
+        lane: RankGroup,
+    ) {
         self.move_to(sink, lane, at_ns);
         (self.introduced_ns, self.parent) = (Some(at_ns), process.parent);
         self.seats.variables.clone_from(&process.device_variables);
     }
 
-    pub fn push(&mut self, sink: &mut Sink, at_ns: u64, body: &Body, parent_drives: bool) {
+    pub fn push(&mut self, sink: &mut ChangeQueue, at_ns: u64, body: &Body, parent_drives: bool) {
         let lane = self.lane;
         match body {
             Body::ProcessSample(sample) if self.sampled_ns < Some(at_ns) => {
@@ -126,7 +132,13 @@ impl Member {
         self.seats.push(sink, lane, at_ns, body);
     }
 
-    fn sample(&mut self, sink: &mut Sink, at_ns: u64, sample: &ProcessSample, is_worker: bool) {
+    fn sample(
+        &mut self,
+        sink: &mut ChangeQueue,
+        at_ns: u64,
+        sample: &ProcessSample,
+        is_worker: bool,
+    ) {
         let before_ns = self.sampled_ns.replace(at_ns).unwrap_or(self.born_ns);
         let since_ns = at_ns.saturating_sub(before_ns) as f64;
         let shared = [sample.major_faults, sample.read_bytes, sample.written_bytes];
@@ -139,11 +151,11 @@ impl Member {
         let Some((user_ns, system_ns)) = user.zip(system) else { return };
 
         let unseen_ns = self.unseen_children(sample.children_cpu_ns, since_ns);
-        let span = Span::polled(before_ns, at_ns, period_ns, least_ns.max(unseen_ns as u64));
+        let span = TimeSpan::polled(before_ns, at_ns, period_ns, least_ns.max(unseen_ns as u64));
         let worker_ns = if is_worker { own_ns + unseen_ns } else { 0.0 };
         let sums =
             vec![(UserTime, user_ns + unseen_ns), (SystemTime, system_ns), (WorkerTime, worker_ns)];
-        let mut used = CpuUse { sums, names: Vec::new() };
+        let mut used = CpuAmounts { sums, names: Vec::new() };
         for thread in sample.busiest_threads.iter().take(THREADS) {
             let known = self.threads.iter().position(|it| it.0 == thread.tid);
             let (_, name, mut highest) = known.map_or_else(
@@ -152,21 +164,22 @@ impl Member {
             );
             // One that was not among the busiest lately has older time to show as well.
             let ns = grow(&mut highest, thread.cpu_ns).min(span.ns());
-            used.names.push((List::Threads, name.clone(), ns));
+            used.names.push((NamedList::Threads, name.clone(), ns));
             self.threads.insert(0, (thread.tid, name, highest));
         }
         self.threads.truncate(THREADS);
         let cpus = sample.allowed_cpus.as_ref().filter(|_| own_ns + unseen_ns > 0.0);
-        used.names.extend(cpus.map(|cpus| (List::Cpus, sink.world.name(cpus), own_ns + unseen_ns)));
+        used.names
+            .extend(cpus.map(|cpus| (NamedList::Cpus, sink.world.name(cpus), own_ns + unseen_ns)));
         if span.ns() >= LEAST_PACE_NS {
             self.pace = used.times(1.0 / span.ns());
         }
         self.spend(sink, span, &used);
     }
 
-    fn spend(&mut self, sink: &mut Sink, span: Span, used: &CpuUse) {
+    fn spend(&mut self, sink: &mut ChangeQueue, span: TimeSpan, used: &CpuAmounts) {
         let sums = used.sums.iter().map(|&(figure, ns)| (figure, Some(ns)));
-        sink.sums(self.lane, span, Subject::Lane(self.lane), sums);
+        sink.sums(self.lane, span, TallySubject::Lane(self.lane), sums);
         for (list, name, ns) in &used.names {
             sink.named(*list, self.lane, span, name, *ns);
         }
@@ -193,7 +206,7 @@ impl Member {
     /// Each counter is the larger of what procfs and eBPF said.
     fn count(
         &mut self,
-        sink: &mut Sink,
+        sink: &mut ChangeQueue,
         at_ns: u64,
         [faults, read, written]: [Option<u64>; 3],
         queued_ns: Option<u64>,
@@ -207,12 +220,13 @@ impl Member {
             self.writing = written / (read + written);
         }
         let period_ns = if sink.world.ebpf { POLL_NS } else { POLL_NS.max(sink.interval_ns) };
-        let span = Span::polled(self.counted_ns, at_ns, period_ns, least_ns.max(queued_ns as u64));
+        let span =
+            TimeSpan::polled(self.counted_ns, at_ns, period_ns, least_ns.max(queued_ns as u64));
         self.counted_ns = self.counted_ns.max(at_ns);
-        sink.sums(self.lane, span, Subject::Lane(self.lane), amounts);
+        sink.sums(self.lane, span, TallySubject::Lane(self.lane), amounts);
     }
 
-    fn usage(&mut self, sink: &mut Sink, at_ns: u64, usage: &Usage) {
+    fn usage(&mut self, sink: &mut ChangeQueue, at_ns: u64, usage: &Usage) {
         let shared = [usage.major_faults, usage.read_bytes, usage.written_bytes].map(Some);
         self.count(sink, at_ns, shared, usage.run_queue.map(|it| it.total_ns), 0);
         let asleep =
@@ -223,26 +237,27 @@ impl Member {
             self.counters.step(ReclaimTime, usage.reclaim.map(|it| it.total_ns)),
         ];
         if at_ns > self.traced_ns {
-            let span = Span::polled(self.traced_ns, at_ns, POLL_NS, asleep.unwrap_or(0.0) as u64);
+            let span =
+                TimeSpan::polled(self.traced_ns, at_ns, POLL_NS, asleep.unwrap_or(0.0) as u64);
             (self.traced_ns, self.counted) = (at_ns, Some(span));
-            sink.sums(self.lane, span, Subject::Lane(self.lane), amounts);
+            sink.sums(self.lane, span, TallySubject::Lane(self.lane), amounts);
         }
     }
 
-    fn span_of_usage(&self, at_ns: u64) -> Span {
-        let alone = || Span::polled(self.traced_ns, at_ns, POLL_NS, 0);
+    fn span_of_usage(&self, at_ns: u64) -> TimeSpan {
+        let alone = || TimeSpan::polled(self.traced_ns, at_ns, POLL_NS, 0);
         self.counted.filter(|span| span.to_ns == at_ns).unwrap_or_else(alone)
     }
 
-    fn file(&mut self, sink: &mut Sink, at_ns: u64, faults: &FileFaults) {
+    fn file(&mut self, sink: &mut ChangeQueue, at_ns: u64, faults: &FileFaults) {
         let path = sink.world.name(&faults.path);
         if self.files.len() < FILES || self.files.contains_key(&path) {
             let count = grow(self.files.entry(path.clone()).or_default(), faults.major_faults);
-            sink.named(List::Files, self.lane, self.span_of_usage(at_ns), &path, count);
+            sink.named(NamedList::Files, self.lane, self.span_of_usage(at_ns), &path, count);
         }
     }
 
-    fn disk(&mut self, sink: &mut Sink, at_ns: u64, io: &DiskIo) {
+    fn disk(&mut self, sink: &mut ChangeQueue, at_ns: u64, io: &DiskIo) {
         let Some(disk) = sink.world.disk(&io.disk) else { return };
         let counters = self.disks.entry(disk).or_default();
         let readings =
@@ -251,21 +266,21 @@ impl Member {
         sink.sums(
             self.lane,
             self.span_of_usage(at_ns),
-            Subject::Requests(self.lane, disk),
+            TallySubject::Requests(self.lane, disk),
             amounts,
         );
     }
 
-    pub fn exit(&mut self, sink: &mut Sink, at_ns: u64) {
+    pub fn exit(&mut self, sink: &mut ChangeQueue, at_ns: u64) {
         // Procfs has no last word on a process. One that was busy at the last poll has gone on so.
         let period_ns = POLL_NS.max(sink.interval_ns);
         let is_recent = |ns: &u64| *ns < at_ns && at_ns - ns <= period_ns.saturating_mul(6) / 5;
         if let Some(sampled_ns) = self.sampled_ns.filter(is_recent) {
-            let span = Span::between(sampled_ns, at_ns);
+            let span = TimeSpan::between(sampled_ns, at_ns);
             self.spend(sink, span, &self.pace.times(span.ns()));
         }
         self.seats.settle(sink, self.lane, at_ns);
-        let cause = if self.leads { Cause::Sight } else { Cause::Exit };
+        let cause = if self.leads { MoveCause::Sight } else { MoveCause::Exit };
         self.holdings.release(sink, self.lane, at_ns, cause);
     }
 }

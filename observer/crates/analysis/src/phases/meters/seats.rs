@@ -6,23 +6,23 @@ use observer_model::{Body, Ordinals};
 
 use super::POLL_NS;
 use super::gpus::UTILIZATION_LAG_NS;
-use crate::phases::change::{Sink, Span};
-use crate::phases::tally::{Figure, Subject};
-use crate::phases::world::{Lane, THINGS, World};
+use crate::phases::change::{ChangeQueue, TimeSpan};
+use crate::phases::tally::{Quantity, TallySubject};
+use crate::phases::world::{RankGroup, THINGS, Topology};
 
 /// More GPUs than a host has.
 const SEATS: usize = 32;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Seats {
+pub(super) struct ProcessGpus {
     pub variables: BTreeMap<String, String>,
     ordinals: Ordinals,
     born_ns: u64,
-    by_index: BTreeMap<u32, Seat>,
+    by_index: BTreeMap<u32, ProcessGpu>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Seat {
+struct ProcessGpu {
     bytes: u64,
     percent: Option<u32>,
     /// The driver names the process. Otherwise only its calls show that it is here.
@@ -32,12 +32,12 @@ struct Seat {
     since_ns: u64,
 }
 
-impl Seats {
+impl ProcessGpus {
     pub fn new(born_ns: u64) -> Self {
         Self { born_ns, ..Self::default() }
     }
 
-    pub fn push(&mut self, sink: &mut Sink, lane: Lane, at_ns: u64, body: &Body) {
+    pub fn push(&mut self, sink: &mut ChangeQueue, lane: RankGroup, at_ns: u64, body: &Body) {
         self.ordinals.push(at_ns, body);
         match body {
             Body::DeviceProcess(usage) => {
@@ -75,28 +75,35 @@ impl Seats {
         }
     }
 
-    fn index_of(&self, ordinal: Option<u32>, world: &World) -> Option<u32> {
+    fn index_of(&self, ordinal: Option<u32>, world: &Topology) -> Option<u32> {
         self.ordinals.index(ordinal, &self.variables, &world.devices)
     }
 
     /// The driver has listed the process on a device. Where the variables had put it, it may never
     /// have been, and the time that it seemed to spend there belongs to that device.
-    fn move_if_misplaced(&mut self, sink: &mut Sink, lane: Lane, listed: u32) {
+    fn move_if_misplaced(&mut self, sink: &mut ChangeQueue, lane: RankGroup, listed: u32) {
         if self.by_index.values().all(|seat| seat.is_listed) {
             return;
         }
         let ordinals = self.ordinals.used().map(Some).chain([None]);
         let meant: Vec<_> = ordinals.filter_map(|it| self.index_of(it, &sink.world)).collect();
-        let is_wrong = |index: &u32, seat: &mut Seat| {
+        let is_wrong = |index: &u32, seat: &mut ProcessGpu| {
             !seat.is_listed && *index != listed && !meant.contains(index)
         };
         for (index, seat) in Vec::from_iter(self.by_index.extract_if(.., is_wrong)) {
             sink.world.gpu_users.get_mut(&index).map(|users| users.remove(&lane));
-            self.by_index.entry(listed).or_insert(Seat { since_ns: seat.came_ns, ..seat });
+            self.by_index.entry(listed).or_insert(ProcessGpu { since_ns: seat.came_ns, ..seat });
         }
     }
 
-    fn infer(&mut self, sink: &mut Sink, lane: Lane, at_ns: u64, index: Option<u32>, bytes: u64) {
+    fn infer(
+        &mut self,
+        sink: &mut ChangeQueue,
+        lane: RankGroup,
+        at_ns: u64,
+        index: Option<u32>,
+        bytes: u64,
+    ) {
         let Some(index) = index else { return };
         let is_new = !self.by_index.contains_key(&index);
         let Some(seat) = self.seat(sink, index, at_ns) else { return };
@@ -105,22 +112,24 @@ impl Seats {
         seat.bytes = bytes;
     }
 
-    fn seat(&mut self, sink: &Sink, index: u32, at_ns: u64) -> Option<&mut Seat> {
+    fn seat(&mut self, sink: &ChangeQueue, index: u32, at_ns: u64) -> Option<&mut ProcessGpu> {
         // One that is first seen after a time without readings may have come at its start.
         let follows_gap =
             sink.unseen.contains(&at_ns) || sink.unseen.contains(&at_ns.saturating_sub(POLL_NS));
         let since_ns = if follows_gap { sink.unseen.start } else { at_ns }.max(self.born_ns);
         let has_room = self.by_index.len() < SEATS || self.by_index.contains_key(&index);
-        has_room.then(|| self.by_index.entry(index).or_insert(Seat { since_ns, ..Seat::default() }))
+        has_room.then(|| {
+            self.by_index.entry(index).or_insert(ProcessGpu { since_ns, ..ProcessGpu::default() })
+        })
     }
 
-    pub fn settle(&mut self, sink: &mut Sink, lane: Lane, to_ns: u64) {
+    pub fn settle(&mut self, sink: &mut ChangeQueue, lane: RankGroup, to_ns: u64) {
         self.by_index.iter_mut().for_each(|(&index, seat)| seat.settle(sink, lane, index, to_ns));
     }
 }
 
-impl Seat {
-    fn settle(&mut self, sink: &mut Sink, lane: Lane, index: u32, to_ns: u64) {
+impl ProcessGpu {
+    fn settle(&mut self, sink: &mut ChangeQueue, lane: RankGroup, index: u32, to_ns: u64) {
         let users = &mut sink.world.gpu_users;
         if users.len() >= THINGS && !users.contains_key(&index) {
             return;
@@ -128,16 +137,16 @@ impl Seat {
         let most = users.entry(index).or_default().entry(lane).or_default();
         *most = self.bytes.max(*most);
         if to_ns > self.since_ns {
-            let span = Span::between(std::mem::replace(&mut self.since_ns, to_ns), to_ns);
+            let span = TimeSpan::between(std::mem::replace(&mut self.since_ns, to_ns), to_ns);
             let is_unseen = sink.unseen.contains(&span.from_ns.midpoint(to_ns));
             let percent = self.percent.filter(|_| !is_unseen);
             let amounts = [
-                (Figure::Time, Some(span.ns())),
-                (Figure::Held, Some(span.ns() * self.bytes as f64)),
-                (Figure::Measured, percent.map(|_| span.ns())),
-                (Figure::Busy, percent.map(|it| span.ns() * f64::from(it.min(100)) / 100.0)),
+                (Quantity::Time, Some(span.ns())),
+                (Quantity::Held, Some(span.ns() * self.bytes as f64)),
+                (Quantity::Measured, percent.map(|_| span.ns())),
+                (Quantity::Busy, percent.map(|it| span.ns() * f64::from(it.min(100)) / 100.0)),
             ];
-            sink.sums(lane, span, Subject::Seat(lane, index), amounts);
+            sink.sums(lane, span, TallySubject::Seat(lane, index), amounts);
         }
     }
 }

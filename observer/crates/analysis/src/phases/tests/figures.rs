@@ -3,8 +3,8 @@ use crate::Severity;
 
 #[test]
 fn a_step_is_split_into_what_it_waited_for() {
-    let saving = Doing { uninterruptible: 0.1, written: 50 * MIB, ..feeding(0, Some(40)) };
-    let step = Doing { user: 0.6, blocked: 0.1, ..saving };
+    let saving = ProcessLoad { uninterruptible: 0.1, written: 50 * MIB, ..feeding(0, Some(40)) };
+    let step = ProcessLoad { user: 0.6, blocked: 0.1, ..saving };
     let train = &marked_training(&[(1, step), (2, COMPUTING)]).phases()[1];
     let steps = train.steps.unwrap();
     assert_eq!((steps.count, steps.mean_ns, steps.p95_ns), (100, 110_000_000, Some(200_000_000)));
@@ -32,7 +32,7 @@ fn kernels_are_counted_for_each_step_and_token_and_figures_have_their_ends() {
 
 #[test]
 fn no_step_is_lost_at_the_start_of_a_phase_or_a_session() {
-    let mut job = Job::new(true);
+    let mut job = PhasedJob::new(true);
     job.pause(0.01).stream.add(progress(None, 10, 1.0));
     assert_eq!(job.does(1.0, IDLE).only().steps.unwrap().count, 10);
     job.mark("train").pause(0.01).stream.add(progress(None, 30, 1.0));
@@ -41,7 +41,7 @@ fn no_step_is_lost_at_the_start_of_a_phase_or_a_session() {
 
 #[test]
 fn ranks_take_the_same_steps_and_their_own_tokens() {
-    let mut job = Job::with_ranks(2);
+    let mut job = PhasedJob::with_ranks(2);
     job.mark("train").all_do(2.0, &[(10, COMPUTING), (11, COMPUTING)]);
     job.stream.add(progress(Some(0), 10, 1.0)).add(progress(Some(1), 10, 7.0));
     let phase = job.pause(0.5).exit().only();
@@ -52,11 +52,12 @@ fn ranks_take_the_same_steps_and_their_own_tokens() {
 #[test]
 fn reading_during_inference_is_a_warning_only_where_it_limits() {
     let severity = |name, doing| {
-        let findings = Job::new(true).mark(name).does(5.0, doing).stream.findings("disk_reads");
+        let findings =
+            PhasedJob::new(true).mark(name).does(5.0, doing).stream.findings("disk_reads");
         findings.first().inspect(|it| assert!(it.message.contains(MODEL))).map(|it| it.severity)
     };
     assert_eq!(severity("Decode-1", READING), Some(Severity::Warning));
-    assert_eq!(severity("decode", Doing { user: 12.0, ..READING }), Some(Severity::Info));
+    assert_eq!(severity("decode", ProcessLoad { user: 12.0, ..READING }), Some(Severity::Info));
     for (name, doing) in [("load", READING), ("observe", READING), ("decode", COMPUTING)] {
         assert_eq!(severity(name, doing), None, "{name}");
     }
@@ -64,11 +65,11 @@ fn reading_during_inference_is_a_warning_only_where_it_limits() {
 
 #[test]
 fn large_pageable_copies_are_a_note() {
-    let copying = |pageable| Doing { pageable, ..feeding(0, Some(90)) };
-    let finding = Job::new(true).does(4.0, copying(GIB)).stream.finding("pageable_copies");
+    let copying = |pageable| ProcessLoad { pageable, ..feeding(0, Some(90)) };
+    let finding = PhasedJob::new(true).does(4.0, copying(GIB)).stream.finding("pageable_copies");
     assert_eq!(
         (finding.severity, &finding.metrics["pageable_bytes"]),
         (Severity::Info, &(4 * GIB).into())
     );
-    assert_eq!(Job::new(true).does(4.0, copying(MIB)).stream.findings("pageable_copies"), []);
+    assert_eq!(PhasedJob::new(true).does(4.0, copying(MIB)).stream.findings("pageable_copies"), []);
 }

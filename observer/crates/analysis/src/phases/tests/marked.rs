@@ -14,19 +14,19 @@ fn phase(id: u64, name: &str, parent: Option<u64>, seconds: (u64, Option<u64>)) 
 
 #[test]
 fn each_phase_gets_what_happened_between_its_snapshots() {
-    let mut job = Job::new(true);
+    let mut job = PhasedJob::new(true);
     job.mark("load").does(2.5, READING).mark("wait").does(1.25, IDLE);
     job.mark("decode").does(4.25, feeding(0, Some(99))).exit();
     assert_eq!(job.limits(), ["load: disk (nvme)", "wait: idle", "decode: gpu"]);
     let figures =
-        |it: &Phase| (it.disk.unwrap().read_bytes, it.launches.unwrap().count, it.inferred);
+        |it: &PhaseSummary| (it.disk.unwrap().read_bytes, it.launches.unwrap().count, it.inferred);
     let figures: Vec<_> = job.phases().iter().map(figures).collect();
     assert_eq!(figures, [(500 * MIB, 0, false), (0, 0, false), (0, 2125, false)]);
 }
 
 #[test]
 fn a_late_marker_divides_counters_by_time_and_nested_phases_count_in_both() {
-    let mut job = Job::new(true);
+    let mut job = PhasedJob::new(true);
     job.stream.add(phase(1, "train", None, (0, None)));
     job.does(5.0, READING).stream.add(phase(2, "eval", Some(1), (4, None)));
     job.does(3.0, READING).stream.add(phase(2, "eval", Some(1), (4, Some(7))));
@@ -41,7 +41,7 @@ fn a_late_marker_divides_counters_by_time_and_nested_phases_count_in_both() {
 
 #[test]
 fn a_name_that_recurs_is_one_entry() {
-    let mut job = Job::new(true);
+    let mut job = PhasedJob::new(true);
     for _ in 0..20 {
         job.mark("fetch").does(0.2, READING).mark("compute").does(0.3, COMPUTING);
     }
@@ -53,19 +53,19 @@ fn a_name_that_recurs_is_one_entry() {
 
 #[test]
 fn blocks_that_counters_cannot_tell_apart_are_timed_but_not_judged() {
-    let (mut job, mut analysis) = (Job::new(true), Analysis::default());
+    let (mut job, mut analysis) = (PhasedJob::new(true), Analysis::default());
     for _ in 0..50_000 {
         job.mark_as("forward", None, false).pause(0.05).mark_as("backward", None, false).pause(0.1);
         job.stream.records.drain(..).for_each(|it| analysis.push(&it));
     }
     let forward = &analysis.summary("running").phases.unwrap()[0];
-    assert_eq!((forward.count, forward.limit), (50_000, Limit::TooShort));
+    assert_eq!((forward.count, forward.limit), (50_000, PhaseLimit::TooShort));
     assert_near(forward.duration_ns, 2500 * SECOND_NS);
 }
 
 #[test]
 fn names_without_end_are_summed_and_that_is_shown() {
-    let mut job = Job::new(true);
+    let mut job = PhasedJob::new(true);
     (0..1000).for_each(|n| _ = job.mark(&format!("epoch {n}")).pause(1.0));
     let phases = job.phases();
     let rest = phases.last().unwrap();
@@ -75,7 +75,7 @@ fn names_without_end_are_summed_and_that_is_shown() {
 
 #[test]
 fn a_ranks_phase_counts_it_and_its_children_only() {
-    let mut job = Job::with_ranks(2);
+    let mut job = PhasedJob::with_ranks(2);
     let child =
         observer_model::Process { pid: Pid(20), parent: Some(Pid(11)), ..Default::default() };
     job.stream.add(Body::Process(child.into()));
@@ -94,14 +94,14 @@ fn a_ranks_phase_counts_it_and_its_children_only() {
 
 #[test]
 fn a_communicator_gives_ranks_to_processes_whose_variables_do_not() {
-    let mut job = Job::new(true);
+    let mut job = PhasedJob::new(true);
     for rank in 0..4 {
         let (pid, seat) = (Pid(10 + rank), Some(Seat { rank, size: 4 }));
         job.stream.process(pid.0, "spawned");
         job.stream.add(Body::Collectives(Collectives { pid, seat, ..Default::default() }.into()));
     }
     job.mark("train").all_do(5.0, &[10, 11, 12, 13].map(|pid| (pid, COMPUTING)));
-    assert_eq!(job.only().limit, Limit::OneThread);
+    assert_eq!(job.only().limit, PhaseLimit::OneThread);
 }
 
 #[test]
@@ -110,13 +110,14 @@ fn memory_is_exact_even_where_the_snapshot_comes_after_the_first_allocation() {
     let allocation =
         |bytes| Body::Allocation(Allocation { pid, tid, kind, ordinal, address, bytes });
     let free = |bytes| Body::Free(Free { pid, bytes: Some(bytes), ..Default::default() });
-    let mut job = Job::new(true);
+    let mut job = PhasedJob::new(true);
     job.mark("load").stream.add(allocation(GIB)).device_memory(1, GIB);
     job.pause(1.0).mark("peak").stream.add(allocation(3 * GIB)).device_memory(1, 4 * GIB);
     job.pause(0.5).stream.add(free(3 * GIB)).add(allocation(GIB));
     job.pause(0.5).mark("rest").stream.device_memory(1, 2 * GIB);
     job.pause(9.0).exit();
-    let device = |it: &Phase| it.memory.device.map(|it| (it.change_bytes as u64, it.peak_bytes));
+    let device =
+        |it: &PhaseSummary| it.memory.device.map(|it| (it.change_bytes as u64, it.peak_bytes));
     let seen: Vec<_> = job.phases().iter().filter_map(device).collect();
     assert_eq!(seen, [(GIB, GIB), (GIB, 4 * GIB), (0, 2 * GIB)]);
 }

@@ -5,7 +5,7 @@ mod verdicts;
 
 use observer_model::{Body, Pid, SECOND_NS};
 
-use super::{Limit, Phase};
+use super::{PhaseLimit, PhaseSummary};
 use crate::Confidence::*;
 use crate::fixture::job::*;
 use crate::fixture::{GIB, MIB, START_NS};

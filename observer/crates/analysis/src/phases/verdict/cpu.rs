@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use observer_model::units::{count, percent};
 
-use super::{Limit, Verdict, cores, sure_from};
+use super::{LimitVerdict, PhaseLimit, cores, sure_from};
 use crate::Confidence;
-use crate::phases::tally::Figure::*;
-use crate::phases::tally::{List, Subject};
-use crate::phases::view::View;
+use crate::phases::tally::Quantity::*;
+use crate::phases::tally::{NamedList, TallySubject};
+use crate::phases::view::PhaseView;
 
 /// A share of the time that is worth a word.
 pub(super) const NOTABLE: f64 = 0.15;
@@ -32,8 +32,8 @@ const THROTTLED_PERIODS: f64 = 0.3;
 const CPUS: u32 = 1 << 14;
 
 /// In threads' worth of the phase's time. A thread that spins in a sync is in neither figure.
-pub(in crate::phases) struct CpuUse<'a> {
-    view: View<'a>,
+pub(in crate::phases) struct CpuEvidence<'a> {
+    view: PhaseView<'a>,
     pub computing: f64,
     queued: f64,
     /// On a CPU, spinning or not.
@@ -42,12 +42,12 @@ pub(in crate::phases) struct CpuUse<'a> {
     threads: Vec<(&'a str, f64)>,
 }
 
-impl<'a> CpuUse<'a> {
-    pub fn of(view: View<'a>) -> Self {
+impl<'a> CpuEvidence<'a> {
+    pub fn of(view: PhaseView<'a>) -> Self {
         let (running, queued) =
             (view.share(UserTime) + view.share(SystemTime), view.share(QueueTime));
         let working = 1.0 - (view.share(Spinning) / (running + queued).max(f64::EPSILON)).min(1.0);
-        let threads = view.named(List::Threads).into_iter().map(|it| (it.0, it.1 / view.ns()));
+        let threads = view.named(NamedList::Threads).into_iter().map(|it| (it.0, it.1 / view.ns()));
         let (computing, threads) = (running * working, threads.collect());
         Self { view, computing, queued: queued * working, running, threads }
     }
@@ -65,11 +65,11 @@ impl<'a> CpuUse<'a> {
         self.threads.get(place).map_or(0.0, |thread| thread.1.min(1.0))
     }
 
-    pub(super) fn contention(&self) -> Option<Verdict> {
+    pub(super) fn contention(&self) -> Option<LimitVerdict> {
         self.quota().or_else(|| self.neighbours())
     }
 
-    fn quota(&self) -> Option<Verdict> {
+    fn quota(&self) -> Option<LimitVerdict> {
         // A job that sleeps is not held back when its neighbours use the quota up.
         let is_held_back =
             self.queued >= NOTABLE || (!self.view.world.ebpf && self.computing >= NOTABLE / 3.0);
@@ -84,23 +84,23 @@ impl<'a> CpuUse<'a> {
                     percent(share.min(1.0)),
                     cores(self.running),
                 );
-                Verdict::new(Limit::Contention, Confidence::High, why)
+                LimitVerdict::new(PhaseLimit::Contention, Confidence::High, why)
             })
         })
     }
 
-    fn neighbours(&self) -> Option<Verdict> {
+    fn neighbours(&self) -> Option<LimitVerdict> {
         let (view, waiting) = (self.view, self.queued / self.demand());
-        let host_ns = view.tally.get(Subject::Host, Measured);
-        let others =
-            (host_ns > 0.0).then(|| view.tally.get(Subject::Host, Busy) / host_ns - self.running);
+        let host_ns = view.tally.get(TallySubject::Host, Measured);
+        let others = (host_ns > 0.0)
+            .then(|| view.tally.get(TallySubject::Host, Busy) / host_ns - self.running);
         let allowed = self.allowed_cpus();
         let is_own_doing = allowed.is_some_and(|cpus| self.running >= FILLED * f64::from(cpus))
             || others.is_some_and(|cores| cores < OTHERS);
         if self.queued < QUEUED || waiting < QUEUED || is_own_doing {
             return None;
         }
-        let has_peers = View::whole(view.world, view.tally, 0).ranks().len() > 1;
+        let has_peers = PhaseView::whole(view.world, view.tally, 0).ranks().len() > 1;
         let who = if has_peers { "other ranks or processes" } else { "other processes" };
         let of_cpus = allowed.map(|cpus| format!(" out of {}", count(cpus.into(), "CPU")));
         let why = format!(
@@ -109,12 +109,12 @@ impl<'a> CpuUse<'a> {
             cores(self.running),
             of_cpus.unwrap_or_default(),
         );
-        Some(Verdict::new(Limit::Contention, sure_from(0.4, waiting), why))
+        Some(LimitVerdict::new(PhaseLimit::Contention, sure_from(0.4, waiting), why))
     }
 
     /// How many CPUs its busy processes may use between them.
     fn allowed_cpus(&self) -> Option<u32> {
-        let lists = self.view.named(List::Cpus);
+        let lists = self.view.named(NamedList::Cpus);
         let most_ns = lists.first().map_or(0.0, |list| list.1);
         let ranges =
             lists.iter().filter(|list| list.1 >= NOTABLE * most_ns).flat_map(|it| it.0.split(','));
@@ -128,7 +128,7 @@ impl<'a> CpuUse<'a> {
         if holds_for_all { Some(count) } else { self.view.world.cpu_count }
     }
 
-    pub(super) fn busy(&self) -> Option<Verdict> {
+    pub(super) fn busy(&self) -> Option<LimitVerdict> {
         let (demand, first) = (self.demand(), self.thread_share(0));
         let leads =
             first >= FLAT_OUT && first >= demand / 2.0 && self.thread_share(1) < first / 2.0;
@@ -143,7 +143,11 @@ impl<'a> CpuUse<'a> {
                 of_cpus.unwrap_or_default(),
                 queue.unwrap_or_default(),
             );
-            return Some(Verdict::new(Limit::ManyThreads, sure_from(MANY + QUEUED, demand), why));
+            return Some(LimitVerdict::new(
+                PhaseLimit::ManyThreads,
+                sure_from(MANY + QUEUED, demand),
+                why,
+            ));
         }
         let why = match self.threads.first() {
             Some((name, _)) if first >= self.computing / 2.0 => format!(
@@ -154,6 +158,6 @@ impl<'a> CpuUse<'a> {
             _ => format!("Its threads took turns, and together used {}.", cores(self.computing)),
         };
         (demand >= BUSY)
-            .then(|| Verdict::new(Limit::OneThread, sure_from(CLEARLY_BUSY, demand), why))
+            .then(|| LimitVerdict::new(PhaseLimit::OneThread, sure_from(CLEARLY_BUSY, demand), why))
     }
 }

@@ -6,12 +6,12 @@ use observer_model::units::percent;
 use observer_model::{ThrottleReason, gpu_name};
 
 use super::cpu::NOTABLE;
-use super::{CpuUse, Limit, SHORTEST_NS, Verdict, cores, sure_from};
+use super::{CpuEvidence, LimitVerdict, PhaseLimit, SHORTEST_NS, cores, sure_from};
 use crate::Confidence;
-use crate::phases::tally::Figure::*;
-use crate::phases::tally::{Figure, Subject};
-use crate::phases::view::View;
-use crate::phases::world::Lane;
+use crate::phases::tally::Quantity::*;
+use crate::phases::tally::{Quantity, TallySubject};
+use crate::phases::view::PhaseView;
+use crate::phases::world::RankGroup;
 
 /// The gaps between kernels take the rest.
 const SATURATED: f64 = 0.85;
@@ -33,7 +33,7 @@ const STRAY: f64 = 0.25;
 const SHARED: f64 = 0.1;
 
 #[derive(Clone, Copy, Debug)]
-pub(in crate::phases) struct Gpu {
+pub(in crate::phases) struct UsedGpu {
     pub index: u32,
     /// The share of time in which it did this job's work, or this rank's.
     pub busy: Option<f64>,
@@ -42,18 +42,18 @@ pub(in crate::phases) struct Gpu {
     device_busy: Option<f64>,
 }
 
-pub(in crate::phases) struct GpuUse<'a> {
-    view: View<'a>,
+pub(in crate::phases) struct GpuEvidence<'a> {
+    view: PhaseView<'a>,
     /// Those that the phase used.
-    pub gpus: Vec<Gpu>,
+    pub gpus: Vec<UsedGpu>,
     /// Their mean, if that of each is known and it is quick enough to follow the phase.
     busy: Option<f64>,
     /// In syncs and copies.
     waiting: Option<f64>,
 }
 
-impl<'a> GpuUse<'a> {
-    pub fn of(view: View<'a>) -> Self {
+impl<'a> GpuEvidence<'a> {
+    pub fn of(view: PhaseView<'a>) -> Self {
         let mut seated = BTreeMap::<_, Vec<_>>::new();
         for lane in view.lanes.iter() {
             used_by(view, lane).for_each(|index| seated.entry(index).or_default().push(lane));
@@ -101,18 +101,20 @@ impl<'a> GpuUse<'a> {
 
     fn sm_active(&self) -> f64 {
         let each = self.gpus.iter().filter(|gpu| !gpu.is_shared);
-        let ns: f64 = each.map(|gpu| self.view.tally.get(Subject::Gpu(gpu.index), SmActive)).sum();
+        let ns: f64 =
+            each.map(|gpu| self.view.tally.get(TallySubject::Gpu(gpu.index), SmActive)).sum();
         ns / self.gpus.len().max(1) as f64 / self.view.ns()
     }
 
     /// By utilisation alone.
-    pub(super) fn full(&self) -> Option<Verdict> {
+    pub(super) fn full(&self) -> Option<LimitVerdict> {
         let why = || self.state_and_wait() + ".";
-        (self.busy? >= SATURATED).then(|| Verdict::new(Limit::Gpu, Confidence::High, why()))
+        (self.busy? >= SATURATED)
+            .then(|| LimitVerdict::new(PhaseLimit::Gpu, Confidence::High, why()))
     }
 
-    pub(super) fn saturated(&self, cpu: &CpuUse) -> Option<Verdict> {
-        let medium = |why: String| Verdict::new(Limit::Gpu, Confidence::Medium, why);
+    pub(super) fn saturated(&self, cpu: &CpuEvidence) -> Option<LimitVerdict> {
+        let medium = |why: String| LimitVerdict::new(PhaseLimit::Gpu, Confidence::Medium, why);
         // Where the device is shared, the job also waits for its turn on it.
         let is_shared = self.gpus.iter().any(|gpu| gpu.is_shared);
         let least = if is_shared { TRACE } else { MOSTLY };
@@ -132,16 +134,18 @@ impl<'a> GpuUse<'a> {
         })
     }
 
-    pub(super) fn throttled(&self) -> Option<Verdict> {
+    pub(super) fn throttled(&self) -> Option<LimitVerdict> {
         let (view, tally) = (self.view, self.view.tally);
-        let is_working = |gpu: &&Gpu| {
+        let is_working = |gpu: &&UsedGpu| {
             gpu.busy.is_some_and(|busy| busy >= MOSTLY)
                 || ((gpu.busy.is_none() || gpu.is_shared) && self.waits(MOSTLY))
         };
         let held_down = self.gpus.iter().filter(is_working).flat_map(|gpu| {
             let board = view.world.parent_of(gpu.index).unwrap_or(gpu.index);
             tally.each(Time).filter_map(move |(subject, ns)| match subject {
-                Subject::Throttle(index, reason) if index == board => Some((board, reason, ns)),
+                TallySubject::Throttle(index, reason) if index == board => {
+                    Some((board, reason, ns))
+                }
                 _ => None,
             })
         });
@@ -159,12 +163,13 @@ impl<'a> GpuUse<'a> {
             gpu_name(index),
             percent(share)
         );
-        (share >= THROTTLED).then(|| Verdict::new(Limit::Throttled, sure_from(MOSTLY, share), why))
+        (share >= THROTTLED)
+            .then(|| LimitVerdict::new(PhaseLimit::Throttled, sure_from(MOSTLY, share), why))
     }
 
-    pub(super) fn imbalance(&self) -> Option<Verdict> {
+    pub(super) fn imbalance(&self) -> Option<LimitVerdict> {
         // A job that waits while its other GPUs are idle waits for this one.
-        let busy = |gpu: &Gpu| gpu.busy.or_else(|| Some(gpu.device_busy?.min(self.waiting?)));
+        let busy = |gpu: &UsedGpu| gpu.busy.or_else(|| Some(gpu.device_busy?.min(self.waiting?)));
         let known = || self.gpus.iter().filter_map(|gpu| Some((gpu.index, busy(gpu)?)));
         let (busiest, most) = known().max_by(|a, b| a.1.total_cmp(&b.1))?;
         let (idlest, least) = known().min_by(|a, b| a.1.total_cmp(&b.1))?;
@@ -172,31 +177,35 @@ impl<'a> GpuUse<'a> {
             let (high, low) = (percent(most), percent(least));
             let [busiest, idlest] = [busiest, idlest].map(gpu_name);
             let why = format!("{busiest} was {high} busy, and {idlest} only {low}.");
-            Verdict::new(Limit::Imbalance, sure_from(MOSTLY, most - least), why)
+            LimitVerdict::new(PhaseLimit::Imbalance, sure_from(MOSTLY, most - least), why)
         })
     }
 
-    pub(super) fn partly_busy(&self, cpu: &CpuUse) -> Option<Verdict> {
+    pub(super) fn partly_busy(&self, cpu: &CpuEvidence) -> Option<LimitVerdict> {
         let is_working = self.busy.is_some_and(|busy| busy >= WORKING);
         (is_working || self.waits(WORKING)).then(|| self.host_wait(cpu, Confidence::Medium))
     }
 
     /// For a host that mostly sleeps.
-    pub(super) fn lightly_used(&self, cpu: &CpuUse) -> Option<Verdict> {
+    pub(super) fn lightly_used(&self, cpu: &CpuEvidence) -> Option<LimitVerdict> {
         let is_used = self.busy.map_or_else(|| self.launches(), |busy| busy >= NOTABLE);
         is_used.then(|| self.host_wait(cpu, Confidence::Low))
     }
 
-    fn host_wait(&self, cpu: &CpuUse, confidence: Confidence) -> Verdict {
+    fn host_wait(&self, cpu: &CpuEvidence, confidence: Confidence) -> LimitVerdict {
         let host = match self.waiting {
             Some(_) => format!("apart from that, the host used {}", cores(cpu.computing)),
             None => format!("the host used {}, perhaps in part to spin", cores(cpu.computing)),
         };
-        Verdict::new(Limit::HostWait, confidence, format!("{}; {host}.", self.state_and_wait()))
+        LimitVerdict::new(
+            PhaseLimit::HostWait,
+            confidence,
+            format!("{}; {host}.", self.state_and_wait()),
+        )
     }
 
     /// Adds what the GPU says for or against a verdict on the host.
-    pub(super) fn qualify(&self, verdict: Verdict) -> Verdict {
+    pub(super) fn qualify(&self, verdict: LimitVerdict) -> LimitVerdict {
         match self.busy {
             Some(_) => verdict.but(Confidence::High, &(self.state() + ".")),
             None if self.gpus.is_empty() && !self.launches() => verdict,
@@ -214,13 +223,13 @@ impl<'a> GpuUse<'a> {
 }
 
 /// Whether utilisation is quick enough to follow the phase.
-fn is_sharp(view: View) -> bool {
+fn is_sharp(view: PhaseView) -> bool {
     view.interleaved_ns.is_none_or(|ns| ns >= SHORTEST_NS)
 }
 
 /// The devices on which a lane works or keeps its data, without those where it only has a context.
-fn used_by(view: View, lane: Lane) -> impl Iterator<Item = u32> {
-    let get = move |index, figure| view.tally.get(Subject::Seat(lane, index), figure);
+fn used_by(view: PhaseView, lane: RankGroup) -> impl Iterator<Item = u32> {
+    let get = move |index, figure| view.tally.get(TallySubject::Seat(lane, index), figure);
     // When it came to a device is known only to within a poll.
     let least_ns = SHARED * view.ns().min(SHORTEST_NS as f64);
     let seats = || {
@@ -235,11 +244,11 @@ fn used_by(view: View, lane: Lane) -> impl Iterator<Item = u32> {
 }
 
 /// `lanes` are those of the view that use it.
-fn gpu(view: View, index: u32, lanes: &[Lane]) -> Gpu {
-    let own = |figure: Figure| -> f64 {
-        lanes.iter().map(|&lane| view.tally.get(Subject::Seat(lane, index), figure)).sum()
+fn gpu(view: PhaseView, index: u32, lanes: &[RankGroup]) -> UsedGpu {
+    let own = |figure: Quantity| -> f64 {
+        lanes.iter().map(|&lane| view.tally.get(TallySubject::Seat(lane, index), figure)).sum()
     };
-    let device = |figure| view.tally.get(Subject::Gpu(index), figure);
+    let device = |figure| view.tally.get(TallySubject::Gpu(index), figure);
     let share = |busy_ns: f64, measured_ns: f64, of_ns: f64| {
         // The time before the first reading was like the rest.
         let scaled_ns = busy_ns * (of_ns / measured_ns).max(1.0);
@@ -254,10 +263,10 @@ fn gpu(view: View, index: u32, lanes: &[Lane]) -> Gpu {
     };
     // A device that it was seen on for less time than it waited for one has missed most of its work.
     let was_followed = own(Time) >= view.sum(GpuWait).min(view.ns()) / 2.0;
-    Gpu { index, busy: busy.filter(|_| was_followed), is_shared, device_busy: whole }
+    UsedGpu { index, busy: busy.filter(|_| was_followed), is_shared, device_busy: whole }
 }
 
-fn has_other_ranks(view: View, index: u32) -> bool {
+fn has_other_ranks(view: PhaseView, index: u32) -> bool {
     let users = &view.world.gpu_users;
     let most = |lane| users.values().filter_map(|it| it.get(lane)).max().copied().unwrap_or(0);
     let others = users.get(&index).into_iter().flatten().filter(|it| !view.lanes.has(*it.0));

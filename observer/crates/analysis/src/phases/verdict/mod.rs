@@ -11,11 +11,11 @@ use observer_model::units::{duration, number, percent};
 use observer_model::{DiskKind, SECOND_NS};
 use serde::{Serialize, Serializer};
 
-pub(super) use self::cpu::CpuUse;
-pub(super) use self::gpu::{Gpu, GpuUse};
-pub(super) use self::storage::StorageUse;
-use super::tally::Figure;
-use super::view::View;
+pub(super) use self::cpu::CpuEvidence;
+pub(super) use self::gpu::{GpuEvidence, UsedGpu};
+pub(super) use self::storage::StorageEvidence;
+use super::tally::Quantity;
+use super::view::PhaseView;
 use crate::Confidence;
 
 /// NVML and the CPU's clock ticks say little of less.
@@ -26,7 +26,7 @@ const SHORTEST_OCCURRENCE_NS: u64 = SECOND_NS / 25;
 const UNMIXED_OCCURRENCE_NS: u64 = 3 * SECOND_NS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Limit {
+pub enum PhaseLimit {
     Gpu,
     Throttled,
     Imbalance,
@@ -41,7 +41,7 @@ pub enum Limit {
     Unknown,
 }
 
-impl fmt::Display for Limit {
+impl fmt::Display for PhaseLimit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Gpu => "gpu",
@@ -66,21 +66,21 @@ impl fmt::Display for Limit {
     }
 }
 
-impl Serialize for Limit {
+impl Serialize for PhaseLimit {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)
     }
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Verdict {
-    pub limit: Limit,
+pub(super) struct LimitVerdict {
+    pub limit: PhaseLimit,
     pub confidence: Confidence,
     pub why: String,
 }
 
-impl Verdict {
-    fn new(limit: Limit, confidence: Confidence, why: String) -> Self {
+impl LimitVerdict {
+    fn new(limit: PhaseLimit, confidence: Confidence, why: String) -> Self {
         Self { limit, confidence, why }
     }
 
@@ -93,7 +93,7 @@ impl Verdict {
     }
 }
 
-pub(super) fn of(view: View) -> Verdict {
+pub(super) fn of(view: PhaseView) -> LimitVerdict {
     let least_ns = if view.is_sampled { SHORTEST_OCCURRENCE_NS } else { SHORTEST_NS };
     if let Some(each_ns) = view.interleaved_ns.filter(|&ns| ns < least_ns) {
         let (count, each) = (number(view.count), duration(each_ns));
@@ -105,7 +105,7 @@ pub(super) fn of(view: View) -> Verdict {
     let ranks = view.ranks();
     let verdict = if ranks.len() > 1 { ranks::combine(view, &ranks) } else { alone(view) };
     match view.rank.filter(|&rank| !view.world.has_processes(rank)) {
-        _ if verdict.limit == Limit::TooShort => verdict,
+        _ if verdict.limit == PhaseLimit::TooShort => verdict,
         Some(rank) => verdict.but(
             Confidence::Low,
             &format!("No process is known as rank {rank}, so this is of all that have no rank."),
@@ -121,13 +121,14 @@ pub(super) fn of(view: View) -> Verdict {
     }
 }
 
-fn too_short(why: String) -> Verdict {
-    Verdict::new(Limit::TooShort, Confidence::Low, why)
+fn too_short(why: String) -> LimitVerdict {
+    LimitVerdict::new(PhaseLimit::TooShort, Confidence::Low, why)
 }
 
 /// For one rank, or a job that has no more than one.
-fn alone(view: View) -> Verdict {
-    let (cpu, gpu, storage) = (CpuUse::of(view), GpuUse::of(view), StorageUse::of(view));
+fn alone(view: PhaseView) -> LimitVerdict {
+    let (cpu, gpu, storage) =
+        (CpuEvidence::of(view), GpuEvidence::of(view), StorageEvidence::of(view));
     // Whatever else the host waits for, it keeps such a GPU fed.
     let saturated = gpu.saturated(&cpu);
     let starved = storage.verdict(&cpu).filter(|_| saturated.is_none());
@@ -147,21 +148,25 @@ fn alone(view: View) -> Verdict {
         .unwrap_or_else(|| on_host(idle(view, &cpu)))
 }
 
-fn idle(view: View, cpu: &CpuUse) -> Verdict {
-    if !view.world.measures(Figure::UserTime) {
-        return Verdict::new(
-            Limit::Unknown,
+fn idle(view: PhaseView, cpu: &CpuEvidence) -> LimitVerdict {
+    if !view.world.measures(Quantity::UserTime) {
+        return LimitVerdict::new(
+            PhaseLimit::Unknown,
             Confidence::Low,
             "Its CPU time was not measured.".into(),
         );
     }
-    let blocked = view.share(Figure::CollectiveTime).min(1.0);
+    let blocked = view.share(Quantity::CollectiveTime).min(1.0);
     let cause = match blocked >= cpu::NOTABLE {
         true => format!("was blocked in collectives {} of the time", percent(blocked)),
         false => "mostly slept, with no notable wait for a disk or a GPU".into(),
     };
     let confidence = if cpu.computing < cpu::NOTABLE { Confidence::High } else { Confidence::Low };
-    Verdict::new(Limit::Idle, confidence, format!("It used {} and {cause}.", cores(cpu.computing)))
+    LimitVerdict::new(
+        PhaseLimit::Idle,
+        confidence,
+        format!("It used {} and {cause}.", cores(cpu.computing)),
+    )
 }
 
 fn cores(cores: f64) -> String {

@@ -2,41 +2,43 @@
 //!
 //! Ranks wait for each other, so one that is starved limits them all.
 
-use super::{GpuUse, Limit, Verdict, alone};
+use super::{GpuEvidence, LimitVerdict, PhaseLimit, alone};
 use crate::Confidence;
-use crate::phases::view::View;
-use crate::phases::world::Lane;
+use crate::phases::view::PhaseView;
+use crate::phases::world::RankGroup;
 
 /// A rank with a lower one holds up those with a higher.
-fn precedence(limit: Limit) -> u8 {
+fn precedence(limit: PhaseLimit) -> u8 {
     match limit {
-        Limit::Ram => 0,
-        Limit::Disk(_) => 1,
-        Limit::Contention => 2,
-        Limit::Throttled => 3,
-        Limit::Imbalance => 4,
-        Limit::OneThread | Limit::ManyThreads => 5,
-        Limit::HostWait => 6,
-        Limit::Gpu => 7,
-        Limit::Idle => 8,
-        Limit::TooShort | Limit::Unknown => 9,
+        PhaseLimit::Ram => 0,
+        PhaseLimit::Disk(_) => 1,
+        PhaseLimit::Contention => 2,
+        PhaseLimit::Throttled => 3,
+        PhaseLimit::Imbalance => 4,
+        PhaseLimit::OneThread | PhaseLimit::ManyThreads => 5,
+        PhaseLimit::HostWait => 6,
+        PhaseLimit::Gpu => 7,
+        PhaseLimit::Idle => 8,
+        PhaseLimit::TooShort | PhaseLimit::Unknown => 9,
     }
 }
 
-pub(super) fn combine(job: View, ranks: &[View]) -> Verdict {
+pub(super) fn combine(job: PhaseView, ranks: &[PhaseView]) -> LimitVerdict {
     let each: Vec<_> = ranks.iter().map(|&rank| (rank.rank.unwrap_or(0), alone(rank))).collect();
     let agreeing = |limit| each.iter().filter(|it| it.1.limit == limit).count();
-    let order =
-        |it: &&(u32, Verdict)| (precedence(it.1.limit), std::cmp::Reverse(agreeing(it.1.limit)));
+    let order = |it: &&(u32, LimitVerdict)| {
+        (precedence(it.1.limit), std::cmp::Reverse(agreeing(it.1.limit)))
+    };
     let Some((rank, verdict)) = each.iter().min_by_key(order).cloned() else { return alone(job) };
-    if verdict.limit == Limit::TooShort {
+    if verdict.limit == PhaseLimit::TooShort {
         return verdict;
     }
-    let gpus = GpuUse::of(job);
-    let is_starved = precedence(verdict.limit) <= precedence(Limit::Throttled);
+    let gpus = GpuEvidence::of(job);
+    let is_starved = precedence(verdict.limit) <= precedence(PhaseLimit::Throttled);
     let together = gpus.imbalance().or_else(|| gpus.full()).filter(|_| !is_starved);
-    let launcher = || Some(alone(job.of_lane(Lane::UNRANKED))).filter(|it| it.limit != Limit::Idle);
-    let outside = || launcher().filter(|_| verdict.limit == Limit::Idle);
+    let launcher =
+        || Some(alone(job.of_lane(RankGroup::UNRANKED))).filter(|it| it.limit != PhaseLimit::Idle);
+    let outside = || launcher().filter(|_| verdict.limit == PhaseLimit::Idle);
     let outside =
         || outside().map(|it| it.but(Confidence::Medium, "The ranks themselves were idle."));
     together.or_else(outside).unwrap_or_else(|| {
@@ -48,6 +50,6 @@ pub(super) fn combine(job: View, ranks: &[View]) -> Verdict {
             }
             _ => (format!("All {all} ranks, such as rank {rank}"), Confidence::High),
         };
-        Verdict { why: format!("{who}. {}", verdict.why), ..verdict.at_most(confidence) }
+        LimitVerdict { why: format!("{who}. {}", verdict.why), ..verdict.at_most(confidence) }
     })
 }

@@ -4,11 +4,11 @@ use observer_model::DiskKind;
 use observer_model::units::{bytes, count, percent};
 
 use super::cpu::NOTABLE;
-use super::{CpuUse, Limit, Verdict, sure_from};
+use super::{CpuEvidence, LimitVerdict, PhaseLimit, sure_from};
 use crate::Confidence;
-use crate::phases::tally::Figure::*;
-use crate::phases::tally::{Figure, List, Subject};
-use crate::phases::view::View;
+use crate::phases::tally::Quantity::*;
+use crate::phases::tally::{NamedList, Quantity, TallySubject};
+use crate::phases::view::PhaseView;
 
 /// Less IO than this, in all or in each second, is incidental: a log, or a library's code.
 const LEAST_BYTES: f64 = (1 << 20) as f64;
@@ -35,8 +35,8 @@ const SWAP_BYTES: f64 = 16.0 * LEAST_BYTES;
 /// A phase of which the IO cannot be told from start-up's.
 const SHORTEST_NS: u64 = 250_000_000;
 
-pub(in crate::phases) struct StorageUse<'a> {
-    view: View<'a>,
+pub(in crate::phases) struct StorageEvidence<'a> {
+    view: PhaseView<'a>,
     read: f64,
     written: f64,
     faults: f64,
@@ -46,8 +46,8 @@ pub(in crate::phases) struct StorageUse<'a> {
     pub kernel_share: f64,
 }
 
-impl<'a> StorageUse<'a> {
-    pub fn of(view: View<'a>) -> Self {
+impl<'a> StorageEvidence<'a> {
+    pub fn of(view: PhaseView<'a>) -> Self {
         let [read, written, faults] = [Read, Written, MajorFaults].map(|figure| view.sum(figure));
         let writing = written / (read + written).max(1.0);
         let mut this = Self { view, read, written, faults, writing, kernel_share: 0.0 };
@@ -64,7 +64,7 @@ impl<'a> StorageUse<'a> {
             return (0..view.world.disks.len() as u16).map(|id| view.requests(id, Time)).sum();
         }
         self.host_disk(|_| true).map_or(0.0, |id| {
-            let get = |figure| view.tally.get(Subject::Disk(id), figure);
+            let get = |figure| view.tally.get(TallySubject::Disk(id), figure);
             let by_bytes = (self.read + self.written) / (get(Read) + get(Written));
             get(Time) * by_bytes.max(self.faults / get(Count).max(1.0)).min(1.0)
         })
@@ -78,7 +78,7 @@ impl<'a> StorageUse<'a> {
     }
 
     /// In threads' worth. Without the scheduler's probes, it is what the disk's pace implies.
-    fn asleep(&self, cpu: &CpuUse) -> f64 {
+    fn asleep(&self, cpu: &CpuEvidence) -> f64 {
         let view = self.view;
         if view.world.measures(ReadWait) {
             return view.share(ReadWait) + view.share(WriteWait);
@@ -86,7 +86,7 @@ impl<'a> StorageUse<'a> {
         (self.request_ns() / view.ns()).min(cpu.demand().ceil().max(1.0) - cpu.demand())
     }
 
-    pub(super) fn verdict(&self, cpu: &CpuUse) -> Option<Verdict> {
+    pub(super) fn verdict(&self, cpu: &CpuEvidence) -> Option<LimitVerdict> {
         if !self.is_active() {
             return self.reclaiming();
         }
@@ -101,8 +101,8 @@ impl<'a> StorageUse<'a> {
         let effect = format!("spent {time} of the time on that");
         match self.swapping().or_else(|| self.rereading()) {
             Some((sure, cause)) if stalled >= STALLED_AGAIN && (faults_at_work || !is_hidden) => {
-                Some(Verdict::new(
-                    Limit::Ram,
+                Some(LimitVerdict::new(
+                    PhaseLimit::Ram,
                     sure.min(confidence),
                     format!("{cause}, and {effect}."),
                 ))
@@ -113,14 +113,14 @@ impl<'a> StorageUse<'a> {
     }
 
     /// For a job that sleeps on IO which it submitted without blocking.
-    pub(super) fn in_flight(&self) -> Option<Verdict> {
+    pub(super) fn in_flight(&self) -> Option<LimitVerdict> {
         let depth = self.request_ns() / self.view.ns();
         let effect = format!("slept with {depth:.1} requests in flight on average");
         (self.is_active() && depth >= CLEARLY_STALLED)
             .then(|| self.on_disk(Confidence::Medium, &effect))
     }
 
-    fn on_disk(&self, confidence: Confidence, effect: &str) -> Verdict {
+    fn on_disk(&self, confidence: Confidence, effect: &str) -> LimitVerdict {
         let (name, kind) = self.device();
         let rate = bytes(self.view.per_second(self.read + self.written) as u64);
         let what = match self.writing > 0.5 {
@@ -128,11 +128,11 @@ impl<'a> StorageUse<'a> {
             false => format!("read {} from {name}", bytes(self.read as u64)),
         };
         let why = format!("It {what} at {rate}/s{}, and {effect}.", self.faults_in_file());
-        Verdict::new(Limit::Disk(kind), confidence, why)
+        LimitVerdict::new(PhaseLimit::Disk(kind), confidence, why)
     }
 
     fn faults_in_file(&self) -> String {
-        let files = self.view.named(List::Files);
+        let files = self.view.named(NamedList::Files);
         let top = files.first().filter(|file| file.1 >= 1.0 && file.1 >= NOTABLE * self.faults);
         let said = top.map(|(path, n)| {
             format!(", with {} in {path}", count(n.round() as u64, "major fault"))
@@ -168,9 +168,9 @@ impl<'a> StorageUse<'a> {
 
     /// Of the host's disks with enough traffic to be the job's, the one whose traffic is nearest.
     fn host_disk(&self, is_wanted: impl Fn(Option<DiskKind>) -> bool) -> Option<u16> {
-        let (figure, own): (Figure, _) =
+        let (figure, own): (Quantity, _) =
             if self.writing > 0.5 { (Written, self.written) } else { (Read, self.read) };
-        let traffic = |id: u16| self.view.tally.get(Subject::Disk(id), figure);
+        let traffic = |id: u16| self.view.tally.get(TallySubject::Disk(id), figure);
         let disks = (0..).zip(&self.view.world.disks).filter(|it| is_wanted(it.1.kind));
         let fitting = disks.map(|it| it.0).filter(|&id| traffic(id) > NOTABLE * own);
         fitting.min_by(|&a, &b| (traffic(a) - own).abs().total_cmp(&(traffic(b) - own).abs()))
@@ -179,7 +179,7 @@ impl<'a> StorageUse<'a> {
     fn swapping(&self) -> Option<(Confidence, String)> {
         let swapped =
             self.view.tally.peak(self.view.holder(), Swap).filter(|&it| it >= SWAP_BYTES)?;
-        let in_files: f64 = self.view.named(List::Files).iter().map(|file| file.1).sum();
+        let in_files: f64 = self.view.named(NamedList::Files).iter().map(|file| file.1).sum();
         let faults = self.faults - in_files;
         // Without the files behind faults, only swap that moves tells it from a mapped file.
         let is_in_use = self.view.world.sees_fault_files || self.view.sum(SwapMoved) >= LEAST_BYTES;
@@ -201,12 +201,12 @@ impl<'a> StorageUse<'a> {
         let in_cgroups = view.cgroups().filter(|it| !it.1.ancestor).map(|it| it.0);
         let counted: Vec<_> =
             in_cgroups.filter(|&it| tally.peak(it, PageCache).is_some()).collect();
-        let counted = if counted.is_empty() { vec![Subject::Host] } else { counted };
+        let counted = if counted.is_empty() { vec![TallySubject::Host] } else { counted };
         let refaults: f64 = counted.iter().map(|&it| tally.get(it, Refaults)).sum();
         let is_mostly_own = refaults <= NEIGHBOURS_REFAULT * self.read;
         let reclaims = view.sum(ReclaimTime) > 0.0;
         let limit = self.limit_reached();
-        let is_host_short = tally.get(Subject::Host, Reclaimed) >= READ_AGAIN * self.read;
+        let is_host_short = tally.get(TallySubject::Host, Reclaimed) >= READ_AGAIN * self.read;
         let is_short = reclaims || (is_mostly_own && (limit.is_some() || is_host_short));
         if self.read < LEAST_BYTES
             || self.writing > 0.5
@@ -234,7 +234,7 @@ impl<'a> StorageUse<'a> {
     }
 
     /// Short of memory without reading anything again, as above a cgroup's `memory.high`.
-    fn reclaiming(&self) -> Option<Verdict> {
+    fn reclaiming(&self) -> Option<LimitVerdict> {
         let view = self.view;
         let stalls = view.cgroups().filter(|it| it.1.memory_limit_bytes.is_some());
         let pressure = stalls.map(|it| view.tally.get(it.0, MemoryStall)).fold(0.0, f64::max);
@@ -244,6 +244,6 @@ impl<'a> StorageUse<'a> {
         let why =
             format!("It waited {} of the time for memory to be freed{limit}.", percent(share));
         (share >= STALLED && view.duration_ns >= SHORTEST_NS)
-            .then(|| Verdict::new(Limit::Ram, sure_from(CLEARLY_STALLED, share), why))
+            .then(|| LimitVerdict::new(PhaseLimit::Ram, sure_from(CLEARLY_STALLED, share), why))
     }
 }
