@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 /// The names of those lists that lost entries.
-pub(super) fn names_of_cut<const N: usize>(
+pub(crate) fn names_of_cut<const N: usize>(
     lists: [(&'static str, bool); N],
 ) -> impl Iterator<Item = &'static str> {
     lists.into_iter().filter(|&(_, cut)| cut).map(|(name, _)| name)
@@ -12,7 +12,7 @@ pub(super) fn names_of_cut<const N: usize>(
 /// A map that keeps its `LIMIT` heaviest entries. Counters are cumulative, so an entry that was
 /// pushed out comes back whole once it outweighs another.
 #[derive(Debug)]
-pub(super) struct TopMap<K, V, const LIMIT: usize> {
+pub(crate) struct TopMap<K, V, const LIMIT: usize> {
     entries: BTreeMap<K, (u64, V)>,
     by_weight: BTreeSet<(u64, K)>,
     cut: bool,
@@ -60,6 +60,7 @@ impl<K: Ord + Clone, V, const LIMIT: usize> TopMap<K, V, LIMIT> {
 
 #[cfg(test)]
 mod tests {
+
     use super::*;
 
     #[test]

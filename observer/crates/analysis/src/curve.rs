@@ -10,7 +10,7 @@ const SLACK: usize = 64;
 
 /// Each reading holds until the next.
 #[derive(Debug, Default)]
-pub(super) struct Curve {
+pub(crate) struct Curve {
     buckets: Vec<Bucket>,
     last_ns: u64,
     merge_at: usize,
@@ -18,7 +18,7 @@ pub(super) struct Curve {
 
 /// Lasts until the next one starts.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Bucket {
+pub(crate) struct Bucket {
     pub start_ns: u64,
     pub low: u64,
     pub high: u64,
@@ -104,7 +104,7 @@ impl Curve {
 
 /// A curve for each of the first `LIMIT` keys.
 #[derive(Debug)]
-pub(super) struct Curves<K, const LIMIT: usize = 64>(BTreeMap<K, Curve>);
+pub(crate) struct Curves<K, const LIMIT: usize = 64>(BTreeMap<K, Curve>);
 
 impl<K, const LIMIT: usize> Default for Curves<K, LIMIT> {
     fn default() -> Self {
@@ -131,13 +131,14 @@ impl<K: Ord + Copy, const LIMIT: usize> Curves<K, LIMIT> {
 }
 
 /// `from_ns..to_ns` in equal parts.
-pub(super) fn slices(from_ns: u64, to_ns: u64, count: usize) -> impl Iterator<Item = (u64, u64)> {
+pub(crate) fn slices(from_ns: u64, to_ns: u64, count: usize) -> impl Iterator<Item = (u64, u64)> {
     let width_ns = to_ns.saturating_sub(from_ns) / count as u64;
     (0..count as u64).map(move |n| (from_ns + n * width_ns, from_ns + (n + 1) * width_ns))
 }
 
 #[cfg(test)]
 mod tests {
+
     use observer_model::SECOND_NS;
 
     use super::*;

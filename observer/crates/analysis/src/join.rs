@@ -1,9 +1,10 @@
 //! One job from the sessions of its hosts.
 
-use super::{Summary, finding, hang, job_failure, ranks};
+use crate::detectors::{hang, job_failure, ranks};
+use crate::summary::{Finding, FindingKind, Summary, in_order};
 
 /// `first`, with the others inside it, and with the ranks and findings of the whole job.
-pub fn join(mut first: Summary, others: Vec<Summary>) -> Summary {
+pub(crate) fn join(mut first: Summary, others: Vec<Summary>) -> Summary {
     if others.is_empty() {
         return first;
     }
@@ -12,14 +13,16 @@ pub fn join(mut first: Summary, others: Vec<Summary>) -> Summary {
     let hang = hang::finding(&hosts);
     let mut findings: Vec<_> = ranks.iter().flat_map(|it| it.findings.clone()).collect();
     for host in &hosts {
-        let is_replaced = |kind| ranks::KINDS.contains(&kind) || kind == "hang" && hang.is_some();
+        let is_replaced = |kind: FindingKind| {
+            kind.compares_ranks() || kind == FindingKind::Hang && hang.is_some()
+        };
         findings.extend(host.findings.iter().filter(|it| !is_replaced(it.kind)).map(|it| {
             let name = host.session.host.as_deref().unwrap_or("an unknown host");
-            finding::Finding { title: format!("on {name}, {}", it.title), ..it.clone() }
+            Finding { title: format!("on {name}, {}", it.title), ..it.clone() }
         }));
     }
     let mut findings = hang.into_iter().chain(findings).collect();
     job_failure::join(&mut findings, &hosts);
-    first.findings = finding::in_order(findings);
+    first.findings = in_order(findings);
     Summary { ranks, other_hosts: others, ..first }
 }

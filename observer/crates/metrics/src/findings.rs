@@ -3,27 +3,24 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use observer_analysis::live::{URGENT_KINDS, UrgentSigns};
-use observer_analysis::{Analysis, Finding, Severity, Summary};
+use observer_analysis::{Analysis, Finding, FindingKind, Severity, Summary, UrgentSigns};
 use observer_host::source::cpu_time_of;
 use observer_model::SECOND_NS;
 
 use super::catalog::Metric::*;
-use super::sheet::{SeriesSet, count, seconds};
+use super::series::{SeriesSet, count, seconds};
 
 /// Each of n jobs rests n times this many times its summary's CPU time: 0.15% of a core in all.
 const REST_FACTOR: u64 = 666;
 /// No detector but the urgent ones can say anything new sooner, and short jobs so cost nothing.
 const LEAST_REST_NS: u64 = 2 * SECOND_NS;
-/// With these, a job that has ended is still worth an alert.
-const FATAL_KINDS: [&str; 5] = ["oom", "host_oom_kill", "hang", "rank_failure", "job_failure"];
 
 #[derive(Clone, Default)]
 pub(super) struct FindingFigures {
     /// When the whole summary was last made.
     at_ns: Option<u64>,
     /// By rank, kind and severity.
-    counts: BTreeMap<(Option<u32>, &'static str, Severity), u64>,
+    counts: BTreeMap<(Option<u32>, FindingKind, Severity), u64>,
     /// By rank and GPU.
     leaks: BTreeMap<(Option<u32>, Option<u32>), LeakFigures>,
     lost_shares: BTreeMap<u32, f64>,
@@ -42,12 +39,11 @@ impl FindingFigures {
         let mut findings = Self { at_ns: Some(at_ns), lost_shares, ..Self::default() };
         findings.count(&summary.findings);
         let is_running = |finding: &&Finding| {
-            let pid = whole(finding, "pid");
-            summary.processes.iter().any(|it| Some(it.pid.0) == pid && it.end_ns.is_none())
+            summary.processes.iter().any(|it| Some(it.pid) == finding.pid() && it.end_ns.is_none())
         };
-        let leaks = summary.findings.iter().filter(|it| it.kind == "leak");
+        let leaks = summary.findings.iter().filter(|it| it.kind == FindingKind::Leak);
         for it in leaks.filter(|it| it.severity >= Severity::Warning).filter(is_running) {
-            let leak = findings.leaks.entry((whole(it, "rank"), whole(it, "device"))).or_default();
+            let leak = findings.leaks.entry((it.rank(), it.device())).or_default();
             leak.bytes_per_second += figure(it, "bytes_per_second").unwrap_or(0.0);
             let forecasts = [leak.full_in_seconds, figure(it, "seconds_until_full")];
             leak.full_in_seconds = forecasts.into_iter().flatten().reduce(f64::min);
@@ -57,47 +53,39 @@ impl FindingFigures {
 
     fn count(&mut self, findings: &[Finding]) {
         for it in findings {
-            *self.counts.entry((whole(it, "rank"), it.kind, it.severity)).or_default() += 1;
+            *self.counts.entry((it.rank(), it.kind, it.severity)).or_default() += 1;
         }
     }
 
     pub fn are_fatal(&self) -> bool {
         let mut all = self.counts.keys();
-        all.any(|(_, kind, severity)| *severity >= Severity::Warning && FATAL_KINDS.contains(kind))
+        all.any(|(_, kind, severity)| *severity >= Severity::Warning && kind.is_fatal())
     }
 
-    pub fn write_counts(&self, sheet: &mut SeriesSet) {
+    pub fn write_counts(&self, set: &mut SeriesSet) {
         for (&(rank, kind, severity), &found) in &self.counts {
-            let severity = match severity {
-                Severity::Info => "info",
-                Severity::Warning => "warning",
-                Severity::Critical => "critical",
-            };
-            sheet.put(JobFindings, &[rank.into(), kind.into(), severity.into()], count(found));
+            let severity: &str = severity.into();
+            set.put(JobFindings, &[rank.into(), kind.name().into(), severity.into()], count(found));
         }
     }
 
-    pub fn write_figures(&self, sheet: &mut SeriesSet, now_ns: u64) {
-        sheet.put(JobFindingsTime, &[], seconds(self.at_ns));
-        let age = seconds(self.at_ns.map(|it| now_ns.saturating_sub(it))).unwrap_or(0.0);
+    pub fn write_figures(&self, set: &mut SeriesSet, now_ns: u64) {
+        set.put(JobFindingsTime, &[], seconds(self.at_ns));
+        let freshness = seconds(self.at_ns.map(|it| now_ns.saturating_sub(it))).unwrap_or(0.0);
         for (&(rank, gpu), leak) in &self.leaks {
             let labels = [rank.into(), gpu.into()];
-            sheet.put(JobLeakBytesPerSecond, &labels, Some(leak.bytes_per_second));
-            let full_in = leak.full_in_seconds.map(|it| (it - age).max(0.0));
-            sheet.put(JobMemoryFullInSeconds, &labels, full_in);
+            set.put(JobLeakBytesPerSecond, &labels, Some(leak.bytes_per_second));
+            let full_in = leak.full_in_seconds.map(|it| (it - freshness).max(0.0));
+            set.put(JobMemoryFullInSeconds, &labels, full_in);
         }
         for (&rank, &share) in &self.lost_shares {
-            sheet.put(JobStragglerLostRatio, &[Some(rank).into()], Some(share));
+            set.put(JobStragglerLostRatio, &[Some(rank).into()], Some(share));
         }
     }
 }
 
 fn figure(finding: &Finding, name: &str) -> Option<f64> {
     finding.metrics.get(name)?.as_f64()
-}
-
-fn whole(finding: &Finding, name: &str) -> Option<u32> {
-    finding.metrics.get(name)?.as_u64()?.try_into().ok()
 }
 
 /// When something was last done, and the CPU time that it took.
@@ -125,24 +113,24 @@ pub(super) struct FindingsRefresher {
     pub findings: Arc<FindingFigures>,
     pub summary: Option<TimedRun>,
     urgent: TimedRun,
-    urgency: UrgentSigns,
+    urgent_signs: UrgentSigns,
 }
 
 impl FindingsRefresher {
-    pub fn renew(&mut self, analysis: &Analysis, now_ns: u64, jobs: usize) {
+    pub fn refresh(&mut self, analysis: &Analysis, now_ns: u64, jobs: usize) {
         let summary = self.summary.get_or_insert(TimedRun { at_ns: now_ns, cost_ns: 0 });
-        let urgency = analysis.urgency();
+        let urgent_signs = analysis.urgent_signs();
         if now_ns >= summary.due_ns(jobs).max(summary.at_ns + LEAST_REST_NS) {
             self.findings = summary
                 .run(now_ns, || FindingFigures::of(&analysis.summary("running"), now_ns))
                 .into();
-            self.urgency = urgency;
-        } else if urgency != self.urgency && now_ns >= self.urgent.due_ns(1) {
+            self.urgent_signs = urgent_signs;
+        } else if urgent_signs != self.urgent_signs && now_ns >= self.urgent.due_ns(1) {
             let urgent = self.urgent.run(now_ns, || analysis.urgent_findings());
             let findings = Arc::make_mut(&mut self.findings);
-            findings.counts.retain(|(_, kind, _), _| !URGENT_KINDS.contains(kind));
+            findings.counts.retain(|(_, kind, _), _| !kind.is_urgent());
             findings.count(&urgent);
-            self.urgency = urgency;
+            self.urgent_signs = urgent_signs;
         }
     }
 }

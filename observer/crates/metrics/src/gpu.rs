@@ -7,9 +7,9 @@ use observer_model::{
     Device, DeviceDetail, DeviceEvent, DeviceEventKind, DeviceSample, ThrottleReason, Vendor,
 };
 
-use super::carried::MonotonicCounter;
 use super::catalog::Metric::*;
-use super::sheet::{CommonLabels, SeriesSet, count, flag, seconds, shown};
+use super::counter::MonotonicCounter;
+use super::series::{CommonLabels, SeriesSet, count, flag, seconds, shown};
 
 /// An unchanged sample is repeated each second, and the rest every five.
 const STALE_SAMPLE: Duration = Duration::from_secs(5);
@@ -99,19 +99,19 @@ impl GpuSnapshot {
         self.sample = Some((now, sample.clone()));
     }
 
-    pub fn detail(&mut self, detail: &DeviceDetail, age: Freshness) {
+    pub fn detail(&mut self, detail: &DeviceDetail, freshness: Freshness) {
         let totals = &mut self.totals;
         if detail.throttle_reasons.is_some() {
             totals.throttled_ns.get_or_insert_default();
         }
         // The reading before held until now, unless the driver hung in between.
-        if let Some((since, before)) = self.detail.replace((age.now, detail.clone()))
-            && age.is_fresh(since, STALE_DETAIL)
+        if let Some((since, before)) = self.detail.replace((freshness.now, detail.clone()))
+            && freshness.is_fresh(since, STALE_DETAIL)
             && let Some(reasons) = throttling(&before)
         {
             let times = totals.throttled_ns.iter_mut().flatten().zip(REASONS);
             for (ns, _) in times.filter(|(_, (reason, _))| reasons.contains(reason)) {
-                *ns += age.now.saturating_duration_since(since).as_nanos() as u64;
+                *ns += freshness.now.saturating_duration_since(since).as_nanos() as u64;
             }
         }
         totals.energy_mj.take(detail.energy_mj);
@@ -149,39 +149,39 @@ impl GpuSnapshot {
         *counter.get_or_insert(0) += 1;
     }
 
-    fn fresh_sample(&self, age: Freshness) -> Option<&DeviceSample> {
-        self.sample.as_ref().filter(|it| age.is_fresh(it.0, STALE_SAMPLE)).map(|it| &it.1)
+    fn fresh_sample(&self, freshness: Freshness) -> Option<&DeviceSample> {
+        self.sample.as_ref().filter(|it| freshness.is_fresh(it.0, STALE_SAMPLE)).map(|it| &it.1)
     }
 
     /// `None` while its first sample may be on its way.
-    pub fn is_up(&self, age: Freshness) -> Option<bool> {
-        let is_new = self.sample.is_none() && age.is_fresh(self.found, STALE_SAMPLE);
+    pub fn is_up(&self, freshness: Freshness) -> Option<bool> {
+        let is_new = self.sample.is_none() && freshness.is_fresh(self.found, STALE_SAMPLE);
         let has_figures =
             |it: &DeviceSample| it.used_bytes.is_some() || it.utilization_percent.is_some();
-        (!is_new).then(|| self.fresh_sample(age).is_some_and(has_figures))
+        (!is_new).then(|| self.fresh_sample(freshness).is_some_and(has_figures))
     }
 
-    pub fn sheet(&self, age: Freshness, is_stale: bool) -> SeriesSet<'_> {
-        let mut sheet = SeriesSet::new(&self.common, is_stale);
-        sheet.put(GpuInfo, &self.info.each_ref().map(|it| it.as_str().into()), Some(1.0));
-        sheet.put(GpuUp, &[], flag(self.is_up(age)));
-        if let Some(sample) = self.fresh_sample(age) {
-            sheet.put(GpuMemoryUsedBytes, &[], count(sample.used_bytes));
-            sheet.put(GpuMemoryFreeBytes, &[], count(sample.free_bytes));
-            sheet.put(GpuMemoryCapacityBytes, &[], count(sample.total_bytes));
-            sheet.put(GpuUtilizationRatio, &[], ratio(sample.utilization_percent));
+    pub fn series(&self, freshness: Freshness, is_stale: bool) -> SeriesSet<'_> {
+        let mut set = SeriesSet::new(&self.common, is_stale);
+        set.put(GpuInfo, &self.info.each_ref().map(|it| it.as_str().into()), Some(1.0));
+        set.put(GpuUp, &[], flag(self.is_up(freshness)));
+        if let Some(sample) = self.fresh_sample(freshness) {
+            set.put(GpuMemoryUsedBytes, &[], count(sample.used_bytes));
+            set.put(GpuMemoryFreeBytes, &[], count(sample.free_bytes));
+            set.put(GpuMemoryCapacityBytes, &[], count(sample.total_bytes));
+            set.put(GpuUtilizationRatio, &[], ratio(sample.utilization_percent));
         }
         if let Some((_, detail)) =
-            self.detail.as_ref().filter(|it| age.is_fresh(it.0, STALE_DETAIL))
+            self.detail.as_ref().filter(|it| freshness.is_fresh(it.0, STALE_DETAIL))
         {
-            readings(&mut sheet, detail);
+            readings(&mut set, detail);
         }
-        self.totals.write(&mut sheet);
-        sheet
+        self.totals.write(&mut set);
+        set
     }
 }
 
-fn readings(sheet: &mut SeriesSet, it: &DeviceDetail) {
+fn readings(set: &mut SeriesSet, it: &DeviceDetail) {
     let number = |reading: Option<u32>| reading.map(f64::from);
     let hertz = |mhz: Option<u32>| number(mhz).map(|it| it * 1e6);
     let activities = [
@@ -191,42 +191,42 @@ fn readings(sheet: &mut SeriesSet, it: &DeviceDetail) {
         ("tensor", it.tensor_active_percent),
         ("dram", it.dram_active_percent),
     ];
-    sheet.each(GpuActivityRatio, &[], activities.map(|(unit, percent)| (unit, ratio(percent))));
-    sheet.put(GpuPowerWatts, &[], watts(it.power_mw));
-    sheet.put(GpuPowerLimitWatts, &[], watts(it.power_limit_mw));
+    set.each(GpuActivityRatio, &[], activities.map(|(unit, percent)| (unit, ratio(percent))));
+    set.put(GpuPowerWatts, &[], watts(it.power_mw));
+    set.put(GpuPowerLimitWatts, &[], watts(it.power_limit_mw));
     let sensors = [("gpu", number(it.temperature_c)), ("memory", number(it.memory_temperature_c))];
-    sheet.each(GpuTemperatureCelsius, &[], sensors);
+    set.each(GpuTemperatureCelsius, &[], sensors);
     let clocks =
         [("sm", it.sm_clock_mhz), ("sm_max", it.max_sm_clock_mhz), ("memory", it.memory_clock_mhz)];
-    sheet.each(GpuClockHertz, &[], clocks.map(|(clock, mhz)| (clock, hertz(mhz))));
+    set.each(GpuClockHertz, &[], clocks.map(|(clock, mhz)| (clock, hertz(mhz))));
     let (sent, received) = (it.pcie_sent_bytes_per_second, it.pcie_received_bytes_per_second);
-    sheet.each(GpuPcieBytesPerSecond, &[], [("sent", count(sent)), ("received", count(received))]);
+    set.each(GpuPcieBytesPerSecond, &[], [("sent", count(sent)), ("received", count(received))]);
     for (metric, active, most) in [
         (GpuPcieLanes, it.pcie_width, it.max_pcie_width),
         (GpuNvlinks, it.active_nvlinks, it.nvlinks),
     ] {
-        sheet.each(metric, &[], [("active", number(active)), ("max", number(most))]);
+        set.each(metric, &[], [("active", number(active)), ("max", number(most))]);
     }
 }
 
 impl GpuTotals {
-    fn write(&self, sheet: &mut SeriesSet) {
-        sheet.put(GpuEnergyJoules, &[], count(self.energy_mj.total()).map(|it| it / 1000.0));
+    fn write(&self, set: &mut SeriesSet) {
+        set.put(GpuEnergyJoules, &[], count(self.energy_mj.total()).map(|it| it / 1000.0));
         for (&ns, (_, reason)) in self.throttled_ns.iter().flatten().zip(REASONS) {
-            sheet.put(GpuThrottledSeconds, &[reason.into()], seconds(ns));
+            set.put(GpuThrottledSeconds, &[reason.into()], seconds(ns));
         }
         let [sent, received] = self.nvlink_bytes.map(|it| count(it.total()));
-        sheet.each(GpuNvlinkBytes, &[], [("sent", sent), ("received", received)]);
+        set.each(GpuNvlinkBytes, &[], [("sent", sent), ("received", received)]);
         let [replays, pcie, nvlink] = self.link_errors.map(|it| count(it.total()));
-        sheet.each(
+        set.each(
             GpuLinkErrors,
             &[],
             [("pcie_replay", replays), ("pcie", pcie), ("nvlink", nvlink)],
         );
         let ecc = |kind: usize| count(self.ecc_counted[kind].total().max(self.ecc_told[kind]));
-        sheet.each(GpuEccErrors, &[], [("corrected", ecc(0)), ("uncorrected", ecc(1))]);
-        sheet.put(GpuXidErrors, &[], count(self.xids));
-        sheet.put(GpuLastXid, &[], count(self.last_xid));
+        set.each(GpuEccErrors, &[], [("corrected", ecc(0)), ("uncorrected", ecc(1))]);
+        set.put(GpuXidErrors, &[], count(self.xids));
+        set.put(GpuLastXid, &[], count(self.last_xid));
     }
 }
 

@@ -1,19 +1,24 @@
 //! `--listen`: Prometheus metrics, `/healthz` and `/readyz`. `docs/reference/metrics.md` lists them.
 //!
+//! - A [`MetricsRegistry`] holds what has been published, and serves it on a thread of its own.
+//! - Its [`MachineMeter`] takes the records of the node and the [`ObserverStatus`].
+//! - A [`JobMeter`] takes the analysis of one session.
+//! - `catalog` lists every metric with its labels.
+//!
 //! Each meter publishes a snapshot of plain figures once a second. Only a scrape turns those into
-//! series, on the server's thread, so nobody who observes ever waits for a client.
+//! series, on the server's thread, so a capture never waits for a client.
 
-mod carried;
 mod catalog;
+mod counter;
 mod findings;
 mod gpu;
 mod job;
 mod job_series;
 mod machine;
 mod scrape;
+mod series;
 mod served;
 mod server;
-mod sheet;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -26,10 +31,14 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use self::job::JobMeter;
-pub use self::machine::*;
+pub use self::machine::{AgentStatus, MachineMeter, ObserverStatus};
 use self::server::MetricsServer;
 use self::state::RegistryState;
 use self::token::Token;
+
+pub type Board = MetricsRegistry; // TEMPORARY
+pub type Vitals = ObserverStatus; // TEMPORARY
+pub type AgentVitals = AgentStatus; // TEMPORARY
 
 /// What scrapes read. Clones are the same board, and it is served until they and its meters are gone.
 #[derive(Clone)]
@@ -41,13 +50,13 @@ pub struct MetricsRegistry {
 impl MetricsRegistry {
     /// Binds now, says where on standard error, and serves on a thread of its own.
     pub fn listen(address: SocketAddr) -> io::Result<Self> {
-        let (board, bound) = Self::bind(address).map_err(|cause| {
+        let (registry, bound) = Self::bind(address).map_err(|cause| {
             io::Error::new(cause.kind(), format!("cannot listen on {address}: {cause}"))
         })?;
         let line = format!("serving metrics at http://{bound}/metrics\n");
         // A terminal that has gone must not end the session.
         let _ = io::stderr().write_all(line.as_bytes());
-        Ok(board)
+        Ok(registry)
     }
 
     fn bind(address: SocketAddr) -> io::Result<(Self, SocketAddr)> {

@@ -8,10 +8,10 @@ use observer_analysis::live::stalls_ns;
 use observer_model::{Body, Health, HealthState, HostSample, Loss, Overhead, Record};
 
 use super::MetricsRegistry;
-use super::carried::MonotonicCounter;
 use super::catalog::Metric::*;
+use super::counter::MonotonicCounter;
 use super::gpu::{Freshness, GpuSnapshot, STALE_DETAIL};
-use super::sheet::{SeriesSet, count, flag, seconds};
+use super::series::{SeriesSet, count, flag, seconds};
 
 /// Sixteen GPUs in seven MIG instances each, and as many again after repartitioning.
 const GPUS: usize = 256;
@@ -49,7 +49,7 @@ pub(super) struct MachineSnapshot {
     host: HostSnapshot,
     sources: BTreeMap<String, HealthState>,
     /// Its counters are carried.
-    vitals: ObserverStatus,
+    status: ObserverStatus,
 }
 
 #[derive(Clone, Default)]
@@ -62,16 +62,16 @@ struct HostSnapshot {
 
 /// Fed by the thread that owns the sources.
 pub struct MachineMeter {
-    board: MetricsRegistry,
+    registry: MetricsRegistry,
     machine: MachineSnapshot,
     counters: [MonotonicCounter; 4],
     causes: BTreeMap<String, MonotonicCounter>,
 }
 
 impl MachineMeter {
-    pub(super) fn new(board: MetricsRegistry) -> Self {
+    pub(super) fn new(registry: MetricsRegistry) -> Self {
         let (machine, counters, causes) = Default::default();
-        Self { board, machine, counters, causes }
+        Self { registry, machine, counters, causes }
     }
 
     /// Each record of the polled sources.
@@ -82,15 +82,17 @@ impl MachineMeter {
     }
 
     pub(super) fn push_at(&mut self, body: &Body, now: Instant) {
-        let MachineSnapshot { gpus, host, sources, vitals } = &mut self.machine;
-        let age = Freshness { now, interval: vitals.interval };
+        let MachineSnapshot { gpus, host, sources, status } = &mut self.machine;
+        let freshness = Freshness { now, interval: status.interval };
         match body {
             Body::Device(it) if gpus.len() < GPUS || gpus.contains_key(&it.index) => {
                 let earlier = gpus.remove(&it.index);
                 gpus.insert(it.index, GpuSnapshot::new(it, earlier, now));
             }
             Body::DeviceSample(it) => _ = gpus.get_mut(&it.index).map(|gpu| gpu.sample(it, now)),
-            Body::DeviceDetail(it) => _ = gpus.get_mut(&it.index).map(|gpu| gpu.detail(it, age)),
+            Body::DeviceDetail(it) => {
+                _ = gpus.get_mut(&it.index).map(|gpu| gpu.detail(it, freshness))
+            }
             Body::DeviceEvent(it) => _ = gpus.get_mut(&it.index).map(|gpu| gpu.event(it, now)),
             Body::Health(it) => _ = sources.insert(it.source.clone(), it.state),
             Body::HostSample(it) => host.sample(it, now),
@@ -99,43 +101,47 @@ impl MachineMeter {
     }
 
     /// Once a second. The first makes the observer ready, and silence makes it unhealthy.
-    pub fn publish(&mut self, vitals: &ObserverStatus) {
-        self.publish_at(vitals, Instant::now());
+    pub fn publish(&mut self, status: &ObserverStatus) {
+        self.publish_at(status, Instant::now());
     }
 
-    pub(super) fn publish_at(&mut self, vitals: &ObserverStatus, now: Instant) {
-        self.machine.vitals.clone_from(vitals);
-        let ObserverStatus { loss, overhead, .. } = &mut self.machine.vitals;
+    pub(super) fn publish_at(&mut self, status: &ObserverStatus, now: Instant) {
+        self.machine.status.clone_from(status);
+        let ObserverStatus { loss, overhead, .. } = &mut self.machine.status;
         let [lost, dropped, hits, added] = &mut self.counters;
         loss.lost_events = lost.take(Some(loss.lost_events)).unwrap_or(0);
         loss.dropped_records = dropped.take(Some(loss.dropped_records)).unwrap_or(0);
         overhead.hits = hits.take(overhead.hits);
         overhead.target_added_ns = added.take(overhead.target_added_ns);
         loss.causes.keys().for_each(|cause| _ = self.causes.entry(cause.clone()).or_default());
-        for (cause, carried) in &mut self.causes {
+        for (cause, counter) in &mut self.causes {
             let lost = loss.causes.entry(cause.clone()).or_default();
-            *lost = carried.take(Some(*lost)).unwrap_or(0);
+            *lost = counter.take(Some(*lost)).unwrap_or(0);
         }
         let snapshot = Arc::new(self.machine.clone());
-        self.board.state().set_machine(snapshot, now);
+        self.registry.state().set_machine(snapshot, now);
     }
 }
 
 impl MachineSnapshot {
-    pub fn gpu_sheets(&self, now: Instant, is_stale: bool) -> impl Iterator<Item = SeriesSet<'_>> {
-        let age = Freshness { now, interval: self.vitals.interval };
+    pub fn gpu_sets(&self, now: Instant, is_stale: bool) -> impl Iterator<Item = SeriesSet<'_>> {
+        let freshness = Freshness { now, interval: self.status.interval };
         // Nothing tells of a MIG instance's end but its silence.
         let is_gone = move |gpu: &GpuSnapshot| {
             let parent = gpu.parent.and_then(|it| self.gpus.get(&it));
-            gpu.is_up(age) == Some(false) && parent.is_some_and(|it| it.is_up(age) == Some(true))
+            gpu.is_up(freshness) == Some(false)
+                && parent.is_some_and(|it| it.is_up(freshness) == Some(true))
         };
-        self.gpus.values().filter(move |it| !is_gone(it)).map(move |it| it.sheet(age, is_stale))
+        self.gpus
+            .values()
+            .filter(move |it| !is_gone(it))
+            .map(move |it| it.series(freshness, is_stale))
     }
 
     /// `sessions` has what the jobs' own sessions lost.
-    pub fn write<'a>(&'a self, sheet: &mut SeriesSet<'a>, sessions: &'a Loss, now: Instant) {
-        let ObserverStatus { health, interval, loss, overhead, processes, agent } = &self.vitals;
-        self.host.write(sheet, Freshness { now, interval: *interval });
+    pub fn write<'a>(&'a self, set: &mut SeriesSet<'a>, sessions: &'a Loss, now: Instant) {
+        let ObserverStatus { health, interval, loss, overhead, processes, agent } = &self.status;
+        self.host.write(set, Freshness { now, interval: *interval });
 
         let polled = self.sources.iter().map(|(source, &state)| (source.as_str(), state));
         let probed = health.iter().map(|it| (it.source.as_str(), it.state));
@@ -146,11 +152,11 @@ impl MachineSnapshot {
                 HealthState::Degraded => "degraded",
                 HealthState::Failed => "failed",
             };
-            sheet.put(ObserverSourceState, &[source.into(), state.into()], Some(1.0));
+            set.put(ObserverSourceState, &[source.into(), state.into()], Some(1.0));
         }
-        sheet.put(ObserverProcesses, &[], count(*processes as u64));
-        sheet.put(ObserverLostEvents, &[], count(loss.lost_events));
-        sheet.put(
+        set.put(ObserverProcesses, &[], count(*processes as u64));
+        set.put(ObserverLostEvents, &[], count(loss.lost_events));
+        set.put(
             ObserverDroppedRecords,
             &[],
             count(loss.dropped_records.max(sessions.dropped_records)),
@@ -159,15 +165,15 @@ impl MachineSnapshot {
         // whereas each of its sessions is told of a loss that they share.
         for (cause, &lost) in sessions.causes.iter().chain(&loss.causes).collect::<BTreeMap<_, _>>()
         {
-            sheet.put(ObserverLosses, &[cause.as_str().into()], count(lost));
+            set.put(ObserverLosses, &[cause.as_str().into()], count(lost));
         }
         // 0 says that it has not been measured.
         let measured = |figure: u64| Some(figure).filter(|&it| it > 0);
-        sheet.put(ObserverCpuSeconds, &[], seconds(measured(overhead.observer_cpu_ns)));
-        sheet.put(ObserverResidentMemoryBytes, &[], count(measured(overhead.observer_rss_bytes)));
-        sheet.put(ObserverProbeHits, &[], count(overhead.hits));
-        sheet.put(ObserverProbeSeconds, &[], seconds(overhead.target_added_ns));
-        agent.iter().for_each(|it| it.write(sheet));
+        set.put(ObserverCpuSeconds, &[], seconds(measured(overhead.observer_cpu_ns)));
+        set.put(ObserverResidentMemoryBytes, &[], count(measured(overhead.observer_rss_bytes)));
+        set.put(ObserverProbeHits, &[], count(overhead.hits));
+        set.put(ObserverProbeSeconds, &[], seconds(overhead.target_added_ns));
+        agent.iter().for_each(|it| it.write(set));
     }
 }
 
@@ -182,33 +188,33 @@ impl HostSnapshot {
         );
     }
 
-    fn write(&self, sheet: &mut SeriesSet, age: Freshness) {
+    fn write(&self, set: &mut SeriesSet, freshness: Freshness) {
         for (mode, ns) in ["busy", "idle", "iowait", "steal"].into_iter().zip(self.cpu_ns) {
-            sheet.put(HostCpuSeconds, &[mode.into()], seconds(ns.total()));
+            set.put(HostCpuSeconds, &[mode.into()], seconds(ns.total()));
         }
-        sheet.pressure(HostPressureSeconds, self.pressure_ns.map(MonotonicCounter::total));
+        set.pressure(HostPressureSeconds, self.pressure_ns.map(MonotonicCounter::total));
         if let Some((_, [all, available])) =
-            self.memory_bytes.filter(|it| age.is_fresh(it.0, STALE_DETAIL))
+            self.memory_bytes.filter(|it| freshness.is_fresh(it.0, STALE_DETAIL))
         {
-            sheet.put(HostMemoryCapacityBytes, &[], count(all));
-            sheet.put(HostMemoryAvailableBytes, &[], count(available));
+            set.put(HostMemoryCapacityBytes, &[], count(all));
+            set.put(HostMemoryAvailableBytes, &[], count(available));
         }
     }
 }
 
 impl AgentStatus {
-    fn write(&self, sheet: &mut SeriesSet) {
-        sheet.put(AgentEnabled, &[], flag(self.is_enabled));
-        sheet.put(AgentLastReloadSuccessful, &[], flag(self.last_reload_succeeded));
-        sheet.put(AgentJobs, &[], count(self.jobs as u64));
-        sheet.put(AgentJobsStarted, &[], count(self.jobs_started));
-        sheet.put(AgentSessionsFailed, &[], count(self.sessions_failed));
+    fn write(&self, set: &mut SeriesSet) {
+        set.put(AgentEnabled, &[], flag(self.is_enabled));
+        set.put(AgentLastReloadSuccessful, &[], flag(self.last_reload_succeeded));
+        set.put(AgentJobs, &[], count(self.jobs as u64));
+        set.put(AgentJobsStarted, &[], count(self.jobs_started));
+        set.put(AgentSessionsFailed, &[], count(self.sessions_failed));
         for &(reason, processes) in &self.unobserved {
-            sheet.put(AgentUnobservedProcesses, &[reason.into()], count(processes as u64));
+            set.put(AgentUnobservedProcesses, &[reason.into()], count(processes as u64));
         }
-        sheet.put(AgentDiskUsedBytes, &[], count(self.disk.bytes));
-        sheet.put(AgentDiskLimitBytes, &[], count(self.disk.max_bytes));
-        sheet.put(AgentStoredSessions, &[], count(self.disk.sessions));
-        sheet.put(AgentRemovedSessions, &[], count(self.disk.removed_sessions));
+        set.put(AgentDiskUsedBytes, &[], count(self.disk.bytes));
+        set.put(AgentDiskLimitBytes, &[], count(self.disk.max_bytes));
+        set.put(AgentStoredSessions, &[], count(self.disk.sessions));
+        set.put(AgentRemovedSessions, &[], count(self.disk.removed_sessions));
     }
 }

@@ -4,22 +4,47 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
+use observer_model::Loss;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
 use prometheus_client::registry::Registry;
 
 use super::catalog::Metric::*;
-use super::job::JobSnapshot;
+use super::job_series::JobSnapshot;
 use super::machine::MachineSnapshot;
-use super::sheet::{
+use super::series::{
     SeriesSet, count, flag, seconds, {self},
 };
-use super::state::HostTotals;
 
 /// Twice what 64 ranks need, as one job or as 64.
 pub(super) const JOB_SERIES: usize = 10_000;
 /// A series counts once more for each so many bytes of its job's labels, which bounds the text too.
 const LABEL_BYTES: usize = 512;
+
+/// Over all jobs, ended or not.
+#[derive(Clone, Default)]
+pub(super) struct HostTotals {
+    pub gpu_ns: u64,
+    pub device_ooms: u64,
+    pub host_ooms: u64,
+    /// Without lost events, which the probes count for all.
+    pub loss: Loss,
+}
+
+impl HostTotals {
+    /// Adds what one session has lost since it was at `told`, and moves that on.
+    pub fn add_loss(&mut self, told: &mut Loss, now: &Loss) {
+        let rise = |sum: &mut u64, told: &mut u64, now: u64| {
+            *sum = sum.saturating_add(now.saturating_sub(*told));
+            *told = now.max(*told);
+        };
+        rise(&mut self.loss.dropped_records, &mut told.dropped_records, now.dropped_records);
+        for (cause, &now) in &now.causes {
+            let [sum, told] = [&mut self.loss, &mut *told].map(|it| it.causes.entry(cause.clone()));
+            rise(sum.or_default(), told.or_default(), now);
+        }
+    }
+}
 
 pub(super) struct Scrape {
     pub now: Instant,
@@ -48,8 +73,8 @@ impl fmt::Debug for Scrape {
 
 impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
-        let (mut sheets, dropped) = self.job_sheets();
-        let kept: usize = sheets.iter().map(SeriesSet::size).sum();
+        let (mut sets, dropped) = self.job_sets();
+        let kept: usize = sets.iter().map(SeriesSet::size).sum();
 
         let mut node = SeriesSet::new(&[], !self.is_healthy);
         node.put(ObserverInfo, &[env!("CARGO_PKG_VERSION").into()], Some(1.0));
@@ -62,29 +87,29 @@ impl Collector for Scrape {
         node.put(HostGpuSeconds, &[], seconds(gpu_ns));
         if let Some(machine) = &self.machine {
             machine.write(&mut node, loss, self.now);
-            sheets.extend(machine.gpu_sheets(self.now, !self.is_healthy));
+            sets.extend(machine.gpu_sets(self.now, !self.is_healthy));
         }
-        sheets.push(node);
-        sheet::encode(&sheets, encoder)
+        sets.push(node);
+        series::encode(&sets, encoder)
     }
 }
 
 impl Scrape {
     /// Also gives how many series did not fit.
-    fn job_sheets(&self) -> (Vec<SeriesSet<'_>>, usize) {
-        let mut sheets: Vec<_> =
-            self.jobs.iter().map(|(job, is_stale)| job.sheet(*is_stale)).collect();
-        let weight = |sheet: &SeriesSet| 1 + sheet.label_bytes() / LABEL_BYTES;
+    fn job_sets(&self) -> (Vec<SeriesSet<'_>>, usize) {
+        let mut sets: Vec<_> =
+            self.jobs.iter().map(|(job, is_stale)| job.series(*is_stale)).collect();
+        let weight = |set: &SeriesSet| 1 + set.label_bytes() / LABEL_BYTES;
         // The modest are served first, and what they leave is shared among the rest.
-        let mut queue: Vec<_> = sheets.iter_mut().collect();
+        let mut queue: Vec<_> = sets.iter_mut().collect();
         queue.sort_by_cached_key(|it| it.size() * weight(it));
         let (mut left, mut dropped) = (JOB_SERIES, 0);
-        for (waiting, sheet) in (1..=queue.len()).rev().zip(queue) {
-            let wanted = sheet.size();
-            sheet.cut(left / waiting / weight(sheet));
-            left -= sheet.size() * weight(sheet);
-            dropped += wanted - sheet.size();
+        for (waiting, set) in (1..=queue.len()).rev().zip(queue) {
+            let wanted = set.size();
+            set.cut(left / waiting / weight(set));
+            left -= set.size() * weight(set);
+            dropped += wanted - set.size();
         }
-        (sheets, dropped)
+        (sets, dropped)
     }
 }

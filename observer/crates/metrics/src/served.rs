@@ -1,33 +1,33 @@
 //! The series of a server under load.
 
-use observer_analysis::serving::{LATENCY_BUCKETS, RequestTotals};
+use observer_analysis::live::{LATENCY_BUCKETS, RequestTotals};
 use observer_model::{Outcome, SECOND_NS};
 
 use super::catalog::Metric::*;
-use super::sheet::{SeriesSet, count};
+use super::series::{SeriesSet, count};
 
 /// A scrape of the engine gives up after 10 s.
 const FRESH_NS: u64 = 15 * SECOND_NS;
 
-pub(super) fn write(sheet: &mut SeriesSet, served: &RequestTotals, now_ns: u64) {
+pub(super) fn write(set: &mut SeriesSet, served: &RequestTotals, now_ns: u64) {
     for (outcome, requests) in Outcome::ALL.into_iter().zip(served.requests) {
-        sheet.put(JobRequests, &[<&str>::from(outcome).into()], count(requests));
+        set.put(JobRequests, &[<&str>::from(outcome).into()], count(requests));
     }
     let [input, output] = served.tokens.map(count);
-    sheet.each(JobRequestTokens, &[], [("input", input), ("output", output)]);
+    set.each(JobRequestTokens, &[], [("input", input), ("output", output)]);
     let histograms = [JobFirstTokenSeconds, JobOutputTokenSeconds, JobRequestSeconds];
     for (metric, (sum, counts)) in histograms.into_iter().zip(served.latencies) {
         let bounds = LATENCY_BUCKETS.into_iter().chain([f64::INFINITY]);
-        sheet.histogram(metric, sum, bounds.zip(counts).collect());
+        set.histogram(metric, sum, bounds.zip(counts).collect());
     }
     if let Some((_, engine)) = served.engine.filter(|it| now_ns.saturating_sub(it.0) < FRESH_NS) {
-        sheet.each(
+        set.each(
             JobEngineRequests,
             &[],
             [("running", engine.running), ("waiting", engine.waiting)],
         );
-        sheet.put(JobEngineCacheRatio, &[], engine.cache_share);
-        sheet.each(
+        set.put(JobEngineCacheRatio, &[], engine.cache_share);
+        set.each(
             JobEnginePrefixTokens,
             &[],
             [("hit", engine.prefix_hits), ("queried", engine.prefix_queries)],

@@ -5,11 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use observer_host::Clock;
-use observer_model::Loss;
 
-use super::job::JobSnapshot;
+use super::job_series::JobSnapshot;
 use super::machine::MachineSnapshot;
-use super::scrape::Scrape;
+use super::scrape::{HostTotals, Scrape};
 
 /// Publishers are due each second, so this is one that is stuck and not one that is slow.
 pub(super) const SILENCE: Duration = Duration::from_secs(15);
@@ -20,31 +19,6 @@ pub(super) const LINGER: Duration = Duration::from_secs(90);
 pub(super) const LINGERING: usize = 32;
 
 pub(super) type JobKey = u64;
-
-/// Over all jobs, ended or not.
-#[derive(Clone, Default)]
-pub(super) struct HostTotals {
-    pub gpu_ns: u64,
-    pub device_ooms: u64,
-    pub host_ooms: u64,
-    /// Without lost events, which the probes count for all.
-    pub loss: Loss,
-}
-
-impl HostTotals {
-    /// Adds what one session has lost since it was at `told`, and moves that on.
-    pub fn add_loss(&mut self, told: &mut Loss, now: &Loss) {
-        let rise = |sum: &mut u64, told: &mut u64, now: u64| {
-            *sum = sum.saturating_add(now.saturating_sub(*told));
-            *told = now.max(*told);
-        };
-        rise(&mut self.loss.dropped_records, &mut told.dropped_records, now.dropped_records);
-        for (cause, &now) in &now.causes {
-            let [sum, told] = [&mut self.loss, &mut *told].map(|it| it.causes.entry(cause.clone()));
-            rise(sum.or_default(), told.or_default(), now);
-        }
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum LoopHealth {
@@ -64,14 +38,14 @@ pub(super) struct RegistryState {
     /// Oldest first.
     lingering: VecDeque<(Instant, Arc<JobSnapshot>)>,
     /// How many jobs are on each GPU.
-    tenants: BTreeMap<u32, u64>,
+    jobs_by_gpu: BTreeMap<u32, u64>,
 }
 
 impl RegistryState {
     pub fn new() -> Self {
         let (started, start_ns) = (Instant::now(), Clock::start().now_ns());
-        let (totals, machine, jobs, next_key, lingering, tenants) = Default::default();
-        Self { totals, started, start_ns, machine, jobs, next_key, lingering, tenants }
+        let (totals, machine, jobs, next_key, lingering, jobs_by_gpu) = Default::default();
+        Self { totals, started, start_ns, machine, jobs, next_key, lingering, jobs_by_gpu }
     }
 
     pub fn set_machine(&mut self, machine: Arc<MachineSnapshot>, now: Instant) {
@@ -114,12 +88,12 @@ impl RegistryState {
 
     /// Gives how many jobs are on it now. Nobody is known to share a GPU that has no name.
     pub fn occupy(&mut self, gpu: Option<u32>) -> u64 {
-        gpu.map_or(1, |gpu| *self.tenants.entry(gpu).and_modify(|it| *it += 1).or_insert(1))
+        gpu.map_or(1, |gpu| *self.jobs_by_gpu.entry(gpu).and_modify(|it| *it += 1).or_insert(1))
     }
 
     pub fn vacate(&mut self, gpus: &[(Option<u32>, u64)]) {
         for gpu in gpus.iter().filter_map(|it| it.0) {
-            self.tenants.entry(gpu).and_modify(|it| *it -= 1);
+            self.jobs_by_gpu.entry(gpu).and_modify(|it| *it -= 1);
         }
     }
 

@@ -1,6 +1,6 @@
 //! The cases of a run under load, as the tables that the summary and the report share.
 
-use observer_analysis::serving::{CaseSummary, Percentiles, ServingSummary};
+use observer_analysis::summary::{CaseSummary, Percentiles, ServingSummary};
 use observer_model::units::{bytes, duration, milliseconds, percent};
 use serde_json::json;
 

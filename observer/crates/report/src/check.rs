@@ -2,10 +2,9 @@
 
 use std::fmt::Write;
 
+use observer_model::text::printable;
 use observer_model::{Device, Health, HealthState, gpu_name};
 use serde::Serialize;
-
-use super::text::printable;
 
 /// What each source gives, in the order shown.
 const SOURCES: [(&str, &str); 17] = [

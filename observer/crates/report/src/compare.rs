@@ -5,12 +5,12 @@ use std::time::SystemTime;
 use observer_analysis::compare::{
     Comparison, ComparisonOutcome, Measure, MeasureKind, MeasureVerdict, overall,
 };
+use observer_model::text::printable;
 use observer_model::units::{bytes, milliseconds, percent};
 use serde_json::{Value, json};
 
 use super::report;
 use super::table::Table;
-use super::text::printable;
 
 /// By Stormlog's table.
 pub fn exit_code(cases: &[Comparison]) -> u8 {

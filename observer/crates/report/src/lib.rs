@@ -18,6 +18,7 @@ pub mod html;
 pub mod infer;
 pub mod query;
 pub mod report;
+mod shorten;
 pub mod table;
 pub mod text;
 pub mod top;

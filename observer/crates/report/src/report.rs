@@ -145,13 +145,18 @@ mod tests {
     use super::*;
 
     fn leak() -> Finding {
-        Finding::new("leak", Severity::Warning, Confidence::High, "it leaks")
-            .say("It grows.")
-            .next_step("Free it.")
-            .evidence("memory", (1, 2), "it rose")
-            .about(Pid(7), None)
-            .metric("bytes_per_second", f64::INFINITY)
-            .sites(vec![Holder::of_call(&[python_frame("train.py", 41, "step")])])
+        Finding::new(
+            observer_analysis::FindingKind::Leak,
+            Severity::Warning,
+            Confidence::High,
+            "it leaks",
+        )
+        .say("It grows.")
+        .next_step("Free it.")
+        .evidence("memory", (1, 2), "it rose")
+        .about(Pid(7), None)
+        .metric("bytes_per_second", f64::INFINITY)
+        .sites(vec![Holder::of_call(&[python_frame("train.py", 41, "step")])])
     }
 
     fn parsed(summary: &Summary) -> Value {

@@ -5,13 +5,16 @@ use std::io::{
 };
 use std::time::{Duration, UNIX_EPOCH};
 
+use observer_model::text::printable;
 use observer_model::units::{bytes, duration, number, percent};
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 use unicode_width::UnicodeWidthStr;
 
 use super::report::ascii;
-use super::text::{printable, shortened};
+use super::shorten::shortened;
+
+pub type Worded = TextTable; // TEMPORARY
 
 /// Of a cell that is not the last of its row.
 const CELL_COLUMNS: usize = 60;

@@ -3,7 +3,9 @@
 use serde::Serialize;
 use strum::IntoStaticStr;
 
-use super::{ComparedRun, ComparisonRound, LEAST_RUNS, MeasureKind};
+use super::run::{ComparedRun, MeasureKind};
+use super::{ComparisonRound, LEAST_RUNS};
+use crate::percentile::median;
 
 /// Median deviations, which come to two standard deviations and ignore a stray run.
 const SCATTER: f64 = 3.0;
@@ -53,7 +55,7 @@ pub struct MeasureSide {
 impl MeasureSide {
     fn new(mut values: Vec<f64>) -> Self {
         values.sort_by(f64::total_cmp);
-        Self { median: values[(values.len() - 1) / 2].midpoint(values[values.len() / 2]), values }
+        Self { median: median(&values), values }
     }
 
     fn of<'a>(runs: impl IntoIterator<Item = &'a ComparedRun>, name: &str) -> Option<Self> {

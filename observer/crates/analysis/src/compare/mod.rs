@@ -11,6 +11,9 @@ use strum::IntoStaticStr;
 pub use self::judge::{Measure, MeasureVerdict, Noise};
 pub use self::run::{ComparedRun, MeasureKind};
 
+pub type Round = ComparisonRound; // TEMPORARY
+pub type Run = ComparedRun; // TEMPORARY
+
 /// With one run there is no telling a difference from chance.
 pub const LEAST_RUNS: usize = 2;
 

@@ -3,8 +3,8 @@
 use observer_model::EndReason;
 use serde::Serialize;
 
-use crate::phases::{PhaseLayer, PhaseMemory};
-use crate::{Summary, share};
+use crate::numbers::share;
+use crate::summary::{PhaseLayer, PhaseMemory, Summary};
 
 /// What a measure counts, and so its unit.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]

@@ -1,3 +1,5 @@
+use super::judge::Noise;
+use super::run::{ComparedRun, MeasureKind};
 use super::*;
 
 const MIB: f64 = (1 << 20) as f64;

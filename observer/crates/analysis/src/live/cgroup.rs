@@ -2,7 +2,7 @@
 
 use observer_model::Pressure;
 
-use crate::host::HostState;
+use crate::state::host::HostState;
 
 /// Each figure of a [`Pressure`], as its resource and kind.
 pub const STALLS: [(&str, &str); 5] =

@@ -5,27 +5,26 @@
 //! is pruned. A session that has no follower pays for none of that.
 
 mod cgroup;
-mod counts;
-mod marks;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use observer_model::{Device, Loss, Pid, SECOND_NS, SessionStart};
+use observer_model::{Device, Pid, SECOND_NS};
 
 pub use self::cgroup::{LiveCgroup, STALLS, stalls_ns};
-pub(super) use self::counts::CollectiveState;
-use self::counts::add;
-pub use self::counts::{CounterKind, ProcessCounters};
-pub(super) use self::marks::MarkState;
-pub use self::marks::{MarkTotals, STEP_BUCKETS};
-use super::hang::HangOutcome;
-pub use super::layers::GpuHolding;
-use super::layers::OrdinalMap;
-use super::process::ProcessState;
-use super::{Analysis, Finding};
+use crate::analysis::Analysis;
+use crate::numbers::add_measured;
+use crate::state::SessionState;
+pub use crate::state::marks::{MarkTotals, STEP_BUCKETS};
+use crate::state::oom::OomCounts;
+use crate::state::process::ProcessState;
+pub use crate::state::process::counters::CounterKind;
+use crate::state::process::counters::ProcessCounters;
+use crate::state::process::layers::OrdinalMap;
+use crate::state::process::layers::holding::GpuHolding;
+pub use crate::state::serving::totals::{LATENCY_BUCKETS, RequestTotals};
 
 /// More than any host has. Further ones count as having no rank.
 const RANKS: usize = 128;
@@ -44,11 +43,11 @@ pub struct LiveJob {
     pub start_ns: Option<u64>,
     pub progress_ns: u64,
     /// By rank.
-    pub lanes: BTreeMap<Option<u32>, LiveRank>,
+    pub ranks: BTreeMap<Option<u32>, LiveRank>,
     /// The GPUs that it is on, by index, and how it uses each.
     pub gpus: BTreeMap<Option<u32>, GpuOccupancy>,
-    pub said: MarkTotals,
-    pub served: Option<super::serving::RequestTotals>,
+    pub reported: MarkTotals,
+    pub served: Option<RequestTotals>,
     /// By phase. It never falls, though a marker may turn out to be older than its reading.
     pub phase_ns: BTreeMap<Arc<str>, u64>,
     pub cgroup: LiveCgroup,
@@ -80,55 +79,6 @@ impl GpuOccupancy {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct OomCounts {
-    pub device: OomCount,
-    pub host: OomCount,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct OomCount {
-    pub count: u64,
-    pub last_ns: Option<u64>,
-}
-
-/// Changes when [`Analysis::urgent_findings`] has news that cannot wait.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct UrgentSigns(OomCounts, Option<(u64, HangOutcome)>);
-
-/// The kinds that [`Analysis::urgent_findings`] gives.
-pub const URGENT_KINDS: [&str; 4] = ["oom", "oom_retry", "host_oom_kill", "hang"];
-
-impl Analysis {
-    pub fn start(&self) -> Option<&SessionStart> {
-        self.start.as_ref()
-    }
-
-    /// As in the summary.
-    pub fn job_id(&self) -> Option<String> {
-        self.start.as_ref().and_then(|it| it.job_id.clone()).or_else(|| self.processes.job_id())
-    }
-
-    pub fn loss(&self) -> &Loss {
-        &self.coverage.loss
-    }
-
-    pub fn urgency(&self) -> UrgentSigns {
-        UrgentSigns(self.ooms.counts(), self.hangs.latest(self.last_ns.unwrap_or(0)))
-    }
-
-    /// Those of a running session's findings that need no search through its past.
-    pub fn urgent_findings(&self) -> Vec<Finding> {
-        let mut findings = self.oom_findings(false);
-        if self.urgency().1.is_some() {
-            let mut summary = self.outline("running");
-            summary.hang = self.hangs.summary(&summary);
-            findings.extend(self.hangs.findings(&summary));
-        }
-        findings
-    }
-}
-
 #[derive(Debug, Default)]
 pub struct LiveTracker {
     pub live: LiveJob,
@@ -137,8 +87,8 @@ pub struct LiveTracker {
     /// By pid, and by what tells the holders of one pid apart.
     seen: HashMap<(Pid, u64), CountedProcess>,
     /// The counters of the processes that the fold has pruned, as of the last look.
-    retired: ProcessCounters,
-    looks: u64,
+    evicted_counters: ProcessCounters,
+    updates: u64,
 }
 
 #[derive(Debug, Default)]
@@ -146,102 +96,108 @@ struct CountedProcess {
     counts: ProcessCounters,
     calls: u64,
     called_ns: u64,
-    look: u64,
+    update: u64,
 }
 
 /// What is the same for each process of one look.
 struct UpdateContext<'a> {
-    analysis: &'a Analysis,
+    state: &'a SessionState,
     devices: &'a [Device],
     now_ns: u64,
     fresh_ns: u64,
 }
 
 impl LiveTracker {
-    pub fn follow(&mut self, analysis: &Analysis, now_ns: u64) {
-        let interval_ns = analysis.start().map_or(0, |it| it.interval_ms.saturating_mul(1_000_000));
+    pub fn follow(&mut self, Analysis { state, .. }: &Analysis, now_ns: u64) {
+        let interval_ns = state.interval_ns();
         let stale_ns = STALE_NS.max(interval_ns.saturating_mul(STALE_INTERVALS));
-        let devices = &analysis.devices.identities();
-        let look =
-            UpdateContext { analysis, devices, now_ns, fresh_ns: now_ns.saturating_sub(stale_ns) };
+        let devices = &state.devices.identities();
+        let update =
+            UpdateContext { state, devices, now_ns, fresh_ns: now_ns.saturating_sub(stale_ns) };
 
-        self.looks += 1;
+        self.updates += 1;
         self.live.gpus.clear();
-        for lane in self.live.lanes.values_mut() {
-            *lane = LiveRank { counts: lane.counts, ..LiveRank::default() };
+        for totals_of_rank in self.live.ranks.values_mut() {
+            *totals_of_rank = LiveRank { counts: totals_of_rank.counts, ..LiveRank::default() };
         }
-        analysis.processes.all().for_each(|process| self.process(process, &look));
-        self.pruned(&analysis.processes.retired);
+        state.processes.all().for_each(|process| self.process(process, &update));
+        self.count_evicted(&state.processes.evicted_counters);
         if self.gpu_model.is_none() {
             let used = devices.iter().find(|it| self.live.gpus.contains_key(&Some(it.index)));
             self.gpu_model = used.and_then(|it| it.name.clone());
         }
 
         let live = &mut self.live;
-        (live.at_ns, live.start_ns) = (now_ns, analysis.first_ns);
-        (live.progress_ns, live.ooms) = (analysis.hangs.progress_ns(), analysis.ooms.counts());
-        live.served.clone_from(&analysis.serving.served);
-        live.said.clone_from(&analysis.marks.said);
-        for (name, watch) in &live.said.phases {
+        (live.at_ns, live.start_ns) = (now_ns, state.first_ns);
+        (live.progress_ns, live.ooms) = (state.hangs.progress_ns(), state.ooms.counts());
+        live.served.clone_from(&state.serving.served);
+        live.reported.clone_from(&state.marks.reported);
+        for (name, timer) in &live.reported.phases {
             let ns = live.phase_ns.entry(name.clone()).or_default();
-            *ns = watch.reading_ns(now_ns).max(*ns);
+            *ns = timer.reading_ns(now_ns).max(*ns);
         }
-        live.cgroup.follow(&analysis.host, look.fresh_ns);
+        live.cgroup.follow(&state.host, update.fresh_ns);
     }
 
-    fn process(&mut self, process: &ProcessState, look: &UpdateContext) {
-        let UpdateContext { analysis, devices, now_ns, fresh_ns } = *look;
-        let LiveJob { lanes, gpus, .. } = &mut self.live;
+    fn process(&mut self, process: &ProcessState, update: &UpdateContext) {
+        let UpdateContext { state, devices, now_ns, fresh_ns } = *update;
+        let LiveJob { ranks, gpus, .. } = &mut self.live;
         let has_room = |rank: &u32| {
-            lanes.len() - usize::from(lanes.contains_key(&None)) < RANKS
-                || lanes.contains_key(&Some(*rank))
+            ranks.len() - usize::from(ranks.contains_key(&None)) < RANKS
+                || ranks.contains_key(&Some(*rank))
         };
-        let rank = analysis.processes.rank_of(process).filter(has_room);
-        let lane = lanes.entry(rank).or_default();
+        let rank = state.processes.rank_of(process).filter(has_room);
+        let totals_of_rank = ranks.entry(rank).or_default();
 
         let is_probed = process.gpu.is_probed();
-        let has_gaps = analysis.coverage.gaps.hide_gpu_calls() || process.gaps.hide_gpu_calls();
+        let has_gaps = state.coverage.gaps.hide_gpu_calls() || process.gaps.hide_gpu_calls();
         let seen = (self.seen.entry((process.pid, process.not_before_ns)))
             .or_insert_with(|| CountedProcess { called_ns: now_ns, ..CountedProcess::default() });
-        seen.look = self.looks;
-        lane.counts
+        seen.update = self.updates;
+        totals_of_rank
+            .counts
             .add(&seen.counts.rise_to(&ProcessCounters::of(process, is_probed && !has_gaps)));
         if let Some(calls) = &process.gpu.calls {
             let samplings = [calls.launches.sampling, calls.copies.sampling, calls.syncs.sampling];
-            lane.is_estimated = lane.is_estimated.max(Some(samplings.iter().any(|it| !it.exact)));
+            totals_of_rank.is_estimated =
+                totals_of_rank.is_estimated.max(Some(samplings.iter().any(|it| !it.exact)));
         }
         if process.end_ns.is_some() {
             return;
         }
 
-        lane.processes += 1;
+        totals_of_rank.processes += 1;
         let pinned = process.gpu.memory.as_ref().map(|it| it.pinned.live_bytes);
         let host_bytes = process.usage.resident.into_iter().chain([pinned]);
-        lane.host_bytes.iter_mut().zip(host_bytes).for_each(|(sum, bytes)| add(sum, bytes));
+        totals_of_rank
+            .host_bytes
+            .iter_mut()
+            .zip(host_bytes)
+            .for_each(|(sum, bytes)| add_measured(sum, bytes));
 
         if std::mem::replace(&mut seen.calls, process.gpu_calls()) < seen.calls {
             seen.called_ns = now_ns;
         }
         let has_calls = is_probed.then_some(now_ns.saturating_sub(seen.called_ns) < IDLE_NS);
         let map = OrdinalMap { variables: process.variables(), devices };
-        for (index, holding) in process.layers.holdings(&map, &analysis.devices, fresh_ns) {
-            lane.holdings.entry(index).or_default().add(&holding);
+        for (index, holding) in process.layers.holdings(&map, &state.devices, fresh_ns) {
+            totals_of_rank.holdings.entry(index).or_default().add(&holding);
             if holding.is_held {
-                let tenancy = gpus.entry(index).or_default();
-                add_percent(&mut tenancy.utilization_percent, holding.utilization_percent);
-                tenancy.has_calls = tenancy.has_calls.max(has_calls);
+                let occupancy = gpus.entry(index).or_default();
+                add_percent(&mut occupancy.utilization_percent, holding.utilization_percent);
+                occupancy.has_calls = occupancy.has_calls.max(has_calls);
             }
         }
     }
 
     /// What pruned processes did after the last look, or without ever being seen, goes to no rank.
-    fn pruned(&mut self, retired: &ProcessCounters) {
+    fn count_evicted(&mut self, evicted_counters: &ProcessCounters) {
         let mut counted = ProcessCounters::default();
-        let gone = self.seen.extract_if(|_, seen| seen.look != self.looks);
+        let gone = self.seen.extract_if(|_, seen| seen.update != self.updates);
         gone.for_each(|(_, seen)| counted.add(&seen.counts));
-        let missed = self.retired.rise_to(retired).beyond(&counted);
+        let missed = self.evicted_counters.rise_to(evicted_counters).beyond(&counted);
         if missed != ProcessCounters::default() {
-            self.live.lanes.entry(None).or_default().counts.add(&missed);
+            self.live.ranks.entry(None).or_default().counts.add(&missed);
         }
     }
 }
@@ -249,16 +205,16 @@ impl LiveTracker {
 impl GpuHolding {
     fn add(&mut self, other: &Self) {
         self.is_held |= other.is_held;
-        add(&mut self.held_bytes, other.held_bytes);
-        add(&mut self.driver_bytes, other.driver_bytes);
-        add(&mut self.traced_bytes, other.traced_bytes);
-        add(&mut self.reserved_bytes, other.reserved_bytes);
-        add(&mut self.allocated_bytes, other.allocated_bytes);
+        add_measured(&mut self.held_bytes, other.held_bytes);
+        add_measured(&mut self.driver_bytes, other.driver_bytes);
+        add_measured(&mut self.traced_bytes, other.traced_bytes);
+        add_measured(&mut self.reserved_bytes, other.reserved_bytes);
+        add_measured(&mut self.allocated_bytes, other.allocated_bytes);
         add_percent(&mut self.utilization_percent, other.utilization_percent);
     }
 }
 
 fn add_percent(sum: &mut Option<u64>, more: Option<u64>) {
-    add(sum, more);
+    add_measured(sum, more);
     *sum = sum.map(|it| it.min(100));
 }

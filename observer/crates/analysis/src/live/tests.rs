@@ -1,22 +1,25 @@
 use observer_model::*;
 
-use super::marks::PHASES;
 use super::*;
+use crate::analysis::Analysis;
 use crate::fixture::{MIB, START_NS, Stream, training_job};
-use crate::processes::ENDED;
+use crate::state::marks::PHASES;
+use crate::state::process::counters::CounterKind;
+use crate::state::process::layers::holding::GpuHolding;
+use crate::state::table::ENDED;
 
 /// Looks at a stream as it grows.
 #[derive(Default)]
 struct LiveSession {
     analysis: Analysis,
-    follower: LiveTracker,
+    tracker: LiveTracker,
 }
 
 impl LiveSession {
     fn look(&mut self, stream: &mut Stream) -> &LiveJob {
         stream.records.drain(..).for_each(|record| self.analysis.push(&record));
-        self.follower.follow(&self.analysis, stream.now_ns);
-        &self.follower.live
+        self.tracker.follow(&self.analysis, stream.now_ns);
+        &self.tracker.live
     }
 }
 
@@ -37,7 +40,7 @@ fn counters_are_those_of_the_summary() {
     let summary = stream.summary();
     let rank = summary.processes.iter().find(|it| it.rank == Some(0)).unwrap();
     let live = live(&mut stream);
-    let counts = live.lanes[&Some(0)].counts;
+    let counts = live.ranks[&Some(0)].counts;
     for (count, truth) in [
         (CounterKind::Launches, rank.gpu.launches.unwrap().count),
         (CounterKind::ToDeviceBytes, rank.gpu.copies.unwrap().to_device_bytes),
@@ -50,7 +53,7 @@ fn counters_are_those_of_the_summary() {
         assert_eq!(counts[count], Some(truth), "{count:?}");
     }
     assert_eq!(
-        (counts[CounterKind::CopyNs], live.lanes[&None].counts[CounterKind::Launches]),
+        (counts[CounterKind::CopyNs], live.ranks[&None].counts[CounterKind::Launches]),
         (None, None)
     );
     assert_eq!((live.ooms.device.count, live.ooms.host.count), (1, 0));
@@ -61,7 +64,7 @@ fn counters_are_those_of_the_summary() {
 fn a_counter_survives_a_lower_estimate_an_exit_and_a_new_holder_of_the_pid() {
     let (mut stream, mut watcher) = (Stream::new(true), LiveSession::default());
     let mut launches =
-        |stream: &mut Stream| watcher.look(stream).lanes[&Some(0)].counts[CounterKind::Launches];
+        |stream: &mut Stream| watcher.look(stream).ranks[&Some(0)].counts[CounterKind::Launches];
     assert_eq!(launches(stream.rank(2, 1, 0).launches(2, 100)), Some(100));
     assert_eq!(launches(stream.launches(2, 80)), Some(100));
     assert_eq!(launches(stream.launches(2, 110).exit(2, 0)), Some(110));
@@ -72,12 +75,12 @@ fn a_counter_survives_a_lower_estimate_an_exit_and_a_new_holder_of_the_pid() {
 fn what_a_process_did_before_it_had_a_rank_is_counted_once() {
     let (mut stream, mut watcher) = (Stream::new(true), LiveSession::default());
     watcher.look(stream.process(2, "python").faults(2, 30));
-    let lanes = &watcher.look(stream.rank(2, 1, 4).faults(2, 50)).lanes;
+    let ranks = &watcher.look(stream.rank(2, 1, 4).faults(2, 50)).ranks;
     assert_eq!(
-        [None, Some(4)].map(|it| lanes[&it].counts[CounterKind::MinorFaults]),
+        [None, Some(4)].map(|it| ranks[&it].counts[CounterKind::MinorFaults]),
         [Some(30), Some(20)]
     );
-    assert_eq!([None, Some(4)].map(|it| lanes[&it].processes), [0, 1]);
+    assert_eq!([None, Some(4)].map(|it| ranks[&it].processes), [0, 1]);
 }
 
 #[test]
@@ -91,33 +94,33 @@ fn a_fork_storm_is_counted_whole_in_bounded_state() {
         stream.faults(pid, 3).exit(pid, 0);
     }
     assert_eq!(
-        watcher.look(&mut stream).lanes[&None].counts[CounterKind::MinorFaults],
+        watcher.look(&mut stream).ranks[&None].counts[CounterKind::MinorFaults],
         Some(15_000)
     );
-    assert!(watcher.follower.seen.len() <= 2 * ENDED);
+    assert!(watcher.tracker.seen.len() <= 2 * ENDED);
 }
 
 #[test]
 fn ranks_past_the_limit_count_as_having_none() {
     let mut stream = Stream::new(true);
     (0..200).for_each(|rank| _ = stream.rank(10 + rank, 1, rank));
-    let lanes = live(&mut stream).lanes;
-    assert_eq!((lanes.len(), lanes[&None].processes), (RANKS + 1, 200 - RANKS as u64));
+    let ranks = live(&mut stream).ranks;
+    assert_eq!((ranks.len(), ranks[&None].processes), (RANKS + 1, 200 - RANKS as u64));
 }
 
 #[test]
 fn the_drivers_figures_go_when_it_is_silent_and_the_gpu_stays_held() {
     let (mut stream, mut watcher) = (Stream::on_gpu(true), LiveSession::default());
     stream.ledger(1, 100).tensors(1, 60, 100).charged(1, 400);
-    let fresh = watcher.look(&mut stream).lanes[&None].holdings[&Some(0)];
+    let fresh = watcher.look(&mut stream).ranks[&None].holdings[&Some(0)];
     let bytes = [fresh.held_bytes, fresh.driver_bytes, fresh.traced_bytes, fresh.allocated_bytes];
     assert_eq!(bytes, [400, 400, 100, 60].map(|mib| Some(mib * MIB)));
 
     let live = watcher.look(stream.wait_seconds(16));
     let stale = GpuHolding { held_bytes: None, driver_bytes: None, ..fresh };
-    assert_eq!((live.lanes[&None].holdings[&Some(0)], live.gpus.len()), (stale, 1));
+    assert_eq!((live.ranks[&None].holdings[&Some(0)], live.gpus.len()), (stale, 1));
     assert!(watcher.look(stream.ledger(1, 0).tensors(1, 0, 0).charged(1, 0)).gpus.is_empty());
-    assert_eq!(watcher.follower.gpu_model.as_deref(), Some("NVIDIA H100"));
+    assert_eq!(watcher.tracker.gpu_model.as_deref(), Some("NVIDIA H100"));
 }
 
 #[test]
@@ -137,9 +140,9 @@ fn a_sample_of_step_times_stands_for_all_the_steps_and_a_repeat_adds_nothing() {
     let progress =
         Progress { steps: 100, step_ns: vec![4_000_000, 20_000_000], ..Progress::default() };
     stream.add(Body::Progress(progress.clone().into())).add(Body::Progress(progress.into()));
-    let said = live(&mut stream).said;
-    assert_eq!(said.reports[&None].step_ns, Some(1.2e9));
-    assert_eq!(said.step_counts[..4], [50.0, 0.0, 50.0, 0.0]);
+    let reported = live(&mut stream).reported;
+    assert_eq!(reported.reports[&None].step_ns, Some(1.2e9));
+    assert_eq!(reported.step_counts[..4], [50.0, 0.0, 50.0, 0.0]);
 }
 
 #[test]
@@ -153,12 +156,15 @@ fn overlapping_phases_count_once_and_make_one_checkpoint() {
     phase(&mut stream, 3, "Save_Checkpoint", 70, Some(73));
     phase(&mut stream, 4, "train", 73, None);
     let live = live(stream.at(80.0));
-    assert_eq!(live.said.checkpoints_ns, [73, 13].map(|it| Some(START_NS + it * SECOND_NS)));
+    assert_eq!(live.reported.checkpoints_ns, [73, 13].map(|it| Some(START_NS + it * SECOND_NS)));
     assert_eq!(
         [live.phase_ns["Save_Checkpoint"], live.phase_ns["train"]],
         [6, 7].map(|it| it * SECOND_NS)
     );
-    assert!(live.said.phases["train"].is_open() && !live.said.phases["Save_Checkpoint"].is_open());
+    assert!(
+        live.reported.phases["train"].is_open()
+            && !live.reported.phases["Save_Checkpoint"].is_open()
+    );
 }
 
 #[test]
@@ -167,10 +173,10 @@ fn parts_that_follow_each_other_are_one_checkpoint_unless_a_step_parts_them() {
     let at = |seconds| Some(START_NS + seconds * SECOND_NS);
     phase(&mut stream, 1, "checkpoint_model", 1, Some(2));
     phase(&mut stream, 2, "checkpoint_optimizer", 3, Some(4));
-    assert_eq!(watcher.look(&mut stream).said.checkpoints_ns, [at(4), None]);
+    assert_eq!(watcher.look(&mut stream).reported.checkpoints_ns, [at(4), None]);
     stream.add(Body::Progress(Progress { steps: 1, ..Progress::default() }.into()));
     phase(&mut stream, 3, "checkpoint_model", 5, Some(6));
-    assert_eq!(watcher.look(&mut stream).said.checkpoints_ns, [at(6), at(4)]);
+    assert_eq!(watcher.look(&mut stream).reported.checkpoints_ns, [at(6), at(4)]);
 }
 
 #[test]
@@ -181,7 +187,7 @@ fn numbered_phases_stop_making_names_and_hide_no_checkpoint() {
     let live = live(&mut stream);
     assert_eq!(live.phase_ns.len(), PHASES + 1);
     assert_eq!(live.phase_ns.values().sum::<u64>(), 101 * SECOND_NS);
-    assert_eq!(live.said.checkpoints_ns[0], Some(START_NS + 201 * SECOND_NS));
+    assert_eq!(live.reported.checkpoints_ns[0], Some(START_NS + 201 * SECOND_NS));
 }
 
 #[test]

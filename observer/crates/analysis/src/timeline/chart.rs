@@ -7,8 +7,7 @@ use observer_model::gpu_name;
 use super::grid::{Grid, TimeAxis, TrackCell};
 use super::signal::{Panel, TrackOwner, TrackSignal};
 use super::stacks::MemoryStack;
-use crate::Summary;
-use crate::summary::GapSummary;
+use crate::summary::{GapSummary, Summary};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Chart {

@@ -3,7 +3,7 @@
 //! A [`Timeline`] is a second fold beside the [`Analysis`], and as bounded. It sums processes into
 //! ranks: levels here, and counters in `rates`. `grid` keeps the result, and a [`Chart`] is its end.
 
-mod chart;
+pub(crate) mod chart;
 mod grid;
 mod rates;
 mod signal;
@@ -24,11 +24,20 @@ use self::rates::{RateCounter, RateSeries};
 pub use self::signal::{Panel, PanelUnit, TrackOwner, TrackSignal};
 pub use self::stacks::MemoryStack;
 use self::stacks::MemoryStacks;
-use super::bounded::TopMap;
-use super::{Analysis, LAST_TIME_NS, Summary, total};
+use crate::analysis::Analysis;
+use crate::bounded::TopMap;
+use crate::numbers::{LAST_TIME_NS, total};
+use crate::state::table::per_process::{Attribution, PerProcess};
+use crate::summary::Summary;
 
-/// As many as the analysis follows.
-const PROCESSES: usize = 4096;
+pub type Cell = TrackCell; // TEMPORARY
+pub type Frame = ChartRange; // TEMPORARY
+pub type Owner = TrackOwner; // TEMPORARY
+pub type Signal = TrackSignal; // TEMPORARY
+pub type Unit = PanelUnit; // TEMPORARY
+
+/// How many ranks that mark steps are drawn.
+const MARKING_RANKS: usize = 4096;
 /// For each process.
 const LEVELS: usize = 256;
 /// Of phases. The longest are kept.
@@ -55,7 +64,7 @@ pub struct Timeline {
     rates: RateSeries,
     now_ns: u64,
     stale_ns: u64,
-    processes: BTreeMap<Pid, DrawnProcess>,
+    processes: PerProcess<DrawnProcess>,
     /// The sum over an owner's processes, and how many figures are in it.
     sums: BTreeMap<(TrackSignal, TrackOwner), (u128, u32)>,
     steps: BTreeMap<TrackOwner, RateCounter>,
@@ -89,7 +98,7 @@ impl Timeline {
                 true => u64::MAX,
                 false => STALE_NS.max(STALE_INTERVALS * interval_ns),
             },
-            processes: BTreeMap::new(),
+            processes: PerProcess::default(),
             sums: BTreeMap::new(),
             steps: BTreeMap::new(),
             bands: TopMap::default(),
@@ -97,13 +106,14 @@ impl Timeline {
         }
     }
 
-    /// `analysis` has already seen the record.
+    /// This must be the record that `analysis` saw last.
     pub fn push(&mut self, record: &Record, analysis: &Analysis) {
         let at_ns = record.timestamp_ns;
         if record.body.is_detail() || at_ns > LAST_TIME_NS {
             return;
         }
         self.now_ns = self.now_ns.max(at_ns);
+        let table = &analysis.state.processes;
         match &record.body {
             Body::Gap(gap) if gap.hides_everything() => self.rates.note_gap(gap),
             Body::DeviceSample(sample) => {
@@ -122,7 +132,7 @@ impl Timeline {
             }
             Body::Progress(progress) if progress.steps > 0 => {
                 let owner = TrackOwner::of(progress.rank);
-                if self.steps.len() < PROCESSES || self.steps.contains_key(&owner) {
+                if self.steps.len() < MARKING_RANKS || self.steps.contains_key(&owner) {
                     let counter = self.steps.entry(owner).or_insert(RateCounter::new(0));
                     self.rates.count((TrackSignal::Steps, owner), counter, at_ns, progress.steps);
                 }
@@ -144,15 +154,19 @@ impl Timeline {
                 }
             }
             body => {
-                let state = body.pid().and_then(|pid| analysis.processes.holder(pid, at_ns));
-                if let Some(state) = state {
-                    let rank = analysis.processes.rank_of(state);
+                if let Some(process) = body.pid().and_then(|pid| table.holder(pid, at_ns)) {
+                    let rank = table.rank_of(process);
                     self.stacks.push(record, rank);
-                    match state.end_ns {
-                        Some(end_ns) => self.leave(state.pid, end_ns),
-                        None => self.process(state.pid, TrackOwner::of(rank), record),
+                    if process.end_ns.is_none() {
+                        self.process(table.attribution(), TrackOwner::of(rank), record);
                     }
                 }
+            }
+        }
+        for (_, process) in self.processes.remove_departed(table.attribution()) {
+            self.withdraw(process.owner, process.levels, at_ns);
+            for counter in process.counters.into_values() {
+                self.rates.end(counter, at_ns);
             }
         }
         self.rates.advance(self.now_ns, &mut self.grid);
@@ -170,26 +184,30 @@ impl Timeline {
         }
     }
 
-    fn process(&mut self, pid: Pid, owner: TrackOwner, record: &Record) {
+    fn process(&mut self, attribution: &Attribution, owner: TrackOwner, record: &Record) {
         let at_ns = record.timestamp_ns;
+        let new = || DrawnProcess {
+            owner,
+            seen_ns: at_ns,
+            levels: BTreeMap::new(),
+            counters: BTreeMap::new(),
+        };
+        let (Some(pid), Some(process)) =
+            (attribution.running(), self.processes.entry_with(attribution, new))
+        else {
+            return;
+        };
         // A rank can become known late, from its communicator.
-        let earlier = self.processes.get(&pid).filter(|it| it.owner != owner);
-        let moved = earlier.map(|it| (it.levels.clone(), it.counters.clone()));
-        if moved.is_some() {
-            self.processes.entry(pid).and_modify(|it| it.counters.clear());
-            self.leave(pid, at_ns);
-        }
-        if !self.processes.contains_key(&pid) {
-            if self.processes.len() == PROCESSES {
-                return;
+        if process.owner != owner {
+            let (old_owner, levels) = (process.owner, std::mem::take(&mut process.levels));
+            (process.owner, process.seen_ns) = (owner, at_ns);
+            self.withdraw(old_owner, levels.clone(), at_ns);
+            for (key, bytes) in levels {
+                self.level(pid, key, at_ns, [bytes; 3]);
             }
-            let (levels, counters) = moved.unwrap_or_default();
-            let new = DrawnProcess { owner, seen_ns: at_ns, levels: BTreeMap::new(), counters };
-            self.processes.insert(pid, new);
-            levels.into_iter().for_each(|(key, bytes)| self.level(pid, key, at_ns, [bytes; 3]));
         }
         self.levels(pid, record);
-        let Some(DrawnProcess { seen_ns, counters, .. }) = self.processes.get_mut(&pid) else {
+        let Some(DrawnProcess { seen_ns, counters, .. }) = self.processes.get_mut(pid) else {
             return;
         };
         each_count(&record.body, |signal, total| {
@@ -236,7 +254,7 @@ impl Timeline {
 
     /// `range` is the least since the last reading, the level now, and the most.
     fn level(&mut self, pid: Pid, key: (TrackSignal, Option<u32>), at_ns: u64, range: [u64; 3]) {
-        let Some(DrawnProcess { owner, levels, .. }) = self.processes.get_mut(&pid) else { return };
+        let Some(DrawnProcess { owner, levels, .. }) = self.processes.get_mut(pid) else { return };
         if levels.len() == LEVELS && !levels.contains_key(&key) {
             return;
         }
@@ -250,10 +268,13 @@ impl Timeline {
         self.grid.put(key, at_ns, seen, now, hold_ns);
     }
 
-    fn leave(&mut self, pid: Pid, at_ns: u64) {
-        let Some(DrawnProcess { owner, levels, counters, .. }) = self.processes.remove(&pid) else {
-            return;
-        };
+    /// Takes one process's levels out of its owner's sums.
+    fn withdraw(
+        &mut self,
+        owner: TrackOwner,
+        levels: BTreeMap<(TrackSignal, Option<u32>), u64>,
+        at_ns: u64,
+    ) {
         let mut changed = BTreeSet::new();
         for ((signal, _), bytes) in levels {
             let key = (signal, signal.summed_under(owner));
@@ -270,7 +291,6 @@ impl Timeline {
                 }
             }
         }
-        counters.into_values().for_each(|counter| self.rates.end(counter, at_ns));
     }
 
     pub fn chart(&self, summary: &Summary) -> Chart {

@@ -42,7 +42,6 @@ pub enum TrackSignal {
     PartialOrd,
     Ord,
     Serialize,
-    clap::ValueEnum,
     EnumString,
     IntoStaticStr,
     VariantNames,

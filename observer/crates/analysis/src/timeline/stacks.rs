@@ -3,7 +3,8 @@
 use observer_model::{Body, Frame, Pid, Pool, Record};
 
 use crate::bounded::TopMap;
-use crate::{code, total};
+use crate::numbers::total;
+use crate::state::process::code;
 
 /// Four pools for each of the ranks of a host.
 const SNAPSHOTS: usize = 64;

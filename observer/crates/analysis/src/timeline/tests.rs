@@ -1,14 +1,17 @@
 use observer_model::testing::python_frame;
 use observer_model::{DeviceSample, Gap, Phase, Pool, ProcessSample, Site, Sites};
 
+use super::chart::Chart;
+use super::grid::TrackCell;
+use super::signal::{Panel, TrackOwner, TrackSignal};
 use super::*;
 use crate::fixture::{GIB, MIB, START_NS, Stream};
-use crate::{TimeBound, TimeWindow, ViewBuilder};
+use crate::view::{TimeBound, TimeWindow, ViewBuilder};
 
 fn chart_of(stream: &Stream, window: TimeWindow, columns: usize) -> Chart {
     let mut fold = ViewBuilder::new(window, Some(columns));
     stream.records.iter().for_each(|record| fold.push(record));
-    fold.picture("completed").chart.unwrap()
+    fold.view("completed").chart.unwrap()
 }
 
 fn chart(stream: &Stream) -> Chart {

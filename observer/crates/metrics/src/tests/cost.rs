@@ -74,10 +74,10 @@ fn report(stream: &mut Stream, rank: u32, steps: u64) {
     }
 }
 
-fn tenants(board: &MetricsRegistry, jobs: u32, seconds: u64) -> Vec<MeteredJob> {
+fn jobs_by_gpu(registry: &MetricsRegistry, jobs: u32, seconds: u64) -> Vec<MeteredJob> {
     let tenant = |number: u32| {
         let stream = job(number * 64 / jobs..(number + 1) * 64 / jobs, seconds);
-        let mut tenant = MeteredJob::new(board, &uuid::Uuid::new_v4().to_string(), stream);
+        let mut tenant = MeteredJob::new(registry, &uuid::Uuid::new_v4().to_string(), stream);
         tenant.publish();
         tenant
     };
@@ -87,9 +87,9 @@ fn tenants(board: &MetricsRegistry, jobs: u32, seconds: u64) -> Vec<MeteredJob> 
 #[test]
 fn sixty_four_ranks_fit_under_the_cap_as_one_job_and_as_many() {
     for jobs in [1, 64] {
-        let (board, _) = serve();
-        let _tenants = tenants(&board, jobs, 2);
-        let text = ScrapedText::of(&board);
+        let (registry, _) = serve();
+        let _tenants = jobs_by_gpu(&registry, jobs, 2);
+        let text = ScrapedText::of(&registry);
         assert_eq!(text.all("observer_dropped_series"), [0.0]);
         assert_eq!(text.all("job_round_work_seconds_total"), [1.98; 64]);
         assert_eq!(text.all("job_step_duration_seconds_count").iter().sum::<f64>(), 64.0 * 20.0);
@@ -105,12 +105,13 @@ fn on_demand_what_publishing_a_summary_and_a_scrape_cost() {
         times[4]
     }
     for (jobs, seconds) in [(1, 10), (1, 400), (8, 400), (64, 400)] {
-        let (board, _) = serve();
-        let mut tenants = tenants(&board, jobs, seconds);
-        let publish = median(|| tenants.iter_mut().for_each(MeteredJob::publish));
-        let summary = median(|| tenants.iter().for_each(|it| drop(it.analysis.summary("running"))));
-        let scrape = median(|| board.state().scrape(Instant::now()).text());
-        let text = ScrapedText::of(&board);
+        let (registry, _) = serve();
+        let mut jobs_by_gpu = jobs_by_gpu(&registry, jobs, seconds);
+        let publish = median(|| jobs_by_gpu.iter_mut().for_each(MeteredJob::publish));
+        let summary =
+            median(|| jobs_by_gpu.iter().for_each(|it| drop(it.analysis.summary("running"))));
+        let scrape = median(|| registry.state().scrape(Instant::now()).text());
+        let text = ScrapedText::of(&registry);
         assert_eq!(text.all("job_info").len(), jobs as usize);
         let (series, kib) = (text.count(""), text.0.len() >> 10);
         println!(

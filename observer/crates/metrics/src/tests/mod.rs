@@ -22,16 +22,16 @@ fn serve() -> (MetricsRegistry, SocketAddr) {
 struct ScrapedText(String);
 
 impl ScrapedText {
-    fn at(board: &MetricsRegistry, now: Instant) -> Self {
-        let scrape = board.state().scrape(now);
+    fn at(registry: &MetricsRegistry, now: Instant) -> Self {
+        let scrape = registry.state().scrape(now);
         let text = Self(scrape.text().unwrap());
         let series: BTreeSet<_> = text.samples().map(|it| it.0).collect();
         assert_eq!(series.len(), text.samples().count(), "a series comes twice:\n{}", text.0);
         text
     }
 
-    fn of(board: &MetricsRegistry) -> Self {
-        Self::at(board, Instant::now())
+    fn of(registry: &MetricsRegistry) -> Self {
+        Self::at(registry, Instant::now())
     }
 
     fn samples(&self) -> impl Iterator<Item = (&str, &str)> {
@@ -63,9 +63,9 @@ struct MeteredJob {
 }
 
 impl MeteredJob {
-    fn new(board: &MetricsRegistry, session: &str, mut stream: Stream) -> Self {
+    fn new(registry: &MetricsRegistry, session: &str, mut stream: Stream) -> Self {
         start_of(&mut stream).session_id = session.into();
-        Self { stream, analysis: Analysis::default(), meter: board.job() }
+        Self { stream, analysis: Analysis::default(), meter: registry.job() }
     }
 
     fn publish(&mut self) {

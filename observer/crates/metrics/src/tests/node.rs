@@ -6,17 +6,17 @@ use crate::state::{SILENCE, START};
 
 /// A board with GPU 0, and a clock that the test moves.
 struct MeteredNode {
-    board: MetricsRegistry,
+    registry: MetricsRegistry,
     meter: MachineMeter,
-    vitals: ObserverStatus,
+    status: ObserverStatus,
     now: Instant,
 }
 
 impl MeteredNode {
     fn new() -> Self {
-        let (board, _) = serve();
-        let (meter, vitals, now) = (board.machine(), ObserverStatus::default(), Instant::now());
-        let mut node = Self { board, meter, vitals, now };
+        let (registry, _) = serve();
+        let (meter, status, now) = (registry.machine(), ObserverStatus::default(), Instant::now());
+        let mut node = Self { registry, meter, status, now };
         node.push(Stream::new(true).device(0).records.pop().unwrap().body);
         node
     }
@@ -42,8 +42,8 @@ impl MeteredNode {
     }
 
     fn text(&mut self) -> ScrapedText {
-        self.meter.publish_at(&self.vitals, self.now);
-        ScrapedText::at(&self.board, self.now)
+        self.meter.publish_at(&self.status, self.now);
+        ScrapedText::at(&self.registry, self.now)
     }
 }
 
@@ -59,7 +59,7 @@ fn stale_readings_go_and_counters_stay() {
     assert_eq!(figures(&mut node), [Some(1.0), Some(7.0), Some(70.5), Some(2.0)]);
     assert_eq!(figures(node.wait(6)), [Some(0.0), None, Some(70.5), Some(2.0)]);
     assert_eq!(figures(node.wait(10)), [Some(0.0), None, None, Some(2.0)]);
-    node.vitals.interval = Duration::from_secs(60);
+    node.status.interval = Duration::from_secs(60);
     assert_eq!(figures(node.wait(100)), [Some(1.0), Some(7.0), Some(70.5), Some(2.0)]);
     node.sample(0, None).detail(&DeviceDetail::default());
     assert_eq!(figures(&mut node), [Some(0.0), None, None, Some(2.0)]);
@@ -114,7 +114,7 @@ fn only_an_agent_has_the_agents_series_and_a_source_has_one_state() {
     let text = node.text();
     assert_eq!([text.count("stormlog_agent_"), text.count("nvml")], [0, 1]);
     assert_eq!(text.all("observer_source_state source=nvml state=failed"), [1.0]);
-    node.vitals.agent =
+    node.status.agent =
         Some(AgentStatus { unobserved: vec![("excluded", 3)], ..Default::default() });
     assert_eq!(node.text().all("agent_unobserved_processes reason=excluded"), [3.0]);
 }
@@ -123,14 +123,14 @@ fn only_an_agent_has_the_agents_series_and_a_source_has_one_state() {
 fn the_probes_follow_the_main_loop() {
     let (mut node, moment) = (MeteredNode::new(), Duration::from_secs(1));
     let codes = |node: &MeteredNode, after| {
-        let condition = node.board.state().condition(node.now + after);
+        let condition = node.registry.state().condition(node.now + after);
         ["/healthz", "/readyz"].map(|path| probe(path, condition).0.as_u16())
     };
     assert_eq!([codes(&node, moment), codes(&node, START + moment)], [[200, 503], [503, 503]]);
     assert_eq!(node.sample(0, Some(7)).text().all("observer_healthy"), [1.0]);
     assert_eq!([codes(&node, moment), codes(&node, SILENCE + moment)], [[200, 200], [503, 503]]);
     assert_eq!(
-        ScrapedText::at(&node.board, node.now + SILENCE + moment).all("observer_healthy"),
+        ScrapedText::at(&node.registry, node.now + SILENCE + moment).all("observer_healthy"),
         [0.0]
     );
 }
@@ -143,8 +143,8 @@ fn counters_go_on_when_a_reload_replaces_the_probes_and_the_sources() {
         node.detail(&DeviceDetail { energy_mj: Some(reading * 1000), ..Default::default() });
         node.push(Body::HostSample(HostSample { cpu_busy_ns: some, ..Default::default() }.into()));
         let causes = hits.map(|it| ("ring_full".into(), it)).into_iter().collect();
-        node.vitals.loss = Loss { lost_events: reading, dropped_records: 0, causes };
-        node.vitals.overhead.hits = hits;
+        node.status.loss = Loss { lost_events: reading, dropped_records: 0, causes };
+        node.status.overhead.hits = hits;
         let text = node.text();
         [
             "gpu_energy_joules_total",
@@ -161,9 +161,9 @@ fn counters_go_on_when_a_reload_replaces_the_probes_and_the_sources() {
 #[test]
 fn what_sessions_lose_is_summed_and_outlives_them_and_a_shared_loss_counts_once() {
     let mut node = MeteredNode::new();
-    node.vitals.loss.causes.insert("samples_dropped".into(), 3);
+    node.status.loss.causes.insert("samples_dropped".into(), 3);
     for session in ["a", "b"] {
-        let mut tenant = MeteredJob::new(&node.board, session, Stream::new(true));
+        let mut tenant = MeteredJob::new(&node.registry, session, Stream::new(true));
         let causes = [("disk_full".into(), 5), ("samples_dropped".into(), 3)].into();
         tenant.stream.add(Body::Loss(Loss { lost_events: 0, dropped_records: 5, causes }));
         tenant.publish();

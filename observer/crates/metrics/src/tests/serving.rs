@@ -76,9 +76,9 @@ fn a_port_in_use_is_named_with_the_cause() {
 
 #[test]
 fn the_server_ends_with_the_last_meter() {
-    let (board, address) = serve();
-    let (meter, state) = (board.job(), Arc::downgrade(&board.state));
-    drop(board);
+    let (registry, address) = serve();
+    let (meter, state) = (registry.job(), Arc::downgrade(&registry.state));
+    drop(registry);
     assert!(ask(address, "GET /healthz").starts_with("HTTP/1.1 200 "));
     drop(meter);
     // Its task holds the state, as it does the socket.

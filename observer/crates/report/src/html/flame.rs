@@ -18,7 +18,7 @@ const DEPTH: usize = 24;
 struct FlameNode {
     bytes: u64,
     is_growing: bool,
-    children: BTreeMap<String, Node>,
+    children: BTreeMap<String, FlameNode>,
 }
 
 pub(super) fn section(stacks: &[MemoryStack]) -> Markup {

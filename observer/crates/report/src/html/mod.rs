@@ -13,12 +13,12 @@ mod tests;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use observer_analysis::timeline::Chart;
 use observer_analysis::{SessionView, Summary};
+use observer_model::text::printable;
 use observer_model::units::duration;
 
+use super::shorten::shortened;
 use super::table::utc;
-use super::text::{
-    printable, shortened, {self},
-};
+use super::text;
 
 const MADE_BY: &str = "Made by stormlog-observe ";
 const UPLOT_LICENCE: &str = include_str!("uplot/LICENSE");
@@ -33,8 +33,8 @@ pub fn is_ours(file: &[u8]) -> bool {
     String::from_utf8_lossy(file).contains(&format!("<summary>{MADE_BY}"))
 }
 
-pub fn page(picture: &SessionView, chart: &Chart) -> String {
-    let summary = &picture.summary;
+pub fn page(view: &SessionView, chart: &Chart) -> String {
+    let summary = &view.summary;
     let headline = summary.findings.first().map_or("No findings", |it| &it.title);
     let page = html! {
         (DOCTYPE)
@@ -52,11 +52,11 @@ pub fn page(picture: &SessionView, chart: &Chart) -> String {
                 main {
                     (findings::section(summary, chart))
                     (serving::section(summary))
-                    (tables::phases(picture, chart))
+                    (tables::phases(view, chart))
                     (timeline(chart))
-                    (tables::ranks(picture, chart))
+                    (tables::ranks(view, chart))
                     (flame::section(&chart.stacks))
-                    (tables::kernels(picture))
+                    (tables::kernels(view))
                     section {
                         details {
                             summary { "Everything else, as " code { "analyze" } " prints it" }

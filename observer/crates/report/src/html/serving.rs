@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 use observer_analysis::Summary;
-use observer_analysis::serving::{CaseSummary, ServingSummary, curves};
+use observer_analysis::summary::{CaseSummary, ServingSummary, curves};
 use observer_model::units::milliseconds;
 
 use super::name;

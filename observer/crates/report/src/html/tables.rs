@@ -17,14 +17,14 @@ const KERNELS: (usize, usize) = (15, 300);
 const RANKS: usize = 256;
 const SPARK: (usize, f64) = (160, 28.0);
 
-pub(super) fn phases(picture: &SessionView, chart: &Chart) -> Markup {
-    let all = picture.summary.phases.iter().flatten();
-    let mut phases: Vec<_> = all.filter(|it| picture.overlaps(it.start_ns, it.end_ns)).collect();
+pub(super) fn phases(view: &SessionView, chart: &Chart) -> Markup {
+    let all = view.summary.phases.iter().flatten();
+    let mut phases: Vec<_> = all.filter(|it| view.overlaps(it.start_ns, it.end_ns)).collect();
     phases.sort_by_key(|it| std::cmp::Reverse(it.duration_ns));
     phases.truncate(PHASES.1);
     let mut shorter = phases.split_off(PHASES.0.min(phases.len()));
     [&mut phases, &mut shorter].into_iter().for_each(|it| it.sort_by_key(|it| it.start_ns));
-    let table = |phases: &[&observer_analysis::phases::PhaseSummary]| {
+    let table = |phases: &[&observer_analysis::summary::PhaseSummary]| {
         html! {
             table {
                 thead { tr { th { "Phase" } th.figure { "Time" } th { "Limited by" } th { "Why" } } }
@@ -58,9 +58,9 @@ pub(super) fn phases(picture: &SessionView, chart: &Chart) -> Markup {
     }
 }
 
-pub(super) fn ranks(picture: &SessionView, chart: &Chart) -> Markup {
+pub(super) fn ranks(view: &SessionView, chart: &Chart) -> Markup {
     let mut table = Table::new(&query::TOTALS);
-    query::by_rank(&mut table, picture, &[]);
+    query::by_rank(&mut table, view, &[]);
     table.rows.truncate(RANKS);
     if table.rows.len() < 2 {
         return html! {};
@@ -72,7 +72,7 @@ pub(super) fn ranks(picture: &SessionView, chart: &Chart) -> Markup {
     let mut keys =
         vec!["rank", "findings", "late_ns", "gpu_wait_share", "peak_gpu_bytes", "peak_host_bytes"];
     keys.extend(["launches", "estimated", "cpu_ns", "major_faults", "read_bytes"]);
-    keys.extend((!picture.summary.other_hosts.is_empty()).then_some("host"));
+    keys.extend((!view.summary.other_hosts.is_empty()).then_some("host"));
     let sparks: Vec<_> = tracks
         .iter()
         .map(|it| html! { @if let Some(track) = it { (spark(track, top)) } })
@@ -98,9 +98,9 @@ fn spark(track: &Track, top: f64) -> Markup {
     html! { svg.spark viewBox=(view) preserveAspectRatio="none" role="img" aria-label=(track.signal.label()) { path d=(path) {} } }
 }
 
-pub(super) fn kernels(picture: &SessionView) -> Markup {
+pub(super) fn kernels(view: &SessionView) -> Markup {
     let mut table = Table::new(&query::KERNELS);
-    query::kernels(&mut table, picture, &[]);
+    query::kernels(&mut table, view, &[]);
     let mut table = table.only(&["launches", "launch_share", "estimated", "name"]);
     table.rows.truncate(KERNELS.1);
     let rest = Table {

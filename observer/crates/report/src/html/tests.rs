@@ -12,9 +12,9 @@ const HOSTILE: &str = "</script><img src=x onerror=alert(1)>\u{202e}\u{ffff}\"'&
 fn drawn(stream: &Stream) -> (SessionView, Chart) {
     let mut fold = ViewBuilder::new(TimeWindow::default(), Some(COLUMNS));
     stream.records.iter().for_each(|it| fold.push(it));
-    let mut picture = fold.picture("completed");
-    let chart = picture.chart.take().unwrap();
-    (picture, chart)
+    let mut view = fold.view("completed");
+    let chart = view.chart.take().unwrap();
+    (view, chart)
 }
 
 #[test]
@@ -38,23 +38,24 @@ fn names_from_the_target_stay_text_in_the_page_and_in_a_figure() {
     stream.add(Body::AllocatorOom(
         AllocatorOom { pid: Pid(1), ordinal: Some(0), stack, ..Default::default() }.into(),
     ));
-    let (picture, chart) = drawn(&stream);
+    let (view, chart) = drawn(&stream);
 
-    let page = page(&picture, &chart);
+    let page = page(&view, &chart);
     assert_eq!(page.matches("</script>").count(), 3);
     assert!(!page.contains("<img") && !page.contains('\u{202e}'));
     assert!(page.matches("&lt;img src=x").count() >= 5);
     // The PDF is made by parsing the SVG, so that is well formed.
     let files =
-        figure::files(&picture.summary, &chart, &[Panel::Memory], figure::Width::Double).unwrap();
+        figure::files(&view.summary, &chart, &[Panel::Memory], crate::export::FigureWidth::Double)
+            .unwrap();
     let svg = String::from_utf8_lossy(&files.iter().find(|it| it.0 == "svg").unwrap().1);
     assert!(svg.contains("&lt;img src=x") && !svg.contains("<img"));
 }
 
 #[test]
 fn the_page_refers_to_no_other_file() {
-    let (picture, chart) = drawn(&training_job());
-    let page = page(&picture, &chart);
+    let (view, chart) = drawn(&training_job());
+    let page = page(&view, &chart);
     let links = page.split("href=\"").skip(1);
     assert!(
         links.clone().count() > 1

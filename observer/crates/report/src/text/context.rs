@@ -1,7 +1,7 @@
 //! The context section.
 
 use observer_analysis::Summary;
-use observer_analysis::context::ContextSummary;
+use observer_analysis::summary::ContextSummary;
 use observer_model::units::{bytes, count, duration, if_any, percent};
 use observer_model::{ColdStart, HashedFile, LibraryVersion, QuietWait, Storage, gpu_name};
 

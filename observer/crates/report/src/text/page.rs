@@ -1,31 +1,12 @@
 //! Layout. All text goes through [`printable`] here, so that no caller can forget to.
 
+use observer_model::text::printable;
+
+use crate::shorten::{shortened, width};
 use crate::table::Table;
 
 const COLUMNS: usize = 100;
 const LABEL_COLUMNS: usize = 17;
-
-/// `text` with an escape for each character that could move the cursor, start a terminal command,
-/// or hide or reorder what is around it.
-pub fn printable(text: &str) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for c in text.chars() {
-        let steers = matches!(
-            c,
-            '\u{61c}'
-                | '\u{200b}'..='\u{200f}'
-                | '\u{2028}'..='\u{202e}'
-                | '\u{2060}'..='\u{206f}'
-                | '\u{feff}'
-        );
-        if c.is_control() || steers {
-            safe.extend(c.escape_default());
-        } else {
-            safe.push(c);
-        }
-    }
-    safe
-}
 
 /// Sections of labelled rows, none wider than [`COLUMNS`].
 #[derive(Default)]
@@ -101,19 +82,4 @@ impl TextPage {
     pub fn finish(self) -> String {
         self.lines.join("\n") + "\n"
     }
-}
-
-fn width(text: &str) -> usize {
-    text.chars().count()
-}
-
-/// Drops the middle, since a path is known by its end and a command by its start.
-pub fn shortened(text: &str, columns: usize) -> String {
-    if width(text) <= columns {
-        return text.into();
-    }
-    let tail = columns / 3;
-    let start: String = text.chars().take(columns - tail - "...".len()).collect();
-    let end: String = text.chars().skip(width(text) - tail).collect();
-    format!("{start}...{end}")
 }

@@ -1,7 +1,7 @@
 //! Each phase's verdict and sentence, with a few lines of figures under the longest.
 
 use observer_analysis::Summary;
-use observer_analysis::phases::{PhaseGpu, PhaseLayer, PhaseLimit, PhaseSummary, StepSummary};
+use observer_analysis::summary::{PhaseGpu, PhaseLayer, PhaseLimit, PhaseSummary, StepSummary};
 use observer_model::units::{bytes, count, duration, if_any, number};
 
 use super::TextPage;

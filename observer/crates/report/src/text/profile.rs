@@ -1,7 +1,7 @@
 //! Where `--cpu-profile` found the busiest processes.
 
 use observer_analysis::Summary;
-use observer_analysis::profile::ProfileEntry;
+use observer_analysis::summary::ProfileEntry;
 use observer_model::units::{count, duration, if_any, number, percent};
 
 use super::TextPage;

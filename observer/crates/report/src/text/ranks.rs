@@ -1,7 +1,7 @@
 //! The ranks side by side.
 
 use observer_analysis::Summary;
-use observer_analysis::ranks::{HostClock, RankSummary};
+use observer_analysis::summary::{HostClock, RankSummary};
 use observer_model::units::{bytes, count, duration, if_any, number, percent};
 
 use super::TextPage;

@@ -1,9 +1,10 @@
 //! What each thread was doing, where stacks were read. Processes that are in the same place are told
 //! once, and the odd one comes first.
 
-use observer_analysis::hang::{CollectiveArrival, HangMember, HangOutcome};
-use observer_analysis::summary::{ProcessSummary, ThreadSummary};
-use observer_analysis::{Summary, hang};
+use observer_analysis::Summary;
+use observer_analysis::summary::{
+    CollectiveArrival, Hang, HangMember, HangOutcome, ProcessSummary, ThreadSummary, member_names,
+};
 use observer_model::units::{count, if_any, number};
 use observer_model::{Frame, blame, wait};
 
@@ -29,7 +30,7 @@ struct ProcessThreads<'a> {
 
 pub(super) fn write(page: &mut TextPage, summary: &Summary) {
     // The stacks of a stall that is over would mislead.
-    let is_past = |it: &hang::Hang| it.outcome == HangOutcome::Resumed;
+    let is_past = |it: &Hang| it.outcome == HangOutcome::Resumed;
     if summary.hang.as_ref().is_some_and(is_past) {
         return;
     }
@@ -63,7 +64,7 @@ fn subject<'a>(process: &'a ProcessSummary, summary: &Summary) -> Option<Process
 
 fn title(group: &[&ProcessThreads], has_waiters: bool) -> String {
     let ProcessThreads { member, process, matters, .. } = group[0];
-    let who = hang::names(group.iter().map(|it| &it.member));
+    let who = member_names(group.iter().map(|it| &it.member));
     let note = match member.arrival {
         CollectiveArrival::Entered => ": entered".into(),
         _ if *matters && has_waiters => ": did not arrive".into(),

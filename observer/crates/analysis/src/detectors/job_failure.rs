@@ -1,0 +1,358 @@
+//! `job_failure`: the job crashed or exited with an error, and no other finding says why.
+
+use std::cmp::Reverse;
+
+use observer_model::units::duration;
+use observer_model::{DeviceEventKind, SECOND_NS, STOPPING_NS, gpu_name};
+
+use super::input::{DetectorInput, who};
+use crate::numbers::total;
+use crate::summary::{
+    Confidence, DeviceSummary, ExitSummary, Finding, FindingKind, HangOutcome, ProcessSummary,
+    SIGABRT, SIGBUS, SIGFPE, SIGHUP, SIGILL, SIGINT, SIGKILL, SIGPIPE, SIGQUIT, SIGSEGV, SIGTERM,
+    Severity, Summary,
+};
+
+/// A launcher gives up within this of its worker's death, and a process within this of its error.
+const FOLLOWS_NS: u64 = 60 * SECOND_NS;
+/// The job can die of Ctrl-C a moment before we have read the same signal.
+const SIGNAL_DELAY_NS: u64 = SECOND_NS;
+/// A process that used less CPU time is a helper, however large its share of the job's.
+const WORKER_CPU_NS: u64 = SECOND_NS;
+
+#[derive(Clone, Copy)]
+struct FailedProcess<'a> {
+    host: &'a Summary,
+    process: &'a ProcessSummary,
+    exit: ExitSummary,
+    at_ns: u64,
+}
+
+/// Adds the finding, or makes critical the one that the job died of.
+pub(super) fn review(input: &DetectorInput, findings: &mut Vec<Finding>) {
+    let host = input.summary;
+    let stop_asked_ns = input.state.end.as_ref().and_then(|end| end.stop_asked_ns);
+    if host.hang.as_ref().is_some_and(|it| it.timeout_ns.is_some()) {
+        return;
+    }
+    for (first, command) in failures(deaths(host, stop_asked_ns)) {
+        let causes = findings.iter_mut().filter(|it| explains(it, &first, command.as_ref()));
+        match causes.max_by_key(|it| it.severity) {
+            Some(cause) if command.is_some() => return cause.severity = Severity::Critical,
+            Some(_) => {}
+            None => return findings.push(finding(&first, command.as_ref())),
+        }
+    }
+}
+
+/// For the findings of a job's hosts together. One host's death brings down the others, so only the
+/// first counts, and not even that one beside a cause.
+pub(crate) fn join(findings: &mut Vec<Finding>, hosts: &[&Summary]) {
+    let own = findings.extract_if(.., |it| it.kind == FindingKind::JobFailure);
+    let first = own.min_by_key(|it| (Reverse(it.severity), it.span()));
+    // A hang and a failed rank are judged anew for the whole job, without what followed.
+    let of_hosts = hosts.iter().flat_map(|it| &it.findings);
+    let deaths = of_hosts.filter(|it| {
+        [FindingKind::JobFailure, FindingKind::Hang, FindingKind::RankFailure].contains(&it.kind)
+    });
+    let Some(severity) = deaths.map(|it| it.severity).max() else { return };
+    let is_cause = |it: &&mut Finding| it.kind.explains_death() && it.severity > Severity::Info;
+    match findings.iter_mut().filter(is_cause).max_by_key(|it| it.severity) {
+        Some(cause) => cause.severity = cause.severity.max(severity),
+        None => findings.extend(first),
+    }
+}
+
+/// Each with the death of the job's command that followed from it, if there was one. Otherwise a
+/// wrapper has hidden it, as in `python train.py | tee log`, or the job has gone on.
+fn failures(deaths: Vec<FailedProcess<'_>>) -> Vec<(FailedProcess<'_>, Option<FailedProcess<'_>>)> {
+    let Some(&command) = deaths.iter().find(|it| it.process.root) else {
+        // Whoever supervises a worker may kill it.
+        let crashes = deaths.into_iter().filter(|it| !it.was_told() && !it.was_killed());
+        return crashes.map(|it| (it, None)).collect();
+    };
+    let lately = command.at_ns.saturating_sub(FOLLOWS_NS)..=command.at_ns;
+    let recent: Vec<_> = deaths.iter().filter(|it| lately.contains(&it.at_ns)).collect();
+    // A launcher exits with 1 when its ranks were stopped. A parent that crashes sends its other
+    // children SIGTERM, but never SIGINT.
+    let first = recent[0];
+    let was_stopped = first.was_told() && first.process.leads_rank
+        || recent.iter().any(|it| it.signal() == Some(SIGINT));
+    let first = recent.into_iter().find(|it| !it.was_told());
+    let first = first.filter(|_| !was_stopped);
+    first.map(|&it| (it, Some(command).filter(|it| !it.was_told()))).into_iter().collect()
+}
+
+/// Of the processes that matter, in order, without those that we or the user brought about.
+fn deaths(host: &Summary, stop_asked_ns: Option<u64>) -> Vec<FailedProcess<'_>> {
+    let cpu_ns =
+        |it: &ProcessSummary| it.host.cpu.map_or(0, |it| total([it.user_ns, it.system_ns]));
+    let worker_ns = WORKER_CPU_NS.max(total(host.processes.iter().map(cpu_ns)) / 2);
+    let was_asked = |at_ns: u64| {
+        let since_ns = |asked_ns| at_ns.saturating_add(SIGNAL_DELAY_NS).checked_sub(asked_ns);
+        stop_asked_ns.and_then(since_ns).is_some_and(|it| it <= STOPPING_NS)
+    };
+    let mut deaths = Vec::new();
+    for process in &host.processes {
+        let Some((exit, at_ns)) = process.exit.zip(process.end_ns) else { continue };
+        let matters =
+            process.root || process.leads_rank || process.gpu.active || cpu_ns(process) > worker_ns;
+        if matters && exit.is_failure() && !was_asked(at_ns) && !host.is_in_shutdown(at_ns) {
+            deaths.push(FailedProcess { host, process, exit, at_ns });
+        }
+    }
+    deaths.sort_by_key(|it| it.at_ns);
+    deaths
+}
+
+impl FailedProcess<'_> {
+    /// The one that ended it, or that a shell's code stands for.
+    fn signal(&self) -> Option<i32> {
+        self.exit.signal.or(self.exit.code.filter(|&it| it > 128).map(|it| it - 128))
+    }
+
+    /// To stop, by a user, a scheduler, or a reader such as `head` that has had enough.
+    fn was_told(&self) -> bool {
+        matches!(self.signal(), Some(SIGHUP | SIGINT | SIGPIPE | SIGQUIT | SIGTERM))
+    }
+
+    fn was_killed(&self) -> bool {
+        self.signal() == Some(SIGKILL)
+    }
+
+    fn in_words(&self) -> String {
+        let verb = if self.exit.signal.is_some() { "was " } else { "" };
+        format!("{verb}{}", self.exit.in_words())
+    }
+
+    fn when(&self, at_ns: u64) -> String {
+        duration(at_ns.saturating_sub(self.host.session.start_ns.unwrap_or(0)))
+    }
+}
+
+fn explains(finding: &Finding, first: &FailedProcess, command: Option<&FailedProcess>) -> bool {
+    let last_ns = command.unwrap_or(first).at_ns;
+    let is_near = finding.span().is_some_and(|(_, end_ns)| {
+        (first.at_ns.saturating_sub(FOLLOWS_NS)..=last_ns.saturating_add(FOLLOWS_NS))
+            .contains(&end_ns)
+    });
+    let is_its_own = finding.pid() == Some(first.process.pid);
+    // A hang is seen long before a timeout ends it.
+    let has_died_waiting =
+        || first.host.hang.as_ref().is_some_and(|it| it.outcome == HangOutcome::Died);
+    let is_cause = match finding.kind {
+        FindingKind::Hang => is_near || has_died_waiting(),
+        FindingKind::RankFailure if first.process.rank.is_some() => true,
+        _ => is_near || is_its_own && finding.severity == Severity::Critical,
+    };
+    finding.kind == FindingKind::JobFailure
+        || finding.kind.explains_death() && finding.severity > Severity::Info && is_cause
+}
+
+fn finding(first: &FailedProcess, command: Option<&FailedProcess>) -> Finding {
+    let FailedProcess { process, exit, at_ns, .. } = *first;
+    let (name, ending) = (who(process.pid, process.rank), first.in_words());
+    let subject = if process.root { "the job" } else { &name };
+    let severity = if command.is_some() { Severity::Critical } else { Severity::Warning };
+    let program = process.command.as_deref().map(|it| format!(", `{it}`,")).unwrap_or_default();
+    let mut finding = Finding::new(
+        FindingKind::JobFailure,
+        severity,
+        Confidence::High,
+        format!("{subject} {ending}"),
+    )
+    .say(format!("At {}, {name}{program} {ending}.", first.when(at_ns)))
+    .evidence("exit", (at_ns, at_ns), exit.in_words())
+    .about(process.pid, process.rank)
+    .metric("exit_code", exit.code.map(|it| it as u32))
+    .metric("signal", exit.signal.map(|it| it as u32));
+    let calls = process.gpu.failed_calls.iter().flatten();
+    let recent = calls.filter(|it| it.last_ns.saturating_add(FOLLOWS_NS) >= at_ns);
+    if let Some(call) = recent.max_by_key(|it| it.last_ns) {
+        finding = finding.say(format!(
+            "Before that, at {}, {}.",
+            first.when(call.last_ns),
+            call.in_words()
+        ));
+    }
+    let is_its_own =
+        |it: &&DeviceSummary| process.gpu.devices.iter().any(|own| own.index == Some(it.index));
+    let devices = first.host.devices.iter().filter(is_its_own);
+    let events = devices.flat_map(|device| device.events.iter().map(move |it| (device.index, it)));
+    let events = events.filter(|(_, it)| {
+        it.kind != DeviceEventKind::EccCorrected && it.last_ns.abs_diff(at_ns) <= FOLLOWS_NS
+    });
+    if let Some((index, event)) = events.min_by_key(|it| it.1.first_ns) {
+        let (when, gpu) = (first.when(event.last_ns), gpu_name(index));
+        finding = finding.say(format!("At {when}, on {gpu}, {}.", event.in_words()));
+    }
+    let has_passed = |it: &ProcessSummary| it.root && it.exit.is_some_and(|it| it.code == Some(0));
+    let sequel = match command {
+        _ if process.root => String::new(),
+        Some(command) => format!("The job's command then {}.", command.in_words()),
+        None if first.host.processes.iter().any(has_passed) => {
+            "The job's command exited with code 0 all the same.".into()
+        }
+        None => String::new(),
+    };
+    finding.say(sequel).next_step(match first.signal() {
+        Some(SIGKILL) => {
+            "Find who sent it: a scheduler at one of its limits, a daemon that guards memory, or a user."
+        }
+        Some(SIGBUS) => "Check that /dev/shm has room, and that no mapped file was cut short.",
+        Some(SIGSEGV | SIGABRT | SIGILL | SIGFPE) => {
+            "Read the end of its output. PYTHONFAULTHANDLER=1 or a core dump shows where it crashed."
+        }
+        _ => "Read the end of its output for the error.",
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use observer_model::{Body, EndReason, OomKill, Pid, SessionEnd, Stall};
+
+    use super::*;
+    use crate::fixture::{Stream, training_job};
+    use crate::summary::{
+        FindingKind, SIGINT, SIGKILL, SIGPIPE, SIGSEGV, SIGTERM, Severity, Summary,
+    };
+
+    fn job() -> Stream {
+        let mut stream = Stream::new(true);
+        stream.process(1, "python train.py").wait_seconds(5);
+        stream
+    }
+
+    fn kill(stream: &mut Stream, pid: u32, signal: i32) -> &mut Stream {
+        stream.add(Body::Exit(observer_model::Exit {
+            pid: Pid(pid),
+            code: None,
+            signal: Some(signal),
+        }))
+    }
+
+    fn grave(summary: &Summary) -> Vec<(FindingKind, Severity)> {
+        let findings = summary.findings.iter().filter(|it| it.severity > Severity::Info);
+        findings.map(|it| (it.kind, it.severity)).collect()
+    }
+
+    #[test]
+    fn an_error_a_crash_and_a_kill_are_critical() {
+        let finding =
+            job().failure(1, "cuLaunchKernel", 700).exit(1, 3).finding(FindingKind::JobFailure);
+        assert_eq!(
+            (&*finding.title, finding.severity),
+            ("the job exited with code 3", Severity::Critical)
+        );
+        assert!(finding.message.contains("cuLaunchKernel") && finding.metrics["exit_code"] == 3);
+        assert_eq!(
+            kill(&mut job(), 1, SIGSEGV).finding(FindingKind::JobFailure).title,
+            "the job was killed by SIGSEGV"
+        );
+        assert_eq!(
+            kill(&mut job(), 1, SIGKILL).finding(FindingKind::JobFailure).metrics["signal"],
+            9
+        );
+        assert_eq!(job().exit(1, 0).findings(FindingKind::JobFailure), []);
+    }
+
+    #[test]
+    fn an_event_on_its_own_gpu_is_told_with_it() {
+        let mut stream = job();
+        stream.device(0).device(1).by_driver(Some(1), 1, 1 << 30);
+        for (index, code) in [(0, Some(48)), (1, Some(79))] {
+            let kind = DeviceEventKind::Xid;
+            stream.add(Body::DeviceEvent(observer_model::DeviceEvent { index, kind, code }));
+        }
+        let message = stream.exit(1, 1).finding(FindingKind::JobFailure).message;
+        assert!(message.contains("on GPU 1") && message.contains("Xid 79"), "{message}");
+    }
+
+    #[test]
+    fn a_job_that_was_told_to_stop_has_not_failed() {
+        for signal in [SIGINT, SIGTERM, SIGPIPE] {
+            assert_eq!(kill(&mut job(), 1, signal).findings(FindingKind::JobFailure), []);
+            assert_eq!(job().exit(1, 128 + signal).findings(FindingKind::JobFailure), []);
+        }
+        let mut launcher = job();
+        kill(kill(launcher.rank(2, 1, 0).rank(3, 1, 1), 2, SIGTERM), 3, SIGTERM).exit(1, 1);
+        assert_eq!(grave(&launcher.summary()), []);
+    }
+
+    #[test]
+    fn an_error_is_excused_only_soon_after_a_request_to_stop() {
+        for (asked_s, exit_s, failures) in [(10.0, 12.0, 0), (10.0, 1000.0, 1), (20.0, 10.0, 1)] {
+            let stop_asked_ns = Some(job().at(asked_s).now_ns);
+            let end = Body::SessionEnd(SessionEnd { stop_asked_ns, ..EndReason::Exited.into() });
+            assert_eq!(
+                job().at(exit_s).exit(1, 1).add(end).findings(FindingKind::JobFailure).len(),
+                failures
+            );
+        }
+    }
+
+    #[test]
+    fn the_worker_behind_a_wrapper_is_named_and_a_helper_is_not() {
+        for (code, severity) in [(139, Severity::Critical), (0, Severity::Warning)] {
+            let mut stream = job();
+            stream.process(3, "grep x").exit(3, 1).process(2, "python work.py").launches(2, 5);
+            let finding =
+                kill(&mut stream, 2, SIGSEGV).exit(1, code).finding(FindingKind::JobFailure);
+            assert_eq!(
+                (&*finding.title, finding.severity),
+                ("pid 2 was killed by SIGSEGV", severity)
+            );
+        }
+        assert_eq!(
+            job().process(3, "grep x").exit(3, 1).exit(1, 0).findings(FindingKind::JobFailure),
+            []
+        );
+        let mut stream = job();
+        kill(stream.process(2, "worker").launches(2, 5), 2, SIGKILL).exit(1, 0);
+        assert_eq!(stream.findings(FindingKind::JobFailure), []);
+    }
+
+    #[test]
+    fn one_cause_gives_one_critical_finding() {
+        let mut killed = job();
+        kill(killed.add(Body::OomKill(OomKill { pid: Pid(1) })), 1, SIGKILL);
+        let mut ranks = job();
+        kill(ranks.rank(2, 1, 0).rank(3, 1, 1).exit(2, 1).wait_seconds(2), 3, SIGTERM).exit(1, 1);
+        let mut stalled = job();
+        let stall = Stall { timeout_ns: Some(SECOND_NS), ..Stall::default() };
+        kill(stalled.add(Body::Stall(stall.into())), 1, SIGKILL);
+        for (stream, kind) in [
+            (killed, FindingKind::HostOomKill),
+            (ranks, FindingKind::RankFailure),
+            (stalled, FindingKind::Hang),
+        ] {
+            assert_eq!(grave(&stream.summary()), [(kind, Severity::Critical)]);
+        }
+        assert_eq!(
+            (
+                training_job().findings(FindingKind::Oom).len(),
+                training_job().findings(FindingKind::JobFailure)
+            ),
+            (1, vec![])
+        );
+    }
+
+    #[test]
+    fn the_kill_of_a_child_long_ago_does_not_explain_a_crash() {
+        let mut stream = job();
+        kill(stream.process(2, "loader").add(Body::OomKill(OomKill { pid: Pid(2) })), 2, SIGKILL);
+        assert_eq!(
+            kill(stream.wait_seconds(3600), 1, SIGSEGV).findings(FindingKind::JobFailure).len(),
+            1
+        );
+    }
+
+    #[test]
+    fn hosts_that_each_lost_their_rank_give_one_finding() {
+        let host =
+            |rank, seconds| Stream::new(true).rank(1, 0, rank).at(seconds).exit(1, 1).summary();
+        assert_eq!(grave(&host(0, 5.0)), [(FindingKind::JobFailure, Severity::Critical)]);
+        let job = crate::join::join(host(0, 9.0), vec![host(1, 5.0)]);
+        assert_eq!(grave(&job), [(FindingKind::RankFailure, Severity::Critical)]);
+    }
+}

@@ -1,0 +1,471 @@
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use observer_model::*;
+
+use super::shapes::{CurveSource, ShapeCase};
+use super::{findings, shapes};
+use crate::detectors::input::ProcessView;
+use crate::fixture::leak::{KIB, grown, sites, torch_leak};
+use crate::fixture::{GIB, MIB, START_NS, Stream, holding};
+use crate::state::capacity::CapacityHistory;
+use crate::state::process::history::MemoryHistory;
+use crate::summary::{Confidence, Finding, FindingKind, Severity};
+
+/// Only the curve and the detector take part, since the other folds would cost ten times as much.
+fn findings_on(case: &ShapeCase) -> Vec<Finding> {
+    let (mut stream, mut history) = (Stream::new(true), MemoryHistory::default());
+    stream.process(1, "job");
+    for &(seconds, bytes) in &case.readings {
+        stream.at(seconds);
+        match case.source {
+            CurveSource::Device => stream.device_memory(1, bytes),
+            CurveSource::Pinned => stream.totals(1, MemoryTotals::default(), holding(bytes)),
+            CurveSource::Tensors => stream.allocator(1, bytes, 1 << 42),
+            CurveSource::Driver => stream.by_driver(Some(1), 0, bytes),
+            CurveSource::Resident => stream.resident(1, bytes),
+        };
+        history.push(&stream.records.pop().unwrap());
+    }
+    let summary = &stream.exit(1, 0).summary();
+    let (process, interval_ns) = (&summary.processes[0], (case.interval_seconds * 1e9) as u64);
+    let view = ProcessView { summary, process, history: &history, interval_ns, has_retried: false };
+    findings(&[view], &CapacityHistory::default())
+}
+
+fn rate(finding: &Finding) -> f64 {
+    finding.metrics["bytes_per_second"].as_f64().unwrap()
+}
+
+fn is_near(value: f64, truth: u64, margin: f64) -> bool {
+    (value / truth as f64 - 1.0).abs() <= margin
+}
+
+fn judge(seeds: Range<u64>) {
+    let (mut leaking, mut healthy, mut missed, mut false_alarms, mut off) = (0, 0, 0, 0, 0);
+    let mut wrong = BTreeMap::<_, u32>::new();
+    for case in seeds.map(shapes::case) {
+        let findings = findings_on(&case);
+        *(if case.bytes_per_second.is_some() { &mut leaking } else { &mut healthy }) += 1;
+        match (case.bytes_per_second, findings.first()) {
+            (Some(truth), Some(finding)) => {
+                off += u32::from(!is_near(rate(finding), truth as u64, 0.25))
+            }
+            (None, None) => {}
+            (truth, _) => {
+                *(if truth.is_some() { &mut missed } else { &mut false_alarms }) += 1;
+                *wrong.entry(case.shape).or_default() += 1;
+            }
+        }
+    }
+    let found = leaking - missed;
+    println!("found {found} of {leaking} leaks, {off} of them with a rate over 25% off");
+    println!("{false_alarms} false alarms in {healthy} healthy curves; wrong: {wrong:?}");
+    assert!(found * 100 >= leaking * 95 && false_alarms * 100 <= healthy && off * 100 <= found * 2);
+}
+
+/// The thresholds were set on seeds below 12,000.
+#[test]
+fn of_900_curves_95_percent_of_leaks_are_found_with_1_percent_false_alarms() {
+    judge(1_000_000..1_000_900);
+}
+
+#[test]
+#[ignore = "takes half a minute; gives the figures in docs/reference/findings.md"]
+fn on_demand_the_same_holds_for_9000_other_curves() {
+    judge(2_000_000..2_009_000);
+}
+
+fn places(finding: &Finding) -> Vec<&str> {
+    finding.sites.iter().map(|site| site.place.as_str()).collect()
+}
+
+#[test]
+fn a_tensor_leak_is_told_once_with_its_line_and_no_other() {
+    let finding = torch_leak().finding(FindingKind::Leak);
+    assert_eq!(finding.title, "pid 1 leaks 10.0 MiB/s of tensor memory on GPU 0");
+    assert_eq!(places(&finding), ["train.py:41 in step"]);
+    assert!(finding.message.contains("train.py:41"), "{}", finding.message);
+    assert_eq!((finding.severity, finding.confidence), (Severity::Warning, Confidence::High));
+    let left = 78 * GIB - 600 * MIB;
+    assert!(is_near(
+        finding.metrics["seconds_until_full"].as_f64().unwrap(),
+        left / (10 * MIB),
+        0.01
+    ));
+}
+
+#[test]
+fn freeing_everything_at_the_end_hides_neither_the_leak_nor_its_line() {
+    let mut stream = torch_leak();
+    sites(&mut stream, Pool::Tensors, &[(41, 100 * MIB, Some(12 * MIB))]);
+    stream.allocator(1, GIB + 100 * MIB, 2 * GIB).at(61.0).allocator(1, 0, 0).device_memory(1, 0);
+    sites(&mut stream, Pool::Tensors, &[]);
+    let finding = stream.by_driver(Some(1), 0, 0).at(62.0).exit(1, 0).finding(FindingKind::Leak);
+    assert!(is_near(rate(&finding), 10 * MIB, 0.02));
+    assert!(finding.sites[0].live_bytes > 590 * MIB);
+}
+
+#[test]
+fn a_leak_that_ends_in_an_oom_is_critical_even_if_the_job_lingers() {
+    let mut stream = torch_leak();
+    let oom = AllocatorOom { pid: Pid(1), ordinal: Some(0), ..Default::default() };
+    stream.add(Body::AllocatorOom(oom.into())).at(61.0).allocator(1, GIB, 2 * GIB);
+    sites(&mut stream, Pool::Tensors, &[]);
+    let finding = stream.at(200.0).exit(1, 1).finding(FindingKind::Leak);
+    assert_eq!(
+        (finding.severity, places(&finding)),
+        (Severity::Critical, vec!["train.py:41 in step"])
+    );
+    assert!(finding.message.contains("ran out at 1 min 0 s"), "{}", finding.message);
+}
+
+#[test]
+fn an_oom_that_the_job_got_over_does_not_make_its_warm_up_a_leak() {
+    let mut stream = Stream::new(true);
+    stream.launches(1, 1).during(0..20, |it, t| _ = it.device_memory(1, grown(t, 100 * MIB)));
+    stream.failure(1, "cuMemAlloc_v2", 2);
+    stream.during(20..60, |it, t| _ = it.launches(1, grown(t, 1000))).exit(1, 0);
+    assert_eq!(
+        (stream.findings(FindingKind::OomRetry).len(), stream.findings(FindingKind::Leak)),
+        (1, Vec::new())
+    );
+}
+
+#[test]
+fn repeated_standing_records_change_nothing() {
+    let mut stream = torch_leak();
+    let whole = stream.summary();
+    let repeats = stream.records[100..120].iter().filter(|it| it.body.carry_key().is_some());
+    let repeats: Vec<_> = repeats.cloned().collect();
+    stream.records.splice(120..120, repeats);
+    assert_eq!(stream.summary(), whole);
+}
+
+#[test]
+fn a_growing_cache_never_names_the_lines_that_made_it_grow() {
+    let mut stream = Stream::new(true);
+    stream.during(0..60, |it, t| {
+        let reserved = GIB + grown(t, 10 * MIB);
+        it.allocator(1, GIB, reserved).device_memory(1, reserved);
+        sites(it, Pool::Device, &[(99, reserved, Some(10 * MIB))]);
+    });
+    let finding = stream.finding(FindingKind::Leak);
+    assert!(finding.title.contains("reserved") && finding.sites.is_empty(), "{finding:?}");
+    assert!(finding.message.contains("No line is named"));
+}
+
+#[test]
+fn an_extension_that_leaks_beside_pytorch_is_named_by_its_driver_site() {
+    let mut stream = Stream::new(true);
+    stream.during(0..60, |it, t| {
+        it.allocator(1, GIB, 2 * GIB).device_memory(1, 2 * GIB + grown(t, MIB));
+        sites(it, Pool::Device, &[(99, grown(t, MIB), Some(MIB))]);
+    });
+    assert_eq!(places(&stream.finding(FindingKind::Leak)), ["train.py:99 in step"]);
+}
+
+#[test]
+fn a_clean_device_leak_is_found_in_five_seconds_at_any_pace() {
+    for (seconds, per_second) in (5..=8).flat_map(|s| [1, 2, 3, 4, 5, 10, 50].map(|n| (s, n))) {
+        let mut stream = Stream::new(true);
+        stream.during(0..seconds, |it, t| {
+            it.device_memory(1, GIB + grown(t, per_second) * 4 * MIB);
+        });
+        let finding = stream.device_memory(1, 0).exit(1, 0).finding(FindingKind::Leak);
+        assert!(is_near(rate(&finding), per_second * 4 * MIB, 0.15), "{seconds} s: {finding:?}");
+    }
+}
+
+#[test]
+fn without_ebpf_the_drivers_figure_shows_it_and_says_why_there_is_no_line() {
+    let mut stream = Stream::new(false);
+    for second in 0..7 {
+        let held = GIB + second * 100 * MIB;
+        stream.at(second as f64).by_driver(Some(1), 0, held).device_used(0, held);
+    }
+    let finding = stream.finding(FindingKind::Leak);
+    assert!(finding.message.contains("need eBPF") && is_near(rate(&finding), 100 * MIB, 0.15));
+}
+
+/// Host memory grows by 10 MiB a second from a process's birth, on a host with 20 GiB left.
+fn growing_host(seconds: u64, mut each: impl FnMut(&mut Stream, u64)) -> Stream {
+    let mut stream = Stream::new(true);
+    for second in 0..=seconds {
+        let host = HostSample { memory_available_bytes: Some(20 * GIB), ..Default::default() };
+        stream.at(second as f64).resident(1, (second + 1) * 10 * MIB);
+        each(stream.add(Body::HostSample(host.into())), second);
+    }
+    stream
+}
+
+fn rank(finding: &Finding) -> (Severity, Confidence) {
+    (finding.severity, finding.confidence)
+}
+
+#[test]
+fn short_growth_without_a_line_is_a_note_with_no_forecast_in_every_layer() {
+    let mut streams = vec![growing_host(24, |_, _| ())];
+    for layer in 0..4 {
+        let mut stream = Stream::new(true);
+        stream.launches(1, 1).during(0..24, |it, t| {
+            let bytes = GIB + grown(t, 100 * MIB);
+            match layer {
+                0 => it.device_memory(1, bytes),
+                1 => it.totals(1, MemoryTotals::default(), holding(bytes)),
+                2 => it.allocator(1, bytes, 8 * GIB),
+                _ => it.by_driver(Some(1), 0, bytes),
+            }
+            .device_used(0, bytes);
+        });
+        streams.push(stream);
+    }
+    for finding in streams.iter().map(|stream| stream.finding(FindingKind::Leak)) {
+        assert!(finding.title.starts_with("pid 1 shows growth of"), "{}", finding.title);
+        assert!(!finding.message.contains("full in") && !finding.message.contains("leak"));
+        assert!(
+            finding.severity == Severity::Info && finding.metrics["seconds_until_full"].is_null()
+        );
+    }
+}
+
+#[test]
+fn the_same_growth_is_a_leak_once_it_has_lasted_ten_minutes() {
+    let finding = growing_host(620, |_, _| ()).finding(FindingKind::Leak);
+    assert_eq!(finding.title, "pid 1 leaks 10.0 MiB/s of host memory");
+    assert_eq!(rank(&finding), (Severity::Critical, Confidence::High));
+}
+
+#[test]
+fn a_leak_with_its_line_has_high_confidence_though_it_has_run_since_the_start() {
+    let stream = growing_host(24, |it, t| {
+        sites(it, Pool::HostTensors, &[(41, t * MIB, Some(9 * MIB))]);
+    });
+    assert_eq!(rank(&stream.finding(FindingKind::Leak)), (Severity::Critical, Confidence::High));
+}
+
+#[test]
+fn libraries_that_were_read_at_the_start_do_not_make_a_leak_pass_for_loading() {
+    let mut stream = growing_host(24, |it, t| {
+        sites(it, Pool::HostTensors, &[(41, t * MIB, Some(9 * MIB))]);
+    });
+    for (second, sample) in
+        (0..).zip(stream.records.iter_mut().filter_map(|it| match &mut it.body {
+            Body::ProcessSample(sample) => Some(sample),
+            _ => None,
+        }))
+    {
+        sample.file_bytes = Some(u64::min(second, 3) * 90 * MIB);
+    }
+    assert_eq!(stream.finding(FindingKind::Leak).severity, Severity::Critical);
+}
+
+#[test]
+fn the_hosts_growth_is_never_given_as_that_of_its_tensors() {
+    let finding = |tensor_rate| {
+        let line =
+            |it: &mut Stream, t| sites(it, Pool::HostTensors, &[(41, t * MIB, Some(tensor_rate))]);
+        growing_host(24, line).finding(FindingKind::Leak)
+    };
+    assert_eq!(finding(8 * MIB).title, "pid 1 leaks 10.0 MiB/s of host memory");
+    let small = finding(4 * MIB);
+    assert_eq!(small.title, "pid 1 leaks 4.0 MiB/s of tensor memory on the host");
+    assert_eq!(small.metrics["resident_bytes_per_second"], 10 * MIB);
+}
+
+/// The finding on a minute of host memory, and the second at which it is said to begin.
+fn dated(mib: impl Fn(u64) -> u64) -> (Finding, u64) {
+    let mut stream = Stream::new(true);
+    (0..=60).for_each(|t| _ = stream.at(t as f64).resident(1, GIB + mib(t) * MIB));
+    let finding = stream.finding(FindingKind::Leak);
+    let since_ns = finding.metrics["since_ns"].as_u64().unwrap();
+    (finding, (since_ns - START_NS) / SECOND_NS)
+}
+
+#[test]
+fn a_leak_that_was_there_all_along_is_given_no_later_start() {
+    for at in [8, 17, 27, 33] {
+        let stepped = dated(|t| 5 * t + if t > at { 200 } else { 0 });
+        let paused = dated(|t| 5 * (t - t.saturating_sub(at - 4).min(4)));
+        let slower = dated(|t| 3 * t + 3 * t.saturating_sub(at));
+        for (finding, second) in [stepped, paused, slower] {
+            let message = finding.message;
+            assert!(second <= 3 && message.contains("as long as it was observed"), "{message}");
+        }
+    }
+}
+
+#[test]
+fn a_leak_that_begins_later_keeps_its_start() {
+    let (finding, second) = dated(|t| 100 * t.min(3) + 5 * t.saturating_sub(28));
+    assert!(
+        (25..=30).contains(&second) && finding.message.contains("into the session"),
+        "{second}"
+    );
+}
+
+#[test]
+fn a_line_that_is_confirmed_anew_keeps_its_start_and_sampling_names_none() {
+    let message = |first_confirmed| {
+        let mut stream = noisy_host(|t| (t * MIB, (t >= first_confirmed).then_some(MIB)));
+        for record in &mut stream.records {
+            let at_ns = record.timestamp_ns;
+            let Body::Sites(Sites { sites, .. }) = &mut record.body else { continue };
+            if let Some(growth) = &mut sites[0].growth
+                && at_ns >= START_NS + 10 * SECOND_NS
+            {
+                growth.since_ns = START_NS + 8 * SECOND_NS;
+            }
+        }
+        stream.finding(FindingKind::Leak).message
+    };
+    assert!(message(3).contains("as long as it was observed"), "{}", message(3));
+    assert!(message(10).contains("for at least as long as"), "{}", message(10));
+}
+
+/// Fifteen seconds of resident memory that jumps by up to 200 MiB, and line 41's state each second.
+fn noisy_host(site: impl Fn(u64) -> (u64, Option<u64>)) -> Stream {
+    let (mut stream, mut rng) = (Stream::new(true), fastrand::Rng::with_seed(4));
+    for second in 0..=15 {
+        stream.at(second as f64).resident(1, 300 * MIB + rng.u64(..200 * MIB));
+        let (live_bytes, rate) = site(second);
+        sites(&mut stream, Pool::HostTensors, &[(41, live_bytes, rate)]);
+    }
+    stream
+}
+
+#[test]
+fn a_confirmed_site_carries_a_leak_that_noise_hides() {
+    let finding =
+        noisy_host(|t| (t * 30 * KIB, (t > 4).then_some(30 * KIB))).finding(FindingKind::Leak);
+    assert_eq!((places(&finding), rate(&finding)), (vec!["train.py:41 in step"], 30.0 * 1024.0));
+    assert_eq!((finding.severity, finding.confidence), (Severity::Warning, Confidence::Medium));
+}
+
+#[test]
+fn a_site_that_stopped_or_keeps_only_scalars_carries_none() {
+    assert_eq!(noisy_host(|t| (t.min(7) * MIB, (t < 14).then_some(MIB))).summary().findings, []);
+    assert_eq!(noisy_host(|t| (t.min(7) * MIB, Some(MIB))).summary().findings, []);
+    assert_eq!(noisy_host(|t| (t * 400, Some(400))).summary().findings, []);
+}
+
+#[test]
+fn a_flat_curve_overrules_a_confirmed_site() {
+    let mut stream = Stream::new(true);
+    stream.during(0..15, |it, t| {
+        sites(it.allocator(1, GIB, GIB), Pool::Tensors, &[(41, grown(t, MIB), Some(MIB))]);
+    });
+    assert_eq!(stream.findings(FindingKind::Leak), []);
+}
+
+#[test]
+fn host_tensors_and_pinned_memory_are_not_told_again_as_resident_memory() {
+    let (mut tensors, mut pinned) = (Stream::new(true), Stream::new(true));
+    tensors.during(0..15, |it, t| {
+        it.resident(1, GIB + grown(t, 8 * MIB));
+        sites(it, Pool::HostTensors, &[(41, grown(t, MIB), Some(5 * MIB))]);
+    });
+    pinned.during(0..15, |it, t| {
+        it.resident(1, GIB + grown(t, 8 * MIB));
+        it.totals(1, MemoryTotals::default(), holding(grown(t, 8 * MIB)));
+    });
+    assert_eq!(tensors.finding(FindingKind::Leak).title, "pid 1 leaks 8.0 MiB/s of host memory");
+    assert!(pinned.finding(FindingKind::Leak).title.contains("of pinned host memory"));
+}
+
+#[test]
+fn the_cgroups_limit_decides_when_host_memory_is_full() {
+    let mut stream = Stream::new(true);
+    stream.during(0..20, |it, t| {
+        let held = GIB + grown(t, 10 * MIB);
+        let (anonymous_bytes, memory_limit_bytes) = (Some(held), Some(2 * GIB));
+        let cgroup = CgroupSample { anonymous_bytes, memory_limit_bytes, ..Default::default() };
+        let host = HostSample { memory_available_bytes: Some(500 * GIB), ..Default::default() };
+        it.resident(1, held)
+            .add(Body::CgroupSample(cgroup.into()))
+            .add(Body::HostSample(host.into()));
+        sites(it, Pool::HostTensors, &[(41, held, Some(10 * MIB))]);
+    });
+    let finding = stream.finding(FindingKind::Leak);
+    assert!(is_near(finding.metrics["seconds_until_full"].as_f64().unwrap(), 82, 0.02));
+    assert_eq!(finding.severity, Severity::Critical);
+}
+
+#[test]
+fn loading_and_compiling_are_not_accused() {
+    let growing = |pid, reads: u64| {
+        let mut stream = Stream::new(true);
+        stream.during(0..20, |it, t| {
+            let bytes = grown(t, 100 * MIB);
+            let (anonymous_bytes, read_bytes) = (Some(bytes), Some(bytes * reads));
+            let sample =
+                ProcessSample { pid: Pid(pid), anonymous_bytes, read_bytes, ..Default::default() };
+            it.add(Body::ProcessSample(sample.into()));
+            if pid == 1 {
+                sites(it, Pool::HostTensors, &[(41, bytes, Some(100 * MIB))]);
+            }
+        });
+        let findings = stream.exit(pid, 0).findings(FindingKind::Leak);
+        findings.first().map(|finding| (finding.severity, finding.confidence))
+    };
+    assert_eq!(growing(1, 1), Some((Severity::Info, Confidence::Low)));
+    assert_eq!(growing(2, 0), None);
+    assert_eq!(growing(1, 0), Some((Severity::Warning, Confidence::High)));
+}
+
+#[test]
+fn a_ledger_that_missed_frees_is_checked_against_the_driver() {
+    let seen = |true_rate: u64| {
+        let mut stream = Stream::new(true);
+        stream.launches(1, 1).during(0..20, |it, t| {
+            let device = holding(grown(t, 10 * MIB));
+            it.add(Body::Memory(Memory { pid: Pid(1), device, ..Default::default() }.into()));
+            it.by_driver(Some(1), 0, GIB + grown(t, true_rate));
+        });
+        stream
+    };
+    assert_eq!(seen(0).findings(FindingKind::Leak), []);
+    assert!(seen(10 * MIB).finding(FindingKind::Leak).message.contains("Some calls were not seen"));
+}
+
+#[test]
+fn absurd_figures_and_times_do_not_panic() {
+    let mut rng = fastrand::Rng::with_seed(9);
+    for _ in 0..200 {
+        let (mut stream, step) = (Stream::new(true), u64::MAX >> rng.u32(7..40));
+        for n in 0..40 {
+            stream.now_ns += step;
+            let bytes = if rng.u8(..20) == 0 { u64::MAX } else { (u64::MAX >> 6) * n };
+            stream.device_memory(1, bytes).allocator(1, bytes / 2, bytes).resident(1, bytes);
+            stream.by_driver(Some(1), 0, bytes).device_used(0, bytes);
+            sites(&mut stream, Pool::Tensors, &[(1, bytes, Some(rng.u64(..)))]);
+        }
+        assert!(stream.findings(FindingKind::Leak).len() <= 3);
+    }
+}
+
+#[test]
+fn a_sampled_site_stands_while_it_is_not_looked_at_again() {
+    let mut stream = Stream::new(true);
+    sites(stream.resident(1, GIB).at(5.0), Pool::HostTensors, &[(41, 5 * MIB, Some(MIB))]);
+    assert_eq!(
+        places(&stream.at(15.0).resident(1, GIB).finding(FindingKind::Leak)),
+        ["train.py:41 in step"]
+    );
+    assert_eq!(stream.at(120.0).resident(1, GIB).findings(FindingKind::Leak), []);
+}
+
+#[test]
+fn a_line_that_holds_little_of_a_growing_heap_does_not_make_that_a_leak() {
+    // Confirmed too lately to carry a finding of its own.
+    let mut stream = growing_host(24, |it, t| {
+        sites(it, Pool::HostTensors, &[(41, t * KIB, (t > 21).then_some(MIB))]);
+    });
+    for record in &mut stream.records {
+        if let Body::Sites(Sites { sites, .. }) = &mut record.body {
+            sites[0].growth.iter_mut().for_each(|it| it.since_ns = START_NS + 20 * SECOND_NS);
+        }
+    }
+    let finding = stream.finding(FindingKind::Leak);
+    assert_eq!((finding.severity, finding.sites.len()), (Severity::Info, 1));
+}

@@ -1,0 +1,250 @@
+//! `straggler`: the rank that the others wait for.
+//!
+//! A rank that is slow on the host arrives last. NCCL only enqueues, so a rank with a slow GPU
+//! arrives on time and all wait alike: only its device can give it away. Graph replay makes no NCCL
+//! calls, and leaves the time in syncs.
+
+use observer_model::units::{count, duration, number, percent};
+
+use super::lateness::{Lateness, RoundArrival};
+use super::rank::ComparedRank;
+use super::{causes, lateness, usual};
+use crate::numbers::share;
+use crate::percentile::lower_median;
+use crate::summary::{Confidence, Finding, FindingKind, Severity};
+
+/// Below this share of the others' time, a late rank is not worth a hunt.
+const LOST_SHARE: f64 = 0.1;
+/// Where steps vary at random, every rank is last now and then.
+const TIMES_THE_USUAL: f64 = 4.0;
+/// Fewer late rounds than this could be checkpoints or evaluations.
+const LATE_ROUNDS: u64 = 5;
+/// This many are a pattern beyond doubt, and give high confidence.
+const CERTAIN_LATE_ROUNDS: u64 = 20;
+/// The mean lateness must be this many standard errors, which chance hardly ever gives.
+const SIGNIFICANCE: f64 = 3.0;
+/// A rank that was slow for only a part of the run must stand out more in this many rounds.
+const STRETCH_ROUNDS: usize = 128;
+const STRETCH_LOST_SHARE: f64 = 0.25;
+/// After a late rank has enqueued, the GPUs may need this part of its lateness. If they need more,
+/// another rank's GPU could be what all wait for.
+const GPU_PART: f64 = 0.5;
+/// The same when another rank's device is known to be unwell.
+const GPU_PART_BESIDE_FAULT: f64 = 0.1;
+/// Ranks that wait less than this for their GPUs are not held up by one.
+const GPU_WAIT_SHARE: f64 = 0.2;
+/// Fewer graph launches or syncs than this are no rhythm.
+const STEPS: u64 = 10;
+/// Ranks in lockstep sync at one rate, give or take the ends of the readings. One that syncs less
+/// waits less for that reason alone.
+const PACE_TOLERANCE: f64 = 0.1;
+/// Whole-run sync shares are coarse, so they must differ by this much.
+const REPLAY_LOST_SHARE: f64 = 0.2;
+/// More than this are not stragglers but a second kind of rank.
+const NAMED: usize = 3;
+
+/// A rank that is late on the host.
+struct LateRank {
+    index: usize,
+    lost_share: f64,
+    /// Its own wait for the GPUs afterwards, as a part of its lateness.
+    gpu_part: f64,
+    /// `None` when only its syncs tell.
+    lateness: Option<Lateness>,
+}
+
+/// The worst first.
+pub(super) fn find(
+    ranks: &[ComparedRank],
+    arrivals: &[Vec<RoundArrival>],
+    notes: &mut Vec<String>,
+) -> Vec<(u32, Finding)> {
+    if ranks.len() < 2 {
+        return Vec::new();
+    }
+    let replays = ranks.iter().all(replays_graphs);
+    let has_rounds = arrivals.iter().any(|it| it.len() as u64 >= LATE_ROUNDS);
+    let enqueues = replays || ranks.iter().flat_map(|it| &it.trace.rounds).any(|it| it.enqueued);
+    let mut suspects = if replays { Vec::new() } else { by_arrivals(arrivals) };
+    // A rank that is slow between a call and its sync does not end its rounds with the others.
+    if enqueues && suspects.iter().all(|it| it.gpu_part > GPU_PART) {
+        suspects.extend(by_syncs(ranks));
+    }
+    suspects.sort_by(|a, b| b.lost_share.total_cmp(&a.lost_share));
+
+    let gpu_wait = lower_median(ranks.iter().filter_map(ComparedRank::gpu_wait_share));
+    let gpu_wait = gpu_wait.filter(|&it| enqueues && it >= GPU_WAIT_SHARE);
+    let faulty: Vec<_> = (0..ranks.len())
+        .filter_map(|index| Some((index, causes::of_device(ranks, index)?, gpu_wait?)))
+        .collect();
+    let is_to_blame = |it: &&LateRank| {
+        let other_is_faulty = faulty.iter().any(|(index, ..)| *index != it.index);
+        it.gpu_part <= if other_is_faulty { GPU_PART_BESIDE_FAULT } else { GPU_PART }
+    };
+    let mut found: Vec<_> =
+        suspects.iter().filter(is_to_blame).map(|it| (it.index, late(ranks, it))).collect();
+    if found.is_empty() {
+        found.extend(
+            faulty
+                .iter()
+                .map(|(index, fault, wait)| (*index, slow_gpu(&ranks[*index], fault, *wait))),
+        );
+    }
+    if found.is_empty() {
+        notes.extend(why_undecided(ranks, suspects.first(), gpu_wait, has_rounds, replays));
+    }
+    found.into_iter().take(NAMED).map(|(index, finding)| (ranks[index].number(), finding)).collect()
+}
+
+fn by_arrivals(arrivals: &[Vec<RoundArrival>]) -> Vec<LateRank> {
+    let wholes: Vec<_> = arrivals.iter().map(|it| lateness::sum(it)).collect();
+    let suspect = |(index, own): (usize, &Vec<RoundArrival>)| {
+        let usual = usual(&wholes, index, |it| (it.rounds > 0).then_some(it.lost_share))?;
+        let stands_out = |it: &Lateness, least: f64| {
+            it.lost_share >= least.max(TIMES_THE_USUAL * usual)
+                && it.late_rounds >= LATE_ROUNDS
+                && it.significance >= SIGNIFICANCE
+        };
+        let stretches = own.rchunks(STRETCH_ROUNDS).map(lateness::sum).filter(|it| {
+            stands_out(it, STRETCH_LOST_SHARE) && it.late_rounds >= STRETCH_ROUNDS as u64 / 2
+        });
+        let lateness = Some(wholes[index]).filter(|it| stands_out(it, LOST_SHARE));
+        let lateness =
+            lateness.or(stretches.max_by(|a, b| a.lost_share.total_cmp(&b.lost_share)))?;
+        let gpu_part = match own.iter().any(|it| it.enqueued) {
+            true => share(lateness.own_wait_ns?, lateness.late_ns?)?,
+            false => 0.0,
+        };
+        Some(LateRank {
+            index,
+            lost_share: lateness.lost_share,
+            gpu_part,
+            lateness: Some(lateness),
+        })
+    };
+    arrivals.iter().enumerate().filter_map(suspect).collect()
+}
+
+/// Whether its work is in graphs, and not in calls that we can see.
+fn replays_graphs(rank: &ComparedRank) -> bool {
+    let graphs =
+        rank.trace.waits.map_or(0, |(first, last)| last.graphs.saturating_sub(first.graphs));
+    graphs >= STEPS && graphs / 4 > rank.trace.collectives.map_or(0, |it| it.count)
+}
+
+/// A rank that comes late has less to wait.
+fn by_syncs(ranks: &[ComparedRank]) -> Vec<LateRank> {
+    let pace = |rank: &ComparedRank| {
+        let (first, last) = rank.trace.waits?;
+        let calls = Some(last.calls.saturating_sub(first.calls)).filter(|&it| it >= STEPS)?;
+        share(calls, last.at_ns.saturating_sub(first.at_ns))
+    };
+    let suspect = |(index, rank): (usize, &ComparedRank)| {
+        let in_step = pace(rank)? >= (1.0 - PACE_TOLERANCE) * usual(ranks, index, pace)?;
+        let own = rank.gpu_wait_share()?;
+        let lost_share = usual(ranks, index, ComparedRank::gpu_wait_share)? - own;
+        let suspect = LateRank { index, lost_share, gpu_part: own / lost_share, lateness: None };
+        (in_step && lost_share >= REPLAY_LOST_SHARE).then_some(suspect)
+    };
+    ranks.iter().enumerate().filter_map(suspect).collect()
+}
+
+fn late(
+    ranks: &[ComparedRank],
+    &LateRank { index, lost_share, lateness, gpu_part }: &LateRank,
+) -> Finding {
+    let (rank, lost) = (&ranks[index], percent(lost_share));
+    let confidence = match lateness {
+        None => Confidence::Low,
+        Some(it) if it.late_rounds >= CERTAIN_LATE_ROUNDS && gpu_part <= GPU_PART_BESIDE_FAULT => {
+            Confidence::High
+        }
+        Some(_) => Confidence::Medium,
+    };
+    let finding = rank.finding(
+        FindingKind::Straggler,
+        (Severity::Warning, confidence),
+        "holds the others up",
+    );
+    let finding = match lateness {
+        Some(Lateness { rounds, late_rounds, late_ns, span, .. }) => {
+            let how_late = duration(late_ns.unwrap_or(0));
+            let how_often =
+                format!("{} of {}", number(late_rounds), count(rounds, "matched collective"));
+            finding
+                .say(format!(
+                    "{} arrived about {how_late} after the others at {how_often}, from {} to {}. \
+                     They lost {lost} of their time waiting for it.",
+                    rank.who(),
+                    rank.when(span.0),
+                    rank.when(span.1),
+                ))
+                .evidence("round", span, format!("it was late for {how_often}"))
+        }
+        None => {
+            let own = percent(rank.gpu_wait_share().unwrap_or(0.0));
+            finding
+                .say(format!(
+                    "{} seems to be late on the host: the others spend {lost} more of their time in \
+                     syncs. Its arrivals could not be timed, as when graphs are replayed.",
+                    rank.who(),
+                ))
+                .evidence("calls", span(rank), format!("it waits for its GPU {own} of the time"))
+        }
+    };
+    let causes = causes::of(ranks, index, lost_share);
+    let finding = causes.iter().fold(finding, |finding, it| finding.say(&it.sentence));
+    with_metrics(finding, lateness, Some(lost_share)).next_step(causes[0].next_step)
+}
+
+fn slow_gpu(rank: &ComparedRank, fault: &causes::SlowRankCause, gpu_wait: f64) -> Finding {
+    let finding = rank
+        .finding(FindingKind::Straggler, (Severity::Warning, fault.confidence), "has a slow GPU")
+        .say(format!(
+            "{} arrives with the others, but the ranks wait for their GPUs {} of the time.",
+            rank.who(),
+            percent(gpu_wait),
+        ))
+        .say(&fault.sentence)
+        .say("How much that costs cannot be seen from the host.")
+        .evidence("device_detail", span(rank), "its device differs from the other ranks'");
+    with_metrics(finding, None, None).next_step(fault.next_step)
+}
+
+fn span(rank: &ComparedRank) -> (u64, u64) {
+    let own = rank.trace.waits.map_or((0, 0), |(first, last)| (first.at_ns, last.at_ns));
+    (rank.common_ns(own.0), rank.common_ns(own.1))
+}
+
+fn with_metrics(finding: Finding, lateness: Option<Lateness>, lost_share: Option<f64>) -> Finding {
+    finding
+        .metric("late_ns", lateness.and_then(|it| it.late_ns))
+        .metric("late_rounds", lateness.map(|it| it.late_rounds))
+        .metric("matched_rounds", lateness.map(|it| it.rounds))
+        .metric("lost_share", lost_share)
+}
+
+/// Why no rank is named, where that is not because the job is balanced.
+fn why_undecided(
+    ranks: &[ComparedRank],
+    suspect: Option<&LateRank>,
+    gpu_wait: Option<f64>,
+    has_rounds: bool,
+    replays: bool,
+) -> Option<String> {
+    let reason = match (suspect, gpu_wait) {
+        (Some(suspect), _) => format!(
+            "rank {} is last on the host, but all ranks then wait long for the GPUs, and a slow one \
+             would look the same",
+            ranks[suspect.index].number(),
+        ),
+        _ if !has_rounds && !replays => "too few collectives were seen to end in two ranks".into(),
+        (None, Some(share)) => format!(
+            "none is late on the host, and they wait for their GPUs {} of the time; a slow GPU would \
+             make all wait alike, and no device's readings stand out",
+            percent(share),
+        ),
+        (None, None) => return None,
+    };
+    Some(format!("cannot tell whether one rank is slow: {reason}"))
+}

@@ -1,0 +1,131 @@
+//! What the job has said of itself so far: its steps, figures, phases and checkpoints.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use observer_model::text::clipped;
+use observer_model::{Phase, Progress, SECOND_NS};
+
+/// The upper bounds of step times, in seconds. One more bucket holds the rest.
+pub const STEP_BUCKETS: [f64; 13] =
+    [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0];
+/// The first are kept: a job that numbers its phases would otherwise make new series for ever.
+pub(crate) const PHASES: usize = 32;
+const OTHERS: &str = "(other names)";
+/// The parts of one checkpoint follow each other more closely: ranks, shards, the optimiser.
+const CHECKPOINT_GAP_NS: u64 = 10 * SECOND_NS;
+/// These three are as many as markers can give. Ranks come with the job as a whole.
+const REPORTERS: usize = 257;
+const FIGURES: usize = 32;
+const OPEN: usize = 16 * REPORTERS;
+
+#[derive(Debug, Default)]
+pub(crate) struct MarkState {
+    pub reported: MarkTotals,
+    /// The ids of the phases that go on.
+    open: BTreeSet<u64>,
+    /// Ids rise, so one below this that is not open has been counted.
+    next_id: u64,
+    /// The most steps that a rank had made at the latest checkpoint.
+    checkpointed_steps: Option<u64>,
+}
+
+/// Cheap to clone.
+#[derive(Clone, Debug, Default)]
+pub struct MarkTotals {
+    /// By rank.
+    pub reports: BTreeMap<Option<u32>, RankProgress>,
+    /// By [`STEP_BUCKETS`]. A record has only a sample of its steps, so these are not whole.
+    pub step_counts: [f64; STEP_BUCKETS.len() + 1],
+    pub phases: BTreeMap<Arc<str>, PhaseTimer>,
+    /// The ends of the latest checkpoint and of the one before.
+    pub checkpoints_ns: [Option<u64>; 2],
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct RankProgress {
+    pub steps: u64,
+    /// The time that those took, once one was timed.
+    pub step_ns: Option<f64>,
+    pub step: Option<u64>,
+    pub tokens: Option<u64>,
+    pub figures: Arc<[(String, f64)]>,
+}
+
+/// For how long at least one phase of a name has been open.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PhaseTimer {
+    open: u32,
+    /// Time before this is in the total.
+    counted_ns: u64,
+    total_ns: u64,
+}
+
+impl PhaseTimer {
+    pub fn is_open(&self) -> bool {
+        self.open > 0
+    }
+
+    pub fn reading_ns(&self, at_ns: u64) -> u64 {
+        let running_ns = if self.is_open() { at_ns.saturating_sub(self.counted_ns) } else { 0 };
+        self.total_ns.saturating_add(running_ns)
+    }
+
+    fn turn(&mut self, at_ns: u64, by: i32) {
+        self.total_ns = self.reading_ns(at_ns);
+        self.counted_ns = self.counted_ns.max(at_ns);
+        self.open = self.open.saturating_add_signed(by);
+    }
+}
+
+impl MarkState {
+    pub fn progress(&mut self, progress: &Progress) {
+        let MarkTotals { reports, step_counts, .. } = &mut self.reported;
+        if reports.len() >= REPORTERS && !reports.contains_key(&progress.rank) {
+            return;
+        }
+        let report = reports.entry(progress.rank).or_default();
+        let new_steps = progress.steps.saturating_sub(report.steps);
+        // Each time stands for as many steps.
+        let weight = new_steps as f64 / progress.step_ns.len() as f64;
+        for ns in progress.step_ns.iter().map(|&ns| ns as f64) {
+            *report.step_ns.get_or_insert(0.0) += weight * ns;
+            step_counts[STEP_BUCKETS.partition_point(|&seconds| seconds < ns / 1e9)] += weight;
+        }
+        report.steps = report.steps.max(progress.steps);
+        report.tokens = report.tokens.max(progress.tokens);
+        report.step = progress.step;
+        let finite = progress.figures.iter().map(|(name, &value)| (name, value));
+        let figures = finite.chain(progress.not_finite.iter().map(|name| (name, f64::NAN)));
+        report.figures = figures.take(FIGURES).map(|(name, it)| (clipped(name), it)).collect();
+    }
+
+    pub fn phase(&mut self, phase: &Phase) {
+        let begins = phase.id >= self.next_id && self.open.len() < OPEN;
+        if begins {
+            self.next_id = phase.id.saturating_add(1);
+            self.open.insert(phase.id);
+            self.timer(&phase.name).turn(phase.start_ns, 1);
+        }
+        let Some(end_ns) = phase.end_ns.filter(|_| self.open.remove(&phase.id)) else { return };
+        self.timer(&phase.name).turn(end_ns, -1);
+
+        let name = phase.name.to_ascii_lowercase();
+        if name.contains("checkpoint") || name.contains("ckpt") {
+            let [latest, before] = &mut self.reported.checkpoints_ns;
+            let steps = self.reported.reports.values().map(|it| it.steps).max();
+            let has_stepped = std::mem::replace(&mut self.checkpointed_steps, steps) < steps;
+            let gap_ns = if has_stepped { 0 } else { CHECKPOINT_GAP_NS };
+            if latest.is_some_and(|it| phase.start_ns.saturating_sub(it) > gap_ns) {
+                *before = *latest;
+            }
+            *latest = Some(end_ns).max(*latest);
+        }
+    }
+
+    fn timer(&mut self, name: &str) -> &mut PhaseTimer {
+        let (phases, name) = (&mut self.reported.phases, clipped(name));
+        let has_room = phases.len() < PHASES || phases.contains_key(name.as_str());
+        phases.entry(if has_room { name.into() } else { OTHERS.into() }).or_default()
+    }
+}

@@ -1,0 +1,255 @@
+//! Processes that the kernel killed for lack of host memory.
+//!
+//! With eBPF the kernel names its victim. Without, a rise in a cgroup's counter is matched to a
+//! process in it that died at about that time.
+
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+
+use observer_model::text::clipped;
+use observer_model::{Body, CgroupSample, Pid, Pool, Process, Record, SECOND_NS};
+
+use super::{AlarmQueue, OomContext, OomEvent};
+use crate::bounded::TopMap;
+use crate::state::process::code::PoolHolders;
+use crate::state::process::layers::MemoryLevel;
+use crate::summary::{Confidence, SIGKILL};
+
+/// Of kills, and of the deaths and rises that wait for each other.
+const KEPT: usize = 16;
+/// As many as a session samples.
+const CGROUPS: usize = 64;
+/// A sample lists no more of its processes than this, so a full list rules nobody out.
+const LISTED_PIDS: usize = 16;
+/// How many processes are named as holders.
+const HOLDERS: usize = 4;
+/// How late, beyond one interval, a counter may be read.
+const POLL_NS: u64 = 3 * SECOND_NS;
+/// A victim with hundreds of GiB takes this long to give them back and exit.
+const TEARDOWN_NS: u64 = 15 * SECOND_NS;
+
+#[derive(Debug, Default)]
+pub(crate) struct OomKills {
+    /// The first are kept, since later ones follow from them.
+    kills: Vec<OomVictim>,
+    /// Deaths that may have been kills.
+    possible_kills: VecDeque<OomVictim>,
+    rises: VecDeque<KillCountRise>,
+    cgroups: TopMap<String, KillCgroup, CGROUPS>,
+    /// Available and total.
+    host_bytes: Option<(u64, u64)>,
+    cut: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct KillCgroup {
+    pub path: String,
+    is_ancestor: bool,
+    /// The last that it had.
+    pids: Vec<Pid>,
+    pub used_bytes: Option<u64>,
+    pub limit_bytes: Option<u64>,
+    kills: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct KillCountRise {
+    pub at_ns: u64,
+    pub count: u64,
+    pub cgroup: KillCgroup,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct OomVictim {
+    pub at_ns: u64,
+    pub process: Process,
+    pub confidence: Confidence,
+    /// The kernel named it, so no counter was needed.
+    pub was_named: bool,
+    pub history: Vec<(u64, MemoryLevel)>,
+    pub lines: PoolHolders,
+    /// The job's other processes that held the most, with their ranks.
+    pub holders: Vec<(Pid, Option<u32>, u64)>,
+    /// Of those that limit it, the fullest.
+    pub cgroup: Option<KillCgroup>,
+    pub host_bytes: Option<(u64, u64)>,
+}
+
+impl KillCgroup {
+    fn may_hold(&self, process: &Process) -> bool {
+        self.pids.len() >= LISTED_PIDS
+            || self.pids.iter().any(|&pid| pid == process.pid || Some(pid) == process.parent)
+    }
+}
+
+impl KillCountRise {
+    fn may_be_of(&self, death: &OomVictim, context: &OomContext) -> bool {
+        let earliest_ns = self.at_ns.saturating_sub(POLL_NS.saturating_add(context.interval_ns));
+        (earliest_ns..=self.at_ns.saturating_add(TEARDOWN_NS)).contains(&death.at_ns)
+            && self.cgroup.may_hold(&death.process)
+    }
+
+    fn is_explained(&self, kills: &[OomVictim], context: &OomContext) -> bool {
+        kills.iter().filter(|kill| self.may_be_of(kill, context)).count() as u64 >= self.count
+    }
+}
+
+impl OomKills {
+    pub(super) fn push(&mut self, record: &Record, context: &OomContext, alarms: &mut AlarmQueue) {
+        let at_ns = record.timestamp_ns;
+        match &record.body {
+            Body::HostSample(host) => {
+                self.host_bytes = host.memory_available_bytes.zip(host.memory_total_bytes);
+            }
+            Body::CgroupSample(sample) => {
+                self.sample(at_ns, sample, context);
+                self.match_up(context, alarms);
+            }
+            Body::OomKill(kill) => {
+                if let Some(death) = self.death(at_ns, kill.pid, Confidence::High, context) {
+                    self.confirm(OomVictim { was_named: true, ..death }, alarms);
+                }
+            }
+            Body::Exit(exit) if !context.sees_kills && exit.code.is_none() => {
+                let confidence = match exit.signal {
+                    Some(SIGKILL) => Confidence::High,
+                    Some(_) => return,
+                    None => Confidence::Medium,
+                };
+                let death = self.death(at_ns, exit.pid, confidence, context);
+                death.into_iter().for_each(|death| add(&mut self.possible_kills, death));
+                self.match_up(context, alarms);
+            }
+            _ => {}
+        }
+    }
+
+    fn sample(&mut self, at_ns: u64, sample: &CgroupSample, context: &OomContext) {
+        let path = clipped(&sample.path);
+        let earlier = self.cgroups.take(&path);
+        let kills = sample.oom_kills.unwrap_or(0);
+        // The first sample of a journal whose start was removed has kills from any time.
+        let count = earlier.as_ref().map_or(0, |earlier| kills.saturating_sub(earlier.kills));
+        let pids = match earlier {
+            // The victim has left by now.
+            Some(earlier) if sample.pids.is_empty() || count > 0 => {
+                earlier.pids.into_iter().chain(sample.pids.clone()).collect()
+            }
+            _ => sample.pids.clone(),
+        };
+        let mut cgroup = KillCgroup {
+            path: path.clone(),
+            is_ancestor: sample.ancestor,
+            pids,
+            used_bytes: sample.memory_bytes,
+            limit_bytes: sample.memory_limit_bytes,
+            kills,
+        };
+        cgroup.pids.sort();
+        cgroup.pids.dedup();
+        cgroup.pids.truncate(LISTED_PIDS);
+        let rise = KillCountRise { at_ns, count, cgroup: cgroup.clone() };
+        for death in self.kills.iter_mut().chain(&mut self.possible_kills) {
+            if cgroup.limit_bytes.is_none() || !rise.may_be_of(death, context) {
+                continue;
+            }
+            // A job that dies young is sampled only afterwards, when its memory is gone.
+            death.cgroup.get_or_insert_with(|| KillCgroup { used_bytes: None, ..cgroup.clone() });
+        }
+        if count > 0 && !context.sees_kills {
+            add(&mut self.rises, rise);
+        }
+        self.cgroups.put(path, at_ns, cgroup);
+    }
+
+    /// `None` for a death that is already known.
+    fn death(
+        &self,
+        at_ns: u64,
+        pid: Pid,
+        confidence: Confidence,
+        context: &OomContext,
+    ) -> Option<OomVictim> {
+        let victim = context.processes.holder(pid, at_ns)?;
+        let is_repeat = |it: &OomVictim| it.process.pid == pid && it.at_ns >= victim.start_ns;
+        if self.kills.iter().chain(&self.possible_kills).any(is_repeat) {
+            return None;
+        }
+        let others = context.processes.running().filter(|it| it.pid != pid);
+        let mut holders: Vec<_> =
+            others.filter_map(|it| Some((it.pid, it.rank(), it.resident_bytes()?))).collect();
+        holders.sort_by_key(|&(.., bytes)| Reverse(bytes));
+        holders.truncate(HOLDERS - 1);
+        let process = victim.who();
+        let limiters = self.cgroups.values().filter(|it| it.may_hold(&process));
+        let bytes_left =
+            |it: &KillCgroup| Some(it.limit_bytes?.saturating_sub(it.used_bytes.unwrap_or(0)));
+        let fullest = limiters
+            .filter_map(|it| Some((bytes_left(it)?, it)))
+            .min_by_key(|&(bytes_left, _)| bytes_left);
+        Some(OomVictim {
+            at_ns,
+            confidence,
+            was_named: false,
+            history: victim.resident_history(),
+            lines: victim.code.holders(Pool::HostTensors),
+            holders,
+            cgroup: fullest.map(|(_, it)| it.clone()),
+            host_bytes: self.host_bytes,
+            process,
+        })
+    }
+
+    fn match_up(&mut self, context: &OomContext, alarms: &mut AlarmQueue) {
+        loop {
+            let open = self.rises.iter().filter(|rise| !rise.is_explained(&self.kills, context));
+            let fits = |death: &OomVictim| open.clone().any(|rise| rise.may_be_of(death, context));
+            // The kernel picks the largest.
+            let likeliest =
+                (self.possible_kills.iter().enumerate().filter(|(_, death)| fits(death)))
+                    .max_by_key(|(_, death)| (death.confidence, death.level().held_bytes));
+            let Some((position, _)) = likeliest else { return };
+            let Some(death) = self.possible_kills.remove(position) else { return };
+            self.confirm(death, alarms);
+        }
+    }
+
+    fn confirm(&mut self, kill: OomVictim, alarms: &mut AlarmQueue) {
+        if self.kills.len() >= KEPT {
+            self.cut = true;
+            return;
+        }
+        alarms.raise(kill.at_ns, None, || OomEvent::Kill(kill.clone().into()));
+        self.kills.push(kill);
+    }
+
+    pub fn victims(&self) -> &[OomVictim] {
+        &self.kills
+    }
+
+    /// A kill that one of the job's own cgroups counted, and that no observed death accounts for.
+    pub fn unexplained(&self, context: &OomContext) -> Option<&KillCountRise> {
+        self.rises.iter().find(|rise| {
+            // A cgroup without a limit, or one further up, is shared with processes that we do not know.
+            let is_the_jobs = rise.cgroup.limit_bytes.is_some() && !rise.cgroup.is_ancestor;
+            is_the_jobs && !self.kills.iter().any(|kill| rise.may_be_of(kill, context))
+        })
+    }
+
+    pub fn is_cut(&self) -> bool {
+        self.cut
+    }
+}
+
+fn add<T>(recent: &mut VecDeque<T>, item: T) {
+    if recent.len() >= KEPT {
+        recent.pop_front();
+    }
+    recent.push_back(item);
+}
+
+impl OomVictim {
+    pub fn level(&self) -> MemoryLevel {
+        self.history.last().map(|&(_, level)| level).unwrap_or_default()
+    }
+}

@@ -1,0 +1,93 @@
+//! Where more load stops buying throughput and only adds latency, and the evidence for why.
+
+use observer_model::units::{milliseconds, percent};
+
+use crate::summary::{Bend, CaseSummary, Percentiles, PhaseLimit};
+
+/// Of the throughput that the added load would bring on a server with room. Batching costs a
+/// little at every step, so only less than this is a bend.
+const LEAST_RETURN: f64 = 0.35;
+/// Latency must rise by more than the scatter of a few requests.
+const RISE: f64 = 1.25;
+/// A curve can pause and rise again, so a bend near its top comes before an earlier one.
+const NEAR_BEST: f64 = 2.0 / 3.0;
+/// Engines preempt and queue before the last block is taken.
+pub(crate) const FULL_CACHE: f64 = 0.95;
+/// A request is seen waiting now and then even with room for it.
+const QUEUE: f64 = 0.5;
+
+pub(super) fn find(curve: &[&CaseSummary]) -> Option<Bend> {
+    let output = |it: &&CaseSummary| it.throughput().unwrap_or(0.0);
+    let best = curve.iter().map(output).fold(0.0, f64::max);
+    let bends = || curve.windows(2).filter_map(|it| Some((output(&it[0]), between(it[0], it[1])?)));
+    bends().find(|it| it.0 >= NEAR_BEST * best).or_else(|| bends().next_back()).map(|it| it.1)
+}
+
+fn between(before: &CaseSummary, after: &CaseSummary) -> Option<Bend> {
+    // With fewer requests than clients, the load was never there.
+    let offered = |it: &CaseSummary| it.rate.unwrap_or(it.peak_in_flight as f64);
+    let added = offered(after) / offered(before) - 1.0;
+    let (from, to) = (before.throughput()?, after.throughput()?);
+    let is_flat = added > 0.0 && to / from - 1.0 < LEAST_RETURN * added;
+    let latency = rise(before.e2e_ms, after.e2e_ms).filter(|_| is_flat)?;
+    let mut sentences = vec![format!(
+        "From {} to {}, output goes from {from:.1} to {to:.1} tokens/s, and the median request {latency}.",
+        before.load_in_words(),
+        after.load_in_words()
+    )];
+    let engine = after.engine.unwrap_or_default();
+    let running = engine.peak_running.map(|it| format!(", and it ran at most {it:.0} at once"));
+    let evidence = [
+        (
+            "kv_cache",
+            engine
+                .peak_cache_share
+                .filter(|&it| it >= FULL_CACHE)
+                .map(|it| format!("The KV cache was {} full.", percent(it))),
+        ),
+        (
+            "queue",
+            engine.mean_waiting.filter(|&it| it >= QUEUE).map(|it| {
+                format!(
+                    "On average {it:.1} requests waited in the engine's queue{}.",
+                    running.unwrap_or_default()
+                )
+            }),
+        ),
+        (
+            "decode",
+            rise(before.tpot_ms, after.tpot_ms)
+                .map(|it| format!("Decode is slower: each token {it}.")),
+        ),
+        (
+            "first_token",
+            rise(before.ttft_ms, after.ttft_ms)
+                .map(|it| format!("The wait for the first token {it}{}.", prefill(after))),
+        ),
+    ];
+    let cause = evidence.iter().find(|it| it.1.is_some()).map_or("unknown", |it| it.0);
+    sentences.extend(evidence.into_iter().filter_map(|it| it.1));
+    let is_telling = |it: &PhaseLimit| ![PhaseLimit::TooShort, PhaseLimit::Unknown].contains(it);
+    let verdict = after.limit.filter(is_telling).zip(after.why.as_deref());
+    sentences.extend(verdict.map(|(limit, why)| {
+        format!("The server's limit there is {limit}: {}.", why.trim_end_matches('.'))
+    }));
+    Some(Bend {
+        before: before.name.clone(),
+        after: after.name.clone(),
+        cause,
+        why: sentences.join(" "),
+    })
+}
+
+fn rise(before: Option<Percentiles>, after: Option<Percentiles>) -> Option<String> {
+    let (from, to) = (before?.p50, after?.p50);
+    (to >= RISE * from).then(|| format!("goes from {} to {}", milliseconds(from), milliseconds(to)))
+}
+
+fn prefill(case: &CaseSummary) -> String {
+    let words = |it: Percentiles| {
+        format!(", of which the server counts {} as prefill", milliseconds(it.p50))
+    };
+    case.server_prefill_ms.map(words).unwrap_or_default()
+}

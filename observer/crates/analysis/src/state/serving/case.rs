@@ -1,0 +1,214 @@
+//! The requests and engine samples of one case of a load test.
+
+use std::collections::BTreeMap;
+
+use observer_model::text::clipped;
+use observer_model::{EngineSample, Objective, Outcome, Request, Stage, Tokens};
+
+use super::latency::{RequestCounts, TokenGaps};
+use super::objectives;
+use crate::numbers::share;
+use crate::summary::{CaseSummary, EngineSummary, Latencies, Percentiles, PhaseSummary};
+
+/// As many as a run can have.
+const REQUESTS: u64 = 1_000_000;
+const PROBLEMS: usize = 16;
+
+#[derive(Debug, Default)]
+pub(super) struct CaseState {
+    pub case: observer_model::Case,
+    outcomes: BTreeMap<Outcome, u64>,
+    problems: BTreeMap<String, u64>,
+    /// When each was sent, and was over.
+    flights: Vec<(u64, u64)>,
+    /// How many kept every objective, if there are any.
+    attained: Option<u64>,
+    input: TokenCount,
+    output: TokenCount,
+    cached_tokens: Option<u64>,
+    ttft: Vec<f64>,
+    tpot: Vec<f64>,
+    e2e: Vec<f64>,
+    prefill: Vec<f64>,
+    lateness: Vec<f64>,
+    gaps: TokenGaps,
+    /// Our decode, and the server's prefill and decode.
+    stages: [Stage; 3],
+    /// The last before the case.
+    baseline: Option<EngineSample>,
+    /// It may turn out to be after the case.
+    latest: Option<(u64, EngineSample)>,
+    engine: EngineSummary,
+    samples: f64,
+}
+
+#[derive(Debug, Default)]
+struct TokenCount {
+    tokens: u64,
+    source: Option<&'static str>,
+}
+
+impl TokenCount {
+    fn add(&mut self, tokens: Tokens) {
+        let source = if tokens.from_server { "server" } else { "estimated" };
+        self.tokens += u64::from(tokens.count);
+        self.source =
+            Some(if self.source.is_none_or(|it| it == source) { source } else { "mixed" });
+    }
+}
+
+impl CaseState {
+    pub fn new(case: &observer_model::Case, baseline: Option<EngineSample>) -> Self {
+        Self { case: case.clone(), baseline, ..Self::default() }
+    }
+
+    pub fn end(&mut self, end_ns: Option<u64>) {
+        if let (None, Some(end_ns)) = (self.case.end_ns, end_ns) {
+            self.case.end_ns = Some(end_ns);
+            self.latest.filter(|it| it.0 <= end_ns).into_iter().for_each(|it| self.count(it.1));
+        }
+    }
+
+    pub fn sample(&mut self, at_ns: u64, sample: EngineSample) {
+        self.latest.replace((at_ns, sample)).into_iter().for_each(|it| self.count(it.1));
+    }
+
+    fn count(&mut self, sample: EngineSample) {
+        let higher = |a: Option<f64>, b| a.into_iter().chain(b).reduce(f64::max);
+        let engine = &mut self.engine;
+        engine.peak_running = higher(engine.peak_running, sample.running);
+        engine.peak_waiting = higher(engine.peak_waiting, sample.waiting);
+        engine.peak_cache_share = higher(engine.peak_cache_share, sample.cache_share);
+        if let Some(waiting) = sample.waiting {
+            self.samples += 1.0;
+            let mean = engine.mean_waiting.get_or_insert(0.0);
+            *mean += (waiting - *mean) / self.samples;
+        }
+    }
+
+    pub fn request(&mut self, request: &Request, objectives: &[Objective]) {
+        if self.flights.len() as u64 >= REQUESTS {
+            return;
+        }
+        self.flights.push((request.sent_ns, request.end_ns));
+        *self.outcomes.entry(request.outcome).or_default() += 1;
+        if let Some(problem) = request.problem.as_deref().map(clipped)
+            && (self.problems.len() < PROBLEMS || self.problems.contains_key(&problem))
+        {
+            *self.problems.entry(problem).or_default() += 1;
+        }
+        self.lateness.extend((!request.held).then(|| request.lateness_ms()));
+        if !objectives.is_empty() {
+            let is_good = request.outcome == Outcome::Ok
+                && objectives.iter().all(|it| objectives::is_kept_by(it, request));
+            *self.attained.get_or_insert(0) += u64::from(is_good);
+        }
+        if request.outcome != Outcome::Ok {
+            return;
+        }
+        self.input.add(request.input);
+        self.output.add(request.output);
+        if let Some(cached) = request.cached_tokens {
+            *self.cached_tokens.get_or_insert(0) += u64::from(cached);
+        }
+        self.ttft.extend(request.ttft_ms());
+        self.tpot.extend(request.tpot_ms());
+        self.e2e.push(request.e2e_ms());
+        self.prefill.extend(request.prefill.map(|it| it.ms));
+        request.gaps_us.iter().for_each(|&it| self.gaps.add(it));
+        let stages = [request.decoding(), request.prefill, request.decode];
+        for (sum, stage) in self.stages.iter_mut().zip(stages.map(Option::unwrap_or_default)) {
+            *sum = Stage { tokens: sum.tokens + stage.tokens, ms: sum.ms + stage.ms };
+        }
+    }
+
+    pub fn summary(&self, phase: Option<&PhaseSummary>) -> CaseSummary {
+        let observer_model::Case {
+            name,
+            concurrency,
+            rate,
+            input_length,
+            max_tokens,
+            start_ns,
+            end_ns,
+        } = self.case.clone();
+        let end_ns = end_ns.or(self.flights.last().map(|it| it.1)).unwrap_or(start_ns);
+        let (requests, succeeded) = (self.flights.len() as u64, self.e2e.len() as u64);
+        let seconds = Some(end_ns.saturating_sub(start_ns) as f64 / 1e9).filter(|&it| it > 0.0);
+        let per_second = |count: u64| seconds.map(|it| count as f64 / it);
+        let [decode, server_prefill, server_decode] =
+            self.stages.map(|it| (it.ms > 0.0).then(|| it.tokens / it.ms * 1e3));
+        let failures = RequestCounts { failed: requests - succeeded, succeeded };
+        CaseSummary {
+            name,
+            concurrency,
+            rate,
+            input_length,
+            max_tokens,
+            start_ns,
+            end_ns,
+            requests,
+            failed: failures.failed,
+            outcomes: Outcome::ALL
+                .map(|it| (it, self.outcomes.get(&it).copied().unwrap_or(0)))
+                .into(),
+            problems: self.problems.clone(),
+            attainment: self.attained.and_then(|it| share(it, requests)),
+            goodput_per_second: self.attained.and_then(per_second),
+            of_all_requests: Latencies {
+                ttft_ms: Percentiles::with_failures(&self.ttft, failures),
+                tpot_ms: Percentiles::with_failures(&self.tpot, failures),
+                itl_ms: self.gaps.spread_with(failures),
+                e2e_ms: Percentiles::with_failures(&self.e2e, failures),
+            },
+            input_tokens: self.input.tokens,
+            output_tokens: self.output.tokens,
+            input_tokens_source: self.input.source,
+            output_tokens_source: self.output.source,
+            cached_tokens: self.cached_tokens,
+            requests_per_second: per_second(succeeded),
+            input_tokens_per_second: per_second(self.input.tokens),
+            output_tokens_per_second: per_second(self.output.tokens),
+            decode_tokens_per_second: decode,
+            server_prefill_tokens_per_second: server_prefill,
+            server_decode_tokens_per_second: server_decode,
+            ttft_ms: Percentiles::of(&self.ttft),
+            tpot_ms: Percentiles::of(&self.tpot),
+            itl_ms: self.gaps.spread(),
+            e2e_ms: Percentiles::of(&self.e2e),
+            server_prefill_ms: Percentiles::of(&self.prefill),
+            send_lateness_ms: Percentiles::of(&self.lateness),
+            peak_in_flight: self.peak_in_flight(),
+            engine: self
+                .latest
+                .map(|it| EngineSummary { prefix_hit_share: self.hit_share(it.1), ..self.engine }),
+            limit: phase.map(|it| it.limit),
+            why: phase.map(|it| it.why.clone()),
+            pace: self.pace(),
+        }
+    }
+
+    fn pace(&self) -> Option<f64> {
+        let ends = || self.flights.iter().map(|it| it.1);
+        let seconds = Some((ends().max()? - ends().min()?) as f64 / 1e9).filter(|&it| it > 0.0)?;
+        Some(self.output.tokens as f64 * (1.0 - 1.0 / self.flights.len() as f64) / seconds)
+    }
+
+    fn hit_share(&self, last: EngineSample) -> Option<f64> {
+        let first = self.baseline?;
+        let hits = last.prefix_hits? - first.prefix_hits.unwrap_or(0.0);
+        let queries = last.prefix_queries? - first.prefix_queries.unwrap_or(0.0);
+        (queries > 0.0 && (0.0..=queries).contains(&hits)).then(|| hits / queries)
+    }
+
+    fn peak_in_flight(&self) -> u64 {
+        let mut changes =
+            Vec::from_iter(self.flights.iter().flat_map(|it| [(it.0, 1), (it.1, -1)]));
+        changes.sort_unstable();
+        let levels = changes.iter().scan(0_i64, |level, change| {
+            *level += change.1;
+            Some(*level)
+        });
+        levels.max().unwrap_or(0).max(0) as u64
+    }
+}

@@ -1,0 +1,117 @@
+//! The answer: a [`Summary`] of one session, and its [`Finding`]s.
+//!
+//! These types are plain data, and know nothing of how they were worked out. Field names are the
+//! JSON keys, which `docs/reference/summary.md` explains and users script against. `None` means
+//! "not measured".
+
+mod context;
+mod exit;
+mod finding;
+mod gpu;
+mod hang;
+mod kind;
+mod machine;
+mod phase;
+mod process;
+mod profile;
+mod rank_trace;
+mod ranks;
+mod serving;
+mod session;
+mod usage;
+
+use observer_model::{EndReason, FailureKind};
+use serde::Serialize;
+
+pub use self::context::*;
+pub use self::exit::*;
+pub use self::finding::*;
+pub use self::gpu::*;
+pub use self::hang::*;
+pub use self::kind::*;
+pub use self::machine::*;
+pub use self::phase::*;
+pub use self::process::*;
+pub use self::profile::*;
+pub use self::rank_trace::*;
+pub use self::ranks::*;
+pub use self::serving::*;
+pub use self::session::*;
+pub use self::usage::*;
+
+pub type Gap = GapSummary; // TEMPORARY
+pub type Process = ProcessSummary; // TEMPORARY
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Summary {
+    pub status: String,
+    pub session: SessionSummary,
+    pub coverage: Coverage,
+    /// Roots first, then by start.
+    pub processes: Vec<ProcessSummary>,
+    pub other_processes: OtherProcesses,
+    /// The most host memory that the job's processes had at one time.
+    pub peak_host_bytes: Option<u64>,
+    pub devices: Vec<DeviceSummary>,
+    pub host: Option<HostSummary>,
+    pub cgroups: Vec<CgroupSummary>,
+    pub overhead: Option<OverheadSummary>,
+    pub context: Option<ContextSummary>,
+    pub phases: Option<Vec<PhaseSummary>>,
+    pub profile: Option<ProfileSummary>,
+    pub ranks: Option<Ranks>,
+    pub hang: Option<Hang>,
+    pub serving: Option<ServingSummary>,
+    pub cases: Option<Vec<CaseSummary>>,
+    /// The other sessions of the job, when they were joined to this one.
+    pub other_hosts: Vec<Summary>,
+    /// A report has these beside its payload.
+    #[serde(skip)]
+    pub findings: Vec<Finding>,
+}
+
+impl Summary {
+    /// This one, and those that were joined to it.
+    pub fn hosts(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(&self.other_hosts)
+    }
+
+    /// Each finding of running out of memory, with when it last did.
+    pub fn ooms(&self) -> impl Iterator<Item = (u64, &Finding)> {
+        let ooms = self.findings.iter().filter(|it| it.kind.is_oom());
+        ooms.filter_map(|it| Some((it.span()?.1, it)))
+    }
+
+    /// By Stormlog's table: 3 when a finding reaches `fail_on`, and else 0.
+    pub fn exit_code(&self, fail_on: Severity) -> u8 {
+        if self.findings.iter().any(|finding| finding.severity >= fail_on) { 3 } else { 0 }
+    }
+
+    /// Of `serve` and `load`, by Stormlog's table.
+    pub fn load_exit_code(&self) -> u8 {
+        match self.serving.as_ref().and_then(|it| Some(it.setup.failure.as_ref()?.kind)) {
+            Some(FailureKind::Interrupted)
+                if self.session.end_reason == Some(EndReason::Signal) =>
+            {
+                130
+            }
+            Some(kind) if kind != FailureKind::Interrupted => 1,
+            // Cases that never ran have not kept them.
+            Some(_) if self.serving.iter().any(|it| !it.setup.objectives.is_empty()) => 4,
+            _ if self.findings.iter().any(|it| it.kind == FindingKind::Slo) => 4,
+            _ if self.cases.iter().flatten().all(|it| it.failed == it.requests) => 3,
+            _ => 0,
+        }
+    }
+
+    /// Whether a server of ours was being shut down then, when no exit is a failure.
+    pub fn is_in_shutdown(&self, at_ns: u64) -> bool {
+        let mut phases = self.phases.iter().flatten().filter(|_| self.serving.is_some());
+        phases.any(|it| it.name == SHUTDOWN && it.start_ns <= at_ns)
+    }
+}
+
+/// An empty list says "none", so it is given only where its entries would have been seen.
+pub(crate) fn if_measured<T>(entries: Vec<T>, measured: bool) -> Option<Vec<T>> {
+    (measured || !entries.is_empty()).then_some(entries)
+}

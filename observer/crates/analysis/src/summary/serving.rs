@@ -1,0 +1,147 @@
+//! `payload.serving` and `payload.cases`: an inference server under load.
+//! `docs/reference/inference.md` explains the keys.
+
+use std::collections::BTreeMap;
+
+use observer_model::Outcome;
+use serde::Serialize;
+
+use super::phase::PhaseLimit;
+
+/// The name of the phase in which we stop a server that we started.
+pub const SHUTDOWN: &str = "shutdown";
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct ServingSummary {
+    #[serde(flatten)]
+    pub setup: observer_model::Serving,
+    pub warm_up_requests: u64,
+    pub bends: Vec<Bend>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Bend {
+    /// The last case before it, and the first past it.
+    pub before: String,
+    pub after: String,
+    /// `kv_cache`, `queue`, `decode`, `first_token` or `unknown`.
+    pub cause: &'static str,
+    pub why: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct CaseSummary {
+    pub name: String,
+    pub concurrency: u32,
+    pub rate: Option<f64>,
+    pub input_length: Option<u32>,
+    pub max_tokens: u32,
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub requests: u64,
+    pub failed: u64,
+    pub outcomes: BTreeMap<Outcome, u64>,
+    pub problems: BTreeMap<String, u64>,
+    /// The share of all requests that kept every objective. `None` without objectives.
+    pub attainment: Option<f64>,
+    pub goodput_per_second: Option<f64>,
+    #[serde(skip)]
+    pub of_all_requests: Latencies,
+    /// The rest is of the requests that succeeded.
+    pub input_tokens: u64,
+    pub output_tokens: u64,
+    pub input_tokens_source: Option<&'static str>,
+    pub output_tokens_source: Option<&'static str>,
+    pub cached_tokens: Option<u64>,
+    pub requests_per_second: Option<f64>,
+    pub input_tokens_per_second: Option<f64>,
+    pub output_tokens_per_second: Option<f64>,
+    pub decode_tokens_per_second: Option<f64>,
+    pub server_prefill_tokens_per_second: Option<f64>,
+    pub server_decode_tokens_per_second: Option<f64>,
+    pub ttft_ms: Option<Percentiles>,
+    pub tpot_ms: Option<Percentiles>,
+    pub itl_ms: Option<Percentiles>,
+    pub e2e_ms: Option<Percentiles>,
+    pub server_prefill_ms: Option<Percentiles>,
+    pub send_lateness_ms: Option<Percentiles>,
+    pub peak_in_flight: u64,
+    pub engine: Option<EngineSummary>,
+    pub limit: Option<PhaseLimit>,
+    pub why: Option<String>,
+    /// Output tokens a second from the first answer to the last, so without the ramp and the drain.
+    #[serde(skip)]
+    pub pace: Option<f64>,
+}
+
+/// What objectives are held against: each request that failed counts as endless.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Latencies {
+    pub ttft_ms: Option<Percentiles>,
+    pub tpot_ms: Option<Percentiles>,
+    pub itl_ms: Option<Percentiles>,
+    pub e2e_ms: Option<Percentiles>,
+}
+
+/// Of the whole server while the case ran.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct EngineSummary {
+    pub peak_running: Option<f64>,
+    pub peak_waiting: Option<f64>,
+    pub mean_waiting: Option<f64>,
+    pub peak_cache_share: Option<f64>,
+    pub prefix_hit_share: Option<f64>,
+}
+
+impl CaseSummary {
+    /// What rises along its curve: clients, or arrivals a second.
+    pub fn load(&self) -> f64 {
+        self.rate.unwrap_or(self.concurrency.into())
+    }
+
+    /// What its load bought. A short open loop spends much of its time draining.
+    pub(crate) fn throughput(&self) -> Option<f64> {
+        if self.rate.is_some() { self.pace } else { self.output_tokens_per_second }
+    }
+
+    pub fn load_in_words(&self) -> String {
+        match self.rate {
+            Some(rate) => format!("{} requests/s", (rate * 1e3).round() / 1e3),
+            None => format!("concurrency {}", self.concurrency),
+        }
+    }
+}
+
+/// The cases that differ only in their load, each by rising load.
+pub fn curves(cases: &[CaseSummary]) -> Vec<Vec<&CaseSummary>> {
+    let shape =
+        |it: &CaseSummary| (it.input_length, it.max_tokens, it.rate.map(|_| it.concurrency));
+    let mut curves = Vec::<Vec<&CaseSummary>>::new();
+    for case in cases.iter().filter(|it| it.e2e_ms.is_some()) {
+        match curves.iter_mut().find(|it| shape(it[0]) == shape(case)) {
+            Some(curve) => curve.push(case),
+            None => curves.push(vec![case]),
+        }
+    }
+    curves.iter_mut().for_each(|it| it.sort_by(|a, b| a.load().total_cmp(&b.load())));
+    curves
+}
+
+/// In milliseconds.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Percentiles {
+    pub p50: f64,
+    pub p95: f64,
+    pub p99: f64,
+    pub mean: f64,
+}
+
+impl Percentiles {
+    pub fn at(self, percentile: u8) -> f64 {
+        match percentile {
+            50 => self.p50,
+            95 => self.p95,
+            _ => self.p99,
+        }
+    }
+}
