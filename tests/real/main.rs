@@ -2,6 +2,7 @@
 
 mod cuda_torch;
 mod diagnose;
+mod guides;
 mod hangs;
 #[path = "../harness/mod.rs"]
 #[expect(dead_code, unused_imports, reason = "shared with the `e2e` tests, which use all of it")]
