@@ -52,8 +52,6 @@ use crate::poller::Waker;
 use crate::session::SessionSettings;
 use crate::source::{Collector, RecordSource};
 
-#[rustfmt::skip] pub use self::{config::AgentConfig as Config, rules::AgentRules as Rules}; // TEMPORARY
-
 /// For a scan of every process. One that hangs must not keep the agent from its other work.
 const SCAN_TIMEOUT: Duration = Duration::from_secs(5);
 /// For all sessions to be written at the end. Each gives up on a hung disk well before.

@@ -43,8 +43,6 @@ use crate::companion::Companion;
 use crate::markers::Markers;
 use crate::source::RecordSource;
 
-#[rustfmt::skip] pub use crate::{Signals, health_without_ebpf as without_ebpf}; // TEMPORARY
-
 /// NTP slews the monotonic clock too, so a difference of this much between the two is a step.
 const CLOCK_STEP_NS: u64 = 50_000_000;
 /// How often our own cost is recorded. It changes all the time, and nobody needs it by the second.
