@@ -8,7 +8,7 @@ use observer_capture::Preparation;
 use observer_capture::session::{DEFAULT_KILL_GRACE, Session, SessionSettings};
 use observer_host::target::{Naming, User};
 use observer_journal::layout::PAGE;
-use observer_metrics::Board;
+use observer_metrics::MetricsRegistry;
 use observer_probe::{ApiChoice, ProbeOptions};
 use observer_store::{FileOwner, StoreLimits};
 
@@ -37,7 +37,7 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "PERCENT|off", value_parser = values::budget)]
     pub budget: Option<BudgetOption>,
     /// The layer at which CUDA is probed [default: auto]
-    #[arg(long, value_parser = crate::config::api::option_parser())]
+    #[arg(long, value_parser = values::api_option())]
     pub api: Option<ApiChoice>,
     /// Load nothing into the kernel: sample only NVML, sysfs and procfs
     #[arg(long)]
@@ -141,8 +141,8 @@ pub(super) fn folder(text: &str) -> Result<PathBuf, String> {
 }
 
 /// Call after signals are caught, and after a command of ours is forked.
-pub(super) fn listen(address: Option<SocketAddr>) -> Result<Option<Board>, Error> {
-    Ok(address.map(Board::listen).transpose()?)
+pub(super) fn listen(address: Option<SocketAddr>) -> Result<Option<MetricsRegistry>, Error> {
+    Ok(address.map(MetricsRegistry::listen).transpose()?)
 }
 
 pub(super) fn say_report_path(folder: &Path) {

@@ -7,8 +7,8 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use observer_analysis::Window;
-use observer_analysis::compare::{Comparison, LEAST_RUNS, Noise, Round, Run};
+use observer_analysis::TimeWindow;
+use observer_analysis::compare::{ComparedRun, Comparison, ComparisonRound, LEAST_RUNS, Noise};
 use observer_capture::Signals;
 use observer_capture::markers::relay::Relays;
 use observer_capture::session::SessionSettings;
@@ -100,10 +100,12 @@ pub(super) fn run(arguments: Arguments) -> Result<u8, Error> {
 
 fn saved(a: &Path, b: &Path, noise: Noise) -> Result<Comparison, Error> {
     let runs = |dir: &Path| -> Result<Vec<_>, Error> {
-        let run = |it| Ok(Run::of(&input::picture(it, Window::default(), None)?.summary, None));
+        let run = |it| {
+            Ok(ComparedRun::of(&input::picture(it, TimeWindow::default(), None)?.summary, None))
+        };
         observer_formats::import::find_sessions(dir, &Default::default())?.iter().map(run).collect()
     };
-    let round = Round { a: runs(a)?, b: runs(b)? };
+    let round = ComparisonRound { a: runs(a)?, b: runs(b)? };
     let noise =
         if matches!(noise, Noise::Measured(_)) { Noise::Measured(round.a.clone()) } else { noise };
     Ok(Comparison::new(None, [a, b].map(|it| it.display().to_string()), &round, None, &noise))
@@ -179,8 +181,8 @@ impl ComparisonRunner {
     }
 
     /// Runs the sides in the order A B B A, so that a drift of the machine falls on both alike.
-    fn round(&self, case: &CommandPair, done: u32) -> Result<Round, Error> {
-        let mut round = Round::default();
+    fn round(&self, case: &CommandPair, done: u32) -> Result<ComparisonRound, Error> {
+        let mut round = ComparisonRound::default();
         for pair in 1..=self.runs {
             let mut sides = [("a", &case.a, &mut round.a), ("b", &case.b, &mut round.b)];
             sides.rotate_left(usize::from((done + pair).is_multiple_of(2)));
@@ -191,7 +193,7 @@ impl ComparisonRunner {
         Ok(round)
     }
 
-    fn once(&self, side: &str, command: &str, number: u32) -> Result<Run, Error> {
+    fn once(&self, side: &str, command: &str, number: u32) -> Result<ComparedRun, Error> {
         say(&format!("run {number} of {} for {side}", self.runs));
         let mut settings = self.settings.clone();
         settings.naming.set("side", side.into());
@@ -216,7 +218,7 @@ impl ComparisonRunner {
             Some(it) if it.kind == FailureKind::Interrupted => Err(Error::Interrupted),
             Some(it) => Err(failed(it.detail)),
             None if summary.load_exit_code() == 3 => Err(failed("no request succeeded".into())),
-            None => Ok(Run::of(&summary, None)),
+            None => Ok(ComparedRun::of(&summary, None)),
         }
     }
 
@@ -225,7 +227,7 @@ impl ComparisonRunner {
         &self,
         command: &str,
         settings: SessionSettings,
-    ) -> Result<Result<Run, String>, Error> {
+    ) -> Result<Result<ComparedRun, String>, Error> {
         let errors = || io::stderr().as_fd().try_clone_to_owned();
         let (relays, streams) = (Relays::start(&[], None)?.0, Some([errors()?, errors()?]));
         let (mut session, mut child, _companion) =
@@ -235,7 +237,7 @@ impl ComparisonRunner {
         outcome.written?;
         match status.success() {
             _ if reason == EndReason::Signal => Err(Error::Interrupted),
-            true => Ok(Ok(Run::of(&outcome.summary, host_peak))),
+            true => Ok(Ok(ComparedRun::of(&outcome.summary, host_peak))),
             false => Ok(Err(format!("it ended with {status}"))),
         }
     }

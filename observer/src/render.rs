@@ -1,7 +1,7 @@
 //! Turns the analysis of a session into the files that are kept beside its journal.
 
 use observer_analysis::timeline::Timeline;
-use observer_analysis::{Alarm, Level, Place, Severity, Summary, Witness};
+use observer_analysis::{GpuRef, MemoryLevel, OomAlarm, OomSource, Severity, Summary};
 use observer_capture::session::Renderer;
 use observer_formats::stormlog::{OomDump, OomDumpRow};
 use observer_model::Vendor;
@@ -18,8 +18,8 @@ fn page(summary: &Summary, timeline: &Timeline) -> String {
 }
 
 /// The contents of Stormlog's OOM bundle for an OOM that the analysis has seen.
-pub(super) fn oom_dump(alarm: Alarm) -> OomDump {
-    let Alarm {
+pub(super) fn oom_dump(alarm: OomAlarm) -> OomDump {
+    let OomAlarm {
         at_ns,
         process,
         witness,
@@ -33,12 +33,12 @@ pub(super) fn oom_dump(alarm: Alarm) -> OomDump {
     } = alarm;
     let (reason, exception) = match (witness, place) {
         // Stormlog's own name for it, so that `query issues` counts the two tools' as one.
-        (Witness::Torch, Some(_)) => {
+        (OomSource::Torch, Some(_)) => {
             ("torch.cuda.OutOfMemoryError", Some(("torch", "OutOfMemoryError")))
         }
-        (Witness::Torch, None) => ("torch_cpu_allocation_failed", None),
-        (Witness::Driver, _) => ("driver_allocation_failed", None),
-        (Witness::Kernel, _) => ("host_oom_kill", None),
+        (OomSource::Torch, None) => ("torch_cpu_allocation_failed", None),
+        (OomSource::Driver, _) => ("driver_allocation_failed", None),
+        (OomSource::Kernel, _) => ("host_oom_kill", None),
     };
     let vendor = if is_hip { Vendor::Amd } else { Vendor::Nvidia };
     OomDump {
@@ -46,8 +46,8 @@ pub(super) fn oom_dump(alarm: Alarm) -> OomDump {
         reason,
         exception,
         device: place.map(|place| match place {
-            Place::Device(index) => (vendor, index),
-            Place::Ordinal(ordinal) => (vendor, ordinal.unwrap_or(0)),
+            GpuRef::Device(index) => (vendor, index),
+            GpuRef::Ordinal(ordinal) => (vendor, ordinal.unwrap_or(0)),
         }),
         total_bytes,
         usable_bytes,
@@ -59,8 +59,8 @@ pub(super) fn oom_dump(alarm: Alarm) -> OomDump {
     }
 }
 
-fn row((timestamp_ns, level): (u64, Level)) -> OomDumpRow {
-    let Level { used_bytes, held_bytes, reserved_bytes, allocated_bytes } = level;
+fn row((timestamp_ns, level): (u64, MemoryLevel)) -> OomDumpRow {
+    let MemoryLevel { used_bytes, held_bytes, reserved_bytes, allocated_bytes } = level;
     OomDumpRow {
         timestamp_ns,
         used_bytes,

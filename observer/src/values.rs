@@ -4,7 +4,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, UNIX_EPOCH};
 
 use bytesize::ByteSize;
-use observer_analysis::Moment;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use observer_analysis::TimeBound;
+use observer_probe::ApiChoice;
 
 const INTERVALS: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(60));
 const MAX_DURATION: Duration = Duration::from_hours(24 * 3650);
@@ -30,7 +32,7 @@ pub(super) fn age(text: &str) -> Result<Duration, String> {
 }
 
 /// A time without a zone is UTC, as every time that we print is.
-pub(super) fn moment(text: &str) -> Result<Moment, String> {
+pub(super) fn moment(text: &str) -> Result<TimeBound, String> {
     let text = text.trim();
     let day = (text.len() == "2026-03-01".len()).then(|| format!("{text} 00:00:00"));
     let minute = format!("{}:00", text.trim_end_matches('Z'));
@@ -43,7 +45,7 @@ pub(super) fn moment(text: &str) -> Result<Moment, String> {
         "0" | "0s" => Some(0),
         _ => duration(text).ok().map(|it| it.as_nanos() as u64),
     };
-    (unix.map(Moment::Unix).or_else(|| after().map(Moment::After))).ok_or_else(|| {
+    (unix.map(TimeBound::Unix).or_else(|| after().map(TimeBound::After))).ok_or_else(|| {
         "expected a time into the session such as 90s, a UTC time such as 2026-03-01T14:00:00Z, or a timestamp_ns".into()
     })
 }
@@ -108,6 +110,28 @@ pub(super) fn label(text: &str) -> Result<(String, String), String> {
     name(text).map(|_| (key.trim().into(), value.into()))
 }
 
+/// Each value of `--api` with its name and its help.
+const API_CHOICES: [(ApiChoice, &str, &str); 3] = [
+    (ApiChoice::Auto, "auto", "The driver, or the runtime in a process that has no driver"),
+    (ApiChoice::Driver, "driver", "Only the driver"),
+    (
+        ApiChoice::Runtime,
+        "runtime",
+        "Only the runtime, also where it is linked into a program that was not stripped",
+    ),
+];
+
+/// Parses `--api`, and lists its values in `--help`.
+pub(super) fn api_option() -> impl TypedValueParser<Value = ApiChoice> {
+    let values = API_CHOICES.map(|(_, name, help)| PossibleValue::new(name).help(help));
+    PossibleValuesParser::new(values).try_map(|name| api(&name))
+}
+
+pub(super) fn api(text: &str) -> Result<ApiChoice, String> {
+    let found = API_CHOICES.iter().find(|(_, name, _)| name.eq_ignore_ascii_case(text.trim()));
+    found.map(|&(choice, ..)| choice).ok_or_else(|| "expected auto, driver or runtime".into())
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -126,13 +150,13 @@ mod tests {
 
     #[test]
     fn a_moment_is_into_the_session_or_in_utc() {
-        let noon = Ok(Moment::Unix(1_772_366_400_000_000_000));
+        let noon = Ok(TimeBound::Unix(1_772_366_400_000_000_000));
         for text in ["2026-03-01T12:00:00Z", "2026-03-01 12:00", "1772366400000000000"] {
             assert_eq!(moment(text), noon, "{text}");
         }
         assert_eq!(
             [moment("0"), moment("1.5")],
-            [Ok(Moment::After(0)), Ok(Moment::After(1_500_000_000))]
+            [Ok(TimeBound::After(0)), Ok(TimeBound::After(1_500_000_000))]
         );
         assert!(moment("2026-03-01").is_ok() && moment("2026-03-01T12:00:00+02:00").is_err());
     }

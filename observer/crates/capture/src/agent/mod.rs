@@ -32,7 +32,7 @@ use std::time::Duration;
 use observer_host::Clock;
 use observer_host::source::Sources;
 use observer_host::target::{ProcView, ProcessOrigin};
-use observer_metrics::{AgentVitals, Board, MachineMeter, Vitals};
+use observer_metrics::{AgentStatus, MachineMeter, MetricsRegistry, ObserverStatus};
 use observer_model::rate_limit::TokenBucket;
 use observer_model::{EndReason, Pid};
 use observer_probe::Probes;
@@ -79,7 +79,7 @@ pub struct Agent {
     counter_reads: TokenBucket,
     seconds: u64,
     meter: Option<MachineMeter>,
-    vitals: Vitals,
+    status: ObserverStatus,
 }
 
 impl Agent {
@@ -87,19 +87,19 @@ impl Agent {
     pub fn start(
         config: AgentConfig,
         archive: Archive,
-        registry: Option<Board>,
+        registry: Option<MetricsRegistry>,
     ) -> io::Result<Self> {
         let AgentConfig { enabled, max_jobs, rules, listen, settings, checkpoint_tool } = config;
         let collector = start_collector(&settings, enabled);
-        let agent = AgentVitals { last_reload_succeeded: true, ..AgentVitals::default() };
+        let agent = AgentStatus { last_reload_succeeded: true, ..AgentStatus::default() };
         let mut this = Self {
             is_enabled: enabled,
             max_jobs,
             rules: Arc::new(rules),
             listen,
             checkpoint_tool,
-            meter: registry.as_ref().map(Board::machine),
-            vitals: Vitals { agent: Some(agent), ..Vitals::default() },
+            meter: registry.as_ref().map(MetricsRegistry::machine),
+            status: ObserverStatus { agent: Some(agent), ..ObserverStatus::default() },
             launcher: SessionLauncher {
                 settings: SessionSettings { registry, ..settings },
                 archive,
@@ -138,7 +138,7 @@ impl Agent {
         if let Some(error) = &collector.probe_error {
             self.launcher.log.say(format!("warning: no GPU calls will be seen, since {error}"));
         }
-        (self.vitals.health, self.vitals.interval) = (collector.health(), interval);
+        (self.status.health, self.status.interval) = (collector.health(), interval);
         self.scan();
         self.publish();
     }
@@ -175,8 +175,8 @@ impl Agent {
 
     fn end(&mut self, id: u64, reason: EndReason) {
         self.launch_sessions();
-        self.vitals.overhead.observer_cpu_ns = footprint::cpu_ns();
-        self.jobs.end(id, reason, &self.collector, &self.vitals.overhead);
+        self.status.overhead.observer_cpu_ns = footprint::cpu_ns();
+        self.jobs.end(id, reason, &self.collector, &self.status.overhead);
     }
 
     fn end_all(&mut self, reason: EndReason) {

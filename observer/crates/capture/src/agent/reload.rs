@@ -18,7 +18,7 @@ impl Agent {
         config: Result<AgentConfig, String>,
         poller: &Poller,
     ) -> io::Result<()> {
-        self.vitals.agent.get_or_insert_default().last_reload_succeeded = config.is_ok();
+        self.status.agent.get_or_insert_default().last_reload_succeeded = config.is_ok();
         let AgentConfig { enabled, max_jobs, rules, listen, settings, checkpoint_tool } =
             match config {
                 Ok(config) => config,

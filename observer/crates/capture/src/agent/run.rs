@@ -151,7 +151,7 @@ impl Agent {
         self.abandon_failed();
         self.announce_removals();
         self.publish();
-        self.jobs.each_second(&self.collector, &self.vitals.overhead);
+        self.jobs.each_second(&self.collector, &self.status.overhead);
         if self.jobs.reap(Duration::ZERO) {
             footprint::trim();
         }
@@ -204,15 +204,15 @@ impl Agent {
     }
 
     pub(super) fn publish(&mut self) {
-        let vitals = &mut self.vitals;
-        vitals.overhead = self.collector.overhead();
+        let status = &mut self.status;
+        status.overhead = self.collector.overhead();
         let Some(meter) = &mut self.meter else { return };
-        vitals.loss = self.collector.loss();
-        vitals.processes = self.collector.pids().count();
-        let agent = vitals.agent.get_or_insert_default();
+        status.loss = self.collector.loss();
+        status.processes = self.collector.pids().count();
+        let agent = status.agent.get_or_insert_default();
         (agent.is_enabled, agent.jobs) = (self.is_enabled, self.jobs.all.len());
         (agent.jobs_started, agent.sessions_failed) = (self.jobs.started, self.jobs.failed);
         (agent.unobserved, agent.disk) = (self.admissions.counts(), self.launcher.archive.usage());
-        meter.publish(vitals);
+        meter.publish(status);
     }
 }

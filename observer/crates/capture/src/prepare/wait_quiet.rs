@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use observer_analysis::context::{GpuLoad, Load};
+use observer_analysis::summary::{GpuLoad, MachineLoad};
 use observer_analysis::total;
 use observer_host::Clock;
 use observer_host::source::Sources;
@@ -76,7 +76,7 @@ struct LoadMonitor {
 
 impl LoadMonitor {
     /// Gives the load at each host sample.
-    fn push(&mut self, Record { timestamp_ns, body }: Record) -> Option<Load> {
+    fn push(&mut self, Record { timestamp_ns, body }: Record) -> Option<MachineLoad> {
         match body {
             Body::Health(it) if it.source == "nvml" => _ = self.nvml_ns.get_or_insert(timestamp_ns),
             Body::Device(device) => _ = self.devices.insert(device.index, *device),
@@ -90,7 +90,7 @@ impl LoadMonitor {
         None
     }
 
-    fn end_period(&mut self, at_ns: u64, sample: &HostSample) -> Option<Load> {
+    fn end_period(&mut self, at_ns: u64, sample: &HostSample) -> Option<MachineLoad> {
         let taken_ns = total([sample.cpu_busy_ns?, sample.cpu_steal_ns.unwrap_or(0)]);
         let (start_ns, before_ns) = self.start.replace((at_ns, taken_ns))?;
         let (percents, usable) = (std::mem::take(&mut self.percents), self.usable_gpus());
@@ -101,14 +101,14 @@ impl LoadMonitor {
             utilization_percent: Some(percent.into()),
         };
         let has_seen_gpus = at_ns.saturating_sub(self.nvml_ns?) >= MIN_GPU_NS;
-        has_seen_gpus.then(|| Load {
+        has_seen_gpus.then(|| MachineLoad {
             cpu_count: sample.cpu_count,
             cores: Some(
                 taken_ns.saturating_sub(before_ns) as f64
                     / at_ns.saturating_sub(start_ns).max(1) as f64,
             ),
             gpus: gpus.map(gpu).collect(),
-            ..Load::default()
+            ..MachineLoad::default()
         })
     }
 

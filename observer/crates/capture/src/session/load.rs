@@ -8,7 +8,7 @@ use std::process::Child;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use observer_analysis::serving::SHUTDOWN;
+use observer_analysis::summary::SHUTDOWN;
 use observer_load::{LoadControl, LoadEvent, LoadEventSender, LoadFailure, LoadPlan};
 use observer_model::units::duration;
 use observer_model::{Body, EndReason, Failure, FailureKind, Pid, Record, Serving};

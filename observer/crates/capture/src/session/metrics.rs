@@ -1,7 +1,7 @@
 //! What a session publishes under `--listen`.
 
 use observer_analysis::{Analysis, Summary};
-use observer_metrics::{Board, JobMeter, MachineMeter, Vitals};
+use observer_metrics::{JobMeter, MachineMeter, MetricsRegistry, ObserverStatus};
 use observer_model::{Health, Record};
 
 use super::settings::SessionSettings;
@@ -10,17 +10,22 @@ pub(super) struct SessionMetrics {
     job: Option<JobMeter>,
     /// `None` under the agent, which publishes the machine's metrics itself.
     machine: Option<MachineMeter>,
-    pub vitals: Vitals,
+    pub status: ObserverStatus,
 }
 
 impl SessionMetrics {
-    pub fn new(registry: Option<&Board>) -> Self {
-        Self { job: registry.map(Board::job), machine: None, vitals: Vitals::default() }
+    pub fn new(registry: Option<&MetricsRegistry>) -> Self {
+        Self {
+            job: registry.map(MetricsRegistry::job),
+            machine: None,
+            status: ObserverStatus::default(),
+        }
     }
 
     pub fn watch_machine(&mut self, settings: &SessionSettings, health: Vec<Health>) {
-        self.machine = settings.registry.as_ref().map(Board::machine);
-        self.vitals = Vitals { health, interval: settings.interval, ..Vitals::default() };
+        self.machine = settings.registry.as_ref().map(MetricsRegistry::machine);
+        self.status =
+            ObserverStatus { health, interval: settings.interval, ..ObserverStatus::default() };
     }
 
     pub fn push(&mut self, records: &[Record]) {
@@ -33,7 +38,7 @@ impl SessionMetrics {
 
     pub fn publish(&mut self, analysis: &Analysis, now_ns: u64) {
         if let Some(machine) = &mut self.machine {
-            machine.publish(&self.vitals);
+            machine.publish(&self.status);
         }
         if let Some(job) = &mut self.job {
             job.publish(analysis, now_ns);

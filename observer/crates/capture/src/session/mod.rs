@@ -23,7 +23,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use observer_analysis::Analysis;
-use observer_analysis::timeline::{COLUMNS, Frame, Timeline};
+use observer_analysis::timeline::{COLUMNS, ChartRange, Timeline};
 use observer_host::target::AccessDenial;
 use observer_model::text::printable;
 use observer_model::{Body, ClockStep, Loss, Record, SECOND_NS, STOPPING_NS};
@@ -100,7 +100,7 @@ impl Session {
         Self {
             timeline: settings
                 .has_page
-                .then(|| Timeline::new(first, Frame { since_ns: 0, columns: COLUMNS })),
+                .then(|| Timeline::new(first, ChartRange { since_ns: 0, columns: COLUMNS })),
             context: ContextGatherer::new(std::mem::take(&mut settings.preparation)),
             profiler: ProfilerState::new(settings.cpu_profile),
             watchdog: Watchdog::new(settings.stall_timeout),
@@ -182,8 +182,8 @@ impl Session {
         announce(self.writer.announcements());
         if self.settings.registry.is_some() {
             self.flush();
-            self.metrics.vitals.loss.clone_from(&self.loss);
-            self.metrics.vitals.processes = self.source.pids().count();
+            self.metrics.status.loss.clone_from(&self.loss);
+            self.metrics.status.processes = self.source.pids().count();
             self.metrics.publish(&self.analysis, now_ns);
         }
     }
@@ -195,8 +195,8 @@ impl Session {
     }
 
     fn record_overhead(&mut self) {
-        self.metrics.vitals.overhead = self.source.overhead();
-        self.emit(Body::Overhead(self.metrics.vitals.overhead.clone()));
+        self.metrics.status.overhead = self.source.overhead();
+        self.emit(Body::Overhead(self.metrics.status.overhead.clone()));
     }
 
     fn record_loss(&mut self) {

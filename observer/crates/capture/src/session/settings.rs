@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use observer_analysis::timeline::Timeline;
-use observer_analysis::{Alarm, Summary};
+use observer_analysis::{OomAlarm, Summary};
 use observer_formats::stormlog::OomDump;
 use observer_host::target::Naming;
-use observer_metrics::Board;
+use observer_metrics::MetricsRegistry;
 use observer_store::{FileOwner, StoreLimits};
 
 use crate::prepare::Preparation;
@@ -29,7 +29,7 @@ pub struct SessionSettings {
     pub probes: Option<observer_probe::ProbeOptions>,
     pub naming: Naming,
     /// Where Prometheus metrics are published, under `--listen`.
-    pub registry: Option<Board>,
+    pub registry: Option<MetricsRegistry>,
     pub cpu_profile: bool,
     /// Whether the session leaves an HTML report.
     pub has_page: bool,
@@ -49,5 +49,5 @@ pub struct Renderer {
     /// `report.html`.
     pub page: fn(&Summary, &Timeline) -> String,
     /// Stormlog's bundle for one OOM.
-    pub oom_dump: fn(Alarm) -> OomDump,
+    pub oom_dump: fn(OomAlarm) -> OomDump,
 }

@@ -1,6 +1,6 @@
 //! Limits how often stacks are read, since a server that idles between requests stalls all day.
 
-use observer_analysis::hang::HangState;
+use observer_analysis::HangState;
 use observer_model::SECOND_NS;
 
 /// How many snapshots may follow each other closely.
