@@ -1,97 +1,172 @@
-//! `cargo xtask test`: builds as the invoking user, and runs only the test binaries as root.
+//! `cargo xtask test`: builds the tests as the invoking user, and runs them as root with nextest.
+//!
+//! `.config/nextest.toml` says which tests each suite has, and which of them run alone.
 
-use anyhow::Result;
-use serde_json::json;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{fetch, project};
+use crate::{cache, fetch, project};
 
-/// Most tests wait for a job or for a second's tick, so more run at once than there are CPUs.
-const SIDE_BY_SIDE: &str = "--test-threads=3";
-const ONE_AT_A_TIME: &str = "--test-threads=1";
-/// Tests whose names contain one of these measure time, load or the machine's own counters. They run
-/// one at a time, after the others.
-const ALONE: &[&str] = &[
-    "budget::",
-    "compare::",
-    "context::",
-    "kernel::",
-    "leaks::",
-    "llama::",
-    "profile",
-    "python::a_pytorch",
-    "serving::an_open_loop",
-    "serving::latencies",
-    "serving::llama",
-    "verdicts::",
-    "waits::",
-];
+const INSTALL_NEXTEST: &str = "the tests run with it, so install it with \
+    `cargo install --locked cargo-nextest`, or take a build from https://nexte.st";
 
+/// What the tests of nextest's profile `torch` need.
+const TORCH_ASSETS: [&str; 4] = ["torch", "trainer", "llama", "model"];
+
+const REAL_NOT_RUN: &str = "NOT RUN: the tests on real CUDA and HIP libraries, llama.cpp, \
+    Stormlog, Prometheus and the packages.\n\
+    Run them with `cargo xtask test --real`. They need no GPU.";
+const TORCH_NOT_RUN: &str = "NOT RUN: the tests on PyTorch for the CPU, and the guides' commands.\n\
+    Run them with `cargo xtask test --torch`.";
 const HEAVY_NOT_RUN: &str = "NOT RUN: the tests on PyTorch for CUDA, which is over 5 GiB.\n\
     Run them with `cargo xtask test --heavy`. They need no GPU.";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Fetch real libraries and programs (several GiB), and run the tests on those instead.
-    #[arg(long)]
+    /// Fetch PyTorch for the CPU and llama.cpp, and run the tests on PyTorch and those of the guides.
+    #[arg(long, group = "suite")]
+    torch: bool,
+    /// Fetch real libraries and programs (several GiB), and run all the tests on those.
+    #[arg(long, group = "suite")]
     real: bool,
     /// Fetch PyTorch for CUDA (over 5 GiB), and run the tests on that, over the simulated GPU.
-    #[arg(long, conflicts_with = "real")]
+    #[arg(long, group = "suite")]
     heavy: bool,
+    /// Run every suite, with other kernels and the service under systemd, and list the results.
+    #[arg(long, group = "suite", conflicts_with = "filter")]
+    all: bool,
+    /// Record the journals that tests replay again. The machine should be otherwise idle.
+    #[arg(long, group = "suite")]
+    record: bool,
     /// Run only the tests whose name contains this.
     filter: Option<String>,
 }
 
 pub fn run(sh: &Shell, args: &Args) -> Result<()> {
+    cache::require("cargo-nextest", INSTALL_NEXTEST)?;
+    if args.all {
+        return run_every_suite(sh);
+    }
     // Built here so that the tests, as root, leave no root-owned files in `target`.
     let _simulator = sh.push_env("STORMLOG_TEST_SIM", project::simulator(sh)?);
-    let mut options = vec!["--workspace".to_owned(), "--no-fail-fast".to_owned()];
-    if let Some(sudo) = project::sudo()? {
-        // sudo resets PATH whatever it is told. Without SUDO_*, the observer does not hand its
-        // workloads back to the invoking user, so tests behave as they do for root.
-        let path = format!("PATH={}", sh.var("PATH")?);
-        let unset = ["SUDO_UID", "SUDO_GID", "SUDO_USER"].map(|name| format!("--unset={name}"));
-        let runner = [&[sudo.into(), "--preserve-env".into(), "env".into()], &unset[..], &[path]];
-        let setting = format!("target.'cfg(all())'.runner={}", json!(runner.concat()));
-        options.extend(["--config".into(), setting]);
-    }
-    let (options, filter) = (&options, &args.filter);
-    let test = |targets: &[&str], which: &[&str]| {
-        cmd!(sh, "cargo test {options...} {targets...} -- {which...} {filter...}").run()
-    };
-    // With a filter, the few tests that it names all run one at a time.
-    let in_two_passes = |target: &str| {
-        let target = ["--test", target];
-        if filter.is_some() {
-            return test(&target, &[ONE_AT_A_TIME]);
-        }
-        let skips = ALONE.iter().flat_map(|it| ["--skip", it]);
-        let together = test(&target, &Vec::from_iter(skips.chain([SIDE_BY_SIDE])));
-        test(&target, &[ALONE, &[ONE_AT_A_TIME]].concat()).and(together)
-    };
-    if args.heavy {
+    let nextest = Nextest { sh, filter: args.filter.as_deref(), wrapper: &[] };
+    let (result, not_run): (_, &[_]) = if args.torch {
+        let _assets = sh.push_env("STORMLOG_TEST_ASSETS", fetch::fetch(sh, TORCH_ASSETS)?);
+        (nextest.run("torch", &["--test", "real"], &[]), &[REAL_NOT_RUN, HEAVY_NOT_RUN])
+    } else if args.real {
+        let is_needed = |name: &&str| !fetch::is_kernel(name) && *name != fetch::CUDA_TORCH;
+        let assets = fetch::fetch(sh, fetch::names().filter(is_needed))?;
+        let _assets = sh.push_env("STORMLOG_TEST_ASSETS", assets);
+        // A filter may name only a unit test, or only one of the others.
+        let if_none = if args.filter.is_some() { "--no-tests=warn" } else { "--no-tests=fail" };
+        let units = nextest.run("real-units", &["--lib"], &["--run-ignored=only", if_none]);
+        (nextest.run("real", &["--test", "real"], &[if_none]).and(units), &[HEAVY_NOT_RUN])
+    } else if args.heavy {
         let assets = fetch::fetch(sh, [fetch::CUDA_TORCH, "stormlog"])?;
         let _assets = sh.push_env("STORMLOG_TEST_ASSETS", assets);
-        // Among the tests on real programs, the heavy ones are the ignored ones.
-        return Ok(test(&["--test", "real"], &["--ignored", ONE_AT_A_TIME])?);
+        (nextest.run("heavy", &["--test", "real"], &["--run-ignored=all"]), &[])
+    } else if args.record {
+        let recorder = Nextest { wrapper: &["sh", "tests/sessions/record.sh"], ..nextest };
+        (recorder.run("record", &["--test", "e2e"], &[]), &[])
+    } else {
+        // Without a filter, the skipped tests are the few ignored ones, and each is named.
+        let options: &[_] =
+            if args.filter.is_some() { &[] } else { &["--final-status-level=skip"] };
+        (nextest.run("default", &[], options), &[TORCH_NOT_RUN, REAL_NOT_RUN, HEAVY_NOT_RUN])
+    };
+    for notice in not_run {
+        eprintln!("\n{notice}");
     }
-    if args.real {
-        let needed = |name: &&str| !fetch::is_kernel(name) && *name != fetch::CUDA_TORCH;
-        let assets = fetch::fetch(sh, fetch::names().filter(needed))?;
-        let _assets = sh.push_env("STORMLOG_TEST_ASSETS", assets);
-        // The unit tests that need an asset are ignored ones, as are those that only give figures.
-        let units = test(&["--lib"], &["--ignored", "--skip", "on_demand"]);
-        let result = in_two_passes("real").and(units);
-        eprintln!("\n{HEAVY_NOT_RUN}");
-        return Ok(result?);
+    result
+}
+
+struct Nextest<'a> {
+    sh: &'a Shell,
+    filter: Option<&'a str>,
+    /// A command that runs as root, and starts nextest in its turn.
+    wrapper: &'a [&'a str],
+}
+
+impl Nextest<'_> {
+    /// Builds cargo's `targets`, and runs those of their tests that nextest's `profile` selects.
+    ///
+    /// nextest itself runs as root, so sudo asks only once, and nextest can end a test that hangs.
+    fn run(&self, profile: &str, targets: &[&str], options: &[&str]) -> Result<()> {
+        let Self { sh, filter, wrapper } = *self;
+        // With these two files, nextest does not call cargo, which would write to `target` as root.
+        let scratch = tempfile::tempdir()?;
+        let [binaries, workspace] = ["binaries", "workspace"].map(|name| scratch.path().join(name));
+        let build = cmd!(
+            sh,
+            "cargo nextest list --workspace {targets...} --list-type binaries-only
+             --message-format json"
+        );
+        sh.write_file(&binaries, build.read()?)?;
+        let metadata = cmd!(sh, "cargo metadata --format-version 1 --no-deps").read()?;
+        sh.write_file(&workspace, metadata)?;
+        sh.create_dir(format!("target/nextest/{profile}"))?;
+
+        let as_root = as_root(sh)?;
+        cmd!(
+            sh,
+            "env {as_root...} {wrapper...} cargo-nextest nextest run --profile {profile} {options...}
+             --binaries-metadata {binaries} --cargo-metadata {workspace} {filter...}"
+        )
+        .quiet()
+        .run()
+        .ok()
+        .with_context(|| format!("the tests of the profile `{profile}` did not pass"))
     }
-    // Together, so that the two builds of the library run side by side.
-    cmd!(sh, "cargo test {options...} --lib --examples --test e2e --no-run").run()?;
-    let units = test(&["--lib", "--examples"], &[]);
-    let result = in_two_passes("e2e").and(units);
-    eprintln!(
-        "\nNOT RUN: the tests on real CUDA and HIP libraries, llama.cpp, PyTorch and Stormlog.\n\
-         Run them with `cargo xtask test --real`. They need no GPU.\n{HEAVY_NOT_RUN}"
-    );
-    Ok(result?)
+}
+
+/// The words that run a command as root, with our environment.
+fn as_root(sh: &Shell) -> Result<Vec<String>> {
+    let Some(sudo) = project::sudo()? else { return Ok(Vec::new()) };
+    let mut words = vec![sudo.into(), "--preserve-env".into(), "env".into()];
+    // Without these, the observer does not hand its workloads back to the invoking user, so the
+    // tests behave as they do for root.
+    words.extend(["SUDO_UID", "SUDO_GID", "SUDO_USER"].map(|name| format!("--unset={name}")));
+    // sudo resets PATH whatever it is told.
+    words.push(format!("PATH={}", sh.var("PATH")?));
+    Ok(words)
+}
+
+/// Goes on after a suite has failed, and ends with a list of all of them.
+fn run_every_suite(sh: &Shell) -> Result<()> {
+    let mut rows = Vec::new();
+    let mut failures = 0;
+    let mut run_suite = |name: &str, suite: &dyn Fn() -> Result<()>| {
+        let began = Instant::now();
+        let result = suite();
+        if let Err(error) = &result {
+            eprintln!("error: {error:#}");
+            failures += 1;
+        }
+        let outcome = if result.is_ok() { "passed" } else { "FAILED" };
+        rows.push(format!("{outcome} {:>5} s  {name}", began.elapsed().as_secs()));
+    };
+    // `--real` has all the tests of `--torch`.
+    for verb in [
+        "test",
+        "test --real",
+        "test --heavy",
+        "portable",
+        "vm-test --kernel kernel-6.1 --kernel kernel-6.12",
+    ] {
+        let words = &Vec::from_iter(verb.split(' '));
+        run_suite(verb, &|| Ok(cmd!(sh, "cargo xtask {words...}").run()?));
+    }
+    run_suite("package, and service-test", &|| test_service(sh));
+    eprintln!("\n{}", rows.join("\n"));
+    ensure!(failures == 0, "{failures} of {} suites failed", rows.len());
+    Ok(())
+}
+
+fn test_service(sh: &Shell) -> Result<()> {
+    let packages = cmd!(sh, "cargo xtask package").read()?;
+    let deb = packages.lines().find(|path| path.ends_with(".deb"));
+    let deb = deb.context("`cargo xtask package` named no Debian package")?;
+    Ok(cmd!(sh, "cargo xtask service-test {deb}").run()?)
 }
