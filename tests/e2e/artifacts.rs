@@ -28,11 +28,11 @@ fn the_journal_has_every_allocation_in_order_and_ends_with_the_report() {
     assert_eq!(written["payload"], bed.payload());
 }
 
-/// Each folder under `tests/sessions` was written by a release, and must open whole in every later one.
+/// Each output directory in `tests/sessions` was written by a release, and must open whole in every later one.
 #[test]
 fn sessions_of_every_format_version_still_open() {
-    let folders: Vec<_> =
-        fs::read_dir(source("sessions")).unwrap().map(|it| it.unwrap().path()).collect();
+    let entries = fs::read_dir(source("sessions")).unwrap().map(|entry| entry.unwrap().path());
+    let folders: Vec<_> = entries.filter(|path| path.join("manifest.json").exists()).collect();
     assert!(!folders.is_empty());
     for folder in folders {
         let ran = Ran::of(Bed::new().observer("analyze --json").arg(&folder));
@@ -40,6 +40,7 @@ fn sessions_of_every_format_version_still_open() {
         let report =
             files_under(&folder).into_iter().find(|it| it.ends_with("report.json")).unwrap();
         let then: Value = serde_json::from_slice(&fs::read(report).unwrap()).unwrap();
+        assert!(then["payload"].is_object(), "{then}");
         assert_contains(&ran.json()["payload"], &then["payload"], "payload");
     }
 }

@@ -1,5 +1,7 @@
 //! Jobs that stop making progress, on the simulated NCCL.
 
+mod replayed;
+
 use std::fs;
 
 use rustix::process::Signal;
@@ -112,27 +114,6 @@ fn diagnose_prints_the_odd_rank_first_and_the_others_once() {
 }
 
 #[test]
-fn a_rank_that_has_exited_is_named() {
-    let bed = bed();
-    assert_eq!(bed.run("--stall-timeout 4s", &eight("block", "exit 7")).code, Some(143));
-    let report = bed.report();
-    assert_rank_5_is_absent(&report);
-    assert!(hang(&report).unwrap()["message"].as_str().unwrap().contains("exited with code 7"));
-}
-
-#[test]
-fn one_process_that_waits_for_its_gpu_is_a_hang() {
-    let bed = bed();
-    let words = script(&["launch", "sync", "kernel-time 600000", "launch", "sync"]);
-    let _job = Job::until("observing", &mut bed.runner("", &words));
-    let report = bed.wait_for_hang();
-    let finding = hang(&report).unwrap();
-    assert!(finding["message"].as_str().unwrap().contains("spinning in cuStreamSynchronize"));
-    assert_eq!(finding["metrics"]["pid"], report["payload"]["processes"][0]["pid"]);
-    assert!(finding["metrics"]["rank"].is_null());
-}
-
-#[test]
 fn ranks_that_mostly_wait_but_go_on_are_no_hang() {
     let bed = bed();
     let words = launcher(8, |rank| {
@@ -171,53 +152,6 @@ fn a_stall_that_ends_by_itself_is_no_finding_and_an_idle_job_is_no_stall() {
 
     idle.finish().ok();
     assert!(idle_bed.records("stall").is_empty() && idle_bed.records("thread").is_empty());
-}
-
-#[test]
-fn two_directories_whose_clocks_differ_name_the_rank_that_neither_can_alone() {
-    let bed = bed();
-    let jobs = [(0, STEPS), (1, FOR_EVER)].map(|(it, rest)| {
-        Running::spawn(&mut bed.command(&rank(it, 2, &format!("{STEPS}; {rest}"))))
-    });
-    let observers =
-        bed.attach_two_hosts(jobs.each_ref().map(|it| it.pid().to_string()), 3600, "--job-id 7");
-    let report = |folders| Ran::of(&mut bed.observer(&format!("analyze {folders} --json"))).json();
-    for host in ["host0", "host1"] {
-        eventually("the host has stalled", || {
-            report(host)["payload"]["hang"]["outcome"] == "ongoing"
-        });
-    }
-    for observer in observers {
-        observer.signal(Signal::INT);
-        observer.finish().ok();
-    }
-    assert!(hang(&report("host0")).unwrap()["metrics"]["rank"].is_null());
-    assert_eq!(hang(&report("host1")), None);
-    assert_eq!(named(&report("host0 host1"), "hang"), [1]);
-}
-
-#[test]
-fn the_rank_that_waits_in_another_communicator_than_all_its_peers_is_the_odd_one() {
-    let bed = bed();
-    let words = launcher(4, |rank| match rank {
-        2 => format!("{STEPS}; split-comm 0 other; use-comm other; allreduce 1M; sync"),
-        _ => format!("{STEPS}; split-comm 0 other; use-comm world; allreduce 4M; sync"),
-    });
-    let _job = Job::until("observing", &mut bed.runner("", &words));
-    let report = bed.wait_for_hang();
-    assert_eq!(named(&report, "hang"), [2]);
-    assert_eq!(of_ranks(&report, "bytes"), json!([4 << 20, 4 << 20, 1 << 20, 4 << 20]));
-}
-
-#[test]
-fn a_rank_that_has_no_part_in_a_communicator_is_not_blamed_for_its_hang() {
-    let bed = bed();
-    let words = launcher(4, |rank| match rank {
-        2 => format!("{STEPS}; split-comm 1 pair; allreduce 1M; sync"),
-        _ => format!("{STEPS}; split-comm {} pair; {FOR_EVER}", rank / 2),
-    });
-    let _job = Job::until("observing", &mut bed.runner("", &words));
-    assert_eq!(named(&bed.wait_for_hang(), "hang"), [3]);
 }
 
 #[test]

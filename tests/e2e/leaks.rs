@@ -1,5 +1,7 @@
 //! From a leak to its line, through PyTorch's allocator or straight from the driver.
 
+mod replayed;
+
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -36,14 +38,6 @@ fn a_hot_cpu_loop_does_too() {
 }
 
 #[test]
-fn the_same_loop_without_its_leak_gets_no_finding() {
-    let bed = big_gpu();
-    bed.run("", &tensors("python3", HOT)).ok();
-    assert!(is_sampled(&bed, "tensors"));
-    assert_no_warning(&bed.report());
-}
-
-#[test]
 fn allocated_and_reserved_bytes_are_the_allocators_own() {
     let bed = Bed::new();
     let tally =
@@ -63,24 +57,6 @@ fn allocated_and_reserved_bytes_are_the_allocators_own() {
         (&allocator["largest_bytes"], &allocator["exact"]),
         (&json!(64 << 20), &json!(true))
     );
-}
-
-#[test]
-fn a_python_leak_ends_in_one_oom_at_its_line() {
-    let bed = Bed::new().with("SIMGPU_MEMORY", &(4u64 << 30).to_string());
-    assert_eq!(bed.run("", &tensors("python3", "--leak 8388608 --seconds 100")).code, Some(1));
-    let report = bed.report();
-    assert_blames_leak(&report, JOB);
-    let [oom] = findings(&report, "oom")[..] else { panic!("{:#}", report["findings"]) };
-    assert_eq!(oom["metrics"]["requested_bytes"], 8 << 20);
-    assert!(
-        oom["message"]
-            .as_str()
-            .unwrap()
-            .contains(&format!("tensors.py:{}", marked_line(JOB, "LEAK"))),
-        "{oom}"
-    );
-    assert_eq!(Ran::of(&mut bed.observer("analyze")).code, Some(3));
 }
 
 #[test]

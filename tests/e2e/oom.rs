@@ -1,5 +1,7 @@
 //! Running out of memory, on the simulated GPU and on the host.
 
+mod replayed;
+
 use std::fs;
 use std::path::PathBuf;
 
@@ -108,15 +110,6 @@ fn a_job_that_frees_and_tries_again_has_no_oom() {
 }
 
 #[test]
-fn a_job_that_works_on_without_the_memory_has_no_oom() {
-    let bed = small_gpu();
-    let job = script(&["alloc workspace 2G", "repeat 30", "launch 5", "sleep 100", "end"]);
-    bed.run("", &job).ok();
-    assert!(findings(&bed, "oom").is_empty());
-    assert_eq!(finding(&bed, "oom_retry")["metrics"]["requested_bytes"], 2048 * MIB);
-}
-
-#[test]
 fn a_job_that_gives_up_with_code_0_still_ran_out() {
     let bed = small_gpu();
     bed.run("", &script(&["launch 5", "alloc model 2G"])).ok();
@@ -209,30 +202,4 @@ fn work_just_after_a_failure_counts_and_a_small_allocation_on_the_way_out_does_n
     assert!(findings(&bed, "oom").is_empty() && findings(&bed, "oom_retry").len() == 1);
     bed.run("", &script(&["launch 10", "alloc a 2G", "alloc tiny 4K", "exit 1"]));
     assert_eq!(finding(&bed, "oom")["severity"], "critical");
-}
-
-#[test]
-fn only_a_large_cache_of_partly_used_segments_is_fragmentation() {
-    // Four segments each keep a tensor and leave `hole` MiB, and the rest of the GPU is filled.
-    let program = "import ctypes, os, sys
-c10, hole = ctypes.CDLL(sys.argv[1]), int(sys.argv[2])
-c10.tensor_new.restype = ctypes.c_void_p
-new = lambda mib: c10.tensor_new(ctypes.c_size_t(mib << 20), 1)
-for segment in [new(200) for _ in range(4)]:
-    c10.tensor_free(ctypes.c_void_p(segment), 1)
-    new(200 - hole)
-new(199)
-print('ready', file=sys.stderr, flush=True)
-sys.stdin.readline()
-os._exit(0 if new(2 * hole) else 1)";
-    for (hole, fragmented) in [("4", 0), ("80", 1)] {
-        let bed = small_gpu();
-        let job = bed.start(&["python3", "-c", program, &sim("lib-torch/libc10.so"), hole]);
-        let observer = bed.attach(&job, "");
-        eventually("the device is sampled", || !bed.records("device_sample").is_empty());
-        assert_eq!(job.finish().code, Some(1));
-        observer.finish().ok();
-        let oom = finding(&bed, "oom");
-        assert_eq!(oom["metrics"]["fragmented"], fragmented, "{oom}");
-    }
 }

@@ -1,5 +1,7 @@
 //! The figures of marked phases, and phases that are inferred.
 
+mod replayed;
+
 use serde_json::Value;
 
 use crate::harness::*;
@@ -59,29 +61,6 @@ fn each_marked_phase_has_its_own_memory_copies_kernels_and_steps() {
 }
 
 #[test]
-fn without_markers_a_whole_life_is_inferred() {
-    let load = ["repeat 30", "alloc weights 128M", "sleep 100", "end"];
-    let steady = ["kernel-time 10", "for 5000", "launch 10", "sync", "end"];
-    for options in ["", "--no-ebpf"] {
-        let bed = Bed::new();
-        bed.run(options, &script(&[&load[..], &steady, &["sleep 3000"]].concat())).ok();
-        let payload = bed.payload();
-        // Counters that come once a second can make the start of the work look like a warm-up.
-        let phases = list(&payload["phases"]).iter().filter(|it| it["name"] != "warm-up");
-        let [load, steady, shutdown] = phases.collect::<Vec<_>>()[..] else {
-            panic!("{:#}", payload["phases"])
-        };
-        assert_eq!([load, steady, shutdown].map(|it| &it["name"]), ["load", "steady", "shutdown"]);
-        assert!(steady["limit"].as_str().unwrap().starts_with("gpu"), "{steady:#}");
-        assert_eq!(shutdown["memory"]["driver"]["peak_bytes"], 30 * GIB / 8);
-        assert_eq!(
-            [&shutdown["limit"], &shutdown["inferred"]],
-            [&Value::from("idle"), &true.into()]
-        );
-    }
-}
-
-#[test]
 fn a_late_attach_to_a_steady_job_has_one_phase() {
     let bed = Bed::new();
     let work = ["thread", "repeat", "launch 10", "sync", "end", "end", "ready"];
@@ -95,23 +74,4 @@ fn a_late_attach_to_a_steady_job_has_one_phase() {
     assert_eq!(steady["limit"], "gpu", "{steady:#}");
     let driver = &steady["memory"]["driver"];
     assert_eq!([&driver["change_bytes"], &driver["peak_bytes"]], [0, 4 * GIB]);
-}
-
-#[test]
-fn one_ranks_waiting_is_not_anothers() {
-    let bed = Bed::new();
-    let rank = |rank: u32, round: &str| {
-        let mark = format!(r#"'mark {{"phase":"train","rank":{rank}}}'"#);
-        let setup =
-            format!("'device {rank}' 'alloc weights 1G' 'kernel-time 10' 'sync-mode block'");
-        let variables = format!("RANK={rank} LOCAL_RANK={rank} WORLD_SIZE=2");
-        format!("{variables} {} {setup} {mark} 'for 3000' {round} end &", sim("bin/script"))
-    };
-    let ranks = format!("{} {} wait", rank(0, "'launch 20' sync"), rank(1, "'sleep 200'"));
-    bed.run("", &["sh", "-c", &ranks]).ok();
-    let payload = bed.payload();
-    let of = |rank: u32| list(&payload["phases"]).iter().find(|it| it["rank"] == rank).unwrap();
-    assert_eq!([&of(0)["limit"], &of(1)["limit"]], ["gpu", "idle"], "{:#}", payload["phases"]);
-    assert_eq!(of(1)["calls"]["stream_sync_ns"], 0);
-    assert_eq!([&of(0)["gpus"][0]["index"], &of(1)["gpus"][0]["index"]], [0, 1]);
 }

@@ -1,11 +1,14 @@
 //! Eight ranks on a simulated NCCL, which returns at once and waits at the next sync.
 
+mod replayed;
+
 use serde_json::{Value, json};
 
 use crate::harness::*;
 
 const RANKS: u32 = 8;
 const ALL_REDUCE: &[&str] = &["launch 2", "allreduce 1M 3", "sync"];
+const GRAPH_REPLAY: &[&str] = &["graph", "graph-allreduce 1M", "sync"];
 
 fn bed() -> Bed {
     Bed::new().with("SIMGPU_DEVICES", "8")
@@ -17,9 +20,10 @@ fn rank(rank: u32, repeat: &str, (host, kernel): (u32, u32), step: &[&str]) -> V
     nccl_rank(rank, RANKS, &[&[&kernel, "ready", repeat, &sleep], step].concat())
 }
 
-fn report(bed: &Bed, step: &[&str], times: impl Fn(u32) -> (u32, u32)) -> Value {
+/// Observes 40 steps of all the ranks.
+fn observe(bed: Bed, step: &[&str], times: impl Fn(u32) -> (u32, u32)) -> Bed {
     bed.run("", &together((0..RANKS).map(|it| rank(it, "repeat 40", times(it), step)))).ok();
-    bed.report()
+    bed
 }
 
 fn late(slow: u32) -> impl Fn(u32) -> (u32, u32) {
@@ -40,82 +44,41 @@ fn running(bed: &Bed, times: impl Fn(u32) -> (u32, u32)) -> (Vec<Running>, Vec<S
 
 #[test]
 fn a_delayed_rank_is_named_and_every_collective_is_counted() {
-    let report = report(&bed(), ALL_REDUCE, late(5));
+    let report = observe(bed(), ALL_REDUCE, late(5)).report();
     assert_eq!(named(&report, "straggler"), [5], "{report:#}");
-    assert_near(number(&report["findings"][0]["metrics"]["late_ns"]), 80_000_000, 0.25);
     let members = list(&report["payload"]["ranks"]["members"]);
     let truth = json!({"count": 120, "bytes": 120 << 20, "blocked_ns": null, "exact": true, "covered": 1.0});
     assert_eq!(members.iter().map(|it| &it["collectives"]).collect::<Vec<_>>(), [&truth; 8]);
 }
 
-#[test]
-fn a_balanced_job_gets_no_finding() {
-    let report = report(&bed(), ALL_REDUCE, |_| (60, 1));
-    assert_eq!(report["findings"], json!([]));
-    assert!(number(&report["payload"]["ranks"]["matched_rounds"]) >= 30, "{report:#}");
+fn matched_rounds(report: &Value) -> u64 {
+    report["payload"]["ranks"]["matched_rounds"].as_u64().unwrap_or(0)
+}
+
+/// Attaches to a job that is at work, and observes 30 of its steps or more.
+fn observe_late(times: impl Fn(u32) -> (u32, u32)) -> Bed {
+    let bed = bed();
+    let (_ranks, pids) = running(&bed, times);
+    let mut command = bed.observer(&format!("--pid {}", pids.join(",")));
+    let observer = Running::until("observing", &mut command);
+    bed.wait_for_record("round", |_| true);
+    eventually("30 rounds are matched", || {
+        bed.wait_for_heartbeat();
+        matched_rounds(&bed.report()) >= 30
+    });
+    observer.terminate();
+    bed
 }
 
 #[test]
 fn the_same_holds_after_a_late_attach() {
-    for (slow, expected) in [(2, &[2][..]), (RANKS, &[])] {
-        let bed = bed();
-        let (_ranks, pids) = running(&bed, late(slow));
-        Ran::of(&mut bed.observer(&format!("--pid {} --duration 4s", pids.join(",")))).ok();
-        let report = bed.report();
-        assert_eq!(named(&report, "straggler"), expected, "{report:#}");
-        assert!(number(&report["payload"]["ranks"]["matched_rounds"]) >= 10, "{report:#}");
-    }
+    let report = observe_late(late(2)).report();
+    assert_eq!(named(&report, "straggler"), [2], "{report:#}");
 }
 
 #[test]
-fn the_same_holds_for_two_directories_whose_clocks_differ() {
-    for (slow, expected, ahead_s) in [(6, &[6][..], -3600), (RANKS, &[], 7)] {
-        let bed = bed();
-        let (_ranks, pids) = running(&bed, late(slow));
-        let pids = [pids[..4].join(","), pids[4..].join(",")];
-        for observer in bed.attach_two_hosts(pids, ahead_s, "--job-id 7 --duration 5s") {
-            observer.finish().ok();
-        }
-        let report = bed.join_two_hosts(ahead_s);
-        assert_eq!(named(&report, "straggler"), expected, "{report:#}");
-        assert_eq!(list(&report["payload"]["ranks"]["members"]).len(), 8);
-        assert_eq!(list(&report["payload"]["other_hosts"]).len(), 1);
-    }
-}
-
-#[test]
-fn a_slow_gpu_is_named_by_its_device_or_not_at_all() {
-    // Rank 1 is always the last to call, and that holds nobody up.
-    let times = |rank| (if rank == 1 { 30 } else { 5 }, if rank == 3 { 50 } else { 1 });
-    let report_with = |nvml: &str| {
-        let bed = bed();
-        bed.steer_nvml(nvml);
-        report(&bed, ALL_REDUCE, times)
-    };
-    let blind = report_with("");
-    assert_eq!(named(&blind, "straggler"), [0; 0], "{blind:#}");
-    assert!(blind["payload"]["ranks"]["notes"].to_string().contains("cannot tell"), "{blind:#}");
-    let hot = report_with("set throttle_reasons 64 3");
-    assert_eq!(named(&hot, "straggler"), [3], "{hot:#}");
-}
-
-#[test]
-fn under_graph_replay_syncs_name_a_late_rank_and_blame_none_for_a_slow_gpu() {
-    let replay = &["graph", "graph-allreduce 1M", "sync"];
-    assert_eq!(named(&report(&bed(), replay, late(4)), "straggler"), [4]);
-    let slow_gpu = report(&bed(), replay, |rank| (5, if rank == 4 { 90 } else { 1 }));
-    assert_eq!(named(&slow_gpu, "straggler"), [0; 0], "{slow_gpu:#}");
-}
-
-#[test]
-fn a_rank_that_is_slow_between_its_call_and_its_sync_is_named() {
-    let bed = bed();
-    let ranks = (0..4).map(|rank| {
-        let load = if rank == 2 { "sleep 90" } else { "sleep 5" };
-        nccl_rank(rank, 4, &["kernel-time 1", "repeat 45", load, "sync", "launch", "allreduce 1M"])
-    });
-    bed.run("", &together(ranks)).ok();
-    assert_eq!(named(&bed.report(), "straggler"), [2]);
+fn under_graph_replay_syncs_name_a_late_rank() {
+    assert_eq!(named(&observe(bed(), GRAPH_REPLAY, late(4)).report(), "straggler"), [4]);
 }
 
 #[test]
@@ -171,20 +134,4 @@ fn the_first_rank_to_die_is_named_with_its_signal_error_and_xid() {
     assert_eq!(named(&report, "rank_failure"), [2], "{report:#}");
     let metrics = &report["findings"][0]["metrics"];
     assert_eq!([&metrics["signal"], &metrics["cuda_error"], &metrics["xid"]], [6, 719, 79]);
-}
-
-#[test]
-fn the_rank_whose_memory_spikes_first_is_named() {
-    let bed = bed();
-    let ranks = (0..3).map(|rank| {
-        let (before, after) =
-            if rank == 1 { ("sleep 2000", "sleep 2500") } else { ("sleep 4000", "sleep 500") };
-        nccl_rank(
-            rank,
-            3,
-            &["alloc model 2G", before, "alloc batch 1G", after, "free batch", "sleep 1500"],
-        )
-    });
-    bed.run("", &together(ranks)).ok();
-    assert_eq!(named(&bed.report(), "rank_memory"), [1]);
 }

@@ -2,6 +2,8 @@
 //!
 //! The job has one CPU and the neighbour another, so that the true answer is the same for both.
 
+mod replayed;
+
 use serde_json::Value;
 
 use crate::harness::*;
@@ -59,6 +61,10 @@ fn job(setup: &[&str], round: &[&str]) -> Vec<String> {
 
 fn work(bed: &Bed, options: &str, words: &[String]) -> Value {
     bed.run(options, words).ok();
+    work_phase(bed)
+}
+
+fn work_phase(bed: &Bed) -> Value {
     let payload = bed.payload();
     list(&payload["phases"]).iter().find(|it| it["name"] == "work").unwrap().clone()
 }
@@ -97,48 +103,9 @@ fn gpu() {
 }
 
 #[test]
-fn gpu_whose_utilisation_is_unknown_while_a_thread_spins_for_it() {
-    let bed = Bed::new();
-    bed.steer_nvml("mig 0 2\n");
-    assert_says(&check(&bed, &job(&ON_GPU, &GPU_BOUND), "gpu"), "not known");
-}
-
-#[test]
-fn gpu_throttled() {
-    let bed = Bed::new();
-    bed.steer_nvml("set throttle_reasons 64\n");
-    assert_says(&check(&bed, &job(&ON_GPU, &GPU_BOUND), "gpu (throttled)"), "heat");
-}
-
-#[test]
-fn gpu_imbalance() {
-    let setup = [&["device 1", "alloc half 1G", "device 0"], &ON_GPU[..]].concat();
-    assert_says(&check(&Bed::new(), &job(&setup, &GPU_BOUND), "gpu imbalance"), "GPU 1 only");
-}
-
-#[test]
-fn gpu_and_host_wait() {
-    check(&Bed::new(), &job(&ON_GPU, &["launch 6", "sync", "spin 40"]), "gpu + host wait");
-}
-
-#[test]
 fn cpu_one_thread() {
     let setup = ["alloc weights 1G", "kernel-time 0.01"];
     check(&Bed::new(), &job(&setup, &["spin 10", "launch", "sync"]), "cpu (one thread)");
-}
-
-#[test]
-fn cpu_many_threads_that_queue_behind_each_other() {
-    let pool = ["thread 7", "for 3000", "spin 10", "end", "end"];
-    check(&Bed::new(), &job(&pool, &["spin 10"]), "cpu (many threads)");
-}
-
-#[test]
-fn cpu_contention() {
-    let bed = Bed::new();
-    let rivals = script(&["thread 2", "repeat", "spin 10", "end", "end", "ready"]);
-    let _rivals = bed.start(&on_cpu(0, rivals));
-    assert_says(&check(&bed, &job(&[], &["spin 10"]), "cpu contention"), "other processes");
 }
 
 #[test]
@@ -146,18 +113,6 @@ fn cpu_contention_from_a_quota() {
     let cgroup = Cgroup::with_cpu(&cgroup_name("quota"), 25);
     let words = cgroup.around(job(&[], &["spin 10"]));
     assert_says(&check(&Bed::new(), &words, "cpu contention"), "quota of 25% of a core");
-}
-
-#[test]
-fn disk() {
-    let bed = Bed::new();
-    cold_file(&bed, "data");
-    let phases = check(&bed, &job(&[], &["read data", "evict data"]), "disk");
-    for phase in phases {
-        let disk = &phase["disks"][0];
-        assert!(number(&disk["read_bytes"]) >= LIMIT_BYTES, "{phase:#}");
-        assert_says(std::slice::from_ref(&phase), disk["name"].as_str().unwrap());
-    }
 }
 
 #[test]
@@ -169,11 +124,6 @@ fn ram() {
 }
 
 #[test]
-fn idle() {
-    check(&Bed::new(), &job(&["alloc weights 1G"], &["sleep 500"]), "idle");
-}
-
-#[test]
 fn too_short() {
     // By the job's own times, so that no stall of the machine can lengthen it.
     let marks = r#"now=$(date +%s%N); printf '{"%s":"work","time_ns":%s}\n' \
@@ -181,18 +131,16 @@ fn too_short() {
     check(&Bed::new(), &["sh", "-c", marks].map(String::from), "too short");
 }
 
+#[track_caller]
+fn assert_polled_limit(phase: &Value, limit: &str) {
+    assert_limit(phase, limit);
+    assert_ne!(phase["confidence"].as_str().unwrap(), "high");
+}
+
 #[test]
-fn without_ebpf_polling_gives_the_same_with_less_confidence() {
-    let (bed, cgroup) = (Bed::new(), MemoryCgroup::new(&cgroup_name("job"), LIMIT_BYTES));
+fn without_ebpf_polling_finds_the_disk_with_less_confidence() {
+    let bed = Bed::new();
     cold_file(&bed, "weights");
-    for (words, limit) in [
-        (job(&ON_GPU, &GPU_BOUND), "gpu"),
-        (job(&[], &["spin 10"]), "cpu (one thread)"),
-        (job(&[], &["read weights", "evict weights"]), "disk"),
-        (cgroup.around(job(&["map weights"], &["map weights"])), "ram"),
-    ] {
-        let phase = work(&bed, "--no-ebpf", &words);
-        assert_limit(&phase, limit);
-        assert_ne!(phase["confidence"], "high");
-    }
+    let words = job(&[], &["read weights", "evict weights"]);
+    assert_polled_limit(&work(&bed, "--no-ebpf", &words), "disk");
 }

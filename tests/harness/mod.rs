@@ -7,6 +7,7 @@ mod job;
 mod leaks;
 mod namespace;
 mod ranks;
+mod replay;
 mod running;
 mod scrape;
 mod seccomp;
@@ -32,6 +33,7 @@ pub use self::job::*;
 pub use self::leaks::*;
 pub use self::namespace::Namespace;
 pub use self::ranks::*;
+use self::replay::recording_folder;
 pub use self::running::Running;
 pub use self::scrape::*;
 pub use self::seccomp::forbid_loading;
@@ -42,6 +44,8 @@ pub use self::watch::*;
 /// Only there so that a test which would hang fails instead, also under an emulator.
 const PATIENCE: Duration = Duration::from_secs(120);
 
+const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
 pub static OBSERVER: LazyLock<PathBuf> = LazyLock::new(|| {
     env::var_os("STORMLOG_TEST_BINARY")
         .unwrap_or(env!("CARGO_BIN_EXE_stormlog-observe").into())
@@ -51,6 +55,9 @@ pub static OBSERVER: LazyLock<PathBuf> = LazyLock::new(|| {
 static SIMULATOR: LazyLock<PathBuf> = LazyLock::new(|| {
     env::var_os("STORMLOG_TEST_SIM").map(PathBuf::from).unwrap_or_else(|| {
         let out = Path::new(env!("CARGO_TARGET_TMPDIR")).join("sim");
+        // Each test is a process of its own, and only one may build at a time.
+        let lock = fs::File::create(out.with_extension("lock")).unwrap();
+        lock.lock().unwrap();
         let mut make = Command::new("make");
         make.args(["--silent", "--directory"])
             .arg(source(""))
@@ -62,7 +69,7 @@ static SIMULATOR: LazyLock<PathBuf> = LazyLock::new(|| {
 
 /// A file under `tests/`.
 pub fn source(path: &str) -> String {
-    format!("{}/../tests/{path}", env!("CARGO_MANIFEST_DIR"))
+    format!("{}/tests/{path}", recording_folder().unwrap_or(CHECKOUT.into()))
 }
 
 /// A file of the simulator's, such as `bin/script`.
@@ -170,12 +177,21 @@ impl Bed {
             rustix::process::geteuid().is_root(),
             "these tests load eBPF: run `cargo xtask test`"
         );
+        let bed = Self::empty();
+        let gpu = bed.dir.path().display().to_string();
+        bed.with("LD_LIBRARY_PATH", &sim("lib")).with("SIMGPU_DIR", &gpu)
+    }
+
+    /// Only the folder, which is enough to read sessions.
+    fn empty() -> Self {
         // On a disk, since /tmp may be memory.
-        let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let gpu = dir.path().display().to_string();
-        Self { dir, variables: Vec::new() }
-            .with("LD_LIBRARY_PATH", &sim("lib"))
-            .with("SIMGPU_DIR", &gpu)
+        let parent = recording_folder().unwrap_or(env!("CARGO_TARGET_TMPDIR").into());
+        Self { dir: tempfile::tempdir_in(parent).unwrap(), variables: Vec::new() }
+    }
+
+    /// Shortens the time after which a poll that has not returned counts as hung.
+    pub fn with_short_poll_timeout(self) -> Self {
+        self.with("STORMLOG_TEST_POLL_TIMEOUT_MS", "1500")
     }
 
     /// Sets a variable for everything that is started from here.
@@ -275,15 +291,20 @@ impl Bed {
     /// The journal's records of one type, read as any other program would.
     pub fn records(&self, kind: &str) -> Vec<Value> {
         let tag = format!(r#""type":"{kind}""#);
-        let files = self.segments().into_iter().filter_map(|it| fs::File::open(it).ok());
-        let lines = files.flat_map(|it| {
-            BufReader::new(zstd::Decoder::new(it).unwrap()).lines().map_while(Result::ok)
-        });
-        lines
+        self.segments()
+            .iter()
+            .flat_map(|segment| journal_lines(segment))
             .filter(|it| it.contains(&tag))
             .filter_map(|it| serde_json::from_str(&it).ok())
             .collect()
     }
+}
+
+/// The lines of a segment that may still be open, or that retention may just have removed.
+fn journal_lines(segment: &Path) -> impl Iterator<Item = String> + use<> {
+    fs::File::open(segment).into_iter().flat_map(|file| {
+        BufReader::new(zstd::Decoder::new(file).unwrap()).lines().map_while(Result::ok)
+    })
 }
 
 /// Every file under a folder.

@@ -50,7 +50,8 @@ impl<'a> Namespace<'a> {
 
     /// A mount namespace, in which `setup` has run. `cleanup` runs if the test's process dies.
     pub fn mounts(bed: &'a Bed, setup: &str, cleanup: &str) -> Self {
-        let line = format!("{setup} && echo ready >&2 && read _; {cleanup}");
+        // An interrupt or a timeout reaches the test's whole process group.
+        let line = format!("trap '' INT TERM; {setup} && echo ready >&2 && read _; {cleanup}");
         Self { bed, holder: bed.start(&["unshare", "--mount", "sh", "-c", &line]), has_pids: false }
     }
 
