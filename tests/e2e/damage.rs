@@ -113,9 +113,10 @@ fn a_stopped_observer_leaves_a_gap_and_no_idle_gpu() {
     assert!(longest_ns >= Some(3_000_000_000), "{summary}");
     assert!(summary.contains("it was stopped"), "{summary}");
     let longest = list(&payload["phases"]).iter().max_by_key(|it| number(&it["duration_ns"]));
-    let why = longest.unwrap()["why"].as_str().unwrap().split_once("% busy");
-    let busy = why.and_then(|it| it.0.rsplit(' ').next()?.parse().ok());
-    assert!(busy.is_none_or(|percent: f64| percent > 50.0), "{summary}");
+    let [gpu] = list(&longest.unwrap()["gpus"]) else { panic!("{payload:#}") };
+    // It is null if too little of the phase was seen.
+    let utilization = gpu.get("utilization_percent").unwrap();
+    assert!(utilization.is_null() || utilization.as_f64().unwrap() > 50.0, "{summary}");
 }
 
 #[test]

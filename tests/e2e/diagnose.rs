@@ -64,6 +64,7 @@ fn a_blocked_thread_is_unwound_without_waking_it_and_a_running_one_without_stopp
     assert_eq!(bed.payload()["processes"][0]["threads"], threads);
 
     let manifest = read(&bed, "manifest.json");
+    assert!(list(&manifest["files"]).contains(&"report.json".into()), "{manifest:#}");
     assert!(
         list(&manifest["files"]).iter().all(|it| bundle(&bed).join(it.as_str().unwrap()).is_file())
     );

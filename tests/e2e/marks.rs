@@ -106,18 +106,25 @@ fn a_boundary_brings_fresh_counters_long_before_the_next_sample() {
 
 #[test]
 fn the_file_stays_small_also_after_the_session_and_goes_with_the_command() {
-    let bed = Bed::new();
     let line = r#"echo "$STORMLOG_MARKERS" > path; ready
-                  yes "$(printf %999s)" | head -c 30000000 >> "$STORMLOG_MARKERS"; ready"#;
-    let mut job = Running::until("ready", &mut bed.runner("--duration 100ms", &shell(line)));
-    eventually("the session is whole", || bed.session().join("report.json").exists());
-    job.step();
-    let path = fs::read_to_string(bed.path("path")).unwrap();
-    let file = || fs::metadata(path.trim());
-    eventually("its blocks are freed", || file().unwrap().blocks() * 512 < 3 << 20);
-    assert_eq!(file().unwrap().len(), 30_000_000);
-    job.finish().ok();
-    assert!(file().is_err());
+                  yes "$(printf %999s)" | head -c 30000000 >> "$STORMLOG_MARKERS" || exit; ready"#;
+    for has_ended in [false, true] {
+        let (bed, options) = (Bed::new(), if has_ended { "--duration 100ms" } else { "" });
+        let mut job = Running::until("ready", &mut bed.runner(options, &shell(line)));
+        if has_ended {
+            eventually("the session is whole", || bed.session().join("report.json").exists());
+        }
+        job.step();
+        let path = fs::read_to_string(bed.path("path")).unwrap();
+        let file = || fs::metadata(path.trim());
+        eventually("its blocks are freed", || file().unwrap().blocks() * 512 < 3 << 20);
+        // While the file is read it only gets holes, since cutting it short could lose a line.
+        if !has_ended {
+            assert_eq!(file().unwrap().len(), 30_000_000);
+        }
+        job.finish().ok();
+        assert!(file().is_err());
+    }
 }
 
 #[test]

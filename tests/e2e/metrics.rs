@@ -142,7 +142,7 @@ fn the_first_xid_and_ecc_errors_rise_from_zero_and_throttling_is_timed() {
 
 #[test]
 fn a_hung_gpu_loses_its_readings_while_the_rest_is_served_and_gets_them_back() {
-    let bed = Bed::new();
+    let bed = Bed::new().with_short_poll_timeout();
     let (mut target, _observer, endpoint) =
         attached(&bed, "", "alloc a 64M; ready; launch 8; ready");
     let used = |gpu, bytes| endpoint.wait_for("gpu_memory_used_bytes", &[("gpu", gpu)], bytes);

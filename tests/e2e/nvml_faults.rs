@@ -40,7 +40,7 @@ fn recover(bed: &Bed, job: Running) -> (Value, String) {
 
 #[test]
 fn a_hung_call_stalls_no_other_gpu_and_no_probe_and_then_recovers() {
-    let bed = Bed::new();
+    let bed = Bed::new().with_short_poll_timeout();
     let mut job = job(&bed);
     bed.steer_nvml("hang * 0\n");
     job.step();
@@ -59,7 +59,7 @@ fn a_call_that_never_returns_does_not_keep_the_session_from_ending() {
     let payload = bed.payload();
     assert_totals(&payload, &tally);
     assert_eq!(payload["status"], "completed");
-    assert_ne!(nvml_state(&bed), "healthy");
+    assert_ne!(nvml_state(&bed).as_str().unwrap(), "healthy");
 }
 
 #[test]
@@ -105,6 +105,7 @@ fn each_call_that_is_not_supported_leaves_its_figure_unknown_and_the_rest_alone(
     }
     job.finish().ok();
     let payload = bed.payload();
+    assert_eq!(list(&payload["devices"]).len(), cases.len() + 1);
     for (gpu, device) in list(&payload["devices"]).iter().enumerate() {
         for (case, (_, key)) in cases.iter().enumerate() {
             assert_eq!(device[key].is_null(), case == gpu, "{key} of {device:#}");

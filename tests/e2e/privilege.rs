@@ -5,6 +5,8 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, lchown, symlink};
 use std::path::Path;
 use std::process::Command;
 
+use serde_json::Value;
+
 use crate::commands::NOBODY;
 use crate::harness::*;
 
@@ -44,12 +46,12 @@ impl Commons {
         ))
     }
 
-    fn payload(&self) -> serde_json::Value {
+    fn payload(&self) -> Value {
         Ran::of(&mut self.command("./observer analyze --json")).ok().json()["payload"].take()
     }
 
     /// Observes a rank of `owner`'s as nobody. Gives its tally, and what the observer said.
-    fn attach(&self, owner: u32, capabilities: &str) -> (serde_json::Value, Ran) {
+    fn attach(&self, owner: u32, capabilities: &str) -> (Value, Ran) {
         let mut job = self.as_user(owner, "-all", "env RANK=1 WORLD_SIZE=2 ./script load ready");
         let target = Running::until("ready", job.args(WORK));
         let line = format!("./observer --pid {}", target.pid());
@@ -174,18 +176,33 @@ fn another_users_process_takes_ptrace_and_dac_read_search_too() {
 #[test]
 fn where_perf_links_take_sys_admin_the_gap_says_so() {
     let commons = Commons::new();
-    // Without its main thread, a process needs perf links on any kernel.
-    let mut job = commons.as_user(NOBODY, "-all", "./script load leave-main ready");
-    let target = Running::until("ready", job.args(WORK));
-    let line = format!("./observer --pid {}", target.pid());
-    let observer =
-        Running::until("observing", &mut commons.as_user(NOBODY, "+bpf,+perfmon", &line));
-    let tally = target.finish().ok().json();
-    observer.finish().ok();
-    let payload = commons.payload();
-    if !payload["coverage"].to_string().contains("lacks CAP_SYS_ADMIN;") {
+    let observe = |capabilities| {
+        // Without its main thread, a process needs perf links on any kernel.
+        let mut job = commons.as_user(NOBODY, "-all", "./script load leave-main ready");
+        let target = Running::until("ready", job.args(WORK));
+        target.wait_for_state('Z');
+        let line = format!("./observer --pid {}", target.pid());
+        let observer =
+            Running::until("observing", &mut commons.as_user(NOBODY, capabilities, &line));
+        let tally = target.finish().ok().json();
+        observer.finish().ok();
+        (commons.payload(), tally)
+    };
+    let names_sys_admin =
+        |payload: &Value| payload["coverage"].to_string().contains("lacks CAP_SYS_ADMIN;");
+
+    // The kernel decides whether the calls are counted. The gap is there exactly if they are not.
+    let (payload, tally) = observe("+bpf,+perfmon");
+    let is_counted = !process(&payload, &tally["pid"])["launches"].is_null();
+    assert_eq!(names_sys_admin(&payload), !is_counted, "{payload:#}");
+    if is_counted {
         assert_totals(&payload, &tally);
     }
+
+    // The capability that the gap names is all that was missing.
+    let (payload, tally) = observe("+bpf,+perfmon,+sys_admin");
+    assert_totals(&payload, &tally);
+    assert!(!names_sys_admin(&payload), "{payload:#}");
 }
 
 #[test]

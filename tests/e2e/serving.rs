@@ -32,30 +32,49 @@ fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
 }
 
-/// Held against when the server really wrote each token, so that a busy machine changes nothing.
+/// Each bound follows from the order of events, so a busy machine changes nothing. The benchmark
+/// measures how close the latencies are to the server's.
 #[test]
-fn latencies_are_right_to_2_ms() {
+fn latencies_lie_between_the_servers_own_times() {
     let bed = Bed::new();
     let (_server, url) = bed.start_chat_server("--first-ms 80 --token-ms 15 --log log");
     let options = "--concurrency 1 --requests 21 --max-tokens 6 --warm-up 0";
     let report =
         Ran::of(&mut bed.observer(&format!("load --json --url {url} {options}"))).ok().json();
     eventually("the last request is logged", || log(&bed).len() == 21);
-    let at = |it: &Value, token: usize| figure(&it["token_ms"][token]);
-    let (case, log) = (&report["payload"]["cases"][0], log(&bed));
-    for (key, scripted, truth) in [
-        ("ttft_ms", 80.0, median(log.iter().map(|it| at(it, 0)))),
-        ("tpot_ms", 15.0, median(log.iter().map(|it| (at(it, 5) - at(it, 0)) / 5.0))),
-        (
-            "itl_ms",
-            15.0,
-            median(log.iter().flat_map(|it| (0..5).map(move |n| at(it, n + 1) - at(it, n)))),
-        ),
-        ("e2e_ms", 155.0, median(log.iter().map(|it| at(it, 5)))),
+    let (log, requests) = (log(&bed), bed.records("request"));
+    assert_eq!(requests.len(), 21);
+    let token_ms = |entry: &Value, token: usize| figure(&entry["token_ms"][token]);
+    let latency_ms = |request: &Value, key: &str| {
+        (number(&request[key]) - number(&request["intended_ns"])) as f64 / 1e6
+    };
+
+    // A request is sent before it arrives, and a token is read after it was written.
+    for (request, entry) in requests.iter().zip(&log) {
+        assert!(latency_ms(request, "first_token_ns") >= token_ms(entry, 0), "{request} {entry}");
+        assert!(latency_ms(request, "last_token_ns") >= token_ms(entry, 5), "{request} {entry}");
+        let times = ["first_token_ns", "last_token_ns", "end_ns"].map(|key| number(&request[key]));
+        assert!(times.is_sorted(), "{request}");
+    }
+    // A request begins after the last token of the one before, and ends before the next arrives.
+    for (request, entries) in requests[1..].iter().zip(log.windows(3)) {
+        let earliest_ms = figure(&entries[0]["arrived_ms"]) + token_ms(&entries[0], 5);
+        let longest_ms = figure(&entries[2]["arrived_ms"]) - earliest_ms;
+        assert!(latency_ms(request, "end_ns") <= longest_ms, "{request} in {longest_ms} ms");
+    }
+
+    let latencies = |key| Vec::from_iter(requests.iter().map(|request| latency_ms(request, key)));
+    let (firsts, lasts) = (latencies("first_token_ns"), latencies("last_token_ns"));
+    let gaps = requests.iter().flat_map(|request| list(&request["gaps_us"]));
+    let case = &report["payload"]["cases"][0];
+    for (key, truth) in [
+        ("ttft_ms", median(firsts.clone())),
+        ("tpot_ms", median(firsts.iter().zip(lasts).map(|(first, last)| (last - first) / 5.0))),
+        ("itl_ms", median(gaps.map(|gap_us| figure(gap_us) / 1e3))),
+        ("e2e_ms", median(latencies("end_ns"))),
     ] {
         let ours = figure(&case[key]["p50"]);
-        eprintln!("{key}: {ours:.2}; the server took {truth:.2} for its {scripted}");
-        assert!((ours - truth).abs() < 2.0 && ours > scripted - 2.0, "{key}: {ours} and {truth}");
+        assert!((ours - truth).abs() <= truth / 100.0, "{key}: {ours} and {truth}");
     }
     assert_eq!([&report["payload"]["phases"], &case["limit"]], [&Value::Null; 2]);
 }
@@ -142,7 +161,15 @@ fn a_trace_and_a_file_of_prompts_are_sent_as_they_are_and_no_secret_is_stored() 
     assert_eq!(ran.json()["payload"]["cases"][0]["output_tokens"], 8);
     let log = log(&bed);
     assert_eq!(log[0]["body"]["messages"][0]["content"], "secret-prompt é");
-    assert!(figure(&log[1]["arrived_ms"]) - figure(&log[0]["arrived_ms"]) > 100.0);
+    let requests = Ran::of(&mut bed.observer("query events --kind request --json")).ok().json();
+    let mut times = Vec::new();
+    for request in list(&requests) {
+        times.push(["intended_ns", "sent_ns"].map(|key| number(&request["data"][key])));
+    }
+    times.sort();
+    let offsets_ms = times.iter().map(|[intended_ns, _]| (intended_ns - times[0][0]) / 1_000_000);
+    assert_eq!(Vec::from_iter(offsets_ms), [0, 150, 300, 400]);
+    assert!(times.iter().all(|[intended_ns, sent_ns]| intended_ns <= sent_ns), "{times:?}");
 
     let events = Ran::of(&mut bed.observer("query events --json")).ok().stdout;
     let files = files_under(bed.out())

@@ -47,6 +47,7 @@ fn observers_that_start_together_in_one_directory_each_get_a_whole_session() {
     }
     launches.sort();
     assert_eq!(launches, [1, 2, 3]);
+    assert_eq!(list(&manifest["segments"]).len(), 3);
     for segment in list(&manifest["segments"]) {
         let name = segment["filename"].as_str().unwrap();
         let events = fs::read_to_string(format!("{}/{name}", bed.out())).unwrap();

@@ -1,27 +1,29 @@
 //! Time in the calls that wait for the GPU, and copies from pageable memory.
 
-use serde_json::Value;
-
 use crate::harness::*;
 
 const SECOND_NS: u64 = 1_000_000_000;
 
-fn calls(commands: &[&str]) -> Value {
-    let bed = Bed::new();
-    bed.run("", &script(commands)).ok();
-    bed.records("calls").pop().unwrap()
-}
-
 #[test]
 fn spinning_in_a_sync_or_a_copy_is_told_from_sleeping_in_it() {
     for (mode, spins) in [("sync-mode spin", true), ("sync-mode block", false)] {
-        let calls = calls(&[mode, "kernel-time 500", "launch", "sync", "launch", "copy to-host 4"]);
-        let waits =
+        let bed = Bed::new();
+        let commands = [mode, "kernel-time 500", "launch", "sync", "launch", "copy to-host 4"];
+        bed.run("", &script(&commands)).ok();
+        let calls = bed.records("calls").pop().unwrap();
+        let [sync_ns, copy_ns] =
             [&calls["syncs"]["stream"]["total_ns"], &calls["copies"]["total_ns"]].map(number);
-        assert!(waits.iter().all(|&it| it > SECOND_NS / 4), "{calls}");
-        let share =
-            number(&calls["syncs"]["spinning_ns"]) as f64 / waits.iter().sum::<u64>() as f64;
-        assert!(if spins { share > 0.9 } else { share < 0.3 }, "{mode}: {calls}");
+        let (waited_ns, spinning_ns) = (sync_ns + copy_ns, number(&calls["syncs"]["spinning_ns"]));
+        // On a busy machine the job waits for a CPU. That shortens a call if it comes after the
+        // launch, and looks like spinning if it comes inside the call.
+        let queued_ns = number(&bed.payload()["processes"][0]["waits"]["run_queue"]["total_ns"]);
+        assert!(sync_ns.min(copy_ns) + queued_ns > SECOND_NS / 4, "{mode}: {calls}");
+        assert!(spinning_ns <= waited_ns, "{mode}: {calls}");
+        if spins {
+            assert!(spinning_ns >= waited_ns / 10 * 9, "{calls}");
+        } else {
+            assert!(spinning_ns < queued_ns + waited_ns / 10 * 3, "{queued_ns} queued: {calls}");
+        }
     }
 }
 
@@ -49,13 +51,16 @@ fn syncs_are_timed_in_the_caller_where_a_function_has_no_return_or_is_called_oft
 
 #[test]
 fn only_large_copies_with_an_unpinned_host_side_count_as_pageable() {
-    let calls = calls(&[
+    let bed = Bed::new();
+    let job = script(&[
         "copy to-device 8M 2",
         "copy to-host 4M",
         "copy to-device 4K 9",
         "copy to-device 2M 5 pinned",
         "copy on-device 8M",
     ]);
+    bed.run("", &job).ok();
+    let calls = bed.records("calls").pop().unwrap();
     assert_eq!(calls["copies"]["pageable_bytes"], 20 << 20);
     assert!(number(&calls["memory_calls"]["total_ns"]) > 0);
 }

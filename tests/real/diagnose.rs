@@ -46,7 +46,9 @@ fn stormlog_knows_the_bundle_and_loads_its_report() {
     let [alone] = sessions(bundle).try_into().unwrap();
     assert_eq!([&alone["source_kind"], &alone["status"]], ["diagnose_bundle", "completed"]);
     assert_eq!(alone["session_id"], id);
-    assert!(sessions("stormlog-out").iter().all(|it| it["session_id"] == id));
+    let listed = sessions("stormlog-out");
+    let is_ours = |session: &Value| session["session_id"] == id;
+    assert!(!listed.is_empty() && listed.iter().all(is_ours), "{listed:#?}");
     let load = "import pathlib as p, sys, stormlog.report as r; r.load_report(p.Path(sys.argv[1]))";
     Ran::of(&mut bed.command(&[&python, "-c", load, &format!("{bundle}/report.json")])).ok();
 }

@@ -120,6 +120,8 @@ fn ranks_that_mostly_wait_but_go_on_are_no_hang_with_or_without_probes() {
         let pid = job.running().pid();
         Ran::of(&mut bed.observer(&format!("diagnose --pid {pid} {options}")));
         let report = bed.report();
+        // Had `diagnose` failed, this would be the session before.
+        assert_eq!(report["payload"]["coverage"]["ebpf"], options.is_empty());
         assert!(hang(&report).is_none() && report["payload"]["hang"].is_null(), "{report:#}");
     }
 }

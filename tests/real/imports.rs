@@ -103,6 +103,6 @@ fn a_diagnose_bundle_is_read() {
             .unwrap();
     let peak = list(&timeline["allocated"]).iter().map(|it| it.as_f64().unwrap() as u64).max();
     let payload = &analyze(&bed, "bundle")["payload"];
-    assert_eq!(payload["processes"][0]["host_memory"]["peak_bytes"].as_u64(), peak);
+    assert_eq!(payload["processes"][0]["host_memory"]["peak_bytes"], peak.unwrap());
     assert_eq!(payload["status"], "completed");
 }

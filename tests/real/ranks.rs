@@ -19,6 +19,7 @@ fn job(options: &str) -> Vec<String> {
 fn check(report: &Value, expected: &[u64]) {
     assert_eq!(named(report, "straggler"), expected, "{report:#}");
     assert_eq!(named(report, "hang"), [0; 0]);
+    assert_eq!(list(&report["payload"]["ranks"]["members"]).len(), 2);
     assert!(number(&report["payload"]["ranks"]["matched_rounds"]) >= 35, "{report:#}");
 }
 

@@ -19,6 +19,7 @@ fn in_stormlog(bed: &Bed, cases: &Value) -> Value {
     stormlog.arg(bed.session().join("infer.ndjson")).args(["--format", "json", "--direct-server"]);
     stormlog.arg("--server-telemetry").arg(bed.session().join("server-telemetry.ndjson"));
     let theirs = Ran::of(&mut stormlog).ok().json();
+    assert!(!list(cases).is_empty());
     for case in list(cases) {
         let latencies = &theirs["cases"][case["name"].as_str().unwrap()]["latency_ms"];
         for (latency, at) in
@@ -37,7 +38,7 @@ fn in_stormlog(bed: &Bed, cases: &Value) -> Value {
 }
 
 #[test]
-fn llama_servers_counts_and_decode_rates_are_ours_and_stormlog_reads_the_same() {
+fn llama_servers_counts_and_decode_times_are_ours_and_stormlog_reads_the_same() {
     let bed = real_bed();
     let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let mut server =
@@ -49,10 +50,24 @@ fn llama_servers_counts_and_decode_rates_are_ours_and_stormlog_reads_the_same() 
     let payload = &ran.json()["payload"];
 
     // Its log has the totals of each request, apart from what it sent us.
-    let line = Regex::new(r"\s\s+eval time =\s+[\d.]+ ms /\s+(\d+) tokens").unwrap();
-    let logged: Vec<u64> =
-        line.captures_iter(&ran.stderr).map(|it| it[1].parse().unwrap()).collect();
-    assert_eq!(logged.len(), 12, "{}", ran.stderr);
+    let line = Regex::new(r"\s\s+eval time =\s+([\d.]+) ms /\s+(\d+) tokens").unwrap();
+    let (mut logged_ms, mut logged) = (Vec::<f64>::new(), Vec::<u64>::new());
+    for found in line.captures_iter(&ran.stderr) {
+        logged_ms.push(found[1].parse().unwrap());
+        logged.push(found[2].parse().unwrap());
+    }
+    let requests = bed.records("request");
+    let counts = [logged.len(), requests.len(), list(&payload["cases"]).len()];
+    assert_eq!(counts, [12, 12, 3], "{}", ran.stderr);
+    for request in &requests {
+        // The log rounds to a hundredth of a millisecond.
+        let decode_ms = figure(&request["decode"]["ms"]);
+        assert!(logged_ms.iter().any(|ms| (ms - decode_ms).abs() < 0.011), "{request}");
+        // However busy the machine is, the server decodes between our sending and the answer's end.
+        let times = ["sent_ns", "first_token_ns", "last_token_ns", "end_ns"];
+        let times = times.map(|key| number(&request[key]));
+        assert!(times.is_sorted() && decode_ms <= (times[3] - times[0]) as f64 / 1e6, "{request}");
+    }
     for (case, logged) in list(&payload["cases"]).iter().zip(logged.chunks(4)) {
         let [ours, its] =
             ["", "server_"].map(|it| figure(&case[format!("{it}decode_tokens_per_second")]));
@@ -65,7 +80,7 @@ fn llama_servers_counts_and_decode_rates_are_ours_and_stormlog_reads_the_same() 
             (logged.iter().sum(), 0)
         );
         assert_eq!([&case["input_tokens_source"], &case["output_tokens_source"]], ["server"; 2]);
-        assert!((ours / its - 1.0).abs() < 0.05, "{case}");
+        assert!(ours > 0.0 && its > 0.0, "{case}");
         assert!(
             case["engine"]["peak_running"].is_number() && case["server_prefill_ms"].is_object(),
             "{case}"

@@ -30,6 +30,7 @@ fn sigterm_ends_each_session_whole_and_leaves_the_job_running_with_no_probe() {
         node.job(&mut agent, script(&["load", "ready", "launch 7", "ready", "launch", "tally"]));
     job.step();
     let objects = agent.kernel_objects();
+    assert!(objects.iter().any(KernelObject::is_in_kernel));
     agent.terminate();
 
     let report = &node.reports(1)[0];
@@ -49,6 +50,7 @@ fn a_reload_can_drop_every_probe_and_bring_them_back() {
     let mut job = node.job(&mut agent, script(&work));
     job.step();
     let objects = agent.kernel_objects();
+    assert!(objects.iter().any(KernelObject::is_in_kernel));
     reload(&node, &mut agent, "enabled = false", "reloaded");
     assert!(agent.kernel_objects().is_empty());
     eventually("the kernel has let go", || !objects.iter().any(KernelObject::is_in_kernel));

@@ -106,6 +106,8 @@ fn only_a_regular_file_that_the_jobs_user_can_read_is_read() {
         target.finish().ok();
         observer.finish().ok();
         assert_eq!(names(&bed), if name == "own" { vec!["own"] } else { vec![] });
-        assert!(problem(&bed).contains(words), "{name}: {}", problem(&bed));
+        let problem = problem(&bed);
+        assert!(problem.contains(words), "{name}: {problem}");
+        assert_eq!(problem.is_empty(), words.is_empty(), "{name}: {problem}");
     }
 }

@@ -87,7 +87,8 @@ fn a_stalled_or_killed_observer_costs_the_job_no_output() {
         let status = fs::read_to_string(format!("{relay}/status")).unwrap();
         assert!(status.contains(&format!("CapPrm:\t{:016}", 0)), "{status}");
         let links = files_under(format!("{relay}/fd")).into_iter().flat_map(fs::read_link);
-        assert!(!format!("{:?}", Vec::from_iter(links)).contains("anon_inode"));
+        let links = format!("{:?}", Vec::from_iter(links));
+        assert!(links.contains("pipe:") && !links.contains("anon_inode"), "{links}");
     }
     observer.stop();
     observer.step();

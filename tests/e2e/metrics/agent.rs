@@ -1,5 +1,7 @@
 //! `--listen` under the agent, where jobs come and go.
 
+use std::collections::BTreeSet;
+
 use super::words;
 use crate::harness::*;
 
@@ -50,9 +52,9 @@ fn of_two_jobs_on_one_gpu_only_the_idle_one_is_idle_and_their_series_go_with_the
     assert_eq!(of(&scrape, "memory_bytes", "idle"), Some((1 << 30) as f64));
     assert_eq!(of(&scrape, "utilization_ratio", "idle"), Some(0.0));
     assert_eq!(of(&scrape, "busy_seconds_total", "idle"), Some(0.0));
-    let mut sessions =
-        scrape.all("stormlog_job_info", &[]).into_iter().map(|it| it.label("session"));
-    assert!(sessions.all(|session| served.node.sessions().iter().any(|it| it == session)));
+    let infos = scrape.all("stormlog_job_info", &[]);
+    let sessions = infos.iter().map(|info| info.label("session").to_owned());
+    assert_eq!(BTreeSet::from_iter(sessions), BTreeSet::from_iter(served.node.sessions()));
 
     idle.finish().ok();
     let scrape = endpoint.wait_for("job_info", &[("team", "idle")], None);

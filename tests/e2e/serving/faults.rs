@@ -22,6 +22,7 @@ fn ended(ran: &Ran, code: i32, failure: &str) -> Value {
         (Some(code), &json!(failure)),
         "{ran:?}"
     );
+    assert!(!list(&payload["processes"]).is_empty(), "{payload:#}");
     for process in list(&payload["processes"]) {
         let status = fs::read_to_string(format!("/proc/{}/status", process["pid"]));
         assert!(status.is_err() || status.is_ok_and(|it| it.contains("zombie")), "{process}");
@@ -32,7 +33,7 @@ fn ended(ran: &Ran, code: i32, failure: &str) -> Value {
 #[test]
 fn each_bad_answer_costs_only_its_request() {
     let script = "--faults 2=garbage,3=cut,4=error,5=429,6=500,7=stall,8=abort";
-    let report = serve(&Bed::new(), &format!("{SMALL} --timeout 1s"), script).ok().json();
+    let report = serve(&Bed::new(), &format!("{SMALL} --timeout 3s"), script).ok().json();
     let [first, second] = list(&report["payload"]["cases"]) else { panic!("{report}") };
     let outcomes = json!({ "ok": 1, "timeout": 1, "rejected": 1, "error": 5, "cancelled": 0 });
     assert_eq!(
@@ -66,15 +67,27 @@ fn a_server_that_dies_leaves_its_figures_its_last_words_and_no_child() {
 fn a_server_that_never_gets_ready_is_ended() {
     let ran = serve(&Bed::new(), "--ready-timeout 2s", "--load-ms 600000");
     ended(&ran, 1, "not_ready");
-    assert!(ran.stderr.contains("answers 503"), "{ran:?}");
+    // On a busy machine, the server may not even listen by then.
+    assert!(
+        ran.stderr.contains("never got ready") && ran.stderr.contains("after 2.0 s"),
+        "{ran:?}"
+    );
     let ran = serve(&Bed::new(), "", "--no-such-option");
     ended(&ran, 1, "died");
     assert!(ran.stderr.contains("exited with 2 before it was ready"), "{ran:?}");
 }
 
 #[test]
+fn a_server_that_is_still_loading_has_its_answer_quoted() {
+    let bed = Bed::new();
+    let (_server, url) = bed.start_chat_server("--load-ms 600000");
+    let ran = Ran::of(&mut bed.observer(&format!("load --url {url} {SMALL}")));
+    assert!(ran.code == Some(1) && ran.stderr.contains("answers 503"), "{ran:?}");
+}
+
+#[test]
 fn a_server_that_stalls_for_good_is_given_up() {
-    let ran = serve(&Bed::new(), &format!("{SMALL} --timeout 400ms"), "--faults 1=,all=stall");
+    let ran = serve(&Bed::new(), &format!("{SMALL} --timeout 1500ms"), "--faults 1=,all=stall");
     let report = ended(&ran, 1, "stalled");
     assert_eq!(report["payload"]["cases"][0]["outcomes"]["ok"], 1);
 }

@@ -41,9 +41,13 @@ fn tokens_without_text_take_their_time_too() {
     let bed = Bed::new();
     for script in ["", "--silent", "--no-usage"] {
         let (_server, url) = bed.start_chat_server(&format!("--texts 4 --token-ms 20 {script}"));
-        let case = case(&load(&bed, &url, "--concurrency 3 --requests 3 --max-tokens 32").ok());
-        let tpot_ms = case["tpot_ms"]["p50"].as_f64().unwrap();
-        assert!((12.0..40.0).contains(&tpot_ms) && case["output_tokens"] == 96, "{script}: {case}");
+        let case = case(&load(&bed, &url, "--concurrency 1 --requests 1 --max-tokens 32").ok());
+        let [ttft_ms, tpot_ms, e2e_ms] =
+            ["ttft_ms", "tpot_ms", "e2e_ms"].map(|key| case[key]["p50"].as_f64().unwrap());
+        // The server takes 20 ms for each token. The extra millisecond allows for rounding.
+        let last_token_ms = ttft_ms + 31.0 * tpot_ms;
+        assert!((639.0..e2e_ms + 1.0).contains(&last_token_ms), "{script}: {case}");
+        assert_eq!(case["output_tokens"], 32, "{script}");
     }
 }
 
