@@ -26,6 +26,7 @@ mod leaks;
 mod libraries;
 mod lifecycle;
 mod loss;
+mod manual;
 mod marks;
 mod metrics;
 mod namespaces;

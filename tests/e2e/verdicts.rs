@@ -102,10 +102,17 @@ fn gpu() {
     assert_eq!(list(&alone["gpus"]).len(), 1, "the idle GPU is not the job's");
 }
 
+fn one_busy_thread() -> Vec<String> {
+    job(&["alloc weights 1G", "kernel-time 0.01"], &["spin 10", "launch", "sync"])
+}
+
 #[test]
-fn cpu_one_thread() {
-    let setup = ["alloc weights 1G", "kernel-time 0.01"];
-    check(&Bed::new(), &job(&setup, &["spin 10", "launch", "sync"]), "cpu (one thread)");
+fn one_busy_thread_is_the_limit_unless_it_waited_for_its_cpu() {
+    let phase = work(&Bed::new(), "", &one_busy_thread());
+    // On a busy machine, contention is the true answer.
+    let has_queued = number(&phase["cpu"]["run_queue_ns"]) > number(&phase["duration_ns"]) / 10;
+    let is_contended = has_queued && phase["limit"] == "cpu contention";
+    assert!(phase["limit"] == "cpu (one thread)" || is_contended, "{phase:#}");
 }
 
 #[test]

@@ -54,6 +54,13 @@ fn gpu_and_host_wait() {
 }
 
 #[test]
+fn cpu_one_thread() {
+    check_recordings("one-thread", "cpu (one thread)", |bed| {
+        bed.run("", &one_busy_thread()).ok();
+    });
+}
+
+#[test]
 fn cpu_many_threads_that_queue_behind_each_other() {
     check_recordings("many-threads", "cpu (many threads)", |bed| {
         let pool = ["thread 7", "for 3000", "spin 10", "end", "end"];
