@@ -17,6 +17,7 @@ pub enum TimeBound {
     Unix(u64),
 }
 
+/// The part of a session that the user asked for.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct TimeWindow {
     pub since: Option<TimeBound>,
@@ -53,6 +54,7 @@ pub struct SessionView {
     pub chart: Option<Chart>,
 }
 
+/// Folds the records of one session into a [`SessionView`].
 #[derive(Debug, Default)]
 pub struct ViewBuilder {
     window: TimeWindow,

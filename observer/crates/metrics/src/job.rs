@@ -26,7 +26,7 @@ pub struct JobMeter {
     times: BTreeMap<Option<u32>, GpuTime>,
     /// The GPUs that it is on, and how many jobs are on each.
     jobs_on_gpu: Vec<(Option<u32>, u64)>,
-    /// What the board has been told.
+    /// What the registry has been told.
     loss: Loss,
 }
 
@@ -90,7 +90,7 @@ impl JobMeter {
         state.running()
     }
 
-    /// Books the time since the last look as that look found things, and gives the GPU time.
+    /// Adds the time since the last update to the GPUs that the job was on then, and gives the sum.
     fn charge(&mut self, elapsed_ns: u64) -> u64 {
         let mut all_ns = 0;
         for (&(gpu, jobs_on_gpu), occupancy) in

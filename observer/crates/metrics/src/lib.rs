@@ -40,7 +40,7 @@ pub type Board = MetricsRegistry; // TEMPORARY
 pub type Vitals = ObserverStatus; // TEMPORARY
 pub type AgentVitals = AgentStatus; // TEMPORARY
 
-/// What scrapes read. Clones are the same board, and it is served until they and its meters are gone.
+/// What scrapes read. Clones are the same registry, and it is served until they and its meters are gone.
 #[derive(Clone)]
 pub struct MetricsRegistry {
     state: Arc<Mutex<RegistryState>>,
@@ -67,7 +67,7 @@ impl MetricsRegistry {
         Ok((Self { state, _server }, bound))
     }
 
-    /// There is one for each board.
+    /// There is one for each registry.
     pub fn machine(&self) -> MachineMeter {
         MachineMeter::new(self.clone())
     }

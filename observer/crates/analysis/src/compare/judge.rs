@@ -31,6 +31,7 @@ pub enum MeasureVerdict {
     Unclear,
 }
 
+/// One figure, such as step time, compared between the two sides.
 #[derive(Clone, Debug, Serialize)]
 pub struct Measure {
     pub name: String,

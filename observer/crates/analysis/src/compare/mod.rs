@@ -29,6 +29,7 @@ pub enum ComparisonOutcome {
     Regression,
 }
 
+/// Some runs of each side.
 #[derive(Clone, Debug, Default)]
 pub struct ComparisonRound {
     pub a: Vec<ComparedRun>,

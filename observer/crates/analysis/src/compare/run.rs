@@ -41,6 +41,7 @@ impl MeasureKind {
     }
 }
 
+/// The figures of one session that are compared.
 #[derive(Clone, Debug, Default)]
 pub struct ComparedRun {
     pub session_id: String,

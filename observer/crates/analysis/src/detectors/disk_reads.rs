@@ -7,9 +7,9 @@ use crate::summary::{
     Confidence, FaultFile, Finding, FindingKind, PhaseLimit, PhaseSummary, Severity,
 };
 
-/// Less is a library's code or a template, read on first use.
+/// Smaller reads are a library's code or a template, read on first use.
 const INFERENCE_READ_BYTES: u64 = 16 << 20;
-/// As for a model that is read page by page, without readahead.
+/// This many faults count too, as for a model that is read page by page without readahead.
 const INFERENCE_FAULTS: u64 = 1024;
 /// Words that make a phase one of inference.
 const INFERENCE_WORDS: [&str; 9] = [

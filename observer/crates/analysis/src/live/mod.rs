@@ -1,8 +1,8 @@
 //! A running job as it is now: what `--listen` serves.
 //!
-//! A [`Follower`] reads the fold about once a second, at a small part of what a summary costs. It
+//! A [`LiveTracker`] reads the fold about once a second, at a small part of what a summary costs. It
 //! adds up each process's rises, so that no counter falls when a process exits, changes its rank or
-//! is pruned. A session that has no follower pays for none of that.
+//! is evicted. A session that has no tracker pays for none of that.
 
 mod cgroup;
 #[cfg(test)]
@@ -37,6 +37,7 @@ const IDLE_PERCENT: u64 = 5;
 /// Where the driver gives no utilisation, a process without a launch or a copy for this long is idle.
 const IDLE_NS: u64 = 5 * SECOND_NS;
 
+/// The current figures of a running job.
 #[derive(Clone, Debug, Default)]
 pub struct LiveJob {
     pub at_ns: u64,
@@ -66,6 +67,7 @@ pub struct LiveRank {
     pub holdings: BTreeMap<Option<u32>, GpuHolding>,
 }
 
+/// How a job uses one GPU that it is on.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct GpuOccupancy {
     pub utilization_percent: Option<u64>,
@@ -79,6 +81,7 @@ impl GpuOccupancy {
     }
 }
 
+/// Keeps a [`LiveJob`] up to date.
 #[derive(Debug, Default)]
 pub struct LiveTracker {
     pub live: LiveJob,
@@ -86,7 +89,7 @@ pub struct LiveTracker {
     pub gpu_model: Option<String>,
     /// By pid, and by what tells the holders of one pid apart.
     seen: HashMap<(Pid, u64), CountedProcess>,
-    /// The counters of the processes that the fold has pruned, as of the last look.
+    /// The counters of the processes that the process table has evicted, as of the last update.
     evicted_counters: ProcessCounters,
     updates: u64,
 }
@@ -99,7 +102,7 @@ struct CountedProcess {
     update: u64,
 }
 
-/// What is the same for each process of one look.
+/// What is the same for each process of one update.
 struct UpdateContext<'a> {
     state: &'a SessionState,
     devices: &'a [Device],
@@ -190,7 +193,7 @@ impl LiveTracker {
         }
     }
 
-    /// What pruned processes did after the last look, or without ever being seen, goes to no rank.
+    /// What evicted processes did after the last update, or without ever being seen, goes to no rank.
     fn count_evicted(&mut self, evicted_counters: &ProcessCounters) {
         let mut counted = ProcessCounters::default();
         let gone = self.seen.extract_if(|_, seen| seen.update != self.updates);

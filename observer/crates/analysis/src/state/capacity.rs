@@ -13,6 +13,7 @@ use crate::numbers::total;
 const DEVICES: usize = 256;
 const CGROUPS: usize = 64;
 
+/// How full the GPUs, the host and the cgroups were over time.
 #[derive(Debug, Default)]
 pub(crate) struct CapacityHistory {
     /// Used bytes, by device index.

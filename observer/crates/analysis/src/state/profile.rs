@@ -9,9 +9,9 @@ use observer_model::{Body, Frame, HealthState, PROFILER, Pid, Record, blame};
 use crate::numbers::{share, total};
 use crate::summary::{ProcessProfile, ProfileEntry, ProfileStack, ProfileSummary, Summary};
 
-/// Those that used the most CPU time.
+/// How many of the busiest processes keep their profile, also after they have left the process table.
 const PROCESSES: usize = 32;
-/// Of each list of a process: how many are shown, and how many are kept at least.
+/// How many entries of each of a process's lists are shown, and how many are kept at least.
 const ENTRIES: (usize, usize) = (10, 256);
 /// The same for stacks.
 const STACKS: (usize, usize) = (5, 32);

@@ -10,6 +10,7 @@ const BUSY_CPU_SHARE: f64 = 0.1;
 /// A desktop on the same GPU stays under this.
 const BUSY_GPU_PERCENT: f64 = 10.0;
 
+/// The work on the machine that is not the job's.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct MachineLoad {
     pub cpu_count: Option<u32>,

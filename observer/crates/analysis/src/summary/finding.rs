@@ -11,6 +11,7 @@ use strum::{EnumString, IntoStaticStr, VariantNames};
 
 use super::kind::FindingKind;
 
+/// How much a finding matters. From `Warning` up, it fails a run by default.
 #[derive(
     Clone,
     Copy,

@@ -4,6 +4,7 @@ use observer_model::units::{bytes, number};
 use observer_model::{Api, NamedBy, Pool, Waits};
 use serde::Serialize;
 
+/// The GPU calls of one process.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct GpuUse {
     pub device_memory: Option<AllocationSummary>,
@@ -32,6 +33,7 @@ pub struct AllocationSummary {
     pub exact: bool,
 }
 
+/// One GPU that a process used. `ordinal` is its number in the process, and `index` on the host.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct ProcessDevice {
     pub ordinal: Option<u32>,
@@ -42,6 +44,7 @@ pub struct ProcessDevice {
     pub driver_peak_bytes: Option<u64>,
 }
 
+/// Where one process's memory is, and which lines hold it.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct MemoryUse {
     pub layers: Vec<MemoryLayers>,

@@ -19,6 +19,7 @@ pub struct Hang {
     pub ranks: Vec<HangMember>,
 }
 
+/// What became of a stall, from the mildest to the gravest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum HangOutcome {
@@ -59,6 +60,7 @@ pub struct HangMember {
     pub end: Option<String>,
 }
 
+/// How far a rank has got with the collective that the job is stuck in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CollectiveArrival {

@@ -9,6 +9,7 @@ use serde::{Serialize, Serializer};
 use super::finding::Confidence;
 use super::usage::{DiskBytes, FaultFile};
 
+/// One phase of the job, with all its occurrences summed.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct PhaseSummary {
     pub name: String,
@@ -140,6 +141,7 @@ pub struct FirstAndLast {
     pub last: Option<f64>,
 }
 
+/// What limits the speed of a phase.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PhaseLimit {
     Gpu,

@@ -8,6 +8,7 @@ use super::gpu::{GpuUse, MemoryUse};
 use super::usage::HostUse;
 use crate::numbers::total;
 
+/// One process, from its first record to its exit.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct ProcessSummary {
     pub pid: Pid,

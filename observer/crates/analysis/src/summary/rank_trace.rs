@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use crate::curve::Bucket;
 
+/// One rank's collectives, load and links.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct RankTrace {
     pub rank: u32,
@@ -40,6 +41,7 @@ pub struct CollectiveTotals {
     pub covered: f64,
 }
 
+/// One collective call of one rank, from its entry to its end.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct TracedRound {
     pub call: Collective,
@@ -48,6 +50,7 @@ pub(crate) struct TracedRound {
     pub away_ns: Option<u64>,
 }
 
+/// What a rank's processes took from the host, and waited for.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct RankLoad {
     pub run_queue_ns: u64,
@@ -59,6 +62,7 @@ pub(crate) struct RankLoad {
     pub cpu_ns: u64,
 }
 
+/// One reading of a rank's totals of waiting for its GPU.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct GpuWaits {
     pub pid: Pid,

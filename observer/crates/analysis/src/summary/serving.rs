@@ -19,6 +19,7 @@ pub struct ServingSummary {
     pub bends: Vec<Bend>,
 }
 
+/// Where more load stops adding throughput, and only adds latency.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Bend {
     /// The last case before it, and the first past it.
@@ -29,6 +30,7 @@ pub struct Bend {
     pub why: String,
 }
 
+/// The requests that were sent at one level of load.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct CaseSummary {
     pub name: String,

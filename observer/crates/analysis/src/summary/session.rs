@@ -29,6 +29,7 @@ impl SessionSummary {
     }
 }
 
+/// What the session could not see.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Coverage {
     pub ebpf: bool,
@@ -41,6 +42,7 @@ pub struct Coverage {
     pub truncated: Vec<&'static str>,
 }
 
+/// A time in which one signal was not measured.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct GapSummary {
     pub signal: String,
@@ -50,6 +52,7 @@ pub struct GapSummary {
     pub reason: String,
 }
 
+/// The health of one source of records.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct SourceSummary {
     pub name: String,
@@ -58,6 +61,7 @@ pub struct SourceSummary {
     pub last_problem: Option<String>,
 }
 
+/// What observing cost the job and the observer.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct OverheadSummary {
     pub budget: Option<f64>,

@@ -10,6 +10,7 @@ const MINOR_FAULT_NS: u64 = 1_000;
 const MAJOR_FAULT_NS: u64 = 100_000;
 const DISK_BYTE_NS: u64 = 1;
 
+/// What one process took from the host.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct HostUse {
     pub cpu: Option<CpuTime>,

@@ -9,6 +9,7 @@ use super::signal::{Panel, TrackOwner, TrackSignal};
 use super::stacks::MemoryStack;
 use crate::summary::{GapSummary, Summary};
 
+/// A finished timeline.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Chart {
     /// When the session began, from which findings count their times.
@@ -24,6 +25,7 @@ pub struct Chart {
     pub stacks: Vec<MemoryStack>,
 }
 
+/// One signal of one rank or GPU over time.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Track {
     pub signal: TrackSignal,

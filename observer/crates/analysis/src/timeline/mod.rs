@@ -58,6 +58,7 @@ pub struct ChartRange {
     pub columns: usize,
 }
 
+/// Folds records into one series for each signal and owner.
 #[derive(Debug)]
 pub struct Timeline {
     grid: Grid,

@@ -72,6 +72,7 @@ pub enum PanelUnit {
     Cores,
 }
 
+/// Whose figure a track shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum TrackOwner {
     /// The processes of one rank together.

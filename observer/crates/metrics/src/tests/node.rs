@@ -4,7 +4,7 @@ use super::*;
 use crate::server::probe;
 use crate::state::{SILENCE, START};
 
-/// A board with GPU 0, and a clock that the test moves.
+/// A registry with GPU 0, and a clock that the test moves.
 struct MeteredNode {
     registry: MetricsRegistry,
     meter: MachineMeter,

@@ -10,6 +10,7 @@ use crate::summary::{CollectiveArrival, HangMember};
 /// In these, the workers of a server wait for their leader's next request.
 const FROM_LEADER: &[&str] = &["broadcast", "recv", "receive", "scatter"];
 
+/// Why the ranks of a stalled job do not go on.
 pub(super) enum HangCause<'a> {
     /// Others wait for these, of which the likeliest culprit is first.
     Absent(Vec<&'a HangMember>),

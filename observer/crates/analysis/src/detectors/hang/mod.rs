@@ -23,7 +23,7 @@ const SURE_NS: u64 = 4 * SECOND_NS;
 const NOTABLE_NS: u64 = 30 * SECOND_NS;
 /// PyTorch's default timeout for NCCL. Past it, waiting for a rank that works is fatal too.
 const LATE_NS: u64 = 600 * SECOND_NS;
-/// Of ranks or groups of ranks, in one finding.
+/// How many ranks or groups of ranks one finding describes.
 const TOLD: usize = 4;
 
 pub(super) fn detect(input: &DetectorInput) -> Vec<Finding> {

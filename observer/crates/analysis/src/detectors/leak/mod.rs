@@ -24,6 +24,7 @@ use super::input::{DetectorInput, ProcessView};
 use crate::state::capacity::CapacityHistory;
 use crate::summary::Finding;
 
+/// The kind of memory that grows.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum LeakLayer {
     /// PyTorch's, on a GPU.
@@ -32,7 +33,7 @@ enum LeakLayer {
     Cache,
     /// Allocations from the driver.
     Device,
-    /// What the driver charges the process.
+    /// What the driver reports for the process.
     Driver,
     Pinned,
     HostTensors,
@@ -55,6 +56,7 @@ impl LeakLayer {
     }
 }
 
+/// A rise in one layer of memory, with the lines that may explain it.
 #[derive(Clone, Debug)]
 struct DetectedLeak {
     layer: LeakLayer,

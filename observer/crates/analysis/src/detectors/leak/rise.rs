@@ -79,6 +79,7 @@ impl CurveResolution {
     }
 }
 
+/// A steady rise of the lowest level of a memory curve.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct FloorRise {
     pub since_ns: u64,
@@ -190,6 +191,7 @@ impl CurveResolution {
     }
 }
 
+/// A part of a curve that is being tested for a rise.
 struct CurveStretch<'a> {
     curve: &'a Curve,
     since_ns: u64,

@@ -13,7 +13,7 @@ use crate::summary::{Confidence, Severity};
 
 /// Hardly any warm-up, loading or compiling goes on steadily for longer.
 const LONG_NS: u64 = 600 * SECOND_NS;
-/// Sooner than anyone is likely to look.
+/// A leak is critical if it fills memory within this, which is sooner than anyone is likely to look.
 const CRITICAL_SECONDS: f64 = 3600.0;
 /// Growth is loading when files came in at about its pace. Weights can be widened or quantized on the
 /// way, and a data set streams in far faster than a leak grows.
@@ -34,7 +34,7 @@ pub(super) struct LeakVerdict {
     pub caveats: Vec<&'static str>,
 }
 
-/// `None` when it is not worth a word.
+/// `None` when it is not worth reporting.
 pub(super) fn on(
     view: &ProcessView,
     capacity: &CapacityHistory,

@@ -7,7 +7,7 @@ use crate::state::oom::{OomEvent, OomSource};
 use crate::state::process::layers::{GpuRef, MemoryLevel};
 use crate::summary::Finding;
 
-/// An OOM that has just become known, for those who must act before the session ends.
+/// An OOM that has just become known, so that a capture can write a dump before the session ends.
 #[derive(Clone, Debug)]
 pub struct OomAlarm {
     pub at_ns: u64,

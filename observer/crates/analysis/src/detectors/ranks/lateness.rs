@@ -20,6 +20,7 @@ pub(super) struct RoundArrival {
     pub enqueued: bool,
 }
 
+/// One rank's arrivals at collectives, summed up.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Lateness {
     pub rounds: u64,

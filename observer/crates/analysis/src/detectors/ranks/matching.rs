@@ -10,7 +10,7 @@ use crate::summary::TracedRound;
 const WAIT_PARTS: u64 = 4;
 const STEP_PARTS: u64 = 10;
 const WAKE_NS: u64 = 500_000;
-/// How many of the latest meetings a round may join.
+/// How many of the latest matched rounds a round may join.
 const OPEN: usize = 64;
 
 /// One rank's part in a collective, on the common clock.

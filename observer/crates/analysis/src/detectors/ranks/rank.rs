@@ -9,6 +9,7 @@ use crate::summary::{
     Summary,
 };
 
+/// One rank, with its process and its clock.
 #[derive(Clone, Copy)]
 pub(super) struct ComparedRank<'a> {
     pub trace: &'a RankTrace,

@@ -13,9 +13,9 @@ use crate::numbers::share;
 use crate::percentile::lower_median;
 use crate::summary::{Confidence, Finding, FindingKind, Severity};
 
-/// Below this share of the others' time, a late rank is not worth a hunt.
+/// Below this share of the others' time, a late rank is not worth investigating.
 const LOST_SHARE: f64 = 0.1;
-/// Where steps vary at random, every rank is last now and then.
+/// A rank must lose this many times the others' share, since with uneven steps each is last at times.
 const TIMES_THE_USUAL: f64 = 4.0;
 /// Fewer late rounds than this could be checkpoints or evaluations.
 const LATE_ROUNDS: u64 = 5;
@@ -40,7 +40,7 @@ const STEPS: u64 = 10;
 const PACE_TOLERANCE: f64 = 0.1;
 /// Whole-run sync shares are coarse, so they must differ by this much.
 const REPLAY_LOST_SHARE: f64 = 0.2;
-/// More than this are not stragglers but a second kind of rank.
+/// At most this many ranks are named. More would be a second kind of rank, and not stragglers.
 const NAMED: usize = 3;
 
 /// A rank that is late on the host.

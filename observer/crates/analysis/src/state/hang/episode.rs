@@ -11,11 +11,12 @@ use crate::summary::HangOutcome;
 const DYING_NS: u64 = 2 * SECOND_NS;
 /// One that lives this long after a call has returned did not die of the wait.
 const SURVIVED_NS: u64 = 30 * SECOND_NS;
-/// Two doubtful beats this far apart are real.
+/// Two uncertain signs of progress this far apart are real.
 const SECOND_RISE_NS: u64 = SECOND_NS / 2;
-/// A job that was still stuck this long after a doubtful beat would have had a new stall recorded.
+/// A job that was still stuck this long after a uncertain sign of progress would have had a new stall recorded.
 const DOUBT_NS: u64 = 600 * SECOND_NS;
 
+/// One recorded stall, and what became of it.
 #[derive(Debug)]
 pub(super) struct StallEpisode {
     pub at_ns: u64,
@@ -88,7 +89,7 @@ impl StallEpisode {
             .is_some_and(|(first_ns, last_ns)| last_ns.saturating_sub(first_ns) > DYING_NS)
     }
 
-    /// Ranks that died of a hang must not be taken for its cause by a later look.
+    /// Ranks that died of a hang must not be taken for its cause by a later stack snapshot.
     pub fn is_final(&self) -> bool {
         self.died_ns.is_some() && !self.has_worked()
     }

@@ -9,7 +9,7 @@ use observer_model::{Activity, Collectives, StalledProcess, WaitKind};
 use super::episode::{StallEpisode, waits_for_work};
 use crate::summary::{CollectiveArrival, HangMember, ProcessSummary, Summary};
 
-/// Of a job that has no ranks, when its timeout ends it.
+/// How many processes are listed when a timeout ends a job that has no ranks.
 const PLAIN_PROCESSES: usize = 16;
 
 impl HangMember {

@@ -1,4 +1,4 @@
-//! Where a job that has stopped making progress is stuck.
+//! Whether the job is making progress, and where it is stuck if it is not.
 //!
 //! The fold says when progress has stopped. A live session then reads the stacks, and writes what it
 //! saw as a [`Stall`], from which the fold gives the answer.
@@ -21,7 +21,7 @@ use super::table::per_process::{Attribution, PerProcess};
 use crate::numbers::total;
 use crate::summary::{Hang, HangOutcome, Summary};
 
-/// As many as are read.
+/// As many processes as a capture reads the stacks of.
 const PROCESSES: usize = 256;
 /// Above the ranks of any host.
 const RANKS: usize = 1024;
@@ -168,7 +168,7 @@ impl HangState {
         }
     }
 
-    /// Two looks can find a healthy rank in the same call. It was one call only if the thread never
+    /// Two stack snapshots can find a healthy rank in the same call. It was one call only if the thread never
     /// woke, as in gloo, or if the GPU's probes would have counted another.
     fn confirmed(&self, process: &StalledProcess) -> StalledProcess {
         let is_on_gpu =
@@ -245,8 +245,8 @@ impl HangState {
         self.processes.values().any(|it| it.is_in_sync || is_open(it))
     }
 
-    /// Whether it is worth recording, as that of an idle job is not. Ranks on other hosts may wait
-    /// for ours, and a second look at a stall may clear it.
+    /// Whether a stall is worth recording. An idle job's is not. Ranks on other hosts may wait
+    /// for ours, and a second stack snapshot at a stall may clear it.
     pub fn is_telling(&self, stall: &Stall) -> bool {
         let is_in_gloo = |it: &StalledProcess| {
             let collectives = self.processes.get(it.pid).and_then(|it| it.collectives.as_ref());

@@ -15,9 +15,9 @@ pub(super) const STALL_NS: u64 = 5 * SECOND_NS;
 const PERIODS: (u64, u64) = (10, 2);
 /// Counters come once a second, so a shorter pause says nothing of the job's rhythm.
 const PAUSE_NS: u64 = 3 * SECOND_NS / 2;
-/// Of the latest pauses, and of the latest long ones.
+/// How many of the latest pauses are kept, and how many of the latest long ones.
 const REMEMBERED: usize = 15;
-/// Between readings, twice in a row. A log or a heartbeat file dirties a few pages.
+/// This much IO between readings, twice in a row, is progress. A log dirties only a few pages.
 const IO_BYTES: u64 = 64 << 10;
 /// The same for resident memory. A load from the page cache shows only as growth.
 const GROWTH_BYTES: u64 = 1 << 20;
@@ -31,6 +31,7 @@ const MARKING_RANKS: usize = 4096;
 /// The probes on these step aside for a debugger or for patched code, and work then goes unseen.
 const PROBED_SIGNALS: [&str; 4] = ["cuda", "hip", "torch", "collectives"];
 
+/// A record that shows that the job is getting on.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct ProgressSign {
     pub at_ns: u64,
@@ -62,6 +63,7 @@ struct ProgressCounters {
     open_gaps: [bool; PROBED_SIGNALS.len()],
 }
 
+/// Follows when the job last made progress, and how long it usually pauses.
 #[derive(Debug, Default)]
 pub(super) struct ProgressTracker {
     /// The last progress, or else the first record.
@@ -72,7 +74,7 @@ pub(super) struct ProgressTracker {
     processes: PerProcess<ProgressCounters>,
     steps: BTreeMap<Option<u32>, u64>,
     uses_gpu: bool,
-    /// The beat from which the next pause counts.
+    /// The sign of progress from which the next pause counts.
     counted_ns: Option<u64>,
     pauses: VecDeque<u64>,
     long_pauses: VecDeque<u64>,

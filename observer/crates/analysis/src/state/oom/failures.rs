@@ -13,7 +13,7 @@ use super::{AlarmQueue, OomContext, OomEvent, OomSource};
 use crate::bounded::TopMap;
 use crate::summary::{SIGHUP, SIGINT, SIGTERM};
 
-/// On which the CUDA driver, the CUDA runtime and HIP agree.
+/// This error code is the same in the CUDA driver, the CUDA runtime and HIP.
 const OUT_OF_MEMORY: u32 = 2;
 /// Time for two reports of calls. A job that retries does so in milliseconds.
 const QUIET_NS: u64 = 3 * SECOND_NS;
@@ -21,7 +21,7 @@ const QUIET_NS: u64 = 3 * SECOND_NS;
 const SURVIVED_NS: u64 = 10 * SECOND_NS;
 /// A loop that fails at each step needs one alarm, and not one for each.
 const REALARM_NS: u64 = 60 * SECOND_NS;
-/// Of each list. Several for each rank of a host.
+/// The length of each list here: several failures for each rank of a host.
 const KEPT: usize = 64;
 
 /// The process, its start, the memory, and the line.
@@ -30,7 +30,7 @@ type FailureKey = (Pid, u64, RequestedMemory, Option<String>);
 /// One failure, however often it came.
 #[derive(Clone, Debug)]
 pub(crate) struct AllocationFailure {
-    /// Of the latest.
+    /// Taken at the latest of them.
     pub snapshot: FailureSnapshot,
     pub first_ns: u64,
     pub count: u64,
@@ -48,6 +48,7 @@ pub(crate) enum FailureOutcome {
     Exited(u64, Exit),
 }
 
+/// A failure that may yet turn out to be an OOM or a retry.
 #[derive(Debug)]
 struct OpenFailure {
     failure: AllocationFailure,
@@ -302,7 +303,7 @@ impl AllocationFailure {
     }
 }
 
-/// Adds a failure to its like. False if it is new and there is no room.
+/// Merges a failure into an earlier one with the same key. False if it is new and the map is full.
 fn merge<K: Ord>(
     all: &mut BTreeMap<K, AllocationFailure>,
     key: K,

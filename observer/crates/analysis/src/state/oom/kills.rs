@@ -15,7 +15,7 @@ use crate::state::process::code::PoolHolders;
 use crate::state::process::layers::MemoryLevel;
 use crate::summary::{Confidence, SIGKILL};
 
-/// Of kills, and of the deaths and rises that wait for each other.
+/// How many kills are kept, and how many unmatched deaths and rises of a counter.
 const KEPT: usize = 16;
 /// As many as a session samples.
 const CGROUPS: usize = 64;
@@ -52,6 +52,7 @@ pub(crate) struct KillCgroup {
     kills: u64,
 }
 
+/// A rise in a cgroup's count of OOM kills.
 #[derive(Debug)]
 pub(crate) struct KillCountRise {
     pub at_ns: u64,
@@ -59,6 +60,7 @@ pub(crate) struct KillCountRise {
     pub cgroup: KillCgroup,
 }
 
+/// A process that the kernel killed, or may have killed, for lack of memory.
 #[derive(Clone, Debug)]
 pub(crate) struct OomVictim {
     pub at_ns: u64,

@@ -44,6 +44,7 @@ impl RequestedMemory {
     }
 }
 
+/// Who held what at the moment that an allocation failed.
 #[derive(Clone, Debug)]
 pub(crate) struct FailureSnapshot {
     pub at_ns: u64,

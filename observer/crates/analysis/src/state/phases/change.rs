@@ -49,7 +49,7 @@ impl From<RankGroup> for ChangeScope {
     }
 }
 
-/// A change in what one lane holds of some memory.
+/// A change in what one rank group holds of some memory.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct MemoryMove {
     pub group: RankGroup,
@@ -79,6 +79,7 @@ pub(super) enum ChangeKind {
     Value((RankGroup, Arc<str>), Option<f64>),
 }
 
+/// How much of something happened, in what time, and for which ranks.
 #[derive(Clone, Debug)]
 pub(super) struct MeteredChange {
     pub scope: ChangeScope,

@@ -113,7 +113,7 @@ fn shutdown(pace: &[f64], life: JobLifetime) -> usize {
     last.map_or(pace.len(), |place| place + 1)
 }
 
-/// After the last of the stretches at the start that take in much more data than later ones.
+/// After the last of the slices at the start that take in much more data than later ones.
 fn loaded(views: &[PhaseView]) -> usize {
     let intake = |view: &PhaseView| {
         let grown = |layer: Quantity| view.tally.get(TallySubject::Job, layer).max(0.0);
@@ -135,7 +135,7 @@ fn loaded(views: &[PhaseView]) -> usize {
     end
 }
 
-/// Each stretch's rate of some work, as a share of the rate at which most of that work was done.
+/// Each slice's rate of some work, as a share of the rate at which most of that work was done.
 fn pace(views: &[PhaseView], work: impl Fn(PhaseView) -> f64) -> Vec<f64> {
     let rates: Vec<_> = views.iter().map(|&view| (work(view) / view.ns(), work(view))).collect();
     let usual = nearest_rank(rates.iter().copied(), 0.5).unwrap_or(0.0);

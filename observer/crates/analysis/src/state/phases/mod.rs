@@ -1,8 +1,8 @@
 //! The job's phases, and what limits each.
 //!
-//! The meters turn cumulative records into changes over spans of time. The ledger shares each
-//! change among the phases that overlap it: the marked ones, or else the stretches of a history
-//! from which phases are inferred. A phase is then a tally, and its verdict is read from that.
+//! The meters turn cumulative records into changes over spans of time. `totals` shares each
+//! change among the phases that overlap it: the marked ones, or else the time slices from which
+//! phases are inferred. A phase is then a tally, and its verdict is read from that.
 
 mod change;
 mod describe;

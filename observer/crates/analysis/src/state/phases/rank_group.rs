@@ -11,6 +11,7 @@ impl RankGroup {
     pub const UNRANKED: Self = Self(0);
 }
 
+/// A set of rank groups, with one bit for each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct RankGroups(u64);
 

@@ -1,6 +1,6 @@
-//! The whole session in a few stretches, from which phases are inferred.
+//! The whole session in a few slices, from which phases are inferred.
 //!
-//! Stretches are short at both ends, where load, warm-up and shutdown are, and long between.
+//! Slices are short at both ends, where load, warm-up and shutdown are, and long between.
 
 use super::tally::PhaseTally;
 
@@ -8,7 +8,7 @@ use super::tally::PhaseTally;
 const FINEST_NS: u64 = 500_000_000;
 /// In a month, each is then about two thirds as long as its distance from the nearer end.
 const SLICES: usize = 56;
-/// After a longer silence one stretch covers all but this much of it.
+/// After a longer silence one slice covers all but this much of it.
 const CATCH_UP_NS: u64 = 8 * FINEST_NS;
 
 #[derive(Clone, Debug, Default)]
@@ -25,7 +25,7 @@ pub(super) struct SliceHistory {
 }
 
 impl SliceHistory {
-    /// Makes sure that there are stretches from `start_ns` until after `to_ns`.
+    /// Makes sure that there are slices from `start_ns` until after `to_ns`.
     pub fn cover(&mut self, start_ns: u64, to_ns: u64) {
         loop {
             let from_ns = self.slices.last().map_or(start_ns, |last| last.to_ns);

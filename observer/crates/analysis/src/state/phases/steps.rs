@@ -9,10 +9,10 @@ use crate::percentile::nearest_rank;
 use crate::state::phases::tally::Quantity::*;
 use crate::summary::StepSummary;
 
-/// Less is a log, and no checkpoint.
+/// A phase that writes less than this is writing a log, and not a checkpoint.
 const CHECKPOINT_BYTES: f64 = (1 << 20) as f64;
 
-/// The lanes whose reports count: ranks if they make any, and else the job as a whole.
+/// The rank groups whose reports count: ranks if they make any, and else the job as a whole.
 fn reporters(view: PhaseView, quantity: Quantity) -> Vec<(RankGroup, f64)> {
     let amount = |group| (group, view.tally.get(TallySubject::Lane(group), quantity));
     let ranks = view.groups.iter().filter(|&group| group != RankGroup::UNRANKED).map(amount);

@@ -20,16 +20,16 @@ pub(super) enum TallySubject {
     /// A device, whoever used it.
     Gpu(u32),
     Throttle(u32, ThrottleReason),
-    /// One lane's use of one device.
+    /// One rank group's use of one device.
     GroupGpu(RankGroup, u32),
     Host,
-    /// By its place in the world's list, as are disks.
+    /// By its place in the topology's list, as are disks.
     Cgroup(u16),
     /// A disk, whoever used it.
     Disk(u16),
-    /// What one lane asked of one disk.
+    /// What one rank group asked of one disk.
     Requests(RankGroup, u16),
-    /// One lane's steps of about one length.
+    /// One rank group's steps of about one length.
     StepBin(RankGroup, u16),
 }
 
@@ -122,6 +122,7 @@ type NamedSums = BTreeMap<(RankGroup, Arc<str>), f64>;
 /// The first and the last value of one of the job's own figures, each with its time.
 pub(super) type FigureEnds = [(u64, Option<f64>); 2];
 
+/// The sums and peaks of one phase or time slice.
 #[derive(Clone, Debug, Default)]
 pub(super) struct PhaseTally {
     /// A sum of 0 is left out.
@@ -186,7 +187,7 @@ impl PhaseTally {
         self.sums.iter().filter(move |(key, _)| key.1 == quantity).map(|(key, &sum)| (key.0, sum))
     }
 
-    /// Summed over these lanes, the largest first.
+    /// Summed over these rank groups, the largest first.
     pub fn named(&self, list: NamedList, groups: RankGroups) -> Vec<(&str, f64)> {
         let mut by_name = BTreeMap::<_, f64>::new();
         for ((_, name), amount) in self.lists[list as usize].iter().filter(|it| groups.has(it.0.0))

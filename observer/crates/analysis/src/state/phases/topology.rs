@@ -9,7 +9,7 @@ use observer_model::{Device, DiskKind};
 use super::rank_group::{RANKS, RankGroup, RankGroups};
 use super::tally::Quantity;
 
-/// Of devices, disks and cgroups each: several times what a source reports at once.
+/// The most devices, disks or cgroups that are kept: several times what a source reports at once.
 pub(super) const MAX_LISTED: usize = 256;
 /// The least size at which the pool of names is swept.
 const POOLED_NAMES: usize = 1024;
@@ -31,6 +31,7 @@ pub(super) struct KnownCgroup {
     pub cpu_quota_millicores: Option<u64>,
 }
 
+/// The session's ranks, devices, disks and cgroups, as phases refer to them.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Topology {
     pub ebpf: bool,
@@ -38,11 +39,11 @@ pub(super) struct Topology {
     pub sees_fault_files: bool,
     pub cpu_count: Option<u32>,
     pub devices: Vec<Device>,
-    /// The lanes that have used each device, with the most that a process of each held there.
+    /// The rank groups that have used each device, with the most that a process of each held there.
     pub gpu_users: BTreeMap<u32, BTreeMap<RankGroup, u64>>,
     pub disks: Vec<KnownDisk>,
     pub cgroups: Vec<KnownCgroup>,
-    /// The lanes that have had a process.
+    /// The rank groups that have had a process.
     pub populated: RankGroups,
     pub ranks_are_cut: bool,
     ranks: Vec<u32>,
@@ -90,7 +91,7 @@ impl Topology {
         self.devices.iter().find(|device| device.index == index)?.parent
     }
 
-    /// The lanes that have used a device, or a MIG instance of it.
+    /// The rank groups that have used a device, or a MIG instance of it.
     pub fn users_of(&self, index: u32) -> RankGroups {
         let is_it = |used| used == index || self.parent_of(used) == Some(index);
         let users = self.gpu_users.iter().filter(|it| is_it(*it.0)).flat_map(|it| it.1.keys());

@@ -9,6 +9,7 @@ use super::slices::SliceHistory;
 use super::tally::{PhaseTally, TallyKey, TallySubject};
 use super::topology::Topology;
 
+/// The tallies of the marked phases, or of the time slices while there are none.
 #[derive(Clone, Debug, Default)]
 pub(super) struct PhaseTotals {
     pub marked: MarkedPhases,
@@ -16,7 +17,7 @@ pub(super) struct PhaseTotals {
     pub history: SliceHistory,
     /// When phases begin: with the first process, or after a part of the journal that is gone.
     pub start_ns: Option<u64>,
-    /// What the job and each lane hold of each layer of memory, and since when.
+    /// What the job and each rank group hold of each layer of memory, and since when.
     levels: BTreeMap<TallyKey, (f64, u64)>,
 }
 

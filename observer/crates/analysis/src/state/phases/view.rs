@@ -8,6 +8,7 @@ use super::topology::{KnownCgroup, Topology};
 /// A recurring phase that covers this much of its time is not mixed with others to speak of.
 const DOMINANT: f64 = 0.8;
 
+/// One phase's tally, as seen for the whole job or for some of its ranks.
 #[derive(Clone, Copy)]
 pub(super) struct PhaseView<'a> {
     pub topology: &'a Topology,
@@ -60,7 +61,7 @@ impl<'a> PhaseView<'a> {
         self.duration_ns.max(1) as f64
     }
 
-    /// Over its lanes. 0 also where it was not measured.
+    /// Over its rank groups. 0 also where it was not measured.
     pub fn sum(self, quantity: Quantity) -> f64 {
         self.groups.iter().map(|group| self.tally.get(TallySubject::Lane(group), quantity)).sum()
     }

@@ -8,19 +8,19 @@ use observer_model::{Body, Frame, Pool, Runtime, blame};
 
 use crate::summary::{PythonSummary, SiteSummary, ThreadSummary, if_measured};
 
-/// For each pool.
+/// How many lines are kept for each pool.
 const HOLDERS: usize = 5;
 /// Deeper than the probes read.
 const FRAMES: usize = 128;
 const FRAMEWORKS: usize = 4;
-/// As many as are read.
+/// As many threads as a capture reads.
 const THREADS: usize = 1024;
 
 #[derive(Debug, Default)]
 pub(crate) struct CodeState {
     runtime: Option<Runtime>,
     pools: BTreeMap<Pool, PoolHolders>,
-    /// Of the latest look.
+    /// From the latest stack snapshot.
     threads: Vec<ThreadSummary>,
     look: u32,
 }

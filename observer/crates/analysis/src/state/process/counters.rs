@@ -7,6 +7,7 @@ use observer_model::{Calls, Memory};
 use super::ProcessState;
 use crate::numbers::{add_measured, total};
 
+/// The counters that metrics give for each rank.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CounterKind {
     Allocations,

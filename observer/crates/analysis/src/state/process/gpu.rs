@@ -31,7 +31,7 @@ pub(crate) struct GpuState {
     kernels: TopMap<u32, KernelSummary, KERNELS>,
     failures: TopMap<(String, u32), FailedCall, FAILURES>,
     libraries: TopMap<String, LibrarySummary, LIBRARIES>,
-    /// A device's index, and the most that its driver charged this process.
+    /// A device's index, and the most that its driver reported for this process.
     driver_peaks: TopMap<u32, (u32, Option<u64>), DEVICES>,
     /// PyTorch can work from its cache for hours without a call to the driver's allocator.
     has_tensors: bool,

@@ -9,6 +9,7 @@ use super::code::bounded;
 /// A leak through one line can come by a stack for each layer of a model.
 const SITES: usize = 128;
 
+/// The call sites of one pool that were confirmed to grow.
 #[derive(Debug, Default)]
 pub(crate) struct GrowingSites {
     pub by_id: BTreeMap<u32, GrowingSite>,

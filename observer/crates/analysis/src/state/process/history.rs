@@ -8,9 +8,10 @@ use super::growing_sites::GrowingSites;
 use crate::curve::{Curve, Curves};
 use crate::numbers::total;
 
-/// The same in CUDA's driver, its runtime and HIP.
+/// This error code is the same in CUDA's driver, its runtime and HIP.
 const OUT_OF_MEMORY: u32 = 2;
 
+/// One process's memory over time, at each layer that was seen.
 #[derive(Debug, Default)]
 pub(crate) struct MemoryHistory {
     /// PyTorch's allocated bytes, by ordinal. `None` is the CPU.
@@ -21,7 +22,7 @@ pub(crate) struct MemoryHistory {
     /// What it got from the driver, by ordinal. `None` is a device that is not known.
     pub ledger: Curves<Option<u32>>,
     pub pinned: Curve,
-    /// What the driver charges it, by device index.
+    /// What the driver reports for it, by device index.
     pub driver: Curves<u32>,
     /// Anonymous memory, in RAM or swapped out.
     pub resident: Curve,

@@ -41,6 +41,7 @@ pub(crate) struct MeasuredSignals<'a> {
     pub devices: &'a [Device],
 }
 
+/// What is known of one process. The process table owns these.
 #[derive(Debug, Default)]
 pub(crate) struct ProcessState {
     pub pid: Pid,
@@ -53,7 +54,7 @@ pub(crate) struct ProcessState {
     /// It has a rank that its parent does not.
     pub leads_rank: bool,
     pub identity: Option<Process>,
-    /// Its place by its collectives.
+    /// Its rank as its collectives show it.
     communicator_rank: Option<CommunicatorRank>,
     pub gaps: GapList<GAPS>,
     pub layers: LayerTracker,
@@ -146,7 +147,7 @@ impl ProcessState {
         self.resident.iter().map(|(at_ns, bytes)| (at_ns, level(bytes))).collect()
     }
 
-    /// By its variables, unless it is in a larger communicator than they tell of.
+    /// The rank that its environment gives, unless it is in a larger communicator than that names.
     pub fn communicator_rank(&self) -> Option<CommunicatorRank> {
         let given = self.identity.as_ref().and_then(|it| it.rank).map(CommunicatorRank::from);
         [self.communicator_rank, given].into_iter().flatten().max_by_key(|it| it.size)

@@ -4,8 +4,8 @@ use observer_model::units::{milliseconds, percent};
 
 use crate::summary::{Bend, CaseSummary, Percentiles, PhaseLimit};
 
-/// Of the throughput that the added load would bring on a server with room. Batching costs a
-/// little at every step, so only less than this is a bend.
+/// Added load that brings less than this share of a proportional gain in throughput is a bend.
+/// Batching costs a little at every step, so the share is well under 1.
 const LEAST_RETURN: f64 = 0.35;
 /// Latency must rise by more than the scatter of a few requests.
 const RISE: f64 = 1.25;

@@ -5,11 +5,11 @@ use std::mem;
 
 use observer_model::Pid;
 
-/// How many pids of summed processes are remembered at least. Seconds' worth in a fork storm,
+/// How many pids of evicted processes are remembered at least. Seconds' worth in a fork storm,
 /// which is far longer than any record is late.
 pub(crate) const REMEMBERED: usize = 16_384;
 
-/// The pids of summed processes and when each ended, so that a repeated or late record does not
+/// The pids of evicted processes and when each ended, so that a repeated or late record does not
 /// count one twice. When the newer half is full, the older is forgotten.
 #[derive(Debug, Default)]
 pub(super) struct EvictedPids {
@@ -29,7 +29,7 @@ impl EvictedPids {
         self.newer.insert(pid, end_ns);
     }
 
-    /// `Some(None)` for one that was summed while it ran.
+    /// `Some(None)` for one that was evicted while it ran.
     pub fn end_of(&self, pid: Pid) -> Option<Option<u64>> {
         self.newer.get(&pid).or_else(|| self.older.get(&pid)).copied()
     }

@@ -22,11 +22,12 @@ use super::process::history::MemoryHistory;
 use super::process::{MeasuredSignals, ProcessState};
 use crate::summary::{OtherProcesses, ProcessSummary, Summary};
 
-/// How many ended processes stay listed. Twice as many may gather, so that pruning is rare.
+/// How many ended processes stay listed. Twice as many may gather, so that eviction is rare.
 pub(crate) const ENDED: usize = 256;
 /// The same for running ones: above the ranks and data loaders of the largest host.
 pub(super) const RUNNING: usize = 2048;
 
+/// Every process that is kept, running or ended, and the sum of those that were evicted.
 #[derive(Debug, Default)]
 pub(crate) struct ProcessTable {
     roots: BTreeSet<Pid>,
@@ -113,7 +114,7 @@ impl ProcessTable {
         }
     }
 
-    /// `None` when the record is about a process that was summed, or an earlier holder of the pid.
+    /// `None` when the record is about a process that was evicted, or an earlier holder of the pid.
     fn owner(&mut self, pid: Pid, record: &Record) -> Option<&mut ProcessState> {
         let at_ns = record.timestamp_ns;
         let succeeds = |end_ns: Option<u64>| {

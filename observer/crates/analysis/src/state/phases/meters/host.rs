@@ -63,7 +63,7 @@ impl HostMeter {
         }
     }
 
-    /// `lanes` are those that are in it now.
+    /// `groups` are those that are in it now.
     pub fn cgroup(
         &mut self,
         queue: &mut ChangeQueue,

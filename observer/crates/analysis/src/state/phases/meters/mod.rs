@@ -86,7 +86,7 @@ impl Meters {
 struct CumulativeCounters(Vec<(Quantity, u64)>);
 
 impl CumulativeCounters {
-    /// What a reading adds, as an amount for [`Sink::sums`].
+    /// What a reading adds, as an amount for [`ChangeQueue::sums`].
     fn step(
         &mut self,
         quantity: Quantity,

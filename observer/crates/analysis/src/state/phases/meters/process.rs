@@ -24,13 +24,14 @@ const LEAST_PACE_NS: f64 = 200e6;
 /// can hold the whole life of one whose exit is not known yet.
 const UNSEEN_CHILD_CORES: u32 = 2;
 
+/// Turns one process's cumulative counters into changes.
 #[derive(Clone, Debug, Default)]
 pub(super) struct ProcessMeter {
     pub born_ns: u64,
     pub introduced_ns: Option<u64>,
     pub parent: Option<Pid>,
     pub group: RankGroup,
-    /// It is a root or a rank.
+    /// Whether it is a root or a rank, and not a helper of one.
     pub leads: bool,
     /// Whether it is older than the attach.
     pub predates: Option<bool>,
@@ -264,7 +265,7 @@ impl ProcessMeter {
     }
 
     pub fn exit(&mut self, queue: &mut ChangeQueue, at_ns: u64) {
-        // Procfs has no last word on a process. One that was busy at the last poll has gone on so.
+        // Procfs gives no final reading, so a process is taken to have kept its pace since the last poll.
         let period_ns = POLL_NS.max(queue.interval_ns);
         let is_recent = |ns: &u64| *ns < at_ns && at_ns - ns <= period_ns.saturating_mul(6) / 5;
         if let Some(sampled_ns) = self.sampled_ns.filter(is_recent) {

@@ -10,13 +10,13 @@ use crate::state::phases::tally::{NamedList, TallySubject};
 use crate::state::phases::view::PhaseView;
 use crate::summary::{Confidence, PhaseLimit};
 
-/// A share of the time that is worth a word.
+/// A share of the time that is worth mentioning.
 pub(super) const NOTABLE: f64 = 0.15;
 /// With fewer threads' worth of work than this, a job mostly sleeps.
 const BUSY: f64 = 0.35;
 /// From here a thread is plainly the limit.
 const CLEARLY_BUSY: f64 = 0.7;
-/// More than one thread and its helpers come to.
+/// One thread and its helpers stay below this many cores.
 const MANY: f64 = 1.5;
 /// A thread that runs this much of the time waits for no other.
 const FLAT_OUT: f64 = 0.9;

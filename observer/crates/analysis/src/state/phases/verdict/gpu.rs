@@ -13,7 +13,7 @@ use crate::state::phases::tally::{Quantity, TallySubject};
 use crate::state::phases::view::PhaseView;
 use crate::summary::{Confidence, PhaseLimit};
 
-/// The gaps between kernels take the rest.
+/// From this utilisation a GPU is fully busy: the gaps between kernels take the rest.
 const SATURATED: f64 = 0.85;
 /// Below this a GPU is mostly idle.
 const WORKING: f64 = 0.3;
@@ -21,7 +21,7 @@ const WORKING: f64 = 0.3;
 const MOSTLY: f64 = 0.5;
 /// Below this a GPU does no work to speak of.
 const TRACE: f64 = 0.02;
-/// Of the time, for held-down clocks to matter.
+/// Throttling matters from this share of the time.
 const THROTTLED: f64 = 0.3;
 /// The busiest of unevenly used GPUs is at least this busy, and so far above the idlest.
 const UNEVEN: (f64, f64) = (0.75, 0.25);
@@ -29,7 +29,7 @@ const UNEVEN: (f64, f64) = (0.75, 0.25);
 const SM_SATURATED: f64 = 0.7;
 /// A stray context holds less than this share of what the job holds on its main GPU.
 const STRAY: f64 = 0.25;
-/// Of the time, for others' use of a device to spoil its figure.
+/// If others use a device for this share of the time, its utilisation is not the job's.
 const SHARED: f64 = 0.1;
 
 #[derive(Clone, Copy, Debug)]
@@ -227,7 +227,7 @@ fn is_sharp(view: PhaseView) -> bool {
     view.interleaved_ns.is_none_or(|ns| ns >= SHORTEST_NS)
 }
 
-/// The devices on which a lane works or keeps its data, without those where it only has a context.
+/// The devices on which a rank group works or keeps its data, without those where it only has a context.
 fn used_by(view: PhaseView, group: RankGroup) -> impl Iterator<Item = u32> {
     let get = move |index, quantity| view.tally.get(TallySubject::GroupGpu(group, index), quantity);
     // When it came to a device is known only to within a poll.
@@ -243,7 +243,7 @@ fn used_by(view: PhaseView, group: RankGroup) -> impl Iterator<Item = u32> {
     gpus().filter(move |index| is_used(index) || !has_any)
 }
 
-/// `lanes` are those of the view that use it.
+/// `groups` are those of the view that use it.
 fn gpu(view: PhaseView, index: u32, groups: &[RankGroup]) -> UsedGpu {
     let own = |quantity: Quantity| -> f64 {
         groups

@@ -8,7 +8,7 @@ use crate::state::phases::rank_group::RankGroup;
 use crate::state::phases::view::PhaseView;
 use crate::summary::{Confidence, PhaseLimit};
 
-/// A rank with a lower one holds up those with a higher.
+/// A rank whose limit has a lower number holds up the ranks whose limits have a higher one.
 fn precedence(limit: PhaseLimit) -> u8 {
     match limit {
         PhaseLimit::Ram => 0,

@@ -17,20 +17,20 @@ const LEAST_FAULTS: f64 = 50.0;
 /// hypervisor. On a fast disk that is most of the wait, and more system time has other causes.
 const BYTE_NS: f64 = 4.0;
 const FAULT_NS: f64 = 100_000.0;
-/// Of the time, for storage to be the limit. Reading again is pure waste, so less will do there.
+/// Storage is the limit from this share of the time. Rereading is pure waste, so it needs less.
 const STALLED: f64 = 0.4;
 const STALLED_AGAIN: f64 = 0.15;
-/// In each second, for the data to be mapped. With a large readahead a few bring gigabytes.
+/// This many faults a second show mapped data. With a large readahead a few bring gigabytes.
 const FAULTS_AT_WORK: f64 = 10.0;
-/// Of the time in which threads did anything. With less, a few prefetch for the many that compute.
+/// With stalls below this share of the threads' active time, a few threads prefetch for the rest.
 const STALLED_OF_ACTIVE: f64 = 0.25;
 /// From here the verdict is plain.
 const CLEARLY_STALLED: f64 = 0.6;
-/// Of the bytes read, for the reading to be a second one. Cgroups are read late, so it is low.
+/// Refaults of this share of the bytes read show rereading. It is low, as cgroups are sampled late.
 const READ_AGAIN: f64 = 0.3;
 /// Refaults beyond this many times the job's reads are mostly its neighbours'.
 const NEIGHBOURS_REFAULT: f64 = 2.0;
-/// Less is what any idle process has in swap.
+/// Any idle process may have less than this in swap.
 const SWAP_BYTES: f64 = 16.0 * LEAST_BYTES;
 /// A phase of which the IO cannot be told from start-up's.
 const SHORTEST_NS: u64 = 250_000_000;

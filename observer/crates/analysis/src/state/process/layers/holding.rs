@@ -6,7 +6,7 @@ use crate::state::devices::DeviceTable;
 /// Of one GPU, by one process or by several.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct GpuHolding {
-    /// By the last word that there was, however old.
+    /// Whether it holds any, by the latest reading, however old that is.
     pub is_held: bool,
     /// The best figure.
     pub held_bytes: Option<u64>,

@@ -1,4 +1,5 @@
 //! What one process holds of each GPU, as the driver, our ledger and PyTorch each see it.
+//! The ledger is the sum of the allocations and frees that the probes saw.
 //!
 //! The three report at different times. Single allocations and frees keep the ledger's figure
 //! current between its records, so that it can be set against a reading of the driver's.
@@ -64,6 +65,7 @@ pub(crate) struct OrdinalMap<'a> {
     pub devices: &'a [Device],
 }
 
+/// Follows one process's memory on each GPU, and keeps the layers at their peak.
 #[derive(Debug, Default)]
 pub(crate) struct LayerTracker {
     numbering: Ordinals,
@@ -80,7 +82,7 @@ pub(crate) struct LayerTracker {
     updated_ns: u64,
 }
 
-/// The driver's last word on the process.
+/// The driver's latest reading of the process on one GPU.
 #[derive(Clone, Copy, Debug, Default)]
 struct DriverReading {
     at_ns: u64,
@@ -93,6 +95,7 @@ struct DriverReading {
     older_bytes: Option<u64>,
 }
 
+/// All layers of one process on one GPU, at one moment.
 #[derive(Clone, Copy, Debug)]
 struct LayerSnapshot {
     at_ns: u64,
