@@ -22,7 +22,7 @@ pub(super) fn oom_dump(alarm: OomAlarm) -> OomDump {
     let OomAlarm {
         at_ns,
         process,
-        witness,
+        source,
         place,
         is_hip,
         total_bytes,
@@ -31,7 +31,7 @@ pub(super) fn oom_dump(alarm: OomAlarm) -> OomDump {
         history,
         finding,
     } = alarm;
-    let (reason, exception) = match (witness, place) {
+    let (reason, exception) = match (source, place) {
         // Stormlog's own name for it, so that `query issues` counts the two tools' as one.
         (OomSource::Torch, Some(_)) => {
             ("torch.cuda.OutOfMemoryError", Some(("torch", "OutOfMemoryError")))

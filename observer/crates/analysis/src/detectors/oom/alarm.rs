@@ -12,7 +12,7 @@ use crate::summary::Finding;
 pub struct OomAlarm {
     pub at_ns: u64,
     pub process: Process,
-    pub witness: OomSource,
+    pub source: OomSource,
     /// `None` for the host's memory.
     pub place: Option<GpuRef>,
     pub is_hip: bool,
@@ -34,7 +34,7 @@ impl OomAlarm {
                 let snapshot = failure.snapshot;
                 Self {
                     at_ns: snapshot.at_ns,
-                    witness: snapshot.source(),
+                    source: snapshot.source(),
                     place: snapshot.place,
                     is_hip: snapshot.is_hip,
                     total_bytes: snapshot.total_bytes(),
@@ -47,7 +47,7 @@ impl OomAlarm {
             }
             OomEvent::Kill(victim) => Self {
                 at_ns: victim.at_ns,
-                witness: OomSource::Kernel,
+                source: OomSource::Kernel,
                 place: None,
                 is_hip: false,
                 total_bytes: victim.cgroup.as_ref().and_then(|cgroup| cgroup.limit_bytes),
