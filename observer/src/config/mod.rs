@@ -1,6 +1,5 @@
 //! The agent's TOML file: which keys there are, and what each sets.
 
-pub(super) mod api;
 mod document;
 #[cfg(test)]
 mod tests;
@@ -49,8 +48,6 @@ pub(super) struct ConfigFile {
     pub rules: AgentRules,
 }
 
-pub(super) use self::ConfigFile as File; // TEMPORARY
-
 impl ConfigFile {
     /// `node_root` is the option's, which says whose users the rules name. The error is one line
     /// that names the file and the cause.
@@ -85,7 +82,7 @@ impl ConfigFile {
             "max_age" => capture.max_age = Some(item.scalar(values::age)?),
             "interval" => capture.interval = Some(item.scalar(values::interval)?),
             "budget" => capture.budget = Some(item.scalar(values::budget)?),
-            "api" => capture.api = Some(item.text(api::parse)?),
+            "api" => capture.api = Some(item.text(values::api)?),
             "no_ebpf" => {
                 capture.no_ebpf = item.flag()?;
                 self.wants_ebpf = !capture.no_ebpf;

@@ -31,4 +31,3 @@ pub use self::engine::Engine;
 pub use self::messages::{LoadControl, LoadEvent, LoadEventSender, LoadFailure};
 pub use self::plan::{LoadPlan, Matrix};
 pub use self::prompts::Prompts;
-#[rustfmt::skip] pub use self::{LoadControl as Orders, LoadEvent as News, LoadEventSender as Outbox, LoadFailure as Trouble, LoadPlan as Plan}; // TEMPORARY

@@ -90,7 +90,7 @@ impl CollectiveTracker {
         self.set_watched(true, now_ns);
     }
 
-    /// `gloo_seat` reads a gloo context.
+    /// `gloo_rank` reads a process's rank from a gloo context.
     pub fn apply(
         &mut self,
         call: &CollectiveCall,

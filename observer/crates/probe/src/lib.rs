@@ -41,4 +41,3 @@ pub use self::error::ProbeError;
 pub use self::library_loads::GpuLibraryLoad;
 pub use self::options::{ApiChoice, ProbeOptions};
 pub use self::probes::{Probes, is_gpu_library};
-#[rustfmt::skip] pub use self::{GpuLibraryLoad as Sighting, ProbeAccount as Account, ProbeError as Error, ProbeOptions as Options}; // TEMPORARY

@@ -46,8 +46,6 @@ pub use self::tree::{
 pub use self::user::User;
 pub use self::view::ProcView;
 
-#[rustfmt::skip] pub use self::{AccessDenial as Denial, HeldCommand as Held, JobNames as Names, ProcView as View, ProcessChange as Change, ProcessOrigin as Origin, ProcessPoller as Poller, TargetError as Error}; // TEMPORARY
-
 /// Something that happened to the set of observed processes.
 pub enum ProcessChange {
     Forked {

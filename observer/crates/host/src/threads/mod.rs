@@ -33,5 +33,3 @@ pub fn moved_bytes(pid: Pid) -> Option<(u64, u64)> {
     let io = procfs::process::Process::new(pid.0.try_into().ok()?).ok()?.io().ok()?;
     Some((io.rchar, io.wchar))
 }
-
-#[rustfmt::skip] pub use self::{ProcessStacks as Threads, StackReader as Reader}; // TEMPORARY

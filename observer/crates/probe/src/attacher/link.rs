@@ -23,7 +23,8 @@ impl Program {
     }
 }
 
-/// Probes stay attached until this is dropped, or we die. Dropping blocks: give it to the [`Detacher`].
+/// Probes stay attached until this is dropped, or we die. Dropping blocks: give it to
+/// the [`Detacher`](super::Detacher).
 pub(crate) enum ProbeLink {
     Multi(#[expect(dead_code, reason = "held to be dropped")] OwnedFd),
     Perf(#[expect(dead_code, reason = "held to be dropped")] UProbeLink),

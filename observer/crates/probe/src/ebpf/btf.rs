@@ -1,6 +1,8 @@
 //! Offsets of kernel structure members, from the running kernel's BTF.
 //!
-//! aya keeps its own reader's members private and has no field relocation for Rust programs.
+//! aya keeps its own reader's members private, and has no field relocation for Rust programs. The
+//! btf-rs crate is under the LGPL, and takes about 40 MiB more memory than this reader unless the
+//! kernel lets it map the file, which older kernels do not.
 
 use std::collections::HashMap;
 

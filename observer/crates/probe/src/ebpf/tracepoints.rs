@@ -7,7 +7,7 @@ use observer_ebpf::{Field, Hook};
 use observer_model::{Health, HealthState};
 
 use super::btf::FieldOffsets;
-use crate::Error;
+use crate::error::ProbeError;
 
 /// A signal and the hooks that it needs. A kernel that lacks one of them loses that signal only.
 struct TracepointSpec {
@@ -154,9 +154,9 @@ const SIGNALS: [TracepointSpec; 7] = {
 pub(crate) fn attach_tracepoints(
     ebpf: &mut Ebpf,
     offsets: &FieldOffsets,
-) -> Result<(Vec<Health>, Vec<Tracepoints>), Error> {
+) -> Result<(Vec<Health>, Vec<Tracepoints>), ProbeError> {
     let lifecycle = (LIFECYCLE.attach(ebpf, offsets))
-        .map_err(|cause| Error::Kernel { step: "follow processes", cause })?;
+        .map_err(|cause| ProbeError::Kernel { step: "follow processes", cause })?;
     let (mut health, mut attached) = (Vec::new(), vec![lifecycle]);
     for signal in &SIGNALS {
         let detail = signal.attach(ebpf, offsets).map(|it| attached.push(it)).err();

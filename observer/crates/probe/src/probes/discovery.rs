@@ -14,10 +14,6 @@ use crate::library_loads::GpuLibraryLoad;
 pub(super) const MAX_GPU_LIBRARY_LOADS: usize = 1024;
 
 impl Probes {
-    #[rustfmt::skip]    pub fn take_sightings(&mut self) -> BTreeMap<Pid, GpuLibraryLoad> { self.take_gpu_library_loads() } // TEMPORARY
-    #[rustfmt::skip]    pub fn has_sightings(&self) -> bool { self.has_gpu_library_loads() } // TEMPORARY
-    #[rustfmt::skip]    pub fn hears_of_loads(&self) -> bool { self.sees_library_loads() } // TEMPORARY
-
     /// The processes that are not observed, and have mapped a GPU library since the last call.
     pub fn take_gpu_library_loads(&mut self) -> BTreeMap<Pid, GpuLibraryLoad> {
         std::mem::take(&mut self.gpu_library_loads)

@@ -53,4 +53,3 @@ pub fn start(clock: Clock) -> io::Result<Profiler> {
         .spawn(move || aggregate::run(clock, &samples, &written))?;
     Ok(Profiler { targets, records })
 }
-pub use self::Profiler as Profiling; // TEMPORARY
