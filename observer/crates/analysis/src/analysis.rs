@@ -81,7 +81,8 @@ impl Analysis {
         self.state.serving.last_outcome != Outcome::Ok
     }
 
-    /// The processes that the context is read from: the first that the user named, and the latest to load a GPU library.
+    /// The processes that the context is read from: the first that the user named, and the latest
+    /// to load a GPU library.
     pub fn root_and_last_loader(&self) -> (Option<Pid>, Option<Pid>) {
         (
             self.start().and_then(|start| start.roots.first().copied()),
@@ -105,7 +106,8 @@ impl Analysis {
         UrgentSigns { ooms: ooms.counts(), stall: hangs.latest(last_ns.unwrap_or(0)) }
     }
 
-    /// The findings whose kind [is urgent](crate::FindingKind::is_urgent), at a small part of a summary's cost.
+    /// The findings whose kind [is urgent](crate::FindingKind::is_urgent), at a small part of a
+    /// summary's cost.
     pub fn urgent_findings(&self) -> Vec<Finding> {
         let mut findings = self.oom_findings();
         if self.urgent_signs().stall.is_some() {

@@ -40,7 +40,8 @@ pub type Board = MetricsRegistry; // TEMPORARY
 pub type Vitals = ObserverStatus; // TEMPORARY
 pub type AgentVitals = AgentStatus; // TEMPORARY
 
-/// What scrapes read. Clones are the same registry, and it is served until they and its meters are gone.
+/// What scrapes read. Clones are the same registry, and it is served until they and its meters are
+/// gone.
 #[derive(Clone)]
 pub struct MetricsRegistry {
     state: Arc<Mutex<RegistryState>>,

@@ -28,7 +28,8 @@ use self::input::{DetectorInput, ProcessView};
 use crate::state::SessionState;
 use crate::summary::{DeviceSummary, Finding, Summary, in_order};
 
-/// In the order in which they run. Findings of equal severity and confidence are listed in this order too.
+/// In the order in which they run. Findings of equal severity and confidence are listed in this
+/// order too.
 const DETECTORS: &[Detector] = &[
     Detector::Session(oom::detect),
     Detector::Session(leak::detect),
@@ -67,7 +68,8 @@ enum Detector {
 type DeviceDetector = fn(&DetectorInput, &DeviceSummary, &[ProcessView]) -> Option<Finding>;
 type ProcessDetector = fn(&DetectorInput, &ProcessView) -> Option<Finding>;
 
-/// Asks each detector, and gives the findings with the gravest first. `saved` are those of the session's `report.json`.
+/// Asks each detector, and gives the findings with the gravest first. `saved` are those of the
+/// session's `report.json`.
 pub(crate) fn run(summary: &Summary, state: &SessionState, saved: &[Finding]) -> Vec<Finding> {
     let input = &DetectorInput::new(summary, state, saved);
     let mut findings = Vec::new();

@@ -1,4 +1,5 @@
-//! Findings that only the session's `report.json` still has, because the journal has lost their records.
+//! Findings that only the session's `report.json` still has, because the journal has lost their
+//! records.
 
 use std::collections::BTreeMap;
 

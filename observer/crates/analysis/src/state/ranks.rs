@@ -18,8 +18,8 @@ use crate::summary::{
 /// More than any host has.
 const RANKS: usize = 128;
 const DEVICES: usize = 256;
-/// The most rounds kept for a rank. Past this, only the first [`ROUNDS_A_SLOT`] of each slot of about 8.6 s stay, and
-/// then only every second slot, and so on. All ranks so keep the same rounds.
+/// The most rounds kept for a rank. Past this, only the first [`ROUNDS_A_SLOT`] of each slot of
+/// about 8.6 s stay, and then only every second slot, and so on. All ranks so keep the same rounds.
 const ROUNDS: usize = 4096;
 const SLOT_SHIFT: u32 = 33;
 const ROUNDS_A_SLOT: usize = 64;

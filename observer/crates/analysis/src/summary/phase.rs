@@ -1,4 +1,5 @@
-//! One entry of `payload.phases`. Field names are the JSON keys, which `docs/reference/phases.md` explains.
+//! One entry of `payload.phases`. Field names are the JSON keys, which `docs/reference/phases.md`
+//! explains.
 
 use std::collections::BTreeMap;
 use std::fmt;

@@ -255,7 +255,8 @@ impl Chart {
         envelopes
     }
 
-    /// The layer that best tells what a rank, or the job, itself holds of its GPUs, or else of the host.
+    /// The layer that best tells what a rank, or the job, itself holds of its GPUs, or else of the
+    /// host.
     pub fn own_memory(&self, rank: Option<u32>) -> Option<Track> {
         let mut layers = self.envelopes(Panel::Memory, rank);
         layers.extend(self.envelopes(Panel::HostMemory, rank));

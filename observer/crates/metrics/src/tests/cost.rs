@@ -1,4 +1,5 @@
-//! The largest node that is planned for. `docs/reference/metrics.md` has the command that prints its costs.
+//! The largest node that is planned for. `docs/reference/metrics.md` has the command that prints
+//! its costs.
 
 use std::ops::Range;
 

@@ -12,8 +12,8 @@ use crate::summary::{Finding, FindingKind, Severity};
 
 /// Beyond a year, a forecast says nothing that a person needs.
 const FORECAST_SECONDS: f64 = 365.0 * 86_400.0;
-/// A rise that begins within this long of a process being first seen, or a twentieth of the time that it
-/// was observed, had no start that could be seen.
+/// A rise that begins within this long of a process being first seen, or a twentieth of the time
+/// that it was observed, had no start that could be seen.
 const FIRST_SIGHT_NS: u64 = 2 * SECOND_NS;
 const RECORD_AGAIN: &str = "Run the job under `stormlog-observe run` to get the line.";
 const UNDER_LOAD: &str = "To tell, run one long case with --prompts repeated.";

@@ -13,7 +13,8 @@ const DYING_NS: u64 = 2 * SECOND_NS;
 const SURVIVED_NS: u64 = 30 * SECOND_NS;
 /// Two uncertain signs of progress this far apart are real.
 const SECOND_RISE_NS: u64 = SECOND_NS / 2;
-/// A job that was still stuck this long after a uncertain sign of progress would have had a new stall recorded.
+/// A job that was still stuck this long after an uncertain sign of progress would have had a new
+/// stall recorded.
 const DOUBT_NS: u64 = 600 * SECOND_NS;
 
 /// One recorded stall, and what became of it.

@@ -168,8 +168,8 @@ impl HangState {
         }
     }
 
-    /// Two stack snapshots can find a healthy rank in the same call. It was one call only if the thread never
-    /// woke, as in gloo, or if the GPU's probes would have counted another.
+    /// Two stack snapshots can find a healthy rank in the same call. It was one call only if the
+    /// thread never woke, as in gloo, or if the GPU's probes would have counted another.
     fn confirmed(&self, process: &StalledProcess) -> StalledProcess {
         let is_on_gpu =
             process.has_nccl || process.wait.as_ref().is_some_and(|it| it.kind == WaitKind::Gpu);

@@ -244,7 +244,8 @@ impl AllocationFailures {
         self.cut |= !merge(&mut self.retries, failure.process(), failure);
     }
 
-    /// Judges the open failures too, by what is known now. `is_over` says that no more records will come.
+    /// Judges the open failures too, by what is known now. `is_over` says that no more records will
+    /// come.
     pub fn outcomes(&self, is_over: bool) -> FailureOutcomes {
         let (mut ooms, mut retries) = (self.ooms.clone(), self.retries.clone());
         for OpenFailure { failure, work } in self.open.values() {

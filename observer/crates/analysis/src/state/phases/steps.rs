@@ -70,8 +70,8 @@ fn checkpointed(written_bytes: f64) -> f64 {
     if written_bytes >= CHECKPOINT_BYTES { written_bytes.round() } else { 0.0 }
 }
 
-/// One rank's time as shares, in the order of [`Steps`]. Threads overlap, so each part gets at most
-/// what the better known ones leave.
+/// One rank's time as shares, in the order of [`StepSummary`]. Threads overlap, so each part gets
+/// at most what the better known ones leave.
 fn split(view: PhaseView) -> [Option<f64>; 5] {
     let (cpu, storage) = (CpuEvidence::of(view), StorageEvidence::of(view));
     let mut left = 1.0_f64;

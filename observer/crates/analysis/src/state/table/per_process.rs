@@ -39,7 +39,8 @@ impl<T> Default for PerProcess<T> {
 }
 
 impl<T> PerProcess<T> {
-    /// The value for the record's process, made by `new` at the first use. `None` if that process is not running.
+    /// The value for the record's process, made by `new` at the first use. `None` if that process
+    /// is not running.
     pub fn entry_with(
         &mut self,
         attribution: &Attribution,

@@ -227,7 +227,8 @@ fn is_sharp(view: PhaseView) -> bool {
     view.interleaved_ns.is_none_or(|ns| ns >= SHORTEST_NS)
 }
 
-/// The devices on which a rank group works or keeps its data, without those where it only has a context.
+/// The devices on which a rank group works or keeps its data, without those where it only has a
+/// context.
 fn used_by(view: PhaseView, group: RankGroup) -> impl Iterator<Item = u32> {
     let get = move |index, quantity| view.tally.get(TallySubject::GroupGpu(group, index), quantity);
     // When it came to a device is known only to within a poll.

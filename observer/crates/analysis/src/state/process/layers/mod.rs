@@ -180,8 +180,9 @@ impl LayerTracker {
         }
     }
 
-    /// This and the next tell whether the record was new. Totals that were written for an event have
-    /// its time, which can be earlier than that of the totals before, so only the same time is a repeat.
+    /// This and the next tell whether the record was new. Totals that were written for an event
+    /// have its time, which can be earlier than that of the totals before, so only the same time is
+    /// a repeat.
     fn ledger(&mut self, at_ns: u64, memory: &Memory) -> bool {
         if self.ledger_ns == Some(at_ns) {
             return false;
