@@ -17,7 +17,8 @@ pub struct Credentials {
 
 impl From<&User> for Credentials {
     fn from(user: &User) -> Self {
-        Self { uid: user.uid, gid: user.gid, groups: user.groups.clone(), reads_everything: false }
+        let groups = user.groups.iter().map(|group| group.as_raw()).collect();
+        Self { uid: user.uid, gid: user.gid, groups, reads_everything: false }
     }
 }
 
