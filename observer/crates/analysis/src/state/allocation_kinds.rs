@@ -12,7 +12,7 @@ pub(crate) struct AllocationKinds {
 impl AllocationKinds {
     pub fn push(&mut self, body: &Body) {
         match body {
-            Body::Allocation(it) if it.kind == MemoryKind::Pool => self.pooled += 1,
+            Body::Allocation(allocation) if allocation.kind == MemoryKind::Pool => self.pooled += 1,
             Body::Allocation(_) => self.other += 1,
             _ => {}
         }

@@ -42,7 +42,7 @@ impl CapacityHistory {
             Body::DeviceSample(sample) => {
                 let curve = self.devices.entry(sample.index);
                 let usable = sample.usable_bytes().filter(|_| curve.is_some());
-                self.usable_bytes.extend(usable.map(|it| (sample.index, it)));
+                self.usable_bytes.extend(usable.map(|bytes| (sample.index, bytes)));
                 (curve, sample.used_bytes)
             }
             Body::DeviceProcess(DeviceProcess { pid: None, index, used_bytes, .. }) => {
@@ -86,7 +86,7 @@ impl CapacityHistory {
                 (is_single || cgroup.pids.contains(&pid)) && Path::new(home).starts_with(path)
             })
         };
-        let limits = self.cgroups.iter().filter(|(path, _)| holds(path)).map(|(_, it)| &it.left);
+        let limits = self.cgroups.iter().filter(|(path, _)| holds(path)).map(|(_, cgroup)| &cgroup.left);
         limits.chain([&self.host]).filter_map(|left| left.floor(from_ns, to_ns)).min()
     }
 }
@@ -109,7 +109,7 @@ mod tests {
             let mut stream = Stream::on_gpu(true);
             for used in 1..900 {
                 let [used_bytes, free_bytes, total_bytes] =
-                    [used, 2000 - reserved - used, 2000].map(|it| Some(it * MIB));
+                    [used, 2000 - reserved - used, 2000].map(|mib| Some(mib * MIB));
                 let sample =
                     DeviceSample { used_bytes, free_bytes, total_bytes, ..Default::default() };
                 stream

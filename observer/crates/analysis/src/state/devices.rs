@@ -148,21 +148,21 @@ impl DeviceTable {
 /// The reasons that cost the device a real part of its clock, if it tells its reasons.
 pub fn throttling(detail: &DeviceDetail) -> Option<Vec<ThrottleReason>> {
     let ratio = |part: Option<u32>, whole: Option<u32>| {
-        Some(f64::from(part?) / f64::from(whole.filter(|&it| it > 0)?))
+        Some(f64::from(part?) / f64::from(whole.filter(|&whole| whole > 0)?))
     };
     let power = ratio(detail.power_mw, detail.power_limit_mw);
     let clock = ratio(detail.sm_clock_mhz, detail.max_sm_clock_mhz);
     let holds_work_back = |reason: &&ThrottleReason| match reason {
         ThrottleReason::Idle => false,
         ThrottleReason::PowerCap => {
-            power.is_none_or(|it| it >= NEAR_POWER_LIMIT)
-                && clock.is_some_and(|it| it < CAPPED_CLOCK)
+            power.is_none_or(|ratio| ratio >= NEAR_POWER_LIMIT)
+                && clock.is_some_and(|ratio| ratio < CAPPED_CLOCK)
         }
         // By NVML's definition, these cut the clock by half or more.
         ThrottleReason::HardwareSlowdown
         | ThrottleReason::HardwareThermal
         | ThrottleReason::PowerBrake => true,
-        _ => clock.is_none_or(|it| it < SLOWED_CLOCK),
+        _ => clock.is_none_or(|ratio| ratio < SLOWED_CLOCK),
     };
     Some(detail.throttle_reasons.as_ref()?.iter().filter(holds_work_back).copied().collect())
 }

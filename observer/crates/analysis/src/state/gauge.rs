@@ -42,7 +42,9 @@ mod tests {
 
     fn mean(readings: &[(u64, Option<f64>)]) -> Option<f64> {
         let mut gauge = TimeWeightedGauge::default();
-        readings.iter().for_each(|&(second, value)| gauge.add(second * SECOND_NS, value));
+        for &(second, value) in readings {
+            gauge.add(second * SECOND_NS, value);
+        }
         gauge.level().map(|level| level.mean)
     }
 

@@ -97,7 +97,7 @@ impl MarkState {
         report.step = progress.step;
         let finite = progress.figures.iter().map(|(name, &value)| (name, value));
         let figures = finite.chain(progress.not_finite.iter().map(|name| (name, f64::NAN)));
-        report.figures = figures.take(FIGURES).map(|(name, it)| (clipped(name), it)).collect();
+        report.figures = figures.take(FIGURES).map(|(name, value)| (clipped(name), value)).collect();
     }
 
     pub fn phase(&mut self, phase: &Phase) {
@@ -113,10 +113,10 @@ impl MarkState {
         let name = phase.name.to_ascii_lowercase();
         if name.contains("checkpoint") || name.contains("ckpt") {
             let [latest, before] = &mut self.reported.checkpoints_ns;
-            let steps = self.reported.reports.values().map(|it| it.steps).max();
+            let steps = self.reported.reports.values().map(|report| report.steps).max();
             let has_stepped = std::mem::replace(&mut self.checkpointed_steps, steps) < steps;
             let gap_ns = if has_stepped { 0 } else { CHECKPOINT_GAP_NS };
-            if latest.is_some_and(|it| phase.start_ns.saturating_sub(it) > gap_ns) {
+            if latest.is_some_and(|latest_ns| phase.start_ns.saturating_sub(latest_ns) > gap_ns) {
                 *before = *latest;
             }
             *latest = Some(end_ns).max(*latest);

@@ -149,15 +149,15 @@ impl SessionState {
         if !gap.hides_everything() && !["nvml", "amdgpu"].contains(&gap.signal.as_str()) {
             return;
         }
-        for index in self.devices.identities().into_iter().map(|it| it.index) {
-            if self.devices.memory(index).is_some_and(|it| it.at_ns <= gap.start_ns) {
+        for index in self.devices.identities().into_iter().map(|device| device.index) {
+            if self.devices.memory(index).is_some_and(|reading| reading.at_ns <= gap.start_ns) {
                 let sample =
                     Body::DeviceSample(DeviceSample { index, ..Default::default() }.into());
                 let detail =
                     Body::DeviceDetail(DeviceDetail { index, ..Default::default() }.into());
-                [sample, detail]
-                    .into_iter()
-                    .for_each(|body| self.fold(&Record { timestamp_ns: gap.start_ns, body }));
+                for body in [sample, detail] {
+                    self.fold(&Record { timestamp_ns: gap.start_ns, body });
+                }
             }
         }
     }
@@ -213,7 +213,7 @@ impl SessionState {
         let lacks_end = self.end.is_none() && coverage.gaps.iter().any(GapSummary::is_damage);
         let status = if status == "completed" && lacks_end { "incomplete" } else { status };
         let text =
-            |of: fn(&SessionStart) -> &String| start.map(of).filter(|it| !it.is_empty()).cloned();
+            |of: fn(&SessionStart) -> &String| start.map(of).filter(|text| !text.is_empty()).cloned();
         Summary {
             status: status.into(),
             session: SessionSummary {
@@ -224,7 +224,7 @@ impl SessionState {
                 collector: start.and_then(|start| start.collector.clone()),
                 start_ns: self.first_ns,
                 end_ns: self.last_ns,
-                end_reason: self.end.as_ref().map(|it| it.reason),
+                end_reason: self.end.as_ref().map(|end| end.reason),
                 job_id: self.job_id(),
                 run_id: start.and_then(|start| start.run_id.clone()),
                 labels: start.map(|start| start.labels.clone()).unwrap_or_default(),

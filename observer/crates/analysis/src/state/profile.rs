@@ -48,18 +48,18 @@ pub(crate) struct ProfileState {
 impl ProfileState {
     pub fn push(&mut self, record: &Record) {
         match &record.body {
-            Body::Health(it) if it.source == PROFILER => {
-                self.health = Some((it.state, it.detail.as_deref().map(clipped)));
+            Body::Health(health) if health.source == PROFILER => {
+                self.health = Some((health.state, health.detail.as_deref().map(clipped)));
             }
             Body::Profile(profile) => {
                 self.lost = total([self.lost, profile.lost]);
                 self.samples =
-                    total(profile.stacks.iter().map(|it| it.count).chain([self.samples]));
+                    total(profile.stacks.iter().map(|stack| stack.count).chain([self.samples]));
                 self.is_cut |= self.processes.entry(profile.pid).or_default().add(profile);
                 if self.processes.len() > PROCESSES {
                     // A newcomer has had no time to gain weight.
                     let others = self.processes.iter().filter(|(pid, _)| **pid != profile.pid);
-                    let lightest = others.map(|(&pid, it)| (it.cpu_ns, pid)).min();
+                    let lightest = others.map(|(&pid, samples)| (samples.cpu_ns, pid)).min();
                     self.is_cut |=
                         lightest.and_then(|(_, pid)| self.processes.remove(&pid)).is_some();
                 }
@@ -70,10 +70,10 @@ impl ProfileState {
 
     pub fn summary(&self, summary: &Summary) -> Option<ProfileSummary> {
         let (state, problem) = self.health.clone()?;
-        let rank = |pid| summary.processes.iter().find(|it| it.pid == pid)?.rank;
+        let rank = |pid| summary.processes.iter().find(|process| process.pid == pid)?.rank;
         let mut processes: Vec<_> =
-            self.processes.iter().map(|(&pid, it)| it.summary(pid, rank(pid))).collect();
-        processes.sort_by_key(|it| Reverse(it.cpu_ns));
+            self.processes.iter().map(|(&pid, samples)| samples.summary(pid, rank(pid))).collect();
+        processes.sort_by_key(|process| Reverse(process.cpu_ns));
         Some(ProfileSummary {
             perturbed: state != HealthState::Unsupported,
             problem,
@@ -91,10 +91,10 @@ impl ProcessSamples {
         let name = |frame: Frame| blame::place(&[frame]).unwrap_or_default();
         let lines: Vec<_> = profile.frames.iter().cloned().map(name).collect();
         let functions: Vec<_> =
-            profile.frames.iter().map(|it| name(Frame { line: None, ..it.clone() })).collect();
+            profile.frames.iter().map(|frame| name(Frame { line: None, ..frame.clone() })).collect();
         for stack in &profile.stacks {
             let named = |indices: &[u32], names: &[String]| -> Vec<String> {
-                indices.iter().filter_map(|&it| names.get(it as usize).cloned()).collect()
+                indices.iter().filter_map(|&index| names.get(index as usize).cloned()).collect()
             };
             let (python, mut native) = (named(&stack.python, &lines), named(&stack.native, &lines));
             if native.is_empty() {
@@ -106,12 +106,12 @@ impl ProcessSamples {
             self.threads.add(&[clipped(&stack.thread)], cpu_ns);
             self.python_functions.add(&named(&stack.python, &functions), cpu_ns);
             self.python_lines.add(&python, cpu_ns);
-            let frames = stack.python.iter().filter_map(|&it| profile.frames.get(it as usize));
+            let frames = stack.python.iter().filter_map(|&index| profile.frames.get(index as usize));
             self.own_lines
                 .add(blame::place(&frames.cloned().collect::<Vec<_>>()).as_slice(), cpu_ns);
             self.native_functions.add(&native, cpu_ns);
             self.stacks
-                .add(&[[python, native].map(|it| it.into_iter().take(FRAMES).collect())], cpu_ns);
+                .add(&[[python, native].map(|frames| frames.into_iter().take(FRAMES).collect())], cpu_ns);
         }
         let lists = [
             &mut self.threads,
@@ -120,7 +120,7 @@ impl ProcessSamples {
             &mut self.own_lines,
             &mut self.native_functions,
         ];
-        lists.map(|it| it.prune(ENTRIES.1)).contains(&true) | self.stacks.prune(STACKS.1)
+        lists.map(|list| list.prune(ENTRIES.1)).contains(&true) | self.stacks.prune(STACKS.1)
     }
 
     fn summary(&self, pid: Pid, rank: Option<u32>) -> ProcessProfile {
@@ -133,10 +133,10 @@ impl ProcessSamples {
             };
             // Those that spend the time themselves, and then the callers that it is spent under.
             let own =
-                tally.by(|(own_ns, _)| own_ns).into_iter().take(ENTRIES.0).filter(|it| it.1 > 0);
+                tally.by(|(own_ns, _)| own_ns).into_iter().take(ENTRIES.0).filter(|timed| timed.1 > 0);
             let own: Vec<_> = own.collect();
             let callers =
-                tally.by(|(_, total_ns)| total_ns).into_iter().filter(|it| !own.contains(it));
+                tally.by(|(_, total_ns)| total_ns).into_iter().filter(|caller| !own.contains(caller));
             own.iter().copied().chain(callers.take(ENTRIES.0)).map(entry).collect()
         };
         let stacks = self.stacks.by(|(own_ns, _)| own_ns).into_iter().take(STACKS.0);
@@ -174,7 +174,7 @@ impl<K: Ord + Clone> CpuTimeByKey<K> {
 
     /// The heaviest first.
     fn by(&self, weight: impl Fn((u64, u64)) -> u64) -> Vec<(&K, u64, u64)> {
-        let mut entries: Vec<_> = self.0.iter().map(|(key, it)| (key, it.0, it.1)).collect();
+        let mut entries: Vec<_> = self.0.iter().map(|(key, times)| (key, times.0, times.1)).collect();
         entries.sort_by_key(|&(_, own_ns, total_ns)| Reverse(weight((own_ns, total_ns))));
         entries
     }
@@ -184,7 +184,7 @@ impl<K: Ord + Clone> CpuTimeByKey<K> {
         let is_full = self.0.len() > 2 * keep;
         if is_full {
             let heaviest = |weight: fn((u64, u64)) -> u64| self.by(weight).into_iter().take(keep);
-            let kept = heaviest(|it| it.0).take(keep / 2).chain(heaviest(|it| it.1));
+            let kept = heaviest(|times| times.0).take(keep / 2).chain(heaviest(|times| times.1));
             self.0 =
                 kept.map(|(key, own_ns, total_ns)| (key.clone(), (own_ns, total_ns))).collect();
         }
@@ -205,7 +205,9 @@ mod tests {
         let mut stream = Stream::new(true);
         let state = HealthState::Healthy;
         stream.add(Body::Health(Health { source: PROFILER.into(), state, detail: None }));
-        records.into_iter().for_each(|it| _ = stream.add(Body::Profile(it.into())));
+        for profile in records {
+            stream.add(Body::Profile(profile.into()));
+        }
         stream.summary().profile.unwrap()
     }
 
@@ -234,7 +236,7 @@ mod tests {
             &[(&[0, 1, 2], 50), (&[1, 2], 25), (&[2, 77], 25)],
         )]);
         let shares = |list: &[ProfileEntry]| {
-            list.iter().map(|it| (it.share, it.total_share)).collect::<Vec<_>>()
+            list.iter().map(|entry| (entry.share, entry.total_share)).collect::<Vec<_>>()
         };
         let process = &profile.processes[0];
         assert_eq!(process.python_functions[0].name, "a.py in f");
@@ -244,7 +246,7 @@ mod tests {
         assert!(profile.perturbed && !profile.truncated);
         let json = serde_json::to_string(&profile).unwrap();
         for key in
-            json.split('"').collect::<Vec<_>>().windows(2).filter(|it| it[1].starts_with(':'))
+            json.split('"').collect::<Vec<_>>().windows(2).filter(|pair| pair[1].starts_with(':'))
         {
             let reference = include_str!("../../../../../docs/reference/cpu-profile.md");
             assert!(reference.contains(&format!("`{}`", key[0])), "the docs lack {}", key[0]);

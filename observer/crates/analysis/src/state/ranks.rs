@@ -149,32 +149,32 @@ impl RankRecorder {
         let at_ns = record.timestamp_ns;
         let mut now = *before;
         match &record.body {
-            Body::Collectives(it) => {
-                let (count, bytes, blocked_ns) = (it.count, it.bytes, it.blocked_ns);
-                let (exact, covered) = (it.sampling.exact, it.sampling.covered);
+            Body::Collectives(collectives) => {
+                let (count, bytes, blocked_ns) = (collectives.count, collectives.bytes, collectives.blocked_ns);
+                let (exact, covered) = (collectives.sampling.exact, collectives.sampling.covered);
                 self.trace.collectives =
                     Some(CollectiveTotals { count, bytes, blocked_ns, exact, covered });
                 (self.trace.pid, self.active_ns, self.trace.last_call) =
-                    (Some(it.pid), at_ns, it.last);
+                    (Some(collectives.pid), at_ns, collectives.last);
             }
             // The stages of a pipeline wait for each other by design.
-            Body::Round(it) if matches!(it.call.op, CollectiveOp::Send | CollectiveOp::Receive) => {
+            Body::Round(round) if matches!(round.call.op, CollectiveOp::Send | CollectiveOp::Receive) => {
             }
-            Body::Round(it) if it.call.entered_ns <= at_ns => {
-                let (call, enqueued, away_ns) = (it.call, it.enqueued, it.away_ns);
+            Body::Round(round) if round.call.entered_ns <= at_ns => {
+                let (call, enqueued, away_ns) = (round.call, round.enqueued, round.away_ns);
                 self.add_round(TracedRound { call, end_ns: at_ns, enqueued, away_ns });
                 self.trace.load_span.get_or_insert((at_ns, at_ns));
                 self.active_ns = at_ns;
             }
             Body::Calls(calls) => self.add_waits(at_ns, calls),
             Body::Numa(numa) if self.trace.numa.len() < 4 || self.trace.pid == Some(numa.pid) => {
-                self.trace.numa.retain(|&pid, _| self.trace.pid.is_none_or(|it| it == pid));
+                self.trace.numa.retain(|&pid, _| self.trace.pid.is_none_or(|traced| traced == pid));
                 self.trace.numa.insert(numa.pid, numa.clone());
             }
             Body::Usage(usage) => {
                 let [run_queue_ns, io_wait_ns, reclaim_ns] =
                     [usage.run_queue, usage.uninterruptible, usage.reclaim]
-                        .map(|it| it.map_or(0, |it| it.total_ns));
+                        .map(|waits| waits.map_or(0, |waits| waits.total_ns));
                 now = RankLoad {
                     run_queue_ns,
                     io_wait_ns,
@@ -208,12 +208,12 @@ impl RankRecorder {
             return;
         }
         let waits = [syncs.stream, syncs.event, syncs.device];
-        let waited = waits.iter().map(|it| it.total_ns).chain(copies.total_ns);
+        let waited = waits.iter().map(|wait| wait.total_ns).chain(copies.total_ns);
         let now = GpuWaits {
             pid: *pid,
             at_ns,
             waited_ns: total(waited.chain([syncs.unfinished_ns])),
-            calls: total(waits.iter().map(|it| it.count).chain([copies.count])),
+            calls: total(waits.iter().map(|wait| wait.count).chain([copies.count])),
             graphs: launches.graphs,
         };
         if now.graphs > self.trace.waits.map_or(0, |(_, last)| last.graphs) {
@@ -221,7 +221,7 @@ impl RankRecorder {
             self.trace.load_span.get_or_insert((at_ns, at_ns));
         }
         // Ranks start at their own pace, and replay begins after a warm-up.
-        let met_ns = self.trace.load_span.map_or(0, |it| it.0);
+        let met_ns = self.trace.load_span.map_or(0, |span| span.0);
         let goes_on = |first: &GpuWaits| {
             first.pid == *pid && first.at_ns >= met_ns && (first.graphs > 0 || now.graphs == 0)
         };
@@ -236,12 +236,12 @@ impl RankRecorder {
         if self.trace.rounds.len() >= ROUNDS {
             let slots = self.trace.rounds.chunk_by(|a, b| slot(a) == slot(b));
             self.trace.rounds =
-                slots.flat_map(|it| it.iter().take(ROUNDS_A_SLOT)).copied().collect();
+                slots.flat_map(|rounds| rounds.iter().take(ROUNDS_A_SLOT)).copied().collect();
             // Times that go back and forth could keep every round in one slot.
             self.trace.rounds.truncate(ROUNDS - 1);
             if self.trace.rounds.len() > ROUNDS * 3 / 4 {
                 self.thinned += 1;
-                self.trace.rounds.retain(|it| slot(it).trailing_zeros() >= self.thinned);
+                self.trace.rounds.retain(|round| slot(round).trailing_zeros() >= self.thinned);
             }
         }
         if slot(&round).trailing_zeros() >= self.thinned {
@@ -267,7 +267,7 @@ impl RankLoad {
 
 impl NetworkTotals {
     fn of(sample: &HostSample) -> Self {
-        let errors = sample.infiniband.iter().flat_map(|it| [it.errors, it.link_downs]);
+        let errors = sample.infiniband.iter().flat_map(|counters| [counters.errors, counters.link_downs]);
         Self {
             sent_segments: sample.tcp_sent_segments.unwrap_or(0),
             retransmits: sample.tcp_retransmits.unwrap_or(0),
@@ -280,11 +280,11 @@ impl RankMemoryCurves {
     /// On the device, the finest layer that was seen.
     fn of(history: &MemoryHistory) -> Self {
         fn fullest<'a>(curves: impl Iterator<Item = &'a Curve>) -> Option<&'a Curve> {
-            curves.max_by_key(|it| it.ceiling(0, u64::MAX))
+            curves.max_by_key(|curve| curve.ceiling(0, u64::MAX))
         }
-        let device = fullest(history.tensors.iter().filter(|it| it.0.is_some()).map(|it| it.1))
-            .or_else(|| fullest(history.driver.iter().map(|it| it.1)))
-            .or_else(|| fullest(history.ledger.iter().map(|it| it.1)));
+        let device = fullest(history.tensors.iter().filter(|by_device| by_device.0.is_some()).map(|by_device| by_device.1))
+            .or_else(|| fullest(history.driver.iter().map(|by_device| by_device.1)))
+            .or_else(|| fullest(history.ledger.iter().map(|by_device| by_device.1)));
         let all = |curve: &Curve| curve.buckets(0, u64::MAX).to_vec();
         Self { device: device.map(all).unwrap_or_default(), host: all(&history.resident) }
     }

@@ -50,7 +50,9 @@ mod tests {
     #[test]
     fn an_hour_of_readings_leaves_the_last_half_minute() {
         let mut recent = RecentReadings::default();
-        (0..=360_000).for_each(|tick| recent.add(tick * SECOND_NS / 100, tick));
+        for tick in 0..=360_000 {
+            recent.add(tick * SECOND_NS / 100, tick);
+        }
         recent.add(0, 0);
         assert_eq!((recent.iter().count(), recent.latest()), (121, Some(360_000)));
         assert!(recent.iter().all(|(at_ns, _)| at_ns >= 3570 * SECOND_NS));

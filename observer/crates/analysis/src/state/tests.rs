@@ -59,7 +59,7 @@ fn a_reused_pid_inherits_nothing() {
 #[test]
 fn roots_come_first_and_the_rest_by_start() {
     let summary = Stream::new(true).process(9, "").process(5, "").process(1, "").summary();
-    assert_eq!(summary.processes.iter().map(|p| p.pid.0).collect::<Vec<_>>(), [1, 9, 5]);
+    assert_eq!(summary.processes.iter().map(|process| process.pid.0).collect::<Vec<_>>(), [1, 9, 5]);
 }
 
 #[test]
@@ -78,7 +78,7 @@ fn a_fork_storm_keeps_what_matters_and_counts_the_rest_once() {
     let summary = stream.exit(2, 0).summary();
 
     assert!(summary.processes.len() <= 2 * ENDED);
-    assert_eq!(summary.processes[..5].iter().map(|p| p.pid.0).collect::<Vec<_>>(), [1, 2, 3, 4, 5]);
+    assert_eq!(summary.processes[..5].iter().map(|process| process.pid.0).collect::<Vec<_>>(), [1, 2, 3, 4, 5]);
     let others = summary.other_processes;
     assert_eq!(others.count + summary.processes.len() as u64, children + 5);
     assert_eq!(others.minor_faults, Some(10 * others.count));
@@ -154,7 +154,7 @@ fn kernels_merge_by_name_and_unlisted_launches_count_as_unnamed() {
         .kernel(1, 0, "add", 2);
     let summary = stream.launches(1, 10).summary();
     let gpu = &pid(&summary, 1).gpu;
-    let kernels: Vec<_> = gpu.kernels.iter().flatten().map(|k| (&*k.name, k.launches)).collect();
+    let kernels: Vec<_> = gpu.kernels.iter().flatten().map(|kernel| (&*kernel.name, kernel.launches)).collect();
     assert_eq!((kernels, gpu.kernels_named_share), (vec![("add", 5), ("mul", 4)], Some(0.9)));
 }
 

@@ -9,13 +9,15 @@ use crate::summary::{Confidence, GapSummary, Summary};
 pub(super) fn qualify(summary: &mut Summary) {
     let Summary { coverage, session, devices, phases, .. } = summary;
     let mostly_unseen = |start_ns: u64, end_ns: u64| {
-        let stops = coverage.gaps.iter().filter(|it| it.signal == observer_model::Gap::OBSERVER);
+        let stops = coverage.gaps.iter().filter(|gap| gap.signal == observer_model::Gap::OBSERVER);
         let overlap_ns =
-            |it: &GapSummary| it.end_ns.min(end_ns).saturating_sub(it.start_ns.max(start_ns));
-        Some(total(stops.map(overlap_ns))).filter(|&it| it > end_ns.saturating_sub(start_ns) / 2)
+            |gap: &GapSummary| gap.end_ns.min(end_ns).saturating_sub(gap.start_ns.max(start_ns));
+        Some(total(stops.map(overlap_ns))).filter(|&unseen_ns| unseen_ns > end_ns.saturating_sub(start_ns) / 2)
     };
     if mostly_unseen(session.start_ns.unwrap_or(0), session.end_ns.unwrap_or(0)).is_some() {
-        devices.iter_mut().for_each(|it| (it.utilization_percent, it.power_watts) = (None, None));
+        for device in devices.iter_mut() {
+            (device.utilization_percent, device.power_watts) = (None, None);
+        }
     }
     for phase in phases.iter_mut().flatten() {
         if let Some(unseen_ns) = mostly_unseen(phase.start_ns, phase.end_ns) {

@@ -67,7 +67,7 @@ impl ContextState {
             busy: (why.is_some() || other_load.cores.is_some()).then_some(why.is_some()),
             why,
             other_load,
-            driver_version: summary.devices.iter().find_map(|it| it.driver_version.clone()),
+            driver_version: summary.devices.iter().find_map(|device| device.driver_version.clone()),
             setup,
         })
     }
@@ -93,7 +93,7 @@ impl SharedGpu {
 
     /// Over the whole session, in which there is no record of others while there are none.
     fn mean(&self, Summary { session, .. }: &Summary) -> Option<f64> {
-        let whole_ns = session.duration_ns().filter(|&it| it > 0)?;
+        let whole_ns = session.duration_ns().filter(|&duration_ns| duration_ns > 0)?;
         let mean = self.percent_ns_until(session.end_ns?) / whole_ns as f64;
         (self.is_measured || !self.has_others).then_some(mean)
     }

@@ -107,8 +107,8 @@ fn records_that_a_segment_repeats_change_nothing() {
     });
     let before = context(&stream);
     let cut =
-        stream.records.iter().position(|it| it.timestamp_ns >= START_NS + 6 * SECOND_NS).unwrap();
-    let standing = stream.records[..cut].iter().filter(|it| it.body.carry_key().is_some());
+        stream.records.iter().position(|record| record.timestamp_ns >= START_NS + 6 * SECOND_NS).unwrap();
+    let standing = stream.records[..cut].iter().filter(|record| record.body.carry_key().is_some());
     let repeated: Vec<_> = standing.cloned().collect();
     stream.records.splice(cut..cut, repeated);
     assert_eq!(context(&stream), before);
@@ -117,7 +117,9 @@ fn records_that_a_segment_repeats_change_nothing() {
 #[test]
 fn a_neighbour_counts_on_the_jobs_gpus_and_for_as_long_as_it_is_there() {
     let context = context(&session(10, |stream, second| {
-        (0..3).for_each(|index| on_gpu(stream, index, Some(1), Some(50)));
+        for index in 0..3 {
+            on_gpu(stream, index, Some(1), Some(50));
+        }
         if second >= 5 {
             on_gpu(stream, 0, None, Some(80));
         }
@@ -125,7 +127,7 @@ fn a_neighbour_counts_on_the_jobs_gpus_and_for_as_long_as_it_is_there() {
         on_gpu(stream, 3, None, Some(100));
         0.0
     }));
-    let percents = context.other_load.gpus.iter().map(|it| it.utilization_percent.map(f64::round));
+    let percents = context.other_load.gpus.iter().map(|gpu| gpu.utilization_percent.map(f64::round));
     assert_eq!(percents.collect::<Vec<_>>(), [Some(40.0), None, Some(0.0)]);
     assert_eq!(context.why.unwrap(), "other work kept GPU 0 40% busy");
 }

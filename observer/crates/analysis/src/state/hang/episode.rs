@@ -64,7 +64,7 @@ impl StallEpisode {
 
     pub fn exit(&mut self, at_ns: u64, exit: &Exit, is_rank: bool) {
         let is_concerned = match self.waiters().next() {
-            Some(_) => self.waiters().any(|it| it.pid == exit.pid),
+            Some(_) => self.waiters().any(|waiter| waiter.pid == exit.pid),
             None => is_rank,
         };
         if at_ns <= self.at_ns || !is_concerned {
@@ -82,7 +82,7 @@ impl StallEpisode {
     }
 
     pub fn waiters(&self) -> impl Iterator<Item = &StalledProcess> {
-        self.stall.processes.iter().filter(|it| waits_for_work(it))
+        self.stall.processes.iter().filter(|process| waits_for_work(process))
     }
 
     fn has_worked(&self) -> bool {
@@ -112,5 +112,5 @@ impl StallEpisode {
 
 /// Whether it waits for other ranks or for a GPU.
 pub(super) fn waits_for_work(process: &StalledProcess) -> bool {
-    process.wait.as_ref().is_some_and(|it| it.kind != WaitKind::Input)
+    process.wait.as_ref().is_some_and(|wait| wait.kind != WaitKind::Input)
 }

@@ -33,10 +33,10 @@ impl HangMember {
     }
 
     fn new(rank: Option<u32>, process: &StalledProcess, probed: Option<&Collectives>) -> Self {
-        let is_open = probed.and_then(|it| it.is_open);
-        let call = probed.and_then(|it| it.last).filter(|_| is_open == Some(true));
+        let is_open = probed.and_then(|collectives| collectives.is_open);
+        let call = probed.and_then(|collectives| collectives.last).filter(|_| is_open == Some(true));
         let wait = process.wait.as_ref();
-        let arrival = match wait.map(|it| it.kind) {
+        let arrival = match wait.map(|wait| wait.kind) {
             _ if process.activity == Activity::Stopped => CollectiveArrival::Absent,
             Some(WaitKind::Collective) => CollectiveArrival::Entered,
             Some(WaitKind::Gpu) if process.has_nccl || call.is_some() => CollectiveArrival::Entered,
@@ -48,23 +48,23 @@ impl HangMember {
             _ => CollectiveArrival::Absent,
         };
         let call = call.filter(|_| arrival != CollectiveArrival::Absent);
-        let by_stack = wait.filter(|it| it.kind == WaitKind::Collective && it.function != UNNAMED);
+        let by_stack = wait.filter(|wait| wait.kind == WaitKind::Collective && wait.function != UNNAMED);
         Self {
             rank,
             pid: process.pid,
             tid: process.tid,
             arrival,
             state: process.activity,
-            waits_for: wait.map(|it| it.kind),
-            waits_in: wait.map(|it| it.function.clone()),
+            waits_for: wait.map(|wait| wait.kind),
+            waits_in: wait.map(|wait| wait.function.clone()),
             collective: call
-                .map(|it| it.op.name())
-                .or(by_stack.map(|it| &*it.function))
+                .map(|call| call.op.name())
+                .or(by_stack.map(|wait| &*wait.function))
                 .map(String::from),
-            bytes: call.and_then(|it| it.bytes),
+            bytes: call.and_then(|call| call.bytes),
             place: process.place.clone(),
             call,
-            communicators: probed.and_then(|it| it.communicators.clone()),
+            communicators: probed.and_then(|collectives| collectives.communicators.clone()),
             has_returned: is_open == Some(false),
             listens: process.listens,
             end: None,
@@ -80,14 +80,14 @@ pub(super) fn blocks(collectives: &Collectives) -> bool {
 /// In the order of their ranks.
 pub(super) fn of(episode: &StallEpisode, summary: &Summary) -> Vec<HangMember> {
     let mut then: Vec<_> =
-        summary.processes.iter().filter(|it| it.start_ns <= episode.at_ns).collect();
-    then.sort_by_key(|it| it.start_ns);
-    let holders: BTreeMap<_, _> = then.iter().map(|&it| (it.pid, it)).collect();
-    let has_ended = |it: &ProcessSummary| it.end_ns.is_some_and(|end_ns| end_ns <= episode.at_ns);
+        summary.processes.iter().filter(|process| process.start_ns <= episode.at_ns).collect();
+    then.sort_by_key(|process| process.start_ns);
+    let holders: BTreeMap<_, _> = then.iter().map(|&process| (process.pid, process)).collect();
+    let has_ended = |process: &ProcessSummary| process.end_ns.is_some_and(|end_ns| end_ns <= episode.at_ns);
     let member =
-        |rank, it: &StalledProcess| HangMember::new(rank, it, episode.collectives.get(&it.pid));
+        |rank, stalled: &StalledProcess| HangMember::new(rank, stalled, episode.collectives.get(&stalled.pid));
     let communicates =
-        |it: &StalledProcess| it.has_group || episode.collectives.contains_key(&it.pid);
+        |stalled: &StalledProcess| stalled.has_group || episode.collectives.contains_key(&stalled.pid);
 
     // A rank's wrapper and its data loaders have its number too.
     let mut families = BTreeMap::<u32, Vec<(&StalledProcess, &ProcessSummary)>>::new();
@@ -105,25 +105,25 @@ pub(super) fn of(episode: &StallEpisode, summary: &Summary) -> Vec<HangMember> {
     let began_ns = families
         .values()
         .flatten()
-        .filter(|(_, it)| it.leads_rank)
-        .map(|(_, it)| it.start_ns)
+        .filter(|(_, process)| process.leads_rank)
+        .map(|(_, process)| process.start_ns)
         .min();
-    let exited = then.iter().filter(|it| it.leads_rank && has_ended(it) && it.end_ns >= began_ns);
-    let mut ranks: BTreeMap<_, _> = exited.map(|it| (it.rank, HangMember::exited(it))).collect();
+    let exited = then.iter().filter(|process| process.leads_rank && has_ended(process) && process.end_ns >= began_ns);
+    let mut ranks: BTreeMap<_, _> = exited.map(|process| (process.rank, HangMember::exited(process))).collect();
     for (rank, mut family) in families {
-        family.sort_by_key(|(it, process)| {
+        family.sort_by_key(|(stalled, process)| {
             let is_python = process.memory.python.is_some();
-            let signs = (waits_for_work(it), communicates(it), process.gpu.active, is_python);
+            let signs = (waits_for_work(stalled), communicates(stalled), process.gpu.active, is_python);
             (Reverse(signs), process.start_ns)
         });
         let (first, process) = family[0];
         // The data loaders of a rank that has exited can linger.
-        if ranks.contains_key(&Some(rank)) && !family.iter().any(|(_, it)| it.leads_rank) {
+        if ranks.contains_key(&Some(rank)) && !family.iter().any(|(_, relative)| relative.leads_rank) {
             continue;
         }
         let mut member = member(Some(rank), first);
-        let helps = |(it, helper): &(&StalledProcess, &ProcessSummary)| {
-            helper.start_ns > process.start_ns && is_working(it.activity)
+        let helps = |(stalled, helper): &(&StalledProcess, &ProcessSummary)| {
+            helper.start_ns > process.start_ns && is_working(stalled.activity)
         };
         let waits = matches!(member.state, Activity::Sleeping | Activity::Polling);
         if waits && !waits_for_work(first) && family.iter().any(helps) {
@@ -133,14 +133,14 @@ pub(super) fn of(episode: &StallEpisode, summary: &Summary) -> Vec<HangMember> {
     }
 
     let mut members: Vec<_> = ranks.into_values().collect();
-    let involved = others.iter().filter(|it| waits_for_work(it) || communicates(it));
-    members.extend(involved.map(|it| member(None, it)));
+    let involved = others.iter().filter(|stalled| waits_for_work(stalled) || communicates(stalled));
+    members.extend(involved.map(|stalled| member(None, stalled)));
     if members.is_empty() {
         // Those that are not just waiting for a child come first.
-        others.sort_by_key(|it| {
-            holders.values().any(|child| child.parent == Some(it.pid) && !has_ended(child))
+        others.sort_by_key(|stalled| {
+            holders.values().any(|child| child.parent == Some(stalled.pid) && !has_ended(child))
         });
-        members.extend(others.iter().take(PLAIN_PROCESSES).map(|it| member(None, it)));
+        members.extend(others.iter().take(PLAIN_PROCESSES).map(|stalled| member(None, stalled)));
     }
     settle(&mut members);
     members
@@ -153,9 +153,11 @@ pub(crate) fn is_working(activity: Activity) -> bool {
 /// Where probes see the collective, a rank that syncs without having called it waits for its own
 /// GPU. Where they see none, as under graph replay, the sync is all that there is to go by.
 pub(crate) fn settle(members: &mut [HangMember]) {
-    if members.iter().any(|it| it.arrival == CollectiveArrival::Entered && it.call.is_some()) {
+    if members.iter().any(|member| member.arrival == CollectiveArrival::Entered && member.call.is_some()) {
         let own =
-            members.iter_mut().filter(|it| it.has_returned && it.waits_for == Some(WaitKind::Gpu));
-        own.for_each(|it| it.arrival = CollectiveArrival::Absent);
+            members.iter_mut().filter(|member| member.has_returned && member.waits_for == Some(WaitKind::Gpu));
+        for member in own {
+            member.arrival = CollectiveArrival::Absent;
+        }
     }
 }

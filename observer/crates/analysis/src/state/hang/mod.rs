@@ -83,23 +83,23 @@ impl HangState {
 
     fn learn(&mut self, body: &Body, attribution: &Attribution) -> Option<()> {
         match body {
-            Body::Process(it) => {
-                let Rank { rank, world_size, .. } = it.rank?;
+            Body::Process(process) => {
+                let Rank { rank, world_size, .. } = process.rank?;
                 self.note_rank(attribution, CommunicatorRank { rank, size: world_size });
             }
-            Body::Library(it) => {
+            Body::Library(library) => {
                 let known = self.processes.entry(attribution)?;
                 known.uses_framework = true;
-                known.has_gpu_probes |= it.api != Api::Torch;
+                known.has_gpu_probes |= library.api != Api::Torch;
             }
             Body::DeviceProcess(_) => self.processes.entry(attribution)?.uses_framework = true,
-            Body::Calls(it) => {
-                self.processes.entry(attribution)?.is_in_sync = it.syncs.unfinished_ns > 0;
+            Body::Calls(calls) => {
+                self.processes.entry(attribution)?.is_in_sync = calls.syncs.unfinished_ns > 0;
             }
-            Body::Collectives(it) => {
+            Body::Collectives(collectives) => {
                 let known = self.processes.entry(attribution)?;
-                known.collectives = Some(it.clone());
-                let communicator_rank = it.seat.filter(|_| known.world_size.is_none())?;
+                known.collectives = Some(collectives.clone());
+                let communicator_rank = collectives.seat.filter(|_| known.world_size.is_none())?;
                 self.note_rank(attribution, communicator_rank);
             }
             _ => {}
@@ -122,7 +122,7 @@ impl HangState {
 
     /// Of the ranks that run: an earlier job of the same script may have had more.
     fn world_size(&self) -> Option<u32> {
-        self.processes.values().filter_map(|it| it.world_size).max()
+        self.processes.values().filter_map(|process| process.world_size).max()
     }
 
     /// Where no probe could show that a waiting rank has gone on, its CPU time can.
@@ -139,7 +139,7 @@ impl HangState {
         let cpu_ns = total([sample.cpu_user_ns, sample.cpu_system_ns].into_iter().flatten());
         known.cpu = (at_ns, cpu_ns);
         let is_busy = cpu_ns.saturating_sub(before_ns) > elapsed_ns / WOKEN_PARTS;
-        if is_busy && then_ns > episode.at_ns && episode.waiters().any(|it| it.pid == sample.pid) {
+        if is_busy && then_ns > episode.at_ns && episode.waiters().any(|waiter| waiter.pid == sample.pid) {
             episode.note_progress(ProgressSign { at_ns, is_work: true, is_certain: false });
         }
     }
@@ -152,10 +152,10 @@ impl HangState {
             }
             _ => {
                 let processes = stall.processes.iter().take(PROCESSES);
-                let processes: Vec<_> = processes.map(|it| self.confirmed(it)).collect();
-                let watched = processes.iter().filter(|it| !self.progress.is_blind_to(it.pid));
-                let collectives = watched.filter_map(|it| {
-                    Some((it.pid, *self.processes.get(it.pid)?.collectives.clone()?))
+                let processes: Vec<_> = processes.map(|process| self.confirmed(process)).collect();
+                let watched = processes.iter().filter(|process| !self.progress.is_blind_to(process.pid));
+                let collectives = watched.filter_map(|process| {
+                    Some((process.pid, *self.processes.get(process.pid)?.collectives.clone()?))
                 });
                 let collectives = collectives.collect();
                 self.episode = Some(StallEpisode::new(
@@ -172,16 +172,16 @@ impl HangState {
     /// thread never woke, as in gloo, or if the GPU's probes would have counted another.
     fn confirmed(&self, process: &StalledProcess) -> StalledProcess {
         let is_on_gpu =
-            process.has_nccl || process.wait.as_ref().is_some_and(|it| it.kind == WaitKind::Gpu);
+            process.has_nccl || process.wait.as_ref().is_some_and(|wait| wait.kind == WaitKind::Gpu);
         let is_probed = is_on_gpu
             && !self.progress.is_blind_to(process.pid)
-            && self.processes.get(process.pid).is_some_and(|it| it.has_gpu_probes);
+            && self.processes.get(process.pid).is_some_and(|known| known.has_gpu_probes);
         let place = process.place.as_deref().map(clipped);
-        let wait = process.wait.as_ref().map(|it| Wait { function: clipped(&it.function), ..*it });
+        let wait = process.wait.as_ref().map(|wait| Wait { function: clipped(&wait.function), ..*wait });
         let (wait, activity) = match process.activity {
             Activity::Stopped => (None, Activity::Stopped),
-            it @ (Activity::Sleeping | Activity::DiskSleep) => (wait, it),
-            it if is_probed || !waits_for_work(process) => (wait, it),
+            activity @ (Activity::Sleeping | Activity::DiskSleep) => (wait, activity),
+            activity if is_probed || !waits_for_work(process) => (wait, activity),
             _ => (None, Activity::Working),
         };
         StalledProcess { place, wait, activity, ..*process }
@@ -212,7 +212,7 @@ impl HangState {
 
     /// When the latest stall was recorded, and what has become of it by `last_ns`.
     pub(crate) fn latest(&self, last_ns: u64) -> Option<(u64, HangOutcome)> {
-        self.episode.as_ref().map(|it| (it.at_ns, it.outcome(last_ns).0))
+        self.episode.as_ref().map(|episode| (episode.at_ns, episode.outcome(last_ns).0))
     }
 
     /// From when `--stall-timeout` counts.
@@ -241,19 +241,19 @@ impl HangState {
     /// Whether the probes know of a sync or a collective that has not returned.
     pub fn has_open_call(&self) -> bool {
         let is_open =
-            |it: &KnownProcess| it.collectives.as_ref().and_then(|it| it.is_open) == Some(true);
-        self.processes.values().any(|it| it.is_in_sync || is_open(it))
+            |process: &KnownProcess| process.collectives.as_ref().and_then(|collectives| collectives.is_open) == Some(true);
+        self.processes.values().any(|process| process.is_in_sync || is_open(process))
     }
 
     /// Whether a stall is worth recording. An idle job's is not. Ranks on other hosts may wait
     /// for ours, and a second stack snapshot at a stall may clear it.
     pub fn is_telling(&self, stall: &Stall) -> bool {
-        let is_in_gloo = |it: &StalledProcess| {
-            let collectives = self.processes.get(it.pid).and_then(|it| it.collectives.as_ref());
-            !self.progress.is_blind_to(it.pid) && collectives.is_some_and(|it| members::blocks(it))
+        let is_in_gloo = |process: &StalledProcess| {
+            let collectives = self.processes.get(process.pid).and_then(|known| known.collectives.as_ref());
+            !self.progress.is_blind_to(process.pid) && collectives.is_some_and(|collectives| members::blocks(collectives))
         };
-        stall.processes.iter().any(|it| waits_for_work(&self.confirmed(it)) || is_in_gloo(it))
+        stall.processes.iter().any(|process| waits_for_work(&self.confirmed(process)) || is_in_gloo(process))
             || self.world_size().is_some_and(|size| size as usize > self.ranks.len())
-            || self.episode.as_ref().is_some_and(|it| it.stall.since_ns == stall.since_ns)
+            || self.episode.as_ref().is_some_and(|episode| episode.stall.since_ns == stall.since_ns)
     }
 }

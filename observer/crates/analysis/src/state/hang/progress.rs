@@ -123,7 +123,7 @@ impl ProgressTracker {
 
     /// Whether some of the process's calls are not being counted.
     pub fn is_blind_to(&self, pid: Pid) -> bool {
-        self.processes.get(pid).is_some_and(|it| it.open_gaps.contains(&true))
+        self.processes.get(pid).is_some_and(|counts| counts.open_gaps.contains(&true))
     }
 
     fn sign_in(&mut self, record: &Record, attribution: &Attribution) -> Option<ProgressSign> {
@@ -132,58 +132,58 @@ impl ProgressTracker {
         let other = |is_certain| ProgressSign { at_ns, is_work: false, is_certain };
         let sign = match &record.body {
             // The end of the session ends a phase too.
-            Body::Phase(it) if it.end_ns.is_some() => Some(other(false)),
+            Body::Phase(phase) if phase.end_ns.is_some() => Some(other(false)),
             Body::Phase(_) => Some(other(true)),
-            Body::Progress(it) => {
-                if self.steps.len() >= MARKING_RANKS && !self.steps.contains_key(&it.rank) {
+            Body::Progress(progress) => {
+                if self.steps.len() >= MARKING_RANKS && !self.steps.contains_key(&progress.rank) {
                     return None;
                 }
-                let steps = self.steps.entry(it.rank).or_default();
-                rises(steps, total([it.steps, it.tokens.unwrap_or(0)])).then_some(work(true))
+                let steps = self.steps.entry(progress.rank).or_default();
+                rises(steps, total([progress.steps, progress.tokens.unwrap_or(0)])).then_some(work(true))
             }
-            Body::Gap(it) => {
-                let signal = PROBED_SIGNALS.iter().position(|&signal| signal == it.signal)?;
+            Body::Gap(gap) => {
+                let signal = PROBED_SIGNALS.iter().position(|&signal| signal == gap.signal)?;
                 let is_open = &mut self.processes.entry(attribution)?.open_gaps[signal];
-                let was_open = std::mem::replace(is_open, it.end_ns.is_none());
+                let was_open = std::mem::replace(is_open, gap.end_ns.is_none());
                 (was_open && !*is_open).then_some(other(false))
             }
             Body::Round(_) => Some(work(true)),
-            Body::Request(it) if it.first_token_ns.is_some() => Some(other(true)),
-            Body::Collectives(it) => {
+            Body::Request(request) if request.first_token_ns.is_some() => Some(other(true)),
+            Body::Collectives(collectives) => {
                 let counts = self.processes.entry(attribution)?;
-                rises(&mut counts.collectives, it.count).then_some(work(it.sampling.exact))
+                rises(&mut counts.collectives, collectives.count).then_some(work(collectives.sampling.exact))
             }
-            Body::Calls(it) => {
-                let (launches, copies, syncs) = (&it.launches, &it.copies, &it.syncs);
+            Body::Calls(calls) => {
+                let (launches, copies, syncs) = (&calls.launches, &calls.copies, &calls.syncs);
                 let now = [
                     (total([launches.count, launches.graphs]), launches.sampling),
                     (copies.count, copies.sampling),
                     (
-                        total([syncs.stream, syncs.event, syncs.device].map(|it| it.count)),
+                        total([syncs.stream, syncs.event, syncs.device].map(|waits| waits.count)),
                         syncs.sampling,
                     ),
                 ];
                 let kinds = self.processes.entry(attribution)?.calls.iter_mut().zip(now);
-                let risen = kinds.filter_map(|(last, (n, it))| rises(last, n).then_some(it.exact));
+                let risen = kinds.filter_map(|(last, (count, sampling))| rises(last, count).then_some(sampling.exact));
                 risen.max().map(work)
             }
-            Body::Memory(it) => {
+            Body::Memory(memory) => {
                 let calls =
-                    total([it.device, it.pinned].map(|it| total([it.allocations, it.frees])));
+                    total([memory.device, memory.pinned].map(|totals| total([totals.allocations, totals.frees])));
                 let counts = self.processes.entry(attribution)?;
-                rises(&mut counts.allocations, calls).then_some(other(it.exact))
+                rises(&mut counts.allocations, calls).then_some(other(memory.exact))
             }
-            Body::Allocator(it) => {
+            Body::Allocator(allocator) => {
                 let counts = self.processes.entry(attribution)?;
-                counts.hides_tensors = it.ordinal.is_none() && !it.exact;
-                Some(other(it.exact))
+                counts.hides_tensors = allocator.ordinal.is_none() && !allocator.exact;
+                Some(other(allocator.exact))
             }
-            Body::Usage(it) => {
+            Body::Usage(usage) => {
                 let last = &mut self.processes.entry(attribution)?.io_bytes[0];
-                last.grows(total([it.read_bytes, it.written_bytes]), IO_BYTES)
+                last.grows(total([usage.read_bytes, usage.written_bytes]), IO_BYTES)
                     .then_some(other(false))
             }
-            Body::ProcessSample(it) => self.sample(at_ns, it, attribution)?.then_some(other(false)),
+            Body::ProcessSample(sample) => self.sample(at_ns, sample, attribution)?.then_some(other(false)),
             body => {
                 self.note_life(at_ns, body);
                 None
@@ -215,7 +215,9 @@ impl ProgressTracker {
             let is_hidden =
                 counts.hides_tensors && counts.calls == [0; 3] || counts.open_gaps.contains(&true);
             let kinds = self.busy_ns.iter_mut().take(1 + usize::from(is_hidden));
-            kinds.for_each(|it| *it = at_ns.max(*it));
+            for busy_ns in kinds {
+                *busy_ns = at_ns.max(*busy_ns);
+            }
         }
         let io = sum(&[sample.read_bytes, sample.written_bytes]);
         let resident = sum(&[
@@ -224,19 +226,19 @@ impl ProgressTracker {
             sample.shared_bytes,
             sample.counted_elsewhere_bytes,
         ]);
-        let did_io = io.is_some_and(|it| counts.io_bytes[1].grows(it, IO_BYTES));
-        Some(did_io | resident.is_some_and(|it| counts.resident_bytes.grows(it, GROWTH_BYTES)))
+        let did_io = io.is_some_and(|bytes| counts.io_bytes[1].grows(bytes, IO_BYTES));
+        Some(did_io | resident.is_some_and(|bytes| counts.resident_bytes.grows(bytes, GROWTH_BYTES)))
     }
 
     fn note_life(&mut self, at_ns: u64, body: &Body) {
         let is_life = match body {
             Body::Process(_) => true,
 
-            Body::DeviceProcess(it) => {
-                self.uses_gpu |= it.pid.is_some();
+            Body::DeviceProcess(usage) => {
+                self.uses_gpu |= usage.pid.is_some();
                 false
             }
-            Body::DeviceSample(it) => self.uses_gpu && it.utilization_percent > Some(0),
+            Body::DeviceSample(sample) => self.uses_gpu && sample.utilization_percent > Some(0),
             _ => false,
         };
         if is_life {

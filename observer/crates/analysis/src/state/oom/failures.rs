@@ -91,10 +91,12 @@ impl AllocationFailures {
                 open.work.saw(record.timestamp_ns);
             }
             let is_as_large =
-                open.failure.snapshot.requested_bytes.is_none_or(|it| block.bytes >= it);
+                open.failure.snapshot.requested_bytes.is_none_or(|requested| block.bytes >= requested);
             follows && source == OomSource::Driver && wanted.may_be(got) && is_as_large
         });
-        recovered.into_iter().for_each(|open| self.retried(open.failure));
+        for open in recovered {
+            self.retried(open.failure);
+        }
     }
 
     pub(super) fn push(&mut self, record: &Record, context: &OomContext, alarms: &mut AlarmQueue) {
@@ -112,10 +114,11 @@ impl AllocationFailures {
             }
             Body::Exit(exit) => self.exited(at_ns, exit, alarms),
             Body::DeviceProcess(usage) => {
-                let open = self.open.values_mut().map(|it| &mut it.failure);
+                let open = self.open.values_mut().map(|open| &mut open.failure);
                 let all = open.chain(self.ooms.values_mut()).chain(self.retries.values_mut());
-                all.filter(|it| Some(it.snapshot.process.pid) == usage.pid)
-                    .for_each(|it| it.snapshot.correct_place(at_ns, context));
+                for failure in all.filter(|failure| Some(failure.snapshot.process.pid) == usage.pid) {
+                    failure.snapshot.correct_place(at_ns, context);
+                }
             }
             Body::Calls(_) | Body::Allocator(_) | Body::ProcessSample(_) => {
                 for (&(pid, ..), open) in &mut self.open {
@@ -141,7 +144,7 @@ impl AllocationFailures {
                 && wanted.may_be(snapshot.wanted)
         });
         match context.sees_work {
-            true => self.failed(snapshot, calls.pop().map(|it| it.work), context),
+            true => self.failed(snapshot, calls.pop().map(|call| call.work), context),
             false => self.confirm(AllocationFailure::new(snapshot), alarms),
         }
     }
@@ -155,7 +158,7 @@ impl AllocationFailures {
     ) {
         let key = (snapshot.process.pid, snapshot.wanted, snapshot.source());
         // What it did after an earlier failure says nothing of this one.
-        for earlier in self.close(|it, open| *it == key && open.work.is_certain()) {
+        for earlier in self.close(|open_key, open| *open_key == key && open.work.is_certain()) {
             self.retried(earlier.failure);
         }
         if let Some(open) = self.open.get_mut(&key) {
@@ -174,16 +177,16 @@ impl AllocationFailures {
     /// comes before its next work is chance.
     fn is_habit(&self, failure: &AllocationFailure) -> bool {
         let earlier = self.retries.get(&failure.process());
-        earlier.is_some_and(|it| {
-            it.count > failure.count
-                && it.key() == failure.key()
-                && it.snapshot.requested_bytes == failure.snapshot.requested_bytes
+        earlier.is_some_and(|retried| {
+            retried.count > failure.count
+                && retried.key() == failure.key()
+                && retried.snapshot.requested_bytes == failure.snapshot.requested_bytes
         })
     }
 
     fn exited(&mut self, at_ns: u64, exit: &Exit, alarms: &mut AlarmQueue) {
-        let is_its = |it: &AllocationFailure| {
-            it.snapshot.process.pid == exit.pid && it.snapshot.at_ns <= at_ns
+        let is_its = |failure: &AllocationFailure| {
+            failure.snapshot.process.pid == exit.pid && failure.snapshot.at_ns <= at_ns
         };
         let was_stopped = matches!(exit.signal, Some(SIGTERM | SIGINT | SIGHUP));
         for OpenFailure { failure, work } in self.close(|_, open| is_its(&open.failure)) {
@@ -200,7 +203,7 @@ impl AllocationFailures {
                 self.confirm(AllocationFailure { outcome, ..failure }, alarms);
             }
         }
-        for failure in self.ooms.values_mut().filter(|it| is_its(it)) {
+        for failure in self.ooms.values_mut().filter(|failure| is_its(failure)) {
             if failure.outcome == FailureOutcome::Running {
                 failure.outcome = FailureOutcome::Exited(at_ns, exit.clone());
             }
@@ -212,9 +215,11 @@ impl AllocationFailures {
         let survived = self.close(|_, OpenFailure { failure, work }| {
             let since = |at_ns: u64| at_ns.saturating_sub(failure.snapshot.at_ns);
             work.is_certain() && since(now_ns) >= SURVIVED_NS
-                || work.last_ns().is_some_and(|it| since(it) >= QUIET_NS)
+                || work.last_ns().is_some_and(|work_ns| since(work_ns) >= QUIET_NS)
         });
-        survived.into_iter().for_each(|open| self.retried(open.failure));
+        for open in survived {
+            self.retried(open.failure);
+        }
         let mut open = std::mem::take(&mut self.open);
         for OpenFailure { failure, work } in open.values_mut() {
             let is_idle = now_ns.saturating_sub(failure.first_ns) >= QUIET_NS;

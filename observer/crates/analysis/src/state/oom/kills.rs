@@ -118,8 +118,9 @@ impl OomKills {
                     Some(_) => return,
                     None => Confidence::Medium,
                 };
-                let death = self.death(at_ns, exit.pid, confidence, context);
-                death.into_iter().for_each(|death| add(&mut self.possible_kills, death));
+                if let Some(death) = self.death(at_ns, exit.pid, confidence, context) {
+                    add(&mut self.possible_kills, death);
+                }
                 self.match_up(context, alarms);
             }
             _ => {}
@@ -173,21 +174,21 @@ impl OomKills {
         context: &OomContext,
     ) -> Option<OomVictim> {
         let victim = context.processes.holder(pid, at_ns)?;
-        let is_repeat = |it: &OomVictim| it.process.pid == pid && it.at_ns >= victim.start_ns;
+        let is_repeat = |earlier: &OomVictim| earlier.process.pid == pid && earlier.at_ns >= victim.start_ns;
         if self.kills.iter().chain(&self.possible_kills).any(is_repeat) {
             return None;
         }
-        let others = context.processes.running().filter(|it| it.pid != pid);
+        let others = context.processes.running().filter(|process| process.pid != pid);
         let mut holders: Vec<_> =
-            others.filter_map(|it| Some((it.pid, it.rank(), it.resident_bytes()?))).collect();
+            others.filter_map(|process| Some((process.pid, process.rank(), process.resident_bytes()?))).collect();
         holders.sort_by_key(|&(.., bytes)| Reverse(bytes));
         holders.truncate(HOLDERS - 1);
         let process = victim.who();
-        let limiters = self.cgroups.values().filter(|it| it.may_hold(&process));
+        let limiters = self.cgroups.values().filter(|cgroup| cgroup.may_hold(&process));
         let bytes_left =
-            |it: &KillCgroup| Some(it.limit_bytes?.saturating_sub(it.used_bytes.unwrap_or(0)));
+            |cgroup: &KillCgroup| Some(cgroup.limit_bytes?.saturating_sub(cgroup.used_bytes.unwrap_or(0)));
         let fullest = limiters
-            .filter_map(|it| Some((bytes_left(it)?, it)))
+            .filter_map(|cgroup| Some((bytes_left(cgroup)?, cgroup)))
             .min_by_key(|&(bytes_left, _)| bytes_left);
         Some(OomVictim {
             at_ns,
@@ -196,7 +197,7 @@ impl OomKills {
             history: victim.resident_history(),
             lines: victim.code.holders(Pool::HostTensors),
             holders,
-            cgroup: fullest.map(|(_, it)| it.clone()),
+            cgroup: fullest.map(|(_, cgroup)| cgroup.clone()),
             host_bytes: self.host_bytes,
             process,
         })

@@ -171,7 +171,7 @@ impl FailureSnapshot {
         let Some(place @ GpuRef::Device(index)) = self.place else { return };
         let (devices, memory) = (context.devices.identities(), context.devices.memory(index));
         let mut change = 0_i64;
-        for process in context.processes.running().filter(|it| it.layers.is_on_a_gpu()) {
+        for process in context.processes.running().filter(|process| process.layers.is_on_a_gpu()) {
             let map = OrdinalMap { variables: process.variables(), devices: &devices };
             let since_ns = memory.map_or(u64::MAX, |memory| memory.at_ns);
             change = change.saturating_add(process.layers.change_since(since_ns, place, &map));
@@ -210,7 +210,9 @@ impl FailureSnapshot {
         }
         (self.capacity, self.own.used_bytes, self.neighbour_bytes) = (None, None, 0);
         self.neighbours.clear();
-        self.history.iter_mut().for_each(|(_, level)| level.used_bytes = None);
+        for (_, level) in &mut self.history {
+            level.used_bytes = None;
+        }
         if now_ns.saturating_sub(self.at_ns) <= LISTED_NS
             && process.layers.change_since(self.at_ns, place, &map) == 0
             && process.layers.is_listed_by_driver(place)

@@ -35,7 +35,7 @@ impl WorkSinceFailure {
         on_the_way: Option<&Self>,
     ) -> Self {
         let calls = process.map_or(0, ProcessState::gpu_calls);
-        let as_reported = (calls, on_the_way.is_some_and(|it| it.calls.1));
+        let as_reported = (calls, on_the_way.is_some_and(|work| work.calls.1));
         Self {
             failed_ns: snapshot.at_ns,
             wanted: snapshot.wanted,
@@ -58,24 +58,24 @@ impl WorkSinceFailure {
         let at_ns = record.timestamp_ns;
         let Some(since_ns) = at_ns.checked_sub(self.failed_ns) else { return };
         match &record.body {
-            Body::Calls(it) => {
+            Body::Calls(calls) => {
                 let now = process.gpu_calls();
                 let (before, is_from_after) = std::mem::replace(&mut self.calls, (now, true));
                 if now <= before || !is_from_after && since_ns <= REPORT_NS {
                     return;
                 }
-                if it.launches.sampling.exact && it.copies.sampling.exact {
+                if calls.launches.sampling.exact && calls.copies.sampling.exact {
                     self.saw(at_ns);
                 } else if std::mem::replace(&mut self.has_estimate_risen, true) {
                     self.is_certain = true;
                 }
             }
             // A new tensor may come from the cache, with no call to the driver.
-            Body::Allocator(it)
-                if since_ns > 0 && self.wanted.may_be(RequestedMemory::for_tensors(it.ordinal)) =>
+            Body::Allocator(allocator)
+                if since_ns > 0 && self.wanted.may_be(RequestedMemory::for_tensors(allocator.ordinal)) =>
             {
-                let before = self.tensor_bytes.replace(it.allocated_bytes);
-                if it.shows_new_tensor(before) {
+                let before = self.tensor_bytes.replace(allocator.allocated_bytes);
+                if allocator.shows_new_tensor(before) {
                     self.saw(at_ns);
                 }
             }

@@ -22,14 +22,14 @@ pub(super) fn phase(&view: &PhaseView, name: &str, [start_ns, end_ns]: [u64; 2])
     let sum = |quantity| whole(view.sum(quantity));
     let measured = |quantity| view.measured(quantity).map(whole);
     let [device, driver, allocator, host, swap] =
-        [DeviceMemory, DriverMemory, AllocatorMemory, HostMemory, Swap].map(|it| layer(view, it));
+        [DeviceMemory, DriverMemory, AllocatorMemory, HostMemory, Swap].map(|quantity| layer(view, quantity));
     let (gpus, has_calls) = (gpus(view), topology.measures(Quantity::Launches));
     let files = top(view, NamedList::Files)
         .map(|(path, faults)| FaultFile { path: path.into(), major_faults: whole(faults) });
-    let own_cgroups = || view.cgroups().filter(|it| !it.1.ancestor).map(|it| it.0);
-    let cached = own_cgroups().filter_map(|it| view.tally.peak(it, PageCache));
+    let own_cgroups = || view.cgroups().filter(|cgroup| !cgroup.1.ancestor).map(|cgroup| cgroup.0);
+    let cached = own_cgroups().filter_map(|cgroup| view.tally.peak(cgroup, PageCache));
     let page_cache_bytes = cached.reduce(|a, b| a + b).map(whole);
-    let refaults = own_cgroups().map(|it| view.tally.get(it, Refaults));
+    let refaults = own_cgroups().map(|cgroup| view.tally.get(cgroup, Refaults));
     PhaseSummary {
         name: name.into(),
         limit: verdict.limit,
@@ -110,7 +110,7 @@ fn layer(view: PhaseView, quantity: Quantity) -> Option<PhaseLayer> {
 }
 
 fn top(view: PhaseView<'_>, list: NamedList) -> impl Iterator<Item = (&str, f64)> {
-    view.named(list).into_iter().filter(|it| whole(it.1) > 0).take(LISTED)
+    view.named(list).into_iter().filter(|sum| whole(sum.1) > 0).take(LISTED)
 }
 
 fn kernels(view: PhaseView) -> Vec<PhaseKernel> {
@@ -127,13 +127,13 @@ fn kernels(view: PhaseView) -> Vec<PhaseKernel> {
 /// The busiest first.
 fn disks(view: PhaseView) -> Vec<PhaseDisk> {
     let all = (0..).zip(&view.topology.disks).map(|(id, disk)| {
-        let [read_bytes, written_bytes] = [Read, Written].map(|it| whole(view.requests(id, it)));
+        let [read_bytes, written_bytes] = [Read, Written].map(|direction| whole(view.requests(id, direction)));
         let kind = disk.backing_kind.or(disk.kind);
         PhaseDisk { name: disk.name.clone(), kind, bytes: DiskBytes { read_bytes, written_bytes } }
     });
-    let traffic = |it: &PhaseDisk| it.bytes.read_bytes.saturating_add(it.bytes.written_bytes);
-    let mut used: Vec<_> = all.filter(|it| traffic(it) > 0).collect();
-    used.sort_by_key(|it| std::cmp::Reverse(traffic(it)));
+    let traffic = |disk: &PhaseDisk| disk.bytes.read_bytes.saturating_add(disk.bytes.written_bytes);
+    let mut used: Vec<_> = all.filter(|disk| traffic(disk) > 0).collect();
+    used.sort_by_key(|disk| std::cmp::Reverse(traffic(disk)));
     used
 }
 
@@ -148,7 +148,7 @@ fn gpus(view: PhaseView) -> Vec<PhaseGpu> {
             utilization_percent: gpu
                 .busy
                 .map(|share| rounded(share) * 1000.0)
-                .map(|it| it.round() / 10.0),
+                .map(|permille| permille.round() / 10.0),
             shared: gpu.is_shared,
             energy_joules: get(Energy).map(|millijoules| rounded(millijoules / 1000.0)),
             pcie_sent_bytes: get(PcieSent).map(whole),

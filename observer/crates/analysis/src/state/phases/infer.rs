@@ -39,9 +39,9 @@ pub(super) fn phases(
     life: JobLifetime,
 ) -> Vec<(&'static str, TimeSlice)> {
     let all = &history.slices[..];
-    let count = all.iter().take_while(|it| it.from_ns < life.end_ns).count().max(1).min(all.len());
+    let count = all.iter().take_while(|slice| slice.from_ns < life.end_ns).count().max(1).min(all.len());
     let time_at =
-        |place: usize| all.get(place).map_or(life.end_ns, |it| it.from_ns).min(life.end_ns);
+        |place: usize| all.get(place).map_or(life.end_ns, |slice| slice.from_ns).min(life.end_ns);
     let length = |from: usize, to: usize| time_at(to).saturating_sub(time_at(from));
     let view =
         |place: usize| PhaseView::whole(topology, &all[place].tally, length(place, place + 1));
@@ -68,7 +68,9 @@ pub(super) fn phases(
     let named = ["load", "warm-up", "steady", "shutdown"].into_iter().zip(places.windows(2));
     let join = |(name, ends): (&'static str, &[usize])| {
         let mut tally = PhaseTally::default();
-        all[ends[0]..ends[1]].iter().for_each(|it| tally.merge(&it.tally));
+        for slice in &all[ends[0]..ends[1]] {
+            tally.merge(&slice.tally);
+        }
         (name, TimeSlice { from_ns: time_at(ends[0]), to_ns: time_at(ends[1]), tally })
     };
     named.filter(|(_, ends)| ends[0] < ends[1]).map(join).collect()
@@ -85,8 +87,8 @@ fn on_gpu(views: &[PhaseView], life: JobLifetime) -> Option<[usize; 3]> {
         pace(views, own_busy),
         pace(views, |view| view.sum(GpuWait)),
     ]);
-    let begun = pace.iter().position(|&it| it >= BEGUN)?;
-    let warm = pace.iter().position(|&it| it >= WARM)?;
+    let begun = pace.iter().position(|&pace| pace >= BEGUN)?;
+    let warm = pace.iter().position(|&pace| pace >= WARM)?;
     let shutdown = shutdown(&pace, life);
     let loaded = loaded(&views[..shutdown]);
     // A server that was idle at the attach was not loading.
@@ -109,7 +111,7 @@ fn on_cpu(views: &[PhaseView], life: JobLifetime) -> Option<[usize; 3]> {
 
 /// After the last work of a job that ended.
 fn shutdown(pace: &[f64], life: JobLifetime) -> usize {
-    let last = pace.iter().rposition(|&it| it >= BEGUN).filter(|_| life.has_exited);
+    let last = pace.iter().rposition(|&pace| pace >= BEGUN).filter(|_| life.has_exited);
     last.map_or(pace.len(), |place| place + 1)
 }
 

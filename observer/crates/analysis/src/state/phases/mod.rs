@@ -24,7 +24,7 @@ mod view;
 use observer_model::{Body, EndReason, Record, SECOND_NS};
 
 use self::change::ChangeQueue;
-use self::meters::Meters;
+use self::meters::SessionMeters;
 use self::slices::{SliceHistory, TimeSlice};
 use self::totals::PhaseTotals;
 use self::view::PhaseView;
@@ -40,7 +40,7 @@ const PENDING: usize = 4096;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct PhaseState {
-    meters: Meters,
+    meters: SessionMeters,
     queue: ChangeQueue,
     totals: PhaseTotals,
     now_ns: u64,
@@ -58,7 +58,7 @@ impl PhaseState {
             Body::Gap(gap)
                 if gap.hides_everything()
                     && (gap.signal != "journal"
-                        || self.totals.start_ns.is_some_and(|it| it < gap.start_ns)) =>
+                        || self.totals.start_ns.is_some_and(|start_ns| start_ns < gap.start_ns)) =>
             {
                 self.queue.unseen = gap.start_ns..gap.end_ns.unwrap_or(u64::MAX);
             }
@@ -79,7 +79,7 @@ impl PhaseState {
         let ChangeQueue { pending, topology, .. } = &mut self.queue;
         loop {
             let is_full = pending.len() > PENDING;
-            let Some(change) = pending.pop_front_if(|it| is_full || it.span.to_ns <= until_ns)
+            let Some(change) = pending.pop_front_if(|change| is_full || change.span.to_ns <= until_ns)
             else {
                 return;
             };
@@ -106,12 +106,12 @@ impl PhaseState {
                 let saw_birth = processes.saw_birth && processes.began_ns == Some(start_ns);
                 let life = infer::JobLifetime { end_ns, saw_birth, has_exited };
                 let inferred = infer::phases(&all.totals.history, topology, life);
-                let describe = |(name, it): (&str, TimeSlice)| {
+                let describe = |(name, slice): (&str, TimeSlice)| {
                     let view =
-                        PhaseView::whole(topology, &it.tally, it.to_ns.saturating_sub(it.from_ns));
+                        PhaseView::whole(topology, &slice.tally, slice.to_ns.saturating_sub(slice.from_ns));
                     PhaseSummary {
                         inferred: true,
-                        ..describe::phase(&view, name, [it.from_ns, it.to_ns])
+                        ..describe::phase(&view, name, [slice.from_ns, slice.to_ns])
                     }
                 };
                 inferred.into_iter().map(describe).collect()
@@ -124,7 +124,9 @@ impl PhaseState {
             ("processes", summary.other_processes.unfinished > 0),
         ]);
         let cut: Vec<_> = cut.collect();
-        phases.iter_mut().for_each(|phase| phase.truncated.extend(&cut));
+        for phase in &mut phases {
+            phase.truncated.extend(&cut);
+        }
         Some(phases)
     }
 
@@ -132,7 +134,7 @@ impl PhaseState {
     fn marked(&self, parent: Option<usize>, depth: u32, end_ns: u64) -> Vec<PhaseSummary> {
         let entries = &self.totals.marked.entries;
         let mut inside: Vec<_> =
-            entries.iter().enumerate().filter(|it| it.1.parent == parent).collect();
+            entries.iter().enumerate().filter(|phase| phase.1.parent == parent).collect();
         inside.sort_by_key(|(_, entry)| entry.stopwatch.first_ns());
         let mut phases = Vec::new();
         for (place, entry) in inside {

@@ -16,25 +16,25 @@ const CHECKPOINT_BYTES: f64 = (1 << 20) as f64;
 fn reporters(view: PhaseView, quantity: Quantity) -> Vec<(RankGroup, f64)> {
     let amount = |group| (group, view.tally.get(TallySubject::Lane(group), quantity));
     let ranks = view.groups.iter().filter(|&group| group != RankGroup::UNRANKED).map(amount);
-    let ranks: Vec<_> = ranks.filter(|it| it.1 > 0.0).collect();
+    let ranks: Vec<_> = ranks.filter(|reporter| reporter.1 > 0.0).collect();
     if ranks.is_empty() { vec![amount(RankGroup::UNRANKED)] } else { ranks }
 }
 
 /// Ranks take the same steps, so this is the count of the one that took the most.
 pub(super) fn count(view: PhaseView) -> Option<f64> {
-    reporters(view, Steps).iter().map(|it| it.1).reduce(f64::max).filter(|&steps| steps >= 0.5)
+    reporters(view, Steps).iter().map(|reporter| reporter.1).reduce(f64::max).filter(|&steps| steps >= 0.5)
 }
 
 /// Each rank has tokens of its own.
 pub(super) fn tokens(view: PhaseView) -> Option<f64> {
-    Some(reporters(view, Tokens).iter().map(|it| it.1).sum()).filter(|&tokens| tokens >= 0.5)
+    Some(reporters(view, Tokens).iter().map(|reporter| reporter.1).sum()).filter(|&tokens| tokens >= 0.5)
 }
 
 pub(super) fn of(view: PhaseView) -> Option<StepSummary> {
     let count = count(view)?;
     let groups = reporters(view, Steps);
     let bins = view.tally.each(Count).filter(|(subject, _)| {
-        matches!(subject, TallySubject::StepBin(group, _) if groups.iter().any(|it| it.0 == *group))
+        matches!(subject, TallySubject::StepBin(group, _) if groups.iter().any(|reporter| reporter.0 == *group))
     });
     let bins: Vec<_> =
         bins.map(|(bin, steps)| (view.tally.get(bin, Time) / steps, steps)).collect();
@@ -44,7 +44,7 @@ pub(super) fn of(view: PhaseView) -> Option<StepSummary> {
         false => view.ns() / count,
     };
 
-    let ranks = Some(view.ranks()).filter(|it| !it.is_empty()).unwrap_or(vec![view]);
+    let ranks = Some(view.ranks()).filter(|ranks| !ranks.is_empty()).unwrap_or(vec![view]);
     let splits: Vec<_> = ranks.into_iter().map(split).collect();
     let part = |place: usize| {
         let share: f64 = splits.iter().map(|split| split[place]).sum::<Option<f64>>()?;

@@ -157,15 +157,21 @@ impl PhaseTally {
     pub fn note_figure(&mut self, key: &(RankGroup, Arc<str>), [first, last]: FigureEnds) {
         if self.figures.len() < FIGURES || self.figures.contains_key(key) {
             let ends = self.figures.entry(key.clone()).or_insert([first, last]);
-            ends[0] = std::cmp::min_by_key(ends[0], first, |it| it.0);
-            ends[1] = std::cmp::max_by_key(ends[1], last, |it| it.0);
+            ends[0] = std::cmp::min_by_key(ends[0], first, |reading| reading.0);
+            ends[1] = std::cmp::max_by_key(ends[1], last, |reading| reading.0);
         }
     }
 
     pub fn merge(&mut self, other: &Self) {
-        other.sums.iter().for_each(|(&key, &amount)| self.add(key, amount));
-        other.peaks.iter().for_each(|(&key, &level)| self.raise(key, level));
-        other.figures.iter().for_each(|(key, &ends)| self.note_figure(key, ends));
+        for (&key, &amount) in &other.sums {
+            self.add(key, amount);
+        }
+        for (&key, &level) in &other.peaks {
+            self.raise(key, level);
+        }
+        for (key, &ends) in &other.figures {
+            self.note_figure(key, ends);
+        }
         for list in [NamedList::Kernels, NamedList::Files, NamedList::Threads, NamedList::Cpus] {
             self.cut[list as usize] |= other.is_cut(list);
             for (key, &amount) in &other.lists[list as usize] {
@@ -190,7 +196,7 @@ impl PhaseTally {
     /// Summed over these rank groups, the largest first.
     pub fn named(&self, list: NamedList, groups: RankGroups) -> Vec<(&str, f64)> {
         let mut by_name = BTreeMap::<_, f64>::new();
-        for ((_, name), amount) in self.lists[list as usize].iter().filter(|it| groups.has(it.0.0))
+        for ((_, name), amount) in self.lists[list as usize].iter().filter(|sum| groups.has(sum.0.0))
         {
             *by_name.entry(&**name).or_default() += amount;
         }

@@ -66,7 +66,7 @@ impl Topology {
     }
 
     pub fn group_of(&self, rank: u32) -> RankGroup {
-        let place = self.ranks.iter().position(|&it| it == rank);
+        let place = self.ranks.iter().position(|&known| known == rank);
         place.map_or(RankGroup::UNRANKED, |place| RankGroup(place as u8 + 1))
     }
 
@@ -94,7 +94,7 @@ impl Topology {
     /// The rank groups that have used a device, or a MIG instance of it.
     pub fn users_of(&self, index: u32) -> RankGroups {
         let is_it = |used| used == index || self.parent_of(used) == Some(index);
-        let users = self.gpu_users.iter().filter(|it| is_it(*it.0)).flat_map(|it| it.1.keys());
+        let users = self.gpu_users.iter().filter(|gpu| is_it(*gpu.0)).flat_map(|gpu| gpu.1.keys());
         users.fold(RankGroups::default(), |all, &group| all.and(RankGroups::only(group)))
     }
 
@@ -102,7 +102,7 @@ impl Topology {
         let name = clipped(name);
         place_in(
             &mut self.disks,
-            |it| it.name == name,
+            |disk| disk.name == name,
             || KnownDisk { name: name.clone(), ..KnownDisk::default() },
         )
     }
@@ -110,7 +110,7 @@ impl Topology {
     pub fn cgroup(&mut self, path: &str) -> Option<u16> {
         let path = clipped(path);
         let new = || KnownCgroup { path: path.clone(), ..KnownCgroup::default() };
-        place_in(&mut self.cgroups, |it| it.path == path, new)
+        place_in(&mut self.cgroups, |cgroup| cgroup.path == path, new)
     }
 
     pub fn note_measured(&mut self, quantity: Quantity) {

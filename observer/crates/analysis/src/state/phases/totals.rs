@@ -37,7 +37,9 @@ impl PhaseTotals {
             |span, give: &dyn Fn(&mut PhaseTally, f64)| self.share(topology, scope, span, give);
         match change.kind {
             ChangeKind::Sums(sums) => share_out(span, &|tally, share| {
-                sums.iter().for_each(|&(key, amount)| tally.add(key, amount * share));
+                for &(key, amount) in &sums {
+                    tally.add(key, amount * share);
+                }
             }),
             ChangeKind::Named(list, key, amount) => {
                 share_out(span, &|tally, share| tally.add_named(list, &key, amount * share));
@@ -47,21 +49,21 @@ impl PhaseTotals {
                 let moment = TimeSpan::between(span.to_ns, span.to_ns);
                 share_out(moment, &|tally, _| tally.note_figure(&key, [(span.to_ns, value); 2]));
             }
-            ChangeKind::Move(it) => {
+            ChangeKind::Move(movement) => {
                 let counts =
-                    it.cause == MoveCause::Work || (it.cause == MoveCause::Exit && !is_ending);
-                self.shift(topology, span, it, if counts { it.by_bytes } else { 0.0 });
+                    movement.cause == MoveCause::Work || (movement.cause == MoveCause::Exit && !is_ending);
+                self.shift(topology, span, movement, if counts { movement.by_bytes } else { 0.0 });
             }
         }
     }
 
-    fn shift(&mut self, topology: &Topology, span: TimeSpan, it: MemoryMove, change_bytes: f64) {
-        for subject in [TallySubject::Job, TallySubject::Lane(it.group)] {
-            let key = (subject, it.layer);
+    fn shift(&mut self, topology: &Topology, span: TimeSpan, movement: MemoryMove, change_bytes: f64) {
+        for subject in [TallySubject::Job, TallySubject::Lane(movement.group)] {
+            let key = (subject, movement.layer);
             let (old, since_ns) = self.levels.get(&key).copied().unwrap_or((0.0, span.from_ns));
-            self.levels.insert(key, ((old + it.by_bytes).max(0.0), span.to_ns.max(since_ns)));
+            self.levels.insert(key, ((old + movement.by_bytes).max(0.0), span.to_ns.max(since_ns)));
             self.hold(topology, key, old, [since_ns, span.from_ns]);
-            let peak = old + it.by_bytes.max(it.rise_bytes).max(0.0);
+            let peak = old + movement.by_bytes.max(movement.rise_bytes).max(0.0);
             self.share(topology, groups_of_subject(subject), span, &|tally, share| {
                 tally.raise(key, peak);
                 tally.add(key, change_bytes * share);
@@ -103,10 +105,10 @@ impl PhaseTotals {
         } else {
             self.history.cover(start_ns, span.to_ns);
             let recent = self.history.slices.iter_mut().rev();
-            for it in recent.take_while(|it| it.to_ns > span.from_ns) {
+            for slice in recent.take_while(|slice| slice.to_ns > span.from_ns) {
                 let overlap_ns =
-                    it.to_ns.min(span.to_ns).saturating_sub(it.from_ns.max(span.from_ns));
-                offer(&mut it.tally, overlap_ns);
+                    slice.to_ns.min(span.to_ns).saturating_sub(slice.from_ns.max(span.from_ns));
+                offer(&mut slice.tally, overlap_ns);
             }
         }
     }

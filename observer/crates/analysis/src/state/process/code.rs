@@ -50,9 +50,11 @@ impl CodeState {
                 });
             }
             Body::Sites(sites) => {
-                let mut lines = blame::holders(sites.sites.iter().filter(|it| it.live_bytes > 0));
+                let mut lines = blame::holders(sites.sites.iter().filter(|site| site.live_bytes > 0));
                 lines.truncate(HOLDERS);
-                lines.iter_mut().for_each(|line| line.stack = bounded(&line.stack));
+                for line in &mut lines {
+                    line.stack = bounded(&line.stack);
+                }
                 self.pools.insert(sites.pool, PoolHolders { lines, exact: sites.exact });
             }
             Body::Thread(thread) if self.threads.len() < THREADS => {

@@ -60,15 +60,15 @@ impl ProcessCounters {
         let (no_memory, no_calls) = (Memory::default(), Calls::default());
         let ProcessState { gpu, usage, collectives, .. } = process;
 
-        let memory = gpu.memory.as_deref().or(is_watched.then_some(&no_memory)).map(|it| it.device);
-        set(CounterKind::Allocations, memory.map(|it| it.allocations));
-        set(CounterKind::Frees, memory.map(|it| it.frees));
-        set(CounterKind::FailedAllocations, memory.map(|it| it.failed));
+        let memory = gpu.memory.as_deref().or(is_watched.then_some(&no_memory)).map(|memory| memory.device);
+        set(CounterKind::Allocations, memory.map(|totals| totals.allocations));
+        set(CounterKind::Frees, memory.map(|totals| totals.frees));
+        set(CounterKind::FailedAllocations, memory.map(|totals| totals.failed));
 
         if let Some(calls) = gpu.calls.as_deref().or(is_watched.then_some(&no_calls)) {
             let Calls { launches, copies, syncs, .. } = calls;
             let waits = [syncs.stream, syncs.event, syncs.device];
-            let finished_ns = total(waits.map(|it| it.total_ns));
+            let finished_ns = total(waits.map(|wait| wait.total_ns));
             set(CounterKind::Launches, Some(launches.count));
             set(CounterKind::Graphs, Some(launches.graphs));
             set(CounterKind::Copies, Some(copies.count));
@@ -78,20 +78,20 @@ impl ProcessCounters {
             set(CounterKind::OnHostBytes, Some(copies.on_host_bytes));
             set(CounterKind::UndeterminedBytes, Some(copies.undetermined_bytes));
             set(CounterKind::CopyNs, copies.total_ns);
-            set(CounterKind::Syncs, Some(total(waits.map(|it| it.count))));
+            set(CounterKind::Syncs, Some(total(waits.map(|wait| wait.count))));
             set(CounterKind::SyncNs, Some(total([finished_ns, syncs.unfinished_ns])));
         }
 
-        set(CounterKind::UserNs, usage.cpu.map(|it| it.user_ns));
-        set(CounterKind::SystemNs, usage.cpu.map(|it| it.system_ns));
-        set(CounterKind::MinorFaults, usage.faults.map(|it| it.minor));
-        set(CounterKind::MajorFaults, usage.faults.map(|it| it.major));
-        set(CounterKind::ReadBytes, usage.disk.map(|it| it.read_bytes));
-        set(CounterKind::WrittenBytes, usage.disk.map(|it| it.written_bytes));
+        set(CounterKind::UserNs, usage.cpu.map(|cpu| cpu.user_ns));
+        set(CounterKind::SystemNs, usage.cpu.map(|cpu| cpu.system_ns));
+        set(CounterKind::MinorFaults, usage.faults.map(|faults| faults.minor));
+        set(CounterKind::MajorFaults, usage.faults.map(|faults| faults.major));
+        set(CounterKind::ReadBytes, usage.disk.map(|disk| disk.read_bytes));
+        set(CounterKind::WrittenBytes, usage.disk.map(|disk| disk.written_bytes));
         if let Some(waits) = usage.waits {
-            set(CounterKind::RunQueueNs, waits.run_queue.map(|it| it.total_ns));
-            set(CounterKind::UninterruptibleNs, waits.uninterruptible.map(|it| it.total_ns));
-            set(CounterKind::ReclaimNs, waits.reclaim.map(|it| it.total_ns));
+            set(CounterKind::RunQueueNs, waits.run_queue.map(|wait| wait.total_ns));
+            set(CounterKind::UninterruptibleNs, waits.uninterruptible.map(|wait| wait.total_ns));
+            set(CounterKind::ReclaimNs, waits.reclaim.map(|wait| wait.total_ns));
         }
 
         set(CounterKind::Collectives, collectives.calls.map(|(count, _)| count));
@@ -102,7 +102,9 @@ impl ProcessCounters {
     }
 
     pub fn add(&mut self, other: &Self) {
-        self.0.iter_mut().zip(other.0).for_each(|(sum, more)| add_measured(sum, more));
+        for (sum, more) in self.0.iter_mut().zip(other.0) {
+            add_measured(sum, more);
+        }
     }
 
     /// Moves each up to `now`, and gives by how much. An estimate that was revised down so has to
@@ -118,7 +120,7 @@ impl ProcessCounters {
     /// What each is above `other`, where it is.
     pub fn beyond(&self, other: &Self) -> Self {
         Self(std::array::from_fn(|at| {
-            Some(self.0[at]?.saturating_sub(other.0[at].unwrap_or(0))).filter(|&it| it > 0)
+            Some(self.0[at]?.saturating_sub(other.0[at].unwrap_or(0))).filter(|&excess| excess > 0)
         }))
     }
 }

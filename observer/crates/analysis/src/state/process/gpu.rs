@@ -87,10 +87,10 @@ impl GpuState {
 
     pub fn is_active(&self) -> bool {
         let used = |totals: MemoryTotals| totals != MemoryTotals::default();
-        let waited = |s: &Syncs| [s.stream, s.event, s.device].iter().any(|waits| waits.count > 0);
+        let waited = |syncs: &Syncs| [syncs.stream, syncs.event, syncs.device].iter().any(|waits| waits.count > 0);
         self.memory
             .as_ref()
-            .is_some_and(|m| used(m.device) || used(m.pinned) || m.untracked_frees > 0)
+            .is_some_and(|memory| used(memory.device) || used(memory.pinned) || memory.untracked_frees > 0)
             || self.calls.as_deref().is_some_and(|Calls { launches, copies, syncs, .. }| {
                 launches.count > 0 || launches.graphs > 0 || copies.count > 0 || waited(syncs)
             })
@@ -107,7 +107,7 @@ impl GpuState {
     /// Launches and copies so far.
     pub fn calls(&self) -> u64 {
         let calls = self.calls.iter();
-        total(calls.flat_map(|it| [it.launches.count, it.launches.graphs, it.copies.count]))
+        total(calls.flat_map(|calls| [calls.launches.count, calls.launches.graphs, calls.copies.count]))
     }
 
     pub fn cut_lists(&self) -> impl Iterator<Item = &'static str> {
@@ -192,16 +192,16 @@ impl GpuState {
         devices: &[Device],
     ) -> Vec<ProcessDevice> {
         let index_of = |ordinal| self.ordinals.index(ordinal, variables, devices);
-        let uuid = |index| devices.iter().find(|it| Some(it.index) == index)?.uuid.clone();
+        let uuid = |index| devices.iter().find(|device| Some(device.index) == index)?.uuid.clone();
         let mut driver_peaks: BTreeMap<_, _> = self.driver_peaks.values().copied().collect();
         let mut joined: Vec<ProcessDevice> = Vec::new();
         for held in self.memory.iter().flat_map(|memory| &memory.by_device) {
             let (index, MemoryTotals { live_bytes, peak_bytes, .. }) =
                 (index_of(held.ordinal), held.totals);
             // After a late attach, one device can be in the ledger with and without its ordinal.
-            if let Some(same) = joined.iter_mut().find(|it| index.is_some() && it.index == index) {
+            if let Some(same) = joined.iter_mut().find(|device| index.is_some() && device.index == index) {
                 same.ordinal = same.ordinal.or(held.ordinal);
-                same.live_bytes = same.live_bytes.map(|it| it.saturating_add(live_bytes));
+                same.live_bytes = same.live_bytes.map(|bytes| bytes.saturating_add(live_bytes));
                 same.peak_bytes = same.peak_bytes.max(same.live_bytes).max(Some(peak_bytes));
                 continue;
             }
@@ -215,7 +215,7 @@ impl GpuState {
             });
         }
         joined.extend(driver_peaks.into_iter().map(|(index, driver_peak_bytes)| ProcessDevice {
-            ordinal: self.ordinals.used().find(|&it| index_of(Some(it)) == Some(index)),
+            ordinal: self.ordinals.used().find(|&ordinal| index_of(Some(ordinal)) == Some(index)),
             index: Some(index),
             uuid: uuid(Some(index)),
             live_bytes: None,

@@ -41,7 +41,7 @@ impl GrowingSites {
             return;
         }
         (self.last_ns, self.exact) = (at_ns, sites.exact);
-        for (id, growing) in self.by_id.iter_mut().filter(|(_, it)| it.cleared.is_none()) {
+        for (id, growing) in self.by_id.iter_mut().filter(|(_, growing)| growing.cleared.is_none()) {
             growing.quiet = growing.quiet.saturating_add(1);
             let now = sites.sites.iter().find(|site| site.id == *id);
             let freed = now.is_none_or(|now| now.live_bytes < growing.site.live_bytes / 2);
@@ -59,7 +59,7 @@ impl GrowingSites {
                 // Confirmation starts over after a pause or a lost event, but the leak does not.
                 let earlier = self.by_id.get(&site.id).filter(|known| known.has_kept_all());
                 if let Some((now, then)) =
-                    site.growth.as_mut().zip(earlier.and_then(|it| it.site.growth))
+                    site.growth.as_mut().zip(earlier.and_then(|known| known.site.growth))
                 {
                     now.since_ns = now.since_ns.min(then.since_ns);
                 }
@@ -68,8 +68,8 @@ impl GrowingSites {
             }
         }
         while self.by_id.len() > SITES {
-            let weight = |it: &GrowingSite| (it.cleared.is_none(), it.site.live_bytes);
-            let lightest = self.by_id.iter().min_by_key(|(_, it)| weight(it)).map(|(&id, _)| id);
+            let weight = |growing: &GrowingSite| (growing.cleared.is_none(), growing.site.live_bytes);
+            let lightest = self.by_id.iter().min_by_key(|(_, growing)| weight(growing)).map(|(&id, _)| id);
             self.by_id.retain(|&id, _| Some(id) != lightest);
         }
     }

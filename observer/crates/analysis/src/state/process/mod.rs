@@ -149,12 +149,12 @@ impl ProcessState {
 
     /// The rank that its environment gives, unless it is in a larger communicator than that names.
     pub fn communicator_rank(&self) -> Option<CommunicatorRank> {
-        let given = self.identity.as_ref().and_then(|it| it.rank).map(CommunicatorRank::from);
-        [self.communicator_rank, given].into_iter().flatten().max_by_key(|it| it.size)
+        let given = self.identity.as_ref().and_then(|process| process.rank).map(CommunicatorRank::from);
+        [self.communicator_rank, given].into_iter().flatten().max_by_key(|communicator| communicator.size)
     }
 
     pub fn rank(&self) -> Option<u32> {
-        self.communicator_rank().map(|it| it.rank)
+        self.communicator_rank().map(|communicator| communicator.rank)
     }
 
     /// Greater for a process that a reader would miss more.
@@ -173,7 +173,7 @@ impl ProcessState {
             root,
             rank: self.rank(),
             job_id: identity.and_then(|process| process.job_id.clone()),
-            command: identity.map(|process| process.command.clone()).filter(|it| !it.is_empty()),
+            command: identity.map(|process| process.command.clone()).filter(|command| !command.is_empty()),
             start_ns: self.start_ns,
             end_ns: self.end_ns,
             exit: self.exit.map(|exit| {

@@ -114,7 +114,7 @@ impl UsageState {
         let traced = self.waits.is_some();
         HostUse {
             cpu: self.cpu,
-            host_memory: self.memory.filter(|it| it.peak_rss_bytes > 0),
+            host_memory: self.memory.filter(|memory| memory.peak_rss_bytes > 0),
             faults: self.faults,
             fault_files: if_measured(
                 self.files.heaviest_first().cloned().collect(),

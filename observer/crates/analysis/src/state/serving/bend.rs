@@ -17,15 +17,15 @@ pub(crate) const FULL_CACHE: f64 = 0.95;
 const QUEUE: f64 = 0.5;
 
 pub(super) fn find(curve: &[&CaseSummary]) -> Option<Bend> {
-    let output = |it: &&CaseSummary| it.throughput().unwrap_or(0.0);
+    let output = |case: &&CaseSummary| case.throughput().unwrap_or(0.0);
     let best = curve.iter().map(output).fold(0.0, f64::max);
-    let bends = || curve.windows(2).filter_map(|it| Some((output(&it[0]), between(it[0], it[1])?)));
-    bends().find(|it| it.0 >= NEAR_BEST * best).or_else(|| bends().next_back()).map(|it| it.1)
+    let bends = || curve.windows(2).filter_map(|pair| Some((output(&pair[0]), between(pair[0], pair[1])?)));
+    bends().find(|bend| bend.0 >= NEAR_BEST * best).or_else(|| bends().next_back()).map(|bend| bend.1)
 }
 
 fn between(before: &CaseSummary, after: &CaseSummary) -> Option<Bend> {
     // With fewer requests than clients, the load was never there.
-    let offered = |it: &CaseSummary| it.rate.unwrap_or(it.peak_in_flight as f64);
+    let offered = |case: &CaseSummary| case.rate.unwrap_or(case.peak_in_flight as f64);
     let added = offered(after) / offered(before) - 1.0;
     let (from, to) = (before.throughput()?, after.throughput()?);
     let is_flat = added > 0.0 && to / from - 1.0 < LEAST_RETURN * added;
@@ -36,20 +36,20 @@ fn between(before: &CaseSummary, after: &CaseSummary) -> Option<Bend> {
         after.load_in_words()
     )];
     let engine = after.engine.unwrap_or_default();
-    let running = engine.peak_running.map(|it| format!(", and it ran at most {it:.0} at once"));
+    let running = engine.peak_running.map(|peak| format!(", and it ran at most {peak:.0} at once"));
     let evidence = [
         (
             "kv_cache",
             engine
                 .peak_cache_share
-                .filter(|&it| it >= FULL_CACHE)
-                .map(|it| format!("The KV cache was {} full.", percent(it))),
+                .filter(|&share| share >= FULL_CACHE)
+                .map(|share| format!("The KV cache was {} full.", percent(share))),
         ),
         (
             "queue",
-            engine.mean_waiting.filter(|&it| it >= QUEUE).map(|it| {
+            engine.mean_waiting.filter(|&waiting| waiting >= QUEUE).map(|waiting| {
                 format!(
-                    "On average {it:.1} requests waited in the engine's queue{}.",
+                    "On average {waiting:.1} requests waited in the engine's queue{}.",
                     running.unwrap_or_default()
                 )
             }),
@@ -57,17 +57,17 @@ fn between(before: &CaseSummary, after: &CaseSummary) -> Option<Bend> {
         (
             "decode",
             rise(before.tpot_ms, after.tpot_ms)
-                .map(|it| format!("Decode is slower: each token {it}.")),
+                .map(|change| format!("Decode is slower: each token {change}.")),
         ),
         (
             "first_token",
             rise(before.ttft_ms, after.ttft_ms)
-                .map(|it| format!("The wait for the first token {it}{}.", prefill(after))),
+                .map(|change| format!("The wait for the first token {change}{}.", prefill(after))),
         ),
     ];
-    let cause = evidence.iter().find(|it| it.1.is_some()).map_or("unknown", |it| it.0);
-    sentences.extend(evidence.into_iter().filter_map(|it| it.1));
-    let is_telling = |it: &PhaseLimit| ![PhaseLimit::TooShort, PhaseLimit::Unknown].contains(it);
+    let cause = evidence.iter().find(|clue| clue.1.is_some()).map_or("unknown", |clue| clue.0);
+    sentences.extend(evidence.into_iter().filter_map(|clue| clue.1));
+    let is_telling = |limit: &PhaseLimit| ![PhaseLimit::TooShort, PhaseLimit::Unknown].contains(limit);
     let verdict = after.limit.filter(is_telling).zip(after.why.as_deref());
     sentences.extend(verdict.map(|(limit, why)| {
         format!("The server's limit there is {limit}: {}.", why.trim_end_matches('.'))
@@ -86,8 +86,8 @@ fn rise(before: Option<Percentiles>, after: Option<Percentiles>) -> Option<Strin
 }
 
 fn prefill(case: &CaseSummary) -> String {
-    let words = |it: Percentiles| {
-        format!(", of which the server counts {} as prefill", milliseconds(it.p50))
+    let words = |prefill_ms: Percentiles| {
+        format!(", of which the server counts {} as prefill", milliseconds(prefill_ms.p50))
     };
     case.server_prefill_ms.map(words).unwrap_or_default()
 }

@@ -53,7 +53,7 @@ impl TokenCount {
         let source = if tokens.from_server { "server" } else { "estimated" };
         self.tokens += u64::from(tokens.count);
         self.source =
-            Some(if self.source.is_none_or(|it| it == source) { source } else { "mixed" });
+            Some(if self.source.is_none_or(|known| known == source) { source } else { "mixed" });
     }
 }
 
@@ -65,12 +65,18 @@ impl CaseState {
     pub fn end(&mut self, end_ns: Option<u64>) {
         if let (None, Some(end_ns)) = (self.case.end_ns, end_ns) {
             self.case.end_ns = Some(end_ns);
-            self.latest.filter(|it| it.0 <= end_ns).into_iter().for_each(|it| self.count(it.1));
+            if let Some((at_ns, sample)) = self.latest
+                && at_ns <= end_ns
+            {
+                self.count(sample);
+            }
         }
     }
 
     pub fn sample(&mut self, at_ns: u64, sample: EngineSample) {
-        self.latest.replace((at_ns, sample)).into_iter().for_each(|it| self.count(it.1));
+        if let Some((_, previous)) = self.latest.replace((at_ns, sample)) {
+            self.count(previous);
+        }
     }
 
     fn count(&mut self, sample: EngineSample) {
@@ -100,7 +106,7 @@ impl CaseState {
         self.lateness.extend((!request.held).then(|| request.lateness_ms()));
         if !objectives.is_empty() {
             let is_good = request.outcome == Outcome::Ok
-                && objectives.iter().all(|it| objectives::is_kept_by(it, request));
+                && objectives.iter().all(|objective| objectives::is_kept_by(objective, request));
             *self.attained.get_or_insert(0) += u64::from(is_good);
         }
         if request.outcome != Outcome::Ok {
@@ -114,8 +120,10 @@ impl CaseState {
         self.ttft.extend(request.ttft_ms());
         self.tpot.extend(request.tpot_ms());
         self.e2e.push(request.e2e_ms());
-        self.prefill.extend(request.prefill.map(|it| it.ms));
-        request.gaps_us.iter().for_each(|&it| self.gaps.add(it));
+        self.prefill.extend(request.prefill.map(|stage| stage.ms));
+        for &gap_us in &request.gaps_us {
+            self.gaps.add(gap_us);
+        }
         let stages = [request.decoding(), request.prefill, request.decode];
         for (sum, stage) in self.stages.iter_mut().zip(stages.map(Option::unwrap_or_default)) {
             *sum = Stage { tokens: sum.tokens + stage.tokens, ms: sum.ms + stage.ms };
@@ -132,12 +140,12 @@ impl CaseState {
             start_ns,
             end_ns,
         } = self.case.clone();
-        let end_ns = end_ns.or(self.flights.last().map(|it| it.1)).unwrap_or(start_ns);
+        let end_ns = end_ns.or(self.flights.last().map(|flight| flight.1)).unwrap_or(start_ns);
         let (requests, succeeded) = (self.flights.len() as u64, self.e2e.len() as u64);
-        let seconds = Some(end_ns.saturating_sub(start_ns) as f64 / 1e9).filter(|&it| it > 0.0);
-        let per_second = |count: u64| seconds.map(|it| count as f64 / it);
+        let seconds = Some(end_ns.saturating_sub(start_ns) as f64 / 1e9).filter(|&seconds| seconds > 0.0);
+        let per_second = |count: u64| seconds.map(|seconds| count as f64 / seconds);
         let [decode, server_prefill, server_decode] =
-            self.stages.map(|it| (it.ms > 0.0).then(|| it.tokens / it.ms * 1e3));
+            self.stages.map(|stage| (stage.ms > 0.0).then(|| stage.tokens / stage.ms * 1e3));
         let failures = RequestCounts { failed: requests - succeeded, succeeded };
         CaseSummary {
             name,
@@ -150,10 +158,10 @@ impl CaseState {
             requests,
             failed: failures.failed,
             outcomes: Outcome::ALL
-                .map(|it| (it, self.outcomes.get(&it).copied().unwrap_or(0)))
+                .map(|outcome| (outcome, self.outcomes.get(&outcome).copied().unwrap_or(0)))
                 .into(),
             problems: self.problems.clone(),
-            attainment: self.attained.and_then(|it| share(it, requests)),
+            attainment: self.attained.and_then(|attained| share(attained, requests)),
             goodput_per_second: self.attained.and_then(per_second),
             of_all_requests: Latencies {
                 ttft_ms: Percentiles::with_failures(&self.ttft, failures),
@@ -181,16 +189,16 @@ impl CaseState {
             peak_in_flight: self.peak_in_flight(),
             engine: self
                 .latest
-                .map(|it| EngineSummary { prefix_hit_share: self.hit_share(it.1), ..self.engine }),
-            limit: phase.map(|it| it.limit),
-            why: phase.map(|it| it.why.clone()),
+                .map(|latest| EngineSummary { prefix_hit_share: self.hit_share(latest.1), ..self.engine }),
+            limit: phase.map(|phase| phase.limit),
+            why: phase.map(|phase| phase.why.clone()),
             pace: self.pace(),
         }
     }
 
     fn pace(&self) -> Option<f64> {
-        let ends = || self.flights.iter().map(|it| it.1);
-        let seconds = Some((ends().max()? - ends().min()?) as f64 / 1e9).filter(|&it| it > 0.0)?;
+        let ends = || self.flights.iter().map(|flight| flight.1);
+        let seconds = Some((ends().max()? - ends().min()?) as f64 / 1e9).filter(|&seconds| seconds > 0.0)?;
         Some(self.output.tokens as f64 * (1.0 - 1.0 / self.flights.len() as f64) / seconds)
     }
 
@@ -203,7 +211,7 @@ impl CaseState {
 
     fn peak_in_flight(&self) -> u64 {
         let mut changes =
-            Vec::from_iter(self.flights.iter().flat_map(|it| [(it.0, 1), (it.1, -1)]));
+            Vec::from_iter(self.flights.iter().flat_map(|flight| [(flight.0, 1), (flight.1, -1)]));
         changes.sort_unstable();
         let levels = changes.iter().scan(0_i64, |level, change| {
             *level += change.1;

@@ -71,11 +71,11 @@ impl TokenGaps {
         let sum = self.0.iter().map(|(us, &count)| ms(us) * count as f64).sum();
         Percentiles::of_ranked(self.0.values().sum(), sum, failures, |rank| {
             let mut seen = 0;
-            let mut reached = self.0.iter().skip_while(|it| {
-                seen += it.1;
+            let mut reached = self.0.iter().skip_while(|bucket| {
+                seen += bucket.1;
                 seen <= rank
             });
-            reached.next().map_or(0.0, |it| ms(it.0))
+            reached.next().map_or(0.0, |bucket| ms(bucket.0))
         })
     }
 }

@@ -34,7 +34,7 @@ impl ServingState {
                 self.setup = Some(observer_model::Serving::clone(setup));
                 self.served.get_or_insert_default();
             }
-            Body::Case(case) => match self.cases.iter().position(|it| it.case.name == case.name) {
+            Body::Case(case) => match self.cases.iter().position(|known| known.case.name == case.name) {
                 Some(at) => self.cases[at].end(case.end_ns),
                 None if self.cases.len() < CASES => {
                     self.cases.push(CaseState::new(case, self.engine))
@@ -44,17 +44,19 @@ impl ServingState {
             Body::Request(request) => {
                 self.last_outcome = request.outcome;
                 self.warm_up_requests += u64::from(request.case.is_none());
-                let is_its = |it: &&mut CaseState| Some(&it.case.name) == request.case.as_ref();
+                let is_its = |state: &&mut CaseState| Some(&state.case.name) == request.case.as_ref();
                 if let Some(tally) = self.cases.iter_mut().rfind(is_its) {
-                    tally.request(request, self.setup.as_ref().map_or(&[], |it| &it.objectives));
+                    tally.request(request, self.setup.as_ref().map_or(&[], |setup| &setup.objectives));
                     self.served.get_or_insert_default().request(request);
                 }
             }
             Body::EngineSample(sample) => {
                 self.engine = Some(**sample);
                 self.served.get_or_insert_default().engine = Some((record.timestamp_ns, **sample));
-                let open = self.cases.last_mut().filter(|it| it.case.end_ns.is_none());
-                open.into_iter().for_each(|it| it.sample(record.timestamp_ns, **sample));
+                let open = self.cases.last_mut().filter(|state| state.case.end_ns.is_none());
+                if let Some(state) = open {
+                    state.sample(record.timestamp_ns, **sample);
+                }
             }
             _ => {}
         }
@@ -65,9 +67,9 @@ impl ServingState {
         let Some(setup) = self.setup.clone() else { return };
         // The server is elsewhere, and this machine says nothing of what limits it.
         summary.phases.take_if(|_| summary.processes.is_empty());
-        let phase = |name| summary.phases.iter().flatten().find(|it| it.name == name);
-        let cases: Vec<_> = self.cases.iter().map(|it| it.summary(phase(&*it.case.name))).collect();
-        let bends = curves(&cases).iter().filter_map(|it| bend::find(it)).collect();
+        let phase = |name| summary.phases.iter().flatten().find(|phase| phase.name == name);
+        let cases: Vec<_> = self.cases.iter().map(|state| state.summary(phase(&*state.case.name))).collect();
+        let bends = curves(&cases).iter().filter_map(|curve| bend::find(curve)).collect();
         summary.serving =
             Some(ServingSummary { setup, warm_up_requests: self.warm_up_requests, bends });
         summary.cases = Some(cases);

@@ -14,9 +14,9 @@ pub(super) fn is_kept_by(objective: &Objective, request: &Request) -> bool {
         Figure::Tpot => request.tpot_ms(),
         Figure::E2e => Some(request.e2e_ms()),
         Figure::Itl => {
-            let gaps_ms = Vec::from_iter(request.gaps_us.iter().map(|&it| f64::from(it) / 1e3));
+            let gaps_ms = Vec::from_iter(request.gaps_us.iter().map(|&gap_us| f64::from(gap_us) / 1e3));
             Percentiles::of(&gaps_ms).zip(objective.percentile).map(|(gaps, at)| gaps.at(at))
         }
     };
-    latency_ms.is_some_and(|it| it <= objective.limit)
+    latency_ms.is_some_and(|ms| ms <= objective.limit)
 }

@@ -12,7 +12,7 @@ fn a_case_has_its_own_requests_and_none_of_the_warm_up() {
     let summary = two_slots(Default::default(), 0.5).summary();
     let case = &summary.cases.unwrap()[2];
     assert_eq!((case.requests, case.output_tokens, case.peak_in_flight), (8, 88, 4));
-    let medians = [case.ttft_ms, case.tpot_ms, case.itl_ms, case.e2e_ms].map(|it| it.unwrap().p50);
+    let medians = [case.ttft_ms, case.tpot_ms, case.itl_ms, case.e2e_ms].map(|latency| latency.unwrap().p50);
     assert_eq!(medians, [300.0, 10.0, 10.0, 400.0]);
     assert_eq!(
         [case.output_tokens_per_second, case.decode_tokens_per_second],
@@ -37,7 +37,7 @@ fn the_bend_is_where_throughput_stops_and_its_cause_is_the_queue_or_a_full_cache
         let [bend] = &summary.serving.as_ref().unwrap().bends[..] else { panic!("{summary:?}") };
         assert_eq!((&*bend.before, bend.cause), ("c2", cause));
         assert!(bend.why.contains("at most 2 at once") && !bend.why.contains("Decode"), "{bend:?}");
-        assert_eq!(Vec::from_iter(summary.findings.iter().map(|it| it.kind)), kinds);
+        assert_eq!(Vec::from_iter(summary.findings.iter().map(|finding| finding.kind)), kinds);
     }
 }
 
@@ -51,14 +51,16 @@ fn an_objective_names_the_cases_that_miss_it() {
     ];
     let missed = two_slots(observer_model::Serving { objectives, ..Default::default() }, 0.5)
         .findings(FindingKind::Slo);
-    let messages = Vec::from_iter(missed.iter().map(|it| &it.message));
+    let messages = Vec::from_iter(missed.iter().map(|finding| &finding.message));
     assert_eq!(messages, ["It is 300 ms in c4.", "It is 55.0 in c1."]);
 }
 
 #[test]
 fn percentiles_are_interpolated_and_gaps_give_the_same() {
     let mut gaps = TokenGaps::default();
-    [4000, 1000, 1000, 2000].into_iter().for_each(|it| gaps.add(it));
+    for gap_us in [4000, 1000, 1000, 2000] {
+        gaps.add(gap_us);
+    }
     let spread = Percentiles::of(&[4.0, 1.0, 1.0, 2.0]).unwrap();
     assert!(spread.p50 == 1.5 && (spread.p95 - 3.7).abs() < 1e-9 && spread.mean == 2.0);
     assert_eq!((gaps.spread(), Percentiles::of(&[])), (Some(spread), None));

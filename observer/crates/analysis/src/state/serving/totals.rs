@@ -32,7 +32,7 @@ impl RequestTotals {
             request.tpot_ms(),
             Some(request.e2e_ms()),
         ]);
-        for ((sum, counts), seconds) in each.filter_map(|it| Some((it.0, it.1? / 1e3))) {
+        for ((sum, counts), seconds) in each.filter_map(|latency| Some((latency.0, latency.1? / 1e3))) {
             *sum += seconds;
             counts[LATENCY_BUCKETS.partition_point(|&bound| bound < seconds)] += 1;
         }

@@ -102,8 +102,8 @@ impl ProcessTable {
     }
 
     fn update_rank(&mut self, pid: Pid) {
-        let parent = self.current.get(&pid).and_then(|it| it.identity.as_ref()?.parent);
-        let inherited = parent.and_then(|it| self.current.get(&it)?.communicator_rank());
+        let parent = self.current.get(&pid).and_then(|process| process.identity.as_ref()?.parent);
+        let inherited = parent.and_then(|parent| self.current.get(&parent)?.communicator_rank());
         let Some(process) = self.current.get_mut(&pid) else { return };
         let communicator_rank = process.communicator_rank();
         process.leads_rank = communicator_rank.is_some() && communicator_rank != inherited;
@@ -147,7 +147,7 @@ impl ProcessTable {
         let mut ranked: Vec<_> = self
             .all()
             .filter(|process| class(process))
-            .map(|p| (Reverse((self.is_root(p), p.importance())), p.start_ns, p.pid))
+            .map(|process| (Reverse((self.is_root(process), process.importance())), process.start_ns, process.pid))
             .collect();
         ranked.sort_unstable();
         let surplus: BTreeSet<_> =
@@ -173,11 +173,11 @@ impl ProcessTable {
 
     /// The process that had this pid at that time, unless another has had it since.
     pub fn holder(&self, pid: Pid, at_ns: u64) -> Option<&ProcessState> {
-        self.current.get(&pid).map(Box::as_ref).filter(|it| at_ns >= it.not_before_ns)
+        self.current.get(&pid).map(Box::as_ref).filter(|process| at_ns >= process.not_before_ns)
     }
 
     pub fn holder_mut(&mut self, pid: Pid, at_ns: u64) -> Option<&mut ProcessState> {
-        self.current.get_mut(&pid).map(Box::as_mut).filter(|it| at_ns >= it.not_before_ns)
+        self.current.get_mut(&pid).map(Box::as_mut).filter(|process| at_ns >= process.not_before_ns)
     }
 
     pub fn running(&self) -> impl Iterator<Item = &ProcessState> {
@@ -194,7 +194,7 @@ impl ProcessTable {
 
     /// A launcher has none.
     pub fn rank_of(&self, process: &ProcessState) -> Option<u32> {
-        process.communicator_rank().filter(|it| it.size > self.launchers).map(|it| it.rank)
+        process.communicator_rank().filter(|communicator| communicator.size > self.launchers).map(|communicator| communicator.rank)
     }
 
     /// A summary that has only what is known here.
@@ -210,7 +210,7 @@ impl ProcessTable {
     fn summaries(&self, context: &MeasuredSignals) -> Vec<ProcessSummary> {
         let summary = |process: &ProcessState| {
             let summary = process.summary(self.is_root(process), context);
-            match process.communicator_rank().is_some_and(|it| it.size <= self.launchers) {
+            match process.communicator_rank().is_some_and(|communicator| communicator.size <= self.launchers) {
                 true => ProcessSummary { rank: None, leads_rank: false, ..summary },
                 false => summary,
             }

@@ -44,7 +44,7 @@ impl CallMeter {
 
     fn calls(&mut self, queue: &mut ChangeQueue, group: RankGroup, at_ns: u64, calls: &Calls) {
         let Calls { launches, copies, syncs, memory_calls, .. } = calls;
-        let in_syncs = [syncs.stream, syncs.event, syncs.device].map(|it| it.total_ns);
+        let in_syncs = [syncs.stream, syncs.event, syncs.device].map(|waits| waits.total_ns);
         let finished_ns = total(in_syncs.into_iter().chain(copies.total_ns));
         // CUDA spins unless it is told not to. A wait that goes on is like those before it.
         let spun_ns = syncs.spinning_ns.unwrap_or(finished_ns);
@@ -58,14 +58,14 @@ impl CallMeter {
             (EventSync, Some(in_syncs[1])),
             (DeviceSync, Some(in_syncs[2])),
             (CopyTime, copies.total_ns),
-            (AllocationTime, memory_calls.map(|it| it.total_ns)),
+            (AllocationTime, memory_calls.map(|calls| calls.total_ns)),
             (ToDevice, Some(copies.to_device_bytes)),
             (ToHost, Some(copies.to_host_bytes)),
             (OnDevice, Some(copies.on_device_bytes)),
             (Pageable, copies.pageable_bytes),
         ];
         let amounts = readings.map(|(quantity, reading)| self.counters.step(quantity, reading));
-        let [launched, _, waited_ns, ..] = amounts.map(|it| it.1.unwrap_or(0.0));
+        let [launched, _, waited_ns, ..] = amounts.map(|amount| amount.1.unwrap_or(0.0));
         let span = TimeSpan::polled(self.calls_ns, at_ns, POLL_NS, waited_ns as u64);
         let is_exact = launches.sampling.exact && copies.sampling.exact && syncs.sampling.exact;
         let estimated = (Estimated, (!is_exact && at_ns > self.calls_ns).then(|| span.ns()));

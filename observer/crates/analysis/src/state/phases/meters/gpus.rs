@@ -32,7 +32,7 @@ struct GpuMeter {
 }
 
 pub(super) fn identify(topology: &mut Topology, device: &Device) {
-    match topology.devices.iter().position(|it| it.index == device.index) {
+    match topology.devices.iter().position(|known| known.index == device.index) {
         Some(place) => topology.devices[place].clone_from(device),
         None if topology.devices.len() < MAX_LISTED => topology.devices.push(device.clone()),
         None => {}
@@ -63,7 +63,7 @@ impl GpuMeters {
     pub fn outsiders(&mut self, queue: &mut ChangeQueue, at_ns: u64, usage: &DeviceProcess) {
         let Some(gpu) = self.gpu(usage.index) else { return };
         let is_there = usage.used_bytes != Some(0);
-        let may_work = usage.utilization_percent.map_or(is_there, |it| it >= OUTSIDER_PERCENT);
+        let may_work = usage.utilization_percent.map_or(is_there, |percent| percent >= OUTSIDER_PERCENT);
         let read_ns = at_ns.saturating_sub(POLL_NS);
         gpu.shared_since_ns = gpu.shared_since_ns.or(may_work.then_some(read_ns));
         gpu.settle_sharing(queue, usage.index, at_ns);
@@ -84,9 +84,9 @@ impl GpuMeters {
             energy,
             gpu.counters.step(NvlinkSent, detail.nvlink_sent_bytes),
             gpu.counters.step(NvlinkReceived, detail.nvlink_received_bytes),
-            (PcieSent, over_span(detail.pcie_sent_bytes_per_second.map(|it| it as f64))),
-            (PcieReceived, over_span(detail.pcie_received_bytes_per_second.map(|it| it as f64))),
-            (SmActive, detail.sm_active_percent.map(|it| span.ns() * f64::from(it) / 100.0)),
+            (PcieSent, over_span(detail.pcie_sent_bytes_per_second.map(|rate| rate as f64))),
+            (PcieReceived, over_span(detail.pcie_received_bytes_per_second.map(|rate| rate as f64))),
+            (SmActive, detail.sm_active_percent.map(|percent| span.ns() * f64::from(percent) / 100.0)),
         ];
         queue.sums(ChangeScope::Gpu(index), span, TallySubject::Gpu(index), amounts);
 

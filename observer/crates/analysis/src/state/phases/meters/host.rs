@@ -58,7 +58,7 @@ impl HostMeter {
                 everyone,
                 span,
                 TallySubject::Disk(id),
-                readings.map(|it| counters.step(it.0, it.1)),
+                readings.map(|reading| counters.step(reading.0, reading.1)),
             );
         }
     }
@@ -88,18 +88,18 @@ impl HostMeter {
             (Periods, sample.cpu_periods),
             (ThrottledPeriods, sample.throttled_periods),
             (ThrottledTime, sample.throttled_ns),
-            (MemoryStall, sample.pressure.and_then(|it| it.memory_full_ns)),
+            (MemoryStall, sample.pressure.and_then(|pressure| pressure.memory_full_ns)),
         ];
         // Its counters start again when the job comes back to it.
         if amounts
             .iter()
-            .any(|&(quantity, now)| now.is_some_and(|it| it < counters.total(quantity)))
+            .any(|&(quantity, now)| now.is_some_and(|reading| reading < counters.total(quantity)))
         {
             *counters = CumulativeCounters::default();
         }
         let span = TimeSpan::polled(held.from_ns, at_ns, POLL_NS.max(queue.interval_ns), 0);
         let subject = TallySubject::Cgroup(id);
-        queue.sums(scope, span, subject, amounts.map(|it| counters.step(it.0, it.1)));
+        queue.sums(scope, span, subject, amounts.map(|reading| counters.step(reading.0, reading.1)));
         if let Some(bytes) = sample.file_bytes {
             queue.put(scope, held, ChangeKind::Peak((subject, PageCache), bytes as f64));
         }

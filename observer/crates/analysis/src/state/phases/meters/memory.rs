@@ -65,39 +65,41 @@ impl MemoryMeter {
         };
         let period_ns = queue.interval_ns;
         let readings = match body {
-            Body::Allocation(it) if it.kind != MemoryKind::Pinned => {
-                return self.call(queue, group, at_ns, |held| held.saturating_add(it.bytes));
+            Body::Allocation(allocation) if allocation.kind != MemoryKind::Pinned => {
+                return self.call(queue, group, at_ns, |held| held.saturating_add(allocation.bytes));
             }
-            Body::Free(it) if !it.pinned => {
+            Body::Free(free) if !free.pinned => {
                 return self
-                    .call(queue, group, at_ns, |held| held.saturating_sub(it.bytes.unwrap_or(0)));
+                    .call(queue, group, at_ns, |held| held.saturating_sub(free.bytes.unwrap_or(0)));
             }
-            Body::Memory(it) => {
-                let high_bytes = it.high_bytes.unwrap_or(0);
-                let reading = polled((DeviceMemory, 0), it.device.live_bytes);
+            Body::Memory(memory) => {
+                let high_bytes = memory.high_bytes.unwrap_or(0);
+                let reading = polled((DeviceMemory, 0), memory.device.live_bytes);
                 [Some(MemoryReading { high_bytes, period_ns, may_be_old: false, ..reading }), None]
             }
-            Body::Allocator(it) => {
-                let reading = it.ordinal.map(|n| polled((AllocatorMemory, n), it.allocated_bytes));
+            Body::Allocator(allocator) => {
+                let reading = allocator.ordinal.map(|ordinal| polled((AllocatorMemory, ordinal), allocator.allocated_bytes));
                 [
                     reading.map(|new| MemoryReading {
-                        high_bytes: it.high_bytes,
+                        high_bytes: allocator.high_bytes,
                         period_ns,
                         ..new
                     }),
                     None,
                 ]
             }
-            Body::DeviceProcess(it) => {
+            Body::DeviceProcess(usage) => {
                 let may_be_old = predates && at_ns < self.born_ns + DRIVER_DELAY_NS;
-                let reading = it.used_bytes.map(|bytes| polled((DriverMemory, it.index), bytes));
+                let reading = usage.used_bytes.map(|bytes| polled((DriverMemory, usage.index), bytes));
                 [reading.map(|new| MemoryReading { may_be_old, ..new }), None]
             }
-            Body::ProcessSample(it) => [(HostMemory, it.host_bytes()), (Swap, it.swap_bytes)]
+            Body::ProcessSample(sample) => [(HostMemory, sample.host_bytes()), (Swap, sample.swap_bytes)]
                 .map(|(layer, bytes)| Some(polled((layer, 0), bytes?))),
             _ => return,
         };
-        readings.into_iter().flatten().for_each(|it| self.read(queue, group, at_ns, &it));
+        for reading in readings.into_iter().flatten() {
+            self.read(queue, group, at_ns, &reading);
+        }
     }
 
     fn read(

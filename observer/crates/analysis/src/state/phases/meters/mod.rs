@@ -24,14 +24,14 @@ use crate::state::table::per_process::Attribution;
 const POLL_NS: u64 = SECOND_NS;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Meters {
+pub(super) struct SessionMeters {
     pub processes: ProcessMeters,
     gpus: GpuMeters,
     machine: HostMeter,
     progress: ProgressMeters,
 }
 
-impl Meters {
+impl SessionMeters {
     pub fn push(
         &mut self,
         queue: &mut ChangeQueue,
@@ -93,7 +93,7 @@ impl CumulativeCounters {
         reading: impl Into<Option<u64>>,
     ) -> (Quantity, Option<f64>) {
         let growth =
-            reading.into().map(|reading| match self.0.iter_mut().find(|it| it.0 == quantity) {
+            reading.into().map(|reading| match self.0.iter_mut().find(|counter| counter.0 == quantity) {
                 Some((_, highest)) => grow(highest, reading),
                 None => {
                     self.0.push((quantity, reading));
@@ -104,7 +104,7 @@ impl CumulativeCounters {
     }
 
     fn total(&self, quantity: Quantity) -> u64 {
-        self.0.iter().find(|it| it.0 == quantity).map_or(0, |it| it.1)
+        self.0.iter().find(|counter| counter.0 == quantity).map_or(0, |counter| counter.1)
     }
 }
 

@@ -149,7 +149,7 @@ impl ProcessMeter {
             vec![(UserTime, user_ns + unseen_ns), (SystemTime, system_ns), (WorkerTime, worker_ns)];
         let mut used = CpuAmounts { sums, names: Vec::new() };
         for thread in sample.busiest_threads.iter().take(THREADS) {
-            let known = self.threads.iter().position(|it| it.0 == thread.tid);
+            let known = self.threads.iter().position(|known| known.0 == thread.tid);
             let (_, name, mut highest) = known.map_or_else(
                 || (0, queue.topology.name(&format!("{} ({})", thread.tid, thread.name)), 0),
                 |place| self.threads.remove(place),
@@ -176,8 +176,8 @@ impl ProcessMeter {
         for (list, name, ns) in &used.names {
             queue.named(*list, self.group, span, name, *ns);
         }
-        let own = used.sums.iter().filter(|it| it.0 != WorkerTime);
-        self.counted_cpu_ns += own.map(|it| it.1).sum::<f64>();
+        let own = used.sums.iter().filter(|sum| sum.0 != WorkerTime);
+        self.counted_cpu_ns += own.map(|sum| sum.1).sum::<f64>();
     }
 
     /// The CPU time of reaped children that their own samples did not show.
@@ -208,7 +208,7 @@ impl ProcessMeter {
         let readings =
             [(MajorFaults, faults), (Read, read), (Written, written), (QueueTime, queued_ns)];
         let amounts = readings.map(|(quantity, reading)| self.counters.step(quantity, reading));
-        let [_, read, written, queued_ns] = amounts.map(|it| it.1.unwrap_or(0.0));
+        let [_, read, written, queued_ns] = amounts.map(|amount| amount.1.unwrap_or(0.0));
         if read + written > 0.0 {
             self.writing = written / (read + written);
         }
@@ -221,13 +221,13 @@ impl ProcessMeter {
 
     fn usage(&mut self, queue: &mut ChangeQueue, at_ns: u64, usage: &Usage) {
         let shared = [usage.major_faults, usage.read_bytes, usage.written_bytes].map(Some);
-        self.count(queue, at_ns, shared, usage.run_queue.map(|it| it.total_ns), 0);
+        self.count(queue, at_ns, shared, usage.run_queue.map(|waits| waits.total_ns), 0);
         let asleep =
-            usage.uninterruptible.map(|it| grow(&mut self.uninterruptible_ns, it.total_ns));
+            usage.uninterruptible.map(|waits| grow(&mut self.uninterruptible_ns, waits.total_ns));
         let amounts = [
             (ReadWait, asleep.map(|ns| ns * (1.0 - self.writing))),
             (WriteWait, asleep.map(|ns| ns * self.writing)),
-            self.counters.step(ReclaimTime, usage.reclaim.map(|it| it.total_ns)),
+            self.counters.step(ReclaimTime, usage.reclaim.map(|waits| waits.total_ns)),
         ];
         if at_ns > self.traced_ns {
             let span =

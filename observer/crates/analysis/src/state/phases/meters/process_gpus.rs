@@ -68,7 +68,7 @@ impl ProcessGpus {
                 self.infer(queue, group, from_ns, self.index_of(None, &queue.topology), 0);
             }
             Body::ProcessSample(_) => {
-                for (&index, gpu) in self.by_index.iter_mut().filter(|it| !it.1.is_listed) {
+                for (&index, gpu) in self.by_index.iter_mut().filter(|gpu| !gpu.1.is_listed) {
                     gpu.settle(queue, group, index, at_ns);
                 }
             }
@@ -87,7 +87,7 @@ impl ProcessGpus {
             return;
         }
         let ordinals = self.ordinals.used().map(Some).chain([None]);
-        let meant: Vec<_> = ordinals.filter_map(|it| self.index_of(it, &queue.topology)).collect();
+        let meant: Vec<_> = ordinals.filter_map(|ordinal| self.index_of(ordinal, &queue.topology)).collect();
         let is_wrong = |index: &u32, gpu: &mut ProcessGpu| {
             !gpu.is_listed && *index != listed && !meant.contains(index)
         };
@@ -125,7 +125,9 @@ impl ProcessGpus {
     }
 
     pub fn settle(&mut self, queue: &mut ChangeQueue, group: RankGroup, to_ns: u64) {
-        self.by_index.iter_mut().for_each(|(&index, gpu)| gpu.settle(queue, group, index, to_ns));
+        for (&index, gpu) in &mut self.by_index {
+            gpu.settle(queue, group, index, to_ns);
+        }
     }
 }
 
@@ -145,7 +147,7 @@ impl ProcessGpu {
                 (Quantity::Time, Some(span.ns())),
                 (Quantity::Held, Some(span.ns() * self.bytes as f64)),
                 (Quantity::Measured, percent.map(|_| span.ns())),
-                (Quantity::Busy, percent.map(|it| span.ns() * f64::from(it.min(100)) / 100.0)),
+                (Quantity::Busy, percent.map(|percent| span.ns() * f64::from(percent.min(100)) / 100.0)),
             ];
             queue.sums(group, span, TallySubject::GroupGpu(group, index), amounts);
         }

@@ -91,11 +91,11 @@ impl ProcessMeters {
 
     fn introduce(&mut self, queue: &mut ChangeQueue, at_ns: u64, process: &Process) {
         let inherited = self.parent(process.parent).map(|parent| parent.group);
-        let own = process.rank.map(|it| queue.topology.group(Some(it.rank)));
+        let own = process.rank.map(|given| queue.topology.group(Some(given.rank)));
         let is_news = |meter: &&mut Box<ProcessMeter>| meter.introduced_ns < Some(at_ns);
         let Some(meter) = self.running.get_mut(process.pid).filter(is_news) else { return };
         let group =
-            own.or(inherited.filter(|&it| it != RankGroup::UNRANKED)).unwrap_or(meter.group);
+            own.or(inherited.filter(|&group| it != RankGroup::UNRANKED)).unwrap_or(meter.group);
         meter.introduce(queue, at_ns, process, group);
         meter.leads = inherited != Some(group);
         queue.topology.populated = queue.topology.populated.and(RankGroups::only(group));

@@ -66,7 +66,7 @@ impl ProgressMeters {
         // An unchanged figure may be left over from an earlier phase.
         let finite = progress.figures.iter().map(|(name, &value)| (name, Some(value)));
         for (name, value) in
-            finite.chain(progress.not_finite.iter().map(|it| (it, None))).take(FIGURES)
+            finite.chain(progress.not_finite.iter().map(|name| (name, None))).take(FIGURES)
         {
             let name = queue.topology.name(name);
             if (reporter.figures.len() < FIGURES || reporter.figures.contains_key(&name))

@@ -26,7 +26,7 @@ fn kernels_are_counted_for_each_step_and_token_and_figures_have_their_ends() {
     assert_eq!((train.figures["loss"].first, train.figures["loss"].last), (Some(2.0), Some(0.2)));
     assert_eq!((load.steps, load.kernels, load.figures.len()), (None, Some(Vec::new()), 0));
     assert_eq!(train.steps.unwrap().collective_ns, None);
-    assert_near(train.energy_joules.map(|it| it as u64), 3300);
+    assert_near(train.energy_joules.map(|joules| joules as u64), 3300);
     assert_near(train.gpus[0].pcie_received_bytes, 11 * GIB);
     assert_eq!((train.gpus[0].nvlink_sent_bytes, load.energy_joules), (None, None));
 }
@@ -58,7 +58,7 @@ fn reading_during_inference_is_a_warning_only_where_it_limits() {
             .does(5.0, doing)
             .stream
             .findings(FindingKind::DiskReads);
-        findings.first().inspect(|it| assert!(it.message.contains(MODEL))).map(|it| it.severity)
+        findings.first().inspect(|finding| assert!(finding.message.contains(MODEL))).map(|finding| finding.severity)
     };
     assert_eq!(severity("Decode-1", READING), Some(Severity::Warning));
     assert_eq!(severity("decode", ProcessLoad { user: 12.0, ..READING }), Some(Severity::Info));

@@ -38,8 +38,11 @@ fn a_month_keeps_its_first_and_last_seconds_apart() {
     let mut job = PhasedJob::new(true);
     job.does(6.0, ProcessLoad { grows: 100 * MIB, ..READING });
     let mut analysis = job.stream.analysis();
-    let mut fold =
-        |job: &mut PhasedJob| job.stream.records.drain(..).for_each(|it| analysis.push(&it));
+    let mut fold = |job: &mut PhasedJob| {
+        for record in job.stream.records.drain(..) {
+            analysis.push(&record);
+        }
+    };
     for _ in 0..30 * 24 {
         fold(job.does(2.0, training()).pause(3598.0));
     }
@@ -53,7 +56,7 @@ fn a_month_keeps_its_first_and_last_seconds_apart() {
     let (first, last) = (&phases[0], &phases[phases.len() - 1]);
     assert_eq!((&*first.name, &*last.name), ("load", "shutdown"));
     assert!(first.duration_ns < 12 * SECOND_NS && last.duration_ns < 4 * SECOND_NS, "{phases:#?}");
-    let launches: u64 = phases.iter().map(|it| it.launches.unwrap().count).sum();
+    let launches: u64 = phases.iter().map(|phase| phase.launches.unwrap().count).sum();
     assert_near(launches, (2 * 30 * 24 + 9) * 500);
 }
 

@@ -24,7 +24,7 @@ fn each_phase_gets_what_happened_between_its_snapshots() {
     job.mark("decode").does(4.25, feeding(0, Some(99))).exit();
     assert_eq!(job.limits(), ["load: disk (nvme)", "wait: idle", "decode: gpu"]);
     let figures =
-        |it: &PhaseSummary| (it.disk.unwrap().read_bytes, it.launches.unwrap().count, it.inferred);
+        |phase: &PhaseSummary| (phase.disk.unwrap().read_bytes, phase.launches.unwrap().count, phase.inferred);
     let figures: Vec<_> = job.phases().iter().map(figures).collect();
     assert_eq!(figures, [(500 * MIB, 0, false), (0, 0, false), (0, 2125, false)]);
 }
@@ -61,7 +61,9 @@ fn blocks_that_counters_cannot_tell_apart_are_timed_but_not_judged() {
     let (mut job, mut analysis) = (PhasedJob::new(true), Analysis::default());
     for _ in 0..50_000 {
         job.mark_as("forward", None, false).pause(0.05).mark_as("backward", None, false).pause(0.1);
-        job.stream.records.drain(..).for_each(|it| analysis.push(&it));
+        for record in job.stream.records.drain(..) {
+            analysis.push(&record);
+        }
     }
     let forward = &analysis.summary("running").phases.unwrap()[0];
     assert_eq!((forward.count, forward.limit), (50_000, PhaseLimit::TooShort));
@@ -71,7 +73,9 @@ fn blocks_that_counters_cannot_tell_apart_are_timed_but_not_judged() {
 #[test]
 fn names_without_end_are_summed_and_that_is_shown() {
     let mut job = PhasedJob::new(true);
-    (0..1000).for_each(|n| _ = job.mark(&format!("epoch {n}")).pause(1.0));
+    for n in 0..1000 {
+        job.mark(&format!("epoch {n}")).pause(1.0);
+    }
     let phases = job.phases();
     let rest = phases.last().unwrap();
     assert_eq!((phases.len(), &*rest.name, rest.count), (257, "(other names)", 744));
@@ -122,7 +126,7 @@ fn memory_is_exact_even_where_the_snapshot_comes_after_the_first_allocation() {
     job.pause(0.5).mark("rest").stream.device_memory(1, 2 * GIB);
     job.pause(9.0).exit();
     let device =
-        |it: &PhaseSummary| it.memory.device.map(|it| (it.change_bytes as u64, it.peak_bytes));
+        |phase: &PhaseSummary| phase.memory.device.map(|layer| (layer.change_bytes as u64, layer.peak_bytes));
     let seen: Vec<_> = job.phases().iter().filter_map(device).collect();
     assert_eq!(seen, [(GIB, GIB), (GIB, 4 * GIB), (0, 2 * GIB)]);
 }
@@ -136,14 +140,12 @@ fn a_new_segment_at_any_point_changes_nothing() {
         let latest = records[..cut]
             .iter()
             .rev()
-            .filter(|it| it.body.carry_key().is_some_and(|key| seen.insert(key)));
+            .filter(|record| record.body.carry_key().is_some_and(|key| seen.insert(key)));
         let mut analysis = Analysis::default();
         let carried = latest.collect::<Vec<_>>().into_iter().rev();
-        records[..cut]
-            .iter()
-            .chain(carried)
-            .chain(&records[cut..])
-            .for_each(|it| analysis.push(it));
+        for record in records[..cut].iter().chain(carried).chain(&records[cut..]) {
+            analysis.push(record);
+        }
         assert_eq!(analysis.summary("completed").phases.unwrap(), whole, "cut at {cut}");
     }
 }
@@ -157,7 +159,7 @@ proptest! {
         damage in prop::collection::vec((any::<prop::sample::Index>(), observer_model::testing::edgy()), 1..60),
     ) {
         let mut records = busy_job().stream.records;
-        records.retain(|it| is_marked || !matches!(it.body, Body::Phase(_)));
+        records.retain(|record| is_marked || !matches!(record.body, Body::Phase(_)));
         let damage = damage.into_iter().map(|(place, number)| (place.index(usize::MAX), number));
         let damaged = with_numbers_replaced(&records, damage);
         let (mut state, mut summary) = (PhaseState::default(), Analysis::default().summary("running"));

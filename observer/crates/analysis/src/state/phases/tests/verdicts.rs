@@ -292,7 +292,7 @@ fn a_job_does_not_count_on_the_gpu_where_only_its_variables_put_it() {
     stream.device(1).ledger(1, 500).wait_seconds(1).resident(1, 1).by_driver(Some(1), 1, 500 << 20);
     let phases = stream.wait_seconds(2).resident(1, 1).exit(1, 0).summary().phases.unwrap();
     let phases = serde_json::to_value(phases).unwrap();
-    let gpus = phases.as_array().unwrap().iter().filter_map(|it| it["gpus"].as_array()).flatten();
-    let indices: std::collections::BTreeSet<_> = gpus.map(|it| it["index"].as_u64()).collect();
+    let gpus = phases.as_array().unwrap().iter().filter_map(|phase| phase["gpus"].as_array()).flatten();
+    let indices: std::collections::BTreeSet<_> = gpus.map(|gpu| gpu["index"].as_u64()).collect();
     assert_eq!(indices, [Some(1)].into());
 }

@@ -56,7 +56,9 @@ impl<'a> GpuEvidence<'a> {
     pub fn of(view: PhaseView<'a>) -> Self {
         let mut users = BTreeMap::<_, Vec<_>>::new();
         for group in view.groups.iter() {
-            used_by(view, group).for_each(|index| users.entry(index).or_default().push(group));
+            for index in used_by(view, group) {
+                users.entry(index).or_default().push(group);
+            }
         }
         let gpus: Vec<_> = users.iter().map(|(&index, groups)| gpu(view, index, groups)).collect();
 
@@ -234,12 +236,12 @@ fn used_by(view: PhaseView, group: RankGroup) -> impl Iterator<Item = u32> {
     // When it came to a device is known only to within a poll.
     let least_ns = SHARED * view.ns().min(SHORTEST_NS as f64);
     let gpus = || {
-        let own = view.topology.gpu_users.iter().filter(move |it| it.1.contains_key(&group));
-        own.map(|it| *it.0).filter(move |&it| get(it, Time) > least_ns)
+        let own = view.topology.gpu_users.iter().filter(move |gpu| gpu.1.contains_key(&group));
+        own.map(|gpu| *gpu.0).filter(move |&index| get(index, Time) > least_ns)
     };
     let most = gpus().map(|index| get(index, Held)).fold(0.0, f64::max);
     let is_used =
-        move |&it: &u32| get(it, Held) > STRAY * most || get(it, Busy) >= TRACE * view.ns();
+        move |&index: &u32| get(index, Held) > STRAY * most || get(index, Busy) >= TRACE * view.ns();
     let has_any = gpus().any(|index| is_used(&index));
     gpus().filter(move |index| is_used(index) || !has_any)
 }
@@ -262,7 +264,7 @@ fn gpu(view: PhaseView, index: u32, groups: &[RankGroup]) -> UsedGpu {
     let is_shared = device(Shared) >= SHARED * view.ns() || has_other_ranks(view, index);
     let busy = match is_shared {
         // A device that is idle is so for everyone.
-        true => share(own(Busy), own(Measured), own(Time)).or(whole.filter(|&it| it < WORKING)),
+        true => share(own(Busy), own(Measured), own(Time)).or(whole.filter(|&busy| busy < WORKING)),
         false => whole,
     };
     // A device that it was seen on for less time than it waited for one has missed most of its work.
@@ -272,7 +274,7 @@ fn gpu(view: PhaseView, index: u32, groups: &[RankGroup]) -> UsedGpu {
 
 fn has_other_ranks(view: PhaseView, index: u32) -> bool {
     let users = &view.topology.gpu_users;
-    let most = |group| users.values().filter_map(|it| it.get(group)).max().copied().unwrap_or(0);
-    let others = users.get(&index).into_iter().flatten().filter(|it| !view.groups.has(*it.0));
+    let most = |group| users.values().filter_map(|held| held.get(group)).max().copied().unwrap_or(0);
+    let others = users.get(&index).into_iter().flatten().filter(|user| !view.groups.has(*user.0));
     others.into_iter().any(|(group, &bytes)| bytes as f64 >= STRAY * most(group) as f64)
 }

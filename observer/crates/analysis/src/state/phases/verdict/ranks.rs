@@ -26,9 +26,9 @@ fn precedence(limit: PhaseLimit) -> u8 {
 
 pub(super) fn combine(job: PhaseView, ranks: &[PhaseView]) -> LimitVerdict {
     let each: Vec<_> = ranks.iter().map(|&rank| (rank.rank.unwrap_or(0), alone(rank))).collect();
-    let agreeing = |limit| each.iter().filter(|it| it.1.limit == limit).count();
-    let order = |it: &&(u32, LimitVerdict)| {
-        (precedence(it.1.limit), std::cmp::Reverse(agreeing(it.1.limit)))
+    let agreeing = |limit| each.iter().filter(|ranked| ranked.1.limit == limit).count();
+    let order = |ranked: &&(u32, LimitVerdict)| {
+        (precedence(ranked.1.limit), std::cmp::Reverse(agreeing(ranked.1.limit)))
     };
     let Some((rank, verdict)) = each.iter().min_by_key(order).cloned() else { return alone(job) };
     if verdict.limit == PhaseLimit::TooShort {
@@ -38,10 +38,10 @@ pub(super) fn combine(job: PhaseView, ranks: &[PhaseView]) -> LimitVerdict {
     let is_starved = precedence(verdict.limit) <= precedence(PhaseLimit::Throttled);
     let together = gpus.imbalance().or_else(|| gpus.full()).filter(|_| !is_starved);
     let launcher =
-        || Some(alone(job.of_group(RankGroup::UNRANKED))).filter(|it| it.limit != PhaseLimit::Idle);
+        || Some(alone(job.of_group(RankGroup::UNRANKED))).filter(|verdict| verdict.limit != PhaseLimit::Idle);
     let outside = || launcher().filter(|_| verdict.limit == PhaseLimit::Idle);
     let outside =
-        || outside().map(|it| it.but(Confidence::Medium, "The ranks themselves were idle."));
+        || outside().map(|verdict| verdict.but(Confidence::Medium, "The ranks themselves were idle."));
     together.or_else(outside).unwrap_or_else(|| {
         let (count, all) = (agreeing(verdict.limit), each.len());
         let (who, confidence) = match count {

@@ -135,8 +135,8 @@ impl<'a> StorageEvidence<'a> {
     fn faults_in_file(&self) -> String {
         let files = self.view.named(NamedList::Files);
         let top = files.first().filter(|file| file.1 >= 1.0 && file.1 >= NOTABLE * self.faults);
-        let said = top.map(|(path, n)| {
-            format!(", with {} in {path}", count(n.round() as u64, "major fault"))
+        let said = top.map(|(path, faults)| {
+            format!(", with {} in {path}", count(faults.round() as u64, "major fault"))
         });
         said.unwrap_or_default()
     }
@@ -172,14 +172,14 @@ impl<'a> StorageEvidence<'a> {
         let (quantity, own): (Quantity, _) =
             if self.writing > 0.5 { (Written, self.written) } else { (Read, self.read) };
         let traffic = |id: u16| self.view.tally.get(TallySubject::Disk(id), quantity);
-        let disks = (0..).zip(&self.view.topology.disks).filter(|it| is_wanted(it.1.kind));
-        let fitting = disks.map(|it| it.0).filter(|&id| traffic(id) > NOTABLE * own);
+        let disks = (0..).zip(&self.view.topology.disks).filter(|disk| is_wanted(disk.1.kind));
+        let fitting = disks.map(|disk| disk.0).filter(|&id| traffic(id) > NOTABLE * own);
         fitting.min_by(|&a, &b| (traffic(a) - own).abs().total_cmp(&(traffic(b) - own).abs()))
     }
 
     fn swapping(&self) -> Option<(Confidence, String)> {
         let swapped =
-            self.view.tally.peak(self.view.holder(), Swap).filter(|&it| it >= SWAP_BYTES)?;
+            self.view.tally.peak(self.view.holder(), Swap).filter(|&bytes| bytes >= SWAP_BYTES)?;
         let in_files: f64 = self.view.named(NamedList::Files).iter().map(|file| file.1).sum();
         let faults = self.faults - in_files;
         // Without the files behind faults, only swap that moves tells it from a mapped file.
@@ -200,11 +200,11 @@ impl<'a> StorageEvidence<'a> {
     /// The kernel counts refaults by cgroup, so they are the job's only with a sign of its own.
     fn rereading(&self) -> Option<(Confidence, String)> {
         let (view, tally) = (self.view, self.view.tally);
-        let in_cgroups = view.cgroups().filter(|it| !it.1.ancestor).map(|it| it.0);
+        let in_cgroups = view.cgroups().filter(|cgroup| !cgroup.1.ancestor).map(|cgroup| cgroup.0);
         let counted: Vec<_> =
-            in_cgroups.filter(|&it| tally.peak(it, PageCache).is_some()).collect();
+            in_cgroups.filter(|&cgroup| tally.peak(cgroup, PageCache).is_some()).collect();
         let counted = if counted.is_empty() { vec![TallySubject::Host] } else { counted };
-        let refaults: f64 = counted.iter().map(|&it| tally.get(it, Refaults)).sum();
+        let refaults: f64 = counted.iter().map(|&subject| tally.get(subject, Refaults)).sum();
         let is_mostly_own = refaults <= NEIGHBOURS_REFAULT * self.read;
         let reclaims = view.sum(ReclaimTime) > 0.0;
         let limit = self.limit_reached();
@@ -230,7 +230,7 @@ impl<'a> StorageEvidence<'a> {
     fn limit_reached(&self) -> Option<String> {
         let get = |subject, quantity| self.view.tally.get(subject, quantity);
         let pressed =
-            self.view.cgroups().filter(|it| get(it.0, LimitHits) + get(it.0, MemoryStall) > 0.0);
+            self.view.cgroups().filter(|cgroup| get(cgroup.0, LimitHits) + get(cgroup.0, MemoryStall) > 0.0);
         let limit = pressed.filter_map(|(_, cgroup)| cgroup.memory_limit_bytes).min()?;
         Some(format!(" under its cgroup's limit of {}", bytes(limit)))
     }
@@ -238,8 +238,8 @@ impl<'a> StorageEvidence<'a> {
     /// Short of memory without reading anything again, as above a cgroup's `memory.high`.
     fn reclaiming(&self) -> Option<LimitVerdict> {
         let view = self.view;
-        let stalls = view.cgroups().filter(|it| it.1.memory_limit_bytes.is_some());
-        let pressure = stalls.map(|it| view.tally.get(it.0, MemoryStall)).fold(0.0, f64::max);
+        let stalls = view.cgroups().filter(|cgroup| cgroup.1.memory_limit_bytes.is_some());
+        let pressure = stalls.map(|cgroup| view.tally.get(cgroup.0, MemoryStall)).fold(0.0, f64::max);
         let held_ns = pressure.min(view.sum(ReadWait) + view.sum(WriteWait));
         let share = ((view.sum(ReclaimTime) + held_ns) / view.ns()).min(1.0);
         let limit = self.limit_reached().unwrap_or_default();

@@ -29,8 +29,8 @@ impl LayerTracker {
             let snapshot = self.snapshot(self.updated_ns, place, map, devices);
             let level = snapshot.level;
             let reading = place.index().and_then(|index| self.readings.get(&index));
-            let present = reading.filter(|it| !it.has_left);
-            let fresh = present.filter(|it| it.at_ns >= fresh_ns);
+            let present = reading.filter(|reading| !reading.has_left);
+            let fresh = present.filter(|reading| reading.at_ns >= fresh_ns);
             let is_probed = self.ledger_ns.is_some() || level.reserved_bytes.is_some();
             // The ledger lacks the context, and all that is older than the attach. So it stands in
             // for a driver that never tells, and not for one that has stopped answering.
@@ -41,11 +41,11 @@ impl LayerTracker {
             let holding = GpuHolding {
                 is_held: present.is_some() || level.held_bytes > 0,
                 held_bytes: is_known.then_some(level.held_bytes),
-                driver_bytes: fresh.and_then(|it| it.bytes),
+                driver_bytes: fresh.and_then(|reading| reading.bytes),
                 traced_bytes: self.ledger_ns.map(|_| snapshot.traced_bytes),
                 reserved_bytes: level.reserved_bytes,
                 allocated_bytes: level.allocated_bytes,
-                utilization_percent: fresh.and_then(|it| it.utilization_percent).map(u64::from),
+                utilization_percent: fresh.and_then(|reading| reading.utilization_percent).map(u64::from),
             };
             (place.index(), holding)
         })

@@ -171,7 +171,7 @@ impl LayerTracker {
             if let Some(reading) = reading.filter(|reading| reading.at_ns == at_ns) {
                 snapshot = self.snapshot_with(reading.traced_bytes, at_ns, place, &map, devices);
             }
-            let is_elsewhere = |n| self.place(Some(n), &map) != place;
+            let is_elsewhere = |ordinal| self.place(Some(ordinal), &map) != place;
             if self.peaks.get(&place).is_none_or(|peak| {
                 snapshot.height() > peak.height() || peak.ordinal.is_some_and(is_elsewhere)
             }) {
@@ -240,11 +240,11 @@ impl LayerTracker {
     }
 
     fn gpu_allocators(&self) -> impl Iterator<Item = &Allocator> {
-        self.allocators.values().map(|(_, it)| it).filter(|it| it.ordinal.is_some())
+        self.allocators.values().map(|(_, allocator)| allocator).filter(|allocator| allocator.ordinal.is_some())
     }
 
     fn ordinals(&self) -> impl Iterator<Item = Option<u32>> {
-        self.traced.keys().copied().chain(self.gpu_allocators().map(|it| it.ordinal))
+        self.traced.keys().copied().chain(self.gpu_allocators().map(|allocator| allocator.ordinal))
     }
 
     fn places(&self, map: &OrdinalMap) -> BTreeSet<GpuRef> {
@@ -285,7 +285,7 @@ impl LayerTracker {
 
     /// By how much the ledger's figure has moved after a time.
     pub fn change_since(&self, since_ns: u64, place: GpuRef, map: &OrdinalMap) -> i64 {
-        self.changes_since(since_ns, place, map).fold(0, |sum, it| it.1.saturating_add(sum))
+        self.changes_since(since_ns, place, map).fold(0, |sum, change| change.1.saturating_add(sum))
     }
 
     /// With their times, the latest first.
@@ -321,8 +321,8 @@ impl LayerTracker {
         map: &OrdinalMap,
         devices: &DeviceTable,
     ) -> LayerSnapshot {
-        let allocator = self.gpu_allocators().find(|it| self.place(it.ordinal, map) == place);
-        let reserved_bytes = allocator.and_then(|it| it.reserved_bytes);
+        let allocator = self.gpu_allocators().find(|allocator| self.place(allocator.ordinal, map) == place);
+        let reserved_bytes = allocator.and_then(|allocator| allocator.reserved_bytes);
         let reading = place.index().and_then(|index| self.readings.get(&index)).copied();
         let held_bytes = match reading {
             Some(DriverReading { bytes: Some(bytes), traced_bytes: then, .. }) => {
@@ -337,12 +337,12 @@ impl LayerTracker {
         });
         LayerSnapshot {
             at_ns,
-            ordinal: self.ordinals().flatten().find(|&n| self.place(Some(n), map) == place),
+            ordinal: self.ordinals().flatten().find(|&ordinal| self.place(Some(ordinal), map) == place),
             level: MemoryLevel {
                 used_bytes,
                 held_bytes,
                 reserved_bytes,
-                allocated_bytes: allocator.map(|it| it.allocated_bytes),
+                allocated_bytes: allocator.map(|allocator| allocator.allocated_bytes),
             },
             traced_bytes,
             reading: reading.filter(|reading| reading.traced_bytes == traced_bytes),
@@ -374,15 +374,15 @@ impl LayerTracker {
     /// `None` unless PyTorch's allocator was heard from. The CPU's totals are our own count, which
     /// stops for good once calls go unseen, and then says nothing of the run.
     pub fn allocators(&self) -> Option<Vec<AllocatorSummary>> {
-        let latest = self.allocators.values().map(|(_, it)| it);
-        let all = latest.filter(|it| it.ordinal.is_some() || it.exact).map(|it| AllocatorSummary {
-            ordinal: it.ordinal,
-            allocated_bytes: it.allocated_bytes,
-            reserved_bytes: it.reserved_bytes,
-            peak_allocated_bytes: it.peak_allocated_bytes,
-            peak_reserved_bytes: it.peak_reserved_bytes,
-            largest_bytes: Some(it.largest_bytes).filter(|&bytes| bytes > 0),
-            exact: it.exact,
+        let latest = self.allocators.values().map(|(_, allocator)| allocator);
+        let all = latest.filter(|allocator| allocator.ordinal.is_some() || allocator.exact).map(|allocator| AllocatorSummary {
+            ordinal: allocator.ordinal,
+            allocated_bytes: allocator.allocated_bytes,
+            reserved_bytes: allocator.reserved_bytes,
+            peak_allocated_bytes: allocator.peak_allocated_bytes,
+            peak_reserved_bytes: allocator.peak_reserved_bytes,
+            largest_bytes: Some(allocator.largest_bytes).filter(|&bytes| bytes > 0),
+            exact: allocator.exact,
         });
         if_measured(all.collect(), false)
     }

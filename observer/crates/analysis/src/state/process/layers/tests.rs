@@ -11,7 +11,7 @@ fn memory(stream: &Stream) -> MemoryUse {
 /// In MiB: device, process, traced, before the attach, unexplained, reserved, allocated.
 fn figures(stream: &Stream) -> [Option<i64>; 7] {
     let [layers]: [MemoryLayers; 1] = memory(stream).layers.try_into().unwrap();
-    let signed = |bytes: Option<u64>| bytes.map(|n| n as i64);
+    let signed = |bytes: Option<u64>| bytes.map(|bytes| bytes as i64);
     [
         signed(layers.device_used_bytes),
         signed(layers.process_bytes),
@@ -21,7 +21,7 @@ fn figures(stream: &Stream) -> [Option<i64>; 7] {
         signed(layers.reserved_bytes),
         signed(layers.allocated_bytes),
     ]
-    .map(|bytes| bytes.map(|n| n / MIB as i64))
+    .map(|bytes| bytes.map(|bytes| bytes / MIB as i64))
 }
 
 #[test]
