@@ -29,7 +29,7 @@ pub fn run(sh: &Shell) -> Result<()> {
              a few hundred MiB, and then asks for more than the whole device."
         );
         let visible = sh.var("CUDA_VISIBLE_DEVICES").ok();
-        variables.extend(visible.map(|it| format!("CUDA_VISIBLE_DEVICES={it}")));
+        variables.extend(visible.map(|devices| format!("CUDA_VISIBLE_DEVICES={devices}")));
     } else {
         eprintln!(
             "No NVIDIA GPU here, so the demo runs on a SIMULATED one. \

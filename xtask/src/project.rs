@@ -14,9 +14,9 @@ use crate::cache;
 pub const OBSERVER: &str = "stormlog-observe";
 
 /// What one cargo command built.
-pub struct Built(Vec<Value>);
+pub struct CargoArtifacts(Vec<Value>);
 
-impl Built {
+impl CargoArtifacts {
     /// Runs `cargo ARGS` and notes where its outputs went.
     pub fn by_cargo(sh: &Shell, args: &[&str]) -> Result<Self> {
         let messages =
@@ -36,7 +36,7 @@ impl Built {
 
 /// Builds the observer as users get it, and returns its path.
 pub fn release_binary(sh: &Shell) -> Result<PathBuf> {
-    Built::by_cargo(sh, &["build", "--release", "--package", OBSERVER])?.executable(OBSERVER)
+    CargoArtifacts::by_cargo(sh, &["build", "--release", "--package", OBSERVER])?.executable(OBSERVER)
 }
 
 /// Builds the simulated GPU and the workloads, and returns the folder with their `lib` and `bin`.

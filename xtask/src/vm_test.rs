@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::builder::PossibleValuesParser;
 use xshell::{Shell, cmd};
 
-use crate::project::{self, Built, OBSERVER};
+use crate::project::{self, CargoArtifacts, OBSERVER};
 use crate::{cache, fetch};
 
 /// Far above a usual run; only there to end a kernel that hangs.
@@ -63,7 +63,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
 
 /// Builds the tests and packs them, with all that they load, into an initramfs under `scratch`.
 fn pack(sh: &Shell, scratch: &Path, busybox: &Path, filter: &str) -> Result<PathBuf> {
-    let built = Built::by_cargo(sh, &["test", "--workspace", "--test", "e2e", "--no-run"])?;
+    let built = CargoArtifacts::by_cargo(sh, &["test", "--workspace", "--test", "e2e", "--no-run"])?;
     let (tests, observer) = (built.executable("e2e")?, built.executable(OBSERVER)?);
     let simulator = project::simulator(sh)?;
 

@@ -31,7 +31,7 @@ pub fn will_end(call: &mut Call, return_address: u64) -> bool {
         call.cookie.ends(Ending::OwnReturns) && call.process.hot_waits & group_bit == 0;
     let id = return_address ^ u64::from(row) << ROW_SHIFT;
     let key = Key { pid: call.ids.pid, image: call.process.image, id };
-    let is_probed = lookup(&CALLERS, &key).map(|it| *it != 0);
+    let is_probed = lookup(&CALLERS, &key).map(|probed| *it != 0);
     if is_probed.is_none()
         && let Some(slot) = Slot::<CallerEvent>::reserve(Priority::Key, Kind::Caller, call.ids, row)
     {
@@ -49,7 +49,7 @@ pub fn will_end(call: &mut Call, return_address: u64) -> bool {
         }
     }
     let lanes = call.process.hits.get(group as usize);
-    let calls = lanes.map_or(0, |it| it[call.ids.tid as usize % LANES].count);
+    let calls = lanes.map_or(0, |lanes| lanes[call.ids.tid as usize % LANES].count);
     let is_hot = if setting(&CONFIG.budgeted) != 0 {
         calls >= HOT_CALLS
     } else {

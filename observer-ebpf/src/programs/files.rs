@@ -117,7 +117,7 @@ pub fn library_mapped(_: RawTracePointContext) -> i32 {
     let file = read(member::<u64>(table, Field::TableFiles) + 8 * u64::from(descriptor));
     let dentry = member(file, Field::FileDentry);
     let name: u64 = read(member(dentry, Field::DentryName));
-    let fits = |it: &'static Prefix| name & setting(&it.mask) == setting(&it.bytes);
+    let fits = |prefix: &'static Prefix| name & setting(&prefix.mask) == setting(&prefix.bytes);
     let slot = match process {
         Some(process) if CONFIG.libraries.iter().any(fits) => {
             if name == DRIVER.bytes && setting(&CONFIG.prefer_driver) != 0 {

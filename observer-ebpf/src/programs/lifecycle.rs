@@ -50,7 +50,7 @@ pub fn process_exec(_: RawTracePointContext) -> i32 {
         process.has_driver = 0;
         process.waiting_since_ns = Default::default();
         if let Some(thread) = lookup(&THREADS, &current_task()) {
-            thread.calls.iter_mut().for_each(|it| it.stack_pointer = 0);
+            thread.calls.iter_mut().for_each(|call| call.stack_pointer = 0);
         }
         let _ = PYTHONS.remove(ids.pid);
         process.calls_before_image = process.calls;

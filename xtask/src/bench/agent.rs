@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::rig::{Estimate, GPUS, Node, Process, Rig, Row, Target, Training};
+use super::rig::{Estimate, GPUS, AgentNode, ChildProcess, Rig, ResultRow, TargetRange, Training};
 
 const PROCESSES: usize = 64;
 /// Until the budget's windows are as rare as they stay.
@@ -17,25 +17,28 @@ const SCRAPES: usize = 20;
 /// Scrapes that are closer than this may share one text.
 const SCRAPE_PAUSE: Duration = Duration::from_millis(250);
 
-pub fn run(rig: &Rig) -> Result<Vec<Row>> {
+pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
     let shapes = [(8, "8 jobs of 8 ranks"), (1, "64 jobs")];
     let rows = shapes.into_iter().map(|(ranks, what)| measure(rig, ranks, what));
     Ok(rows.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
 }
 
-fn measure(rig: &Rig, ranks: usize, what: &str) -> Result<Vec<Row>> {
-    let node = Node::start(rig)?;
+fn measure(rig: &Rig, ranks: usize, what: &str) -> Result<Vec<ResultRow>> {
+    let node = AgentNode::start(rig)?;
     let start = |index: usize| {
         let script = Training::script_for_a_crowd();
         let mut command =
             node.script(rig, &format!("load, ready, device {}, {script}", index % GPUS))?;
         command.env("RANK", (index % ranks).to_string()).env("WORLD_SIZE", ranks.to_string());
-        Process::ready(command.env("STORMLOG_JOB_ID", format!("job-{}", index / ranks)))
+        ChildProcess::ready(command.env("STORMLOG_JOB_ID", format!("job-{}", index / ranks)))
     };
     let processes = (0..PROCESSES).map(start).collect::<Result<Vec<_>>>()?;
-    (0..PROCESSES / ranks)
-        .try_for_each(|_| node.agent.process.line_starting("observing pid").map(drop))?;
-    processes.iter().try_for_each(Process::send_line)?;
+    for _ in 0..PROCESSES / ranks {
+        node.agent.process.line_starting("observing pid")?;
+    }
+    for process in &processes {
+        process.send_line()?;
+    }
     thread::sleep(rig.seconds(START_UP_SECONDS));
 
     let agent = &node.agent.process;
@@ -55,19 +58,21 @@ fn measure(rig: &Rig, ranks: usize, what: &str) -> Result<Vec<Row>> {
     let times = (0..rig.repeats(SCRAPES)).map(scrape).collect::<Result<Vec<_>>>()?;
     let slowest = times.iter().copied().fold(0.0, f64::max);
     let (_, samples) = node.scrape()?;
-    let launching = samples.values("stormlog_job_launches_total").filter(|&it| it > 0.0).count();
+    let launching = samples.values("stormlog_job_launches_total").filter(|&launches| launches > 0.0).count();
     ensure!(launching == PROCESSES, "only {launching} processes were seen to launch");
     let (rss, maps) = (agent.memory_mib("VmHWM")?, node.agent.maps_mib()?);
     agent.signal(libc::SIGTERM)?;
-    (0..PROCESSES / ranks).try_for_each(|_| agent.line_starting("finished").map(drop))?;
+    for _ in 0..PROCESSES / ranks {
+        agent.line_starting("finished")?;
+    }
     drop(processes);
     Ok(vec![
-        Row::new(format!("Share of a core, {what}"), percent, "%").target(Target::AtMost(3.0)),
-        Row::new(format!("Peak RSS and eBPF maps, {what}"), Estimate::single(rss + maps), " MiB")
-            .target(Target::AtMost(150.0))
+        ResultRow::new(format!("Share of a core, {what}"), percent, "%").target(TargetRange::AtMost(3.0)),
+        ResultRow::new(format!("Peak RSS and eBPF maps, {what}"), Estimate::single(rss + maps), " MiB")
+            .target(TargetRange::AtMost(150.0))
             .beside(format!("{rss:.1} MiB is RSS")),
-        Row::new(format!("A scrape, {what}"), Estimate::median(times), " ms")
-            .target(Target::AtMost(20.0))
+        ResultRow::new(format!("A scrape, {what}"), Estimate::median(times), " ms")
+            .target(TargetRange::AtMost(20.0))
             .beside(format!("{} series; slowest {slowest:.1} ms", samples.0.len())),
     ])
 }

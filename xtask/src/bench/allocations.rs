@@ -1,9 +1,9 @@
-//! How fast allocations and frees can be recorded with the budget off, and whether the books still
-//! balance when they cannot.
+//! How fast allocations and frees can be recorded with the budget off, and whether the counts still
+//! add up when they cannot.
 
 use anyhow::{Result, ensure};
 
-use super::rig::{Estimate, Job, Observer, Rig, Row, Slice, Target, number};
+use super::rig::{Estimate, SlicedJob, Observer, Rig, ResultRow, Slice, TargetRange, number};
 
 const EVENTS_A_SECOND: f64 = 200_000.0;
 /// The paced run aims this much higher, so that it does not fall short by chance.
@@ -18,30 +18,30 @@ const CHECKED: &str = "--op alloc-or-exit";
 /// This one overwrites the result first, so the probe at the end of a free is single-stepped.
 const UNCHECKED: &str = "--op alloc";
 
-pub fn run(rig: &Rig) -> Result<Vec<Row>> {
+pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
     let calls = |seconds| (HEADROOM * EVENTS_A_SECOND * rig.seconds(seconds).as_secs_f64()) as u64;
     let seconds = rig.seconds(FLAT_OUT_SECONDS).as_secs_f64();
-    let flat_out = Books::keep(rig, &format!("{CHECKED} --seconds {seconds}"), false)?;
-    let stepped = Books::keep(rig, &format!("{UNCHECKED} --seconds {seconds}"), false)?;
+    let flat_out = EventCounts::measure(rig, &format!("{CHECKED} --seconds {seconds}"), false)?;
+    let stepped = EventCounts::measure(rig, &format!("{UNCHECKED} --seconds {seconds}"), false)?;
 
     // A probed call takes a good part of the time between two, and `--rate` leaves that out.
     let spare_ns = 1e9 / (HEADROOM * EVENTS_A_SECOND) - flat_out.made.cpu_ns_per_call();
-    let work = Job::work_for(rig, spare_ns.max(0.0))?;
-    let paced = Books::keep(
+    let work = SlicedJob::work_for(rig, spare_ns.max(0.0))?;
+    let paced = EventCounts::measure(
         rig,
         &format!("{CHECKED} --work {work} --calls {}", calls(PACED_SECONDS)),
         false,
     )?;
 
-    let stalled = Books::keep(rig, &format!("{CHECKED} --calls {STALLED_CALLS}"), true)?;
+    let stalled = EventCounts::measure(rig, &format!("{CHECKED} --calls {STALLED_CALLS}"), true)?;
     ensure!(stalled.lost > 0.0, "a stopped observer lost none of {STALLED_CALLS} events");
 
-    let rate = |measure, books: &Books| {
-        Row::new(measure, Estimate::single(books.made.calls_per_second() / 1e3), "k/s")
-            .beside(format!("by CPU time {:.0}k/s", 1e6 / books.made.cpu_ns_per_call()))
+    let rate = |measure, counts: &EventCounts| {
+        ResultRow::new(measure, Estimate::single(counts.made.calls_per_second() / 1e3), "k/s")
+            .beside(format!("by CPU time {:.0}k/s", 1e6 / counts.made.cpu_ns_per_call()))
     };
     Ok(vec![
-        rate("Events, paced", &paced).target(Target::AtLeast(EVENTS_A_SECOND / 1e3)),
+        rate("Events, paced", &paced).target(TargetRange::AtLeast(EVENTS_A_SECOND / 1e3)),
         paced.row("Not in the journal, paced", paced.made.calls - paced.recorded),
         rate("Events, flat out", &flat_out),
         rate("The same, from a caller that overwrites the result", &stepped),
@@ -50,7 +50,7 @@ pub fn run(rig: &Rig) -> Result<Vec<Row>> {
     ])
 }
 
-struct Books {
+struct EventCounts {
     made: Slice,
     recorded: f64,
     /// By the kernel, and so to the ledger too.
@@ -60,10 +60,10 @@ struct Books {
     exact: bool,
 }
 
-impl Books {
+impl EventCounts {
     /// With `stall`, the observer is stopped while the job runs: past the limit on any machine.
-    fn keep(rig: &Rig, flags: &str, stall: bool) -> Result<Self> {
-        let job = Job::rate(rig, flags, None)?;
+    fn measure(rig: &Rig, flags: &str, stall: bool) -> Result<Self> {
+        let job = SlicedJob::rate(rig, flags, None)?;
         let observer = Observer::attach(rig, &[job.pid()], &["--budget", "off"])?;
         if stall {
             observer.process.signal(libc::SIGSTOP)?;
@@ -85,10 +85,10 @@ impl Books {
         self.made.calls - self.recorded - self.lost - self.dropped
     }
 
-    fn row(&self, measure: &str, events: f64) -> Row {
+    fn row(&self, measure: &str, events: f64) -> ResultRow {
         let Self { made: Slice { calls, .. }, recorded, lost, dropped, exact } = self;
         let ledger = if *exact { "exact" } else { "inexact" };
-        Row::new(measure, Estimate::single(events), " events").target(Target::Within(0.0)).beside(
+        ResultRow::new(measure, Estimate::single(events), " events").target(TargetRange::Within(0.0)).beside(
             format!("{calls} made, {recorded} recorded, {lost} lost, {dropped} dropped; {ledger}"),
         )
     }

@@ -7,23 +7,23 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-use super::rig::{Estimate, Rig, Row, Target};
+use super::rig::{Estimate, Rig, ResultRow, TargetRange};
 
 const EVENTS: usize = 200_000;
 const PAIRS: usize = 3;
 const FINDINGS: i32 = 3;
 
-pub fn run(rig: &Rig) -> Result<Vec<Row>> {
+pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
     let (folder, events) =
         (rig.folder()?, if rig.repeats(EVENTS) < EVENTS { EVENTS / 10 } else { EVENTS });
-    let [small, large] = ["small", "large"].map(|it| folder.path().join(it));
+    let [small, large] = ["small", "large"].map(|name| folder.path().join(name));
     for (sink, events) in [(&small, events), (&large, 10 * events)] {
         let mut make = rig.script(rig.assets.join("stormlog/bin/python"), "make_sink.py");
         ensure!(make.arg(sink).arg(events.to_string()).status()?.success(), "no sink was made");
     }
     let said = folder.path().join("said");
     let ours = |sink: &Path| {
-        let cost = Cost::of(Command::new(&rig.observer).arg("analyze").arg(sink), &said)?;
+        let cost = CommandCost::of(Command::new(&rig.observer).arg("analyze").arg(sink), &said)?;
         ensure!(
             cost.code == FINDINGS && fs::read_to_string(&said)?.contains(" leaks "),
             "no leak was found"
@@ -32,41 +32,41 @@ pub fn run(rig: &Rig) -> Result<Vec<Row>> {
     };
     let round = |_| {
         let mut stormlog = Command::new(rig.assets.join("stormlog-torch/bin/gpumemprof"));
-        let theirs = Cost::of(stormlog.arg("analyze").arg(&small), &said)?;
+        let theirs = CommandCost::of(stormlog.arg("analyze").arg(&small), &said)?;
         ensure!([0, FINDINGS].contains(&theirs.code), "gpumemprof ended with {}", theirs.code);
         Ok([theirs, ours(&small)?, ours(&large)?])
     };
     let rounds = (0..PAIRS).map(round).collect::<Result<Vec<_>>>()?;
-    let over = |figure: fn(&[Cost; 3]) -> f64| Estimate::median(rounds.iter().map(figure));
+    let over = |figure: fn(&[CommandCost; 3]) -> f64| Estimate::median(rounds.iter().map(figure));
     Ok(vec![
-        Row::new(
+        ResultRow::new(
             format!("Faster than `gpumemprof analyze`, {events} events"),
-            over(|it| it[0].seconds / it[1].seconds),
+            over(|costs| costs[0].seconds / costs[1].seconds),
             "x",
         )
-        .target(Target::AtLeast(20.0))
+        .target(TargetRange::AtLeast(20.0))
         .beside(format!(
             "{:.2} s against {:.1} s",
-            over(|it| it[1].seconds).value,
-            over(|it| it[0].seconds).value
+            over(|costs| costs[1].seconds).value,
+            over(|costs| costs[0].seconds).value
         )),
-        Row::new("Peak RSS", over(|it| it[1].mib), " MiB")
-            .target(Target::AtMost(100.0))
-            .beside(format!("against {:.0} MiB", over(|it| it[0].mib).value)),
-        Row::new("Time at ten times the size", over(|it| it[2].seconds / it[1].seconds), "x")
-            .target(Target::AtMost(12.0)),
-        Row::new("Peak RSS at ten times the size", over(|it| it[2].mib / it[1].mib), "x")
-            .target(Target::AtMost(1.2)),
+        ResultRow::new("Peak RSS", over(|costs| costs[1].mib), " MiB")
+            .target(TargetRange::AtMost(100.0))
+            .beside(format!("against {:.0} MiB", over(|costs| costs[0].mib).value)),
+        ResultRow::new("Time at ten times the size", over(|costs| costs[2].seconds / costs[1].seconds), "x")
+            .target(TargetRange::AtMost(12.0)),
+        ResultRow::new("Peak RSS at ten times the size", over(|costs| costs[2].mib / costs[1].mib), "x")
+            .target(TargetRange::AtMost(1.2)),
     ])
 }
 
-struct Cost {
+struct CommandCost {
     code: i32,
     seconds: f64,
     mib: f64,
 }
 
-impl Cost {
+impl CommandCost {
     fn of(command: &mut Command, output: &Path) -> Result<Self> {
         let start = Instant::now();
         let pid = command.stdout(File::create(output)?).stderr(Stdio::null()).spawn()?.id() as i32;

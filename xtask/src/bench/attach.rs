@@ -2,11 +2,11 @@
 
 use anyhow::{Result, ensure};
 
-use super::rig::{Estimate, LaunchFunction, Observer, Rig, Row, Target, Training};
+use super::rig::{Estimate, LaunchFunction, Observer, Rig, ResultRow, TargetRange, Training};
 
 const RUNS: usize = 10;
 
-pub fn run(rig: &Rig) -> Result<Vec<Row>> {
+pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
     let driver = rig.real_driver()?;
     let mut rows = Vec::new();
     for (ranks, what) in [(1, "one process"), (8, "8 ranks")] {
@@ -22,14 +22,16 @@ pub fn run(rig: &Rig) -> Result<Vec<Row>> {
             }
             attaches.push(observer.attach_time.as_secs_f64() * 1e3);
             exits.push(observer.stop()?.exit_time.as_secs_f64() * 1e3);
-            functions.iter().try_for_each(|it| it.wait_until_probed(false))?;
+            for function in &functions {
+                function.wait_until_probed(false)?;
+            }
         }
         for (measure, times, most) in
             [("Start until `observing`", attaches, 500.0), ("SIGINT until exit", exits, 1000.0)]
         {
             let slowest = times.iter().copied().fold(0.0, f64::max);
-            let row = Row::new(format!("{measure}, {what}"), Estimate::median(times), " ms");
-            rows.push(row.target(Target::AtMost(most)).beside(format!("slowest {slowest:.0} ms")));
+            let row = ResultRow::new(format!("{measure}, {what}"), Estimate::median(times), " ms");
+            rows.push(row.target(TargetRange::AtMost(most)).beside(format!("slowest {slowest:.0} ms")));
         }
     }
     Ok(rows)

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::rig::bpftrace::Bpftrace;
 use super::rig::paired::{Pairs, SLICE_SECONDS};
-use super::rig::{Estimate, Job, LaunchFunction, Observer, Rig, Row, Target, number, twins};
+use super::rig::{Estimate, SlicedJob, LaunchFunction, Observer, Rig, ResultRow, TargetRange, number, twins};
 
 const THOUSANDS_A_SECOND: [f64; 3] = [10.0, 100.0, 400.0];
 const PAIRS: usize = 6;
@@ -12,18 +12,18 @@ const BPFTRACE_PAIRS: usize = 4;
 const COUNTED_RUNS: usize = 4;
 const COUNTED_SECONDS: f64 = 6.0;
 
-pub fn run(rig: &Rig) -> Result<Vec<Row>> {
+pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
     let driver = rig.simulated_driver()?;
     let mut rows = Vec::new();
     for thousands in THOUSANDS_A_SECOND {
         let at = format!("at {thousands}k launches/s");
-        let work = Job::work_for(rig, 1e6 / thousands)?;
+        let work = SlicedJob::work_for(rig, 1e6 / thousands)?;
         let start = |seconds| {
             let seconds = rig.seconds(seconds).as_secs_f64();
-            Job::rate(rig, &format!("--work {work} --seconds {seconds}"), Some(&driver))
+            SlicedJob::rate(rig, &format!("--work {work} --seconds {seconds}"), Some(&driver))
         };
 
-        let both = [start(SLICE_SECONDS)?, start(SLICE_SECONDS)?].map(Job::into_twin);
+        let both = [start(SLICE_SECONDS)?, start(SLICE_SECONDS)?].map(SlicedJob::into_twin);
         rows.push(twins::slowdown(rig, format!("Slowdown {at}"), both)?);
 
         let job = start(SLICE_SECONDS)?;
@@ -45,8 +45,8 @@ pub fn run(rig: &Rig) -> Result<Vec<Row>> {
             covered.push(100.0 * number(launches, "/covered")?);
         }
         rows.push(
-            Row::new(format!("Error of the count {at}"), Estimate::median(errors), "%")
-                .target(Target::Within(10.0))
+            ResultRow::new(format!("Error of the count {at}"), Estimate::median(errors), "%")
+                .target(TargetRange::Within(10.0))
                 .beside(format!("probes on for {:.1}% of the time", Estimate::mean(covered).value)),
         );
     }

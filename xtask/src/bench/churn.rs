@@ -5,7 +5,7 @@ use std::{fs, thread};
 
 use anyhow::{Result, ensure};
 
-use super::rig::{Estimate, GPUS, Node, Process, Rig, Row, Target};
+use super::rig::{Estimate, GPUS, AgentNode, ChildProcess, Rig, ResultRow, TargetRange};
 
 const JOBS: usize = 1000;
 const AT_ONCE: usize = 4;
@@ -16,8 +16,8 @@ const SETTLE: Duration = Duration::from_secs(6);
 /// Not 0, since the allocator gives back only whole pages.
 const GROWTH_PERCENT: f64 = 5.0;
 
-pub fn run(rig: &Rig) -> Result<Vec<Row>> {
-    let node = Node::start(rig)?;
+pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
+    let node = AgentNode::start(rig)?;
     let agent = &node.agent.process;
     let count = |name| {
         Ok::<_, anyhow::Error>(fs::read_dir(format!("/proc/{}/{name}", agent.pid()))?.count() as f64)
@@ -46,36 +46,43 @@ pub fn run(rig: &Rig) -> Result<Vec<Row>> {
         "{:.2} MiB before any job, {:.2} after {WARM_UP_JOBS}, then {:.2}",
         cold[0], before[0], after[0]
     );
-    let memory = Row::new(format!("Growth of RSS over {jobs} short jobs"), growth, "%");
-    let mut rows = vec![memory.target(Target::AtMost(GROWTH_PERCENT)).beside(readings)];
+    let memory = ResultRow::new(format!("Growth of RSS over {jobs} short jobs"), growth, "%");
+    let mut rows = vec![memory.target(TargetRange::AtMost(GROWTH_PERCENT)).beside(readings)];
     for (index, what) in [(1, "descriptors"), (2, "threads"), (3, "series")] {
-        let more = Row::new(
+        let more = ResultRow::new(
             format!("More {what} than before any job"),
             Estimate::single(after[index] - cold[index]),
             "",
         );
-        rows.push(more.target(Target::AtMost(0.0)).beside(format!("{} in all", after[index])));
+        rows.push(more.target(TargetRange::AtMost(0.0)).beside(format!("{} in all", after[index])));
     }
-    rows.push(Row::new("The agent's CPU time for each job", Estimate::single(each_ms), " ms"));
+    rows.push(ResultRow::new("The agent's CPU time for each job", Estimate::single(each_ms), " ms"));
     Ok(rows)
 }
 
-fn short_jobs(rig: &Rig, node: &Node, count: usize) -> Result<()> {
+fn short_jobs(rig: &Rig, node: &AgentNode, count: usize) -> Result<()> {
     for first in (0..count).step_by(AT_ONCE) {
         let start = |index: usize| {
             let script = format!(
                 "load, ready, device {}, alloc a 64M, launch 100, sync, print done",
                 index % GPUS
             );
-            Process::ready(&mut node.script(rig, &script)?)
+            ChildProcess::ready(&mut node.script(rig, &script)?)
         };
         let jobs = (first..count.min(first + AT_ONCE)).map(start).collect::<Result<Vec<_>>>()?;
-        jobs.iter()
-            .try_for_each(|_| node.agent.process.line_starting("observing pid").map(drop))?;
-        jobs.iter().try_for_each(Process::send_line)?;
-        jobs.iter().try_for_each(|it| it.line_starting("done").map(drop))?;
+        for _ in &jobs {
+            node.agent.process.line_starting("observing pid")?;
+        }
+        for job in &jobs {
+            job.send_line()?;
+        }
+        for job in &jobs {
+            job.line_starting("done")?;
+        }
         // A job that we killed on its way out would have failed, and its series would linger.
-        jobs.into_iter().try_for_each(Process::wait)?;
+        for job in jobs {
+            job.wait()?;
+        }
     }
     Ok(())
 }

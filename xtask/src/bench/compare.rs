@@ -5,7 +5,7 @@ use std::process::Stdio;
 use anyhow::Result;
 use serde_json::Value;
 
-use super::rig::{Estimate, Rig, Row, Target};
+use super::rig::{Estimate, Rig, ResultRow, TargetRange};
 
 const SAME_TRIALS: usize = 20;
 const PLANTED_TRIALS: usize = 3;
@@ -17,7 +17,7 @@ fn job(python: &str, percent: u32, mib: u32) -> String {
     format!("{python} -S -c \"import time; held = b'x' * ({mib} << 20); {work}\"")
 }
 
-pub fn run(rig: &Rig) -> Result<Vec<Row>> {
+pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
     // A wrapper such as pyenv's takes time that would not grow with the planted work.
     let found =
         rig.command("python3").args(["-c", "import sys; print(sys.executable)"]).output()?;
@@ -34,8 +34,8 @@ pub fn run(rig: &Rig) -> Result<Vec<Row>> {
                 .as_array()
                 .into_iter()
                 .flatten()
-                .filter_map(|it| it["title"].as_str());
-            worse += u32::from(titles.any(|it| it.starts_with(measure.unwrap_or_default())));
+                .filter_map(|finding| finding["title"].as_str());
+            worse += u32::from(titles.any(|title| title.starts_with(measure.unwrap_or_default())));
         }
         Ok(Estimate::single(100.0 * f64::from(worse) / trials as f64))
     };
@@ -43,11 +43,11 @@ pub fn run(rig: &Rig) -> Result<Vec<Row>> {
     let slower = share_worse(PLANTED_TRIALS, job(110, 16), Some("time"))?;
     let larger = share_worse(PLANTED_TRIALS, job(100, 22), Some("host memory"))?;
     Ok(vec![
-        Row::new(format!("Worse than itself, of {} trials", rig.repeats(SAME_TRIALS)), same, "%")
-            .target(Target::AtMost(0.0)),
-        Row::new(format!("10% more work is found, of {PLANTED_TRIALS}"), slower, "%")
-            .target(Target::AtLeast(100.0)),
-        Row::new(format!("6 MiB more is found, of {PLANTED_TRIALS}"), larger, "%")
-            .target(Target::AtLeast(100.0)),
+        ResultRow::new(format!("Worse than itself, of {} trials", rig.repeats(SAME_TRIALS)), same, "%")
+            .target(TargetRange::AtMost(0.0)),
+        ResultRow::new(format!("10% more work is found, of {PLANTED_TRIALS}"), slower, "%")
+            .target(TargetRange::AtLeast(100.0)),
+        ResultRow::new(format!("6 MiB more is found, of {PLANTED_TRIALS}"), larger, "%")
+            .target(TargetRange::AtLeast(100.0)),
     ])
 }

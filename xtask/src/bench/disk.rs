@@ -2,14 +2,14 @@
 
 use anyhow::{Result, ensure};
 
-use super::rig::{Estimate, Rig, Row, Target, Training, growth};
+use super::rig::{Estimate, Rig, ResultRow, TargetRange, Training, growth};
 
 const WINDOWS: usize = 3;
 /// Many flushes, so that one more or less changes little.
 const WINDOW_SECONDS: f64 = 12.0;
 const SECONDS_A_DAY: f64 = 86_400.0;
 
-pub fn run(rig: &Rig) -> Result<Vec<Row>> {
+pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
     let (job, observer) = Training::observed(rig, 1)?;
     // The journal's segments and the sink's. The other files are rewritten, and do not grow.
     let (all, journal) = (|| observer.bytes_in(".jsonl"), || observer.bytes_in(".jsonl.zst"));
@@ -19,6 +19,6 @@ pub fn run(rig: &Rig) -> Result<Vec<Row>> {
     job.finish(observer)?;
     ensure!(0.0 < share && share < 100.0, "the journal or the Stormlog sink did not grow");
     let daily = Estimate::mean(bytes_a_second.iter().map(|bytes| bytes * SECONDS_A_DAY / 1e6));
-    let row = Row::new("Written in a day for one GPU", daily, " MB").target(Target::AtMost(200.0));
+    let row = ResultRow::new("Written in a day for one GPU", daily, " MB").target(TargetRange::AtMost(200.0));
     Ok(vec![row.beside(format!("{share:.0}% is journal, the rest Stormlog events"))])
 }

@@ -5,12 +5,12 @@ use std::thread;
 
 use anyhow::Result;
 
-use super::rig::{Estimate, Process, Rig, Row, Target, Training, growth};
+use super::rig::{Estimate, ChildProcess, Rig, ResultRow, TargetRange, Training, growth};
 
 const WINDOWS: usize = 3;
 const WINDOW_SECONDS: f64 = 5.0;
 
-pub fn run(rig: &Rig) -> Result<Vec<Row>> {
+pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
     let mut rows = Vec::new();
     for (ranks, what, percent, mib) in [(1, "one job", 0.5, 40.0), (8, "8 ranks", 2.0, 80.0)] {
         let (job, observer) = Training::observed(rig, ranks)?;
@@ -18,16 +18,16 @@ pub fn run(rig: &Rig) -> Result<Vec<Row>> {
         let maps = Estimate::single(observer.maps_mib()?);
         job.finish(observer)?;
         rows.extend([
-            cpu.target(Target::AtMost(percent)),
-            memory.target(Target::AtMost(mib)),
-            Row::new(format!("Kernel memory of the eBPF maps, {what}"), maps, " MiB"),
+            cpu.target(TargetRange::AtMost(percent)),
+            memory.target(TargetRange::AtMost(mib)),
+            ResultRow::new(format!("Kernel memory of the eBPF maps, {what}"), maps, " MiB"),
         ]);
     }
 
     let sink = rig.folder()?;
     let mut command = Command::new(rig.assets.join("stormlog/bin/gpumemprof"));
     command.args(["track", "--telemetry-sink-dir"]).arg(sink.path());
-    let tracker = Process::start(command.env("PYTHONUNBUFFERED", "1"))?;
+    let tracker = ChildProcess::start(command.env("PYTHONUNBUFFERED", "1"))?;
     tracker.line_starting("Elapsed")?;
     thread::sleep(rig.seconds(2.0));
     let note = "without PyTorch, it samples only its own host memory";
@@ -35,12 +35,12 @@ pub fn run(rig: &Rig) -> Result<Vec<Row>> {
     Ok(rows)
 }
 
-fn measure(rig: &Rig, process: &Process, what: &str) -> Result<[Row; 2]> {
+fn measure(rig: &Rig, process: &ChildProcess, what: &str) -> Result<[ResultRow; 2]> {
     let ns_a_second = growth(WINDOWS, rig.seconds(WINDOW_SECONDS), || process.cpu_ns())?;
     let percent = Estimate::mean(ns_a_second.iter().map(|ns| 100.0 * ns / 1e9));
     Ok([
-        Row::new(format!("Share of a core, {what}"), percent, "%"),
-        Row::new(
+        ResultRow::new(format!("Share of a core, {what}"), percent, "%"),
+        ResultRow::new(
             format!("Peak RSS, {what}"),
             Estimate::single(process.memory_mib("VmHWM")?),
             " MiB",

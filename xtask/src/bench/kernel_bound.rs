@@ -5,15 +5,15 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use super::rig::paired::SLICE_SECONDS;
-use super::rig::{Estimate, Job, Rig, Row, Target, twins};
+use super::rig::{Estimate, SlicedJob, Rig, ResultRow, TargetRange, twins};
 
 const ALLOCATIONS_A_SECOND: f64 = 100_000.0;
 const SHORT_PROCESSES: &str = "60";
 const SHORT_PAIRS: usize = 30;
 
-pub fn run(rig: &Rig) -> Result<Vec<Row>> {
+pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
     // Each allocation has its free.
-    let work = Job::work_for(rig, 1e9 / ALLOCATIONS_A_SECOND / 2.0)?;
+    let work = SlicedJob::work_for(rig, 1e9 / ALLOCATIONS_A_SECOND / 2.0)?;
     let seconds = rig.seconds(SLICE_SECONDS).as_secs_f64();
     let mut rows = Vec::new();
     for (what, flags) in [
@@ -21,8 +21,8 @@ pub fn run(rig: &Rig) -> Result<Vec<Row>> {
         ("of two threads that only switch", "--op switch".into()),
         ("of a loop that only starts threads", "--op thread".into()),
     ] {
-        let start = || Job::rate(rig, &format!("{flags} --seconds {seconds}"), None);
-        let both = [start()?, start()?].map(Job::into_twin);
+        let start = || SlicedJob::rate(rig, &format!("{flags} --seconds {seconds}"), None);
+        let both = [start()?, start()?].map(SlicedJob::into_twin);
         rows.push(twins::slowdown(rig, format!("Slowdown {what}"), both)?);
     }
     rows.push(short_processes(rig)?);
@@ -30,7 +30,7 @@ pub fn run(rig: &Rig) -> Result<Vec<Row>> {
 }
 
 /// Each observed run is a new session, so that what it spends at its start is counted.
-fn short_processes(rig: &Rig) -> Result<Row> {
+fn short_processes(rig: &Rig) -> Result<ResultRow> {
     let job = || {
         let mut command = rig.script("python3", "short.py");
         command.arg(SHORT_PROCESSES);
@@ -50,8 +50,8 @@ fn short_processes(rig: &Rig) -> Result<Row> {
         }
     }
     let measure = format!("Slowdown of {SHORT_PROCESSES} short Python processes, by the clock");
-    Ok(Row::new(measure, Estimate::median(slowdowns), "%")
-        .target(Target::AtMost(3.0))
+    Ok(ResultRow::new(measure, Estimate::median(slowdowns), "%")
+        .target(TargetRange::AtMost(3.0))
         .beside(format!("{:.0} ms alone", Estimate::median(alone_ms).value)))
 }
 

@@ -3,8 +3,8 @@
 use anyhow::{Context, Result, ensure};
 
 use super::rig::bpftrace::Bpftrace;
-use super::rig::empty::Empty;
-use super::rig::{Estimate, Job, LaunchFunction, Observer, Rig, Row, Slice, Target, number};
+use super::rig::empty::EmptyProbe;
+use super::rig::{Estimate, SlicedJob, LaunchFunction, Observer, Rig, ResultRow, Slice, TargetRange, number};
 
 const ROUNDS: usize = 40;
 /// A turn is the median of several short slices, which leaves out the first touch and preemption.
@@ -19,9 +19,9 @@ const EMPTY: usize = 1;
 const OURS: usize = 2;
 const BPFTRACE: usize = 3;
 
-pub fn run(rig: &Rig) -> Result<Vec<Row>> {
+pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
     let driver = rig.real_driver()?;
-    let job = Job::rate(rig, &format!("--calls {CALLS_PER_SLICE}"), Some(&driver))?;
+    let job = SlicedJob::rate(rig, &format!("--calls {CALLS_PER_SLICE}"), Some(&driver))?;
     let function = LaunchFunction::find(job.pid(), &driver)?;
 
     let observer = Observer::attach(rig, &[job.pid()], EXACT)?;
@@ -35,7 +35,7 @@ pub fn run(rig: &Rig) -> Result<Vec<Row>> {
         match turn {
             ALONE => slices(),
             EMPTY => {
-                let empty = Empty::attach(rig, &function, site, multi)?;
+                let empty = EmptyProbe::attach(rig, &function, site, multi)?;
                 let (runs, Slice { calls, .. }) = empty.runs_during(|| job.slice())?;
                 ensure!(runs == calls, "the empty program saw {runs} of {calls} launches");
                 slices()
@@ -66,12 +66,12 @@ pub fn run(rig: &Rig) -> Result<Vec<Row>> {
     let row = |measure: &str, unit, figure: fn([f64; 4]) -> f64| {
         let by = |time: fn(&Slice) -> f64| {
             Estimate::median(rounds.iter().map(|round| {
-                let ns = round.each_ref().map(|it| Estimate::median(it.iter().map(time)).value);
-                figure(ns.map(|it| it - ns[ALONE]))
+                let ns = round.each_ref().map(|slices| Estimate::median(slices.iter().map(time)).value);
+                figure(ns.map(|turn_ns| turn_ns - ns[ALONE]))
             }))
         };
         let cpu = by(Slice::cpu_ns_per_call).value;
-        Row::new(measure, by(Slice::wall_ns_per_call), unit)
+        ResultRow::new(measure, by(Slice::wall_ns_per_call), unit)
             .beside(format!("CPU time {cpu:.2}{unit}"))
     };
     let link = if multi { "uprobe_multi" } else { "perf" };
@@ -80,7 +80,7 @@ pub fn run(rig: &Rig) -> Result<Vec<Row>> {
         row(&format!("By an empty program (+{site}, {link} link)"), " us", |ns| ns[EMPTY] / 1e3),
         row("By bpftrace", " us", |ns| ns[BPFTRACE] / 1e3),
         row("Ours over the empty program's", "x", |ns| ns[OURS] / ns[EMPTY])
-            .target(Target::AtMost(1.25)),
-        row("bpftrace's over ours", "x", |ns| ns[BPFTRACE] / ns[OURS]).target(Target::AtLeast(8.0)),
+            .target(TargetRange::AtMost(1.25)),
+        row("bpftrace's over ours", "x", |ns| ns[BPFTRACE] / ns[OURS]).target(TargetRange::AtLeast(8.0)),
     ])
 }

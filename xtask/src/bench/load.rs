@@ -5,14 +5,14 @@ use std::process::Stdio;
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use super::rig::{Estimate, Rig, Row, Target, number};
+use super::rig::{Estimate, Rig, ResultRow, TargetRange, number};
 
 /// 250 arrivals a second that each last 4.1 s, with ten tokens a second.
 const LOAD: &str = "--arrival fixed:250 --requests 3000 --max-tokens 41";
 const SCRIPT: &str = "--first-ms 100 --token-ms 100";
 const RUNS: usize = 3;
 
-pub fn run(rig: &Rig) -> Result<Vec<Row>> {
+pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
     let once = |_| -> Result<[f64; 4]> {
         let (out, server) = (rig.folder()?, rig.script("python3", "../workloads/chat_server.py"));
         let mut serve = rig.command(&rig.observer);
@@ -34,15 +34,15 @@ pub fn run(rig: &Rig) -> Result<Vec<Row>> {
     let runs = (0..RUNS).map(once).collect::<Result<Vec<_>>>()?;
     let over = |figure: fn(&[f64; 4]) -> f64| Estimate::median(runs.iter().map(figure));
     Ok(vec![
-        Row::new("Streams at once", over(|it| it[0]), "").target(Target::AtLeast(1000.0)),
-        Row::new("Send lateness, p99", over(|it| it[1]), " ms").target(Target::AtMost(5.0)),
-        Row::new("Median first token, over the scripted 100 ms", over(|it| it[2] - 100.0), " ms")
-            .target(Target::AtMost(2.0)),
-        Row::new(
+        ResultRow::new("Streams at once", over(|run| run[0]), "").target(TargetRange::AtLeast(1000.0)),
+        ResultRow::new("Send lateness, p99", over(|run| run[1]), " ms").target(TargetRange::AtMost(5.0)),
+        ResultRow::new("Median first token, over the scripted 100 ms", over(|run| run[2] - 100.0), " ms")
+            .target(TargetRange::AtMost(2.0)),
+        ResultRow::new(
             "Median between tokens, off the scripted 100 ms",
-            over(|it| (it[3] - 100.0).abs()),
+            over(|run| (run[3] - 100.0).abs()),
             " ms",
         )
-        .target(Target::AtMost(2.0)),
+        .target(TargetRange::AtMost(2.0)),
     ])
 }

@@ -28,13 +28,13 @@ use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
 use xshell::{Shell, cmd};
 
-use self::rig::{Rig, Row, table};
+use self::rig::{Rig, ResultRow, table};
 use crate::{fetch, project};
 
 struct Benchmark {
     name: &'static str,
     assets: &'static [&'static str],
-    run: fn(&Rig) -> Result<Vec<Row>>,
+    run: fn(&Rig) -> Result<Vec<ResultRow>>,
 }
 
 const BENCHMARKS: &[Benchmark] = &[
@@ -59,7 +59,7 @@ const BENCHMARKS: &[Benchmark] = &[
 #[derive(clap::Args)]
 pub struct Args {
     /// What to run [default: everything].
-    #[arg(value_parser = PossibleValuesParser::new(BENCHMARKS.iter().map(|it| it.name)))]
+    #[arg(value_parser = PossibleValuesParser::new(BENCHMARKS.iter().map(|benchmark| benchmark.name)))]
     names: Vec<String>,
     /// Measure this observer, in place of a release build.
     #[arg(long, value_name = "PATH")]
@@ -73,7 +73,7 @@ pub struct Args {
 }
 
 pub fn run(sh: &Shell, args: &Args) -> Result<()> {
-    let wanted = |it: &&Benchmark| args.names.is_empty() || args.names.iter().any(|n| n == it.name);
+    let wanted = |benchmark: &&Benchmark| args.names.is_empty() || args.names.iter().any(|name| name == benchmark.name);
     let chosen = || BENCHMARKS.iter().filter(wanted);
     let observer = match &args.binary {
         Some(binary) => path::absolute(binary)?,
@@ -83,7 +83,7 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
     let (simulator, assets) = match &args.prepared[..] {
         [simulator, assets] => (simulator.clone(), assets.clone()),
         _ => {
-            let assets = chosen().flat_map(|it| it.assets).copied();
+            let assets = chosen().flat_map(|benchmark| benchmark.assets).copied();
             (project::simulator(sh)?, fetch::fetch(sh, assets)?)
         }
     };

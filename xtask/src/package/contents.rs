@@ -55,7 +55,7 @@ impl Contents {
         sh.write_file(doc.join("third-party-notices.txt"), crates.notices(sh)?)?;
 
         let control = sh.read_file(this.deploy("debian/control"))?;
-        let maintainer = control.lines().find_map(|it| it.strip_prefix("Maintainer: "));
+        let maintainer = control.lines().find_map(|line| line.strip_prefix("Maintainer: "));
         let maintainer = maintainer.context("the control file names no maintainer")?;
         let date = cmd!(sh, "date --utc --rfc-email --date @{time}").read()?;
         let changelog = format!(

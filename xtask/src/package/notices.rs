@@ -57,7 +57,7 @@ impl Crates {
     }
 
     pub fn folders(&self) -> impl Iterator<Item = &Path> {
-        self.0.values().map(|it| it.folder.as_path())
+        self.0.values().map(|dependency| dependency.folder.as_path())
     }
 
     pub fn notices(&self, sh: &Shell) -> Result<String> {
@@ -67,10 +67,10 @@ impl Crates {
             notices += &format!("{name}: {licence}\n");
             // A font has its own licence, beside it.
             let fonts = sh.read_dir(folder.join("assets")).unwrap_or_default();
-            let beside_fonts = fonts.iter().flat_map(|it| sh.read_dir(it).unwrap_or_default());
+            let beside_fonts = fonts.iter().flat_map(|folder| sh.read_dir(folder).unwrap_or_default());
             for path in sh.read_dir(folder)?.into_iter().chain(beside_fonts) {
                 let file = path.file_name().unwrap_or_default().to_string_lossy().to_uppercase();
-                if path.is_file() && LICENCE_FILES.iter().any(|it| file.starts_with(it)) {
+                if path.is_file() && LICENCE_FILES.iter().any(|prefix| file.starts_with(prefix)) {
                     let text =
                         String::from_utf8_lossy(&sh.read_binary_file(&path)?).replace('\r', "");
                     holders.entry(text.trim_end().to_owned()).or_default().insert(name);

@@ -100,7 +100,7 @@ impl ProbeAccount {
             }
             failures[Failure::CallLost as usize] = state.lost_calls;
         }
-        let named = Failure::ALL.iter().zip(failures).map(|(&it, count)| (name(it), count));
+        let named = Failure::ALL.iter().zip(failures).map(|(&failure, count)| (name(failure), count));
         let causes = named.chain(state.counts.iter().map(|(&name, &count)| (name, count)));
         let mut loss = Loss::default();
         for (name, count) in causes.filter(|(_, count)| *count > 0) {

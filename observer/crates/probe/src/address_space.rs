@@ -58,7 +58,7 @@ impl AddressSpace {
 
     pub fn locate(&mut self, context: &mut ProbeContext, address: u64) -> Option<CodeLocation> {
         let view = self.view;
-        let mapping = self.mapping(context, address).ok()?.filter(|it| it.inode != 0)?;
+        let mapping = self.mapping(context, address).ok()?.filter(|mapping| mapping.inode != 0)?;
         context.symbolizer.locate(view, mapping, address)
     }
 
@@ -77,7 +77,7 @@ impl AddressSpace {
         let step = move || {
             let frame = next.take()?;
             let (location, rule) = self.call_before(context, frame.return_address)?;
-            next = rule.and_then(|it| it.caller(frame, word));
+            next = rule.and_then(|rule| rule.caller(frame, word));
             Some(location)
         };
         std::iter::from_fn(step).take(MAX_FRAMES)

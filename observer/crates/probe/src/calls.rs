@@ -33,7 +33,7 @@ impl CopyDirections {
             // a device's, or one that was unmapped before we looked.
             _ => ledger
                 .is_on_device(pointer)
-                .or_else(|| space.mapping(context, pointer).ok()?.map(|it| !it.readable)),
+                .or_else(|| space.mapping(context, pointer).ok()?.map(|mapping| !mapping.readable)),
         };
         let (Some(from), Some(to)) = (is_on_device(source), is_on_device(destination)) else {
             return;
@@ -70,15 +70,15 @@ pub(crate) fn unfinished_ns(
     let lanes = [Group::Copy, Group::Sync].into_iter().zip(state.waiting_since_ns);
     let waits = lanes.flat_map(|(group, lanes)| {
         let entered =
-            lanes.into_iter().filter(|&it| it != 0).map(|it| context.clock.at_monotonic(it));
+            lanes.into_iter().filter(|&entered_ns| it != 0).map(|entered_ns| context.clock.at_monotonic(entered_ns));
         let since_ns = on_since_ns(group);
-        entered.filter(move |&it| since_ns.is_some_and(|since_ns| it >= since_ns))
+        entered.filter(move |&entered_ns| since_ns.is_some_and(|since_ns| entered_ns >= since_ns))
     });
     waits.map(|entered_ns| at_ns.saturating_sub(entered_ns)).sum()
 }
 
 pub(crate) fn saw_all_memory_calls(budget: &ProbeBudget, now: &CallReading) -> bool {
-    [Group::Ledger, Group::Pool].iter().all(|&it| budget.sampling(it, now).exact)
+    [Group::Ledger, Group::Pool].iter().all(|&group| budget.sampling(group, now).exact)
 }
 
 pub(crate) fn record(
@@ -92,7 +92,7 @@ pub(crate) fn record(
     let counted = &state.calls;
     let told = copy_directions
         .bytes
-        .map(|it| scaled(it, calls.undirected_bytes, counted.undirected_bytes));
+        .map(|bytes| scaled(bytes, calls.undirected_bytes, counted.undirected_bytes));
     let bytes = |direction: Direction| {
         calls.copy_bytes[direction as usize].saturating_add(told[direction as usize])
     };
@@ -100,7 +100,7 @@ pub(crate) fn record(
         bytes(Direction::ToDevice).saturating_add(bytes(Direction::ToHost))
     };
     let as_counted =
-        |it| counted.copy_bytes[it as usize].saturating_add(copy_directions.bytes[it as usize]);
+        |direction| counted.copy_bytes[direction as usize].saturating_add(copy_directions.bytes[direction as usize]);
     let pageable_bytes =
         scaled(copy_directions.pageable_bytes, to_and_from(&bytes), to_and_from(&as_counted));
     let [stream, event, device] = calls.syncs.map(waits);

@@ -120,18 +120,18 @@ impl CollectiveTracker {
                 let communicator = self.communicators.get(&handle).copied().flatten();
                 self.has_unknown |= communicator.is_none();
                 let bytes =
-                    NCCL_TYPE_BYTES.get(third as usize).and_then(|it| it.checked_mul(second));
+                    NCCL_TYPE_BYTES.get(third as usize).and_then(|type_bytes| type_bytes.checked_mul(second));
                 let entered = self.enter(op, communicator, bytes, call.at_ns);
-                self.enqueued.extend(entered.map(|it| (handle, it)));
+                self.enqueued.extend(entered.map(|collective| (handle, collective)));
             }
             Operation::Block(op) => {
                 let size = self.communicators.get(&handle).copied().unwrap_or_else(|| {
-                    gloo_rank(handle).inspect(|&it| self.note_rank(it)).map(|it| it.size.into())
+                    gloo_rank(handle).inspect(|&rank| self.note_rank(rank)).map(|rank| rank.size.into())
                 });
                 self.communicators.insert(handle, size);
                 let bytes = GLOO_TYPE_BYTES.contains(&third).then(|| third.checked_mul(second));
                 let entered = self.enter(op, size, bytes.flatten(), call.at_ns);
-                self.blocked.extend(entered.map(|it| (call.tid, it)));
+                self.blocked.extend(entered.map(|collective| (call.tid, collective)));
                 self.seen.blocked_ns.get_or_insert(0);
             }
             Operation::Unblock => {
@@ -193,7 +193,7 @@ impl CollectiveTracker {
         self.seen.is_open = Some(!self.enqueued.is_empty() || !self.blocked.is_empty());
         let (pid, last_end_ns) = (self.seen.pid, self.last_end_ns.replace(at_ns));
         let round = |&call: &Collective| {
-            let away_ns = last_end_ns.map(|it| call.entered_ns.saturating_sub(it));
+            let away_ns = last_end_ns.map(|end_ns| call.entered_ns.saturating_sub(end_ns));
             Round { pid, call, enqueued, away_ns }
         };
         calls.iter().filter(|_| self.has_room(at_ns)).map(round).collect()
@@ -291,7 +291,7 @@ mod tests {
     fn a_long_job_records_only_the_first_rounds_of_each_slot() {
         let mut tracker = CollectiveTracker::default();
         let mut rounds_in = |slot: u64| {
-            let times = (0..5000).map(|it| (slot << SLOT_SHIFT) + it);
+            let times = (0..5000).map(|offset_ns| (slot << SLOT_SHIFT) + offset_ns);
             let block = Operation::Block(CollectiveOp::Barrier);
             let rounds = times.filter_map(|at_ns| {
                 apply(&mut tracker, block, [1, 0, 0], at_ns);
@@ -306,7 +306,7 @@ mod tests {
     fn two_splits_with_one_colour_are_two_communicators() {
         let mut tracker = CollectiveTracker::default();
         let listed =
-            |it: &mut CollectiveTracker| it.report(Sampling::default(), 0).unwrap().communicators;
+            |tracker: &mut CollectiveTracker| tracker.report(Sampling::default(), 0).unwrap().communicators;
         apply(&mut tracker, Operation::MakeCommunicator, [1, 77, 0], 1);
         apply(&mut tracker, Operation::SplitCommunicator, [2, 1, 0], 2);
         apply(&mut tracker, Operation::SplitCommunicator, [3, 1, 0], 3);

@@ -114,11 +114,11 @@ impl KernelLaunches {
             match self.names.get(&handle) {
                 Some(KernelName::Text(text)) => return Ok(demangle(text)),
                 Some(&KernelName::At(pointer)) => {
-                    let text = space.view.memory(pointer, MAX_NAME_LENGTH).map(|it| c_text(&it));
+                    let text = space.view.memory(pointer, MAX_NAME_LENGTH).map(|bytes| c_text(&bytes));
                     return text
                         .ok()
-                        .filter(|it| !it.is_empty())
-                        .map(|it| demangle(&it))
+                        .filter(|name| !name.is_empty())
+                        .map(|name| demangle(&name))
                         .ok_or(handle);
                 }
                 Some(&KernelName::SameAs(other)) => handle = other,
@@ -141,7 +141,7 @@ impl KernelLaunches {
             // The runtime's handle is the address of a host function with the kernel's name.
             Err(handle) => match space.locate(context, handle).filter(CodeLocation::is_code) {
                 Some(stub) => (KernelLabel::Symbol(stub), NamedBy::Name),
-                None => match stack.and_then(|it| caller(context, space, it)) {
+                None => match stack.and_then(|stack| caller(context, space, stack)) {
                     Some(site) => (KernelLabel::Symbol(site), NamedBy::CallSite),
                     None => (KernelLabel::Known(format!("{:#x}", key.id)), NamedBy::Handle),
                 },
@@ -167,7 +167,7 @@ impl KernelLaunches {
     /// Forgets what the runtime's probes counted, since the driver's probes count from here on.
     pub fn forget_runtime(&mut self, context: &mut ProbeContext) {
         (self.names, self.name_bytes) = Default::default();
-        for (key, _) in self.live.extract_if(.., |_, it| it.api == Api::CudaRuntime) {
+        for (key, _) in self.live.extract_if(.., |_, kernel| kernel.api == Api::CudaRuntime) {
             context.maps.kernels.remove(key);
         }
     }
@@ -207,7 +207,7 @@ impl KernelLaunches {
         }
         let mut retired = std::mem::take(&mut self.retired);
         let mut changed: Vec<_> =
-            self.live.values_mut().chain(&mut retired).filter(|it| it.fresh > 0).collect();
+            self.live.values_mut().chain(&mut retired).filter(|kernel| kernel.fresh > 0).collect();
         look_up_symbols(&mut changed);
         for launched in changed {
             launched.launches += std::mem::take(&mut launched.fresh) as f64 * scale;
@@ -238,24 +238,24 @@ fn caller(
     space: &mut AddressSpace,
     stack: CapturedStack,
 ) -> Option<CodeLocation> {
-    space.unwind(context, stack).find(|it| catalog::api_of(it.file_name()).is_none())
+    space.unwind(context, stack).find(|location| catalog::api_of(location.file_name()).is_none())
 }
 
 fn look_up_symbols(kernels: &mut [&mut LaunchedKernel]) {
     let locations: Vec<&CodeLocation> = (kernels.iter())
-        .filter_map(|it| {
-            if let KernelLabel::Symbol(location) = &it.label { Some(location) } else { None }
+        .filter_map(|kernel| {
+            if let KernelLabel::Symbol(location) = &kernel.label { Some(location) } else { None }
         })
         .collect();
     let mut names = CodeLocation::functions(&locations).into_iter();
     for kernel in kernels {
         let KernelLabel::Symbol(location) = &kernel.label else { continue };
-        let name = names.next().flatten().map(|it| demangle(&it));
+        let name = names.next().flatten().map(|symbol| demangle(&symbol));
         if name.is_none() {
             kernel.named_by = NamedBy::CallSite;
         }
         // nvcc's launcher for a kernel has the kernel's own name behind this prefix.
-        let unwrapped = name.as_ref().and_then(|it| stub_target(it));
+        let unwrapped = name.as_ref().and_then(|name| stub_target(name));
         if unwrapped.is_some() {
             kernel.named_by = NamedBy::Name;
         }

@@ -26,7 +26,7 @@ impl MountsByDevice {
         });
         let through = |(root, point): &(String, String)| {
             let rest =
-                within.strip_prefix(root).filter(|it| it.is_empty() || it.starts_with('/'))?;
+                within.strip_prefix(root).filter(|rest| rest.is_empty() || rest.starts_with('/'))?;
             Some(format!("{point}{rest}"))
         };
         mounts.iter().find_map(through).unwrap_or(within)

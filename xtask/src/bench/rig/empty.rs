@@ -19,12 +19,12 @@ use super::{LaunchFunction, Rig, field};
 const PROGRAM: &str = "empty";
 
 /// Attached until it is dropped.
-pub struct Empty {
+pub struct EmptyProbe {
     program: OwnedFd,
     _link: Box<dyn Any>,
 }
 
-impl Empty {
+impl EmptyProbe {
     /// Attaches `site` bytes into the function, by a `uprobe_multi` link or else a perf link.
     pub fn attach(rig: &Rig, function: &LaunchFunction, site: u64, multi: bool) -> Result<Self> {
         let object = fs::read(rig.root.join(format!("observer/ebpf/{}.o", env::consts::ARCH)))?;

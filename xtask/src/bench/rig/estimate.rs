@@ -23,7 +23,7 @@ impl Estimate {
         if samples < 16 {
             return Self { value, low: all[0], high: all[samples - 1], samples, confident: false };
         }
-        let variance = all.iter().map(|it| (it - value).powi(2)).sum::<f64>() / (n - 1.0);
+        let variance = all.iter().map(|sample| (sample - value).powi(2)).sum::<f64>() / (n - 1.0);
         // Student's t for 16 samples, which errs on the wide side for more.
         let margin = 2.13 * (variance / n).sqrt();
         Self { value, low: value - margin, high: value + margin, samples, confident: true }
@@ -65,8 +65,8 @@ mod tests {
     #[test]
     fn the_interval_of_a_median_has_the_ranks_of_the_sign_test() {
         let of = |n: u32| {
-            let it = Estimate::median((1..=n).rev().map(f64::from));
-            (it.low, it.value, it.high, it.confident)
+            let median = Estimate::median((1..=n).rev().map(f64::from));
+            (median.low, median.value, median.high, median.confident)
         };
         assert_eq!(of(5), (1.0, 3.0, 5.0, false));
         assert_eq!(of(6), (1.0, 3.5, 6.0, true));

@@ -6,8 +6,8 @@ use std::process::Command;
 use anyhow::Result;
 use serde_json::Value;
 
-use super::twins::Twin;
-use super::{Process, Rig, number};
+use super::twins::TwinJob;
+use super::{ChildProcess, Rig, number};
 
 #[derive(Clone, Copy)]
 pub struct Slice {
@@ -30,11 +30,11 @@ impl Slice {
     }
 }
 
-pub struct Job(Process);
+pub struct SlicedJob(ChildProcess);
 
-impl Job {
+impl SlicedJob {
     pub fn start(command: &mut Command) -> Result<Self> {
-        Process::ready(command).map(Self)
+        ChildProcess::ready(command).map(Self)
     }
 
     /// The `rate` workload, with flags that hold no path, and a driver if not the simulated one.
@@ -50,7 +50,7 @@ impl Job {
 
     /// The `--work` with which `rate` spends this long between calls.
     pub fn work_for(rig: &Rig, ns: f64) -> Result<u64> {
-        let rate = Process::start(rig.workload("rate").args(["--rate", "1", "--calls", "0"]))?;
+        let rate = ChildProcess::start(rig.workload("rate").args(["--rate", "1", "--calls", "0"]))?;
         let per_second = number(&serde_json::from_str(&rate.line_starting("{")?)?, "/work")?;
         Ok((per_second * ns / 1e9) as u64)
     }
@@ -59,8 +59,8 @@ impl Job {
         self.0.pid()
     }
 
-    pub fn into_twin(self) -> Twin<impl FnMut() -> Result<Slice> + Send> {
-        Twin { pid: self.pid(), slice: move || self.slice() }
+    pub fn into_twin(self) -> TwinJob<impl FnMut() -> Result<Slice> + Send> {
+        TwinJob { pid: self.pid(), slice: move || self.slice() }
     }
 
     pub fn slice(&self) -> Result<Slice> {

@@ -23,12 +23,12 @@ use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 pub use self::estimate::Estimate;
-pub use self::job::{Job, Slice};
-pub use self::node::{GPUS, Node};
-pub use self::observer::{Observer, Session, number};
-pub use self::process::{Process, growth};
+pub use self::job::{SlicedJob, Slice};
+pub use self::node::{GPUS, AgentNode};
+pub use self::observer::{Observer, BenchSession, number};
+pub use self::process::{ChildProcess, growth};
 pub use self::site::LaunchFunction;
-pub use self::table::{Row, Target};
+pub use self::table::{ResultRow, TargetRange};
 pub use self::training::Training;
 
 pub const MIB: f64 = 1024.0 * 1024.0;

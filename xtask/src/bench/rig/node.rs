@@ -11,28 +11,28 @@ use super::{Observer, Rig};
 
 pub const GPUS: usize = 8;
 
-pub struct Node {
+pub struct AgentNode {
     pub agent: Observer,
     url: String,
     // After the agent, so that it is empty by the time that it is removed.
-    cgroup: Cgroup,
+    cgroup: TempCgroup,
 }
 
-struct Cgroup(PathBuf);
+struct TempCgroup(PathBuf);
 
-impl Drop for Cgroup {
+impl Drop for TempCgroup {
     fn drop(&mut self) {
         let _ = fs::remove_dir(&self.0);
     }
 }
 
-impl Node {
+impl AgentNode {
     pub fn start(rig: &Rig) -> Result<Self> {
         let own = fs::read_to_string("/proc/self/cgroup")?;
         let v1 =
             own.lines().find_map(|line| Some(format!("memory{}", line.split_once(":memory:")?.1)));
         let parent = PathBuf::from("/sys/fs/cgroup").join(v1.unwrap_or_default());
-        let cgroup = Cgroup(parent.join(format!("stormlog-bench-{}", std::process::id())));
+        let cgroup = TempCgroup(parent.join(format!("stormlog-bench-{}", std::process::id())));
         fs::create_dir(&cgroup.0).with_context(|| format!("cannot make {}", cgroup.0.display()))?;
         let (agent, url) = Observer::agent(rig, GPUS, &cgroup.0)?;
         Ok(Self { agent, url, cgroup })
@@ -52,7 +52,7 @@ impl Node {
         let client = ureq::Agent::config_builder().proxy(None).build().new_agent();
         let start = Instant::now();
         let text = client.get(&self.url).call()?.body_mut().read_to_string()?;
-        let samples = text.lines().filter(|it| !it.starts_with('#')).map(String::from);
+        let samples = text.lines().filter(|line| !line.starts_with('#')).map(String::from);
         Ok((start.elapsed(), Samples(samples.collect())))
     }
 }
@@ -62,7 +62,7 @@ pub struct Samples(pub Vec<String>);
 impl Samples {
     /// Of each series of one metric.
     pub fn values(&self, name: &str) -> impl Iterator<Item = f64> {
-        let own = self.0.iter().filter(move |it| it.split(['{', ' ']).next() == Some(name));
-        own.filter_map(|it| it.rsplit(' ').next()?.parse().ok())
+        let own = self.0.iter().filter(move |line| line.split(['{', ' ']).next() == Some(name));
+        own.filter_map(|line| line.rsplit(' ').next()?.parse().ok())
     }
 }

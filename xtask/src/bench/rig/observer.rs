@@ -10,10 +10,10 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{MIB, Process, Rig, field};
+use super::{MIB, ChildProcess, Rig, field};
 
 pub struct Observer {
-    pub process: Process,
+    pub process: ChildProcess,
     /// From its start until it said `observing`.
     pub attach_time: Duration,
     out: TempDir,
@@ -27,7 +27,7 @@ impl Observer {
         command.args(pids.iter().map(|pid| format!("--pid={pid}")));
         command.args(flags).arg("--out").arg(out.path());
         let start = Instant::now();
-        let process = Process::start(&mut command)?;
+        let process = ChildProcess::start(&mut command)?;
         process.line_starting("observing")?;
         Ok(Self { process, attach_time: start.elapsed(), out })
     }
@@ -39,7 +39,7 @@ impl Observer {
         rig.share_gpus(&mut command, gpus)?;
         command.args(["agent", "--listen=0", "--cgroup"]).arg(cgroup).arg("--out").arg(out.path());
         let start = Instant::now();
-        let process = Process::start(&mut command)?;
+        let process = ChildProcess::start(&mut command)?;
         let serving = process.line_starting("serving")?;
         process.line_starting("observing")?;
         let url = serving.rsplit(' ').next().unwrap_or_default().into();
@@ -47,47 +47,47 @@ impl Observer {
     }
 
     pub fn files_named(&self, name: &str) -> Result<usize> {
-        Ok(files(self.out.path())?.iter().filter(|it| it.ends_with(name)).count())
+        Ok(files(self.out.path())?.iter().filter(|path| path.ends_with(name)).count())
     }
 
     /// Fails if the session had no probes, since that would be a cheap one.
-    pub fn stop(self) -> Result<Session> {
+    pub fn stop(self) -> Result<BenchSession> {
         let (exit_time, _) = self.process.interrupt()?;
-        let report = files(self.out.path())?.into_iter().find(|it| it.ends_with("report.json"));
+        let report = files(self.out.path())?.into_iter().find(|path| path.ends_with("report.json"));
         let mut report: Value = serde_json::from_slice(&fs::read(report.context("no report")?)?)?;
         let summary = report["payload"].take();
         ensure!(summary["coverage"]["ebpf"] == true, "the observer ran without eBPF");
-        Ok(Session { summary, exit_time, out: self.out })
+        Ok(BenchSession { summary, exit_time, out: self.out })
     }
 
     /// The size of those of its files whose name contains `part`.
     pub fn bytes_in(&self, part: &str) -> Result<f64> {
         let mut files = files(self.out.path())?;
-        files.retain(|it| it.file_name().is_some_and(|it| it.to_string_lossy().contains(part)));
-        Ok(files.iter().filter_map(|it| it.metadata().ok()).map(|it| it.len() as f64).sum())
+        files.retain(|path| path.file_name().is_some_and(|name| name.to_string_lossy().contains(part)));
+        Ok(files.iter().filter_map(|path| path.metadata().ok()).map(|metadata| metadata.len() as f64).sum())
     }
 
     /// What the kernel charges for its eBPF maps.
     pub fn maps_mib(&self) -> Result<f64> {
         let mut maps = BTreeMap::new();
-        for info in self.descriptors()?.iter().filter(|it| it.contains("map_type:")) {
+        for info in self.descriptors()?.iter().filter(|info| info.contains("map_type:")) {
             maps.insert(field(info, "map_id")?, field(info, "memlock")?.parse::<f64>()?);
         }
         Ok(maps.values().sum::<f64>() / MIB)
     }
 
     pub fn has_multi_links(&self) -> Result<bool> {
-        let is_multi = |it: &String| field(it, "link_type").is_ok_and(|it| it == "uprobe_multi");
+        let is_multi = |info: &String| field(info, "link_type").is_ok_and(|link_type| link_type == "uprobe_multi");
         Ok(self.descriptors()?.iter().any(is_multi))
     }
 
     fn descriptors(&self) -> Result<Vec<String>> {
         let entries = fs::read_dir(format!("/proc/{}/fdinfo", self.process.pid()))?;
-        Ok(entries.flatten().filter_map(|it| fs::read_to_string(it.path()).ok()).collect())
+        Ok(entries.flatten().filter_map(|entry| fs::read_to_string(entry.path()).ok()).collect())
     }
 }
 
-pub struct Session {
+pub struct BenchSession {
     /// The payload of `report.json`.
     pub summary: Value,
     /// From SIGINT until the observer had exited.
@@ -95,13 +95,13 @@ pub struct Session {
     out: TempDir,
 }
 
-impl Session {
+impl BenchSession {
     /// How many of the journal's records have one of these types.
     pub fn records(&self, types: &[&str]) -> Result<f64> {
         let marks: Vec<_> = types.iter().map(|name| format!(r#""type":"{name}""#)).collect();
         let mut count = 0.0;
         for path in files(self.out.path())? {
-            if path.extension().is_some_and(|it| it == "zst") {
+            if path.extension().is_some_and(|extension| extension == "zst") {
                 for line in BufReader::new(zstd::Decoder::new(File::open(path)?)?).lines() {
                     let line = line?;
                     count += f64::from(marks.iter().any(|mark| line.contains(mark)));

@@ -5,7 +5,7 @@
 
 use anyhow::Result;
 
-use super::{Estimate, Observer, Rig, Row, Slice};
+use super::{Estimate, Observer, Rig, ResultRow, Slice};
 
 /// Long enough to hold several of the budget's windows.
 pub const SLICE_SECONDS: f64 = 0.5;
@@ -44,7 +44,7 @@ impl Pairs {
         slice: impl Fn() -> Result<Slice>,
     ) -> Result<Self> {
         let attach = || Observer::attach(rig, &[pid], &[]);
-        Self::measure(rig.repeats(pairs), slice, attach, |it, _| it.stop().map(drop))
+        Self::measure(rig.repeats(pairs), slice, attach, |observer, _| observer.stop().map(drop))
     }
 
     /// The median of `figure(alone, attached)`.
@@ -53,11 +53,11 @@ impl Pairs {
     }
 
     /// By wall time. `calls` names what the job does.
-    pub fn slowdown(&self, measure: impl Into<String>, calls: &str) -> Row {
-        let by = |time: fn(&Slice) -> f64| self.median(|a, b| 100.0 * (time(b) / time(a) - 1.0));
+    pub fn slowdown(&self, measure: impl Into<String>, calls: &str) -> ResultRow {
+        let by = |time: fn(&Slice) -> f64| self.median(|alone, attached| 100.0 * (time(attached) / time(alone) - 1.0));
         let Estimate { value, low, high, .. } = by(Slice::cpu_ns_per_call);
         let rate = self.median(|alone, _| alone.calls_per_second()).value;
-        Row::new(measure, by(Slice::wall_ns_per_call), "%").beside(format!(
+        ResultRow::new(measure, by(Slice::wall_ns_per_call), "%").beside(format!(
             "CPU time {value:.2}% ({low:.2} to {high:.2}); {rate:.0} {calls}/s alone"
         ))
     }

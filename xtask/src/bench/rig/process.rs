@@ -15,17 +15,17 @@ const PATIENCE: Duration = Duration::from_secs(120);
 /// bpftrace misses a signal that comes between two of its polls.
 const INTERRUPT_AGAIN: Duration = Duration::from_secs(5);
 
-pub struct Process {
+pub struct ChildProcess {
     child: Child,
     command: String,
     /// Of stdout and stderr together.
     lines: Receiver<String>,
 }
 
-impl Process {
+impl ChildProcess {
     pub fn start(command: &mut Command) -> Result<Self> {
         let words = [command.get_program()].into_iter().chain(command.get_args());
-        let name = words.map(|it| it.to_string_lossy()).collect::<Vec<_>>().join(" ");
+        let name = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
         let (output, writer) = io::pipe()?;
         let child =
             command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer).spawn();
@@ -34,7 +34,7 @@ impl Process {
         let child = child.with_context(|| format!("cannot start `{name}`"))?;
         let (sender, lines) = mpsc::channel();
         thread::spawn(move || {
-            BufReader::new(output).lines().map_while(Result::ok).try_for_each(|it| sender.send(it))
+            BufReader::new(output).lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
         });
         Ok(Self { child, command: name, lines })
     }
@@ -71,7 +71,7 @@ impl Process {
     }
 
     pub fn skip_lines(&self) {
-        self.lines.try_iter().for_each(drop);
+        while self.lines.try_recv().is_ok() {}
     }
 
     pub fn signal(&self, signal: i32) -> Result<()> {
@@ -116,7 +116,7 @@ impl Process {
     }
 }
 
-impl Drop for Process {
+impl Drop for ChildProcess {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();

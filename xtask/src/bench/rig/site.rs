@@ -28,17 +28,17 @@ impl LaunchFunction {
     pub fn find(pid: u32, library: &Path) -> Result<Self> {
         let (library, bytes) = (library.canonicalize()?, fs::read(library)?);
         let elf = object::File::parse(&*bytes).ok().context("the driver is no ELF file")?;
-        let symbol = elf.dynamic_symbols().find(|it| it.name() == Ok(SYMBOL));
+        let symbol = elf.dynamic_symbols().find(|symbol| symbol.name() == Ok(SYMBOL));
         let linked_at = symbol.with_context(|| format!("the driver has no {SYMBOL}"))?.address();
         let segment = (elf.segments())
-            .find(|it| (it.address()..it.address() + it.size()).contains(&linked_at))
+            .find(|segment| (segment.address()..segment.address() + segment.size()).contains(&linked_at))
             .context("the function is in no segment")?;
         let file_offset = linked_at - segment.address() + segment.file_range().0;
 
         // A shared library is linked at 0, so its first mapping is its base.
         let maps = fs::read_to_string(format!("/proc/{pid}/maps"))?;
-        let first = maps.lines().find(|it| it.ends_with(&*library.to_string_lossy()));
-        let (base, _) = first.and_then(|it| it.split_once('-')).context("no driver is mapped")?;
+        let first = maps.lines().find(|line| line.ends_with(&*library.to_string_lossy()));
+        let (base, _) = first.and_then(|line| line.split_once('-')).context("no driver is mapped")?;
         let address = u64::from_str_radix(base, 16)? + linked_at;
         let prologue = bytes[file_offset as usize..][..PROLOGUE_BYTES].to_vec();
         Ok(Self { pid, library, file_offset, address, prologue })

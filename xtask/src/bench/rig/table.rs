@@ -9,28 +9,28 @@ use super::{Estimate, field, field_mib};
 const MISSED: &str = "MISSED";
 
 #[derive(Clone, Copy)]
-pub enum Target {
+pub enum TargetRange {
     AtMost(f64),
     AtLeast(f64),
     /// The same distance on either side of zero.
     Within(f64),
 }
 
-pub struct Row {
+pub struct ResultRow {
     pub measure: String,
     estimate: Estimate,
     unit: &'static str,
-    target: Option<Target>,
+    target: Option<TargetRange>,
     beside: String,
 }
 
-impl Row {
+impl ResultRow {
     /// `unit` is written straight after the number.
     pub fn new(measure: impl Into<String>, estimate: Estimate, unit: &'static str) -> Self {
         Self { measure: measure.into(), estimate, unit, target: None, beside: String::new() }
     }
 
-    pub fn target(self, target: Target) -> Self {
+    pub fn target(self, target: TargetRange) -> Self {
         Self { target: Some(target), ..self }
     }
 
@@ -45,9 +45,9 @@ impl Row {
     fn verdict(&self) -> &'static str {
         let (least, most) = match self.target {
             None => return "",
-            Some(Target::AtMost(most)) => (f64::NEG_INFINITY, most),
-            Some(Target::AtLeast(least)) => (least, f64::INFINITY),
-            Some(Target::Within(most)) => (-most, most),
+            Some(TargetRange::AtMost(most)) => (f64::NEG_INFINITY, most),
+            Some(TargetRange::AtLeast(least)) => (least, f64::INFINITY),
+            Some(TargetRange::Within(most)) => (-most, most),
         };
         let Estimate { low, high, .. } = self.estimate;
         if least <= low && high <= most {
@@ -64,9 +64,9 @@ impl Row {
         let kind = if confident { "95%" } else { "range" };
         let spread = format!("{} to {} ({kind}, n={samples})", rounded(low), rounded(high));
         let target = self.target.map(|target| match target {
-            Target::AtMost(most) => format!("at most {most}{unit}"),
-            Target::AtLeast(least) => format!("at least {least}{unit}"),
-            Target::Within(most) => format!("within {most}{unit}"),
+            TargetRange::AtMost(most) => format!("at most {most}{unit}"),
+            TargetRange::AtLeast(least) => format!("at least {least}{unit}"),
+            TargetRange::Within(most) => format!("within {most}{unit}"),
         });
         [
             self.measure.clone(),
@@ -88,7 +88,7 @@ fn rounded(value: f64) -> String {
     format!("{value:.decimals$}")
 }
 
-pub fn markdown(rows: &[(&str, Row)]) -> String {
+pub fn markdown(rows: &[(&str, ResultRow)]) -> String {
     let mut table = "| Benchmark | Measure | Figure | Spread | Target | Verdict | Beside it |\n\
                      | --- | --- | --- | --- | --- | --- | --- |\n"
         .to_owned();
@@ -119,11 +119,11 @@ mod tests {
 
     #[test]
     fn a_verdict_needs_the_whole_spread_on_one_side_of_the_target() {
-        let of = |ends: [f64; 2], target| Row::new("", Estimate::mean(ends), "").target(target);
-        assert_eq!(of([-2.0, 1.0], Target::AtMost(1.0)).verdict(), "held");
-        assert_eq!(of([0.9, 5.0], Target::AtMost(1.0)).verdict(), "too noisy to tell");
-        assert!(of([1.1, 1.2], Target::AtMost(1.0)).is_missed());
-        assert!(of([6.0, 7.0], Target::AtLeast(8.0)).is_missed());
-        assert!(of([-12.0, -11.0], Target::Within(10.0)).is_missed());
+        let of = |ends: [f64; 2], target| ResultRow::new("", Estimate::mean(ends), "").target(target);
+        assert_eq!(of([-2.0, 1.0], TargetRange::AtMost(1.0)).verdict(), "held");
+        assert_eq!(of([0.9, 5.0], TargetRange::AtMost(1.0)).verdict(), "too noisy to tell");
+        assert!(of([1.1, 1.2], TargetRange::AtMost(1.0)).is_missed());
+        assert!(of([6.0, 7.0], TargetRange::AtLeast(8.0)).is_missed());
+        assert!(of([-12.0, -11.0], TargetRange::Within(10.0)).is_missed());
     }
 }

@@ -5,7 +5,7 @@ use std::thread;
 
 use anyhow::{Result, ensure};
 
-use super::{Observer, Process, Rig, Session, number};
+use super::{Observer, ChildProcess, Rig, BenchSession, number};
 
 /// Until the observer has named the kernels and the budget has settled.
 const START_UP_SECONDS: f64 = 4.0;
@@ -28,7 +28,7 @@ fn script(kernel: &str, layers_to_a_sleep: usize) -> String {
 }
 
 /// One process for each rank, each on its own device.
-pub struct Training(Vec<Process>);
+pub struct Training(Vec<ChildProcess>);
 
 impl Training {
     /// The same work, with a tenth of the sleeps and each kernel looked up once, so that 64 ranks
@@ -39,7 +39,7 @@ impl Training {
 
     /// The ranks have loaded the driver, and make no call yet.
     pub fn waiting(rig: &Rig, ranks: usize, driver: Option<&Path>) -> Result<Self> {
-        let load = driver.map_or("load".into(), |it| format!("load {}", it.display()));
+        let load = driver.map_or("load".into(), |path| format!("load {}", path.display()));
         let start = |rank: usize| {
             let mut command = rig.workload("script");
             rig.share_gpus(&mut command, ranks)?;
@@ -47,7 +47,7 @@ impl Training {
                 .args([&load, "ready", &format!("device {rank}")])
                 .args(script("kernel", 1).split(", "));
             command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
-            Process::ready(command.env("WORLD_SIZE", ranks.to_string()))
+            ChildProcess::ready(command.env("WORLD_SIZE", ranks.to_string()))
         };
         (0..ranks).map(start).collect::<Result<_>>().map(Self)
     }
@@ -56,17 +56,19 @@ impl Training {
     pub fn observed(rig: &Rig, ranks: usize) -> Result<(Self, Observer)> {
         let job = Self::waiting(rig, ranks, None)?;
         let observer = Observer::attach(rig, &job.pids(), &[])?;
-        job.0.iter().try_for_each(Process::send_line)?;
+        for rank in &job.0 {
+            rank.send_line()?;
+        }
         thread::sleep(rig.seconds(START_UP_SECONDS));
         Ok((job, observer))
     }
 
     pub fn pids(&self) -> Vec<u32> {
-        self.0.iter().map(Process::pid).collect()
+        self.0.iter().map(ChildProcess::pid).collect()
     }
 
     /// Fails unless every rank still ran, and was seen by both the probes and NVML.
-    pub fn finish(self, observer: Observer) -> Result<Session> {
+    pub fn finish(self, observer: Observer) -> Result<BenchSession> {
         let session = observer.stop()?;
         for rank in 0..self.0.len() {
             let process = &session.summary["processes"][rank];

@@ -9,20 +9,20 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::{Estimate, Observer, Rig, Row, Slice, Target};
+use super::{Estimate, Observer, Rig, ResultRow, Slice, TargetRange};
 
 /// The default budget.
-const SLOWDOWN: Target = Target::AtMost(1.0);
+const SLOWDOWN: TargetRange = TargetRange::AtMost(1.0);
 /// By then a new session's burst has been spent, also at a rate just over the budget.
 const SETTLE_SECONDS: f64 = 6.0;
 const SLICES: usize = 24;
 
-pub struct Twin<F> {
+pub struct TwinJob<F> {
     pub pid: u32,
     pub slice: F,
 }
 
-pub fn slowdown<F>(rig: &Rig, measure: String, mut twins: [Twin<F>; 2]) -> Result<Row>
+pub fn slowdown<F>(rig: &Rig, measure: String, mut twins: [TwinJob<F>; 2]) -> Result<ResultRow>
 where
     F: FnMut() -> Result<Slice> + Send,
 {
@@ -53,9 +53,9 @@ where
         twins.reverse();
     }
     let [first, second] = ratios;
-    let slowdowns = first.iter().zip(second).map(|(a, b)| 100.0 * ((a * b).sqrt() - 1.0));
+    let slowdowns = first.iter().zip(second).map(|(ratio, swapped)| 100.0 * ((ratio * swapped).sqrt() - 1.0));
     let accounted = Estimate::mean(accounted).value;
-    Ok(Row::new(measure, Estimate::mean(slowdowns), "%")
+    Ok(ResultRow::new(measure, Estimate::mean(slowdowns), "%")
         .target(SLOWDOWN)
         .beside(format!("{accounted:.2}% by the session's own account, with its burst")))
 }

@@ -82,8 +82,8 @@ impl Detacher {
     /// Closes the links that were waiting for a tracer which has now left.
     pub fn close_untraced(&self) {
         let free: Vec<_> =
-            self.0.lock().until_untraced.extract_if(.., |it| it.1.tracer().is_none()).collect();
-        self.close(free.into_iter().flat_map(|it| it.0), &DetachProgress::default());
+            self.0.lock().until_untraced.extract_if(.., |held| held.1.tracer().is_none()).collect();
+        self.close(free.into_iter().flat_map(|held| held.0), &DetachProgress::default());
     }
 
     fn enqueue(
@@ -127,7 +127,7 @@ impl Drop for Detacher {
         let _holder = is_slow.then(|| link_holder::start(&[]));
         drop(self.0.idle.wait_while(self.0.lock(), |queue| queue.threads > 0));
         let until_untraced = std::mem::take(&mut self.0.lock().until_untraced);
-        let traced = Vec::from_iter(until_untraced.iter().map(|it| it.1));
+        let traced = Vec::from_iter(until_untraced.iter().map(|held| held.1));
         let _second_holder = (!until_untraced.is_empty()).then(|| link_holder::start(&traced));
         drop(until_untraced);
     }
@@ -141,7 +141,7 @@ impl DetacherState {
     fn work(&self) {
         loop {
             let mut queue = self.lock();
-            if queue.paused_at.is_some_and(|it| it.elapsed() < PAUSE) {
+            if queue.paused_at.is_some_and(|paused_at| paused_at.elapsed() < PAUSE) {
                 drop(queue);
                 thread::sleep(PAUSE);
                 continue;

@@ -20,9 +20,9 @@ pub(crate) fn start(traced: &[ProcView]) -> io::Result<PipeWriter> {
         let target = fs::read_link(entry.path()).unwrap_or_default();
         let is_link = ["anon_inode:bpf_link", "anon_inode:bpf-link"]
             .iter()
-            .any(|it| target.as_os_str() == *it);
+            .any(|name| target.as_os_str() == *name);
         let number = entry.file_name().to_string_lossy().parse::<i32>().ok();
-        others.extend(number.filter(|&it| !is_link && it != gate_reader.as_raw_fd()));
+        others.extend(number.filter(|&fd| !is_link && it != gate_reader.as_raw_fd()));
     }
     // SAFETY: the child takes no lock but the allocator's, which a fork leaves usable, and leaves by `_exit`.
     unsafe {
@@ -32,7 +32,7 @@ pub(crate) fn start(traced: &[ProcView]) -> io::Result<PipeWriter> {
                 libc::close(descriptor);
             }
             let _ = gate_reader.read(&mut [0]);
-            while traced.iter().any(|it| it.tracer().is_some()) {
+            while traced.iter().any(|thread| thread.tracer().is_some()) {
                 thread::sleep(TRACER_POLL);
             }
             libc::_exit(0);

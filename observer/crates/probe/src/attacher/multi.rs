@@ -35,8 +35,8 @@ impl MultiLinks {
         let mut object = Object::parse(OBJECT)?;
         let declared: Vec<_> = object.maps.drain().collect();
         let maps = declared.iter().filter_map(|(name, map)| match ebpf.map(name)? {
-            Map::Array(it) | Map::HashMap(it) | Map::LruHashMap(it) | Map::RingBuf(it) => {
-                Some((name.as_str(), it.fd().as_fd().as_raw_fd(), map))
+            Map::Array(loaded) | Map::HashMap(loaded) | Map::LruHashMap(loaded) | Map::RingBuf(loaded) => {
+                Some((name.as_str(), loaded.fd().as_fd().as_raw_fd(), map))
             }
             _ => None,
         });

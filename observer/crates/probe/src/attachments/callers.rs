@@ -15,7 +15,7 @@ impl Attachments {
         caller: ProbedLibrary,
         return_address: u64,
     ) -> bool {
-        let bias = caller.points.first().map(|it| return_address.wrapping_sub(it.address));
+        let bias = caller.points.first().map(|point| return_address.wrapping_sub(point.address));
         let Ok(attachment) = self.attach(context, caller.into(), bias) else { return false };
         let is_probed = attachment.patched.is_empty();
         self.callers.push(attachment);
@@ -30,8 +30,8 @@ impl Attachments {
             return;
         }
         for attachment in &mut self.list {
-            let cold = |it: &mut GroupLink| (it.group, it.part) == (group, LinkPart::ColdExits);
-            let links = attachment.links.extract_if(.., cold).map(|it| it.link);
+            let cold = |held: &mut GroupLink| (held.group, held.part) == (group, LinkPart::ColdExits);
+            let links = attachment.links.extract_if(.., cold).map(|held| held.link);
             context.attacher.detacher.close_first(links, &self.closing);
         }
     }
@@ -39,9 +39,9 @@ impl Attachments {
     /// Removes the probes in callers whose file was overwritten, since their offsets no longer mean
     /// anything. Returns the callers' return addresses.
     pub fn remove_overwritten_callers(&mut self, context: &ProbeContext) -> Vec<u64> {
-        let stale: Vec<_> = self.callers.extract_if(.., |it| !it.library.is_current()).collect();
+        let stale: Vec<_> = self.callers.extract_if(.., |caller| !caller.library.is_current()).collect();
         let address =
-            |it: &Attachment| Some(it.bias?.wrapping_add(it.library.points.first()?.address));
+            |caller: &Attachment| Some(caller.bias?.wrapping_add(caller.library.points.first()?.address));
         let addresses = stale.iter().filter_map(address).collect();
         discard(context, stale, None);
         addresses

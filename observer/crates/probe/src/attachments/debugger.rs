@@ -37,7 +37,7 @@ impl Attachments {
         let pid = self.pid;
         let DebuggedThread { since_ns, .. } = self
             .debugged
-            .take_if(|it| !is_debugged(it.view) && !ProcView::threads(pid).any(is_debugged))?;
+            .take_if(|thread| !is_debugged(thread.view) && !ProcView::threads(pid).any(is_debugged))?;
         self.reconcile(context);
         self.resumed_ns = context.clock.now_ns();
         self.debugged_ns += self.resumed_ns.saturating_sub(since_ns);
@@ -48,7 +48,7 @@ impl Attachments {
     /// links go one by one over many seconds, so a debugger could save one's breakpoint and restore
     /// it after the probe has gone.
     pub(super) fn frozen_for(&self) -> Option<ProcView> {
-        let mut links = self.list.iter().flat_map(|it| &it.links);
-        self.debugged.filter(|_| links.any(|it| it.link.is_slow_to_detach())).map(|it| it.view)
+        let mut links = self.list.iter().flat_map(|attachment| &attachment.links);
+        self.debugged.filter(|_| links.any(|held| held.link.is_slow_to_detach())).map(|thread| thread.view)
     }
 }

@@ -58,16 +58,16 @@ impl Attachments {
             return;
         }
         for &group in Group::ALL {
-            let is_attached = self.list.iter().any(|it| it.groups.contains(&group));
+            let is_attached = self.list.iter().any(|attachment| attachment.groups.contains(&group));
             if is_attached && !self.is_wanted(group) {
                 let generation = &mut self.generations[group as usize];
                 *generation = (*generation + 1) % GENERATIONS;
             }
         }
         self.relink(context, |this, context, attachment| {
-            attachment.groups.retain(|&it| this.is_wanted(it));
-            let leaving = attachment.links.extract_if(.., |it| !this.is_wanted(it.group));
-            context.attacher.detacher.close_first(leaving.map(|it| it.link), &this.closing);
+            attachment.groups.retain(|&group| this.is_wanted(group));
+            let leaving = attachment.links.extract_if(.., |held| !this.is_wanted(held.group));
+            context.attacher.detacher.close_first(leaving.map(|held| held.link), &this.closing);
             this.link_missing(context, attachment)
         });
     }
@@ -79,7 +79,7 @@ impl Attachments {
             return false;
         }
         self.has_lost_main_thread = true;
-        let Some(view) = ProcView::threads(self.pid).find(|it| it.tid != tid && it.has_memory())
+        let Some(view) = ProcView::threads(self.pid).find(|thread| thread.tid != tid && thread.has_memory())
         else {
             return false;
         };
@@ -128,9 +128,9 @@ impl Attachments {
         context: &mut ProbeContext,
         attachment: &mut Attachment,
     ) -> Result<(), Box<dyn Error>> {
-        let has = |group| attachment.library.points.iter().any(|it| group_of(it) == group);
+        let has = |group| attachment.library.points.iter().any(|point| group_of(point) == group);
         let mut missing = Group::ALL.to_vec();
-        missing.retain(|&it| self.is_wanted(it) && !attachment.groups.contains(&it) && has(it));
+        missing.retain(|&group| self.is_wanted(group) && !attachment.groups.contains(&group) && has(group));
         // A file that was overwritten, and is not a mapped library, is about to be removed.
         if missing.is_empty() || !attachment.is_mapped && !attachment.library.is_current() {
             return Ok(());
@@ -138,7 +138,7 @@ impl Attachments {
         attachment.library.file().check_responds()?;
         if attachment.is_mapped || attachment.bias.is_some() {
             let patched =
-                attachment.find_patches(self.view(), |it| missing.contains(&group_of(it)))?;
+                attachment.find_patches(self.view(), |point| missing.contains(&group_of(point)))?;
             self.note_patches(context, attachment, patched);
         }
         for group in missing {
@@ -165,14 +165,14 @@ impl Attachments {
             }
             let points = library.points.iter().enumerate();
             let points =
-                points.filter(|(index, it)| group_of(it) == group && !patched.contains(index));
+                points.filter(|(index, point)| group_of(point) == group && !patched.contains(index));
             let policy = context.attacher.end_policy();
             let probes = points
                 .flat_map(|(_, point)| plan::probes(point, part, self.pid, policy, &context.costs));
             let generation = self.generations[group as usize];
             // The forms of one function can share a return.
             let probes: BTreeSet<_> =
-                probes.map(|(offset, it)| (offset, it.of_generation(generation).0)).collect();
+                probes.map(|(offset, cookie)| (offset, cookie.of_generation(generation).0)).collect();
             let batch = ProbeBatch {
                 program: part.program(),
                 path: &path,
@@ -192,6 +192,6 @@ impl Attachments {
     }
 
     pub(super) fn close(&self, context: &ProbeContext, links: impl IntoIterator<Item = GroupLink>) {
-        context.attacher.detacher.close(links.into_iter().map(|it| it.link), &self.closing);
+        context.attacher.detacher.close(links.into_iter().map(|held| held.link), &self.closing);
     }
 }

@@ -85,7 +85,7 @@ mod tests {
     use crate::library::site::ProbeSite;
 
     fn endings(name: &str, allows_return_probes: bool) -> [Ending; 2] {
-        let row = CATALOG.iter().position(|it| it.name == name).unwrap() as u16;
+        let row = CATALOG.iter().position(|entry| entry.name == name).unwrap() as u16;
         let policy = EndPolicy { allows_return_probes, minimizes_probes: false };
         let site = ProbeSite { offset: 0, length: 1, emulated: true, depth_bytes: 0 };
         [Some([9].into()), None].map(|returns| {

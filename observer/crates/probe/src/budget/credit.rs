@@ -34,7 +34,7 @@ const COUNTED: [Group; 5] =
 const FOR_LEDGER: [Group; 4] = [Group::Ledger, Group::Pool, Group::Context, Group::Names];
 
 /// Probe time that may still be spent. Each credit refills at its part of the budget.
-pub(super) struct Credits {
+pub(super) struct ProbeTimeCredits {
     /// For the counted groups that are always on.
     always_on_ns: f64,
     /// The reading at which `always_on_ns` was last full.
@@ -45,7 +45,7 @@ pub(super) struct Credits {
     pub leak_scan_ns: f64,
 }
 
-impl Credits {
+impl ProbeTimeCredits {
     pub fn new(share: f64, now: CallReading) -> Self {
         let burst_ns = share * BURST_NS;
         let ledger_ns = FOR_LEDGER
@@ -70,25 +70,25 @@ impl ProbeBudget {
         let last = std::mem::replace(&mut self.last, *now);
 
         let part = if windowed.contains(&true) { SOME_ON_PART } else { ALL_ON_PART };
-        let ledger_ns = now.spent_since(&last, |it| is_on(it) && !COUNTED.contains(&it));
+        let ledger_ns = now.spent_since(&last, |group| is_on(group) && !COUNTED.contains(&group));
         let earned_ns = (part * budget_ns - ledger_ns).max(RARE_PART * budget_ns);
         self.credits.always_on_ns +=
-            earned_ns - now.spent_since(&last, |it| is_on(it) && COUNTED.contains(&it));
+            earned_ns - now.spent_since(&last, |group| is_on(group) && COUNTED.contains(&group));
         if self.credits.always_on_ns >= burst_ns {
             (self.credits.always_on_ns, self.credits.when_full) = (burst_ns, *now);
         }
         for (credit_ns, group) in self.credits.ledger_ns.iter_mut().zip(FOR_LEDGER) {
-            let spent_ns = now.spent_since(&last, |it| it == group && is_on(it));
+            let spent_ns = now.spent_since(&last, |other| other == group && is_on(other));
             *credit_ns =
                 (LEDGER_BURSTS * burst_ns).min(*credit_ns + LEDGER_PART * budget_ns - spent_ns);
         }
         let (window_part, leak_scan_part) = self.parts();
-        let leak_scanned_ns = now.spent_since(&last, |it| self.is_leak_scanned(it));
+        let leak_scanned_ns = now.spent_since(&last, |group| self.is_leak_scanned(group));
         let limit_ns = self.leak_scan_cost_ns.unwrap_or(0.0);
         self.credits.leak_scan_ns =
             limit_ns.min(self.credits.leak_scan_ns + leak_scan_part * budget_ns - leak_scanned_ns);
         let earned_ns = window_part * budget_ns
-            - now.spent_since(&last, |it| !is_on(it) && !self.is_kept_attached(it));
+            - now.spent_since(&last, |group| !is_on(group) && !self.is_kept_attached(group));
         let limit_ns = if windowed.contains(&true) { WINDOW_PART * burst_ns } else { 0.0 };
         self.credits.window_ns = limit_ns.min(self.credits.window_ns + earned_ns);
     }
@@ -108,10 +108,10 @@ impl ProbeBudget {
     pub(super) fn overdrawn(&mut self, share: f64, now: &CallReading) -> Vec<Group> {
         let mut hot = Vec::new();
         if self.credits.always_on_ns < 0.0 {
-            let spent = |group| now.spent_since(&self.credits.when_full, |it| it == group);
-            let on = || COUNTED.into_iter().filter(|&it| !self.is_windowed(it));
+            let spent = |group| now.spent_since(&self.credits.when_full, |other| other == group);
+            let on = || COUNTED.into_iter().filter(|&group| !self.is_windowed(group));
             let most_ns = on().map(spent).fold(0.0, f64::max);
-            hot.extend(on().filter(|&it| spent(it) >= ALSO_HOT * most_ns));
+            hot.extend(on().filter(|&group| spent(group) >= ALSO_HOT * most_ns));
             // So that the next call of a group that stays on does not detach it too.
             (self.credits.always_on_ns, self.credits.when_full) =
                 (RARE_PART * share * BURST_NS, *now);

@@ -71,8 +71,8 @@ impl UnseenCalls {
     }
 
     pub fn added_to(&self, reading: &CallReading) -> [u64; FIGURES] {
-        std::array::from_fn(|it| {
-            reading.figures[it].saturating_add(self.figures[it].round() as u64)
+        std::array::from_fn(|index| {
+            reading.figures[index].saturating_add(self.figures[index].round() as u64)
         })
     }
 }
@@ -92,7 +92,7 @@ impl ProbeBudget {
         let (mut unseen, until) = (self.unseen.clone(), self.open.as_ref().unwrap_or(now));
         for (windowed, &group) in self.windowed.iter().zip(Group::ALL) {
             if let Some(WindowedGroup { last, .. }) =
-                windowed.as_ref().filter(|it| it.last.is_extrapolated)
+                windowed.as_ref().filter(|windowed| windowed.last.is_extrapolated)
             {
                 unseen.interpolate(group, last, until, &last.rates);
             }
@@ -103,7 +103,7 @@ impl ProbeBudget {
     pub fn sampling(&self, group: Group, now: &CallReading) -> Sampling {
         let waiting = self.windowed[group as usize].as_ref();
         let unseen_ns = self.unseen.time_ns[group as usize]
-            + waiting.map_or(0.0, |it| now.ns_since(&it.last.reading).max(1.0));
+            + waiting.map_or(0.0, |windowed| now.ns_since(&windowed.last.reading).max(1.0));
         let covered = 1.0 - unseen_ns / now.at_ns.saturating_sub(self.began_ns).max(1) as f64;
         Sampling { exact: unseen_ns == 0.0, covered: (covered.max(0.0) * 1e4).round() / 1e4 }
     }

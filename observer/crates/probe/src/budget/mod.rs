@@ -21,7 +21,7 @@ mod windows;
 
 use observer_ebpf::Group;
 
-use self::credit::{BURST_NS, Credits, SHARED_WINDOW_PART, WINDOW_PART};
+use self::credit::{BURST_NS, ProbeTimeCredits, SHARED_WINDOW_PART, WINDOW_PART};
 use self::estimate::{LastWindow, UnseenCalls};
 pub(crate) use self::hooks::{HookCredit, HookReading, hook_cost_ns};
 pub(crate) use self::reading::CallReading;
@@ -51,7 +51,7 @@ pub(crate) struct ProbeBudget {
     share: Option<f64>,
     began_ns: u64,
     last: CallReading,
-    credits: Credits,
+    credits: ProbeTimeCredits,
     windowed: [Option<WindowedGroup>; Group::COUNT],
     windowed_since_ns: u64,
     open: Option<CallReading>,
@@ -86,7 +86,7 @@ impl ProbeBudget {
             share,
             began_ns: now_ns,
             last,
-            credits: Credits::new(share.unwrap_or(0.0), last),
+            credits: ProbeTimeCredits::new(share.unwrap_or(0.0), last),
             windowed: Default::default(),
             windowed_since_ns: now_ns,
             open: None,
@@ -122,7 +122,7 @@ impl ProbeBudget {
         Group::ALL
             .iter()
             .copied()
-            .filter(|&it| self.is_windowed(it) && !self.is_kept_attached(it))
+            .filter(|&group| self.is_windowed(group) && !self.is_kept_attached(group))
             .collect()
     }
 
@@ -135,7 +135,7 @@ impl ProbeBudget {
     pub fn sees_rounds(&self) -> bool {
         self.shared_window_groups
             .iter()
-            .all(|&it| !self.is_windowed(it) || self.is_kept_attached(it))
+            .all(|&group| !self.is_windowed(group) || self.is_kept_attached(group))
     }
 
     /// Whether a leak scan or a shared window keeps this group attached, and pays for it.
@@ -162,7 +162,7 @@ impl ProbeBudget {
         let hot = self.overdrawn(share, now);
         let closes = self.open.is_some() && (is_due || self.credits.window_ns < 0.0);
         let leak_scan_ends = self.leak_scan.is_some_and(|(start, cost_ns)| {
-            now.spent_since(&start, |it| it == Group::Tensor) >= cost_ns
+            now.spent_since(&start, |group| group == Group::Tensor) >= cost_ns
         });
         let shared_window_changed = self.review_shared_windows(share, now, detached);
         if closes || leak_scan_ends || shared_window_changed || !hot.is_empty() {
@@ -185,7 +185,7 @@ impl ProbeBudget {
 
     fn review_shared_windows(&mut self, share: f64, now: &CallReading, is_ready: bool) -> bool {
         let mut held = self.shared_window_groups.to_vec();
-        held.retain(|&it| self.is_windowed(it));
+        held.retain(|&group| self.is_windowed(group));
         let limits = SharedWindowLimits {
             each_ns: share * BURST_NS,
             share: SHARED_WINDOW_PART * WINDOW_PART * share,
@@ -211,7 +211,7 @@ impl ProbeBudget {
     fn update_leak_scan(&mut self, has_spent: bool, is_attached: bool, now: &CallReading) {
         let is_windowed = self.is_windowed(Group::Tensor);
         if let Some((start, _)) = self.leak_scan.take_if(|_| has_spent || !is_windowed) {
-            self.leak_scan_own_share = estimate::own_share(&start, now, |it| it == Group::Tensor);
+            self.leak_scan_own_share = estimate::own_share(&start, now, |group| group == Group::Tensor);
         } else if is_attached && is_windowed && self.leak_scan.is_none() {
             let affordable = self
                 .leak_scan_cost_ns

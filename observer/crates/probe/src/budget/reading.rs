@@ -45,17 +45,17 @@ impl CallReading {
         let mut figures = [0; FIGURES];
         figures[..CALL_WORDS].copy_from_slice(bytemuck::cast_slice(&[state.calls]));
         for (figure, group) in figures[CALL_WORDS..].iter_mut().zip(STREAMED) {
-            *figure = state.hits[group as usize].iter().map(|it| it.count).sum();
+            *figure = state.hits[group as usize].iter().map(|lane| lane.count).sum();
         }
         let Pace { queued_ns, queued_since_ns, .. } = state.pace;
         let since_ns = (queued_since_ns != 0).then(|| clock.at_monotonic(queued_since_ns));
-        let since_ns = since_ns.filter(|&since_ns| scheduler_ns.is_some_and(|it| since_ns >= it));
-        let still_ns = since_ns.map_or(0, |it| at_ns.saturating_sub(it));
+        let since_ns = since_ns.filter(|&since_ns| scheduler_ns.is_some_and(|attached_ns| since_ns >= attached_ns));
+        let still_ns = since_ns.map_or(0, |since_ns| at_ns.saturating_sub(since_ns));
         Self {
             at_ns,
             queued_ns: queued_ns + still_ns,
             figures,
-            spent_ns: state.hits.map(|lanes| lanes.map(|it| it.total_ns)),
+            spent_ns: state.hits.map(|lanes| lanes.map(|lane| lane.total_ns)),
         }
     }
 
@@ -78,9 +78,9 @@ impl CallReading {
     /// sums it in [`LANES`] slots, and a thread's id picks its slot.
     pub(super) fn spent_since(&self, earlier: &Self, chosen: impl Fn(Group) -> bool) -> f64 {
         let in_lane = |lane: usize| -> u64 {
-            let groups = Group::ALL.iter().filter(|&&it| chosen(it)).map(|&it| it as usize);
+            let groups = Group::ALL.iter().filter(|&&group| chosen(group)).map(|&group| group as usize);
             groups
-                .map(|it| self.spent_ns[it][lane].saturating_sub(earlier.spent_ns[it][lane]))
+                .map(|group| self.spent_ns[group][lane].saturating_sub(earlier.spent_ns[group][lane]))
                 .sum()
         };
         (0..LANES).map(in_lane).max().unwrap_or(0) as f64

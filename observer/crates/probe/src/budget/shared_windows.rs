@@ -48,7 +48,7 @@ impl SharedWindows {
         let is_due = self.due_ns.is_some_and(|due_ns| now.at_ns >= due_ns);
         let was_open = self.is_open();
         if let Some(start) = self.open {
-            let spent_ns = now.spent_since(&start, |it| held.contains(&it));
+            let spent_ns = now.spent_since(&start, |group| held.contains(&group));
             if is_needed && !is_due && spent_ns < limits.each_ns {
                 return false;
             }

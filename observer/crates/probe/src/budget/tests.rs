@@ -46,8 +46,8 @@ fn run_among(
     let (mut shared_windows, mut saw_rounds) = (Vec::new(), true);
     let end_ns = seconds * SECOND_NS;
     for now_ns in (STEP_NS..=end_ns).step_by(STEP_NS as usize) {
-        let rates = Group::ALL.iter().map(|&it| rate(it, now_ns as f64 / 1e9) / 1e9);
-        let probed: f64 = rates.clone().zip(attached).filter(|it| it.1).map(|it| it.0).sum();
+        let rates = Group::ALL.iter().map(|&group| rate(group, now_ns as f64 / 1e9) / 1e9);
+        let probed: f64 = rates.clone().zip(attached).filter(|group_rate| group_rate.1).map(|group_rate| group_rate.0).sum();
         let mut noticed = false;
         for (group, rate) in rates.enumerate() {
             let calls = rate * STEP_NS as f64 / (1.0 + probed * HIT_NS);
@@ -66,13 +66,13 @@ fn run_among(
         if !std::mem::replace(&mut saw_rounds, budget.sees_rounds()) && saw_rounds {
             shared_windows.push(now_ns);
         }
-        if noticed || now_ns % TICK_NS == 0 || budget.due_ns().is_some_and(|it| it <= now_ns) {
+        if noticed || now_ns % TICK_NS == 0 || budget.due_ns().is_some_and(|due_ns| due_ns <= now_ns) {
             let reading = CallReading::of(&state, clock, Some(0), now_ns);
             match budget.review(&reading, true) {
                 BudgetDecision::Keep => {}
                 BudgetDecision::Detach => {
                     attached =
-                        std::array::from_fn(|it| !budget.detached().contains(&Group::ALL[it]));
+                        std::array::from_fn(|index| !budget.detached().contains(&Group::ALL[index]));
                 }
                 BudgetDecision::Attach => {
                     attached = [true; _];
@@ -91,7 +91,7 @@ fn run_among(
     budget.finish(&end);
     let (calls, ledger_calls) = budget.estimate(&end);
     let slowdown = seen.iter().sum::<f64>() * HIT_NS / end_ns as f64;
-    let sampling = std::array::from_fn(|it| budget.sampling(Group::ALL[it], &end));
+    let sampling = std::array::from_fn(|index| budget.sampling(Group::ALL[index], &end));
     SimulatedRun {
         made,
         slowdown,
@@ -126,9 +126,9 @@ fn among_many_processes_windows_are_rare_and_the_estimate_rises_until_the_work_s
     let outcome = run_among(64, Some(0.01), 260, rate);
     assert!(outcome.windows < 60 && !outcome.windowed_at_end, "{}", outcome.windows);
     let steps =
-        Vec::from_iter(outcome.each_second.windows(2).map(|it| it[1] as f64 - it[0] as f64));
-    assert!(steps[10..198].iter().all(|it| (45e3..55e3).contains(it)), "{steps:?}");
-    assert!(steps[230..].iter().all(|&it| it == 0.0), "{steps:?}");
+        Vec::from_iter(outcome.each_second.windows(2).map(|pair| pair[1] as f64 - pair[0] as f64));
+    assert!(steps[10..198].iter().all(|step| (45e3..55e3).contains(step)), "{steps:?}");
+    assert!(steps[230..].iter().all(|&step| step == 0.0), "{steps:?}");
     assert!(outcome.error(Group::Launch, outcome.calls.launches) < 0.14);
 }
 
@@ -231,6 +231,6 @@ fn ranks_whose_collectives_are_hot_share_their_windows_and_keep_the_budget() {
         assert!(outcome.slowdown < 0.01, "{}", outcome.slowdown);
         assert!(outcome.error(Group::Collective, outcome.collectives) < 0.1);
     }
-    let shared = hot.shared_windows.iter().filter(|it| calm.shared_windows.contains(it));
+    let shared = hot.shared_windows.iter().filter(|start_ns| calm.shared_windows.contains(start_ns));
     assert!(shared.count() >= 6, "{:?} {:?}", calm.shared_windows, hot.shared_windows);
 }

@@ -38,9 +38,9 @@ impl ProbeBudget {
         if self.windowed.iter().all(Option::is_none) {
             self.windowed_since_ns = now.at_ns;
         }
-        let rates = CallRates::between(before, now, |it| hot.contains(&it));
+        let rates = CallRates::between(before, now, |group| hot.contains(&group));
         for &group in hot {
-            let share = now.spent_since(before, |it| it == group) / now.ns_since(before).max(1.0);
+            let share = now.spent_since(before, |other| other == group) / now.ns_since(before).max(1.0);
             let last = LastWindow { reading: *now, rates, is_extrapolated: false };
             self.windowed[group as usize] = Some(WindowedGroup {
                 last,
@@ -65,7 +65,7 @@ impl ProbeBudget {
         let is_long_enough =
             |start: &CallReading| now.running_ns_since(start) >= MIN_WINDOW_NS / 4.0;
         let Some(start) = self.open.take().filter(is_long_enough) else { return };
-        let rates = CallRates::between(&start, now, |it| self.is_windowed(it));
+        let rates = CallRates::between(&start, now, |group| self.is_windowed(group));
         let is_extrapolated = self.stretched_period_ns(now) > PERIOD_NS.1;
         for (slot, &group) in self.windowed.iter_mut().zip(Group::ALL) {
             let Some(windowed) = slot else { continue };
@@ -75,7 +75,7 @@ impl ProbeBudget {
             let rates = if keeps_rates { windowed.last.rates } else { rates };
             windowed.last = LastWindow { reading: *now, rates, is_extrapolated };
             let taken =
-                now.spent_since(&start, |it| it == group) / now.running_ns_since(&start).max(1.0);
+                now.spent_since(&start, |other| other == group) / now.running_ns_since(&start).max(1.0);
             windowed.is_fading = taken < COST_DECAY * windowed.share;
             windowed.is_quiet = taken < QUIET * windowed.share;
             windowed.share = taken.min(1.0).max(COST_DECAY * windowed.share);
@@ -93,13 +93,13 @@ impl ProbeBudget {
         let jitter = 0.5 + self.random.f64();
         let after = |wait_ns: f64| now.at_ns + ((wait_ns * jitter) as u64).min(3600 * SECOND_NS);
         let windowed = || self.windowed.iter().flatten();
-        if !windowed().all(|it| it.last.is_extrapolated) {
+        if !windowed().all(|group| group.last.is_extrapolated) {
             self.rates_fixed_until_ns = 0;
         } else if now.at_ns >= self.rates_fixed_until_ns {
             self.rates_fixed_until_ns = after(self.stretched_period_ns(now));
         }
         let not_before_ns =
-            if windowed().any(|it| it.is_quiet) { 0 } else { self.rates_fixed_until_ns };
+            if windowed().any(|group| group.is_quiet) { 0 } else { self.rates_fixed_until_ns };
         self.due_ns = self.has_windows().then_some(after(wait_ns).max(not_before_ns));
     }
 
@@ -108,7 +108,7 @@ impl ProbeBudget {
         let covered = self.parts().0 * self.share.unwrap_or(0.0) / self.window_share();
         // It takes a window to begin a leak scan, and several to find that a group has gone quiet.
         let is_urgent = self.is_windowed(Group::Tensor)
-            || self.windowed.iter().flatten().any(|it| it.is_fading);
+            || self.windowed.iter().flatten().any(|group| group.is_fading);
         let slack = if is_urgent { 0.0 } else { covered / WELL_COVERED };
         (elapsed_ns / WINDOWS_SO_FAR).max(slack * PERIOD_NS.1).clamp(PERIOD_NS.0, PERIOD_NS.1)
     }
@@ -125,7 +125,7 @@ impl ProbeBudget {
         let shares = self
             .detached()
             .into_iter()
-            .filter_map(|it| Some(self.windowed[it as usize].as_ref()?.share));
+            .filter_map(|group| Some(self.windowed[group as usize].as_ref()?.share));
         shares.sum::<f64>().min(1.0)
     }
 }

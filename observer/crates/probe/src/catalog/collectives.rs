@@ -43,7 +43,7 @@ pub(super) fn nccl() -> Vec<CatalogRow> {
 /// PyTorch completes the work. Every options structure starts with a pointer to its context.
 pub(super) fn gloo() -> Vec<CatalogRow> {
     let call = |names, op, elements: Option<u32>| -> CatalogRow {
-        let sizes = elements.map_or([UNKNOWN; 2], |it| [field(0, it), field(0, it + 8)]);
+        let sizes = elements.map_or([UNKNOWN; 2], |offset| [field(0, offset), field(0, offset + 8)]);
         (names, Block(op), vec![field(0, 0), sizes[0], sizes[1]])
     };
     vec![
@@ -71,7 +71,7 @@ pub(super) fn gloo() -> Vec<CatalogRow> {
 /// Some versions have a virtual table before them.
 pub(crate) fn gloo_rank(view: ProcView, context: u64) -> Option<CommunicatorRank> {
     let words: [u32; 5] = bytemuck::try_pod_read_unaligned(&view.memory(context, 20).ok()?).ok()?;
-    words.windows(3).step_by(2).find_map(|it| match *it {
+    words.windows(3).step_by(2).find_map(|fields| match *fields {
         [rank, size, 2] if rank < size => Some(CommunicatorRank { rank, size }),
         _ => None,
     })

@@ -64,7 +64,7 @@ impl VendorLibraries {
     }
 
     fn catalogued(&self) -> impl Iterator<Item = &str> {
-        CATALOG.iter().filter(|it| it.api == self.api).map(|it| it.name.as_str())
+        CATALOG.iter().filter(|entry| entry.api == self.api).map(|entry| entry.name.as_str())
     }
 }
 
@@ -82,7 +82,7 @@ fn stem(name: &str) -> &str {
 fn every_catalogued_name_is_exported() {
     for vendor in VENDORS {
         let exports = vendor.exports();
-        let absent: BTreeSet<_> = vendor.catalogued().filter(|&it| !exports.contains(it)).collect();
+        let absent: BTreeSet<_> = vendor.catalogued().filter(|&name| !exports.contains(name)).collect();
         assert_eq!(absent, vendor.too_new.split_whitespace().collect());
     }
 }
@@ -94,7 +94,7 @@ fn every_form_of_a_catalogued_function_is_probed_or_listed_as_skipped() {
         let (exports, probed) = (vendor.exports(), symbols(vendor.api));
         let stems: BTreeSet<_> = vendor.catalogued().map(stem).collect();
         let unprobed: BTreeSet<_> = (exports.iter().map(String::as_str))
-            .filter(|it| stems.contains(stem(it)) && !probed.contains_key(it.as_bytes()))
+            .filter(|name| stems.contains(stem(name)) && !probed.contains_key(name.as_bytes()))
             .collect();
         assert_eq!(unprobed, vendor.skipped.split_whitespace().collect());
     }

@@ -115,7 +115,7 @@ pub(crate) static CATALOG: LazyLock<Vec<CatalogEntry>> = LazyLock::new(|| {
 /// The row of every exported name in one API.
 pub(crate) fn symbols(api: Api) -> HashMap<Vec<u8>, u16> {
     let rows = (0..).zip(CATALOG.iter()).filter(|(_, entry)| entry.api == api);
-    rows.flat_map(|(row, entry)| VARIANTS.map(|it| ((entry.name.clone() + it).into_bytes(), row)))
+    rows.flat_map(|(row, entry)| VARIANTS.map(|suffix| ((entry.name.clone() + suffix).into_bytes(), row)))
         .collect()
 }
 

@@ -79,7 +79,7 @@ impl FieldOffsets {
 
     /// The name of the first of these fields that the kernel lacks.
     pub fn missing(&self, fields: &[Field]) -> Option<&'static str> {
-        fields.iter().find(|&&field| self.0[field as usize].is_none()).map(|&it| paths(it)[0])
+        fields.iter().find(|&&field| self.0[field as usize].is_none()).map(|&field| paths(field)[0])
     }
 }
 
@@ -99,7 +99,7 @@ impl<'a> Btf<'a> {
     fn parse(bytes: &'a [u8]) -> Option<Self> {
         let body = bytes
             .get(word(bytes, 4)? as usize..)
-            .filter(|_| word(bytes, 0).map(|it| it & 0xffff) == Some(MAGIC))?;
+            .filter(|_| word(bytes, 0).map(|first| first & 0xffff) == Some(MAGIC))?;
         let section =
             |at| body.get(word(bytes, at)? as usize..)?.get(..word(bytes, at + 4)? as usize);
         let mut btf = Self {
@@ -189,7 +189,7 @@ mod tests {
     fn members_are_found_through_anonymous_structures() {
         let offsets = FieldOffsets::parse(&small()).unwrap().0;
         assert_eq!(
-            [Field::TaskPid, Field::TaskTgid].map(|it| offsets[it as usize]),
+            [Field::TaskPid, Field::TaskTgid].map(|field| offsets[field as usize]),
             [Some(0), Some(4)]
         );
     }
@@ -209,15 +209,17 @@ mod tests {
         fn arbitrary_types_give_no_offsets(words in prop::collection::vec(prop_oneof![0..8u32, Just(STRUCT << 24 | 2), any::<u32>()], 0..64)) {
             let length = 4 * words.len() as u32;
             let header = [MAGIC, 24, 0, length, 0, length];
-            let bytes: Vec<u8> = header.iter().chain(&words).flat_map(|it| it.to_le_bytes()).collect();
-            prop_assert!(FieldOffsets::parse(&bytes).is_none_or(|it| it.0.iter().all(Option::is_none)));
+            let bytes: Vec<u8> = header.iter().chain(&words).flat_map(|word| word.to_le_bytes()).collect();
+            prop_assert!(FieldOffsets::parse(&bytes).is_none_or(|offsets| offsets.0.iter().all(Option::is_none)));
         }
 
         #[test]
         fn damaged_types_give_no_member_that_they_do_not_name(damage in Damage::several()) {
             let mut bytes = small();
-            damage.iter().for_each(|it| it.apply(&mut bytes));
-            let found = FieldOffsets::parse(&bytes).map_or(0, |it| it.0.iter().flatten().count());
+            for change in &damage {
+                change.apply(&mut bytes);
+            }
+            let found = FieldOffsets::parse(&bytes).map_or(0, |offsets| offsets.0.iter().flatten().count());
             prop_assert!(found <= 2);
         }
     }

@@ -96,7 +96,7 @@ pub(crate) fn decode(bytes: &[u8]) -> Option<(Header, RingEvent<'_>)> {
         Kind::PythonCall => {
             let (event, rest) = split(bytes)?;
             let frames: &[PythonFrame] = bytemuck::try_cast_slice(rest).ok()?;
-            RingEvent::Call(event, CallTrace::Python(frames.split(|it| it.code == 0).next()?))
+            RingEvent::Call(event, CallTrace::Python(frames.split(|frame| frame.code == 0).next()?))
         }
         Kind::NativeCall => {
             let (event, rest) = split(bytes)?;
@@ -131,7 +131,7 @@ pub(crate) fn decode(bytes: &[u8]) -> Option<(Header, RingEvent<'_>)> {
         Kind::File => {
             let event: &FileEvent = front(bytes)?;
             let components = event.components.get(..header.detail as usize)?;
-            let path = components.iter().rev().map(|it| format!("/{}", c_text(it))).collect();
+            let path = components.iter().rev().map(|component| format!("/{}", c_text(component))).collect();
             RingEvent::File { key: event.key, device: event.device, path }
         }
         Kind::Disk => {

@@ -40,7 +40,7 @@ impl Hooks {
     }
 
     fn tracepoints(&mut self, hook: Hook) -> Option<&mut Tracepoints> {
-        self.tracepoints.iter_mut().find(|it| it.signal == signal_of(hook))
+        self.tracepoints.iter_mut().find(|tracepoints| tracepoints.signal == signal_of(hook))
     }
 
     /// Since when a hook has been attached. `None` while it is paused.
@@ -50,12 +50,12 @@ impl Hooks {
     }
 
     pub fn due_ns(&self) -> Option<u64> {
-        self.schedules.iter().filter_map(|it| it.resume_ns).min()
+        self.schedules.iter().filter_map(|schedule| schedule.resume_ns).min()
     }
 
     pub fn due(&self, now_ns: u64) -> Option<Hook> {
         let is_due =
-            |it: &Hook| self.schedules[*it as usize].resume_ns.is_some_and(|it| it <= now_ns);
+            |hook: &Hook| self.schedules[*hook as usize].resume_ns.is_some_and(|resume_ns| resume_ns <= now_ns);
         Hook::ALL.iter().copied().find(is_due)
     }
 
@@ -63,7 +63,7 @@ impl Hooks {
     /// attached for a while.
     pub fn windowed(&self, hook: Hook, now_ns: u64) -> Option<SampledSpan> {
         let start_ns = self.schedules[hook as usize].first_paused_ns?;
-        let end_ns = self.attached_ns(hook).filter(|it| now_ns >= it + SETTLED_NS);
+        let end_ns = self.attached_ns(hook).filter(|attached_ns| now_ns >= attached_ns + SETTLED_NS);
         Some(SampledSpan { start_ns, end_ns })
     }
 

@@ -11,36 +11,36 @@ use crate::catalog::CATALOG;
 /// Makes a `bytemuck::Pod` type an `aya::Pod`.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-struct Plain<T>(T);
+struct AyaPod<T>(T);
 
 // SAFETY: both traits promise that any bytes are a valid value, and that there is no padding.
-unsafe impl<T: Pod> aya::Pod for Plain<T> {}
+unsafe impl<T: Pod> aya::Pod for AyaPod<T> {}
 
 /// Counters under keys that events announce.
-pub(crate) struct CounterMap<V>(HashMap<MapData, Plain<Key>, Plain<V>>);
+pub(crate) struct CounterMap<V>(HashMap<MapData, AyaPod<Key>, AyaPod<V>>);
 
 impl<V: Pod> CounterMap<V> {
     pub fn get(&self, key: Key) -> Option<V> {
-        self.0.get(&Plain(key), 0).ok().map(|value| value.0)
+        self.0.get(&AyaPod(key), 0).ok().map(|value| value.0)
     }
 
     /// Sets the value of a key that exists, and otherwise does nothing.
     pub fn set(&mut self, key: Key, value: V) {
         const BPF_EXIST: u64 = 2;
         // The only failure is a key that has gone already.
-        let _ = self.0.insert(Plain(key), Plain(value), BPF_EXIST);
+        let _ = self.0.insert(AyaPod(key), AyaPod(value), BPF_EXIST);
     }
 
     pub fn remove(&mut self, key: Key) {
         // The only failure is a key that has gone already.
-        let _ = self.0.remove(&Plain(key));
+        let _ = self.0.remove(&AyaPod(key));
     }
 }
 
 pub(crate) struct Maps {
-    processes: HashMap<MapData, u32, Plain<ProcessState>>,
-    pythons: HashMap<MapData, u32, Plain<PythonLayout>>,
-    threads: HashMap<MapData, u64, Plain<Thread>>,
+    processes: HashMap<MapData, u32, AyaPod<ProcessState>>,
+    pythons: HashMap<MapData, u32, AyaPod<PythonLayout>>,
+    threads: HashMap<MapData, u64, AyaPod<Thread>>,
     failures: Array<MapData, u64>,
     hooks: Array<MapData, u64>,
     pub callers: CounterMap<u64>,
@@ -58,7 +58,7 @@ impl Maps {
         if let Some(map) = ebpf.map_mut("ROWS") {
             let mut rows = Array::try_from(map)?;
             for (index, entry) in (0..).zip(CATALOG.iter()) {
-                rows.set(index, Plain(entry.row()), 0)?;
+                rows.set(index, AyaPod(entry.row()), 0)?;
             }
         }
         let maps = Self {
@@ -80,7 +80,7 @@ impl Maps {
         if self.process(pid).is_some() {
             return Ok(());
         }
-        self.processes.insert(pid.0, Plain(ProcessState::zeroed()), 0)
+        self.processes.insert(pid.0, AyaPod(ProcessState::zeroed()), 0)
     }
 
     pub fn release(&mut self, pid: Pid) {
@@ -105,7 +105,7 @@ impl Maps {
     pub fn set_python(&mut self, pid: Pid, layout: Option<PythonLayout>) {
         // There is room for every process, and most have no entry to remove.
         let _ = match layout {
-            Some(layout) => self.pythons.insert(pid.0, Plain(layout), 0),
+            Some(layout) => self.pythons.insert(pid.0, AyaPod(layout), 0),
             None => self.pythons.remove(&pid.0),
         };
     }

@@ -29,7 +29,7 @@ impl GpuContext {
 
     fn primary(device: u64) -> Self {
         ordinal(device)
-            .map_or(Self::UNKNOWN, |it| Self { id: ContextId(it.into()), ordinal: Some(it) })
+            .map_or(Self::UNKNOWN, |ordinal| Self { id: ContextId(ordinal.into()), ordinal: Some(ordinal) })
     }
 }
 

@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, HashMap};
 use observer_model::{Allocation, Body, CallFailed, Free, Memory, MemoryKind, Pid};
 
 use self::contexts::{ContextId, Contexts};
-use self::physical::Physical;
+use self::physical::PhysicalMemory;
 use self::totals::LedgerTotals;
 use crate::catalog::{FREES_DEVICE, FREES_PINNED, Operation};
 
@@ -38,7 +38,7 @@ struct LedgerBlock {
 }
 
 /// A release is applied when it is called, and taken back if it then fails.
-enum Undo {
+enum ReleaseUndo {
     Free(u64, LedgerBlock),
     Untracked,
     Physical(physical::PhysicalUndo),
@@ -47,9 +47,9 @@ enum Undo {
 pub(crate) struct MemoryLedger {
     pid: Pid,
     blocks: BTreeMap<u64, LedgerBlock>,
-    physical: Physical,
+    physical: PhysicalMemory,
     contexts: Contexts,
-    undo: HashMap<u32, Undo>,
+    undo: HashMap<u32, ReleaseUndo>,
     totals: LedgerTotals,
     untracked_frees: u64,
     exact: bool,
@@ -60,7 +60,7 @@ impl MemoryLedger {
         Self {
             pid,
             blocks: BTreeMap::new(),
-            physical: Physical::default(),
+            physical: PhysicalMemory::default(),
             contexts: Contexts::default(),
             undo: HashMap::new(),
             totals: LedgerTotals::default(),
@@ -140,7 +140,7 @@ impl MemoryLedger {
 
     fn block_at(&self, pointer: u64) -> Option<LedgerBlock> {
         let below = self.blocks.range(..=pointer).next_back();
-        let inside = below.filter(|(start, block)| pointer - **start < block.bytes).map(|it| *it.1);
+        let inside = below.filter(|(start, block)| pointer - **start < block.bytes).map(|found| *found.1);
         inside.or_else(|| self.physical.mapped_at(pointer))
     }
 
@@ -175,7 +175,7 @@ impl MemoryLedger {
                 for (handle, block) in undo.freed() {
                     self.freed(tid, handle, block, emit);
                 }
-                self.undo.insert(tid, Undo::Physical(undo));
+                self.undo.insert(tid, ReleaseUndo::Physical(undo));
             }
             _ => {
                 if let Some(ended) = self.contexts.apply(tid, call.operation, first, second) {
@@ -211,8 +211,8 @@ impl MemoryLedger {
     }
 
     fn is_wrong_free(&self, address: u64, frees: u64) -> bool {
-        let wrong = |it: &LedgerBlock| {
-            if it.kind == MemoryKind::Pinned { FREES_DEVICE } else { FREES_PINNED }
+        let wrong = |block: &LedgerBlock| {
+            if block.kind == MemoryKind::Pinned { FREES_DEVICE } else { FREES_PINNED }
         };
         self.blocks.get(&address).is_some_and(|block| frees == u64::from(wrong(block)))
     }
@@ -221,7 +221,7 @@ impl MemoryLedger {
         if address == 0 {
             self.undo.remove(&tid);
         } else if let Some(block) = self.blocks.remove(&address) {
-            self.undo.insert(tid, Undo::Free(address, block));
+            self.undo.insert(tid, ReleaseUndo::Free(address, block));
             self.freed(tid, address, block, emit);
         } else {
             self.untracked(tid, address, emit);
@@ -230,8 +230,8 @@ impl MemoryLedger {
 
     /// Pool and virtual memory belong to no context, and outlive it.
     fn tear_down(&mut self, tid: u32, ended: &[ContextId], emit: &mut impl FnMut(Body)) {
-        let owned = |_: &u64, it: &mut LedgerBlock| {
-            it.kind != MemoryKind::Pool && ended.contains(&it.context)
+        let owned = |_: &u64, block: &mut LedgerBlock| {
+            block.kind != MemoryKind::Pool && ended.contains(&block.context)
         };
         for (address, block) in self.blocks.extract_if(.., owned).collect::<Vec<_>>() {
             self.freed(tid, address, block, emit);
@@ -260,7 +260,7 @@ impl MemoryLedger {
             tid,
             function: call.function.into(),
             code: call.result,
-            ordinal: asked.map_or(self.contexts.current(tid).1, |it| it.ordinal).map(u32::from),
+            ordinal: asked.map_or(self.contexts.current(tid).1, |block| block.ordinal).map(u32::from),
             requested_bytes: asked.map(|block| block.bytes),
             calls_before: None,
             stack: Vec::new(),
@@ -269,17 +269,17 @@ impl MemoryLedger {
 
     fn take_back(&mut self, tid: u32) {
         match self.undo.remove(&tid) {
-            Some(Undo::Free(address, block)) => {
+            Some(ReleaseUndo::Free(address, block)) => {
                 self.blocks.insert(address, block);
                 self.totals.unfree(block);
             }
-            Some(Undo::Physical(undo)) => {
+            Some(ReleaseUndo::Physical(undo)) => {
                 for (_, block) in undo.freed() {
                     self.totals.unfree(block);
                 }
                 self.physical.take_back(undo);
             }
-            Some(Undo::Untracked) => self.untracked_frees -= 1,
+            Some(ReleaseUndo::Untracked) => self.untracked_frees -= 1,
             None => {}
         }
     }
@@ -306,7 +306,7 @@ impl MemoryLedger {
 
     fn untracked(&mut self, tid: u32, address: u64, emit: &mut impl FnMut(Body)) {
         self.untracked_frees += 1;
-        self.undo.insert(tid, Undo::Untracked);
+        self.undo.insert(tid, ReleaseUndo::Untracked);
         emit(Body::Free(Free { pid: self.pid, tid, address, ..Free::default() }));
     }
 }

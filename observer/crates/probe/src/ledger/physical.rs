@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use super::{LedgerBlock, MAX_BLOCKS};
 
 /// A handle can be given out again while its old memory is still mapped, so memory has its own id.
-type Id = u64;
+type BackingId = u64;
 
 #[derive(Clone, Copy)]
 struct Backing {
@@ -18,23 +18,23 @@ struct Backing {
 #[derive(Clone, Copy)]
 struct PhysicalMapping {
     bytes: u64,
-    id: Id,
+    id: BackingId,
 }
 
 #[derive(Default)]
-pub(super) struct Physical {
-    next_id: Id,
-    backings: HashMap<Id, Backing>,
-    handles: HashMap<u64, Id>,
+pub(super) struct PhysicalMemory {
+    next_id: BackingId,
+    backings: HashMap<BackingId, Backing>,
+    handles: HashMap<u64, BackingId>,
     mapped: BTreeMap<u64, PhysicalMapping>,
 }
 
 /// What a release or an unmap changed.
 #[derive(Default)]
 pub(super) struct PhysicalUndo {
-    released: Option<(u64, Id)>,
+    released: Option<(u64, BackingId)>,
     unmapped: Vec<(u64, PhysicalMapping)>,
-    freed: Vec<(Id, Backing)>,
+    freed: Vec<(BackingId, Backing)>,
 }
 
 impl PhysicalUndo {
@@ -44,7 +44,7 @@ impl PhysicalUndo {
     }
 }
 
-impl Physical {
+impl PhysicalMemory {
     /// False if there is no room to remember it.
     pub fn create(&mut self, handle: u64, block: LedgerBlock) -> bool {
         let room = self.backings.len() < MAX_BLOCKS;
@@ -125,7 +125,7 @@ impl Physical {
         self.backings.into_values().map(|backing| backing.block)
     }
 
-    fn id_at(&self, address: u64) -> Option<Id> {
+    fn id_at(&self, address: u64) -> Option<BackingId> {
         let (start, mapped) = self.mapped.range(..=address).next_back()?;
         (address - start < mapped.bytes).then_some(mapped.id)
     }
@@ -137,8 +137,8 @@ impl Physical {
         }
     }
 
-    fn collect(&mut self, id: Id, undo: &mut PhysicalUndo) {
-        if self.backings.get(&id).is_some_and(|it| it.references == 0 && it.mappings == 0) {
+    fn collect(&mut self, id: BackingId, undo: &mut PhysicalUndo) {
+        if self.backings.get(&id).is_some_and(|backing| backing.references == 0 && backing.mappings == 0) {
             undo.freed.extend(self.backings.remove_entry(&id));
         }
     }

@@ -31,18 +31,18 @@ impl LibraryCache {
     ) -> Result<Rc<ProbedLibrary>, Rc<LibraryError>> {
         let version = file.version();
         if let Some(known) =
-            self.known.iter().find(|it| it.file().version() == version && it.api == api)
+            self.known.iter().find(|library| library.file().version() == version && library.api == api)
         {
             return Ok(known.clone());
         }
-        if let Some((.., cause)) = self.refused.iter().find(|it| (it.0, it.1) == (version, api)) {
+        if let Some((.., cause)) = self.refused.iter().find(|refusal| (refusal.0, refusal.1) == (version, api)) {
             return Err(cause.clone());
         }
         if self.known.len() >= MAX_CACHED {
             self.close_unused();
         }
-        let index = self.closed.iter().position(|it| (it.0, it.1) == (version, api));
-        let library = match index.and_then(|it| self.closed.remove(it)) {
+        let index = self.closed.iter().position(|closed| (closed.0, closed.1) == (version, api));
+        let library = match index.and_then(|index| self.closed.remove(index)) {
             Some((.., points)) => Elf::read(file)
                 .map(|elf| ProbedLibrary { api, points, elf: elf.into() })
                 .map_err(LibraryError::from),
@@ -61,7 +61,7 @@ impl LibraryCache {
 
     /// An open file keeps its disk space, and a container's mount, in use.
     pub fn close_unused(&mut self) {
-        for library in self.known.extract_if(.., |it| Rc::strong_count(it) == 1) {
+        for library in self.known.extract_if(.., |library| Rc::strong_count(library) == 1) {
             self.closed.truncate(MAX_CACHED);
             self.closed.push_front((library.file().version(), library.api, library.points.clone()));
         }

@@ -45,7 +45,7 @@ impl LibraryError {
     }
 
     pub fn is_timeout(&self) -> bool {
-        self.io().is_some_and(|it| it.kind() == std::io::ErrorKind::TimedOut)
+        self.io().is_some_and(|error| error.kind() == std::io::ErrorKind::TimedOut)
     }
 
     /// Whether the file itself is at fault, so that reading it again would not help.
@@ -149,7 +149,7 @@ impl ProbedLibrary {
     pub fn of_caller(location: CodeLocation, row: u16) -> Option<Self> {
         let CodeLocation { elf, address, .. } = location;
         let offset = elf.code_offset(address).filter(|_| returns::follows_call(&elf, address))?;
-        let code = elf.bytes_at(offset, UNSIZED_BYTES).ok().filter(|it| !it.is_empty())?;
+        let code = elf.bytes_at(offset, UNSIZED_BYTES).ok().filter(|code| !code.is_empty())?;
         let site = site::choose_after_call(&code);
         let point = ProbePoint::new(row, (address, offset), &code, site, PointRole::Caller);
         Some(Self { api: CATALOG.get(usize::from(row))?.api, points: vec![point], elf })

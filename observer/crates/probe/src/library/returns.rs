@@ -43,20 +43,20 @@ pub(crate) fn find(elf: &Elf, function: Range<u64>) -> Option<Vec<u64>> {
         if exits
             .computed_jumps
             .iter()
-            .any(|&it| elf.unwind_rule(it).is_none_or(|it| it.has_no_frame()))
+            .any(|&jump| elf.unwind_rule(jump).is_none_or(|rule| rule.has_no_frame()))
         {
             return None;
         }
         returns.extend(exits.returns);
         for target in exits.jumps {
-            if !parts.iter().any(|it| it.contains(&target)) {
+            if !parts.iter().any(|part| part.contains(&target)) {
                 let rule = elf.unwind_rule(target).filter(|_| parts.len() < MAX_PARTS)?;
                 parts.push(rule.function..rule.function.checked_add(rule.function_bytes)?);
             }
         }
     }
     let is_few = (1..=MAX_RETURNS).contains(&returns.len());
-    returns.into_iter().map(|it| elf.code_offset(it).filter(|_| is_few)).collect()
+    returns.into_iter().map(|address| elf.code_offset(address).filter(|_| is_few)).collect()
 }
 
 /// Whether a call instruction ends at this address. A return address comes from the target and is
@@ -70,7 +70,7 @@ pub(crate) fn follows_call(elf: &Elf, address: u64) -> bool {
         let length = usize::try_from(address.checked_sub(start)?).ok()?;
         elf.bytes_at(elf.code_offset(start).filter(|_| length <= MAX_CALLER_BYTES)?, length).ok()
     };
-    code_before().is_some_and(|it| ends_with_call(&it))
+    code_before().is_some_and(|code| ends_with_call(&code))
 }
 
 fn ends_with_call(code: &[u8]) -> bool {
@@ -128,7 +128,7 @@ mod tests {
     fn only_the_end_of_a_call_is_a_return_address() {
         // mov eax, 0xd0ff; call rax; ret
         let code = [0xb8, 0xff, 0xd0, 0, 0, 0xff, 0xd0, 0xc3];
-        assert_eq!(Vec::from_iter((0..=8).filter(|&it| ends_with_call(&code[..it]))), [7]);
+        assert_eq!(Vec::from_iter((0..=8).filter(|&end| ends_with_call(&code[..end]))), [7]);
     }
 
     proptest! {
@@ -137,8 +137,8 @@ mod tests {
         #[test]
         fn in_any_bytes_a_return_is_a_ret(code in prop::collection::vec(prop_oneof![Just(0xc3), any::<u8>()], 0..24)) {
             for address in exits(&code, 0).unwrap_or_default().returns {
-                let mut opcodes = code[address as usize..].iter().skip_while(|&&it| {
-                    matches!(it, 0x40..=0x4f | 0x26 | 0x2e | 0x36 | 0x3e | 0x64..=0x67 | 0xf2 | 0xf3)
+                let mut opcodes = code[address as usize..].iter().skip_while(|&&byte| {
+                    matches!(byte, 0x40..=0x4f | 0x26 | 0x2e | 0x36 | 0x3e | 0x64..=0x67 | 0xf2 | 0xf3)
                 });
                 prop_assert_eq!(opcodes.next(), Some(&0xc3));
             }

@@ -73,7 +73,7 @@ fn choose_x86(code: &[u8]) -> ProbeSite {
 pub(crate) fn choose_past_patch(code: &[u8]) -> Option<ProbeSite> {
     let (mut depth_bytes, mut best) = (0, None::<ProbeSite>);
     let within_reach =
-        |it: &Instruction| cfg!(target_arch = "x86_64") && it.ip() <= 3 * PATCH_BYTES;
+        |instruction: &Instruction| cfg!(target_arch = "x86_64") && instruction.ip() <= 3 * PATCH_BYTES;
     for instruction in instructions(code).take_while(within_reach) {
         let site = ProbeSite { depth_bytes, ..ProbeSite::at(&instruction, code) };
         if site.offset >= PATCH_BYTES && (site.emulated || best.is_none()) {
@@ -94,14 +94,14 @@ pub(crate) fn choose_past_patch(code: &[u8]) -> Option<ProbeSite> {
         }
     }
     let fits =
-        |it: &ProbeSite| it.depth_bytes <= MAX_DEPTH_BYTES && it.depth_bytes.is_multiple_of(8);
-    best.filter(|it| fits(it) && is_passed_once(code, it.offset))
+        |site: &ProbeSite| site.depth_bytes <= MAX_DEPTH_BYTES && site.depth_bytes.is_multiple_of(8);
+    best.filter(|site| fits(site) && is_passed_once(code, site.offset))
 }
 
 /// For `code` that starts at a return address: a site at which the call's result is still there.
 pub(crate) fn choose_after_call(code: &[u8]) -> ProbeSite {
     let within_reach =
-        |it: &Instruction| cfg!(target_arch = "x86_64") && it.ip() <= MAX_RESUME_BYTES;
+        |instruction: &Instruction| cfg!(target_arch = "x86_64") && instruction.ip() <= MAX_RESUME_BYTES;
     for instruction in instructions(code).take(2 * MAX_SKIPPED).take_while(within_reach) {
         let site = ProbeSite::at(&instruction, code);
         if site.emulated {
@@ -115,14 +115,14 @@ pub(crate) fn choose_after_call(code: &[u8]) -> ProbeSite {
 }
 
 fn is_passed_once(code: &[u8], offset: u64) -> bool {
-    let jumps_back = |it: Instruction| (1..=offset).contains(&it.near_branch_target());
+    let jumps_back = |instruction: Instruction| (1..=offset).contains(&instruction.near_branch_target());
     offset == 0 || code.len() < MAX_FUNCTION_BYTES && !instructions(code).any(jumps_back)
 }
 
 fn returns_at_once(code: &[u8], offset: u64) -> bool {
     let rest = code.get(offset as usize..).unwrap_or_default();
-    let mut flows = instructions(rest).take(MAX_SKIPPED).map(|it| it.flow_control());
-    flows.find(|&it| it != FlowControl::Next) == Some(FlowControl::Return)
+    let mut flows = instructions(rest).take(MAX_SKIPPED).map(|instruction| instruction.flow_control());
+    flows.find(|&flow| it != FlowControl::Next) == Some(FlowControl::Return)
 }
 
 /// Only the forms without prefixes, which every kernel since 4.15 emulates.
@@ -144,9 +144,9 @@ fn writes(access: OpAccess) -> bool {
 fn keeps(instruction: &Instruction, registers: &[Register]) -> bool {
     let mut factory = InstructionInfoFactory::new();
     let mut written =
-        factory.info(instruction).used_registers().iter().filter(|it| writes(it.access()));
+        factory.info(instruction).used_registers().iter().filter(|used| writes(used.access()));
     instruction.flow_control() == FlowControl::Next
-        && !written.any(|it| registers.contains(&it.register().full_register()))
+        && !written.any(|used| registers.contains(&used.register().full_register()))
 }
 
 fn stores(instruction: &Instruction) -> bool {
@@ -190,7 +190,7 @@ mod tests {
     }
 
     fn past_patch(parts: &[&[u8]]) -> Option<(u64, bool, u64)> {
-        choose_past_patch(&parts.concat()).map(|it| (it.offset, it.emulated, it.depth_bytes))
+        choose_past_patch(&parts.concat()).map(|site| (site.offset, site.emulated, site.depth_bytes))
     }
 
     #[test]
@@ -244,7 +244,7 @@ mod tests {
             parts in prop::collection::vec(prop::sample::select([&HARMLESS[..], &EMULATED, &HARMFUL].concat()), 1..8)
         ) {
             let skipped = parts.iter().take_while(|part| HARMLESS.contains(part)).count();
-            let reached = skipped <= MAX_SKIPPED && parts.get(skipped).is_some_and(|it| EMULATED.contains(it));
+            let reached = skipped <= MAX_SKIPPED && parts.get(skipped).is_some_and(|part| EMULATED.contains(part));
             let expected = reached.then(|| parts[..skipped].concat().len() as u64);
             prop_assert_eq!(cheap(choose_x86(&parts.concat())), expected);
         }
@@ -252,13 +252,15 @@ mod tests {
         #[test]
         fn any_bytes_give_a_site_inside_them(code in prop::collection::vec(any::<u8>(), 1..64)) {
             let sites = [Some(choose_x86(&code)), Some(choose_after_call(&code)), choose_past_patch(&code)];
-            prop_assert!(sites.iter().flatten().all(|it| it.offset < code.len() as u64));
+            prop_assert!(sites.iter().flatten().all(|site| site.offset < code.len() as u64));
         }
 
         #[test]
         fn a_damaged_prologue_gives_its_entry_or_an_emulated_instruction(damage in Damage::several()) {
             let mut code = [ENDBR, CMP, LOAD_RAX, JE, PUSH_RBP, SUB_RSP, CMP, STORE_STACK, JUMP_RAX, RET].concat();
-            damage.iter().for_each(|it| it.apply(&mut code));
+            for change in &damage {
+                change.apply(&mut code);
+            }
             let site = choose_x86(&code);
             let opcode = &code[site.offset as usize..];
             let is_cheap = matches!(

@@ -111,7 +111,7 @@ impl LibraryLoads {
             let load = PendingLoad { inode, name: name.into(), api, at_ns, reason: LOADED_EARLY };
             self.loaded(context, attachments, load);
         } else if name.starts_with(catalog::INTERPRETER)
-            && attachments.list.iter().any(|it| it.is_mapped)
+            && attachments.list.iter().any(|attachment| attachment.is_mapped)
         {
             // This is an interpreter, and it is not among the mappings just yet.
             self.due_ns = self.due_ns.min(at_ns + SECOND_NS / 20);
@@ -131,8 +131,8 @@ impl LibraryLoads {
         if !self.wants(context, api) || self.refused.contains(&inode) {
             return;
         }
-        attachments.remove(context, |it| it.library.inode() == inode && !it.library.is_current());
-        if let Some(attachment) = attachments.list.iter_mut().find(|it| it.library.inode() == inode)
+        attachments.remove(context, |attachment| attachment.library.inode() == inode && !attachment.library.is_current());
+        if let Some(attachment) = attachments.list.iter_mut().find(|attachment| attachment.library.inode() == inode)
         {
             let path = attachment.library.path();
             self.mapped(attachment, path, at_ns, reason);
@@ -145,8 +145,8 @@ impl LibraryLoads {
     fn note_driver(&mut self, context: &ProbeContext, attachments: &mut Attachments, api: Api) {
         if api == Api::CudaDriver && context.options.api == ApiChoice::Auto && !self.has_driver {
             self.has_driver = true;
-            attachments.remove(context, |it| it.library.api == Api::CudaRuntime);
-            self.pending.retain(|it| it.api != Api::CudaRuntime);
+            attachments.remove(context, |attachment| attachment.library.api == Api::CudaRuntime);
+            self.pending.retain(|load| load.api != Api::CudaRuntime);
             self.held_records.retain(|(api, ..)| *api != Api::CudaRuntime);
             self.has_gap = self
                 .held_records
@@ -158,7 +158,7 @@ impl LibraryLoads {
     /// What a child inherited and then replaced by exec says nothing about the job.
     pub fn exec(&mut self, context: &mut ProbeContext, at_ns: u64) {
         let is_inherited = |body: &Body| matches!(body, Body::Gap(gap) if gap.reason == INHERITED);
-        self.pending.retain(|it| it.reason != INHERITED);
+        self.pending.retain(|load| load.reason != INHERITED);
         if self.held_records.iter().any(|(.., body)| is_inherited(body)) {
             self.held_records.clear();
         }

@@ -24,7 +24,7 @@ impl LibraryLoads {
         }
         self.has_new_library |= reason != INHERITED;
         let ProbedLibrary { api, ref points, .. } = *attachment.library;
-        let single_stepped = points.iter().filter(|it| !it.site.emulated).count() as u32;
+        let single_stepped = points.iter().filter(|point| !point.site.emulated).count() as u32;
         let library = observer_model::Library {
             pid: self.pid,
             api,
@@ -51,7 +51,7 @@ impl LibraryLoads {
         reason: &str,
     ) {
         for attachment in
-            attachments.list.iter().filter(|it| it.is_mapped && !it.library.api.is_collective())
+            attachments.list.iter().filter(|attachment| attachment.is_mapped && !attachment.library.api.is_collective())
         {
             self.gap(attachment.library.api, start_ns, end_ns, reason.into());
         }
@@ -59,7 +59,7 @@ impl LibraryLoads {
 
     /// Returns up on the loads that were announced by `before_ns`.
     pub fn abandon(&mut self, now_ns: u64, before_ns: u64) {
-        for load in self.pending.extract_if(.., |it| it.at_ns <= before_ns).collect::<Vec<_>>() {
+        for load in self.pending.extract_if(.., |load| load.at_ns <= before_ns).collect::<Vec<_>>() {
             if !load.api.is_collective() {
                 self.gap(load.api, load.at_ns, Some(now_ns), load.reason.into());
             }

@@ -24,7 +24,7 @@ const SCAN_PERIOD_NS: u64 = 30 * SECOND_NS;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-struct Unusable(Rc<library::LibraryError>);
+struct UnusableLibrary(Rc<library::LibraryError>);
 
 impl LibraryLoads {
     /// Attaches to every GPU library among the mappings. One that was not announced is taken to have
@@ -37,11 +37,11 @@ impl LibraryLoads {
     ) {
         let now_ns = context.clock.now_ns();
         let unannounced = since.unwrap_or((self.scanned_ns, LOADED_EARLY));
-        let first_gpu_load = self.first_gpu_load_ns.take().map(|it| (it, LOADED_EARLY));
+        let first_gpu_load = self.first_gpu_load_ns.take().map(|at_ns| (at_ns, LOADED_EARLY));
         if let Ok(mappings) = Mappings::read(attachments.view()) {
             let mut found: Vec<_> = mappings
                 .files()
-                .filter_map(|it| Some((catalog::api_of(it.file_name())?, it)))
+                .filter_map(|mapping| Some((catalog::api_of(mapping.file_name())?, mapping)))
                 .collect();
             found.sort_by_key(|(api, _)| *api);
             for (api, mapping) in found.into_iter().take(MAX_REMEMBERED) {
@@ -56,8 +56,8 @@ impl LibraryLoads {
         }
         self.abandon(now_ns, now_ns.saturating_sub(GIVE_UP_NS));
         let period_ns = if context.has(LIBRARY_LOADS) { SCAN_PERIOD_NS } else { SECOND_NS };
-        let waited_ns = self.pending.iter().map(|it| now_ns.saturating_sub(it.at_ns)).min();
-        self.due_ns = now_ns + waited_ns.map_or(period_ns, |it| it.max(FIRST_RETRY_NS));
+        let waited_ns = self.pending.iter().map(|load| now_ns.saturating_sub(load.at_ns)).min();
+        self.due_ns = now_ns + waited_ns.map_or(period_ns, |waited_ns| waited_ns.max(FIRST_RETRY_NS));
     }
 
     fn found(
@@ -69,20 +69,20 @@ impl LibraryLoads {
         unannounced: (u64, &'static str),
     ) {
         // A stacked file system can give the kernel and procfs different inode numbers.
-        let is_it =
+        let is_this_load =
             |load: &PendingLoad| load.inode == mapping.inode || load.name == mapping.file_name();
         let first = self
             .pending
             .iter()
-            .find(|it| it.inode == mapping.inode)
-            .or(self.pending.iter().find(|it| is_it(it)));
+            .find(|load| load.inode == mapping.inode)
+            .or(self.pending.iter().find(|load| is_this_load(load)));
         let (at_ns, reason) = first.map_or(unannounced, |load| (load.at_ns, load.reason));
         // The mapping is split as loading goes on, so a failure to open it is tried again.
         let is_pending = first.is_some();
         let file = mapping.open(attachments.view()).and_then(TargetFile::new).ok();
         let attached = file.map(|file| attach(context, attachments, file, api, mapping));
         // A file system that does not answer is tried again too.
-        let Some(attached) = attached.filter(|it| !it.as_ref().is_err_and(|it| is_timeout(&**it)))
+        let Some(attached) = attached.filter(|result| !result.as_ref().is_err_and(|cause| is_timeout(&**cause)))
         else {
             if !is_pending && self.pending.len() < MAX_REMEMBERED {
                 let name = mapping.file_name().into();
@@ -100,8 +100,8 @@ impl LibraryLoads {
             Err(_) if !attachments.view().has_memory() => return,
             Err(cause) => {
                 // NCCL's plugins bear its name, and PyTorch can be built without gloo.
-                let unusable = cause.downcast_ref::<Unusable>();
-                if !(api.is_collective() && unusable.is_some_and(|it| it.0.is_unrelated())) {
+                let unusable = cause.downcast_ref::<UnusableLibrary>();
+                if !(api.is_collective() && unusable.is_some_and(|unusable| unusable.0.is_unrelated())) {
                     let cause = crate::error::root_cause(&*cause);
                     self.gap(api, at_ns, None, format!("cannot probe {}: {cause}", mapping.path));
                 }
@@ -112,13 +112,13 @@ impl LibraryLoads {
         };
         // Another copy under the same name may still be on its way.
         self.pending
-            .retain(|it| it.inode != mapping.inode && !(is_new && it.at_ns == at_ns && is_it(it)));
+            .retain(|load| load.inode != mapping.inode && !(is_new && load.at_ns == at_ns && is_this_load(load)));
     }
 }
 
 fn is_timeout(cause: &(dyn Error + 'static)) -> bool {
-    cause.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::TimedOut)
-        || cause.downcast_ref::<Unusable>().is_some_and(|it| it.0.is_timeout())
+    cause.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::TimedOut)
+        || cause.downcast_ref::<UnusableLibrary>().is_some_and(|unusable| unusable.0.is_timeout())
 }
 
 /// Attaches to a mapped file, and returns the attachment's index in the list.
@@ -131,17 +131,17 @@ fn attach(
 ) -> Result<usize, Box<dyn Error>> {
     // A file that was only touched would pass for a new one, and get every probe twice.
     if let Some(index) =
-        attachments.list.iter().position(|it| it.is_mapped && it.library.is_file(&file))
+        attachments.list.iter().position(|attachment| attachment.is_mapped && attachment.library.is_file(&file))
     {
         return Ok(index);
     }
-    attachments.remove(context, |it| it.library.is_file(&file) && !it.library.is_current());
-    let library = context.libraries.get(file, api, SymbolTable::Exports).map_err(Unusable)?;
+    attachments.remove(context, |attachment| attachment.library.is_file(&file) && !attachment.library.is_current());
+    let library = context.libraries.get(file, api, SymbolTable::Exports).map_err(UnusableLibrary)?;
     let bias = library.bias(mapping.range.start);
     attachments.add(context, &library, bias)?.bias = bias;
     Ok(attachments
         .list
         .iter()
-        .position(|it| Rc::ptr_eq(&it.library, &library))
+        .position(|attachment| Rc::ptr_eq(&attachment.library, &library))
         .ok_or("not attached")?)
 }

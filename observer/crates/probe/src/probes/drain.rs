@@ -106,9 +106,9 @@ impl Probes {
         for pid in followed {
             if !self.processes.contains_key(&pid) && self.follows(pid) {
                 let invocation = Invocation::of(ProcView::main_thread(pid));
-                let parent = parent_of(pid).filter(|it| self.processes.contains_key(it));
+                let parent = parent_of(pid).filter(|parent| self.processes.contains_key(parent));
                 let account =
-                    parent.map_or(&self.context.account, |it| &self.processes[&it].account);
+                    parent.map_or(&self.context.account, |parent| &self.processes[&parent].account);
                 if self.observe(pid, &invocation, &account.clone(), None) {
                     changes.push((now_ns, ProcessChange::Found { pid, parent, invocation }));
                 }

@@ -111,7 +111,7 @@ impl Probes {
             changes.extend(host_pid.map(|host_pid| (0, ProcessChange::OnHost { pid, host_pid })));
         }
         self.context.windowed_processes =
-            self.processes.values().filter(|it| it.has_windows()).count();
+            self.processes.values().filter(|process| process.has_windows()).count();
         self.context.symbolizer.close_unused();
         self.context.libraries.close_unused();
         self.context.attacher.detacher.close_untraced();

@@ -22,7 +22,7 @@ struct WaitCaller {
 
 impl WaitCaller {
     fn group(&self) -> Option<Group> {
-        CATALOG.get(usize::from(self.row)).map(|it| it.group())
+        CATALOG.get(usize::from(self.row)).map(|entry| entry.group())
     }
 }
 
@@ -47,7 +47,7 @@ impl Callers {
         let CallerEvent { header, key, return_address, has_own_returns } = *event;
         let mut caller =
             WaitCaller { key, row: header.detail as u16, return_address, is_covered: false };
-        let is_among = |groups: &[Group]| caller.group().is_some_and(|it| groups.contains(&it));
+        let is_among = |groups: &[Group]| caller.group().is_some_and(|group| groups.contains(&group));
         let (has_moved, is_staying) = (is_among(&self.moved), is_among(&self.staying));
         caller.is_covered = has_own_returns != 0 && !has_moved;
         if caller.is_covered {
@@ -75,9 +75,9 @@ impl Callers {
             return;
         }
         let known = std::mem::take(&mut self.known);
-        let covered = || known.iter().filter(|it| it.is_covered && it.group() == Some(group));
+        let covered = || known.iter().filter(|caller| caller.is_covered && caller.group() == Some(group));
         let can_move = self.probed + covered().count() <= MAX_PROBED;
-        if can_move && covered().all(|it| self.probe(context, attachments, space, it)) {
+        if can_move && covered().all(|caller| self.probe(context, attachments, space, caller)) {
             attachments.end_in_callers(context, group);
             self.moved.push(group);
         } else {
@@ -100,7 +100,7 @@ impl Callers {
             return false;
         }
         let location = space.locate(context, caller.return_address);
-        let Some(file) = location.and_then(|it| ProbedLibrary::of_caller(it, caller.row)) else {
+        let Some(file) = location.and_then(|location| ProbedLibrary::of_caller(location, caller.row)) else {
             return false;
         };
         self.probed += 1;
@@ -115,7 +115,7 @@ impl Callers {
     ) {
         let addresses = attachments.remove_overwritten_callers(context);
         self.probed = self.probed.saturating_sub(addresses.len());
-        for caller in self.known.extract_if(.., |it| addresses.contains(&it.return_address)) {
+        for caller in self.known.extract_if(.., |caller| addresses.contains(&caller.return_address)) {
             context.maps.callers.remove(caller.key);
         }
     }

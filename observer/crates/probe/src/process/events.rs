@@ -20,7 +20,7 @@ impl ObservedProcess {
         at_ns: u64,
         event: RingEvent,
     ) {
-        let api = || CATALOG.get(header.detail as usize).map_or(Api::CudaDriver, |it| it.api);
+        let api = || CATALOG.get(header.detail as usize).map_or(Api::CudaDriver, |entry| entry.api);
         match event {
             RingEvent::Call(call, trace) => self.call(context, at_ns, call, &trace),
             RingEvent::Copies(arrays) => {
@@ -97,7 +97,7 @@ impl ObservedProcess {
         // This happens only where there are no return probes. The call may have ended before its
         // caller was probed.
         let entry = CATALOG.get(event.header.detail as usize);
-        if entry.is_some_and(|it| it.action() == Action::Acquire && !it.api.is_collective()) {
+        if entry.is_some_and(|entry| entry.action() == Action::Acquire && !entry.api.is_collective()) {
             let at_ns = context.clock.at_monotonic(event.header.time_ns);
             let reason = "this kernel's return probes are unsafe, and the first call was missed";
             self.loads.interrupted(&self.attachments, at_ns, Some(context.clock.now_ns()), reason);
@@ -121,7 +121,7 @@ impl ObservedProcess {
         let header = &event.header;
         let Some(entry) = CATALOG.get(header.detail as usize) else { return };
         let (operation, operands, result) = (entry.operation, event.operands, event.result as u32);
-        let has_counted = [Group::Launch, Group::Copy].map(|it| self.budget.on_since_ns(it));
+        let has_counted = [Group::Launch, Group::Copy].map(|group| self.budget.on_since_ns(group));
         let calls_before = (has_counted == [Some(self.began_ns); 2]).then_some(event.calls_before);
         let (sites, space) = (&mut self.sites, &mut self.space);
         match operation {
@@ -188,7 +188,7 @@ impl ObservedProcess {
 
     fn collective(&mut self, context: &mut ProbeContext, call: &collectives::CollectiveCall) {
         let view = self.space.view;
-        if let Some(round) = self.collectives.apply(call, |it| catalog::gloo_rank(view, it)) {
+        if let Some(round) = self.collectives.apply(call, |address| catalog::gloo_rank(view, address)) {
             context.emit(call.at_ns, Body::Round(round.into()));
         }
         let groups = self.collectives.groups();

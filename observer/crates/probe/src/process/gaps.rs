@@ -50,8 +50,8 @@ impl ObservedProcess {
             true => Some(now_ns),
             false => self.attachments.return_after_debugger(context),
         };
-        let mapped = self.attachments.list.iter().filter(|it| it.is_mapped);
-        for api in mapped.map(|it| it.library.api) {
+        let mapped = self.attachments.list.iter().filter(|attachment| attachment.is_mapped);
+        for api in mapped.map(|attachment| attachment.library.api) {
             if end_ns.is_some() || !self.declared.debugged.contains(&api) {
                 self.declared.debugged.push(api);
                 self.loads.gap(api, debugged.since_ns, end_ns, DEBUGGED.into());
@@ -101,7 +101,7 @@ impl ObservedProcess {
 
     /// Opens or closes the gap in OOM detection, as the budget takes allocations or gives them back.
     pub(super) fn declare_sampled_allocations(&mut self, context: &mut ProbeContext, now_ns: u64) {
-        let is_sampled = [Group::Ledger, Group::Pool].iter().any(|&it| self.budget.is_windowed(it));
+        let is_sampled = [Group::Ledger, Group::Pool].iter().any(|&group| self.budget.is_windowed(group));
         let (start_ns, end_ns) = match self.declared.sampled_since_ns {
             None if is_sampled => (now_ns, None),
             Some(start_ns) if !is_sampled => (start_ns, Some(now_ns)),
@@ -121,13 +121,13 @@ impl ObservedProcess {
         for &hook in Hook::ALL {
             let Some(windowed) = context.hooks.windowed(hook, now_ns) else { continue };
             let before = self.declared.hooks[hook as usize].replace(windowed);
-            if before == Some(windowed) || windowed.end_ns.is_some_and(|it| it <= self.began_ns) {
+            if before == Some(windowed) || windowed.end_ns.is_some_and(|end_ns| end_ns <= self.began_ns) {
                 continue;
             }
             // It ended, and another began, between two reports.
             let earlier =
-                before.filter(|it| it.end_ns.is_none() && it.start_ns != windowed.start_ns);
-            let earlier = earlier.map(|it| SampledSpan { end_ns: Some(windowed.start_ns), ..it });
+                before.filter(|span| span.end_ns.is_none() && span.start_ns != windowed.start_ns);
+            let earlier = earlier.map(|span| SampledSpan { end_ns: Some(windowed.start_ns), ..span });
             for span in earlier.into_iter().chain([windowed]) {
                 self.emit_gap(context, now_ns, signal_of(hook), span, reason(hook));
             }

@@ -161,7 +161,7 @@ impl ObservedProcess {
     /// Catches up after events were lost. Returns the new invocation if an exec was among them.
     pub fn resynchronize(&mut self, context: &mut ProbeContext, now_ns: u64) -> Option<Invocation> {
         let image =
-            context.maps.process(self.pid).map(|it| it.image).filter(|&it| it != self.image);
+            context.maps.process(self.pid).map(|state| state.image).filter(|&image| it != self.image);
         let invocation = image.map(|image| self.exec(context, image, now_ns));
         if invocation.is_some() {
             self.ledger.note_loss();
@@ -222,7 +222,7 @@ impl ObservedProcess {
         self.budget.leak_scan_cost_ns = self.sites.wanted_leak_scan_ns(reading.at_ns);
         let all_closed = self.attachments.all_closed();
         let [had_pool, had_ledger] =
-            [Group::Pool, Group::Ledger].map(|it| !self.budget.is_windowed(it));
+            [Group::Pool, Group::Ledger].map(|group| !self.budget.is_windowed(group));
         self.lingering_cost_ns +=
             self.budget.charge_for_slow_detach(self.attachments.take_lingering_ns());
         match self.budget.review(&reading, all_closed) {

@@ -30,13 +30,13 @@ impl ObservedProcess {
         let now_ns = context.clock.now_ns();
         self.declare_gaps(context, now_ns, false);
         // Offsets into a file that was overwritten are no longer those of instructions.
-        self.attachments.remove(context, |it| !it.is_mapped && !it.library.is_current());
+        self.attachments.remove(context, |attachment| !attachment.is_mapped && !attachment.library.is_current());
         self.callers.forget_overwritten(context, &mut self.attachments);
         self.space.forget();
         self.sites.report(context, &mut self.space, now_ns);
         let state = context.maps.process(self.pid)?;
         self.report_state(context, &state, now_ns);
-        Some(state.host_pid as u32).filter(|&it| it != 0)
+        Some(state.host_pid as u32).filter(|&host_pid| it != 0)
     }
 
     pub fn snapshot(&mut self, context: &mut ProbeContext) {
@@ -50,11 +50,11 @@ impl ObservedProcess {
     fn report_state(&mut self, context: &mut ProbeContext, state: &ProcessState, at_ns: u64) {
         let all = state.hits.as_flattened();
         let hook_ns =
-            |&it: &Hook| hook_cost_ns(it, state.hook_hits[it as usize], context.costs.emulated_ns);
+            |&hook: &Hook| hook_cost_ns(hook, state.hook_hits[hook as usize], context.costs.emulated_ns);
         let hooks_ns = Hook::ALL.iter().map(hook_ns).sum::<f64>() as u64;
         let hits = Timed {
-            count: all.iter().map(|it| it.count).sum(),
-            total_ns: all.iter().map(|it| it.total_ns).sum::<u64>()
+            count: all.iter().map(|lane| lane.count).sum(),
+            total_ns: all.iter().map(|lane| lane.total_ns).sum::<u64>()
                 + self.lingering_cost_ns
                 + hooks_ns,
         };
@@ -78,8 +78,8 @@ impl ObservedProcess {
         }
         // A job on the CPU has these too.
         let host_hits =
-            [Group::Tensor, Group::Collective, Group::Rare].map(|it| state.hits[it as usize]);
-        let host_hits: u64 = host_hits.as_flattened().iter().map(|it| it.count).sum();
+            [Group::Tensor, Group::Collective, Group::Rare].map(|group| state.hits[group as usize]);
+        let host_hits: u64 = host_hits.as_flattened().iter().map(|lane| lane.count).sum();
         if !any_library && self.calls.is_none() && self.hits.count == host_hits {
             return;
         }

@@ -123,7 +123,7 @@ impl PoolHoldings {
         if self.blocks.len() >= MAX_BLOCKS {
             self.blocks.retain(|_, block| {
                 block.kept_after_us == 0
-                    && block.born_ns >= self.young.first().map_or(at_ns, |it| it.1)
+                    && block.born_ns >= self.young.first().map_or(at_ns, |oldest| oldest.1)
             });
         }
         self.blocks.insert(address, TrackedBlock { bytes, born_ns: at_ns, site, kept_after_us: 0 });
@@ -139,14 +139,14 @@ impl PoolHoldings {
         let born_ns = self.remove(address, at_ns);
         self.last_call_ns = self.last_call_ns.max(at_ns);
         if let Visibility::LeakScan { began_ns } = self.visibility
-            && born_ns.is_none_or(|it| it < began_ns)
+            && born_ns.is_none_or(|born_ns| born_ns < began_ns)
             && self.late_frees.len() < MAX_LATE_FREES
         {
             self.late_frees.push((bytes, at_ns));
         }
         // Blocks are mostly freed newest first, which keeps this list short.
         while self.visibility == Visibility::Always
-            && self.young.last().is_some_and(|(it, _)| !self.blocks.contains_key(it))
+            && self.young.last().is_some_and(|(address, _)| !self.blocks.contains_key(address))
         {
             self.young.pop();
         }
@@ -228,7 +228,7 @@ impl PoolHoldings {
         let early = || self.young.iter().filter(|(_, born_ns)| *born_ns <= end_ns - half_ns);
         let mut survivors = HashMap::<u64, usize>::new();
         for block in early()
-            .filter_map(|(it, born_ns)| self.blocks.get(it).filter(|it| it.born_ns == *born_ns))
+            .filter_map(|(address, born_ns)| self.blocks.get(address).filter(|block| block.born_ns == *born_ns))
         {
             *survivors.entry(class(block.bytes)).or_default() += 1;
         }
@@ -260,12 +260,12 @@ impl PoolHoldings {
             let Some(block) = self
                 .blocks
                 .get_mut(address)
-                .filter(|it| it.born_ns == *born_ns && it.kept_after_us == 0)
+                .filter(|block| block.born_ns == *born_ns && block.kept_after_us == 0)
             else {
                 return false;
             };
             let age_ns = now_ns.saturating_sub(block.born_ns);
-            let longest_ns = self.tallies.get(&block.site).map_or(0, |it| it.longest_life_ns);
+            let longest_ns = self.tallies.get(&block.site).map_or(0, |site| site.longest_life_ns);
             if age_ns < kept_after_ns.max(2 * longest_ns)
                 || evidence(block.bytes) == LeakEvidence::None
             {

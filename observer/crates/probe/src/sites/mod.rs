@@ -240,7 +240,7 @@ impl AllocationSites {
         self.is_sampled |= is_windowed;
         self.is_windowed = is_windowed;
         let results =
-            self.pools[2..].iter_mut().filter_map(|it| it.set_visibility(visibility, own_share));
+            self.pools[2..].iter_mut().filter_map(|pool| pool.set_visibility(visibility, own_share));
         let either = |a: LeakScanResult, b: LeakScanResult| LeakScanResult {
             any_rose: a.any_rose || b.any_rose,
             too_short: a.too_short || b.too_short,
@@ -296,7 +296,7 @@ impl AllocationSites {
     fn report_sites(&mut self, context: &mut ProbeContext, at_ns: u64, period_ns: u64) {
         for ((holdings, written), pool) in self.pools.iter().zip(&mut self.written).zip(POOLS) {
             let mut all: Vec<_> = holdings.sites().collect();
-            all.sort_by_key(|(id, _, growth)| (Reverse(growth.map(|it| it.bytes_per_second)), *id));
+            all.sort_by_key(|(id, _, growth)| (Reverse(growth.map(|growth| growth.bytes_per_second)), *id));
             let growing = all.iter().take(LISTED).filter(|(.., growth)| growth.is_some()).count();
             all[growing..].sort_by_key(|(id, tally, _)| (Reverse(tally.live_bytes), *id));
             all.truncate(growing + LISTED);
@@ -305,11 +305,11 @@ impl AllocationSites {
                 .iter()
                 .map(|(id, tally, growth)| (*id, tally.live_bytes, growth.is_some()))
                 .collect();
-            let has_changed = growing > written.sites.iter().filter(|it| it.2).count();
+            let has_changed = growing > written.sites.iter().filter(|site| site.2).count();
             if brief == written.sites || !has_changed && at_ns < written.at_ns + period_ns {
                 continue;
             }
-            let stacks = self.stacks.frames(&brief.iter().map(|it| it.0).collect::<Vec<_>>());
+            let stacks = self.stacks.frames(&brief.iter().map(|site| site.0).collect::<Vec<_>>());
             let sites = all.into_iter().zip(stacks).map(|((id, tally, growth), stack)| Site {
                 id,
                 stack,

@@ -27,9 +27,9 @@ pub(super) fn inspect(
         Err(UnsupportedInterpreter(None)) => "unknown".into(),
     });
     *interpreter = found.and_then(Result::ok);
-    context.maps.set_python(pid, interpreter.as_ref().map(|it| it.layout));
+    context.maps.set_python(pid, interpreter.as_ref().map(|interpreter| interpreter.layout));
     let loaded =
-        OPAQUE_POOLS.iter().filter(|(_, file)| mappings.files().any(|it| it.path.contains(file)));
+        OPAQUE_POOLS.iter().filter(|(_, file)| mappings.files().any(|mapping| mapping.path.contains(file)));
     let opaque_pools = loaded.map(|(name, _)| name.to_string()).collect();
     Some(Runtime { pid, python, python_frames: interpreter.is_some(), opaque_pools })
 }

@@ -76,7 +76,7 @@ impl StackTable {
             }
             CallTrace::Native(stack) => {
                 let locations: Vec<_> = space.unwind(context, *stack).collect();
-                let places = locations.iter().map(|it| (Rc::as_ptr(&it.path).addr(), it.address));
+                let places = locations.iter().map(|location| (Rc::as_ptr(&location.path).addr(), location.address));
                 (self.recent.hasher.hash_one(places.collect::<Vec<_>>()), locations)
             }
         };
@@ -90,15 +90,15 @@ impl StackTable {
             CallTrace::Python(frames) => self.python_places(space, frames),
             _ => locations
                 .into_iter()
-                .map(|it| {
+                .map(|location| {
                     self.place(
-                        FrameKey::Native(it.path.clone(), it.address),
-                        StackEntry::Native(it),
+                        FrameKey::Native(location.path.clone(), location.address),
+                        StackEntry::Native(location),
                     )
                 })
                 .collect(),
         };
-        let site = places.and_then(|it| self.number(it)).unwrap_or_else(|| {
+        let site = places.and_then(|places| self.number(places)).unwrap_or_else(|| {
             context.count("stacks_unread");
             NO_SITE
         });
@@ -129,7 +129,7 @@ impl StackTable {
         }
         named
             .into_iter()
-            .map(|it| self.place(FrameKey::Python(it.clone()), StackEntry::Named(it)))
+            .map(|frame| self.place(FrameKey::Python(frame.clone()), StackEntry::Named(frame)))
             .collect()
     }
 
@@ -157,12 +157,12 @@ impl StackTable {
 
     pub fn frames(&mut self, sites: &[SiteId]) -> Vec<Vec<Frame>> {
         let stack =
-            |site: &SiteId| site.checked_sub(1).map_or(&[][..], |it| &self.stacks[it as usize]);
+            |site: &SiteId| site.checked_sub(1).map_or(&[][..], |index| &self.stacks[index as usize]);
         let mut unnamed: Vec<(usize, &CodeLocation)> =
-            (sites.iter().flat_map(stack).map(|&it| usize::from(it)))
-                .filter_map(|it| {
-                    if let StackEntry::Native(location) = &self.places[it] {
-                        Some((it, location))
+            (sites.iter().flat_map(stack).map(|&place| usize::from(place)))
+                .filter_map(|index| {
+                    if let StackEntry::Native(location) = &self.places[index] {
+                        Some((index, location))
                     } else {
                         None
                     }
@@ -176,8 +176,8 @@ impl StackTable {
             self.places[index] = StackEntry::Named(frame);
         }
         let frame = |&place: &u16| {
-            if let StackEntry::Named(it) = &self.places[usize::from(place)] {
-                Some(it.clone())
+            if let StackEntry::Named(named) = &self.places[usize::from(place)] {
+                Some(named.clone())
             } else {
                 None
             }

@@ -39,7 +39,7 @@ pub(crate) fn cpu_ns(pid: Pid) -> u64 {
 
 /// The process's minor and major faults.
 fn faults(pid: Pid) -> Option<[u64; 2]> {
-    Process::new(pid.0 as i32).and_then(|it| it.stat()).ok().map(|it| [it.minflt, it.majflt])
+    Process::new(pid.0 as i32).and_then(|process| process.stat()).ok().map(|stat| [stat.minflt, stat.majflt])
 }
 
 impl UsageTracker {
@@ -52,7 +52,7 @@ impl UsageTracker {
     /// Leaves out what the process has done so far.
     pub fn start_from_now(&mut self, pid: Pid) {
         self.faults_before = faults(pid).unwrap_or_default();
-        let threads = Process::new(pid.0 as i32).and_then(|it| it.tasks());
+        let threads = Process::new(pid.0 as i32).and_then(|process| process.tasks());
         for thread in threads.into_iter().flatten().flatten() {
             if let Ok(stat) = thread.stat() {
                 self.baseline.minor_faults += stat.minflt;
@@ -83,9 +83,9 @@ impl UsageTracker {
             (&mut now.accounted, self.baseline, self.reported.accounted);
         // A thread's counts are added up as it leaves its CPU, so they can be far behind.
         let is_sampled =
-            context.hooks.windowed(Hook::Scheduler, at_ns).is_some_and(|it| it.end_ns.is_none());
+            context.hooks.windowed(Hook::Scheduler, at_ns).is_some_and(|span| span.end_ns.is_none());
         let polled = is_sampled.then(|| faults(pid)).flatten().unwrap_or_default();
-        let [minor, major] = [0, 1].map(|it| polled[it].saturating_sub(self.faults_before[it]));
+        let [minor, major] = [0, 1].map(|kind| polled[kind].saturating_sub(self.faults_before[kind]));
         *total = Accounted {
             minor_faults: total
                 .minor_faults
@@ -136,8 +136,8 @@ impl UsageTracker {
             context.emit(at_ns, Body::Usage(usage.into()));
         }
         let any_faults = before.accounted.major_faults != now.accounted.major_faults;
-        for (key, path, reported) in self.files.iter_mut().filter(|it| any_faults || it.2 == 0) {
-            if let Some(major_faults) = context.maps.files.get(*key).filter(|it| it != reported) {
+        for (key, path, reported) in self.files.iter_mut().filter(|file| any_faults || file.2 == 0) {
+            if let Some(major_faults) = context.maps.files.get(*key).filter(|faults| it != reported) {
                 *reported = major_faults;
                 context.emit(
                     at_ns,
@@ -146,10 +146,10 @@ impl UsageTracker {
             }
         }
         for (key, name, reported) in &mut self.disks {
-            if let Some(counters) = context.maps.disks.get(*key).filter(|it| it != reported) {
+            if let Some(counters) = context.maps.disks.get(*key).filter(|counters| it != reported) {
                 *reported = counters;
                 let DiskCounters { read_bytes, written_bytes, requests, latency } = counters;
-                let used = latency.iter().rposition(|&it| it != 0).map_or(0, |it| it + 1);
+                let used = latency.iter().rposition(|&count| it != 0).map_or(0, |last| last + 1);
                 let (disk, latency_histogram) = (name.clone(), latency[..used].to_vec());
                 let io = DiskIo {
                     pid,

@@ -7,7 +7,7 @@ type WaitFigures = [f64; 6];
 
 fn figures(usage: &UsageCounters) -> WaitFigures {
     let kinds = [usage.run_queue, usage.off_cpu, usage.uninterruptible];
-    bytemuck::cast::<[Timed; 3], [u64; 6]>(kinds).map(|it| it as f64)
+    bytemuck::cast::<[Timed; 3], [u64; 6]>(kinds).map(|figure| figure as f64)
 }
 
 pub(crate) struct SampledWaits {
@@ -30,7 +30,7 @@ impl SampledWaits {
     pub fn set_watched(&mut self, usage: &UsageCounters, is_watched: bool, now_ns: u64) {
         let (now, span_ns) = (figures(usage), now_ns.saturating_sub(self.since_ns).max(1) as f64);
         if self.is_watched {
-            self.rates = std::array::from_fn(|it| (now[it] - self.counted[it]) / span_ns);
+            self.rates = std::array::from_fn(|index| (now[index] - self.counted[index]) / span_ns);
         }
         self.unseen = self.unseen_until(now_ns);
         (self.is_watched, self.since_ns, self.counted) = (is_watched, now_ns, now);
@@ -38,11 +38,11 @@ impl SampledWaits {
 
     fn unseen_until(&self, now_ns: u64) -> WaitFigures {
         let paused_ns = if self.is_watched { 0 } else { now_ns.saturating_sub(self.since_ns) };
-        std::array::from_fn(|it| self.unseen[it] + self.rates[it] * paused_ns as f64)
+        std::array::from_fn(|index| self.unseen[index] + self.rates[index] * paused_ns as f64)
     }
 
     pub fn estimate(&self, usage: &UsageCounters, now_ns: u64) -> UsageCounters {
-        let unseen: [Timed; 3] = bytemuck::cast(self.unseen_until(now_ns).map(|it| it as u64));
+        let unseen: [Timed; 3] = bytemuck::cast(self.unseen_until(now_ns).map(|figure| figure as u64));
         let mut usage = *usage;
         let kinds = [&mut usage.run_queue, &mut usage.off_cpu, &mut usage.uninterruptible];
         for (waits, unseen) in kinds.into_iter().zip(unseen) {
