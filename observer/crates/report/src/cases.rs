@@ -10,8 +10,8 @@ use super::table::Table;
 pub(super) fn setup(
     ServingSummary { setup, warm_up_requests, .. }: &ServingSummary,
 ) -> [(&'static str, Vec<String>); 3] {
-    let ready = setup.load_ns.map(|it| format!("ready after {}", duration(it)));
-    let model = setup.model.as_ref().map(|it| format!("model {it}"));
+    let ready = setup.load_ns.map(|load_ns| format!("ready after {}", duration(load_ns)));
+    let model = setup.model.as_ref().map(|model| format!("model {model}"));
     let parts = setup
         .memory_bytes
         .iter()
@@ -47,19 +47,19 @@ pub(super) fn latencies(cases: &[CaseSummary]) -> Table {
         "e2e p50",
     ]);
     let at =
-        |spread: Option<Percentiles>, percentile| spread.map(|it| milliseconds(it.at(percentile)));
-    for it in cases {
+        |spread: Option<Percentiles>, percentile| spread.map(|spread| milliseconds(spread.at(percentile)));
+    for case in cases {
         table.push(json!([
-            it.name,
-            it.requests - it.failed,
-            it.failed,
-            it.attainment.map(percent),
-            rate(it.output_tokens_per_second, it.output_tokens_source),
-            at(it.ttft_ms, 50),
-            at(it.ttft_ms, 99),
-            at(it.tpot_ms, 50),
-            at(it.itl_ms, 99),
-            at(it.e2e_ms, 50),
+            case.name,
+            case.requests - case.failed,
+            case.failed,
+            case.attainment.map(percent),
+            rate(case.output_tokens_per_second, case.output_tokens_source),
+            at(case.ttft_ms, 50),
+            at(case.ttft_ms, 99),
+            at(case.tpot_ms, 50),
+            at(case.itl_ms, 99),
+            at(case.e2e_ms, 50),
         ]));
     }
     table
@@ -77,41 +77,41 @@ pub(super) fn work(cases: &[CaseSummary]) -> Table {
         "KV",
         "limit",
     ]);
-    for it in cases {
-        let engine = it.engine.unwrap_or_default();
-        let cached = it
+    for case in cases {
+        let engine = case.engine.unwrap_or_default();
+        let cached = case
             .cached_tokens
-            .filter(|_| it.input_tokens > 0)
-            .map(|cached| cached as f64 / it.input_tokens as f64);
+            .filter(|_| case.input_tokens > 0)
+            .map(|cached| cached as f64 / case.input_tokens as f64);
         table.push(json!([
-            it.name,
-            rate(it.input_tokens_per_second, it.input_tokens_source),
-            rate(it.server_prefill_tokens_per_second, Some("server")),
-            rate(it.decode_tokens_per_second, it.output_tokens_source),
+            case.name,
+            rate(case.input_tokens_per_second, case.input_tokens_source),
+            rate(case.server_prefill_tokens_per_second, Some("server")),
+            rate(case.decode_tokens_per_second, case.output_tokens_source),
             engine.prefix_hit_share.or(cached).map(percent),
-            engine.mean_waiting.map(|it| format!("{it:.1}")),
+            engine.mean_waiting.map(|waiting| format!("{waiting:.1}")),
             engine.peak_cache_share.map(percent),
-            it.limit,
+            case.limit,
         ]));
     }
     table
 }
 
 pub(super) fn notes(cases: &[CaseSummary]) -> Vec<&'static str> {
-    let sources = cases.iter().flat_map(|it| [it.input_tokens_source, it.output_tokens_source]);
+    let sources = cases.iter().flat_map(|case| [case.input_tokens_source, case.output_tokens_source]);
     let notes = [
         (true, "TTFT is the time to the first token, TPOT per later token, and ITL between tokens"),
         (true, "prefill/s and decode/s are tokens a second within one request"),
         (
-            sources.flatten().any(|it| it != "server"),
+            sources.flatten().any(|source| source != "server"),
             "~ marks our estimate, where the server gave no token count",
         ),
         (
-            cases.iter().all(|it| it.engine.is_none()),
+            cases.iter().all(|case| case.engine.is_none()),
             "for its queue and cache, turn on the server's metrics, as with --metrics",
         ),
     ];
-    notes.into_iter().filter(|it| it.0 && !cases.is_empty()).map(|it| it.1).collect()
+    notes.into_iter().filter(|note| note.0 && !cases.is_empty()).map(|note| note.1).collect()
 }
 
 fn rate(per_second: Option<f64>, source: Option<&str>) -> Option<String> {

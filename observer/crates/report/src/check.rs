@@ -48,7 +48,7 @@ impl Check {
         }
         text += "\n\n";
         let place = |health: &Health| SOURCES.iter().position(|(name, _)| *name == health.source);
-        let mut sources: Vec<_> = self.sources.iter().map(|it| (place(it), it)).collect();
+        let mut sources: Vec<_> = self.sources.iter().map(|health| (place(health), health)).collect();
         sources.sort_by_key(|(place, _)| place.unwrap_or(usize::MAX));
         for (place, Health { source, state, detail }) in sources {
             let verdict = match state {
@@ -59,7 +59,7 @@ impl Check {
             let _ = writeln!(
                 text,
                 "{verdict:<7} {source:<15} {}",
-                place.map_or("", |it| SOURCES[it].1)
+                place.map_or("", |index| SOURCES[index].1)
             );
             if let Some(detail) = detail {
                 let _ = writeln!(text, "{:<7} {}", "", printable(detail));
@@ -69,7 +69,7 @@ impl Check {
             text += "\nNo GPU was found, so a session will have no device readings.\n";
         }
         for Device { index, name, uuid, .. } in &self.devices {
-            let [name, uuid] = [name, uuid].map(|it| printable(it.as_deref().unwrap_or("unknown")));
+            let [name, uuid] = [name, uuid].map(|text| printable(text.as_deref().unwrap_or("unknown")));
             let _ = write!(text, "\n{}: {name} ({uuid})", gpu_name(*index));
         }
         text

@@ -16,7 +16,7 @@ use super::table::Table;
 pub fn exit_code(cases: &[Comparison]) -> u8 {
     match overall(cases) {
         ComparisonOutcome::Regression | ComparisonOutcome::Tradeoff => 4,
-        _ if cases.iter().any(|it| it.refusal.is_some()) => 5,
+        _ if cases.iter().any(|case| case.refusal.is_some()) => 5,
         _ => 0,
     }
 }
@@ -26,25 +26,25 @@ pub fn text(cases: &[Comparison]) -> String {
     for case in cases {
         let again = case.was_run_again.then(|| "B looked worse, so both were run again".into());
         let sides = [format!("A: {}", case.a), format!("B: {}", case.b)];
-        let name = case.name.as_ref().map(|it| format!("Case {it}"));
+        let name = case.name.as_ref().map(|name| format!("Case {name}"));
         text.extend(
-            name.into_iter().chain(sides).flat_map(|it| (printable(&it) + "\n").into_bytes()),
+            name.into_iter().chain(sides).flat_map(|line| (printable(&line) + "\n").into_bytes()),
         );
         text.push(b'\n');
         let mut table = Table::new(&["measure", "A", "B", "change", "noise floor", "verdict"]);
-        for it in case.measures.iter().filter(|it| it.a.range().1 > 0.0 || it.b.range().1 > 0.0) {
-            let [a, b] = [&it.a, &it.b].map(|side| {
+        for measure in case.measures.iter().filter(|measure| measure.a.range().1 > 0.0 || measure.b.range().1 > 0.0) {
+            let [a, b] = [&measure.a, &measure.b].map(|side| {
                 let [median, low, high] = [side.median, side.range().0, side.range().1]
-                    .map(|value| words(it.kind, value));
+                    .map(|value| words(measure.kind, value));
                 if low == high { median } else { format!("{median} ({low} to {high})") }
             });
             table.push(json!([
-                it.name,
+                measure.name,
                 a,
                 b,
-                change(it),
-                words(it.kind, it.noise_floor),
-                it.verdict
+                change(measure),
+                words(measure.kind, measure.noise_floor),
+                measure.verdict
             ]));
         }
         let _ = table.write_text(&mut text);
@@ -58,15 +58,15 @@ pub fn text(cases: &[Comparison]) -> String {
 
 pub fn json(cases: &[Comparison]) -> String {
     let exit_code = exit_code(cases);
-    let findings = named(cases, MeasureVerdict::Worse).enumerate().map(|(number, (title, it))| {
-        let (a, b) = (words(it.kind, it.a.median), words(it.kind, it.b.median));
+    let findings = named(cases, MeasureVerdict::Worse).enumerate().map(|(number, (title, measure))| {
+        let (a, b) = (words(measure.kind, measure.a.median), words(measure.kind, measure.b.median));
         json!({
             "id": format!("regression.{number}"),
             "kind": "regression",
             "severity": "warning",
             "title": title,
-            "message": format!("The median of {} goes from {a} to {b}.", it.name),
-            "metrics": { "a": it.a.median, "b": it.b.median, "change": it.change },
+            "message": format!("The median of {} goes from {a} to {b}.", measure.name),
+            "metrics": { "a": measure.a.median, "b": measure.b.median, "change": measure.change },
             "evidence": [],
         })
     });
@@ -89,12 +89,12 @@ fn headline(cases: &[Comparison]) -> String {
     let lists = [MeasureVerdict::Worse, MeasureVerdict::Better, MeasureVerdict::Unclear]
         .into_iter()
         .filter_map(|verdict| {
-            let names = Vec::from_iter(named(cases, verdict).map(|it| it.0));
+            let names = Vec::from_iter(named(cases, verdict).map(|titled| titled.0));
             (!names.is_empty()).then(|| format!("{}: {}", <&str>::from(verdict), names.join(", ")))
         });
-    let refusals = cases.iter().filter_map(|it| it.refusal.clone());
+    let refusals = cases.iter().filter_map(|case| case.refusal.clone());
     let reasons =
-        Some(Vec::from_iter(lists.chain(refusals)).join("; ")).filter(|it| !it.is_empty());
+        Some(Vec::from_iter(lists.chain(refusals)).join("; ")).filter(|reasons| !reasons.is_empty());
     let outcome: &str = overall(cases).into();
     format!(
         "Outcome: {outcome} ({})",
@@ -107,15 +107,15 @@ fn named(
     verdict: MeasureVerdict,
 ) -> impl Iterator<Item = (String, &Measure)> {
     cases.iter().flat_map(move |case| {
-        let name = |it: &Measure| {
-            Vec::from_iter(case.name.iter().chain([&it.name]).cloned().chain(change(it))).join(" ")
+        let name = |measure: &Measure| {
+            Vec::from_iter(case.name.iter().chain([&measure.name]).cloned().chain(change(measure))).join(" ")
         };
-        case.measures.iter().filter(move |it| it.verdict == verdict).map(move |it| (name(it), it))
+        case.measures.iter().filter(move |measure| measure.verdict == verdict).map(move |measure| (name(measure), measure))
     })
 }
 
 fn change(measure: &Measure) -> Option<String> {
-    measure.change.map(|it| format!("{:+.1}%", it * 100.0))
+    measure.change.map(|change| format!("{:+.1}%", change * 100.0))
 }
 
 fn words(kind: MeasureKind, value: f64) -> String {

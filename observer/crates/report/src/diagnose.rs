@@ -31,12 +31,12 @@ impl AllocatorTimeline {
         match &record.body {
             _ if self.timestamps.len() >= MAX_POINTS => {}
             Body::Exit(exit) => self.latest.retain(|&(pid, _), _| pid != exit.pid),
-            Body::Allocator(it) => {
-                let Some((ordinal, reserved)) = it.ordinal.zip(it.reserved_bytes) else { return };
-                self.latest.insert((it.pid, ordinal), (it.allocated_bytes, reserved));
+            Body::Allocator(allocator) => {
+                let Some((ordinal, reserved)) = allocator.ordinal.zip(allocator.reserved_bytes) else { return };
+                self.latest.insert((allocator.pid, ordinal), (allocator.allocated_bytes, reserved));
                 self.timestamps.push(record.timestamp_ns as f64 / 1e9);
-                self.allocated.push(total(self.latest.values().map(|it| it.0)));
-                self.reserved.push(total(self.latest.values().map(|it| it.1)));
+                self.allocated.push(total(self.latest.values().map(|bytes| bytes.0)));
+                self.reserved.push(total(self.latest.values().map(|bytes| bytes.1)));
             }
             _ => {}
         }
@@ -55,7 +55,7 @@ pub fn bundle(summary: &Summary, timeline: &AllocatorTimeline, exit_code: u8) ->
         "gpu": { "devices": summary.devices },
         "fragmentation": {},
     });
-    let roots = summary.processes.iter().filter(|it| it.root).map(|it| it.pid.to_string());
+    let roots = summary.processes.iter().filter(|process| process.root).map(|process| process.pid.to_string());
     DiagnoseBundle {
         session_id: session.id.clone().unwrap_or_default(),
         created_ns: session.end_ns.unwrap_or(0),
@@ -79,21 +79,21 @@ fn risks(summary: &Summary) -> Value {
     let processes = || summary.processes.iter();
     let allocators = || {
         processes()
-            .flat_map(|it| it.memory.allocator.iter().flatten())
-            .filter(|it| it.ordinal.is_some())
+            .flat_map(|process| process.memory.allocator.iter().flatten())
+            .filter(|allocator| allocator.ordinal.is_some())
     };
     let sum = |figures: Vec<u64>| figures.into_iter().reduce(u64::saturating_add);
-    let allocated = sum(allocators().map(|it| it.allocated_bytes).collect());
-    let reserved = sum(allocators().filter_map(|it| it.reserved_bytes).collect());
+    let allocated = sum(allocators().map(|allocator| allocator.allocated_bytes).collect());
+    let reserved = sum(allocators().filter_map(|allocator| allocator.reserved_bytes).collect());
 
     let is_used =
-        |index| processes().flat_map(|it| &it.memory.layers).any(|it| it.index == Some(index));
+        |index| processes().flat_map(|process| &process.memory.layers).any(|layers| layers.index == Some(index));
     let devices = || summary.devices.iter().filter(|device| is_used(device.index));
-    let shares = devices().filter_map(|it| Some(it.peak_bytes? as f64 / it.total_bytes? as f64));
+    let shares = devices().filter_map(|device| Some(device.peak_bytes? as f64 / device.total_bytes? as f64));
     let utilization = shares.reduce(f64::max);
-    let backend = match devices().find_map(|it| it.vendor) {
+    let backend = match devices().find_map(|device| device.vendor) {
         Some(observer_model::Vendor::Amd) => "rocm",
-        _ if processes().any(|it| it.gpu.active) => "cuda",
+        _ if processes().any(|process| process.gpu.active) => "cuda",
         _ => "cpu",
     };
 
@@ -106,8 +106,8 @@ fn risks(summary: &Summary) -> Value {
         "backend": backend,
         "allocated_bytes": allocated,
         "reserved_bytes": reserved,
-        "peak_bytes": sum(allocators().map(|it| it.peak_allocated_bytes).collect()),
-        "total_bytes": sum(devices().filter_map(|it| it.total_bytes).collect()),
+        "peak_bytes": sum(allocators().map(|allocator| allocator.peak_allocated_bytes).collect()),
+        "total_bytes": sum(devices().filter_map(|device| device.total_bytes).collect()),
         "allocator_gap_bytes": reserved.zip(allocated).map(|(all, used)| all.saturating_sub(used)),
         "utilization_ratio": utilization,
         "fragmentation_ratio": null,
@@ -115,7 +115,7 @@ fn risks(summary: &Summary) -> Value {
         "risk_flags": {
             "oom_occurred": ooms().next().is_some(),
             "high_utilization": utilization >= Some(HIGH_UTILIZATION),
-            "fragmentation_warning": ooms().any(|it| it.metrics.get("fragmented") == Some(&json!(1))),
+            "fragmentation_warning": ooms().any(|oom| oom.metrics.get("fragmented") == Some(&json!(1))),
         },
         "suggestions": report::recommendations(&summary.findings),
     })

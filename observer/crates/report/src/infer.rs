@@ -23,10 +23,10 @@ pub struct Infer<'a> {
 
 impl<'a> Infer<'a> {
     pub fn new(summary: &'a Summary) -> Option<Self> {
-        let size = |it: &&ProcessSummary| {
+        let size = |process: &&ProcessSummary| {
             let on_gpu =
-                it.gpu.devices.iter().filter_map(|it| it.driver_peak_bytes.max(it.peak_bytes));
-            (total(on_gpu), it.host.host_memory.map(|it| it.peak_rss_bytes))
+                process.gpu.devices.iter().filter_map(|device| device.driver_peak_bytes.max(device.peak_bytes));
+            (total(on_gpu), process.host.host_memory.map(|memory| memory.peak_rss_bytes))
         };
         let (setup, engine) =
             (&summary.serving.as_ref()?.setup, summary.processes.iter().max_by_key(size));
@@ -94,7 +94,7 @@ impl<'a> Infer<'a> {
 
     fn clock_domain(&self) -> String {
         let [host, boot_id] = [&self.summary.session.host, &self.boot_id]
-            .map(|it| it.as_deref().unwrap_or("unknown"));
+            .map(|part| part.as_deref().unwrap_or("unknown"));
         format!("{host}/{boot_id}/unix_epoch_ns")
     }
 
@@ -121,9 +121,9 @@ impl<'a> Infer<'a> {
     }
 
     fn request(&self, request: &Request) -> Value {
-        let source = |it: Tokens| if it.from_server { "server_usage" } else { "estimated" };
-        let first_case = self.summary.cases.iter().flatten().next().map(|it| &it.name);
-        let case = request.case.as_ref().or(first_case).map_or("warm-up", |it| it);
+        let source = |tokens: Tokens| if tokens.from_server { "server_usage" } else { "estimated" };
+        let first_case = self.summary.cases.iter().flatten().next().map(|case| &case.name);
+        let case = request.case.as_ref().or(first_case).map_or("warm-up", |name| name);
         let phase = if request.case.is_some() { "measured" } else { "warmup" };
         let is_ok = request.outcome == Outcome::Ok;
         json!({
@@ -147,7 +147,7 @@ impl<'a> Infer<'a> {
             "held_for_slot": request.held,
             "ttft_ms": request.ttft_ms().filter(|_| is_ok),
             "e2e_latency_ms": request.e2e_ms(),
-            "chunk_interarrival_ms": Vec::from_iter(request.gaps_us.iter().map(|&it| f64::from(it) / 1e3)),
+            "chunk_interarrival_ms": Vec::from_iter(request.gaps_us.iter().map(|&gap_us| f64::from(gap_us) / 1e3)),
             "prompt_tokens": request.input.count,
             "prompt_token_source": source(request.input),
             "prompt_token_exact": request.input.from_server,
@@ -159,25 +159,25 @@ impl<'a> Infer<'a> {
     }
 
     fn samples(&self, Record { timestamp_ns, body }: &Record) -> Vec<Value> {
-        let is_other = |it: &&ProcessSummary| body.pid().is_some_and(|pid| pid != it.pid);
-        let Some(engine) = self.engine.filter(|it| !is_other(it)) else { return Vec::new() };
-        let device = engine.gpu.devices.iter().find(|it| it.uuid.is_some());
-        let is_on = |index: u32| device.is_some_and(|it| it.index == Some(index));
+        let is_other = |process: &&ProcessSummary| body.pid().is_some_and(|pid| pid != process.pid);
+        let Some(engine) = self.engine.filter(|engine| !is_other(engine)) else { return Vec::new() };
+        let device = engine.gpu.devices.iter().find(|device| device.uuid.is_some());
+        let is_on = |index: u32| device.is_some_and(|device| device.index == Some(index));
         let figures = match body {
-            Body::ProcessSample(it) => {
-                vec![("process_rss_bytes", "operating_system_process", it.rss_bytes())]
+            Body::ProcessSample(sample) => {
+                vec![("process_rss_bytes", "operating_system_process", sample.rss_bytes())]
             }
-            Body::DeviceProcess(it) if it.pid.is_some() && is_on(it.index) => {
-                vec![("process_gpu_used_bytes", "gpu_process", it.used_bytes)]
+            Body::DeviceProcess(process) if process.pid.is_some() && is_on(process.index) => {
+                vec![("process_gpu_used_bytes", "gpu_process", process.used_bytes)]
             }
-            Body::Allocator(it) if device.is_some_and(|device| device.ordinal == it.ordinal) => {
+            Body::Allocator(allocator) if device.is_some_and(|device| device.ordinal == allocator.ordinal) => {
                 vec![
-                    ("allocator_allocated_bytes", "allocator", Some(it.allocated_bytes)),
-                    ("allocator_reserved_bytes", "allocator", it.reserved_bytes),
+                    ("allocator_allocated_bytes", "allocator", Some(allocator.allocated_bytes)),
+                    ("allocator_reserved_bytes", "allocator", allocator.reserved_bytes),
                 ]
             }
-            Body::DeviceSample(it) if is_on(it.index) => {
-                vec![("device_memory_used_bytes", "gpu_device", it.used_bytes)]
+            Body::DeviceSample(sample) if is_on(sample.index) => {
+                vec![("device_memory_used_bytes", "gpu_device", sample.used_bytes)]
             }
             _ => Vec::new(),
         };
@@ -202,7 +202,7 @@ impl<'a> Infer<'a> {
                     "boot_id": self.boot_id,
                     "pid": engine.pid,
                     "process_start_ns": engine.start_ns,
-                    "device_uuid": device.map(|it| &it.uuid),
+                    "device_uuid": device.map(|device| &device.uuid),
                 },
             }))
         };

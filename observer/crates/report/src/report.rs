@@ -19,11 +19,11 @@ struct ReportJson<'a> {
     verdict: Value,
     findings: Vec<Value>,
     recommendations: Vec<&'a str>,
-    payload: Payload<'a>,
+    payload: ReportPayload<'a>,
 }
 
 #[derive(Serialize)]
-struct Payload<'a> {
+struct ReportPayload<'a> {
     #[serde(flatten)]
     summary: &'a Summary,
     /// What Stormlog's findings have no key for, in the same order.
@@ -53,7 +53,7 @@ pub fn json(summary: &Summary, command: &str, fail_on: Severity) -> String {
         }),
         findings: summary.findings.iter().map(finding).collect(),
         recommendations: recommendations(&summary.findings),
-        payload: Payload {
+        payload: ReportPayload {
             summary,
             finding_details: summary.findings.iter().map(details).collect(),
         },

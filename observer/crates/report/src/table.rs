@@ -52,7 +52,7 @@ impl Table {
     /// Only these columns, in this order.
     pub fn only(&self, keys: &[&'static str]) -> Self {
         let places: Vec<_> =
-            keys.iter().filter_map(|key| self.keys.iter().position(|it| it == key)).collect();
+            keys.iter().filter_map(|key| self.keys.iter().position(|own_key| own_key == key)).collect();
         let rows = self.rows.iter().map(|row| places.iter().map(|&at| row[at].clone()).collect());
         Self { keys: places.iter().map(|&at| self.keys[at]).collect(), rows: rows.collect() }
     }
@@ -60,7 +60,7 @@ impl Table {
     pub fn worded(&self) -> TextTable {
         let says = |value: &Value| !matches!(value, Value::Null | Value::Bool(false));
         let shown: Vec<_> =
-            (0..self.keys.len()).filter(|&at| self.rows.iter().any(|it| says(&it[at]))).collect();
+            (0..self.keys.len()).filter(|&at| self.rows.iter().any(|row| says(&row[at]))).collect();
         let cell = |row: &[Value], at: usize| match in_words(self.keys[at], &row[at]) {
             text if Some(&at) == shown.last() => text,
             text => shortened(&text, CELL_COLUMNS),
@@ -69,15 +69,15 @@ impl Table {
             self.rows.iter().map(|row| shown.iter().map(|&at| cell(row, at)).collect()).collect();
         let columns = shown.iter().enumerate().map(|(place, &at)| {
             let title = title(self.keys[at]);
-            let width = rows.iter().map(|it| it[place].width()).fold(title.width(), usize::max);
-            Column { title, is_figure: self.rows.iter().any(|it| it[at].is_number()), width }
+            let width = rows.iter().map(|row| row[place].width()).fold(title.width(), usize::max);
+            Column { title, is_figure: self.rows.iter().any(|row| row[at].is_number()), width }
         });
         TextTable { columns: columns.collect(), rows }
     }
 
     pub fn write_text(&self, out: &mut dyn Write) -> io::Result<()> {
         let TextTable { columns, rows } = self.worded();
-        let titles = columns.iter().map(|it| it.title.to_uppercase()).collect();
+        let titles = columns.iter().map(|column| column.title.to_uppercase()).collect();
         for row in [titles].iter().chain(&rows).filter(|_| !rows.is_empty()) {
             let cells = row.iter().zip(&columns).map(|(text, column)| {
                 let padding = " ".repeat(column.width.saturating_sub(text.width()));
@@ -90,7 +90,7 @@ impl Table {
 }
 
 fn title(key: &str) -> String {
-    let stem = ["_bytes", "_ns", "_id"].iter().find_map(|it| key.strip_suffix(it));
+    let stem = ["_bytes", "_ns", "_id"].iter().find_map(|suffix| key.strip_suffix(suffix));
     stem.unwrap_or(key).replace('_', " ").replace("gpu", "GPU").replace("cpu", "CPU")
 }
 
@@ -141,7 +141,7 @@ impl<W: Write> Rows<W> {
         match self {
             Self::Json { out, keys, has_begun } => {
                 let lead = if std::mem::replace(has_begun, true) { ",\n" } else { "[\n" };
-                write!(out, "{lead}{}", ascii(&serde_json::to_string(&Object(keys, row))?))
+                write!(out, "{lead}{}", ascii(&serde_json::to_string(&JsonRow(keys, row))?))
             }
             Self::Csv(writer) => writer.write_record(row.iter().map(csv_cell)).map_err(io_cause),
         }
@@ -166,9 +166,9 @@ fn io_cause(error: csv::Error) -> io::Error {
     }
 }
 
-struct Object<'a>(&'a [&'static str], &'a [Value]);
+struct JsonRow<'a>(&'a [&'static str], &'a [Value]);
 
-impl Serialize for Object<'_> {
+impl Serialize for JsonRow<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_map(self.0.iter().zip(self.1))
     }
@@ -215,7 +215,9 @@ mod tests {
         for mut rows in
             [Rows::csv(&mut csv, &table.keys).unwrap(), Rows::json(&mut json, &table.keys)]
         {
-            table.rows.iter().for_each(|row| rows.write(row).unwrap());
+            for row in &table.rows {
+                rows.write(row).unwrap();
+            }
             rows.finish().unwrap();
         }
         let csv = String::from_utf8(csv).unwrap();

@@ -55,7 +55,9 @@ pub fn wait_until(done: impl Fn() -> bool) {
 pub fn write(out: &Path, id: &str, limits: StoreLimits, records: Vec<Record>) {
     let writer = create(out, id, limits);
     let last_ms = records.last().map_or(0, |record| record.timestamp_ns / 1_000_000);
-    records.chunks(1_000).for_each(|batch| writer.push(batch.to_vec()));
+    for batch in records.chunks(1_000) {
+        writer.push(batch.to_vec());
+    }
     // On a busy machine, `close` would give up on a long backlog.
     wait_until(|| writer.queued() <= 2_000);
     finish(writer, last_ms);

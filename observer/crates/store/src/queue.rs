@@ -293,7 +293,9 @@ mod tests {
     fn queues_that_share_a_backlog_meet_the_limit_together() {
         let (backlog, stats) = (Arc::<SharedBacklog>::default(), WriterStats::default());
         let queues = [(); 3].map(|()| WriteQueue::new(backlog.clone()));
-        queues.iter().for_each(|queue| queue.push((0..300_000).map(free).collect(), &stats));
+        for queue in &queues {
+            queue.push((0..300_000).map(free).collect(), &stats);
+        }
         assert!(backlog.0.load(Relaxed) <= DETAIL_LIMIT.bytes + 2 * RESERVED_BYTES);
         assert!(queues.iter().all(|queue| queue.len() > 1_000));
         queues[0].next(Instant::now());

@@ -8,12 +8,12 @@ use rustix::fs::{Access, AtFlags, CWD, accessat};
 use crate::error::WriteError;
 
 pub fn check_writable(dir: &Path) -> Health {
-    let existing = dir.ancestors().find(|it| it.exists()).unwrap_or(Path::new("."));
+    let existing = dir.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(Path::new("."));
     // The dot makes a file that is in the way fail as "not a directory".
     let access =
         accessat(CWD, existing.join("."), Access::WRITE_OK | Access::EXEC_OK, AtFlags::EACCESS);
     let detail =
-        access.err().map(|it| WriteError::Write { path: dir.into(), cause: it.into() }.to_string());
+        access.err().map(|errno| WriteError::Write { path: dir.into(), cause: errno.into() }.to_string());
     let state = if detail.is_none() { HealthState::Healthy } else { HealthState::Failed };
     Health { source: "output".into(), state, detail }
 }

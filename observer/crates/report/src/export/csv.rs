@@ -37,10 +37,10 @@ pub(super) fn write(chart: &Chart, tracks: &[Track], out: impl Write) -> io::Res
         ];
         for (column, cell) in track.cells.iter().enumerate() {
             let at_ns = chart.time_ns(column);
-            let range = [cell.known().map(|it| it.low), cell.known().map(|it| it.high)];
+            let range = [cell.known().map(|cell| cell.low), cell.known().map(|cell| cell.high)];
             let when = [at_ns.into(), rounded(chart.seconds(at_ns))];
             rows.write(
-                &[&when[..], &about, &range.map(|it| it.map_or(Value::Null, rounded))].concat(),
+                &[&when[..], &about, &range.map(|bound| bound.map_or(Value::Null, rounded))].concat(),
             )?;
         }
     }

@@ -100,8 +100,8 @@ fn write(summary: &Summary, chart: &Chart, out: impl Write) -> io::Result<()> {
     let group = |rank: Option<u32>| rank.map_or("job".into(), |rank| format!("rank {rank}"));
 
     let mut findings: Vec<_> =
-        summary.findings.iter().filter_map(|it| Some((it.span()?, it))).collect();
-    findings.sort_by_key(|it| it.0);
+        summary.findings.iter().filter_map(|finding| Some((finding.span()?, finding))).collect();
+    findings.sort_by_key(|spanned| spanned.0);
     for (span, finding) in findings {
         let notes = [
             ("message", &*finding.message),
@@ -111,9 +111,9 @@ fn write(summary: &Summary, chart: &Chart, out: impl Write) -> io::Result<()> {
         trace.slice(("job".into(), "Findings"), span, &finding.title, &notes)?;
     }
     for band in &chart.bands {
-        let mut phases = summary.hosts().flat_map(|it| it.phases.iter().flatten());
-        let phase = phases.find(|it| it.name == band.name && it.rank == band.rank);
-        let (limit, why) = phase.map(|it| (it.limit.to_string(), &*it.why)).unwrap_or_default();
+        let mut phases = summary.hosts().flat_map(|host| host.phases.iter().flatten());
+        let phase = phases.find(|phase| phase.name == band.name && phase.rank == band.rank);
+        let (limit, why) = phase.map(|phase| (phase.limit.to_string(), &*phase.why)).unwrap_or_default();
         let notes = [("limit", &*limit), ("why", why)];
         trace.slice(
             (group(band.rank), "Phases"),
@@ -136,13 +136,13 @@ fn write(summary: &Summary, chart: &Chart, out: impl Write) -> io::Result<()> {
     for track in &chart.tracks {
         let host =
             track.host.as_ref().filter(|_| has_hosts && !matches!(track.owner, Owner::Rank(_)));
-        let whose = track.whose() + &host.map(|it| format!(" on {it}")).unwrap_or_default();
+        let whose = track.whose() + &host.map(|host| format!(" on {host}")).unwrap_or_default();
         let panel = track.signal.panel();
         let counter = match panel.unit() {
             Unit::Bytes => CounterDescriptor { unit: Some(UNIT_BYTES), unit_name: None },
             unit => CounterDescriptor {
                 unit: None,
-                unit_name: serde_json::json!(unit).as_str().map(|it| it.replace('_', " ")),
+                unit_name: serde_json::json!(unit).as_str().map(|name| name.replace('_', " ")),
             },
         };
         let uuid = trace.track(
@@ -152,7 +152,7 @@ fn write(summary: &Summary, chart: &Chart, out: impl Write) -> io::Result<()> {
         )?;
         let mut last = None;
         for (column, cell) in track.cells.iter().enumerate() {
-            let value = cell.known().map(|it| it.high);
+            let value = cell.known().map(|cell| cell.high);
             if value.is_some() && value != std::mem::replace(&mut last, value) {
                 trace.event(
                     chart.time_ns(column),
@@ -219,7 +219,7 @@ impl<W: Write> PerfettoWriter<W> {
             open.retain(|&end_ns| end_ns > start_ns);
         }
         let fitting =
-            slice_tracks.iter().position(|(_, open)| open.last().is_none_or(|&it| end_ns <= it));
+            slice_tracks.iter().position(|(_, open)| open.last().is_none_or(|&open_end_ns| end_ns <= open_end_ns));
         if fitting.is_none() {
             slice_tracks.push((self.track(&key.0, key.1, None)?, Vec::new()));
         }
@@ -228,9 +228,9 @@ impl<W: Write> PerfettoWriter<W> {
         let track = slice_tracks[at].0;
         self.slice_tracks.insert(key, slice_tracks);
 
-        let notes = notes.iter().filter(|it| !it.1.is_empty());
+        let notes = notes.iter().filter(|note| !note.1.is_empty());
         let annotations =
-            notes.map(|it| DebugAnnotation { name: it.0.into(), value: printable(it.1) }).collect();
+            notes.map(|note| DebugAnnotation { name: note.0.into(), value: printable(note.1) }).collect();
         let kind = if start_ns < end_ns { BEGIN } else { INSTANT };
         self.event(
             start_ns,

@@ -111,7 +111,7 @@ fn write(chart: &Chart, out: impl Write) -> io::Result<()> {
         (Pool::HostTensors, "host_tensors"),
     ];
     let pools: Vec<_> =
-        all.iter().filter(|it| chart.stacks.iter().any(|stack| stack.pool == it.0)).collect();
+        all.iter().filter(|pool| chart.stacks.iter().any(|stack| stack.pool == pool.0)).collect();
     let mut builder = PprofBuilder::default();
     builder.string("");
     for (_, name) in &pools {
@@ -121,9 +121,9 @@ fn write(chart: &Chart, out: impl Write) -> io::Result<()> {
         }
     }
     for stack in &chart.stacks {
-        let own = [stack.live_bytes, stack.live_count].map(|it| it.min(i64::MAX as u64));
+        let own = [stack.live_bytes, stack.live_count].map(|amount| amount.min(i64::MAX as u64));
         let values =
-            pools.iter().flat_map(|it| if it.0 == stack.pool { own } else { [0; 2] }).collect();
+            pools.iter().flat_map(|pool| if pool.0 == stack.pool { own } else { [0; 2] }).collect();
         let labels = [("pid", Some(stack.pid.0)), ("rank", stack.rank)].into_iter().filter_map(
             |(key, value)| {
                 Some(PprofLabel {
@@ -136,7 +136,7 @@ fn write(chart: &Chart, out: impl Write) -> io::Result<()> {
         let locations = stack.frames.iter().map(|frame| builder.location(frame)).collect();
         builder.profile.samples.push(PprofSample { locations, values, labels });
     }
-    let default_sample_type = builder.profile.sample_types.first().map_or(0, |it| it.kind);
+    let default_sample_type = builder.profile.sample_types.first().map_or(0, |sample_type| sample_type.kind);
     let profile = PprofProfile { time_ns: chart.end_ns, default_sample_type, ..builder.profile };
     let mut gzip = GzEncoder::new(out, Compression::default());
     gzip.write_all(&profile.encode_to_vec())?;

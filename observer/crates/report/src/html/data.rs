@@ -35,12 +35,12 @@ pub(super) fn json(summary: &Summary, chart: &Chart) -> String {
     let chart = &chart.coarsened(MAX_CELLS / chart.tracks.len().max(1));
     let panels = chart.panels();
     let at = |ns| chart.seconds(ns);
-    let bands = chart.bands.iter().take(MAX_SPANS).map(|it| {
-        json!({ "from": at(it.start_ns), "to": at(it.end_ns), "name": name(&it.name, 60), "rank": it.rank, "nested": it.is_nested })
+    let bands = chart.bands.iter().take(MAX_SPANS).map(|band| {
+        json!({ "from": at(band.start_ns), "to": at(band.end_ns), "name": name(&band.name, 60), "rank": band.rank, "nested": band.is_nested })
     });
     let gaps = chart.gaps.iter().take(MAX_SPANS).map(|gap| {
-        let hidden = chart.tracks.iter().filter(|it| it.signal.is_hidden_by(&gap.signal));
-        let panels: BTreeSet<_> = hidden.map(|it| it.signal.panel()).collect();
+        let hidden = chart.tracks.iter().filter(|track| track.signal.is_hidden_by(&gap.signal));
+        let panels: BTreeSet<_> = hidden.map(|track| track.signal.panel()).collect();
         json!({ "from": at(gap.start_ns), "to": at(gap.end_ns), "panels": panels, "reason": name(&gap.reason, 120) })
     });
     let frame = json!({
@@ -48,13 +48,13 @@ pub(super) fn json(summary: &Summary, chart: &Chart) -> String {
         "start": at(chart.start_ns),
         "end": at(chart.end_ns),
         "step": chart.step_ns as f64 / 1e9,
-        "panels": Vec::from_iter(panels.iter().map(|it| json!({ "id": it, "title": it.title(), "unit": it.unit() }))),
+        "panels": Vec::from_iter(panels.iter().map(|panel| json!({ "id": panel, "title": panel.title(), "unit": panel.unit() }))),
         "bands": Vec::from_iter(bands),
         "gaps": Vec::from_iter(gaps),
-        "ooms": Vec::from_iter(summary.ooms().map(|(ns, it)| json!({ "at": at(ns), "rank": it.rank() }))),
+        "ooms": Vec::from_iter(summary.ooms().map(|(ns, oom)| json!({ "at": at(ns), "rank": oom.rank() }))),
     });
     let tracks =
-        chart.tracks.iter().filter(|it| panels.contains(&it.signal.panel())).map(drawn).collect();
+        chart.tracks.iter().filter(|track| panels.contains(&track.signal.panel())).map(drawn).collect();
     let text = serde_json::to_string(&PageData { frame, tracks }).expect("every key is a string");
     // Nothing in a script element is escaped, so no name may be able to end it.
     ascii(&text).replace('<', "\\u003c")
@@ -63,10 +63,10 @@ pub(super) fn json(summary: &Summary, chart: &Chart) -> String {
 fn drawn(track: &Track) -> DrawnTrack {
     let list = |side: fn(TrackCell) -> f64| {
         let values =
-            track.cells.iter().map(|it| it.known().map_or("null".into(), |it| brief(side(it))));
+            track.cells.iter().map(|cell| cell.known().map_or("null".into(), |cell| brief(side(cell))));
         format!("[{}]", values.collect::<Vec<_>>().join(","))
     };
-    let (high, low) = (list(|it| it.high), list(|it| it.low));
+    let (high, low) = (list(|cell| cell.high), list(|cell| cell.low));
     let raw = |list| RawValue::from_string(list).expect("a list of numbers");
     let about = json!({
         "signal": track.signal,

@@ -19,18 +19,18 @@ const FRAMES: usize = 24;
 pub(super) fn section(summary: &Summary, chart: &Chart) -> Markup {
     let findings = &summary.findings;
     // The same finding in each rank must not push another kind off the screen.
-    let is_first = |at: usize| findings[..at].iter().all(|it| it.kind != findings[at].kind);
+    let is_first = |at: usize| findings[..at].iter().all(|earlier| earlier.kind != findings[at].kind);
     let cards: Vec<_> = (0..findings.len()).filter(|&at| is_first(at)).take(CARDS).collect();
-    let rest = findings.iter().enumerate().filter(|it| !cards.contains(&it.0)).map(|it| it.1);
+    let rest = findings.iter().enumerate().filter(|numbered| !cards.contains(&numbered.0)).map(|numbered| numbered.1);
     let failed =
-        summary.processes.iter().find(|it| it.root && it.exit.is_some_and(|it| it.is_failure()));
+        summary.processes.iter().find(|process| process.root && process.exit.is_some_and(|exit| exit.is_failure()));
     html! {
         section #findings aria-label="Findings" {
             @if findings.is_empty() {
                 article.card.clear {
                     h2 { "No findings" }
                     p { "No leak, OOM, straggler or hang showed in what was measured." }
-                    @if let Some(exit) = failed.and_then(|it| it.exit) {
+                    @if let Some(exit) = failed.and_then(|process| process.exit) {
                         p {
                             "The job ended with "
                             @if let Some(signal) = exit.signal { "signal " (signal) }
@@ -84,8 +84,8 @@ fn body(finding: &Finding, chart: &Chart) -> Markup {
         details {
             summary.quiet { "Evidence (" (finding.confidence.name()) " confidence)" }
             ul {
-                @for it in &finding.evidence {
-                    li { (moment(chart, (it.start_ns, it.end_ns), &name(&it.description, 400))) }
+                @for evidence in &finding.evidence {
+                    li { (moment(chart, (evidence.start_ns, evidence.end_ns), &name(&evidence.description, 400))) }
                 }
             }
             @for site in finding.sites.iter().take(CARDS) {
@@ -102,7 +102,7 @@ fn body(finding: &Finding, chart: &Chart) -> Markup {
 /// The file's own name and the line stand out, and its folder does not.
 fn line(site: &Holder) -> Markup {
     let frame = blame::frame(&site.stack);
-    match frame.and_then(|it| Some((it.file.as_deref()?, it.line?, &it.function))) {
+    match frame.and_then(|frame| Some((frame.file.as_deref()?, frame.line?, &frame.function))) {
         Some((file, line, function)) => html! {
             strong title=(name(file, 400)) { code { (name(blame::file_name(file), 80)) ":" (line) } }
             " in " code { (name(function, 80)) }

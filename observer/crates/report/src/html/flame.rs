@@ -23,7 +23,7 @@ struct FlameNode {
 
 pub(super) fn section(stacks: &[MemoryStack]) -> Markup {
     let pools = [Pool::Tensors, Pool::Device, Pool::Pinned, Pool::HostTensors];
-    let of = |pool| stacks.iter().filter(move |it| it.pool == pool);
+    let of = |pool| stacks.iter().filter(move |stack| stack.pool == pool);
     html! {
         @if !stacks.is_empty() {
             section #sites {
@@ -32,9 +32,9 @@ pub(super) fn section(stacks: &[MemoryStack]) -> Markup {
                     "From when each process held the most. Callers are above what they call, and width is "
                     "bytes. Boxes marked ▲ keep growing. Click one to widen it."
                 }
-                @for pool in pools.into_iter().filter(|&it| of(it).next().is_some()) {
+                @for pool in pools.into_iter().filter(|&pool| of(pool).next().is_some()) {
                     @let root = tree(of(pool));
-                    @let sampled = if of(pool).all(|it| it.exact) { "" } else { ", of what was sampled" };
+                    @let sampled = if of(pool).all(|stack| stack.exact) { "" } else { ", of what was sampled" };
                     div.flame { (boxes(&format!("{}{sampled}", pool.label()), &root, root.bytes, root.bytes)) }
                 }
             }
@@ -47,10 +47,10 @@ fn tree<'a>(stacks: impl Iterator<Item = &'a MemoryStack>) -> FlameNode {
     for stack in stacks {
         // What lies inside the blamed line is a library's way to the allocator.
         let blamed = blame::frame(&stack.frames);
-        let callers = stack.frames.iter().skip_while(|it| Some(*it) != blamed);
-        let is_python = blamed.is_some_and(|it| it.module.is_none());
+        let callers = stack.frames.iter().skip_while(|frame| Some(*frame) != blamed);
+        let is_python = blamed.is_some_and(|frame| frame.module.is_none());
         let frames: Vec<_> =
-            callers.filter(|it| !is_python || it.module.is_none()).take(DEPTH).collect();
+            callers.filter(|frame| !is_python || frame.module.is_none()).take(DEPTH).collect();
         let mut node = &mut root;
         node.bytes = node.bytes.saturating_add(stack.live_bytes);
         for frame in frames.into_iter().rev() {
@@ -70,8 +70,8 @@ fn tree<'a>(stacks: impl Iterator<Item = &'a MemoryStack>) -> FlameNode {
 fn boxes(label: &str, node: &FlameNode, parent_bytes: u64, all_bytes: u64) -> Markup {
     let share = |of: u64, whole: u64| of as f64 / whole as f64;
     let mut children: Vec<_> =
-        node.children.iter().filter(|it| share(it.1.bytes, all_bytes) >= LEAST_SHARE).collect();
-    children.sort_by_key(|it| std::cmp::Reverse(it.1.bytes));
+        node.children.iter().filter(|child| share(child.1.bytes, all_bytes) >= LEAST_SHARE).collect();
+    children.sort_by_key(|child| std::cmp::Reverse(child.1.bytes));
     let text =
         format!("{}{label} · {}", if node.is_growing { "▲ " } else { "" }, bytes(node.bytes));
     html! {

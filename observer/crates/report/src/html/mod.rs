@@ -35,7 +35,7 @@ pub fn is_ours(file: &[u8]) -> bool {
 
 pub fn page(view: &SessionView, chart: &Chart) -> String {
     let summary = &view.summary;
-    let headline = summary.findings.first().map_or("No findings", |it| &it.title);
+    let headline = summary.findings.first().map_or("No findings", |finding| &finding.title);
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -85,16 +85,16 @@ fn name(text: &str, columns: usize) -> String {
 
 fn header(summary: &Summary) -> Markup {
     let session = &summary.session;
-    let command = summary.processes.first().and_then(|it| it.command.as_deref());
+    let command = summary.processes.first().and_then(|process| process.command.as_deref());
     let hosts: std::collections::BTreeSet<_> =
-        summary.hosts().filter_map(|it| it.session.host.as_deref()).collect();
+        summary.hosts().filter_map(|host| host.session.host.as_deref()).collect();
     let facts = [
         (!hosts.is_empty()).then(|| format!("on {}", Vec::from_iter(hosts).join(", "))),
         session.start_ns.map(utc),
         session.duration_ns().map(|ns| format!("observed for {}", duration(ns))),
         (summary.status != "completed").then(|| summary.status.clone()),
         session.job_id.as_ref().map(|id| format!("job {id}")),
-        session.collector.as_ref().map(|it| format!("recorded by {it}")),
+        session.collector.as_ref().map(|collector| format!("recorded by {collector}")),
         session.id.as_ref().map(|id| format!("session {id}")),
     ];
     html! {

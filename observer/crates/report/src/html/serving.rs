@@ -16,9 +16,9 @@ type CaseFigure = fn(&CaseSummary) -> Option<f64>;
 type FigureFormat = fn(f64) -> String;
 
 const PLOTS: [(&str, CaseFigure, FigureFormat); 3] = [
-    ("Output tokens a second", |it| it.output_tokens_per_second, |it| format!("{it:.1}")),
-    ("First token, median", |it| Some(it.ttft_ms?.p50), milliseconds),
-    ("Whole request, median", |it| Some(it.e2e_ms?.p50), milliseconds),
+    ("Output tokens a second", |case| case.output_tokens_per_second, |rate| format!("{rate:.1}")),
+    ("First token, median", |case| Some(case.ttft_ms?.p50), milliseconds),
+    ("Whole request, median", |case| Some(case.e2e_ms?.p50), milliseconds),
 ];
 
 pub(super) fn section(summary: &Summary) -> Markup {
@@ -27,11 +27,11 @@ pub(super) fn section(summary: &Summary) -> Markup {
         section #cases {
             h2 { "Under load" }
             dl {
-                @for (label, facts) in cases::setup(serving).iter().filter(|it| !it.1.is_empty()) {
+                @for (label, facts) in cases::setup(serving).iter().filter(|row| !row.1.is_empty()) {
                     dt { (label) } dd { (name(&facts.join(", "), 400)) }
                 }
             }
-            @for curve in curves(all).iter().filter(|it| it.len() > 1) {
+            @for curve in curves(all).iter().filter(|curve| curve.len() > 1) {
                 div.curves { @for (title, reading, words) in PLOTS { (plot(serving, curve, title, reading, words)) } }
             }
             @if !all.is_empty() {
@@ -53,7 +53,7 @@ fn plot(
 ) -> Markup {
     let [left, right, top, bottom] = FRAME;
     let step = (right - left) / (curve.len() - 1) as f64;
-    let highest = curve.iter().filter_map(|it| reading(it)).fold(0.0, f64::max);
+    let highest = curve.iter().filter_map(|case| reading(case)).fold(0.0, f64::max);
     let point = |(at, case): (usize, &&CaseSummary)| {
         let value = reading(case).filter(|_| highest > 0.0)?;
         Some((
@@ -64,9 +64,9 @@ fn plot(
         ))
     };
     let points: Vec<_> = curve.iter().enumerate().filter_map(point).collect();
-    let bend = curve.iter().position(|case| serving.bends.iter().any(|it| it.before == case.name));
+    let bend = curve.iter().position(|case| serving.bends.iter().any(|bend| bend.before == case.name));
     let load = if curve[0].rate.is_some() { "requests a second" } else { "concurrency" };
-    let input = curve[0].input_length.map(|it| format!("{it} in, ")).unwrap_or_default();
+    let input = curve[0].input_length.map(|length| format!("{length} in, ")).unwrap_or_default();
     html! {
         @if !points.is_empty() {
             figure {
@@ -77,7 +77,7 @@ fn plot(
                         text x=((x + step / 2.0).round()) y=(bottom - 6.0) { "bends" }
                     }
                     line x1=(left) x2=(right) y1=(bottom) y2=(bottom) {}
-                    polyline points=(Vec::from_iter(points.iter().map(|it| format!("{},{}", it.0, it.1))).join(" ")) {}
+                    polyline points=(Vec::from_iter(points.iter().map(|point| format!("{},{}", point.0, point.1))).join(" ")) {}
                     @for (x, y, value, load) in &points {
                         circle cx=(x) cy=(y) r="3" {}
                         text x=(x) y=(y - 9.0) { (words(*value)) }

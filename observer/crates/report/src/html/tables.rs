@@ -19,11 +19,12 @@ const SPARK: (usize, f64) = (160, 28.0);
 
 pub(super) fn phases(view: &SessionView, chart: &Chart) -> Markup {
     let all = view.summary.phases.iter().flatten();
-    let mut phases: Vec<_> = all.filter(|it| view.overlaps(it.start_ns, it.end_ns)).collect();
-    phases.sort_by_key(|it| std::cmp::Reverse(it.duration_ns));
+    let mut phases: Vec<_> = all.filter(|phase| view.overlaps(phase.start_ns, phase.end_ns)).collect();
+    phases.sort_by_key(|phase| std::cmp::Reverse(phase.duration_ns));
     phases.truncate(PHASES.1);
     let mut shorter = phases.split_off(PHASES.0.min(phases.len()));
-    [&mut phases, &mut shorter].into_iter().for_each(|it| it.sort_by_key(|it| it.start_ns));
+    phases.sort_by_key(|phase| phase.start_ns);
+    shorter.sort_by_key(|phase| phase.start_ns);
     let table = |phases: &[&observer_analysis::summary::PhaseSummary]| {
         html! {
             table {
@@ -66,16 +67,16 @@ pub(super) fn ranks(view: &SessionView, chart: &Chart) -> Markup {
         return html! {};
     }
     let coarse = chart.coarsened(SPARK.0);
-    let ranks = table.only(&["rank"]).rows.into_iter().map(|it| it[0].as_u64().map(|it| it as u32));
+    let ranks = table.only(&["rank"]).rows.into_iter().map(|row| row[0].as_u64().map(|rank| rank as u32));
     let tracks: Vec<_> = ranks.map(|rank| coarse.own_memory(rank)).collect();
-    let top = tracks.iter().flatten().filter_map(Track::peak).fold(1.0, |top, it| it.1.max(top));
+    let top = tracks.iter().flatten().filter_map(Track::peak).fold(1.0, |top, peak| peak.1.max(top));
     let mut keys =
         vec!["rank", "findings", "late_ns", "gpu_wait_share", "peak_gpu_bytes", "peak_host_bytes"];
     keys.extend(["launches", "estimated", "cpu_ns", "major_faults", "read_bytes"]);
     keys.extend((!view.summary.other_hosts.is_empty()).then_some("host"));
     let sparks: Vec<_> = tracks
         .iter()
-        .map(|it| html! { @if let Some(track) = it { (spark(track, top)) } })
+        .map(|memory| html! { @if let Some(track) = memory { (spark(track, top)) } })
         .collect();
     html! {
         section #ranks {

@@ -11,7 +11,9 @@ const HOSTILE: &str = "</script><img src=x onerror=alert(1)>\u{202e}\u{ffff}\"'&
 
 fn drawn(stream: &Stream) -> (SessionView, Chart) {
     let mut fold = ViewBuilder::new(TimeWindow::default(), Some(COLUMNS));
-    stream.records.iter().for_each(|it| fold.push(it));
+    for record in &stream.records {
+        fold.push(record);
+    }
     let mut view = fold.view("completed");
     let chart = view.chart.take().unwrap();
     (view, chart)
@@ -48,7 +50,7 @@ fn names_from_the_target_stay_text_in_the_page_and_in_a_figure() {
     let files =
         figure::files(&view.summary, &chart, &[Panel::Memory], crate::export::FigureWidth::Double)
             .unwrap();
-    let svg = String::from_utf8_lossy(&files.iter().find(|it| it.0 == "svg").unwrap().1);
+    let svg = String::from_utf8_lossy(&files.iter().find(|file| file.0 == "svg").unwrap().1);
     assert!(svg.contains("&lt;img src=x") && !svg.contains("<img"));
 }
 
@@ -59,7 +61,7 @@ fn the_page_refers_to_no_other_file() {
     let links = page.split("href=\"").skip(1);
     assert!(
         links.clone().count() > 1
-            && links.into_iter().all(|it| it.starts_with(['#']) || it.starts_with("data:"))
+            && links.into_iter().all(|link| link.starts_with(['#']) || link.starts_with("data:"))
     );
     assert!(!page.contains(" src=") && !page.contains("url("));
 }

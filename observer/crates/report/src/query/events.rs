@@ -38,7 +38,7 @@ impl<'a> EventFilter<'a> {
         let (since_ns, until_ns) = self.window.bounds(start_ns);
         let is_wanted = (since_ns..=until_ns).contains(&at_ns)
             && is_among(self.ranks, rank)
-            && (self.kinds.is_empty() || self.kinds.iter().any(|it| it == kind));
+            && (self.kinds.is_empty() || self.kinds.iter().any(|wanted| wanted == kind));
         is_wanted.then(|| {
             let mut data = json!(record.body);
             if let Some(keys) = data.as_object_mut() {
@@ -61,8 +61,8 @@ impl<'a> EventFilter<'a> {
         let new_rank = match body {
             Body::Phase(phase) => return phase.rank,
             Body::Progress(progress) => return progress.rank,
-            Body::Process(process) => Some(process.rank.map(|it| it.rank)),
-            Body::Collectives(totals) => totals.seat.map(|it| Some(it.rank)),
+            Body::Process(process) => Some(process.rank.map(|info| info.rank)),
+            Body::Collectives(totals) => totals.seat.map(|info| Some(info.rank)),
             Body::Exit(exit) if self.rank_of.len() >= MAX_RANKED => {
                 return self.rank_of.remove(&exit.pid);
             }
@@ -121,7 +121,7 @@ fn flatten(path: &str, value: &Value, facts: &mut Vec<String>) {
         }
         _ => {
             let name =
-                ["_bytes", "_ns"].iter().find_map(|it| path.strip_suffix(it)).unwrap_or(path);
+                ["_bytes", "_ns"].iter().find_map(|suffix| path.strip_suffix(suffix)).unwrap_or(path);
             facts.push(format!(
                 "{name} {}",
                 in_words(path.rsplit('.').next().unwrap_or(path), value)

@@ -48,7 +48,7 @@ pub fn session(table: &mut Table, entry: &SessionEntry, report: &Value) {
     let (payload, session) = (&report["payload"], &report["payload"]["session"]);
     let span = session["start_ns"].as_u64().zip(session["end_ns"].as_u64());
     let mut kinds: Vec<_> =
-        list(&report["findings"]).filter_map(|it| it["kind"].as_str()).collect();
+        list(&report["findings"]).filter_map(|finding| finding["kind"].as_str()).collect();
     kinds.sort_unstable();
     kinds.dedup();
     table.push(json!([
@@ -81,7 +81,7 @@ fn has_gap(summary: &Summary, ranks: &[u32], (since_ns, until_ns): (u64, u64)) -
     summary.hosts().any(|host| {
         let last_ns = host.session.end_ns.unwrap_or(0);
         let is_chosen =
-            |pid| host.processes.iter().any(|it| it.pid == pid && is_among(ranks, it.rank));
+            |pid| host.processes.iter().any(|process| process.pid == pid && is_among(ranks, process.rank));
         let matters = |gap: &Gap| match &*gap.signal {
             "cuda" | "hip" => {
                 gap.pid.is_none_or(is_chosen) && gap.start_ns <= until_ns && gap.end_ns >= since_ns
@@ -90,7 +90,7 @@ fn has_gap(summary: &Summary, ranks: &[u32], (since_ns, until_ns): (u64, u64)) -
             observer_model::Gap::JOURNAL | observer_model::Gap::OBSERVER => {
                 [since_ns, until_ns.min(last_ns)]
                     .iter()
-                    .any(|it| (gap.start_ns..=gap.end_ns).contains(it))
+                    .any(|edge_ns| (gap.start_ns..=gap.end_ns).contains(edge_ns))
             }
             _ => false,
         };
@@ -104,15 +104,15 @@ pub fn ooms(table: &mut Table, picture: &Picture, ranks: &[u32], kinds: &[String
     let (summary, session) = (&picture.summary, &picture.summary.session);
     let mut ooms: Vec<_> =
         summary.ooms().filter(|(at_ns, _)| picture.overlaps(*at_ns, *at_ns)).collect();
-    ooms.sort_by_key(|it| it.0);
+    ooms.sort_by_key(|oom| oom.0);
     for (at_ns, finding) in ooms {
         let metric = |name| finding.metrics.get(name);
         let count = |of: &Finding| of.metrics.get("count")?.as_u64();
-        let is_same = |it: &&Finding| {
-            it.kind == finding.kind
-                && ["pid", "device"].iter().all(|key| it.metrics.get(key) == metric(*key))
+        let is_same = |other: &&Finding| {
+            other.kind == finding.kind
+                && ["pid", "device"].iter().all(|key| other.metrics.get(key) == metric(*key))
         };
-        let earlier = picture.before.iter().flat_map(|it| &it.findings).find(is_same);
+        let earlier = picture.before.iter().flat_map(|before| &before.findings).find(is_same);
         let earlier = earlier.and_then(count).unwrap_or(0);
         if is_among(ranks, finding.rank())
             && (kinds.is_empty() || kinds.iter().any(|kind| kind == <&str>::from(finding.kind)))
@@ -127,8 +127,8 @@ pub fn ooms(table: &mut Table, picture: &Picture, ranks: &[u32], kinds: &[String
                 metric("device"),
                 metric("requested_bytes"),
                 metric("free_bytes"),
-                count(finding).map(|it| it.saturating_sub(earlier).max(1)),
-                finding.sites.first().map(|it| &it.place),
+                count(finding).map(|total| total.saturating_sub(earlier).max(1)),
+                finding.sites.first().map(|site| &site.place),
             ]));
         }
     }
@@ -139,13 +139,13 @@ pub fn kernels(table: &mut Table, picture: &Picture, ranks: &[u32]) {
     let sums = |summary: &'_ Summary| {
         let mut sums = BTreeMap::<_, (u64, bool)>::new();
         for process in
-            summary.hosts().flat_map(|it| &it.processes).filter(|it| is_among(ranks, it.rank))
+            summary.hosts().flat_map(|host| &host.processes).filter(|process| is_among(ranks, process.rank))
         {
             for kernel in process.gpu.kernels.iter().flatten() {
                 let (launches, estimated) =
                     sums.entry((kernel.name.clone(), kernel.named_by)).or_default();
                 *launches = launches.saturating_add(kernel.launches);
-                *estimated |= process.gpu.launches.is_some_and(|it| !it.exact);
+                *estimated |= process.gpu.launches.is_some_and(|launches| !launches.exact);
             }
         }
         sums
@@ -153,7 +153,7 @@ pub fn kernels(table: &mut Table, picture: &Picture, ranks: &[u32]) {
     let before = picture.before.as_ref().map(sums).unwrap_or_default();
     let mut kernels: Vec<_> = sums(&picture.summary).into_iter().collect();
     for (key, (launches, _)) in &mut kernels {
-        *launches = launches.saturating_sub(before.get(key).map_or(0, |it| it.0));
+        *launches = launches.saturating_sub(before.get(key).map_or(0, |sum| sum.0));
     }
     kernels.retain(|(_, (launches, _))| *launches > 0);
     kernels.sort_by_key(|(_, (launches, _))| Reverse(*launches));
@@ -176,14 +176,16 @@ mod tests {
 
     /// Of the session's row and of its kernel's, between these seconds.
     fn estimated(stream: &Stream, seconds: [Option<u64>; 2]) -> bool {
-        let [since, until] = seconds.map(|it| Some(Moment::After(it? * SECOND_NS)));
+        let [since, until] = seconds.map(|second| Some(Moment::After(second? * SECOND_NS)));
         let mut fold = Fold::new(Window { since, until }, Some(64));
-        stream.records.iter().for_each(|it| fold.push(it));
+        for record in &stream.records {
+            fold.push(record);
+        }
         let picture = fold.picture("completed");
         let (mut totals, mut named) = (Table::new(&TOTALS), Table::new(&KERNELS));
         by_session(&mut totals, &picture, &[]);
         kernels(&mut named, &picture, &[]);
-        let estimated = &totals.rows[0][TOTALS.iter().position(|&it| it == "estimated").unwrap()];
+        let estimated = &totals.rows[0][TOTALS.iter().position(|&key| key == "estimated").unwrap()];
         assert!(named.rows.iter().all(|row| row[3] == *estimated));
         *estimated == true
     }

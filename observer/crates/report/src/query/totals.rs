@@ -55,11 +55,11 @@ pub fn by_session(table: &mut Table, picture: &Picture, ranks: &[u32]) {
 
 /// A job without ranks is one row.
 pub fn by_rank(table: &mut Table, picture: &Picture, ranks: &[u32]) {
-    let all: BTreeSet<_> = processes(&picture.summary, &[]).filter_map(|it| it.1.rank).collect();
+    let all: BTreeSet<_> = processes(&picture.summary, &[]).filter_map(|hosted| hosted.1.rank).collect();
     if all.is_empty() {
         return by_session(table, picture, ranks);
     }
-    for rank in all.into_iter().filter(|&it| is_among(ranks, Some(it))) {
+    for rank in all.into_iter().filter(|&rank| is_among(ranks, Some(rank))) {
         row(table, picture, Some(rank), &[rank]);
     }
 }
@@ -68,36 +68,36 @@ fn processes<'a>(
     summary: &'a Summary,
     ranks: &'a [u32],
 ) -> impl Iterator<Item = (&'a Summary, &'a Process)> {
-    let all = summary.hosts().flat_map(|host| host.processes.iter().map(move |it| (host, it)));
-    all.filter(|it| is_among(ranks, it.1.rank))
+    let all = summary.hosts().flat_map(|host| host.processes.iter().map(move |process| (host, process)));
+    all.filter(|hosted| is_among(ranks, hosted.1.rank))
 }
 
 fn row(table: &mut Table, picture: &Picture, rank: Option<u32>, ranks: &[u32]) {
     let Picture { summary, before, bounds, chart } = picture;
     let Some((host, _)) = processes(summary, ranks).next() else { return };
-    type Others = fn(&Summary) -> Option<u64>;
-    let counted = |figure: fn(&Process) -> Option<u64>, others: Others| {
+    type UnlistedFigure = fn(&Summary) -> Option<u64>;
+    let counted = |figure: fn(&Process) -> Option<u64>, others: UnlistedFigure| {
         let sum = |summary: &Summary| {
             let unlisted = summary.hosts().filter(|_| ranks.is_empty()).filter_map(others);
-            let listed = processes(summary, ranks).filter_map(|it| figure(it.1));
+            let listed = processes(summary, ranks).filter_map(|hosted| figure(hosted.1));
             listed.chain(unlisted).reduce(u64::saturating_add)
         };
         Some(sum(summary)?.saturating_sub(before.as_ref().and_then(sum).unwrap_or(0)))
     };
     let peak = |signals: &[Signal]| {
         let tracks =
-            chart.iter().flat_map(|it| &it.tracks).filter(|it| signals.contains(&it.signal));
+            chart.iter().flat_map(|chart| &chart.tracks).filter(|track| signals.contains(&track.signal));
         let own =
-            tracks.filter(|it| ranks.is_empty() || ranks.iter().any(|&rank| it.is_of(Some(rank))));
-        own.filter_map(|it| Some(it.peak()?.1 as u64)).max()
+            tracks.filter(|track| ranks.is_empty() || ranks.iter().any(|&rank| track.is_of(Some(rank))));
+        own.filter_map(|track| Some(track.peak()?.1 as u64)).max()
     };
-    let start_ns = processes(summary, ranks).map(|it| it.1.start_ns).min().max(Some(bounds.0));
+    let start_ns = processes(summary, ranks).map(|hosted| hosted.1.start_ns).min().max(Some(bounds.0));
     let end_ns =
-        processes(summary, ranks).filter_map(|it| it.1.end_ns.or(it.0.session.end_ns)).max();
-    let member = summary.ranks.iter().flat_map(|it| &it.members).find(|it| Some(it.rank) == rank);
-    let findings = summary.findings.iter().filter(|it| is_among(ranks, it.rank()));
-    let is_estimated = |it: &Process| {
-        it.gpu.launches.is_some_and(|it| !it.exact) || it.gpu.copies.is_some_and(|it| !it.exact)
+        processes(summary, ranks).filter_map(|hosted| hosted.1.end_ns.or(hosted.0.session.end_ns)).max();
+    let member = summary.ranks.iter().flat_map(|ranks| &ranks.members).find(|member| Some(member.rank) == rank);
+    let findings = summary.findings.iter().filter(|finding| is_among(ranks, finding.rank()));
+    let is_estimated = |process: &Process| {
+        process.gpu.launches.is_some_and(|launches| !launches.exact) || process.gpu.copies.is_some_and(|copies| !copies.exact)
     };
     table.push(json!([
         host.session.id,
@@ -107,19 +107,19 @@ fn row(table: &mut Table, picture: &Picture, rank: Option<u32>, ranks: &[u32]) {
         peak(&[Signal::Driver, Signal::Traced, Signal::Reserved, Signal::Allocated]),
         peak(&[Signal::DeviceUsed]),
         peak(&[Signal::Resident, Signal::JobResident]),
-        counted(|it| Some(it.gpu.launches?.count), |it| it.other_processes.launches),
-        counted(|it| Some(it.gpu.copies?.to_device_bytes), |_| None),
-        counted(|it| Some(it.gpu.copies?.to_host_bytes), |_| None),
-        processes(summary, ranks).any(|it| is_estimated(it.1)) || has_gap(summary, ranks, *bounds),
+        counted(|process| Some(process.gpu.launches?.count), |host| host.other_processes.launches),
+        counted(|process| Some(process.gpu.copies?.to_device_bytes), |_| None),
+        counted(|process| Some(process.gpu.copies?.to_host_bytes), |_| None),
+        processes(summary, ranks).any(|hosted| is_estimated(hosted.1)) || has_gap(summary, ranks, *bounds),
         counted(
-            |it| it.host.cpu.map(|it| total([it.user_ns, it.system_ns])),
-            |it| it.other_processes.cpu_ns
+            |process| process.host.cpu.map(|cpu| total([cpu.user_ns, cpu.system_ns])),
+            |host| host.other_processes.cpu_ns
         ),
-        counted(|it| Some(it.host.faults?.major), |it| it.other_processes.major_faults),
-        counted(|it| Some(it.host.disk?.read_bytes), |it| it.other_processes.read_bytes),
-        counted(|it| Some(it.host.disk?.written_bytes), |it| it.other_processes.written_bytes),
-        member.and_then(|it| it.late_ns),
-        member.and_then(|it| it.gpu_wait_share),
+        counted(|process| Some(process.host.faults?.major), |host| host.other_processes.major_faults),
+        counted(|process| Some(process.host.disk?.read_bytes), |host| host.other_processes.read_bytes),
+        counted(|process| Some(process.host.disk?.written_bytes), |host| host.other_processes.written_bytes),
+        member.and_then(|member| member.late_ns),
+        member.and_then(|member| member.gpu_wait_share),
         Vec::from_iter(findings.map(|finding| <&str>::from(finding.kind)).collect::<BTreeSet<_>>())
             .join(" "),
     ]));
@@ -143,15 +143,15 @@ pub fn by_phase(table: &mut Table, picture: &Picture, ranks: &[u32]) {
             phase.duration_ns,
             phase.limit,
             phase.confidence,
-            on_gpu.iter().flatten().map(|it| it.peak_bytes).max(),
-            phase.memory.host.map(|it| it.peak_bytes),
-            phase.launches.map(|it| it.count),
-            phase.launches.is_some_and(|it| it.estimated)
+            on_gpu.iter().flatten().map(|layer| layer.peak_bytes).max(),
+            phase.memory.host.map(|layer| layer.peak_bytes),
+            phase.launches.map(|launches| launches.count),
+            phase.launches.is_some_and(|launches| launches.estimated)
                 || has_gap(summary, phase.rank.as_slice(), (phase.start_ns, phase.end_ns)),
-            phase.cpu.map(|it| total([it.user_ns, it.system_ns])),
+            phase.cpu.map(|cpu| total([cpu.user_ns, cpu.system_ns])),
             phase.major_faults,
-            phase.disk.map(|it| it.read_bytes),
-            phase.disk.map(|it| it.written_bytes),
+            phase.disk.map(|disk| disk.read_bytes),
+            phase.disk.map(|disk| disk.written_bytes),
             phase.why,
         ]));
     }

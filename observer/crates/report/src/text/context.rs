@@ -22,26 +22,26 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
     page.row("Busy machine", [busy]);
     other_load(page, context);
     page.row("Waited", [setup.wait_quiet.as_ref().map(wait)]);
-    let cold = setup.cold_start.iter().flatten().map(|it| ("Cold start".into(), cold_start(it)));
+    let cold = setup.cold_start.iter().flatten().map(|cold| ("Cold start".into(), cold_start(cold)));
     page.first_rows(COLD_PATHS, cold.collect());
 
     for (label, file) in [("Executable", &setup.executable), ("Script", &setup.script)] {
         if let Some(HashedFile { path, sha256 }) = file {
             page.row(
                 label,
-                [Some(path.clone()), sha256.as_ref().map(|it| format!("SHA-256 {}", short(it)))],
+                [Some(path.clone()), sha256.as_ref().map(|digest| format!("SHA-256 {}", short(digest)))],
             );
         }
     }
     if let Some(git) = &setup.git {
-        let commit = git.commit.as_ref().map(|it| format!("commit {}", short(it)));
-        let branch = git.branch.as_ref().map(|it| format!("branch {it}"));
+        let commit = git.commit.as_ref().map(|commit| format!("commit {}", short(commit)));
+        let branch = git.branch.as_ref().map(|branch| format!("branch {branch}"));
         page.row("Git", [Some(git.path.clone()), commit, branch]);
     }
-    let driver = context.driver_version.as_ref().map(|it| format!("GPU driver {it}"));
-    let libraries = setup.library_versions.iter().flatten().map(|it| Some(library(it)));
+    let driver = context.driver_version.as_ref().map(|version| format!("GPU driver {version}"));
+    let libraries = setup.library_versions.iter().flatten().map(|version| Some(library(version)));
     page.row("Versions", [driver].into_iter().chain(libraries));
-    page.row("Storage", setup.storage.iter().flatten().map(|it| Some(storage(it))));
+    page.row("Storage", setup.storage.iter().flatten().map(|volume| Some(storage(volume))));
 
     let variables =
         setup.variables.iter().flatten().map(|(name, value)| Some(format!("{name}={value}")));
@@ -63,10 +63,10 @@ fn other_load(
         peak.map(|cores| format!("{cores:.1} at the peak")),
     ];
     let gpus = load.gpus.iter().map(|gpu| {
-        let busy = gpu.utilization_percent.filter(|&it| it > 0.0)?;
+        let busy = gpu.utilization_percent.filter(|&utilization| utilization > 0.0)?;
         Some(format!("{} of {}", percent(busy / 100.0), gpu_name(gpu.index)))
     });
-    let before = setup.load_average.map(|it| format!("load average {it:.1} at the start"));
+    let before = setup.load_average.map(|average| format!("load average {average:.1} at the start"));
     page.row("Other load", cpu.into_iter().chain(gpus).chain([before]));
 }
 
@@ -102,6 +102,6 @@ fn library(LibraryVersion { name, version, .. }: &LibraryVersion) -> String {
 }
 
 fn storage(Storage { mount, file_system, kind }: &Storage) -> String {
-    let kind = kind.map(|it| format!(", {it:?}").to_lowercase());
+    let kind = kind.map(|kind| format!(", {kind:?}").to_lowercase());
     format!("{mount} ({file_system}{})", kind.unwrap_or_default())
 }

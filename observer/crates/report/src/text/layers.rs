@@ -11,7 +11,7 @@ const SITES: usize = 3;
 
 /// `start_ns` is the session's.
 pub(super) fn write(page: &mut TextPage, memory: &MemoryUse, start_ns: u64, detailed: bool) {
-    let deep = |it: &&MemoryLayers| it.process_bytes.or(it.allocated_bytes).is_some();
+    let deep = |layers: &&MemoryLayers| layers.process_bytes.or(layers.allocated_bytes).is_some();
     for layers in memory.layers.iter().filter(deep) {
         write_layers(page, layers, start_ns);
     }
@@ -53,7 +53,7 @@ fn write_layers(page: &mut TextPage, layers: &MemoryLayers, start_ns: u64) {
     };
     let moment = if layers.process_bytes.is_some() { "the driver's peak" } else { "its peak" };
     let when = duration(layers.at_ns.saturating_sub(start_ns));
-    let figure = |n: Option<u64>, what: &str| n.map(|n| format!("{} {what}", bytes(n)));
+    let figure = |size: Option<u64>, what: &str| size.map(|size| format!("{} {what}", bytes(size)));
     page.row("Layers", [Some(format!("on {device} at {moment} for this process, {when} in:"))]);
     page.row(
         "",
@@ -62,12 +62,12 @@ fn write_layers(page: &mut TextPage, layers: &MemoryLayers, start_ns: u64) {
             figure(layers.process_bytes, "by this process"),
         ],
     );
-    let unexplained = layers.unexplained_bytes.map(|n| {
-        let what = if n < 0 { "of that not on the device" } else { "unexplained" };
-        format!("{} {what}", bytes(n.unsigned_abs()))
+    let unexplained = layers.unexplained_bytes.map(|size| {
+        let what = if size < 0 { "of that not on the device" } else { "unexplained" };
+        format!("{} {what}", bytes(size.unsigned_abs()))
     });
     let older =
-        if_any(layers.before_attach_bytes, |n| format!("{} from before the attach", bytes(n)));
+        if_any(layers.before_attach_bytes, |size| format!("{} from before the attach", bytes(size)));
     page.row("", [figure(layers.traced_bytes, "traced"), older, unexplained]);
     page.row(
         "",
@@ -79,15 +79,15 @@ fn write_layers(page: &mut TextPage, layers: &MemoryLayers, start_ns: u64) {
 }
 
 fn write_allocator(allocator: &AllocatorSummary) -> [Option<String>; 4] {
-    let place = allocator.ordinal.map_or("the CPU".into(), |n| format!("its device {n}"));
+    let place = allocator.ordinal.map_or("the CPU".into(), |ordinal| format!("its device {ordinal}"));
     let least = if allocator.exact { "" } else { "at least " };
     [
         Some(format!(
             "on {place}: peak {least}{} allocated",
             bytes(allocator.peak_allocated_bytes)
         )),
-        allocator.peak_reserved_bytes.map(|n| format!("{} reserved", bytes(n))),
+        allocator.peak_reserved_bytes.map(|size| format!("{} reserved", bytes(size))),
         Some(format!("last {}", bytes(allocator.allocated_bytes))),
-        if_any(allocator.largest_bytes, |n| format!("largest tensor {}", bytes(n))),
+        if_any(allocator.largest_bytes, |size| format!("largest tensor {}", bytes(size))),
     ]
 }

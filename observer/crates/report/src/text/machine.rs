@@ -19,7 +19,7 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
     };
     let none_used = !summary.devices.iter().any(|device| used(&device));
     let shown: Vec<_> =
-        summary.devices.iter().filter(|d| none_used || used(d)).take(DEVICES).collect();
+        summary.devices.iter().filter(|device| none_used || used(device)).take(DEVICES).collect();
     for device in &shown {
         gpu(page, device);
     }
@@ -29,7 +29,7 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
     if let Some(machine) = &summary.host {
         host(page, machine);
     }
-    let limited = |c: &&CgroupSummary| c.memory_limit_bytes.or(c.cpu_quota_millicores).is_some();
+    let limited = |cgroup: &&CgroupSummary| cgroup.memory_limit_bytes.or(cgroup.cpu_quota_millicores).is_some();
     for limits in summary.cgroups.iter().filter(limited).take(CGROUPS) {
         cgroup(page, limits);
     }
@@ -39,11 +39,11 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
 }
 
 fn gpu(page: &mut TextPage, device: &DeviceSummary) {
-    let of_total = device.total_bytes.map(|n| format!(" of {}", bytes(n))).unwrap_or_default();
+    let of_total = device.total_bytes.map(|size| format!(" of {}", bytes(size))).unwrap_or_default();
     let facts = [
         Some(device.name.clone().unwrap_or_else(|| "unnamed".into())),
-        device.peak_bytes.map(|n| format!("peak {}{of_total}", bytes(n))),
-        if_any(device.outside_peak_bytes, |n| format!("up to {} held outside the job", bytes(n))),
+        device.peak_bytes.map(|size| format!("peak {}{of_total}", bytes(size))),
+        if_any(device.outside_peak_bytes, |size| format!("up to {} held outside the job", bytes(size))),
         device.utilization_percent.map(|level| format!("{} busy", percent(level.mean / 100.0))),
         device.power_watts.map(|level| format!("{:.0} W", level.mean)),
         device.energy_joules.map(energy),
@@ -87,8 +87,8 @@ fn host(page: &mut TextPage, host: &HostSummary) {
             memory.map(|(least, all)| {
                 format!("at least {} of {} available", bytes(least), bytes(all))
             }),
-            if_any(host.swapped_in_bytes, |n| format!("{} swapped in", bytes(n))),
-            if_any(host.swapped_out_bytes, |n| format!("{} swapped out", bytes(n))),
+            if_any(host.swapped_in_bytes, |size| format!("{} swapped in", bytes(size))),
+            if_any(host.swapped_out_bytes, |size| format!("{} swapped out", bytes(size))),
             if_any(host.oom_kills, |n| count(n, "out-of-memory kill")),
         ],
     );
@@ -103,8 +103,8 @@ fn cgroup(page: &mut TextPage, cgroup: &CgroupSummary) {
             memory.map(|(peak, limit)| format!("peak {} of {}", bytes(peak), bytes(limit))),
             if_any(cgroup.memory_limit_hits, |n| format!("at its limit {}", count(n, "time"))),
             if_any(cgroup.oom_kills, |n| count(n, "out-of-memory kill")),
-            if_any(cgroup.refault_bytes, |n| format!("{} evicted and read again", bytes(n))),
-            cgroup.cpu_quota_millicores.map(|n| format!("CPU quota {}", n as f64 / 1000.0)),
+            if_any(cgroup.refault_bytes, |size| format!("{} evicted and read again", bytes(size))),
+            cgroup.cpu_quota_millicores.map(|millicores| format!("CPU quota {}", millicores as f64 / 1000.0)),
             if_any(cgroup.throttled_ns, |ns| format!("throttled for {}", duration(ns))),
         ],
     );

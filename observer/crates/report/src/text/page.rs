@@ -73,9 +73,9 @@ impl TextPage {
         let _ = table.write_text(&mut text);
         let text = String::from_utf8_lossy(&text);
         if !text.is_empty() {
-            self.lines.pop_if(|it| it.is_empty());
+            self.lines.pop_if(|line| line.is_empty());
             self.lines.push(String::new());
-            self.lines.extend(text.lines().map(|it| format!("  {it}")).chain([String::new()]));
+            self.lines.extend(text.lines().map(|line| format!("  {line}")).chain([String::new()]));
         }
     }
 

@@ -25,14 +25,14 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
     by_length.sort_by_key(|&place| std::cmp::Reverse(phases[place].duration_ns));
     let mut has_kernels = false;
     for (place, phase) in phases.iter().enumerate() {
-        let is_among = |limit| by_length.iter().take(limit).any(|&it| it == place);
+        let is_among = |limit| by_length.iter().take(limit).any(|&index| index == place);
         if is_among(LISTED) {
             write_verdict(page, phase);
             page.row("", memory(phase));
         }
         if is_among(DETAILED) {
             write_figures(page, phase);
-            has_kernels |= phase.kernels.as_ref().is_some_and(|it| !it.is_empty());
+            has_kernels |= phase.kernels.as_ref().is_some_and(|kernels| !kernels.is_empty());
         }
     }
     let more = phases.len().saturating_sub(LISTED) as u64;
@@ -46,7 +46,7 @@ fn write_verdict(page: &mut TextPage, phase: &PhaseSummary) {
     let confidence = (phase.limit != PhaseLimit::TooShort).then_some(phase.confidence.name());
     let facts = [
         Some(phase.limit.to_string()),
-        confidence.map(|it| format!("{it} confidence")),
+        confidence.map(|confidence| format!("{confidence} confidence")),
         Some(duration(phase.duration_ns)),
         (phase.count > 1).then(|| format!("{} times", number(phase.count))),
         phase.rank.map(|rank| format!("rank {rank}")),
@@ -58,17 +58,17 @@ fn write_verdict(page: &mut TextPage, phase: &PhaseSummary) {
 /// The facts that are known, with a heading on the first.
 fn under(heading: &str, facts: impl IntoIterator<Item = Option<String>>) -> Vec<Option<String>> {
     let mut heading = Some(heading);
-    let headed = |fact| heading.take().map(|it| format!("{it}: {fact}")).or(Some(fact));
+    let headed = |fact| heading.take().map(|heading| format!("{heading}: {fact}")).or(Some(fact));
     facts.into_iter().flatten().map(headed).collect()
 }
 
 fn memory(PhaseSummary { memory, .. }: &PhaseSummary) -> Vec<Option<String>> {
     let layer = |name, layer: Option<PhaseLayer>| {
         let PhaseLayer { change_bytes, peak_bytes } =
-            layer.filter(|it| it.peak_bytes >= LEAST_BYTES)?;
+            layer.filter(|layer| layer.peak_bytes >= LEAST_BYTES)?;
         let sign = if change_bytes < 0 { '-' } else { '+' };
-        let change = Some(change_bytes.unsigned_abs()).filter(|&it| it >= LEAST_BYTES);
-        let change = change.map(|it| format!(" ({sign}{})", bytes(it))).unwrap_or_default();
+        let change = Some(change_bytes.unsigned_abs()).filter(|&size| size >= LEAST_BYTES);
+        let change = change.map(|size| format!(" ({sign}{})", bytes(size))).unwrap_or_default();
         Some(format!("{name} peak {}{change}", bytes(peak_bytes)))
     };
     // The probes know nothing of memory from before the attach.
@@ -80,44 +80,44 @@ fn memory(PhaseSummary { memory, .. }: &PhaseSummary) -> Vec<Option<String>> {
         ("host", memory.host),
         ("swap", memory.swap),
     ];
-    under("memory", layers.map(|(name, it)| layer(name, it)))
+    under("memory", layers.map(|(name, usage)| layer(name, usage)))
 }
 
 fn write_figures(page: &mut TextPage, phase: &PhaseSummary) {
     let moved = |amount: Option<u64>, what: &str| {
-        amount.filter(|&it| it >= LEAST_BYTES).map(|it| format!("{} {what}", bytes(it)))
+        amount.filter(|&amount| amount >= LEAST_BYTES).map(|amount| format!("{} {what}", bytes(amount)))
     };
     let (disk, copies) = (phase.disk, phase.copies);
     let over_gpus = |amounts: fn(&PhaseGpu) -> [Option<u64>; 2]| {
         phase.gpus.iter().flat_map(amounts).flatten().reduce(u64::saturating_add)
     };
     let data = [
-        moved(disk.map(|it| it.read_bytes), "read"),
-        moved(disk.map(|it| it.written_bytes), "written"),
-        moved(copies.map(|it| it.to_device_bytes), "to the GPU"),
-        moved(copies.map(|it| it.to_host_bytes), "from the GPU"),
-        moved(over_gpus(|it| [it.pcie_sent_bytes, it.pcie_received_bytes]), "over PCIe"),
-        moved(over_gpus(|it| [it.nvlink_sent_bytes, it.nvlink_received_bytes]), "over NVLink"),
-        if_any(phase.energy_joules.map(|it| it as u64), |it| format!("{} J on GPUs", number(it))),
+        moved(disk.map(|disk| disk.read_bytes), "read"),
+        moved(disk.map(|disk| disk.written_bytes), "written"),
+        moved(copies.map(|copies| copies.to_device_bytes), "to the GPU"),
+        moved(copies.map(|copies| copies.to_host_bytes), "from the GPU"),
+        moved(over_gpus(|gpu| [gpu.pcie_sent_bytes, gpu.pcie_received_bytes]), "over PCIe"),
+        moved(over_gpus(|gpu| [gpu.nvlink_sent_bytes, gpu.nvlink_received_bytes]), "over NVLink"),
+        if_any(phase.energy_joules.map(|joules| joules as u64), |joules| format!("{} J on GPUs", number(joules))),
     ];
     page.row("", under("data", data));
-    page.row("", phase.steps.iter().flat_map(|it| steps(it, phase.tokens)));
-    let calls = phase.calls.iter().flat_map(|it| {
+    page.row("", phase.steps.iter().flat_map(|summary| steps(summary, phase.tokens)));
+    let calls = phase.calls.iter().flat_map(|calls| {
         let syncs = [
-            ("stream", it.stream_sync_ns),
-            ("event", it.event_sync_ns),
-            ("device", it.device_sync_ns),
+            ("stream", calls.stream_sync_ns),
+            ("event", calls.event_sync_ns),
+            ("device", calls.device_sync_ns),
         ];
         let syncs = syncs.map(|(kind, ns)| timed(Some(ns), &format!("in {kind} syncs")));
         syncs
             .into_iter()
-            .chain([timed(it.copy_ns, "in copies"), timed(it.allocation_ns, "allocating")])
+            .chain([timed(calls.copy_ns, "in copies"), timed(calls.allocation_ns, "allocating")])
     });
     page.row("", under("calls", calls));
-    let about = if phase.launches.is_some_and(|it| it.estimated) { "~" } else { "" };
+    let about = if phase.launches.is_some_and(|launches| launches.estimated) { "~" } else { "" };
     let kernels = phase.kernels.iter().flatten().take(NAMES).map(|kernel| {
         let each = [(kernel.per_token, "token"), (kernel.per_step, "step")];
-        let each = each.iter().find_map(|(n, unit)| n.map(|n| format!(" ({n:.1} a {unit})")));
+        let each = each.iter().find_map(|(rate, unit)| rate.map(|rate| format!(" ({rate:.1} a {unit})")));
         format!(
             "{about}{}{} of {}",
             count(kernel.launches, "launch"),
@@ -129,8 +129,8 @@ fn write_figures(page: &mut TextPage, phase: &PhaseSummary) {
     let figures = phase.figures.iter().take(NAMES);
     page.row(
         "",
-        figures.map(|(name, it)| {
-            Some(format!("{name} from {} to {}", short(it.first), short(it.last)))
+        figures.map(|(name, figure)| {
+            Some(format!("{name} from {} to {}", short(figure.first), short(figure.last)))
         }),
     );
 }
@@ -148,7 +148,7 @@ fn short(value: Option<f64>) -> String {
 
 fn steps(steps: &StepSummary, tokens: Option<u64>) -> Vec<Option<String>> {
     let part = |ns: Option<u64>, what| timed(ns.filter(|&ns| ns >= steps.mean_ns / 100), what);
-    let written = if_any(steps.checkpoint_bytes, |it| format!(" ({} in all)", bytes(it)));
+    let written = if_any(steps.checkpoint_bytes, |size| format!(" ({} in all)", bytes(size)));
     vec![
         Some(count(steps.count, "step")),
         tokens.map(|tokens| count(tokens, "token")),
@@ -158,7 +158,7 @@ fn steps(steps: &StepSummary, tokens: Option<u64>) -> Vec<Option<String>> {
         part(steps.gpu_wait_ns, "waiting for the GPU"),
         part(steps.data_wait_ns, "waiting for data"),
         part(steps.collective_ns, "in collectives"),
-        part(steps.checkpoint_ns, "writing").map(|it| it + &written.unwrap_or_default()),
+        part(steps.checkpoint_ns, "writing").map(|text| text + &written.unwrap_or_default()),
         part(Some(steps.other_ns), "unexplained"),
     ]
 }

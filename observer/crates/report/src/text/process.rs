@@ -49,7 +49,7 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
 /// Only where no one process's figure is the job's.
 fn whole_job(page: &mut TextPage, summary: &Summary) {
     let largest =
-        summary.processes.iter().filter_map(|it| Some(it.host.host_memory?.peak_bytes)).max();
+        summary.processes.iter().filter_map(|process| Some(process.host.host_memory?.peak_bytes)).max();
     if let Some(peak) = summary.peak_host_bytes.filter(|&peak| Some(peak) != largest) {
         page.section("All processes together");
         page.row(
@@ -63,7 +63,7 @@ fn whole_job(page: &mut TextPage, summary: &Summary) {
 fn choose(Summary { processes, other_processes, .. }: &Summary) -> Vec<usize> {
     let weights = processes.iter().map(|process| process.host.weight_ns());
     let heavy_ns = total(weights.chain(other_processes.cpu_ns)) / HEAVY_PARTS;
-    let standing = |p: &ProcessSummary| (p.gpu.active, p.root, p.leads_rank);
+    let standing = |process: &ProcessSummary| (process.gpu.active, process.root, process.leads_rank);
     let mut ranked: Vec<_> = processes.iter().enumerate().collect();
     ranked.sort_by_key(|(_, process)| Reverse((standing(process), process.host.weight_ns())));
     let (notable, plain): (Vec<_>, Vec<_>) =
@@ -88,7 +88,7 @@ fn section(page: &mut TextPage, process: &ProcessSummary, start_ns: u64, detaile
     }
     host_use(page, &process.host, detailed);
     let lifetime = process.end_ns.map(|end_ns| duration(end_ns.saturating_sub(process.start_ns)));
-    let end = process.exit.map_or("still running when last seen".into(), |it| it.in_words());
+    let end = process.exit.map_or("still running when last seen".into(), |exit| exit.in_words());
     page.row("End", [Some(end), lifetime.map(|lifetime| format!("observed for {lifetime}"))]);
 }
 
@@ -106,7 +106,7 @@ fn gpu_memory(page: &mut TextPage, gpu: &GpuUse) {
             page.row("", [device_use(device)]);
         }
     }
-    if let Some(pinned) = gpu.pinned_memory.filter(|m| m.allocations > 0 || m.failed > 0) {
+    if let Some(pinned) = gpu.pinned_memory.filter(|memory| memory.allocations > 0 || memory.failed > 0) {
         page.row("Pinned memory", ledger(pinned));
     }
 }
@@ -164,7 +164,7 @@ fn gpu_calls(page: &mut TextPage, gpu: &GpuUse, detailed: bool) {
         (copies.on_host_bytes, "on host"),
         (copies.undetermined_bytes, "in an unknown direction"),
     ]
-    .map(|(n, way)| if_any(n, |n| format!("{about}{} {way}", bytes(n))));
+    .map(|(size, way)| if_any(size, |size| format!("{about}{} {way}", bytes(size))));
     if moved.iter().any(Option::is_some) {
         page.row("Copies", moved.into_iter().chain([note]));
     }
@@ -217,13 +217,13 @@ fn host_use(page: &mut TextPage, host: &HostUse, detailed: bool) {
     );
     let swap = host.host_memory.and_then(|memory| memory.peak_swap_bytes);
     let sharing =
-        host.host_memory.filter(|it| it.peak_rss_bytes - it.peak_bytes >= NOTABLE_SHARED_BYTES);
+        host.host_memory.filter(|memory| memory.peak_rss_bytes - memory.peak_bytes >= NOTABLE_SHARED_BYTES);
     page.row(
         "Host memory",
         [
             host.host_memory.map(|memory| format!("peak {}", bytes(memory.peak_bytes))),
-            sharing.map(|it| format!("RSS {} with others' pages", bytes(it.peak_rss_bytes))),
-            if_any(swap, |n| format!("{} swapped out", bytes(n))),
+            sharing.map(|memory| format!("RSS {} with others' pages", bytes(memory.peak_rss_bytes))),
+            if_any(swap, |size| format!("{} swapped out", bytes(size))),
             host.faults.map(|faults| count(faults.minor, "minor fault")),
             host.faults.map(|faults| count(faults.major, "major fault")),
             host.waits.and_then(|waits| waited(waits.reclaim, "stalled in reclaim")),
@@ -233,7 +233,7 @@ fn host_use(page: &mut TextPage, host: &HostUse, detailed: bool) {
         let files = host.fault_files.iter().flatten().take(FILES);
         page.list(
             "",
-            files.map(|f| format!("{} in {}", count(f.major_faults, "major fault"), f.path)),
+            files.map(|file| format!("{} in {}", count(file.major_faults, "major fault"), file.path)),
         );
     }
 
@@ -273,8 +273,8 @@ fn rest(page: &mut TextPage, others: &OtherProcesses) {
             if_any(others.cpu_ns, |ns| format!("{} of CPU", duration(ns))),
             others.minor_faults.map(|n| count(n, "minor fault")),
             others.major_faults.map(|n| count(n, "major fault")),
-            if_any(others.read_bytes, |n| format!("{} read", bytes(n))),
-            if_any(others.written_bytes, |n| format!("{} written", bytes(n))),
+            if_any(others.read_bytes, |size| format!("{} read", bytes(size))),
+            if_any(others.written_bytes, |size| format!("{} written", bytes(size))),
         ],
     );
     page.row(

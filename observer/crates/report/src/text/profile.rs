@@ -27,7 +27,7 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
         [if_any(rest, |n| format!("{}: see `analyze --json`", count(n, "process")))],
     );
     for process in profile.processes.iter().take(PROCESSES) {
-        let rank = process.rank.map(|it| format!(" (rank {it})")).unwrap_or_default();
+        let rank = process.rank.map(|rank| format!(" (rank {rank})")).unwrap_or_default();
         page.section(format!(
             "CPU time of pid {}{rank}: {}",
             process.pid,
@@ -36,7 +36,7 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
         if process.threads.len() > 1 {
             page.row(
                 "Threads",
-                top(&process.threads).map(|it| Some(format!("{} {}", it.name, percent(it.share)))),
+                top(&process.threads).map(|thread| Some(format!("{} {}", thread.name, percent(thread.share)))),
             );
         }
         for (label, entries) in [
@@ -46,14 +46,14 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
         ] {
             page.list(
                 label,
-                top(entries).map(|it| format!("{:>4}  {}", percent(it.share), short(&it.name))),
+                top(entries).map(|entry| format!("{:>4}  {}", percent(entry.share), short(&entry.name))),
             );
         }
     }
 }
 
 fn top(entries: &[ProfileEntry]) -> impl Iterator<Item = &ProfileEntry> {
-    entries.iter().take(ENTRIES).filter(|it| it.share >= LEAST_SHARE)
+    entries.iter().take(ENTRIES).filter(|entry| entry.share >= LEAST_SHARE)
 }
 
 /// A Python file without all but the last of its folders.

@@ -10,7 +10,7 @@ const SHOWN: usize = 16;
 
 pub(super) fn write(page: &mut TextPage, summary: &Summary) {
     let Some(ranks) = &summary.ranks else { return };
-    if ranks.members.len() < 2 && ranks.members.iter().all(|it| it.collectives.is_none()) {
+    if ranks.members.len() < 2 && ranks.members.iter().all(|member| member.collectives.is_none()) {
         return;
     }
     page.section("Ranks");
@@ -19,11 +19,11 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
         members.sort_by(|a, b| b.lost_share.unwrap_or(0.0).total_cmp(&a.lost_share.unwrap_or(0.0)));
     }
     let has_hosts = ranks.clocks.len() > 1;
-    let rows = members.iter().map(|it| (format!("rank {}", it.rank), member(it, has_hosts)));
+    let rows = members.iter().map(|rank| (format!("rank {}", rank.rank), member(rank, has_hosts)));
     page.first_rows(SHOWN, rows.collect());
     page.first_rows(
         SHOWN,
-        ranks.clocks.iter().skip(1).map(|it| ("Clock".into(), clock(it))).collect(),
+        ranks.clocks.iter().skip(1).map(|host_clock| ("Clock".into(), clock(host_clock))).collect(),
     );
     for note in &ranks.notes {
         page.row("Note", [Some(note.clone())]);
@@ -34,11 +34,11 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
 }
 
 fn member(member: &RankSummary, has_hosts: bool) -> String {
-    let host = member.host.as_ref().filter(|_| has_hosts).map(|it| format!(" on {it}"));
-    let collectives = member.collectives.map(|it| {
+    let host = member.host.as_ref().filter(|_| has_hosts).map(|host| format!(" on {host}"));
+    let collectives = member.collectives.map(|collectives| {
         let (mark, size) =
-            (if it.exact { "" } else { "~" }, if_any(it.bytes, |n| format!(" of {}", bytes(n))));
-        format!("{mark}{}{}", count(it.count, "collective"), size.unwrap_or_default())
+            (if collectives.exact { "" } else { "~" }, if_any(collectives.bytes, |size| format!(" of {}", bytes(size))));
+        format!("{mark}{}{}", count(collectives.count, "collective"), size.unwrap_or_default())
     });
     let late = if_any(member.matched_rounds, |rounds| match member.late_ns {
         Some(ns) => format!(
@@ -53,7 +53,7 @@ fn member(member: &RankSummary, has_hosts: bool) -> String {
         Some(format!("pid {}{}", member.pid, host.unwrap_or_default())),
         collectives,
         late,
-        member.gpu_wait_share.map(|it| format!("waits for its GPU {}", percent(it))),
+        member.gpu_wait_share.map(|share| format!("waits for its GPU {}", percent(share))),
     ];
     facts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }

@@ -28,7 +28,7 @@ fn names_from_the_target_neither_steer_the_terminal_nor_overflow_it() {
             .summary(),
     );
     assert!(text.contains(r"a\u{1b}[2J\r\n\u{9b}\u{202e}\u{2066}é"), "{text}");
-    assert!(text.chars().all(|c| matches!(c, '\n' | ' '..='~' | 'é')), "{text}");
+    assert!(text.chars().all(|character| matches!(character, '\n' | ' '..='~' | 'é')), "{text}");
     assert!(text.lines().all(|line| line.chars().count() <= 100), "{text}");
 }
 
@@ -61,14 +61,14 @@ fn a_session_with_no_records_still_has_a_summary() {
 #[test]
 fn the_reference_on_phases_has_the_example_and_every_key() {
     fn keys(value: &serde_json::Value) -> Vec<&str> {
-        let entries = value.as_object().into_iter().flatten().filter(|it| it.0 != "loss");
+        let entries = value.as_object().into_iter().flatten().filter(|field| field.0 != "loss");
         let own = entries.flat_map(|(key, value)| keys(value).into_iter().chain([key.as_str()]));
         own.chain(value.as_array().into_iter().flatten().flat_map(keys)).collect()
     }
     let reference = include_str!("../../../../../docs/reference/phases.md");
     let summary = marked_training(&[(1, feeding(0, Some(95)))]).stream.summary();
     let text = super::summary(&summary);
-    let section = text.split("\n\n").find(|it| it.starts_with("Phases")).unwrap();
+    let section = text.split("\n\n").find(|section| section.starts_with("Phases")).unwrap();
     assert!(reference.contains(section), "{section}");
     for key in keys(&serde_json::to_value(summary.phases).unwrap()) {
         assert!(reference.contains(&format!("`{key}`")), "the docs lack {key}");
@@ -94,7 +94,7 @@ fn the_absent_rank_is_named_with_its_line_as_the_docs_show() {
     let finding = text.split("\n\n").nth(1).unwrap();
     assert!(reference.contains(finding), "{finding}");
     let json = serde_json::to_value(&summary.hang).unwrap();
-    for key in [&json, &json["ranks"][0]].iter().flat_map(|it| it.as_object().unwrap().keys()) {
+    for key in [&json, &json["ranks"][0]].iter().flat_map(|object| object.as_object().unwrap().keys()) {
         assert!(reference.contains(&format!("`{key}`")), "the docs lack {key}");
     }
 }

@@ -30,11 +30,11 @@ struct ProcessThreads<'a> {
 
 pub(super) fn write(page: &mut TextPage, summary: &Summary) {
     // The stacks of a stall that is over would mislead.
-    let is_past = |it: &Hang| it.outcome == HangOutcome::Resumed;
+    let is_past = |hang: &Hang| hang.outcome == HangOutcome::Resumed;
     if summary.hang.as_ref().is_some_and(is_past) {
         return;
     }
-    let subjects: Vec<_> = summary.processes.iter().filter_map(|it| subject(it, summary)).collect();
+    let subjects: Vec<_> = summary.processes.iter().filter_map(|process| subject(process, summary)).collect();
     let mut groups = alike(&subjects, |a, b| {
         (a.matters, a.member.arrival) == (b.matters, b.member.arrival) && is_alike(a.lead, b.lead)
     });
@@ -42,42 +42,42 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
         let ProcessThreads { member, process, matters, .. } = group[0];
         (!matters, member.arrival, !(process.root || process.gpu.active), group.len())
     });
-    let has_waiters = subjects.iter().any(|it| it.member.arrival == CollectiveArrival::Entered);
+    let has_waiters = subjects.iter().any(|subject| subject.member.arrival == CollectiveArrival::Entered);
     for group in groups.iter().take(GROUPS) {
         page.section(title(group, has_waiters));
         threads(page, group);
     }
-    let rest = groups.iter().skip(GROUPS).map(|it| it.len() as u64).sum::<u64>();
+    let rest = groups.iter().skip(GROUPS).map(|group| group.len() as u64).sum::<u64>();
     page.section("Other threads");
     page.row("", [if_any(rest, |n| format!("in {}: see `analyze --json`", count(n, "process")))]);
 }
 
 fn subject<'a>(process: &'a ProcessSummary, summary: &Summary) -> Option<ProcessThreads<'a>> {
     let threads = process.threads.as_ref()?;
-    let stalled = summary.hang.iter().flat_map(|it| &it.ranks).find(|it| it.pid == process.pid);
+    let stalled = summary.hang.iter().flat_map(|hang| &hang.ranks).find(|member| member.pid == process.pid);
     let rank = process.rank.filter(|_| process.leads_rank && summary.hang.is_none());
     let member =
         stalled.cloned().unwrap_or(HangMember { rank, pid: process.pid, ..HangMember::default() });
-    let lead = threads.iter().find(|it| it.tid == member.tid).or(threads.first())?;
+    let lead = threads.iter().find(|thread| thread.tid == member.tid).or(threads.first())?;
     Some(ProcessThreads { matters: stalled.is_some() || rank.is_some(), member, process, lead })
 }
 
 fn title(group: &[&ProcessThreads], has_waiters: bool) -> String {
     let ProcessThreads { member, process, matters, .. } = group[0];
-    let who = member_names(group.iter().map(|it| &it.member));
+    let who = member_names(group.iter().map(|subject| &subject.member));
     let note = match member.arrival {
         CollectiveArrival::Entered => ": entered".into(),
         _ if *matters && has_waiters => ": did not arrive".into(),
         _ if *matters => String::new(),
-        _ => process.command.as_ref().map(|it| format!(": {it}")).unwrap_or_default(),
+        _ => process.command.as_ref().map(|command| format!(": {command}")).unwrap_or_default(),
     };
     format!("Threads of {who}{note}")
 }
 
 fn threads(page: &mut TextPage, group: &[&ProcessThreads]) {
-    let all = group.iter().flat_map(|it| it.process.threads.iter().flatten());
+    let all = group.iter().flat_map(|subject| subject.process.threads.iter().flatten());
     let mut kinds = alike(all, |a, b| a.name == b.name && is_alike(a, b));
-    let is_lead = |kind: &[&ThreadSummary]| kind.iter().any(|&it| std::ptr::eq(it, group[0].lead));
+    let is_lead = |kind: &[&ThreadSummary]| kind.iter().any(|&thread| std::ptr::eq(thread, group[0].lead));
     kinds.sort_by_key(|kind| (!is_lead(kind), python(kind[0]).is_empty()));
     let (whole, pools): (Vec<_>, Vec<_>) = kinds.iter().partition(|kind| {
         let thread = kind[0];
@@ -89,10 +89,10 @@ fn threads(page: &mut TextPage, group: &[&ProcessThreads]) {
     let brief: Vec<_> = whole.iter().skip(THREADS.0).chain(&pools).collect();
     let line = |kind: &&&Vec<&ThreadSummary>| {
         let place = blame::frame(python(kind[0])).or(wait::steady_part(native(kind[0])).first());
-        let place = place.map(|it| format!(", in {}", line(it))).unwrap_or_default();
+        let place = place.map(|frame| format!(", in {}", line(frame))).unwrap_or_default();
         format!("{} x {}{place}", number(kind.len() as u64), name(kind[0]))
     };
-    let rest = brief.iter().skip(THREADS.1).map(|it| it.len() as u64).sum::<u64>();
+    let rest = brief.iter().skip(THREADS.1).map(|kind| kind.len() as u64).sum::<u64>();
     let more = if_any(rest, |n| format!("and {} more: see `analyze --json`", number(n)));
     page.list("Others", brief.iter().take(THREADS.1).map(line).chain(more));
 }
@@ -109,17 +109,17 @@ fn stacks(page: &mut TextPage, kind: &[&ThreadSummary]) {
         ],
     );
     let has_python = !python(thread).is_empty();
-    let is_shown = |it: &&Frame| !(has_python && wait::is_from(it, INTERPRETER));
+    let is_shown = |frame: &&Frame| !(has_python && wait::is_from(frame, INTERPRETER));
     let own = blame::frame(python(thread));
     for (label, stack) in [("  Python", python(thread)), ("  Native", native(thread))] {
         let mut frames: Vec<_> = stack.iter().filter(is_shown).collect();
         // Every thread begins in libc.
-        frames.truncate(frames.iter().rposition(|it| !wait::is_system(it)).unwrap_or(0) + 1);
+        frames.truncate(frames.iter().rposition(|frame| !wait::is_system(frame)).unwrap_or(0) + 1);
         let (inner, outer) = frames.split_at(frames.len().min(FRAMES));
-        let own = own.filter(|it| outer.contains(it) && !inner.contains(it));
+        let own = own.filter(|frame| outer.contains(frame) && !inner.contains(frame));
         let more = if_any(outer.len() as u64, |n| format!("and {}", count(n, "outer frame")));
-        let among = own.map(|it| format!("among them {}", line(it)));
-        page.list(label, inner.iter().map(|it| line(it)).chain(more).chain(among));
+        let among = own.map(|frame| format!("among them {}", line(frame)));
+        page.list(label, inner.iter().map(|frame| line(frame)).chain(more).chain(among));
     }
 }
 
@@ -131,7 +131,7 @@ fn line(frame: &Frame) -> String {
     });
     let function = frame.function.replace("(anonymous namespace)::", "");
     let function =
-        function.split('(').next().filter(|it| !it.is_empty()).unwrap_or(&function).into();
+        function.split('(').next().filter(|name| !name.is_empty()).unwrap_or(&function).into();
     blame::place(&[Frame { function, file, ..frame.clone() }]).unwrap_or_default()
 }
 
@@ -150,8 +150,8 @@ fn alike<'a, T>(
 }
 
 fn is_alike(a: &ThreadSummary, b: &ThreadSummary) -> bool {
-    let is_stopped = |it: &ThreadSummary| it.state.as_deref() == Some("stopped");
-    let functions = |it| wait::steady_part(native(it)).iter().map(|it| &it.function);
+    let is_stopped = |thread: &ThreadSummary| thread.state.as_deref() == Some("stopped");
+    let functions = |thread| wait::steady_part(native(thread)).iter().map(|frame| &frame.function);
     python(a) == python(b) && is_stopped(a) == is_stopped(b) && functions(a).eq(functions(b))
 }
 

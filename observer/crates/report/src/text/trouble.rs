@@ -28,14 +28,14 @@ fn moments(summary: &Summary) -> Vec<(u64, String, String)> {
     let mut moments = Vec::new();
     for device in &summary.devices {
         let who = || gpu_name(device.index);
-        moments.extend(device.events.iter().map(|e| (e.first_ns, who(), e.in_words())));
+        moments.extend(device.events.iter().map(|event| (event.first_ns, who(), event.in_words())));
     }
 
     let who = |process: &ProcessSummary| format!("pid {}", process.pid);
     let mut deaths: Vec<_> = (summary.processes.iter().filter(|process| died(process)))
-        .filter_map(|p| Some((p.end_ns.or(summary.session.end_ns)?, who(p), p.exit?.in_words())))
+        .filter_map(|process| Some((process.end_ns.or(summary.session.end_ns)?, who(process), process.exit?.in_words())))
         .collect();
-    deaths.retain(|it| !summary.is_in_shutdown(it.0));
+    deaths.retain(|death| !summary.is_in_shutdown(death.0));
     deaths.sort();
     moments.append(&mut deaths);
 

@@ -58,7 +58,7 @@ pub(super) fn findings(frame: &mut Frame, area: Rect, picture: &Picture, first: 
     }
     // Wrapping at words takes a little more room than this.
     let rows: usize =
-        lines.iter().map(|it| it.width() * 9 / 8 / usize::from(area.width.max(1)) + 1).sum();
+        lines.iter().map(|line| line.width() * 9 / 8 / usize::from(area.width.max(1)) + 1).sum();
     *first = rows.saturating_sub(area.height.into()).min(*first);
     let scroll = (u16::try_from(*first).unwrap_or(u16::MAX), 0);
     frame.render_widget(Paragraph::new(lines).wrap(Wrap { trim: true }).scroll(scroll), area);
@@ -83,11 +83,11 @@ pub(super) fn sites(
     let processes = picture
         .summary
         .hosts()
-        .flat_map(|it| &it.processes)
-        .filter(|it| rank.is_none() || it.rank == rank);
+        .flat_map(|host| &host.processes)
+        .filter(|process| rank.is_none() || process.rank == rank);
     let mut sites: Vec<_> =
-        processes.flat_map(|of| of.memory.sites.iter().flatten().map(move |it| (of, it))).collect();
-    sites.sort_by_key(|it| Reverse(it.1.live_bytes));
+        processes.flat_map(|of| of.memory.sites.iter().flatten().map(move |site| (of, site))).collect();
+    sites.sort_by_key(|owned_site| Reverse(owned_site.1.live_bytes));
     let mut table = Table::new(&["live_bytes", "blocks", "pool", "rank", "sampled", "place"]);
     let room = usize::from(area.width).saturating_sub(SITE_FIGURES_COLUMNS).max(20);
     for (process, site) in sites {
@@ -144,9 +144,9 @@ fn draw(frame: &mut Frame, area: Rect, table: &Table, chosen: &mut usize, if_emp
     *chosen = (*chosen).min(rows.len() - 1);
     let table = widgets::Table::new(
         rows.into_iter().map(row),
-        columns.iter().map(|it| Constraint::Length(it.width as u16)),
+        columns.iter().map(|column| Constraint::Length(column.width as u16)),
     )
-    .header(row(columns.iter().map(|it| it.title.to_uppercase()).collect()).dim())
+    .header(row(columns.iter().map(|column| column.title.to_uppercase()).collect()).dim())
     .column_spacing(2)
     .row_highlight_style(Style::new().reversed());
     frame.render_stateful_widget(table, area, &mut TableState::new().with_selected(*chosen));

@@ -62,7 +62,7 @@ impl Screen {
     }
 
     pub fn press(&mut self, key: KeyEvent) -> Option<ScreenAction> {
-        let at = TABS.iter().position(|&it| it == self.tab).unwrap_or(0);
+        let at = TABS.iter().position(|&tab| tab == self.tab).unwrap_or(0);
         match key.code {
             KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => {
                 return Some(ScreenAction::Quit);
@@ -77,8 +77,8 @@ impl Screen {
             KeyCode::PageUp => self.row = self.row.saturating_sub(PAGE),
             KeyCode::Home => self.row = 0,
             KeyCode::Char('r') => {
-                let ranks = self.picture.iter().flat_map(|it| &it.chart).flat_map(|it| it.ranks());
-                self.rank = ranks.into_iter().find(|&it| Some(it) > self.rank);
+                let ranks = self.picture.iter().flat_map(|view| &view.chart).flat_map(|chart| chart.ranks());
+                self.rank = ranks.into_iter().find(|&rank| Some(rank) > self.rank);
             }
             KeyCode::Enter if self.tab == Tab::Sessions => {
                 let chosen = self.row.min(self.sessions.len().checked_sub(1)?);
@@ -102,12 +102,12 @@ impl Screen {
         frame.render_widget(self.heading(), heading);
         let titles = TABS.iter().zip(1..).map(|(tab, n)| format!("{n} {tab:?}"));
         frame.render_widget(
-            Tabs::new(titles).select(TABS.iter().position(|&it| it == self.tab)),
+            Tabs::new(titles).select(TABS.iter().position(|&tab| tab == self.tab)),
             tabs,
         );
         self.body(frame, body);
-        let rank = self.rank.map_or("all".into(), |it| it.to_string());
-        let has_ranks = self.picture.iter().flat_map(|it| &it.chart).any(|it| it.ranks().len() > 1);
+        let rank = self.rank.map_or("all".into(), |rank| rank.to_string());
+        let has_ranks = self.picture.iter().flat_map(|view| &view.chart).any(|chart| chart.ranks().len() > 1);
         let keys = match self.tab {
             Tab::Sessions => "  Enter open".into(),
             Tab::Timeline | Tab::Sites if has_ranks => format!("  r rank: {rank}"),
@@ -127,10 +127,10 @@ impl Screen {
             Some(summary.status.clone()),
             summary.session.duration_ns().map(duration),
             summary.session.host.clone(),
-            summary.processes.first().and_then(|it| it.command.clone()),
+            summary.processes.first().and_then(|process| process.command.clone()),
         ];
         let facts =
-            facts.into_iter().flatten().map(|it| Span::from(format!("  {}", printable(&it))));
+            facts.into_iter().flatten().map(|fact| Span::from(format!("  {}", printable(&fact))));
         [id.bold()].into_iter().chain(facts).collect()
     }
 

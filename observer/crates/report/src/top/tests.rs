@@ -8,7 +8,9 @@ use super::*;
 fn screen() -> Screen {
     let (mut fold, mut job) = (Fold::new(Window::default(), Some(1024)), training_job());
     job.process(1, "evil\u{1b}[2J");
-    job.records.iter().for_each(|it| fold.push(it));
+    for record in &job.records {
+        fold.push(record);
+    }
     Screen { picture: Some(fold.picture("completed")), ..Screen::default() }
 }
 

@@ -31,10 +31,10 @@ pub(super) fn draw(
     headlines.extend(findings.is_empty().then(|| "No findings".dim().into()));
 
     let lead = chart.own_memory(rank);
-    let tracks = chart.panels().into_iter().flat_map(|it| chart.envelopes(it, rank));
-    let is_other = |it: &Track| lead.as_ref().is_none_or(|lead| lead.signal != it.signal);
+    let tracks = chart.panels().into_iter().flat_map(|panel| chart.envelopes(panel, rank));
+    let is_other = |track: &Track| lead.as_ref().is_none_or(|lead| lead.signal != track.signal);
     let others: Vec<_> =
-        tracks.filter(|it| is_other(it) && it.peak().is_some_and(|it| it.1 > 0.0)).collect();
+        tracks.filter(|track| is_other(track) && track.peak().is_some_and(|peak| peak.1 > 0.0)).collect();
     let spare = area.height.saturating_sub((headlines.len() + 2 + others.len()) as u16);
     let heights = [headlines.len() as u16, 1, spare.clamp(6, 12), 1].map(Constraint::Length);
     let [top, phases, tall, axis, strips] =
@@ -49,13 +49,14 @@ pub(super) fn draw(
         Line::from(if is_live { "now" } else { "peak" }).right_aligned().dim(),
         figure,
     );
-    lead.iter().for_each(|it| strip(frame, tall, it, is_live));
+    if let Some(track) = &lead {
+        strip(frame, tall, track, is_live);
+    }
     time_axis(frame, columns(axis)[1], picture, chart);
     *first = others.len().saturating_sub(strips.height.into()).min(*first);
-    others[*first..]
-        .iter()
-        .zip(strips.rows())
-        .for_each(|(track, row)| strip(frame, row, track, is_live));
+    for (track, row) in others[*first..].iter().zip(strips.rows()) {
+        strip(frame, row, track, is_live);
+    }
 }
 
 fn columns(row: Rect) -> [Rect; 3] {
@@ -79,18 +80,18 @@ fn label(signal: Signal) -> String {
 
 fn strip(frame: &mut Frame, row: Rect, track: &Track, is_live: bool) {
     let [name, bars, figure] = columns(row);
-    let (panel, peak) = (track.signal.panel(), track.peak().map_or(0.0, |it| it.1));
+    let (panel, peak) = (track.signal.panel(), track.peak().map_or(0.0, |peak| peak.1));
     let top = if panel == Panel::Utilization { 100.0 } else { peak };
     let least = STEPS / 8.0 / f64::from(row.height.max(1));
     let height =
-        |it: Cell| if it.high > 0.0 { (STEPS * it.high / top).max(least).ceil() as u64 } else { 0 };
+        |cell: Cell| if cell.high > 0.0 { (STEPS * cell.high / top).max(least).ceil() as u64 } else { 0 };
     let heights = spread(&track.cells, bars.width.into())
-        .map(|it| SparklineBar::from(it.known().map(height)));
+        .map(|cell| SparklineBar::from(cell.known().map(height)));
     let colour =
         if matches!(panel, Panel::Memory | Panel::HostMemory) { Color::Cyan } else { Color::Blue };
     let sparkline = Sparkline::default().data(heights).max(STEPS as u64).absent_value_symbol("·");
     // Rates are a second or two behind.
-    let latest = track.cells.iter().rev().find_map(|it| it.known()).map_or(0.0, |it| it.high);
+    let latest = track.cells.iter().rev().find_map(|cell| cell.known()).map_or(0.0, |cell| cell.high);
     frame.render_widget(Line::from(label(track.signal)), name);
     frame.render_widget(sparkline.fg(colour).absent_value_style(Color::DarkGray), bars);
     frame.render_widget(
@@ -101,9 +102,9 @@ fn strip(frame: &mut Frame, row: Rect, track: &Track, is_live: bool) {
 
 /// Exactly `width` cells, none of which loses a peak.
 fn spread(cells: &[Cell], width: usize) -> impl Iterator<Item = Cell> {
-    (0..width).map(move |x| {
-        let (first, end) = (x * cells.len() / width, (x + 1) * cells.len() / width);
-        cells[first..end.max(first + 1)].iter().fold(Cell::GAP, |all, &it| all.and(it))
+    (0..width).map(move |column| {
+        let (first, end) = (column * cells.len() / width, (column + 1) * cells.len() / width);
+        cells[first..end.max(first + 1)].iter().fold(Cell::GAP, |all, &cell| all.and(cell))
     })
 }
 
@@ -114,12 +115,12 @@ fn column(chart: &Chart, at_ns: u64, width: usize) -> usize {
 }
 
 fn phase_names(chart: &Chart, rank: Option<u32>, width: usize) -> Line<'static> {
-    let lead = rank.or_else(|| chart.bands.iter().filter_map(|it| it.rank).min());
+    let lead = rank.or_else(|| chart.bands.iter().filter_map(|band| band.rank).min());
     let mut line = Line::default();
     for band in
-        chart.bands.iter().filter(|it| !it.is_nested && (it.rank.is_none() || it.rank == lead))
+        chart.bands.iter().filter(|band| !band.is_nested && (band.rank.is_none() || band.rank == lead))
     {
-        let [left, right] = [band.start_ns, band.end_ns].map(|it| column(chart, it, width));
+        let [left, right] = [band.start_ns, band.end_ns].map(|at_ns| column(chart, at_ns, width));
         if left >= line.width() && right > left {
             let name: String = printable(&band.name).chars().take(right - left - 1).collect();
             line.push_span(format!("{}▏{name}", " ".repeat(left - line.width())).dim());
@@ -130,18 +131,22 @@ fn phase_names(chart: &Chart, rank: Option<u32>, width: usize) -> Line<'static> 
 
 fn time_axis(frame: &mut Frame, area: Rect, picture: &Picture, chart: &Chart) {
     let [start, end] =
-        [chart.start_ns, chart.end_ns].map(|it| duration(it.saturating_sub(chart.origin_ns)));
+        [chart.start_ns, chart.end_ns].map(|at_ns| duration(at_ns.saturating_sub(chart.origin_ns)));
     let mut marks = vec![Span::from("─").dim(); area.width.into()];
     for (at, c) in start
         .chars()
         .enumerate()
         .chain((marks.len().saturating_sub(end.len() + 1)..).zip(end.chars()))
     {
-        marks.get_mut(at).into_iter().for_each(|it| *it = c.to_string().dim());
+        if let Some(mark) = marks.get_mut(at) {
+            *mark = c.to_string().dim();
+        }
     }
     for (at_ns, _) in picture.summary.ooms() {
         let at = column(chart, at_ns, marks.len());
-        marks.get_mut(at).into_iter().for_each(|it| *it = "✕".red().bold());
+        if let Some(mark) = marks.get_mut(at) {
+            *mark = "✕".red().bold();
+        }
     }
     frame.render_widget(Line::from(marks), area);
 }

@@ -68,7 +68,7 @@ pub(super) fn is_emptied(folder: &WritableDir) -> bool {
 pub(super) fn measure(folder: &WritableDir) -> u64 {
     let size_of = |dir: &WritableDir, name: &str| dir.stat(name).as_ref().map_or(0, size);
     let mut sizes = vec![BASE_BYTES, size_of(folder, REPORT)];
-    sizes.extend(segments(folder).iter().flatten().map(|it| size_of(folder, it) + LISTING_BYTES));
+    sizes.extend(segments(folder).iter().flatten().map(|segment| size_of(folder, segment) + LISTING_BYTES));
     if let Ok(dumps) = folder.child(DUMPS) {
         for bundle in bundles(&dumps).filter_map(|name| dumps.child(name).ok()) {
             sizes.extend(FILES.map(|name| size_of(&bundle, name)));
@@ -167,7 +167,7 @@ pub(super) fn repair(folder: &WritableDir) {
     let mut text = Vec::new();
     if folder
         .read_owners(STATUS)
-        .and_then(|it| it.take(MAX_STATUS_BYTES).read_to_end(&mut text))
+        .and_then(|file| file.take(MAX_STATUS_BYTES).read_to_end(&mut text))
         .is_ok()
         && let Ok(mut keys) = serde_json::from_slice::<Map<String, Value>>(&text)
         && keys.insert("status".into(), json!(status)) == Some(json!(SessionStatus::Running))

@@ -73,7 +73,7 @@ pub(super) struct ClosedSegment {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct LiveSession {
+pub(super) struct LiveSessionUsage {
     pub entry: IndexEntry,
     /// Its size as the index has it.
     pub indexed_bytes: u64,
@@ -105,7 +105,7 @@ pub(super) enum RetentionStep {
 #[derive(Debug)]
 pub(super) struct DiskQuota {
     pub limits: StoreLimits,
-    pub live: BTreeMap<String, LiveSession>,
+    pub live: BTreeMap<String, LiveSessionUsage>,
     /// Oldest first.
     ended: VecDeque<IndexEntry>,
     ended_bytes: u64,
@@ -211,11 +211,11 @@ impl DiskQuota {
     pub fn next_step(&self, now_s: u64) -> Option<RetentionStep> {
         let is_old = |since_s: u64| now_s.saturating_sub(since_s) > self.limits.max_age.as_secs();
         let remove = |entry: &IndexEntry| RetentionStep::Remove { id: entry.id.to_string() };
-        if let Some(old) = self.ended.front().filter(|it| it.ended_s.is_some_and(is_old)) {
+        if let Some(old) = self.ended.front().filter(|session| session.ended_s.is_some_and(is_old)) {
             return Some(remove(old));
         }
         let has_old =
-            |live: &&LiveSession| live.segments.front().is_some_and(|it| is_old(it.closed_s));
+            |live: &&LiveSessionUsage| live.segments.front().is_some_and(|segment| is_old(segment.closed_s));
         if let Some(live) = self.live.values().find(has_old) {
             return shorten(live);
         }
@@ -243,10 +243,12 @@ impl DiskQuota {
     /// The oldest session of the user with the most sessions, since anyone can start short jobs.
     fn oldest_of_the_busiest(&self) -> Option<&IndexEntry> {
         let mut counts = BTreeMap::<u32, usize>::new();
-        self.ended.iter().for_each(|entry| *counts.entry(entry.uid).or_default() += 1);
+        for entry in &self.ended {
+            *counts.entry(entry.uid).or_default() += 1;
+        }
         self.ended
             .iter()
-            .min_by_key(|it| (!it.unindexed, std::cmp::Reverse(counts[&it.uid]), it.oom))
+            .min_by_key(|session| (!session.unindexed, std::cmp::Reverse(counts[&session.uid]), session.oom))
     }
 
     /// The oldest session of the user whose OOMs take the most, since anyone can cause an OOM.
@@ -264,12 +266,12 @@ impl DiskQuota {
     /// Shortens the largest live session that takes more than `bytes`. One with an OOM comes last.
     fn shorten_largest(&self, bytes: u64) -> Option<RetentionStep> {
         let over =
-            self.live.values().filter(|it| it.entry.bytes > bytes && !it.segments.is_empty());
+            self.live.values().filter(|live| live.entry.bytes > bytes && !live.segments.is_empty());
         shorten(over.max_by_key(|live| (!live.entry.oom, live.entry.bytes))?)
     }
 }
 
-fn shorten(live: &LiveSession) -> Option<RetentionStep> {
+fn shorten(live: &LiveSessionUsage) -> Option<RetentionStep> {
     Some(RetentionStep::Shorten {
         id: live.entry.id.to_string(),
         segment: live.segments.front()?.clone(),

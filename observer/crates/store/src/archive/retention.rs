@@ -45,7 +45,7 @@ impl RetentionWorker {
             }
             drop(files);
             let woken =
-                self.0.wake.wait_timeout_while(self.0.quota(), CHECK_EVERY, |it| !it.changed);
+                self.0.wake.wait_timeout_while(self.0.quota(), CHECK_EVERY, |quota| !quota.changed);
             let mut quota = woken.unwrap_or_else(PoisonError::into_inner).0;
             quota.changed = false;
             if quota.closed {
@@ -74,7 +74,7 @@ impl RetentionWorker {
             }
             RetentionStep::Trim { id, bytes } => {
                 let Some(freed) =
-                    folder::open(&sessions, &id).and_then(|it| folder::trim(&it, bytes))
+                    folder::open(&sessions, &id).and_then(|dir| folder::trim(&dir, bytes))
                 else {
                     return self.take(RetentionStep::Remove { id });
                 };

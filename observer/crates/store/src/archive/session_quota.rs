@@ -9,7 +9,7 @@ use observer_formats::stormlog::oom_bundle::DUMPS;
 use super::directory::ArchiveDir;
 use super::folder::{BASE_BYTES, LISTING_BYTES};
 use super::index::AGENT_INDEX;
-use super::quota::{ClosedSegment, IndexEntry, LiveSession, SegmentId, now_s};
+use super::quota::{ClosedSegment, IndexEntry, LiveSessionUsage, SegmentId, now_s};
 use super::{Archive, ArchiveState, folder};
 use crate::dir::{FileOwner, WritableDir};
 use crate::error::WriteError;
@@ -53,7 +53,7 @@ impl SessionQuota {
             let mut quota = state.quota();
             quota
                 .live
-                .insert(id.into(), LiveSession { entry, fixed_bytes, ..LiveSession::default() });
+                .insert(id.into(), LiveSessionUsage { entry, fixed_bytes, ..LiveSessionUsage::default() });
             quota.share()
         };
         // The entry comes first, so that no kill leaves a folder without one.
@@ -129,7 +129,7 @@ impl SessionQuota {
         bundles.push((name, bytes));
         while bundles.len() > 2 * KEPT_AT_EACH_END
             || bundles.len() > 1
-                && bundles.iter().map(|it| it.1).sum::<u64>() > limits.max_bytes / BUNDLE_PARTS
+                && bundles.iter().map(|bundle| bundle.1).sum::<u64>() > limits.max_bytes / BUNDLE_PARTS
         {
             let middle = KEPT_AT_EACH_END.min(bundles.len() - 2);
             let (name, _) = bundles.remove(middle);
@@ -151,7 +151,7 @@ impl SessionQuota {
 
     fn end(&self, more_bytes: u64) {
         let mut quota = self.state().quota();
-        let Some(LiveSession { entry, .. }) = quota.live.remove(&self.id) else { return };
+        let Some(LiveSessionUsage { entry, .. }) = quota.live.remove(&self.id) else { return };
         // The spare status file is gone.
         let bytes = entry.bytes - BLOCK_BYTES + more_bytes;
         quota.add_ended(IndexEntry { bytes, ended_s: Some(now_s()), ..entry });

@@ -188,7 +188,7 @@ impl JournalWriter {
                 .any(|&sealed| self.dir.stat(&SegmentName { number, sealed }.file()).is_some())
         };
         // If the disk fills meanwhile, the newest matter most.
-        for (&number, file) in self.held.iter_mut().rev().filter(|it| !exists(*it.0)) {
+        for (&number, file) in self.held.iter_mut().rev().filter(|held| !exists(*held.0)) {
             let name = SegmentName { number, sealed: true }.file();
             let Some(new) = self.stats.note(self.dir.create_from(&name, file, u64::MAX)) else {
                 break;
@@ -196,7 +196,7 @@ impl JournalWriter {
             *file = new;
             self.unsealed.retain(|&other| other != number);
         }
-        let lost = Vec::from_iter(self.records.keys().copied().filter(|&it| !exists(it)));
+        let lost = Vec::from_iter(self.records.keys().copied().filter(|&number| !exists(number)));
         for number in lost {
             self.forget(number, "records_deleted");
         }

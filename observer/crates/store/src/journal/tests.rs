@@ -38,7 +38,9 @@ proptest! {
         let folder = tempfile::tempdir().unwrap();
         let mut journal = journal(folder.path(), size);
         for batch in &batches {
-            batch.iter().for_each(|record| journal.append(record));
+            for record in batch {
+                journal.append(record);
+            }
             journal.flush().unwrap();
         }
         journal.append(&end(1_000));
@@ -58,7 +60,9 @@ proptest! {
         // The file's length after each flush, and the records that it then held.
         let mut flushes = Vec::new();
         for batch in [vec![]].iter().chain(&batches) {
-            batch.iter().for_each(|record| journal.append(record));
+            for record in batch {
+                journal.append(record);
+            }
             journal.flush().unwrap();
             flushes.push((journal.segment.bytes, journal.segment.records as usize));
         }
@@ -96,7 +100,7 @@ fn no_flipped_bit_changes_or_hides_a_record_unseen() {
         }
         let (entry, file) = (session(folder.path(), "a"), &journal.segment.file);
         let mut kept_later_records = false;
-        for (at, bit) in (0..journal.segment.bytes).flat_map(|at| (0..8).map(move |it| (at, it))) {
+        for (at, bit) in (0..journal.segment.bytes).flat_map(|at| (0..8).map(move |bit| (at, bit))) {
             let mut byte = [0];
             file.read_exact_at(&mut byte, at).unwrap();
             file.write_all_at(&[byte[0] ^ 1 << bit], at).unwrap();
@@ -106,7 +110,7 @@ fn no_flipped_bit_changes_or_hides_a_record_unseen() {
 
             let has_gap = !gaps(&records).is_empty();
             let records = without_gaps(records);
-            assert!(records.iter().all(|it| all.contains(it)), "{at}.{bit}: {records:?}");
+            assert!(records.iter().all(|record| all.contains(record)), "{at}.{bit}: {records:?}");
             let is_told = result.map_or(true, |warnings| has_gap && !warnings.is_empty());
             assert!(records == all || is_told, "{at}.{bit}: {records:?}");
             kept_later_records |= records != all && records.last() == all.last();
@@ -124,14 +128,16 @@ fn a_missing_segment_is_a_gap_and_the_next_one_makes_up_for_its_processes() {
         let folder = tempfile::tempdir().unwrap();
         let mut journal = journal(folder.path(), 1);
         for batch in [vec![], vec![process(2, 7), free(1)], vec![free(3)]] {
-            batch.iter().for_each(|record| journal.append(record));
+            for record in &batch {
+                journal.append(record);
+            }
             journal.flush().unwrap();
         }
         journal.append(&end(4));
         journal.close(true).unwrap();
         std::fs::remove_file(folder.path().join(format!("00000{missing}.jsonl.zst"))).unwrap();
         let (records, warnings) = read(folder.path(), "a");
-        assert_eq!(Vec::from_iter(gaps(&records).iter().map(|it| &it.reason)), [Gap::MISSING]);
+        assert_eq!(Vec::from_iter(gaps(&records).iter().map(|gap| &gap.reason)), [Gap::MISSING]);
         assert!(warnings[0].contains("missing"), "{warnings:?}");
         assert_eq!(without_gaps(records), expected);
     }
@@ -145,7 +151,9 @@ fn a_full_disk_drops_and_counts_and_then_repeats_the_carried_records() {
     let file = mem::replace(&mut journal.segment.file, full);
     journal.append(&process(1, 7));
     assert!(journal.flush().unwrap_err().to_string().contains("free space"));
-    [free(2), exit(3, 7)].iter().for_each(|record| journal.append(record));
+    for record in &[free(2), exit(3, 7)] {
+        journal.append(record);
+    }
 
     journal.segment.file = file;
     journal.flush().unwrap();
@@ -176,6 +184,8 @@ fn an_old_segment_is_sealed_only_if_it_holds_a_record() {
     let folder = tempfile::tempdir().unwrap();
     let mut journal = journal(folder.path(), u64::MAX);
     journal.limits.segment_age = std::time::Duration::ZERO;
-    (0..3).for_each(|_| journal.flush().unwrap());
+    for _ in 0..3 {
+        journal.flush().unwrap();
+    }
     assert_eq!(journal.number(), 2);
 }

@@ -46,15 +46,15 @@ pub(crate) fn prune(
     let mut bundles: Vec<_> = names.filter_map(|name| describe(&dumps, name)).collect();
     bundles.sort();
     let is_anothers_and_live = |bundle: &StoredBundle| {
-        let folder = root.readable().child(SESSIONS).and_then(|it| it.child(&bundle.session_id));
-        bundle.session_id != id && folder.is_ok_and(|it| is_live(&it))
+        let folder = root.readable().child(SESSIONS).and_then(|sessions| sessions.child(&bundle.session_id));
+        bundle.session_id != id && folder.is_ok_and(|folder| is_live(&folder))
     };
     let has_expired =
-        |it: &mut StoredBundle| limits.has_expired(it.modified) && !is_anothers_and_live(it);
+        |bundle: &mut StoredBundle| limits.has_expired(bundle.modified) && !is_anothers_and_live(bundle);
     for bundle in bundles.extract_if(.., has_expired) {
         remove(&bundle, "which is older than --max-age");
     }
-    bundles.retain(|it| it.session_id == id);
+    bundles.retain(|bundle| bundle.session_id == id);
 
     let mut kept_bytes = 0_u64;
     for (place, bundle) in bundles.iter().enumerate().rev() {

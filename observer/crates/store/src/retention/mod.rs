@@ -54,18 +54,18 @@ pub(crate) fn prune(
     // The two open segments will grow before we are here again.
     let room = limits.max_bytes - 2 * limits.segment_size();
     let limit = if total > room { "--max-size" } else { "--max-age" };
-    files.retain(|it| {
-        let goes = it.is_closed
-            && it.number.is_none_or(|number| number < own.open_segment)
-            && (total > room || limits.has_expired(it.modified))
-            && it.dir.remove(&it.name);
-        total = total.saturating_sub(if goes { it.bytes } else { 0 });
+    files.retain(|file| {
+        let goes = file.is_closed
+            && file.number.is_none_or(|number| number < own.open_segment)
+            && (total > room || limits.has_expired(file.modified))
+            && file.dir.remove(&file.name);
+        total = total.saturating_sub(if goes { file.bytes } else { 0 });
         goes
     });
     if !files.is_empty() {
         own.stats.announce(format!("removed {} of this session, for {limit}", oldest(&files)));
     }
-    files.iter().filter_map(|it| it.number).collect()
+    files.iter().filter_map(|file| file.number).collect()
 }
 
 /// Removes what is too old from sessions that have ended.
@@ -78,7 +78,7 @@ fn expire_others(
 ) {
     // Only the agent removes its sessions, which are not in this manifest.
     let is_agents = folder::is_agents(&parent.readable());
-    let listed: BTreeSet<_> = manifest.sessions.iter().map(|it| it.session_id.as_str()).collect();
+    let listed: BTreeSet<_> = manifest.sessions.iter().map(|session| session.session_id.as_str()).collect();
     for id in folder::session_ids(&parent.readable()).unwrap_or_default() {
         let Ok(folder) = parent.child(&id) else { continue };
         // Every session has a lock file, so a folder without one is somebody else's.
@@ -87,8 +87,8 @@ fn expire_others(
             continue;
         }
         let mut files = segment_files(root, &folder, manifest, &id);
-        let is_all = files.iter().all(|it| it.number.is_none() || limits.has_expired(it.modified));
-        files.retain(|it| (is_all || limits.has_expired(it.modified)) && it.dir.remove(&it.name));
+        let is_all = files.iter().all(|file| file.number.is_none() || limits.has_expired(file.modified));
+        files.retain(|file| (is_all || limits.has_expired(file.modified)) && file.dir.remove(&file.name));
         if files.is_empty() {
             continue;
         }
@@ -108,8 +108,8 @@ fn segment_files<'a>(
     id: &str,
 ) -> Vec<SegmentFile<'a>> {
     let journal = folder::segments(&folder.readable()).unwrap_or_default().into_iter();
-    let journal = journal.map(|it| (folder, it.file(), Some(it.number), it.sealed));
-    let events = manifest.segments_of(id).map(|it| (root, it.filename.clone(), None, it.closed));
+    let journal = journal.map(|segment| (folder, segment.file(), Some(segment.number), segment.sealed));
+    let events = manifest.segments_of(id).map(|segment| (root, segment.filename.clone(), None, segment.closed));
     let mut files = Vec::new();
     for (dir, name, number, is_closed) in journal.chain(events) {
         let Some(stat) = dir.stat(&name) else { continue };
@@ -123,12 +123,12 @@ fn segment_files<'a>(
             is_closed,
         });
     }
-    files.sort_by_key(|it| (it.modified, it.number));
+    files.sort_by_key(|file| (file.modified, file.number));
     files
 }
 
 fn size(files: &[SegmentFile]) -> u64 {
-    files.iter().map(|it| it.bytes).fold(0, u64::saturating_add)
+    files.iter().map(|file| file.bytes).fold(0, u64::saturating_add)
 }
 
 fn oldest(files: &[SegmentFile]) -> String {
@@ -173,13 +173,15 @@ mod tests {
     fn only_ended_sessions_and_only_our_files_expire() {
         let out = tempfile::tempdir().unwrap();
         write(out.path(), "ended", StoreLimits::default(), vec![]);
-        DERIVED
-            .iter()
-            .for_each(|it| std::fs::write(out.path().join("observe/ended").join(it), "").unwrap());
+        for name in DERIVED {
+            std::fs::write(out.path().join("observe/ended").join(name), "").unwrap();
+        }
         let _live = create(out.path(), "live", StoreLimits::default());
         let theirs = ["segment-000900.jsonl", "observe/ended/notes.txt", "observe/x/status.json"];
         std::fs::create_dir(out.path().join("observe/x")).unwrap();
-        theirs.iter().for_each(|name| std::fs::write(out.path().join(name), "").unwrap());
+        for name in theirs {
+            std::fs::write(out.path().join(name), "").unwrap();
+        }
 
         let writer = create(out.path(), "new", expiring_at_once());
         let announcements = writer.announcements();
@@ -189,7 +191,7 @@ mod tests {
             announcements(),
             [format!("removed the session {}, for --max-age", folder.display())]
         );
-        let ids: Vec<_> = list_sessions(out.path()).unwrap().into_iter().map(|s| s.id).collect();
+        let ids: Vec<_> = list_sessions(out.path()).unwrap().into_iter().map(|session| session.id).collect();
         assert_eq!(ids, ["live", "new"]);
         assert!(theirs.iter().all(|name| out.path().join(name).exists()));
         assert!(!out.path().join("segment-000001.jsonl").exists());

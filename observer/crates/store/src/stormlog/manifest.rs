@@ -165,8 +165,8 @@ mod tests {
             }
         });
         let manifest = load(out.path());
-        assert_eq!(manifest.sessions.iter().filter(|s| s.status == "completed").count(), 4);
-        assert_eq!(manifest.segments.iter().map(|s| s.event_count).sum::<u64>(), 4 * 7);
+        assert_eq!(manifest.sessions.iter().filter(|session| session.status == "completed").count(), 4);
+        assert_eq!(manifest.segments.iter().map(|segment| segment.event_count).sum::<u64>(), 4 * 7);
         for segment in &manifest.segments {
             let text = std::fs::read_to_string(out.path().join(&segment.filename)).unwrap();
             assert_eq!(

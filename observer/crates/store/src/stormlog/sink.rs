@@ -101,17 +101,17 @@ impl SinkWriter {
 
     /// Writes the open segment again, if it was deleted.
     pub fn restore(&mut self) -> Result<(), WriteError> {
-        let deleted = self.open.take_if(|it| !self.root.holds(&it.entry.filename, &it.file));
+        let deleted = self.open.take_if(|open| !self.root.holds(&open.entry.filename, &open.file));
         let Some(mut open) = deleted else { return Ok(()) };
         if self.private.is_some() {
             self.private = Some(PrivateManifest::default());
         }
         let id = self.encoder.start().session_id.clone();
         let restored = self.edit(|manifest| {
-            let is_gone = |it: &ManifestSegment| {
-                it.filename == open.entry.filename || self.root.stat(&it.filename).is_none()
+            let is_gone = |segment: &ManifestSegment| {
+                segment.filename == open.entry.filename || self.root.stat(&segment.filename).is_none()
             };
-            manifest.segments.retain(|it| it.session_id.as_ref() != Some(&id) || !is_gone(it));
+            manifest.segments.retain(|segment| segment.session_id.as_ref() != Some(&id) || !is_gone(segment));
             // Another observer may have taken its name.
             let taken = self.root.names().map_err(|cause| self.root.write_error("", cause))?;
             if self.private.is_none() {

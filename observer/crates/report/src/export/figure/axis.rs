@@ -35,16 +35,16 @@ impl FigureAxis {
     /// `units` go from the smallest up.
     fn new(from: f64, to: f64, mut units: Vec<(String, f64)>, most_ticks: f64) -> Self {
         let to = to.max(from + 1e-3);
-        let at = units.iter().rposition(|it| to - from >= 2.0 * it.1).unwrap_or(0);
+        let at = units.iter().rposition(|unit| to - from >= 2.0 * unit.1).unwrap_or(0);
         let (unit, size) = units.swap_remove(at);
         let rough = (to - from) / size / most_ticks;
         let decade = 10_f64.powf(rough.log10().floor());
         let step =
-            decade * [1.0, 2.0, 5.0].into_iter().find(|it| it * decade >= rough).unwrap_or(10.0);
+            decade * [1.0, 2.0, 5.0].into_iter().find(|multiple| multiple * decade >= rough).unwrap_or(10.0);
         let decimals = (-step.log10().floor()).max(0.0) as usize;
         let numbers = (from / size / step).ceil() as u64..=(to / size / step) as u64;
         let ticks =
-            numbers.map(|n| n as f64 * step).map(|it| (it * size, format!("{it:.decimals$}")));
+            numbers.map(|n| n as f64 * step).map(|tick| (tick * size, format!("{tick:.decimals$}")));
         Self { from, to, unit, ticks: ticks.collect() }
     }
 
@@ -59,7 +59,7 @@ mod tests {
     use super::*;
 
     fn labels(axis: &FigureAxis) -> String {
-        Vec::from_iter(axis.ticks.iter().map(|it| &*it.1)).join(" ") + " " + &axis.unit
+        Vec::from_iter(axis.ticks.iter().map(|tick| &*tick.1)).join(" ") + " " + &axis.unit
     }
 
     #[test]

@@ -122,11 +122,11 @@ fn legend(tracks: &[Track], top: f64, right: f64) -> (Markup, f64) {
 
 fn background(area: &PlotArea, panel: Panel, is_first: bool) -> Markup {
     let chart = area.chart;
-    let lead = chart.bands.iter().filter_map(|it| it.rank).min();
+    let lead = chart.bands.iter().filter_map(|band| band.rank).min();
     let bands =
-        chart.bands.iter().filter(|it| !it.is_nested && (it.rank.is_none() || it.rank == lead));
+        chart.bands.iter().filter(|band| !band.is_nested && (band.rank.is_none() || band.rank == lead));
     let hides = |gap: &str| {
-        chart.tracks.iter().any(|it| it.signal.panel() == panel && it.signal.is_hidden_by(gap))
+        chart.tracks.iter().any(|track| track.signal.panel() == panel && track.signal.is_hidden_by(gap))
     };
     html! {
         @for (number, band) in bands.enumerate() {
@@ -138,14 +138,14 @@ fn background(area: &PlotArea, panel: Panel, is_first: bool) -> Markup {
                 text x=(area.x(band.start_ns) + 2.0) y=(area.bottom - 3.0) fill="#555" { (name) }
             }
         }
-        @for gap in chart.gaps.iter().filter(|it| hides(&it.signal)) { (area.strip(gap.start_ns, gap.end_ns, "url(#gap)")) }
+        @for gap in chart.gaps.iter().filter(|gap| hides(&gap.signal)) { (area.strip(gap.start_ns, gap.end_ns, "url(#gap)")) }
     }
 }
 
 fn plot(area: &PlotArea, panel: Panel, tracks: &[Track]) -> Markup {
-    let peak = tracks.iter().filter_map(Track::peak).fold(0.0, |top, it| it.1.max(top));
+    let peak = tracks.iter().filter_map(Track::peak).fold(0.0, |top, peak| peak.1.max(top));
     let limit =
-        tracks.iter().find_map(|it| it.limit).map(|it| it as f64).filter(|&it| peak > it / 2.0);
+        tracks.iter().find_map(|track| track.limit).map(|limit| limit as f64).filter(|&limit| peak > limit / 2.0);
     let axis = &FigureAxis::of_values(panel.unit(), peak.max(limit.unwrap_or(0.0)));
     let middle = (area.top + area.bottom) / 2.0;
     html! {
@@ -154,7 +154,7 @@ fn plot(area: &PlotArea, panel: Panel, tracks: &[Track]) -> Markup {
             path d={ "M" (LEFT) " " (y) "H" (area.right) } stroke="#ddd" stroke-width="0.3" {}
             text x=(LEFT - 3.0) y=(hundredths(y + 2.5)) text-anchor="end" { (label) }
         }
-        @if let Some(y) = limit.map(|it| area.y(axis, it)) {
+        @if let Some(y) = limit.map(|limit| area.y(axis, limit)) {
             path d={ "M" (LEFT) " " (y) "H" (area.right) } stroke="#555" stroke-width="0.4" {}
             text x=(LEFT + 2.0) y=(hundredths(y + 7.5)) fill="#555" { "capacity" }
         }
@@ -175,7 +175,7 @@ fn plot(area: &PlotArea, panel: Panel, tracks: &[Track]) -> Markup {
 fn outline(area: &PlotArea, axis: &FigureAxis, cells: &[Cell]) -> (String, String) {
     let (mut line, mut shade) = (String::new(), String::new());
     let numbered: Vec<_> = cells.iter().enumerate().collect();
-    for run in numbered.split(|it| it.1.known().is_none()).filter(|it| !it.is_empty()) {
+    for run in numbered.split(|column| column.1.known().is_none()).filter(|run| !run.is_empty()) {
         let x = |column| area.x(area.chart.time_ns(column));
         let mut top = format!("M{} {}", x(run[0].0), area.y(axis, run[0].1.high));
         for same in run.chunk_by(|a, b| a.1.high == b.1.high) {
@@ -193,9 +193,9 @@ fn outline(area: &PlotArea, axis: &FigureAxis, cells: &[Cell]) -> (String, Strin
 }
 
 fn ooms(figure: &FigureData, area: &PlotArea, is_first: bool) -> Markup {
-    let shown = figure.summary.ooms().filter(|it| it.0 >= area.chart.start_ns);
+    let shown = figure.summary.ooms().filter(|oom| oom.0 >= area.chart.start_ns);
     html! {
-        @for (number, x) in shown.map(|it| area.x(it.0)).enumerate() {
+        @for (number, x) in shown.map(|oom| area.x(oom.0)).enumerate() {
             path d={ "M" (x) " " (area.top) "V" (area.bottom) } stroke=(OOM) stroke-width="0.8" {}
             @if is_first && number == 0 {
                 @let (x, anchor) = if x > LEFT + 24.0 { (x - 2.0, "end") } else { (x + 2.0, "start") };

@@ -65,10 +65,10 @@ pub(crate) fn files(
     };
     // Two steps to a point are finer than print shows.
     let chart = chart.coarsened(2 * points as usize);
-    let has_values = |it: &Track| it.peak().is_some_and(|peak| peak.1 > 0.0);
+    let has_values = |track: &Track| track.peak().is_some_and(|peak| peak.1 > 0.0);
     let panels = panels
         .iter()
-        .map(|&it| (it, chart.envelopes(it, None).into_iter().filter(has_values).collect()));
+        .map(|&panel| (panel, chart.envelopes(panel, None).into_iter().filter(has_values).collect()));
     let figure = FigureData { summary, panels: panels.collect(), chart };
 
     let svg = draw::svg(&figure, points);
@@ -82,13 +82,13 @@ pub(crate) fn files(
 
     let mut csv = Vec::new();
     let drawn = figure.chart.tracks.iter().filter(|track| {
-        figure.panels.iter().flat_map(|it| &it.1).any(|it: &Track| it.signal == track.signal)
+        figure.panels.iter().flat_map(|panel| &panel.1).any(|shown: &Track| shown.signal == track.signal)
     });
     super::csv::write(&figure.chart, &drawn.cloned().collect::<Vec<_>>(), &mut csv)?;
     let caption = caption::of(&figure).into_bytes();
     let mut files =
         vec![("pdf", in_fixed_order(&pdf)), ("png", png(&tree)?), ("csv", csv), ("txt", caption)];
-    let parts = files.iter().map(|it| &it.1[..]).chain([svg.as_bytes()]);
+    let parts = files.iter().map(|file| &file.1[..]).chain([svg.as_bytes()]);
     let digests = Vec::from_iter(parts.map(digest)).join(" ");
     files.push(("svg", format!("{svg}{DIGESTS}{digests} -->\n").into_bytes()));
     Ok(files)
@@ -102,22 +102,24 @@ pub fn is_of(svg: &[u8], file: &[u8]) -> bool {
 }
 
 fn digest(bytes: &[u8]) -> String {
-    Sha256::digest(bytes)[..8].iter().map(|it| format!("{it:02x}")).collect()
+    Sha256::digest(bytes)[..8].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// svg2pdf lists a page's resources, such as `/gs0 7 0 R`, in the order of a hash map. Sorting
 /// those lines moves no object.
 fn in_fixed_order(pdf: &[u8]) -> Vec<u8> {
     let resource = regex::bytes::Regex::new(r"^ +/[a-z]+[0-9]+ [0-9]+ 0 R\n$").expect("a constant");
-    let mut lines: Vec<_> = pdf.split_inclusive(|&it| it == b'\n').collect();
-    lines.chunk_by_mut(|a, b| resource.is_match(a) && resource.is_match(b)).for_each(<[_]>::sort);
+    let mut lines: Vec<_> = pdf.split_inclusive(|&byte| byte == b'\n').collect();
+    for run in lines.chunk_by_mut(|a, b| resource.is_match(a) && resource.is_match(b)) {
+        run.sort();
+    }
     lines.concat()
 }
 
 fn png(tree: &usvg::Tree) -> io::Result<Vec<u8>> {
     let scale = (PNG_DPI / POINTS_PER_INCH) as f32;
     let [width, height] =
-        [tree.size().width(), tree.size().height()].map(|it| (it * scale).round() as u32);
+        [tree.size().width(), tree.size().height()].map(|points| (points * scale).round() as u32);
     let mut pixels = tiny_skia::Pixmap::new(width, height)
         .ok_or_else(|| io::Error::other("the figure is empty"))?;
     pixels.fill(tiny_skia::Color::WHITE);

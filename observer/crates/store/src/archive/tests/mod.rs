@@ -64,8 +64,8 @@ impl TestArchive {
     /// Those that still have a manifest.
     fn ids(&self) -> Vec<String> {
         let entries = fs::read_dir(self.folder("")).unwrap().map(Result::unwrap);
-        let ours = entries.filter(|it| it.path().join("manifest.json").exists());
-        let mut ids: Vec<_> = ours.map(|it| it.file_name().into_string().unwrap()).collect();
+        let ours = entries.filter(|entry| entry.path().join("manifest.json").exists());
+        let mut ids: Vec<_> = ours.map(|entry| entry.file_name().into_string().unwrap()).collect();
         ids.sort();
         ids
     }
@@ -94,5 +94,5 @@ fn flood(writer: &SessionWriter, numbers: std::ops::Range<u64>) {
 /// What the files below a folder take, in blocks of the size that the quota assumes.
 fn du(folder: &Path) -> u64 {
     let sizes = tree(folder).into_iter().filter_map(|path| path.symlink_metadata().ok());
-    sizes.map(|it| it.size().next_multiple_of(4096)).sum()
+    sizes.map(|metadata| metadata.size().next_multiple_of(4096)).sum()
 }

@@ -31,9 +31,13 @@ fn inflate(folder: &Path) {
 #[test]
 fn sizes_times_marks_and_locks_change_no_order() {
     let test = TestArchive::new(MIB);
-    ["a", "b", "c"].iter().for_each(|id| test.healthy(id));
+    for id in ["a", "b", "c"] {
+        test.healthy(id);
+    }
     let before = test.archive.usage().bytes;
-    ["a", "c"].iter().for_each(|id| inflate(&test.folder(id)));
+    for id in ["a", "c"] {
+        inflate(&test.folder(id));
+    }
     let lock = fs::File::open(test.folder("a").join("lock")).unwrap();
     lock.lock().unwrap();
     let test = test.restart(|_| ());
@@ -55,16 +59,20 @@ fn a_killed_session_counts_for_little_more_than_was_written() {
 #[test]
 fn links_and_fifos_lead_nowhere_and_other_files_stay() {
     let outside = tempfile::tempdir().unwrap();
-    let [file, bundle] = ["file", "oom_dump_1/manifest.json"].map(|it| outside.path().join(it));
+    let [file, bundle] = ["file", "oom_dump_1/manifest.json"].map(|name| outside.path().join(name));
     fs::create_dir(bundle.parent().unwrap()).unwrap();
-    [&file, &bundle].iter().for_each(|path| fs::write(path, "kept").unwrap());
+    for path in [&file, &bundle] {
+        fs::write(path, "kept").unwrap();
+    }
     let tamper = |folder: &Path| {
         put(&folder.join("oom_dumps"), |path| symlink(outside.path(), path).unwrap());
         for name in ["manifest.json.tmp", "status.json.tmp", "report.json", "000002.jsonl.zst"] {
             put(&folder.join(name), |path| symlink(&file, path).unwrap());
         }
         put(&folder.join("segment-000001.jsonl"), |path| fs::hard_link(&file, path).unwrap());
-        ["manifest.json", "lock"].iter().for_each(|name| put(&folder.join(name), fifo));
+        for name in ["manifest.json", "lock"] {
+            put(&folder.join(name), fifo);
+        }
         fs::write(folder.join("notes.txt"), "mine").unwrap();
     };
 

@@ -9,14 +9,16 @@ use crate::archive::quota::{DiskQuota, IndexEntry, MAX_SESSIONS, RetentionStep};
 fn tiny_sessions_count_in_blocks_and_an_older_oom_outlives_them() {
     let test = TestArchive::new(MIB);
     test.with_oom("oom");
-    (100..400).for_each(|number| test.healthy(&number.to_string()));
+    for number in 100..400 {
+        test.healthy(&number.to_string());
+    }
     test.wait_for_retention();
 
     let (mut ids, usage) = (test.ids(), test.archive.usage());
     assert_eq!((usage.sessions, usage.removed_sessions), (ids.len() as u64, 301 - usage.sessions));
     assert_eq!(ids.pop().unwrap(), "oom");
     let removals = test.archive.take_removals();
-    assert!(removals.iter().any(|it| it.starts_with("removed the session 100,")), "{removals:?}");
+    assert!(removals.iter().any(|removal| removal.starts_with("removed the session 100,")), "{removals:?}");
     assert!(ids.iter().map(|id| id.parse::<usize>().unwrap()).eq(400 - ids.len()..400));
     let taken = du(test.out.path());
     assert!((MIB * 3 / 4..=MIB).contains(&taken) && usage.bytes <= MIB, "{taken}, {usage:?}");
@@ -43,14 +45,16 @@ fn a_flood_costs_neither_a_live_neighbour_nor_an_oom() {
     assert!(
         records
             .iter()
-            .any(|it| matches!(&it.body, Body::Loss(it) if it.causes["records_expired"] > 0))
+            .any(|record| matches!(&record.body, Body::Loss(loss) if loss.causes["records_expired"] > 0))
     );
 }
 
 #[test]
 fn old_ooms_give_way_to_a_live_session_up_to_half() {
     let test = TestArchive::new(MIB);
-    (10..40).for_each(|number| test.with_oom(&number.to_string()));
+    for number in 10..40 {
+        test.with_oom(&number.to_string());
+    }
     let live = test.start("live");
     flood(&live, 0..100_000);
     test.wait_for_retention();

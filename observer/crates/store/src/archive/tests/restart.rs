@@ -15,7 +15,9 @@ pub(super) fn kill(
     let files: Vec<_> = paths.filter_map(|path| Some((fs::read(&path).ok()?, path))).collect();
     drop(writer);
     let test = test.restart(|sessions| {
-        files.iter().for_each(|(contents, path)| fs::write(path, contents).unwrap());
+        for (contents, path) in &files {
+            fs::write(path, contents).unwrap();
+        }
         meanwhile(&sessions.join(id));
     });
     wait_until(|| test.archive.0.state.quota().ended().all(|entry| entry.ended_s.is_some()));
@@ -53,7 +55,9 @@ fn a_killed_session_is_interrupted_counted_and_protected() {
 fn the_order_outlives_a_restart_and_a_torn_line() {
     let test = TestArchive::new(MIB);
     test.with_oom("d");
-    ["c", "a", "b"].iter().for_each(|id| test.healthy(id));
+    for id in ["c", "a", "b"] {
+        test.healthy(id);
+    }
     let test = test.restart(|sessions| {
         let index = sessions.join("agent.index");
         fs::write(&index, [&fs::read(&index).unwrap()[..], b"{\"id\":\"\xff"].concat()).unwrap();

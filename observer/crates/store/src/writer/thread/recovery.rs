@@ -22,7 +22,7 @@ pub(super) struct DeletionRecovery {
 impl DeletionRecovery {
     pub fn keep(&mut self, dump: OomDump, bundle: Option<&WrittenBundle>) {
         if self.dumps.len() < KEPT_AT_EACH_END {
-            self.dumps.push((dump, bundle.map(|it| it.name.clone())));
+            self.dumps.push((dump, bundle.map(|bundle| bundle.name.clone())));
         }
     }
 }
@@ -77,7 +77,7 @@ impl WriterThread {
         self.journal.restore()?;
         self.sink.restore()?;
         for (number, (dump, name)) in (1..).zip(&self.recovery.dumps) {
-            let is_gone = |name| root.child(DUMPS).and_then(|it| it.child(name)).is_err();
+            let is_gone = |name| root.child(DUMPS).and_then(|dumps| dumps.child(name)).is_err();
             if name.as_ref().is_some_and(is_gone) {
                 self.sink.write_bundle(dump, number);
             }
@@ -111,7 +111,7 @@ mod tests {
             wait_until(|| out.join("segment-000002.jsonl").exists());
             wait_until(|| fs::remove_dir_all(out.join(deleted)).is_ok());
 
-            wait_until(|| announcements().iter().any(|it| it.contains("written again")));
+            wait_until(|| announcements().iter().any(|announcement| announcement.contains("written again")));
             assert_eq!(session(&out, "a").status, SessionStatus::Running);
             assert_eq!(json(&out.join("observe/a/status.json"))["status"], "running");
             finish(writer, 3);
@@ -120,7 +120,7 @@ mod tests {
             let manifest = json(&out.join("manifest.json"));
             assert_eq!(manifest["sessions"][0]["status"], "completed");
             let mut listed = manifest["segments"].as_array().unwrap().iter();
-            assert!(listed.all(|it| out.join(it["filename"].as_str().unwrap()).is_file()));
+            assert!(listed.all(|segment| out.join(segment["filename"].as_str().unwrap()).is_file()));
         }
     }
 
