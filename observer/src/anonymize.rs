@@ -35,7 +35,9 @@ pub(super) fn run(Arguments { inputs, out }: &Arguments) -> Result<u8, Error> {
         let learn = |record| anonymizer.learn(&record);
         input::with_bar(Some(session.bytes()), |progress| session.read_with(progress, learn))?;
     }
-    sessions.iter().try_for_each(|session| copy(session, &mut anonymizer, out))?;
+    for session in &sessions {
+        copy(session, &mut anonymizer, out)?;
+    }
     say(&format!(
         "wrote {} to {}. The names of source files, functions, kernels and phases are kept, so look before you publish",
         count(sessions.len() as u64, "session"),
@@ -78,5 +80,5 @@ fn copy(session: &SessionEntry, anonymizer: &mut Anonymizer, out: &Path) -> Resu
         SessionStatus::Interrupted
     };
     let report = report::json(&analysis.summary(status.name()), "anonymize", Severity::Warning);
-    Ok(copy.map_or(Ok(()), |it| it?.finish(status, &report))?)
+    Ok(copy.map_or(Ok(()), |copy| copy?.finish(status, &report))?)
 }

@@ -120,7 +120,7 @@ impl Arguments {
                 is_age_given: self.max_age.is_some(),
                 ..defaults
             },
-            owner: user.map(|it| FileOwner { uid: it.uid, gid: it.gid }),
+            owner: user.map(|user| FileOwner { uid: user.uid, gid: user.gid }),
             duration: self.duration,
             interval: self.interval.unwrap_or(DEFAULT_INTERVAL),
             probes: (!self.no_ebpf).then_some(options),
@@ -137,7 +137,7 @@ impl Arguments {
 }
 
 pub(super) fn folder(text: &str) -> Result<PathBuf, String> {
-    Some(PathBuf::from(text)).filter(|it| it.is_dir()).ok_or("there is no such folder".into())
+    Some(PathBuf::from(text)).filter(|path| path.is_dir()).ok_or("there is no such folder".into())
 }
 
 /// Call after signals are caught, and after a command of ours is forked.

@@ -26,7 +26,7 @@ const MAX_RUNS: i64 = 1000;
 #[derive(clap::Args)]
 #[group(skip)]
 #[command(group = clap::ArgGroup::new("what").required(true).args(["a", "cases", "a_sessions"]))]
-#[command(mut_group("traffic", |it| it.requires("serve")))]
+#[command(mut_group("traffic", |group| group.requires("serve")))]
 pub(super) struct Arguments {
     /// The baseline, as a shell command
     #[arg(long, value_name = "CMD", requires = "b")]
@@ -90,7 +90,9 @@ pub(super) fn run(arguments: Arguments) -> Result<u8, Error> {
         None => fresh(arguments, &mut comparisons).inspect_err(|_| {
             // The cases that finished took long to run.
             if !comparisons.is_empty() {
-                compare::text(&comparisons).lines().for_each(say);
+                for line in compare::text(&comparisons).lines() {
+                    say(line);
+                }
             }
         })?,
     }
@@ -100,15 +102,15 @@ pub(super) fn run(arguments: Arguments) -> Result<u8, Error> {
 
 fn saved(a: &Path, b: &Path, noise: Noise) -> Result<Comparison, Error> {
     let runs = |dir: &Path| -> Result<Vec<_>, Error> {
-        let run = |it| {
-            Ok(ComparedRun::of(&input::picture(it, TimeWindow::default(), None)?.summary, None))
+        let run = |session| {
+            Ok(ComparedRun::of(&input::picture(session, TimeWindow::default(), None)?.summary, None))
         };
         observer_formats::import::find_sessions(dir, &Default::default())?.iter().map(run).collect()
     };
     let round = ComparisonRound { a: runs(a)?, b: runs(b)? };
     let noise =
         if matches!(noise, Noise::Measured(_)) { Noise::Measured(round.a.clone()) } else { noise };
-    Ok(Comparison::new(None, [a, b].map(|it| it.display().to_string()), &round, None, &noise))
+    Ok(Comparison::new(None, [a, b].map(|dir| dir.display().to_string()), &round, None, &noise))
 }
 
 fn fresh(arguments: Arguments, comparisons: &mut Vec<Comparison>) -> Result<(), Error> {
@@ -127,7 +129,7 @@ fn fresh(arguments: Arguments, comparisons: &mut Vec<Comparison>) -> Result<(), 
         );
     }
     let plan = arguments.serve.then(|| arguments.traffic.plan()).transpose()?;
-    if plan.as_ref().is_some_and(|it| !it.1.objectives.is_empty()) {
+    if plan.as_ref().is_some_and(|plan| !plan.1.objectives.is_empty()) {
         usage("compare holds B against A, and takes no --slo");
     }
     let (signals, quiet_timeout) = (Signals::catch()?, arguments.wait_quiet.0);
@@ -165,11 +167,11 @@ impl ComparisonRunner {
         }
         if let Noise::Measured(runs) = &mut noise {
             *runs = (1..=self.runs)
-                .map(|it| self.once("noise", &case.a, it))
+                .map(|run| self.once("noise", &case.a, run))
                 .collect::<Result<_, _>>()?;
         }
         let judge = |first, again| {
-            let sides = [&case.a, &case.b].map(|it| cases::shown(it));
+            let sides = [&case.a, &case.b].map(|command| cases::shown(command));
             Comparison::new(case.name.clone(), sides, first, again, &noise)
         };
         let first = self.round(case, 0)?;
@@ -214,9 +216,9 @@ impl ComparisonRunner {
             (settings, None),
             &self.signals,
         )?;
-        match summary.serving.as_ref().and_then(|it| it.setup.failure.clone()) {
-            Some(it) if it.kind == FailureKind::Interrupted => Err(Error::Interrupted),
-            Some(it) => Err(failed(it.detail)),
+        match summary.serving.as_ref().and_then(|serving| serving.setup.failure.clone()) {
+            Some(failure) if failure.kind == FailureKind::Interrupted => Err(Error::Interrupted),
+            Some(failure) => Err(failed(failure.detail)),
             None if summary.load_exit_code() == 3 => Err(failed("no request succeeded".into())),
             None => Ok(ComparedRun::of(&summary, None)),
         }

@@ -63,15 +63,15 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8, Error> {
     inputs.refuse_as_output(out)?;
     let (picture, mut chart) = inputs.chart(*range, COLUMNS)?;
     let ranks: &[u32] = if chart.ranks().is_empty() && *ranks == [0] { &[] } else { ranks };
-    if let Some(rank) = ranks.iter().find(|it| !chart.ranks().contains(it)) {
+    if let Some(rank) = ranks.iter().find(|rank| !chart.ranks().contains(rank)) {
         return Err(Error::Input(format!("the session has no rank {rank}")));
     }
     if !ranks.is_empty() {
-        chart.tracks.retain(|track| ranks.iter().any(|&it| track.is_of(Some(it))));
-        chart.bands.retain(|it| it.rank.is_none_or(|it| ranks.contains(&it)));
-        chart.stacks.retain(|it| it.rank.is_some_and(|it| ranks.contains(&it)));
+        chart.tracks.retain(|track| ranks.iter().any(|&rank| track.is_of(Some(rank))));
+        chart.bands.retain(|band| band.rank.is_none_or(|rank| ranks.contains(&rank)));
+        chart.stacks.retain(|stack| stack.rank.is_some_and(|rank| ranks.contains(&rank)));
     }
-    chart.tracks.retain(|it| panels.is_empty() || panels.contains(&it.signal.panel()));
+    chart.tracks.retain(|track| panels.is_empty() || panels.contains(&track.signal.panel()));
     let input = ExportInput { summary: &picture.summary, chart: &chart, panels, width: *width };
     match (format.prepare)(input) {
         Ok(ExportOutput::File(write)) => {
@@ -107,7 +107,7 @@ fn stem(out: &Path) -> PathBuf {
     let extension = out.extension().unwrap_or_default().to_ascii_lowercase();
     if out.is_dir() || out.as_os_str().as_encoded_bytes().ends_with(b"/") {
         out.join("figure")
-    } else if FIGURE_EXTENSIONS.iter().any(|it| extension == *it) {
+    } else if FIGURE_EXTENSIONS.iter().any(|known| extension == *known) {
         out.with_extension("")
     } else {
         out.into()

@@ -69,7 +69,7 @@ impl Inputs {
     /// The sessions of each path, oldest first.
     pub fn find(&self) -> Result<Vec<Vec<SessionEntry>>, Error> {
         let find = |dir: &PathBuf| {
-            let bytes = dir.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
+            let bytes = dir.metadata().ok().filter(|metadata| metadata.is_file()).map(|metadata| metadata.len());
             with_bar(bytes, |progress| find_sessions(dir, progress))
         };
         Ok(self.dirs.iter().map(find).collect::<Result<_, _>>()?)
@@ -77,7 +77,7 @@ impl Inputs {
 
     /// Refuses to write over what is being read.
     pub fn refuse_as_output(&self, out: &Path) -> Result<(), Error> {
-        let file = |path: &Path| path.canonicalize().ok().filter(|it| it.is_file());
+        let file = |path: &Path| path.canonicalize().ok().filter(|path| path.is_file());
         let Some(old) = file(out) else { return Ok(()) };
         let sessions = self.find()?.concat();
         let imported = sessions.iter().flat_map(SessionEntry::imported_files);
@@ -104,13 +104,13 @@ impl Inputs {
     /// The one that was named, or else the newest.
     pub fn choose<'a>(&self, sessions: &'a [SessionEntry]) -> Result<&'a SessionEntry, Error> {
         let prefix = self.session.as_deref().unwrap_or_default().trim();
-        let matching = || sessions.iter().filter(|it| it.id.starts_with(prefix));
-        let whole = matching().find(|it| it.id == prefix);
-        match whole.or(matching().max_by_key(|it| it.started_ns)) {
+        let matching = || sessions.iter().filter(|session| session.id.starts_with(prefix));
+        let whole = matching().find(|session| session.id == prefix);
+        match whole.or(matching().max_by_key(|session| session.started_ns)) {
             Some(newest)
                 if self.session.is_none()
                     || whole.is_some()
-                    || matching().all(|it| it.id == newest.id) =>
+                    || matching().all(|session| session.id == newest.id) =>
             {
                 Ok(newest)
             }
@@ -119,7 +119,7 @@ impl Inputs {
             ))),
             None => {
                 let newest: Vec<&str> =
-                    sessions.iter().rev().take(3).map(|it| it.id.as_str()).collect();
+                    sessions.iter().rev().take(3).map(|session| session.id.as_str()).collect();
                 Err(Error::Input(format!(
                     "no session starts with {prefix}; the newest are {}",
                     newest.join(", ")
@@ -133,10 +133,10 @@ impl Inputs {
         let dirs = self.find()?;
         let sessions = dirs.concat();
         let chosen = self.choose(&sessions)?;
-        let read = |window| job::read(chosen, &dirs, |it| picture(it, window, columns));
+        let read = |window| job::read(chosen, &dirs, |session| picture(session, window, columns));
         let (mut picture, mut warning) = read(window)?;
         // Times count from the job's first start, which is known only now.
-        let start_ns = picture.summary.hosts().filter_map(|it| it.session.start_ns).min();
+        let start_ns = picture.summary.hosts().filter_map(|host| host.session.start_ns).min();
         let fixed = window.starting_at(start_ns.unwrap_or(0));
         if fixed != window && !picture.summary.other_hosts.is_empty() {
             (picture, warning) = read(fixed)?;
@@ -151,7 +151,7 @@ impl Inputs {
     pub fn chart(&self, range: TimeRange, columns: usize) -> Result<(Picture, Chart), Error> {
         let mut picture = self.job(range.window(), Some(columns))?;
         let session = &picture.summary.session;
-        let hint = match session.start_ns.filter(|&it| it > picture.bounds.1) {
+        let hint = match session.start_ns.filter(|&start_ns| start_ns > picture.bounds.1) {
             Some(start_ns) => format!("begins at {}", utc(start_ns)),
             None => format!("lasts {}", duration(session.duration_ns().unwrap_or(0))),
         };

@@ -34,9 +34,9 @@ pub(super) fn read(
         let mut nearest_ns = holds_chosen.then_some(chosen.started_ns);
         // On one host, another user's job is another job, whatever it calls itself.
         let may_join =
-            |it: &&SessionEntry| it.id != chosen.id && (!holds_chosen || it.owner == chosen.owner);
+            |session: &&SessionEntry| session.id != chosen.id && (!holds_chosen || session.owner == chosen.owner);
         let mut nearest_first: Vec<_> = sessions.iter().filter(may_join).collect();
-        nearest_first.sort_by_key(|it| it.started_ns.abs_diff(chosen.started_ns));
+        nearest_first.sort_by_key(|session| session.started_ns.abs_diff(chosen.started_ns));
         for session in nearest_first {
             let is_near = |ns: u64| session.started_ns.abs_diff(ns) <= length_ns + START_SPREAD_NS;
             if nearest_ns.is_none_or(is_near) && session.job_id().as_ref() == Some(&job_id) {
@@ -54,10 +54,10 @@ pub(super) fn read(
     let (joined, named) = (hosts.len(), dirs.len());
     let warning =
         format!("only {joined} of {named} directories hold distinct ranks of job {job_id}");
-    hosts.sort_by_key(|it| ranks(it).first().copied());
+    hosts.sort_by_key(|host| ranks(host).first().copied());
     Ok((Picture::join(hosts.remove(0), hosts), (named > joined).then_some(warning)))
 }
 
 fn ranks(Picture { summary, .. }: &Picture) -> BTreeSet<u32> {
-    summary.ranks.iter().flat_map(|it| &it.members).map(|it| it.rank).collect()
+    summary.ranks.iter().flat_map(|group| &group.members).map(|member| member.rank).collect()
 }

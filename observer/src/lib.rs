@@ -42,13 +42,13 @@ const INTERRUPTED: u8 = 130;
 #[command(arg_required_else_help = true)]
 struct Arguments {
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Option<CliCommand>,
     #[command(flatten)]
     attach: attach::Arguments,
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum CliCommand {
     /// Start a command and observe its whole life
     Run(run::Arguments),
     /// Find every GPU job on the host, and observe each
@@ -123,27 +123,27 @@ pub fn main() -> ExitCode {
     env_logger::Builder::from_env(env_logger::Env::new().filter_or("STORMLOG_LOG", "off")).init();
     let result = match command {
         None => attach::run(attach),
-        Some(Command::Run(arguments)) => match run::run(arguments) {
+        Some(CliCommand::Run(arguments)) => match run::run(arguments) {
             Ok(status) => return run::exit_like(status),
             Err(error) => Err(error),
         },
-        Some(Command::Agent(arguments)) if arguments.check_config => agent::check(&arguments),
-        Some(Command::Agent(arguments)) => agent::run(&arguments),
-        Some(Command::Completions(arguments)) => manual::completions(&arguments),
-        Some(Command::Man(arguments)) => manual::man(&arguments),
-        Some(Command::Check(arguments)) => check::run(&arguments),
-        Some(Command::Analyze(arguments)) => analyze::run(&arguments),
-        Some(Command::Report(arguments)) => report::run(&arguments),
-        Some(Command::Top(arguments)) => top::run(arguments),
-        Some(Command::Query(arguments)) => query::run(&arguments),
-        Some(Command::Export(arguments)) => export::run(&arguments),
-        Some(Command::Anonymize(arguments)) => anonymize::run(&arguments),
-        Some(Command::Diagnose(arguments)) => diagnose::run(arguments),
-        Some(Command::Serve(arguments)) => serve::serve(arguments),
-        Some(Command::Load(arguments)) => serve::load(arguments),
-        Some(Command::Compare(arguments)) => compare::run(*arguments),
-        Some(Command::Relay(arguments)) => relay::run(arguments),
-        Some(Command::Companion(_)) => companion::run(),
+        Some(CliCommand::Agent(arguments)) if arguments.check_config => agent::check(&arguments),
+        Some(CliCommand::Agent(arguments)) => agent::run(&arguments),
+        Some(CliCommand::Completions(arguments)) => manual::completions(&arguments),
+        Some(CliCommand::Man(arguments)) => manual::man(&arguments),
+        Some(CliCommand::Check(arguments)) => check::run(&arguments),
+        Some(CliCommand::Analyze(arguments)) => analyze::run(&arguments),
+        Some(CliCommand::Report(arguments)) => report::run(&arguments),
+        Some(CliCommand::Top(arguments)) => top::run(arguments),
+        Some(CliCommand::Query(arguments)) => query::run(&arguments),
+        Some(CliCommand::Export(arguments)) => export::run(&arguments),
+        Some(CliCommand::Anonymize(arguments)) => anonymize::run(&arguments),
+        Some(CliCommand::Diagnose(arguments)) => diagnose::run(arguments),
+        Some(CliCommand::Serve(arguments)) => serve::serve(arguments),
+        Some(CliCommand::Load(arguments)) => serve::load(arguments),
+        Some(CliCommand::Compare(arguments)) => compare::run(*arguments),
+        Some(CliCommand::Relay(arguments)) => relay::run(arguments),
+        Some(CliCommand::Companion(_)) => companion::run(),
     };
     let code = result.unwrap_or_else(|error| {
         say(&format!("error: {error}"));

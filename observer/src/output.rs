@@ -18,7 +18,7 @@ pub(super) fn contents(path: &Path) -> Option<Vec<u8>> {
 
 /// For a file whose name the user did not give: it may replace only what we wrote ourselves.
 pub(super) fn refuse_users_file(path: &Path, is_ours: impl Fn(&[u8]) -> bool) -> Result<(), Error> {
-    if path.symlink_metadata().is_err() || contents(path).is_some_and(|it| is_ours(&it)) {
+    if path.symlink_metadata().is_err() || contents(path).is_some_and(|bytes| is_ours(&bytes)) {
         return Ok(());
     }
     Err(Error::Input(format!(
@@ -34,7 +34,7 @@ pub(super) fn write_file(
 ) -> Result<(), Error> {
     let attempt = || {
         // Such as /dev/stdout, which is written to and not replaced.
-        if path.symlink_metadata().is_ok_and(|it| !it.is_file()) {
+        if path.symlink_metadata().is_ok_and(|metadata| !metadata.is_file()) {
             return buffered(fs::File::create(path)?, write);
         }
         path.parent().map(fs::create_dir_all).transpose()?;

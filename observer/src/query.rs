@@ -79,7 +79,7 @@ pub(super) struct QueryOptions {
 pub(super) fn run(arguments: &Arguments) -> Result<u8, Error> {
     let result = match arguments {
         Arguments::Sessions(options) => {
-            options.table(&query::SESSIONS, |table, it| options.session(table, it))
+            options.table(&query::SESSIONS, |table, session| options.session(table, session))
         }
         Arguments::Events { options, kind } => options.events(kind),
         Arguments::Summary { options, group_by } => match group_by {
@@ -88,8 +88,8 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8, Error> {
             GroupBy::Phase => options.pictures(&query::PHASES, None, query::by_phase),
         },
         Arguments::Ooms { options, kind } => {
-            options.pictures(&query::OOMS, None, |table, it, ranks| {
-                query::ooms(table, it, ranks, kind)
+            options.pictures(&query::OOMS, None, |table, view, ranks| {
+                query::ooms(table, view, ranks, kind)
             })
         }
         Arguments::Kernels(options) => options.pictures(&query::KERNELS, None, query::kernels),
@@ -136,8 +136,8 @@ impl QueryOptions {
         mut add: impl FnMut(&mut Table, &SessionEntry) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let (mut table, limit) = (Table::new(keys), self.limit.unwrap_or(usize::MAX));
-        self.each_session(&self.inputs.all()?, |it| {
-            if table.rows.len() < limit { add(&mut table, it) } else { Ok(()) }
+        self.each_session(&self.inputs.all()?, |session| {
+            if table.rows.len() < limit { add(&mut table, session) } else { Ok(()) }
         })?;
         table.rows.truncate(limit);
         let mut out = BufWriter::new(io::stdout().lock());
@@ -146,11 +146,13 @@ impl QueryOptions {
                 say("no rows");
             }
             // The path is for programs: a person has just typed it.
-            let keys: Vec<_> = keys.iter().copied().filter(|&it| it != "path").collect();
+            let keys: Vec<_> = keys.iter().copied().filter(|&key| key != "path").collect();
             table.only(&keys).write_text(&mut out)?;
             return Ok(out.flush()?);
         };
-        table.rows.iter().try_for_each(|row| rows.write(row))?;
+        for row in &table.rows {
+            rows.write(row)?;
+        }
         Ok(rows.finish()?)
     }
 
@@ -180,10 +182,10 @@ impl QueryOptions {
         };
         let payload = &report["payload"];
         let [start_ns, end_ns] =
-            ["start_ns", "end_ns"].map(|it| payload["session"][it].as_u64().unwrap_or(0));
+            ["start_ns", "end_ns"].map(|key| payload["session"][key].as_u64().unwrap_or(0));
         let (since_ns, until_ns) = self.range.window().bounds(start_ns);
         let has_rank =
-            |rank: &u32| query::list(&payload["processes"]).any(|it| it["rank"] == *rank);
+            |rank: &u32| query::list(&payload["processes"]).any(|process| process["rank"] == *rank);
         if start_ns <= until_ns
             && end_ns >= since_ns
             && (self.rank.is_empty() || self.rank.iter().any(has_rank))
@@ -199,11 +201,12 @@ impl QueryOptions {
         let (mut text, mut heading) = (BufWriter::new(io::stdout()), Some(events::heading()));
         let mut write = |row: Vec<Value>| match &mut rows {
             Some(rows) => rows.write(&row),
-            None => heading
-                .take()
-                .into_iter()
-                .chain([events::line(&row)])
-                .try_for_each(|it| writeln!(text, "{it}")),
+            None => {
+                if let Some(heading) = heading.take() {
+                    writeln!(text, "{heading}")?;
+                }
+                writeln!(text, "{}", events::line(&row))
+            }
         };
         self.each_session(&sessions, |session| {
             let mut filter =

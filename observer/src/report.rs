@@ -23,7 +23,7 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<u8, Error> {
-    let named = arguments.out.clone().filter(|it| !it.is_dir());
+    let named = arguments.out.clone().filter(|path| !path.is_dir());
     let out =
         &named.clone().unwrap_or_else(|| arguments.out.clone().unwrap_or_default().join(PAGE));
     arguments.inputs.refuse_as_output(out)?;

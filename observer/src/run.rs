@@ -54,7 +54,7 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitStatus, Error> {
     let mut settings = arguments.capture.settings(user.as_ref());
     (settings.stall_timeout, settings.has_page) = (arguments.stall_timeout, true);
     // Progress shows only between two samples, and a sample arrives up to an interval late.
-    if settings.stall_timeout.is_some_and(|it| it / 3 < settings.interval) {
+    if settings.stall_timeout.is_some_and(|timeout| timeout / 3 < settings.interval) {
         usage("--stall-timeout must be at least three times --interval");
     }
     settings.preparation = prepare::run(arguments.prepare, user.as_ref(), &signals)?;
@@ -77,10 +77,10 @@ pub(super) fn run(arguments: Arguments) -> Result<ExitStatus, Error> {
     // Whatever becomes of the session, the command runs to its end and its exit code is ours.
     let forwarder = SignalForwarder::start(&child, companion.clone())
         .inspect_err(|cause| say(&format!("warning: no signal will be passed on: {cause}")));
-    let follow = || session.and_then(|it| follow(it, &child, &exits, &relays));
+    let follow = || session.and_then(|session| follow(session, &child, &exits, &relays));
     let mut summary = panic::catch_unwind(AssertUnwindSafe(follow)).unwrap_or_default();
     companion.discard_markers();
-    if let Some((_, print_summary)) = summary.take_if(|it| it.0 != EndReason::Exited) {
+    if let Some((_, print_summary)) = summary.take_if(|ending| ending.0 != EndReason::Exited) {
         print_summary();
     }
     let status = match forwarder {
@@ -100,7 +100,7 @@ pub(super) fn exit_like(status: ExitStatus) -> ExitCode {
     if let Some(signal) = status.signal() {
         Signals::die_of(signal);
     }
-    ExitCode::from(status.code().or(status.signal().map(|it| 128 + it)).unwrap_or(1) as u8)
+    ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
 }
 
 /// Observes until the session is over. Returns why it is, and a function that prints its summary.
@@ -112,7 +112,7 @@ fn follow(
 ) -> Option<(EndReason, impl FnOnce() + use<>)> {
     let reason = session.run(exits, Some(child));
     let reason =
-        reason.inspect_err(|it| say(&format!("error: observing has stopped: {it}"))).ok()?;
+        reason.inspect_err(|error| say(&format!("error: observing has stopped: {error}"))).ok()?;
     if reason == EndReason::Exited {
         relays.wait_for_matches();
     }
@@ -178,7 +178,7 @@ fn observe(
 ) -> Result<Session, observer_store::WriteError> {
     let mut origin = ProcessOrigin::of(ProcView::main_thread(held.pid)).unwrap_or_default();
     // Under sudo, the command becomes its user only once it is released.
-    origin.real_uid = settings.owner.map(|it| it.uid).or(origin.real_uid);
+    origin.real_uid = settings.owner.map(|owner| owner.uid).or(origin.real_uid);
     let names = settings.naming.names(&origin, &held.invocation);
     let mut session = Session::start(settings, vec![held.pid], names)?;
     session.observe_command(held, companion, relays);

@@ -87,7 +87,7 @@ pub(super) fn host(
     settings: (SessionSettings, Option<std::net::SocketAddr>),
     signals: &Signals,
 ) -> Result<(Summary, PathBuf), Error> {
-    if let Some(taken) = plan.address.as_ref().filter(|it| it.is_taken()) {
+    if let Some(taken) = plan.address.as_ref().filter(|address| address.is_taken()) {
         return Err(Error::Input(format!(
             "a server already listens at {}; stop it, or use `load`",
             taken.shown()
@@ -128,7 +128,7 @@ pub(super) fn load(
             names,
         )?
     } else {
-        attach::start(attach::Arguments::of(pid, container, capture), |it| it.has_page = true)?
+        attach::start(attach::Arguments::of(pid, container, capture), |settings| settings.has_page = true)?
     };
     let (summary, folder) = send(session, plan, (LoadChannel::new(say)?, None), &signals)?;
     print_result(&summary, &folder, "load", json)
@@ -163,7 +163,7 @@ fn write_infer_files(
 ) -> Result<(), Error> {
     let Some(mut infer) = infer::Infer::new(summary) else { return Ok(()) };
     let [client, server] = observer_journal::layout::INFER
-        .map(|it| observer_store::add_file(folder, owner, it).map(BufWriter::new));
+        .map(|name| observer_store::add_file(folder, owner, name).map(BufWriter::new));
     let (mut files, mut written) = ([client?, server?], Ok(()));
     for session in observer_journal::list_sessions(folder)? {
         session.read(|record| {

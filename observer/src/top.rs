@@ -55,7 +55,9 @@ pub(super) fn run(Arguments { dir, session, pid, capture }: Arguments) -> Result
         .is_none()
         .then(|| attach::start(attach::Arguments::of(pid, Vec::new(), capture), |_| {}))
         .transpose()?;
-    inputs.dirs.iter_mut().zip(&live).for_each(|(dir, session)| *dir = session.path().into());
+    if let Some(session) = &live {
+        inputs.dirs = vec![session.path().into()];
+    }
     let sessions = saved.map_or_else(|| inputs.find(), Ok)?.concat();
     let first = inputs.choose(&sessions)?.clone();
 
@@ -75,7 +77,7 @@ pub(super) fn run(Arguments { dir, session, pid, capture }: Arguments) -> Result
         });
         while !view.is_finished() {
             must_stop.fetch_or(
-                std::iter::from_fn(|| signals.next()).any(|it| it.asks_to_stop()),
+                std::iter::from_fn(|| signals.next()).any(|signal| signal.asks_to_stop()),
                 Relaxed,
             );
             thread::sleep(TICK / 4);
@@ -106,7 +108,7 @@ fn show(
             // Imported sessions are not looked for again: they do not come and go, and are slow to find.
             if let Ok(mut ours) = observer_journal::list_sessions(dir) {
                 ours.reverse();
-                ours.extend(screen.sessions.iter().filter(|it| it.imported.is_some()).cloned());
+                ours.extend(screen.sessions.iter().filter(|session| session.imported.is_some()).cloned());
                 screen.sessions = ours;
             }
         }
@@ -122,12 +124,12 @@ fn show(
         }
         Ok(key != Some(ScreenAction::Quit) && !must_stop.load(Relaxed))
     };
-    let ended = std::iter::repeat_with(&mut turn).find(|it| !matches!(it, Ok(true)));
+    let ended = std::iter::repeat_with(&mut turn).find(|result| !matches!(result, Ok(true)));
     let _ = ratatui::try_restore();
     // Dropping the terminal would print an error if it has gone.
     let _ = terminal.show_cursor();
     std::mem::forget(terminal);
-    ended.map_or(Ok(()), |it: io::Result<bool>| it.map(drop))
+    ended.map_or(Ok(()), |result: io::Result<bool>| result.map(drop))
 }
 
 /// crossterm would spin for ever on a terminal that has gone, so we do the waiting.
@@ -172,7 +174,7 @@ impl SessionLoader {
                 let own = Mutex::new(Fold::new(Window::default(), COLUMNS));
                 let fold = if *session == chosen { &*shown } else { &own };
                 let lock = || fold.lock().unwrap_or_else(PoisonError::into_inner);
-                let warnings = session.read_with(&progress, |it| lock().push(&it))?;
+                let warnings = session.read_with(&progress, |record| lock().push(&record))?;
                 warning = warning.take().or(warnings.into_iter().next());
                 lock().recall(|| session.saved_report());
                 Ok(lock().picture(session.status_now().name()))
@@ -191,14 +193,14 @@ impl SessionLoader {
 
     fn update(&mut self, screen: &mut Screen) {
         screen.open.clone_from(&self.session.id);
-        if let Some(thread) = self.thread.take_if(|it| it.is_finished()) {
+        if let Some(thread) = self.thread.take_if(|thread| thread.is_finished()) {
             match thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)) {
                 Ok((picture, warning)) => {
                     (screen.picture, screen.notice) = (Some(picture), warning)
                 }
                 Err(error) => screen.notice = Some(error.to_string()),
             }
-        } else if self.thread.is_some() && self.shown.is_none_or(|it| it.elapsed() >= REFRESH) {
+        } else if self.thread.is_some() && self.shown.is_none_or(|shown| shown.elapsed() >= REFRESH) {
             let percent = 100 * self.progress.bytes() / self.bytes.max(1);
             screen.notice = (percent < 100).then(|| format!("reading: {percent}%"));
             if self.session.status == SessionStatus::Running && percent >= 100 {

@@ -84,20 +84,20 @@ impl Arguments {
         };
         matrix.check().unwrap_or_else(|why| usage(&why));
         let needs_stream =
-            |it: &Objective| [Figure::Ttft, Figure::Tpot, Figure::Itl].contains(&it.figure);
+            |objective: &Objective| [Figure::Ttft, Figure::Tpot, Figure::Itl].contains(&objective.figure);
         if self.no_stream && self.slo.iter().any(needs_stream) {
             usage("with --no-stream, e2e is the only latency that --slo can hold");
         }
         let plan = LoadPlan {
-            address: self.url.map(|it| Address::parse(&it).unwrap_or_else(|why| usage(&why))),
+            address: self.url.map(|url| Address::parse(&url).unwrap_or_else(|why| usage(&why))),
             api_key: ApiKey::find(self.api_key, |name| Caller::get().variable(name)),
             model: self.model,
             engine: None,
             ready_timeout: None,
             timeout: self.timeout,
-            reset_url: self.reset_url.map(|it| match it.split('/').next() {
-                Some(host) if host.contains(':') && !it.contains("://") => format!("http://{it}"),
-                _ => it,
+            reset_url: self.reset_url.map(|url| match url.split('/').next() {
+                Some(host) if host.contains(':') && !url.contains("://") => format!("http://{url}"),
+                _ => url,
             }),
             matrix,
         };
@@ -111,17 +111,17 @@ fn objective(text: &str) -> Result<Objective, String> {
     let text = text.trim().to_ascii_lowercase();
     let (name, limit) = text.split_once('=').ok_or(OBJECTIVES)?;
     let (name, limit) = (name.trim().replace(['-', '.'], "_"), limit.trim());
-    let percentile = [50, 95, 99].into_iter().find(|it| name.ends_with(&format!("_p{it}")));
+    let percentile = [50, 95, 99].into_iter().find(|percentile| name.ends_with(&format!("_p{percentile}")));
     let figure = name[..name.len() - percentile.map_or(0, |_| "_p50".len())].parse();
     let figure: Figure = figure.map_err(|_| OBJECTIVES)?;
-    let number = |it: &str| it.trim().parse().ok().filter(|it: &f64| (0.0..1e12).contains(it));
+    let number = |text: &str| text.trim().parse().ok().filter(|number: &f64| (0.0..1e12).contains(number));
     let limit = match (figure, percentile) {
         (Figure::Failed, None) if limit == "0" => Some(0.0),
-        (Figure::Failed, None) => limit.strip_suffix('%').and_then(number).map(|it| it / 100.0),
+        (Figure::Failed, None) => limit.strip_suffix('%').and_then(number).map(|percent| percent / 100.0),
         (Figure::OutputTokensPerSecond, None) => number(limit),
         (Figure::Failed | Figure::OutputTokensPerSecond, Some(_)) | (_, None) => None,
         // A bare number could be seconds or milliseconds.
-        _ => humantime::parse_duration(limit).ok().map(|it| it.as_secs_f64() * 1e3),
+        _ => humantime::parse_duration(limit).ok().map(|duration| duration.as_secs_f64() * 1e3),
     };
     Ok(Objective { figure, percentile, limit: limit.ok_or(OBJECTIVES)? })
 }

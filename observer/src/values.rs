@@ -16,7 +16,7 @@ const MAX_TEXT_BYTES: usize = 1024;
 
 /// A bare number is seconds.
 pub(super) fn duration(text: &str) -> Result<Duration, String> {
-    let seconds = text.trim().parse().ok().and_then(|it| Duration::try_from_secs_f64(it).ok());
+    let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let duration = seconds.or_else(|| humantime::parse_duration(text).ok());
     let duration = duration.ok_or("expected a time such as 500ms, 30s or 2h")?;
     let is_sensible = !duration.is_zero() && duration <= MAX_DURATION;
@@ -37,13 +37,13 @@ pub(super) fn moment(text: &str) -> Result<TimeBound, String> {
     let day = (text.len() == "2026-03-01".len()).then(|| format!("{text} 00:00:00"));
     let minute = format!("{}:00", text.trim_end_matches('Z'));
     let dates = [text, &minute].into_iter().chain(day.as_deref());
-    let date = dates.filter_map(|it| humantime::parse_rfc3339_weak(it).ok()).next();
-    let unix = date.and_then(|it| it.duration_since(UNIX_EPOCH).ok()?.as_nanos().try_into().ok());
+    let date = dates.filter_map(|date| humantime::parse_rfc3339_weak(date).ok()).next();
+    let unix = date.and_then(|date| date.duration_since(UNIX_EPOCH).ok()?.as_nanos().try_into().ok());
     // No session lasts for so many seconds, so this is a `timestamp_ns`.
     let unix = unix.or(text.parse().ok().filter(|&ns: &u64| ns > 1 << 56));
     let after = || match text {
         "0" | "0s" => Some(0),
-        _ => duration(text).ok().map(|it| it.as_nanos() as u64),
+        _ => duration(text).ok().map(|offset| offset.as_nanos() as u64),
     };
     (unix.map(TimeBound::Unix).or_else(|| after().map(TimeBound::After))).ok_or_else(|| {
         "expected a time into the session such as 90s, a UTC time such as 2026-03-01T14:00:00Z, or a timestamp_ns".into()
@@ -51,7 +51,7 @@ pub(super) fn moment(text: &str) -> Result<TimeBound, String> {
 }
 
 pub(super) fn interval(text: &str) -> Result<Duration, String> {
-    let interval = Some(duration(text)?).filter(|it| (INTERVALS.0..=INTERVALS.1).contains(it));
+    let interval = Some(duration(text)?).filter(|interval| (INTERVALS.0..=INTERVALS.1).contains(interval));
     interval.ok_or("expected 10ms to 60s".into())
 }
 
@@ -62,17 +62,17 @@ pub(super) fn budget(text: &str) -> Result<BudgetOption, String> {
     if text.trim().eq_ignore_ascii_case("off") {
         return Ok(BudgetOption(None));
     }
-    let percent = text.trim().strip_suffix('%').and_then(|it| it.trim().parse::<f64>().ok());
-    let percent = percent.filter(|it| (0.01..=100.0).contains(it));
+    let percent = text.trim().strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
+    let percent = percent.filter(|percent| (0.01..=100.0).contains(percent));
     percent
-        .map(|it| BudgetOption(Some(it / 100.0)))
+        .map(|percent| BudgetOption(Some(percent / 100.0)))
         .ok_or("expected 0.01% to 100%, such as 1%, or off".into())
 }
 
 pub(super) fn size(text: &str) -> Result<u64, String> {
     let size: ByteSize =
         text.trim().parse().map_err(|_| "expected a size such as 500MB or 4GiB")?;
-    Some(size.0).filter(|&it| it >= MIN_SIZE).ok_or("expected at least 64KiB".into())
+    Some(size.0).filter(|&bytes| bytes >= MIN_SIZE).ok_or("expected at least 64KiB".into())
 }
 
 /// No name is looked up: what it meant could change, and could be more than loopback.
@@ -106,7 +106,7 @@ pub(super) fn name(text: &str) -> Result<String, String> {
 
 pub(super) fn label(text: &str) -> Result<(String, String), String> {
     let (key, value) =
-        text.split_once('=').filter(|it| !it.0.trim().is_empty()).ok_or("expected KEY=VALUE")?;
+        text.split_once('=').filter(|pair| !pair.0.trim().is_empty()).ok_or("expected KEY=VALUE")?;
     name(text).map(|_| (key.trim().into(), value.into()))
 }
 

@@ -31,12 +31,12 @@ pub(super) fn read(path: &Path) -> Result<Vec<CommandPair>, String> {
     let decode =
         |file| DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
     let read =
-        File::open(path).and_then(|it| decode(it).take(MAX_BYTES + 1).read_to_string(&mut text));
+        File::open(path).and_then(|file| decode(file).take(MAX_BYTES + 1).read_to_string(&mut text));
     if read.map_err(|cause| format!("cannot read {name}: {cause}"))? as u64 > MAX_BYTES {
         return Err(format!("{name} is larger than {} MiB", MAX_BYTES >> 20));
     }
     let CasesFile { case: mut cases } = toml::from_str(&text).map_err(|error| {
-        let before = error.span().and_then(|it| text.get(..it.start)).unwrap_or_default();
+        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
         format!("{name}:{}: {}", before.matches('\n').count() + 1, error.message())
     })?;
     for (case, number) in cases.iter_mut().zip(1..) {
@@ -52,8 +52,8 @@ pub(super) fn words(command: &str) -> Vec<OsString> {
         !name.contains('=')
             && (name.contains('/') || Caller::get().find_program(name.as_ref()).is_ok())
     };
-    let is_plain = !command.contains(|it| "$`|&;<>(){}*?[~#!\n".contains(it));
-    let words = shlex::split(command).filter(|it| is_plain && it.first().is_some_and(is_program));
+    let is_plain = !command.contains(|character| "$`|&;<>(){}*?[~#!\n".contains(character));
+    let words = shlex::split(command).filter(|words| is_plain && words.first().is_some_and(is_program));
     let words = words.unwrap_or_else(|| ["/bin/sh", "-c", command].map(String::from).into());
     words.into_iter().map(Into::into).collect()
 }

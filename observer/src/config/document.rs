@@ -36,7 +36,7 @@ impl<'a> ConfigDocument<'a> {
         let fail = |cause: &dyn Display| format!("cannot read {}: {cause}", path.display());
         // The kind is checked first, because opening a pipe would block, and a reload could not
         // read it again.
-        match fs::metadata(path).map_err(|it| fail(&it))? {
+        match fs::metadata(path).map_err(|error| fail(&error))? {
             kind if kind.is_file() => {}
             kind if kind.is_dir() => return Err(fail(&"it is a folder; name the file in it")),
             _ => return Err(fail(&"it is a pipe, a socket or a device; name a regular file")),
@@ -44,11 +44,11 @@ impl<'a> ConfigDocument<'a> {
         let mut bytes = Vec::new();
         File::open(path)
             .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-            .map_err(|it| fail(&it))?;
+            .map_err(|error| fail(&error))?;
         if bytes.len() as u64 > MAX_FILE_BYTES {
             return Err(fail(&format!("it is larger than {} KiB", MAX_FILE_BYTES >> 10)));
         }
-        let text = String::from_utf8(bytes).ok().filter(|it| !it.contains('\0'));
+        let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
         let advice = "it is UTF-16 or another encoding that is not UTF-8; save it as UTF-8";
         Ok(Self { path, text: text.ok_or_else(|| fail(&advice))? })
     }
@@ -59,7 +59,7 @@ impl<'a> ConfigDocument<'a> {
         read: impl FnOnce(ConfigValue) -> Result<T, String>,
     ) -> Result<T, String> {
         let table = DeTable::parse(&self.text).map_err(|error| {
-            let at = error.span().map_or(0, |it| it.start);
+            let at = error.span().map_or(0, |span| span.start);
             let line = self.text.lines().nth(self.line(at) - 1).unwrap_or_default();
             self.problem(at, &format!("{}, in `{}`", error.message(), shortened(line.trim())))
         })?;
@@ -68,7 +68,7 @@ impl<'a> ConfigDocument<'a> {
     }
 
     fn line(&self, at: usize) -> usize {
-        1 + self.text.bytes().take(at).filter(|&it| it == b'\n').count()
+        1 + self.text.bytes().take(at).filter(|&byte| byte == b'\n').count()
     }
 
     fn problem(&self, at: usize, cause: &str) -> String {

@@ -55,7 +55,7 @@ impl ConfigFile {
         ConfigDocument::read(path)?.parse(|whole| {
             let (mut file, mut seen) = (Self::default(), BTreeSet::new());
             let (lists, others): (Vec<_>, Vec<_>) =
-                whole.entries()?.into_iter().partition(|it| matches!(it.0, "include" | "exclude"));
+                whole.entries()?.into_iter().partition(|setting| matches!(setting.0, "include" | "exclude"));
             for (key, item) in others {
                 // An option's own spelling works too.
                 let key = key.replace('-', "_");
@@ -92,14 +92,14 @@ impl ConfigFile {
             "run_id" => capture.run_id = Some(item.scalar(values::name)?),
             "labels" => {
                 for (key, item) in keys(item)? {
-                    let value = item.scalar(|it| values::label(&format!("_={it}")))?.1;
+                    let value = item.scalar(|text| values::label(&format!("_={text}")))?.1;
                     capture.label.push((key, value));
                 }
             }
             "variables" => {
                 for (key, item) in keys(item)? {
                     let names =
-                        item.each(MAX_LABELS)?.into_iter().map(|it| it.text(Naming::variable));
+                        item.each(MAX_LABELS)?.into_iter().map(|name| name.text(Naming::variable));
                     capture.variables.push((key, names.collect::<Result<_, _>>()?));
                 }
             }
@@ -162,7 +162,7 @@ fn table<'a>(item: &ConfigValue<'a>) -> Result<Vec<(String, ConfigValue<'a>)>, S
 /// commented out, and is refused because it would silently exclude nothing.
 fn keys<'a>(item: &ConfigValue<'a>) -> Result<Vec<(String, ConfigValue<'a>)>, String> {
     let entries = table(item)?;
-    match entries.iter().find(|it| matches!(&*it.0, "cgroups" | "users" | "commands")) {
+    match entries.iter().find(|setting| matches!(&*setting.0, "cgroups" | "users" | "commands")) {
         Some((_, item)) => Err(item.problem("this is a rule; put [include] or [exclude] above it")),
         None => Ok(entries),
     }
@@ -173,7 +173,7 @@ fn unknown(item: &ConfigValue, keys: &str) -> String {
 }
 
 pub(super) fn max_jobs(text: &str) -> Result<usize, String> {
-    let count = text.trim().parse().ok().filter(|it| (1..=MOST_JOBS).contains(it));
+    let count = text.trim().parse().ok().filter(|count| (1..=MOST_JOBS).contains(count));
     count.ok_or_else(|| format!("expected 1 to {MOST_JOBS}"))
 }
 

@@ -6,7 +6,7 @@ use observer_capture::agent::AgentConfig;
 use observer_host::target::{Invocation, ProcessOrigin};
 
 use super::*;
-use crate::{Arguments, Command};
+use crate::{Arguments, CliCommand};
 
 const SHIPPED: &str = include_str!("../../deploy/config.toml");
 
@@ -17,8 +17,8 @@ fn config(text: impl AsRef<[u8]>, options: &str) -> Result<AgentConfig, String> 
     let path = file.path().to_str().unwrap();
     let words = ["stormlog-observe", "agent", "--config", path].into_iter();
     match Arguments::parse_from(words.chain(options.split_whitespace())).command {
-        Some(Command::Agent(arguments)) => {
-            arguments.config().map_err(|it| it.replace(path, "FILE"))
+        Some(CliCommand::Agent(arguments)) => {
+            arguments.config().map_err(|error| error.replace(path, "FILE"))
         }
         _ => unreachable!("the command is agent"),
     }
@@ -26,17 +26,17 @@ fn config(text: impl AsRef<[u8]>, options: &str) -> Result<AgentConfig, String> 
 
 /// Everything that a file can set.
 fn described(text: impl AsRef<[u8]>, options: &str) -> String {
-    let AgentConfig { enabled, max_jobs, rules, listen, settings: it, .. } =
+    let AgentConfig { enabled, max_jobs, rules, listen, settings: settings, .. } =
         config(text, options).unwrap();
-    let limits = (it.limits.max_bytes, it.limits.max_age);
-    let capture = (it.out, limits, it.interval, it.probes, it.naming);
+    let limits = (settings.limits.max_bytes, settings.limits.max_age);
+    let capture = (settings.out, limits, settings.interval, settings.probes, settings.naming);
     format!("{:#?}", (enabled, max_jobs, rules, listen, capture))
 }
 
 #[test]
 fn the_shipped_file_shows_every_setting_with_its_default() {
     let lines = SHIPPED.lines().map(|line| {
-        line.strip_prefix('#').filter(|it| !it.starts_with(' ')).unwrap_or(line).to_owned() + "\n"
+        line.strip_prefix('#').filter(|rest| !rest.starts_with(' ')).unwrap_or(line).to_owned() + "\n"
     });
     let uncommented: String = lines.collect();
     let defaults = described("", "--out /var/lib/stormlog-observe");

@@ -35,8 +35,8 @@ pub(super) fn completions(arguments: &Completions) -> Result<u8, Error> {
     let all = Arguments::command();
     let mut shown = Command::new(NAME)
         .version(env!("CARGO_PKG_VERSION"))
-        .args(all.get_arguments().filter(|it| !it.is_hide_set()))
-        .subcommands(all.get_subcommands().filter(|it| !it.is_hide_set()));
+        .args(all.get_arguments().filter(|argument| !argument.is_hide_set()))
+        .subcommands(all.get_subcommands().filter(|command| !command.is_hide_set()));
     let mut script = Vec::new();
     clap_complete::generate(arguments.shell, &mut shown, NAME, &mut script);
     // For bash, clap_complete spells the hyphen of our name in two ways, so no command would match.
@@ -104,7 +104,7 @@ mod tests {
     #[test]
     fn every_command_has_a_page() {
         let program = Arguments::command();
-        let shown = program.get_subcommands().filter(|it| !it.is_hide_set());
+        let shown = program.get_subcommands().filter(|command| !command.is_hide_set());
         let pages = Vec::from_iter(PAGES[1..].iter().map(|page| page.command));
         assert_eq!(pages, Vec::from_iter(shown.map(Command::get_name)));
     }

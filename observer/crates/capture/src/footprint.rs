@@ -54,12 +54,12 @@ pub fn cpu_ns() -> u64 {
 
 /// Adds our own CPU time and memory to what the probes have cost.
 pub fn measure(overhead: Overhead) -> Overhead {
-    let status = procfs::process::Process::myself().and_then(|it| it.status()).ok();
+    let status = procfs::process::Process::myself().and_then(|process| process.status()).ok();
     let bytes = |kib: Option<u64>| kib.unwrap_or(0) * 1024;
     Overhead {
         observer_cpu_ns: cpu_ns(),
-        observer_rss_bytes: bytes(status.as_ref().and_then(|it| it.vmrss)),
-        observer_peak_rss_bytes: bytes(status.and_then(|it| it.vmhwm)),
+        observer_rss_bytes: bytes(status.as_ref().and_then(|status| status.vmrss)),
+        observer_peak_rss_bytes: bytes(status.and_then(|status| status.vmhwm)),
         ..overhead
     }
 }

@@ -104,7 +104,7 @@ impl Signals {
         // If this were ignored, the command's exit code would be thrown away.
         set_action(libc::SIGCHLD, libc::SIG_DFL);
         // Under nohup, a closed terminal must not end the session.
-        let caught = || CAUGHT.into_iter().filter(|&it| it != libc::SIGHUP || !is_under_nohup);
+        let caught = || CAUGHT.into_iter().filter(|&signal| signal != libc::SIGHUP || !is_under_nohup);
         mask(libc::SIG_BLOCK, caught());
         Self::read(caught())
     }
@@ -245,12 +245,12 @@ fn is_stop_pending() -> bool {
     unsafe {
         let mut pending = mem::zeroed();
         libc::sigpending(&raw mut pending);
-        STOPPING.iter().any(|&it| libc::sigismember(&raw const pending, it) == 1)
+        STOPPING.iter().any(|&signal| libc::sigismember(&raw const pending, signal) == 1)
     }
 }
 
 fn forwarded() -> impl Iterator<Item = i32> {
-    (1..=libc::SIGRTMAX()).filter(|it| !OUR_OWN.contains(it))
+    (1..=libc::SIGRTMAX()).filter(|signal| !OUR_OWN.contains(signal))
 }
 
 /// Leaves out the signals that libc keeps for itself.

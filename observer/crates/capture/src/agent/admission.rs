@@ -17,7 +17,7 @@ use super::jobs::JobTable;
 use super::refusals::RefusalCache;
 use super::rules::RuleRefusal;
 use crate::footprint;
-use crate::source::{Collector, Delivery, Mailbox, RecordSource};
+use crate::source::{Collector, Delivery, DeliveryQueue, RecordSource};
 
 /// Half of what the kernel's table holds, so that one job's forks leave room for the others.
 pub(super) const MAX_JOB_PROCESSES: usize = observer_ebpf::MAX_PROCESSES as usize / 2;
@@ -61,7 +61,7 @@ impl AdmissionState {
     }
 
     pub fn counts(&self) -> Vec<(&'static str, usize)> {
-        let count = |name| (name, self.unobserved.values().filter(|it| **it == name).count());
+        let count = |name| (name, self.unobserved.values().filter(|reason| **reason == name).count());
         RuleRefusal::NAMES.into_iter().chain([TOO_MANY_JOBS, FAILED]).map(count).collect()
     }
 
@@ -99,24 +99,24 @@ impl Agent {
             Ok(process) => process,
             Err(reason) => {
                 let retries = &mut self.admissions.retries;
-                let is_worth_retrying = |it: &GpuLibraryLoad| {
-                    reason == SkipReason::OutOfScope && now_ns < it.at_ns + RETRY_NS
+                let is_worth_retrying = |load: &GpuLibraryLoad| {
+                    reason == SkipReason::OutOfScope && now_ns < load.at_ns + RETRY_NS
                 };
-                retries.extend(first_load.filter(is_worth_retrying).map(|it| (pid, it)));
+                retries.extend(first_load.filter(is_worth_retrying).map(|load| (pid, load)));
                 retries.drain(..retries.len().saturating_sub(MAX_RETRIES));
                 return None;
             }
         };
         let parent = parent_of(pid);
         let group = JobGroup::of(&process, parent, &self.launcher.settings.naming, &self.origin);
-        let ancestor = ancestors(pid).find_map(|it| self.jobs.living(it));
+        let ancestor = ancestors(pid).find_map(|ancestor| self.jobs.living(ancestor));
         let ancestor = ancestor.filter(|&id| self.jobs.all[&id].group.keeps(&process.origin));
         if ancestor.is_none() {
             process.judge(&self.rules, false);
         }
         self.admissions.refusals.remember_or_restore(&mut process);
         let takes = |job: &ObservedJob| !job.pids.is_empty() && job.group.takes(&group);
-        let id = ancestor.or_else(|| self.jobs.all.iter().find(|it| takes(it.1)).map(|it| *it.0));
+        let id = ancestor.or_else(|| self.jobs.all.iter().find(|job| takes(job.1)).map(|job| *job.0));
         let has_room = match id {
             _ if process.refusal.is_some() => false,
             Some(id) => self.jobs.all[&id].pids.len() < MAX_JOB_PROCESSES,
@@ -134,7 +134,7 @@ impl Agent {
             self.admissions.skip(pid, FAILED);
             return None;
         };
-        let parent = parent.filter(|&it| self.jobs.living(it) == Some(id));
+        let parent = parent.filter(|&parent| self.jobs.living(parent) == Some(id));
         if !self.jobs.observe(&mut self.collector, id, (&process, parent), first_load.as_ref()) {
             self.jobs.all.retain(|_, job| job.thread.is_some() || job.first.is_some());
             self.admissions.skip(pid, FAILED);
@@ -153,13 +153,13 @@ impl Agent {
     fn has_room(&self, group: &JobGroup) -> bool {
         // Sessions that wait for a slow disk to take their last records must not pile up.
         self.jobs.closing.len() < self.max_jobs.max(16)
-            && group.fits(self.jobs.all.values().map(|it| &it.group), self.max_jobs)
+            && group.fits(self.jobs.all.values().map(|job| &job.group), self.max_jobs)
     }
 
     fn open_job(&mut self, group: JobGroup, now_ns: u64) -> Option<u64> {
-        let mailbox = Arc::new(Mailbox::new(self.waker.clone()).ok()?);
+        let queue = Arc::new(DeliveryQueue::new(self.waker.clone()).ok()?);
         let mut pending = Delivery::default();
-        let record = |it| Record { timestamp_ns: now_ns, body: Body::Health(it) };
+        let record = |health| Record { timestamp_ns: now_ns, body: Body::Health(health) };
         pending.records.extend(self.collector.health().into_iter().map(record));
         let probes = self.collector.probes();
         let job = ObservedJob {
@@ -175,7 +175,7 @@ impl Agent {
             pending,
             has_new_pids: false,
             is_urgent: false,
-            mailbox,
+            queue,
             // At a boundary that gets no read, a phase's share of the counters is interpolated.
             counter_reads: TokenBucket::per_second(64, 4),
             before: (footprint::cpu_ns(), self.collector.dropped_samples()),

@@ -8,7 +8,7 @@ use observer_model::{CgroupSample, DeviceDetail, Disk, HostSample, Port, Pressur
 /// Subtracts each of these optional counters.
 macro_rules! since {
     ($now:ident, $first:ident: $($field:ident),*) => {{
-        $($now.$field = $now.$field.map(|it| it.saturating_sub(*$first.$field.get_or_insert(it)));)*
+        $($now.$field = $now.$field.map(|count| count.saturating_sub(*$first.$field.get_or_insert(count)));)*
     }};
 }
 
@@ -27,9 +27,9 @@ pub(super) fn host(now: &mut HostSample, first: &mut HostSample) {
     since!(now, first: cpu_busy_ns, cpu_idle_ns, cpu_iowait_ns, cpu_steal_ns, reclaimed_bytes,
         swapped_in_bytes, swapped_out_bytes, refault_bytes, oom_kills, tcp_sent_segments, tcp_retransmits);
     pressure(&mut now.pressure, &mut first.pressure);
-    listed(&mut now.disks, &mut first.disks, |it| &it.name, disk);
-    listed(&mut now.interfaces, &mut first.interfaces, |it| &it.name, port);
-    listed(&mut now.infiniband, &mut first.infiniband, |it| &it.name, port);
+    listed(&mut now.disks, &mut first.disks, |disk| &disk.name, disk);
+    listed(&mut now.interfaces, &mut first.interfaces, |interface| &interface.name, port);
+    listed(&mut now.infiniband, &mut first.infiniband, |link| &link.name, port);
 }
 
 fn pressure(now: &mut Option<Pressure>, first: &mut Option<Pressure>) {
@@ -46,7 +46,7 @@ fn listed<T: Clone>(
 ) {
     // What is missing from a list that had room was at zero.
     let was_cut = first.len() >= HostSample::MAX_LISTED;
-    now.retain_mut(|item| match first.iter_mut().find(|it| name(it) == name(item)) {
+    now.retain_mut(|item| match first.iter_mut().find(|baseline| name(baseline) == name(item)) {
         Some(before) => subtract(item, before),
         None => {
             let has_room = first.len() < 4 * HostSample::MAX_LISTED;

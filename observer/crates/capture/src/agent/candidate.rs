@@ -45,18 +45,18 @@ impl CandidateProcess {
 
     /// Asks the nearest ancestor of the same user whose environment can still be read.
     fn ancestor_opts_out(&self, rules: &AgentRules) -> bool {
-        let has_same_user = |&it: &ProcView| {
-            ProcessOrigin::of(it).is_some_and(|it| it.user() == self.origin.user())
+        let has_same_user = |&view: &ProcView| {
+            ProcessOrigin::of(view).is_some_and(|origin| origin.user() == self.origin.user())
         };
         let lineage =
-            ancestors(self.pid).map_while(|it| in_scope(it, rules).ok().filter(has_same_user));
-        lineage.map(Invocation::of).find(|it| !it.is_wiped()).is_some_and(|it| opts_out(&it))
+            ancestors(self.pid).map_while(|pid| in_scope(pid, rules).ok().filter(has_same_user));
+        lineage.map(Invocation::of).find(|invocation| !invocation.is_wiped()).is_some_and(|invocation| opts_out(&invocation))
     }
 }
 
 /// Its parent, its parent's parent and so on.
 pub(super) fn ancestors(pid: Pid) -> impl Iterator<Item = Pid> {
-    std::iter::successors(parent_of(pid), |&it| parent_of(it)).take(MAX_ANCESTORS)
+    std::iter::successors(parent_of(pid), |&pid| parent_of(pid)).take(MAX_ANCESTORS)
 }
 
 fn in_scope(pid: Pid, rules: &AgentRules) -> Result<ProcView, SkipReason> {
@@ -71,5 +71,5 @@ fn in_scope(pid: Pid, rules: &AgentRules) -> Result<ProcView, SkipReason> {
 pub(super) fn uses_gpu(pid: Pid, rules: &AgentRules) -> bool {
     let mappings = in_scope(pid, rules).ok().and_then(|view| Mappings::read(view).ok());
     // A program that only reads the file, as ldconfig does, maps it in one piece.
-    mappings.is_some_and(|all| all.later_segments().any(|it| is_gpu_library(it.file_name())))
+    mappings.is_some_and(|all| all.later_segments().any(|segment| is_gpu_library(segment.file_name())))
 }

@@ -43,11 +43,11 @@ impl DryRun {
         for pid in oldest_first(all_pids().filter(|&pid| uses_gpu(pid, rules))) {
             let Ok(mut process) = CandidateProcess::of(pid, rules, true) else { continue };
             let group = JobGroup::of(&process, parent_of(pid), &settings.naming, &own);
-            let ancestor = ancestors(pid).find_map(|it| jobs.get(&it).copied());
-            let ancestor = ancestor.filter(|&it| groups[it].keeps(&process.origin));
+            let ancestor = ancestors(pid).find_map(|ancestor| jobs.get(&ancestor).copied());
+            let ancestor = ancestor.filter(|&index| groups[index].keeps(&process.origin));
             process.judge(rules, ancestor.is_some());
             let CandidateProcess { origin, invocation, refusal, .. } = &process;
-            let index = ancestor.or_else(|| groups.iter().position(|it| it.takes(&group)));
+            let index = ancestor.or_else(|| groups.iter().position(|known| known.takes(&group)));
             let refusal = match refusal {
                 _ if !config.enabled => {
                     Some(("disabled", "the configuration says enabled = false".into()))
@@ -55,7 +55,7 @@ impl DryRun {
                 None if index.is_none() && !group.fits(groups.iter(), config.max_jobs) => {
                     Some((TOO_MANY_JOBS, format!("max_jobs is {}", config.max_jobs)))
                 }
-                refusal => refusal.as_ref().map(|it| (it.name(), it.to_string())),
+                refusal => refusal.as_ref().map(|refusal| (refusal.name(), refusal.to_string())),
             };
             if refusal.is_none() {
                 jobs.insert(pid, index.unwrap_or(groups.len()));
@@ -75,7 +75,7 @@ impl DryRun {
                 detail,
             });
         }
-        processes.sort_by_key(|it| it.job.unwrap_or(usize::MAX));
+        processes.sort_by_key(|process| process.job.unwrap_or(usize::MAX));
         Self { processes }
     }
 
@@ -84,12 +84,12 @@ impl DryRun {
     }
 
     pub fn text(&self) -> String {
-        let line = |it: &DryRunProcess| {
-            let command: String = it.command.chars().take(MAX_COMMAND_CHARS).collect();
-            let verdict = it.job.map_or("skip".into(), |job| format!("job {job}"));
-            let why = it.detail.as_ref().map(|it| format!(" ({it})")).unwrap_or_default();
-            let user = it.user.as_deref().unwrap_or("?");
-            printable(&format!("{verdict:7} pid {:<7} {user:10} {command}{why}", it.pid))
+        let line = |process: &DryRunProcess| {
+            let command: String = process.command.chars().take(MAX_COMMAND_CHARS).collect();
+            let verdict = process.job.map_or("skip".into(), |job| format!("job {job}"));
+            let why = process.detail.as_ref().map(|detail| format!(" ({detail})")).unwrap_or_default();
+            let user = process.user.as_deref().unwrap_or("?");
+            printable(&format!("{verdict:7} pid {:<7} {user:10} {command}{why}", process.pid))
                 .to_string()
         };
         match self.processes.is_empty() {

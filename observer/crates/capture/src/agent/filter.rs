@@ -56,12 +56,12 @@ impl JobSampleFilter {
         out: &mut Vec<Record>,
     ) -> Self {
         let health = machine.health.values().cloned().map(Body::Health);
-        let devices = machine.devices.values().filter_map(|it| it.identity.clone());
-        let known = health.chain(devices.map(|it| Body::Device(it.into())));
+        let devices = machine.devices.values().filter_map(|device| device.identity.clone());
+        let known = health.chain(devices.map(|identity| Body::Device(identity.into())));
         out.extend(known.map(|body| Record { timestamp_ns: now_ns, body }));
         let mut this = Self::default();
-        this.change(machine, now_ns, out, |it| {
-            (it.is_working, it.unlisted_until_ns) = (!has_probes, now_ns + LIST_AGE_NS)
+        this.change(machine, now_ns, out, |this| {
+            (this.is_working, this.unlisted_until_ns) = (!has_probes, now_ns + LIST_AGE_NS)
         });
         this
     }
@@ -76,11 +76,11 @@ impl JobSampleFilter {
     }
 
     fn uses(&self, index: u32) -> bool {
-        self.devices.get(&index).is_some_and(|it| it.is_used)
+        self.devices.get(&index).is_some_and(|device| device.is_used)
     }
 
     fn is_listed(&self) -> bool {
-        self.devices.values().any(|it| it.is_used)
+        self.devices.values().any(|device| device.is_used)
     }
 
     /// It works on a GPU that the driver has not named, and no other job is on this one.
@@ -106,11 +106,11 @@ impl JobSampleFilter {
         change: impl FnOnce(&mut Self),
     ) {
         let missed =
-            machine.devices.iter().filter(|it| !self.gets_readings_of(*it.0, machine, now_ns));
+            machine.devices.iter().filter(|device| !self.gets_readings_of(*device.0, machine, now_ns));
         let missed: Vec<_> =
-            missed.flat_map(|(_, it)| [&it.sample, &it.detail]).flatten().collect();
+            missed.flat_map(|(_, device)| [&device.sample, &device.detail]).flatten().collect();
         change(self);
-        for record in missed.into_iter().filter(|it| it.timestamp_ns + LIST_AGE_NS > now_ns) {
+        for record in missed.into_iter().filter(|record| record.timestamp_ns + LIST_AGE_NS > now_ns) {
             let record = Record { timestamp_ns: now_ns, ..record.clone() };
             out.extend(self.apply(&record, machine, &[].into()));
         }
@@ -120,35 +120,35 @@ impl JobSampleFilter {
     pub fn note(&mut self, record: &Record, machine: &MachineState, out: &mut Vec<Record>) {
         let now_ns = record.timestamp_ns;
         match &record.body {
-            Body::DeviceProcess(it) if !self.uses(it.index) => {
-                let identity = machine.devices.get(&it.index).and_then(|it| it.identity.as_ref());
-                let indexes = [Some(it.index), identity.and_then(|it| it.parent)];
+            Body::DeviceProcess(usage) if !self.uses(usage.index) => {
+                let identity = machine.devices.get(&usage.index).and_then(|device| device.identity.as_ref());
+                let indexes = [Some(usage.index), identity.and_then(|identity| identity.parent)];
                 self.change(machine, now_ns, out, |this| {
                     for index in indexes.into_iter().flatten() {
                         this.devices.entry(index).or_default().is_used = true;
                     }
                 });
             }
-            Body::Memory(it) if !it.by_device.is_empty() => {
-                let before = self.ordinals.insert(it.pid, it.by_device.len());
-                if before != Some(it.by_device.len()) {
-                    self.change(machine, now_ns, out, |it| {
-                        (it.is_working, it.unlisted_until_ns) = (true, now_ns + LIST_AGE_NS)
+            Body::Memory(memory) if !memory.by_device.is_empty() => {
+                let before = self.ordinals.insert(memory.pid, memory.by_device.len());
+                if before != Some(memory.by_device.len()) {
+                    self.change(machine, now_ns, out, |this| {
+                        (this.is_working, this.unlisted_until_ns) = (true, now_ns + LIST_AGE_NS)
                     });
                 }
             }
             Body::CallFailed(_) | Body::AllocatorOom(_) => {
                 let until_ns = now_ns + LIST_AGE_NS;
-                self.change(machine, now_ns, out, |it| match it.is_listed() {
-                    true => it.unlisted_until_ns = until_ns,
+                self.change(machine, now_ns, out, |this| match this.is_listed() {
+                    true => this.unlisted_until_ns = until_ns,
                     // Only the first failure counts, or a job could watch its neighbours by failing
                     // in a loop.
-                    false if it.failed_until_ns == 0 => it.failed_until_ns = until_ns,
+                    false if this.failed_until_ns == 0 => this.failed_until_ns = until_ns,
                     false => {}
                 });
             }
-            Body::Calls(it) => self.is_working |= it.launches.count + it.launches.graphs > 0,
-            Body::Exit(it) => _ = self.ordinals.remove(&it.pid),
+            Body::Calls(calls) => self.is_working |= calls.launches.count + calls.launches.graphs > 0,
+            Body::Exit(exit) => _ = self.ordinals.remove(&exit.pid),
             _ => {}
         }
     }
@@ -163,26 +163,26 @@ impl JobSampleFilter {
     ) -> Option<Record> {
         let at_ns = record.timestamp_ns;
         let body = match &record.body {
-            Body::DeviceSample(it) if self.gets_readings_of(it.index, machine, at_ns) => {
+            Body::DeviceSample(sample) if self.gets_readings_of(sample.index, machine, at_ns) => {
                 record.body.clone()
             }
-            Body::DeviceDetail(it) if self.gets_readings_of(it.index, machine, at_ns) => {
-                let mut detail = it.clone();
-                baseline::device(&mut detail, &mut self.devices.entry(it.index).or_default().first);
+            Body::DeviceDetail(original) if self.gets_readings_of(original.index, machine, at_ns) => {
+                let mut detail = original.clone();
+                baseline::device(&mut detail, &mut self.devices.entry(original.index).or_default().first);
                 Body::DeviceDetail(detail)
             }
-            Body::DeviceEvent(it) if self.uses(it.index) || self.may_use(it.index, machine) => {
+            Body::DeviceEvent(event) if self.uses(event.index) || self.may_use(event.index, machine) => {
                 record.body.clone()
             }
-            Body::HostSample(it)
+            Body::HostSample(original)
                 if at_ns >= self.host_due_ns || at_ns < self.host_wanted_until_ns =>
             {
                 self.host_due_ns = at_ns + HOST_PERIOD_NS;
-                let mut sample = it.clone();
-                baseline::host(&mut sample, self.host.get_or_insert_with(|| *it.clone()));
+                let mut sample = original.clone();
+                baseline::host(&mut sample, self.host.get_or_insert_with(|| *original.clone()));
                 Body::HostSample(sample)
             }
-            Body::CgroupSample(it) => Body::CgroupSample(self.cgroup(it, pids)?.into()),
+            Body::CgroupSample(sample) => Body::CgroupSample(self.cgroup(sample, pids)?.into()),
             // These are about the hardware or the observer, and tell of no job.
             Body::Device(_) | Body::Health(_) | Body::Gap(_) | Body::ClockStep(_) => {
                 record.body.clone()
@@ -195,7 +195,7 @@ impl JobSampleFilter {
     /// The job gets a cgroup once more after its last process there has gone: that shows an OOM
     /// kill.
     fn cgroup(&mut self, all: &CgroupSample, pids: &BTreeSet<Pid>) -> Option<CgroupSample> {
-        let own = all.pids.iter().copied().filter(|it| pids.contains(it));
+        let own = all.pids.iter().copied().filter(|pid| pids.contains(pid));
         let own: Vec<_> = own.take(CgroupSample::MAX_PIDS).collect();
         let mut first = self
             .cgroups
@@ -230,8 +230,8 @@ impl JobSampleFilter {
                         DeviceProcess { index, used_bytes: Some(0), ..DeviceProcess::default() }
                     }
                     (Some(now), before) => {
-                        let is_reported = |(it, at_ns): &(_, u64)| {
-                            now_ns < at_ns + LIST_AGE_NS - SECOND_NS && *it == now
+                        let is_reported = |(usage, at_ns): &(_, u64)| {
+                            now_ns < at_ns + LIST_AGE_NS - SECOND_NS && *usage == now
                         };
                         if before.as_ref().is_some_and(is_reported) {
                             continue;
@@ -287,7 +287,7 @@ mod tests {
 
         let mut seconds = |body: Body| {
             let gets =
-                |&it: &u64| filter.apply(&at(it, body.clone()), &machine, &[].into()).is_some();
+                |&second: &u64| filter.apply(&at(second, body.clone()), &machine, &[].into()).is_some();
             Vec::from_iter((4..9).filter(gets))
         };
         let xid = |index| {
@@ -327,7 +327,7 @@ mod tests {
             filter.outsiders(&machine, |pid| pid == Pid(7), second * SECOND_NS, &mut out);
         }
         let expected = [(1, 110), (3, 0)]
-            .map(|(it, bytes)| at(it, Body::DeviceProcess(on_gpu(0, None, bytes))));
+            .map(|(second, bytes)| at(second, Body::DeviceProcess(on_gpu(0, None, bytes))));
         assert_eq!(out, expected);
     }
 
@@ -337,7 +337,7 @@ mod tests {
         let mut seen = |pids: &[u32], kills| {
             let pids = pids.iter().copied().map(Pid).collect();
             let all = CgroupSample { pids, oom_kills: Some(kills), ..Default::default() };
-            filter.cgroup(&all, &[Pid(7)].into()).map(|it| (it.pids, it.oom_kills))
+            filter.cgroup(&all, &[Pid(7)].into()).map(|sample| (sample.pids, sample.oom_kills))
         };
         assert_eq!(seen(&[5], 2), None);
         assert_eq!(seen(&[5, 7], 3), Some((vec![Pid(7)], Some(0))));

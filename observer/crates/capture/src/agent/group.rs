@@ -61,7 +61,7 @@ impl JobGroup {
         let CandidateProcess { pid, origin, invocation, .. } = process;
         let (tenant, rank) = (JobTenant::from(origin), identify(*pid, None, invocation).rank);
         let world = rank.map(|rank| {
-            let rendezvous = RENDEZVOUS_VARIABLES.iter().filter_map(|it| invocation.variable(it));
+            let rendezvous = RENDEZVOUS_VARIABLES.iter().filter_map(|name| invocation.variable(name));
             let rendezvous: Vec<_> = rendezvous.map(String::from).collect();
             let parent = parent.filter(|_| rendezvous.is_empty());
             JoinKey::World { size: rank.world_size, rendezvous, parent }
@@ -71,13 +71,13 @@ impl JobGroup {
         let key = naming.own_job_id(origin, invocation).map(JoinKey::JobId);
         let key = key.or(world).or(is_contained.then_some(JoinKey::Container));
         let user = origin.user();
-        Self { tenant, user, key, ranks: rank.map(|it| it.rank).into_iter().collect() }
+        Self { tenant, user, key, ranks: rank.map(|identity| identity.rank).into_iter().collect() }
     }
 
     /// Whether there is room for this job beside these. The last eighth of `max` is kept for users
     /// who hold fewer than half.
     pub fn fits<'a>(&self, jobs: impl ExactSizeIterator<Item = &'a Self>, max: usize) -> bool {
-        let (all, own) = (jobs.len(), jobs.filter(|it| it.user == self.user).count());
+        let (all, own) = (jobs.len(), jobs.filter(|job| job.user == self.user).count());
         let holds_half = self.user != 0 && own >= max / 2;
         all < max - if holds_half { max / 8 } else { 0 }
     }

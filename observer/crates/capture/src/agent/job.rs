@@ -18,7 +18,7 @@ use super::group::JobGroup;
 use super::log::AgentLog;
 use crate::footprint;
 use crate::session::{Session, SessionSettings, StartInfo};
-use crate::source::{Delivery, Mailbox};
+use crate::source::{Delivery, DeliveryQueue};
 
 pub(super) struct ObservedJob {
     pub group: JobGroup,
@@ -31,7 +31,7 @@ pub(super) struct ObservedJob {
     pub has_new_pids: bool,
     /// Whether the session must be woken at once for what is pending.
     pub is_urgent: bool,
-    pub mailbox: Arc<Mailbox>,
+    pub queue: Arc<DeliveryQueue>,
     pub counter_reads: TokenBucket,
     /// The agent's CPU time and dropped samples when the job began.
     pub before: (u64, u64),
@@ -58,7 +58,7 @@ impl ObservedJob {
         }
         if !self.pending.is_empty() {
             let is_urgent = std::mem::take(&mut self.is_urgent);
-            self.mailbox.deliver(std::mem::take(&mut self.pending), is_urgent);
+            self.queue.deliver(std::mem::take(&mut self.pending), is_urgent);
         }
     }
 
@@ -70,7 +70,7 @@ impl ObservedJob {
         has_probes: bool,
     ) -> io::Result<()> {
         let Some((first, at_ns)) = self.first.take() else { return Ok(()) };
-        let (launcher, mailbox) = (launcher.clone(), self.mailbox.clone());
+        let (launcher, queue) = (launcher.clone(), self.queue.clone());
         let thread = thread::Builder::new().name("session".into()).spawn(move || {
             footprint::reset_priority();
             let CandidateProcess { pid, origin, invocation, .. } = first;
@@ -81,7 +81,7 @@ impl ObservedJob {
             let start = StartInfo { clock, at_ns, roots: vec![pid], names, has_probes };
             let failed =
                 |error: &_| launcher.log.say(format!("error: the session of pid {pid}: {error}"));
-            launcher.write(start, owner, origin.user(), mailbox).inspect_err(failed).is_ok()
+            launcher.write(start, owner, origin.user(), queue).inspect_err(failed).is_ok()
         })?;
         self.thread = Some(thread);
         Ok(())
@@ -94,11 +94,11 @@ impl SessionLauncher {
         start: StartInfo,
         owner: Option<FileOwner>,
         user: u32,
-        mailbox: Arc<Mailbox>,
+        queue: Arc<DeliveryQueue>,
     ) -> Result<(), Box<dyn Error>> {
         let (pid, settings) = (start.roots[0], SessionSettings { owner, ..self.settings.clone() });
         let mut session =
-            Session::start_for_agent(settings, start, mailbox, (&self.archive, user))?;
+            Session::start_for_agent(settings, start, queue, (&self.archive, user))?;
         let path = session.path().display().to_string();
         if let Some(denial) = &session.denial {
             self.log.say(format!("warning: {denial}"));
@@ -110,7 +110,7 @@ impl SessionLauncher {
         // Others besides the job's owner read the log, so it gets no finding's title, which may
         // name a file.
         let kinds =
-            BTreeSet::from_iter(outcome.summary.findings.iter().map(|it| it.kind.to_string()));
+            BTreeSet::from_iter(outcome.summary.findings.iter().map(|finding| finding.kind.to_string()));
         let kinds = if kinds.is_empty() { "none".into() } else { Vec::from_iter(kinds).join(", ") };
         self.log.say(format!("finished {path}; findings: {kinds}"));
         Ok(())

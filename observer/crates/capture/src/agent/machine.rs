@@ -22,17 +22,17 @@ pub(super) struct LatestDeviceRecords {
 impl MachineState {
     pub fn push(&mut self, record: &Record) {
         match &record.body {
-            Body::Health(it) => _ = self.health.insert(it.source.clone(), it.clone()),
-            Body::Device(it) => self.device(it.index).identity = Some(*it.clone()),
-            Body::DeviceSample(it) => self.device(it.index).sample = Some(record.clone()),
-            Body::DeviceDetail(it) => self.device(it.index).detail = Some(record.clone()),
-            Body::DeviceProcess(it)
-                if it.used_bytes == Some(0) && it.utilization_percent.is_none() =>
+            Body::Health(health) => _ = self.health.insert(health.source.clone(), health.clone()),
+            Body::Device(identity) => self.device(identity.index).identity = Some(*identity.clone()),
+            Body::DeviceSample(sample) => self.device(sample.index).sample = Some(record.clone()),
+            Body::DeviceDetail(detail) => self.device(detail.index).detail = Some(record.clone()),
+            Body::DeviceProcess(usage)
+                if usage.used_bytes == Some(0) && usage.utilization_percent.is_none() =>
             {
-                self.device(it.index).occupants.remove(&it.pid);
+                self.device(usage.index).occupants.remove(&usage.pid);
             }
-            Body::DeviceProcess(it) => {
-                _ = self.device(it.index).occupants.insert(it.pid, it.clone())
+            Body::DeviceProcess(usage) => {
+                _ = self.device(usage.index).occupants.insert(usage.pid, usage.clone())
             }
             _ => {}
         }
@@ -41,7 +41,7 @@ impl MachineState {
     /// Whether the driver lists an observed process on the GPU, or on one of its MIG instances.
     pub fn has_job_on(&self, index: u32) -> bool {
         self.devices.iter().any(|(&own, device)| {
-            let parent = device.identity.as_ref().and_then(|it| it.parent);
+            let parent = device.identity.as_ref().and_then(|identity| identity.parent);
             (own == index || parent == Some(index)) && device.occupants.keys().any(Option::is_some)
         })
     }
@@ -54,15 +54,15 @@ impl MachineState {
 impl LatestDeviceRecords {
     /// What all but one job's processes use of the device, if there are any.
     pub fn outsiders(&self, is_in_job: impl Fn(Pid) -> bool) -> Option<DeviceProcess> {
-        let others = self.occupants.values().filter(|it| !it.pid.is_some_and(&is_in_job));
-        let bytes = others.clone().filter_map(|it| it.used_bytes).reduce(u64::saturating_add);
+        let others = self.occupants.values().filter(|occupant| !occupant.pid.is_some_and(&is_in_job));
+        let bytes = others.clone().filter_map(|occupant| occupant.used_bytes).reduce(u64::saturating_add);
         let percent =
-            others.clone().filter_map(|it| it.utilization_percent).reduce(u32::saturating_add);
+            others.clone().filter_map(|occupant| occupant.utilization_percent).reduce(u32::saturating_add);
         Some(DeviceProcess {
             index: others.clone().next()?.index,
             pid: None,
             used_bytes: bytes,
-            utilization_percent: percent.map(|it| it.min(100)),
+            utilization_percent: percent.map(|percent| percent.min(100)),
         })
     }
 }

@@ -166,7 +166,7 @@ impl Agent {
     fn abandon(&mut self, id: u64, reason: EndReason) {
         // Twice, for the children that it forked meanwhile.
         for _ in 0..2 {
-            let pids = self.jobs.all.get(&id).map(|it| Vec::from_iter(it.pids.iter().copied()));
+            let pids = self.jobs.all.get(&id).map(|job| Vec::from_iter(job.pids.iter().copied()));
             self.collector.release(&pids.unwrap_or_default());
             self.route();
         }
@@ -206,7 +206,7 @@ fn start_collector(settings: &SessionSettings, is_enabled: bool) -> Collector {
     let probes = settings
         .probes
         .filter(|_| is_enabled)
-        .map(|it| observer_probe::ProbeOptions { discovers: true, ..it });
+        .map(|options| observer_probe::ProbeOptions { discovers: true, ..options });
     Collector::start(
         clock,
         Sources::start_for_host(clock, settings.interval),

@@ -14,7 +14,7 @@ pub(super) struct WithheldPrograms(BTreeMap<Pid, bool>);
 impl WithheldPrograms {
     /// A child runs its parent's program.
     pub fn fork(&mut self, parent: Option<Pid>, child: Pid) {
-        self.0.insert(child, parent.is_some_and(|it| self.is_withheld(it)));
+        self.0.insert(child, parent.is_some_and(|parent| self.is_withheld(parent)));
     }
 
     /// A process that is new here and was not forked has just been judged, for its admission.

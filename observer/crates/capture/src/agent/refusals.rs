@@ -22,9 +22,9 @@ impl RefusalCache {
     pub fn remember_or_restore(&mut self, process: &mut CandidateProcess) {
         let CandidateProcess { pid, invocation, refusal, .. } = process;
         match refusal {
-            Some(it @ (RuleRefusal::OptedOut | RuleRefusal::Excluded(_))) => {
+            Some(reason @ (RuleRefusal::OptedOut | RuleRefusal::Excluded(_))) => {
                 if self.0.len() < MAX_REFUSALS {
-                    let entry = (start_ticks(*pid), invocation.program.clone(), it.clone());
+                    let entry = (start_ticks(*pid), invocation.program.clone(), reason.clone());
                     self.0.insert(*pid, entry);
                 }
             }
@@ -43,7 +43,7 @@ impl RefusalCache {
     }
 
     pub fn forget_exited(&mut self) {
-        self.0.retain(|&pid, (start, ..)| start_ticks(pid).is_some_and(|it| Some(it) == *start));
+        self.0.retain(|&pid, (start, ..)| start_ticks(pid).is_some_and(|ticks| Some(ticks) == *start));
     }
 }
 

@@ -78,7 +78,7 @@ impl Agent {
     fn apply_rules(&mut self, includes_the_same: bool) {
         let is_wanted = |&pid: &_| {
             CandidateProcess::of(pid, &self.rules, includes_the_same)
-                .is_ok_and(|it| it.refusal.is_none())
+                .is_ok_and(|process| process.refusal.is_none())
         };
         let unwanted = self
             .jobs

@@ -44,7 +44,7 @@ impl Agent {
             let Body::Process(process) = &record.body else { continue };
             let Process { pid, parent, .. } = **process;
             if self.jobs.living(pid).is_none() {
-                match parent.and_then(|it| self.jobs.owner(it)) {
+                match parent.and_then(|parent| self.jobs.owner(parent)) {
                     Some(id) if self.jobs.all[&id].pids.len() < MAX_JOB_PROCESSES => {
                         self.jobs.enter(pid, id);
                         self.collector.set_job(pid, id);
@@ -61,8 +61,8 @@ impl Agent {
         }
         // A parent is judged before its children, since those that start no program run its own.
         let started = std::mem::take(&mut self.collector.started);
-        let is_forked = |pid: &Pid| forked.iter().any(|it| it.0 == *pid);
-        for (pid, invocation) in started.iter().filter(|it| !is_forked(&it.0)) {
+        let is_forked = |pid: &Pid| forked.iter().any(|child| child.0 == *pid);
+        for (pid, invocation) in started.iter().filter(|start| !is_forked(&start.0)) {
             if !self.start_program(*pid, invocation, false) {
                 leaving.insert(*pid);
             }
@@ -71,7 +71,7 @@ impl Agent {
             if let Some(job) = self.job_of(pid) {
                 job.filter.programs.fork(parent, pid);
             }
-            for (_, invocation) in started.iter().filter(|it| it.0 == pid) {
+            for (_, invocation) in started.iter().filter(|start| start.0 == pid) {
                 if !self.start_program(pid, invocation, true) {
                     leaving.insert(pid);
                 }
@@ -119,7 +119,7 @@ impl Agent {
     fn judge(&self, pid: Pid) -> Membership {
         let Some(id) = self.jobs.living(pid) else { return Membership::Leaves };
         match CandidateProcess::of(pid, &self.rules, true) {
-            Ok(it) if it.refusal.is_none() && self.jobs.all[&id].group.keeps(&it.origin) => {
+            Ok(process) if process.refusal.is_none() && self.jobs.all[&id].group.keeps(&process.origin) => {
                 Membership::Stays
             }
             Err(SkipReason::Gone) => Membership::Unknown,
@@ -134,7 +134,7 @@ impl Agent {
     /// To its session, a process that leaves the job has ended, with no known status.
     pub(super) fn dismiss(&mut self, pid: Pid) {
         let now_ns = self.collector.clock.now_ns();
-        if let Some(job) = self.job_of(pid).filter(|it| !it.filter.programs.is_withheld(pid)) {
+        if let Some(job) = self.job_of(pid).filter(|job| !job.filter.programs.is_withheld(pid)) {
             job.pending.records.push(exit_without_status(pid, now_ns));
         }
         self.disown(pid);
@@ -160,7 +160,7 @@ impl Agent {
             return;
         };
         let (owner, is_exit) = (self.jobs.owner(pid), matches!(record.body, Body::Exit(_)));
-        if self.job_of(pid).is_some_and(|it| it.filter.programs.is_withheld(pid)) {
+        if self.job_of(pid).is_some_and(|job| job.filter.programs.is_withheld(pid)) {
             if is_exit {
                 self.disown(pid);
             }

@@ -101,7 +101,7 @@ impl Agent {
 
     fn read_requested_counters(&mut self) {
         let (now_ns, mut pids) = (self.collector.clock.now_ns(), Vec::new());
-        for job in self.jobs.all.values_mut().filter(|it| it.mailbox.wants_counters()) {
+        for job in self.jobs.all.values_mut().filter(|job| job.queue.wants_counters()) {
             if job.counter_reads.take(now_ns) && self.counter_reads.take(now_ns) {
                 job.filter.wants_host_sample(now_ns);
                 pids.extend(&job.pids);
@@ -194,7 +194,7 @@ impl Agent {
             .jobs
             .all
             .iter()
-            .filter(|it| it.1.thread.as_ref().is_none_or(|it| it.is_finished()));
+            .filter(|job| job.1.thread.as_ref().is_none_or(|thread| thread.is_finished()));
         for (id, pids) in Vec::from_iter(failed.map(|(&id, job)| (id, job.pids.clone()))) {
             self.abandon(id, EndReason::Signal);
             for pid in pids {

@@ -81,7 +81,7 @@ struct ScanSchedule(BTreeMap<Pid, (u64, u64)>);
 
 impl ScanSchedule {
     fn scan(&mut self, request: &ScanRequest) -> Vec<Pid> {
-        let due = self.due(all_pids().filter(|it| !request.observed.contains(it)), request);
+        let due = self.due(all_pids().filter(|pid| !request.observed.contains(pid)), request);
         oldest_first(due.into_iter().filter(|&pid| uses_gpu(pid, &request.rules)))
     }
 

@@ -95,7 +95,7 @@ impl Companion {
         let setup = CompanionSetup {
             command,
             start_ticks: start_ticks(command).unwrap_or_default(),
-            markers: markers.as_ref().ok().map(|it| it.path().into()),
+            markers: markers.as_ref().ok().map(|file| file.path().into()),
             orphans,
         };
         Self { connection: CompanionConnection::start(words, &setup).map(Mutex::new), markers }
@@ -119,7 +119,7 @@ impl Companion {
     /// Whether the command's process group was sent this signal within this long.
     pub fn has_received(&self, number: i32, within: Duration) -> bool {
         let since_ns = monotonic_ns().saturating_sub(within.as_nanos() as u64);
-        self.receipt(number).is_some_and(|it| it.at_ns > since_ns)
+        self.receipt(number).is_some_and(|receipt| receipt.at_ns > since_ns)
     }
 
     /// `None` if it does not answer.
@@ -144,7 +144,7 @@ impl Drop for Companion {
         if !std::thread::panicking() {
             self.run_if_killed(Vec::new());
         }
-        let stays = self.connection().is_some_and(|mut it| it.hang_up());
+        let stays = self.connection().is_some_and(|mut connection| connection.hang_up());
         if let (true, Ok(markers)) = (stays, &mut self.markers) {
             markers.leave();
         }
@@ -199,7 +199,7 @@ impl CompanionConnection {
     fn hang_up(&mut self) -> bool {
         let _ = self.socket.shutdown(Shutdown::Write);
         let answer = self.last_answer().and_then(|_| self.socket.read_exact(&mut [0]));
-        let has_gone = answer.is_err_and(|it| it.kind() != io::ErrorKind::WouldBlock);
+        let has_gone = answer.is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock);
         if has_gone {
             // The first process of a container often reaps no orphans.
             let _ = self.process.kill().and_then(|()| self.process.wait());

@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::Signal;
 use serde::de::DeserializeOwned;
 
-use super::survivors::Survivors;
+use super::survivors::SurvivingProcesses;
 use super::{CompanionRequest, CompanionSetup, NAME, OrphanPolicy, SignalReceipt};
 use crate::markers::CommandMarkerFile;
 use crate::signals::Signals;
@@ -29,10 +29,10 @@ pub fn serve() -> io::Result<()> {
     rustix::thread::set_name(NAME)?;
     let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let setup: CompanionSetup = receive(&socket)?;
-    let markers = setup.markers.as_ref().and_then(|it| CommandMarkerFile::open(it.as_ref()).ok());
+    let markers = setup.markers.as_ref().and_then(|path| CommandMarkerFile::open(path.as_ref()).ok());
     let cleanup_command = answer(&socket, markers.as_ref())?;
 
-    let mut survivors = Survivors::find(&setup);
+    let mut survivors = SurvivingProcesses::find(&setup);
     if survivors.is_empty() && cleanup_command.is_empty() {
         return Ok(());
     }
@@ -98,7 +98,7 @@ fn receive<T: DeserializeOwned>(socket: &UnixStream) -> io::Result<T> {
     Ok(T::deserialize(&mut serde_json::Deserializer::from_reader(socket))?)
 }
 
-fn end(survivors: &mut Survivors, grace: Duration) {
+fn end(survivors: &mut SurvivingProcesses, grace: Duration) {
     // A stopped process takes its signal only once it goes on.
     survivors.signal(Signal::TERM);
     survivors.signal(Signal::CONT);

@@ -12,13 +12,13 @@ use super::CompanionSetup;
 use crate::markers;
 
 /// The command, any process that has its marker file in its environment, and their descendants.
-pub(super) struct Survivors<'a> {
+pub(super) struct SurvivingProcesses<'a> {
     setup: &'a CompanionSetup,
     /// With the time of its start, by which it is told from a later holder of the pid.
     known: BTreeMap<Pid, u64>,
 }
 
-impl<'a> Survivors<'a> {
+impl<'a> SurvivingProcesses<'a> {
     pub fn find(setup: &'a CompanionSetup) -> Self {
         let mut survivors = Self { setup, known: [(setup.command, setup.start_ticks)].into() };
         survivors.rescan();
@@ -39,10 +39,10 @@ impl<'a> Survivors<'a> {
 
     pub fn rescan(&mut self) {
         self.known.retain(|&pid, &mut ticks| is_alive(pid, ticks));
-        let stats = all_pids().filter_map(|it| Process::new(it.0 as i32).ok()?.stat().ok());
-        let mut stats = Vec::from_iter(stats.filter(|it| it.starttime >= self.setup.start_ticks));
+        let stats = all_pids().filter_map(|pid| Process::new(pid.0 as i32).ok()?.stat().ok());
+        let mut stats = Vec::from_iter(stats.filter(|stat| stat.starttime >= self.setup.start_ticks));
         // So that parents come before their children.
-        stats.sort_by_key(|it| (it.starttime, it.pid));
+        stats.sort_by_key(|stat| (stat.starttime, stat.pid));
         for stat in stats {
             let pid = Pid(stat.pid as u32);
             let is_child = self.known.contains_key(&Pid(stat.ppid as u32));

@@ -36,7 +36,7 @@ impl CommandMarkerFile {
         }
         let others = FOLDERS[1..].iter().map(PathBuf::from).chain([env::temp_dir()]);
         Self::create_in(FOLDERS[0].as_ref(), user).or_else(|cause| {
-            others.filter_map(|it| Self::create_in(&it, user).ok()).next().ok_or_else(|| {
+            others.filter_map(|folder| Self::create_in(&folder, user).ok()).next().ok_or_else(|| {
                 io::Error::other(format!("no file can be made in {}: {cause}", FOLDERS[0]))
             })
         })
@@ -51,7 +51,7 @@ impl CommandMarkerFile {
         reserve(&own.file, 0)?;
         for (file, mode) in [(&own.file, 0o622), (&own.folder, 0o711)] {
             file.set_permissions(Permissions::from_mode(mode))?;
-            user.map_or(Ok(()), |it| fchown(file, Some(it.uid), Some(it.gid)))?;
+            user.map_or(Ok(()), |user| fchown(file, Some(user.uid), Some(user.gid)))?;
         }
         Ok(own)
     }
@@ -77,7 +77,7 @@ impl CommandMarkerFile {
 
     /// Throws away what the job has written.
     pub fn empty(&self) {
-        if self.file.metadata().is_ok_and(|it| it.len() > 0) {
+        if self.file.metadata().is_ok_and(|metadata| metadata.len() > 0) {
             let _ = self.file.set_len(0).and_then(|()| reserve(&self.file, 0));
         }
     }

@@ -62,8 +62,8 @@ impl MarkerFiles {
     /// Follows the file that this process names, from its end.
     pub fn add(&mut self, pid: Pid, read_time: ReadTime, shared: &SharedTracker) {
         let Some(named_file) = NamedFile::of(pid) else { return };
-        let mut named_files = self.followed.iter_mut().filter_map(|it| it.named_file.as_mut());
-        if let Some(known) = named_files.find(|it| it.is_same_place(&named_file)) {
+        let mut named_files = self.followed.iter_mut().filter_map(|followed| followed.named_file.as_mut());
+        if let Some(known) = named_files.find(|known| known.is_same_place(&named_file)) {
             if ProcView::live(known.pid).is_none() {
                 known.pid = pid;
             }
@@ -77,7 +77,7 @@ impl MarkerFiles {
         if !self.open(&mut new, shared) {
             self.search_ns = Some(read_time.now_ns);
         }
-        if let Some(Err(cause)) = new.tail.as_mut().map(|it| it.skip(0)) {
+        if let Some(Err(cause)) = new.tail.as_mut().map(|tail| tail.skip(0)) {
             new.fail(&cause, shared);
         }
         self.followed.push(new);
@@ -89,8 +89,8 @@ impl MarkerFiles {
         let Some(named_file) = &followed.named_file else { return true };
         let opened = named_file.open().and_then(|file| {
             let tail = FileTail::new(file, false);
-            let is_it = |it: &FollowedFile| {
-                it.tail.as_ref().map(FileTail::identity) == Some(tail.identity())
+            let is_it = |followed: &FollowedFile| {
+                followed.tail.as_ref().map(FileTail::identity) == Some(tail.identity())
             };
             let is_known = is_it(followed) || self.followed.iter().any(is_it);
             if is_known { Ok(()) } else { followed.adopt(tail, &self.inotify) }
@@ -131,12 +131,12 @@ impl MarkerFiles {
     fn has_moved(&self) -> bool {
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut events = inotify::Reader::new(&self.inotify, &mut buffer);
-        let names = self.followed.iter().filter_map(|it| it.named_file.as_ref()?.path.file_name());
+        let names = self.followed.iter().filter_map(|followed| followed.named_file.as_ref()?.path.file_name());
         let mut has_moved = false;
         // Only one read's worth is taken, since a flood would never let this end.
         while let Ok(event) = events.next() {
             has_moved |= match event.file_name() {
-                Some(name) => names.clone().any(|it| it.as_bytes() == name.to_bytes()),
+                Some(name) => names.clone().any(|watched| watched.as_bytes() == name.to_bytes()),
                 None => event.events().intersects(ReadFlags::ATTRIB | ReadFlags::MOVE_SELF),
             };
             if events.is_buffer_empty() {
@@ -150,7 +150,7 @@ impl MarkerFiles {
     pub fn read(&mut self, read_time: ReadTime, shared: &SharedTracker) {
         let has_moved = self.has_moved();
         self.read_open(read_time, shared);
-        if has_moved || self.search_ns.is_some_and(|it| it <= read_time.now_ns) {
+        if has_moved || self.search_ns.is_some_and(|search_ns| search_ns <= read_time.now_ns) {
             for followed in &mut self.followed {
                 followed.check_command_file(shared);
             }
@@ -170,7 +170,7 @@ impl MarkerFiles {
 
     /// Gives the tracker the last lines, which will get no line end now.
     pub fn read_unfinished(&self, read_time: ReadTime, shared: &SharedTracker) {
-        let lines = self.followed.iter().filter_map(|it| it.tail.as_ref()?.lines.partial());
+        let lines = self.followed.iter().filter_map(|followed| followed.tail.as_ref()?.lines.partial());
         for line in lines {
             shared.tracker().line(line, read_time);
         }
@@ -198,8 +198,8 @@ impl FollowedFile {
 
     fn fail(&mut self, cause: &io::Error, shared: &SharedTracker) {
         if !std::mem::replace(&mut self.has_failed, true) {
-            let name = self.named_file.as_ref().map_or("the marker file".into(), |it| {
-                format!("{:.200}, which pid {} names,", it.path.to_string_lossy(), it.pid)
+            let name = self.named_file.as_ref().map_or("the marker file".into(), |file| {
+                format!("{:.200}, which pid {} names,", file.path.to_string_lossy(), file.pid)
             });
             shared.unreadable(|| format!("{name} cannot be read: {cause}"));
         }
@@ -207,7 +207,7 @@ impl FollowedFile {
 
     /// Any user could make the next file of that name, so ours is not looked for again.
     fn check_command_file(&mut self, shared: &SharedTracker) {
-        let is_removed = |tail: &FileTail| tail.file.metadata().is_ok_and(|it| it.nlink() == 0);
+        let is_removed = |tail: &FileTail| tail.file.metadata().is_ok_and(|metadata| metadata.nlink() == 0);
         if self.named_file.is_none() && self.tail.as_ref().is_some_and(is_removed) {
             self.fail(&io::Error::other("it was removed or replaced; only append to it"), shared);
         }

@@ -14,12 +14,12 @@ pub(super) struct LineSplitter {
 impl LineSplitter {
     /// For a stream that is joined after this byte.
     pub fn after(byte: Option<&u8>) -> Self {
-        Self { partial: Vec::new(), lacks_its_start: byte.is_some_and(|it| !is_end(it)) }
+        Self { partial: Vec::new(), lacks_its_start: byte.is_some_and(|byte| !is_end(byte)) }
     }
 
     pub fn feed(&mut self, bytes: &[u8], mut each: impl FnMut(&[u8])) {
         for piece in bytes.split_inclusive(is_end) {
-            let ended = piece.split_last().filter(|(last, _)| is_end(last)).map(|it| it.1);
+            let ended = piece.split_last().filter(|(last, _)| is_end(last)).map(|split| split.1);
             let (text, room) = (ended.unwrap_or(piece), MAX_LINE_BYTES + 1 - self.partial.len());
             self.partial.extend_from_slice(&text[..text.len().min(room)]);
             if ended.is_some() {
@@ -34,7 +34,7 @@ impl LineSplitter {
 
     /// The line that has no end yet.
     pub fn partial(&self) -> Option<&[u8]> {
-        Some(&self.partial[..]).filter(|it| !it.is_empty() && !self.lacks_its_start)
+        Some(&self.partial[..]).filter(|line| !line.is_empty() && !self.lacks_its_start)
     }
 }
 

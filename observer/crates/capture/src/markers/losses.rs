@@ -72,7 +72,7 @@ impl MarkerLosses {
     pub fn note_line(&mut self, line: &[u8], problem: MarkerError) {
         self.note(problem.cause, 1, || {
             let text = redact(&[String::from_utf8_lossy(line).into()]);
-            let mut chars = text.trim().chars().filter(|it| !it.is_control());
+            let mut chars = text.trim().chars().filter(|character| !character.is_control());
             let excerpt: String = chars.by_ref().take(EXCERPT_CHARS).collect();
             let more = if chars.next().is_some() { "..." } else { "" };
             format!("the line `{excerpt}{more}` {}", problem.what)

@@ -33,7 +33,7 @@ impl Marker {
                 LossCause::OverLimit.error(format!("is longer than {MAX_LINE_BYTES} bytes"))
             );
         }
-        let text = str::from_utf8(line).ok().filter(|it| !it.contains('\0'));
+        let text = str::from_utf8(line).ok().filter(|text| !text.contains('\0'));
         let text = text.ok_or_else(|| LossCause::Malformed.error("is not UTF-8 text"))?;
         let text = text.trim_start_matches('\u{feff}').trim();
         let named = |text: &str| Ok(Self { phase: Some(name(text)?), ..Self::default() });
@@ -73,7 +73,7 @@ impl Marker {
             }
         }
         let names = [&marker.phase, &marker.begin, &marker.end];
-        match marker.has_progress() || names.iter().any(|it| it.is_some()) {
+        match marker.has_progress() || names.iter().any(|name| name.is_some()) {
             true => Ok(marker),
             false => {
                 Err(LossCause::Malformed.error("has no phase, begin, end, step, tokens or figure"))
@@ -90,7 +90,7 @@ pub(super) fn name(text: &str) -> Result<String, MarkerError> {
             Err(LossCause::OverLimit
                 .error(format!("has a name longer than {MAX_NAME_BYTES} bytes")))
         }
-        name if name.contains(|it: char| it.is_control() && it != '\t') => {
+        name if name.contains(|character: char| character.is_control() && character != '\t') => {
             Err(LossCause::Malformed.error("has a control character in a name"))
         }
         name => Ok(name.into()),
@@ -99,8 +99,8 @@ pub(super) fn name(text: &str) -> Result<String, MarkerError> {
 
 /// A rank is often passed on from the environment as a string, and a count computed as a float.
 fn count(value: &Value) -> Option<u64> {
-    let float = || value.as_f64().filter(|it| (0.0..u64::MAX as f64).contains(it));
-    let whole_float = || float().filter(|it| it.fract() == 0.0).map(|it| it as u64);
+    let float = || value.as_f64().filter(|number| (0.0..u64::MAX as f64).contains(number));
+    let whole_float = || float().filter(|number| number.fract() == 0.0).map(|number| number as u64);
     value.as_u64().or_else(whole_float).or_else(|| value.as_str()?.trim().parse().ok())
 }
 
@@ -121,7 +121,7 @@ fn quote_not_finite(text: &str) -> String {
     let (mut quoted, mut rest, mut in_string) = (String::new(), text.chars(), false);
     loop {
         let before = rest.as_str();
-        if !in_string && let Some(word) = NOT_FINITE.iter().find(|&it| before.starts_with(it)) {
+        if !in_string && let Some(word) = NOT_FINITE.iter().find(|&word| before.starts_with(word)) {
             quoted.extend(["\"", word, "\""]);
             rest = before[word.len()..].chars();
             continue;

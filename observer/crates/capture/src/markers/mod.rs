@@ -88,7 +88,7 @@ impl Markers {
     ) {
         self.is_command = true;
         let file = file.map_err(ToString::to_string);
-        match file.and_then(|it| it.file.try_clone().map_err(|cause| cause.to_string())) {
+        match file.and_then(|markers| markers.file.try_clone().map_err(|cause| cause.to_string())) {
             Ok(file) => self.ask(ReaderRequest::CommandFile(file)),
             Err(cause) => self.shared.unreadable(|| format!("markers are not read, since {cause}")),
         }
@@ -128,7 +128,7 @@ impl Markers {
             };
             MarkerReader::start(*clock, shared.clone()).inspect_err(failed).ok()
         });
-        if reader.as_ref().is_some_and(|it| !it.ask(request)) {
+        if reader.as_ref().is_some_and(|reader| !reader.ask(request)) {
             shared.unreadable(|| "a marker file does not answer".into());
         }
     }

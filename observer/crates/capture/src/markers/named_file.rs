@@ -25,7 +25,7 @@ impl NamedFile {
         let view = ProcView::live(pid)?;
         let user = Credentials::of(view)?;
         let invocation = Invocation::of(view);
-        let name = invocation.variable(VARIABLE).filter(|it| !it.is_empty())?;
+        let name = invocation.variable(VARIABLE).filter(|name| !name.is_empty())?;
         let root = fs::metadata(view.path("root")).ok()?;
         let root = (root.dev(), root.ino());
         Some(Self { pid, path: invocation.directory.join(name), root, user })

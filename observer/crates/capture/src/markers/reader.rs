@@ -121,10 +121,10 @@ impl ReaderThread {
     fn sleep(&self, until_ns: Option<u64>) {
         let outputs = self.outputs.iter().map(AsFd::as_fd);
         let all = [self.waker.as_fd(), self.files.inotify.as_fd()].into_iter().chain(outputs);
-        let mut all = Vec::from_iter(all.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)));
-        let left = until_ns.map(|it| Duration::from_nanos(it.saturating_sub(self.clock.now_ns())));
+        let mut all = Vec::from_iter(all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
+        let left = until_ns.map(|until_ns| Duration::from_nanos(until_ns.saturating_sub(self.clock.now_ns())));
         // An interrupted wait only leads to another turn.
-        let _ = poll(&mut all, left.and_then(|it| it.try_into().ok()).as_ref());
+        let _ = poll(&mut all, left.and_then(|left| left.try_into().ok()).as_ref());
         if !all[0].revents().is_empty() {
             self.waker.reset();
         }
@@ -150,7 +150,7 @@ impl ReaderThread {
         let mut matches = Vec::new();
         self.outputs.retain(|output| output.read(&mut matches));
         // Each stream has a relay of its own.
-        matches.sort_by_key(|it| it.time_ns);
+        matches.sort_by_key(|found| found.time_ns);
         for found in matches {
             let mut tracker = self.shared.tracker();
             found.note_loss(&mut tracker.losses);

@@ -39,7 +39,7 @@ impl FileTail {
 
     /// The same for every name of one file.
     pub fn identity(&self) -> Option<(u64, u64)> {
-        self.file.metadata().ok().map(|it| (it.dev(), it.ino()))
+        self.file.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()))
     }
 
     /// Passes over all but the last `kept` bytes of what is unread. Gives how many it passed over,
@@ -76,12 +76,12 @@ impl FileTail {
         }
         // Truncating can lose a line that is appended just then. We do it only near `ulimit -f`,
         // where the job would otherwise die of SIGXFSZ.
-        let is_all_read = || self.file.metadata().is_ok_and(|it| it.len() == self.offset);
+        let is_all_read = || self.file.metadata().is_ok_and(|metadata| metadata.len() == self.offset);
         if self.offset > self.size_limit / 4 && is_all_read() && self.file.set_len(0).is_ok() {
             (self.offset, self.overlap, self.freed) = (0, Vec::new(), Some(0));
         }
         let behind = (self.offset / FREED_BYTES).saturating_sub(1) * FREED_BYTES;
-        if let Some(freed) = self.freed.as_mut().filter(|it| **it < behind) {
+        if let Some(freed) = self.freed.as_mut().filter(|freed| **freed < behind) {
             // Where the file system has no holes, the file just grows.
             let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             let _ = fallocate(&self.file, flags, *freed, behind - *freed);
@@ -117,7 +117,7 @@ mod tests {
 
     fn lines(tail: &mut FileTail, kept: u64) -> Vec<String> {
         let (mut found, (_, size)) = (Vec::new(), tail.skip(kept).unwrap());
-        while let Some(piece) = Some(tail.next_piece(size).unwrap()).filter(|it| !it.is_empty()) {
+        while let Some(piece) = Some(tail.next_piece(size).unwrap()).filter(|piece| !piece.is_empty()) {
             tail.lines.feed(&piece, |line| found.push(String::from_utf8_lossy(line).into_owned()));
         }
         found

@@ -39,16 +39,16 @@ pub(super) fn start(
     for ColdStart { path, files, skipped, still_cached_bytes, .. } in &results {
         let warnings = [
             (*files == 0).then(|| format!("{path} holds no file to drop from the page cache")),
-            units::if_any(*skipped, |n| {
+            units::if_any(*skipped, |skipped| {
                 format!(
                     "{} under {path} could not be dropped from the page cache",
-                    units::count(n, "item")
+                    units::count(skipped, "item")
                 )
             }),
-            units::if_any(*still_cached_bytes, |n| {
+            units::if_any(*still_cached_bytes, |bytes| {
                 format!(
                     "{} of {path} stayed in the page cache: a process has it mapped, or it is on tmpfs",
-                    units::bytes(n)
+                    units::bytes(bytes)
                 )
             }),
         ];
@@ -128,13 +128,13 @@ impl<'a> CacheEviction<'a> {
     fn visit(&mut self, path: &Path) -> Result<(), PreparationError> {
         check_for_stop(self.signals)?;
         let is_done = match fs::symlink_metadata(path) {
-            Ok(it) if it.is_dir() => it.dev() == self.device && self.enter(path)?,
+            Ok(metadata) if metadata.is_dir() => metadata.dev() == self.device && self.enter(path)?,
             // Hugging Face's cache names each of a model's files by a link.
-            Ok(it) if it.is_symlink() => path.canonicalize().is_ok_and(|target| {
+            Ok(metadata) if metadata.is_symlink() => path.canonicalize().is_ok_and(|target| {
                 target.starts_with(&self.top)
                     || (target.is_file() && self.evict(&target, true).is_ok())
             }),
-            Ok(it) => !it.is_file() || self.evict(path, it.nlink() > 1).is_ok(),
+            Ok(metadata) => !metadata.is_file() || self.evict(path, metadata.nlink() > 1).is_ok(),
             Err(_) => false,
         };
         self.result.skipped += u64::from(!is_done);
@@ -194,7 +194,7 @@ fn cached_bytes(file: &File, size: u64) -> io::Result<u64> {
             munmap(start, length)?;
             error.map_or(Ok(()), Err)?;
         }
-        cached += (pages.iter().filter(|&it| it & 1 == 1).count() * page_bytes).min(length) as u64;
+        cached += (pages.iter().filter(|&page| page & 1 == 1).count() * page_bytes).min(length) as u64;
     }
     Ok(cached)
 }

@@ -39,10 +39,10 @@ pub(super) fn wait(
         check_for_stop(signals)?;
         let mut records = Vec::new();
         sources.drain(&mut records);
-        if let Some(load) = records.into_iter().filter_map(|it| monitor.push(it)).last() {
+        if let Some(load) = records.into_iter().filter_map(|record| monitor.push(record)).last() {
             (why, deadline) = (load.excess(), began + limit);
             if let Some(why) = &why
-                && said_at.is_none_or(|it| it.elapsed() >= REMINDER_PERIOD)
+                && said_at.is_none_or(|said_at| said_at.elapsed() >= REMINDER_PERIOD)
                 && Instant::now() < deadline
             {
                 let left = duration((deadline - Instant::now()).as_nanos() as u64);
@@ -78,7 +78,7 @@ impl LoadMonitor {
     /// Gives the load at each host sample.
     fn push(&mut self, Record { timestamp_ns, body }: Record) -> Option<MachineLoad> {
         match body {
-            Body::Health(it) if it.source == "nvml" => _ = self.nvml_ns.get_or_insert(timestamp_ns),
+            Body::Health(health) if health.source == "nvml" => _ = self.nvml_ns.get_or_insert(timestamp_ns),
             Body::Device(device) => _ = self.devices.insert(device.index, *device),
             Body::DeviceSample(sample) => {
                 let highest = self.percents.entry(sample.index).or_default();

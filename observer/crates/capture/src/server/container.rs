@@ -27,9 +27,9 @@ impl ServerContainer {
     /// `words` are split at spaces.
     pub(super) fn of(words: &[String], command: &mut Vec<OsString>) -> Option<Self> {
         let is_runtime =
-            |it: &String| ["docker", "podman"].iter().any(|name| Path::new(it).ends_with(name));
+            |word: &String| ["docker", "podman"].iter().any(|name| Path::new(word).ends_with(name));
         let runtime = words.iter().position(is_runtime)?;
-        let run = runtime + words[runtime..].iter().position(|it| it == "run")?;
+        let run = runtime + words[runtime..].iter().position(|word| word == "run")?;
         let theirs = values(words, &["--cidfile"]).next().map(PathBuf::from);
         let ours = env::temp_dir().join(format!("stormlog-{}.cid", uuid::Uuid::new_v4().simple()));
         if theirs.is_none() {
@@ -70,7 +70,7 @@ impl ServerContainer {
 
     /// For a container that our signals have not ended, as when it is root's and we are not.
     pub fn kill(&self) {
-        if let Some(id) = self.id.as_ref().filter(|it| container_processes(it).is_ok()) {
+        if let Some(id) = self.id.as_ref().filter(|id| container_processes(id).is_ok()) {
             let mut command = Caller::get().command(&self.runtime[0]);
             let _ =
                 command.args(&self.runtime[1..]).args(["kill", id]).stdout(Stdio::null()).status();
@@ -110,7 +110,7 @@ fn insert_after(command: &mut Vec<OsString>, mut place: usize, option: &str) -> 
 fn published_port(text: &str) -> Option<(SocketAddr, u16)> {
     let mut parts = text.trim_end_matches("/tcp").rsplitn(3, ':');
     let (inside, host) = (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?);
-    let address = parts.next().map(|it| it.trim_matches(['[', ']']).parse::<IpAddr>());
+    let address = parts.next().map(|address| address.trim_matches(['[', ']']).parse::<IpAddr>());
     Some((SocketAddr::new(address.unwrap_or(Ok(Ipv4Addr::LOCALHOST.into())).ok()?, host), inside))
 }
 

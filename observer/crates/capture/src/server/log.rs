@@ -64,7 +64,7 @@ fn follow(reader: PipeReader, hidden: &Mutex<Option<VecDeque<Vec<u8>>>>, events:
             && parts.len() < MAX_MEMORY_PARTS
         {
             parts.insert((part, at), bytes);
-            let sizes = parts.iter().filter(|it| it.0.0 == part).map(|it| *it.1);
+            let sizes = parts.iter().filter(|size| size.0.0 == part).map(|size| *size.1);
             events.send(LoadEvent::Part(part.into(), sizes.fold(0, u64::saturating_add)));
         }
         if let Some(lines) = &mut *lock(hidden) {

@@ -26,38 +26,38 @@ pub struct ServerLaunch {
 
 impl ServerLaunch {
     pub fn new(mut command: Vec<OsString>) -> Self {
-        let words = Vec::from_iter(command.iter().map(|it| it.to_string_lossy().into_owned()));
+        let words = Vec::from_iter(command.iter().map(|word| word.to_string_lossy().into_owned()));
         let engine = Engine::of_command(&words);
         let split =
-            Vec::from_iter(words.iter().flat_map(|it| it.split_whitespace()).map(String::from));
-        let named = values(&split, &["--port"]).last().and_then(|it| it.parse().ok());
-        let port = named.or(engine.and_then(|it| it.port)).filter(|&it| it != 0);
+            Vec::from_iter(words.iter().flat_map(|word| word.split_whitespace()).map(String::from));
+        let named = values(&split, &["--port"]).last().and_then(|port| port.parse().ok());
+        let port = named.or(engine.and_then(|engine| engine.port)).filter(|&port| port != 0);
         Self { container: ServerContainer::of(&split, &mut command), command, engine, port }
     }
 
     /// Only the server's own ports count, so that another program on the same port gets no load.
     pub fn listeners(&self, pids: impl Iterator<Item = Pid>) -> Vec<SocketAddr> {
         let published = self.container.iter().flat_map(ServerContainer::published);
-        let mut found = BTreeSet::from_iter(published.map(|it| (it.1, it.0)));
+        let mut found = BTreeSet::from_iter(published.map(|mapping| (mapping.1, mapping.0)));
         if found.is_empty() {
             let inodes: BTreeSet<_> = pids.flat_map(sockets).collect();
             // This is the table of our own network namespace, so it holds only ports that we can
             // reach.
             let table = [procfs::net::tcp(), procfs::net::tcp6()].into_iter().flatten().flatten();
-            let own = table.filter(|it| it.state == TcpState::Listen && inodes.contains(&it.inode));
-            found.extend(own.map(|it| (it.local_address.port(), it.local_address)));
-        } else if found.iter().all(|it| Some(it.0) != self.port) {
-            return found.into_iter().map(|it| reachable(it.1)).collect();
+            let own = table.filter(|socket| socket.state == TcpState::Listen && inodes.contains(&socket.inode));
+            found.extend(own.map(|socket| (socket.local_address.port(), socket.local_address)));
+        } else if found.iter().all(|listener| Some(listener.0) != self.port) {
+            return found.into_iter().map(|listener| reachable(listener.1)).collect();
         }
-        let wanted = found.into_iter().filter(|it| self.port.is_none_or(|port| port == it.0));
-        wanted.map(|it| reachable(it.1)).collect()
+        let wanted = found.into_iter().filter(|listener| self.port.is_none_or(|port| port == listener.0));
+        wanted.map(|listener| reachable(listener.1)).collect()
     }
 }
 
 fn sockets(pid: Pid) -> Vec<u64> {
-    let files = Process::new(pid.0 as i32).and_then(|it| it.fd()).into_iter().flatten().flatten();
+    let files = Process::new(pid.0 as i32).and_then(|process| process.fd()).into_iter().flatten().flatten();
     files
-        .filter_map(|it| if let FDTarget::Socket(inode) = it.target { Some(inode) } else { None })
+        .filter_map(|file| if let FDTarget::Socket(inode) = file.target { Some(inode) } else { None })
         .collect()
 }
 
@@ -87,7 +87,7 @@ mod tests {
     #[test]
     fn only_the_named_port_counts_and_only_if_the_server_holds_it() {
         let held = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-        let [first, second] = held.each_ref().map(|it| it.local_addr().unwrap());
+        let [first, second] = held.each_ref().map(|listener| listener.local_addr().unwrap());
         let listeners = |command: &str, pids: &[u32]| {
             let launch = ServerLaunch::new(command.split(' ').map(Into::into).collect());
             launch.listeners(pids.iter().copied().map(Pid))

@@ -17,7 +17,7 @@ use super::control::HostProcessControl;
 use super::{Session, SessionInputs, SessionSettings};
 use crate::companion::Companion;
 use crate::markers::relay::Relays;
-use crate::source::{AgentFeed, Collector, Mailbox};
+use crate::source::{AgentFeed, Collector, DeliveryQueue};
 use crate::{footprint, markers};
 
 /// What a session's first record says besides its settings.
@@ -91,7 +91,7 @@ impl Session {
     pub(crate) fn start_for_agent(
         settings: SessionSettings,
         start: StartInfo,
-        mailbox: Arc<Mailbox>,
+        queue: Arc<DeliveryQueue>,
         (archive, uid): (&Archive, u32),
     ) -> Result<Self, observer_store::WriteError> {
         let (clock, roots) = (start.clock, start.roots.clone());
@@ -99,7 +99,7 @@ impl Session {
         let writer = SessionWriter::create_in(archive, &first, clock, settings.owner, uid)?;
         let inputs = SessionInputs {
             clock: Box::new(clock),
-            source: Box::new(AgentFeed::new(mailbox)),
+            source: Box::new(AgentFeed::new(queue)),
             control: Box::new(HostProcessControl),
         };
         let mut session = Self::new(settings, &first, writer, inputs);

@@ -12,7 +12,7 @@ use observer_probe::{GpuLibraryLoad, ProbeAccount, Probes};
 
 use super::RecordSource;
 use super::processes::ObservedProcesses;
-use super::schedule::{TickSchedule, Ticks};
+use super::schedule::{TickSchedule, DueTicks};
 use crate::footprint::{self, CpuAffinity};
 use crate::markers;
 
@@ -259,7 +259,7 @@ impl RecordSource for Collector {
         has_more
     }
 
-    fn take_ticks(&mut self, now_ns: u64) -> Ticks {
+    fn take_ticks(&mut self, now_ns: u64) -> DueTicks {
         self.schedule.take(now_ns)
     }
 

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use observer_host::queue::{DroppingQueue, QueueSize};
 use observer_model::{EndReason, Loss, Overhead, Pid, Record};
 
-use super::{RecordSource, Ticks};
+use super::{RecordSource, DueTicks};
 use crate::poller::Waker;
 
 /// A session that has this many records waiting is woken before its second is up.
@@ -41,7 +41,7 @@ impl Delivery {
 }
 
 /// Holds deliveries until the session takes them. Neither thread waits for the other.
-pub(crate) struct Mailbox {
+pub(crate) struct DeliveryQueue {
     pending: Mutex<PendingDelivery>,
     session: Waker,
     agent: Arc<Waker>,
@@ -54,7 +54,7 @@ struct PendingDelivery {
     rest: Delivery,
 }
 
-impl Mailbox {
+impl DeliveryQueue {
     pub fn new(agent: Arc<Waker>) -> io::Result<Self> {
         let records = DroppingQueue::new(QueueSize::items(MAX_RECORDS));
         let pending = Mutex::new(PendingDelivery { records, rest: Delivery::default() });
@@ -97,7 +97,7 @@ impl Mailbox {
 /// It has no timer, and ticks when the agent delivers its totals. So if the agent stalls, the
 /// session stalls with it, and does not report the job as hung.
 pub(crate) struct AgentFeed {
-    mailbox: Arc<Mailbox>,
+    queue: Arc<DeliveryQueue>,
     pids: BTreeSet<Pid>,
     loss: Loss,
     overhead: Overhead,
@@ -106,28 +106,28 @@ pub(crate) struct AgentFeed {
 }
 
 impl AgentFeed {
-    pub fn new(mailbox: Arc<Mailbox>) -> Self {
+    pub fn new(queue: Arc<DeliveryQueue>) -> Self {
         let (pids, loss, overhead) = Default::default();
-        Self { mailbox, pids, loss, overhead, has_new_totals: false, end: None }
+        Self { queue, pids, loss, overhead, has_new_totals: false, end: None }
     }
 }
 
 impl RecordSource for AgentFeed {
     fn descriptor(&self) -> Option<RawFd> {
-        Some(self.mailbox.session.descriptor())
+        Some(self.queue.session.descriptor())
     }
 
     fn due_ns(&self) -> Option<u64> {
         None
     }
 
-    fn take_ticks(&mut self, _now_ns: u64) -> Ticks {
+    fn take_ticks(&mut self, _now_ns: u64) -> DueTicks {
         let is_due = std::mem::take(&mut self.has_new_totals) && self.end.is_none();
-        Ticks { second: is_due, interval: is_due }
+        DueTicks { second: is_due, interval: is_due }
     }
 
     fn take(&mut self, out: &mut Vec<Record>) -> Vec<Pid> {
-        let mut pending = self.mailbox.lock();
+        let mut pending = self.queue.lock();
         let mut records = pending.records.pop_batch(MAX_RECORDS);
         let (delivery, dropped) = (std::mem::take(&mut pending.rest), pending.records.dropped());
         drop(pending);
@@ -156,8 +156,8 @@ impl RecordSource for AgentFeed {
     }
 
     fn read_counters(&mut self) {
-        self.mailbox.wants_counters.store(true, SeqCst);
-        self.mailbox.agent.wake();
+        self.queue.wants_counters.store(true, SeqCst);
+        self.queue.agent.wake();
     }
 
     fn loss(&self) -> Loss {

@@ -11,10 +11,10 @@ use observer_model::{EndReason, Loss, Overhead, Pid, Record};
 
 pub(crate) use self::collector::Collector;
 pub use self::collector::health_without_ebpf;
-pub(crate) use self::feed::{AgentFeed, Delivery, Mailbox};
+pub(crate) use self::feed::{AgentFeed, Delivery, DeliveryQueue};
 #[cfg(test)]
 pub(crate) use self::schedule::TickSchedule;
-pub(crate) use self::schedule::Ticks;
+pub(crate) use self::schedule::DueTicks;
 
 /// Gives the loop its records and its ticks. A [`Collector`] reads them from the machine, an
 /// [`AgentFeed`] gets them from the agent, and tests play them from a script.
@@ -31,7 +31,7 @@ pub(crate) trait RecordSource {
     }
 
     /// Each tick is returned once.
-    fn take_ticks(&mut self, now_ns: u64) -> Ticks;
+    fn take_ticks(&mut self, now_ns: u64) -> DueTicks;
 
     /// Reads the counters, and finds forks and execs where no probe reports them.
     fn each_second(&mut self) {}

@@ -36,12 +36,12 @@ impl ObservedProcesses {
         for (place, Record { timestamp_ns, body }) in records.iter().enumerate().skip(from) {
             let is_use = match body {
                 Body::Allocation(_) | Body::CallFailed(_) => true,
-                Body::Allocator(it) => it.ordinal.is_some(),
-                Body::Calls(it) => it.launches.count > 0,
+                Body::Allocator(allocator) => allocator.ordinal.is_some(),
+                Body::Calls(calls) => calls.launches.count > 0,
                 _ => false,
             };
             if is_use
-                && let Some(process) = body.pid().and_then(|it| self.processes.get_mut(&it))
+                && let Some(process) = body.pid().and_then(|pid| self.processes.get_mut(&pid))
                 && self.on_gpu.insert(process.pid)
                 && let Some(variables) = current_device_variables(process.pid)
                 && variables != process.device_variables
@@ -88,7 +88,7 @@ impl ObservedProcesses {
                     }
                     true => Process { command: name, ..before.clone() },
                 };
-                Some(process).filter(|it| it != before)?
+                Some(process).filter(|process| process != before)?
             }
             ProcessChange::OnHost { pid, host_pid } => {
                 sources.set_host_pid(pid, host_pid);
@@ -98,7 +98,7 @@ impl ObservedProcesses {
                 self.remove(pid, sources)?;
                 let status = status.map(ExitStatus::from_raw);
                 let (code, signal) =
-                    (status.and_then(|it| it.code()), status.and_then(|it| it.signal()));
+                    (status.and_then(|status| status.code()), status.and_then(|status| status.signal()));
                 return Some(Body::Exit(Exit { pid, code, signal }));
             }
         };

@@ -6,7 +6,7 @@ use observer_model::SECOND_NS;
 
 /// Which periodic work is due in this turn.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Ticks {
+pub(crate) struct DueTicks {
     pub second: bool,
     pub interval: bool,
 }
@@ -27,14 +27,14 @@ impl TickSchedule {
         Self { epoch_ns, interval, second: None }
     }
 
-    pub fn take(&mut self, now_ns: u64) -> Ticks {
+    pub fn take(&mut self, now_ns: u64) -> DueTicks {
         let second = self.second.get_or_insert_with(|| {
             // The first tenth of a second that is at least 50 ms away.
             let mut tenth = Ticker { due_ns: self.epoch_ns, period_ns: SECOND_NS / 10 };
             tenth.fire(now_ns + SECOND_NS / 20);
             Ticker { period_ns: SECOND_NS, ..tenth }
         });
-        Ticks { second: second.fire(now_ns), interval: self.interval.fire(now_ns) }
+        DueTicks { second: second.fire(now_ns), interval: self.interval.fire(now_ns) }
     }
 
     pub fn due_ns(&self) -> u64 {

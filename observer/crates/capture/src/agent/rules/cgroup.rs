@@ -40,25 +40,25 @@ impl CgroupSubtree {
         has_wildcards: bool,
     ) -> Result<Self, String> {
         let mut pattern = String::from(if path.has_root() { "^" } else { "" });
-        for part in path.iter().filter(|&it| it != "/" && it != ".") {
+        for part in path.iter().filter(|&part| part != "/" && part != ".") {
             let part = regex::escape(&part.to_string_lossy());
             pattern += "/";
             pattern += &if has_wildcards { part.replace(r"\*", "[^/]*") } else { part };
         }
         let path = Regex::new(&(pattern + "(/|$)")).map_err(|_| "it is too long")?;
-        Ok(Self { options: mount.map(|it| it.options.clone()), path })
+        Ok(Self { options: mount.map(|mount| mount.options.clone()), path })
     }
 
     pub fn holds(&self, cgroups: &str) -> bool {
-        let mut lines = cgroups.lines().filter_map(|it| it.split_once(':')?.1.split_once(':'));
+        let mut lines = cgroups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
         lines.any(|(controllers, path)| {
             let has = |options: &String| {
-                controllers.split(',').all(|name| options.split(',').any(|it| it == name))
+                controllers.split(',').all(|name| options.split(',').any(|option| option == name))
             };
             // `/../other` is not below `/`.
             let is_below = |end: usize| path[end..].split('/').next() != Some("..");
             self.options.as_ref().is_none_or(has)
-                && self.path.find(path).is_some_and(|it| is_below(it.end()))
+                && self.path.find(path).is_some_and(|found| is_below(found.end()))
         })
     }
 }
@@ -91,8 +91,8 @@ impl HierarchyMounts {
         }
         let path = Path::new("/").join(given);
         let is_in = |mount: &HierarchyMount| {
-            let below = path.strip_prefix(&mount.top).ok().filter(|it| !goes_up(it));
-            below.is_some_and(|it| mount.point.join(it).is_dir())
+            let below = path.strip_prefix(&mount.top).ok().filter(|below| !goes_up(below));
+            below.is_some_and(|below| mount.point.join(below).is_dir())
         };
         let subtree = CgroupSubtree::new(None, &path, false)?;
         // No mount need show what is outside our namespace.
@@ -126,8 +126,8 @@ impl HierarchyMounts {
         };
         let Some(real) = directory.ancestors().find_map(resolved) else { return Ok(None) };
         let mounts =
-            self.list.iter().filter_map(|it| Some((it, real.strip_prefix(&it.point).ok()?)));
-        match mounts.max_by_key(|(it, _)| it.point.as_os_str().len()) {
+            self.list.iter().filter_map(|mount| Some((mount, real.strip_prefix(&mount.point).ok()?)));
+        match mounts.max_by_key(|(mount, _)| mount.point.as_os_str().len()) {
             Some((mount, _)) if goes_up(&mount.top) => Err(OUTSIDE.into()),
             found => Ok(found.map(|(mount, below)| (mount, mount.top.join(below)))),
         }
@@ -136,15 +136,15 @@ impl HierarchyMounts {
 
 /// An unset shell variable must not come to mean the whole machine.
 fn not_blank(text: &str) -> Result<&Path, String> {
-    Some(text.trim()).filter(|it| !it.is_empty()).map(Path::new).ok_or("it is blank".into())
+    Some(text.trim()).filter(|text| !text.is_empty()).map(Path::new).ok_or("it is blank".into())
 }
 
 fn goes_up(path: &Path) -> bool {
-    path.components().any(|it| it == Component::ParentDir)
+    path.components().any(|component| component == Component::ParentDir)
 }
 
 fn has_a_process(subtree: &CgroupSubtree) -> bool {
     let folders = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let mut lists = folders.filter_map(|it| fs::read(it.path().join("cgroup")).ok());
-    lists.any(|it| subtree.holds(&String::from_utf8_lossy(&it)))
+    let mut lists = folders.filter_map(|folder| fs::read(folder.path().join("cgroup")).ok());
+    lists.any(|list| subtree.holds(&String::from_utf8_lossy(&list)))
 }

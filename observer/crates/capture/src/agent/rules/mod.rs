@@ -82,7 +82,7 @@ impl AgentRules {
     /// Whether a process with this `/proc/PID/cgroup` is within `--cgroup`. Nothing more is read of
     /// one that is not.
     pub fn is_in_scope(&self, cgroups: &str) -> bool {
-        self.scope.as_ref().is_none_or(|it| it.holds(cgroups))
+        self.scope.as_ref().is_none_or(|scope| scope.holds(cgroups))
     }
 
     /// Judges a process without opening any file. A descendant of an observed process need not
@@ -112,12 +112,12 @@ impl AgentRules {
 
 pub(super) fn opts_out(invocation: &Invocation) -> bool {
     let wish = invocation.variable(OPT_OUT_VARIABLE).unwrap_or_default().trim();
-    OPT_OUT_VALUES.iter().any(|it| wish.eq_ignore_ascii_case(it))
+    OPT_OUT_VALUES.iter().any(|spelling| wish.eq_ignore_ascii_case(spelling))
 }
 
 impl PartialEq for RuleList {
     fn eq(&self, other: &Self) -> bool {
-        self.0.iter().map(|it| &it.1).eq(other.0.iter().map(|it| &it.1))
+        self.0.iter().map(|rule| &rule.1).eq(other.0.iter().map(|rule| &rule.1))
     }
 }
 

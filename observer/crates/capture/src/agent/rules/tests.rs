@@ -38,8 +38,8 @@ impl MountFixture {
 #[track_caller]
 fn assert_holds(subtree: Result<CgroupSubtree, String>, inside: &[&str], outside: &[&str]) {
     let subtree = subtree.unwrap();
-    assert_eq!(inside.iter().find(|it| !subtree.holds(it)), None, "{subtree:?}");
-    assert_eq!(outside.iter().find(|it| subtree.holds(it)), None, "{subtree:?}");
+    assert_eq!(inside.iter().find(|cgroups| !subtree.holds(cgroups)), None, "{subtree:?}");
+    assert_eq!(outside.iter().find(|cgroups| subtree.holds(cgroups)), None, "{subtree:?}");
 }
 
 #[test]
@@ -105,12 +105,12 @@ fn in_a_cgroup_namespace_a_rule_that_could_never_match_is_refused() {
 /// Leading words with `=` are variables, and the next is the program.
 fn verdict(rules: &AgentRules, uid: u32, line: &str, is_descendant: bool) -> &'static str {
     let words = line.split(' ').map(String::from);
-    let (environment, arguments): (Vec<_>, Vec<_>) = words.partition(|it| it.contains('='));
+    let (environment, arguments): (Vec<_>, Vec<_>) = words.partition(|word| word.contains('='));
     let program = arguments[0].replace('+', " ").into();
     let invocation = Invocation { program, arguments, environment, ..Invocation::default() };
     let cgroups = format!("0::/users/u{uid}/job");
     let origin = ProcessOrigin { real_uid: Some(uid), cgroups, ..ProcessOrigin::default() };
-    rules.refusal(&origin, &invocation, is_descendant).map_or("observed", |it| it.name())
+    rules.refusal(&origin, &invocation, is_descendant).map_or("observed", |refusal| refusal.name())
 }
 
 #[test]
@@ -129,14 +129,14 @@ fn any_entry_includes_and_exclusion_wins() {
         (9, "/bin/python train.py", "excluded", "excluded"),
         (7, "a --private", "excluded", "excluded"),
     ] {
-        let verdicts = [false, true].map(|it| verdict(&rules, uid, line, it));
+        let verdicts = [false, true].map(|is_descendant| verdict(&rules, uid, line, is_descendant));
         assert_eq!(verdicts, [alone, as_descendant], "{uid} {line}");
     }
 }
 
 #[test]
 fn a_job_opts_out_in_any_usual_spelling() {
-    let said = |it| verdict(&AgentRules::default(), 0, &format!("STORMLOG_OBSERVE={it} a"), true);
+    let said = |spelling| verdict(&AgentRules::default(), 0, &format!("STORMLOG_OBSERVE={spelling} a"), true);
     assert_eq!(["0", "off", "False", "NO\r"].map(said), ["opted_out"; 4]);
     assert_eq!(["1", "on", "", "nothing"].map(said), ["observed"; 4]);
 }
@@ -150,7 +150,7 @@ fn monitors_are_left_out_unless_asked_for() {
         "/usr/bin/python3.12 -u /opt/rocm/bin/amd-smi monitor",
         "/usr/bin/stormlog-observe run",
     ] {
-        let verdicts = [&AgentRules::default(), &all].map(|it| verdict(it, 0, line, false));
+        let verdicts = [&AgentRules::default(), &all].map(|rules| verdict(rules, 0, line, false));
         assert_eq!(verdicts, ["monitor", "observed"], "{line}");
     }
     for line in ["/bin/python train.py nvidia-smi", "/opt/nvidia-smi/train", "/bin/python"] {

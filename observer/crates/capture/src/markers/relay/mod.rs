@@ -59,7 +59,7 @@ impl Relays {
         if rules.is_empty() {
             return Ok((Self::default(), None));
         }
-        let phases = rules.iter().map(|it| it.phase.clone()).collect();
+        let phases = rules.iter().map(|rule| rule.phase.clone()).collect();
         let mut relays = Self { children: Vec::new(), sockets: Vec::new(), phases };
         let output = relays.add(io::stdout().as_fd(), rules, user)?;
         // Two relays to one place would change the order of the lines.
@@ -85,7 +85,7 @@ impl Relays {
             fchown(&writer, Some(user.uid), None)?;
             command.arg(format!("--user={},{}", user.uid, user.gid));
         }
-        command.arg("--").args(rules.iter().map(|it| format!("{}={}", it.pattern, it.phase)));
+        command.arg("--").args(rules.iter().map(|rule| format!("{}={}", rule.pattern, rule.phase)));
         // It inherits our blocked signals, so neither Ctrl-C nor a SIGTERM to the group ends it.
         command.stdin(reader).stdout(stream.try_clone_to_owned()?).stderr(OwnedFd::from(theirs));
         self.children.push(command.spawn()?);
@@ -105,7 +105,7 @@ impl Relays {
     pub(super) fn matches(&self) -> impl Iterator<Item = MatchReceiver> {
         self.sockets
             .iter()
-            .map(|it| MatchReceiver { socket: it.clone(), phases: self.phases.clone() })
+            .map(|socket| MatchReceiver { socket: socket.clone(), phases: self.phases.clone() })
     }
 
     /// Call once the command has exited, so that its last lines count. Whoever reads our streams

@@ -28,7 +28,7 @@ const RETRY_WAIT: Duration = Duration::from_millis(20);
 pub fn serve(rules: Vec<MarkRule>, user: Option<(u32, u32)>) -> io::Result<()> {
     thread::set_name(NAME)?;
     drop_privileges(user)?;
-    let own = |it: BorrowedFd| it.try_clone_to_owned();
+    let own = |fd: BorrowedFd| fd.try_clone_to_owned();
     let (input, output) = (own(io::stdin().as_fd())?.into(), own(io::stdout().as_fd())?.into());
     let mut socket = UnixStream::from(own(io::stderr().as_fd())?);
     follow_size()?;
@@ -58,7 +58,7 @@ fn drop_privileges(user: Option<(u32, u32)>) -> io::Result<()> {
 fn follow_size() -> io::Result<()> {
     extern "C" fn resize(_: i32) {
         // SAFETY: both stay open for as long as the process lives.
-        let [input, output] = [0, 1].map(|it| unsafe { BorrowedFd::borrow_raw(it) });
+        let [input, output] = [0, 1].map(|fd| unsafe { BorrowedFd::borrow_raw(fd) });
         // A terminal that has gone has no size.
         let _ = channel::copy_size(output, input);
     }
@@ -80,13 +80,13 @@ struct RelayProcess {
 impl RelayProcess {
     fn run(mut self) {
         loop {
-            let socket = self.reporter.as_ref().map(|it| it.socket.as_fd());
+            let socket = self.reporter.as_ref().map(|reporter| reporter.socket.as_fd());
             let all = [self.input.as_fd()].into_iter().chain(socket);
-            let mut all = Vec::from_iter(all.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)));
+            let mut all = Vec::from_iter(all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
             let left = self.reporter.as_ref().and_then(MatchReporter::wait);
             // An interrupted wait only leads to another turn.
-            let _ = poll(&mut all, left.and_then(|it| it.try_into().ok()).as_ref());
-            let is_asked = all.get(1).is_some_and(|it| !it.revents().is_empty());
+            let _ = poll(&mut all, left.and_then(|left| left.try_into().ok()).as_ref());
+            let is_asked = all.get(1).is_some_and(|socket| !socket.revents().is_empty());
             let is_open = if is_asked { self.drain() } else { self.pass_on().is_some() };
             if let Some(reporter) = &mut self.reporter {
                 reporter.catch_up(is_asked || !is_open);
@@ -201,12 +201,12 @@ impl MatchReporter {
 
     /// How long until there is something to catch up on.
     fn wait(&self) -> Option<Duration> {
-        let prompt = self.unfinished.map(|it| PROMPT_WAIT.saturating_sub(it.elapsed()));
+        let prompt = self.unfinished.map(|since| PROMPT_WAIT.saturating_sub(since.elapsed()));
         prompt.or(self.unsent.and(Some(RETRY_WAIT)))
     }
 
     fn catch_up(&mut self, is_last: bool) {
-        if self.unfinished.take_if(|it| is_last || it.elapsed() >= PROMPT_WAIT).is_some()
+        if self.unfinished.take_if(|since| is_last || since.elapsed() >= PROMPT_WAIT).is_some()
             && let Some(rule) = self.matcher.match_unfinished()
         {
             self.report(rule);
@@ -225,7 +225,7 @@ impl MatchReporter {
 
     fn send(&mut self) {
         // So few bytes go whole or not at all.
-        self.unsent.take_if(|it| (&self.socket).write(bytemuck::cast_slice(it)).is_ok());
+        self.unsent.take_if(|message| (&self.socket).write(bytemuck::cast_slice(message)).is_ok());
         let loss: RelayMessage = [0, UNWRITTEN, self.unwritten];
         if self.unwritten > 0 && (&self.socket).write(bytemuck::cast_slice(&loss)).is_ok() {
             self.unwritten = 0;

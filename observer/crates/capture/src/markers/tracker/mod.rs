@@ -75,7 +75,7 @@ impl MarkerTracker {
             return;
         }
         let result = Marker::parse(line).and_then(|marker| {
-            marker.map_or(Ok(()), |it| self.apply(&it, PhaseSource::Marker, read_time))
+            marker.map_or(Ok(()), |marker| self.apply(&marker, PhaseSource::Marker, read_time))
         });
         result.unwrap_or_else(|problem| self.losses.note_line(line, problem));
     }
@@ -131,13 +131,13 @@ impl MarkerTracker {
         if marker.has_progress() {
             let innermost = |rank| Some(&self.stacks.get(&rank)?.open.last()?.phase);
             let within =
-                [None, rank].into_iter().filter_map(innermost).max_by_key(|it| it.start_ns);
+                [None, rank].into_iter().filter_map(innermost).max_by_key(|phase| phase.start_ns);
             let steps = self.steps.entry(rank).or_insert_with(|| StepTracker::new(rank));
             result = result.and(steps.apply(marker, at_ns, within));
         }
         if let Some(name) = &marker.end {
             let depth = self.stack(rank).find(name);
-            result = result.and(depth.map(|it| it.map_or((), |it| self.close(rank, it, at_ns))));
+            result = result.and(depth.map(|found| found.map_or((), |depth| self.close(rank, depth, at_ns))));
         }
         if let Some(name) = &marker.begin {
             result = result.and(self.begin(phase(name), false));
@@ -187,7 +187,7 @@ impl MarkerTracker {
     fn close(&mut self, rank: Option<u32>, depth: usize, at_ns: u64) {
         let stack = self.stack(rank);
         stack.latest_ns = at_ns;
-        for open in stack.close(depth).into_iter().filter(|it| it.is_recorded) {
+        for open in stack.close(depth).into_iter().filter(|open| open.is_recorded) {
             self.boundary(Phase { end_ns: Some(at_ns), ..open.phase }, open.is_rare);
         }
     }
@@ -212,7 +212,7 @@ impl MarkerTracker {
 
     /// Writes the progress that is due by `until_ns`.
     fn write_progress(&mut self, now_ns: u64, until_ns: u64) {
-        let is_due = |steps: &&mut StepTracker| steps.due_ns().is_some_and(|it| it <= until_ns);
+        let is_due = |steps: &&mut StepTracker| steps.due_ns().is_some_and(|due_ns| due_ns <= until_ns);
         self.now_ns = self.now_ns.max(now_ns);
         for steps in self.steps.values_mut().filter(is_due) {
             let body = Body::Progress(steps.write(self.now_ns).into());

@@ -31,7 +31,7 @@ pub(super) struct PhaseStack {
 
 impl PhaseStack {
     pub fn plain(&self) -> Option<usize> {
-        self.open.iter().position(|it| it.is_plain)
+        self.open.iter().position(|open| open.is_plain)
     }
 
     /// The depth of the phase that `end` means. `None` if that one was refused.
@@ -40,7 +40,7 @@ impl PhaseStack {
             self.excess -= 1;
             return Ok(None);
         }
-        let depth = self.open.iter().rposition(|it| it.phase.name == name);
+        let depth = self.open.iter().rposition(|open| open.phase.name == name);
         depth.map(Some).ok_or_else(|| LossCause::Unmatched.error("ends a phase that is not open"))
     }
 
@@ -59,6 +59,6 @@ impl PhaseStack {
     }
 
     pub fn parent(&self) -> Option<u64> {
-        self.open.iter().rfind(|it| it.is_recorded).map(|it| it.phase.id)
+        self.open.iter().rfind(|open| open.is_recorded).map(|open| open.phase.id)
     }
 }

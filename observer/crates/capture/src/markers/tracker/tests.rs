@@ -31,27 +31,27 @@ fn play_lines(lines: &str) -> Playback {
 
 impl Playback {
     fn ended(&self) -> Vec<&Phase> {
-        let phases = self.0.iter().filter_map(|it| match &it.body {
+        let phases = self.0.iter().filter_map(|record| match &record.body {
             Body::Phase(phase) if phase.end_ns.is_some() => Some(&**phase),
             _ => None,
         });
         let mut phases: Vec<_> = phases.collect();
-        phases.sort_by_key(|it| it.id);
+        phases.sort_by_key(|phase| phase.id);
         phases
     }
 
     /// Each as `PARENT/NAME START-END`.
     fn spans(&self) -> Vec<String> {
         let (phases, ms) = (self.ended(), |ns| (ns - START_NS) / MS);
-        let span = |it: &&Phase| {
-            let parent = it.parent.map_or("", |id| &phases[id as usize - 1].name);
-            format!("{parent}/{} {}-{}", it.name, ms(it.start_ns), ms(it.end_ns.unwrap()))
+        let span = |phase: &&Phase| {
+            let parent = phase.parent.map_or("", |id| &phases[id as usize - 1].name);
+            format!("{parent}/{} {}-{}", phase.name, ms(phase.start_ns), ms(phase.end_ns.unwrap()))
         };
         phases.iter().map(span).collect()
     }
 
     fn progress(&self) -> Vec<&Progress> {
-        let progress = self.0.iter().filter_map(|it| match &it.body {
+        let progress = self.0.iter().filter_map(|record| match &record.body {
             Body::Progress(progress) => Some(&**progress),
             _ => None,
         });
@@ -59,7 +59,7 @@ impl Playback {
     }
 
     fn step_ms(&self) -> Vec<u64> {
-        self.progress().iter().flat_map(|it| &it.step_ns).map(|ns| ns / MS).collect()
+        self.progress().iter().flat_map(|progress| &progress.step_ns).map(|ns| ns / MS).collect()
     }
 }
 
@@ -129,8 +129,8 @@ fn progress_is_exact_and_comes_once_a_second() {
 
 #[test]
 fn ranks_and_figures_past_their_limits_are_counted() {
-    let ranks = (0..300).map(|it| (1, format!(r#"{{"step":1,"rank":{it}}}"#)));
-    let playback = play(ranks.chain((0..40).map(|it| (1, format!(r#"{{"f{it}":1}}"#)))));
+    let ranks = (0..300).map(|rank| (1, format!(r#"{{"step":1,"rank":{rank}}}"#)));
+    let playback = play(ranks.chain((0..40).map(|n| (1, format!(r#"{{"f{n}":1}}"#)))));
     assert_eq!((playback.progress().len(), playback.progress()[0].figures.len()), (257, 32));
     assert_eq!(playback.1, [("markers_over_limit".into(), 44 + 8)].into());
 }
@@ -142,7 +142,9 @@ fn a_phase_for_each_step_crowds_out_no_other_phase_or_snapshot() {
         tracker.line(text.as_bytes(), ReadTime::default());
         std::mem::take(&mut tracker.wants_counters)
     };
-    (0..10_000).for_each(|n| counter_reads += u32::from(line(&format!("step {n}"))));
+    for n in 0..10_000 {
+        counter_reads += u32::from(line(&format!("step {n}")));
+    }
     assert_eq!((counter_reads, line("eval")), (64, true));
     assert_eq!(tracker.begun, PHASE_BURST / 2 + 1);
     assert_eq!(tracker.losses.counts().next(), Some(("phases_dropped".into(), 10_000 - 2048)));
@@ -159,9 +161,9 @@ proptest! {
         ),
     ) {
         let playback = play((1..).zip(lines));
-        prop_assert!(playback.0.is_sorted_by_key(|it| it.timestamp_ns));
+        prop_assert!(playback.0.is_sorted_by_key(|record| record.timestamp_ns));
         let (phases, records) = (playback.ended(), playback.0.iter());
-        prop_assert_eq!(records.filter(|it| matches!(it.body, Body::Phase(_))).count(), 2 * phases.len());
+        prop_assert_eq!(records.filter(|record| matches!(record.body, Body::Phase(_))).count(), 2 * phases.len());
         for (id, phase) in (1..).zip(&phases) {
             let parent = phase.parent.map_or(*phase, |id| phases[id as usize - 1]);
             let times = [Some(parent.start_ns), Some(phase.start_ns), phase.end_ns, parent.end_ns];

@@ -61,7 +61,7 @@ impl ProcessInfo {
         Some(Self {
             view,
             invocation: Invocation::of(view),
-            mapped: mapped.map(|all| all.files().map(|it| it.path.to_string()).collect()),
+            mapped: mapped.map(|all| all.files().map(|file| file.path.to_string()).collect()),
             mounts: StorageMounts::of(view),
             access,
         })
@@ -83,7 +83,7 @@ impl ContextBuilder {
     ) {
         let view = ProcView::main_thread(Pid(std::process::id()));
         let (invocation, mounts) = (command.clone(), StorageMounts::of(view));
-        let access = user.map_or(FileAccess::Ours, |it| FileAccess::Lent((&it).into()));
+        let access = user.map_or(FileAccess::Ours, |user| FileAccess::Lent((&user).into()));
         self.inspect(
             Some(ProcessInfo { view, invocation, mapped: None, mounts, access }),
             &[],
@@ -124,11 +124,11 @@ impl ContextBuilder {
     }
 
     fn add_variables(&mut self, root: Option<&ProcessInfo>, others: &[ProcessInfo]) {
-        if let Some(variables) = root.and_then(|it| it.invocation.relevant_variables()) {
+        if let Some(variables) = root.and_then(|process| process.invocation.relevant_variables()) {
             self.root_variables = Some(variables);
         }
         for (name, value) in
-            others.iter().filter_map(|it| it.invocation.relevant_variables()).flatten()
+            others.iter().filter_map(|process| process.invocation.relevant_variables()).flatten()
         {
             // One too many, so that the cut shows.
             if self.other_variables.len() <= MAX_VARIABLES {
@@ -148,8 +148,8 @@ impl ContextBuilder {
     fn add_libraries(&mut self, process: &ProcessInfo) {
         let Some(mapped) = &process.mapped else { return };
         let known = self.context.library_versions.get_or_insert_default();
-        for (path, kind) in mapped.iter().filter_map(|it| Some((it, libraries::kind_of(it)?))) {
-            if known.iter().any(|it| it.path == *path) {
+        for (path, kind) in mapped.iter().filter_map(|path| Some((path, libraries::kind_of(path)?))) {
+            if known.iter().any(|library| library.path == *path) {
                 continue;
             } else if known.len() == MAX_LIBRARIES {
                 self.context.truncated.insert("library_versions".into());
@@ -166,7 +166,7 @@ impl ContextBuilder {
             process.mounts.holding([&*process.invocation.directory].into_iter().chain(mapped))
         {
             let known = self.context.storage.get_or_insert_default();
-            if known.iter().any(|it| mount.is(it)) {
+            if known.iter().any(|storage| mount.is(storage)) {
                 continue;
             } else if known.len() == MAX_MOUNTS {
                 self.context.truncated.insert("storage".into());
@@ -182,8 +182,8 @@ impl ContextBuilder {
         let directory = &root.invocation.directory;
         if directory.is_absolute() && *directory != self.directory {
             self.directory.clone_from(directory);
-            let is_known = |path: &str| self.context.git.as_ref().is_some_and(|it| it.path == path);
-            if let Some(found) = git::find(root.view, directory).filter(|it| !is_known(&it.path)) {
+            let is_known = |path: &str| self.context.git.as_ref().is_some_and(|checkout| checkout.path == path);
+            if let Some(found) = git::find(root.view, directory).filter(|found| !is_known(&found.path)) {
                 self.context.git = Some(found);
             }
         }
@@ -203,7 +203,7 @@ impl ContextBuilder {
         }
         let script = program::script_of(invocation);
         if script != self.script
-            && let Some(path) = script.as_ref().map(|it| invocation.directory.join(it))
+            && let Some(path) = script.as_ref().map(|script| invocation.directory.join(script))
             && let Ok(file) = view.open_file(&path)
         {
             self.script = script;
@@ -246,7 +246,7 @@ mod tests {
 
     #[test]
     fn a_huge_environment_is_cut_and_says_so() {
-        let environment = (0..200).map(|it| format!("NCCL_{it}={}", "€".repeat(2000))).collect();
+        let environment = (0..200).map(|n| format!("NCCL_{n}={}", "€".repeat(2000))).collect();
         let context = inspect_command(&Invocation { environment, ..Default::default() });
         let variables = context.variables.unwrap();
         assert_eq!(variables.len(), MAX_VARIABLES);

@@ -32,7 +32,7 @@ fn at(view: ProcView, top: &Path) -> Option<Checkout> {
         return Some(Checkout { path, commit: Some(commit(&head)?), branch: None });
     };
     // No branch can have this name. It is there when references are in a binary table.
-    let branch = reference.strip_prefix("refs/heads/").filter(|&it| it != ".invalid");
+    let branch = reference.strip_prefix("refs/heads/").filter(|&branch| branch != ".invalid");
     let shared = folder.join(first_line(&folder.join("commondir")).unwrap_or_default());
     let packed = || {
         lines(view, &shared.join("packed-refs"), MAX_PACKED_BYTES)?
@@ -56,7 +56,7 @@ fn lines(view: ProcView, path: &Path, limit: u64) -> Option<impl Iterator<Item =
 
 /// SHA-1 or SHA-256.
 fn commit(text: &str) -> Option<String> {
-    let is_hash = matches!(text.len(), 40 | 64) && text.bytes().all(|it| it.is_ascii_hexdigit());
+    let is_hash = matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit());
     is_hash.then(|| text.into())
 }
 

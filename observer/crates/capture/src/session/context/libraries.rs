@@ -42,8 +42,8 @@ pub(super) fn kind_of(path: &str) -> Option<&'static LibraryKind> {
     let stem =
         &path[..path.len() - file.len() + file.find('.').filter(|_| file.contains(".so"))?];
     // A wheel that bundles a library adds a hash to its name.
-    let bundled = stem.rsplit_once('-').filter(|it| it.1.bytes().all(|it| it.is_ascii_hexdigit()));
-    KINDS.iter().find(|kind| bundled.map_or(stem, |it| it.0).ends_with(kind.stem))
+    let bundled = stem.rsplit_once('-').filter(|parts| parts.1.bytes().all(|byte| byte.is_ascii_hexdigit()));
+    KINDS.iter().find(|kind| bundled.map_or(stem, |parts| parts.0).ends_with(kind.stem))
 }
 
 impl LibraryKind {
@@ -54,7 +54,7 @@ impl LibraryKind {
     pub fn describe(&self, view: ProcView, path: &str) -> LibraryVersion {
         let by_name = || Some(path.rsplit('/').next()?.split_once(".so.")?.1.into());
         // Every release of a driver is `libcuda.so.1`.
-        let version = self.wheel_version(view, path).or_else(by_name).filter(|it| it != "1");
+        let version = self.wheel_version(view, path).or_else(by_name).filter(|version| version != "1");
         LibraryVersion { name: self.name.into(), version, path: path.into() }
     }
 
@@ -64,7 +64,7 @@ impl LibraryKind {
         let names = view.list(Path::new(packages), MAX_ENTRIES);
         let mut versions = names.iter().filter_map(|name| {
             let (variant, version) = name.strip_prefix(wheel)?.split_once('-')?;
-            let is_cuda_series = |it: &str| it.parse::<u8>().is_ok();
+            let is_cuda_series = |text: &str| text.parse::<u8>().is_ok();
             let fits =
                 variant.is_empty() || variant.strip_prefix("_cu").is_some_and(is_cuda_series);
             version.strip_suffix(".dist-info").filter(|_| fits)

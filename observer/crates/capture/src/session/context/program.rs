@@ -13,7 +13,7 @@ const MAX_BYTES: u64 = 256 << 20;
 const INTERPRETERS: [&str; 6] = ["python", "pypy", "sh", "bash", "dash", "zsh"];
 
 pub(super) fn sha256(file: File) -> Option<String> {
-    let size = Some(file.metadata().ok()?.len()).filter(|&it| it <= MAX_BYTES)?;
+    let size = Some(file.metadata().ok()?.len()).filter(|&size| size <= MAX_BYTES)?;
     let (mut reader, mut hash) =
         (BufReader::with_capacity(64 << 10, file.take(size)), Sha256::new());
     while let chunk @ [_, ..] = reader.fill_buf().ok()? {
@@ -27,16 +27,16 @@ pub(super) fn sha256(file: File) -> Option<String> {
 /// The file that an interpreter was given. Behind a launcher such as torchrun, it is the job's own.
 pub(super) fn script_of(invocation: &Invocation) -> Option<PathBuf> {
     let name = invocation.program.file_name()?.to_str()?;
-    let name = name.split(|it: char| !it.is_ascii_alphabetic()).next()?;
+    let name = name.split(|character: char| !character.is_ascii_alphabetic()).next()?;
     let arguments = invocation.arguments.get(1..).filter(|_| INTERPRETERS.contains(&name))?;
     let is_operand = |word: &&String| !word.starts_with('-');
     let has_option = |letter| {
-        let mut options = arguments.iter().take_while(|it| !is_operand(it));
-        options.any(|it| !it.starts_with("--") && it.contains(letter))
+        let mut options = arguments.iter().take_while(|word| !is_operand(word));
+        options.any(|option| !option.starts_with("--") && option.contains(letter))
     };
     let mut operands = arguments.iter().filter(is_operand);
     let first = operands.clone().next().filter(|_| !has_option('m'));
-    let by_ending = operands.find(|it| it.ends_with(".py") || it.ends_with(".sh"));
+    let by_ending = operands.find(|operand| operand.ends_with(".py") || operand.ends_with(".sh"));
     by_ending.or(first).filter(|_| !has_option('c')).map(PathBuf::from)
 }
 

@@ -59,11 +59,11 @@ impl StorageMounts {
     /// The mounts that hold these paths, each once, in the order of the paths.
     pub fn holding<'a>(&self, paths: impl Iterator<Item = &'a Path>) -> Vec<&StorageMount> {
         let is_stored =
-            |path: &&Path| !NOT_STORAGE.iter().any(|it| path.to_string_lossy().starts_with(it));
+            |path: &&Path| !NOT_STORAGE.iter().any(|prefix| path.to_string_lossy().starts_with(prefix));
         let mounts =
-            paths.filter(is_stored).filter_map(|it| it.ancestors().find_map(|it| self.0.get(it)));
+            paths.filter(is_stored).filter_map(|path| path.ancestors().find_map(|ancestor| self.0.get(ancestor)));
         let mut seen = BTreeSet::new();
-        mounts.filter(|it| seen.insert(&it.point)).collect()
+        mounts.filter(|mount| seen.insert(&mount.point)).collect()
     }
 }
 
@@ -114,7 +114,7 @@ mod tests {
             .into_iter()
             .map(StorageMount::describe);
         assert_eq!(
-            held.map(|it| (it.mount, it.kind)).collect::<Vec<_>>(),
+            held.map(|storage| (storage.mount, storage.kind)).collect::<Vec<_>>(),
             [("/my data".into(), Some(DiskKind::Network)), ("/".into(), None)]
         );
     }

@@ -6,17 +6,17 @@ use observer_model::{Loss, Overhead};
 
 use super::*;
 use crate::poller::Waker;
-use crate::source::{AgentFeed, Delivery, Mailbox};
+use crate::source::{AgentFeed, Delivery, DeliveryQueue};
 
 /// Plays these deliveries, each at its time in milliseconds.
 fn play(test: &SessionTest, deliveries: Vec<(u64, Delivery)>) -> WrittenSession {
-    let mailbox = Arc::new(Mailbox::new(Arc::new(Waker::new().unwrap())).unwrap());
+    let queue = Arc::new(DeliveryQueue::new(Arc::new(Waker::new().unwrap())).unwrap());
     for (ms, delivery) in deliveries {
-        test.script.at(ms, ScriptEvent::Deliver(mailbox.clone(), delivery.into()));
+        test.script.at(ms, ScriptEvent::Deliver(queue.clone(), delivery.into()));
     }
     // The feed replaces the scripted source, whose waiting record would end every wait at once.
     test.script.clone().drain();
-    let mut session = test.start(Box::new(AgentFeed::new(mailbox)));
+    let mut session = test.start(Box::new(AgentFeed::new(queue)));
     let reason = session.run_for_agent().unwrap();
     test.finish(session, reason)
 }
@@ -39,11 +39,11 @@ fn the_session_has_no_timer_of_its_own_and_ends_when_the_agent_says_so() {
 }
 
 #[test]
-fn records_that_overflow_the_mailbox_are_counted() {
-    let mailbox = Arc::new(Mailbox::new(Arc::new(Waker::new().unwrap())).unwrap());
+fn records_that_overflow_the_queue_are_counted() {
+    let queue = Arc::new(DeliveryQueue::new(Arc::new(Waker::new().unwrap())).unwrap());
     let records = vec![Record { timestamp_ns: 1, body: exit(WORKER) }; 40_000];
-    mailbox.deliver(Delivery { records, ..totals() }, false);
-    let (mut feed, mut taken) = (AgentFeed::new(mailbox), Vec::new());
+    queue.deliver(Delivery { records, ..totals() }, false);
+    let (mut feed, mut taken) = (AgentFeed::new(queue), Vec::new());
     feed.take(&mut taken);
     assert_eq!(taken.len(), 32_768);
     assert_eq!(feed.loss().causes["session_too_slow"], 40_000 - 32_768);

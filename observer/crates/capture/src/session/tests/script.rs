@@ -19,7 +19,7 @@ use crate::poller::Poller;
 use crate::session::control::{ProcessControl, SignalSender};
 use crate::session::stacks::StackSnapshot;
 use crate::signals::{ReceivedSignal, SignalSource};
-use crate::source::{Delivery, Mailbox, RecordSource, TickSchedule, Ticks};
+use crate::source::{Delivery, DeliveryQueue, RecordSource, TickSchedule, DueTicks};
 
 const MS: u64 = 1_000_000;
 /// A session that lasts longer than this has missed its end.
@@ -37,7 +37,7 @@ pub enum ScriptEvent {
     /// From now on the kernel has more events than we can take.
     Flood,
     /// The agent delivers to its session.
-    Deliver(Arc<Mailbox>, Box<Delivery>),
+    Deliver(Arc<DeliveryQueue>, Box<Delivery>),
 }
 
 /// What the session has done to its surroundings. Times are milliseconds from its start.
@@ -159,7 +159,7 @@ impl ScriptState {
                 ScriptEvent::Suspend(ms) => self.now_ns += ms * MS,
                 ScriptEvent::StepWallClock(ms) => self.wall_offset_ns += ms * MS as i64,
                 ScriptEvent::Flood => self.is_flooded = true,
-                ScriptEvent::Deliver(mailbox, delivery) => mailbox.deliver(*delivery, false),
+                ScriptEvent::Deliver(queue, delivery) => queue.deliver(*delivery, false),
             }
         }
     }
@@ -229,7 +229,7 @@ impl RecordSource for Script {
         state.is_flooded
     }
 
-    fn take_ticks(&mut self, now_ns: u64) -> Ticks {
+    fn take_ticks(&mut self, now_ns: u64) -> DueTicks {
         self.state().schedule.take(now_ns)
     }
 
