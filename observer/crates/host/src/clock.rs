@@ -72,6 +72,6 @@ fn namespace_ns() -> Option<i64> {
     }
     let offsets = fs::read_to_string("/proc/self/timens_offsets").ok()?;
     let line = offsets.lines().find_map(|line| line.strip_prefix("monotonic"))?;
-    let mut numbers = line.split_whitespace().map(|it| it.parse::<i64>().ok());
+    let mut numbers = line.split_whitespace().map(|word| word.parse::<i64>().ok());
     numbers.next()??.checked_mul(SECOND_NS as i64)?.checked_add(numbers.next()??)
 }

@@ -49,7 +49,7 @@ impl TargetFile {
 
     /// False once the file was overwritten in place.
     pub fn is_current(&self) -> bool {
-        self.file().and_then(|it| version_of(it)).is_ok_and(|now| now == self.opened)
+        self.file().and_then(|file| version_of(file)).is_ok_and(|now| now == self.opened)
     }
 
     /// Up to `length` bytes.

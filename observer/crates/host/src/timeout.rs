@@ -109,8 +109,8 @@ impl HelperThreads {
     ) -> io::Result<T> {
         let timed_out =
             || io::Error::new(io::ErrorKind::TimedOut, "its file system does not answer");
-        self.stuck.retain(|it| !(it.has_returned)());
-        if self.stuck.len() >= MAX_STUCK || self.stuck.iter().any(|it| it.resource == resource) {
+        self.stuck.retain(|call| !(call.has_returned)());
+        if self.stuck.len() >= MAX_STUCK || self.stuck.iter().any(|call| call.resource == resource) {
             return Err(timed_out());
         }
         let helper = self.idle.take().map_or_else(HelperThread::start, Ok)?;
@@ -124,7 +124,7 @@ impl HelperThreads {
         let mut result = answered.recv_timeout(timeout);
         // On a busy machine the helper may only be slow. Once it is found asleep, it may just have
         // answered.
-        while result.as_ref().is_err_and(|it| *it == mpsc::RecvTimeoutError::Timeout)
+        while result.as_ref().is_err_and(|error| *error == mpsc::RecvTimeoutError::Timeout)
             && helper.is_running()
         {
             result = answered.recv_timeout(timeout);
@@ -158,9 +158,9 @@ impl HelperThread {
 
     /// Whether it has a CPU or waits for one.
     fn is_running(&self) -> bool {
-        let state = |tid| Process::myself()?.task_from_tid(tid)?.stat().map(|it| it.state);
+        let state = |tid| Process::myself()?.task_from_tid(tid)?.stat().map(|stat| stat.state);
         let tid = self.tid.load(Relaxed);
-        tid == 0 || state(tid).is_ok_and(|it| it == 'R')
+        tid == 0 || state(tid).is_ok_and(|letter| letter == 'R')
     }
 }
 

@@ -59,7 +59,7 @@ impl StreamedAnswer {
     pub fn fill_request(self, request: &mut Request, max_tokens: u32) {
         let Self { texts_ns, leading_ns, later_ns, finish_ns, unsent_reasoning, .. } = self;
         let counted = request.output.from_server.then_some(request.output.count);
-        let sent = counted.map(|it| it.saturating_sub(unsent_reasoning) as usize);
+        let sent = counted.map(|tokens| tokens.saturating_sub(unsent_reasoning) as usize);
         let spare = sent.unwrap_or(max_tokens as usize).saturating_sub(texts_ns.len());
         let later = later_ns.len().min(spare);
         let leading = if sent.is_some() { leading_ns.len().min(spare - later) } else { 0 };
@@ -70,10 +70,10 @@ impl StreamedAnswer {
             false => ([&texts_ns, &later_ns[..later]].concat(), leading),
         };
         times_ns.sort_unstable();
-        let has_silent_tokens = sent.is_some_and(|it| it > times_ns.len() + unseen);
+        let has_silent_tokens = sent.is_some_and(|tokens| tokens > times_ns.len() + unseen);
         request.first_token_ns = times_ns.first().copied();
         request.last_token_ns =
-            times_ns.last().map(|&it| it.max(finish_ns.filter(|_| has_silent_tokens).unwrap_or(0)));
+            times_ns.last().map(|&last_ns| last_ns.max(finish_ns.filter(|_| has_silent_tokens).unwrap_or(0)));
         request.tokens_before_first = unseen as u32 + counted.map_or(0, |_| unsent_reasoning);
         request.output.count = counted.unwrap_or(times_ns.len() as u32);
         let gap_us = |pair: &[u64]| ((pair[1] - pair[0]) / 1000).try_into().unwrap_or(u32::MAX);
@@ -95,7 +95,7 @@ mod tests {
     fn filled(script: &str, counted: Option<u32>, unsent_reasoning: u32) -> Request {
         let mut answer = StreamedAnswer { unsent_reasoning, ..Default::default() };
         answer.push(0, Content::Empty, false);
-        for (kind, step) in script.chars().zip(1..).filter(|it| it.0 != '.') {
+        for (kind, step) in script.chars().zip(1..).filter(|event| event.0 != '.') {
             let content = if kind == 't' { Content::Text } else { Content::Empty };
             answer.push(step * STEP_NS, content, false);
         }
@@ -147,7 +147,7 @@ mod tests {
             let request = filled(&script, counted, unsent);
             prop_assert!(request.first_token_ns <= request.last_token_ns);
             prop_assert!(request.first_token_ns.is_some() || !script.contains('t'));
-            prop_assert!(request.tpot_ms().is_none_or(|it| it > 0.0 && it.is_finite()));
+            prop_assert!(request.tpot_ms().is_none_or(|tpot_ms| tpot_ms > 0.0 && tpot_ms.is_finite()));
         }
     }
 }

@@ -42,8 +42,8 @@ impl Arrival {
         let text = text.trim().to_ascii_lowercase();
         let (kind, rest) = text.split_once([':', '=']).unwrap_or((&text, ""));
         let rates = || {
-            let rate = |it: &str| it.trim().trim_end_matches("/s").parse().ok();
-            let rates = rest.split(',').map(|it| rate(it).filter(|it| RATES.contains(it)));
+            let rate = |text: &str| text.trim().trim_end_matches("/s").parse().ok();
+            let rates = rest.split(',').map(|text| rate(text).filter(|per_second| RATES.contains(per_second)));
             rates.collect::<Option<_>>().ok_or(format!(
                 "expected requests a second from {} to {}, as in {kind}:2,4,8",
                 RATES.start(),
@@ -52,7 +52,7 @@ impl Arrival {
         };
         let burst = || {
             let (count, period) = rest.split_once('/')?;
-            let count = count.trim().parse().ok().filter(|&it| it > 0)?;
+            let count = count.trim().parse().ok().filter(|&count| count > 0)?;
             let period = humantime::parse_duration(period).ok()?;
             let is_sensible = !period.is_zero() && period <= Duration::from_hours(1);
             is_sensible.then_some(Self::Burst(count, period))
@@ -152,7 +152,7 @@ mod tests {
     fn offsets_ms(text: &str, requests: u32, seed: u64) -> Vec<u64> {
         let arrival = Arrival::parse(text).unwrap();
         let schedule = arrival.schedule(arrival.rates()[0], requests, seed);
-        schedule.iter().map(|it| it.offset_ns / 1_000_000).collect()
+        schedule.iter().map(|request| request.offset_ns / 1_000_000).collect()
     }
 
     #[test]
@@ -165,7 +165,7 @@ mod tests {
     fn poisson_has_its_rate_and_spread_and_follows_the_seed() {
         let times = offsets_ms("Poisson:10", 20_000, 1);
         assert!(times[19_999].abs_diff(2_000_000) < 50_000);
-        let long = times.windows(2).filter(|it| it[1] - it[0] > 100).count();
+        let long = times.windows(2).filter(|pair| pair[1] - pair[0] > 100).count();
         assert!((long as f64 / 20_000.0 - (-1.0_f64).exp()).abs() < 0.015);
         assert!(times == offsets_ms("poisson:10", 20_000, 1));
         assert!(times != offsets_ms("poisson:10", 20_000, 2));

@@ -129,8 +129,8 @@ impl RequestSender {
     fn check_server_health(&self, request: &Request, problem: Option<&RequestProblem>) {
         let health = &mut *self.health.lock().unwrap_or_else(PoisonError::into_inner);
         health.refused =
-            if problem.is_some_and(|it| it.is_unreachable) { health.refused + 1 } else { 0 };
-        let silent_ns = if problem.is_some_and(|it| it.outcome == Outcome::Timeout) {
+            if problem.is_some_and(|problem| problem.is_unreachable) { health.refused + 1 } else { 0 };
+        let silent_ns = if problem.is_some_and(|problem| problem.outcome == Outcome::Timeout) {
             request.end_ns
                 - *health.silent_since_ns.get_or_insert(request.sent_ns.max(health.heard_ns))
         } else {
@@ -143,8 +143,8 @@ impl RequestSender {
             && health.shown.insert(summary.clone())
         {
             let quote =
-                |it: &String| format!(": {}", String::from_iter(it.trim().chars().take(SHOWN.1)));
-            let server_text = server_text.as_ref().filter(|it| !it.trim().is_empty()).map(quote);
+                |text: &String| format!(": {}", String::from_iter(text.trim().chars().take(SHOWN.1)));
+            let server_text = server_text.as_ref().filter(|text| !text.trim().is_empty()).map(quote);
             self.events.send(LoadEvent::Say(format!(
                 "a request failed: {summary}{}",
                 server_text.unwrap_or_default()
@@ -157,6 +157,6 @@ impl RequestSender {
         } else {
             return;
         };
-        self.stop.send_modify(|it| _ = it.get_or_insert(failure));
+        self.stop.send_modify(|stop| _ = stop.get_or_insert(failure));
     }
 }

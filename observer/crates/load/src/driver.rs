@@ -53,18 +53,18 @@ async fn run(
     let (mut watched, relay) = (control.clone(), stop.clone());
     tokio::spawn(async move {
         let requested =
-            watched.wait_for(|it| it.stop.is_some()).await.ok().and_then(|it| it.stop.clone());
-        relay.send_modify(|it| *it = it.take().or(requested));
+            watched.wait_for(|control| control.stop.is_some()).await.ok().and_then(|control| control.stop.clone());
+        relay.send_modify(|reason| *reason = reason.take().or(requested));
     });
     let server = unless_stopped(&stop, ready::wait(&plan, &control)).await?;
     let server = server.map_err(|why| (FailureKind::NotReady, why))?;
     events.send(LoadEvent::Found {
         url: server.endpoint.address.shown(),
-        engine: server.engine.map(|it| it.name),
+        engine: server.engine.map(|engine| engine.name),
         model: observer_model::secrets::redact(std::slice::from_ref(&server.model)),
         at_ns: clock.now_ns(),
     });
-    if plan.api_key.as_ref().is_some_and(|it| it.for_server(&server.endpoint.address).is_none()) {
+    if plan.api_key.as_ref().is_some_and(|key| key.for_server(&server.endpoint.address).is_none()) {
         events.send(LoadEvent::Say(KEY_WITHHELD.into()));
     }
     let (salt, health) = (uuid::Uuid::new_v4().as_u64_pair().1, Default::default());
@@ -132,7 +132,7 @@ impl RequestSender {
             return Ok(());
         };
         let failed = |why| (FailureKind::CacheNotReset, why);
-        let url = endpoint.address.root("").join(place).map_err(|it| failed(it.to_string()))?;
+        let url = endpoint.address.root("").join(place).map_err(|error| failed(error.to_string()))?;
         match endpoint.fetch(Method::POST, url).await.map_err(failed)? {
             (_, text) if text.replace(' ', "").contains(r#""success":false"#) => {
                 Err(failed("--reset-url says that it failed".into()))

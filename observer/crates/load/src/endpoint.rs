@@ -22,7 +22,7 @@ impl Address {
     pub fn parse(text: &str) -> Result<Self, String> {
         let text = text.trim();
         let whole = if text.contains("://") { text.into() } else { format!("http://{text}") };
-        let url = Url::parse(&whole).ok().filter(|it| ["http", "https"].contains(&it.scheme()));
+        let url = Url::parse(&whole).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let mut url = url.ok_or("--url takes a URL such as http://localhost:8000")?;
         let path = url.path().trim_end_matches('/').to_owned();
         let base = path.strip_suffix("/chat/completions");
@@ -57,12 +57,12 @@ impl Address {
     /// Whether something on this host already listens there.
     pub fn is_taken(&self) -> bool {
         let addresses = self.is_local().then(|| self.0.socket_addrs(|| None).ok()).flatten();
-        addresses.iter().flatten().any(|it| TcpStream::connect_timeout(it, TIMEOUT).is_ok())
+        addresses.iter().flatten().any(|address| TcpStream::connect_timeout(address, TIMEOUT).is_ok())
     }
 
     fn is_local(&self) -> bool {
         let host = self.0.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.to_canonical().is_loopback())
+        host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback())
     }
 }
 
@@ -77,11 +77,11 @@ pub enum ApiKey {
 impl ApiKey {
     /// `variable` reads the environment.
     pub fn find(option: Option<String>, variable: impl Fn(&str) -> Option<String>) -> Option<Self> {
-        let filled = |text: String| Some(text.trim().to_owned()).filter(|it| !it.is_empty());
+        let filled = |text: String| Some(text.trim().to_owned()).filter(|text| !text.is_empty());
         if let Some(key) = option {
             return filled(key).map(Self::Given);
         }
-        let base = variable("OPENAI_BASE_URL").and_then(|it| Address::parse(&it).ok());
+        let base = variable("OPENAI_BASE_URL").and_then(|url| Address::parse(&url).ok());
         Some(Self::Inherited { key: filled(variable("OPENAI_API_KEY")?)?, base })
     }
 
@@ -90,7 +90,7 @@ impl ApiKey {
         match self {
             Self::Given(key) => Some(key),
             Self::Inherited { key, base } => {
-                let is_base = base.as_ref().is_some_and(|it| it.0.origin() == server.0.origin());
+                let is_base = base.as_ref().is_some_and(|base| base.0.origin() == server.0.origin());
                 (is_base || server.is_local()).then_some(key)
             }
         }
@@ -98,13 +98,13 @@ impl ApiKey {
 }
 
 #[derive(Clone)]
-pub(super) struct Endpoint {
+pub(super) struct ServerEndpoint {
     pub(super) address: Address,
     client: Client,
     api_key: Option<String>,
 }
 
-impl Endpoint {
+impl ServerEndpoint {
     pub(super) fn new(address: Address, api_key: Option<&ApiKey>) -> Result<Self, String> {
         #[expect(
             deprecated,
@@ -121,7 +121,7 @@ impl Endpoint {
             // Connecting costs nothing here, and an idle connection holds one of llama-server's threads.
             client = client.pool_max_idle_per_host(0);
         }
-        let api_key = api_key.and_then(|it| it.for_server(&address)).map(String::from);
+        let api_key = api_key.and_then(|key| key.for_server(&address)).map(String::from);
         Ok(Self { address, client: client.build().map_err(cause)?, api_key })
     }
 
@@ -152,7 +152,7 @@ pub(super) async fn whole(mut response: Response) -> Result<String, String> {
 /// The innermost cause, which has no URL in it.
 pub(super) fn cause(error: reqwest::Error) -> String {
     let error = error.without_url();
-    let causes = std::iter::successors(Some(&error as &dyn Error), |&it| it.source());
+    let causes = std::iter::successors(Some(&error as &dyn Error), |&cause| cause.source());
     causes.last().map(ToString::to_string).unwrap_or_default()
 }
 
@@ -174,9 +174,9 @@ mod tests {
     fn has_key(option: Option<&str>, base: Option<&str>, server: &str, url: &str) -> bool {
         let variable = |name: &str| if name == "OPENAI_API_KEY" { Some("k") } else { base };
         let key = ApiKey::find(option.map(Into::into), |name| variable(name).map(Into::into));
-        let endpoint = Endpoint::new(Address::parse(server).unwrap(), key.as_ref()).unwrap();
+        let endpoint = ServerEndpoint::new(Address::parse(server).unwrap(), key.as_ref()).unwrap();
         let request = endpoint.ask(Method::GET, Address::parse(url).unwrap().api("models"));
-        request.build().unwrap().headers().values().any(|it| it == "Bearer k")
+        request.build().unwrap().headers().values().any(|header| header == "Bearer k")
     }
 
     #[test]

@@ -65,20 +65,20 @@ const ENGINES: [Engine; 5] = [
 impl Engine {
     /// By the first word that names one: as a program, a Python module, or an image with its tag.
     pub fn of_command(words: &[String]) -> Option<&'static Self> {
-        words.iter().flat_map(|it| it.split_whitespace()).find_map(|word| {
+        words.iter().flat_map(|argument| argument.split_whitespace()).find_map(|word| {
             let last = word.rsplit('/').next().unwrap_or(word);
-            let names = |it: &&str| {
-                last.strip_prefix(it)
-                    .is_some_and(|it| it.is_empty() || it.starts_with(['.', ':', '-']))
+            let names = |command: &&str| {
+                last.strip_prefix(command)
+                    .is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', ':', '-']))
             };
-            ENGINES.iter().find(|it| it.commands.iter().any(names))
+            ENGINES.iter().find(|engine| engine.commands.iter().any(names))
         })
     }
 
     pub(super) fn of_answers(owner: Option<&str>, metrics: &str) -> Option<&'static Self> {
         ENGINES.iter().find(|engine| {
             owner == Some(engine.owner)
-                || metrics.lines().any(|it| it.starts_with(engine.metric_prefix))
+                || metrics.lines().any(|line| line.starts_with(engine.metric_prefix))
         })
     }
 }
@@ -108,7 +108,7 @@ const QUERIES: [&str; 2] = ["vllm:prefix_cache_queries_total", "sglang:prompt_to
 /// `None` if the page has nothing that we know. Replicas are summed, and the fullest cache counts.
 pub(super) fn sample(metrics: &str) -> Option<EngineSample> {
     let read = |names: &[&str], join: fn(f64, f64) -> f64| {
-        names.iter().find_map(|name| metrics.lines().filter_map(|it| value(it, name)).reduce(join))
+        names.iter().find_map(|name| metrics.lines().filter_map(|line| value(line, name)).reduce(join))
     };
     let sum = |names| read(names, |a, b| a + b);
     let sample = EngineSample {
@@ -122,9 +122,9 @@ pub(super) fn sample(metrics: &str) -> Option<EngineSample> {
 }
 
 fn value(line: &str, name: &str) -> Option<f64> {
-    let rest = line.strip_prefix(name).filter(|it| it.starts_with(['{', ' ']))?;
+    let rest = line.strip_prefix(name).filter(|rest| rest.starts_with(['{', ' ']))?;
     let figure = rest.rsplit('}').next()?.split_whitespace().next()?;
-    figure.parse().ok().filter(|it| (0.0..1e18).contains(it))
+    figure.parse().ok().filter(|number| (0.0..1e18).contains(number))
 }
 
 /// A part, and the line that gives its size. `at` tells one buffer or worker from another.
@@ -147,15 +147,15 @@ pub fn memory_part(line: &str) -> Option<(&'static str, String, u64)> {
         let size = r"(?<size>[0-9.]+) ?(?<unit>[MG])i?B";
         PARTS
             .iter()
-            .map(|it| Regex::new(&it.1.replace("SIZE", size)).expect("a constant"))
+            .map(|part| Regex::new(&part.1.replace("SIZE", size)).expect("a constant"))
             .collect()
     });
     let (part, found) =
-        PARTS.iter().zip(&*PATTERNS).find_map(|it| Some((it.0.0, it.1.captures(line)?)))?;
+        PARTS.iter().zip(&*PATTERNS).find_map(|pattern| Some((pattern.0.0, pattern.1.captures(line)?)))?;
     let unit = if &found["unit"] == "G" { 1 << 30 } else { 1 << 20 };
     let halves = if found.name("half").is_some() { 2.0 } else { 1.0 };
     let bytes = found["size"].parse::<f64>().ok()? * f64::from(unit) * halves;
-    Some((part, found.name("at").map_or("", |it| it.as_str()).into(), bytes as u64))
+    Some((part, found.name("at").map_or("", |place| place.as_str()).into(), bytes as u64))
 }
 
 #[cfg(test)]
@@ -185,7 +185,7 @@ mod tests {
             ("ollama serve", Some("ollama")),
             ("/home/vllm/server.py --model vllms", None),
         ] {
-            assert_eq!(Engine::of_command(&[command.into()]).map(|it| it.name), name, "{command}");
+            assert_eq!(Engine::of_command(&[command.into()]).map(|engine| engine.name), name, "{command}");
         }
     }
 

@@ -20,7 +20,7 @@ pub(super) fn read<T>(
     let (name, mut text) = (path.display(), String::new());
     let file = File::open(path).map_err(|cause| format!("cannot read {name}: {cause}"))?;
     let too_large = || format!("{name} is larger than {} MiB", MAX_BYTES >> 20);
-    if file.metadata().is_ok_and(|it| it.len() > MAX_BYTES) {
+    if file.metadata().is_ok_and(|metadata| metadata.len() > MAX_BYTES) {
         return Err(too_large());
     }
     let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
@@ -29,8 +29,8 @@ pub(super) fn read<T>(
         Ok(_) => {}
         Err(cause) => return Err(format!("cannot read {name}: {cause}")),
     }
-    let lines = text.lines().map(|it| it.trim_start_matches('\u{feff}').trim()).zip(1..);
-    let entries = lines.filter(|it| !it.0.is_empty()).map(|(line, number): (_, u64)| {
+    let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}').trim()).zip(1..);
+    let entries = lines.filter(|numbered| !numbered.0.is_empty()).map(|(line, number): (_, u64)| {
         let not_json = |error: serde_json::Error| {
             format!("expected one JSON object on each line; see column {}", error.column())
         };
@@ -44,10 +44,10 @@ pub(super) fn read<T>(
 /// An optional number of tokens. pandas writes `5.0` once a column has a null.
 pub(super) fn tokens(entry: &Value, key: &str) -> Result<Option<u32>, String> {
     let most = MAX_TOKENS;
-    let is_sensible = |it: &f64| it.fract() == 0.0 && (1.0..=f64::from(most)).contains(it);
-    let given = Some(&entry[key]).filter(|it| !it.is_null());
-    let whole = |it: &Value| it.as_f64().filter(is_sensible).map(|it| it as u32);
+    let is_sensible = |number: &f64| number.fract() == 0.0 && (1.0..=f64::from(most)).contains(number);
+    let given = Some(&entry[key]).filter(|field| !field.is_null());
+    let whole = |field: &Value| field.as_f64().filter(is_sensible).map(|number| number as u32);
     given
-        .map(|it| whole(it).ok_or(format!("\"{key}\" must be a whole number from 1 to {most}")))
+        .map(|field| whole(field).ok_or(format!("\"{key}\" must be a whole number from 1 to {most}")))
         .transpose()
 }

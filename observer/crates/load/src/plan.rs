@@ -74,14 +74,14 @@ impl Matrix {
         let mut cases = self.arrival.rates().len();
         for (option, values, most) in limits {
             cases = cases.saturating_mul(values.len().max(1));
-            if values.iter().any(|it| !(1..=most).contains(it)) {
+            if values.iter().any(|number| !(1..=most).contains(number)) {
                 return Err(format!("{option} takes numbers from 1 to {most}"));
             }
         }
         if cases > MAX_CASES || self.planned_cases().len() > MAX_CASES {
             return Err(format!("the matrix has more than {MAX_CASES} cases; split it into runs"));
         }
-        let requests = self.planned_cases().iter().map(|it| u64::from(it.requests)).sum::<u64>();
+        let requests = self.planned_cases().iter().map(|case| u64::from(case.requests)).sum::<u64>();
         match requests + u64::from(self.warm_up) > MAX_REQUESTS {
             true => Err(format!("a run takes at most {MAX_REQUESTS} requests")),
             false => Ok(()),
@@ -98,18 +98,18 @@ impl Matrix {
         };
         let mut planned_cases = Vec::<PlannedCase>::new();
         let has_length = !matches!(self.prompts, Prompts::File(_));
-        for input_length in self.input_lengths.iter().map(|&it| has_length.then_some(it)) {
+        for input_length in self.input_lengths.iter().map(|&length| has_length.then_some(length)) {
             for &max_tokens in &self.max_tokens {
                 for rate in self.arrival.rates() {
                     for &concurrency in concurrency {
                         let case =
                             Case { concurrency, rate, input_length, max_tokens, ..Case::default() };
                         let case = Case { name: self.name(&case), ..case };
-                        if planned_cases.iter().all(|it| it.case.name != case.name) {
+                        if planned_cases.iter().all(|planned| planned.case.name != case.name) {
                             let seed = seed_of(self.seed, planned_cases.len() as u32);
                             let before = planned_cases
                                 .last()
-                                .map_or(self.warm_up, |it| it.before.saturating_add(it.requests));
+                                .map_or(self.warm_up, |previous| previous.before.saturating_add(previous.requests));
                             planned_cases.push(PlannedCase {
                                 case,
                                 requests: self.requests(concurrency),
@@ -136,8 +136,8 @@ impl Matrix {
         let has_clients = self.arrival == Arrival::Closed || !self.concurrency.is_empty();
         let parts = [
             has_clients.then(|| format!("c{}", case.concurrency)),
-            case.rate.map(|it| format!("r{}", (it * 1e3).round() / 1e3)),
-            case.input_length.map(|it| format!("in{it}")),
+            case.rate.map(|rate| format!("r{}", (rate * 1e3).round() / 1e3)),
+            case.input_length.map(|length| format!("in{length}")),
             Some(format!("out{}", case.max_tokens)),
         ];
         Vec::from_iter(parts.into_iter().flatten()).join("_")
@@ -160,7 +160,7 @@ impl LoadPlan {
         }
         Workload {
             seed: *seed,
-            digest: digest.finalize().iter().map(|it| format!("{it:02x}")).collect(),
+            digest: digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect(),
             arrival: arrival.name().into(),
             prompts: prompts.name().into(),
             stream: *stream,

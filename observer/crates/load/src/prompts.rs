@@ -49,17 +49,17 @@ impl Prompts {
     /// Text that names no kind of prompts is taken as a file's path.
     pub fn parse(text: &str) -> Result<Self, String> {
         let lower = text.trim().to_ascii_lowercase().replace('_', "-");
-        let (kind, share) = lower.split_once(':').map_or((&*lower, None), |it| (it.0, Some(it.1)));
+        let (kind, share) = lower.split_once(':').map_or((&*lower, None), |parts| (parts.0, Some(parts.1)));
         match (kind, share) {
             ("repeated" | "repeat", None) => Ok(Self::Repeated),
             ("unique", None) => Ok(Self::Unique),
             ("mix", None) => Ok(Self::Mix),
             ("shared-prefix", None) => Ok(Self::SharedPrefix(DEFAULT_PREFIX)),
             ("shared-prefix", Some(share)) => {
-                let percent = share.strip_suffix('%').and_then(|it| it.trim().parse::<f64>().ok());
-                let percent = percent.filter(|it| (0.0..=100.0).contains(it));
+                let percent = share.strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
+                let percent = percent.filter(|percent| (0.0..=100.0).contains(percent));
                 let expected = "expected a share up to 100%, as in shared-prefix:80%";
-                percent.map(|it| Self::SharedPrefix(it / 100.0)).ok_or(expected.into())
+                percent.map(|percent| Self::SharedPrefix(percent / 100.0)).ok_or(expected.into())
             }
             _ if !Path::new(text).exists() => Err(format!(
                 "{text} is no file, and none of repeated, unique, shared-prefix and mix"
@@ -109,9 +109,9 @@ impl Prompts {
 
 impl Prompt {
     pub fn estimate(&self) -> u32 {
-        let contents = self.messages.as_array().into_iter().flatten().map(|it| &it["content"]);
+        let contents = self.messages.as_array().into_iter().flatten().map(|message| &message["content"]);
         let texts = contents.flat_map(|content| {
-            content.as_array().into_iter().flatten().map(|it| &it["text"]).chain([content])
+            content.as_array().into_iter().flatten().map(|part| &part["text"]).chain([content])
         });
         texts.filter_map(Value::as_str).map(estimate).sum()
     }
@@ -124,7 +124,7 @@ pub(super) fn seed_of(seed: u64, part: u32) -> u64 {
 
 /// A token for each six bytes of a word. Good to a factor of two, and no better.
 pub(super) fn estimate(text: &str) -> u32 {
-    text.split_whitespace().map(|it| it.len().div_ceil(6) as u32).sum()
+    text.split_whitespace().map(|word| word.len().div_ceil(6) as u32).sum()
 }
 
 fn words(random: &mut Rng, count: u32) -> String {
@@ -138,7 +138,7 @@ fn from_user(text: &str) -> Value {
 
 fn entry(mut entry: Value) -> Result<(Value, Option<u32>), String> {
     let max_tokens = file::tokens(&entry, "max_tokens")?;
-    let is_chat = |it: &Vec<Value>| !it.is_empty() && it.iter().all(|it| it["role"].is_string());
+    let is_chat = |messages: &Vec<Value>| !messages.is_empty() && messages.iter().all(|message| message["role"].is_string());
     if entry["messages"].as_array().is_some_and(is_chat) {
         return Ok((entry["messages"].take(), max_tokens));
     }
@@ -161,7 +161,7 @@ mod tests {
     fn each_kind_shares_what_it_says_and_has_the_length_that_was_asked_for() {
         for (kind, shared) in [("repeated", 40), ("unique", 0), ("shared-prefix:75%", 30)] {
             let (a, b) = (text(kind, 1, 0), text(kind, 1, 1));
-            let common = a.split(' ').zip(b.split(' ')).take_while(|it| it.0 == it.1).count();
+            let common = a.split(' ').zip(b.split(' ')).take_while(|words| words.0 == words.1).count();
             assert_eq!((common, estimate(&a)), (shared, 40), "{kind}");
             assert!(a == text(kind, 1, 0) && a != text(kind, 2, 0));
         }
@@ -170,9 +170,9 @@ mod tests {
     #[test]
     fn the_mix_has_other_scripts_and_lengths_about_the_input_length() {
         let texts: Vec<_> = (0..40).map(|index| text("mix", 1, index)).collect();
-        let lengths = Vec::from_iter(texts.iter().map(|it| estimate(it)));
-        assert!(texts.iter().any(|it| it.contains('山')));
+        let lengths = Vec::from_iter(texts.iter().map(|text| estimate(text)));
+        assert!(texts.iter().any(|text| text.contains('山')));
         assert!(lengths.iter().sum::<u32>().abs_diff(1600) < 200, "{lengths:?}");
-        assert!(lengths.iter().any(|&it| it < 20) && lengths.iter().any(|&it| it > 70));
+        assert!(lengths.iter().any(|&length| length < 20) && lengths.iter().any(|&length| length > 70));
     }
 }

@@ -7,14 +7,14 @@ use reqwest::Method;
 use serde_json::Value;
 use tokio::sync::watch;
 
-use crate::endpoint::Endpoint;
+use crate::endpoint::ServerEndpoint;
 use crate::{Address, Engine, LoadControl, LoadPlan};
 
 /// How often a starting server is asked, which is also the precision of its load time.
 const POLL: Duration = Duration::from_millis(25);
 
 pub(super) struct ReadyServer {
-    pub endpoint: Endpoint,
+    pub endpoint: ServerEndpoint,
     pub engine: Option<&'static Engine>,
     pub model: String,
     pub has_metrics: bool,
@@ -35,9 +35,9 @@ pub(super) async fn wait(
     loop {
         let addresses = match &plan.address {
             Some(address) => vec![address.clone()],
-            None => control.borrow().listeners.iter().flat_map(|&it| Address::of(it)).collect(),
+            None => control.borrow().listeners.iter().flat_map(|&listener| Address::of(listener)).collect(),
         };
-        let asks = addresses.into_iter().map(|it| Box::pin(ask(plan, it)));
+        let asks = addresses.into_iter().map(|address| Box::pin(ask(plan, address)));
         // A port that is not the API may never answer.
         let mut answers = futures_util::stream::FuturesUnordered::from_iter(asks);
         let mut refusal = None;
@@ -62,7 +62,7 @@ pub(super) async fn wait(
 async fn ask(plan: &LoadPlan, address: Address) -> Result<ReadyServer, NotReady> {
     let shown = address.shown();
     let endpoint =
-        Endpoint::new(address.clone(), plan.api_key.as_ref()).map_err(NotReady::Never)?;
+        ServerEndpoint::new(address.clone(), plan.api_key.as_ref()).map_err(NotReady::Never)?;
     let get = async |url| match endpoint.fetch(Method::GET, url).await {
         Err(cause) => Err(NotReady::NotYet(format!("{shown} does not answer: {cause}"))),
         Ok((status @ 502..=504, _)) => Err(NotReady::NotYet(format!("{shown} answers {status}"))),
@@ -82,8 +82,8 @@ async fn ask(plan: &LoadPlan, address: Address) -> Result<ReadyServer, NotReady>
             _ => NotReady::Never(format!("{shown} lists no model; name one with --model")),
         });
     };
-    let metrics = get(address.root("metrics")).await.ok().filter(|it| it.0 == 200);
-    let page = metrics.as_ref().map_or("", |it| &it.1);
+    let metrics = get(address.root("metrics")).await.ok().filter(|response| response.0 == 200);
+    let page = metrics.as_ref().map_or("", |response| &response.1);
     let engine = Engine::of_answers(first["owned_by"].as_str(), page).or(plan.engine);
     Ok(ReadyServer { endpoint, engine, model: model.into(), has_metrics: metrics.is_some() })
 }

@@ -90,12 +90,12 @@ impl ApiMessage {
     }
 
     fn has_reasoning(&self) -> bool {
-        [&self.reasoning_content, &self.reasoning].into_iter().flatten().any(|it| !it.is_empty())
+        [&self.reasoning_content, &self.reasoning].into_iter().flatten().any(|text| !text.is_empty())
     }
 
     fn estimate(&self) -> u32 {
-        let calls = self.tool_calls.as_ref().map_or(0, |it| it.len() as u32);
-        self.texts().filter(|it| !it.is_empty()).map(|it| estimate(it).max(1)).sum::<u32>() + calls
+        let calls = self.tool_calls.as_ref().map_or(0, |calls| calls.len() as u32);
+        self.texts().filter(|text| !text.is_empty()).map(|text| estimate(text).max(1)).sum::<u32>() + calls
     }
 }
 
@@ -109,7 +109,7 @@ pub(super) fn body(server: &ReadyServer, prompt: Prompt, max_tokens: u32, stream
     if stream {
         body["stream_options"] = json!({ "include_usage": true });
     }
-    if server.engine.is_some_and(|it| it.ignores_eos) {
+    if server.engine.is_some_and(|engine| engine.ignores_eos) {
         body["ignore_eos"] = true.into();
     }
     body.to_string()
@@ -131,10 +131,10 @@ impl Exchange<'_> {
         let sent = post.header(CONTENT_TYPE, "application/json").body(body).send();
         let response = timeout_at(deadline, sent).await.map_err(|_| self.timed_out())?;
         let response = response
-            .map_err(|it| RequestProblem { is_unreachable: it.is_connect(), ..error(cause(it)) })?;
+            .map_err(|failure| RequestProblem { is_unreachable: failure.is_connect(), ..error(cause(failure)) })?;
         let status = response.status();
         self.request.http_status = Some(status.as_u16());
-        let kind = response.headers().get(CONTENT_TYPE).map_or(&[][..], |it| it.as_bytes());
+        let kind = response.headers().get(CONTENT_TYPE).map_or(&[][..], |header| header.as_bytes());
         if status.is_success() && kind.to_ascii_lowercase().starts_with(b"text/event-stream") {
             return self.stream(response, deadline).await;
         }
@@ -150,7 +150,7 @@ impl Exchange<'_> {
         }
         let answer = self.take(&text?.map_err(error)?)?;
         let choice = answer.choices.into_iter().flatten().next();
-        let message = choice.and_then(|it| it.message).ok_or(error("the answer has no message"))?;
+        let message = choice.and_then(|choice| choice.message).ok_or(error("the answer has no message"))?;
         let output = &mut self.request.output;
         if !output.from_server {
             output.count = message.estimate();
@@ -173,7 +173,7 @@ impl Exchange<'_> {
     ) -> Result<(), RequestProblem> {
         let unparsed = AtomicUsize::new(0);
         let bytes = response.bytes_stream().map(|chunk| {
-            let chunk = chunk.map_err(|it| io::Error::other(cause(it)))?;
+            let chunk = chunk.map_err(|error| io::Error::other(cause(error)))?;
             match unparsed.fetch_add(chunk.len(), Relaxed) > MAX_EVENT_BYTES {
                 true => {
                     Err(io::Error::other(format!("an event is over {} MiB", MAX_EVENT_BYTES >> 20)))
@@ -188,7 +188,7 @@ impl Exchange<'_> {
         {
             let now_ns = self.clock.now_ns();
             unparsed.store(0, Relaxed);
-            let event = event.map_err(|it| error(format!("the stream broke: {it}")))?;
+            let event = event.map_err(|cause| error(format!("the stream broke: {cause}")))?;
             let answer = match event.data.as_deref().map_or("", str::trim) {
                 "" => continue,
                 "[DONE]" => {
@@ -218,7 +218,7 @@ impl Exchange<'_> {
                 return Err(error("the stream goes on far past max_tokens"));
             }
         }
-        let is_finished = self.streamed.as_ref().is_some_and(|it| it.finish_ns.is_some());
+        let is_finished = self.streamed.as_ref().is_some_and(|answer| answer.finish_ns.is_some());
         if is_finished { Ok(()) } else { Err(error("the stream ended before the answer did")) }
     }
 
@@ -231,8 +231,8 @@ impl Exchange<'_> {
             return Err(quoting("the server reported an error"));
         }
         let mut reasons =
-            answer.choices.iter().flatten().filter_map(|it| it.finish_reason.as_deref());
-        if reasons.any(|it| ["abort", "error"].contains(&it)) {
+            answer.choices.iter().flatten().filter_map(|choice| choice.finish_reason.as_deref());
+        if reasons.any(|reason| ["abort", "error"].contains(&reason)) {
             return Err(quoting("the server aborted the answer"));
         }
         let request = &mut *self.request;
@@ -240,14 +240,14 @@ impl Exchange<'_> {
             let given = |key| count(&usage[key]).map(|count| Tokens { count, from_server: true });
             request.input = given("prompt_tokens").unwrap_or(request.input);
             request.output =
-                given("completion_tokens").filter(|it| it.count > 0).unwrap_or(request.output);
+                given("completion_tokens").filter(|tokens| tokens.count > 0).unwrap_or(request.output);
             request.cached_tokens = count(&usage["prompt_tokens_details"]["cached_tokens"]);
         }
         if let Some(timings) = &answer.timings {
             // Its versions differ in whether the first token counts, so its own rate decides.
             let stage = |name| {
                 let figure = |key| {
-                    timings[format!("{name}_{key}")].as_f64().filter(|it| (0.0..1e12).contains(it))
+                    timings[format!("{name}_{key}")].as_f64().filter(|number| (0.0..1e12).contains(number))
                 };
                 figure("ms")
                     .zip(figure("per_second"))

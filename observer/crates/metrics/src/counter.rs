@@ -17,7 +17,9 @@ impl MonotonicCounter {
     }
 
     pub fn take_all<const N: usize>(all: &mut [Self; N], readings: [Option<u64>; N]) {
-        all.iter_mut().zip(readings).for_each(|(it, reading)| _ = it.take(reading));
+        for (counter, reading) in all.iter_mut().zip(readings) {
+            _ = counter.take(reading);
+        }
     }
 
     pub fn total(self) -> Option<u64> {

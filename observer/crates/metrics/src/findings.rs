@@ -34,26 +34,26 @@ struct LeakFigures {
 
 impl FindingFigures {
     pub fn of(summary: &Summary, at_ns: u64) -> Self {
-        let members = summary.ranks.iter().flat_map(|it| &it.members);
-        let lost_shares = members.filter_map(|it| Some((it.rank, it.lost_share?))).collect();
+        let members = summary.ranks.iter().flat_map(|ranks| &ranks.members);
+        let lost_shares = members.filter_map(|member| Some((member.rank, member.lost_share?))).collect();
         let mut findings = Self { at_ns: Some(at_ns), lost_shares, ..Self::default() };
         findings.count(&summary.findings);
         let is_running = |finding: &&Finding| {
-            summary.processes.iter().any(|it| Some(it.pid) == finding.pid() && it.end_ns.is_none())
+            summary.processes.iter().any(|process| Some(process.pid) == finding.pid() && process.end_ns.is_none())
         };
-        let leaks = summary.findings.iter().filter(|it| it.kind == FindingKind::Leak);
-        for it in leaks.filter(|it| it.severity >= Severity::Warning).filter(is_running) {
-            let leak = findings.leaks.entry((it.rank(), it.device())).or_default();
-            leak.bytes_per_second += figure(it, "bytes_per_second").unwrap_or(0.0);
-            let forecasts = [leak.full_in_seconds, figure(it, "seconds_until_full")];
+        let leaks = summary.findings.iter().filter(|finding| finding.kind == FindingKind::Leak);
+        for finding in leaks.filter(|finding| finding.severity >= Severity::Warning).filter(is_running) {
+            let leak = findings.leaks.entry((finding.rank(), finding.device())).or_default();
+            leak.bytes_per_second += figure(finding, "bytes_per_second").unwrap_or(0.0);
+            let forecasts = [leak.full_in_seconds, figure(finding, "seconds_until_full")];
             leak.full_in_seconds = forecasts.into_iter().flatten().reduce(f64::min);
         }
         findings
     }
 
     fn count(&mut self, findings: &[Finding]) {
-        for it in findings {
-            *self.counts.entry((it.rank(), it.kind, it.severity)).or_default() += 1;
+        for finding in findings {
+            *self.counts.entry((finding.rank(), finding.kind, finding.severity)).or_default() += 1;
         }
     }
 
@@ -71,11 +71,11 @@ impl FindingFigures {
 
     pub fn write_figures(&self, set: &mut SeriesSet, now_ns: u64) {
         set.put(JobFindingsTime, &[], seconds(self.at_ns));
-        let freshness = seconds(self.at_ns.map(|it| now_ns.saturating_sub(it))).unwrap_or(0.0);
+        let freshness = seconds(self.at_ns.map(|at_ns| now_ns.saturating_sub(at_ns))).unwrap_or(0.0);
         for (&(rank, gpu), leak) in &self.leaks {
             let labels = [rank.into(), gpu.into()];
             set.put(JobLeakBytesPerSecond, &labels, Some(leak.bytes_per_second));
-            let full_in = leak.full_in_seconds.map(|it| (it - freshness).max(0.0));
+            let full_in = leak.full_in_seconds.map(|seconds| (seconds - freshness).max(0.0));
             set.put(JobMemoryFullInSeconds, &labels, full_in);
         }
         for (&rank, &share) in &self.lost_shares {

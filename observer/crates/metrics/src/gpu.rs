@@ -74,7 +74,7 @@ struct GpuTotals {
 impl GpuSnapshot {
     /// `earlier` is what was known under the same index.
     pub fn new(device: &Device, earlier: Option<Self>, now: Instant) -> Self {
-        let number = |index: Option<u32>| index.map(|it| it.to_string()).unwrap_or_default();
+        let number = |index: Option<u32>| index.map(|index| index.to_string()).unwrap_or_default();
         let common = vec![
             ("gpu", number(Some(device.index))),
             ("uuid", shown(device.uuid.as_deref())),
@@ -136,7 +136,7 @@ impl GpuSnapshot {
             DeviceEventKind::Xid => {
                 if !event.kind.is_program_error(event.code) {
                     (*last_xid, *faulted) = (event.code, Some(now));
-                } else if faulted.is_none_or(|it| now.saturating_duration_since(it) > FAULT_SHOWN) {
+                } else if faulted.is_none_or(|fault_time| now.saturating_duration_since(fault_time) > FAULT_SHOWN) {
                     *last_xid = event.code;
                 }
                 xids
@@ -150,20 +150,20 @@ impl GpuSnapshot {
     }
 
     fn fresh_sample(&self, freshness: Freshness) -> Option<&DeviceSample> {
-        self.sample.as_ref().filter(|it| freshness.is_fresh(it.0, STALE_SAMPLE)).map(|it| &it.1)
+        self.sample.as_ref().filter(|latest| freshness.is_fresh(latest.0, STALE_SAMPLE)).map(|latest| &latest.1)
     }
 
     /// `None` while its first sample may be on its way.
     pub fn is_up(&self, freshness: Freshness) -> Option<bool> {
         let is_new = self.sample.is_none() && freshness.is_fresh(self.found, STALE_SAMPLE);
         let has_figures =
-            |it: &DeviceSample| it.used_bytes.is_some() || it.utilization_percent.is_some();
+            |sample: &DeviceSample| sample.used_bytes.is_some() || sample.utilization_percent.is_some();
         (!is_new).then(|| self.fresh_sample(freshness).is_some_and(has_figures))
     }
 
     pub fn series(&self, freshness: Freshness, is_stale: bool) -> SeriesSet<'_> {
         let mut set = SeriesSet::new(&self.common, is_stale);
-        set.put(GpuInfo, &self.info.each_ref().map(|it| it.as_str().into()), Some(1.0));
+        set.put(GpuInfo, &self.info.each_ref().map(|label| label.as_str().into()), Some(1.0));
         set.put(GpuUp, &[], flag(self.is_up(freshness)));
         if let Some(sample) = self.fresh_sample(freshness) {
             set.put(GpuMemoryUsedBytes, &[], count(sample.used_bytes));
@@ -172,7 +172,7 @@ impl GpuSnapshot {
             set.put(GpuUtilizationRatio, &[], ratio(sample.utilization_percent));
         }
         if let Some((_, detail)) =
-            self.detail.as_ref().filter(|it| freshness.is_fresh(it.0, STALE_DETAIL))
+            self.detail.as_ref().filter(|latest| freshness.is_fresh(latest.0, STALE_DETAIL))
         {
             readings(&mut set, detail);
         }
@@ -181,29 +181,29 @@ impl GpuSnapshot {
     }
 }
 
-fn readings(set: &mut SeriesSet, it: &DeviceDetail) {
+fn readings(set: &mut SeriesSet, detail: &DeviceDetail) {
     let number = |reading: Option<u32>| reading.map(f64::from);
-    let hertz = |mhz: Option<u32>| number(mhz).map(|it| it * 1e6);
+    let hertz = |mhz: Option<u32>| number(mhz).map(|mhz| mhz * 1e6);
     let activities = [
-        ("memory", it.memory_busy_percent),
-        ("sm", it.sm_active_percent),
-        ("sm_occupancy", it.sm_occupancy_percent),
-        ("tensor", it.tensor_active_percent),
-        ("dram", it.dram_active_percent),
+        ("memory", detail.memory_busy_percent),
+        ("sm", detail.sm_active_percent),
+        ("sm_occupancy", detail.sm_occupancy_percent),
+        ("tensor", detail.tensor_active_percent),
+        ("dram", detail.dram_active_percent),
     ];
     set.each(GpuActivityRatio, &[], activities.map(|(unit, percent)| (unit, ratio(percent))));
-    set.put(GpuPowerWatts, &[], watts(it.power_mw));
-    set.put(GpuPowerLimitWatts, &[], watts(it.power_limit_mw));
-    let sensors = [("gpu", number(it.temperature_c)), ("memory", number(it.memory_temperature_c))];
+    set.put(GpuPowerWatts, &[], watts(detail.power_mw));
+    set.put(GpuPowerLimitWatts, &[], watts(detail.power_limit_mw));
+    let sensors = [("gpu", number(detail.temperature_c)), ("memory", number(detail.memory_temperature_c))];
     set.each(GpuTemperatureCelsius, &[], sensors);
     let clocks =
-        [("sm", it.sm_clock_mhz), ("sm_max", it.max_sm_clock_mhz), ("memory", it.memory_clock_mhz)];
+        [("sm", detail.sm_clock_mhz), ("sm_max", detail.max_sm_clock_mhz), ("memory", detail.memory_clock_mhz)];
     set.each(GpuClockHertz, &[], clocks.map(|(clock, mhz)| (clock, hertz(mhz))));
-    let (sent, received) = (it.pcie_sent_bytes_per_second, it.pcie_received_bytes_per_second);
+    let (sent, received) = (detail.pcie_sent_bytes_per_second, detail.pcie_received_bytes_per_second);
     set.each(GpuPcieBytesPerSecond, &[], [("sent", count(sent)), ("received", count(received))]);
     for (metric, active, most) in [
-        (GpuPcieLanes, it.pcie_width, it.max_pcie_width),
-        (GpuNvlinks, it.active_nvlinks, it.nvlinks),
+        (GpuPcieLanes, detail.pcie_width, detail.max_pcie_width),
+        (GpuNvlinks, detail.active_nvlinks, detail.nvlinks),
     ] {
         set.each(metric, &[], [("active", number(active)), ("max", number(most))]);
     }
@@ -211,13 +211,13 @@ fn readings(set: &mut SeriesSet, it: &DeviceDetail) {
 
 impl GpuTotals {
     fn write(&self, set: &mut SeriesSet) {
-        set.put(GpuEnergyJoules, &[], count(self.energy_mj.total()).map(|it| it / 1000.0));
+        set.put(GpuEnergyJoules, &[], count(self.energy_mj.total()).map(|millijoules| millijoules / 1000.0));
         for (&ns, (_, reason)) in self.throttled_ns.iter().flatten().zip(REASONS) {
             set.put(GpuThrottledSeconds, &[reason.into()], seconds(ns));
         }
-        let [sent, received] = self.nvlink_bytes.map(|it| count(it.total()));
+        let [sent, received] = self.nvlink_bytes.map(|counter| count(counter.total()));
         set.each(GpuNvlinkBytes, &[], [("sent", sent), ("received", received)]);
-        let [replays, pcie, nvlink] = self.link_errors.map(|it| count(it.total()));
+        let [replays, pcie, nvlink] = self.link_errors.map(|counter| count(counter.total()));
         set.each(
             GpuLinkErrors,
             &[],
@@ -231,9 +231,9 @@ impl GpuTotals {
 }
 
 fn ratio(percent: Option<u32>) -> Option<f64> {
-    percent.map(|it| f64::from(it) / 100.0)
+    percent.map(|percent| f64::from(percent) / 100.0)
 }
 
 fn watts(milliwatts: Option<u32>) -> Option<f64> {
-    milliwatts.map(|it| f64::from(it) / 1000.0)
+    milliwatts.map(|milliwatts| f64::from(milliwatts) / 1000.0)
 }

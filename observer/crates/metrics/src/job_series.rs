@@ -91,7 +91,7 @@ pub(super) struct GpuTime {
 impl JobSnapshot {
     pub fn series(&self, is_stale: bool) -> SeriesSet<'_> {
         let (mut set, live) = (SeriesSet::new(&self.names.common, is_stale), &self.live);
-        set.put(JobInfo, &self.names.info.each_ref().map(|it| it.as_str().into()), Some(1.0));
+        set.put(JobInfo, &self.names.info.each_ref().map(|label| label.as_str().into()), Some(1.0));
         set.put(JobRunning, &[], flag(self.is_running));
         for (memory, ooms) in [("device", live.ooms.device), ("host", live.ooms.host)] {
             set.put(JobLastOomTime, &[memory.into()], seconds(ooms.last_ns));
@@ -119,7 +119,9 @@ impl JobSnapshot {
         set.pressure(JobPressureSeconds, live.cgroup.stalls_ns);
         holdings(&mut set, live);
         steps(&mut set, &live.reported);
-        live.served.iter().for_each(|it| super::served::write(&mut set, it, live.at_ns));
+        if let Some(served) = &live.served {
+            super::served::write(&mut set, served, live.at_ns);
+        }
         ranks(&mut set, live);
         own_names(&mut set, live);
         set
@@ -128,18 +130,18 @@ impl JobSnapshot {
 
 fn holdings(set: &mut SeriesSet, live: &LiveJob) {
     for (&rank, totals_of_rank) in &live.ranks {
-        for (&gpu, it) in &totals_of_rank.holdings {
+        for (&gpu, holding) in &totals_of_rank.holdings {
             let labels = [rank.into(), gpu.into()];
-            set.put(JobGpuMemoryBytes, &labels, count(it.held_bytes));
-            let ratio = count(it.utilization_percent).map(|it| it / 100.0);
+            set.put(JobGpuMemoryBytes, &labels, count(holding.held_bytes));
+            let ratio = count(holding.utilization_percent).map(|percent| percent / 100.0);
             set.put(JobGpuUtilizationRatio, &labels, ratio);
             let layers = [
-                ("driver", it.driver_bytes),
-                ("traced", it.traced_bytes),
-                ("reserved", it.reserved_bytes),
-                ("allocated", it.allocated_bytes),
+                ("driver", holding.driver_bytes),
+                ("traced", holding.traced_bytes),
+                ("reserved", holding.reserved_bytes),
+                ("allocated", holding.allocated_bytes),
             ];
-            set.each(JobGpuMemoryLayerBytes, &labels, layers.map(|it| (it.0, count(it.1))));
+            set.each(JobGpuMemoryLayerBytes, &labels, layers.map(|layer| (layer.0, count(layer.1))));
         }
     }
 }
@@ -149,11 +151,11 @@ fn steps(set: &mut SeriesSet, reported: &MarkTotals) {
         let rank = &[rank.into()];
         // A job may report only figures or tokens.
         set.put(JobSteps, rank, count(report.step.map(|_| report.steps)));
-        set.put(JobStepSeconds, rank, report.step_ns.map(|it| it / 1e9));
+        set.put(JobStepSeconds, rank, report.step_ns.map(|step_ns| step_ns / 1e9));
         set.put(JobLastStep, rank, count(report.step));
         set.put(JobTokens, rank, count(report.tokens));
     }
-    if let Some(ns) = reported.reports.values().filter_map(|it| it.step_ns).reduce(|a, b| a + b) {
+    if let Some(ns) = reported.reports.values().filter_map(|report| report.step_ns).reduce(|a, b| a + b) {
         // Rounding the running sum, and not each bucket, keeps the count that of the steps.
         let (mut sum, mut given) = (0.0, 0);
         let counts = reported.step_counts.iter().map(|count| {

@@ -85,17 +85,17 @@ impl MachineMeter {
         let MachineSnapshot { gpus, host, sources, status } = &mut self.machine;
         let freshness = Freshness { now, interval: status.interval };
         match body {
-            Body::Device(it) if gpus.len() < GPUS || gpus.contains_key(&it.index) => {
-                let earlier = gpus.remove(&it.index);
-                gpus.insert(it.index, GpuSnapshot::new(it, earlier, now));
+            Body::Device(device) if gpus.len() < GPUS || gpus.contains_key(&device.index) => {
+                let earlier = gpus.remove(&device.index);
+                gpus.insert(device.index, GpuSnapshot::new(device, earlier, now));
             }
-            Body::DeviceSample(it) => _ = gpus.get_mut(&it.index).map(|gpu| gpu.sample(it, now)),
-            Body::DeviceDetail(it) => {
-                _ = gpus.get_mut(&it.index).map(|gpu| gpu.detail(it, freshness))
+            Body::DeviceSample(sample) => _ = gpus.get_mut(&sample.index).map(|gpu| gpu.sample(sample, now)),
+            Body::DeviceDetail(detail) => {
+                _ = gpus.get_mut(&detail.index).map(|gpu| gpu.detail(detail, freshness))
             }
-            Body::DeviceEvent(it) => _ = gpus.get_mut(&it.index).map(|gpu| gpu.event(it, now)),
-            Body::Health(it) => _ = sources.insert(it.source.clone(), it.state),
-            Body::HostSample(it) => host.sample(it, now),
+            Body::DeviceEvent(event) => _ = gpus.get_mut(&event.index).map(|gpu| gpu.event(event, now)),
+            Body::Health(health) => _ = sources.insert(health.source.clone(), health.state),
+            Body::HostSample(sample) => host.sample(sample, now),
             _ => {}
         }
     }
@@ -113,7 +113,9 @@ impl MachineMeter {
         loss.dropped_records = dropped.take(Some(loss.dropped_records)).unwrap_or(0);
         overhead.hits = hits.take(overhead.hits);
         overhead.target_added_ns = added.take(overhead.target_added_ns);
-        loss.causes.keys().for_each(|cause| _ = self.causes.entry(cause.clone()).or_default());
+        for cause in loss.causes.keys() {
+            self.causes.entry(cause.clone()).or_default();
+        }
         for (cause, counter) in &mut self.causes {
             let lost = loss.causes.entry(cause.clone()).or_default();
             *lost = counter.take(Some(*lost)).unwrap_or(0);
@@ -128,14 +130,14 @@ impl MachineSnapshot {
         let freshness = Freshness { now, interval: self.status.interval };
         // Nothing tells of a MIG instance's end but its silence.
         let is_gone = move |gpu: &GpuSnapshot| {
-            let parent = gpu.parent.and_then(|it| self.gpus.get(&it));
+            let parent = gpu.parent.and_then(|index| self.gpus.get(&index));
             gpu.is_up(freshness) == Some(false)
-                && parent.is_some_and(|it| it.is_up(freshness) == Some(true))
+                && parent.is_some_and(|parent| parent.is_up(freshness) == Some(true))
         };
         self.gpus
             .values()
-            .filter(move |it| !is_gone(it))
-            .map(move |it| it.series(freshness, is_stale))
+            .filter(move |gpu| !is_gone(gpu))
+            .map(move |gpu| gpu.series(freshness, is_stale))
     }
 
     /// `sessions` has what the jobs' own sessions lost.
@@ -144,7 +146,7 @@ impl MachineSnapshot {
         self.host.write(set, Freshness { now, interval: *interval });
 
         let polled = self.sources.iter().map(|(source, &state)| (source.as_str(), state));
-        let probed = health.iter().map(|it| (it.source.as_str(), it.state));
+        let probed = health.iter().map(|probe| (probe.source.as_str(), probe.state));
         for (source, state) in polled.chain(probed).collect::<BTreeMap<_, _>>() {
             let state = match state {
                 HealthState::Healthy => "healthy",
@@ -168,23 +170,25 @@ impl MachineSnapshot {
             set.put(ObserverLosses, &[cause.as_str().into()], count(lost));
         }
         // 0 says that it has not been measured.
-        let measured = |figure: u64| Some(figure).filter(|&it| it > 0);
+        let measured = |figure: u64| Some(figure).filter(|&figure| figure > 0);
         set.put(ObserverCpuSeconds, &[], seconds(measured(overhead.observer_cpu_ns)));
         set.put(ObserverResidentMemoryBytes, &[], count(measured(overhead.observer_rss_bytes)));
         set.put(ObserverProbeHits, &[], count(overhead.hits));
         set.put(ObserverProbeSeconds, &[], seconds(overhead.target_added_ns));
-        agent.iter().for_each(|it| it.write(set));
+        if let Some(agent) = agent {
+            agent.write(set);
+        }
     }
 }
 
 impl HostSnapshot {
-    fn sample(&mut self, it: &HostSample, now: Instant) {
-        self.memory_bytes = Some((now, [it.memory_total_bytes, it.memory_available_bytes]));
-        let cpu_ns = [it.cpu_busy_ns, it.cpu_idle_ns, it.cpu_iowait_ns, it.cpu_steal_ns];
+    fn sample(&mut self, sample: &HostSample, now: Instant) {
+        self.memory_bytes = Some((now, [sample.memory_total_bytes, sample.memory_available_bytes]));
+        let cpu_ns = [sample.cpu_busy_ns, sample.cpu_idle_ns, sample.cpu_iowait_ns, sample.cpu_steal_ns];
         MonotonicCounter::take_all(&mut self.cpu_ns, cpu_ns);
         MonotonicCounter::take_all(
             &mut self.pressure_ns,
-            stalls_ns(it.pressure.unwrap_or_default()),
+            stalls_ns(sample.pressure.unwrap_or_default()),
         );
     }
 
@@ -194,7 +198,7 @@ impl HostSnapshot {
         }
         set.pressure(HostPressureSeconds, self.pressure_ns.map(MonotonicCounter::total));
         if let Some((_, [all, available])) =
-            self.memory_bytes.filter(|it| freshness.is_fresh(it.0, STALE_DETAIL))
+            self.memory_bytes.filter(|latest| freshness.is_fresh(latest.0, STALE_DETAIL))
         {
             set.put(HostMemoryCapacityBytes, &[], count(all));
             set.put(HostMemoryAvailableBytes, &[], count(available));

@@ -40,13 +40,13 @@ impl HostTotals {
         };
         rise(&mut self.loss.dropped_records, &mut told.dropped_records, now.dropped_records);
         for (cause, &now) in &now.causes {
-            let [sum, told] = [&mut self.loss, &mut *told].map(|it| it.causes.entry(cause.clone()));
+            let [sum, told] = [&mut self.loss, &mut *told].map(|loss| loss.causes.entry(cause.clone()));
             rise(sum.or_default(), told.or_default(), now);
         }
     }
 }
 
-pub(super) struct Scrape {
+pub(super) struct ScrapeSnapshot {
     pub now: Instant,
     pub start_ns: u64,
     pub is_healthy: bool,
@@ -56,7 +56,7 @@ pub(super) struct Scrape {
     pub jobs: Vec<(Arc<JobSnapshot>, bool)>,
 }
 
-impl Scrape {
+impl ScrapeSnapshot {
     pub fn text(self) -> Result<String, fmt::Error> {
         let (mut registry, mut text) = (Registry::default(), String::new());
         registry.register_collector(Box::new(self));
@@ -65,13 +65,13 @@ impl Scrape {
     }
 }
 
-impl fmt::Debug for Scrape {
+impl fmt::Debug for ScrapeSnapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Scrape").finish_non_exhaustive()
+        f.debug_struct("ScrapeSnapshot").finish_non_exhaustive()
     }
 }
 
-impl Collector for Scrape {
+impl Collector for ScrapeSnapshot {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let (mut sets, dropped) = self.job_sets();
         let kept: usize = sets.iter().map(SeriesSet::size).sum();
@@ -94,7 +94,7 @@ impl Collector for Scrape {
     }
 }
 
-impl Scrape {
+impl ScrapeSnapshot {
     /// Also gives how many series did not fit.
     fn job_sets(&self) -> (Vec<SeriesSet<'_>>, usize) {
         let mut sets: Vec<_> =
@@ -102,7 +102,7 @@ impl Scrape {
         let weight = |set: &SeriesSet| 1 + set.label_bytes() / LABEL_BYTES;
         // The modest are served first, and what they leave is shared among the rest.
         let mut queue: Vec<_> = sets.iter_mut().collect();
-        queue.sort_by_cached_key(|it| it.size() * weight(it));
+        queue.sort_by_cached_key(|set| set.size() * weight(set));
         let (mut left, mut dropped) = (JOB_SERIES, 0);
         for (waiting, set) in (1..=queue.len()).rev().zip(queue) {
             let wanted = set.size();

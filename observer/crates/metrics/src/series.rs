@@ -46,11 +46,11 @@ pub(super) fn shown(text: Option<&str>) -> String {
 }
 
 pub(super) fn count(count: impl Into<Option<u64>>) -> Option<f64> {
-    count.into().map(|it| it as f64)
+    count.into().map(|count| count as f64)
 }
 
 pub(super) fn seconds(ns: impl Into<Option<u64>>) -> Option<f64> {
-    count(ns).map(|it| it / 1e9)
+    count(ns).map(|ns| ns / 1e9)
 }
 
 pub(super) fn flag(is_so: impl Into<Option<bool>>) -> Option<f64> {
@@ -131,7 +131,7 @@ impl<'a> SeriesSet<'a> {
     /// Keeps the first series, up to this size.
     pub fn cut(&mut self, mut size: usize) {
         let fits =
-            |it: &&MetricSeries| size.checked_sub(it.size()).map(|left| size = left).is_some();
+            |series: &&MetricSeries| size.checked_sub(series.size()).map(|left| size = left).is_some();
         let kept = self.series.iter().take_while(fits).count();
         self.series.truncate(kept);
     }
@@ -139,7 +139,7 @@ impl<'a> SeriesSet<'a> {
 
 impl EncodeLabelSet for MetricSeries<'_> {
     fn encode(&self, encoder: &mut LabelSetEncoder) -> fmt::Result {
-        for (key, value) in self.common.iter().filter(|it| !it.1.is_empty()) {
+        for (key, value) in self.common.iter().filter(|label| !label.1.is_empty()) {
             (*key, value).encode(encoder.encode_label())?;
         }
         for (&key, label) in self.metric.spec().labels.iter().zip(&self.own) {
@@ -159,8 +159,8 @@ impl EncodeLabelSet for MetricSeries<'_> {
 
 /// The format wants each metric's series together.
 pub(super) fn encode(sets: &[SeriesSet], mut encoder: DescriptorEncoder) -> fmt::Result {
-    let mut all: Vec<_> = sets.iter().flat_map(|it| &it.series).collect();
-    all.sort_by_key(|it| it.metric);
+    let mut all: Vec<_> = sets.iter().flat_map(|set| &set.series).collect();
+    all.sort_by_key(|series| series.metric);
     for family in all.chunk_by(|a, b| a.metric == b.metric) {
         let spec = family[0].metric.spec();
         let (name, kind) = match spec.kind {
@@ -176,7 +176,7 @@ pub(super) fn encode(sets: &[SeriesSet], mut encoder: DescriptorEncoder) -> fmt:
             match spec.kind {
                 MetricKind::Counter => encoder.encode_counter::<NoLabelSet, _, f64>(value, None)?,
                 MetricKind::Histogram => {
-                    let count = total(buckets.iter().map(|it| it.1));
+                    let count = total(buckets.iter().map(|bucket| bucket.1));
                     encoder.encode_histogram::<NoLabelSet>(*value, count, buckets, None)?;
                 }
                 MetricKind::Reading | MetricKind::Fact => encoder.encode_gauge(value)?,

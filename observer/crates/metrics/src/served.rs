@@ -20,7 +20,7 @@ pub(super) fn write(set: &mut SeriesSet, served: &RequestTotals, now_ns: u64) {
         let bounds = LATENCY_BUCKETS.into_iter().chain([f64::INFINITY]);
         set.histogram(metric, sum, bounds.zip(counts).collect());
     }
-    if let Some((_, engine)) = served.engine.filter(|it| now_ns.saturating_sub(it.0) < FRESH_NS) {
+    if let Some((_, engine)) = served.engine.filter(|latest| now_ns.saturating_sub(latest.0) < FRESH_NS) {
         set.each(
             JobEngineRequests,
             &[],

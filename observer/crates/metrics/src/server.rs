@@ -63,7 +63,7 @@ async fn accept(listener: TcpListener, pages: Arc<Routes>) {
             tokio::time::sleep(RETRY).await;
             continue;
         };
-        open.retain(|it| !it.is_finished());
+        open.retain(|connection| !connection.is_finished());
         // Refusing the newest would let a few stuck clients shut everybody out.
         if open.len() >= CONNECTIONS {
             open.pop_front().inspect(JoinHandle::abort);
@@ -104,7 +104,7 @@ impl Routes {
             return response;
         }
         if path == "/metrics" {
-            if self.token.as_ref().is_some_and(|it| !it.is_in(request.headers().get(AUTHORIZATION)))
+            if self.token.as_ref().is_some_and(|token| !token.is_in(request.headers().get(AUTHORIZATION)))
             {
                 let mut response = plain(StatusCode::UNAUTHORIZED, "send the bearer token\n");
                 response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
@@ -127,7 +127,7 @@ impl Routes {
             let text = scrape.text().ok()?.into_bytes().into_boxed_slice();
             *last = Some((Instant::now(), text.into()));
         }
-        last.as_ref().map(|it| it.1.clone())
+        last.as_ref().map(|cached| cached.1.clone())
     }
 }
 

@@ -8,7 +8,7 @@ use observer_host::Clock;
 
 use super::job_series::JobSnapshot;
 use super::machine::MachineSnapshot;
-use super::scrape::{HostTotals, Scrape};
+use super::scrape::{HostTotals, ScrapeSnapshot};
 
 /// Publishers are due each second, so this is one that is stuck and not one that is slow.
 pub(super) const SILENCE: Duration = Duration::from_secs(15);
@@ -76,7 +76,7 @@ impl RegistryState {
         self.expire(key);
         if self.lingering.len() >= LINGERING {
             // A flood of crashes must not hide an OOM.
-            let crash = self.lingering.iter().position(|it| it.1.live.ooms == Default::default());
+            let crash = self.lingering.iter().position(|job| job.1.live.ooms == Default::default());
             self.lingering.remove(crash.unwrap_or(0));
         }
         self.lingering.push_back((now, job));
@@ -88,12 +88,12 @@ impl RegistryState {
 
     /// Gives how many jobs are on it now. Nobody is known to share a GPU that has no name.
     pub fn occupy(&mut self, gpu: Option<u32>) -> u64 {
-        gpu.map_or(1, |gpu| *self.jobs_by_gpu.entry(gpu).and_modify(|it| *it += 1).or_insert(1))
+        gpu.map_or(1, |gpu| *self.jobs_by_gpu.entry(gpu).and_modify(|jobs| *jobs += 1).or_insert(1))
     }
 
     pub fn vacate(&mut self, gpus: &[(Option<u32>, u64)]) {
-        for gpu in gpus.iter().filter_map(|it| it.0) {
-            self.jobs_by_gpu.entry(gpu).and_modify(|it| *it -= 1);
+        for gpu in gpus.iter().filter_map(|occupied| occupied.0) {
+            self.jobs_by_gpu.entry(gpu).and_modify(|jobs| *jobs -= 1);
         }
     }
 
@@ -105,17 +105,17 @@ impl RegistryState {
         }
     }
 
-    pub fn scrape(&mut self, now: Instant) -> Scrape {
+    pub fn scrape(&mut self, now: Instant) -> ScrapeSnapshot {
         self.forget(now);
         let jobs = self.jobs.values().flatten().chain(&self.lingering);
-        Scrape {
+        ScrapeSnapshot {
             now,
             start_ns: self.start_ns,
             is_healthy: self.condition(now) == LoopHealth::Running,
             totals: self.totals.clone(),
-            machine: self.machine.as_ref().map(|it| it.1.clone()),
+            machine: self.machine.as_ref().map(|published| published.1.clone()),
             jobs: jobs
-                .map(|(at, it)| (it.clone(), now.saturating_duration_since(*at) > SILENCE))
+                .map(|(at, job)| (job.clone(), now.saturating_duration_since(*at) > SILENCE))
                 .collect(),
         }
     }

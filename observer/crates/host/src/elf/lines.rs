@@ -30,27 +30,27 @@ impl Elf {
         let mut sections = Vec::new();
         for section in &self.sections {
             let name =
-                names.get(section.sh_name.get(Le) as usize..)?.split(|&it| it == 0).next()?;
-            let Some(name) = NEEDED.into_iter().find(|it| it.as_bytes() == name) else { continue };
+                names.get(section.sh_name.get(Le) as usize..)?.split(|&byte| byte == 0).next()?;
+            let Some(name) = NEEDED.into_iter().find(|needed| needed.as_bytes() == name) else { continue };
             let is_plain = !section.sh_flags.get(Le).contains(elf::SHF_COMPRESSED);
             left = left.checked_sub(section.sh_size.get(Le)).filter(|_| is_plain)?;
             sections.push((name, section));
         }
-        let read = |(name, it): (_, &elf::SectionHeader64<Le>)| {
-            Some((name, self.bytes_at(it.sh_offset.get(Le), it.sh_size.get(Le) as usize).ok()?))
+        let read = |(name, header): (_, &elf::SectionHeader64<Le>)| {
+            Some((name, self.bytes_at(header.sh_offset.get(Le), header.sh_size.get(Le) as usize).ok()?))
         };
         let sections: Vec<_> = sections.into_iter().map(read).collect::<Option<_>>()?;
         let dwarf = Dwarf::load(|id| {
             let bytes =
-                sections.iter().find(|(name, _)| *name == id.name()).map_or(&[][..], |it| &it.1);
+                sections.iter().find(|(name, _)| *name == id.name()).map_or(&[][..], |section| &section.1);
             Ok::<_, ()>(EndianSlice::new(bytes, LittleEndian))
         });
         let context = addr2line::Context::from_dwarf(dwarf.ok()?).ok()?;
         let line = |&address: &u64| {
             // Inlined code from a system's or a toolkit's header is blamed on the line that used it.
             let mut frames = context.find_frames(address).skip_all_loads().ok()?;
-            let locations = std::iter::from_fn(|| frames.next().ok()?).filter_map(|it| it.location);
-            let mut places = locations.filter_map(|it| Some((it.file?.to_owned(), it.line?)));
+            let locations = std::iter::from_fn(|| frames.next().ok()?).filter_map(|frame| frame.location);
+            let mut places = locations.filter_map(|location| Some((location.file?.to_owned(), location.line?)));
             let innermost = places.next()?;
             let is_own = |(file, _): &(String, u32)| !file.contains("/include/");
             Some(if is_own(&innermost) {

@@ -120,7 +120,7 @@ impl Elf {
             })
             .unwrap_or_default();
         let value =
-            |tag| entries.iter().find(|it| it.d_tag.get(Le) == tag).map(|it| it.d_val.get(Le));
+            |tag| entries.iter().find(|entry| entry.d_tag.get(Le) == tag).map(|entry| entry.d_val.get(Le));
         let list = |tag| {
             let (_, strings) = self.locate(value(elf::DT_STRTAB)?)?;
             self.string_at(strings.checked_add(value(tag)?)?)
@@ -132,7 +132,7 @@ impl Elf {
             .iter()
             .flatten()
             .flat_map(|list| list.split(':'))
-            .map(|it| expand(it).into())
+            .map(|folder| expand(folder).into())
             .collect()
     }
 }

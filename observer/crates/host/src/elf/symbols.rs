@@ -42,7 +42,7 @@ impl Elf {
         let mut addresses = [None; N];
         // A damaged table exports what it can.
         let _ = self.named(SymbolTable::Exports, false, |name, symbol| {
-            if let Some(index) = names.iter().position(|it| it.as_bytes() == name) {
+            if let Some(index) = names.iter().position(|wanted| wanted.as_bytes() == name) {
                 addresses[index] = Some(symbol.address);
             }
         });
@@ -76,7 +76,7 @@ impl Elf {
         order.sort_by_key(|&index| addresses[index]);
         let mut names = vec![None; addresses.len()];
         for (symbols, strings) in
-            [SymbolTable::Full, SymbolTable::Exports].iter().flat_map(|it| self.table(*it))
+            [SymbolTable::Full, SymbolTable::Exports].iter().flat_map(|table| self.table(*table))
         {
             // A damaged table names what it can.
             let _ = self.scan(symbols, true, |function| {

@@ -14,7 +14,7 @@ use super::*;
 /// Small, and loaded by every Rust program.
 static LIBRARY: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-    std::fs::read(maps.split_whitespace().find(|it| it.contains("/libgcc_s")).unwrap()).unwrap()
+    std::fs::read(maps.split_whitespace().find(|word| word.contains("/libgcc_s")).unwrap()).unwrap()
 });
 
 /// The parts that we decode.
@@ -22,7 +22,7 @@ static TABLES: LazyLock<Vec<Range<usize>>> = LazyLock::new(|| {
     let elf = parse(&LIBRARY).unwrap();
     let range = |start: u64, bytes: u64| start as usize..(start + bytes) as usize;
     let decoded = [elf::SHT_DYNSYM, elf::SHT_STRTAB, elf::SHT_DYNAMIC];
-    let sections = elf.sections.iter().filter(|it| decoded.contains(&it.sh_type.get(Le)));
+    let sections = elf.sections.iter().filter(|section| decoded.contains(&section.sh_type.get(Le)));
     let index = elf.segments(elf::PT_GNU_EH_FRAME).next().unwrap();
     let (segment, start) = elf.locate(index.p_vaddr.get(Le)).unwrap();
     let headers: FileHeader64<Le> = read_table(&elf.file, 0, 1).unwrap()[0];
@@ -36,7 +36,7 @@ static TABLES: LazyLock<Vec<Range<usize>>> = LazyLock::new(|| {
         range(start + index.p_filesz.get(Le), 64),
         start as usize..(segment.p_offset.get(Le) + segment.p_filesz.get(Le)) as usize,
     ];
-    tables.extend(sections.map(|it| range(it.sh_offset.get(Le), it.sh_size.get(Le))));
+    tables.extend(sections.map(|section| range(section.sh_offset.get(Le), section.sh_size.get(Le))));
     tables
 });
 
@@ -65,12 +65,12 @@ fn every_export_of_a_whole_library_is_code_with_a_name() {
     assert!(
         addresses
             .iter()
-            .all(|&it| elf.code_offset(it).and_then(|it| elf.address_at(it)) == Some(it))
+            .all(|&address| elf.code_offset(address).and_then(|offset| elf.address_at(offset)) == Some(address))
     );
     let names = elf.names_at(&addresses);
     assert!(names.iter().all(Option::is_some) && names.contains(&Some("_Unwind_Resume".into())));
     if cfg!(target_arch = "x86_64") {
-        assert!(addresses.iter().all(|&it| caller(&elf, it, 800).unwrap().stack_pointer == 808));
+        assert!(addresses.iter().all(|&address| caller(&elf, address, 800).unwrap().stack_pointer == 808));
     }
 }
 
@@ -78,11 +78,11 @@ fn every_export_of_a_whole_library_is_code_with_a_name() {
 #[cfg(target_arch = "x86_64")]
 fn a_stub_that_calls_another_file_is_unwound_before_and_after_its_push() {
     let elf = parse(&LIBRARY).unwrap();
-    let is_stubs = |it: &&SectionHeader64<Le>| {
-        it.sh_entsize.get(Le) == 16 && it.sh_flags.get(Le).contains(elf::SHF_EXECINSTR)
+    let is_stubs = |section: &&SectionHeader64<Le>| {
+        section.sh_entsize.get(Le) == 16 && section.sh_flags.get(Le).contains(elf::SHF_EXECINSTR)
     };
     let stub = elf.sections.iter().find(is_stubs).unwrap().sh_addr.get(Le) + 16;
-    let above = [stub, stub + 15].map(|it| caller(&elf, it, 800).unwrap().stack_pointer);
+    let above = [stub, stub + 15].map(|address| caller(&elf, address, 800).unwrap().stack_pointer);
     assert_eq!(above, [808, 816]);
 }
 
@@ -96,13 +96,15 @@ proptest! {
         (first, within, stack_pointer) in (0..16usize, 0..32u64, edgy()),
     ) {
         let mut bytes = LIBRARY.clone();
-        damage.iter().for_each(|(table, it)| it.apply(&mut bytes[table.get(&TABLES).clone()]));
-        bytes.truncate(cut.map_or(usize::MAX, |it| it.index(bytes.len())));
+        for (table, change) in &damage {
+            change.apply(&mut bytes[table.get(&TABLES).clone()]);
+        }
+        bytes.truncate(cut.map_or(usize::MAX, |cut| cut.index(bytes.len())));
         let Ok(elf) = parse(&bytes) else { return Ok(()) };
 
         let addresses = exports(&elf);
         prop_assert!(addresses.len() <= bytes.len() / 24);
-        let some: Vec<_> = addresses.iter().skip(first).step_by(16).map(|it| it.wrapping_add(within)).collect();
+        let some: Vec<_> = addresses.iter().skip(first).step_by(16).map(|address| address.wrapping_add(within)).collect();
         for &address in &some {
             if let Some(offset) = elf.code_offset(address) {
                 let code = elf.bytes_at(offset, 16).unwrap_or_default();
@@ -112,7 +114,7 @@ proptest! {
             caller(&elf, address, stack_pointer);
         }
         // A byte that is not UTF-8 becomes three.
-        prop_assert!(elf.names_at(&some).iter().flatten().all(|it| it.len() <= 3 * MAX_STRING));
+        prop_assert!(elf.names_at(&some).iter().flatten().all(|name| name.len() <= 3 * MAX_STRING));
         prop_assert!(elf.run_paths(Path::new("/")).len() <= 2 * MAX_STRING + 2);
     }
 }

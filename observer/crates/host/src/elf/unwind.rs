@@ -90,7 +90,7 @@ impl Elf {
 
         let (register, offset) = match *row.cfa() {
             CfaRule::RegisterAndOffset { register, offset } => (register, offset),
-            CfaRule::Expression(it) => (REGISTERS.0, in_stub(it.get(&frames).ok()?.0, address)?),
+            CfaRule::Expression(expression) => (REGISTERS.0, in_stub(expression.get(&frames).ok()?.0, address)?),
         };
         let saved_at = |register| match row.register(register) {
             Some(RegisterRule::Offset(offset)) => Some(offset),
@@ -194,7 +194,7 @@ impl Reader for FileRange<'_> {
 
     fn find(&self, byte: u8) -> gimli::Result<usize> {
         let mut bytes = self.range.clone().map_while(|offset| self.blocks.byte(offset));
-        bytes.position(|it| it == byte).ok_or(self.ended())
+        bytes.position(|read| read == byte).ok_or(self.ended())
     }
 
     fn skip(&mut self, length: usize) -> gimli::Result<()> {

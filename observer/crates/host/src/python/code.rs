@@ -32,9 +32,9 @@ impl CodeObject {
     ) -> Option<Self> {
         let Interpreter { layout, objects, code_type, .. } = interpreter;
         let member = |offset| memory.member(frame.code, offset);
-        member(OBJECT_TYPE).filter(|it| it == code_type)?;
+        member(OBJECT_TYPE).filter(|object_type| object_type == code_type)?;
         let table = member(objects.code_lines)?;
-        let length = memory.member(table, OBJECT_LENGTH).filter(|&it| it <= MAX_TABLE_BYTES)?;
+        let length = memory.member(table, OBJECT_LENGTH).filter(|&length| length <= MAX_TABLE_BYTES)?;
         let code = Self {
             function: text(interpreter, memory, member(objects.code_name)?)?,
             file: text(interpreter, memory, member(objects.code_file)?)?,
@@ -63,7 +63,7 @@ impl CodeObject {
                 lines::in_3_10(&self.table, self.first_line, (position as i32).try_into().ok()?)
             }
         };
-        let line = line.filter(|&it| it > 0 && self.file != "<shim>")?;
+        let line = line.filter(|&number| number > 0 && self.file != "<shim>")?;
         Some(Frame {
             function: self.function.clone(),
             file: Some(self.file.clone()),
@@ -89,7 +89,7 @@ fn text(interpreter: &Interpreter, memory: &ProcessMemory, object: u64) -> Optio
     Some(
         bytes
             .chunks(width)
-            .map(|it| char::from_u32(number(it)).unwrap_or(char::REPLACEMENT_CHARACTER))
+            .map(|unit| char::from_u32(number(unit)).unwrap_or(char::REPLACEMENT_CHARACTER))
             .collect(),
     )
 }

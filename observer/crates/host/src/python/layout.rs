@@ -83,6 +83,6 @@ fn published(memory: &ProcessMemory, runtime: u64, words: [usize; 16]) -> Option
     // for each thread.
     let is_usual =
         cookie.to_le_bytes() == *b"xdebugpy" && version & 0xf0 == 0xf0 && free_threaded == 0;
-    Some(words.map(|it| table[it]))
-        .filter(|offsets| is_usual && offsets.iter().all(|&it| it < 1 << 20))
+    Some(words.map(|index| table[index]))
+        .filter(|offsets| is_usual && offsets.iter().all(|&offset| offset < 1 << 20))
 }

@@ -4,7 +4,7 @@
 pub(super) fn in_3_10(table: &[u8], first_line: i32, index: u64) -> Option<u32> {
     let (mut line, mut end) = (i64::from(first_line), 0);
     for &[length, step] in table.as_chunks().0 {
-        let step = Some(step as i8).filter(|&it| it != i8::MIN);
+        let step = Some(step as i8).filter(|&step| it != i8::MIN);
         line += i64::from(step.unwrap_or(0));
         end += u64::from(length);
         if index < end / 2 {
@@ -51,9 +51,9 @@ mod tests {
     fn lines_go_forward_and_back_and_can_be_missing() {
         let expected = [Some(11), Some(11), None, Some(111), Some(108), None];
         let old = [4, 1, 2, 0x80, 2, 100, 2, -3i8 as u8];
-        assert_eq!([0, 1, 2, 3, 4, 5].map(|it| in_3_10(&old, 10, it)), expected);
+        assert_eq!([0, 1, 2, 3, 4, 5].map(|position| in_3_10(&old, 10, position)), expected);
         let new = [0xd9, 4, 9, 0xf8, 0xf0, 0x48, 3, 0, 1, 1, 0xe8, 7];
-        assert_eq!([0, 1, 2, 3, 4, 5].map(|it| since_3_11(&new, 10, it)), expected);
+        assert_eq!([0, 1, 2, 3, 4, 5].map(|position| since_3_11(&new, 10, position)), expected);
     }
 
     proptest! {

@@ -51,7 +51,7 @@ impl ProcessMemory {
     }
 
     fn value<T: bytemuck::Pod>(&self, address: u64) -> Option<T> {
-        self.bytes(address, size_of::<T>()).map(|it| bytemuck::pod_read_unaligned(&it))
+        self.bytes(address, size_of::<T>()).map(|bytes| bytemuck::pod_read_unaligned(&bytes))
     }
 
     fn member(&self, object: u64, offset: u64) -> Option<u64> {
@@ -66,11 +66,11 @@ impl Interpreter {
         mappings: &Mappings,
     ) -> Option<Result<Self, UnsupportedInterpreter>> {
         let is_named =
-            |it: &&Mapping| it.file_name().trim_start_matches("lib").starts_with("python");
+            |mapping: &&Mapping| mapping.file_name().trim_start_matches("lib").starts_with("python");
         // A program of any name can have the interpreter linked in.
         let program = std::fs::read_link(view.path("exe")).ok()?;
-        let is_program = |it: &&Mapping| program.to_string_lossy().starts_with(&*it.path);
-        let mut files = mappings.files().filter(|it| is_named(it) || is_program(it)).take(8);
+        let is_program = |mapping: &&Mapping| program.to_string_lossy().starts_with(&*mapping.path);
+        let mut files = mappings.files().filter(|mapping| is_named(mapping) || is_program(mapping)).take(8);
         files.find_map(|mapping| Self::in_file(view, mapping))
     }
 
@@ -91,7 +91,7 @@ impl Interpreter {
         let memory = ProcessMemory::open(view)?;
         let minor = match version {
             Some(address) => {
-                memory.value::<u32>(address).filter(|it| it >> 24 == 3).map(|it| (it >> 16) as u8)
+                memory.value::<u32>(address).filter(|version| version >> 24 == 3).map(|version| (version >> 16) as u8)
             }
             None => new_in_3_10.map(|_| 10),
         };

@@ -48,8 +48,8 @@ impl PythonStacks {
     }
 
     pub fn of(&mut self, thread: u64) -> Vec<Frame> {
-        let stacks = self.states().filter(|(id, _)| *id == thread).map(|(_, it)| self.walk(it));
-        let stack = { stacks }.find(|it| !it.is_empty());
+        let stacks = self.states().filter(|(id, _)| *id == thread).map(|(_, state)| self.walk(state));
+        let stack = { stacks }.find(|stack| !stack.is_empty());
         self.describe(stack.unwrap_or_default())
     }
 
@@ -57,8 +57,8 @@ impl PythonStacks {
     fn states(&self) -> impl Iterator<Item = (u64, u64)> {
         let Interpreter { layout, objects, minor, .. } = self.interpreter;
         let interpreters = self.list(self.word(layout.interpreters), layout.interpreter_next);
-        let states = interpreters.take(MAX_THREADS).flat_map(move |it| {
-            self.list(self.word(it.wrapping_add(layout.interpreter_threads)), layout.thread_next)
+        let states = interpreters.take(MAX_THREADS).flat_map(move |interpreter| {
+            self.list(self.word(interpreter.wrapping_add(layout.interpreter_threads)), layout.thread_next)
         });
         states.take(MAX_THREADS).map(move |state| {
             let id = self.word(state.wrapping_add(objects.thread_number));
@@ -73,7 +73,7 @@ impl PythonStacks {
         let (layout, word) = (&self.interpreter.layout, |address| self.word(address));
         let mut next = layout.top_frame(state, word);
         let step = || {
-            let (code, position, previous) = layout.frame(Some(next).filter(|&it| it != 0)?, word);
+            let (code, position, previous) = layout.frame(Some(next).filter(|&address| it != 0)?, word);
             next = previous;
             Some((code, position))
         };
@@ -104,7 +104,7 @@ impl PythonStacks {
     }
 
     fn list(&self, first: u64, next: u64) -> impl Iterator<Item = u64> {
-        std::iter::successors(Some(first), move |it| self.memory.member(*it, next))
-            .take_while(|&it| it != 0)
+        std::iter::successors(Some(first), move |node| self.memory.member(*node, next))
+            .take_while(|&node| it != 0)
     }
 }

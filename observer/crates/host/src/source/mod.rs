@@ -153,7 +153,7 @@ impl Sources {
         let conditions = self.hub.conditions(is_final);
         let timestamp_ns = self.hub.clock.now_ns();
         out.extend(
-            self.hub.gaps().into_iter().map(|it| Record { timestamp_ns, body: Body::Gap(it) }),
+            self.hub.gaps().into_iter().map(|gap| Record { timestamp_ns, body: Body::Gap(gap) }),
         );
         let changes = self.reported_health.changes(&conditions).into_iter();
         out.extend(changes.map(|health| Record { timestamp_ns, body: Body::Health(health) }));

@@ -19,7 +19,7 @@ use super::pace::{ChangeFilter, IntervalTimer};
 use super::polling::{NextPoll, Poll, PollOutcome, PolledSource};
 use super::task;
 use super::task::ProcEntry;
-use super::watch::PerProcess;
+use super::watch::PerWatchedProcess;
 use crate::text;
 
 /// Jobs pin themselves early and seldom again. One process at most is walked in each period.
@@ -39,7 +39,7 @@ pub(super) struct NumaSource {
     root: PathBuf,
     /// Each node with its CPUs, once read.
     nodes: Option<Vec<(u32, Vec<u32>)>>,
-    tracked: PerProcess<NumaProcess>,
+    tracked: PerWatchedProcess<NumaProcess>,
 }
 
 #[derive(Default)]
@@ -52,7 +52,7 @@ struct NumaProcess {
 
 impl NumaSource {
     pub fn new(root: &Path) -> Self {
-        Self { root: root.into(), nodes: None, tracked: PerProcess::default() }
+        Self { root: root.into(), nodes: None, tracked: PerWatchedProcess::default() }
     }
 }
 

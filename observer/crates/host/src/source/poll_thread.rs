@@ -99,8 +99,8 @@ impl PollThread {
     pub fn gap(&self, clock: Clock) -> Option<Gap> {
         let polling = lock(&self.status).polling_since.map(|since| since.elapsed());
         let mut gap = lock(&self.gap);
-        let Some(stuck) = polling.filter(|&it| it > self.timeout) else {
-            return gap.take().map(|it| Gap { end_ns: Some(clock.now_ns()), ..it });
+        let Some(stuck) = polling.filter(|&elapsed| elapsed > self.timeout) else {
+            return gap.take().map(|open| Gap { end_ns: Some(clock.now_ns()), ..open });
         };
         let new = || Gap {
             signal: self.source.into(),

@@ -95,9 +95,9 @@ impl WatchList {
 
 /// A polling thread's own state for each watched process.
 #[derive(Default)]
-pub(super) struct PerProcess<T>(BTreeMap<u64, (Arc<WatchedProcess>, T)>);
+pub(super) struct PerWatchedProcess<T>(BTreeMap<u64, (Arc<WatchedProcess>, T)>);
 
-impl<T: Default> PerProcess<T> {
+impl<T: Default> PerWatchedProcess<T> {
     /// Catches up with the list, and goes through it from the longest watched.
     pub fn follow(&mut self, list: &WatchList) -> impl Iterator<Item = (&WatchedProcess, &mut T)> {
         let mut before = std::mem::take(&mut self.0);

@@ -16,7 +16,7 @@ pub fn container_processes(id: &str) -> Result<Vec<Pid>, TargetError> {
         let cgroups = ProcView::main_thread(pid).read("cgroup", 65536).unwrap_or_default();
         let cgroups = String::from_utf8_lossy(&cgroups);
         let found =
-            container_ids(&cgroups).find(|it| !wanted.is_empty() && it.starts_with(&wanted));
+            container_ids(&cgroups).find(|id| !wanted.is_empty() && id.starts_with(&wanted));
         if let Some(full) = found.filter(|_| ProcView::live(pid).is_some()) {
             matched.insert(full.to_owned());
             pids.push(pid);

@@ -56,7 +56,7 @@ impl Credentials {
             if let Some(remedy) = lacking(CapabilitySet::SETUID | CapabilitySet::SETGID) {
                 return Err(io::Error::other(remedy));
             }
-            set_thread_groups(&Vec::from_iter(self.groups.iter().map(|&it| Gid::from_raw(it))))?;
+            set_thread_groups(&Vec::from_iter(self.groups.iter().map(|&gid| Gid::from_raw(gid))))?;
             // SAFETY: both take a number. They report no failure, but a second call gives the id.
             let [_, _, gid, uid] = unsafe {
                 let set = || [libc::setfsgid(self.gid), libc::setfsuid(self.uid)];

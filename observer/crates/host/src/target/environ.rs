@@ -36,9 +36,9 @@ pub fn current_device_variables(pid: Pid) -> Option<BTreeMap<String, String>> {
 fn environ_address(view: ProcView) -> Option<u64> {
     let (mappings, program) = (Mappings::read(view).ok()?, view.path("exe").read_link().ok()?);
     let program = program.to_string_lossy();
-    let is_program = |it: &&Mapping| program.trim_end_matches(" (deleted)") == &*it.path;
-    let is_libc = |it: &&Mapping| {
-        ["libc.so", "libc-2.", "ld-musl-"].iter().any(|name| it.file_name().starts_with(name))
+    let is_program = |mapping: &&Mapping| program.trim_end_matches(" (deleted)") == &*mapping.path;
+    let is_libc = |mapping: &&Mapping| {
+        ["libc.so", "libc-2.", "ld-musl-"].iter().any(|name| mapping.file_name().starts_with(name))
     };
     let files = mappings.files().filter(is_program).chain(mappings.files().filter(is_libc));
     files.take(MAX_FILES).find_map(|mapping| {
@@ -104,8 +104,10 @@ mod tests {
             let mut memory = [8u64, 32, 36, 0].map(u64::to_ne_bytes).concat();
             memory.extend(b"A=1\0B=2\0");
             prop_assert_eq!(entries_in(&memory).unwrap(), ["A=1", "B=2"]);
-            damage.iter().for_each(|it| it.apply(&mut memory));
-            prop_assert!(entries_in(&memory).is_none_or(|it| it.len() <= memory.len() / 8));
+            for change in &damage {
+                change.apply(&mut memory);
+            }
+            prop_assert!(entries_in(&memory).is_none_or(|entries| entries.len() <= memory.len() / 8));
         }
     }
 }

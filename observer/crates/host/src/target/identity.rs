@@ -68,11 +68,11 @@ pub(super) fn recordable(value: &str) -> Option<String> {
 }
 
 fn value<'a>(invocation: &'a Invocation, name: &str) -> Option<&'a str> {
-    invocation.variable(name).map(str::trim).filter(|it| !it.is_empty())
+    invocation.variable(name).map(str::trim).filter(|text| !text.is_empty())
 }
 
 fn parse_rank(rank: &str, local_rank: &str, world_size: &str) -> Option<Rank> {
-    let [rank, local_rank, world_size] = [rank, local_rank, world_size].map(|it| it.parse().ok());
+    let [rank, local_rank, world_size] = [rank, local_rank, world_size].map(|text| text.parse().ok());
     let rank = Rank { rank: rank?, local_rank: local_rank?, world_size: world_size? };
     (rank.rank.max(rank.local_rank) < rank.world_size).then_some(rank)
 }

@@ -77,8 +77,8 @@ impl Invocation {
     pub fn relevant_variables(&self) -> Option<BTreeMap<String, String>> {
         let relevant = |entry: &String| {
             let (name, _) = entry.split_once('=')?;
-            let is_plain = name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
-            let is_listed = RELEVANT_PREFIXES.iter().any(|it| name.starts_with(it));
+            let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+            let is_listed = RELEVANT_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
             (is_listed && is_plain && name.len() <= MAX_NAME_BYTES).then_some(())?;
             let redacted = secrets::redact(std::slice::from_ref(entry));
             let (_, value) = redacted.split_once('=')?;

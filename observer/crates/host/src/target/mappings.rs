@@ -75,7 +75,7 @@ impl Mapping {
         let inode = fields.next()?.parse().ok()?;
         let path = fields.next().unwrap_or_default().trim_start();
         let path = path.strip_suffix(DELETED).unwrap_or(path);
-        let shared = previous.map(|it| &it.path).filter(|it| ***it == *path).cloned();
+        let shared = previous.map(|mapping| &mapping.path).filter(|previous_path| ***previous_path == *path).cloned();
         let path = shared.unwrap_or_else(|| path.into());
         Some(Self { range: hex(start)?..hex(end)?, offset, device, inode, readable, path })
     }
@@ -133,7 +133,9 @@ mod tests {
         #[test]
         fn a_damaged_line_holds_only_its_own_addresses(damage in Damage::several(), address in 0x7e00..0x8000u64) {
             let mut line = b"7f00-7f80 r-xp 00001000 fe:00 42      /opt/libcuda.so.1 (deleted)".to_vec();
-            damage.iter().for_each(|it| it.apply(&mut line));
+            for change in &damage {
+                change.apply(&mut line);
+            }
             let mappings = Mappings(Mapping::parse(&String::from_utf8_lossy(&line), None).into_iter().collect());
             for mapping in &mappings.0 {
                 prop_assert_eq!(mappings.at(address).is_some(), mapping.range.contains(&address));

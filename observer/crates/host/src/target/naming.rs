@@ -46,7 +46,7 @@ pub struct JobNames {
 impl Default for Naming {
     fn default() -> Self {
         let owned = |(key, names): (&str, &[&str])| {
-            (key.into(), names.iter().map(|&it| it.into()).collect())
+            (key.into(), names.iter().map(|&name| name.into()).collect())
         };
         Self { given: BTreeMap::new(), variables: KEYS.map(owned).into(), node_root: "/".into() }
     }
@@ -67,7 +67,7 @@ impl Naming {
 
     /// The name, if it is that of a variable that may be recorded.
     pub fn variable(name: &str) -> Result<String, String> {
-        if name.is_empty() || !name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_') {
+        if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
             return Err("expected a variable's name, such as SLURM_JOB_ACCOUNT".into());
         }
         match secrets::is_secret_name(name) {
@@ -103,7 +103,7 @@ impl Naming {
 /// `model-revision` and `Team` mean our keys. Other keys stay as they were typed.
 fn spelled(key: &str) -> String {
     let ours = key.replace('-', "_").to_ascii_lowercase();
-    if KEYS.iter().any(|it| it.0 == ours) { ours } else { key.into() }
+    if KEYS.iter().any(|known| known.0 == ours) { ours } else { key.into() }
 }
 
 #[cfg(test)]

@@ -45,7 +45,7 @@ fn user_name(root: &Path, uid: u32) -> Option<String> {
     if root == Path::new("/") {
         return user::name_of(uid);
     }
-    entries_of_passwd(root).find(|it| it.1 == uid).map(|it| it.0)
+    entries_of_passwd(root).find(|account| account.1 == uid).map(|account| account.0)
 }
 
 /// The id of the node's user of that name.
@@ -53,11 +53,11 @@ pub fn user_id(root: &Path, name: &str) -> Option<u32> {
     if root == Path::new("/") {
         return user::id_of(name);
     }
-    entries_of_passwd(root).find(|it| it.0 == name).map(|it| it.1)
+    entries_of_passwd(root).find(|account| account.0 == name).map(|account| account.1)
 }
 
 fn entries_of_passwd(root: &Path) -> impl Iterator<Item = (String, u32)> {
-    let lines = open(&root.join("etc/passwd")).into_iter().flat_map(|it| it.split(b'\n'));
+    let lines = open(&root.join("etc/passwd")).into_iter().flat_map(|file| file.split(b'\n'));
     lines.map_while(Result::ok).filter_map(|line| {
         let line = String::from_utf8_lossy(&line);
         let mut fields = line.split(':');
@@ -76,7 +76,7 @@ fn from_container_log(root: &Path, id: &str) -> Option<[String; 3]> {
 /// The link comes only after the container has started, but `NAMESPACE_POD_UID/CONTAINER/` before.
 fn from_pod_logs(root: &Path, uid: &str, identity: &mut Identity) {
     let pods = root.join("var/log/pods");
-    let found = names_in(&pods).find_map(|it| Some((three(&it).filter(|it| it[2] == uid)?, it)));
+    let found = names_in(&pods).find_map(|folder| Some((three(&folder).filter(|parts| parts[2] == uid)?, folder)));
     let Some(([namespace, pod, _], folder)) = found else { return };
     (identity.pod, identity.namespace) = (Some(pod), Some(namespace));
     let mut containers = names_in(&pods.join(folder));
@@ -103,8 +103,8 @@ fn podman_name(root: &Path, id: &str) -> Option<String> {
     let folder = root.join("var/lib/containers/storage/overlay-containers");
     // The second holds those that were started with `--rm`.
     let lists = ["containers.json", "volatile-containers.json"].into_iter();
-    let mut all = lists.filter_map(|it| json::<Vec<PodmanContainer>>(&folder.join(it))).flatten();
-    all.find(|it| it.id == id)?.names.into_iter().next()
+    let mut all = lists.filter_map(|list| json::<Vec<PodmanContainer>>(&folder.join(list))).flatten();
+    all.find(|container| container.id == id)?.names.into_iter().next()
 }
 
 fn three(name: &str) -> Option<[String; 3]> {
@@ -113,7 +113,7 @@ fn three(name: &str) -> Option<[String; 3]> {
 
 fn names_in(folder: &Path) -> impl Iterator<Item = String> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten().take(MAX_ENTRIES);
-    entries.filter_map(|it| it.file_name().into_string().ok())
+    entries.filter_map(|entry| entry.file_name().into_string().ok())
 }
 
 fn open(path: &Path) -> Option<BufReader<impl Read + use<>>> {
@@ -142,7 +142,7 @@ mod tests {
             ..ProcessOrigin::default()
         };
         let Identity { pod, namespace, container, .. } = identity(root.path(), &origin);
-        [pod, namespace, container].map(|it| it.unwrap_or("?".into())).join(" ")
+        [pod, namespace, container].map(|name| name.unwrap_or("?".into())).join(" ")
     }
 
     #[test]
@@ -189,7 +189,7 @@ mod tests {
         assert_eq!(user(root.path(), Some(8)).unwrap(), "8");
         assert_eq!(user(root.path(), None), None);
         assert_eq!(user(Path::new("/"), Some(0)).unwrap(), "root");
-        assert_eq!([root.path(), Path::new("/")].map(|it| user_id(it, "root")), [None, Some(0)]);
+        assert_eq!([root.path(), Path::new("/")].map(|folder| user_id(folder, "root")), [None, Some(0)]);
         assert_eq!(user_id(root.path(), "alice"), Some(7));
     }
 }

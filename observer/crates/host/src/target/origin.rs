@@ -42,13 +42,13 @@ impl ProcessOrigin {
     pub fn of(view: ProcView) -> Option<Self> {
         // Names in both files can hold any bytes.
         let read = |name, limit| {
-            view.read(name, limit).ok().map(|it| String::from_utf8_lossy(&it).into_owned())
+            view.read(name, limit).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
         };
         let (status, cgroups) =
             (read("status", MAX_STATUS_BYTES)?, read("cgroup", MAX_CGROUP_BYTES)?);
         // The kernel gives the files of a process that is not dumpable to root.
         let files_uid = fs::metadata(view.path("status")).ok()?.uid();
-        let real_uid = words(&status, "Uid:").next().and_then(|it| it.parse().ok());
+        let real_uid = words(&status, "Uid:").next().and_then(|word| word.parse().ok());
         let placement = CgroupPlacement::of(&cgroups);
         let has_foreign_ids = is_contained(&placement, &OWN_PLACEMENT, || has_own(view, "pid"))
             && real_uid.is_none_or(|uid| user_namespace_maker(view) != Some(uid));
@@ -82,10 +82,10 @@ fn is_contained(
 fn owner(status: &str, files_uid: u32, is_confined: impl Fn() -> bool) -> Option<(u32, u32)> {
     let only_id = |key| {
         let mut ids = words(status, key);
-        ids.next().filter(|first| ids.all(|it| it == *first))?.parse().ok()
+        ids.next().filter(|first| ids.all(|id| id == *first))?.parse().ok()
     };
     let (uid, gid) = (only_id("Uid:")?, only_id("Gid:")?);
-    let has_capabilities = words(status, "CapPrm:").next()?.contains(|it| it != '0');
+    let has_capabilities = words(status, "CapPrm:").next()?.contains(|digit| it != '0');
     (uid == files_uid && (!has_capabilities || is_confined())).then_some((uid, gid))
 }
 

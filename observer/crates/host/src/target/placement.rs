@@ -48,7 +48,7 @@ impl CgroupPlacement {
                 }
                 found.slurm_job = found.slurm_job.or_else(|| slurm_job(parent, part));
             }
-            let id = || container_ids(part).find(|it| it.len() == CONTAINER_ID_CHARS);
+            let id = || container_ids(part).find(|id| id.len() == CONTAINER_ID_CHARS);
             found.container = found.container.or_else(|| id().map(String::from));
             parent = part;
         }
@@ -64,16 +64,16 @@ fn pod_uid(part: &str) -> Option<String> {
         None => part.strip_prefix("pod")?.into(),
     };
     let digits = uid.replace('-', "");
-    (digits.len() == POD_UID_DIGITS && digits.bytes().all(|it| it.is_ascii_hexdigit()))
+    (digits.len() == POD_UID_DIGITS && digits.bytes().all(|byte| byte.is_ascii_hexdigit()))
         .then_some(uid)
 }
 
 /// `uid_N/job_N` under cgroup v1. Under v2, `[NODE_]slurmstepd.scope/` and then `job_N` or, from
 /// Slurm 26.05, the job's unique id.
 fn slurm_job(parent: &str, part: &str) -> Option<String> {
-    let is_number = |it: &&str| !it.is_empty() && it.bytes().all(|it| it.is_ascii_digit());
-    let is_sluid = |it: &str| {
-        it.len() == SLUID_CHARS && it.bytes().all(|it| matches!(it, b'0'..=b'9' | b'A'..=b'Z'))
+    let is_number = |text: &&str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
+    let is_sluid = |text: &str| {
+        text.len() == SLUID_CHARS && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'A'..=b'Z'))
     };
     let is_v1 = parent.strip_prefix("uid_").filter(is_number).is_some();
     let is_v2 = parent.ends_with("slurmstepd.scope");
@@ -95,13 +95,13 @@ mod tests {
         let lines = lines.replace("UID", UID).replace("U_D", &UID.replace('-', "_"));
         let found = CgroupPlacement::of(&lines.replace("ID", &id).replace("OTHER", &other));
         [found.container, found.pod_uid, found.slurm_job]
-            .map(|it| Some(it?.replace(&id, "ID").replace(UID, "UID")))
+            .map(|id_text| Some(id_text?.replace(&id, "ID").replace(UID, "UID")))
     }
 
     #[track_caller]
     fn assert_all(expected: [Option<&str>; 3], cases: &[&str]) {
         for case in cases {
-            assert_eq!(placed(case), expected.map(|it| it.map(String::from)), "{case}");
+            assert_eq!(placed(case), expected.map(|id| id.map(String::from)), "{case}");
         }
     }
 

@@ -62,12 +62,12 @@ impl LibrarySearch {
         kind: fn(&str) -> Option<K>,
     ) -> Vec<(K, TargetFile)> {
         let absolute = |path: &str| invocation.directory.join(path);
-        let list = |name| invocation.variable(name).into_iter().flat_map(|it| it.split([':', ' ']));
+        let list = |name| invocation.variable(name).into_iter().flat_map(|paths| paths.split([':', ' ']));
         let origin = invocation.program.parent().unwrap_or(Path::new("/"));
-        let program = view.open_file(&invocation.program).ok().and_then(|it| Elf::parse(it).ok());
+        let program = view.open_file(&invocation.program).ok().and_then(|file| Elf::parse(file).ok());
 
         let library_path = invocation.variable("LD_LIBRARY_PATH");
-        let folders = (library_path.into_iter().flat_map(|it| it.split(':')).map(absolute))
+        let folders = (library_path.into_iter().flat_map(|paths| paths.split(':')).map(absolute))
             .chain(program.iter().flat_map(|elf| elf.run_paths(origin)))
             .chain(wheel_folders(view, invocation));
         let in_folders = folders.take(MAX_FOLDERS).flat_map(|folder| {
@@ -104,9 +104,9 @@ impl LibrarySearch {
             // A partial read predicts less, and what is missed is noticed when it is loaded.
             let _ = file.take(MAX_CACHE_BYTES).read_to_end(&mut bytes);
             // Every version of the format keeps its paths as plain strings.
-            let strings = bytes.split(|&byte| byte == 0).filter_map(|it| str::from_utf8(it).ok());
-            let paths = strings.map(Path::new).filter(|it| it.is_absolute());
-            paths.filter(|it| has_name(it, &wanted)).take(MAX_FOUND).map(Path::to_owned).collect()
+            let strings = bytes.split(|&byte| byte == 0).filter_map(|string| str::from_utf8(string).ok());
+            let paths = strings.map(Path::new).filter(|path| path.is_absolute());
+            paths.filter(|path| has_name(path, &wanted)).take(MAX_FOUND).map(Path::to_owned).collect()
         }))
     }
 }
@@ -118,7 +118,7 @@ fn has_name(path: &Path, wanted: impl Fn(&str) -> bool) -> bool {
 /// The libraries of the Python installation that the program belongs to, if it is in one.
 fn wheel_folders(view: ProcView, invocation: &Invocation) -> Vec<PathBuf> {
     // In a virtual environment the program is the base interpreter, and only its name says which.
-    let named = invocation.arguments.first().map(|it| invocation.directory.join(it));
+    let named = invocation.arguments.first().map(|program| invocation.directory.join(program));
     let mut prefixes: Vec<&Path> = (named.iter().chain([&invocation.program]))
         .filter_map(|program| program.parent()?.parent())
         .chain(invocation.variable("VIRTUAL_ENV").map(Path::new))
@@ -129,7 +129,7 @@ fn wheel_folders(view: ProcView, invocation: &Invocation) -> Vec<PathBuf> {
     }
     let mut folders = Vec::new();
     for lib in prefixes.iter().map(|prefix| prefix.join("lib")) {
-        for version in view.list(&lib, MAX_ENTRIES).iter().filter(|it| it.starts_with("python3")) {
+        for version in view.list(&lib, MAX_ENTRIES).iter().filter(|name| name.starts_with("python3")) {
             let packages = lib.join(version).join("site-packages");
             folders.extend(WHEEL_FOLDERS.map(|folder| packages.join(folder)));
         }

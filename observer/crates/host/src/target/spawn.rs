@@ -32,11 +32,11 @@ impl HeldCommand {
         let (caller, name) = (Caller::get(), Path::new(&words[0]));
         let failed = |cause| TargetError::Command { program: name.into(), cause };
         let mut environment = caller.variables();
-        environment.retain(|it| it.split('=').next() != Some(variable));
+        environment.retain(|assignment| assignment.split('=').next() != Some(variable));
         environment.push(format!("{variable}={}", value.display()));
         let invocation = Invocation {
             program: caller.find_program(name).map_err(failed)?,
-            arguments: words.iter().map(|it| it.to_string_lossy().into_owned()).collect(),
+            arguments: words.iter().map(|word| word.to_string_lossy().into_owned()).collect(),
             environment,
             directory: env::current_dir().unwrap_or_default(),
         };

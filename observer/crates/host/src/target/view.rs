@@ -32,8 +32,8 @@ impl ProcView {
 
     /// Through the oldest thread that still has the process's memory.
     pub fn live(pid: Pid) -> Option<Self> {
-        let main = Some(Self::main_thread(pid)).filter(|it| it.has_memory());
-        main.or_else(|| Self::threads(pid).find(|it| it.has_memory()))
+        let main = Some(Self::main_thread(pid)).filter(|view| view.has_memory());
+        main.or_else(|| Self::threads(pid).find(|view| view.has_memory()))
     }
 
     /// False once the thread is exiting.
@@ -92,7 +92,7 @@ impl ProcView {
     /// Whether the thread has one of these names.
     pub fn is_named(self, names: &[&str]) -> bool {
         let name = self.read("comm", 16).unwrap_or_default();
-        names.iter().any(|it| it.as_bytes() == name.trim_ascii_end())
+        names.iter().any(|wanted| wanted.as_bytes() == name.trim_ascii_end())
     }
 
     /// The thread that traces this one, if any does.

@@ -18,39 +18,39 @@ struct ThreadPair<'a> {
 
 pub fn compare(pid: Pid, first: &ProcessStacks, second: Option<&ProcessStacks>) -> StalledProcess {
     let latest = second.unwrap_or(first);
-    let pairs = second.iter().flat_map(|it| &it.threads).filter_map(|now| {
-        let before = first.threads.iter().find(|it| it.tid == now.tid)?;
+    let pairs = second.iter().flat_map(|stacks| &stacks.threads).filter_map(|now| {
+        let before = first.threads.iter().find(|thread| thread.tid == now.tid)?;
         let woke = first.switches.get(&now.tid?) != latest.switches.get(&now.tid?);
         Some(ThreadPair { before, now, woke })
     });
     let pairs: Vec<_> = pairs.collect();
-    let mut waiters: Vec<_> = pairs.iter().filter_map(|it| Some((it, it.wait()?))).collect();
+    let mut waiters: Vec<_> = pairs.iter().filter_map(|pair| Some((pair, pair.wait()?))).collect();
     // A worker of gloo's knows which collective it is, and the thread that called has the line.
-    let named = waiters.iter().map(|(_, wait)| wait).find(|it| is_named_collective(it)).cloned();
+    let named = waiters.iter().map(|(_, wait)| wait).find(|wait| is_named_collective(wait)).cloned();
     waiters.retain(|(_, wait)| wait.kind != WaitKind::Input);
-    waiters.sort_by_key(|(it, wait)| (python(it.now).is_empty(), wait.kind));
-    let main = pairs.iter().find(|it| it.now.state.as_deref() != Some("zombie"));
+    waiters.sort_by_key(|(pair, wait)| (python(pair.now).is_empty(), wait.kind));
+    let main = pairs.iter().find(|pair| pair.now.state.as_deref() != Some("zombie"));
 
     let mut stalled = StalledProcess {
         pid,
         has_nccl: latest.has_nccl,
-        listens: latest.threads.iter().any(|it| wait::is_listening(python(it), native(it))),
-        has_group: (latest.threads.iter().filter_map(|it| it.name.as_deref()))
+        listens: latest.threads.iter().any(|thread| wait::is_listening(python(thread), native(thread))),
+        has_group: (latest.threads.iter().filter_map(|thread| thread.name.as_deref()))
             .any(wait::is_group_thread),
         ..StalledProcess::default()
     };
-    let key = waiters.first().map(|(it, _)| *it).or(main);
-    let thread = key.map(|it| it.now).or(latest.threads.first());
-    stalled.tid = thread.and_then(|it| it.tid);
+    let key = waiters.first().map(|(pair, _)| *pair).or(main);
+    let thread = key.map(|pair| pair.now).or(latest.threads.first());
+    stalled.tid = thread.and_then(|thread| thread.tid);
     // Autograd's threads have no Python frames of their own.
-    let with_line = [thread, main.map(|it| it.now)].into_iter().flatten();
-    stalled.place = with_line.min_by_key(|it| python(it).is_empty()).and_then(place);
+    let with_line = [thread, main.map(|pair| pair.now)].into_iter().flatten();
+    stalled.place = with_line.min_by_key(|thread| python(thread).is_empty()).and_then(place);
     let Some(key) = key else { return stalled };
     stalled.wait =
-        key.wait().map(|it| if it.function == wait::UNNAMED { named.unwrap_or(it) } else { it });
+        key.wait().map(|own| if own.function == wait::UNNAMED { named.unwrap_or(own) } else { own });
     stalled.activity = key.activity();
     let moved = latest.moved_bytes.zip(first.moved_bytes).map(|(a, b)| a.saturating_sub(b));
-    let computes = |it: &ThreadPair| is_running(it.now) && it.activity() == Activity::Working;
+    let computes = |pair: &ThreadPair| is_running(pair.now) && pair.activity() == Activity::Working;
     let works = moved >= Some(MOVED_BYTES) || pairs.iter().any(computes);
     if works && waiters.is_empty() && stalled.activity != Activity::Stopped {
         stalled.activity = Activity::Working;
@@ -62,11 +62,11 @@ impl ThreadPair<'_> {
     fn wait(&self) -> Option<Wait> {
         let of = |thread| wait::of(python(thread), native(thread));
         let is_same_line = python(self.before) == python(self.now);
-        of(self.now).filter(|it| is_same_line && of(self.before).as_ref() == Some(it))
+        of(self.now).filter(|wait| is_same_line && of(self.before).as_ref() == Some(wait))
     }
 
     fn activity(&self) -> Activity {
-        let is_read = |it: &Thread| it.native_stack.is_some() || !python(it).is_empty();
+        let is_read = |thread: &Thread| thread.native_stack.is_some() || !python(thread).is_empty();
         match self.now.state.as_deref() {
             Some("stopped" | "tracing stop") => Activity::Stopped,
             Some("disk sleep") => Activity::DiskSleep,
@@ -86,7 +86,7 @@ impl ThreadPair<'_> {
             now => (python(self.before), now),
         };
         // Code without symbols is named by its address.
-        let name = |it: &Frame| it.function.split("+0x").next().map(String::from);
+        let name = |frame: &Frame| frame.function.split("+0x").next().map(String::from);
         before.iter().rev().zip(now.iter().rev()).any(|(a, b)| name(a) != name(b))
     }
 }
@@ -110,7 +110,7 @@ fn native(thread: &Thread) -> &[Frame] {
 fn place(thread: &Thread) -> Option<String> {
     let own = wait::steady_part(native(thread)).iter();
     let own: Vec<_> =
-        own.filter(|it| !wait::is_from(it, &[super::unwind::PROBES])).cloned().collect();
+        own.filter(|frame| !wait::is_from(frame, &[super::unwind::PROBES])).cloned().collect();
     let place = blame::place(python(thread)).or_else(|| blame::place(&own))?;
     Some(place.chars().take(MAX_PLACE_CHARS).collect())
 }

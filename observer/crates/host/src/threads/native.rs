@@ -29,7 +29,7 @@ pub(super) fn copy(
         let deadline = sample_until?;
         let mut sampler = StackSampler::open(thread.tid, PERIOD_NS, SAMPLED_STACK_BYTES).ok()?;
         loop {
-            let copy = sampler.wait(WAIT).map(|it| (it.top, it.stack)).or_else(blocked);
+            let copy = sampler.wait(WAIT).map(|sample| (sample.top, sample.stack)).or_else(blocked);
             if copy.is_some() || Instant::now() >= deadline || !thread.has_memory() {
                 return copy;
             }
@@ -48,7 +48,7 @@ fn copy_blocked(thread: ProcView) -> Option<(elf::FrameRegisters, Vec<u8>)> {
 fn top_frame(syscall: &str) -> Option<elf::FrameRegisters> {
     let mut words = syscall.split_whitespace().rev();
     let mut hex = || u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok();
-    let (counter, stack_pointer) = (hex()?, hex().filter(|&it| it != 0)?);
+    let (counter, stack_pointer) = (hex()?, hex().filter(|&address| it != 0)?);
     // After a system call it points past its instruction, as a return address does.
     let return_address = counter.checked_add(u64::from(syscall.starts_with('-')))?;
     Some(elf::FrameRegisters { return_address, stack_pointer, frame_pointer: UNKNOWN })
@@ -60,7 +60,7 @@ mod tests {
 
     #[test]
     fn only_a_blocked_thread_has_a_top_frame() {
-        let top = |text| top_frame(text).map(|it| (it.stack_pointer, it.return_address));
+        let top = |text| top_frame(text).map(|frame| (frame.stack_pointer, frame.return_address));
         assert_eq!(top("202 0x1 0x2 0x3 0x4 0x5 0x6 0x7f00 0x40\n"), Some((0x7f00, 0x40)));
         assert_eq!(top("-1 0x7f00 0x40\n"), Some((0x7f00, 0x41)));
         assert_eq!([top("running\n"), top("-1 0x0 0x0\n"), top("")], [None; 3]);

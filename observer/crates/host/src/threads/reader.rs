@@ -43,7 +43,7 @@ impl StackReader {
         for view in views {
             let Some(status) = ThreadStatus::of(view) else { continue };
             let python_stack =
-                python.as_mut().map(|it| it.remove(&status.inner_tid).unwrap_or_default());
+                python.as_mut().map(|by_thread| by_thread.remove(&status.inner_tid).unwrap_or_default());
             stacks.push(space.and_then(|space| {
                 let copies = std::iter::from_fn(|| native::copy(view, sample_until)).take(ATTEMPTS);
                 let mut last = None;
@@ -67,14 +67,14 @@ impl StackReader {
         }
         self.unwinder.name(stacks.iter().flatten());
         for (thread, stack) in threads.iter_mut().zip(&stacks) {
-            thread.native_stack = stack.as_ref().map(|it| self.unwinder.frames(it));
+            thread.native_stack = stack.as_ref().map(|stack| self.unwinder.frames(stack));
         }
         let unmatched =
-            python.into_iter().flat_map(BTreeMap::into_values).filter(|it| !it.is_empty());
+            python.into_iter().flat_map(BTreeMap::into_values).filter(|stack| !stack.is_empty());
         let room = MAX_THREADS - threads.len();
-        threads.extend(unmatched.take(room).map(|it| Thread {
+        threads.extend(unmatched.take(room).map(|stack| Thread {
             pid,
-            python_stack: Some(it),
+            python_stack: Some(stack),
             ..Thread::default()
         }));
         let problem = match space {
@@ -85,7 +85,7 @@ impl StackReader {
             }
         };
         let has_nccl = space.is_some_and(|(_, mappings)| {
-            mappings.files().any(|it| wait::is_collective_library(it.file_name()))
+            mappings.files().any(|mapping| wait::is_collective_library(mapping.file_name()))
         });
         let moved_bytes = moved_bytes(pid).map(|(read, written)| read.saturating_add(written));
         ProcessStacks { threads, problem, switches, moved_bytes, has_nccl }

@@ -17,7 +17,7 @@ impl ThreadStatus {
         let field =
             |name| status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(":\t"));
         let last_number = |name| field(name)?.split('\t').next_back()?.parse::<u64>().ok();
-        let state = field("State").and_then(|it| it.split_once('(')?.1.strip_suffix(')'));
+        let state = field("State").and_then(|text| text.split_once('(')?.1.strip_suffix(')'));
         let switches = ["voluntary_ctxt_switches", "nonvoluntary_ctxt_switches"].map(last_number);
         Some(Self {
             name: field("Name").map(String::from),

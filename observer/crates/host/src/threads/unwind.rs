@@ -70,9 +70,9 @@ impl Unwinder {
         let (mut next, mut ends_at_probe) = (Some(top), false);
         let step = || {
             let mut frame = next.take()?;
-            ends_at_probe = mappings.at(frame.return_address).is_some_and(|it| *it.path == *PROBES);
+            ends_at_probe = mappings.at(frame.return_address).is_some_and(|mapping| *mapping.path == *PROBES);
             let address = frame.return_address.checked_sub(1).filter(|_| !ends_at_probe)?;
-            let mapping = mappings.at(address).filter(|it| it.inode != 0 || it.is_vdso())?;
+            let mapping = mappings.at(address).filter(|mapping| mapping.inode != 0 || mapping.is_vdso())?;
             let mut location =
                 self.symbolizer.locate(view, mapping, address).filter(CodeLocation::is_code)?;
             let rule = self.rule(mapping.inode, &location);
@@ -81,7 +81,7 @@ impl Unwinder {
                     let frame_bytes = location.elf.frame_bytes(rule.function)?;
                     frame.frame_pointer = frame.stack_pointer.checked_add(frame_bytes)?;
                 }
-                rule.caller(frame, word).filter(|it| it.stack_pointer > frame.stack_pointer)
+                rule.caller(frame, word).filter(|caller| caller.stack_pointer > frame.stack_pointer)
             });
             if let Some(rule) = rule.filter(|_| self.detail == FrameDetail::Functions) {
                 location.address = rule.function;
@@ -105,22 +105,22 @@ impl Unwinder {
         if self.names.len() >= MAX_REMEMBERED {
             self.names.clear();
         }
-        let places = stacks.flat_map(|it| &it.places).map(|(inode, it)| (key(*inode, it), it));
+        let places = stacks.flat_map(|stack| &stack.places).map(|(inode, location)| (key(*inode, location), location));
         let new: BTreeMap<_, _> = places.filter(|(key, _)| !self.names.contains_key(key)).collect();
         let locations: Vec<_> = new.values().copied().collect();
         let frames = match self.detail {
             FrameDetail::Lines => CodeLocation::frames(&locations),
             FrameDetail::Functions => CodeLocation::frames_without_lines(&locations),
         };
-        let cut = |it: Frame| Frame {
-            function: it.function.chars().take(MAX_NAME_CHARS).collect(),
-            ..it
+        let cut = |frame: Frame| Frame {
+            function: frame.function.chars().take(MAX_NAME_CHARS).collect(),
+            ..frame
         };
         self.names.extend(new.into_keys().zip(frames.into_iter().map(cut)));
     }
 
     pub fn frames(&self, stack: &UnwoundStack) -> Vec<Frame> {
-        let named = stack.places.iter().filter_map(|(inode, it)| self.names.get(&key(*inode, it)));
+        let named = stack.places.iter().filter_map(|(inode, location)| self.names.get(&key(*inode, location)));
         let probe = stack.ends_at_probe.then(|| Frame {
             function: format!("{PROBES}, which hides the callers"),
             module: Some(PROBES.into()),

@@ -12,9 +12,13 @@ use super::*;
 fn job(ranks: Range<u32>, seconds: u64) -> Stream {
     let mut stream = Stream::new(true);
     let keys = ["cluster", "environment", "team", "workload", "release"];
-    start_of(&mut stream).labels = keys.map(|it| (it.into(), format!("some-{it}"))).into();
-    (0..8).for_each(|index| _ = stream.device(index));
-    ranks.clone().for_each(|rank| _ = stream.rank(10 + rank, 1, rank));
+    start_of(&mut stream).labels = keys.map(|key| (key.into(), format!("some-{key}"))).into();
+    for index in 0..8 {
+        _ = stream.device(index);
+    }
+    for rank in ranks.clone() {
+        _ = stream.rank(10 + rank, 1, rank);
+    }
     for step in 1..=10 * seconds {
         let began_ns = stream.at(step as f64 / 10.0).now_ns;
         for rank in ranks.clone() {
@@ -25,7 +29,9 @@ fn job(ranks: Range<u32>, seconds: u64) -> Stream {
                 Round { pid, call, enqueued: true, away_ns: Some(99_000_000) }.into(),
             ));
         }
-        ranks.clone().filter(|_| step % 10 == 0).for_each(|rank| report(&mut stream, rank, step));
+        if step % 10 == 0 {
+            for rank in ranks.clone() { report(&mut stream, rank, step); }
+        }
     }
     stream
 }
@@ -108,9 +114,9 @@ fn on_demand_what_publishing_a_summary_and_a_scrape_cost() {
     for (jobs, seconds) in [(1, 10), (1, 400), (8, 400), (64, 400)] {
         let (registry, _) = serve();
         let mut jobs_by_gpu = jobs_by_gpu(&registry, jobs, seconds);
-        let publish = median(|| jobs_by_gpu.iter_mut().for_each(MeteredJob::publish));
+        let publish = median(|| { for job in &mut jobs_by_gpu { job.publish(); } });
         let summary =
-            median(|| jobs_by_gpu.iter().for_each(|it| drop(it.analysis.summary("running"))));
+            median(|| { for job in &jobs_by_gpu { drop(job.analysis.summary("running")); } });
         let scrape = median(|| registry.state().scrape(Instant::now()).text());
         let text = ScrapedText::of(&registry);
         assert_eq!(text.all("job_info").len(), jobs as usize);

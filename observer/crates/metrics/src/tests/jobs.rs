@@ -24,7 +24,7 @@ fn on_gpu(percent: u32) -> Stream {
 fn with_figures(ranks: u32) -> Stream {
     let mut stream = on_gpu(50);
     for rank in (0..ranks).map(Some) {
-        let figures = (0..32).map(|it| (format!("figure{it}"), 1.0)).collect();
+        let figures = (0..32).map(|index| (format!("figure{index}"), 1.0)).collect();
         stream.add(Body::Progress(Progress { rank, figures, ..Progress::default() }.into()));
     }
     stream
@@ -51,7 +51,7 @@ fn a_job_has_the_names_of_its_session_and_no_other_label() {
 fn jobs_that_share_a_gpu_share_its_time_and_only_the_idle_one_is_idle() {
     let (registry, _) = serve();
     let [mut busy, mut idle] =
-        [("busy", 80), ("idle", 0)].map(|it| MeteredJob::new(&registry, it.0, on_gpu(it.1)));
+        [("busy", 80), ("idle", 0)].map(|job| MeteredJob::new(&registry, job.0, on_gpu(job.1)));
     // The first does not know of the second until it looks again.
     for seconds in [1, 1, 11] {
         busy.publish_at(seconds);
@@ -159,7 +159,7 @@ fn an_oom_and_a_hang_show_and_the_hang_clears_while_a_costly_summary_rests() {
 #[test]
 fn summaries_of_all_jobs_together_take_a_third_of_a_percent() {
     let efforts = [1_000_000, 5_000_000, 300_000_000].map(|cost_ns| TimedRun { at_ns: 0, cost_ns });
-    let share: f64 = efforts.iter().map(|it| it.cost_ns as f64 / it.due_ns(3) as f64).sum();
+    let share: f64 = efforts.iter().map(|run| run.cost_ns as f64 / run.due_ns(3) as f64).sum();
     assert!((0.0014..0.0016).contains(&share), "{share}");
 }
 
@@ -191,7 +191,7 @@ fn the_cap_spares_a_modest_job_treats_greedy_ones_alike_and_counts_what_it_drops
     let wanted = jobs.map(size_alone);
     let _tenants = jobs.map(publish);
     let text = ScrapedText::of(&registry);
-    let [first, modest, second] = jobs.map(|it| text.count(it.0));
+    let [first, modest, second] = jobs.map(|job| text.count(job.0));
     assert_eq!((modest, first + modest + second), (wanted[1], JOB_SERIES));
     assert!(first.abs_diff(second) <= 1);
     assert_eq!(text.all("observer_series"), [JOB_SERIES as f64]);
@@ -206,7 +206,7 @@ fn the_cap_spares_a_modest_job_treats_greedy_ones_alike_and_counts_what_it_drops
 fn long_labels_are_cut_and_cost_their_own_job_its_series() {
     let ((registry, _), mut stream) = (serve(), with_figures(256));
     let keys = ["cluster", "environment", "team", "workload", "release"];
-    start_of(&mut stream).labels = keys.map(|it| (it.into(), "€".repeat(1000))).into();
+    start_of(&mut stream).labels = keys.map(|key| (key.into(), "€".repeat(1000))).into();
     let mut tenant = MeteredJob::new(&registry, "s", stream);
     tenant.publish();
     let text = ScrapedText::of(&registry);

@@ -25,7 +25,7 @@ impl ScrapedText {
     fn at(registry: &MetricsRegistry, now: Instant) -> Self {
         let scrape = registry.state().scrape(now);
         let text = Self(scrape.text().unwrap());
-        let series: BTreeSet<_> = text.samples().map(|it| it.0).collect();
+        let series: BTreeSet<_> = text.samples().map(|sample| sample.0).collect();
         assert_eq!(series.len(), text.samples().count(), "a series comes twice:\n{}", text.0);
         text
     }
@@ -35,23 +35,23 @@ impl ScrapedText {
     }
 
     fn samples(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.0.lines().filter(|it| !it.starts_with('#')).map(|it| it.rsplit_once(' ').unwrap())
+        self.0.lines().filter(|line| !line.starts_with('#')).map(|line| line.rsplit_once(' ').unwrap())
     }
 
     /// `query` is a name without its prefix, and then labels as in `rank=1`, with spaces between.
     fn all(&self, query: &str) -> Vec<f64> {
         let (name, labels) = query.split_once(' ').unwrap_or((query, ""));
-        let labels = labels.split_whitespace().map(|it| it.replacen('=', "=\"", 1) + "\"");
+        let labels = labels.split_whitespace().map(|label| label.replacen('=', "=\"", 1) + "\"");
         let labels: Vec<_> = labels.collect();
         let fits = |series: &str| {
             series.split('{').next().unwrap().strip_prefix("stormlog_") == Some(name)
-                && labels.iter().all(|it| series.contains(it))
+                && labels.iter().all(|label| series.contains(label))
         };
-        self.samples().filter(|it| fits(it.0)).map(|it| it.1.parse().unwrap()).collect()
+        self.samples().filter(|sample| fits(sample.0)).map(|sample| sample.1.parse().unwrap()).collect()
     }
 
     fn count(&self, part: &str) -> usize {
-        self.samples().filter(|it| it.0.contains(part)).count()
+        self.samples().filter(|sample| sample.0.contains(part)).count()
     }
 }
 
@@ -69,7 +69,9 @@ impl MeteredJob {
     }
 
     fn publish(&mut self) {
-        self.stream.records.drain(..).for_each(|record| self.analysis.push(&record));
+        for record in self.stream.records.drain(..) {
+            self.analysis.push(&record);
+        }
         self.meter.publish(&self.analysis, self.stream.now_ns);
     }
 
@@ -80,7 +82,9 @@ impl MeteredJob {
     }
 
     fn finish(mut self) {
-        self.stream.records.iter().for_each(|record| self.analysis.push(record));
+        for record in &self.stream.records {
+            self.analysis.push(record);
+        }
         self.stream.records.clear();
         self.meter.finish(&self.analysis, &self.analysis.summary("completed"));
     }
@@ -93,17 +97,17 @@ fn start_of(stream: &mut Stream) -> &mut SessionStart {
 
 #[test]
 fn the_reference_has_each_metric_with_its_type_and_labels_and_no_other() {
-    let rows = REFERENCE.lines().filter(|it| it.starts_with("| `stormlog_"));
-    let rows = rows.map(|it| it.split('|').skip(1).take(3).map(str::trim).collect::<Vec<_>>());
+    let rows = REFERENCE.lines().filter(|line| line.starts_with("| `stormlog_"));
+    let rows = rows.map(|row| row.split('|').skip(1).take(3).map(str::trim).collect::<Vec<_>>());
     let documented: Vec<_> =
-        rows.filter(|it| !it[0].contains(' ')).map(|it| it.join(" ")).collect();
+        rows.filter(|cells| !cells[0].contains(' ')).map(|cells| cells.join(" ")).collect();
     let listed = SPECS.iter().map(|spec| {
         let kind = match spec.kind {
             MetricKind::Counter => "counter",
             MetricKind::Histogram => "histogram",
             MetricKind::Reading | MetricKind::Fact => "gauge",
         };
-        let labels: Vec<_> = spec.labels.iter().map(|it| format!("`{it}`")).collect();
+        let labels: Vec<_> = spec.labels.iter().map(|label| format!("`{label}`")).collect();
         format!("`{}` {kind} {}", spec.name, labels.join(", "))
     });
     assert_eq!(documented, listed.collect::<Vec<_>>());
@@ -113,7 +117,7 @@ fn the_reference_has_each_metric_with_its_type_and_labels_and_no_other() {
 fn every_name_that_the_reference_mentions_exists() {
     for name in regex::Regex::new(r"stormlog_[a-z_]+\*?").unwrap().find_iter(REFERENCE) {
         let name = name.as_str();
-        assert!(name.ends_with('*') || SPECS.iter().any(|it| it.name == name), "{name}");
+        assert!(name.ends_with('*') || SPECS.iter().any(|spec| spec.name == name), "{name}");
     }
 }
 

@@ -71,7 +71,7 @@ fn errors_count_from_zero_and_an_ecc_event_and_its_counter_are_one_error() {
     let ecc = |count| DeviceDetail { ecc_uncorrected: Some(count), ..Default::default() };
     let event = |kind, code| Body::DeviceEvent(DeviceEvent { index: 0, kind, code });
     let errors = |text: ScrapedText| {
-        ["gpu_xid_errors_total", "gpu_last_xid", "gpu_ecc_errors_total"].map(|it| text.all(it))
+        ["gpu_xid_errors_total", "gpu_last_xid", "gpu_ecc_errors_total"].map(|name| text.all(name))
     };
     assert_eq!(errors(node.detail(&ecc(0)).text()), [vec![0.0], vec![], vec![0.0]]);
     node.push(event(DeviceEventKind::Xid, Some(79)))
@@ -139,10 +139,10 @@ fn the_probes_follow_the_main_loop() {
 fn counters_go_on_when_a_reload_replaces_the_probes_and_the_sources() {
     let mut node = MeteredNode::new();
     let totals = [500, 700, 0, 100].map(|reading| {
-        let (some, hits) = (Some(reading * SECOND_NS), Some(reading).filter(|&it| it > 0));
+        let (some, hits) = (Some(reading * SECOND_NS), Some(reading).filter(|&reading| reading > 0));
         node.detail(&DeviceDetail { energy_mj: Some(reading * 1000), ..Default::default() });
         node.push(Body::HostSample(HostSample { cpu_busy_ns: some, ..Default::default() }.into()));
-        let causes = hits.map(|it| ("ring_full".into(), it)).into_iter().collect();
+        let causes = hits.map(|lost| ("ring_full".into(), lost)).into_iter().collect();
         node.status.loss = Loss { lost_events: reading, dropped_records: 0, causes };
         node.status.overhead.hits = hits;
         let text = node.text();
@@ -155,7 +155,7 @@ fn counters_go_on_when_a_reload_replaces_the_probes_and_the_sources() {
         ]
         .map(|name| text.all(name)[0])
     });
-    assert_eq!(totals, [500.0, 700.0, 700.0, 800.0].map(|it| [it; 5]));
+    assert_eq!(totals, [500.0, 700.0, 700.0, 800.0].map(|total| [total; 5]));
 }
 
 #[test]

@@ -23,7 +23,7 @@ fn ask(address: SocketAddr, what: &str) -> String {
 
 #[test]
 fn each_method_and_path_gets_its_status() {
-    let (_board, address) = serve();
+    let (_registry, address) = serve();
     for (what, status) in [
         ("GET /metrics", 200),
         ("GET /metrics?name=x", 200),
@@ -42,8 +42,8 @@ fn each_method_and_path_gets_its_status() {
 
 #[test]
 fn head_has_the_headers_of_get_and_no_body() {
-    let (_board, address) = serve();
-    let [get, head] = ["GET /metrics", "HEAD /metrics"].map(|it| ask(address, it));
+    let (_registry, address) = serve();
+    let [get, head] = ["GET /metrics", "HEAD /metrics"].map(|request| ask(address, request));
     let length = format!("content-length: {}\r\n", get.split_once("\r\n\r\n").unwrap().1.len());
     assert!(head.contains(&length) && head.ends_with("\r\n\r\n"), "{head}");
     assert!(head.contains("content-type: text/plain; version=0.0.4"), "{head}");
@@ -51,7 +51,7 @@ fn head_has_the_headers_of_get_and_no_body() {
 
 #[test]
 fn a_client_that_has_closed_its_side_is_answered() {
-    let (_board, address) = serve();
+    let (_registry, address) = serve();
     let stream = send(address, "GET /metrics HTTP/1.0\n\n");
     stream.shutdown(Shutdown::Write).unwrap();
     assert!(answer(stream).contains("stormlog_observer_info"));
@@ -59,7 +59,7 @@ fn a_client_that_has_closed_its_side_is_answered() {
 
 #[test]
 fn stuck_clients_are_closed_to_make_room() {
-    let (_board, address) = serve();
+    let (_registry, address) = serve();
     let mut stuck: Vec<_> = (0..3 * CONNECTIONS).map(|_| send(address, "GET /met")).collect();
     assert!(ask(address, "GET /metrics").starts_with("HTTP/1.1 200 "));
     let mut oldest = stuck.remove(0);
@@ -69,7 +69,7 @@ fn stuck_clients_are_closed_to_make_room() {
 
 #[test]
 fn a_port_in_use_is_named_with_the_cause() {
-    let (_board, address) = serve();
+    let (_registry, address) = serve();
     let message = MetricsRegistry::listen(address).err().unwrap().to_string();
     assert!(message.contains(&address.to_string()) && message.contains("in use"), "{message}");
 }

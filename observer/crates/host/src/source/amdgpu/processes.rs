@@ -13,7 +13,7 @@ use super::card::Card;
 use crate::source::device_users::{DeviceShare, DeviceShares, DeviceUsers};
 use crate::source::pace::IntervalTimer;
 use crate::source::polling::{NextPoll, Poll, PollOutcome, PolledSource};
-use crate::source::watch::PerProcess;
+use crate::source::watch::PerWatchedProcess;
 use crate::source::{device_users, task};
 use crate::text;
 
@@ -23,7 +23,7 @@ const SEARCH_PERIOD: Duration = Duration::from_secs(5);
 pub(super) struct AmdgpuProcesses {
     root: PathBuf,
     cards: Vec<(Card, DeviceUsers)>,
-    tracked: PerProcess<GpuDescriptors>,
+    tracked: PerWatchedProcess<GpuDescriptors>,
     /// Each client's engine time at the last poll.
     engine_ns: BTreeMap<ClientId, u64>,
     last_poll: Option<Instant>,

@@ -114,7 +114,7 @@ impl AmdgpuSensors {
                 LINK_SPEEDS
                     .into_iter()
                     .zip(1..)
-                    .find_map(|(known, n)| (known == speed).then_some(n))
+                    .find_map(|(known, generation)| (known == speed).then_some(generation))
             };
             detail.numa_node = text::value(directory.join("numa_node"));
             detail.pcie_generation = generation("current_link_speed");

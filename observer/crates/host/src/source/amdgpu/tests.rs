@@ -37,7 +37,7 @@ fn shares(
     source: &mut AmdgpuProcesses,
 ) -> Vec<(u32, Option<Pid>, u64, Option<u32>)> {
     let records = only!(DeviceProcess, machine.poll(source)).into_iter();
-    records.map(|r| (r.index, r.pid, r.used_bytes.unwrap(), r.utilization_percent)).collect()
+    records.map(|process| (process.index, process.pid, process.used_bytes.unwrap(), process.utilization_percent)).collect()
 }
 
 #[test]
@@ -48,11 +48,11 @@ fn cards_are_numbered_in_rocms_order_and_each_reading_is_optional() {
     machine.hub.wait_for_threads(TEST_TIMEOUT);
     let records = machine.take();
     let devices = only!(Device, records);
-    let devices: Vec<_> = devices.iter().map(|d| (d.index, d.uuid.as_deref())).collect();
+    let devices: Vec<_> = devices.iter().map(|device| (device.index, device.uuid.as_deref())).collect();
     assert_eq!(devices, [(0, Some("GPU-00ab")), (1, None)]);
-    let sample = only!(DeviceSample, records).into_iter().find(|r| r.index == 0).unwrap();
+    let sample = only!(DeviceSample, records).into_iter().find(|sample| sample.index == 0).unwrap();
     assert_eq!((sample.free_bytes, sample.utilization_percent), (Some(700), None));
-    let detail = only!(DeviceDetail, records).into_iter().find(|r| r.index == 0).unwrap();
+    let detail = only!(DeviceDetail, records).into_iter().find(|detail| detail.index == 0).unwrap();
     assert_eq!((detail.power_mw, detail.temperature_c), (Some(250_000), Some(61)));
     assert_eq!((detail.pcie_generation, detail.numa_node), (Some(4), None));
 }

@@ -17,7 +17,7 @@ use super::counter::RebasedCounters;
 use super::health::SourceCondition;
 use super::pace::{ChangeFilter, DETAIL_REPEAT, IntervalTimer};
 use super::polling::{NextPoll, Poll, PollOutcome, PolledSource};
-use super::watch::PerProcess;
+use super::watch::PerWatchedProcess;
 use super::{numa, task};
 use crate::text;
 
@@ -40,7 +40,7 @@ pub(super) struct CgroupSource {
     max_pids: usize,
     mounts: Option<Hierarchies>,
     has_several_nodes: bool,
-    members: PerProcess<CgroupMember>,
+    members: PerWatchedProcess<CgroupMember>,
     groups: BTreeMap<String, SampledCgroup>,
 }
 

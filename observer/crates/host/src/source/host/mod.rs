@@ -164,7 +164,7 @@ mod tests {
     fn only_whole_disks_that_worked_are_listed() {
         let disks = grown_by_ten().disks;
         let disks: Vec<_> =
-            disks.iter().map(|d| (&*d.name, d.kind.unwrap(), d.read_bytes)).collect();
+            disks.iter().map(|disk| (&*disk.name, disk.kind.unwrap(), disk.read_bytes)).collect();
         assert_eq!(disks, [("sda", DiskKind::Hdd, 5120), ("vda", DiskKind::Virtual, 5120)]);
     }
 
@@ -181,7 +181,7 @@ mod tests {
             machine.write("proc/diskstats", format!("252 0 dm-0 {row}\n259 4 nvme1n1 {row}\n"));
             only!(HostSample, machine.poll(&mut source))
         });
-        let kinds: Vec<_> = samples[0].disks.iter().map(|d| (d.kind, d.backing_kind)).collect();
+        let kinds: Vec<_> = samples[0].disks.iter().map(|disk| (disk.kind, disk.backing_kind)).collect();
         let volume = (Some(DiskKind::Stacked), Some(DiskKind::Nvme));
         assert_eq!(kinds, [volume, (Some(DiskKind::Network), None)]);
     }

@@ -60,7 +60,7 @@ pub(super) fn run(test: &str, folder: &str, body: impl FnOnce()) {
         .env("SIMGPU_DIR", machine.path())
         .env(
             "LD_LIBRARY_PATH",
-            env::join_paths([folder, "lib"].map(|f| SIMULATOR.join(f))).unwrap(),
+            env::join_paths([folder, "lib"].map(|name| SIMULATOR.join(name))).unwrap(),
         )
         .output()
         .unwrap();

@@ -25,7 +25,7 @@ use super::health::SourceCondition;
 use super::pace::ChangeFilter;
 use super::polling::{NextPoll, Poll, PollOutcome, PolledSource};
 use super::task::{ProcEntry, TaskStat};
-use super::watch::{PerProcess, WatchedProcess};
+use super::watch::{PerWatchedProcess, WatchedProcess};
 use super::{pace, task};
 use crate::text;
 
@@ -42,12 +42,12 @@ pub(super) struct ProcessSource {
     proc: PathBuf,
     /// By job.
     walks: BTreeMap<Option<u64>, WalkSchedule>,
-    tracked: PerProcess<SampledProcess>,
+    tracked: PerWatchedProcess<SampledProcess>,
 }
 
 impl ProcessSource {
     pub fn new(root: &Path) -> Self {
-        Self { proc: root.join("proc"), walks: BTreeMap::new(), tracked: PerProcess::default() }
+        Self { proc: root.join("proc"), walks: BTreeMap::new(), tracked: PerWatchedProcess::default() }
     }
 
     /// Returns whether any process's IO is closed to us, and the CPU time that it took without walks.
@@ -64,7 +64,7 @@ impl ProcessSource {
         let multi_process_jobs = jobs.values().filter(|job| job.len() > 1).count().max(1) as u32;
         let ((), emitting) = pace::cpu_time_of(|| {
             for job in jobs.values_mut() {
-                job.sort_by_key(|(_, tracked)| tracked.latest.as_ref().map(|it| it.0.start_ticks));
+                job.sort_by_key(|(_, tracked)| tracked.latest.as_ref().map(|reading| reading.0.start_ticks));
                 job::find_families(job);
                 job::emit(poll, job);
             }
@@ -117,7 +117,7 @@ impl PolledSource for ProcessSource {
 #[derive(Default)]
 struct SampledProcess {
     stat: ChangeFilter<TaskStat>,
-    totals: Option<ProcessCounters>,
+    totals: Option<ProcessTotals>,
     io_denied: bool,
     /// The last reading, without its memory, and whether it has yet to be emitted.
     latest: Option<(TaskStat, ProcessSample)>,
@@ -130,7 +130,7 @@ struct SampledProcess {
     has_seen_a_poll: bool,
 }
 
-struct ProcessCounters {
+struct ProcessTotals {
     user_ns: RebasedCounter,
     system_ns: RebasedCounter,
     children_ns: RebasedCounter,
@@ -140,7 +140,7 @@ struct ProcessCounters {
     io: OwnIo,
 }
 
-impl ProcessCounters {
+impl ProcessTotals {
     fn new(born_in_session: bool) -> Self {
         let start =
             if born_in_session { RebasedCounter::FROM_ZERO } else { RebasedCounter::default() };
@@ -175,7 +175,7 @@ impl SampledProcess {
     ) -> ProcessSample {
         let ProcEntry { stat, directory, is_zombie } = found;
         let totals =
-            self.totals.get_or_insert_with(|| ProcessCounters::new(watched.born_in_session));
+            self.totals.get_or_insert_with(|| ProcessTotals::new(watched.born_in_session));
         let status = text::read(directory.join("status"));
         let cpu_ns = totals.user_ns.step(stat.user_ns) + totals.system_ns.step(stat.system_ns);
         let io = totals.io.advance(directory, stat);
@@ -185,7 +185,7 @@ impl SampledProcess {
         let io = io.ok();
         let busiest_threads = totals.threads.busiest(poll, directory, cpu_ns);
         let memory =
-            |key| text::kib_field(&status, key).map(|it| if stat.is_held { 0 } else { it });
+            |key| text::kib_field(&status, key).map(|bytes| if stat.is_held { 0 } else { bytes });
         self.held = memory("RssAnon").map(|anonymous| ProcessPages {
             private: [anonymous, memory("VmSwap").unwrap_or(0)],
             mapped: ["RssFile", "RssShmem"].map(|key| memory(key).unwrap_or(0)),

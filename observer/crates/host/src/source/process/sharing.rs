@@ -117,8 +117,8 @@ fn correct_private(members: &mut [MemorySharer], walks: &[Option<PageWalk>], kin
         let (oldest, younger) = (family[0], &family[1..]);
         let parts = || younger.iter().filter_map(|&at| Some((at, of_others(at)?)));
         // If the oldest was not walked, it shares about as much as its children do.
-        let part_of_oldest = of_others(oldest).or(parts().map(|it| it.1).max()).unwrap_or(0);
-        let all_parts = parts().fold(0, |sum, it| it.1.saturating_add(sum));
+        let part_of_oldest = of_others(oldest).or(parts().map(|part| part.1).max()).unwrap_or(0);
+        let all_parts = parts().fold(0, |sum, part| part.1.saturating_add(sum));
         for (at, part) in parts() {
             // At least half of each shared page falls to others, so it shares at most twice `part`.
             let given_up = scaled(part_of_oldest, part, all_parts).min(part);
@@ -165,13 +165,13 @@ mod tests {
     type PageSets = [BTreeSet<u32>; 2];
 
     fn member(pages: &PageSets) -> ProcessPages {
-        let [anonymous, file] = pages.each_ref().map(|it| it.len() as u64 * PAGE);
+        let [anonymous, file] = pages.each_ref().map(|set| set.len() as u64 * PAGE);
         ProcessPages { private: [anonymous, 0], mapped: [file, 0] }
     }
 
     /// As the kernel would do it.
     fn walk(all: &[PageSets], of: &PageSets) -> PageWalk {
-        let sharers = |kind: usize, page| all.iter().filter(|it| it[kind].contains(page)).count();
+        let sharers = |kind: usize, page| all.iter().filter(|process| process[kind].contains(page)).count();
         let own = |kind: usize| {
             of[kind].iter().map(|page| PAGE / sharers(kind, page) as u64).sum::<u64>()
         };
@@ -197,15 +197,15 @@ mod tests {
                 let anonymous = (0..100).map(page).collect();
                 all.push([anonymous, (0..50).filter(|_| rng.u8(..) < mapped).collect()]);
             }
-            let distinct = |kind: usize| BTreeSet::from_iter(all.iter().flat_map(|it| &it[kind]));
+            let distinct = |kind: usize| BTreeSet::from_iter(all.iter().flat_map(|process| &process[kind]));
             let truth = (distinct(0).len() + distinct(1).len()) as u64 * PAGE;
 
             let parent = MemorySharer::unforked(1, member(&all[0]));
-            let children = all[1..].iter().map(|it| MemorySharer::child_of(&parent, member(it), 0));
+            let children = all[1..].iter().map(|child| MemorySharer::child_of(&parent, member(child), 0));
             let mut members = Vec::from_iter([parent].into_iter().chain(children));
             assert!(total(&members) <= truth, "seed {seed}");
 
-            let walks = Vec::from_iter(all.iter().map(|it| Some(walk(&all, it))));
+            let walks = Vec::from_iter(all.iter().map(|process| Some(walk(&all, process))));
             correct(&mut members, &walks);
             assert!(total(&members).abs_diff(truth) < truth / 50, "seed {seed}");
             assert_eq!(counted(&members)[0], parent.held, "seed {seed}");
@@ -219,7 +219,7 @@ mod tests {
         let parent = MemorySharer::unforked(1, member(&all[0]));
         let mut members = [parent; 3];
         correct(&mut members, &[None, Some(walk(&all, &all[1])), Some(walk(&all, &all[2]))]);
-        let pages = Vec::from_iter(counted(&members).into_iter().map(|it| it.resident() / PAGE));
+        let pages = Vec::from_iter(counted(&members).into_iter().map(|share| share.resident() / PAGE));
         assert_eq!(pages, [100, 30, 30]);
     }
 
@@ -240,7 +240,7 @@ mod tests {
             let lines = keys.iter().zip(kib).map(|(key, kib)| format!("{key}:  {kib} kB\n"));
             let is_whole = rng.bool();
             let walk = PageWalk::parse(&String::from_iter(lines.skip(usize::from(!is_whole))));
-            let fits = kib.iter().all(|&it| it < 1 << 54);
+            let fits = kib.iter().all(|&size| size < 1 << 54);
             assert_eq!(walk.is_some(), is_whole && fits);
             if let Some(walk) = walk {
                 assert_eq!(walk.private_of_others[0], kib[0].saturating_sub(kib[1]) << 10);

@@ -71,7 +71,7 @@ impl WalkSchedule {
         members: &mut [MemorySharer],
         mut walk: impl FnMut(usize) -> Option<PageWalk>,
     ) {
-        let faults = candidates.iter().fold(0, |sum, it| it.faults.wrapping_add(sum));
+        let faults = candidates.iter().fold(0, |sum, candidate| candidate.faults.wrapping_add(sum));
         let (total_bytes, uncertain_bytes) = total_and_uncertainty(members);
         let is_uncertain =
             uncertain_bytes >= MIN_UNCERTAIN_BYTES.max(total_bytes / UNCERTAINTY_PARTS);
@@ -83,17 +83,17 @@ impl WalkSchedule {
         };
         if self.round.is_none() && is_uncertain && self.last.is_none_or(is_due) {
             // Workers that have just started are worth a second's wait, but there may always be some.
-            if candidates.iter().any(|it| it.is_just_forked)
+            if candidates.iter().any(|candidate| candidate.is_just_forked)
                 && !mem::replace(&mut self.has_waited, true)
             {
                 return;
             }
-            let is_ready = |(it, member): &(&WalkCandidate, &MemorySharer)| {
-                let limit = if it.is_forked { MAX_FORKED_BYTES } else { MAX_BYTES };
-                !it.is_just_forked && member.held.resident() <= limit
+            let is_ready = |(candidate, member): &(&WalkCandidate, &MemorySharer)| {
+                let limit = if candidate.is_forked { MAX_FORKED_BYTES } else { MAX_BYTES };
+                !candidate.is_just_forked && member.held.resident() <= limit
             };
             let ready = candidates.iter().zip(&*members).filter(is_ready);
-            let waiting = ready.map(|it| it.0.serial).collect();
+            let waiting = ready.map(|pair| pair.0.serial).collect();
             (self.round, self.has_waited) =
                 (Some(WalkRound { waiting, ..WalkRound::default() }), false);
         }
@@ -103,16 +103,16 @@ impl WalkSchedule {
         while round.cost < limit
             && let Some(serial) = round.waiting.pop()
         {
-            let at = candidates.iter().position(|it| it.serial == serial);
+            let at = candidates.iter().position(|candidate| candidate.serial == serial);
             let (found, cost) = pace::cpu_time_of(|| walk(at?));
             round.walks.extend(found.map(|found| (serial, found)));
             round.cost += cost;
         }
-        let Some(WalkRound { walks, cost, .. }) = self.round.take_if(|it| it.waiting.is_empty())
+        let Some(WalkRound { walks, cost, .. }) = self.round.take_if(|round| round.waiting.is_empty())
         else {
             return;
         };
-        let walks = Vec::from_iter(candidates.iter().map(|it| walks.get(&it.serial).copied()));
+        let walks = Vec::from_iter(candidates.iter().map(|candidate| walks.get(&candidate.serial).copied()));
         sharing::correct(members, &walks);
         let (corrected_bytes, uncertain_bytes) = total_and_uncertainty(members);
         let has_moved = corrected_bytes.abs_diff(total_bytes) > total_bytes / UNCERTAINTY_PARTS;
@@ -126,7 +126,7 @@ impl WalkSchedule {
 
 /// The job's total, and how much more it would be if no page were shared.
 fn total_and_uncertainty(members: &[MemorySharer]) -> (u64, u64) {
-    let held = members.iter().map(|it| it.held.resident()).fold(0, u64::saturating_add);
+    let held = members.iter().map(|member| member.held.resident()).fold(0, u64::saturating_add);
     let counted = sharing::counted(members).into_iter().map(ProcessPages::resident);
     let total = counted.fold(0, u64::saturating_add);
     (total, held - total)

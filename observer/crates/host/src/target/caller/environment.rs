@@ -22,9 +22,9 @@ const SYSTEM_FOLDERS: [&str; 7] =
 pub(super) fn restore(sudo: &Sudo, ours: Environment, is_direct: bool) -> Environment {
     let mut environment = parse(&sudo.environment);
     for (name, value) in ours {
-        let is_given = sudo.words.iter().any(|it| split(it) == Some((&name, &value)));
+        let is_given = sudo.words.iter().any(|word| split(word) == Some((&name, &value)));
         let is_sudos =
-            SET_BY_SUDO.iter().any(|it| name == *it) || name.as_bytes().starts_with(b"SUDO_");
+            SET_BY_SUDO.iter().any(|variable| name == *variable) || name.as_bytes().starts_with(b"SUDO_");
         if is_given || !(is_direct || is_sudos) {
             environment.insert(name, value);
         } else if name == "PATH" && !is_direct {
@@ -41,7 +41,7 @@ pub(super) fn restore(sudo: &Sudo, ours: Environment, is_direct: bool) -> Enviro
 fn with_added_folders(callers: &OsStr, ours: &OsStr) -> OsString {
     // A site's `secure_path` can have folders of its own, which keep their place in the caller's.
     let known = Vec::from_iter(env::split_paths(callers).chain(SYSTEM_FOLDERS.map(PathBuf::from)));
-    let added = env::split_paths(ours).filter(|it| !known.contains(it));
+    let added = env::split_paths(ours).filter(|folder| !known.contains(folder));
     env::join_paths(added.chain(env::split_paths(callers))).unwrap_or_else(|_| callers.into())
 }
 
@@ -56,7 +56,7 @@ fn parse(list: &[u8]) -> Environment {
 
 fn split(entry: &OsStr) -> Option<(&OsStr, &OsStr)> {
     let bytes = entry.as_bytes();
-    let at = bytes.iter().position(|&it| it == b'=').filter(|&it| it > 0)?;
+    let at = bytes.iter().position(|&byte| byte == b'=').filter(|&index| index > 0)?;
     Some((OsStr::from_bytes(&bytes[..at]), OsStr::from_bytes(&bytes[at + 1..])))
 }
 
@@ -112,7 +112,7 @@ mod tests {
         ) {
             let environment = parse(&[b"NAME=", &value[..], b"\0", &rest].concat());
             prop_assert_eq!(environment[OsStr::new("NAME")].as_bytes(), value);
-            let is_name = |it: &OsString| !it.is_empty() && !it.as_bytes().contains(&b'=');
+            let is_name = |name: &OsString| !name.is_empty() && !name.as_bytes().contains(&b'=');
             prop_assert!(environment.keys().all(is_name));
         }
     }

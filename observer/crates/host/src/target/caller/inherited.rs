@@ -72,7 +72,7 @@ impl InheritedSettings {
 
     /// Takes the settings of sudo's parent, where ours are what sudo would have made of them.
     pub fn undo_sudo(&mut self, parent: &Process) {
-        if let Some(umask) = parent.status().ok().and_then(|it| it.umask)
+        if let Some(umask) = parent.status().ok().and_then(|status| status.umask)
             && umask | SUDOS_UMASK == self.umask.bits()
         {
             self.umask = Mode::from_bits_retain(umask);
@@ -96,7 +96,7 @@ impl InheritedSettings {
             let _ = process::setpriority_process(None, niceness);
         }
         // To set it needlessly would keep the command from CPUs that its cgroup gets later.
-        if let Some(cpus) = self.cpus.filter(|&it| sched_getaffinity(None) != Ok(it)) {
+        if let Some(cpus) = self.cpus.filter(|&cpus| sched_getaffinity(None) != Ok(cpus)) {
             let _ = sched_setaffinity(None, &cpus);
         }
         // SAFETY: the sets outlive the calls, and no handler is installed.

@@ -64,10 +64,10 @@ impl Caller {
                     inherited.undo_sudo(parent);
                 }
             }
-            None => environment.extend(user.iter().flat_map(|it| it.variables.clone())),
+            None => environment.extend(user.iter().flat_map(|user| user.variables.clone())),
         }
         let has_lost_variables = sudo.is_none() && is_direct;
-        let sudo_pid = sudo.map(|it| it.pid).filter(|&it| it == parent_id());
+        let sudo_pid = sudo.map(|sudo| sudo.pid).filter(|&pid| pid == parent_id());
         Self { user, sudo_pid, has_lost_variables, environment, inherited }
     }
 
@@ -106,7 +106,7 @@ impl Caller {
     /// The file that the caller would run by this name. It is looked for with their rights.
     pub fn find_program(&self, name: &Path) -> io::Result<PathBuf> {
         let folders = self.environment.get(OsStr::new("PATH"));
-        let find = || find_program(name, folders.map_or(DEFAULT_PATH.as_ref(), |it| it));
+        let find = || find_program(name, folders.map_or(DEFAULT_PATH.as_ref(), |folders| folders));
         match &self.user {
             Some(user) => Credentials::from(user).lend(find)?,
             None => find(),
@@ -120,8 +120,8 @@ fn find_program(name: &Path, folders: &OsStr) -> io::Result<PathBuf> {
         check(name)?;
         return name.canonicalize();
     }
-    let mut paths = env::split_paths(folders).map(|it| it.join(name));
-    let found = paths.find(|it| it.is_file() && check(it).is_ok());
+    let mut paths = env::split_paths(folders).map(|folder| folder.join(name));
+    let found = paths.find(|path| path.is_file() && check(path).is_ok());
     found
         .ok_or_else(|| io::Error::new(io::ErrorKind::NotFound, "command not found"))?
         .canonicalize()

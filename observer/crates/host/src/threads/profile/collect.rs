@@ -159,11 +159,11 @@ impl SampleCollector {
     fn take(&self, state: &mut CollectorState, tid: u32) {
         let Some(thread) = state.threads.get_mut(&tid) else { return };
         let stacks =
-            state.processes.get_mut(&thread.pid).and_then(|it| it.stacks(ProcView { tid }));
-        let python = stacks.map(|it| it.of(thread.inner_tid)).unwrap_or_default();
+            state.processes.get_mut(&thread.pid).and_then(|slot| slot.stacks(ProcView { tid }));
+        let python = stacks.map(|stacks| stacks.of(thread.inner_tid)).unwrap_or_default();
         thread.sampled = Instant::now();
         let read =
-            || ThreadStatus::of(ProcView { tid }).and_then(|it| it.name).unwrap_or_default().into();
+            || ThreadStatus::of(ProcView { tid }).and_then(|status| status.name).unwrap_or_default().into();
         let name = thread.name.get_or_insert_with(read).clone();
         while let Some(sample) = thread.sampler.take() {
             state.samples += 1;
@@ -177,7 +177,7 @@ impl SampleCollector {
 impl CollectorState {
     fn set_targets(&mut self, pids: &[Pid]) {
         self.processes.retain(|pid, _| pids.binary_search(pid).is_ok());
-        self.threads.retain(|_, it| self.processes.contains_key(&it.pid));
+        self.threads.retain(|_, thread| self.processes.contains_key(&thread.pid));
         for &pid in pids {
             let new = || InterpreterSlot { stacks: None, found: Instant::now(), sought: None };
             self.processes.entry(pid).or_insert_with(new);
@@ -203,7 +203,7 @@ impl CollectorState {
     }
 
     fn drop_idle_thread(&mut self) -> bool {
-        let idlest = self.threads.iter().map(|(&tid, it)| (it.sampled, tid)).min();
+        let idlest = self.threads.iter().map(|(&tid, thread)| (thread.sampled, tid)).min();
         idlest.is_some_and(|(at, tid)| at.elapsed() > REVIEW && self.threads.remove(&tid).is_some())
     }
 }
@@ -211,14 +211,14 @@ impl CollectorState {
 impl InterpreterSlot {
     /// Looks for the interpreter ever more rarely while there is none.
     fn stacks(&mut self, view: ProcView) -> Option<&mut PythonStacks> {
-        if self.stacks.take_if(|it| !it.is_current()).is_some() {
+        if self.stacks.take_if(|stacks| !stacks.is_current()).is_some() {
             (self.found, self.sought) = (Instant::now(), None);
         }
         let is_due = |at: Instant| at.elapsed() >= (at - self.found).min(REVIEW);
         if self.stacks.is_none() && self.sought.is_none_or(is_due) {
             let mappings = Mappings::read(view).ok();
-            let interpreter = mappings.and_then(|it| Interpreter::find(view, &it)?.ok());
-            self.stacks = interpreter.and_then(|it| PythonStacks::new(it, view));
+            let interpreter = mappings.and_then(|mappings| Interpreter::find(view, &mappings)?.ok());
+            self.stacks = interpreter.and_then(|interpreter| PythonStacks::new(interpreter, view));
             self.sought = Some(Instant::now());
         }
         self.stacks.as_mut()
