@@ -27,9 +27,9 @@ pub(super) fn detect(_: &DetectorInput, view: &ProcessView) -> Option<Finding> {
     ];
     let (records, curves) = layers.into_iter().find(|(_, curves)| !curves.is_empty())?;
     let peaks =
-        curves.iter().filter_map(|&(at, curve)| Some((at, Peak::of(curve, view.end_ns())?)));
-    let (index, Peak { span, bytes: peak, usual }) =
-        peaks.max_by_key(|(_, it)| it.bytes - it.usual)?;
+        curves.iter().filter_map(|&(at, curve)| Some((at, MemoryPeak::of(curve, view.end_ns())?)));
+    let (index, MemoryPeak { span, bytes: peak, usual }) =
+        peaks.max_by_key(|(_, peak)| peak.bytes - peak.usual)?;
     if history.ran_out_on_device().last_ns.is_some() {
         return None;
     }
@@ -51,13 +51,13 @@ pub(super) fn detect(_: &DetectorInput, view: &ProcessView) -> Option<Finding> {
     Some(finding.metric("device", index).metric("peak_bytes", peak).metric("usual_bytes", usual))
 }
 
-struct Peak {
+struct MemoryPeak {
     span: (u64, u64),
     bytes: u64,
     usual: u64,
 }
 
-impl Peak {
+impl MemoryPeak {
     fn of(curve: &Curve, end_ns: u64) -> Option<Self> {
         let first_ns = curve.first_ns().filter(|&ns| end_ns.saturating_sub(ns) >= LEAST_NS)?;
         let high = |(from, to)| Some((curve.ceiling(from, to)?, (from, to)));
@@ -90,10 +90,10 @@ mod tests {
 
     #[test]
     fn the_peak_of_every_step_and_a_late_step_up_are_not() {
-        for level in [|t: f64| t.fract() < 0.05, |t: f64| t > 58.0] {
+        for level in [|seconds: f64| seconds.fract() < 0.05, |seconds: f64| seconds > 58.0] {
             let mut stream = Stream::new(true);
-            stream.during(0..60, |it, t| {
-                _ = it.device_memory(1, if level(t) { 14 } else { 10 } * GIB)
+            stream.during(0..60, |stream, seconds| {
+                _ = stream.device_memory(1, if level(seconds) { 14 } else { 10 } * GIB)
             });
             assert_eq!(stream.findings(FindingKind::BriefPeak), []);
         }

@@ -12,7 +12,7 @@ pub(super) fn detect(input: &DetectorInput) -> Vec<Finding> {
 }
 
 fn damage(summary: &Summary) -> Option<Finding> {
-    let gaps: Vec<_> = summary.coverage.gaps.iter().filter(|it| it.is_damage()).collect();
+    let gaps: Vec<_> = summary.coverage.gaps.iter().filter(|gap| gap.is_damage()).collect();
     let (first, last) = (gaps.first()?, gaps.last()?);
     let when = |at_ns: u64| duration(at_ns.saturating_sub(summary.session.start_ns.unwrap_or(0)));
     let end = match Some(last.end_ns) >= summary.session.end_ns {

@@ -39,7 +39,7 @@ fn top_file(phase: &PhaseSummary) -> Option<&FaultFile> {
 
 fn is_named_inference(phase: &PhaseSummary) -> bool {
     let name = phase.name.to_lowercase();
-    name.split(|c: char| !c.is_alphabetic()).any(|word| INFERENCE_WORDS.contains(&word))
+    name.split(|letter: char| !letter.is_alphabetic()).any(|word| INFERENCE_WORDS.contains(&word))
 }
 
 fn is_inference(phase: &PhaseSummary) -> bool {
@@ -72,7 +72,7 @@ fn disk_reads(phase: &PhaseSummary) -> Option<Finding> {
     let title =
         format!("{} read {} from storage during inference", phase.title(), bytes(read_bytes));
     let file =
-        top_file(phase).map(|it| format!(", most of them in {}", it.path)).unwrap_or_default();
+        top_file(phase).map(|file| format!(", most of them in {}", file.path)).unwrap_or_default();
     let (took, span) = (duration(phase.duration_ns), (phase.start_ns, phase.end_ns));
     let confidence = if is_named_inference(phase) { Confidence::High } else { Confidence::Medium };
     let finding = Finding::new(FindingKind::DiskReads, severity, confidence, title)

@@ -26,7 +26,7 @@ pub(super) fn detect(_: &DetectorInput, view: &ProcessView) -> Option<Finding> {
     if host < HOST_BYTES || !HOST_PER_DEVICE.contains(&(host as f64 / device as f64)) {
         return None;
     }
-    let copied = view.process.gpu.copies.is_some_and(|it| it.to_device_bytes >= host / 2);
+    let copied = view.process.gpu.copies.is_some_and(|copies| copies.to_device_bytes >= host / 2);
     let confidence = if copied { Confidence::Medium } else { Confidence::Low };
     let title = format!("{} may keep its weights in RAM as well as on the GPU", view.who());
     let finding = (view.note(FindingKind::HostCopy, confidence, title))

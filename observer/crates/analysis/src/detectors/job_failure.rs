@@ -32,12 +32,12 @@ struct FailedProcess<'a> {
 pub(super) fn review(input: &DetectorInput, findings: &mut Vec<Finding>) {
     let host = input.summary;
     let stop_asked_ns = input.state.end.as_ref().and_then(|end| end.stop_asked_ns);
-    if host.hang.as_ref().is_some_and(|it| it.timeout_ns.is_some()) {
+    if host.hang.as_ref().is_some_and(|hang| hang.timeout_ns.is_some()) {
         return;
     }
     for (first, command) in failures(deaths(host, stop_asked_ns)) {
-        let causes = findings.iter_mut().filter(|it| explains(it, &first, command.as_ref()));
-        match causes.max_by_key(|it| it.severity) {
+        let causes = findings.iter_mut().filter(|finding| explains(finding, &first, command.as_ref()));
+        match causes.max_by_key(|cause| cause.severity) {
             Some(cause) if command.is_some() => return cause.severity = Severity::Critical,
             Some(_) => {}
             None => return findings.push(finding(&first, command.as_ref())),
@@ -48,16 +48,16 @@ pub(super) fn review(input: &DetectorInput, findings: &mut Vec<Finding>) {
 /// For the findings of a job's hosts together. One host's death brings down the others, so only the
 /// first counts, and not even that one beside a cause.
 pub(crate) fn join(findings: &mut Vec<Finding>, hosts: &[&Summary]) {
-    let own = findings.extract_if(.., |it| it.kind == FindingKind::JobFailure);
-    let first = own.min_by_key(|it| (Reverse(it.severity), it.span()));
+    let own = findings.extract_if(.., |finding| finding.kind == FindingKind::JobFailure);
+    let first = own.min_by_key(|finding| (Reverse(finding.severity), finding.span()));
     // A hang and a failed rank are judged anew for the whole job, without what followed.
-    let of_hosts = hosts.iter().flat_map(|it| &it.findings);
-    let deaths = of_hosts.filter(|it| {
-        [FindingKind::JobFailure, FindingKind::Hang, FindingKind::RankFailure].contains(&it.kind)
+    let of_hosts = hosts.iter().flat_map(|host| &host.findings);
+    let deaths = of_hosts.filter(|finding| {
+        [FindingKind::JobFailure, FindingKind::Hang, FindingKind::RankFailure].contains(&finding.kind)
     });
-    let Some(severity) = deaths.map(|it| it.severity).max() else { return };
-    let is_cause = |it: &&mut Finding| it.kind.explains_death() && it.severity > Severity::Info;
-    match findings.iter_mut().filter(is_cause).max_by_key(|it| it.severity) {
+    let Some(severity) = deaths.map(|death| death.severity).max() else { return };
+    let is_cause = |finding: &&mut Finding| finding.kind.explains_death() && finding.severity > Severity::Info;
+    match findings.iter_mut().filter(is_cause).max_by_key(|cause| cause.severity) {
         Some(cause) => cause.severity = cause.severity.max(severity),
         None => findings.extend(first),
     }
@@ -66,31 +66,31 @@ pub(crate) fn join(findings: &mut Vec<Finding>, hosts: &[&Summary]) {
 /// Each with the death of the job's command that followed from it, if there was one. Otherwise a
 /// wrapper has hidden it, as in `python train.py | tee log`, or the job has gone on.
 fn failures(deaths: Vec<FailedProcess<'_>>) -> Vec<(FailedProcess<'_>, Option<FailedProcess<'_>>)> {
-    let Some(&command) = deaths.iter().find(|it| it.process.root) else {
+    let Some(&command) = deaths.iter().find(|death| death.process.root) else {
         // Whoever supervises a worker may kill it.
-        let crashes = deaths.into_iter().filter(|it| !it.was_told() && !it.was_killed());
-        return crashes.map(|it| (it, None)).collect();
+        let crashes = deaths.into_iter().filter(|death| !death.was_told() && !death.was_killed());
+        return crashes.map(|crash| (crash, None)).collect();
     };
     let lately = command.at_ns.saturating_sub(FOLLOWS_NS)..=command.at_ns;
-    let recent: Vec<_> = deaths.iter().filter(|it| lately.contains(&it.at_ns)).collect();
+    let recent: Vec<_> = deaths.iter().filter(|death| lately.contains(&death.at_ns)).collect();
     // A launcher exits with 1 when its ranks were stopped. A parent that crashes sends its other
     // children SIGTERM, but never SIGINT.
     let first = recent[0];
     let was_stopped = first.was_told() && first.process.leads_rank
-        || recent.iter().any(|it| it.signal() == Some(SIGINT));
-    let first = recent.into_iter().find(|it| !it.was_told());
+        || recent.iter().any(|death| death.signal() == Some(SIGINT));
+    let first = recent.into_iter().find(|death| !death.was_told());
     let first = first.filter(|_| !was_stopped);
-    first.map(|&it| (it, Some(command).filter(|it| !it.was_told()))).into_iter().collect()
+    first.map(|&first| (first, Some(command).filter(|command| !command.was_told()))).into_iter().collect()
 }
 
 /// Of the processes that matter, in order, without those that we or the user brought about.
 fn deaths(host: &Summary, stop_asked_ns: Option<u64>) -> Vec<FailedProcess<'_>> {
     let cpu_ns =
-        |it: &ProcessSummary| it.host.cpu.map_or(0, |it| total([it.user_ns, it.system_ns]));
+        |process: &ProcessSummary| process.host.cpu.map_or(0, |cpu| total([cpu.user_ns, cpu.system_ns]));
     let worker_ns = WORKER_CPU_NS.max(total(host.processes.iter().map(cpu_ns)) / 2);
     let was_asked = |at_ns: u64| {
         let since_ns = |asked_ns| at_ns.saturating_add(SIGNAL_DELAY_NS).checked_sub(asked_ns);
-        stop_asked_ns.and_then(since_ns).is_some_and(|it| it <= STOPPING_NS)
+        stop_asked_ns.and_then(since_ns).is_some_and(|elapsed_ns| elapsed_ns <= STOPPING_NS)
     };
     let mut deaths = Vec::new();
     for process in &host.processes {
@@ -101,14 +101,14 @@ fn deaths(host: &Summary, stop_asked_ns: Option<u64>) -> Vec<FailedProcess<'_>> 
             deaths.push(FailedProcess { host, process, exit, at_ns });
         }
     }
-    deaths.sort_by_key(|it| it.at_ns);
+    deaths.sort_by_key(|death| death.at_ns);
     deaths
 }
 
 impl FailedProcess<'_> {
     /// The one that ended it, or that a shell's code stands for.
     fn signal(&self) -> Option<i32> {
-        self.exit.signal.or(self.exit.code.filter(|&it| it > 128).map(|it| it - 128))
+        self.exit.signal.or(self.exit.code.filter(|&code| code > 128).map(|code| code - 128))
     }
 
     /// To stop, by a user, a scheduler, or a reader such as `head` that has had enough.
@@ -139,7 +139,7 @@ fn explains(finding: &Finding, first: &FailedProcess, command: Option<&FailedPro
     let is_its_own = finding.pid() == Some(first.process.pid);
     // A hang is seen long before a timeout ends it.
     let has_died_waiting =
-        || first.host.hang.as_ref().is_some_and(|it| it.outcome == HangOutcome::Died);
+        || first.host.hang.as_ref().is_some_and(|hang| hang.outcome == HangOutcome::Died);
     let is_cause = match finding.kind {
         FindingKind::Hang => is_near || has_died_waiting(),
         FindingKind::RankFailure if first.process.rank.is_some() => true,
@@ -154,7 +154,7 @@ fn finding(first: &FailedProcess, command: Option<&FailedProcess>) -> Finding {
     let (name, ending) = (who(process.pid, process.rank), first.in_words());
     let subject = if process.root { "the job" } else { &name };
     let severity = if command.is_some() { Severity::Critical } else { Severity::Warning };
-    let program = process.command.as_deref().map(|it| format!(", `{it}`,")).unwrap_or_default();
+    let program = process.command.as_deref().map(|command| format!(", `{command}`,")).unwrap_or_default();
     let mut finding = Finding::new(
         FindingKind::JobFailure,
         severity,
@@ -164,11 +164,11 @@ fn finding(first: &FailedProcess, command: Option<&FailedProcess>) -> Finding {
     .say(format!("At {}, {name}{program} {ending}.", first.when(at_ns)))
     .evidence("exit", (at_ns, at_ns), exit.in_words())
     .about(process.pid, process.rank)
-    .metric("exit_code", exit.code.map(|it| it as u32))
-    .metric("signal", exit.signal.map(|it| it as u32));
+    .metric("exit_code", exit.code.map(|code| code as u32))
+    .metric("signal", exit.signal.map(|signal| signal as u32));
     let calls = process.gpu.failed_calls.iter().flatten();
-    let recent = calls.filter(|it| it.last_ns.saturating_add(FOLLOWS_NS) >= at_ns);
-    if let Some(call) = recent.max_by_key(|it| it.last_ns) {
+    let recent = calls.filter(|call| call.last_ns.saturating_add(FOLLOWS_NS) >= at_ns);
+    if let Some(call) = recent.max_by_key(|call| call.last_ns) {
         finding = finding.say(format!(
             "Before that, at {}, {}.",
             first.when(call.last_ns),
@@ -176,17 +176,17 @@ fn finding(first: &FailedProcess, command: Option<&FailedProcess>) -> Finding {
         ));
     }
     let is_its_own =
-        |it: &&DeviceSummary| process.gpu.devices.iter().any(|own| own.index == Some(it.index));
+        |device: &&DeviceSummary| process.gpu.devices.iter().any(|own| own.index == Some(device.index));
     let devices = first.host.devices.iter().filter(is_its_own);
-    let events = devices.flat_map(|device| device.events.iter().map(move |it| (device.index, it)));
-    let events = events.filter(|(_, it)| {
-        it.kind != DeviceEventKind::EccCorrected && it.last_ns.abs_diff(at_ns) <= FOLLOWS_NS
+    let events = devices.flat_map(|device| device.events.iter().map(move |event| (device.index, event)));
+    let events = events.filter(|(_, event)| {
+        event.kind != DeviceEventKind::EccCorrected && event.last_ns.abs_diff(at_ns) <= FOLLOWS_NS
     });
-    if let Some((index, event)) = events.min_by_key(|it| it.1.first_ns) {
+    if let Some((index, event)) = events.min_by_key(|device_event| device_event.1.first_ns) {
         let (when, gpu) = (first.when(event.last_ns), gpu_name(index));
         finding = finding.say(format!("At {when}, on {gpu}, {}.", event.in_words()));
     }
-    let has_passed = |it: &ProcessSummary| it.root && it.exit.is_some_and(|it| it.code == Some(0));
+    let has_passed = |process: &ProcessSummary| process.root && process.exit.is_some_and(|exit| exit.code == Some(0));
     let sequel = match command {
         _ if process.root => String::new(),
         Some(command) => format!("The job's command then {}.", command.in_words()),
@@ -232,8 +232,8 @@ mod tests {
     }
 
     fn grave(summary: &Summary) -> Vec<(FindingKind, Severity)> {
-        let findings = summary.findings.iter().filter(|it| it.severity > Severity::Info);
-        findings.map(|it| (it.kind, it.severity)).collect()
+        let findings = summary.findings.iter().filter(|finding| finding.severity > Severity::Info);
+        findings.map(|finding| (finding.kind, finding.severity)).collect()
     }
 
     #[test]

@@ -34,7 +34,7 @@ pub(super) fn detect(
     let newcomers = capacity.outsiders.get(index).and_then(outsiders).unwrap_or(0);
     let after = used.floor(span.0, span.1)?;
     let left =
-        after.checked_sub(before.saturating_add(newcomers)).filter(|&it| it >= LEFT_BYTES)?;
+        after.checked_sub(before.saturating_add(newcomers)).filter(|&left| left >= LEFT_BYTES)?;
     let gpu = gpu_name(index);
     let title = format!("{} on {gpu} was not returned", bytes(left));
     let finding =

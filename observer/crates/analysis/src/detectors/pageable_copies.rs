@@ -15,8 +15,8 @@ pub(super) fn detect(input: &DetectorInput) -> Vec<Finding> {
     Vec::from_iter(copying.and_then(pageable_copies))
 }
 fn pageable_copies(phase: &PhaseSummary) -> Option<Finding> {
-    let pageable_bytes = phase.copies?.pageable_bytes.filter(|&it| it >= PAGEABLE_BYTES)?;
-    let (amount, copy_ns) = (bytes(pageable_bytes), phase.calls.and_then(|it| it.copy_ns));
+    let pageable_bytes = phase.copies?.pageable_bytes.filter(|&bytes| bytes >= PAGEABLE_BYTES)?;
+    let (amount, copy_ns) = (bytes(pageable_bytes), phase.calls.and_then(|calls| calls.copy_ns));
     let cost = copy_ns.map(|ns| {
         let share = percent(ns as f64 / phase.duration_ns.max(1) as f64);
         format!("The host spent {} in copies, {share} of the phase.", duration(ns))

@@ -12,8 +12,8 @@ const EXCESS_SHARE: f64 = 0.3;
 const EXCESS_BYTES: u64 = 512 * MIB;
 
 pub(super) fn detect(_: &DetectorInput, view: &ProcessView) -> Option<Finding> {
-    let unused = |it: &Allocator| it.peak_reserved_bytes?.checked_sub(it.peak_allocated_bytes);
-    let allocator = view.history.allocators.values().max_by_key(|it| unused(it))?;
+    let unused = |allocator: &Allocator| allocator.peak_reserved_bytes?.checked_sub(allocator.peak_allocated_bytes);
+    let allocator = view.history.allocators.values().max_by_key(|allocator| unused(allocator))?;
     let (excess, allocated) = (unused(allocator)?, allocator.peak_allocated_bytes);
     if excess < EXCESS_BYTES || (excess as f64) < EXCESS_SHARE * allocated as f64 {
         return None;

@@ -47,15 +47,15 @@ struct SavedEvidence {
 pub(crate) fn from_report(report: &Value) -> Vec<Finding> {
     let details = &report["payload"]["finding_details"];
     let findings = report["findings"].as_array().into_iter().flatten().take(MAX_FINDINGS);
-    findings.enumerate().filter_map(|(place, it)| saved(it, &details[place])).collect()
+    findings.enumerate().filter_map(|(place, finding)| saved(finding, &details[place])).collect()
 }
 
 fn saved(finding: &Value, details: &Value) -> Option<Finding> {
     let saved =
-        SavedFinding::deserialize(finding).ok().filter(|it| it.severity > Severity::Info)?;
+        SavedFinding::deserialize(finding).ok().filter(|saved| saved.severity > Severity::Info)?;
     let (kind, evidence) =
         (Some(saved.kind).filter(|kind| kind.rests_on_events())?, saved.evidence.first()?);
-    let record = KINDS.iter().find(|it| **it == evidence.kind)?;
+    let record = KINDS.iter().find(|kind| **kind == evidence.kind)?;
     let confidence = Confidence::deserialize(&details["confidence"]).ok()?;
     let mut finding = Finding::new(kind, saved.severity, confidence, clipped(&saved.title))
         .say(saved.message.split(" Confidence: ").next()?)
@@ -63,8 +63,8 @@ fn saved(finding: &Value, details: &Value) -> Option<Finding> {
         .next_step(clipped(details["next_step"].as_str()?))
         .evidence(record, (evidence.start_ns, evidence.end_ns), clipped(&evidence.description));
     for name in METRICS {
-        let value = saved.metrics.get(name).filter(|it| it.is_number() || it.is_null());
-        finding.metrics.extend(value.map(|it| (name, it.clone())));
+        let value = saved.metrics.get(name).filter(|value| value.is_number() || value.is_null());
+        finding.metrics.extend(value.map(|value| (name, value.clone())));
     }
     Some(finding)
 }
@@ -80,12 +80,12 @@ pub(super) fn review(input: &DetectorInput, findings: &mut Vec<Finding>) {
                 && end_ns >= gap.start_ns
                 && (start_ns <= gap.end_ns || is_last)
         };
-        let is_same = |it: &Finding| {
-            it.kind == finding.kind && it.metrics.get("pid") == finding.metrics.get("pid")
+        let is_same = |other: &Finding| {
+            other.kind == finding.kind && other.metrics.get("pid") == finding.metrics.get("pid")
         };
         if summary.coverage.gaps.iter().any(is_in) {
             // Without its sequel, it may have seemed harmless.
-            findings.retain(|it| !is_same(it) || it.severity >= finding.severity);
+            findings.retain(|other| !is_same(other) || other.severity >= finding.severity);
             if !findings.iter().any(is_same) {
                 findings.push(finding.clone());
             }

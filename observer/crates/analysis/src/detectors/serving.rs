@@ -22,10 +22,10 @@ pub(super) fn detect(&DetectorInput { summary, .. }: &DetectorInput) -> Vec<Find
     let (Some(serving), Some(cases)) = (&summary.serving, &summary.cases) else {
         return Vec::new();
     };
-    let objectives = serving.setup.objectives.iter().map(|it| missed(it, cases));
-    let bends = serving.bends.iter().map(|it| bend(it, cases));
+    let objectives = serving.setup.objectives.iter().map(|objective| missed(objective, cases));
+    let bends = serving.bends.iter().map(|point| bend(point, cases));
     let others = [failed_requests(cases), cache(serving, cases), late(cases)];
-    let failure = serving.setup.failure.as_ref().map(|it| failure(it, cases));
+    let failure = serving.setup.failure.as_ref().map(|cause| failure(cause, cases));
     [failure].into_iter().chain(objectives).chain(others).chain(bends).flatten().collect()
 }
 
@@ -58,11 +58,11 @@ fn failure(Failure { kind, at_ns, detail }: &Failure, cases: &[CaseSummary]) -> 
     } else {
         (FindingKind::ServerFailure, Severity::Critical)
     };
-    let kept: u64 = cases.iter().map(|it| it.requests - it.failed).sum();
-    let during = cases.last().map(|it| {
+    let kept: u64 = cases.iter().map(|case| case.requests - case.failed).sum();
+    let during = cases.last().map(|case| {
         format!(
             "The last case was {}, and the figures are of the {} that finished.",
-            it.name,
+            case.name,
             count(kept, "request")
         )
     });
@@ -74,10 +74,10 @@ fn failure(Failure { kind, at_ns, detail }: &Failure, cases: &[CaseSummary]) -> 
 }
 
 fn failed_requests(cases: &[CaseSummary]) -> Option<Finding> {
-    let failures = |it: &CaseSummary| it.failed - it.outcomes[&Outcome::Cancelled];
-    let worst = cases.iter().filter(|it| failures(it) > 0).max_by_key(|it| failures(it))?;
+    let failures = |case: &CaseSummary| case.failed - case.outcomes[&Outcome::Cancelled];
+    let worst = cases.iter().filter(|case| failures(case) > 0).max_by_key(|case| failures(case))?;
     let (failed, all) =
-        cases.iter().fold((0, 0), |sum, it| (sum.0 + failures(it), sum.1 + it.requests));
+        cases.iter().fold((0, 0), |sum, case| (sum.0 + failures(case), sum.1 + case.requests));
     let problems =
         worst.problems.iter().map(|(problem, &n)| format!("{} with \"{problem}\"", number(n)));
     let title = format!("{} of {} failed", number(failed), count(all, "request"));
@@ -100,9 +100,9 @@ fn missed(objective: &Objective, cases: &[CaseSummary]) -> Option<Finding> {
         Figure::OutputTokensPerSecond => format!("{value:.1}"),
         _ => milliseconds(value),
     };
-    let missing: Vec<_> = cases.iter().filter(|it| !value(it).is_some_and(keeps)).collect();
+    let missing: Vec<_> = cases.iter().filter(|case| !value(case).is_some_and(keeps)).collect();
     let name = <&str>::from(figure).to_owned()
-        + &percentile.map(|it| format!("_p{it}")).unwrap_or_default();
+        + &percentile.map(|percentile| format!("_p{percentile}")).unwrap_or_default();
     let title = format!(
         "{name} misses its limit of {} in {} of {}",
         words(limit),
@@ -118,7 +118,7 @@ fn missed(objective: &Objective, cases: &[CaseSummary]) -> Option<Finding> {
         ),
         value => format!("{} in {}", value.map_or("unknown".into(), words), case.name),
     });
-    let counts_failures = percentile.is_some() && missing.iter().any(|it| it.failed > 0);
+    let counts_failures = percentile.is_some() && missing.iter().any(|case| case.failed > 0);
     let finding = about(missing.first()?, FindingKind::Slo, Severity::Warning, title)
         .say(format!("It is {}.", Vec::from_iter(each).join("; ")))
         .say(if counts_failures {
@@ -128,16 +128,16 @@ fn missed(objective: &Objective, cases: &[CaseSummary]) -> Option<Finding> {
         })
         .next_step("Stay at a load that keeps the limit, or give the server more capacity.")
         .metric("limit", limit)
-        .metric("value", value(missing[0]).filter(|it| it.is_finite()))
+        .metric("value", value(missing[0]).filter(|value| value.is_finite()))
         .metric("attainment", missing[0].attainment);
     Some(finding)
 }
 
 fn cache(serving: &ServingSummary, cases: &[CaseSummary]) -> Option<Finding> {
-    let shares = cases.iter().filter_map(|it| Some((it, it.engine?.peak_cache_share?)));
+    let shares = cases.iter().filter_map(|case| Some((case, case.engine?.peak_cache_share?)));
     let (fullest, share) = shares.max_by(|a, b| a.1.total_cmp(&b.1))?;
     let size =
-        serving.setup.memory_bytes.get("kv_cache").map(|&it| format!(" of its {}", bytes(it)));
+        serving.setup.memory_bytes.get("kv_cache").map(|&size| format!(" of its {}", bytes(size)));
     let finding = if share >= FULL_CACHE {
         about(fullest, FindingKind::KvCacheFull, Severity::Warning, "the KV cache is full".into())
             .next_step("Give the cache more memory, quantise it, or admit fewer requests at once.")
@@ -183,7 +183,7 @@ fn late(cases: &[CaseSummary]) -> Option<Finding> {
 
 fn bend(bend: &Bend, cases: &[CaseSummary]) -> Option<Finding> {
     let [before, after] =
-        [&bend.before, &bend.after].map(|name| cases.iter().find(|it| it.name == *name));
+        [&bend.before, &bend.after].map(|name| cases.iter().find(|case| case.name == *name));
     let title = format!("past {}, more load mostly adds latency", before?.load_in_words());
     let remedy = match bend.cause {
         "kv_cache" => "give the KV cache more memory",

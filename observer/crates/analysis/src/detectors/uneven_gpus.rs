@@ -29,11 +29,11 @@ fn finding(views: &[ProcessView]) -> Option<Finding> {
             }
         }
     }
-    let (&fullest, &(most, user)) = peaks.iter().max_by_key(|(_, it)| it.0)?;
+    let (&fullest, &(most, user)) = peaks.iter().max_by_key(|(_, peak)| peak.0)?;
     // A smaller GPU is meant to hold less.
     let size = |index| user.device(index).and_then(|device| device.total_bytes);
     let alike = peaks.iter().filter(|&(&index, _)| size(index) == size(fullest));
-    let (&emptiest, &(least, _)) = alike.min_by_key(|(_, it)| it.0)?;
+    let (&emptiest, &(least, _)) = alike.min_by_key(|(_, peak)| peak.0)?;
     if most - least < EXCESS_BYTES.max((least as f64 * EXCESS_SHARE) as u64) {
         return None;
     }

@@ -34,11 +34,11 @@ impl MachineLoad {
         let cpus = self.cpu_count.unwrap_or(1);
         let busy_cores = BUSY_CORES.max(BUSY_CPU_SHARE * f64::from(cpus));
         let cpu = |cores: Option<f64>, who| {
-            let cores = cores.filter(|&it| it >= busy_cores)?;
+            let cores = cores.filter(|&cores| cores >= busy_cores)?;
             Some(format!("{who} took {cores:.1} of {}", count(cpus.into(), "CPU")))
         };
         let gpus = self.gpus.iter().map(|gpu| {
-            let busy = gpu.utilization_percent.filter(|&it| it >= BUSY_GPU_PERCENT)?;
+            let busy = gpu.utilization_percent.filter(|&percent| percent >= BUSY_GPU_PERCENT)?;
             Some(format!("other work kept {} {} busy", gpu_name(gpu.index), percent(busy / 100.0)))
         });
         let cpus = [cpu(self.cores, "other work"), cpu(self.stolen_cores, "the hypervisor")];

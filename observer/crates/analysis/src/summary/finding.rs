@@ -161,7 +161,7 @@ impl Finding {
 
     /// When it happened: the time of its main evidence, which comes first.
     pub fn span(&self) -> Option<(u64, u64)> {
-        self.evidence.first().map(|it| (it.start_ns, it.end_ns))
+        self.evidence.first().map(|evidence| (evidence.start_ns, evidence.end_ns))
     }
 
     /// The process that it is about, if it is about one.

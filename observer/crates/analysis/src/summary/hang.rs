@@ -76,9 +76,11 @@ pub fn group_members<'a>(
     members: impl Iterator<Item = &'a HangMember>,
 ) -> Vec<Vec<&'a HangMember>> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
-    members.for_each(|it| groups.entry((it.arrival, it.doing())).or_default().push(it));
+    for member in members {
+        groups.entry((member.arrival, member.doing())).or_default().push(member);
+    }
     let mut groups: Vec<_> = groups.into_values().collect();
-    groups.sort_by_key(|it| (it[0].arrival, it.len(), it[0].rank));
+    groups.sort_by_key(|group| (group[0].arrival, group.len(), group[0].rank));
     groups
 }
 
@@ -100,7 +102,7 @@ impl HangMember {
             Activity::Stopped => "stopped by a signal",
             Activity::Unknown => "in a state that could not be read",
         };
-        let size = self.bytes.map(|it| format!(" of {}", bytes(it))).unwrap_or_default();
+        let size = self.bytes.map(|size| format!(" of {}", bytes(size))).unwrap_or_default();
         let call = match (&self.waits_in, &self.collective) {
             (Some(wait), Some(name)) if self.waits_for != Some(WaitKind::Collective) => {
                 format!(" in {wait} after {name}{size}")
@@ -111,15 +113,15 @@ impl HangMember {
             (_, Some(name)) | (Some(name), None) => format!(" in {name}{size}"),
             (None, None) => String::new(),
         };
-        let place = self.place.as_ref().map(|it| format!(", at {it}")).unwrap_or_default();
+        let place = self.place.as_ref().map(|place| format!(", at {place}")).unwrap_or_default();
         format!("{state}{call}{place}")
     }
 }
 
 /// Such as `rank 3`, `ranks 0-2, 4-7` or `pids 41, 42`.
 pub fn member_names<'a>(members: impl Iterator<Item = &'a HangMember> + Clone) -> String {
-    let ranks = members.clone().filter_map(|it| it.rank).collect();
-    let pids = members.filter(|it| it.rank.is_none()).map(|it| it.pid.0).collect();
+    let ranks = members.clone().filter_map(|member| member.rank).collect();
+    let pids = members.filter(|member| member.rank.is_none()).map(|member| member.pid.0).collect();
     let lists = [numbered("rank", ranks), numbered("pid", pids)];
     lists.into_iter().flatten().collect::<Vec<_>>().join(" and ")
 }

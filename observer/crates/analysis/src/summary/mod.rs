@@ -79,8 +79,8 @@ impl Summary {
 
     /// Each finding of running out of memory, with when it last did.
     pub fn ooms(&self) -> impl Iterator<Item = (u64, &Finding)> {
-        let ooms = self.findings.iter().filter(|it| it.kind.is_oom());
-        ooms.filter_map(|it| Some((it.span()?.1, it)))
+        let ooms = self.findings.iter().filter(|finding| finding.kind.is_oom());
+        ooms.filter_map(|oom| Some((oom.span()?.1, oom)))
     }
 
     /// By Stormlog's table: 3 when a finding reaches `fail_on`, and else 0.
@@ -90,7 +90,7 @@ impl Summary {
 
     /// Of `serve` and `load`, by Stormlog's table.
     pub fn load_exit_code(&self) -> u8 {
-        match self.serving.as_ref().and_then(|it| Some(it.setup.failure.as_ref()?.kind)) {
+        match self.serving.as_ref().and_then(|serving| Some(serving.setup.failure.as_ref()?.kind)) {
             Some(FailureKind::Interrupted)
                 if self.session.end_reason == Some(EndReason::Signal) =>
             {
@@ -98,9 +98,9 @@ impl Summary {
             }
             Some(kind) if kind != FailureKind::Interrupted => 1,
             // Cases that never ran have not kept them.
-            Some(_) if self.serving.iter().any(|it| !it.setup.objectives.is_empty()) => 4,
-            _ if self.findings.iter().any(|it| it.kind == FindingKind::Slo) => 4,
-            _ if self.cases.iter().flatten().all(|it| it.failed == it.requests) => 3,
+            Some(_) if self.serving.iter().any(|serving| !serving.setup.objectives.is_empty()) => 4,
+            _ if self.findings.iter().any(|finding| finding.kind == FindingKind::Slo) => 4,
+            _ if self.cases.iter().flatten().all(|case| case.failed == case.requests) => 3,
             _ => 0,
         }
     }
@@ -108,7 +108,7 @@ impl Summary {
     /// Whether a server of ours was being shut down then, when no exit is a failure.
     pub fn is_in_shutdown(&self, at_ns: u64) -> bool {
         let mut phases = self.phases.iter().flatten().filter(|_| self.serving.is_some());
-        phases.any(|it| it.name == SHUTDOWN && it.start_ns <= at_ns)
+        phases.any(|phase| phase.name == SHUTDOWN && phase.start_ns <= at_ns)
     }
 }
 

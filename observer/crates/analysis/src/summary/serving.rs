@@ -117,15 +117,17 @@ impl CaseSummary {
 /// The cases that differ only in their load, each by rising load.
 pub fn curves(cases: &[CaseSummary]) -> Vec<Vec<&CaseSummary>> {
     let shape =
-        |it: &CaseSummary| (it.input_length, it.max_tokens, it.rate.map(|_| it.concurrency));
+        |case: &CaseSummary| (case.input_length, case.max_tokens, case.rate.map(|_| case.concurrency));
     let mut curves = Vec::<Vec<&CaseSummary>>::new();
-    for case in cases.iter().filter(|it| it.e2e_ms.is_some()) {
-        match curves.iter_mut().find(|it| shape(it[0]) == shape(case)) {
+    for case in cases.iter().filter(|case| case.e2e_ms.is_some()) {
+        match curves.iter_mut().find(|curve| shape(curve[0]) == shape(case)) {
             Some(curve) => curve.push(case),
             None => curves.push(vec![case]),
         }
     }
-    curves.iter_mut().for_each(|it| it.sort_by(|a, b| a.load().total_cmp(&b.load())));
+    for curve in &mut curves {
+        curve.sort_by(|a, b| a.load().total_cmp(&b.load()));
+    }
     curves
 }
 

@@ -31,19 +31,19 @@ pub(super) enum HangCause<'a> {
 }
 
 pub(super) fn of(members: &[HangMember], world_size: Option<u32>) -> HangCause<'_> {
-    let with = |arrival| members.iter().filter(move |it| it.arrival == arrival).collect::<Vec<_>>();
+    let with = |arrival| members.iter().filter(move |member| member.arrival == arrival).collect::<Vec<_>>();
     let entered = with(CollectiveArrival::Entered);
-    let on_gpu = members.iter().filter(|it| it.waits_for == Some(WaitKind::Gpu));
+    let on_gpu = members.iter().filter(|member| member.waits_for == Some(WaitKind::Gpu));
     // PyTorch maps NCCL whether or not it has a use for it.
     let has_peers = world_size > Some(1)
-        || members.len() > 1 && members.iter().any(|it| it.waits_for != Some(WaitKind::Gpu));
-    if entered.is_empty() || !has_peers && entered.iter().all(|it| is_only_sync(it)) {
+        || members.len() > 1 && members.iter().any(|member| member.waits_for != Some(WaitKind::Gpu));
+    if entered.is_empty() || !has_peers && entered.iter().all(|member| is_only_sync(member)) {
         let waiters: Vec<_> = on_gpu.collect();
         return if waiters.is_empty() { HangCause::Idle } else { HangCause::Gpu(waiters) };
     }
     let awaited = |arrival| {
         let mut awaited = with(arrival);
-        awaited.retain(|member| entered.iter().any(|it| it.may_wait_for(member)));
+        awaited.retain(|member| entered.iter().any(|waiter| waiter.may_wait_for(member)));
         awaited
     };
     let mut absent = awaited(CollectiveArrival::Absent);
@@ -51,17 +51,17 @@ pub(super) fn of(members: &[HangMember], world_size: Option<u32>) -> HangCause<'
         absent = awaited(CollectiveArrival::Enqueued);
     }
     if absent.is_empty() {
-        return among(&entered, world_size.is_none_or(|it| it as usize <= members.len()));
+        return among(&entered, world_size.is_none_or(|size| size as usize <= members.len()));
     }
     if is_serving(&absent, &entered) {
         return HangCause::Serving;
     }
-    let is_late = |it: &&HangMember| is_working(it.state) && it.waits_for != Some(WaitKind::Gpu);
+    let is_late = |member: &&HangMember| is_working(member.state) && member.waits_for != Some(WaitKind::Gpu);
     if absent.iter().all(is_late) {
         return HangCause::Late(absent);
     }
     absent
-        .sort_by_key(|it| (is_late(it), !matches!(it.state, Activity::Exited | Activity::Stopped)));
+        .sort_by_key(|member| (is_late(member), !matches!(member.state, Activity::Exited | Activity::Stopped)));
     HangCause::Absent(absent)
 }
 
@@ -71,36 +71,36 @@ pub(super) fn is_only_sync(member: &HangMember) -> bool {
 }
 
 fn is_serving(absent: &[&HangMember], entered: &[&HangMember]) -> bool {
-    let follows = |it: &&HangMember| {
-        it.collective.as_ref().is_some_and(|name| FROM_LEADER.iter().any(|it| name.starts_with(it)))
+    let follows = |member: &&HangMember| {
+        member.collective.as_ref().is_some_and(|name| FROM_LEADER.iter().any(|prefix| name.starts_with(prefix)))
     };
-    let listens = |it: &HangMember| {
-        it.listens || it.waits_for == Some(WaitKind::Input) || it.state == Activity::Polling
+    let listens = |member: &HangMember| {
+        member.listens || member.waits_for == Some(WaitKind::Input) || member.state == Activity::Polling
     };
-    matches!(absent, [it] if it.rank.unwrap_or(0) == 0 && listens(it))
+    matches!(absent, [leader] if leader.rank.unwrap_or(0) == 0 && listens(leader))
         && entered.iter().all(follows)
 }
 
 /// Nobody is missing. Calls are compared only within a communicator.
 fn among<'a>(entered: &[&'a HangMember], are_all_here: bool) -> HangCause<'a> {
-    let is_probed = entered.iter().all(|it| it.call.is_some());
+    let is_probed = entered.iter().all(|member| member.call.is_some());
     let mut communicators = BTreeMap::<_, Vec<_>>::new();
     for &member in entered {
-        let id = member.call.filter(|_| is_probed).and_then(|it| it.communicator);
+        let id = member.call.filter(|_| is_probed).and_then(|call| call.communicator);
         communicators.entry(id).or_default().push(member);
     }
     let mut are_apart = communicators.len() > 1;
     for (id, members) in communicators {
         let Some(groups) = mismatch(&members) else { continue };
         // gloo's id is its size, which several groups can have.
-        let is_one = id.is_some_and(|it| it >= members.len() as u64);
+        let is_one = id.is_some_and(|id| id >= members.len() as u64);
         // A rank that is alone in its call cannot be a communicator of its own.
         if is_one || are_all_here && groups[0].len() == 1 {
             return HangCause::Mismatch(groups);
         }
         are_apart = true;
     }
-    match entered.iter().find(|it| are_all_here && is_astray(it, entered)) {
+    match entered.iter().find(|member| are_all_here && is_astray(member, entered)) {
         Some(member) => HangCause::Astray(member),
         None if are_apart => HangCause::Apart,
         None => HangCause::AllEntered,
@@ -109,19 +109,19 @@ fn among<'a>(entered: &[&'a HangMember], are_all_here: bool) -> HangCause<'a> {
 
 /// With a single peer, either of the two could have gone wrong.
 fn is_astray(member: &HangMember, entered: &[&HangMember]) -> bool {
-    let communicator = |it: &HangMember| it.call?.communicator;
+    let communicator = |member: &HangMember| member.call?.communicator;
     let peers: Vec<_> =
-        entered.iter().filter(|it| it.pid != member.pid && member.may_wait_for(it)).collect();
+        entered.iter().filter(|peer| peer.pid != member.pid && member.may_wait_for(peer)).collect();
     let [first, _, ..] = peers[..] else { return false };
-    entered.iter().all(|it| it.communicators.is_some() && communicator(it).is_some())
+    entered.iter().all(|other| other.communicators.is_some() && communicator(other).is_some())
         && communicator(first) != communicator(member)
         && first.may_wait_for(member)
-        && peers.iter().all(|it| communicator(it) == communicator(first))
+        && peers.iter().all(|peer| communicator(peer) == communicator(first))
 }
 
 /// The probes and the stacks have different names for one call, so only one of them is asked.
 fn mismatch<'a>(entered: &[&'a HangMember]) -> Option<Vec<Vec<&'a HangMember>>> {
-    let is_probed = entered.iter().all(|it| it.call.is_some());
+    let is_probed = entered.iter().all(|member| member.call.is_some());
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for &member in entered {
         let key = match member.call.filter(|_| is_probed) {
@@ -131,7 +131,7 @@ fn mismatch<'a>(entered: &[&'a HangMember]) -> Option<Vec<Vec<&'a HangMember>>> 
             }
             Some(call) if call.op == CollectiveOp::AllToAll => (call.op.name(), None),
             Some(call) => (call.op.name(), call.bytes),
-            None => (member.waits_in.as_deref().filter(|it| is_comparable(member, it))?, None),
+            None => (member.waits_in.as_deref().filter(|function| is_comparable(member, function))?, None),
         };
         groups.entry(key).or_default().push(member);
     }
@@ -141,7 +141,7 @@ fn mismatch<'a>(entered: &[&'a HangMember]) -> Option<Vec<Vec<&'a HangMember>>> 
 }
 
 fn is_comparable(member: &HangMember, function: &str) -> bool {
-    let is_pairwise = ["send", "recv"].iter().any(|it| function.contains(it));
+    let is_pairwise = ["send", "recv"].iter().any(|word| function.contains(word));
     member.waits_for == Some(WaitKind::Collective)
         && function != observer_model::wait::UNNAMED
         && !is_pairwise

@@ -32,20 +32,20 @@ pub(super) fn detect(input: &DetectorInput) -> Vec<Finding> {
 
 /// The finding for one job, from the summaries of its hosts.
 pub(crate) fn finding(hosts: &[&Summary]) -> Option<Finding> {
-    let stalls = || hosts.iter().filter_map(|it| it.hang.as_ref());
+    let stalls = || hosts.iter().filter_map(|host| host.hang.as_ref());
     // The hosts that wait know best how it went.
     let waits = |hang: &Hang| hang.ranks.iter().any(HangMember::waits);
-    let hang = stalls().max_by_key(|it| {
-        (it.outcome != HangOutcome::Resumed && waits(it), it.outcome, waits(it), it.duration_ns)
+    let hang = stalls().max_by_key(|hang| {
+        (hang.outcome != HangOutcome::Resumed && waits(hang), hang.outcome, waits(hang), hang.duration_ns)
     })?;
     let is_over = hang.outcome == HangOutcome::Resumed;
-    let mut members: Vec<_> = hosts.iter().flat_map(|it| members_of(it, is_over)).collect();
-    members.sort_by_key(|it| (it.rank.is_none(), it.rank));
+    let mut members: Vec<_> = hosts.iter().flat_map(|host| members_of(host, is_over)).collect();
+    members.sort_by_key(|member| (member.rank.is_none(), member.rank));
     members::settle(&mut members);
-    let world_size = stalls().filter_map(|it| it.world_size).max();
+    let world_size = stalls().filter_map(|hang| hang.world_size).max();
     let cause = cause::of(&members, world_size);
 
-    let timeout_ns = stalls().find_map(|it| it.timeout_ns);
+    let timeout_ns = stalls().find_map(|hang| hang.timeout_ns);
     let is_grave = timeout_ns.is_some()
         || match cause {
             HangCause::Idle | HangCause::Serving => return None,
@@ -54,7 +54,7 @@ pub(crate) fn finding(hosts: &[&Summary]) -> Option<Finding> {
             _ => !is_over && hang.duration_ns >= SURE_NS,
         };
     let entered: Vec<_> =
-        members.iter().filter(|it| it.arrival == CollectiveArrival::Entered).collect();
+        members.iter().filter(|member| member.arrival == CollectiveArrival::Entered).collect();
     let unseen = world_size.map(|size| (size as usize).saturating_sub(members.len()) as u64);
     let (finding, culprit) = explain(&cause, &members, &entered, unseen.unwrap_or(0));
     let length = duration(hang.duration_ns);
@@ -85,17 +85,17 @@ pub(crate) fn finding(hosts: &[&Summary]) -> Option<Finding> {
         finding.confidence = Confidence::Low;
     }
     let absent = matches!(cause, HangCause::Absent(_) | HangCause::Late(_)).then(|| {
-        let is_awaited = |member| entered.iter().any(|it| it.may_wait_for(member));
+        let is_awaited = |member| entered.iter().any(|waiter| waiter.may_wait_for(member));
         members
             .iter()
-            .filter(|&it| it.arrival != CollectiveArrival::Entered && is_awaited(it))
+            .filter(|&member| member.arrival != CollectiveArrival::Entered && is_awaited(member))
             .count()
     });
     Some(
         finding
-            .metric("rank", culprit.and_then(|it| it.rank))
-            .metric("pid", culprit.map(|it| it.pid.0))
-            .metric("absent_ranks", absent.map(|it| it as u64))
+            .metric("rank", culprit.and_then(|member| member.rank))
+            .metric("pid", culprit.map(|member| member.pid.0))
+            .metric("absent_ranks", absent.map(|count| count as u64))
             .metric("stalled_ns", hang.duration_ns),
     )
 }
@@ -105,16 +105,16 @@ fn members_of(host: &Summary, is_over: bool) -> Vec<HangMember> {
     match &host.hang {
         Some(hang) if is_over || hang.outcome != HangOutcome::Resumed => hang.ranks.clone(),
         _ => {
-            let ranks = host.processes.iter().filter(|it| it.leads_rank).map(|it| {
+            let ranks = host.processes.iter().filter(|process| process.leads_rank).map(|process| {
                 let working = HangMember {
-                    rank: it.rank,
-                    pid: it.pid,
+                    rank: process.rank,
+                    pid: process.pid,
                     state: Activity::Working,
                     ..HangMember::default()
                 };
                 (
-                    it.rank,
-                    if it.end_ns.is_some() && !is_over { HangMember::exited(it) } else { working },
+                    process.rank,
+                    if process.end_ns.is_some() && !is_over { HangMember::exited(process) } else { working },
                 )
             });
             ranks.collect::<BTreeMap<_, _>>().into_values().collect()
@@ -135,13 +135,13 @@ fn explain<'a>(
     // Others may wait elsewhere, for these in their turn.
     let mut direct = entered.to_vec();
     if let HangCause::Absent(absent) | HangCause::Late(absent) = cause {
-        direct.retain(|it| absent.iter().any(|absent| it.may_wait_for(absent)));
+        direct.retain(|waiter| absent.iter().any(|absent| waiter.may_wait_for(absent)));
     }
-    let calls: BTreeSet<_> = direct.iter().map(|it| it.collective.as_deref()).collect();
+    let calls: BTreeSet<_> = direct.iter().map(|waiter| waiter.collective.as_deref()).collect();
     let call =
         calls.first().copied().flatten().filter(|_| calls.len() == 1).unwrap_or("a collective");
     let waiters = member_names(direct.iter().copied());
-    let only_syncs = entered.iter().all(|it| cause::is_only_sync(it));
+    let only_syncs = entered.iter().all(|member| cause::is_only_sync(member));
     let caveat = if only_syncs {
         "No collective call was seen, so a wait for the GPU with NCCL loaded is taken for one."
     } else {
@@ -262,5 +262,5 @@ fn tell(finding: Finding, members: &[&HangMember]) -> Finding {
 
 pub(super) fn capital(text: &str) -> String {
     let mut letters = text.chars();
-    letters.next().map(|it| it.to_uppercase().chain(letters).collect()).unwrap_or_default()
+    letters.next().map(|first| first.to_uppercase().chain(letters).collect()).unwrap_or_default()
 }

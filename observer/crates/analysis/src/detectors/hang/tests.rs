@@ -15,7 +15,7 @@ fn without_3(activity: Activity) -> Stream {
     let mut stream = job(0..8);
     stall(
         &mut stream,
-        (0..8).map(|it| if it == 3 { doing(3, activity, None) } else { in_sync(it) }),
+        (0..8).map(|rank| if rank == 3 { doing(3, activity, None) } else { in_sync(rank) }),
     );
     stream
 }
@@ -33,9 +33,11 @@ fn warns_of(rank: impl Into<Value>) -> Option<(Severity, Value)> {
 fn a_stall_takes_five_seconds_or_ten_periods_and_the_pauses_of_a_start_are_no_period() {
     let threshold = |pauses: &[u64]| {
         let mut stream = job(0..1);
-        stream.records.retain(|it| !matches!(it.body, Body::Calls(_)));
+        stream.records.retain(|record| !matches!(record.body, Body::Calls(_)));
         stream.launches(10, 1);
-        pauses.iter().zip(2..).for_each(|(&it, n)| _ = stream.wait_seconds(it).launches(10, n));
+        for (&pause, n) in pauses.iter().zip(2..) {
+            stream.wait_seconds(pause).launches(10, n);
+        }
         let hangs = stream.analysis().state.hangs;
         (1..1000).find(|seconds| hangs.is_stalled(stream.now_ns + seconds * SECOND_NS + 1_000_000))
     };
@@ -129,11 +131,13 @@ fn ranks_that_die_of_a_hang_are_not_blamed_for_it() {
 #[test]
 fn the_rank_with_another_size_or_another_call_is_the_odd_one() {
     let mut stream = job(0..8);
-    (0..8).for_each(|rank| called(&mut stream, rank, if rank == 6 { MIB } else { 4 * MIB }, true));
+    for rank in 0..8 {
+        called(&mut stream, rank, if rank == 6 { MIB } else { 4 * MIB }, true);
+    }
     assert_eq!(verdict(stall(&mut stream, (0..8).map(in_sync))), warns_of(6));
     assert!(stream.finding(FindingKind::Hang).message.contains("all_reduce of 1.0 MiB"));
 
-    let calls = |odd| (0..8).map(move |it| in_call(it, if it == 2 { odd } else { "all_reduce" }));
+    let calls = |odd| (0..8).map(move |rank| in_call(rank, if rank == 2 { odd } else { "all_reduce" }));
     assert_eq!(verdict(stall(&mut job(0..8), calls("barrier"))), warns_of(2));
     assert_eq!(verdict(stall(&mut job(0..8), calls("all_reduce"))), warns_of(Value::Null));
 }
@@ -141,18 +145,22 @@ fn the_rank_with_another_size_or_another_call_is_the_odd_one() {
 #[test]
 fn a_rank_that_syncs_without_having_called_waits_for_its_own_gpu() {
     let mut stream = job(0..8);
-    (0..8).for_each(|rank| called(&mut stream, rank, MIB, rank != 4));
+    for rank in 0..8 {
+        called(&mut stream, rank, MIB, rank != 4);
+    }
     assert_eq!(verdict(stall(&mut stream, (0..8).map(in_sync))), warns_of(4));
 
     let mut replay = job(0..8);
-    (0..8).for_each(|rank| called(&mut replay, rank, MIB, false));
+    for rank in 0..8 {
+        called(&mut replay, rank, MIB, false);
+    }
     assert_eq!(verdict(stall(&mut replay, (0..8).map(in_sync))), warns_of(Value::Null));
 }
 
 #[test]
 fn workers_that_wait_for_an_idle_servers_leader_are_no_hang() {
     let leader = doing(0, Activity::Sleeping, Some((WaitKind::Input, "epoll_wait")));
-    let workers = |function| (1..8).map(move |it| in_call(it, function));
+    let workers = |function| (1..8).map(move |rank| in_call(rank, function));
     assert_eq!(verdict(stall(&mut job(0..8), workers("broadcast").chain([leader.clone()]))), None);
     assert_eq!(verdict(stall(&mut job(0..8), workers("all_reduce").chain([leader]))), warns_of(0));
 }
@@ -160,10 +168,10 @@ fn workers_that_wait_for_an_idle_servers_leader_are_no_hang() {
 #[test]
 fn without_probes_a_waiter_that_woke_is_not_stuck() {
     let mut stream = job(0..8);
-    stream.records.retain(|it| !matches!(it.body, Body::Library(_)));
+    stream.records.retain(|record| !matches!(record.body, Body::Library(_)));
     let woke = StalledProcess { activity: Activity::Polling, ..in_call(0, "all_reduce") };
-    let is_telling = |it| {
-        stream.analysis().state.hangs.is_telling(&Stall { processes: vec![it], ..Stall::default() })
+    let is_telling = |process| {
+        stream.analysis().state.hangs.is_telling(&Stall { processes: vec![process], ..Stall::default() })
     };
     assert!(!is_telling(woke) && is_telling(in_call(0, "all_reduce")));
 }
@@ -189,7 +197,7 @@ fn standing_records_that_come_again_change_nothing() {
     let mut stream = without_3(Activity::Sleeping);
     let before = stream.summary();
     let latest: BTreeMap<_, _> =
-        stream.records.iter().filter_map(|it| Some((it.body.carry_key()?, it.clone()))).collect();
+        stream.records.iter().filter_map(|record| Some((record.body.carry_key()?, record.clone()))).collect();
     stream.records.extend(latest.into_values());
     assert_eq!(stream.summary(), before);
 }
@@ -197,7 +205,7 @@ fn standing_records_that_come_again_change_nothing() {
 #[test]
 fn a_leader_that_waits_for_its_listening_thread_is_an_idle_server_too() {
     let leader = StalledProcess { listens: true, ..doing(0, Activity::Sleeping, None) };
-    let workers = (1..8).map(|it| in_call(it, "broadcast"));
+    let workers = (1..8).map(|rank| in_call(rank, "broadcast"));
     assert_eq!(verdict(stall(&mut job(0..8), workers.chain([leader]))), None);
 }
 
@@ -211,10 +219,14 @@ fn a_job_that_fails_long_after_its_wait_ended_did_not_die_of_it() {
 #[test]
 fn the_ranks_of_an_earlier_job_are_not_absent_from_the_next() {
     let mut stream = job(0..8);
-    (0..8).for_each(|rank| _ = stream.exit(pid(rank).0, 0));
-    (0..4).for_each(|rank| _ = stream.rank(pid(20 + rank).0, 1, rank));
+    for rank in 0..8 {
+        stream.exit(pid(rank).0, 0);
+    }
+    for rank in 0..4 {
+        stream.rank(pid(20 + rank).0, 1, rank);
+    }
     let waits =
-        |it| if it == 22 { doing(it, Activity::Sleeping, None) } else { in_call(it, "barrier") };
+        |rank| if rank == 22 { doing(rank, Activity::Sleeping, None) } else { in_call(rank, "barrier") };
     assert_eq!(verdict(stall(&mut stream, (20..24).map(waits))), warns_of(2));
     assert_eq!(stream.summary().hang.unwrap().ranks.len(), 4);
 }
@@ -232,12 +244,12 @@ fn in_halves(call: fn(u32) -> Option<(u64, u64)>) -> Stream {
     for rank in 0..8 {
         let (communicator, bytes) = call(rank).unwrap_or((WORLD, 1));
         called(&mut stream, rank, bytes, call(rank).is_some());
-        let Body::Collectives(it) = &mut stream.records.last_mut().unwrap().body else { panic!() };
-        it.communicators = Some(vec![WORLD, half(rank)]);
-        it.last.as_mut().unwrap().communicator = Some(communicator);
+        let Body::Collectives(collectives) = &mut stream.records.last_mut().unwrap().body else { panic!() };
+        collectives.communicators = Some(vec![WORLD, half(rank)]);
+        collectives.last.as_mut().unwrap().communicator = Some(communicator);
     }
     let asleep = |rank| doing(rank, Activity::Sleeping, None);
-    stall(&mut stream, (0..8).map(|it| if call(it).is_some() { in_sync(it) } else { asleep(it) }));
+    stall(&mut stream, (0..8).map(|rank| if call(rank).is_some() { in_sync(rank) } else { asleep(rank) }));
     stream
 }
 
@@ -268,7 +280,9 @@ fn a_rank_is_not_absent_from_a_communicator_that_it_is_not_in() {
 fn ranks_that_a_timeout_ends_did_not_fail_first() {
     let mut stream = without_3(Activity::Sleeping);
     stream.wait_seconds(600).exit(10, 134).wait_seconds(1);
-    (1..8).for_each(|rank| _ = stream.exit(pid(rank).0, 143));
+    for rank in 1..8 {
+        stream.exit(pid(rank).0, 143);
+    }
     let summary = stream.summary();
     assert_eq!(
         (summary.findings[0].kind, summary.ranks.unwrap().first_to_fail),

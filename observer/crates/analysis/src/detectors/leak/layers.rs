@@ -49,7 +49,7 @@ fn on_devices(view: &ProcessView, capacity: &CapacityHistory) -> Vec<DetectedLea
     let driver = history.driver.iter().map(|(index, curve)| (Some(index), curve, polled));
     // Stormlog has no figure for one process, so the whole device's stands in.
     let tracked = view.process.gpu.devices.iter().filter(|_| view.is_imported());
-    let whole = tracked.filter_map(|it| Some((it.index, capacity.devices.get(it.index?)?, polled)));
+    let whole = tracked.filter_map(|device| Some((device.index, capacity.devices.get(device.index?)?, polled)));
     let below = (by_curve(view, LeakLayer::Device, "memory", ledger()))
         .filter(|leak| !is_an_artifact(view, leak))
         .or_else(|| by_curve(view, LeakLayer::Driver, "device_process", driver))
@@ -127,7 +127,7 @@ fn on_host(view: &ProcessView, leaks: &mut Vec<DetectedLeak>) {
         tensors.resident = Some(resident.rise);
     // Pinned and unified memory is resident too, and a kept tensor keeps its graph on the host.
     } else if let Some(cause) =
-        leaks.iter_mut().find(|it| it.rise.bytes_per_second >= EXPLAINS * rate)
+        leaks.iter_mut().find(|leak| leak.rise.bytes_per_second >= EXPLAINS * rate)
     {
         cause.resident = Some(resident.rise);
     } else {
@@ -213,10 +213,10 @@ fn by_sites<'a>(
     let growing_sites = view.history.growing_sites.get(&layer.pool())?;
     let tracks: Vec<_> = tracks.into_iter().collect();
     ends(view, layer).find_map(|(end_ns, oom_ns)| {
-        let until_ns = tracks.iter().map(|it| rise::before_shutdown(it.1, end_ns)).min();
+        let until_ns = tracks.iter().map(|track| rise::before_shutdown(track.1, end_ns)).min();
         let until_ns = until_ns.unwrap_or(end_ns);
         let earliest_ns =
-            growing_sites.growing(0, until_ns).iter().filter_map(|it| it.since_ns).min()?;
+            growing_sites.growing(0, until_ns).iter().filter_map(|site| site.since_ns).min()?;
         let lately_ns = until_ns.saturating_sub(((until_ns - earliest_ns) / 5 * 2).max(ALONE_NS));
         let at_most = |&(_, curve, resolution): &DeviceCurve| {
             // The CPU's curve just ends when its calls get too many to follow.

@@ -105,9 +105,9 @@ pub(super) fn case(seed: u64) -> ShapeCase {
     let (mut level, slope) = form(shape, rng, count, seconds);
     let mut readings = Vec::new();
     for n in 0..=count {
-        let x = (n as f64 + 0.2 * rng.f64()) / count as f64;
-        let bytes = base + size * (level(x, rng) + noise * normal(rng));
-        readings.push((x * seconds, bytes as u64));
+        let progress = (n as f64 + 0.2 * rng.f64()) / count as f64;
+        let bytes = base + size * (level(progress, rng) + noise * normal(rng));
+        readings.push((progress * seconds, bytes as u64));
     }
     // A third free everything as they end.
     if rng.u8(..3) == 0 {
@@ -134,28 +134,28 @@ fn form(shape: &str, rng: &mut Rng, count: usize, seconds: f64) -> (ShapeFunctio
     fn healthy(level: impl FnMut(f64, &mut Rng) -> f64 + 'static) -> (ShapeFunction, Option<f64>) {
         (Box::new(level), None)
     }
-    let passed = |times: &[f64], x: f64| times.iter().filter(|&&at| at <= x).count() as f64;
+    let passed = |times: &[f64], progress: f64| times.iter().filter(|&&at| at <= progress).count() as f64;
     let (phase, tall, readings) = (rng.f64(), spread(rng, 0.5, 10.0), count as f64);
-    let tooth = move |x: f64, teeth: f64| (x * teeth + phase).fract();
+    let tooth = move |progress: f64, teeth: f64| (progress * teeth + phase).fract();
     let mut pick = |low, high| between(rng, low, high);
     match shape {
-        "steady" => leak(1.0, |x, _| x),
+        "steady" => leak(1.0, |progress, _| progress),
         "after a warm-up" => {
             let end = pick(0.02, 0.3);
-            leak(1.0, move |x, _| x + tall * (x / end).min(1.0))
+            leak(1.0, move |progress, _| progress + tall * (progress / end).min(1.0))
         }
         "late start" | "very late start" => {
             let share = if shape == "late start" { pick(0.25, 0.7) } else { pick(0.03, 0.15) };
-            leak(1.0 / share, move |x, _| (x - 1.0 + share).max(0.0) / share)
+            leak(1.0 / share, move |progress, _| (progress - 1.0 + share).max(0.0) / share)
         }
         "stair" => {
             let steps = spread(rng, 6.0, 60.0);
-            leak(1.0, move |x, _| (x * steps + phase).floor() / steps)
+            leak(1.0, move |progress, _| (progress * steps + phase).floor() / steps)
         }
         "uneven stair" => {
             let steps = pick(8.0, 40.0).floor();
             let times: Vec<_> = (0..steps as u32).map(|n| (n as f64 + rng.f64()) / steps).collect();
-            leak(1.0, move |x, _| passed(&times, x) / steps)
+            leak(1.0, move |progress, _| passed(&times, progress) / steps)
         }
         "under activations" | "activations" => {
             // A reading catches the bottom of the step in 5 to 30 cases of 100.
@@ -163,52 +163,52 @@ fn form(shape: &str, rng: &mut Rng, count: usize, seconds: f64) -> (ShapeFunctio
             let swing = move |rng: &mut Rng| height * (rng.f64() - bottom).max(0.0);
             match shape {
                 "activations" => healthy(move |_, rng| swing(rng)),
-                _ => leak(1.0, move |x, rng| x + swing(rng)),
+                _ => leak(1.0, move |progress, rng| progress + swing(rng)),
             }
         }
         "under a sawtooth" => {
             let teeth = readings / pick(3.0, (readings / 20.0).min(20.0));
-            leak(1.0, move |x, _| x + tall.min(2.0) * tooth(x, teeth))
+            leak(1.0, move |progress, _| progress + tall.min(2.0) * tooth(progress, teeth))
         }
         "under a slow sawtooth" => {
             let (teeth, height) = (pick(6.0, 15.0), pick(0.2, 2.0));
-            leak(1.0, move |x, _| x + height * tooth(x, teeth))
+            leak(1.0, move |progress, _| progress + height * tooth(progress, teeth))
         }
         "with a step up" => {
             let at = pick(0.1, 0.9);
-            leak(1.0, move |x, _| x + if x > at { tall / 3.0 } else { 0.0 })
+            leak(1.0, move |progress, _| progress + if progress > at { tall / 3.0 } else { 0.0 })
         }
         "with dips" => {
             let times = [pick(0.1, 0.5), pick(0.5, 0.85)];
-            leak(1.0, move |x, _| x - 0.5 * (passed(&times, x) - passed(&times, x - 0.01)))
+            leak(1.0, move |progress, _| progress - 0.5 * (passed(&times, progress) - passed(&times, progress - 0.01)))
         }
         "after an overshoot" => {
             let end = pick(0.02, 0.15);
-            leak(1.0, move |x, _| x + if x < end { tall } else { 0.0 })
+            leak(1.0, move |progress, _| progress + if progress < end { tall } else { 0.0 })
         }
-        "speeding up" => leak(1.25, |x, _| 0.5 * x + 0.6 * x * x),
+        "speeding up" => leak(1.25, |progress, _| 0.5 * progress + 0.6 * progress * progress),
         "in bursts" => {
             let bursts = pick(6.0, 20.0);
-            let done = move |x: f64| (x * bursts + phase).floor();
-            leak(1.0, move |x, _| (done(x) + (3.0 * tooth(x, bursts)).min(1.0)) / bursts)
+            let done = move |progress: f64| (progress * bursts + phase).floor();
+            leak(1.0, move |progress, _| (done(progress) + (3.0 * tooth(progress, bursts)).min(1.0)) / bursts)
         }
         "flat" => healthy(|_, _| 0.0),
         "warm-up" | "cache that fills" => {
             let end = if shape == "warm-up" { pick(0.02, 0.3) } else { pick(0.3, 0.7) };
-            healthy(move |x, _| (x / end).min(1.0))
+            healthy(move |progress, _| (progress / end).min(1.0))
         }
         "cache that fills ever slower" => {
             let scale = pick(0.03, 0.3);
-            healthy(move |x, _| 1.0 - (-x / scale).exp())
+            healthy(move |progress, _| 1.0 - (-progress / scale).exp())
         }
         "logarithm" => {
             let scale = spread(rng, 50.0, 5000.0);
-            healthy(move |x, _| (x * scale).ln_1p() / scale.ln_1p())
+            healthy(move |progress, _| (progress * scale).ln_1p() / scale.ln_1p())
         }
         "one step" | "three steps" => {
             let steps = if shape == "one step" { 1 } else { 3 };
             let times: Vec<_> = (0..steps).map(|_| rng.f64()).collect();
-            healthy(move |x, _| passed(&times, x) / steps as f64)
+            healthy(move |progress, _| passed(&times, progress) / steps as f64)
         }
         "high-water mark" => {
             let mut most = 0.0_f64;
@@ -220,11 +220,11 @@ fn form(shape: &str, rng: &mut Rng, count: usize, seconds: f64) -> (ShapeFunctio
         "sawtooth" | "slow sawtooth" => {
             let teeth = if shape == "sawtooth" { pick(6.0, 60.0) } else { pick(1.5, 6.0) };
             // Teeth that are narrower than a few readings would alias into other shapes.
-            healthy(move |x, _| tooth(x, teeth.min(readings / 3.0)))
+            healthy(move |progress, _| tooth(progress, teeth.min(readings / 3.0)))
         }
         "wave" => {
             let waves = pick(1.5, 12.0).min(readings / 3.0);
-            healthy(move |x, _| 0.5 * (TAU * tooth(x, waves)).sin())
+            healthy(move |progress, _| 0.5 * (TAU * tooth(progress, waves)).sin())
         }
         "wandering" => {
             let (memory, mut level) = ((-1.0 / (pick(0.005, 0.1) * readings)).exp(), normal(rng));
@@ -236,13 +236,13 @@ fn form(shape: &str, rng: &mut Rng, count: usize, seconds: f64) -> (ShapeFunctio
         "recurring climb" => {
             // The run ends at the top of one.
             let (climbs, share) = (pick(3.0, 12.0), pick(0.05, 0.3));
-            healthy(move |x, _| (1.0 - ((1.001 - x) * climbs).fract() / share).max(0.0))
+            healthy(move |progress, _| (1.0 - ((1.001 - progress) * climbs).fract() / share).max(0.0))
         }
         "final checkpoint" => {
             let share = pick(0.01, 0.15).min(pick(10.0, 120.0) / seconds);
-            healthy(move |x, _| (x - 1.0 + share).max(0.0) / share)
+            healthy(move |progress, _| (progress - 1.0 + share).max(0.0) / share)
         }
-        "shrinking" => healthy(|x, _| 1.0 - x),
+        "shrinking" => healthy(|progress, _| 1.0 - progress),
         _ => unreachable!("{shape} is in neither list"),
     }
 }

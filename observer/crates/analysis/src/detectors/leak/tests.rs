@@ -123,9 +123,9 @@ fn a_leak_that_ends_in_an_oom_is_critical_even_if_the_job_lingers() {
 #[test]
 fn an_oom_that_the_job_got_over_does_not_make_its_warm_up_a_leak() {
     let mut stream = Stream::new(true);
-    stream.launches(1, 1).during(0..20, |it, t| _ = it.device_memory(1, grown(t, 100 * MIB)));
+    stream.launches(1, 1).during(0..20, |stream, seconds| _ = stream.device_memory(1, grown(seconds, 100 * MIB)));
     stream.failure(1, "cuMemAlloc_v2", 2);
-    stream.during(20..60, |it, t| _ = it.launches(1, grown(t, 1000))).exit(1, 0);
+    stream.during(20..60, |stream, seconds| _ = stream.launches(1, grown(seconds, 1000))).exit(1, 0);
     assert_eq!(
         (stream.findings(FindingKind::OomRetry).len(), stream.findings(FindingKind::Leak)),
         (1, Vec::new())
@@ -136,7 +136,7 @@ fn an_oom_that_the_job_got_over_does_not_make_its_warm_up_a_leak() {
 fn repeated_standing_records_change_nothing() {
     let mut stream = torch_leak();
     let whole = stream.summary();
-    let repeats = stream.records[100..120].iter().filter(|it| it.body.carry_key().is_some());
+    let repeats = stream.records[100..120].iter().filter(|record| record.body.carry_key().is_some());
     let repeats: Vec<_> = repeats.cloned().collect();
     stream.records.splice(120..120, repeats);
     assert_eq!(stream.summary(), whole);
@@ -145,10 +145,10 @@ fn repeated_standing_records_change_nothing() {
 #[test]
 fn a_growing_cache_never_names_the_lines_that_made_it_grow() {
     let mut stream = Stream::new(true);
-    stream.during(0..60, |it, t| {
-        let reserved = GIB + grown(t, 10 * MIB);
-        it.allocator(1, GIB, reserved).device_memory(1, reserved);
-        sites(it, Pool::Device, &[(99, reserved, Some(10 * MIB))]);
+    stream.during(0..60, |stream, seconds| {
+        let reserved = GIB + grown(seconds, 10 * MIB);
+        stream.allocator(1, GIB, reserved).device_memory(1, reserved);
+        sites(stream, Pool::Device, &[(99, reserved, Some(10 * MIB))]);
     });
     let finding = stream.finding(FindingKind::Leak);
     assert!(finding.title.contains("reserved") && finding.sites.is_empty(), "{finding:?}");
@@ -158,19 +158,19 @@ fn a_growing_cache_never_names_the_lines_that_made_it_grow() {
 #[test]
 fn an_extension_that_leaks_beside_pytorch_is_named_by_its_driver_site() {
     let mut stream = Stream::new(true);
-    stream.during(0..60, |it, t| {
-        it.allocator(1, GIB, 2 * GIB).device_memory(1, 2 * GIB + grown(t, MIB));
-        sites(it, Pool::Device, &[(99, grown(t, MIB), Some(MIB))]);
+    stream.during(0..60, |stream, seconds| {
+        stream.allocator(1, GIB, 2 * GIB).device_memory(1, 2 * GIB + grown(seconds, MIB));
+        sites(stream, Pool::Device, &[(99, grown(seconds, MIB), Some(MIB))]);
     });
     assert_eq!(places(&stream.finding(FindingKind::Leak)), ["train.py:99 in step"]);
 }
 
 #[test]
 fn a_clean_device_leak_is_found_in_five_seconds_at_any_pace() {
-    for (seconds, per_second) in (5..=8).flat_map(|s| [1, 2, 3, 4, 5, 10, 50].map(|n| (s, n))) {
+    for (seconds, per_second) in (5..=8).flat_map(|seconds| [1, 2, 3, 4, 5, 10, 50].map(|n| (seconds, n))) {
         let mut stream = Stream::new(true);
-        stream.during(0..seconds, |it, t| {
-            it.device_memory(1, GIB + grown(t, per_second) * 4 * MIB);
+        stream.during(0..seconds, |stream, elapsed| {
+            stream.device_memory(1, GIB + grown(elapsed, per_second) * 4 * MIB);
         });
         let finding = stream.device_memory(1, 0).exit(1, 0).finding(FindingKind::Leak);
         assert!(is_near(rate(&finding), per_second * 4 * MIB, 0.15), "{seconds} s: {finding:?}");
@@ -208,13 +208,13 @@ fn short_growth_without_a_line_is_a_note_with_no_forecast_in_every_layer() {
     let mut streams = vec![growing_host(24, |_, _| ())];
     for layer in 0..4 {
         let mut stream = Stream::new(true);
-        stream.launches(1, 1).during(0..24, |it, t| {
-            let bytes = GIB + grown(t, 100 * MIB);
+        stream.launches(1, 1).during(0..24, |stream, seconds| {
+            let bytes = GIB + grown(seconds, 100 * MIB);
             match layer {
-                0 => it.device_memory(1, bytes),
-                1 => it.totals(1, MemoryTotals::default(), holding(bytes)),
-                2 => it.allocator(1, bytes, 8 * GIB),
-                _ => it.by_driver(Some(1), 0, bytes),
+                0 => stream.device_memory(1, bytes),
+                1 => stream.totals(1, MemoryTotals::default(), holding(bytes)),
+                2 => stream.allocator(1, bytes, 8 * GIB),
+                _ => stream.by_driver(Some(1), 0, bytes),
             }
             .device_used(0, bytes);
         });
@@ -238,19 +238,19 @@ fn the_same_growth_is_a_leak_once_it_has_lasted_ten_minutes() {
 
 #[test]
 fn a_leak_with_its_line_has_high_confidence_though_it_has_run_since_the_start() {
-    let stream = growing_host(24, |it, t| {
-        sites(it, Pool::HostTensors, &[(41, t * MIB, Some(9 * MIB))]);
+    let stream = growing_host(24, |stream, second| {
+        sites(stream, Pool::HostTensors, &[(41, second * MIB, Some(9 * MIB))]);
     });
     assert_eq!(rank(&stream.finding(FindingKind::Leak)), (Severity::Critical, Confidence::High));
 }
 
 #[test]
 fn libraries_that_were_read_at_the_start_do_not_make_a_leak_pass_for_loading() {
-    let mut stream = growing_host(24, |it, t| {
-        sites(it, Pool::HostTensors, &[(41, t * MIB, Some(9 * MIB))]);
+    let mut stream = growing_host(24, |stream, second| {
+        sites(stream, Pool::HostTensors, &[(41, second * MIB, Some(9 * MIB))]);
     });
     for (second, sample) in
-        (0..).zip(stream.records.iter_mut().filter_map(|it| match &mut it.body {
+        (0..).zip(stream.records.iter_mut().filter_map(|record| match &mut record.body {
             Body::ProcessSample(sample) => Some(sample),
             _ => None,
         }))
@@ -264,7 +264,7 @@ fn libraries_that_were_read_at_the_start_do_not_make_a_leak_pass_for_loading() {
 fn the_hosts_growth_is_never_given_as_that_of_its_tensors() {
     let finding = |tensor_rate| {
         let line =
-            |it: &mut Stream, t| sites(it, Pool::HostTensors, &[(41, t * MIB, Some(tensor_rate))]);
+            |stream: &mut Stream, second| sites(stream, Pool::HostTensors, &[(41, second * MIB, Some(tensor_rate))]);
         growing_host(24, line).finding(FindingKind::Leak)
     };
     assert_eq!(finding(8 * MIB).title, "pid 1 leaks 10.0 MiB/s of host memory");
@@ -276,7 +276,9 @@ fn the_hosts_growth_is_never_given_as_that_of_its_tensors() {
 /// The finding on a minute of host memory, and the second at which it is said to begin.
 fn dated(mib: impl Fn(u64) -> u64) -> (Finding, u64) {
     let mut stream = Stream::new(true);
-    (0..=60).for_each(|t| _ = stream.at(t as f64).resident(1, GIB + mib(t) * MIB));
+    for second in 0..=60 {
+        stream.at(second as f64).resident(1, GIB + mib(second) * MIB);
+    }
     let finding = stream.finding(FindingKind::Leak);
     let since_ns = finding.metrics["since_ns"].as_u64().unwrap();
     (finding, (since_ns - START_NS) / SECOND_NS)
@@ -285,9 +287,9 @@ fn dated(mib: impl Fn(u64) -> u64) -> (Finding, u64) {
 #[test]
 fn a_leak_that_was_there_all_along_is_given_no_later_start() {
     for at in [8, 17, 27, 33] {
-        let stepped = dated(|t| 5 * t + if t > at { 200 } else { 0 });
-        let paused = dated(|t| 5 * (t - t.saturating_sub(at - 4).min(4)));
-        let slower = dated(|t| 3 * t + 3 * t.saturating_sub(at));
+        let stepped = dated(|second| 5 * second + if second > at { 200 } else { 0 });
+        let paused = dated(|second| 5 * (second - second.saturating_sub(at - 4).min(4)));
+        let slower = dated(|second| 3 * second + 3 * second.saturating_sub(at));
         for (finding, second) in [stepped, paused, slower] {
             let message = finding.message;
             assert!(second <= 3 && message.contains("as long as it was observed"), "{message}");
@@ -297,7 +299,7 @@ fn a_leak_that_was_there_all_along_is_given_no_later_start() {
 
 #[test]
 fn a_leak_that_begins_later_keeps_its_start() {
-    let (finding, second) = dated(|t| 100 * t.min(3) + 5 * t.saturating_sub(28));
+    let (finding, second) = dated(|second| 100 * second.min(3) + 5 * second.saturating_sub(28));
     assert!(
         (25..=30).contains(&second) && finding.message.contains("into the session"),
         "{second}"
@@ -307,7 +309,7 @@ fn a_leak_that_begins_later_keeps_its_start() {
 #[test]
 fn a_line_that_is_confirmed_anew_keeps_its_start_and_sampling_names_none() {
     let message = |first_confirmed| {
-        let mut stream = noisy_host(|t| (t * MIB, (t >= first_confirmed).then_some(MIB)));
+        let mut stream = noisy_host(|second| (second * MIB, (second >= first_confirmed).then_some(MIB)));
         for record in &mut stream.records {
             let at_ns = record.timestamp_ns;
             let Body::Sites(Sites { sites, .. }) = &mut record.body else { continue };
@@ -337,23 +339,23 @@ fn noisy_host(site: impl Fn(u64) -> (u64, Option<u64>)) -> Stream {
 #[test]
 fn a_confirmed_site_carries_a_leak_that_noise_hides() {
     let finding =
-        noisy_host(|t| (t * 30 * KIB, (t > 4).then_some(30 * KIB))).finding(FindingKind::Leak);
+        noisy_host(|second| (second * 30 * KIB, (second > 4).then_some(30 * KIB))).finding(FindingKind::Leak);
     assert_eq!((places(&finding), rate(&finding)), (vec!["train.py:41 in step"], 30.0 * 1024.0));
     assert_eq!((finding.severity, finding.confidence), (Severity::Warning, Confidence::Medium));
 }
 
 #[test]
 fn a_site_that_stopped_or_keeps_only_scalars_carries_none() {
-    assert_eq!(noisy_host(|t| (t.min(7) * MIB, (t < 14).then_some(MIB))).summary().findings, []);
-    assert_eq!(noisy_host(|t| (t.min(7) * MIB, Some(MIB))).summary().findings, []);
-    assert_eq!(noisy_host(|t| (t * 400, Some(400))).summary().findings, []);
+    assert_eq!(noisy_host(|second| (second.min(7) * MIB, (second < 14).then_some(MIB))).summary().findings, []);
+    assert_eq!(noisy_host(|second| (second.min(7) * MIB, Some(MIB))).summary().findings, []);
+    assert_eq!(noisy_host(|second| (second * 400, Some(400))).summary().findings, []);
 }
 
 #[test]
 fn a_flat_curve_overrules_a_confirmed_site() {
     let mut stream = Stream::new(true);
-    stream.during(0..15, |it, t| {
-        sites(it.allocator(1, GIB, GIB), Pool::Tensors, &[(41, grown(t, MIB), Some(MIB))]);
+    stream.during(0..15, |stream, seconds| {
+        sites(stream.allocator(1, GIB, GIB), Pool::Tensors, &[(41, grown(seconds, MIB), Some(MIB))]);
     });
     assert_eq!(stream.findings(FindingKind::Leak), []);
 }
@@ -361,13 +363,13 @@ fn a_flat_curve_overrules_a_confirmed_site() {
 #[test]
 fn host_tensors_and_pinned_memory_are_not_told_again_as_resident_memory() {
     let (mut tensors, mut pinned) = (Stream::new(true), Stream::new(true));
-    tensors.during(0..15, |it, t| {
-        it.resident(1, GIB + grown(t, 8 * MIB));
-        sites(it, Pool::HostTensors, &[(41, grown(t, MIB), Some(5 * MIB))]);
+    tensors.during(0..15, |stream, seconds| {
+        stream.resident(1, GIB + grown(seconds, 8 * MIB));
+        sites(stream, Pool::HostTensors, &[(41, grown(seconds, MIB), Some(5 * MIB))]);
     });
-    pinned.during(0..15, |it, t| {
-        it.resident(1, GIB + grown(t, 8 * MIB));
-        it.totals(1, MemoryTotals::default(), holding(grown(t, 8 * MIB)));
+    pinned.during(0..15, |stream, seconds| {
+        stream.resident(1, GIB + grown(seconds, 8 * MIB));
+        stream.totals(1, MemoryTotals::default(), holding(grown(seconds, 8 * MIB)));
     });
     assert_eq!(tensors.finding(FindingKind::Leak).title, "pid 1 leaks 8.0 MiB/s of host memory");
     assert!(pinned.finding(FindingKind::Leak).title.contains("of pinned host memory"));
@@ -376,15 +378,15 @@ fn host_tensors_and_pinned_memory_are_not_told_again_as_resident_memory() {
 #[test]
 fn the_cgroups_limit_decides_when_host_memory_is_full() {
     let mut stream = Stream::new(true);
-    stream.during(0..20, |it, t| {
-        let held = GIB + grown(t, 10 * MIB);
+    stream.during(0..20, |stream, seconds| {
+        let held = GIB + grown(seconds, 10 * MIB);
         let (anonymous_bytes, memory_limit_bytes) = (Some(held), Some(2 * GIB));
         let cgroup = CgroupSample { anonymous_bytes, memory_limit_bytes, ..Default::default() };
         let host = HostSample { memory_available_bytes: Some(500 * GIB), ..Default::default() };
-        it.resident(1, held)
+        stream.resident(1, held)
             .add(Body::CgroupSample(cgroup.into()))
             .add(Body::HostSample(host.into()));
-        sites(it, Pool::HostTensors, &[(41, held, Some(10 * MIB))]);
+        sites(stream, Pool::HostTensors, &[(41, held, Some(10 * MIB))]);
     });
     let finding = stream.finding(FindingKind::Leak);
     assert!(is_near(finding.metrics["seconds_until_full"].as_f64().unwrap(), 82, 0.02));
@@ -395,14 +397,14 @@ fn the_cgroups_limit_decides_when_host_memory_is_full() {
 fn loading_and_compiling_are_not_accused() {
     let growing = |pid, reads: u64| {
         let mut stream = Stream::new(true);
-        stream.during(0..20, |it, t| {
-            let bytes = grown(t, 100 * MIB);
+        stream.during(0..20, |stream, seconds| {
+            let bytes = grown(seconds, 100 * MIB);
             let (anonymous_bytes, read_bytes) = (Some(bytes), Some(bytes * reads));
             let sample =
                 ProcessSample { pid: Pid(pid), anonymous_bytes, read_bytes, ..Default::default() };
-            it.add(Body::ProcessSample(sample.into()));
+            stream.add(Body::ProcessSample(sample.into()));
             if pid == 1 {
-                sites(it, Pool::HostTensors, &[(41, bytes, Some(100 * MIB))]);
+                sites(stream, Pool::HostTensors, &[(41, bytes, Some(100 * MIB))]);
             }
         });
         let findings = stream.exit(pid, 0).findings(FindingKind::Leak);
@@ -417,10 +419,10 @@ fn loading_and_compiling_are_not_accused() {
 fn a_ledger_that_missed_frees_is_checked_against_the_driver() {
     let seen = |true_rate: u64| {
         let mut stream = Stream::new(true);
-        stream.launches(1, 1).during(0..20, |it, t| {
-            let device = holding(grown(t, 10 * MIB));
-            it.add(Body::Memory(Memory { pid: Pid(1), device, ..Default::default() }.into()));
-            it.by_driver(Some(1), 0, GIB + grown(t, true_rate));
+        stream.launches(1, 1).during(0..20, |stream, seconds| {
+            let device = holding(grown(seconds, 10 * MIB));
+            stream.add(Body::Memory(Memory { pid: Pid(1), device, ..Default::default() }.into()));
+            stream.by_driver(Some(1), 0, GIB + grown(seconds, true_rate));
         });
         stream
     };
@@ -458,12 +460,14 @@ fn a_sampled_site_stands_while_it_is_not_looked_at_again() {
 #[test]
 fn a_line_that_holds_little_of_a_growing_heap_does_not_make_that_a_leak() {
     // Confirmed too lately to carry a finding of its own.
-    let mut stream = growing_host(24, |it, t| {
-        sites(it, Pool::HostTensors, &[(41, t * KIB, (t > 21).then_some(MIB))]);
+    let mut stream = growing_host(24, |stream, second| {
+        sites(stream, Pool::HostTensors, &[(41, second * KIB, (second > 21).then_some(MIB))]);
     });
     for record in &mut stream.records {
-        if let Body::Sites(Sites { sites, .. }) = &mut record.body {
-            sites[0].growth.iter_mut().for_each(|it| it.since_ns = START_NS + 20 * SECOND_NS);
+        if let Body::Sites(Sites { sites, .. }) = &mut record.body
+            && let Some(growth) = &mut sites[0].growth
+        {
+            growth.since_ns = START_NS + 20 * SECOND_NS;
         }
     }
     let finding = stream.finding(FindingKind::Leak);

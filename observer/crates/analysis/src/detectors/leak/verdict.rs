@@ -69,7 +69,7 @@ pub(super) fn on(
             "The figure is the whole device's, so another process may be what grows.",
         ),
     ];
-    let weaknesses = is_weak.into_iter().filter(|it| it.0).map(|it| it.1);
+    let weaknesses = is_weak.into_iter().filter(|&(applies, _)| applies).map(|(_, caveat)| caveat);
     let caveats =
         Vec::from_iter(harmless_cause.into_iter().chain(weaknesses).chain(missing(view, leak)));
     let (severity, confidence) = match harmless_cause {
@@ -97,11 +97,11 @@ fn is_loading(view: &ProcessView, leak: &DetectedLeak) -> bool {
 }
 
 fn has_launched(view: &ProcessView) -> bool {
-    view.process.gpu.launches.is_some_and(|it| it.count > 0 || it.graphs > 0)
+    view.process.gpu.launches.is_some_and(|launches| launches.count > 0 || launches.graphs > 0)
 }
 
 fn is_at_work(view: &ProcessView) -> bool {
-    view.process.gpu.launches.is_some_and(|it| it.count.saturating_add(it.graphs) >= WORK_LAUNCHES)
+    view.process.gpu.launches.is_some_and(|launches| launches.count.saturating_add(launches.graphs) >= WORK_LAUNCHES)
 }
 
 /// Such as a compiler, whose memory grows until it is done.

@@ -45,7 +45,7 @@ pub(super) fn finding(view: &ProcessView, leak: DetectedLeak, verdict: LeakVerdi
         .say(leak.resident.map_or_else(String::new, |rise| {
             format!("Its host memory as a whole grows by {}.", per_second(rise.bytes_per_second))
         }))
-        .say(match (leak.oom_ns, seconds_until_full.filter(|&it| it < FORECAST_SECONDS)) {
+        .say(match (leak.oom_ns, seconds_until_full.filter(|&seconds| seconds < FORECAST_SECONDS)) {
             (Some(at_ns), _) => format!("Memory ran out at {}.", view.when(at_ns)),
             (None, Some(seconds)) => format!(
                 "At this rate memory is full in {}.",
@@ -140,7 +140,7 @@ fn whose(view: &ProcessView, leak: &DetectedLeak) -> String {
             (_, false) => "Part of it",
         };
         let runtime = view.history.runtime.as_ref();
-        let note = match runtime.is_some_and(|it| it.python.is_some() && !it.python_frames) {
+        let note = match runtime.is_some_and(|runtime| runtime.python.is_some() && !runtime.python_frames) {
             true => " This Python's frames cannot be read, so the stacks are native.",
             false => "",
         };
@@ -156,7 +156,7 @@ fn whose(view: &ProcessView, leak: &DetectedLeak) -> String {
         }
         (LeakLayer::Driver, _) => "the traced allocations do not account for it".into(),
         (LeakLayer::Cache, _) => "no tensors were seen to pile up in the cache".into(),
-        _ if growing_sites.is_some_and(|it| it.exact) => {
+        _ if growing_sites.is_some_and(|sites| sites.exact) => {
             "no one site grows at a matching rate".into()
         }
         _ => String::from("none has been confirmed to grow at a matching rate"),

@@ -21,16 +21,16 @@ pub(super) fn detect_on_device(
     let capacity = &input.state.capacity;
     let (index, total_bytes) = (device.index, device.total_bytes?);
     let span =
-        (users.iter().map(|it| it.span().0).min()?, users.iter().map(|it| it.end_ns()).max()?);
+        (users.iter().map(|user| user.span().0).min()?, users.iter().map(|user| user.end_ns()).max()?);
     let used = capacity.devices.get(index)?.ceiling(span.0, span.1.saturating_add(1))?;
     let free = capacity.left_on_device(index, span.0, span.1.saturating_add(1))?;
     // What a cache holds beyond its tensors' peak is given back before anything fails.
     let cached = users.iter().flat_map(|user| {
-        let here = |it: &&Allocator| {
-            it.ordinal.is_some() && user.index_of(it.ordinal) == Some(device.index)
+        let here = |allocator: &&Allocator| {
+            allocator.ordinal.is_some() && user.index_of(allocator.ordinal) == Some(device.index)
         };
         let allocators = user.history.allocators.values().filter(here);
-        allocators.filter_map(|it| it.peak_reserved_bytes?.checked_sub(it.peak_allocated_bytes))
+        allocators.filter_map(|allocator| allocator.peak_reserved_bytes?.checked_sub(allocator.peak_allocated_bytes))
     });
     let left = free.saturating_add(total(cached));
     let outside = device.outside_peak_bytes.filter(|&bytes| bytes > 0);
@@ -59,14 +59,14 @@ pub(super) fn detect_on_host(input: &DetectorInput) -> Vec<Finding> {
 
 /// Against what the job could have had: what it held, and what was left beside that.
 fn on_host(views: &[ProcessView], capacity: &CapacityHistory) -> Option<Finding> {
-    let held = |it: &&ProcessView| it.history.resident.ceiling(0, u64::MAX);
+    let held = |view: &&ProcessView| view.history.resident.ceiling(0, u64::MAX);
     let largest = views.iter().max_by_key(held)?;
     let (from_ns, to_ns) = largest.span();
     let left = capacity.left_on_host(largest.process.pid, from_ns, to_ns)?;
-    let alive = views.iter().filter(|it| it.end_ns() >= from_ns.midpoint(to_ns));
-    let alive = alive.filter(|it| it.process.start_ns <= from_ns.midpoint(to_ns));
-    let job = total(alive.filter_map(|it| held(&it)));
-    let ran_out = views.iter().any(|it| it.history.host_ooms.last_ns.is_some());
+    let alive = views.iter().filter(|view| view.end_ns() >= from_ns.midpoint(to_ns));
+    let alive = alive.filter(|view| view.process.start_ns <= from_ns.midpoint(to_ns));
+    let job = total(alive.filter_map(|view| held(&view)));
+    let ran_out = views.iter().any(|view| view.history.host_ooms.last_ns.is_some());
     if left as f64 >= LEFT_SHARE * (job as f64 + left as f64) || ran_out {
         return None;
     }
@@ -130,7 +130,7 @@ mod tests {
 
     #[test]
     fn what_the_driver_reserves_is_not_left() {
-        let [used_bytes, free_bytes, total_bytes] = [77_200, 3880, 81_559].map(|it| Some(it * MIB));
+        let [used_bytes, free_bytes, total_bytes] = [77_200, 3880, 81_559].map(|mib| Some(mib * MIB));
         let sample = DeviceSample { used_bytes, free_bytes, total_bytes, ..Default::default() };
         let finding =
             filled(1).add(Body::DeviceSample(sample.into())).finding(FindingKind::LowHeadroom);

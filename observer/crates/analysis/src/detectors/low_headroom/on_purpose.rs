@@ -39,17 +39,17 @@ pub(super) fn fills(
     summary.serving.is_some()
         || summary.processes.iter().any(is_engine)
         // TensorFlow and JAX take nearly all of it at their start.
-        || users.iter().any(|it| it.history.opaque_pools().is_some())
+        || users.iter().any(|user| user.history.opaque_pools().is_some())
         || has_steady_need(device, users, capacity, span)
 }
 
 fn is_engine(process: &ProcessSummary) -> bool {
-    let words = process.command.iter().flat_map(|it| it.split(' ').take(COMMAND_WORDS));
+    let words = process.command.iter().flat_map(|command| command.split(' ').take(COMMAND_WORDS));
     // Such as `/bin/vllm`, `sglang.launch_server`, or the title `VLLM::EngineCore`.
-    let programs = words.filter_map(|it| it.rsplit('/').next()?.split(['.', ':']).next());
+    let programs = words.filter_map(|word| word.rsplit('/').next()?.split(['.', ':']).next());
     let packages = (process.memory.sites.iter().flatten())
-        .filter_map(|it| it.place.rsplit_once("-packages/")?.1.split('/').next());
-    programs.chain(packages).any(|name| ENGINES.iter().any(|it| it.eq_ignore_ascii_case(name)))
+        .filter_map(|site| site.place.rsplit_once("-packages/")?.1.split('/').next());
+    programs.chain(packages).any(|name| ENGINES.iter().any(|engine| engine.eq_ignore_ascii_case(name)))
 }
 
 fn has_steady_need(
@@ -58,18 +58,18 @@ fn has_steady_need(
     capacity: &CapacityHistory,
     span: (u64, u64),
 ) -> bool {
-    let has_worked = device.utilization_percent.is_some_and(|it| it.peak > 0.0)
+    let has_worked = device.utilization_percent.is_some_and(|percent| percent.peak > 0.0)
         || users
             .iter()
-            .filter_map(|it| it.process.gpu.launches)
-            .any(|it| it.count.max(it.graphs) > 0);
+            .filter_map(|user| user.process.gpu.launches)
+            .any(|launches| launches.count.max(launches.graphs) > 0);
     // PyTorch's cache keeps the device's figure level, whatever the tensors do.
     let mut needs: Vec<&Curve> = Vec::new();
     for user in users {
         let is_here = |ordinal: Option<u32>| {
             ordinal.is_some() && user.index_of(ordinal) == Some(device.index)
         };
-        needs.extend(user.history.tensors.iter().filter(|it| is_here(it.0)).map(|it| it.1));
+        needs.extend(user.history.tensors.iter().filter(|device_curve| is_here(device_curve.0)).map(|device_curve| device_curve.1));
     }
     needs.extend(capacity.devices.get(device.index));
     span.1 - span.0 >= if has_worked { LEAST_WORKING_NS } else { LEAST_IDLE_NS }

@@ -65,7 +65,7 @@ pub(super) fn oom(failure: &AllocationFailure, start_ns: u64) -> Finding {
             (Severity::Critical, Confidence::Medium)
         }
     };
-    let asking = snapshot.requested_bytes.map(|n| format!(", asking for {}", bytes(n)));
+    let asking = snapshot.requested_bytes.map(|size| format!(", asking for {}", bytes(size)));
     let title = format!(
         "{} ran out of {}{}",
         who(snapshot.process.pid, snapshot.rank()),
@@ -96,7 +96,7 @@ pub(super) fn oom(failure: &AllocationFailure, start_ns: u64) -> Finding {
     finding = with_failure_evidence(finding, failure)
         .metric("free_bytes", snapshot.free_bytes())
         .metric("total_bytes", snapshot.total_bytes())
-        .metric("process_bytes", Some(snapshot.own.held_bytes).filter(|&n| on_device && n > 0))
+        .metric("process_bytes", Some(snapshot.own.held_bytes).filter(|&held| on_device && held > 0))
         .metric("other_bytes", snapshot.other_bytes())
         .metric("reserved_bytes", snapshot.own.reserved_bytes)
         .metric("allocated_bytes", snapshot.own.allocated_bytes)
@@ -240,7 +240,7 @@ pub(super) fn lines(holders: &PoolHolders) -> String {
         ("at least ", "Of what was sampled, the most")
     };
     let lines = holders.lines.iter().take(LINES).map(|line| {
-        let growth = line.bytes_per_second.map(|n| format!(", growing by {}/s", bytes(n)));
+        let growth = line.bytes_per_second.map(|rate| format!(", growing by {}/s", bytes(rate)));
         format!("{} ({least}{}{})", line.place, bytes(line.live_bytes), growth.unwrap_or_default())
     });
     let lines: Vec<_> = lines.collect();
@@ -295,9 +295,9 @@ fn outcome(AllocationFailure { snapshot, outcome, .. }: &AllocationFailure) -> S
 fn next_step(snapshot: &FailureSnapshot, cause: OomCause) -> String {
     let growing = snapshot.holders.lines.iter().find(|line| line.bytes_per_second.is_some());
     let would_fit_alone =
-        (snapshot.other_bytes().zip(snapshot.requested_bytes)).is_some_and(|(other, n)| {
+        (snapshot.other_bytes().zip(snapshot.requested_bytes)).is_some_and(|(other, requested)| {
             other > snapshot.own.held_bytes
-                && total([other, snapshot.free_bytes().unwrap_or(0)]) >= n
+                && total([other, snapshot.free_bytes().unwrap_or(0)]) >= requested
         });
     match (cause, growing) {
         (OomCause::TooLarge, _) => "Check the size of that request, or split it.".into(),

@@ -9,16 +9,16 @@ use crate::summary::{Confidence, Finding, FindingKind, Severity};
 
 impl OomVictim {
     pub(super) fn finding(&self, start_ns: u64) -> Finding {
-        let (pid, rank) = (self.process.pid, self.process.rank.map(|it| it.rank));
+        let (pid, rank) = (self.process.pid, self.process.rank.map(|info| info.rank));
         let title = format!("{} was killed for lack of host memory", who(pid, rank));
         let when = duration(self.at_ns.saturating_sub(start_ns));
         let held = self.history.last().map(|(_, level)| level.held_bytes);
         let others = self
             .holders
             .iter()
-            .map(|&(pid, rank, n)| format!("{} held {}", who(pid, rank), bytes(n)));
+            .map(|&(pid, rank, held)| format!("{} held {}", who(pid, rank), bytes(held)));
         let holders: Vec<_> = held
-            .map(|n| format!("it held {} of anonymous and shared memory", bytes(n)))
+            .map(|held| format!("it held {} of anonymous and shared memory", bytes(held)))
             .into_iter()
             .chain(others)
             .collect();
@@ -52,7 +52,7 @@ impl OomVictim {
                 .next_step(next_step)
                 .evidence(kind, (self.at_ns, self.at_ns), evidence)
                 .about(pid, rank)
-                .metric("limit_bytes", limiter.and_then(|it| it.limit_bytes))
+                .metric("limit_bytes", limiter.and_then(|cgroup| cgroup.limit_bytes))
                 .metric("process_bytes", held)
                 .sites(self.lines.lines.clone());
         let last = self.history.last().copied().unwrap_or_default();
@@ -68,7 +68,7 @@ impl OomVictim {
         else {
             return format!("No cgroup limit was seen{host}.");
         };
-        let used = used_bytes.map(|n| format!(", with {} last seen in use", bytes(n)));
+        let used = used_bytes.map(|used| format!(", with {} last seen in use", bytes(used)));
         let used = used.unwrap_or_default();
         format!("Its cgroup {path} has a limit of {}{used}{host}.", bytes(*limit))
     }

@@ -46,7 +46,9 @@ impl Stream {
 
     /// Some record comes each second.
     fn idle(&mut self, seconds: u64) -> &mut Self {
-        (0..seconds).for_each(|_| _ = self.wait_seconds(1).add(Body::HostSample(Box::default())));
+        for _ in 0..seconds {
+            self.wait_seconds(1).add(Body::HostSample(Box::default()));
+        }
         self
     }
 
@@ -101,7 +103,7 @@ fn nearly_full() -> Stream {
 }
 
 fn mib<const N: usize>(finding: &Finding, names: [&str; N]) -> Value {
-    json!(names.map(|name| finding.metrics[name].as_u64().map(|n| n / MIB)).as_slice())
+    json!(names.map(|name| finding.metrics[name].as_u64().map(|bytes| bytes / MIB)).as_slice())
 }
 
 fn verdict(finding: &Finding) -> (FindingKind, Severity, Confidence) {
@@ -147,7 +149,9 @@ fn the_cause_follows_from_what_was_free_and_cached() {
 #[test]
 fn repeats_are_counted_and_raise_one_alarm_a_minute() {
     let mut stream = nearly_full();
-    (0..100).for_each(|_| _ = stream.torch_oom(300, 800, 800).wait_seconds(1));
+    for _ in 0..100 {
+        stream.torch_oom(300, 800, 800).wait_seconds(1);
+    }
     assert_eq!((&stream.oom().metrics["count"], stream.alarms()), (&json!(100), 2));
 }
 
@@ -160,11 +164,11 @@ fn what_was_free_counts_allocations_since_the_last_sample() {
 #[test]
 fn a_failure_that_the_job_gets_over_is_a_retry() {
     let sequels: [fn(&mut Stream) -> &mut Stream; 5] = [
-        |it| it.free(1, 800).allocate(1, 300).exit(1, 1),
-        |it| it.launches(1, 5).idle(1).launches(1, 9).exit(1, 0),
-        |it| it.idle(2).launches(1, 5).idle(60).exit(1, 1),
-        |it| it.launches(1, 5).idle(1).launches(1, 9).killed(1, Some(SIGTERM)),
-        |it| it.sampled(1, 5, 1).idle(2).sampled(1, 5, 9).exit(1, 0),
+        |stream| stream.free(1, 800).allocate(1, 300).exit(1, 1),
+        |stream| stream.launches(1, 5).idle(1).launches(1, 9).exit(1, 0),
+        |stream| stream.idle(2).launches(1, 5).idle(60).exit(1, 1),
+        |stream| stream.launches(1, 5).idle(1).launches(1, 9).killed(1, Some(SIGTERM)),
+        |stream| stream.sampled(1, 5, 1).idle(2).sampled(1, 5, 9).exit(1, 0),
     ];
     for sequel in sequels {
         let mut stream = nearly_full();
@@ -254,8 +258,9 @@ fn without_ebpf_a_kill_is_a_death_beside_a_rise_in_the_counter() {
 #[test]
 fn a_storm_of_failing_processes_is_bounded() {
     let mut stream = Stream::new(true);
-    (1..1000)
-        .for_each(|pid| _ = stream.process(pid, "job").failure(pid, "cuMemAlloc", 2).exit(pid, 1));
+    for pid in 1..1000 {
+        stream.process(pid, "job").failure(pid, "cuMemAlloc", 2).exit(pid, 1);
+    }
     let mut analysis: Analysis = stream.analysis();
     assert_eq!((stream.ooms("completed").len(), analysis.take_alarms().len()), (64, 16));
     assert!(analysis.summary("completed").coverage.truncated.contains(&"ooms"));
@@ -264,11 +269,11 @@ fn a_storm_of_failing_processes_is_bounded() {
 #[test]
 fn a_pytorch_error_that_the_job_gets_over_is_a_retry() {
     let sequels: [fn(&mut Stream) -> &mut Stream; 5] = [
-        |it| it.allocate(1, 50).exit(1, 0),
-        |it| it.tensors_moved([700, 750, 700]).exit(1, 0),
-        |it| it.tensors_moved([750; 3]).idle(4).tensors_moved([600, 700, 650]).exit(1, 1),
-        |it| it.launches(1, 5).idle(1).launches(1, 9).killed(1, Some(SIGTERM)),
-        |it| it.torch_oom(250, 700, 800).tensors_moved([750; 3]),
+        |stream| stream.allocate(1, 50).exit(1, 0),
+        |stream| stream.tensors_moved([700, 750, 700]).exit(1, 0),
+        |stream| stream.tensors_moved([750; 3]).idle(4).tensors_moved([600, 700, 650]).exit(1, 1),
+        |stream| stream.launches(1, 5).idle(1).launches(1, 9).killed(1, Some(SIGTERM)),
+        |stream| stream.torch_oom(250, 700, 800).tensors_moved([750; 3]),
     ];
     for sequel in sequels {
         let mut stream = nearly_full();
@@ -283,10 +288,10 @@ fn a_pytorch_error_that_the_job_gets_over_is_a_retry() {
 #[test]
 fn neither_unwinding_nor_a_handler_nor_an_earlier_recovery_gets_a_job_over_an_error() {
     let sequels: [fn(&mut Stream) -> &mut Stream; 4] = [
-        |it| it.tensors_moved([100, 690, 100]).idle(20),
-        |it| it.allocate(1, 2).idle(2).exit(1, 1),
-        |it| it.allocate(1, 50).torch_oom(260, 750, 850).killed(1, Some(SIGTERM)),
-        |it| it.allocate(1, 50).torch_oom(300, 750, 850).idle(20),
+        |stream| stream.tensors_moved([100, 690, 100]).idle(20),
+        |stream| stream.allocate(1, 2).idle(2).exit(1, 1),
+        |stream| stream.allocate(1, 50).torch_oom(260, 750, 850).killed(1, Some(SIGTERM)),
+        |stream| stream.allocate(1, 50).torch_oom(300, 750, 850).idle(20),
     ];
     for sequel in sequels {
         let mut stream = nearly_full();
@@ -301,7 +306,9 @@ fn neither_unwinding_nor_a_handler_nor_an_earlier_recovery_gets_a_job_over_an_er
 #[test]
 fn an_error_that_is_caught_at_each_step_is_a_retry_wherever_the_session_ends() {
     let mut stream = nearly_full();
-    (0..9).for_each(|_| _ = stream.torch_oom(300, 700, 800).tensors_moved([750; 3]).idle(1));
+    for _ in 0..9 {
+        stream.torch_oom(300, 700, 800).tensors_moved([750; 3]).idle(1);
+    }
     let retry =
         stream.torch_oom(300, 700, 800).add(Body::SessionEnd(EndReason::Duration.into())).oom();
     assert_eq!(
@@ -313,7 +320,7 @@ fn an_error_that_is_caught_at_each_step_is_a_retry_wherever_the_session_ends() {
 #[test]
 fn the_little_cache_that_a_full_gpu_has_left_is_no_fragmentation() {
     let fragmented = |allocated| {
-        let [used_bytes, free_bytes, total_bytes] = [24_207, 11, 24_218].map(|it| Some(it * MIB));
+        let [used_bytes, free_bytes, total_bytes] = [24_207, 11, 24_218].map(|mib| Some(mib * MIB));
         let sample = DeviceSample { used_bytes, free_bytes, total_bytes, ..Default::default() };
         let mut stream = Stream::on_gpu(true);
         stream.add(Body::DeviceSample(sample.into())).torch_oom(22, allocated, 23_645);
@@ -335,7 +342,7 @@ fn the_device_is_the_one_on_which_the_driver_lists_the_process_before_or_after()
         assert!(oom.title.contains("on GPU 1,"), "{}", oom.title);
         assert_eq!(mib(&oom, ["total_bytes"]), json!([80 * 1024]));
         let process = &summary.processes[0];
-        assert_eq!(Vec::from_iter(process.gpu.devices.iter().map(|it| it.index)), [Some(1)]);
-        assert_eq!(Vec::from_iter(process.memory.layers.iter().map(|it| it.index)), [Some(1)]);
+        assert_eq!(Vec::from_iter(process.gpu.devices.iter().map(|device| device.index)), [Some(1)]);
+        assert_eq!(Vec::from_iter(process.memory.layers.iter().map(|layers| layers.index)), [Some(1)]);
     }
 }

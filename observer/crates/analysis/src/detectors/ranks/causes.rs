@@ -37,24 +37,24 @@ pub(super) fn of(ranks: &[ComparedRank], index: usize, lost_share: f64) -> Vec<S
     let rank = &ranks[index];
     // Its share of time in a wait, and the others', in words.
     let excess = |figure: fn(&RankLoad) -> u64| {
-        let (own, usual) = (rank.rate(figure)?, usual(ranks, index, |it| it.rate(figure))?);
+        let (own, usual) = (rank.rate(figure)?, usual(ranks, index, |other| other.rate(figure))?);
         (own - usual >= EXPLAINS * lost_share && own >= TIMES_THE_USUAL * usual).then(|| {
             format!("{} of the time, against {} in the others", percent(own), percent(usual))
         })
     };
-    let contention = excess(|it| it.run_queue_ns).and_then(|shares| {
+    let contention = excess(|load| load.run_queue_ns).and_then(|shares| {
         let sentence = format!("CPU contention: its threads waited for a CPU {shares}.");
         cause(sentence, "Give it CPUs of its own, and check its affinity and its cgroup's quota.")
     });
     let io =
-        excess(|it| it.io_wait_ns.saturating_add(it.reclaim_ns)).and_then(|it| stalls(rank, &it));
+        excess(|load| load.io_wait_ns.saturating_add(load.reclaim_ns)).and_then(|shares| stalls(rank, &shares));
     let known =
         [of_device(ranks, index), contention, io, numa(ranks, index), network(ranks, index)];
     let mut causes: Vec<_> = known.into_iter().flatten().collect();
     if causes.is_empty() {
         let next_step = "Compare its share of the work with the others', and see where its time goes \
                          with --cpu-profile or diagnose.";
-        let sentence = match excess(|it| it.cpu_ns) {
+        let sentence = match excess(|load| load.cpu_ns) {
             Some(shares) => format!("It computes more: it kept a CPU busy {shares}."),
             None => "Its faults, IO, waits for a CPU, NUMA placement and devices do not stand out."
                 .into(),
@@ -67,11 +67,11 @@ pub(super) fn of(ranks: &[ComparedRank], index: usize, lost_share: f64) -> Vec<S
 fn stalls(rank: &ComparedRank, shares: &str) -> Option<SlowRankCause> {
     let each_second =
         |figure: fn(&RankLoad) -> u64| Some((rank.rate(figure)? * SECOND_NS as f64) as u64);
-    let (faults, read) = (each_second(|it| it.major_faults)?, each_second(|it| it.read_bytes)?);
+    let (faults, read) = (each_second(|load| load.major_faults)?, each_second(|load| load.read_bytes)?);
     let RankLoad { reclaim_ns, io_wait_ns, .. } = rank.trace.load;
     if faults > 0 || reclaim_ns > io_wait_ns {
         let file = rank.process.host.fault_files.iter().flatten().next();
-        let file = file.map(|it| format!(", most on {}", it.path)).unwrap_or_default();
+        let file = file.map(|file| format!(", most on {}", file.path)).unwrap_or_default();
         let sentence = format!(
             "Page faults: it waited for the disk or for free memory {shares}, with {} major faults a \
              second{file}.",
@@ -82,7 +82,7 @@ fn stalls(rank: &ComparedRank, shares: &str) -> Option<SlowRankCause> {
     let sentence = format!(
         "IO: it waited for storage {shares}, reading {}/s and writing {}/s.",
         bytes(read),
-        bytes(each_second(|it| it.written_bytes)?),
+        bytes(each_second(|load| load.written_bytes)?),
     );
     cause(sentence, "Check its storage, and move its reads and writes out of the step.")
 }
@@ -90,18 +90,18 @@ fn stalls(rank: &ComparedRank, shares: &str) -> Option<SlowRankCause> {
 /// A throttled GPU, or a degraded link.
 pub(super) fn of_device(ranks: &[ComparedRank], index: usize) -> Option<SlowRankCause> {
     let throttled = |rank: &ComparedRank| {
-        let reasons = rank.devices().filter_map(|it| Some((it.index, it.throttled.as_ref()?)));
+        let reasons = rank.devices().filter_map(|device| Some((device.index, device.throttled.as_ref()?)));
         let shares = reasons.flat_map(|(index, reasons)| {
             let slowing =
-                reasons.iter().filter_map(move |(&it, &share)| Some((share, index, words(it)?)));
+                reasons.iter().filter_map(move |(&reason, &share)| Some((share, index, words(reason)?)));
             slowing.chain([(0.0, index, "")])
         });
         shares.max_by(|a, b| a.0.total_cmp(&b.0))
     };
     if let Some((share, device, reason)) = throttled(&ranks[index])
         && share >= THROTTLED_SHARE
-        && usual(ranks, index, |it| Some(throttled(it)?.0))
-            .is_some_and(|it| it < THROTTLED_SHARE / 5.0)
+        && usual(ranks, index, |other| Some(throttled(other)?.0))
+            .is_some_and(|usual_share| usual_share < THROTTLED_SHARE / 5.0)
     {
         let share = percent(share);
         return Some(SlowRankCause {
@@ -117,14 +117,14 @@ pub(super) fn of_device(ranks: &[ComparedRank], index: usize) -> Option<SlowRank
         let usual = |figure: fn(&GpuLinks) -> Option<u64>| {
             Some((
                 figure(link)?,
-                usual(ranks, index, |it| figure(it.trace.links.values().next()?))?,
+                usual(ranks, index, |other| figure(other.trace.links.values().next()?))?,
             ))
         };
         let is_narrow = link.pcie_width < link.max_pcie_width;
         let fault = match (
-            usual(|it| it.pcie_width.map(u64::from)),
-            usual(|it| it.active_nvlinks.map(u64::from)),
-            usual(|it| Some(it.errors)),
+            usual(|link| link.pcie_width.map(u64::from)),
+            usual(|link| link.active_nvlinks.map(u64::from)),
+            usual(|link| Some(link.errors)),
         ) {
             (Some((own, usual)), ..) if own < usual && is_narrow => {
                 format!("runs PCIe at x{own}, and the others at x{usual}")
@@ -160,14 +160,14 @@ fn words(reason: ThrottleReason) -> Option<&'static str> {
 fn numa(ranks: &[ComparedRank], index: usize) -> Option<SlowRankCause> {
     let misplaced = |rank: &ComparedRank| {
         let numa = rank.trace.numa.get(&rank.process.pid)?;
-        let gpu = rank.trace.links.values().find_map(|it| it.numa_node);
-        let memory = numa.resident.iter().max_by_key(|it| it.bytes).map(|it| it.node);
+        let gpu = rank.trace.links.values().find_map(|link| link.numa_node);
+        let memory = numa.resident.iter().max_by_key(|resident| resident.bytes).map(|resident| resident.node);
         let is_far = |node: &u32| !numa.cpu_nodes.is_empty() && !numa.cpu_nodes.contains(node);
         let far = [("its GPU", gpu), ("most of its memory", memory)];
         far.into_iter().find_map(|(what, node)| Some((what, node.filter(is_far)?)))
     };
     let (what, node) = misplaced(&ranks[index])?;
-    usual(ranks, index, |it| Some(misplaced(it).is_some())).filter(|is_common| !is_common)?;
+    usual(ranks, index, |other| Some(misplaced(other).is_some())).filter(|is_common| !is_common)?;
     cause(
         format!("NUMA placement: {what} is on node {node}, where it may not run."),
         "Bind its CPUs and its memory to its GPU's node.",
@@ -177,15 +177,15 @@ fn numa(ranks: &[ComparedRank], index: usize) -> Option<SlowRankCause> {
 /// The counters are the whole host's, so only a host can stand out.
 fn network(ranks: &[ComparedRank], index: usize) -> Option<SlowRankCause> {
     let rank = &ranks[index];
-    let elsewhere = |it: &ComparedRank| {
-        (it.summary.session.host != rank.summary.session.host).then_some(it.trace.network)
+    let elsewhere = |other: &ComparedRank| {
+        (other.summary.session.host != rank.summary.session.host).then_some(other.trace.network)
     };
     let own = rank.trace.network;
     let resent = share(own.retransmits, own.sent_segments).unwrap_or(0.0);
-    let usual_resent = usual(ranks, index, |it| {
-        elsewhere(it).map(|it| share(it.retransmits, it.sent_segments).unwrap_or(0.0))
+    let usual_resent = usual(ranks, index, |other| {
+        elsewhere(other).map(|network| share(network.retransmits, network.sent_segments).unwrap_or(0.0))
     });
-    let usual_errors = usual(ranks, index, |it| Some(elsewhere(it)?.errors));
+    let usual_errors = usual(ranks, index, |other| Some(elsewhere(other)?.errors));
     let sentence = if resent >= RETRANSMIT_SHARE.max(4.0 * usual_resent?) {
         format!("Retransmits: its host sent {} of its TCP segments again.", percent(resent))
     } else if own.errors > 0 && usual_errors? == 0 {

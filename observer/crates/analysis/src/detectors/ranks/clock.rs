@@ -34,16 +34,16 @@ pub(super) fn offsets(hosts: &[&[RankTrace]]) -> Vec<Option<ClockOffset>> {
     offsets[0] = Some(ClockOffset::default());
     let mut solved = VecDeque::from([(0, ClockOffset::default())]);
     while let Some((known, base)) = solved.pop_front() {
-        for (host, offset) in offsets.iter_mut().enumerate().filter(|it| it.1.is_none()) {
+        for (host, offset) in offsets.iter_mut().enumerate().filter(|(_, offset)| offset.is_none()) {
             *offset =
-                partners(hosts[known], hosts[host]).find_map(|(a, b)| between(a, b)).map(|it| {
+                partners(hosts[known], hosts[host]).find_map(|(ours, theirs)| between(ours, theirs)).map(|relative| {
                     ClockOffset {
-                        ahead_ns: base.ahead_ns.saturating_add(it.ahead_ns),
-                        scatter_ns: base.scatter_ns.saturating_add(it.scatter_ns),
-                        uncertainty_ns: base.uncertainty_ns.saturating_add(it.uncertainty_ns),
+                        ahead_ns: base.ahead_ns.saturating_add(relative.ahead_ns),
+                        scatter_ns: base.scatter_ns.saturating_add(relative.scatter_ns),
+                        uncertainty_ns: base.uncertainty_ns.saturating_add(relative.uncertainty_ns),
                     }
                 });
-            solved.extend(offset.map(|it| (host, it)));
+            solved.extend(offset.map(|offset| (host, offset)));
         }
     }
     offsets
@@ -55,9 +55,9 @@ fn partners<'a>(
     other: &'a [RankTrace],
 ) -> impl Iterator<Item = (&'a [TracedRound], &'a [TracedRound])> {
     let latest = |rounds: &'a [TracedRound]| rounds.iter().rev().take(LATEST);
-    let pairs = first.iter().flat_map(|a| other.iter().map(|b| (&a.rounds[..], &b.rounds[..])));
+    let pairs = first.iter().flat_map(|ours| other.iter().map(|theirs| (&ours.rounds[..], &theirs.rounds[..])));
     let are_partners =
-        move |&(a, b): &_| latest(a).any(|a| latest(b).any(|b| are_alike(&a.call, &b.call)));
+        move |&(ours, theirs): &_| latest(ours).any(|ours| latest(theirs).any(|theirs| are_alike(&ours.call, &theirs.call)));
     pairs.filter(are_partners).take(PAIRS)
 }
 
@@ -65,39 +65,39 @@ fn between(first: &[TracedRound], other: &[TracedRound]) -> Option<ClockOffset> 
     let samples = other.iter().step_by(other.len().div_ceil(SAMPLES).max(1));
     // Each difference, with the shorter of the two waits.
     let mut pairs: Vec<(i64, u64)> = samples
-        .flat_map(|b| {
-            let wait_ns = |it: &TracedRound| it.end_ns - it.call.entered_ns;
-            let alike = first.iter().filter(|a| are_alike(&a.call, &b.call));
-            alike.map(move |a| (b.end_ns as i64 - a.end_ns as i64, wait_ns(a).min(wait_ns(b))))
+        .flat_map(|theirs| {
+            let wait_ns = |round: &TracedRound| round.end_ns - round.call.entered_ns;
+            let alike = first.iter().filter(|ours| are_alike(&ours.call, &theirs.call));
+            alike.map(move |ours| (theirs.end_ns as i64 - ours.end_ns as i64, wait_ns(ours).min(wait_ns(theirs))))
         })
         .collect();
     pairs.sort_unstable();
     let near = |centre_ns: i64, width_ns: i64| {
-        let start = pairs.partition_point(|it| it.0 < centre_ns - width_ns);
-        &pairs[start..pairs.partition_point(|it| it.0 <= centre_ns + width_ns)]
+        let start = pairs.partition_point(|pair| pair.0 < centre_ns - width_ns);
+        &pairs[start..pairs.partition_point(|pair| pair.0 <= centre_ns + width_ns)]
     };
     let heights: Vec<usize> = pairs
         .iter()
-        .map(|it| WIDTHS_NS.iter().map(|&width| near(it.0, width).len()).sum())
+        .map(|pair| WIDTHS_NS.iter().map(|&width| near(pair.0, width).len()).sum())
         .collect();
-    let (&height, &(peak_ns, _)) = heights.iter().zip(&pairs).max_by_key(|it| it.0)?;
+    let (&height, &(peak_ns, _)) = heights.iter().zip(&pairs).max_by_key(|candidate| candidate.0)?;
 
     let step_ns =
-        lower_median(first.windows(2).map(|it| it[1].end_ns.saturating_sub(it[0].end_ns)))?;
+        lower_median(first.windows(2).map(|rounds| rounds[1].end_ns.saturating_sub(rounds[0].end_ns)))?;
     let widest_ns = WIDTHS_NS[WIDTHS_NS.len() - 1];
     let pile = near(peak_ns, (step_ns as i64 / 4).clamp(WIDTHS_NS[1], widest_ns));
     if pile.len() < LEAST_AGREEING {
         return None;
     }
     let ahead_ns = pile[pile.len() / 2].0;
-    let mut strays: Vec<u64> = pile.iter().map(|it| it.0.abs_diff(ahead_ns)).collect();
+    let mut strays: Vec<u64> = pile.iter().map(|pair| pair.0.abs_diff(ahead_ns)).collect();
     strays.sort_unstable();
     let scatter_ns = strays[strays.len() * 9 / 10];
     // One host may always leave first, by as much as the exchange itself takes.
-    let exchange_ns = lower_median(pile.iter().map(|it| it.1))?;
+    let exchange_ns = lower_median(pile.iter().map(|pair| pair.1))?;
     let rivals =
-        heights.iter().zip(&pairs).filter(|it| *it.0 as f64 >= RIVAL_SHARE * height as f64);
-    let farthest_ns = rivals.map(|(_, it)| it.0.abs_diff(ahead_ns)).max()?;
+        heights.iter().zip(&pairs).filter(|candidate| *candidate.0 as f64 >= RIVAL_SHARE * height as f64);
+    let farthest_ns = rivals.map(|(_, pair)| pair.0.abs_diff(ahead_ns)).max()?;
     let uncertainty_ns = scatter_ns.saturating_add(exchange_ns).saturating_add(farthest_ns);
     Some(ClockOffset { ahead_ns, scatter_ns, uncertainty_ns })
 }

@@ -36,16 +36,16 @@ struct FailedRank<'a> {
 impl<'a> FailedRank<'a> {
     fn of(rank: ComparedRank<'a>) -> Option<Self> {
         let ProcessSummary { exit, end_ns, gpu, .. } = rank.process;
-        let (exit, end_ns) = (exit.filter(|it| it.is_failure())?, (*end_ns)?);
+        let (exit, end_ns) = (exit.filter(|exit| exit.is_failure())?, (*end_ns)?);
         let calls = || gpu.failed_calls.iter().flatten();
         let fatal =
-            calls().filter(|it| FATAL_CODES.contains(&it.code)).min_by_key(|it| it.first_ns);
+            calls().filter(|call| FATAL_CODES.contains(&call.code)).min_by_key(|call| call.first_ns);
         let recent =
-            calls().filter(|it| it.last_ns + RECENT_NS >= end_ns).max_by_key(|it| it.last_ns);
+            calls().filter(|call| call.last_ns + RECENT_NS >= end_ns).max_by_key(|call| call.last_ns);
         Some(Self {
             exit,
             error: fatal.or(recent),
-            began_ns: rank.common_ns(fatal.map_or(end_ns, |it| it.first_ns.min(end_ns))),
+            began_ns: rank.common_ns(fatal.map_or(end_ns, |call| call.first_ns.min(end_ns))),
             end_ns: rank.common_ns(end_ns),
             rank,
         })
@@ -53,13 +53,13 @@ impl<'a> FailedRank<'a> {
 
     /// Asked to stop, by a signal or by a shell's code for one.
     fn was_told(&self) -> bool {
-        let signal = self.exit.signal.or(self.exit.code.map(|it| it.saturating_sub(128)));
+        let signal = self.exit.signal.or(self.exit.code.map(|code| code.saturating_sub(128)));
         matches!(signal, Some(SIGTERM | SIGINT | SIGHUP))
     }
 
     /// As a process ends that has timed out: by an exception, or by a watchdog's abort or kill.
     fn may_be_timeout(&self) -> bool {
-        let has_fatal_error = self.error.is_some_and(|it| FATAL_CODES.contains(&it.code));
+        let has_fatal_error = self.error.is_some_and(|error| FATAL_CODES.contains(&error.code));
         let is_crash = !matches!(self.exit.signal, None | Some(SIGABRT | SIGKILL));
         !has_fatal_error && !is_crash && !self.exit.is_oom_kill()
     }
@@ -69,7 +69,7 @@ impl<'a> FailedRank<'a> {
         ranks.iter().any(|other| {
             let Some(hang) = &other.summary.hang else { return false };
             let waited = other.host == self.rank.host
-                && hang.ranks.iter().any(|it| it.pid == self.rank.process.pid && it.waits());
+                && hang.ranks.iter().any(|member| member.pid == self.rank.process.pid && member.waits());
             let end_ns = hang.since_ns.saturating_add(hang.duration_ns).saturating_add(TEARDOWN_NS);
             (other.common_ns(hang.seen_ns)..=other.common_ns(end_ns)).contains(&self.began_ns)
                 && match hang.outcome {
@@ -84,22 +84,22 @@ impl<'a> FailedRank<'a> {
     /// rank gave up, for how long it waited, and a rank that was alive and had not got that far.
     fn gave_up(&self, ranks: &[ComparedRank]) -> Option<(Collective, u64, u32)> {
         let trace = self.rank.trace;
-        let (own, call) = (trace.collectives.filter(|it| it.exact)?, trace.last_call?);
-        let round = trace.rounds.last().filter(|it| it.call == call);
-        let left_ns = round.map_or(self.rank.process.end_ns?, |it| it.end_ns);
+        let (own, call) = (trace.collectives.filter(|totals| totals.exact)?, trace.last_call?);
+        let round = trace.rounds.last().filter(|round| round.call == call);
+        let left_ns = round.map_or(self.rank.process.end_ns?, |round| round.end_ns);
         let waited_ns = left_ns.saturating_sub(call.entered_ns);
         // gloo's communicator is its size, and only in the world's are all ranks due.
         let is_world =
             own.blocked_ns.is_some() && call.communicator == Some(trace.world_size.into());
-        let is_behind = |it: &&ComparedRank| {
+        let is_behind = |other: &&ComparedRank| {
             let entered_ns = self.rank.common_ns(call.entered_ns);
-            it.trace.collectives.is_none_or(|it| it.exact && it.count < own.count)
-                && it
+            other.trace.collectives.is_none_or(|totals| totals.exact && totals.count < own.count)
+                && other
                     .trace
                     .rounds
                     .last()
-                    .is_none_or(|last| it.common_ns(last.end_ns) < entered_ns + TIMEOUT_NS)
-                && it.process.end_ns.is_none_or(|at_ns| it.common_ns(at_ns) >= self.end_ns)
+                    .is_none_or(|last| other.common_ns(last.end_ns) < entered_ns + TIMEOUT_NS)
+                && other.process.end_ns.is_none_or(|at_ns| other.common_ns(at_ns) >= self.end_ns)
         };
         let is_timeout = is_world && waited_ns >= TIMEOUT_NS && self.may_be_timeout();
         Some((call, waited_ns, ranks.iter().find(is_behind).filter(|_| is_timeout)?.number()))
@@ -111,20 +111,20 @@ pub(super) fn find<'a>(
     world_size: Option<u32>,
 ) -> Option<(u32, Finding)> {
     let first_death = |rank: &ComparedRank<'a>| {
-        rank.lives().filter_map(FailedRank::of).min_by_key(|it| it.began_ns)
+        rank.lives().filter_map(FailedRank::of).min_by_key(|death| death.began_ns)
     };
     let mut deaths: Vec<_> = ranks.iter().filter_map(first_death).collect();
-    deaths.sort_by_key(|it| it.began_ns);
+    deaths.sort_by_key(|death| death.began_ns);
     let (first, rest) = deaths.split_first()?;
     let was_killed = first.exit.signal == Some(SIGKILL) && !first.exit.is_oom_kill();
     let together = deaths.len() == ranks.len()
-        && rest.iter().all(|it| it.exit == first.exit && it.end_ns <= first.end_ns + TOGETHER_NS);
+        && rest.iter().all(|death| death.exit == first.exit && death.end_ns <= first.end_ns + TOGETHER_NS);
     // Some ranks may catch the signal, and exit cleanly.
-    let all_ended = ranks.iter().all(|it| it.process.end_ns.is_some());
+    let all_ended = ranks.iter().all(|rank| rank.process.end_ns.is_some());
     let is_from_outside = first.began_ns == first.end_ns
         && (first.was_told()
             && all_ended
-            && rest.first().is_none_or(|it| it.began_ns <= first.end_ns + TOGETHER_NS)
+            && rest.first().is_none_or(|next| next.began_ns <= first.end_ns + TOGETHER_NS)
             || was_killed && together && !rest.is_empty());
     if is_from_outside || ranks.len() < 2 || first.follows_hang(ranks) {
         return None;
@@ -134,14 +134,14 @@ pub(super) fn find<'a>(
     if let Some((call, waited_ns, absent)) = first.gave_up(ranks) {
         return Some((rank.number(), timeout(first, call, waited_ns, absent)));
     }
-    let lead_ns = next.map(|it| it.began_ns - first.began_ns);
-    let uncertainty_ns = next.filter(|it| it.rank.host != rank.host).map_or(0, |next| {
+    let lead_ns = next.map(|next| next.began_ns - first.began_ns);
+    let uncertainty_ns = next.filter(|next| next.rank.host != rank.host).map_or(0, |next| {
         let uncertainties =
-            [rank, &next.rank].map(|it| it.offset.map_or(SECOND_NS, |it| it.uncertainty_ns));
+            [rank, &next.rank].map(|rank| rank.offset.map_or(SECOND_NS, |offset| offset.uncertainty_ns));
         uncertainties[0].saturating_add(uncertainties[1])
     });
-    let is_clear = lead_ns.is_none_or(|it| it > uncertainty_ns.max(CLEAR_LEAD_NS));
-    let are_all_here = world_size.is_none_or(|it| it as usize <= ranks.len());
+    let is_clear = lead_ns.is_none_or(|lead_ns| lead_ns > uncertainty_ns.max(CLEAR_LEAD_NS));
+    let are_all_here = world_size.is_none_or(|size| size as usize <= ranks.len());
     let confidence = match (is_clear, are_all_here) {
         (true, true) => Confidence::High,
         (true, false) => Confidence::Medium,
@@ -165,16 +165,16 @@ pub(super) fn find<'a>(
         finding = finding.say(format!("At {}, {}.", rank.when(at_ns), call.in_words()));
     }
     let events =
-        rank.devices().flat_map(|device| device.events.iter().map(move |it| (device.index, it)));
-    let events = events.filter(|(_, it)| it.kind != DeviceEventKind::EccCorrected);
-    let times = events.flat_map(|(index, it)| {
-        [it.first_ns, it.last_ns].map(|ns| (rank.common_ns(ns), index, it))
+        rank.devices().flat_map(|device| device.events.iter().map(move |event| (device.index, event)));
+    let events = events.filter(|(_, event)| event.kind != DeviceEventKind::EccCorrected);
+    let times = events.flat_map(|(index, event)| {
+        [event.first_ns, event.last_ns].map(|ns| (rank.common_ns(ns), index, event))
     });
     let distance_ns = |at_ns: u64| at_ns.abs_diff(first.began_ns);
     // A GPU's fault ends its programs, whose Xids then follow from it.
-    let is_programs = |it: &DeviceEventSummary| it.kind.is_program_error(it.code);
-    let event = (times.filter(|it| distance_ns(it.0) <= RECENT_NS))
-        .min_by_key(|it| (is_programs(it.2), distance_ns(it.0)));
+    let is_programs = |event: &DeviceEventSummary| event.kind.is_program_error(event.code);
+    let event = (times.filter(|occurrence| distance_ns(occurrence.0) <= RECENT_NS))
+        .min_by_key(|occurrence| (is_programs(occurrence.2), distance_ns(occurrence.0)));
     if let Some((at_ns, index, event)) = event {
         let (when, gpu) = (rank.when(at_ns), gpu_name(index));
         finding = finding.say(format!("At {when}, on its {gpu}, {}.", event.in_words()));
@@ -187,25 +187,25 @@ pub(super) fn find<'a>(
         finding = finding
             .say(format!("{others} failed after it: rank {number} {lead} later{why_undecided}."));
     }
-    let left_early = |it: &&ComparedRank| {
-        it.process.exit.is_some_and(|it| !it.is_failure())
-            && it.process.end_ns.is_some_and(|at_ns| it.common_ns(at_ns) < first.began_ns)
+    let left_early = |other: &&ComparedRank| {
+        other.process.exit.is_some_and(|exit| !exit.is_failure())
+            && other.process.end_ns.is_some_and(|at_ns| other.common_ns(at_ns) < first.began_ns)
     };
     if let Some(early) = ranks.iter().find(left_early) {
         finding =
             finding.say(format!("Rank {} had already exited without an error.", early.number()));
     }
-    let xid = event.and_then(|(.., it)| it.code.filter(|_| it.kind == DeviceEventKind::Xid));
+    let xid = event.and_then(|(.., event)| event.code.filter(|_| event.kind == DeviceEventKind::Xid));
     let finding = finding
-        .metric("signal", first.exit.signal.map(|it| it as u32))
-        .metric("exit_code", first.exit.code.map(|it| it as u32))
-        .metric("cuda_error", first.error.map(|it| it.code))
+        .metric("signal", first.exit.signal.map(|signal| signal as u32))
+        .metric("exit_code", first.exit.code.map(|code| code as u32))
+        .metric("cuda_error", first.error.map(|error| error.code))
         .metric("xid", xid)
         .next_step(match event {
-            Some((.., it)) if !is_programs(it) => {
+            Some((.., event)) if !is_programs(event) => {
                 "Have that GPU checked before the job runs on it again."
             }
-            Some((.., it)) if it.code != Some(CLEANUP_XID) => {
+            Some((.., event)) if event.code != Some(CLEANUP_XID) => {
                 "Find the kernel at fault with CUDA_LAUNCH_BLOCKING=1 or compute-sanitizer."
             }
             _ => "Read that rank's log first: the others' errors are likely to follow from it.",
@@ -224,8 +224,8 @@ fn timeout(death: &FailedRank, call: Collective, waited_ns: u64, absent: u32) ->
             rank.when(*end_ns)
         ))
         .evidence("exit", (*end_ns, *end_ns), ending)
-        .metric("signal", exit.signal.map(|it| it as u32))
-        .metric("exit_code", exit.code.map(|it| it as u32))
+        .metric("signal", exit.signal.map(|signal| signal as u32))
+        .metric("exit_code", exit.code.map(|code| code as u32))
         .metric("cuda_error", None::<u32>)
         .metric("xid", None::<u64>)
         .metric("absent_rank", absent)

@@ -44,12 +44,12 @@ pub(super) fn of(ranks: usize, matched_rounds: &[MatchedRound]) -> Vec<Vec<Round
         };
         // Counted back from the end on its own host, which takes the clocks' error out.
         let came_ns = |part: &RankRound| {
-            let first = matched.iter().find(|it| it.host == part.host).unwrap_or(part);
+            let first = matched.iter().find(|other| other.host == part.host).unwrap_or(part);
             part.round.call.entered_ns.wrapping_sub(first.round.end_ns) as i64
         };
         let came: Vec<i64> = matched.iter().map(came_ns).collect();
         // A rank that is late because it waited for another in an earlier collective was not away longer.
-        let away = matched.iter().map(|it| it.round.away_ns.map(|ns| ns.min(1 << 62) as i64));
+        let away = matched.iter().map(|part| part.round.away_ns.map(|ns| ns.min(1 << 62) as i64));
         let Some(away) = away.collect::<Option<Vec<_>>>() else { continue };
         for ((part, late_ns), longer_ns) in matched.iter().zip(excesses(&came)).zip(excesses(&away))
         {
@@ -71,29 +71,29 @@ fn excesses(values: &[i64]) -> impl Iterator<Item = i64> {
     sorted.sort_unstable();
     let middle = (sorted.len() - 1) / 2;
     let (lower, upper) = (sorted[middle], sorted[middle + 1]);
-    values.iter().map(move |&it| it.saturating_sub(if it <= lower { upper } else { lower }))
+    values.iter().map(move |&value| value.saturating_sub(if value <= lower { upper } else { lower }))
 }
 
 pub(super) fn sum(arrivals: &[RoundArrival]) -> Lateness {
     let is_late =
-        |it: &&RoundArrival| it.late_ns > 0 && it.late_ns as u64 >= it.step_ns / LATE_PARTS;
+        |arrival: &&RoundArrival| arrival.late_ns > 0 && arrival.late_ns as u64 >= arrival.step_ns / LATE_PARTS;
     let late = || arrivals.iter().filter(is_late);
     let mut usual = arrivals.to_vec();
-    usual.sort_by_key(|it| it.late_ns);
+    usual.sort_by_key(|arrival| arrival.late_ns);
     usual.truncate(arrivals.len().saturating_sub(EXCUSED));
-    let lost_ns = total(usual.iter().map(|it| it.late_ns.max(0) as u64));
+    let lost_ns = total(usual.iter().map(|arrival| arrival.late_ns.max(0) as u64));
 
     let count = usual.len() as f64;
-    let mean = usual.iter().map(|it| it.late_ns as f64).sum::<f64>() / count;
-    let squares: f64 = usual.iter().map(|it| (it.late_ns as f64 - mean).powi(2)).sum();
+    let mean = usual.iter().map(|arrival| arrival.late_ns as f64).sum::<f64>() / count;
+    let squares: f64 = usual.iter().map(|arrival| (arrival.late_ns as f64 - mean).powi(2)).sum();
     let error = (squares / count / (count - 1.0)).sqrt().max(1.0);
     let ends = late().next().zip(late().next_back());
     Lateness {
         rounds: arrivals.len() as u64,
         late_rounds: late().count() as u64,
-        late_ns: lower_median(late().map(|it| it.late_ns as u64)),
-        own_wait_ns: lower_median(late().map(|it| it.wait_ns)),
-        lost_share: share(lost_ns, total(usual.iter().map(|it| it.step_ns)))
+        late_ns: lower_median(late().map(|arrival| arrival.late_ns as u64)),
+        own_wait_ns: lower_median(late().map(|arrival| arrival.wait_ns)),
+        lost_share: share(lost_ns, total(usual.iter().map(|arrival| arrival.step_ns)))
             .unwrap_or(0.0)
             .min(1.0),
         significance: if count > 1.0 { mean / error } else { 0.0 },

@@ -30,31 +30,31 @@ pub(super) type MatchedRound = Vec<RankRound>;
 pub(super) fn of(ranks: &[ComparedRank]) -> Vec<MatchedRound> {
     let mut parts = Vec::new();
     for (index, rank) in ranks.iter().enumerate() {
-        let (host, slack_ns) = (rank.host, rank.offset.map_or(0, |it| it.scatter_ns));
+        let (host, slack_ns) = (rank.host, rank.offset.map_or(0, |offset| offset.scatter_ns));
         parts.extend(rank.trace.rounds.iter().map(|&(mut round)| {
             round.call.entered_ns = rank.common_ns(round.call.entered_ns);
             round.end_ns = rank.common_ns(round.end_ns);
             RankRound { index, host, round, slack_ns }
         }));
     }
-    parts.sort_by_key(|it| it.round.end_ns);
+    parts.sort_by_key(|part| part.round.end_ns);
     let mut matched_rounds: Vec<MatchedRound> = Vec::new();
     for part in parts {
         // Without an offset, only the ranks of its own session can be compared with it.
         let is_comparable = |other: &RankRound| {
             other.host == part.host
-                || [other, &part].iter().all(|it| ranks[it.index].offset.is_some())
+                || [other, &part].iter().all(|part| ranks[part.index].offset.is_some())
         };
         let first_open = matched_rounds.len().saturating_sub(OPEN);
         let fitting = matched_rounds[first_open..]
             .iter_mut()
-            .find(|it| is_comparable(&it[0]) && part.fits(it));
+            .find(|matched| is_comparable(&matched[0]) && part.fits(matched));
         match fitting {
             Some(matched) => matched.push(part),
             None => matched_rounds.push(vec![part]),
         }
     }
-    matched_rounds.retain(|it| it.len() > 1);
+    matched_rounds.retain(|matched| matched.len() > 1);
     matched_rounds
 }
 
@@ -71,14 +71,14 @@ impl RankRound {
     fn fits(&self, matched: &MatchedRound) -> bool {
         let first = &matched[0];
         let slack_ns = self.slack_ns + first.slack_ns;
-        let leeway_ns = |it: &RankRound| {
-            (it.wait_ns() / WAIT_PARTS).max(it.step_ns().unwrap_or(0) / STEP_PARTS)
+        let leeway_ns = |part: &RankRound| {
+            (part.wait_ns() / WAIT_PARTS).max(part.step_ns().unwrap_or(0) / STEP_PARTS)
         };
         // Nobody leaves before the last has come.
         self.round.call.entered_ns <= first.round.end_ns.saturating_add(slack_ns)
             && matched
                 .iter()
-                .all(|it| it.index != self.index && are_alike(&it.round.call, &self.round.call))
+                .all(|other| other.index != self.index && are_alike(&other.round.call, &self.round.call))
             && (self.round.end_ns - first.round.end_ns).saturating_sub(slack_ns)
                 <= matched.iter().chain([self]).map(leeway_ns).fold(WAKE_NS, u64::max)
     }

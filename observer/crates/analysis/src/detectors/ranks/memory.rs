@@ -29,9 +29,9 @@ struct MemoryDivergence {
 }
 
 pub(super) fn find(ranks: &[ComparedRank]) -> Option<Finding> {
-    let device = divergence(ranks, |it| &it.device).map(|it| ("device", "memory", it));
+    let device = divergence(ranks, |curves| &curves.device).map(|found| ("device", "memory", found));
     let (place, records, MemoryDivergence { index, at_ns, bytes: excess, drifts }) =
-        device.or_else(|| Some(("host", "process_sample", divergence(ranks, |it| &it.host)?)))?;
+        device.or_else(|| Some(("host", "process_sample", divergence(ranks, |curves| &curves.host)?)))?;
     let (rank, excess_bytes) = (&ranks[index], bytes(excess));
     let (what, course) = match drifts {
         true => ("drifts from the others", format!("ended {excess_bytes} further above")),
@@ -58,16 +58,16 @@ fn divergence(
     layer: fn(&RankMemoryCurves) -> &Vec<Bucket>,
 ) -> Option<MemoryDivergence> {
     let ranks: Vec<_> =
-        ranks.iter().enumerate().map(|(index, it)| (index, it, layer(&it.trace.memory))).collect();
-    let ranks: Vec<_> = ranks.into_iter().filter(|it| !it.2.is_empty()).collect();
+        ranks.iter().enumerate().map(|(index, rank)| (index, rank, layer(&rank.trace.memory))).collect();
+    let ranks: Vec<_> = ranks.into_iter().filter(|rank_curve| !rank_curve.2.is_empty()).collect();
     // Ranks load at their own pace, until they first meet or have most of their memory.
     let began = ranks.iter().map(|(_, rank, buckets)| {
-        let half = lower_median(buckets.iter().map(|it| it.high)).unwrap_or(0) / 2;
-        let loaded_ns = buckets.iter().find(|it| it.high >= half).map(|it| it.start_ns);
-        rank.common_ns(rank.trace.load_span.map(|it| it.0).or(loaded_ns).unwrap_or(0))
+        let half = lower_median(buckets.iter().map(|bucket| bucket.high)).unwrap_or(0) / 2;
+        let loaded_ns = buckets.iter().find(|bucket| bucket.high >= half).map(|bucket| bucket.start_ns);
+        rank.common_ns(rank.trace.load_span.map(|span| span.0).or(loaded_ns).unwrap_or(0))
     });
-    let ended = ranks.iter().filter_map(|(_, it, _)| {
-        Some(it.common_ns(it.process.end_ns.or(it.summary.session.end_ns)?))
+    let ended = ranks.iter().filter_map(|(_, rank, _)| {
+        Some(rank.common_ns(rank.process.end_ns.or(rank.summary.session.end_ns)?))
     });
     // They free it at their own pace too.
     let (from_ns, to_ns) = (began.max()?, ended.min()?.saturating_sub(SLICE_NS));
@@ -77,12 +77,12 @@ fn divergence(
     }
     let slices: Vec<_> = curve::slices(from_ns, to_ns, count as usize).collect();
     let peaks: Vec<Vec<f64>> = (ranks.iter())
-        .map(|(_, rank, buckets)| slices.iter().map(|&it| peak(rank, buckets, it) as f64).collect())
+        .map(|(_, rank, buckets)| slices.iter().map(|&slice| peak(rank, buckets, slice) as f64).collect())
         .collect();
 
     let divergences = peaks.iter().enumerate().filter_map(|(place, own)| {
         let usual: Vec<f64> = (0..own.len())
-            .map(|at| usual(&peaks, place, |it| Some(it[at])))
+            .map(|at| usual(&peaks, place, |other| Some(other[at])))
             .collect::<Option<_>>()?;
         let early = own.len().div_ceil(BASELINE_PARTS).max(2);
         let (gap, level) = (
@@ -109,12 +109,12 @@ fn divergence(
             drifts,
         })
     });
-    divergences.min_by_key(|it| (it.at_ns, std::cmp::Reverse(it.bytes)))
+    divergences.min_by_key(|divergence| (divergence.at_ns, std::cmp::Reverse(divergence.bytes)))
 }
 
 fn peak(rank: &ComparedRank, buckets: &[Bucket], (from_ns, to_ns): (u64, u64)) -> u64 {
     let first =
-        buckets.partition_point(|it| rank.common_ns(it.start_ns) <= from_ns).saturating_sub(1);
-    let within = buckets[first..].iter().take_while(|it| rank.common_ns(it.start_ns) < to_ns);
-    within.map(|it| it.high).max().unwrap_or(0)
+        buckets.partition_point(|bucket| rank.common_ns(bucket.start_ns) <= from_ns).saturating_sub(1);
+    let within = buckets[first..].iter().take_while(|bucket| rank.common_ns(bucket.start_ns) < to_ns);
+    within.map(|bucket| bucket.high).max().unwrap_or(0)
 }

@@ -40,18 +40,18 @@ pub(crate) fn of_session(summary: &Summary, traces: Vec<RankTrace>) -> Option<Ra
 
 /// The ranks of all these sessions, on the first one's clock.
 pub(crate) fn join(hosts: &[&Summary]) -> Option<Ranks> {
-    let traces = hosts.iter().map(|&it| (it, it.ranks.as_ref().map_or(&[][..], |it| &it.traces)));
+    let traces = hosts.iter().map(|&host| (host, host.ranks.as_ref().map_or(&[][..], |ranks| &ranks.traces)));
     compare(&traces.collect::<Vec<_>>())
 }
 
 fn compare(hosts: &[(&Summary, &[RankTrace])]) -> Option<Ranks> {
-    let offsets = clock::offsets(&hosts.iter().map(|it| it.1).collect::<Vec<_>>());
+    let offsets = clock::offsets(&hosts.iter().map(|host| host.1).collect::<Vec<_>>());
     let mut ranks: Vec<ComparedRank> = (hosts.iter().zip(&offsets).enumerate())
         .flat_map(|(host, (&(summary, traces), &offset))| {
             let origin_ns = hosts[0].0.session.start_ns.unwrap_or(0);
             traces
                 .iter()
-                .filter_map(move |it| ComparedRank::new(it, summary, host, offset, origin_ns))
+                .filter_map(move |trace| ComparedRank::new(trace, summary, host, offset, origin_ns))
         })
         .collect();
     ranks.sort_by_key(ComparedRank::number);
@@ -66,12 +66,12 @@ fn compare(hosts: &[(&Summary, &[RankTrace])]) -> Option<Ranks> {
     let clocks = hosts.iter().zip(&offsets).map(|((summary, _), offset)| HostClock {
         session_id: summary.session.id.clone(),
         host: summary.session.host.clone(),
-        offset_ns: offset.map(|it| it.ahead_ns),
-        uncertainty_ns: offset.map(|it| it.uncertainty_ns),
+        offset_ns: offset.map(|offset| offset.ahead_ns),
+        uncertainty_ns: offset.map(|offset| offset.uncertainty_ns),
     });
-    let world_size = ranks.iter().map(|it| it.trace.world_size).max();
+    let world_size = ranks.iter().map(|rank| rank.trace.world_size).max();
     let mut notes = Vec::new();
-    if let Some(size) = world_size.filter(|&it| it as usize > ranks.len()) {
+    if let Some(size) = world_size.filter(|&size| size as usize > ranks.len()) {
         let seen = ranks.len();
         notes.push(format!(
             "{seen} of {size} ranks are here; give `analyze` every host's directory to compare all"
@@ -84,13 +84,13 @@ fn compare(hosts: &[(&Summary, &[RankTrace])]) -> Option<Ranks> {
         members: members.collect(),
         clocks: clocks.collect(),
         matched_rounds: matched_rounds.len() as u64,
-        straggler: slow.first().map(|it| it.0),
-        first_to_fail: failed.as_ref().map(|it| it.0),
+        straggler: slow.first().map(|rank_finding| rank_finding.0),
+        first_to_fail: failed.as_ref().map(|rank_finding| rank_finding.0),
         notes,
         findings: slow
             .into_iter()
             .chain(failed)
-            .map(|it| it.1)
+            .map(|rank_finding| rank_finding.1)
             .chain(memory::find(&ranks))
             .collect(),
         traces: Vec::new(),
@@ -103,7 +103,7 @@ fn usual<R, T: Copy + PartialOrd>(
     except: usize,
     figure: impl Fn(&R) -> Option<T>,
 ) -> Option<T> {
-    lower_median(all.iter().enumerate().filter(|it| it.0 != except).filter_map(|it| figure(it.1)))
+    lower_median(all.iter().enumerate().filter(|&(index, _)| index != except).filter_map(|(_, rank)| figure(rank)))
 }
 
 /// What is not known of a call, such as a communicator older than the attach, fits anything.

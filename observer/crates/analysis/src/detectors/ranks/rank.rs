@@ -30,7 +30,7 @@ impl<'a> ComparedRank<'a> {
         offset: Option<ClockOffset>,
         origin_ns: u64,
     ) -> Option<Self> {
-        let is_it = |it: &&ProcessSummary| Some(it.pid) == trace.pid && it.rank == Some(trace.rank);
+        let is_it = |process: &&ProcessSummary| Some(process.pid) == trace.pid && process.rank == Some(trace.rank);
         let process = summary.processes.iter().rfind(is_it)?;
         Some(Self { trace, process, summary, host, offset, origin_ns })
     }
@@ -41,14 +41,14 @@ impl<'a> ComparedRank<'a> {
 
     /// The rank as each process that has been it: a launcher may start it again.
     pub fn lives(self) -> impl Iterator<Item = Self> {
-        let own = self.summary.processes.iter().filter(move |it| it.rank == Some(self.number()));
-        let workers = own.filter(move |it| it.leads_rank || it.pid == self.process.pid);
+        let own = self.summary.processes.iter().filter(move |process| process.rank == Some(self.number()));
+        let workers = own.filter(move |process| process.leads_rank || process.pid == self.process.pid);
         workers.map(move |process| Self { process, ..self })
     }
 
     /// A time of its own, on the first session's clock.
     pub fn common_ns(&self, at_ns: u64) -> u64 {
-        at_ns.saturating_add_signed(-self.offset.map_or(0, |it| it.ahead_ns))
+        at_ns.saturating_add_signed(-self.offset.map_or(0, |offset| offset.ahead_ns))
     }
 
     /// A time on that clock, in words.
@@ -66,7 +66,7 @@ impl<'a> ComparedRank<'a> {
         self.summary
             .devices
             .iter()
-            .filter(|it| used.iter().any(|used| used.index == Some(it.index)))
+            .filter(|device| used.iter().any(|used| used.index == Some(device.index)))
     }
 
     /// A figure of its load, for each nanosecond.
@@ -78,7 +78,7 @@ impl<'a> ComparedRank<'a> {
     pub fn gpu_wait_share(&self) -> Option<f64> {
         let (first, last) = self.trace.waits?;
         let waited_ns = last.waited_ns.saturating_sub(first.waited_ns);
-        share(waited_ns, last.at_ns.saturating_sub(first.at_ns)).map(|it| it.min(1.0))
+        share(waited_ns, last.at_ns.saturating_sub(first.at_ns)).map(|share| share.min(1.0))
     }
 
     pub fn finding(

@@ -63,26 +63,26 @@ pub(super) fn find(
         return Vec::new();
     }
     let replays = ranks.iter().all(replays_graphs);
-    let has_rounds = arrivals.iter().any(|it| it.len() as u64 >= LATE_ROUNDS);
-    let enqueues = replays || ranks.iter().flat_map(|it| &it.trace.rounds).any(|it| it.enqueued);
+    let has_rounds = arrivals.iter().any(|own| own.len() as u64 >= LATE_ROUNDS);
+    let enqueues = replays || ranks.iter().flat_map(|rank| &rank.trace.rounds).any(|round| round.enqueued);
     let mut suspects = if replays { Vec::new() } else { by_arrivals(arrivals) };
     // A rank that is slow between a call and its sync does not end its rounds with the others.
-    if enqueues && suspects.iter().all(|it| it.gpu_part > GPU_PART) {
+    if enqueues && suspects.iter().all(|suspect| suspect.gpu_part > GPU_PART) {
         suspects.extend(by_syncs(ranks));
     }
     suspects.sort_by(|a, b| b.lost_share.total_cmp(&a.lost_share));
 
     let gpu_wait = lower_median(ranks.iter().filter_map(ComparedRank::gpu_wait_share));
-    let gpu_wait = gpu_wait.filter(|&it| enqueues && it >= GPU_WAIT_SHARE);
+    let gpu_wait = gpu_wait.filter(|&share| enqueues && share >= GPU_WAIT_SHARE);
     let faulty: Vec<_> = (0..ranks.len())
         .filter_map(|index| Some((index, causes::of_device(ranks, index)?, gpu_wait?)))
         .collect();
-    let is_to_blame = |it: &&LateRank| {
-        let other_is_faulty = faulty.iter().any(|(index, ..)| *index != it.index);
-        it.gpu_part <= if other_is_faulty { GPU_PART_BESIDE_FAULT } else { GPU_PART }
+    let is_to_blame = |suspect: &&LateRank| {
+        let other_is_faulty = faulty.iter().any(|(index, ..)| *index != suspect.index);
+        suspect.gpu_part <= if other_is_faulty { GPU_PART_BESIDE_FAULT } else { GPU_PART }
     };
     let mut found: Vec<_> =
-        suspects.iter().filter(is_to_blame).map(|it| (it.index, late(ranks, it))).collect();
+        suspects.iter().filter(is_to_blame).map(|suspect| (suspect.index, late(ranks, suspect))).collect();
     if found.is_empty() {
         found.extend(
             faulty
@@ -97,21 +97,21 @@ pub(super) fn find(
 }
 
 fn by_arrivals(arrivals: &[Vec<RoundArrival>]) -> Vec<LateRank> {
-    let wholes: Vec<_> = arrivals.iter().map(|it| lateness::sum(it)).collect();
+    let wholes: Vec<_> = arrivals.iter().map(|own| lateness::sum(own)).collect();
     let suspect = |(index, own): (usize, &Vec<RoundArrival>)| {
-        let usual = usual(&wholes, index, |it| (it.rounds > 0).then_some(it.lost_share))?;
-        let stands_out = |it: &Lateness, least: f64| {
-            it.lost_share >= least.max(TIMES_THE_USUAL * usual)
-                && it.late_rounds >= LATE_ROUNDS
-                && it.significance >= SIGNIFICANCE
+        let usual = usual(&wholes, index, |other| (other.rounds > 0).then_some(other.lost_share))?;
+        let stands_out = |lateness: &Lateness, least: f64| {
+            lateness.lost_share >= least.max(TIMES_THE_USUAL * usual)
+                && lateness.late_rounds >= LATE_ROUNDS
+                && lateness.significance >= SIGNIFICANCE
         };
-        let stretches = own.rchunks(STRETCH_ROUNDS).map(lateness::sum).filter(|it| {
-            stands_out(it, STRETCH_LOST_SHARE) && it.late_rounds >= STRETCH_ROUNDS as u64 / 2
+        let stretches = own.rchunks(STRETCH_ROUNDS).map(lateness::sum).filter(|stretch| {
+            stands_out(stretch, STRETCH_LOST_SHARE) && stretch.late_rounds >= STRETCH_ROUNDS as u64 / 2
         });
-        let lateness = Some(wholes[index]).filter(|it| stands_out(it, LOST_SHARE));
+        let lateness = Some(wholes[index]).filter(|whole| stands_out(whole, LOST_SHARE));
         let lateness =
             lateness.or(stretches.max_by(|a, b| a.lost_share.total_cmp(&b.lost_share)))?;
-        let gpu_part = match own.iter().any(|it| it.enqueued) {
+        let gpu_part = match own.iter().any(|arrival| arrival.enqueued) {
             true => share(lateness.own_wait_ns?, lateness.late_ns?)?,
             false => 0.0,
         };
@@ -129,14 +129,14 @@ fn by_arrivals(arrivals: &[Vec<RoundArrival>]) -> Vec<LateRank> {
 fn replays_graphs(rank: &ComparedRank) -> bool {
     let graphs =
         rank.trace.waits.map_or(0, |(first, last)| last.graphs.saturating_sub(first.graphs));
-    graphs >= STEPS && graphs / 4 > rank.trace.collectives.map_or(0, |it| it.count)
+    graphs >= STEPS && graphs / 4 > rank.trace.collectives.map_or(0, |totals| totals.count)
 }
 
 /// A rank that comes late has less to wait.
 fn by_syncs(ranks: &[ComparedRank]) -> Vec<LateRank> {
     let pace = |rank: &ComparedRank| {
         let (first, last) = rank.trace.waits?;
-        let calls = Some(last.calls.saturating_sub(first.calls)).filter(|&it| it >= STEPS)?;
+        let calls = Some(last.calls.saturating_sub(first.calls)).filter(|&calls| calls >= STEPS)?;
         share(calls, last.at_ns.saturating_sub(first.at_ns))
     };
     let suspect = |(index, rank): (usize, &ComparedRank)| {
@@ -156,7 +156,7 @@ fn late(
     let (rank, lost) = (&ranks[index], percent(lost_share));
     let confidence = match lateness {
         None => Confidence::Low,
-        Some(it) if it.late_rounds >= CERTAIN_LATE_ROUNDS && gpu_part <= GPU_PART_BESIDE_FAULT => {
+        Some(lateness) if lateness.late_rounds >= CERTAIN_LATE_ROUNDS && gpu_part <= GPU_PART_BESIDE_FAULT => {
             Confidence::High
         }
         Some(_) => Confidence::Medium,
@@ -193,7 +193,7 @@ fn late(
         }
     };
     let causes = causes::of(ranks, index, lost_share);
-    let finding = causes.iter().fold(finding, |finding, it| finding.say(&it.sentence));
+    let finding = causes.iter().fold(finding, |finding, cause| finding.say(&cause.sentence));
     with_metrics(finding, lateness, Some(lost_share)).next_step(causes[0].next_step)
 }
 
@@ -218,9 +218,9 @@ fn span(rank: &ComparedRank) -> (u64, u64) {
 
 fn with_metrics(finding: Finding, lateness: Option<Lateness>, lost_share: Option<f64>) -> Finding {
     finding
-        .metric("late_ns", lateness.and_then(|it| it.late_ns))
-        .metric("late_rounds", lateness.map(|it| it.late_rounds))
-        .metric("matched_rounds", lateness.map(|it| it.rounds))
+        .metric("late_ns", lateness.and_then(|lateness| lateness.late_ns))
+        .metric("late_rounds", lateness.map(|lateness| lateness.late_rounds))
+        .metric("matched_rounds", lateness.map(|lateness| lateness.rounds))
         .metric("lost_share", lost_share)
 }
 

@@ -35,7 +35,9 @@ impl<F: Fn(u32, u64) -> (u64, u64)> RankedJob<F> {
     /// What a host with these ranks records of these steps, by a clock that is `ahead_ns` ahead.
     fn on_host(&self, ranks: Range<u32>, steps: Range<u64>, ahead_ns: u64) -> Stream {
         let mut stream = Stream::new(true);
-        ranks.clone().for_each(|rank| _ = stream.rank(pid(rank), 1, rank));
+        for rank in ranks.clone() {
+            stream.rank(pid(rank), 1, rank);
+        }
         let mut random = fastrand::Rng::with_seed(self.seed);
         let (mut began_ns, mut waited) =
             (START_NS + SECOND_NS + ahead_ns, vec![0; self.ranks as usize]);
@@ -46,7 +48,7 @@ impl<F: Fn(u32, u64) -> (u64, u64)> RankedJob<F> {
                     (host * MS + random.u64(..MS / 2), gpu * MS, random.u64(..MS / 20))
                 })
                 .collect();
-            let end_ns = began_ns + times.iter().map(|it| it.0 + it.1).max().unwrap() + MS / 5;
+            let end_ns = began_ns + times.iter().map(|time| time.0 + time.1).max().unwrap() + MS / 5;
             for rank in ranks.clone().filter(|_| steps.contains(&step)) {
                 let (away_ns, _, wake_ns) = times[rank as usize];
                 let (op, entered_ns) = (CollectiveOp::AllReduce, began_ns + away_ns);
@@ -122,7 +124,7 @@ fn a_late_rank_is_named_with_how_late_and_how_often() {
 
 #[test]
 fn ranks_that_take_turns_at_being_last_are_no_stragglers() {
-    for (seed, ranks, steps) in (0..600).map(|it| (it, 2 + it as u32 % 7, 8 + it % 90)) {
+    for (seed, ranks, steps) in (0..600).map(|seed| (seed, 2 + seed as u32 % 7, 8 + seed % 90)) {
         let time = |rank: u32, step| {
             let mut random = fastrand::Rng::with_seed(seed << 32 | step << 8 | u64::from(rank));
             (random.u64(5..40), 0)
@@ -161,7 +163,7 @@ fn a_clock_offset_is_found_within_its_stated_uncertainty() {
         let job = RankedJob { seed, ..gloo(4, late_by(30, slow)) };
         let other = job.on_host(2..4, 9..100, ahead_ns).summary();
         let joined = join(job.on_host(0..2, 0..90, 0).summary(), vec![other]);
-        assert_eq!(straggler(&joined), Some(slow).filter(|&it| it < 4));
+        assert_eq!(straggler(&joined), Some(slow).filter(|&rank| rank < 4));
         let clock = joined.ranks.unwrap().clocks.remove(1);
         let (error_ns, uncertainty_ns) =
             (clock.offset_ns.unwrap().abs_diff(ahead_ns as i64), clock.uncertainty_ns.unwrap());
@@ -225,12 +227,14 @@ fn a_narrow_link_names_its_rank() {
 fn under_graph_replay_the_rank_that_waits_least_is_named_with_low_confidence() {
     let replay = |wait_ms: fn(u32) -> u64| {
         let mut stream = Stream::new(true);
-        (0..4).for_each(|rank| _ = stream.rank(pid(rank), 1, rank));
+        for rank in 0..4 {
+            stream.rank(pid(rank), 1, rank);
+        }
         for second in 1..6 {
             stream.at(second as f64);
-            (0..4).for_each(|rank| {
-                _ = stream.add(calls(rank, 20 * second, 20 * second, wait_ms(rank) * MS * second))
-            });
+            for rank in 0..4 {
+                stream.add(calls(rank, 20 * second, 20 * second, wait_ms(rank) * MS * second));
+            }
         }
         stream
     };
@@ -310,7 +314,7 @@ fn the_first_to_fail_is_the_one_with_the_fatal_error_though_it_exits_last() {
     kill(&mut stream, 4, SIGABRT);
     let finding = stream.finding(FindingKind::RankFailure);
     assert_eq!(
-        ["rank", "signal", "cuda_error", "xid"].map(|it| finding.metrics[it].clone()),
+        ["rank", "signal", "cuda_error", "xid"].map(|name| finding.metrics[name].clone()),
         [4, 6, 719, 79]
     );
 }
@@ -319,14 +323,18 @@ fn the_first_to_fail_is_the_one_with_the_fatal_error_though_it_exits_last() {
 fn a_job_that_was_cancelled_has_no_first_rank() {
     for signal in [SIGTERM, SIGKILL] {
         let mut stream = gloo(4, late_by(0, 0)).stream();
-        (0..4).for_each(|rank| kill(&mut stream, rank, signal));
+        for rank in 0..4 {
+            kill(&mut stream, rank, signal);
+        }
         assert_eq!(stream.findings(FindingKind::RankFailure), []);
     }
 }
 
 fn memory_job(extra: impl Fn(u32, f64) -> u64) -> Stream {
     let mut stream = Stream::new(true);
-    (0..4).for_each(|rank| _ = stream.rank(pid(rank), 1, rank));
+    for rank in 0..4 {
+        stream.rank(pid(rank), 1, rank);
+    }
     stream.during(0..30, |stream, seconds| {
         for rank in 0..4 {
             let loaded = if seconds > f64::from(rank) / 4.0 {
@@ -408,7 +416,7 @@ fn a_launcher_that_slurm_has_numbered_is_no_rank() {
         ));
     }
     let summary = stream.rank(4, 2, 4).rank(5, 2, 5).summary();
-    let ranks: Vec<_> = summary.processes.iter().map(|it| it.rank).collect();
+    let ranks: Vec<_> = summary.processes.iter().map(|process| process.rank).collect();
     assert_eq!(ranks, [None, None, None, Some(4), Some(5)]);
     assert_eq!(summary.ranks.unwrap().members.len(), 2);
 }
@@ -425,7 +433,7 @@ fn a_host_that_shares_a_communicator_only_with_a_third_gets_its_offset_through_t
         }
         stream.summary()
     };
-    let others = vec![host(2, 9 * SECOND_NS, |_| 1), host(1, 5 * SECOND_NS, |it| it as u64 % 2)];
+    let others = vec![host(2, 9 * SECOND_NS, |_| 1), host(1, 5 * SECOND_NS, |index| index as u64 % 2)];
     let joined = join(host(0, 0, |_| 0), others);
     assert_eq!(straggler(&joined), Some(2));
     assert!(joined.ranks.unwrap().clocks[1].offset_ns.unwrap().abs_diff(9_000_000_000) < MS);
@@ -454,7 +462,7 @@ fn only_an_xid_of_the_gpus_own_brings_advice_to_check_it() {
         }
         stream.exit(pid(4), 1).finding(FindingKind::RankFailure).next_step.contains("GPU checked")
     };
-    assert_eq!([13, 31, 43, 45, 68, 109].map(|it| blames_gpu(&[it])), [false; 6]);
+    assert_eq!([13, 31, 43, 45, 68, 109].map(|xid| blames_gpu(&[xid])), [false; 6]);
     assert!(blames_gpu(&[79]) && blames_gpu(&[48, 45]));
 }
 
