@@ -11,7 +11,7 @@ const MIB: u64 = 1 << 20;
 
 fn pids(report: &Value) -> Vec<u64> {
     let mut pids =
-        Vec::from_iter(list(&report["payload"]["processes"]).iter().map(|it| number(&it["pid"])));
+        Vec::from_iter(list(&report["payload"]["processes"]).iter().map(|process| number(&process["pid"])));
     pids.sort_unstable();
     pids
 }
@@ -22,7 +22,7 @@ fn with(variables: &str, commands: &[&str]) -> Vec<String> {
 
 #[test]
 fn a_job_from_before_the_agent_and_one_from_after_each_get_an_exact_session() {
-    let node = Node::new(Bed::new());
+    let node = TestNode::new(TestBed::new());
     let early = Running::until(
         "ready",
         &mut node.job_command(workload("known-driver --wait --linger 1500")),
@@ -43,7 +43,7 @@ fn a_job_from_before_the_agent_and_one_from_after_each_get_an_exact_session() {
 
 #[test]
 fn a_job_that_allocates_the_moment_it_has_loaded_is_exact_or_declares_the_gap() {
-    let node = Node::new(Bed::new());
+    let node = TestNode::new(TestBed::new());
     let agent = node.agent("");
     let job = script(&["alloc first 1M", "ready", "alloc second 2M"]);
     let mut agent = agent;
@@ -53,7 +53,7 @@ fn a_job_that_allocates_the_moment_it_has_loaded_is_exact_or_declares_the_gap() 
     let live = number(&payload["processes"][0]["device_memory"]["live_bytes"]);
     assert!([2 * MIB, 3 * MIB].contains(&live), "{live}");
     assert!(
-        list(&payload["coverage"]["gaps"]).iter().any(|it| it["signal"] == "cuda"),
+        list(&payload["coverage"]["gaps"]).iter().any(|gap| gap["signal"] == "cuda"),
         "{payload:#}"
     );
     agent.terminate();
@@ -61,7 +61,7 @@ fn a_job_that_allocates_the_moment_it_has_loaded_is_exact_or_declares_the_gap() 
 
 #[test]
 fn nothing_is_attached_outside_the_cgroup_or_to_a_process_without_a_gpu_library() {
-    let node = Node::new(Bed::new());
+    let node = TestNode::new(TestBed::new());
     let mut agent = node.agent("");
     let idle = agent.kernel_objects();
     let outside = node.start(&script(&["load", "ready"]));
@@ -79,7 +79,7 @@ fn nothing_is_attached_outside_the_cgroup_or_to_a_process_without_a_gpu_library(
 
 #[test]
 fn descendants_and_the_ranks_of_one_world_share_a_session() {
-    let node = Node::new(Bed::new());
+    let node = TestNode::new(TestBed::new());
     let mut agent = node.agent("");
     let rank =
         |number| with(&format!("RANK={number} WORLD_SIZE=2"), &["load", "ready", "alloc a 1M"]);
@@ -92,8 +92,10 @@ fn descendants_and_the_ranks_of_one_world_share_a_session() {
 
     let ranks = [first.pid(), second.pid()].map(u64::from).to_vec();
     let alone = vec![u64::from(again.pid())];
-    [first, second, again].into_iter().for_each(|it| _ = it.finish().ok());
-    let family = Vec::from_iter(family.finish().ok().lines().iter().map(|it| number(&it["pid"])));
+    for job in [first, second, again] {
+        job.finish().ok();
+    }
+    let family = Vec::from_iter(family.finish().ok().lines().iter().map(|line| number(&line["pid"])));
     let expected = [ranks, alone, family].map(|mut pids| {
         pids.sort_unstable();
         pids
@@ -104,19 +106,21 @@ fn descendants_and_the_ranks_of_one_world_share_a_session() {
 
 #[test]
 fn two_jobs_on_one_gpu_see_each_other_only_as_an_outsider() {
-    let node = Node::new(Bed::new());
+    let node = TestNode::new(TestBed::new());
     let mut agent = node.agent("");
     let mut jobs = ["alloc a 64M", "alloc b 256M"]
         .map(|alloc| node.job(&mut agent, script(&["load", "ready", alloc, "ready"])));
-    jobs.iter_mut().for_each(Running::step);
+    for job in &mut jobs {
+        job.step();
+    }
     let outsiders = |id: &String| {
-        let report = Ran::of(&mut node.observer(&format!("analyze --json --session {id}"))).json();
+        let report = RunOutput::of(&mut node.observer(&format!("analyze --json --session {id}"))).json();
         report["payload"]["devices"][0]["outside_peak_bytes"].as_u64()
     };
     eventually("each has seen the other", || {
         node.sessions().iter().all(|id| outsiders(id) > Some(0))
     });
-    let own = jobs.each_ref().map(|it| u64::from(it.pid()));
+    let own = jobs.each_ref().map(|job| u64::from(job.pid()));
     agent.terminate();
 
     for (report, (pid, held, outside)) in
@@ -131,7 +135,7 @@ fn two_jobs_on_one_gpu_see_each_other_only_as_an_outsider() {
 
 #[test]
 fn a_child_that_opts_out_leaves_the_job() {
-    let node = Node::new(Bed::new());
+    let node = TestNode::new(TestBed::new());
     let mut agent = node.agent("");
     let shy = format!("exec /usr/bin/env STORMLOG_OBSERVE=0 {} load pid ready", sim("bin/script"));
     let mut job = node.job(&mut agent, script(&["load", "ready", "fork", &shy, "end", "join"]));
@@ -139,20 +143,22 @@ fn a_child_that_opts_out_leaves_the_job() {
     job.step();
     eventually("the child has lost its probes", || agent.kernel_objects().len() == with_parent);
     // That holds too before the agent has heard of the child.
-    (0..2).for_each(|_| node.wait_for_heartbeat());
-    let ran = job.finish().ok();
+    for _ in 0..2 {
+        node.wait_for_heartbeat();
+    }
+    let output = job.finish().ok();
 
     let report = &node.reports(1)[0];
     let child =
-        list(&report["payload"]["processes"]).iter().find(|it| it["pid"] == ran.json()["pid"]);
-    assert!(child.is_none_or(|it| it["exit"]["code"].is_null()), "{child:#?}");
+        list(&report["payload"]["processes"]).iter().find(|process| process["pid"] == output.json()["pid"]);
+    assert!(child.is_none_or(|child| child["exit"]["code"].is_null()), "{child:#?}");
     agent.terminate();
     assert_eq!(node.sessions().len(), 1);
 }
 
 #[test]
 fn an_oom_and_a_jobs_own_phases_are_found_as_under_run() {
-    let node = Node::new(Bed::new().with("SIMGPU_MEMORY", "1073741824"));
+    let node = TestNode::new(TestBed::new().with("SIMGPU_MEMORY", "1073741824"));
     let mut agent = node.agent("");
     let markers = node.path("markers");
     std::fs::write(&markers, "").unwrap();
@@ -170,16 +176,16 @@ fn an_oom_and_a_jobs_own_phases_are_found_as_under_run() {
     node.job(&mut agent, with(&format!("STORMLOG_MARKERS={markers}"), &work)).finish();
 
     let report = &node.reports(1)[0];
-    let oom = list(&report["findings"]).iter().find(|it| it["kind"] == "oom").unwrap();
+    let oom = list(&report["findings"]).iter().find(|finding| finding["kind"] == "oom").unwrap();
     assert_eq!(oom["metrics"]["requested_bytes"], 2048 * MIB);
-    let phases = Vec::from_iter(list(&report["payload"]["phases"]).iter().map(|it| &it["name"]));
+    let phases = Vec::from_iter(list(&report["payload"]["phases"]).iter().map(|phase| &phase["name"]));
     assert!(phases.contains(&&json!("warm")) && phases.contains(&&json!("grow")), "{phases:?}");
     assert!(agent.terminate().stderr.contains("findings: oom"));
 }
 
 #[test]
 fn a_hung_rank_is_named_while_its_neighbour_job_works_on() {
-    let node = Node::new(Bed::new());
+    let node = TestNode::new(TestBed::new());
     let mut agent = node.agent("");
     let rank = |number, last| {
         let comm = format!("comm {number} 2");
@@ -206,17 +212,19 @@ fn a_hung_rank_is_named_while_its_neighbour_job_works_on() {
     let [hung] = <[_; 1]>::try_from(node.sessions()).unwrap();
     let mut neighbour =
         node.job(&mut agent, script(&["load", "ready", "repeat", "launch", "sleep 5"]));
-    ranks.iter_mut().chain([&mut neighbour]).for_each(Running::go_on);
+    for job in ranks.iter_mut().chain([&mut neighbour]) {
+        job.go_on();
+    }
 
-    let report = || Ran::of(&mut node.observer(&format!("analyze --json --session {hung}"))).json();
-    eventually("a hang is found", || hang(&report()).is_some_and(|it| it["metrics"]["rank"] == 1));
+    let report = || RunOutput::of(&mut node.observer(&format!("analyze --json --session {hung}"))).json();
+    eventually("a hang is found", || hang(&report()).is_some_and(|finding| finding["metrics"]["rank"] == 1));
     agent.terminate();
     assert_eq!(hang(&node.reports(2)[1]), None);
 }
 
 #[test]
 fn without_ebpf_jobs_are_found_by_looking() {
-    let node = Node::new(Bed::new());
+    let node = TestNode::new(TestBed::new());
     let mut agent = node.agent("--no-ebpf");
     let job = node.job(&mut agent, script(&["alloc a 8M", "ready"]));
     assert!(agent.kernel_objects().is_empty());
@@ -232,7 +240,7 @@ fn without_ebpf_jobs_are_found_by_looking() {
 
 #[test]
 fn a_dry_run_lists_jobs_and_touches_nothing() {
-    let node = Node::new(Bed::new());
+    let node = TestNode::new(TestBed::new());
     let start = |variables| {
         Running::until("ready", &mut node.job_command(with(variables, &["load", "ready"])))
     };
@@ -240,14 +248,14 @@ fn a_dry_run_lists_jobs_and_touches_nothing() {
         ["RANK=0 WORLD_SIZE=2", "RANK=1 WORLD_SIZE=2", "A=1", "STORMLOG_OBSERVE=0"].map(start);
     let _outside = node.start(&script(&["load", "ready"]));
 
-    let plan = Ran::of(&mut node.agent_command("--dry-run --json")).ok().json();
+    let plan = RunOutput::of(&mut node.agent_command("--dry-run --json")).ok().json();
     let rows =
-        list(&plan["processes"]).iter().map(|it| json!([it["pid"], it["job"], it["reason"]]));
+        list(&plan["processes"]).iter().map(|process| json!([process["pid"], process["job"], process["reason"]]));
     let verdicts = [(Some(1), None), (Some(1), None), (Some(2), None), (None, Some("opted_out"))];
     let expected =
-        jobs.iter().zip(verdicts).map(|(it, (job, reason))| json!([it.pid(), job, reason]));
+        jobs.iter().zip(verdicts).map(|(running, (job, reason))| json!([running.pid(), job, reason]));
     assert_eq!(Vec::from_iter(rows), Vec::from_iter(expected));
-    let text = Ran::of(&mut node.agent_command("--dry-run")).ok().stdout;
+    let text = RunOutput::of(&mut node.agent_command("--dry-run")).ok().stdout;
     assert!(text.lines().last().unwrap().contains("opted out with STORMLOG_OBSERVE"), "{text}");
     assert!(!std::path::Path::new(&node.out()).exists());
 }

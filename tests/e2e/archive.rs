@@ -17,7 +17,7 @@ const USERS: [u32; 3] = [61_001, 61_002, 61_003];
 const SMALL_BUDGET: u64 = 512 << 10;
 
 /// Observes a job that does this much, until its session is on disk.
-fn observe(node: &Node, agent: &mut Running, work: &[&str]) {
+fn observe(node: &TestNode, agent: &mut Running, work: &[&str]) {
     node.job(agent, script(&[&["load", "ready"], work].concat())).finish();
     agent.wait_for("finished");
 }
@@ -26,13 +26,13 @@ fn read_json(path: impl AsRef<Path>) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
 
-fn pid_of(ran: &Ran) -> u64 {
-    number(&ran.json()["payload"]["processes"][0]["pid"])
+fn pid_of(output: &RunOutput) -> u64 {
+    number(&output.json()["payload"]["processes"][0]["pid"])
 }
 
 #[test]
 fn each_user_reads_their_own_sessions_and_no_others() {
-    let (node, public) = (Node::new(Bed::new()), public_folder());
+    let (node, public) = (TestNode::new(TestBed::new()), public_folder());
     fs::set_permissions(public.path(), fs::Permissions::from_mode(0o755)).unwrap();
     let (tenants, out) = (Tenants::new(&node), public.path().join("out"));
     let observer = public.path().join("observer");
@@ -51,12 +51,12 @@ fn each_user_reads_their_own_sessions_and_no_others() {
 
     let analyze = |uid, dir: &Path| {
         let mut command = Command::new(&observer);
-        Ran::of(command.args(["analyze", "--json"]).arg(dir).current_dir("/").uid(uid).gid(uid))
+        RunOutput::of(command.args(["analyze", "--json"]).arg(dir).current_dir("/").uid(uid).gid(uid))
     };
     for (own, other) in [(0, 1), (1, 0)] {
-        let ran = analyze(USERS[own], &out);
-        assert_eq!((pid_of(&ran), ran.stderr.as_str()), (pids[own], ""));
-        let id = ran.json()["session_id"].as_str().unwrap().to_owned();
+        let output = analyze(USERS[own], &out);
+        assert_eq!((pid_of(&output), output.stderr.as_str()), (pids[own], ""));
+        let id = output.json()["session_id"].as_str().unwrap().to_owned();
         let folder = out.join("observe").join(id);
         assert_eq!(pid_of(&analyze(USERS[own], &folder)), pids[own]);
         let refused = analyze(USERS[other], &folder);
@@ -72,14 +72,14 @@ fn each_user_reads_their_own_sessions_and_no_others() {
 
 #[test]
 fn after_a_kill_the_session_is_interrupted_and_its_oom_outlives_newer_sessions() {
-    let node = Node::new(Bed::new());
+    let node = TestNode::new(TestBed::new());
     let options = format!("--max-size {SMALL_BUDGET}");
     let mut agent = node.agent(&options);
     let mut job = node.job(&mut agent, script(&["load", "ready", "alloc a 20G", "ready"]));
     job.step();
     let folder = node.session();
     eventually("the OOM has its bundle", || {
-        files_under(folder.join("oom_dumps")).iter().any(|it| it.ends_with("manifest.json"))
+        files_under(folder.join("oom_dumps")).iter().any(|path| path.ends_with("manifest.json"))
     });
     agent.signal(Signal::KILL);
     agent.finish();
@@ -100,9 +100,9 @@ fn after_a_kill_the_session_is_interrupted_and_its_oom_outlives_newer_sessions()
         observe(&node, &mut agent, &["alloc a 1G"]);
         !node.sessions().contains(&first)
     });
-    let blocks = |path: &Path| path.metadata().map_or(0, |it| it.len().next_multiple_of(4096));
+    let blocks = |path: &Path| path.metadata().map_or(0, |metadata| metadata.len().next_multiple_of(4096));
     eventually("the budget holds", || {
-        files_under(node.out()).iter().map(|it| blocks(it)).sum::<u64>() <= SMALL_BUDGET
+        files_under(node.out()).iter().map(|path| blocks(path)).sum::<u64>() <= SMALL_BUDGET
     });
     agent.terminate();
     assert!(node.sessions().len() > 2 && status() == "interrupted");
@@ -110,9 +110,9 @@ fn after_a_kill_the_session_is_interrupted_and_its_oom_outlives_newer_sessions()
 
 #[test]
 fn a_second_agent_is_refused_and_run_is_not() {
-    let node = Node::new(Bed::new());
+    let node = TestNode::new(TestBed::new());
     let mut agent = node.agent("");
-    let second = Ran::of(&mut node.agent_command(""));
+    let second = RunOutput::of(&mut node.agent_command(""));
     assert!(second.code == Some(1) && second.stderr.contains("another agent"), "{second:?}");
     observe(&node, &mut agent, &["alloc a 1G"]);
     node.run("", &script(&["alloc a 2G"])).ok();

@@ -8,18 +8,18 @@ use crate::harness::*;
 
 #[test]
 fn the_journal_has_every_allocation_in_order_and_ends_with_the_report() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     bed.run("", &script(&["alloc a 1M", "alloc b 2M pinned", "free a"])).ok();
     let (allocations, frees) = (bed.records("allocation"), bed.records("free"));
     let described: Vec<_> =
-        allocations.iter().map(|it| (it["kind"].as_str().unwrap(), number(&it["bytes"]))).collect();
+        allocations.iter().map(|allocation| (allocation["kind"].as_str().unwrap(), number(&allocation["bytes"]))).collect();
     assert_eq!(described, [("plain", 1 << 20), ("pinned", 2 << 20)]);
     assert_eq!(frees[0]["address"], allocations[0]["address"]);
     let [start, exit, end] =
-        ["session_start", "exit", "session_end"].map(|it| bed.records(it).remove(0));
+        ["session_start", "exit", "session_end"].map(|kind| bed.records(kind).remove(0));
     assert!(
         [&start, &allocations[0], &frees[0], &exit, &end]
-            .map(|it| number(&it["timestamp_ns"]))
+            .map(|record| number(&record["timestamp_ns"]))
             .is_sorted()
     );
 
@@ -35,13 +35,13 @@ fn sessions_of_every_format_version_still_open() {
     let folders: Vec<_> = entries.filter(|path| path.join("manifest.json").exists()).collect();
     assert!(!folders.is_empty());
     for folder in folders {
-        let ran = Ran::of(Bed::new().observer("analyze --json").arg(&folder));
-        assert_eq!(ran.stderr, "");
+        let output = RunOutput::of(TestBed::new().observer("analyze --json").arg(&folder));
+        assert_eq!(output.stderr, "");
         let report =
-            files_under(&folder).into_iter().find(|it| it.ends_with("report.json")).unwrap();
+            files_under(&folder).into_iter().find(|path| path.ends_with("report.json")).unwrap();
         let then: Value = serde_json::from_slice(&fs::read(report).unwrap()).unwrap();
         assert!(then["payload"].is_object(), "{then}");
-        assert_contains(&ran.json()["payload"], &then["payload"], "payload");
+        assert_contains(&output.json()["payload"], &then["payload"], "payload");
     }
 }
 
@@ -49,13 +49,18 @@ fn sessions_of_every_format_version_still_open() {
 fn assert_contains(now: &Value, then: &Value, path: &str) {
     match then {
         Value::Null => {}
-        Value::Object(keys) => keys
-            .iter()
-            .filter(|(key, _)| !["why", "next_step", "notes"].contains(&key.as_str()))
-            .for_each(|(key, it)| assert_contains(&now[key], it, &format!("{path}.{key}"))),
-        Value::Array(items) => (0..)
-            .zip(items)
-            .for_each(|(index, it)| assert_contains(&now[index], it, &format!("{path}[{index}]"))),
+        Value::Object(keys) => {
+            for (key, field) in keys {
+                if !["why", "next_step", "notes"].contains(&key.as_str()) {
+                    assert_contains(&now[key], field, &format!("{path}.{key}"));
+                }
+            }
+        }
+        Value::Array(items) => {
+            for (index, element) in items.iter().enumerate() {
+                assert_contains(&now[index], element, &format!("{path}[{index}]"));
+            }
+        }
         _ => assert_eq!(now, then, "{path}"),
     }
 }

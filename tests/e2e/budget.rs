@@ -10,28 +10,28 @@ use crate::harness::*;
 
 #[test]
 fn hot_launches_are_estimated_while_rare_copies_allocations_and_the_exit_stay_exact() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let round = ["launch 20000", "alloc a 1M", "copy to-device 4K", "free a", "alloc b 1K"];
     let words = script(&[&["repeat 200"], &round[..], &["end", "tally", "exit 9"]].concat());
-    let ran = bed.run("", &words);
-    let (tally, payload) = (ran.json(), bed.payload());
+    let output = bed.run("", &words);
+    let (tally, payload) = (output.json(), bed.payload());
     let seen = process(&payload, &tally["pid"]);
     assert_eq!(seen["launches"]["exact"], false, "{seen:#}");
     assert!(seen["launches"]["covered"].as_f64().unwrap() < 1.0);
     assert!(number(&payload["overhead"]["hits"]) < number(&tally["launches"]["count"]));
-    assert!(ran.stderr.contains("estimated from"), "{}", ran.stderr);
+    assert!(output.stderr.contains("estimated from"), "{}", output.stderr);
     for part in ["device_memory", "copies"] {
         assert_eq!(seen[part]["exact"], true, "{part}");
         for (key, truth) in tally[part].as_object().unwrap() {
             assert_eq!(seen[part][key], *truth, "{part}.{key}");
         }
     }
-    assert_eq!((ran.code, &seen["exit"]["code"]), (Some(9), &json!(9)));
+    assert_eq!((output.code, &seen["exit"]["code"]), (Some(9), &json!(9)));
 }
 
 #[test]
 fn hot_pool_calls_make_the_ledger_inexact() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let tally = bed.run("", &workload("rate --op pool --calls 1000000")).ok().json();
     let payload = bed.payload();
     assert_eq!(payload["processes"][0]["device_memory"]["exact"], false);
@@ -40,7 +40,7 @@ fn hot_pool_calls_make_the_ledger_inexact() {
 
 #[test]
 fn plain_allocations_are_exact_until_they_alone_exceed_the_budget() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     bed.run("", &workload("rate --op alloc --rate 500 --calls 600")).ok();
     let memory = bed.payload()["processes"][0]["device_memory"].take();
     assert_eq!([&memory["allocations"], &memory["frees"]], [300; 2]);
@@ -56,7 +56,7 @@ fn plain_allocations_are_exact_until_they_alone_exceed_the_budget() {
 
 #[test]
 fn threads_that_switch_too_often_get_estimated_waits_and_a_gap() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let tally = bed.run("", &workload("rate --op switch --calls 300000")).ok().json();
     assert_eq!(gaps(&bed.payload(), "scheduler"), 1);
     let usage = bed.records("usage").pop().unwrap();
@@ -67,7 +67,7 @@ fn threads_that_switch_too_often_get_estimated_waits_and_a_gap() {
 
 #[test]
 fn a_child_that_lives_on_gets_probes_ahead_of_need_also_after_many_that_needed_none() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let text = "for n in 1 2 3 4 5 6 7 8 9 10 11 12; do sleep 0.05; done; \"$@\"; true";
     let late = script(&["sleep 2000", "alloc a 1M", "tally"]);
     let words = [vec!["sh".into(), "-c".into(), text.into(), "sh".into()], late].concat();
@@ -76,12 +76,12 @@ fn a_child_that_lives_on_gets_probes_ahead_of_need_also_after_many_that_needed_n
 }
 
 fn gaps(payload: &serde_json::Value, signal: &str) -> usize {
-    list(&payload["coverage"]["gaps"]).iter().filter(|it| it["signal"] == signal).count()
+    list(&payload["coverage"]["gaps"]).iter().filter(|gap| gap["signal"] == signal).count()
 }
 
 #[test]
 fn with_the_budget_off_a_hot_loop_is_exact_and_the_session_records_its_cost() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let tally = bed.run("--budget off", &workload("rate --calls 100000 --threads 2")).ok().json();
     let payload = bed.payload();
     let exact = json!({"count": tally["calls"], "graphs": 0, "exact": true, "covered": 1.0});
@@ -98,13 +98,13 @@ fn with_the_budget_off_a_hot_loop_is_exact_and_the_session_records_its_cost() {
 fn the_observer_moves_off_the_jobs_cpus() {
     let allowed = sched_getaffinity(None).unwrap();
     assert!(allowed.count() > 1, "this test needs two CPUs");
-    let cpu = (0..CpuSet::MAX_CPU).find(|&it| allowed.is_set(it)).unwrap();
-    let bed = Bed::new();
+    let cpu = (0..CpuSet::MAX_CPU).find(|&cpu| allowed.is_set(cpu)).unwrap();
+    let bed = TestBed::new();
     let target = bed.start(&behind(&format!("taskset -c {cpu}"), script(&["ready"])));
     let observer = bed.attach(&target, "");
     eventually("none of its threads may use the job's CPU", || {
         let threads = fs::read_dir(format!("/proc/{}/task", observer.pid())).unwrap().flatten();
-        let ids = threads.map(|it| Pid::from_raw(it.file_name().to_str()?.parse().ok()?));
+        let ids = threads.map(|thread| Pid::from_raw(thread.file_name().to_str()?.parse().ok()?));
         ids.filter_map(|id| sched_getaffinity(id).ok()).all(|set| !set.is_set(cpu))
     });
     assert_eq!(target.proc_field("status", "Cpus_allowed_list"), cpu.to_string());

@@ -7,7 +7,7 @@ use crate::harness::*;
 const HOUR_NS: i64 = 3_600_000_000_000;
 
 /// The kernel's events lie between the session's start and its end, in their order.
-fn assert_one_axis(bed: &Bed) {
+fn assert_one_axis(bed: &TestBed) {
     let times = ["session_start", "allocation", "free", "exit", "session_end"]
         .map(|kind| number(&bed.records(kind)[0]["timestamp_ns"]));
     assert!(times.is_sorted() && times[4] - times[0] < HOUR_NS as u64 / 2, "{times:?}");
@@ -15,7 +15,7 @@ fn assert_one_axis(bed: &Bed) {
 
 #[test]
 fn a_step_of_the_wall_clock_is_recorded_and_moves_no_timestamp() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let mut target =
         bed.start(&script(&["load", "ready", "alloc a 1M", "ready", "free a", "tally"]));
     let mut command = bed.observer(&format!("--pid {}", target.pid()));
@@ -24,8 +24,8 @@ fn a_step_of_the_wall_clock_is_recorded_and_moves_no_timestamp() {
     for hours in [1, -1] {
         fs::write(bed.path("step.new"), (hours * 3600).to_string()).unwrap();
         fs::rename(bed.path("step.new"), bed.path("step")).unwrap();
-        bed.wait_for_record("clock_step", |it| {
-            (it["wall_offset_ns"].as_i64().unwrap() - hours * HOUR_NS).abs() < HOUR_NS / 100
+        bed.wait_for_record("clock_step", |record| {
+            (record["wall_offset_ns"].as_i64().unwrap() - hours * HOUR_NS).abs() < HOUR_NS / 100
         });
         if hours == 1 {
             target.step();
@@ -40,11 +40,11 @@ fn a_step_of_the_wall_clock_is_recorded_and_moves_no_timestamp() {
 #[test]
 fn an_observer_in_a_time_namespace_keeps_the_kernels_events_on_its_axis() {
     for seconds in [100_000, -2] {
-        let bed = Bed::new();
+        let bed = TestBed::new();
         let unshare = format!("unshare --time --fork --monotonic={seconds} --boottime=200000");
         let mut command = bed.command(&behind(&unshare, Vec::new()));
         let job = script(&["alloc a 1M", "launch 5", "free a", "tally"]);
-        let tally = Ran::of(command.arg(&*OBSERVER).args(["run", "--"]).args(job)).ok().json();
+        let tally = RunOutput::of(command.arg(&*OBSERVER).args(["run", "--"]).args(job)).ok().json();
         assert_one_axis(&bed);
         let payload = bed.payload();
         assert_totals(&payload, &tally);

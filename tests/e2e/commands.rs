@@ -16,9 +16,9 @@ use crate::harness::*;
 pub const NOBODY: u32 = 65534;
 
 #[track_caller]
-fn assert_refused(ran: Ran, code: i32, words: &str) {
-    assert_eq!((ran.code, ran.stderr.lines().count()), (Some(code), 1), "{ran:?}");
-    assert!(ran.stderr.contains(words) && ran.stdout.is_empty(), "{ran:?}");
+fn assert_refused(output: RunOutput, code: i32, words: &str) {
+    assert_eq!((output.code, output.stderr.lines().count()), (Some(code), 1), "{output:?}");
+    assert!(output.stderr.contains(words) && output.stdout.is_empty(), "{output:?}");
 }
 
 /// A folder that any user can reach, with the observer in it.
@@ -29,28 +29,28 @@ pub fn public_folder() -> tempfile::TempDir {
     dir
 }
 
-fn unprivileged(dir: &Path, arguments: &str) -> Ran {
+fn unprivileged(dir: &Path, arguments: &str) -> RunOutput {
     let mut command = Command::new(dir.join("observer"));
-    Ran::of(command.args(arguments.split(' ')).current_dir(dir).uid(NOBODY).gid(NOBODY))
+    RunOutput::of(command.args(arguments.split(' ')).current_dir(dir).uid(NOBODY).gid(NOBODY))
 }
 
 #[test]
 fn run_leaves_standard_output_to_the_command_and_gives_its_exit_code() {
-    let bed = Bed::new();
-    let ran = bed.run("", &script(&["alloc a 3M", "print hello", "exit 42"]));
-    assert_eq!((ran.code, ran.stdout.as_str()), (Some(42), "hello\n"));
-    assert!(ran.stderr.starts_with("observing "), "{}", ran.stderr);
-    let summary = Ran::of(&mut bed.observer("analyze")).stdout;
+    let bed = TestBed::new();
+    let output = bed.run("", &script(&["alloc a 3M", "print hello", "exit 42"]));
+    assert_eq!((output.code, output.stdout.as_str()), (Some(42), "hello\n"));
+    assert!(output.stderr.starts_with("observing "), "{}", output.stderr);
+    let summary = RunOutput::of(&mut bed.observer("analyze")).stdout;
     assert!(
-        summary.contains("3.0 MiB") && ran.stderr.contains(&format!("{summary}the report is ")),
+        summary.contains("3.0 MiB") && output.stderr.contains(&format!("{summary}the report is ")),
         "{summary}\n{}",
-        ran.stderr
+        output.stderr
     );
 }
 
 #[test]
 fn run_passes_a_signal_on_and_records_the_end() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let job = Running::until("ready", &mut bed.runner("", &script(&["ready", "sleep 100000"])));
     job.signal(Signal::TERM);
     assert_eq!(job.finish().code, Some(128 + 15));
@@ -59,7 +59,7 @@ fn run_passes_a_signal_on_and_records_the_end() {
 
 #[test]
 fn when_the_duration_ends_the_job_goes_on() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let job = Running::until(
         "ready",
         &mut bed.runner("--duration 300ms", &script(&["launch 3", "ready", "exit 7"])),
@@ -75,7 +75,7 @@ fn when_the_duration_ends_the_job_goes_on() {
 
 #[test]
 fn an_interrupt_ends_a_whole_session_and_leaves_the_target_alone() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let mut target =
         bed.start(&script(&["load", "ready", "alloc a 1M", "launch 6", "ready", "launch 2"]));
     let observer = bed.attach(&target, "--label team=vision --job-id j1 --run-id r1");
@@ -98,17 +98,17 @@ fn an_interrupt_ends_a_whole_session_and_leaves_the_target_alone() {
 
 #[test]
 fn analyze_takes_the_newest_session_unless_one_is_named() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     bed.run("", &script(&["launch 1"])).ok();
     let first = bed.report()["session_id"].as_str().unwrap()[..8].to_owned();
     bed.run("", &script(&["launch 2"])).ok();
     let named =
-        Ran::of(&mut bed.observer(&format!("analyze --json --session {first}"))).ok().json();
+        RunOutput::of(&mut bed.observer(&format!("analyze --json --session {first}"))).ok().json();
     let launches =
         |report: serde_json::Value| report["payload"]["processes"][0]["launches"]["count"].clone();
     assert_eq!([launches(named), launches(bed.report())], [1, 2]);
     assert_refused(
-        Ran::of(&mut bed.observer("analyze --session zz")),
+        RunOutput::of(&mut bed.observer("analyze --session zz")),
         5,
         "no session starts with zz",
     );
@@ -116,10 +116,10 @@ fn analyze_takes_the_newest_session_unless_one_is_named() {
 
 #[test]
 fn bad_input_gets_one_line_and_leaves_nothing_behind() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     fs::write(bed.path("file"), "").unwrap();
     let refused =
-        |arguments, code, words| assert_refused(Ran::of(&mut bed.observer(arguments)), code, words);
+        |arguments, code, words| assert_refused(RunOutput::of(&mut bed.observer(arguments)), code, words);
     refused("--pid 4194305", 5, "no process has pid 4194305");
     refused("--container 0123456789ab", 5, "no running process is in container");
     refused("run -- no-such-command", 5, "cannot run no-such-command");
@@ -131,15 +131,15 @@ fn bad_input_gets_one_line_and_leaves_nothing_behind() {
     for arguments in
         ["", "run", "--pid x", "--pid 1 --budget 1", "--pid 1 --duration soon", "--pid 1 --label x"]
     {
-        assert_eq!(Ran::of(&mut bed.observer(arguments)).code, Some(2), "{arguments}");
+        assert_eq!(RunOutput::of(&mut bed.observer(arguments)).code, Some(2), "{arguments}");
     }
 }
 
 #[test]
 fn without_privilege_the_session_and_check_both_say_so() {
     let dir = public_folder();
-    let ran = unprivileged(dir.path(), "run -- sleep 0.3").ok();
-    assert!(ran.stderr.lines().next().unwrap().contains("run as root"), "{ran:?}");
+    let output = unprivileged(dir.path(), "run -- sleep 0.3").ok();
+    assert!(output.stderr.lines().next().unwrap().contains("run as root"), "{output:?}");
     let payload = unprivileged(dir.path(), "analyze --json").ok().json()["payload"].take();
     assert_eq!(
         (&payload["coverage"]["ebpf"], &payload["processes"][0]["launches"]),
@@ -151,10 +151,10 @@ fn without_privilege_the_session_and_check_both_say_so() {
 
 #[test]
 fn without_btf_the_session_and_check_both_say_so() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let hidden = |arguments: &str| {
         let line = format!(r#"mount -t tmpfs none /sys/kernel/btf && exec "$0" {arguments}"#);
-        Ran::of(bed.command(&["unshare", "--mount", "sh", "-c", &line]).arg(&*OBSERVER)).ok()
+        RunOutput::of(bed.command(&["unshare", "--mount", "sh", "-c", &line]).arg(&*OBSERVER)).ok()
     };
     assert!(hidden("run -- true").stderr.contains("CONFIG_DEBUG_INFO_BTF"));
     assert_eq!(bed.payload()["coverage"]["ebpf"], false);
@@ -163,10 +163,10 @@ fn without_btf_the_session_and_check_both_say_so() {
 
 #[test]
 fn check_lists_sources_and_devices() {
-    let check = Ran::of(&mut Bed::new().observer("check --json")).ok().json();
+    let check = RunOutput::of(&mut TestBed::new().observer("check --json")).ok().json();
     assert_eq!((&check["ebpf"], list(&check["devices"]).len()), (&json!(true), 2));
     for name in ["ebpf", "scheduler", "nvml", "procfs", "output"] {
-        let source = list(&check["sources"]).iter().find(|it| it["source"] == name);
+        let source = list(&check["sources"]).iter().find(|source| source["source"] == name);
         assert_eq!(source.unwrap()["state"], "healthy", "{name}");
     }
 }

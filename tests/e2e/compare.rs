@@ -10,44 +10,44 @@ fn job(milliseconds: u32, mib: u32) -> String {
     format!("{} 'alloc a {mib}M' 'sleep {milliseconds}'", sim("bin/script"))
 }
 
-fn compare(bed: &Bed, options: &str, [a, b]: [&str; 2]) -> Ran {
-    Ran::of(
+fn compare(bed: &TestBed, options: &str, [a, b]: [&str; 2]) -> RunOutput {
+    RunOutput::of(
         bed.observer(&format!("compare --json --wait-quiet off {options}"))
             .args(["--a", a, "--b", b]),
     )
 }
 
 /// The exit code, the outcome, and the measures that are worse.
-fn verdict(ran: &Ran) -> Value {
-    let payload = &ran.json()["payload"];
-    let measures = list(&payload["comparisons"]).iter().flat_map(|it| list(&it["measures"]));
-    let worse = measures.filter(|it| it["verdict"] == "worse").map(|it| &it["name"]);
-    json!([ran.code, payload["outcome"], Vec::from_iter(worse)])
+fn verdict(output: &RunOutput) -> Value {
+    let payload = &output.json()["payload"];
+    let measures = list(&payload["comparisons"]).iter().flat_map(|comparison| list(&comparison["measures"]));
+    let worse = measures.filter(|measure| measure["verdict"] == "worse").map(|measure| &measure["name"]);
+    json!([output.code, payload["outcome"], Vec::from_iter(worse)])
 }
 
 #[test]
 fn runs_alternate_and_what_looks_worse_is_run_again() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let [a, b] = [("a", 64), ("b", 96)]
         .map(|(side, mib)| format!("printf {side} | tee -a order; exec {}", job(100, mib)));
-    let ran = compare(&bed, "--runs 3 --noise 30%", [&a, &b]);
-    assert_eq!(verdict(&ran), json!([4, "regression", ["device memory"]]), "{ran:?}");
+    let output = compare(&bed, "--runs 3 --noise 30%", [&a, &b]);
+    assert_eq!(verdict(&output), json!([4, "regression", ["device memory"]]), "{output:?}");
     assert_eq!(fs::read_to_string(bed.path("order")).unwrap(), "abbaabbaabba");
 }
 
 #[test]
 fn a_speed_win_that_is_paid_for_in_memory_is_a_tradeoff() {
-    let ran = compare(&Bed::new(), "--runs 2 --noise 20%", [&job(700, 64), &job(100, 128)]);
-    assert_eq!(verdict(&ran), json!([4, "tradeoff", ["device memory"]]), "{ran:?}");
+    let output = compare(&TestBed::new(), "--runs 2 --noise 20%", [&job(700, 64), &job(100, 128)]);
+    assert_eq!(verdict(&output), json!([4, "tradeoff", ["device memory"]]), "{output:?}");
 }
 
 #[test]
 fn a_file_of_cases_is_judged_as_a_whole_and_a_wrong_one_is_named() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let cases = "\u{feff}[[case]]\r\nname = 'é'\r\na = 'sleep 0.6'\r\nb = 'sleep 0.1'\r\n";
     let run = |text: &str| {
         fs::write(bed.path("cases.toml"), text).unwrap();
-        Ran::of(&mut bed.observer(
+        RunOutput::of(&mut bed.observer(
             "compare --cases cases.toml --runs 2 --noise measure --wait-quiet off --no-ebpf",
         ))
     };
@@ -69,16 +69,16 @@ fn servers_are_compared_case_by_case() {
     let [a, b] = [5, 25].map(|ms| chat_server(&format!("--token-ms {ms}")).join(" "));
     let options =
         "--runs 2 --noise 50% --no-ebpf --serve --concurrency 2 --requests 4 --max-tokens 8";
-    let ran = compare(&Bed::new(), options, [&a, &b]);
+    let output = compare(&TestBed::new(), options, [&a, &b]);
     assert!(
-        ran.code == Some(4) && list(&verdict(&ran)[2]).contains(&json!("c2_in128_out8 per token")),
-        "{ran:?}"
+        output.code == Some(4) && list(&verdict(&output)[2]).contains(&json!("c2_in128_out8 per token")),
+        "{output:?}"
     );
 }
 
 #[test]
 fn saved_sessions_are_compared_unless_perturbed_or_of_another_workload() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let (_server, url) = bed.start_chat_server("");
     for _ in 0..2 {
         for (options, mib) in
@@ -88,13 +88,13 @@ fn saved_sessions_are_compared_unless_perturbed_or_of_another_workload() {
         }
         for seed in [1, 2] {
             let load = format!("load --url {url} --concurrency 1 --requests 1 --max-tokens 1");
-            Ran::of(&mut bed.observer(&format!("{load} --seed {seed} --out {seed}"))).ok();
+            RunOutput::of(&mut bed.observer(&format!("{load} --seed {seed} --out {seed}"))).ok();
         }
     }
-    let saved = |a, b| {
-        Ran::of(
+    let saved = |baseline, candidate| {
+        RunOutput::of(
             &mut bed
-                .observer(&format!("compare --json --noise 40% --a-sessions {a} --b-sessions {b}")),
+                .observer(&format!("compare --json --noise 40% --a-sessions {baseline} --b-sessions {candidate}")),
         )
     };
     assert_eq!(verdict(&saved("small", "large")), json!([4, "regression", ["device memory"]]));

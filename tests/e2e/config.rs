@@ -8,17 +8,17 @@ use crate::harness::*;
 
 /// The reason for each process that a dry run lists, by pid.
 fn reasons(command: &mut Command) -> BTreeMap<u32, String> {
-    let listed = Ran::of(command.args(["--dry-run", "--json"])).ok().json();
-    let reason = |it: &serde_json::Value| {
-        assert_eq!(it["observed"], it["reason"].is_null(), "{it}");
-        (number(&it["pid"]) as u32, it["reason"].as_str().unwrap_or("observed").into())
+    let listed = RunOutput::of(command.args(["--dry-run", "--json"])).ok().json();
+    let reason = |process: &serde_json::Value| {
+        assert_eq!(process["observed"], process["reason"].is_null(), "{process}");
+        (number(&process["pid"]) as u32, process["reason"].as_str().unwrap_or("observed").into())
     };
     list(&listed["processes"]).iter().map(reason).collect()
 }
 
 #[test]
 fn each_kind_of_rule_includes_and_excludes() {
-    let node = Node::new(Bed::new());
+    let node = TestNode::new(TestBed::new());
     let tenants = Tenants::new(&node);
     tenants.program("serve", 0o755);
     tenants.program("dcgm-exporter", 0o755);
@@ -45,29 +45,29 @@ fn each_kind_of_rule_includes_and_excludes() {
     ] {
         fs::write(node.path("agent.toml"), file).unwrap();
         let found = reasons(&mut node.agent_command("--config agent.toml"));
-        let found = jobs.each_ref().map(|it| found[&it.pid()].as_str()).join(" ");
+        let found = jobs.each_ref().map(|job| found[&job.pid()].as_str()).join(" ");
         assert_eq!(found, format!("{expected} opted_out"), "{file}");
     }
 }
 
 #[test]
 fn a_cgroup_confines_the_agent_in_either_form() {
-    let node = Node::new(Bed::new());
+    let node = TestNode::new(TestBed::new());
     let tenants = Tenants::new(&node);
-    let jobs = ["a/below", "ab"].map(|it| tenants.start(it, &mut tenants.job("script", 0)));
+    let jobs = ["a/below", "ab"].map(|cgroup| tenants.start(cgroup, &mut tenants.job("script", 0)));
     let cgroups = fs::read_to_string(format!("/proc/{}/cgroup", jobs[0].pid())).unwrap();
-    let shown = cgroups.lines().find_map(|it| it.rsplit(':').next()?.strip_suffix("/below"));
+    let shown = cgroups.lines().find_map(|line| line.rsplit(':').next()?.strip_suffix("/below"));
     for path in [&format!("{}/a/", node.cgroup.path()), shown.unwrap()] {
         let found = reasons(&mut node.observer(&format!("agent --cgroup {path}")));
         assert_eq!(Vec::from_iter(found.into_keys()), [jobs[0].pid()], "{path}");
-        let ran = Ran::of(&mut node.observer(&format!("agent --dry-run --cgroup {path}none")));
-        assert!(ran.code == Some(5) && ran.stderr.contains("no such cgroup"), "{ran:?}");
+        let output = RunOutput::of(&mut node.observer(&format!("agent --dry-run --cgroup {path}none")));
+        assert!(output.code == Some(5) && output.stderr.contains("no such cgroup"), "{output:?}");
     }
 }
 
 #[test]
 fn a_running_agent_keeps_no_session_of_a_job_that_is_left_alone() {
-    let node = Node::new(Bed::new());
+    let node = TestNode::new(TestBed::new());
     let tenants = Tenants::new(&node);
     fs::write(node.path("agent.toml"), "\u{feff}[exclude]\r\nusers = [4242]\r\n").unwrap();
     let mut agent = node.agent("--config agent.toml");
@@ -85,15 +85,15 @@ fn a_running_agent_keeps_no_session_of_a_job_that_is_left_alone() {
 
 #[test]
 fn a_mistake_in_the_file_is_one_line_and_starts_nothing() {
-    let node = Node::new(Bed::new());
+    let node = TestNode::new(TestBed::new());
     fs::write(node.path("agent.toml"), "max_jobs = 4\n").unwrap();
-    Ran::of(&mut node.agent_command("--config agent.toml --check-config")).ok();
+    RunOutput::of(&mut node.agent_command("--config agent.toml --check-config")).ok();
     fs::write(node.path("agent.toml"), "max_jobs = 4\n\"max\\njob\\u001b\" = 4\n").unwrap();
     for options in ["--config agent.toml", "--config agent.toml --check-config"] {
-        let ran = Ran::of(&mut node.agent_command(options));
+        let output = RunOutput::of(&mut node.agent_command(options));
         let start = r"error: agent.toml:2: max\njob\u{1b}: unknown key; the keys here are enabled,";
-        assert!(ran.stderr.starts_with(start), "{ran:?}");
-        assert_eq!((ran.code, ran.stderr.lines().count()), (Some(5), 1));
+        assert!(output.stderr.starts_with(start), "{output:?}");
+        assert_eq!((output.code, output.stderr.lines().count()), (Some(5), 1));
     }
     assert!(!fs::exists(node.out()).unwrap());
 }

@@ -10,10 +10,10 @@ use crate::harness::*;
 
 #[test]
 fn a_journal_cut_anywhere_gives_its_whole_records_or_names_the_cause() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let words = script(&["repeat 2", "alloc a 1M", "ready", "end"]);
     let mut job = Running::until("ready", &mut bed.runner("", &words));
-    bed.wait_for_record("memory", |it| it["device"]["allocations"] == 1);
+    bed.wait_for_record("memory", |record| record["device"]["allocations"] == 1);
     job.step();
     job.finish().ok();
     let [segment] = &bed.segments()[..] else { panic!("not one segment") };
@@ -26,21 +26,21 @@ fn a_journal_cut_anywhere_gives_its_whole_records_or_names_the_cause() {
     let mut allocations = Vec::new();
     for cut in cuts {
         fs::write(segment, &whole[..cut]).unwrap();
-        let ran = Ran::of(&mut bed.observer("analyze --json"));
+        let output = RunOutput::of(&mut bed.observer("analyze --json"));
         assert!(
-            ran.stderr.contains("cut short") && ran.stderr.lines().count() == 1,
-            "{cut}: {ran:?}"
+            output.stderr.contains("cut short") && output.stderr.lines().count() == 1,
+            "{cut}: {output:?}"
         );
         if bed.records("session_start").is_empty() {
-            assert_eq!(ran.code, Some(5), "{cut}: {ran:?}");
+            assert_eq!(output.code, Some(5), "{cut}: {output:?}");
             continue;
         }
-        let payload = ran.json()["payload"].take();
+        let payload = output.json()["payload"].take();
         let is_whole = !bed.records("session_end").is_empty();
         let expected = if is_whole { (Some(0), "completed") } else { (Some(3), "incomplete") };
-        assert_eq!((ran.code, payload["status"].as_str().unwrap()), expected, "{cut}");
+        assert_eq!((output.code, payload["status"].as_str().unwrap()), expected, "{cut}");
         let seen = payload["processes"][0]["device_memory"]["allocations"].as_u64().unwrap_or(0);
-        let last = bed.records("memory").pop().map_or(0, |it| number(&it["device"]["allocations"]));
+        let last = bed.records("memory").pop().map_or(0, |record| number(&record["device"]["allocations"]));
         assert_eq!(seen, last, "{cut}");
         allocations.push(seen);
     }
@@ -49,13 +49,13 @@ fn a_journal_cut_anywhere_gives_its_whole_records_or_names_the_cause() {
 
 /// The kind and severity of each finding that fails `analyze`.
 fn grave(report: &Value) -> Vec<String> {
-    let findings = list(&report["findings"]).iter().filter(|it| it["severity"] != "info");
-    findings.map(|it| format!("{} {}", it["kind"], it["severity"]).replace('"', "")).collect()
+    let findings = list(&report["findings"]).iter().filter(|finding| finding["severity"] != "info");
+    findings.map(|finding| format!("{} {}", finding["kind"], finding["severity"]).replace('"', "")).collect()
 }
 
 #[test]
 fn without_its_last_segment_a_session_is_incomplete_and_still_has_its_oom() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let words = ["repeat 20000", "alloc a 4K", "free a", "end", "ready", "alloc b 64G", "exit 1"];
     let job =
         Running::until("ready", &mut bed.runner("--budget off --max-size 1MiB", &script(&words)));
@@ -70,18 +70,18 @@ fn without_its_last_segment_a_session_is_incomplete_and_still_has_its_oom() {
     let report = bed.report();
     assert_eq!(report["payload"]["status"], "incomplete");
     assert_eq!(grave(&report), ["oom critical", "damaged_journal warning"]);
-    let rows = Ran::of(&mut bed.observer("query sessions --json")).ok().json();
+    let rows = RunOutput::of(&mut bed.observer("query sessions --json")).ok().json();
     assert_eq!(rows[0]["status"], "incomplete");
-    let rows = Ran::of(&mut bed.observer("query summary --json")).ok().json();
+    let rows = RunOutput::of(&mut bed.observer("query summary --json")).ok().json();
     assert_eq!(rows[0]["estimated"], true);
 }
 
 #[test]
 fn a_flipped_bit_in_an_open_segment_changes_no_figure_in_silence() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let words = script(&["alloc a 123456789", "launch 4321", "ready"]);
     let observer = Running::until("ready", &mut bed.runner("--budget off", &words));
-    bed.wait_for_record("calls", |it| it["launches"]["count"] == 4321);
+    bed.wait_for_record("calls", |record| record["launches"]["count"] == 4321);
     observer.signal(Signal::KILL);
     observer.finish();
     let (segment, truth) = (&bed.segments()[0], bed.payload());
@@ -90,17 +90,17 @@ fn a_flipped_bit_in_an_open_segment_changes_no_figure_in_silence() {
         let mut bytes = whole.clone();
         bytes[random.usize(..whole.len())] ^= 1 << random.u8(..8);
         fs::write(segment, bytes).unwrap();
-        let ran = Ran::of(&mut bed.observer("analyze --json"));
-        assert!(matches!(ran.code, Some(3 | 5)) || ran.json()["payload"] == truth, "{ran:?}");
+        let output = RunOutput::of(&mut bed.observer("analyze --json"));
+        assert!(matches!(output.code, Some(3 | 5)) || output.json()["payload"] == truth, "{output:?}");
     }
 }
 
 #[test]
 fn a_stopped_observer_leaves_a_gap_and_no_idle_gpu() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let words = script(&["ready", "alloc a 1G", "kernel-time 5", "launch 900", "sleep 4000"]);
     let mut observer = Running::until("ready", &mut bed.runner("", &words));
-    bed.wait_for_record("device_sample", |it| it["utilization_percent"] == 0);
+    bed.wait_for_record("device_sample", |sample| sample["utilization_percent"] == 0);
     observer.stop();
     observer.go_on();
     std::thread::sleep(Duration::from_secs(3));
@@ -108,11 +108,11 @@ fn a_stopped_observer_leaves_a_gap_and_no_idle_gpu() {
     let summary = observer.finish().ok().stderr;
 
     let payload = bed.payload();
-    let gaps = list(&payload["coverage"]["gaps"]).iter().filter(|it| it["signal"] == "observer");
-    let longest_ns = gaps.map(|it| number(&it["end_ns"]) - number(&it["start_ns"])).max();
+    let gaps = list(&payload["coverage"]["gaps"]).iter().filter(|gap| gap["signal"] == "observer");
+    let longest_ns = gaps.map(|gap| number(&gap["end_ns"]) - number(&gap["start_ns"])).max();
     assert!(longest_ns >= Some(3_000_000_000), "{summary}");
     assert!(summary.contains("it was stopped"), "{summary}");
-    let longest = list(&payload["phases"]).iter().max_by_key(|it| number(&it["duration_ns"]));
+    let longest = list(&payload["phases"]).iter().max_by_key(|phase| number(&phase["duration_ns"]));
     let [gpu] = list(&longest.unwrap()["gpus"]) else { panic!("{payload:#}") };
     // It is null if too little of the phase was seen.
     let utilization = gpu.get("utilization_percent").unwrap();
@@ -121,14 +121,14 @@ fn a_stopped_observer_leaves_a_gap_and_no_idle_gpu() {
 
 #[test]
 fn a_crash_fails_analyze_and_a_request_to_stop_does_not() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     bed.run("", &script(&["launch", "kill SEGV"]));
-    assert_eq!(Ran::of(&mut bed.observer("analyze --fail-on critical")).code, Some(3));
+    assert_eq!(RunOutput::of(&mut bed.observer("analyze --fail-on critical")).code, Some(3));
     assert_eq!(grave(&bed.report()), ["job_failure critical"]);
 
     // The script's own signal to its group is no request to stop.
     let mut tidy = bed.runner("", &["sh", "-c", "trap '' TERM; kill 0; exit 7"]);
-    Ran::of(std::os::unix::process::CommandExt::process_group(&mut tidy, 0));
+    RunOutput::of(std::os::unix::process::CommandExt::process_group(&mut tidy, 0));
     assert_eq!(grave(&bed.report()), ["job_failure critical"]);
 
     // As torchrun does.
@@ -136,15 +136,15 @@ fn a_crash_fails_analyze_and_a_request_to_stop_does_not() {
     let observer = Running::until("ready", &mut bed.runner("", &words));
     observer.signal(Signal::TERM);
     assert_eq!(observer.finish().code, Some(1));
-    Ran::of(&mut bed.observer("analyze")).ok();
+    RunOutput::of(&mut bed.observer("analyze")).ok();
 
     bed.run("--stall-timeout 2s", &["sleep", "60"]);
     assert_eq!(grave(&bed.report()), ["hang critical"]);
 }
 
 /// Records a session, and changes the text of its journal.
-fn edited(from: &str, to: &str) -> Bed {
-    let bed = Bed::new();
+fn edited(from: &str, to: &str) -> TestBed {
+    let bed = TestBed::new();
     bed.run("", &script(&["alloc a 1M", "launch 2"])).ok();
     let segment = &bed.segments()[0];
     let text = String::from_utf8(zstd::decode_all(&*fs::read(segment).unwrap()).unwrap()).unwrap();
@@ -156,15 +156,15 @@ fn edited(from: &str, to: &str) -> Bed {
 
 #[test]
 fn a_newer_format_version_is_refused_by_name() {
-    let ran = Ran::of(&mut edited(r#""version":1"#, r#""version":2"#).observer("analyze"));
-    assert_eq!((ran.code, ran.stderr.lines().count(), &*ran.stdout), (Some(5), 1, ""));
-    assert!(ran.stderr.contains("journal format 2") && ran.stderr.contains("upgrade"), "{ran:?}");
+    let output = RunOutput::of(&mut edited(r#""version":1"#, r#""version":2"#).observer("analyze"));
+    assert_eq!((output.code, output.stderr.lines().count(), &*output.stdout), (Some(5), 1, ""));
+    assert!(output.stderr.contains("journal format 2") && output.stderr.contains("upgrade"), "{output:?}");
 }
 
 #[test]
 fn a_newer_record_type_costs_only_its_records() {
     let bed = edited(r#""type":"allocation""#, r#""type":"tensor""#);
-    let ran = Ran::of(&mut bed.observer("analyze --json")).ok();
-    assert!(ran.stderr.contains(r#""tensor""#), "{ran:?}");
-    assert_eq!(ran.json()["payload"]["processes"][0]["launches"]["count"], 2);
+    let output = RunOutput::of(&mut bed.observer("analyze --json")).ok();
+    assert!(output.stderr.contains(r#""tensor""#), "{output:?}");
+    assert_eq!(output.json()["payload"]["processes"][0]["launches"]["count"], 2);
 }

@@ -4,14 +4,14 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-pub fn nvml_state(bed: &Bed) -> Value {
+pub fn nvml_state(bed: &TestBed) -> Value {
     let all = bed.records("health");
-    all.iter().rfind(|it| it["source"] == "nvml").map_or(Value::Null, |it| it["state"].clone())
+    all.iter().rfind(|health| health["source"] == "nvml").map_or(Value::Null, |health| health["state"].clone())
 }
 
 /// Runs a job that waits, until the journal has what is wanted.
 pub fn run_until(
-    bed: &Bed,
+    bed: &TestBed,
     options: &str,
     commands: &[&str],
     is_enough: impl FnMut() -> bool,
@@ -25,15 +25,15 @@ pub fn run_until(
     bed.payload()
 }
 
-pub fn has_process_memory(bed: &Bed) -> bool {
+pub fn has_process_memory(bed: &TestBed) -> bool {
     bed.records("device_process")
         .iter()
-        .any(|it| it["pid"].is_u64() && it["used_bytes"].as_u64() > Some(1 << 29))
+        .any(|record| record["pid"].is_u64() && record["used_bytes"].as_u64() > Some(1 << 29))
 }
 
 #[test]
 fn ordinals_lead_to_uuids_through_visible_devices() {
-    let bed = Bed::new().with("CUDA_VISIBLE_DEVICES", "1,0");
+    let bed = TestBed::new().with("CUDA_VISIBLE_DEVICES", "1,0");
     let payload = run_until(&bed, "", &["device 0", "alloc a 1G"], || has_process_memory(&bed));
     let device = &payload["processes"][0]["devices"][0];
     assert_eq!(
@@ -49,7 +49,7 @@ fn ordinals_lead_to_uuids_through_visible_devices() {
 
 #[test]
 fn readings_and_xids_reach_the_summary() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     bed.steer_nvml("set utilization 83\nset temperature 71\nxid 0 79\n");
     let payload = run_until(&bed, "", &["alloc a 1G"], || {
         !bed.records("device_event").is_empty() && !bed.records("device_detail").is_empty()
@@ -67,14 +67,14 @@ fn readings_and_xids_reach_the_summary() {
 
 #[test]
 fn without_ebpf_nvml_and_procfs_make_a_session_that_says_what_it_lacks() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let payload = run_until(&bed, "--no-ebpf", &["touch 8M", "alloc a 1G", "launch 9"], || {
         has_process_memory(&bed)
     });
     let seen = &payload["processes"][0];
     assert_eq!(payload["coverage"]["ebpf"], false);
     assert!(
-        ["device_memory", "launches", "copies"].iter().all(|&it| seen[it].is_null()),
+        ["device_memory", "launches", "copies"].iter().all(|&key| seen[key].is_null()),
         "{seen:#}"
     );
     assert!(
@@ -86,38 +86,38 @@ fn without_ebpf_nvml_and_procfs_make_a_session_that_says_what_it_lacks() {
 
 #[test]
 fn an_nvml_with_only_old_symbols_still_gives_memory() {
-    let bed = Bed::new().with("LD_LIBRARY_PATH", &format!("{}:{}", sim("lib-oldnvml"), sim("lib")));
+    let bed = TestBed::new().with("LD_LIBRARY_PATH", &format!("{}:{}", sim("lib-oldnvml"), sim("lib")));
     let payload = run_until(&bed, "", &["alloc a 1G"], || has_process_memory(&bed));
     assert!(number(&payload["devices"][0]["peak_bytes"]) >= 1 << 30);
 }
 
 #[test]
 fn under_mig_utilisation_is_unknown_and_not_zero() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     bed.steer_nvml("mig 0 2\n");
     let payload = run_until(&bed, "", &["alloc a 1G"], || has_process_memory(&bed));
     assert!(payload["devices"][0]["utilization_percent"].is_null());
-    assert_eq!(list(&payload["devices"]).iter().filter(|it| it["parent"] == 0).count(), 2);
+    assert_eq!(list(&payload["devices"]).iter().filter(|device| device["parent"] == 0).count(), 2);
     assert_eq!(nvml_state(&bed), "healthy");
 }
 
 /// The job runs out of memory on GPU 1 of two, and no output puts it on GPU 0.
 #[track_caller]
-fn assert_only_on_gpu_1(bed: &Bed) {
+fn assert_only_on_gpu_1(bed: &TestBed) {
     let report = bed.report();
-    let oom = list(&report["findings"]).iter().find(|it| it["kind"] == "oom").unwrap();
+    let oom = list(&report["findings"]).iter().find(|finding| finding["kind"] == "oom").unwrap();
     assert_eq!(oom["metrics"]["device"], 1, "{oom}");
     for key in ["devices", "layers"] {
         let entries = list(&report["payload"]["processes"][0][key]);
-        assert_eq!(Vec::from_iter(entries.iter().map(|it| &it["index"])), [1], "{key}");
+        assert_eq!(Vec::from_iter(entries.iter().map(|entry| &entry["index"])), [1], "{key}");
     }
-    let text = Ran::of(&mut bed.observer("analyze")).stdout;
+    let text = RunOutput::of(&mut bed.observer("analyze")).stdout;
     assert!(text.contains("GPU 1") && !text.contains("GPU 0"), "{text}");
 }
 
 #[test]
 fn a_gpu_that_is_chosen_after_exec_is_named_without_the_drivers_list() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     bed.steer_nvml("pids hidden\n");
     let program = "import ctypes, os, sys, time
 c10 = ctypes.CDLL(sys.argv[1])
@@ -139,7 +139,7 @@ os._exit(1)";
 
 #[test]
 fn the_drivers_list_finds_a_job_whose_gpus_were_renumbered() {
-    let bed = Bed::new().with("SIMGPU_GRANTED", "2").with("CUDA_VISIBLE_DEVICES", "0");
+    let bed = TestBed::new().with("SIMGPU_GRANTED", "2").with("CUDA_VISIBLE_DEVICES", "0");
     let commands = script(&["alloc a 1G", "launch 5", "ready", "alloc b 1T", "exit 1"]);
     let job = Running::until("ready", &mut bed.runner("", &commands));
     eventually("the driver has listed it", || has_process_memory(&bed));

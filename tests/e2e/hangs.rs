@@ -12,8 +12,8 @@ use crate::harness::*;
 const STEPS: &str = "repeat 5; launch 2; allreduce 4M; sync; end";
 const FOR_EVER: &str = "sleep 600000";
 
-fn bed() -> Bed {
-    Bed::new().with("SIMGPU_DEVICES", "8")
+fn bed() -> TestBed {
+    TestBed::new().with("SIMGPU_DEVICES", "8")
 }
 
 /// `commands` have semicolons between them.
@@ -23,7 +23,7 @@ fn rank(rank: u32, size: u32, commands: &str) -> Vec<String> {
 
 /// Ranks that share the launcher's standard input.
 fn launcher(size: u32, commands: impl Fn(u32) -> String) -> Vec<String> {
-    let mut words = together((0..size).map(|it| rank(it, size, &commands(it))));
+    let mut words = together((0..size).map(|index| rank(index, size, &commands(index))));
     words[2] = format!("exec 3<&0; {}", words[2].replace(" & ", " <&3 & "));
     words
 }
@@ -37,7 +37,7 @@ fn eight(mode: &str, instead: &str) -> Vec<String> {
 }
 
 fn of_ranks(report: &Value, key: &str) -> Value {
-    list(&report["payload"]["hang"]["ranks"]).iter().map(|it| it[key].clone()).collect()
+    list(&report["payload"]["hang"]["ranks"]).iter().map(|rank| rank[key].clone()).collect()
 }
 
 #[track_caller]
@@ -57,7 +57,7 @@ fn assert_rank_5_is_absent(report: &Value) {
 #[test]
 fn with_every_core_spinning_the_absent_rank_is_named_also_after_the_observer_is_killed() {
     let bed = bed();
-    let job = Job::until("observing", &mut bed.runner("", &eight("spin", "spin 600000")));
+    let job = ProcessGroup::until("observing", &mut bed.runner("", &eight("spin", "spin 600000")));
     let report = bed.wait_for_hang();
     assert_rank_5_is_absent(&report);
     assert_eq!(of_ranks(&report, "state"), json!(vec!["spinning"; 8]));
@@ -74,7 +74,7 @@ fn with_every_core_spinning_the_absent_rank_is_named_also_after_the_observer_is_
 fn after_a_late_attach_the_absent_rank_is_named_and_the_jobs_death_does_not_hide_it() {
     let bed = bed();
     let words = eight("block", &format!("ready; {STEPS}; {FOR_EVER}"));
-    let mut job = Job::until("ready", &mut bed.command(&words));
+    let mut job = ProcessGroup::until("ready", &mut bed.command(&words));
     let observer = bed.attach(&job.0, "");
     job.0.go_on();
     bed.wait_for_hang();
@@ -88,7 +88,7 @@ fn after_a_late_attach_the_absent_rank_is_named_and_the_jobs_death_does_not_hide
 #[test]
 fn a_job_that_hung_before_the_attach_has_its_stopped_rank_named() {
     let bed = bed();
-    let mut job = Job::until("ready", &mut bed.command(&eight("block", "ready; kill STOP")));
+    let mut job = ProcessGroup::until("ready", &mut bed.command(&eight("block", "ready; kill STOP")));
     job.0.go_on();
     let observer = bed.attach(&job.0, "");
     bed.wait_for_hang();
@@ -102,14 +102,14 @@ fn a_job_that_hung_before_the_attach_has_its_stopped_rank_named() {
 #[test]
 fn diagnose_prints_the_odd_rank_first_and_the_others_once() {
     let bed = bed();
-    let job = Job::until("ready", &mut bed.command(&eight("spin", "sleep 2000; ready")));
-    let ran = Ran::of(&mut bed.observer(&format!("diagnose --pid {}", job.0.pid())));
-    assert_eq!(ran.code, Some(3), "{ran:?}");
+    let job = ProcessGroup::until("ready", &mut bed.command(&eight("spin", "sleep 2000; ready")));
+    let output = RunOutput::of(&mut bed.observer(&format!("diagnose --pid {}", job.0.pid())));
+    assert_eq!(output.code, Some(3), "{output:?}");
     assert_rank_5_is_absent(&bed.report());
-    let titles: Vec<_> = ran.stdout.lines().filter(|it| it.starts_with("Threads of")).collect();
+    let titles: Vec<_> = output.stdout.lines().filter(|line| line.starts_with("Threads of")).collect();
     let ranks = ["Threads of rank 5: did not arrive", "Threads of ranks 0-4, 6, 7: entered"];
-    assert_eq!(titles[..2], ranks, "{}", ran.stdout);
-    let (_, waiting) = ran.stdout.split_once(ranks[1]).unwrap();
+    assert_eq!(titles[..2], ranks, "{}", output.stdout);
+    let (_, waiting) = output.stdout.split_once(ranks[1]).unwrap();
     assert!(waiting.contains("cuStreamSynchronize"), "{waiting}");
 }
 
@@ -159,14 +159,14 @@ fn the_timeout_leaves_no_process_not_even_one_that_ignores_sigterm() {
     let bed = bed();
     let mut words = eight("block", FOR_EVER);
     words[2].insert_str(0, "(trap '' TERM; setsid sleep 600 &)\n");
-    let ran = bed.run("--stall-timeout 3s", &words);
-    assert_eq!(ran.code, Some(143), "{ran:?}");
-    assert!(ran.stderr.contains("--stall-timeout ends the command"), "{ran:?}");
+    let output = bed.run("--stall-timeout 3s", &words);
+    assert_eq!(output.code, Some(143), "{output:?}");
+    assert!(output.stderr.contains("--stall-timeout ends the command"), "{output:?}");
     let report = bed.report();
     assert_rank_5_is_absent(&report);
     assert_eq!(report["payload"]["hang"]["outcome"], "timed_out");
     let processes = list(&report["payload"]["processes"]);
-    assert_eq!(processes.iter().filter(|it| it["exit"]["signal"] == 9).count(), 1);
+    assert_eq!(processes.iter().filter(|process| process["exit"]["signal"] == 9).count(), 1);
     for process in processes {
         let command = fs::read(format!("/proc/{}/cmdline", process["pid"])).unwrap_or_default();
         assert!(command.is_empty() && !process["exit"].is_null(), "{process:#}");
@@ -191,8 +191,8 @@ fn the_timeout_spares_jobs_that_compute_or_print() {
 #[test]
 fn without_ebpf_the_timeout_ends_a_command_that_only_sleeps() {
     let bed = bed();
-    let ran = bed.run("--no-ebpf --stall-timeout 2s", &script(&["sleep 600000"]));
-    assert_eq!(ran.code, Some(143), "{ran:?}");
-    assert!(ran.stderr.contains("Critical: The job stopped making progress"), "{ran:?}");
-    assert!(ran.stderr.contains("nanosleep"), "{ran:?}");
+    let output = bed.run("--no-ebpf --stall-timeout 2s", &script(&["sleep 600000"]));
+    assert_eq!(output.code, Some(143), "{output:?}");
+    assert!(output.stderr.contains("Critical: The job stopped making progress"), "{output:?}");
+    assert!(output.stderr.contains("nanosleep"), "{output:?}");
 }

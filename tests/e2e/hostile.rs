@@ -15,13 +15,13 @@ const OFFSET_AT: u64 = 0x18;
 const SIZE_AT: u64 = 0x20;
 
 /// A copy of the driver to damage. The loader reads no section, so it still loads.
-struct Driver {
+struct DriverCopy {
     path: String,
     file: File,
 }
 
-impl Driver {
-    fn new(bed: &Bed, folder: &str) -> Self {
+impl DriverCopy {
+    fn new(bed: &TestBed, folder: &str) -> Self {
         fs::create_dir(bed.path(folder)).unwrap();
         let path = bed.path(&format!("{folder}/libcuda.so.1"));
         fs::copy(sim("lib/libcuda.so.1"), &path).unwrap();
@@ -56,15 +56,15 @@ impl Driver {
 
 #[test]
 fn a_loaded_driver_with_damaged_tables_is_a_gap_that_names_the_cause() {
-    let bed = Bed::new();
-    let cut = Driver::new(&bed, "cut");
+    let bed = TestBed::new();
+    let cut = DriverCopy::new(&bed, "cut");
     let sections = cut.get(SECTIONS_AT);
     let cases = [
         (cut.resized(sections + 100), "cut short"),
-        (Driver::new(&bed, "far").set(SECTIONS_AT, &[0xff; 8]), "cut short"),
-        (Driver::new(&bed, "many").set(SECTION_COUNT_AT, &[0xff; 2]), "larger than any real"),
-        (Driver::new(&bed, "vast").with_blank_exports(TIB / 2), "larger than any real"),
-        (Driver::new(&bed, "blank").with_blank_exports(4096), "exports none"),
+        (DriverCopy::new(&bed, "far").set(SECTIONS_AT, &[0xff; 8]), "cut short"),
+        (DriverCopy::new(&bed, "many").set(SECTION_COUNT_AT, &[0xff; 2]), "larger than any real"),
+        (DriverCopy::new(&bed, "vast").with_blank_exports(TIB / 2), "larger than any real"),
+        (DriverCopy::new(&bed, "blank").with_blank_exports(4096), "exports none"),
     ];
     let loads = cases.each_ref().map(|(driver, _)| format!("load {}", driver.path));
     let loads = loads.each_ref().map(String::as_str);
@@ -74,9 +74,9 @@ fn a_loaded_driver_with_damaged_tables_is_a_gap_that_names_the_cause() {
     let payload = bed.payload();
     let gaps = list(&payload["coverage"]["gaps"]);
     for (driver, cause) in &cases {
-        let mut reasons = gaps.iter().map(|it| it["reason"].as_str().unwrap());
+        let mut reasons = gaps.iter().map(|gap| gap["reason"].as_str().unwrap());
         assert!(
-            reasons.any(|it| it.contains(&driver.path) && it.contains(cause)),
+            reasons.any(|reason| reason.contains(&driver.path) && reason.contains(cause)),
             "{} {gaps:#?}",
             driver.path
         );
@@ -86,8 +86,8 @@ fn a_loaded_driver_with_damaged_tables_is_a_gap_that_names_the_cause() {
 
 #[test]
 fn a_driver_of_a_terabyte_is_probed_without_being_read() {
-    let bed = Bed::new();
-    let load = format!("load {}", Driver::new(&bed, "huge").resized(TIB).path);
+    let bed = TestBed::new();
+    let load = format!("load {}", DriverCopy::new(&bed, "huge").resized(TIB).path);
     let target = bed.start(&script(&[&load, "ready", "alloc a 1M", "launch 2", "tally"]));
     let observer = bed.attach(&target, "");
     assert!(observer.proc_number("io", "rchar") < 64 << 20);
@@ -99,7 +99,7 @@ fn a_driver_of_a_terabyte_is_probed_without_being_read() {
 #[test]
 fn whatever_else_bears_the_drivers_name_is_passed_over_and_read_at_most_once() {
     const TABLE_BYTES: u64 = 24 << 20;
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let folders = ["fifo", "device", "folder", "loop", "empty", "stub", "holes", "blank"];
     let [fifo, device, folder, looped] = [0, 1, 2, 3].map(|index| {
         fs::create_dir(bed.path(folders[index])).unwrap();
@@ -109,13 +109,13 @@ fn whatever_else_bears_the_drivers_name_is_passed_over_and_read_at_most_once() {
     std::os::unix::fs::symlink("/dev/zero", device).unwrap();
     fs::create_dir(folder).unwrap();
     std::os::unix::fs::symlink(&looped, &looped).unwrap();
-    Driver::new(&bed, "empty").resized(0);
-    Driver::new(&bed, "stub").resized(70);
-    Driver::new(&bed, "holes").resized(0).resized(TIB);
-    Driver::new(&bed, "blank").with_blank_exports(TABLE_BYTES);
+    DriverCopy::new(&bed, "empty").resized(0);
+    DriverCopy::new(&bed, "stub").resized(70);
+    DriverCopy::new(&bed, "holes").resized(0).resized(TIB);
+    DriverCopy::new(&bed, "blank").with_blank_exports(TABLE_BYTES);
 
     // The observer looks through these at each exec. The job loads its driver by its full path.
-    let search = format!("env LD_LIBRARY_PATH={}", folders.map(|it| bed.path(it)).join(":"));
+    let search = format!("env LD_LIBRARY_PATH={}", folders.map(|folder| bed.path(folder)).join(":"));
     let load = format!("load {}", sim("lib/libcuda.so.1"));
     let commands = [&["ready", "reexec"].repeat(4)[..], &[&load, "ready", "launch 2", "tally"]];
     let mut target = bed.start(&behind(&search, script(&commands.concat())));
@@ -136,12 +136,12 @@ fn whatever_else_bears_the_drivers_name_is_passed_over_and_read_at_most_once() {
 #[test]
 fn control_characters_in_commands_kernels_and_paths_reach_no_terminal() {
     const NASTY: &str = "\u{1b}]0;x\u{7}\u{1b}[2J\r\u{9b}\u{7f}\u{202e}";
-    let bed = Bed::new().with("SLURM_JOB_ID", NASTY);
+    let bed = TestBed::new().with("SLURM_JOB_ID", NASTY);
     let file = bed.path(&format!("file{NASTY}"));
-    let broken = Driver::new(&bed, &format!("broken{NASTY}")).set(SECTIONS_AT, &[0xff; 8]);
+    let broken = DriverCopy::new(&bed, &format!("broken{NASTY}")).set(SECTIONS_AT, &[0xff; 8]);
     let commands = [
         format!("load {}", broken.path),
-        format!("load {}", Driver::new(&bed, NASTY).path),
+        format!("load {}", DriverCopy::new(&bed, NASTY).path),
         "ready".into(),
         format!("name {NASTY}"),
         format!("kernel kernel{NASTY}\nforged"),
@@ -153,15 +153,15 @@ fn control_characters_in_commands_kernels_and_paths_reach_no_terminal() {
     let target = bed.start(&script(&commands.each_ref().map(String::as_str)));
     let observer = bed.attach(&target, "");
     target.finish().ok();
-    let analyze = |arguments| Ran::of(&mut bed.observer(arguments)).ok();
+    let analyze = |arguments| RunOutput::of(&mut bed.observer(arguments)).ok();
     let runs = [
         observer.finish().ok(),
         analyze("analyze"),
         analyze("analyze --json"),
         bed.run("", &[NASTY]),
     ];
-    for text in runs.iter().flat_map(|it| [&it.stdout, &it.stderr]) {
-        assert!(text.chars().all(|it| matches!(it, '\n' | ' '..='~')), "{text:?}");
+    for text in runs.iter().flat_map(|output| [&output.stdout, &output.stderr]) {
+        assert!(text.chars().all(|character| matches!(character, '\n' | ' '..='~')), "{text:?}");
         assert!(!text.contains("\nforged"), "{text}");
     }
     assert!(runs[0].stdout.contains(r"kernel\u{1b}]0;x"), "{}", runs[0].stdout);

@@ -26,8 +26,8 @@ fn pod_cgroup() -> String {
 }
 
 /// A node whose own files are under `root`, with one user and one pod.
-fn node() -> Node {
-    let node = Node::new(Bed::new());
+fn node() -> TestNode {
+    let node = TestNode::new(TestBed::new());
     for (path, text) in [
         ("etc/passwd".into(), format!("alice:x:{ALICE}:{ALICE}::/:/bin/sh\n")),
         (format!("var/log/containers/train-0_ml_main-{}.log", container_id()), String::new()),
@@ -51,8 +51,8 @@ fn pods_identity() -> Value {
 }
 
 /// The payload of the session that holds this process, and the owner of its folder.
-fn session_of(node: &Node, reports: &[Value], pid: u32) -> (Value, u32) {
-    let report = reports.iter().find(|it| it["payload"]["processes"][0]["pid"] == pid).unwrap();
+fn session_of(node: &TestNode, reports: &[Value], pid: u32) -> (Value, u32) {
+    let report = reports.iter().find(|report| report["payload"]["processes"][0]["pid"] == pid).unwrap();
     let folder = format!("{}/observe/{}", node.out(), report["session_id"].as_str().unwrap());
     (report["payload"]["session"].clone(), fs::metadata(folder).unwrap().uid())
 }
@@ -82,11 +82,11 @@ fn an_attached_pod_has_the_same_names_in_the_summary_and_in_stormlogs_events() {
     assert_eq!(session["identity"], pods_identity());
 
     let files = files_under(node.out()).into_iter();
-    let segments = files.filter(|it| it.extension().is_some_and(|it| it == "jsonl"));
-    let lines: String = segments.map(|it| fs::read_to_string(it).unwrap()).collect();
-    let events: Vec<Value> = lines.lines().map(|it| serde_json::from_str(it).unwrap()).collect();
+    let segments = files.filter(|path| path.extension().is_some_and(|extension| extension == "jsonl"));
+    let lines: String = segments.map(|path| fs::read_to_string(path).unwrap()).collect();
+    let events: Vec<Value> = lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     for kind in ["start", "stop"] {
-        let event = events.iter().find(|it| it["event_type"] == kind).unwrap();
+        let event = events.iter().find(|event| event["event_type"] == kind).unwrap();
         assert_eq!(event["job_id"], "j1");
         for key in ["run_id", "labels", "identity"] {
             assert_eq!(event["metadata"][key], session[key], "{kind} {key}");
@@ -99,7 +99,7 @@ fn run_names_the_commands_variables_and_the_user_behind_sudo() {
     let node = node();
     let mut command = node.runner("--node-root root --label run_id=r1", &["true"]);
     command.env("STORMLOG_RELEASE", "v2").env("MLFLOW_RUN_ID", "m").env("STORMLOG_JOB_ID", "j");
-    Ran::of(command.env("SUDO_UID", ALICE.to_string()).env("SUDO_GID", ALICE.to_string())).ok();
+    RunOutput::of(command.env("SUDO_UID", ALICE.to_string()).env("SUDO_GID", ALICE.to_string())).ok();
     let session = node.payload()["session"].take();
     assert_eq!(names(&session), json!(["j", "r1", {"release": "v2"}]));
     assert_eq!(session["identity"]["user"], "alice");
@@ -126,7 +126,7 @@ fn the_agent_names_a_pod_and_a_slurm_job_by_its_file() {
     agent.terminate();
 
     let reports = node.reports(3);
-    let [pod, v1, v2] = jobs.each_ref().map(|it| session_of(&node, &reports, it.pid()));
+    let [pod, v1, v2] = jobs.each_ref().map(|job| session_of(&node, &reports, job.pid()));
     let labels = json!({"cluster": "east", "team": "vision"});
     assert_eq!(names(&pod.0), json!([null, null, labels]));
     assert_eq!((&pod.0["identity"], pod.1), (&pods_identity(), 0));

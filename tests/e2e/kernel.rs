@@ -6,7 +6,7 @@ use crate::harness::*;
 
 #[test]
 fn minor_faults_count_from_the_attach() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     bed.run_attached("", &script(&["touch 64M", "ready", "thread 4", "touch 32M", "end", "join"]))
         .ok();
     let pages = (128 << 20) / rustix::param::page_size() as u64;
@@ -15,9 +15,9 @@ fn minor_faults_count_from_the_attach() {
 
 #[test]
 fn major_faults_name_their_file_and_reads_their_disk() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let path = bed.path("weights.bin");
-    Ran::of(&mut bed.command(&script(&[&format!("write {path} 8M"), &format!("evict {path}")])))
+    RunOutput::of(&mut bed.command(&script(&[&format!("write {path} 8M"), &format!("evict {path}")])))
         .ok();
     let accounted = vec!["python3".into(), source("real/rusage.py")];
     let job = [accounted, script(&[&format!("map {path} random")])].concat();
@@ -38,16 +38,16 @@ fn major_faults_name_their_file_and_reads_their_disk() {
 
 #[test]
 fn written_bytes_are_counted() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     bed.run("", &script(&[&format!("write {} 16M", bed.path("checkpoint"))])).ok();
     assert_near(number(&bed.payload()["processes"][0]["disk"]["written_bytes"]), 16 << 20, 0.05);
 }
 
 #[test]
 fn sleeping_is_off_cpu_and_sharing_a_cpu_is_run_queue_wait() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let allowed = rustix::thread::sched_getaffinity(None).unwrap();
-    let cpu = (0..).find(|&it| allowed.is_set(it)).unwrap().to_string();
+    let cpu = (0..).find(|&cpu| allowed.is_set(cpu)).unwrap().to_string();
     let job = script(&["sleep 300", "thread 2", "spin 200", "end", "join"]);
     bed.run("", &[vec!["taskset".into(), "-c".into(), cpu], job].concat()).ok();
     let waits = bed.payload()["processes"][0]["waits"].take();
@@ -58,7 +58,7 @@ fn sleeping_is_off_cpu_and_sharing_a_cpu_is_run_queue_wait() {
 
 #[test]
 fn time_in_each_kind_of_sync_is_measured() {
-    let bed = Bed::new().with("SIMGPU_SYNC_US", "20000");
+    let bed = TestBed::new().with("SIMGPU_SYNC_US", "20000");
     bed.run("", &script(&["repeat 3", "sync stream", "end", "sync event"])).ok();
     let syncs = bed.payload()["processes"][0]["syncs"].take();
     assert!(
@@ -70,10 +70,10 @@ fn time_in_each_kind_of_sync_is_measured() {
 
 #[test]
 fn reclaim_stalls_and_an_oom_kill_are_recorded() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let cgroup = MemoryCgroup::new(&format!("stormlog-test-{}", std::process::id()), 48 << 20);
-    let ran = bed.run("", &cgroup.around(script(&["touch 256M"])));
-    assert_eq!(ran.code, Some(128 + 9));
+    let output = bed.run("", &cgroup.around(script(&["touch 256M"])));
+    assert_eq!(output.code, Some(128 + 9));
     let seen = bed.payload()["processes"][0].take();
     assert_eq!(seen["exit"], json!({"code": null, "signal": 9, "oom_killed": true}));
     assert!(number(&seen["waits"]["reclaim"]["count"]) > 0);

@@ -18,8 +18,8 @@ fn busy_job() -> Vec<String> {
     script(&[&["device 0"], &hot[..], &stepped].concat())
 }
 
-fn bed() -> Bed {
-    Bed::new().with("SIMGPU_SYNC_US", "2000")
+fn bed() -> TestBed {
+    TestBed::new().with("SIMGPU_SYNC_US", "2000")
 }
 
 /// Gives how many objects it had in the kernel.
@@ -27,10 +27,10 @@ fn kill(observer: Running, target: Running) -> usize {
     observer.stop();
     let objects = observer.kernel_objects();
     drop(observer);
-    eventually("nothing of it is in the kernel", || !objects.iter().any(|it| it.is_in_kernel()));
+    eventually("nothing of it is in the kernel", || !objects.iter().any(|object| object.is_in_kernel()));
     eventually("the breakpoints are gone", || !has_patched_code(&target));
-    let ran = target.finish();
-    assert_eq!((ran.code, number(&ran.json()["device_memory"]["allocations"])), (Some(7), 2000));
+    let output = target.finish();
+    assert_eq!((output.code, number(&output.json()["device_memory"]["allocations"])), (Some(7), 2000));
     objects.len()
 }
 
@@ -50,7 +50,7 @@ fn killed_at_work_it_leaves_the_job_whole_the_kernel_clean_and_all_but_two_secon
             made.push(Instant::now());
             std::thread::sleep(Duration::from_millis(10));
         }
-        let old = made.iter().filter(|it| it.elapsed() > RECENT).count();
+        let old = made.iter().filter(|time| time.elapsed() > RECENT).count();
         kill(observer, target);
 
         assert!(old > 0 && bed.records("allocation").len() >= old, "killed after {moment:?}");
@@ -77,10 +77,10 @@ fn killed_while_it_starts_it_leaves_the_job_whole_and_the_kernel_clean() {
         eventually("the moment comes", || observer.kernel_objects().len() >= moment);
         kill(observer, target);
 
-        let ran = Ran::of(&mut bed.observer("analyze --json"));
-        match ran.code {
-            Some(0) => assert_eq!(ran.json()["payload"]["status"], "interrupted"),
-            code => assert_eq!((code, ran.stderr.lines().count()), (Some(5), 1), "{ran:?}"),
+        let output = RunOutput::of(&mut bed.observer("analyze --json"));
+        match output.code {
+            Some(0) => assert_eq!(output.json()["payload"]["status"], "interrupted"),
+            code => assert_eq!((code, output.stderr.lines().count()), (Some(5), 1), "{output:?}"),
         }
     }
 }

@@ -10,12 +10,12 @@ const JOB: &str = "workloads/tensors.py";
 /// 100,000 tensor calls a second, with activations 8,000 times the leak.
 const HOT: &str = "--layers 500 --step-ms 10 --seconds 15";
 
-fn big_gpu() -> Bed {
-    Bed::new().with("SIMGPU_MEMORY", &(80u64 << 30).to_string())
+fn big_gpu() -> TestBed {
+    TestBed::new().with("SIMGPU_MEMORY", &(80u64 << 30).to_string())
 }
 
-fn is_sampled(bed: &Bed, pool: &str) -> bool {
-    bed.records("sites").iter().any(|it| it["pool"] == pool && it["exact"] == false)
+fn is_sampled(bed: &TestBed, pool: &str) -> bool {
+    bed.records("sites").iter().any(|record| record["pool"] == pool && record["exact"] == false)
 }
 
 #[test]
@@ -31,7 +31,7 @@ fn a_hot_gpu_loop_under_the_default_budget_gets_its_leaking_line_and_no_other() 
 
 #[test]
 fn a_hot_cpu_loop_does_too() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     bed.run("", &tensors("python3", "--cpu --layers 100 --step-ms 2 --leak 65536")).ok();
     assert!(is_sampled(&bed, "host_tensors"));
     assert_blames_leak(&bed.report(), JOB);
@@ -39,7 +39,7 @@ fn a_hot_cpu_loop_does_too() {
 
 #[test]
 fn allocated_and_reserved_bytes_are_the_allocators_own() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let tally =
         bed.run("--budget off", &tensors("python3", "--seconds 0.5 --leak 4096")).ok().json();
     let payload = bed.payload();
@@ -61,38 +61,38 @@ fn allocated_and_reserved_bytes_are_the_allocators_own() {
 
 #[test]
 fn a_cpp_leak_gets_its_line_and_its_callers_without_frame_pointers() {
-    let bed = Bed::new().with("SIMGPU_MEMORY", &(6u64 << 30).to_string());
+    let bed = TestBed::new().with("SIMGPU_MEMORY", &(6u64 << 30).to_string());
     assert_eq!(bed.run("", &workload("native-leak")).code, Some(1));
     let report = bed.report();
     assert_blames_leak(&report, "workloads/native_leak.cpp");
     assert_eq!(findings(&report, "oom").len(), 1);
     let sites = bed.records("sites").pop().unwrap();
     let functions: Vec<&Value> =
-        list(&sites["sites"][0]["stack"]).iter().map(|it| &it["function"]).collect();
+        list(&sites["sites"][0]["stack"]).iter().map(|frame| &frame["function"]).collect();
     assert_eq!(functions[..2], ["solver::remember()", "main"]);
 }
 
 /// Checks that every output has the same peak of host memory for the job, and gives it.
-fn peak_host_bytes(bed: &Bed) -> u64 {
+fn peak_host_bytes(bed: &TestBed) -> u64 {
     let payload = bed.payload();
     let phases = list(&payload["phases"]).iter();
-    let peak = phases.filter_map(|it| it["memory"]["host"]["peak_bytes"].as_u64()).max().unwrap();
-    let queried = Ran::of(&mut bed.observer("query summary --json")).ok().json();
-    Ran::of(&mut bed.observer("export --format csv --out chart.csv")).ok();
+    let peak = phases.filter_map(|phase| phase["memory"]["host"]["peak_bytes"].as_u64()).max().unwrap();
+    let queried = RunOutput::of(&mut bed.observer("query summary --json")).ok().json();
+    RunOutput::of(&mut bed.observer("export --format csv --out chart.csv")).ok();
     let csv = std::fs::read_to_string(bed.path("chart.csv")).unwrap();
-    let rows = csv.lines().filter(|it| it.contains("resident,"));
+    let rows = csv.lines().filter(|line| line.contains("resident,"));
     let charted =
-        rows.filter_map(|it| it.rsplit(',').next()?.parse::<f64>().ok()).fold(0.0, f64::max);
+        rows.filter_map(|row| row.rsplit(',').next()?.parse::<f64>().ok()).fold(0.0, f64::max);
     assert_eq!([number(&queried[0]["peak_host_bytes"]), charted as u64], [peak; 2], "{csv}");
     assert_eq!(payload["peak_host_bytes"], peak);
-    let text = Ran::of(&mut bed.observer("analyze")).stdout;
+    let text = RunOutput::of(&mut bed.observer("analyze")).stdout;
     let mib = format!("Host memory    peak {:.1} MiB", peak as f64 / f64::from(1 << 20));
     assert!(text.contains(&mib), "{mib} in {text}");
     peak
 }
 
 fn shared_pages_count_once(how: &str) {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let job = bed.start(&["python3", &source("workloads/shares_pages.py"), how]);
     let observer = bed.attach(&job, "");
     // By then a sample has followed the first walk of the page tables.

@@ -9,7 +9,7 @@ use crate::harness::*;
 const WORK: [&str; 4] = ["alloc a 3M", "launch 7", "copy to-device 1K 2", "tally"];
 
 /// Where nothing would think of looking.
-fn hidden_copy(bed: &Bed, folder: &str) -> String {
+fn hidden_copy(bed: &TestBed, folder: &str) -> String {
     fs::create_dir_all(bed.path(folder)).unwrap();
     let path = bed.path(&format!("{folder}/libcuda.so.1"));
     fs::copy(sim("lib/libcuda.so.1"), &path).unwrap();
@@ -19,17 +19,17 @@ fn hidden_copy(bed: &Bed, folder: &str) -> String {
 fn gaps_of(payload: &Value, pid: &Value) -> Vec<String> {
     let own = list(&payload["coverage"]["gaps"])
         .iter()
-        .filter(|it| it["pid"] == *pid && it["signal"] == "cuda");
-    own.map(|it| it["reason"].as_str().unwrap().into()).collect()
+        .filter(|gap| gap["pid"] == *pid && gap["signal"] == "cuda");
+    own.map(|gap| gap["reason"].as_str().unwrap().into()).collect()
 }
 
-fn has_library(bed: &Bed, path: &str) -> bool {
-    bed.records("library").iter().any(|it| it["path"] == path)
+fn has_library(bed: &TestBed, path: &str) -> bool {
+    bed.records("library").iter().any(|library| library["path"] == path)
 }
 
 #[test]
 fn a_library_loaded_later_from_an_unforeseen_place_is_probed_after_a_declared_gap() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let path = hidden_copy(&bed, "elsewhere");
     let load = format!("load {path}");
     let job = Running::until(
@@ -44,20 +44,20 @@ fn a_library_loaded_later_from_an_unforeseen_place_is_probed_after_a_declared_ga
 
 #[test]
 fn load_allocate_and_exit_at_once_is_exact_or_a_declared_gap() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let load = format!("load {}", hidden_copy(&bed, "elsewhere"));
     let words = script(&["repeat 5", "fork", &load, "alloc a 1M", "tally", "end", "join", "end"]);
     let (tallies, payload) = (bed.run("", &words).ok().lines(), bed.payload());
     assert_eq!(tallies.len(), 5);
-    for tally in tallies.iter().filter(|it| gaps_of(&payload, &it["pid"]).is_empty()) {
+    for tally in tallies.iter().filter(|tally| gaps_of(&payload, &tally["pid"]).is_empty()) {
         assert_totals(&payload, tally);
     }
 }
 
 #[test]
 fn several_copies_of_one_library_are_each_probed() {
-    let bed = Bed::new();
-    let [first, second] = ["one", "two"].map(|it| format!("load {}", hidden_copy(&bed, it)));
+    let bed = TestBed::new();
+    let [first, second] = ["one", "two"].map(|name| format!("load {}", hidden_copy(&bed, name)));
     let words =
         script(&[&first, &second, "ready", &first, "launch 3", &second, "launch 4", "tally"]);
     let (tally, payload) = (bed.run_attached("", &words).ok().json(), bed.payload());
@@ -67,7 +67,7 @@ fn several_copies_of_one_library_are_each_probed() {
 
 #[test]
 fn a_library_that_was_replaced_on_disk_is_probed_as_mapped() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let path = hidden_copy(&bed, "upgraded");
     let target = bed.start(&script(&[&[&format!("load {path}"), "ready"], &WORK[..]].concat()));
     fs::remove_file(&path).unwrap();
@@ -80,7 +80,7 @@ fn a_library_that_was_replaced_on_disk_is_probed_as_mapped() {
 
 #[test]
 fn a_library_that_exists_only_in_the_targets_mount_namespace_is_probed() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let private = bed.path("private");
     fs::create_dir(&private).unwrap();
     let setup = format!(
@@ -97,7 +97,7 @@ fn a_library_that_exists_only_in_the_targets_mount_namespace_is_probed() {
 
 #[test]
 fn after_a_late_attach_old_memory_is_no_error_and_old_kernels_go_by_call_site() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let before = ["alloc old 8M", "launch", "ready"];
     let after = ["free old", "launch 30", "kernel _Z5freshv", "launch 10", "ready", "pid"];
     let mut target = bed.start(&script(&[&before[..], &after].concat()));
@@ -128,7 +128,7 @@ fn after_a_late_attach_old_memory_is_no_error_and_old_kernels_go_by_call_site() 
 #[test]
 fn probes_sit_on_emulated_instructions_wherever_there_is_one() {
     for (name, expected) in [("known-driver", 0), ("known-hip", 1)] {
-        let bed = Bed::new();
+        let bed = TestBed::new();
         bed.run("", &workload(name)).ok();
         let library = &bed.records("library")[0];
         let expected =
@@ -139,7 +139,7 @@ fn probes_sit_on_emulated_instructions_wherever_there_is_one() {
 
 #[test]
 fn a_process_that_is_not_observed_gets_no_breakpoints() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let words = script(&["load", "ready"]);
     let [observed, bystander] = [(); 2].map(|()| bed.start(&words));
     let observer = bed.attach(&observed, "");
@@ -153,9 +153,9 @@ fn a_process_that_is_not_observed_gets_no_breakpoints() {
 pub fn has_patched_code(target: &Running) -> bool {
     use std::os::unix::fs::FileExt;
     let maps = fs::read_to_string(format!("/proc/{}/maps", target.pid())).unwrap();
-    let line = maps.lines().find(|it| it.contains("r-xp") && it.contains("libcuda")).unwrap();
-    let fields: Vec<&str> = line.split([' ', '-']).filter(|it| !it.is_empty()).collect();
-    let [start, end, offset] = [0, 1, 4].map(|it| u64::from_str_radix(fields[it], 16).unwrap());
+    let line = maps.lines().find(|line| line.contains("r-xp") && line.contains("libcuda")).unwrap();
+    let fields: Vec<&str> = line.split([' ', '-']).filter(|field| !field.is_empty()).collect();
+    let [start, end, offset] = [0, 1, 4].map(|index| u64::from_str_radix(fields[index], 16).unwrap());
     let read = |path: String, at| {
         let mut bytes = vec![0; (end - start) as usize];
         fs::File::open(path).unwrap().read_exact_at(&mut bytes, at).unwrap();
@@ -166,13 +166,13 @@ pub fn has_patched_code(target: &Running) -> bool {
 
 #[test]
 fn a_library_that_was_touched_while_mapped_is_not_counted_twice() {
-    let bed = Bed::new();
-    let [touched, other] = ["one", "two"].map(|it| hidden_copy(&bed, it));
+    let bed = TestBed::new();
+    let [touched, other] = ["one", "two"].map(|name| hidden_copy(&bed, name));
     let (first, second) = (format!("load {touched}"), format!("load {other}"));
     let mut target =
         bed.start(&script(&[&first, "ready", &second, "ready", &first, "launch 5", "pid"]));
     let observer = bed.attach(&target, "");
-    Ran::of(&mut bed.command(&["touch", &touched])).ok();
+    RunOutput::of(&mut bed.command(&["touch", &touched])).ok();
     // Loading another makes the observer look at every mapping again.
     target.go_on();
     eventually("it has looked", || has_library(&bed, &other));

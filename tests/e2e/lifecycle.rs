@@ -7,7 +7,7 @@ use crate::harness::*;
 
 #[test]
 fn a_killed_target_keeps_its_last_totals() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let work = ["alloc a 3M", "launch 11", "tally", "ready"];
     let mut target = bed.start(&script(&[&["load", "ready"], &work[..]].concat()));
     let observer = bed.attach(&target, "");
@@ -26,7 +26,7 @@ fn a_killed_target_keeps_its_last_totals() {
 
 #[test]
 fn an_exec_from_another_thread_than_the_main_one_is_followed() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let after = ["load", "ready", "alloc b 2M", "launch 4", "exit 6"];
     let before = ["alloc a 5M", "launch 3", "thread", "reexec"];
     let job =
@@ -43,7 +43,7 @@ fn an_exec_from_another_thread_than_the_main_one_is_followed() {
 
 #[test]
 fn a_storm_of_children_is_counted_and_leaves_nothing_attached() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let storm = ["alloc a 1M", "storm 1200", "storm 300 /bin/true", "launch 5", "tally", "ready"];
     let mut target = bed.start(&script(&[&["load", "ready"], &storm[..]].concat()));
     let observer = bed.attach(&target, "");
@@ -57,13 +57,13 @@ fn a_storm_of_children_is_counted_and_leaves_nothing_attached() {
     assert_totals(&payload, &tally);
     let (listed, others) = (list(&payload["processes"]), &payload["other_processes"]);
     assert_eq!(listed.len() as u64 + number(&others["count"]), 1501);
-    assert!(listed.iter().all(|it| it["exit"]["code"] == 0));
+    assert!(listed.iter().all(|process| process["exit"]["code"] == 0));
     assert_eq!([&others["failed"], &others["unfinished"]], [0, 0]);
 }
 
 #[test]
 fn a_process_whose_main_thread_left_before_the_attach_is_seen_after_the_next_leaves_too() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let first = ["load", "leave-main", "ready", "alloc a 1M", "launch 5", "leave-main", "ready"];
     let mut target =
         bed.start(&script(&[&first[..], &["alloc b 2M", "launch 7", "sync", "tally"]].concat()));
@@ -71,9 +71,9 @@ fn a_process_whose_main_thread_left_before_the_attach_is_seen_after_the_next_lea
     let observer = bed.attach(&target, "");
     target.step();
     // The observer has heard of the thread's exit once it has written what came before.
-    bed.wait_for_record("calls", |it| it["launches"]["count"] == 5);
+    bed.wait_for_record("calls", |record| record["launches"]["count"] == 5);
     // Another observer's leaving takes out every breakpoint that no living thread is filtered for.
-    Ran::of(&mut bed.observer(&format!("--pid {} --duration 100ms --out other", target.pid())))
+    RunOutput::of(&mut bed.observer(&format!("--pid {} --duration 100ms --out other", target.pid())))
         .ok();
     let tally = target.finish().ok().json();
     observer.finish().ok();

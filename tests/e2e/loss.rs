@@ -6,7 +6,7 @@ use crate::harness::*;
 
 #[test]
 fn past_the_rings_limit_recorded_plus_lost_equals_calls_made() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let flood = ["repeat 60000", "alloc a 4K", "free a", "end", "tally", "exit 4"];
     let target = bed.start(&script(&[&["device 0", "ready"], &flood[..]].concat()));
     let observer = bed.attach(&target, "--budget off");
@@ -17,7 +17,7 @@ fn past_the_rings_limit_recorded_plus_lost_equals_calls_made() {
 
     let payload = bed.payload();
     let (seen, lost) = (&payload["processes"][0], number(&payload["coverage"]["lost_events"]));
-    let calls = |it: &serde_json::Value| number(&it["allocations"]) + number(&it["frees"]);
+    let calls = |counts: &serde_json::Value| number(&counts["allocations"]) + number(&counts["frees"]);
     assert!(lost > 0);
     assert_eq!(calls(&seen["device_memory"]) + lost, calls(&tally));
     assert_eq!(seen["device_memory"]["exact"], false);
@@ -28,7 +28,7 @@ fn past_the_rings_limit_recorded_plus_lost_equals_calls_made() {
 
 #[test]
 fn endless_allocations_keep_memory_flat_and_say_so() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let round = ["ready", "repeat 40000", "alloc a 1", "end"];
     let words = script(&[&["device 0", "repeat 20"], &round[..], &["end", "ready"]].concat());
     let mut target = bed.start(&words);

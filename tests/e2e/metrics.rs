@@ -13,25 +13,25 @@ fn words(commands: &str) -> Vec<String> {
 }
 
 /// A workload that waits, its observer, and where that serves.
-fn attached(bed: &Bed, options: &str, commands: &str) -> (Running, Running, Endpoint) {
+fn attached(bed: &TestBed, options: &str, commands: &str) -> (Running, Running, MetricsEndpoint) {
     let target = bed.start(&words(commands));
     let observer = bed.attach(&target, &format!("--listen 0 {options}"));
     let endpoint = observer.endpoint();
     (target, observer, endpoint)
 }
 
-impl Endpoint {
+impl MetricsEndpoint {
     /// Until the only series that has this name after the prefix, and these labels, has this value.
-    fn wait_for(&self, name: &str, labels: &[(&str, &str)], value: Option<f64>) -> Scrape {
+    fn wait_for(&self, name: &str, labels: &[(&str, &str)], value: Option<f64>) -> ScrapedMetrics {
         let name = format!("stormlog_{name}");
         let what = format!("{name} {labels:?} is {value:?}");
-        self.until(&what, |it| it.value(&name, labels) == value)
+        self.until(&what, |scrape| scrape.value(&name, labels) == value)
     }
 }
 
 #[test]
 fn known_answers_are_served_under_the_sessions_own_names() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let work = "load; ready; device 1; alloc a 64M; alloc b 32M; free b; launch 25; graph 2; \
                 copy to-device 1M 3; sync; ready";
     let options = "--budget off --job-id 47 --run-id r1 --label team=vision --label ticket=T-7";
@@ -60,7 +60,7 @@ fn known_answers_are_served_under_the_sessions_own_names() {
     let payload = bed.payload();
     let [info] = scrape.all("stormlog_job_info", &[])[..] else { panic!("{}", scrape.text) };
     assert!(bed.session().ends_with(info.label("session")));
-    assert_eq!(["job_id", "run_id", "team"].map(|it| info.label(it)), ["47", "r1", "vision"]);
+    assert_eq!(["job_id", "run_id", "team"].map(|label| info.label(label)), ["47", "r1", "vision"]);
     assert_eq!(payload["session"]["identity"]["user"], info.label("user"));
     assert_eq!(payload["devices"][1]["name"], info.label("gpu_model"));
     assert!(!scrape.text.contains("T-7") && !scrape.text.contains("vector_add"));
@@ -68,7 +68,7 @@ fn known_answers_are_served_under_the_sessions_own_names() {
 
 #[test]
 fn markers_are_served_and_hostile_text_stays_text() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let commands = [
         "mark train",
         "ready",
@@ -102,18 +102,18 @@ fn markers_are_served_and_hostile_text_stays_text() {
     );
     assert_eq!([scrape.count("stormlog_job_figure"), scrape.count("stormlog_fake")], [2, 0]);
     assert_eq!(value("info", &[("team", r#""},x="\\u{1b}[2J\né"#), ("x", "")]), 1.0);
-    assert!(scrape.text.chars().all(|it| it == '\n' || !it.is_control()));
+    assert!(scrape.text.chars().all(|character| character == '\n' || !character.is_control()));
 }
 
 #[test]
 fn what_is_not_measured_is_absent() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     bed.steer_nvml("fail nvmlDeviceGetPowerUsage 3 0\n");
     let (_target, _observer, endpoint) =
         attached(&bed, "--no-ebpf", "alloc a 64M; launch 3; ready");
     endpoint.wait_for("job_gpu_memory_bytes", &[("gpu", "0")], Some(64.0 * MIB));
     let scrape =
-        endpoint.until("both GPUs are read", |it| it.count("stormlog_gpu_power_limit") == 2);
+        endpoint.until("both GPUs are read", |scrape| scrape.count("stormlog_gpu_power_limit") == 2);
     assert_eq!(scrape.value("stormlog_gpu_power_watts", &[]), Some(70.0), "only GPU 1 has it");
     for absent in ["job_launches", "job_allocations", "job_steps", "observer_probe", "agent_"] {
         assert_eq!(scrape.count(&format!("stormlog_{absent}")), 0, "{absent}");
@@ -124,7 +124,7 @@ fn what_is_not_measured_is_absent() {
 
 #[test]
 fn the_first_xid_and_ecc_errors_rise_from_zero_and_throttling_is_timed() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let (_target, _observer, endpoint) = attached(&bed, "--no-ebpf", "ready");
     let (gpu, thermal) = (("gpu", "1"), ("reason", "hardware_thermal"));
     let ecc = [gpu, ("kind", "uncorrected")];
@@ -135,14 +135,14 @@ fn the_first_xid_and_ecc_errors_rise_from_zero_and_throttling_is_timed() {
     endpoint.wait_for("gpu_ecc_errors_total", &ecc, Some(1.0));
     let scrape = endpoint.wait_for("gpu_last_xid", &[gpu], Some(79.0));
     assert_eq!(scrape.sum("stormlog_gpu_xid_errors_total", &[]), 1.0);
-    endpoint.until("time is counted", |it| {
-        it.sum("stormlog_gpu_throttled_seconds_total", &[gpu, thermal]) > 0.0
+    endpoint.until("time is counted", |scrape| {
+        scrape.sum("stormlog_gpu_throttled_seconds_total", &[gpu, thermal]) > 0.0
     });
 }
 
 #[test]
 fn a_hung_gpu_loses_its_readings_while_the_rest_is_served_and_gets_them_back() {
-    let bed = Bed::new().with_short_poll_timeout();
+    let bed = TestBed::new().with_short_poll_timeout();
     let (mut target, _observer, endpoint) =
         attached(&bed, "", "alloc a 64M; ready; launch 8; ready");
     let used = |gpu, bytes| endpoint.wait_for("gpu_memory_used_bytes", &[("gpu", gpu)], bytes);
@@ -164,7 +164,7 @@ fn a_hung_gpu_loses_its_readings_while_the_rest_is_served_and_gets_them_back() {
 
 #[test]
 fn a_slow_rank_stands_out_by_its_work_and_the_hang_after_its_exit_lowers_no_counter() {
-    let bed = Bed::new().with("SIMGPU_DEVICES", "3");
+    let bed = TestBed::new().with("SIMGPU_DEVICES", "3");
     let rank = |rank| {
         let (sleep, then) =
             if rank == 1 { ("sleep 80", "exit 0") } else { ("sleep 10", "allreduce 1M") };
@@ -174,7 +174,7 @@ fn a_slow_rank_stands_out_by_its_work_and_the_hang_after_its_exit_lowers_no_coun
             &["repeat 20", sleep, "launch", "allreduce 1M", "sync", "end", then, "sync"],
         )
     };
-    let job = Job::until("observing", &mut bed.runner("--listen 0", &together((0..3).map(rank))));
+    let job = ProcessGroup::until("observing", &mut bed.runner("--listen 0", &together((0..3).map(rank))));
     let endpoint = job.0.endpoint();
     let found = |kind| [("kind", kind), ("rank", "1"), ("severity", "warning")];
     endpoint.wait_for("job_findings", &found("straggler"), Some(1.0));
@@ -189,12 +189,12 @@ fn a_slow_rank_stands_out_by_its_work_and_the_hang_after_its_exit_lowers_no_coun
 
 #[test]
 fn a_leak_is_forecast_and_the_oom_of_a_job_that_lives_on_is_told() {
-    let bed = Bed::new().with("SIMGPU_MEMORY", &(4u64 << 30).to_string());
+    let bed = TestBed::new().with("SIMGPU_MEMORY", &(4u64 << 30).to_string());
     let work =
         "load; ready; thread; repeat; alloc leak 1M; launch; sleep 50; end; end; ready; exit 0";
     let (mut target, _observer, endpoint) = attached(&bed, "", work);
     target.step();
-    let scrape = endpoint.until("a leak is found", |it| it.count("stormlog_job_memory_full") > 0);
+    let scrape = endpoint.until("a leak is found", |scrape| scrape.count("stormlog_job_memory_full") > 0);
     let [rate, full_in] = ["leak_bytes_per_second", "memory_full_in_seconds"]
         .map(|name| scrape.value(&format!("stormlog_job_{name}"), &[("gpu", "0")]).unwrap());
     assert_near((rate * full_in) as u64, 4 << 30, 0.5);

@@ -17,7 +17,7 @@ impl HungMount {
         fs::create_dir(path).unwrap();
         let server = fs::File::options().read(true).write(true).open("/dev/fuse").unwrap();
         let options = format!("fd={},rootmode=40000,user_id=0,group_id=0", server.as_raw_fd());
-        let [path, options] = [path, &options].map(|it| CString::new(it).unwrap());
+        let [path, options] = [path, &options].map(|text| CString::new(text).unwrap());
         // SAFETY: the strings outlive the call.
         let result = unsafe {
             libc::mount(
@@ -42,7 +42,7 @@ impl Drop for HungMount {
 
 #[test]
 fn a_job_that_names_a_file_system_that_hangs_holds_up_no_other() {
-    let node = Node::new(Bed::new());
+    let node = TestNode::new(TestBed::new());
     let mut agent = node.agent("");
     let healthy =
         node.job(&mut agent, script(&["load", "ready", "alloc a 1M", "launch 3", "tally"]));
@@ -58,11 +58,11 @@ fn a_job_that_names_a_file_system_that_hangs_holds_up_no_other() {
 
 #[test]
 fn where_jobs_are_checkpointed_the_agent_only_polls_unless_it_is_told_to_probe() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     fs::write(bed.path("cuda-checkpoint"), "").unwrap();
     fs::write(bed.path("probe.toml"), "no_ebpf = false").unwrap();
     let path = format!("{}:{}", bed.path(""), std::env::var("PATH").unwrap());
-    let node = Node::new(bed.with("PATH", &path));
+    let node = TestNode::new(bed.with("PATH", &path));
     let mut agent = node.agent("");
     assert!(agent.said().contains("cuda-checkpoint is installed"), "{}", agent.said());
     node.job(&mut agent, script(&["alloc a 1M", "ready"])).finish().ok();

@@ -12,24 +12,24 @@ use crate::harness::*;
 
 const MIB: u64 = 1 << 20;
 
-fn small_gpu() -> Bed {
-    Bed::new().with("SIMGPU_MEMORY", &(1000 * MIB).to_string()).with("SIMGPU_DEVICES", "1")
+fn small_gpu() -> TestBed {
+    TestBed::new().with("SIMGPU_MEMORY", &(1000 * MIB).to_string()).with("SIMGPU_DEVICES", "1")
 }
 
-fn findings(bed: &Bed, kind: &str) -> Vec<Value> {
-    list(&bed.report()["findings"]).iter().filter(|it| it["kind"] == kind).cloned().collect()
+fn findings(bed: &TestBed, kind: &str) -> Vec<Value> {
+    list(&bed.report()["findings"]).iter().filter(|finding| finding["kind"] == kind).cloned().collect()
 }
 
 #[track_caller]
-fn finding(bed: &Bed, kind: &str) -> Value {
+fn finding(bed: &TestBed, kind: &str) -> Value {
     let [finding] = findings(bed, kind).try_into().unwrap();
     finding
 }
 
 /// Those that are whole.
-fn bundles(bed: &Bed) -> Vec<PathBuf> {
+fn bundles(bed: &TestBed) -> Vec<PathBuf> {
     let files = files_under(bed.path("stormlog-out/oom_dumps")).into_iter();
-    files.filter(|it| it.ends_with("manifest.json")).map(|it| it.parent().unwrap().into()).collect()
+    files.filter(|path| path.ends_with("manifest.json")).map(|manifest| manifest.parent().unwrap().into()).collect()
 }
 
 fn read(path: PathBuf) -> Value {
@@ -55,7 +55,7 @@ fn a_job_that_dies_of_a_failed_allocation_gets_one_finding_and_one_bundle() {
     assert_eq!(names.map(|name| number(&oom["metrics"][name]) / MIB), [400, 200, 500, 300]);
     assert_eq!(oom["metrics"]["count"], 3);
     assert!(printed.contains("ran out of memory on GPU 0"), "{printed}");
-    assert_eq!(Ran::of(&mut bed.observer("analyze --fail-on critical")).code, Some(3));
+    assert_eq!(RunOutput::of(&mut bed.observer("analyze --fail-on critical")).code, Some(3));
 
     let [bundle] = bundles(&bed).try_into().unwrap();
     let manifest = read(bundle.join("manifest.json"));
@@ -83,7 +83,7 @@ fn a_pytorch_error_is_one_finding_with_its_line_and_fills_the_allocator_fields()
 
     let oom = finding(&bed, "oom");
     let text = fs::read_to_string(&program).unwrap();
-    let line = text.lines().position(|it| it.ends_with("# LEAK")).unwrap() + 1;
+    let line = text.lines().position(|line| line.ends_with("# LEAK")).unwrap() + 1;
     assert!(oom["message"].as_str().unwrap().contains(&format!("tensors.py:{line} ")), "{oom}");
     assert_eq!([&oom["metrics"]["requested_bytes"], &oom["metrics"]["count"]], [20 * MIB, 1]);
     assert!(findings(&bed, "oom_retry").is_empty());
@@ -137,7 +137,7 @@ fn the_layers_add_up_after_a_late_attach() {
     let mut target = bed.start(&script(&["alloc older 200M", "ready", "alloc newer 300M", "wait"]));
     let observer = bed.attach(&target, "");
     let charged =
-        |mib| bed.records("device_process").iter().any(|it| it["used_bytes"] == mib * MIB);
+        |mib| bed.records("device_process").iter().any(|record| record["used_bytes"] == mib * MIB);
     eventually("the driver lists the process", || charged(250));
     target.go_on();
     eventually("the driver has seen it grow", || charged(550));
@@ -148,7 +148,7 @@ fn the_layers_add_up_after_a_late_attach() {
     let [layers] = list(&layers) else { panic!("{layers}") };
     let names = ["device_used", "process", "traced", "before_attach", "unexplained"];
     assert_eq!(
-        names.map(|it| number(&layers[format!("{it}_bytes")]) / MIB),
+        names.map(|name| number(&layers[format!("{name}_bytes")]) / MIB),
         [550, 550, 300, 250, 0]
     );
     assert_eq!([&layers["index"], &layers["reserved_bytes"]], [&json!(0), &json!(null)]);
@@ -157,13 +157,13 @@ fn the_layers_add_up_after_a_late_attach() {
 #[test]
 fn a_host_oom_kill_names_the_limit_with_and_without_ebpf() {
     for options in ["", "--no-ebpf"] {
-        let bed = Bed::new();
+        let bed = TestBed::new();
         let cgroup = MemoryCgroup::new(&format!("stormlog-oom-{}", std::process::id()), 48 * MIB);
         let job = cgroup.around(script(&["touch 16M", "wait", "touch 256M"]));
         let observer = Running::until("observing", &mut bed.runner(options, &job));
         eventually("the job is sampled in its cgroup", || {
-            let holds = |it: &Value| it["anonymous_bytes"].as_u64() >= Some(16 * MIB);
-            bed.records("cgroup_sample").iter().any(|it| it["memory_limit_bytes"] == 48 * MIB)
+            let holds = |sample: &Value| sample["anonymous_bytes"].as_u64() >= Some(16 * MIB);
+            bed.records("cgroup_sample").iter().any(|sample| sample["memory_limit_bytes"] == 48 * MIB)
                 && bed.records("process_sample").iter().any(holds)
         });
         assert_eq!(observer.finish().code, Some(128 + 9));
@@ -192,7 +192,7 @@ for step in range(3):
     bed.run_attached("", &["python3", "-c", program, &sim("lib-torch/libc10.so")]).ok();
     assert!(findings(&bed, "oom").is_empty() && bundles(&bed).is_empty());
     assert_eq!(finding(&bed, "oom_retry")["metrics"]["requested_bytes"], 800 * MIB);
-    Ran::of(&mut bed.observer("analyze")).ok();
+    RunOutput::of(&mut bed.observer("analyze")).ok();
 }
 
 #[test]

@@ -14,9 +14,9 @@ const STRANGER: u32 = 4242;
 const WORK: [&str; 3] = ["alloc a 1M", "launch 5", "tally"];
 
 /// A folder that any user can write to, with the observer, the scripted workload and the driver.
-struct Commons(tempfile::TempDir);
+struct SharedFolder(tempfile::TempDir);
 
-impl Commons {
+impl SharedFolder {
     fn new() -> Self {
         let dir = tempfile::tempdir().unwrap();
         fs::set_permissions(dir.path(), fs::Permissions::from_mode(0o777)).unwrap();
@@ -47,11 +47,11 @@ impl Commons {
     }
 
     fn payload(&self) -> Value {
-        Ran::of(&mut self.command("./observer analyze --json")).ok().json()["payload"].take()
+        RunOutput::of(&mut self.command("./observer analyze --json")).ok().json()["payload"].take()
     }
 
     /// Observes a rank of `owner`'s as nobody. Gives its tally, and what the observer said.
-    fn attach(&self, owner: u32, capabilities: &str) -> (Value, Ran) {
+    fn attach(&self, owner: u32, capabilities: &str) -> (Value, RunOutput) {
         let mut job = self.as_user(owner, "-all", "env RANK=1 WORLD_SIZE=2 ./script load ready");
         let target = Running::until("ready", job.args(WORK));
         let line = format!("./observer --pid {}", target.pid());
@@ -63,7 +63,7 @@ impl Commons {
 fn assert_private(out: &Path, uid: u32) {
     let files = files_under(out);
     assert!(files.len() >= 6, "{files:?}");
-    for path in files.iter().flat_map(|it| it.ancestors().take_while(|it| it.starts_with(out))) {
+    for path in files.iter().flat_map(|file| file.ancestors().take_while(|ancestor| ancestor.starts_with(out))) {
         let file = path.metadata().unwrap();
         assert_eq!((file.uid(), file.gid(), file.mode() & 0o077), (uid, uid, 0), "{path:?}");
     }
@@ -71,31 +71,31 @@ fn assert_private(out: &Path, uid: u32) {
 
 #[test]
 fn under_sudo_the_command_runs_as_the_user_who_alone_can_read_the_artifacts() {
-    let commons = Commons::new();
+    let shared = SharedFolder::new();
     let sudo = format!("env SUDO_UID={NOBODY} SUDO_GID={NOBODY} sh -c");
     let line = r#"umask 0; exec ./observer run -- sh -c 'cat /proc/self/status; echo "$USER"'"#;
-    let said = Ran::of(commons.command(&sudo).arg(line)).ok().stdout;
+    let said = RunOutput::of(shared.command(&sudo).arg(line)).ok().stdout;
     let ids = format!("\t{NOBODY}").repeat(4);
     let groups = format!("Groups:\t{NOBODY} ");
     let no_capabilities = format!("CapPrm:\t{:016}", 0);
     for line in
         [format!("Uid:{ids}"), format!("Gid:{ids}"), groups, no_capabilities, "nobody".into()]
     {
-        assert!(said.lines().any(|it| it == line), "no {line:?} in {said}");
+        assert!(said.lines().any(|printed| printed == line), "no {line:?} in {said}");
     }
-    assert_private(&commons.0.path().join("stormlog-out"), NOBODY);
-    Ran::of(&mut commons.as_user(NOBODY, "-all", "./observer analyze")).ok();
-    assert_eq!(Ran::of(&mut commons.as_user(STRANGER, "-all", "./observer analyze")).code, Some(5));
+    assert_private(&shared.0.path().join("stormlog-out"), NOBODY);
+    RunOutput::of(&mut shared.as_user(NOBODY, "-all", "./observer analyze")).ok();
+    assert_eq!(RunOutput::of(&mut shared.as_user(STRANGER, "-all", "./observer analyze")).code, Some(5));
 
-    let tally = Ran::of(
-        commons.command(&sudo).args([r#"./observer run -- ./script "$@""#, "sh"]).args(WORK),
+    let tally = RunOutput::of(
+        shared.command(&sudo).args([r#"./observer run -- ./script "$@""#, "sh"]).args(WORK),
     );
-    assert_totals(&commons.payload(), &tally.ok().json());
+    assert_totals(&shared.payload(), &tally.ok().json());
 }
 
 #[test]
 fn root_follows_no_link_that_another_user_planted() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let (folder, file) = (bed.path("precious"), bed.path("precious/file"));
     fs::create_dir(&folder).unwrap();
     fs::write(&file, "kept").unwrap();
@@ -120,73 +120,73 @@ fn root_follows_no_link_that_another_user_planted() {
         lchown(&link, Some(STRANGER), None).unwrap();
         let mut command =
             bed.runner(&format!("--no-ebpf --max-age 1ms --out out{case}"), &["true"]);
-        let ran = Ran::of(command.env("SUDO_UID", NOBODY.to_string()).env("SUDO_GID", "0"));
-        let is_refused = ran.code == Some(1) && ran.stderr.contains(&format!("out{case}{name}"));
-        assert!(is_refused || (ran.code == Some(0) && case > 1), "{name}: {ran:?}");
+        let output = RunOutput::of(command.env("SUDO_UID", NOBODY.to_string()).env("SUDO_GID", "0"));
+        let is_refused = output.code == Some(1) && output.stderr.contains(&format!("out{case}{name}"));
+        assert!(is_refused || (output.code == Some(0) && case > 1), "{name}: {output:?}");
         assert_eq!(files_under(&folder), [Path::new(&file)], "{name}");
         assert_eq!(fs::read_to_string(&file).unwrap(), "kept", "{name}");
-        assert_eq!([&folder, &file].map(|it| fs::metadata(it).unwrap().uid()), [0, 0], "{name}");
+        assert_eq!([&folder, &file].map(|path| fs::metadata(path).unwrap().uid()), [0, 0], "{name}");
     }
 }
 
 #[test]
 fn bpf_and_perfmon_are_enough_for_ones_own_processes() {
-    let commons = Commons::new();
-    let ran =
-        Ran::of(commons.as_user(NOBODY, "+bpf,+perfmon", "./observer run -- ./script").args(WORK));
-    assert_totals(&commons.payload(), &ran.ok().json());
-    let (tally, ran) = commons.attach(NOBODY, "+bpf,+perfmon");
-    assert_totals(&commons.payload(), &tally);
-    assert!(!ran.stderr.contains("warning"), "{ran:?}");
-    assert_private(&commons.0.path().join("stormlog-out"), NOBODY);
+    let shared = SharedFolder::new();
+    let output =
+        RunOutput::of(shared.as_user(NOBODY, "+bpf,+perfmon", "./observer run -- ./script").args(WORK));
+    assert_totals(&shared.payload(), &output.ok().json());
+    let (tally, output) = shared.attach(NOBODY, "+bpf,+perfmon");
+    assert_totals(&shared.payload(), &tally);
+    assert!(!output.stderr.contains("warning"), "{output:?}");
+    assert_private(&shared.0.path().join("stormlog-out"), NOBODY);
 }
 
 #[test]
 fn a_missing_capability_is_named() {
-    let commons = Commons::new();
+    let shared = SharedFolder::new();
     for (held, missing) in [("+bpf", "lacks CAP_PERFMON;"), ("+perfmon", "lacks CAP_BPF;")] {
-        let observer = |line| Ran::of(&mut commons.as_user(NOBODY, held, line)).ok();
+        let observer = |line| RunOutput::of(&mut shared.as_user(NOBODY, held, line)).ok();
         assert!(observer("./observer run -- true").stderr.contains(missing), "{held}");
-        assert_eq!(commons.payload()["coverage"]["ebpf"], false);
+        assert_eq!(shared.payload()["coverage"]["ebpf"], false);
         assert!(observer("./observer check").stdout.contains(missing), "{held}");
     }
 }
 
 #[test]
 fn another_users_process_takes_ptrace_and_dac_read_search_too() {
-    let commons = Commons::new();
-    let (tally, ran) = commons.attach(STRANGER, "+bpf,+perfmon,+sys_ptrace,+dac_read_search");
-    let payload = commons.payload();
+    let shared = SharedFolder::new();
+    let (tally, output) = shared.attach(STRANGER, "+bpf,+perfmon,+sys_ptrace,+dac_read_search");
+    let payload = shared.payload();
     assert_totals(&payload, &tally);
-    assert!(payload["processes"][0]["rank"] == 1 && !ran.stderr.contains("warning"), "{ran:?}");
+    assert!(payload["processes"][0]["rank"] == 1 && !output.stderr.contains("warning"), "{output:?}");
 
-    let (tally, ran) = commons.attach(STRANGER, "+bpf,+perfmon,+sys_ptrace");
-    let payload = commons.payload();
+    let (tally, output) = shared.attach(STRANGER, "+bpf,+perfmon,+sys_ptrace");
+    let payload = shared.payload();
     assert_totals(&payload, &tally);
     assert!(payload["processes"][0]["rank"].is_null());
-    assert!(ran.stderr.contains("lacks CAP_DAC_READ_SEARCH;"), "{ran:?}");
+    assert!(output.stderr.contains("lacks CAP_DAC_READ_SEARCH;"), "{output:?}");
 
-    let (_, ran) = commons.attach(STRANGER, "+bpf,+perfmon,+dac_read_search");
-    let payload = commons.payload();
+    let (_, output) = shared.attach(STRANGER, "+bpf,+perfmon,+dac_read_search");
+    let payload = shared.payload();
     assert!(payload["processes"][0]["launches"].is_null(), "unknown is not 0");
-    assert!(ran.stderr.contains("lacks CAP_SYS_PTRACE;"), "{ran:?}");
+    assert!(output.stderr.contains("lacks CAP_SYS_PTRACE;"), "{output:?}");
     assert!(payload["coverage"]["sources"].to_string().contains("CAP_SYS_PTRACE"));
 }
 
 #[test]
 fn where_perf_links_take_sys_admin_the_gap_says_so() {
-    let commons = Commons::new();
+    let shared = SharedFolder::new();
     let observe = |capabilities| {
         // Without its main thread, a process needs perf links on any kernel.
-        let mut job = commons.as_user(NOBODY, "-all", "./script load leave-main ready");
+        let mut job = shared.as_user(NOBODY, "-all", "./script load leave-main ready");
         let target = Running::until("ready", job.args(WORK));
         target.wait_for_state('Z');
         let line = format!("./observer --pid {}", target.pid());
         let observer =
-            Running::until("observing", &mut commons.as_user(NOBODY, capabilities, &line));
+            Running::until("observing", &mut shared.as_user(NOBODY, capabilities, &line));
         let tally = target.finish().ok().json();
         observer.finish().ok();
-        (commons.payload(), tally)
+        (shared.payload(), tally)
     };
     let names_sys_admin =
         |payload: &Value| payload["coverage"].to_string().contains("lacks CAP_SYS_ADMIN;");
@@ -209,19 +209,19 @@ fn where_perf_links_take_sys_admin_the_gap_says_so() {
 fn the_command_does_not_inherit_the_observers_capabilities() {
     let held = "+bpf,+perfmon,+sys_ptrace,+dac_read_search,+ipc_lock";
     let line = "./observer run -- grep -E Cap(Inh|Prm|Eff|Amb) /proc/self/status";
-    let said = Ran::of(&mut Commons::new().as_user(NOBODY, held, line)).ok().stdout;
+    let said = RunOutput::of(&mut SharedFolder::new().as_user(NOBODY, held, line)).ok().stdout;
     // RDMA needs this one, and the observer does not.
     let ipc_lock = format!("{:016x}", 1 << 14);
-    assert_eq!(said.lines().filter(|it| it.ends_with(&ipc_lock)).count(), 4, "{said}");
+    assert_eq!(said.lines().filter(|line| line.ends_with(&ipc_lock)).count(), 4, "{said}");
 }
 
 #[test]
 fn no_ebpf_loads_nothing_into_the_kernel() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     for (options, code) in [("--no-ebpf", Some(0)), ("", Some(128 + libc::SIGSYS))] {
         let mut command = bed.runner(options, &script(&WORK));
         forbid_loading(&mut command, libc::SECCOMP_RET_KILL_PROCESS);
-        assert_eq!(Ran::of(&mut command).code, code, "{options}");
+        assert_eq!(RunOutput::of(&mut command).code, code, "{options}");
     }
     assert_eq!(bed.payload()["status"], "completed");
 }

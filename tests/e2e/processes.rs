@@ -6,7 +6,7 @@ use crate::harness::*;
 
 #[test]
 fn descendants_are_followed_through_fork_and_exec_with_their_ranks() {
-    let bed = Bed::new()
+    let bed = TestBed::new()
         .with("WORLD_SIZE", "3")
         .with("TORCHELASTIC_RUN_ID", "none")
         .with("SLURM_JOB_ID", "77");
@@ -28,20 +28,22 @@ fn descendants_are_followed_through_fork_and_exec_with_their_ranks() {
 
 #[test]
 fn pid_may_repeat_and_takes_in_children_that_are_already_running() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let parent = bed.start(&script(&["fork", "load", "ready", "launch 2", "tally", "end"]));
     let other = bed.start(&script(&["load", "ready", "launch 3", "tally"]));
     let observer = bed.attach(&parent, &format!("--pid {0} --pid {0}", other.pid()));
-    let tallies = [parent, other].map(|it| it.finish().ok().json());
+    let tallies = [parent, other].map(|job| job.finish().ok().json());
     observer.finish().ok();
     let payload = bed.payload();
     assert_eq!(list(&payload["processes"]).len(), 3);
-    tallies.iter().for_each(|tally| assert_totals(&payload, tally));
+    for tally in &tallies {
+        assert_totals(&payload, tally);
+    }
 }
 
 #[test]
 fn a_container_is_found_by_the_start_of_its_id() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let id = format!("{:08x}{}", std::process::id(), "c0ffee00".repeat(7));
     let container = MemoryCgroup::new(&format!("docker-{id}.scope"), 1 << 30);
     let inside = bed.start(&container.around(script(&["load", "ready", "launch 4", "tally"])));
@@ -57,7 +59,7 @@ fn a_container_is_found_by_the_start_of_its_id() {
 
 #[test]
 fn exec_gives_memory_back_and_counting_goes_on() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let words =
         script(&["alloc a 5M", "launch 3", "reexec", "alloc b 2M", "launch 4", "pid", "end"]);
     let (pid, payload) = (bed.run("", &words).ok().json()["pid"].take(), bed.payload());
@@ -72,7 +74,7 @@ fn exec_gives_memory_back_and_counting_goes_on() {
 
 #[test]
 fn secrets_are_written_nowhere() {
-    let bed = Bed::new().with("HF_TOKEN", "sesame1");
+    let bed = TestBed::new().with("HF_TOKEN", "sesame1");
     let words = [
         "sh",
         "-c",
@@ -82,9 +84,9 @@ fn secrets_are_written_nowhere() {
         "sesame3",
         "https://me:sesame4@example.org/",
     ];
-    let ran = bed.run("", &words).ok();
+    let output = bed.run("", &words).ok();
     assert!(bed.payload()["processes"][0]["command"].as_str().unwrap().contains("--api-key="));
-    assert!(!ran.stderr.contains("sesame"));
+    assert!(!output.stderr.contains("sesame"));
     for path in files_under(bed.out()) {
         let bytes = std::fs::read(&path).unwrap();
         let bytes = zstd::decode_all(&*bytes).unwrap_or(bytes);

@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::harness::*;
 
 fn entry<'a>(process: &'a Value, kind: &str, start: &str) -> &'a Value {
-    let is_it = |it: &&Value| it["name"].as_str().unwrap().starts_with(start);
+    let is_it = |entry: &&Value| entry["name"].as_str().unwrap().starts_with(start);
     list(&process[kind]).iter().find(is_it).unwrap_or_else(|| panic!("no {start} in {process:#}"))
 }
 
@@ -16,9 +16,9 @@ fn assert_share(share: &Value, truth: f64) {
 
 #[test]
 fn each_thread_and_function_gets_its_share_and_system_calls_count() {
-    let bed = Bed::new();
-    let ran = bed.run("--cpu-profile", &workload("shares")).ok();
-    assert!(ran.stderr.contains("Perturbed"), "{}", ran.stderr);
+    let bed = TestBed::new();
+    let output = bed.run("--cpu-profile", &workload("shares")).ok();
+    assert!(output.stderr.contains("Perturbed"), "{}", output.stderr);
     let profile = bed.payload()["profile"].take();
     assert_eq!(profile["perturbed"], true);
     let process = &profile["processes"][0];
@@ -29,22 +29,22 @@ fn each_thread_and_function_gets_its_share_and_system_calls_count() {
 
     let records = bed.records("profile");
     let stacks =
-        || records.iter().flat_map(|it| list(&it["stacks"]).iter().map(move |stack| (it, stack)));
+        || records.iter().flat_map(|record| list(&record["stacks"]).iter().map(move |stack| (record, stack)));
     assert_eq!(
-        stacks().map(|(_, it)| number(&it["count"])).sum::<u64>(),
+        stacks().map(|(_, stack)| number(&stack["count"])).sum::<u64>(),
         number(&profile["samples"])
     );
     let reaches_main = |(record, stack): (&Value, &Value)| {
         list(&stack["native"])
             .iter()
-            .any(|it| record["frames"][number(it) as usize]["function"] == "main")
+            .any(|index| record["frames"][number(index) as usize]["function"] == "main")
     };
     assert!(records.len() > 1 && stacks().any(reaches_main));
 }
 
 #[test]
 fn a_child_that_starts_after_the_attach_is_sampled_and_a_sleeper_is_not() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let words = script(&["ready", "fork", "pid", "spin 1500", "end", "join"]);
     let child = bed.run_attached("--cpu-profile", &words).ok().json();
     let profile = bed.payload()["profile"].take();
@@ -56,11 +56,11 @@ fn a_child_that_starts_after_the_attach_is_sampled_and_a_sleeper_is_not() {
 
 #[test]
 fn where_perf_events_are_refused_it_says_so_and_the_command_runs() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let mut command = bed.runner("--cpu-profile", &script(&["spin 100"]));
-    let ran =
-        Ran::of(forbid_loading(&mut command, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32)).ok();
-    assert!(ran.stderr.contains("no CPU profile, since perf events are not permitted"), "{ran:?}");
+    let output =
+        RunOutput::of(forbid_loading(&mut command, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32)).ok();
+    assert!(output.stderr.contains("no CPU profile, since perf events are not permitted"), "{output:?}");
     let profile = bed.payload()["profile"].take();
     assert_eq!(profile["perturbed"], false);
     assert!(profile["problem"].as_str().unwrap().contains("CAP_PERFMON"));
@@ -68,7 +68,7 @@ fn where_perf_events_are_refused_it_says_so_and_the_command_runs() {
 
 #[test]
 fn without_the_option_there_is_no_profile() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     assert!(!bed.run("", &script(&["spin 200"])).ok().stderr.contains("Perturbed"));
     assert!(bed.payload()["profile"].is_null());
 }

@@ -10,8 +10,8 @@ const RANKS: u32 = 8;
 const ALL_REDUCE: &[&str] = &["launch 2", "allreduce 1M 3", "sync"];
 const GRAPH_REPLAY: &[&str] = &["graph", "graph-allreduce 1M", "sync"];
 
-fn bed() -> Bed {
-    Bed::new().with("SIMGPU_DEVICES", "8")
+fn bed() -> TestBed {
+    TestBed::new().with("SIMGPU_DEVICES", "8")
 }
 
 /// `times` are the milliseconds of each step on the host, and of each kernel.
@@ -21,8 +21,8 @@ fn rank(rank: u32, repeat: &str, (host, kernel): (u32, u32), step: &[&str]) -> V
 }
 
 /// Observes 40 steps of all the ranks.
-fn observe(bed: Bed, step: &[&str], times: impl Fn(u32) -> (u32, u32)) -> Bed {
-    bed.run("", &together((0..RANKS).map(|it| rank(it, "repeat 40", times(it), step)))).ok();
+fn observe(bed: TestBed, step: &[&str], times: impl Fn(u32) -> (u32, u32)) -> TestBed {
+    bed.run("", &together((0..RANKS).map(|index| rank(index, "repeat 40", times(index), step)))).ok();
     bed
 }
 
@@ -31,14 +31,14 @@ fn late(slow: u32) -> impl Fn(u32) -> (u32, u32) {
 }
 
 /// A job that is at work, and its ranks' pids.
-fn running(bed: &Bed, times: impl Fn(u32) -> (u32, u32)) -> (Vec<Running>, Vec<String>) {
-    let start = |it| Running::spawn(&mut bed.command(&rank(it, "repeat", times(it), ALL_REDUCE)));
+fn running(bed: &TestBed, times: impl Fn(u32) -> (u32, u32)) -> (Vec<Running>, Vec<String>) {
+    let start = |index| Running::spawn(&mut bed.command(&rank(index, "repeat", times(index), ALL_REDUCE)));
     let mut ranks: Vec<_> = (0..RANKS).map(start).collect();
     for rank in &mut ranks {
         rank.wait_for("ready");
         rank.go_on();
     }
-    let pids = ranks.iter().map(|it| it.pid().to_string()).collect();
+    let pids = ranks.iter().map(|rank| rank.pid().to_string()).collect();
     (ranks, pids)
 }
 
@@ -48,7 +48,7 @@ fn a_delayed_rank_is_named_and_every_collective_is_counted() {
     assert_eq!(named(&report, "straggler"), [5], "{report:#}");
     let members = list(&report["payload"]["ranks"]["members"]);
     let truth = json!({"count": 120, "bytes": 120 << 20, "blocked_ns": null, "exact": true, "covered": 1.0});
-    assert_eq!(members.iter().map(|it| &it["collectives"]).collect::<Vec<_>>(), [&truth; 8]);
+    assert_eq!(members.iter().map(|member| &member["collectives"]).collect::<Vec<_>>(), [&truth; 8]);
 }
 
 fn matched_rounds(report: &Value) -> u64 {
@@ -56,7 +56,7 @@ fn matched_rounds(report: &Value) -> u64 {
 }
 
 /// Attaches to a job that is at work, and observes 30 of its steps or more.
-fn observe_late(times: impl Fn(u32) -> (u32, u32)) -> Bed {
+fn observe_late(times: impl Fn(u32) -> (u32, u32)) -> TestBed {
     let bed = bed();
     let (_ranks, pids) = running(&bed, times);
     let mut command = bed.observer(&format!("--pid {}", pids.join(",")));
@@ -93,7 +93,7 @@ fn hot_collectives_are_matched_in_windows_that_the_ranks_share() {
     assert_eq!(report["payload"]["ranks"]["members"][0]["collectives"]["exact"], false);
     // A rank's first round in a window has no previous one.
     let rounds = bed.records("round");
-    assert!(rounds.iter().filter(|it| it["away_ns"].is_null()).count() >= 4, "{}", rounds.len());
+    assert!(rounds.iter().filter(|round| round["away_ns"].is_null()).count() >= 4, "{}", rounds.len());
     assert_eq!(named(&report, "straggler"), [1], "{report:#}");
 }
 
@@ -109,10 +109,10 @@ fn ranks_without_variables_are_known_by_their_communicator_and_groups_stay_apart
     bed.run("", &together(ranks)).ok();
     let report = bed.report();
     let members = list(&report["payload"]["ranks"]["members"]);
-    assert_eq!(members.iter().map(|it| number(&it["rank"])).collect::<Vec<_>>(), [0, 1, 2, 3]);
+    assert_eq!(members.iter().map(|member| number(&member["rank"])).collect::<Vec<_>>(), [0, 1, 2, 3]);
     assert_eq!(named(&report, "straggler"), [0; 0]);
     let mut ids: Vec<_> =
-        bed.records("round").iter().map(|it| number(&it["communicator"])).collect();
+        bed.records("round").iter().map(|round| number(&round["communicator"])).collect();
     ids.sort();
     ids.dedup();
     assert_eq!(ids.len(), 2);

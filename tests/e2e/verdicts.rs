@@ -24,9 +24,9 @@ fn cgroup_name(role: &str) -> String {
 }
 
 /// A file twice as large as [`LIMIT_BYTES`], of which nothing is in the page cache.
-fn cold_file(bed: &Bed, name: &str) {
+fn cold_file(bed: &TestBed, name: &str) {
     let commands = [format!("write {name} {}", 2 * LIMIT_BYTES), format!("evict {name}")];
-    Ran::of(&mut bed.command(&script(&[&commands[0], &commands[1]]))).ok();
+    RunOutput::of(&mut bed.command(&script(&[&commands[0], &commands[1]]))).ok();
 }
 
 /// Burns its CPU, thrashes its own cgroup, reads and writes the disk, and keeps GPU 0 busy.
@@ -36,7 +36,7 @@ struct Neighbour {
 }
 
 impl Neighbour {
-    fn start(bed: &Bed) -> Self {
+    fn start(bed: &TestBed) -> Self {
         cold_file(bed, "noise");
         let cgroup = MemoryCgroup::new(&cgroup_name("neighbour"), LIMIT_BYTES);
         let for_ever =
@@ -59,14 +59,14 @@ fn job(setup: &[&str], round: &[&str]) -> Vec<String> {
     on_cpu(0, script(&[setup, &["mark work", "for 3000"], round, &["end", "mark done"]].concat()))
 }
 
-fn work(bed: &Bed, options: &str, words: &[String]) -> Value {
+fn work(bed: &TestBed, options: &str, words: &[String]) -> Value {
     bed.run(options, words).ok();
     work_phase(bed)
 }
 
-fn work_phase(bed: &Bed) -> Value {
+fn work_phase(bed: &TestBed) -> Value {
     let payload = bed.payload();
-    list(&payload["phases"]).iter().find(|it| it["name"] == "work").unwrap().clone()
+    list(&payload["phases"]).iter().find(|phase| phase["name"] == "work").unwrap().clone()
 }
 
 #[track_caller]
@@ -79,7 +79,7 @@ fn assert_limit(phase: &Value, limit: &str) {
 
 /// Gives the phase of both runs.
 #[track_caller]
-fn check(bed: &Bed, words: &[String], limit: &str) -> [Value; 2] {
+fn check(bed: &TestBed, words: &[String], limit: &str) -> [Value; 2] {
     let alone = work(bed, "", words);
     assert_limit(&alone, limit);
     let _neighbour = Neighbour::start(bed);
@@ -97,7 +97,7 @@ fn assert_says(phases: &[Value], words: &str) {
 
 #[test]
 fn gpu() {
-    let [alone, beside] = check(&Bed::new(), &job(&ON_GPU, &GPU_BOUND), "gpu");
+    let [alone, beside] = check(&TestBed::new(), &job(&ON_GPU, &GPU_BOUND), "gpu");
     assert_eq!([&alone["gpus"][0]["shared"], &beside["gpus"][0]["shared"]], [false, true]);
     assert_eq!(list(&alone["gpus"]).len(), 1, "the idle GPU is not the job's");
 }
@@ -108,7 +108,7 @@ fn one_busy_thread() -> Vec<String> {
 
 #[test]
 fn one_busy_thread_is_the_limit_unless_it_waited_for_its_cpu() {
-    let phase = work(&Bed::new(), "", &one_busy_thread());
+    let phase = work(&TestBed::new(), "", &one_busy_thread());
     // On a busy machine, contention is the true answer.
     let has_queued = number(&phase["cpu"]["run_queue_ns"]) > number(&phase["duration_ns"]) / 10;
     let is_contended = has_queued && phase["limit"] == "cpu contention";
@@ -117,14 +117,14 @@ fn one_busy_thread_is_the_limit_unless_it_waited_for_its_cpu() {
 
 #[test]
 fn cpu_contention_from_a_quota() {
-    let cgroup = Cgroup::with_cpu(&cgroup_name("quota"), 25);
+    let cgroup = TestCgroup::with_cpu(&cgroup_name("quota"), 25);
     let words = cgroup.around(job(&[], &["spin 10"]));
-    assert_says(&check(&Bed::new(), &words, "cpu contention"), "quota of 25% of a core");
+    assert_says(&check(&TestBed::new(), &words, "cpu contention"), "quota of 25% of a core");
 }
 
 #[test]
 fn ram() {
-    let (bed, cgroup) = (Bed::new(), MemoryCgroup::new(&cgroup_name("job"), LIMIT_BYTES));
+    let (bed, cgroup) = (TestBed::new(), MemoryCgroup::new(&cgroup_name("job"), LIMIT_BYTES));
     cold_file(&bed, "weights");
     let words = cgroup.around(job(&["map weights"], &["map weights"]));
     assert_says(&check(&bed, &words, "ram"), "/weights");
@@ -135,7 +135,7 @@ fn too_short() {
     // By the job's own times, so that no stall of the machine can lengthen it.
     let marks = r#"now=$(date +%s%N); printf '{"%s":"work","time_ns":%s}\n' \
         begin $now end $((now + 1000)) >> "$STORMLOG_MARKERS""#;
-    check(&Bed::new(), &["sh", "-c", marks].map(String::from), "too short");
+    check(&TestBed::new(), &["sh", "-c", marks].map(String::from), "too short");
 }
 
 #[track_caller]
@@ -146,7 +146,7 @@ fn assert_polled_limit(phase: &Value, limit: &str) {
 
 #[test]
 fn without_ebpf_polling_finds_the_disk_with_less_confidence() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     cold_file(&bed, "weights");
     let words = job(&[], &["read weights", "evict weights"]);
     assert_polled_limit(&work(&bed, "--no-ebpf", &words), "disk");

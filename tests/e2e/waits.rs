@@ -7,7 +7,7 @@ const SECOND_NS: u64 = 1_000_000_000;
 #[test]
 fn spinning_in_a_sync_or_a_copy_is_told_from_sleeping_in_it() {
     for (mode, spins) in [("sync-mode spin", true), ("sync-mode block", false)] {
-        let bed = Bed::new();
+        let bed = TestBed::new();
         let commands = [mode, "kernel-time 500", "launch", "sync", "launch", "copy to-host 4"];
         bed.run("", &script(&commands)).ok();
         let calls = bed.records("calls").pop().unwrap();
@@ -29,19 +29,19 @@ fn spinning_in_a_sync_or_a_copy_is_told_from_sleeping_in_it() {
 
 #[test]
 fn a_sync_that_has_not_returned_shows_as_unfinished() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let mut job =
         bed.start(&script(&["sync-mode block", "kernel-time 600000", "ready", "launch", "sync"]));
     let _observer = bed.attach(&job, "");
     job.go_on();
-    bed.wait_for_record("calls", |it| number(&it["syncs"]["unfinished_ns"]) > SECOND_NS);
+    bed.wait_for_record("calls", |record| number(&record["syncs"]["unfinished_ns"]) > SECOND_NS);
     assert_eq!(bed.records("calls").pop().unwrap()["syncs"]["stream"]["count"], 0);
 }
 
 #[test]
 fn syncs_are_timed_in_the_caller_where_a_function_has_no_return_or_is_called_often() {
     for wait in ["libamdhip64.so.6 hipStreamSynchronize", "libcuda.so.1 cuStreamSynchronize"] {
-        let bed = Bed::new().with("SIMGPU_SYNC_US", "2000");
+        let bed = TestBed::new().with("SIMGPU_SYNC_US", "2000");
         bed.run("--budget off", &workload(&format!("cancels {wait} 1000"))).ok();
         let syncs = bed.records("calls").pop().unwrap()["syncs"]["stream"].take();
         assert_eq!(syncs["count"], 1000, "{wait}");
@@ -51,7 +51,7 @@ fn syncs_are_timed_in_the_caller_where_a_function_has_no_return_or_is_called_oft
 
 #[test]
 fn only_large_copies_with_an_unpinned_host_side_count_as_pageable() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let job = script(&[
         "copy to-device 8M 2",
         "copy to-host 4M",

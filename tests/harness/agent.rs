@@ -8,25 +8,25 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use super::{Bed, Cgroup, Ran, Running, eventually};
+use super::{TestBed, TestCgroup, RunOutput, Running, eventually};
 
-pub struct Node {
-    pub cgroup: Cgroup,
-    bed: Bed,
+pub struct TestNode {
+    pub cgroup: TestCgroup,
+    bed: TestBed,
 }
 
-impl Deref for Node {
-    type Target = Bed;
+impl Deref for TestNode {
+    type Target = TestBed;
 
-    fn deref(&self) -> &Bed {
+    fn deref(&self) -> &TestBed {
         &self.bed
     }
 }
 
-impl Node {
-    pub fn new(bed: Bed) -> Self {
+impl TestNode {
+    pub fn new(bed: TestBed) -> Self {
         let name = format!("stormlog-test-{}", uuid::Uuid::new_v4().simple());
-        Self { cgroup: Cgroup::new("memory", &name), bed }
+        Self { cgroup: TestCgroup::new("memory", &name), bed }
     }
 
     pub fn agent_command(&self, options: &str) -> Command {
@@ -52,8 +52,8 @@ impl Node {
     /// The ids of the sessions on disk.
     pub fn sessions(&self) -> Vec<String> {
         let entries = fs::read_dir(Path::new(&self.out()).join("observe")).into_iter().flatten();
-        let folders = entries.flatten().filter(|it| it.path().is_dir());
-        folders.map(|it| it.file_name().into_string().unwrap()).collect()
+        let folders = entries.flatten().filter(|entry| entry.path().is_dir());
+        folders.map(|folder| folder.file_name().into_string().unwrap()).collect()
     }
 
     /// The reports of the sessions that have ended, oldest first, once there are this many.
@@ -62,17 +62,17 @@ impl Node {
         let mut reports: Vec<Value> = Vec::new();
         eventually(&format!("{count} sessions have ended"), || {
             let texts = self.sessions().into_iter().filter_map(read);
-            reports = texts.map(|it| serde_json::from_slice(&it).unwrap()).collect();
+            reports = texts.map(|text| serde_json::from_slice(&text).unwrap()).collect();
             reports.len() >= count
         });
-        reports.sort_by_key(|it| it["payload"]["session"]["start_ns"].as_u64());
+        reports.sort_by_key(|report| report["payload"]["session"]["start_ns"].as_u64());
         reports
     }
 }
 
 impl Running {
     /// Sends SIGTERM, and expects success.
-    pub fn terminate(self) -> Ran {
+    pub fn terminate(self) -> RunOutput {
         self.signal(Signal::TERM);
         self.finish().ok()
     }

@@ -4,17 +4,17 @@ use std::fs;
 use std::ops::Deref;
 use std::path::PathBuf;
 
-pub struct Cgroup {
+pub struct TestCgroup {
     directory: PathBuf,
     is_v1: bool,
 }
 
-impl Cgroup {
+impl TestCgroup {
     pub(super) fn new(controller: &str, name: &str) -> Self {
         let own = fs::read_to_string("/proc/self/cgroup").unwrap();
         let v1 = own.lines().find_map(|line| {
             let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            controllers.split(',').any(|it| it == controller).then_some(path)
+            controllers.split(',').any(|listed| listed == controller).then_some(path)
         });
         // Under v2, a cgroup that holds processes cannot give its children a controller.
         let parent = v1.map(|path| format!("{controller}{path}")).unwrap_or_default();
@@ -47,17 +47,17 @@ impl Cgroup {
     }
 }
 
-impl Drop for Cgroup {
+impl Drop for TestCgroup {
     fn drop(&mut self) {
         let _ = fs::remove_dir(&self.directory);
     }
 }
 
-pub struct MemoryCgroup(Cgroup);
+pub struct MemoryCgroup(TestCgroup);
 
 impl MemoryCgroup {
     pub fn new(name: &str, limit_bytes: u64) -> Self {
-        let cgroup = Cgroup::new("memory", name);
+        let cgroup = TestCgroup::new("memory", name);
         let limit = cgroup.file("memory.limit_in_bytes", "memory.max");
         fs::write(limit, limit_bytes.to_string()).unwrap();
         // There is no such file without swap.
@@ -67,9 +67,9 @@ impl MemoryCgroup {
 }
 
 impl Deref for MemoryCgroup {
-    type Target = Cgroup;
+    type Target = TestCgroup;
 
-    fn deref(&self) -> &Cgroup {
+    fn deref(&self) -> &TestCgroup {
         &self.0
     }
 }

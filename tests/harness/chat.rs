@@ -2,14 +2,14 @@
 
 use std::process::Command;
 
-use super::{Bed, Running, source};
+use super::{TestBed, Running, source};
 
 pub fn chat_server(options: &str) -> Vec<String> {
     let program = ["python3".into(), "-B".into(), source("workloads/chat_server.py")];
     program.into_iter().chain(options.split_whitespace().map(String::from)).collect()
 }
 
-impl Bed {
+impl TestBed {
     pub fn server(&self, options: &str, words: &[String]) -> Command {
         let mut command = self.observer(&format!("serve --json {options} --"));
         command.args(words).env_remove("OPENAI_API_KEY");

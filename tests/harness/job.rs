@@ -6,12 +6,12 @@ use std::process::Command;
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::Value;
 
-use super::{Bed, Running, eventually, list};
+use super::{TestBed, Running, eventually, list};
 
 /// Its whole process group is killed when it is dropped.
-pub struct Job(pub Running);
+pub struct ProcessGroup(pub Running);
 
-impl Job {
+impl ProcessGroup {
     pub fn until(prefix: &str, command: &mut Command) -> Self {
         let mut job = Self(Running::spawn(command.process_group(0)));
         job.0.wait_for(prefix);
@@ -19,7 +19,7 @@ impl Job {
     }
 }
 
-impl Drop for Job {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
         // The leader has not been reaped, so the id is still this group's.
         let _ = kill_process_group(Pid::from_raw(self.0.pid() as i32).unwrap(), Signal::KILL);
@@ -28,17 +28,17 @@ impl Drop for Job {
 
 /// The `hang` finding of a report, if it has one.
 pub fn hang(report: &Value) -> Option<&Value> {
-    list(&report["findings"]).iter().find(|it| it["kind"] == "hang")
+    list(&report["findings"]).iter().find(|finding| finding["kind"] == "hang")
 }
 
-impl Bed {
+impl TestBed {
     /// The report of a session that goes on, once it warns of a hang.
     pub fn wait_for_hang(&self) -> Value {
         let mut report = Value::Null;
         self.wait_for_record("stall", |_| true);
         eventually("a hang is found", || {
             report = self.report();
-            hang(&report).is_some_and(|it| it["severity"] == "warning")
+            hang(&report).is_some_and(|finding| finding["severity"] == "warning")
         });
         report
     }

@@ -13,11 +13,11 @@ pub fn tensors(python: &str, options: &str) -> Vec<String> {
 /// The number of the line of a file under `tests/` that ends in this mark.
 pub fn marked_line(file: &str, mark: &str) -> u64 {
     let text = std::fs::read_to_string(source(file)).unwrap();
-    text.lines().position(|it| it.ends_with(&format!(" {mark}"))).unwrap() as u64 + 1
+    text.lines().position(|line| line.ends_with(&format!(" {mark}"))).unwrap() as u64 + 1
 }
 
 pub fn findings<'a>(report: &'a Value, kind: &str) -> Vec<&'a Value> {
-    list(&report["findings"]).iter().filter(|it| it["kind"] == kind).collect()
+    list(&report["findings"]).iter().filter(|finding| finding["kind"] == kind).collect()
 }
 
 /// There is one leak, and of that file's lines it names the one marked `LEAK` and no other.
@@ -27,8 +27,8 @@ pub fn assert_blames_leak(report: &Value, file: &str) -> u64 {
     let message = leak["message"].as_str().unwrap();
     let name = format!("{}:", file.rsplit('/').next().unwrap());
     let lines =
-        message.split(&name).skip(1).map(|it| it.split(|c: char| !c.is_ascii_digit()).next());
-    let mut lines: Vec<u64> = lines.map(|it| it.unwrap().parse().unwrap()).collect();
+        message.split(&name).skip(1).map(|rest| rest.split(|character: char| !character.is_ascii_digit()).next());
+    let mut lines: Vec<u64> = lines.map(|digits| digits.unwrap().parse().unwrap()).collect();
     lines.dedup();
     assert_eq!(lines, [marked_line(file, "LEAK")], "{message}");
     number(&leak["metrics"]["bytes_per_second"])
@@ -37,5 +37,5 @@ pub fn assert_blames_leak(report: &Value, file: &str) -> u64 {
 #[track_caller]
 pub fn assert_no_warning(report: &Value) {
     let all = list(&report["findings"]);
-    assert!(all.iter().all(|it| it["severity"] == "info" && it["kind"] != "leak"), "{all:#?}");
+    assert!(all.iter().all(|finding| finding["severity"] == "info" && finding["kind"] != "leak"), "{all:#?}");
 }

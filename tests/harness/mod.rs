@@ -26,7 +26,7 @@ use std::{env, fs};
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub use self::agent::Node;
+pub use self::agent::TestNode;
 pub use self::cgroup::*;
 pub use self::chat::chat_server;
 pub use self::job::*;
@@ -79,7 +79,7 @@ pub fn sim(path: &str) -> String {
 
 /// The words that run the scripted workload.
 pub fn script(commands: &[&str]) -> Vec<String> {
-    [sim("bin/script")].into_iter().chain(commands.iter().map(|&it| it.into())).collect()
+    [sim("bin/script")].into_iter().chain(commands.iter().map(|&command| command.into())).collect()
 }
 
 /// The words that run a workload of the simulator's, given as one line.
@@ -107,7 +107,7 @@ pub fn list(value: &Value) -> &[Value] {
 
 /// The process that has this pid, in a report's payload.
 pub fn process<'a>(payload: &'a Value, pid: &Value) -> &'a Value {
-    let found = list(&payload["processes"]).iter().find(|it| it["pid"] == *pid);
+    let found = list(&payload["processes"]).iter().find(|process| process["pid"] == *pid);
     found.unwrap_or_else(|| panic!("no process {pid} in {payload:#}"))
 }
 
@@ -121,7 +121,7 @@ pub fn assert_near(seen: u64, truth: u64, share: f64) {
 
 /// What a finished program printed.
 #[derive(Debug)]
-pub struct Ran {
+pub struct RunOutput {
     pub code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
@@ -129,10 +129,10 @@ pub struct Ran {
 
 /// As `$?` gives it: 128 plus the signal for a program that died of one.
 pub fn shell_code(status: std::process::ExitStatus) -> Option<i32> {
-    status.code().or(std::os::unix::process::ExitStatusExt::signal(&status).map(|it| 128 + it))
+    status.code().or(std::os::unix::process::ExitStatusExt::signal(&status).map(|signal| 128 + signal))
 }
 
-impl From<Output> for Ran {
+impl From<Output> for RunOutput {
     fn from(output: Output) -> Self {
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
         Self {
@@ -143,7 +143,7 @@ impl From<Output> for Ran {
     }
 }
 
-impl Ran {
+impl RunOutput {
     pub fn of(command: &mut Command) -> Self {
         command.output().unwrap().into()
     }
@@ -156,7 +156,7 @@ impl Ran {
 
     /// Each line of standard output.
     pub fn lines(&self) -> Vec<Value> {
-        self.stdout.lines().map(|it| serde_json::from_str(it).unwrap()).collect()
+        self.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
     #[track_caller]
@@ -166,12 +166,12 @@ impl Ran {
 }
 
 /// One test's folder, with its own simulated GPU and output directory.
-pub struct Bed {
+pub struct TestBed {
     dir: TempDir,
     variables: Vec<(String, String)>,
 }
 
-impl Bed {
+impl TestBed {
     pub fn new() -> Self {
         assert!(
             rustix::process::geteuid().is_root(),
@@ -228,8 +228,8 @@ impl Bed {
         command
     }
 
-    pub fn run(&self, options: &str, words: &[impl AsRef<OsStr>]) -> Ran {
-        Ran::of(&mut self.runner(options, words))
+    pub fn run(&self, options: &str, words: &[impl AsRef<OsStr>]) -> RunOutput {
+        RunOutput::of(&mut self.runner(options, words))
     }
 
     /// Starts a workload, and waits until it says that it is ready.
@@ -246,12 +246,12 @@ impl Bed {
     }
 
     /// Attaches to a workload that waits, lets it go, and gives what it printed once both have ended.
-    pub fn run_attached(&self, options: &str, words: &[impl AsRef<OsStr>]) -> Ran {
+    pub fn run_attached(&self, options: &str, words: &[impl AsRef<OsStr>]) -> RunOutput {
         let target = self.start(words);
         let observer = self.attach(&target, options);
-        let ran = target.finish();
+        let output = target.finish();
         observer.finish().ok();
-        ran
+        output
     }
 
     /// Replaces the simulated NVML's instructions.
@@ -262,9 +262,9 @@ impl Bed {
 
     /// Of the newest session.
     pub fn report(&self) -> Value {
-        let ran = Ran::of(&mut self.observer("analyze --json"));
-        assert!(matches!(ran.code, Some(0 | 3)), "{ran:?}");
-        ran.json()
+        let output = RunOutput::of(&mut self.observer("analyze --json"));
+        assert!(matches!(output.code, Some(0 | 3)), "{output:?}");
+        output.json()
     }
 
     pub fn payload(&self) -> Value {
@@ -275,15 +275,15 @@ impl Bed {
     pub fn session(&self) -> PathBuf {
         let entries = fs::read_dir(Path::new(&self.out()).join("observe")).unwrap();
         let folders: Vec<_> =
-            entries.map(|it| it.unwrap().path()).filter(|it| it.is_dir()).collect();
+            entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()).collect();
         assert_eq!(folders.len(), 1, "{folders:?}");
         folders[0].clone()
     }
 
     pub fn segments(&self) -> Vec<PathBuf> {
-        let entries = fs::read_dir(self.session()).unwrap().map(|it| it.unwrap().path());
+        let entries = fs::read_dir(self.session()).unwrap().map(|entry| entry.unwrap().path());
         let mut segments: Vec<_> =
-            entries.filter(|it| it.to_string_lossy().contains(".jsonl.zst")).collect();
+            entries.filter(|path| path.to_string_lossy().contains(".jsonl.zst")).collect();
         segments.sort();
         segments
     }
@@ -294,8 +294,8 @@ impl Bed {
         self.segments()
             .iter()
             .flat_map(|segment| journal_lines(segment))
-            .filter(|it| it.contains(&tag))
-            .filter_map(|it| serde_json::from_str(&it).ok())
+            .filter(|line| line.contains(&tag))
+            .filter_map(|line| serde_json::from_str(&line).ok())
             .collect()
     }
 }
@@ -310,7 +310,7 @@ fn journal_lines(segment: &Path) -> impl Iterator<Item = String> + use<> {
 /// Every file under a folder.
 pub fn files_under(path: impl AsRef<Path>) -> Vec<PathBuf> {
     match fs::read_dir(&path) {
-        Ok(entries) => entries.flat_map(|it| files_under(it.unwrap().path())).collect(),
+        Ok(entries) => entries.flat_map(|entry| files_under(entry.unwrap().path())).collect(),
         Err(_) => vec![path.as_ref().into()],
     }
 }

@@ -4,10 +4,10 @@ use std::ffi::OsStr;
 use std::fs;
 use std::process::Command;
 
-use super::{Bed, OBSERVER, Running};
+use super::{TestBed, OBSERVER, Running};
 
 pub struct Namespace<'a> {
-    bed: &'a Bed,
+    bed: &'a TestBed,
     holder: Running,
     has_pids: bool,
 }
@@ -18,7 +18,7 @@ impl<'a> Namespace<'a> {
 
     /// A mount namespace with a user who may call sudo, which is set up as on Debian. Their home
     /// is the bed, as `/srv`. It has the observer in `bin`, and each of `folders` under its name.
-    pub fn with_sudo(bed: &'a Bed, folders: &[(&str, &str)]) -> Self {
+    pub fn with_sudo(bed: &'a TestBed, folders: &[(&str, &str)]) -> Self {
         let user = Self::USER;
         let passwd = fs::read_to_string("/etc/passwd").unwrap();
         fs::write(bed.path("passwd"), format!("ann:*:{user}:{user}::/srv:/bin/sh\n{passwd}"))
@@ -49,14 +49,14 @@ impl<'a> Namespace<'a> {
     }
 
     /// A mount namespace, in which `setup` has run. `cleanup` runs if the test's process dies.
-    pub fn mounts(bed: &'a Bed, setup: &str, cleanup: &str) -> Self {
+    pub fn mounts(bed: &'a TestBed, setup: &str, cleanup: &str) -> Self {
         // An interrupt or a timeout reaches the test's whole process group.
         let line = format!("trap '' INT TERM; {setup} && echo ready >&2 && read _; {cleanup}");
         Self { bed, holder: bed.start(&["unshare", "--mount", "sh", "-c", &line]), has_pids: false }
     }
 
     /// A pid namespace with its own `/proc`, as in a container.
-    pub fn pids(bed: &'a Bed) -> Self {
+    pub fn pids(bed: &'a TestBed) -> Self {
         let line = "echo ready >&2; read _";
         let words = ["unshare", "--pid", "--kill-child", "--mount-proc", "sh", "-c", line];
         Self { bed, holder: bed.start(&words), has_pids: true }

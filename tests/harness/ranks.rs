@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use super::{Bed, Ran, Running, list, number, script, sim};
+use super::{TestBed, RunOutput, Running, list, number, script, sim};
 
 /// The words that run one scripted rank of `size`, on its own GPU and in the job's communicator.
 pub fn nccl_rank(rank: u32, size: u32, commands: &[&str]) -> Vec<String> {
@@ -28,11 +28,11 @@ pub fn together(commands: impl IntoIterator<Item = Vec<String>>) -> Vec<String> 
 
 /// The ranks that findings of this kind name.
 pub fn named(report: &Value, kind: &str) -> Vec<u64> {
-    let findings = list(&report["findings"]).iter().filter(|it| it["kind"] == kind);
-    findings.map(|it| number(&it["metrics"]["rank"])).collect()
+    let findings = list(&report["findings"]).iter().filter(|finding| finding["kind"] == kind);
+    findings.map(|finding| number(&finding["metrics"]["rank"])).collect()
 }
 
-impl Bed {
+impl TestBed {
     /// Observes each list of pids into a directory of its own, as two hosts would, with the second
     /// one's clock `ahead_s` ahead.
     pub fn attach_two_hosts(&self, pids: [String; 2], ahead_s: i64, options: &str) -> [Running; 2] {
@@ -49,7 +49,7 @@ impl Bed {
 
     /// The report on both of those, whose estimate of the clocks is checked.
     pub fn join_two_hosts(&self, ahead_s: i64) -> Value {
-        let report = Ran::of(&mut self.observer("analyze host1 host0 --json")).json();
+        let report = RunOutput::of(&mut self.observer("analyze host1 host0 --json")).json();
         let clock = &report["payload"]["ranks"]["clocks"][1];
         let offset_ns = clock["offset_ns"].as_i64().unwrap_or_else(|| panic!("{report:#}"));
         // Each session pairs the wall clock with the monotonic one by two readings.

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use super::{Bed, CHECKOUT, files_under, journal_lines};
+use super::{TestBed, CHECKOUT, files_under, journal_lines};
 
 /// zstd's highest ordinary level, since the recordings are committed.
 const COMPRESSION_LEVEL: i32 = 19;
@@ -13,12 +13,12 @@ pub(super) fn recording_folder() -> Option<String> {
     env::var("STORMLOG_TEST_RECORD").ok()
 }
 
-impl Bed {
+impl TestBed {
     /// A bed whose output directories hold the recording `name`.
     ///
     /// Only `cargo xtask test --record` calls `record`. It must observe a job on a new bed, with one
     /// session in each output directory, and return that bed once the observers have ended.
-    pub fn replay(name: &str, record: impl FnOnce() -> Bed) -> Self {
+    pub fn replay(name: &str, record: impl FnOnce() -> TestBed) -> Self {
         let recording = PathBuf::from(format!("{CHECKOUT}/tests/sessions/variants/{name}"));
         if recording_folder().is_some() {
             record().save_journals(&recording);

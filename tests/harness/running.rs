@@ -5,7 +5,7 @@ use std::process::{Child, ChildStderr, Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{Ran, shell_code};
+use super::{RunOutput, shell_code};
 
 /// Killed when dropped, so that a failed test leaves nothing behind.
 pub struct Running {
@@ -69,7 +69,7 @@ impl Running {
     }
 
     /// Ends every wait of a workload's, and waits for the program to end.
-    pub fn finish(mut self) -> Ran {
+    pub fn finish(mut self) -> RunOutput {
         drop(self.child.stdin.take());
         let mut stdout = String::new();
         let mut pipe = self.child.stdout.take().unwrap();
@@ -77,7 +77,7 @@ impl Running {
             scope.spawn(|| pipe.read_to_string(&mut stdout).unwrap());
             self.stderr.read_to_string(&mut self.said).unwrap();
         });
-        Ran {
+        RunOutput {
             code: shell_code(self.child.wait().unwrap()),
             stdout,
             stderr: std::mem::take(&mut self.said),

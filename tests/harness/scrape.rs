@@ -8,18 +8,18 @@ const ANNOUNCEMENT: &str = "serving metrics at ";
 
 /// Where an observer serves, such as `http://127.0.0.1:9477`.
 #[derive(Clone, Debug)]
-pub struct Endpoint(pub String);
+pub struct MetricsEndpoint(pub String);
 
 impl Running {
     /// Of an observer that was given `--listen`, once it has said `observing`.
-    pub fn endpoint(&self) -> Endpoint {
+    pub fn endpoint(&self) -> MetricsEndpoint {
         let url = self.said().lines().find_map(|line| line.strip_prefix(ANNOUNCEMENT));
         let url = url.unwrap_or_else(|| panic!("it does not serve:\n{}", self.said()));
-        Endpoint(url.strip_suffix("/metrics").unwrap().into())
+        MetricsEndpoint(url.strip_suffix("/metrics").unwrap().into())
     }
 }
 
-impl Endpoint {
+impl MetricsEndpoint {
     /// Such as `127.0.0.1:9477`.
     pub fn address(&self) -> &str {
         self.0.strip_prefix("http://").unwrap()
@@ -33,31 +33,33 @@ impl Endpoint {
         (response.status().as_u16(), response.body_mut().read_to_string().unwrap())
     }
 
-    pub fn scrape(&self) -> Scrape {
+    pub fn scrape(&self) -> ScrapedMetrics {
         let (status, text) = self.get("/metrics");
         assert_eq!(status, 200, "{text}");
-        let samples = text.lines().filter(|it| !it.starts_with('#')).map(Sample::parse).collect();
-        Scrape { text, samples }
+        let samples = text.lines().filter(|line| !line.starts_with('#')).map(Sample::parse).collect();
+        ScrapedMetrics { text, samples }
     }
 
     /// The first scrape of which this is so.
-    pub fn until(&self, what: &str, mut is_so: impl FnMut(&Scrape) -> bool) -> Scrape {
-        let mut last = Shown(None);
+    pub fn until(&self, what: &str, mut is_so: impl FnMut(&ScrapedMetrics) -> bool) -> ScrapedMetrics {
+        let mut last = LastScrape(None);
         eventually(what, || is_so(last.0.insert(self.scrape())));
         last.0.take().unwrap()
     }
 }
 
 /// Prints the last scrape of a wait that failed.
-struct Shown(Option<Scrape>);
+struct LastScrape(Option<ScrapedMetrics>);
 
-impl Drop for Shown {
+impl Drop for LastScrape {
     fn drop(&mut self) {
-        self.0.iter().for_each(|it| eprintln!("{}", it.text));
+        if let Some(scrape) = &self.0 {
+            eprintln!("{}", scrape.text);
+        }
     }
 }
 
-pub struct Scrape {
+pub struct ScrapedMetrics {
     pub text: String,
     /// One for each series.
     pub samples: Vec<Sample>,
@@ -70,11 +72,11 @@ pub struct Sample {
     pub value: f64,
 }
 
-impl Scrape {
+impl ScrapedMetrics {
     /// The series of this name that have these labels. As in PromQL, "" matches a missing label.
     pub fn all(&self, name: &str, labels: &[(&str, &str)]) -> Vec<&Sample> {
-        let fits = |it: &&Sample| labels.iter().all(|&(key, value)| it.label(key) == value);
-        self.samples.iter().filter(|it| it.name == name).filter(fits).collect()
+        let fits = |sample: &&Sample| labels.iter().all(|&(key, value)| sample.label(key) == value);
+        self.samples.iter().filter(|sample| sample.name == name).filter(fits).collect()
     }
 
     /// The value of the only such series, if there is one.
@@ -82,16 +84,16 @@ impl Scrape {
     pub fn value(&self, name: &str, labels: &[(&str, &str)]) -> Option<f64> {
         let all = self.all(name, labels);
         assert!(all.len() <= 1, "{all:#?}");
-        all.first().map(|it| it.value)
+        all.first().map(|sample| sample.value)
     }
 
     pub fn sum(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
-        self.all(name, labels).iter().map(|it| it.value).sum()
+        self.all(name, labels).iter().map(|sample| sample.value).sum()
     }
 
     /// How many series have a name that starts so.
     pub fn count(&self, prefix: &str) -> usize {
-        self.samples.iter().filter(|it| it.name.starts_with(prefix)).count()
+        self.samples.iter().filter(|sample| sample.name.starts_with(prefix)).count()
     }
 }
 
@@ -109,7 +111,7 @@ impl Sample {
             loop {
                 text.push(match characters.next().unwrap() {
                     '"' => break,
-                    '\\' => characters.next().filter(|&it| it != 'n').unwrap_or('\n'),
+                    '\\' => characters.next().filter(|&escaped| it != 'n').unwrap_or('\n'),
                     other => other,
                 });
             }

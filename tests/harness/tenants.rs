@@ -6,27 +6,27 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::{Node, Running, sim};
+use super::{TestNode, Running, sim};
 
 /// Make this before its jobs, so that they have gone when it removes their cgroups.
 pub struct Tenants {
     /// Holds the workload and the driver, where any user can reach them.
-    commons: tempfile::TempDir,
+    shared: tempfile::TempDir,
     cgroup: PathBuf,
 }
 
 impl Tenants {
-    pub fn new(node: &Node) -> Self {
-        let commons = tempfile::tempdir().unwrap();
-        fs::set_permissions(commons.path(), fs::Permissions::from_mode(0o755)).unwrap();
-        let this = Self { commons, cgroup: node.cgroup.path().into() };
+    pub fn new(node: &TestNode) -> Self {
+        let shared = tempfile::tempdir().unwrap();
+        fs::set_permissions(shared.path(), fs::Permissions::from_mode(0o755)).unwrap();
+        let this = Self { shared, cgroup: node.cgroup.path().into() };
         this.install("lib/libcuda.so.1", "libcuda.so.1", 0o755);
         this.program("script", 0o755);
         this
     }
 
     fn install(&self, from: &str, name: &str, mode: u32) {
-        let path = self.commons.path().join(name);
+        let path = self.shared.path().join(name);
         fs::copy(sim(from), &path).unwrap();
         fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap();
     }
@@ -38,13 +38,13 @@ impl Tenants {
 
     /// Where that program is.
     pub fn path(&self, program: &str) -> String {
-        self.commons.path().join(program).display().to_string()
+        self.shared.path().join(program).display().to_string()
     }
 
     /// A job that inherits no variable, and loads the driver once [`Self::start`] has moved it.
     pub fn job(&self, program: &str, uid: u32) -> Command {
-        let load = format!("load {}/libcuda.so.1", self.commons.path().display());
-        let mut command = Command::new(self.commons.path().join(program));
+        let load = format!("load {}/libcuda.so.1", self.shared.path().display());
+        let mut command = Command::new(self.shared.path().join(program));
         command.args(["ready", &load, "ready"]).env_clear().current_dir("/").uid(uid).gid(uid);
         command
     }

@@ -13,14 +13,14 @@ const SCRIPT: &str = "real/cuda_memory.py";
 /// What NVML charges a process for beyond its allocations.
 const CONTEXT_BYTES: u64 = 30 * MIB;
 
-fn small_gpu() -> Bed {
-    Bed::new().with("SIMGPU_MEMORY", &(1024 * MIB).to_string())
+fn small_gpu() -> TestBed {
+    TestBed::new().with("SIMGPU_MEMORY", &(1024 * MIB).to_string())
 }
 
 fn python(arguments: &[&str]) -> Vec<String> {
     let preload = format!("LD_PRELOAD={}", sim("lib/libtorchpreload.so"));
     let words = ["env".into(), preload, asset("torch-cuda/bin/python")];
-    words.into_iter().chain(arguments.iter().map(|&it| it.into())).collect()
+    words.into_iter().chain(arguments.iter().map(|&argument| argument.into())).collect()
 }
 
 fn scenario(name: &str) -> Vec<String> {
@@ -28,7 +28,7 @@ fn scenario(name: &str) -> Vec<String> {
 }
 
 fn on_device<'a>(seen: &'a Value, key: &str, ordinal: usize) -> &'a Value {
-    let found = list(&seen[key]).iter().find(|it| it["ordinal"] == ordinal);
+    let found = list(&seen[key]).iter().find(|device| device["ordinal"] == ordinal);
     found.unwrap_or_else(|| panic!("no {key} for device {ordinal} in {seen:#}"))
 }
 
@@ -47,9 +47,9 @@ fn findings<'a>(report: &'a Value, kind: &str) -> Vec<(&'a Value, &'a Value)> {
     all.filter(|(finding, _)| finding["kind"] == kind).collect()
 }
 
-fn ooms_listed_by_stormlog(bed: &Bed) -> Vec<Value> {
+fn ooms_listed_by_stormlog(bed: &TestBed) -> Vec<Value> {
     let words = [&asset("stormlog/bin/stormlog"), "query", "ooms", &bed.out(), "--json"];
-    list(&Ran::of(&mut bed.command(&words)).ok().json()).to_vec()
+    list(&RunOutput::of(&mut bed.command(&words)).ok().json()).to_vec()
 }
 
 #[test]
@@ -95,9 +95,9 @@ fn allocated_and_reserved_bytes_are_pytorchs_own_and_the_layers_add_up() {
 #[ignore = "heavy: run `cargo xtask test --heavy`"]
 fn an_out_of_memory_error_is_one_finding_with_its_line_and_one_bundle() {
     let bed = small_gpu();
-    let ran = bed.run("", &scenario("oom"));
-    assert!(ran.code == Some(1) && ran.stderr.contains("torch.OutOfMemoryError"), "{ran:?}");
-    let (truth, report) = (ran.json(), bed.report());
+    let output = bed.run("", &scenario("oom"));
+    assert!(output.code == Some(1) && output.stderr.contains("torch.OutOfMemoryError"), "{output:?}");
+    let (truth, report) = (output.json(), bed.report());
     assert_eq!(truth["ooms"], 1);
     assert_allocator(&report["payload"], &truth, 0);
 
@@ -108,7 +108,7 @@ fn an_out_of_memory_error_is_one_finding_with_its_line_and_one_bundle() {
         assert_eq!(oom["metrics"][figure], truth["devices"][0][figure]);
     }
     let text = fs::read_to_string(source(SCRIPT)).unwrap();
-    let line = 1 + text.lines().position(|it| it.ends_with("# TOO MUCH")).unwrap();
+    let line = 1 + text.lines().position(|line| line.ends_with("# TOO MUCH")).unwrap();
     assert_eq!(details["sites"][0]["place"], format!("{}:{line} in oom", source(SCRIPT)));
     assert!(findings(&report, "oom_retry").is_empty(), "its failed driver calls are part of it");
 
@@ -137,7 +137,7 @@ fn a_failure_that_dropping_the_cache_cures_is_no_oom() {
 #[test]
 #[ignore = "heavy: run `cargo xtask test --heavy`"]
 fn the_memory_checks_of_gpu_check_pass() {
-    let bed = Bed::new().with("OUT", "");
+    let bed = TestBed::new().with("OUT", "");
     let copy = |from: &Path, name| fs::copy(from, Path::new(&bed.path("")).join(name)).unwrap();
     for file in files_under(source("gpu-check")) {
         copy(&file, file.file_name().unwrap().to_owned());
@@ -145,7 +145,7 @@ fn the_memory_checks_of_gpu_check_pass() {
     copy(&OBSERVER, "stormlog-observe".into());
 
     let words = python(&["gpu_check.py", "memory", "leak", "oom"]);
-    let table = Ran::of(&mut bed.command(&words)).ok().stdout;
+    let table = RunOutput::of(&mut bed.command(&words)).ok().stdout;
     println!("{table}");
     assert!(table.ends_with(" 0 failed, 0 skipped\n"));
 }
@@ -153,9 +153,9 @@ fn the_memory_checks_of_gpu_check_pass() {
 #[test]
 #[ignore = "heavy: run `cargo xtask test --heavy`"]
 fn each_collective_of_the_real_nccl_counts_once_with_its_size() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let files = files_under(asset("torch-cuda/lib"));
-    let library = files.iter().find(|it| it.ends_with("libnccl.so.2")).unwrap();
+    let library = files.iter().find(|path| path.ends_with("libnccl.so.2")).unwrap();
     let words = ["python3".into(), source("real/nccl_calls.py"), library.display().to_string()];
     let truth = bed.run_attached("", &words).ok().json();
     let seen = bed.records("collectives").pop().unwrap();

@@ -12,7 +12,7 @@ use crate::{asset, real_bed};
 /// `file:line` of the line that holds `text`.
 fn line(file: &str, text: &str) -> String {
     let lines = fs::read_to_string(source(file)).unwrap();
-    let number = lines.lines().position(|it| it.contains(text)).unwrap() + 1;
+    let number = lines.lines().position(|line| line.contains(text)).unwrap() + 1;
     format!("{}:{number} ", file.rsplit('/').next().unwrap())
 }
 
@@ -37,7 +37,7 @@ fn assert_rank_1_is_absent(report: &Value) {
 struct Launcher(Option<Running>);
 
 impl Launcher {
-    fn start(bed: &Bed, options: &str) -> Self {
+    fn start(bed: &TestBed, options: &str) -> Self {
         Self(Some(bed.start(&absent_rank(options))))
     }
 
@@ -56,11 +56,11 @@ impl Drop for Launcher {
 #[test]
 fn under_run_the_absent_rank_is_named_and_the_timeout_ends_the_job() {
     let bed = gloo_bed();
-    let ran = bed.run("--stall-timeout 6s", &absent_rank("--steps 20"));
-    assert!(ran.code != Some(0) && ran.stderr.contains("--stall-timeout ends"), "{ran:?}");
+    let output = bed.run("--stall-timeout 6s", &absent_rank("--steps 20"));
+    assert!(output.code != Some(0) && output.stderr.contains("--stall-timeout ends"), "{output:?}");
     let report = bed.report();
     assert_rank_1_is_absent(&report);
-    assert!(list(&report["payload"]["processes"]).iter().all(|it| !it["exit"].is_null()));
+    assert!(list(&report["payload"]["processes"]).iter().all(|process| !process["exit"].is_null()));
 }
 
 #[test]
@@ -73,10 +73,10 @@ fn two_directories_whose_clocks_differ_name_it_together() {
     let pids = [format!("{},{}", ranks[0], ranks[2]), ranks[1].into()];
     let observers = bed.attach_two_hosts(pids, 3600, "--job-id 7");
     fs::write(bed.path("go"), "").unwrap();
-    let report = || Ran::of(&mut bed.observer("analyze host0 host1 --json")).json();
+    let report = || RunOutput::of(&mut bed.observer("analyze host0 host1 --json")).json();
     eventually("the hosts agree on a rank", || {
         hang(&report())
-            .is_some_and(|it| it["severity"] == "warning" && !it["metrics"]["rank"].is_null())
+            .is_some_and(|finding| finding["severity"] == "warning" && !finding["metrics"]["rank"].is_null())
     });
     for observer in observers {
         observer.signal(Signal::INT);
@@ -97,17 +97,17 @@ fn after_a_late_attach_it_is_named_and_then_diagnose_puts_it_first() {
 
     for options in ["", "--no-ebpf"] {
         let pid = job.running().pid();
-        let ran = Ran::of(&mut bed.observer(&format!("diagnose --pid {pid} {options}")));
-        assert_eq!(ran.code, Some(3), "{ran:?}");
+        let output = RunOutput::of(&mut bed.observer(&format!("diagnose --pid {pid} {options}")));
+        assert_eq!(output.code, Some(3), "{output:?}");
         assert_rank_1_is_absent(&bed.report());
-        let sections: Vec<_> = ran.stdout.split("\nThreads of ").skip(1).collect();
+        let sections: Vec<_> = output.stdout.split("\nThreads of ").skip(1).collect();
         for (section, parts) in sections.iter().zip([
             ["rank 1: did not arrive", "in wait_for_a_batch_that_never_comes", "(libc.so.6)"],
             ["ranks 0, 2: entered", "in all_reduce", "c10d::Work::wait"],
         ]) {
-            assert!(parts.iter().all(|it| section.contains(it)), "{section}");
+            assert!(parts.iter().all(|part| section.contains(part)), "{section}");
         }
-        assert!(sections.len() >= 2, "{}", ran.stdout);
+        assert!(sections.len() >= 2, "{}", output.stdout);
     }
 }
 
@@ -118,7 +118,7 @@ fn ranks_that_mostly_wait_but_go_on_are_no_hang_with_or_without_probes() {
     let job = Launcher(Some(bed.start(&torchrun("--nproc-per-node 2", program))));
     for options in ["", "--no-ebpf"] {
         let pid = job.running().pid();
-        Ran::of(&mut bed.observer(&format!("diagnose --pid {pid} {options}")));
+        RunOutput::of(&mut bed.observer(&format!("diagnose --pid {pid} {options}")));
         let report = bed.report();
         // Had `diagnose` failed, this would be the session before.
         assert_eq!(report["payload"]["coverage"]["ebpf"], options.is_empty());
@@ -135,8 +135,8 @@ fn the_profile_gives_each_python_function_its_share() {
         let process = bed.payload()["profile"]["processes"][0].take();
         let share = |name: &str| {
             let mut functions = list(&process["python_functions"]).iter();
-            let found = functions.find(|it| it["name"].as_str().unwrap().ends_with(name));
-            found.map_or(0.0, |it| it["total_share"].as_f64().unwrap())
+            let found = functions.find(|function| function["name"].as_str().unwrap().ends_with(name));
+            found.map_or(0.0, |function| function["total_share"].as_f64().unwrap())
         };
         for (name, truth) in [(" heavy", 0.75), (" light", 0.25), (" nap", 0.0)] {
             assert!((share(name) - truth).abs() < 0.12, "3.{minor}, {name}: {process:#}");

@@ -9,20 +9,20 @@ use crate::{asset, real_bed};
 
 const MIB: u64 = 1 << 20;
 
-fn track(bed: &Bed, arguments: &str) -> std::process::Command {
+fn track(bed: &TestBed, arguments: &str) -> std::process::Command {
     let mut command = bed.command(&[asset("stormlog-torch/bin/python"), source("real/track.py")]);
     command.args(arguments.split(' '));
     command
 }
 
-fn analyze(bed: &Bed, path: &str) -> Value {
-    let ran = Ran::of(bed.observer("analyze --json").arg(path));
-    assert_eq!(ran.stderr, "", "{path}");
-    ran.json()
+fn analyze(bed: &TestBed, path: &str) -> Value {
+    let output = RunOutput::of(bed.observer("analyze --json").arg(path));
+    assert_eq!(output.stderr, "", "{path}");
+    output.json()
 }
 
 fn only<'a>(report: &'a Value, kind: &str) -> &'a Value {
-    let found: Vec<_> = list(&report["findings"]).iter().filter(|it| it["kind"] == kind).collect();
+    let found: Vec<_> = list(&report["findings"]).iter().filter(|finding| finding["kind"] == kind).collect();
     assert_eq!(found.len(), 1, "{kind} in {report:#}");
     &found[0]["metrics"]
 }
@@ -30,8 +30,10 @@ fn only<'a>(report: &'a Value, kind: &str) -> &'a Value {
 #[test]
 fn a_gpu_trackers_sink_exports_and_bundle_all_show_its_leak_and_oom() {
     let bed = real_bed();
-    let ranks = ["gpu 0 2", "gpu 1 2"].map(|it| Running::spawn(&mut track(&bed, it)));
-    ranks.into_iter().for_each(|it| drop(it.finish().ok()));
+    let ranks = ["gpu 0 2", "gpu 1 2"].map(|arguments| Running::spawn(&mut track(&bed, arguments)));
+    for rank in ranks {
+        rank.finish().ok();
+    }
 
     for path in [".", "sinks", "sinks/1", "gpu1.json", "gpu1.csv", "oom_dumps"] {
         let report = analyze(&bed, path);
@@ -52,7 +54,7 @@ fn a_gpu_trackers_sink_exports_and_bundle_all_show_its_leak_and_oom() {
     assert_eq!(analyze(&bed, "sinks/0")["verdict"]["status"], "pass");
 
     let query =
-        |what: &str| Ran::of(&mut bed.observer(&format!("query {what} --json"))).ok().json();
+        |what: &str| RunOutput::of(&mut bed.observer(&format!("query {what} --json"))).ok().json();
     assert_eq!(list(&query("sessions .")).len(), 2);
     assert!(query("events . --kind alert")[0]["data"]["message"].is_string());
     assert_eq!(query("summary . --rank 1")[0]["peak_gpu_bytes"], 1000 * MIB);
@@ -61,18 +63,18 @@ fn a_gpu_trackers_sink_exports_and_bundle_all_show_its_leak_and_oom() {
         "export . --format figure --out page/a",
         "anonymize sinks --out .copy",
     ] {
-        Ran::of(&mut bed.observer(command)).ok();
+        RunOutput::of(&mut bed.observer(command)).ok();
     }
-    let [before, after] = ["sinks", ".copy"].map(|it| analyze(&bed, it));
+    let [before, after] = ["sinks", ".copy"].map(|path| analyze(&bed, path));
     assert_eq!(only(&after, "leak"), only(&before, "leak"));
 
     // Stormlog loses the whole sink to this.
     let segment = bed.path("sinks/1/segment-000002.jsonl");
     fs::write(&segment, fs::read_to_string(&segment).unwrap().replacen('\n', "\n{\"torn\n", 1))
         .unwrap();
-    let ran = Ran::of(&mut bed.observer("analyze sinks --json"));
-    assert!(ran.stderr.starts_with("warning: sinks/1/segment-000002.jsonl:2: skipped"), "{ran:?}");
-    assert_eq!(ran.json(), before);
+    let output = RunOutput::of(&mut bed.observer("analyze sinks --json"));
+    assert!(output.stderr.starts_with("warning: sinks/1/segment-000002.jsonl:2: skipped"), "{output:?}");
+    assert_eq!(output.json(), before);
 }
 
 #[test]
@@ -82,7 +84,9 @@ fn a_host_leak_is_found_in_the_exports_of_each_event_version() {
         let older = (*version < 4).then(|| ("PYTHONPATH", asset(&format!("stormlog-v{version}"))));
         Running::spawn(track(bed, "cpu").envs(older))
     });
-    trackers.into_iter().for_each(|it| drop(it.finish().ok()));
+    for tracker in trackers {
+        tracker.finish().ok();
+    }
     for (version, bed) in &beds {
         let events: Value =
             serde_json::from_slice(&fs::read(bed.path("cpu.json")).unwrap()).unwrap();
@@ -97,11 +101,11 @@ fn a_host_leak_is_found_in_the_exports_of_each_event_version() {
 fn a_diagnose_bundle_is_read() {
     let bed = real_bed();
     let mut diagnose = bed.command(&[asset("stormlog-torch/bin/gpumemprof")]);
-    Ran::of(diagnose.args("diagnose --output bundle --duration 2 --interval 0.2".split(' '))).ok();
+    RunOutput::of(diagnose.args("diagnose --output bundle --duration 2 --interval 0.2".split(' '))).ok();
     let timeline: Value =
         serde_json::from_slice(&fs::read(bed.path("bundle/telemetry_timeline.json")).unwrap())
             .unwrap();
-    let peak = list(&timeline["allocated"]).iter().map(|it| it.as_f64().unwrap() as u64).max();
+    let peak = list(&timeline["allocated"]).iter().map(|bytes| bytes.as_f64().unwrap() as u64).max();
     let payload = &analyze(&bed, "bundle")["payload"];
     assert_eq!(payload["processes"][0]["host_memory"]["peak_bytes"], peak.unwrap());
     assert_eq!(payload["status"], "completed");

@@ -10,12 +10,12 @@ use crate::{asset, real_bed};
 const TOLERANCE: f64 = 0.02;
 
 /// The path and size of a model that is not in the page cache.
-pub fn cold_model(bed: &Bed) -> (String, u64) {
+pub fn cold_model(bed: &TestBed) -> (String, u64) {
     // A copy, since pages that another process has mapped cannot be evicted.
     let model = bed.path("model.gguf");
     let model_bytes = fs::copy(asset("model/smollm2.gguf"), &model).unwrap();
     File::open(&model).unwrap().sync_all().unwrap();
-    Ran::of(&mut bed.command(&script(&[&format!("evict {model}")]))).ok();
+    RunOutput::of(&mut bed.command(&script(&[&format!("evict {model}")]))).ok();
     (model, model_bytes)
 }
 
@@ -29,7 +29,7 @@ fn check(within: impl FnOnce(Vec<String>) -> Vec<String>) -> (Value, u64) {
     let truth = bed.run("", &[parent, within(bench)].concat()).ok().json();
     let seen = process(&bed.payload(), &truth["pid"]).clone();
 
-    let sum = |part: &str, key: &str| list(&seen[part]).iter().map(|it| number(&it[key])).sum();
+    let sum = |part: &str, key: &str| list(&seen[part]).iter().map(|entry| number(&entry[key])).sum();
     let figures: [(&str, u64, &str); 5] = [
         ("minor faults", number(&seen["faults"]["minor"]), "minor"),
         ("major faults", number(&seen["faults"]["major"]), "major"),
@@ -59,7 +59,7 @@ fn a_model_that_does_not_fit_its_cgroup_is_seen_read_again_and_again() {
     let cgroup = MemoryCgroup::new(&format!("stormlog-test-{}", std::process::id()), 220 << 20);
     let (seen, model_bytes) = check(|bench| cgroup.around(bench));
     assert!(number(&seen["disk"]["read_bytes"]) > model_bytes * 3 / 2, "{seen:#}");
-    let is_model = |it: &Value| it["path"].as_str().unwrap().ends_with("/model.gguf");
+    let is_model = |file: &Value| file["path"].as_str().unwrap().ends_with("/model.gguf");
     assert!(list(&seen["fault_files"]).iter().any(is_model), "{seen:#}");
     assert!(number(&seen["waits"]["reclaim"]["count"]) > 0, "{seen:#}");
 }

@@ -35,6 +35,6 @@ fn asset(path: &str) -> String {
 }
 
 /// A bed on which no library is simulated.
-fn real_bed() -> harness::Bed {
-    harness::Bed::new().with("LD_LIBRARY_PATH", "")
+fn real_bed() -> harness::TestBed {
+    harness::TestBed::new().with("LD_LIBRARY_PATH", "")
 }

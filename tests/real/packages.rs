@@ -10,7 +10,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::harness::{
-    Bed, Namespace, Node, OBSERVER, Ran, Running, assert_totals, script, sim, source, workload,
+    TestBed, Namespace, TestNode, OBSERVER, RunOutput, Running, assert_totals, script, sim, source, workload,
 };
 
 const CONFIG: &str = "/etc/stormlog-observe/config.toml";
@@ -22,9 +22,9 @@ fn checkout() -> PathBuf {
 }
 
 /// A folder outside the checkout, for what cargo makes.
-struct Outside(TempDir);
+struct BuildFolder(TempDir);
 
-impl Outside {
+impl BuildFolder {
     fn new() -> Self {
         let (dir, owner) = (tempfile::tempdir().unwrap(), checkout().metadata().unwrap());
         chown(&dir, Some(owner.uid()), Some(owner.gid())).unwrap();
@@ -32,12 +32,12 @@ impl Outside {
     }
 
     /// Runs as the checkout's owner, so that root leaves no files in `target` or cargo's home.
-    fn shell(&self, line: &str) -> Ran {
+    fn shell(&self, line: &str) -> RunOutput {
         let owner = checkout().metadata().unwrap();
         let mut command = Command::new("sh");
         command.args(["-ec", line]).uid(owner.uid()).gid(owner.gid()).current_dir(&self.0);
         command.env("CHECKOUT", checkout()).env("HERE", self.0.path()).env("BINARY", &*OBSERVER);
-        Ran::of(command.env("TARGET", Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap()))
+        RunOutput::of(command.env("TARGET", Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap()))
             .ok()
     }
 
@@ -52,7 +52,7 @@ impl Outside {
 }
 
 /// This machine as it is, but what is installed goes to memory, and no systemd is in reach.
-fn private_system(bed: &Bed) -> Namespace<'_> {
+fn private_system(bed: &TestBed) -> Namespace<'_> {
     let setup = r#"mkdir layers && mount -t tmpfs none layers && mount -t tmpfs none /run &&
         for it in etc usr var/lib var/log var/cache; do
             mkdir -p layers/$it/upper layers/$it/work && mount -t overlay none /$it \
@@ -62,14 +62,14 @@ fn private_system(bed: &Bed) -> Namespace<'_> {
 }
 
 fn shell(system: &Namespace, line: &str) -> String {
-    Ran::of(&mut system.command(&["sh", "-ec", line])).ok().stdout
+    RunOutput::of(&mut system.command(&["sh", "-ec", line])).ok().stdout
 }
 
 /// `start` runs a command line where the observer is installed.
-fn assert_observes(bed: &Bed, start: impl Fn(&[String]) -> Command, program: &str) {
+fn assert_observes(bed: &TestBed, start: impl Fn(&[String]) -> Command, program: &str) {
     let run = [program, "run", "--budget", "off", "--"].map(String::from);
-    let tally = Ran::of(&mut start(&[&run[..], &workload("known-driver")].concat())).ok().json();
-    let report = Ran::of(&mut start(&[program, "analyze", "--json"].map(String::from))).json();
+    let tally = RunOutput::of(&mut start(&[&run[..], &workload("known-driver")].concat())).ok().json();
+    let report = RunOutput::of(&mut start(&[program, "analyze", "--json"].map(String::from))).json();
     assert!(tally["launches"]["count"].as_u64() > Some(0));
     assert_totals(&report["payload"], &tally);
     fs::remove_dir_all(bed.out()).unwrap();
@@ -82,7 +82,7 @@ fn setting(unit: &str, name: &str) -> Vec<String> {
 }
 
 /// Runs the unit's command with the unit's capabilities, on a job of an ordinary user's.
-fn assert_serves(node: &Node, system: &Namespace, unit: &str) {
+fn assert_serves(node: &TestNode, system: &Namespace, unit: &str) {
     shell(system, &format!("systemd-analyze verify --man=no {unit}"));
     let unit = fs::read_to_string(system.reach(unit)).unwrap();
     let capabilities = setting(&unit, "CapabilityBoundingSet").join(",").to_lowercase();
@@ -120,7 +120,7 @@ fn completions(system: &Namespace, prefix: &str, line: &str) -> String {
            $function stormlog-observe "${{COMP_WORDS[-1]}}" "${{COMP_WORDS[-2]}}"
            echo -n "${{COMPREPLY[*]}}""#
     );
-    Ran::of(system.command(&["bash", "-c", &ask, "bash"]).args(line.split(' '))).ok().stdout
+    RunOutput::of(system.command(&["bash", "-c", &ask, "bash"]).args(line.split(' '))).ok().stdout
 }
 
 fn assert_documented(system: &Namespace, prefix: &str) {
@@ -143,8 +143,8 @@ fn assert_documented(system: &Namespace, prefix: &str) {
 
 #[test]
 fn the_debian_package_observes_and_keeps_settings_on_upgrade_and_sessions_on_purge() {
-    let (outside, node) = (Outside::new(), Node::new(Bed::new()));
-    let [_, deb] = outside.package("022");
+    let (build, node) = (BuildFolder::new(), TestNode::new(TestBed::new()));
+    let [_, deb] = build.package("022");
     let system = private_system(&node);
     let exists = |path: &str| fs::symlink_metadata(system.reach(path)).is_ok();
     // Small images tell dpkg to leave documentation out.
@@ -170,8 +170,8 @@ fn the_debian_package_observes_and_keeps_settings_on_upgrade_and_sessions_on_pur
 
 #[test]
 fn the_tarball_observes_from_usr_local() {
-    let (outside, node) = (Outside::new(), Node::new(Bed::new()));
-    let [tarball, _] = outside.package("022");
+    let (build, node) = (BuildFolder::new(), TestNode::new(TestBed::new()));
+    let [tarball, _] = build.package("022");
     let system = private_system(&node);
     shell(
         &system,
@@ -187,32 +187,32 @@ fn the_tarball_observes_from_usr_local() {
 
 #[test]
 fn packing_again_under_another_umask_gives_the_same_bytes() {
-    let outside = Outside::new();
-    let pack = |umask| outside.package(umask).map(|path| fs::read(path).unwrap());
+    let build = BuildFolder::new();
+    let pack = |umask| build.package(umask).map(|path| fs::read(path).unwrap());
     assert!(pack("022") == pack("077"));
 }
 
 #[test]
 fn cargo_install_from_git_observes() {
-    let (outside, bed) = (Outside::new(), Bed::new());
+    let (build, bed) = (BuildFolder::new(), TestBed::new());
     // It installs the last commit. The build folder only saves compiling dependencies again.
-    outside.shell(
+    build.shell(
         r#"CARGO_INCREMENTAL=0 CARGO_BUILD_BUILD_DIR="$TARGET" \
            cargo install --git "file://$CHECKOUT" --locked --debug --root "$HERE""#,
     );
-    assert_eq!(outside.shell("ls bin").stdout, "stormlog-observe\n");
-    let program = outside.0.path().join("bin/stormlog-observe");
+    assert_eq!(build.shell("ls bin").stdout, "stormlog-observe\n");
+    let program = build.0.path().join("bin/stormlog-observe");
     assert_observes(&bed, |words| bed.command(words), program.to_str().unwrap());
 }
 
 #[test]
 fn the_agent_accepts_the_configuration_in_the_config_map() {
-    let node = Node::new(Bed::new());
+    let node = TestNode::new(TestBed::new());
     let manifest = checkout().join("observer/deploy/kubernetes/agent.yaml");
     let manifest = fs::read_to_string(manifest).unwrap();
     let block = manifest.split_once("config.toml: |\n").unwrap().1.split_once("\n---").unwrap().0;
     assert!(block.contains("listen"), "{block}");
     // The node's files are mounted only in the pod.
     fs::write(node.path("config.toml"), block.replace("/host", &node.path(""))).unwrap();
-    Ran::of(&mut node.agent_command("--config config.toml --check-config")).ok();
+    RunOutput::of(&mut node.agent_command("--config config.toml --check-config")).ok();
 }

@@ -11,25 +11,25 @@ use crate::{asset, real_bed};
 const JOB: &str = "workloads/tensors.py";
 
 /// The stack that holds the most tensors.
-fn leak_stack(bed: &Bed, python: &str, options: &str) -> Vec<Value> {
+fn leak_stack(bed: &TestBed, python: &str, options: &str) -> Vec<Value> {
     bed.run(
         "--budget off",
         &tensors(python, &format!("--leak 1048576 --step-ms 20 --seconds 1.5 {options}")),
     )
     .ok();
-    let sites = bed.records("sites").into_iter().rfind(|it| it["pool"] == "tensors").unwrap();
-    let leak = list(&sites["sites"]).iter().max_by_key(|it| number(&it["live_count"]));
+    let sites = bed.records("sites").into_iter().rfind(|record| record["pool"] == "tensors").unwrap();
+    let leak = list(&sites["sites"]).iter().max_by_key(|site| number(&site["live_count"]));
     list(&leak.unwrap()["stack"]).into()
 }
 
 fn check_version(version: &str) {
     let home = asset(&format!("python-{version}"));
     for (options, is_stripped) in [("", false), ("--thread", true)] {
-        let bed = Bed::new().with("PYTHONHOME", &home);
+        let bed = TestBed::new().with("PYTHONHOME", &home);
         let mut python = format!("{home}/bin/python");
         if is_stripped {
             // Under a name that does not give it away, too.
-            Ran::of(Command::new("strip").args([&python, "-o", &bed.path("trainer")])).ok();
+            RunOutput::of(Command::new("strip").args([&python, "-o", &bed.path("trainer")])).ok();
             python = bed.path("trainer");
         }
         let stack = leak_stack(&bed, &python, options);
@@ -72,20 +72,20 @@ fn python_3_14() {
 #[test]
 fn an_unknown_interpreter_gives_native_frames_and_a_note() {
     let home = asset("python-3.14");
-    let bed = Bed::new().with("PYTHONHOME", &home);
+    let bed = TestBed::new().with("PYTHONHOME", &home);
     // The cookie that marks its table of offsets, changed as a later version might change it.
     let python = bed.path("python");
     fs::copy(format!("{home}/bin/python"), &python).unwrap();
     let mut bytes = fs::read(&python).unwrap();
-    let is_table = |it: &[u8]| it.starts_with(b"xdebugpy") && it.ends_with(&[14, 3]);
+    let is_table = |window: &[u8]| window.starts_with(b"xdebugpy") && window.ends_with(&[14, 3]);
     let table = bytes.windows(12).position(is_table).unwrap();
     bytes[table] = b'y';
     fs::write(&python, bytes).unwrap();
 
     let stack = leak_stack(&bed, &python, "");
-    assert!(stack.iter().all(|it| it["module"].is_string()), "{stack:#?}");
-    assert!(stack.iter().any(|it| it["function"] == "tensor_new"), "{stack:#?}");
-    let text = Ran::of(&mut bed.observer("analyze")).stdout;
+    assert!(stack.iter().all(|frame| frame["module"].is_string()), "{stack:#?}");
+    assert!(stack.iter().any(|frame| frame["function"] == "tensor_new"), "{stack:#?}");
+    let text = RunOutput::of(&mut bed.observer("analyze")).stdout;
     assert!(text.contains("native"), "{text}");
 }
 

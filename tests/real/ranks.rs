@@ -30,7 +30,7 @@ fn a_delayed_rank_is_named_and_a_balanced_job_has_none() {
         bed.run("", &job(options)).ok();
         let report = bed.report();
         check(&report, expected);
-        assert!(bed.records("round").iter().all(|it| it["communicator"] == 2));
+        assert!(bed.records("round").iter().all(|round| round["communicator"] == 2));
         for totals in bed.records("collectives") {
             let rank = &process(&report["payload"], &totals["pid"])["rank"];
             assert_eq!(totals["seat"], json!({"rank": rank, "size": 2}));
@@ -66,7 +66,9 @@ fn the_same_holds_for_two_directories_whose_clocks_differ() {
         let observers = bed.attach_two_hosts(pids.try_into().unwrap(), 90, "");
         fs::write(bed.path("go"), "").unwrap();
         job.finish().ok();
-        observers.into_iter().for_each(|it| _ = it.finish().ok());
+        for observer in observers {
+            observer.finish().ok();
+        }
         check(&bed.join_two_hosts(90), expected);
     }
 }

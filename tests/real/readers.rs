@@ -11,30 +11,30 @@ use crate::harness::*;
 
 const MIB: u64 = 1 << 20;
 
-fn python(bed: &Bed, script: &str, arguments: &[&str]) -> Ran {
+fn python(bed: &TestBed, script: &str, arguments: &[&str]) -> RunOutput {
     let script = source(&format!("real/readers/{script}"));
-    Ran::of(bed.command(&[&asset("readers/bin/python"), "-B", &script]).args(arguments)).ok()
+    RunOutput::of(bed.command(&[&asset("readers/bin/python"), "-B", &script]).args(arguments)).ok()
 }
 
-fn demo() -> Bed {
+fn demo() -> TestBed {
     let bed =
-        Bed::new().with("SIMGPU_MEMORY", &(640 * MIB).to_string()).with("SIMGPU_DEVICES", "1");
+        TestBed::new().with("SIMGPU_MEMORY", &(640 * MIB).to_string()).with("SIMGPU_DEVICES", "1");
     assert_eq!(bed.run("", &workload("demo --until-full")).code, Some(12));
     bed
 }
 
 fn leaking_line() -> usize {
     let text = fs::read_to_string(source("workloads/demo.c")).unwrap();
-    1 + text.lines().position(|it| it.ends_with("// LEAK")).unwrap()
+    1 + text.lines().position(|line| line.ends_with("// LEAK")).unwrap()
 }
 
 /// Checks what holds for any report, and gives what was seen.
-fn open(bed: &Bed, page: &str) -> Value {
+fn open(bed: &TestBed, page: &str) -> Value {
     let seen = python(bed, "open_report.py", &[page]).json();
     assert_eq!((&seen["errors"], list(&seen["requests"]).len()), (&json!([]), 1));
     assert_ne!(seen["light"], seen["dark"]);
     let cursors = list(&seen["cursors"]);
-    assert!(cursors.len() > 3 && cursors.iter().all(|it| *it == cursors[0]), "{cursors:?}");
+    assert!(cursors.len() > 3 && cursors.iter().all(|cursor| *cursor == cursors[0]), "{cursors:?}");
     assert!((length(&seen["dragged"]) / length(&seen["whole"]) - 0.25).abs() < 0.02, "{seen:#}");
     assert_eq!(seen["reset"], seen["whole"]);
     seen
@@ -48,7 +48,7 @@ fn length(view: &Value) -> f64 {
 fn the_first_screen_of_the_demos_report_tells_what_failed_when_and_where() {
     let bed = demo();
     let seen = open(&bed, bed.session().join("report.html").to_str().unwrap());
-    let oom = &Ran::of(&mut bed.observer("query ooms --json")).json()[0];
+    let oom = &RunOutput::of(&mut bed.observer("query ooms --json")).json()[0];
     let seconds = number(&oom["elapsed_ns"]) as f64 / 1e9;
     let failing_line = oom["place"].as_str().unwrap().rsplit('/').next().unwrap();
     let expected = [
@@ -59,11 +59,11 @@ fn the_first_screen_of_the_demos_report_tells_what_failed_when_and_where() {
         &format!("demo.c:{} in log_output", leaking_line()),
     ];
     let first_screen = seen["first_screen"].as_str().unwrap();
-    assert!(expected.iter().all(|it| first_screen.contains(it)), "{expected:?} in {first_screen}");
+    assert!(expected.iter().all(|text| first_screen.contains(text)), "{expected:?} in {first_screen}");
 
     let linked = &seen["linked"];
     assert!(length(linked) < length(&seen["whole"]) / 2.0 && linked[1].as_f64() >= Some(seconds));
-    let is_leak = |it: &Value| it.as_str().unwrap().starts_with("▲ log_output");
+    let is_leak = |label: &Value| label.as_str().unwrap().starts_with("▲ log_output");
     assert!(
         list(&seen["flame"]).iter().any(is_leak) && !list(&seen["kernels"]).is_empty(),
         "{seen:#}"
@@ -72,15 +72,15 @@ fn the_first_screen_of_the_demos_report_tells_what_failed_when_and_where() {
 
 #[test]
 fn a_day_of_8_ranks_is_under_10_mb_and_shows_a_spike_of_one_sample() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     // The page's size follows from the number of signals, and not from how often they were sampled.
     let line = format!(
         "mkdir day && python3 {} 10000 | zstd -1 > day/000001.jsonl.zst",
         source("tools/make_day.py")
     );
-    Ran::of(&mut bed.command(&["sh", "-c", &line])).ok();
+    RunOutput::of(&mut bed.command(&["sh", "-c", &line])).ok();
     assert_eq!(
-        Ran::of(&mut bed.observer("report day --out day.html")).ok().stderr,
+        RunOutput::of(&mut bed.observer("report day --out day.html")).ok().stderr,
         "wrote day.html\n"
     );
     assert!(fs::metadata(bed.path("day.html")).unwrap().len() < 10_000_000);
@@ -98,7 +98,7 @@ fn the_demos_exports_open_in_perfetto_pprof_poppler_and_duckdb() {
     let bed = demo();
     let peak = &bed.payload()["processes"][0]["device_memory"]["peak_bytes"];
     for format in ["perfetto", "pprof", "figure"] {
-        Ran::of(&mut bed.observer(&format!("export --format {format} --out {format}"))).ok();
+        RunOutput::of(&mut bed.observer(&format!("export --format {format} --out {format}"))).ok();
     }
 
     let queries = [
@@ -112,21 +112,21 @@ fn the_demos_exports_open_in_perfetto_pprof_poppler_and_duckdb() {
         panic!("three answers")
     };
     assert_eq!((problems, &peaks[0]["peak"]), (&json!([]), peak));
-    let of = |kind: &str| list(findings).iter().find(|it| it["kind"] == kind).unwrap();
+    let of = |kind: &str| list(findings).iter().find(|finding| finding["kind"] == kind).unwrap();
     assert!(of("oom")["dur"] == 0 && number(&of("leak")["dur"]) > 5_000_000_000, "{findings}");
 
     let tools = files_under(asset("go/usr/lib/go-1.19/pkg/tool"));
-    let pprof = tools.iter().find(|it| it.ends_with("pprof")).unwrap();
+    let pprof = tools.iter().find(|path| path.ends_with("pprof")).unwrap();
     let top =
-        Ran::of(bed.command(&[pprof]).args(["-top", "-lines", "-unit=mb", "pprof"])).ok().stdout;
+        RunOutput::of(bed.command(&[pprof]).args(["-top", "-lines", "-unit=mb", "pprof"])).ok().stdout;
     let leak =
-        top.lines().find(|it| it.ends_with(&format!("demo.c:{}", leaking_line()))).expect(&top);
+        top.lines().find(|line| line.ends_with(&format!("demo.c:{}", leaking_line()))).expect(&top);
     let cumulative: f64 =
         leak.split_whitespace().nth(3).unwrap().trim_end_matches("MB").parse().unwrap();
     assert!(top.contains("Type: device_space") && cumulative >= 300.0, "{top}");
 
     let poppler = |program: &str, out: &[&str]| {
-        Ran::of(bed.command(&[program, "figure.pdf"]).args(out)).ok().stdout
+        RunOutput::of(bed.command(&[program, "figure.pdf"]).args(out)).ok().stdout
     };
     assert!(
         poppler("pdfinfo", &[]).contains(" 240 x ")
@@ -135,6 +135,6 @@ fn the_demos_exports_open_in_perfetto_pprof_poppler_and_duckdb() {
     assert!(poppler("pdftotext", &["-"]).contains("GPU memory (MiB)"));
 
     let manual = fs::read_to_string(source("../docs/reference/query.md")).unwrap();
-    let query = manual.split("```sql\n").nth(1).and_then(|it| it.split("```").next()).unwrap();
+    let query = manual.split("```sql\n").nth(1).and_then(|block| block.split("```").next()).unwrap();
     assert_eq!(python(&bed, "run_sql.py", &[query]).json()[0][1], *peak);
 }

@@ -14,16 +14,16 @@ fn figure(value: &Value) -> f64 {
 }
 
 /// Checks that Stormlog has our percentiles, and gives its report.
-fn in_stormlog(bed: &Bed, cases: &Value) -> Value {
+fn in_stormlog(bed: &TestBed, cases: &Value) -> Value {
     let mut stormlog = bed.command(&[&asset("stormlog/bin/stormlog"), "infer", "analyze"]);
     stormlog.arg(bed.session().join("infer.ndjson")).args(["--format", "json", "--direct-server"]);
     stormlog.arg("--server-telemetry").arg(bed.session().join("server-telemetry.ndjson"));
-    let theirs = Ran::of(&mut stormlog).ok().json();
+    let theirs = RunOutput::of(&mut stormlog).ok().json();
     assert!(!list(cases).is_empty());
     for case in list(cases) {
         let latencies = &theirs["cases"][case["name"].as_str().unwrap()]["latency_ms"];
         for (latency, at) in
-            ["ttft", "e2e"].into_iter().flat_map(|it| ["p50", "p95", "p99"].map(|at| (it, at)))
+            ["ttft", "e2e"].into_iter().flat_map(|latency| ["p50", "p95", "p99"].map(|at| (latency, at)))
         {
             let (ours, theirs) =
                 (&case[format!("{latency}_ms")][at], &latencies[format!("{latency}_{at}")]);
@@ -46,19 +46,19 @@ fn llama_servers_counts_and_decode_times_are_ours_and_stormlog_reads_the_same() 
     let options = format!("--port {port} -t 1 -np 4 -c 1024 --metrics -lv 4 --no-warmup");
     server.extend(options.split(' ').map(String::from));
     let load = "--concurrency 1,2,4 --requests 4 --input-tokens 8 --max-tokens 64 --warm-up 0 --show-log --timeout 5m";
-    let ran = Ran::of(&mut bed.server(load, &server)).ok();
-    let payload = &ran.json()["payload"];
+    let output = RunOutput::of(&mut bed.server(load, &server)).ok();
+    let payload = &output.json()["payload"];
 
     // Its log has the totals of each request, apart from what it sent us.
     let line = Regex::new(r"\s\s+eval time =\s+([\d.]+) ms /\s+(\d+) tokens").unwrap();
     let (mut logged_ms, mut logged) = (Vec::<f64>::new(), Vec::<u64>::new());
-    for found in line.captures_iter(&ran.stderr) {
+    for found in line.captures_iter(&output.stderr) {
         logged_ms.push(found[1].parse().unwrap());
         logged.push(found[2].parse().unwrap());
     }
     let requests = bed.records("request");
     let counts = [logged.len(), requests.len(), list(&payload["cases"]).len()];
-    assert_eq!(counts, [12, 12, 3], "{}", ran.stderr);
+    assert_eq!(counts, [12, 12, 3], "{}", output.stderr);
     for request in &requests {
         // The log rounds to a hundredth of a millisecond.
         let decode_ms = figure(&request["decode"]["ms"]);
@@ -70,7 +70,7 @@ fn llama_servers_counts_and_decode_times_are_ours_and_stormlog_reads_the_same() 
     }
     for (case, logged) in list(&payload["cases"]).iter().zip(logged.chunks(4)) {
         let [ours, its] =
-            ["", "server_"].map(|it| figure(&case[format!("{it}decode_tokens_per_second")]));
+            ["", "server_"].map(|prefix| figure(&case[format!("{prefix}decode_tokens_per_second")]));
         eprintln!(
             "{}: {} tokens, {ours:.2} a second and {its:.2} by the server",
             case["name"], case["output_tokens"]
@@ -95,20 +95,20 @@ fn llama_servers_counts_and_decode_times_are_ours_and_stormlog_reads_the_same() 
 
 #[test]
 fn an_open_loop_on_a_gpu_joins_in_stormlog_and_its_reports_load() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let gpu = "import ctypes, runpy, sys; cuda = ctypes.CDLL('libcuda.so.1'); cuda.cuInit(0); \
         p = ctypes.c_void_p(); cuda.cuCtxCreate_v2(ctypes.byref(p), 0, 0); \
         cuda.cuMemAlloc_v2(ctypes.byref(p), ctypes.c_size_t(1 << 30)); runpy.run_path(sys.argv.pop())";
     let server = ["python3", "-c", gpu, &source("workloads/chat_server.py")].map(String::from);
-    let ran = Ran::of(&mut bed.server("--arrival poisson:10,20 --requests 30", &server)).ok();
-    let theirs = in_stormlog(&bed, &ran.json()["payload"]["cases"]).to_string();
+    let output = RunOutput::of(&mut bed.server("--arrival poisson:10,20 --requests 30", &server)).ok();
+    let theirs = in_stormlog(&bed, &output.json()["payload"]["cases"]).to_string();
     assert!(theirs.contains("device_memory_used_bytes") && theirs.contains("process_rss_bytes"));
 
     let mut compare = bed.observer("compare --json --runs 2 --wait-quiet off --a true --b");
-    for report in [ran.stdout, Ran::of(compare.arg("sleep 0.3")).stdout] {
+    for report in [output.stdout, RunOutput::of(compare.arg("sleep 0.3")).stdout] {
         fs::write(bed.path("report.json"), report).unwrap();
         let load =
             "import pathlib, stormlog.report as it; it.load_report(pathlib.Path('report.json'))";
-        Ran::of(&mut bed.command(&[&asset("stormlog/bin/python"), "-c", load])).ok();
+        RunOutput::of(&mut bed.command(&[&asset("stormlog/bin/python"), "-c", load])).ok();
     }
 }

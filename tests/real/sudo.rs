@@ -15,12 +15,12 @@ fn a_user_trains_in_their_active_environment_and_owns_a_session_without_a_warnin
         echo /srv/trainer/lib/*/site-packages > "$(echo venv/lib/*/site-packages)/trainer.pth"
         . venv/bin/activate
         sudo "$(which stormlog-observe)" run -- python real/trainer.py"#;
-    let ran = Ran::of(&mut space.shell(Namespace::USER, line)).ok();
-    assert!(ran.stdout.ends_with("trained 75\n"), "{ran:?}");
-    assert!(!ran.stderr.lines().any(|it| it.starts_with("warning")), "{}", ran.stderr);
-    let owners = files_under(bed.out()).into_iter().map(|it| it.metadata().unwrap().uid());
+    let output = RunOutput::of(&mut space.shell(Namespace::USER, line)).ok();
+    assert!(output.stdout.ends_with("trained 75\n"), "{output:?}");
+    assert!(!output.stderr.lines().any(|line| line.starts_with("warning")), "{}", output.stderr);
+    let owners = files_under(bed.out()).into_iter().map(|path| path.metadata().unwrap().uid());
     assert_eq!(std::collections::BTreeSet::from_iter(owners), [Namespace::USER].into());
     // It gives 3 for a finding that is a warning.
-    let analyzed = Ran::of(&mut space.shell(Namespace::USER, "stormlog-observe analyze --json"));
+    let analyzed = RunOutput::of(&mut space.shell(Namespace::USER, "stormlog-observe analyze --json"));
     assert_eq!(analyzed.ok().json()["payload"]["coverage"]["ebpf"], true);
 }

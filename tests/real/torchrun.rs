@@ -6,7 +6,7 @@ use crate::harness::*;
 use crate::{asset, real_bed};
 
 /// A bed for the ranks of a gloo job.
-pub fn gloo_bed() -> Bed {
+pub fn gloo_bed() -> TestBed {
     real_bed().with("GLOO_SOCKET_IFNAME", "lo").with("OMP_NUM_THREADS", "1")
 }
 
@@ -28,8 +28,8 @@ pub fn torchrun(options: &str, program: &str) -> Vec<String> {
 fn check(options: &str, run_id: &str, job_id: Value) {
     let bed = gloo_bed();
     let words = torchrun(&format!("--nproc-per-node 2 {options}"), "all_reduce.py");
-    let ran = Ran::of(bed.runner("", &words).env_remove("SLURM_JOB_ID"));
-    let (ranks, payload) = (ran.ok().lines(), bed.payload());
+    let output = RunOutput::of(bed.runner("", &words).env_remove("SLURM_JOB_ID"));
+    let (ranks, payload) = (output.ok().lines(), bed.payload());
 
     assert_eq!(ranks.len(), 2);
     let launcher = &payload["processes"][0];

@@ -16,9 +16,9 @@ const THREADS: u64 = 4;
 const ROUNDS: u64 = 100;
 
 /// A bed whose loader looks in the folders of these libraries.
-fn bed_with(libraries: &[&str]) -> Bed {
-    let folder = |it: &&str| Path::new(&asset(it)).parent().unwrap().display().to_string();
-    Bed::new().with("LD_LIBRARY_PATH", &libraries.iter().map(folder).collect::<Vec<_>>().join(":"))
+fn bed_with(libraries: &[&str]) -> TestBed {
+    let folder = |library: &&str| Path::new(&asset(library)).parent().unwrap().display().to_string();
+    TestBed::new().with("LD_LIBRARY_PATH", &libraries.iter().map(folder).collect::<Vec<_>>().join(":"))
 }
 
 fn calls(flags: &str, library: &str) -> Vec<String> {
@@ -28,8 +28,8 @@ fn calls(flags: &str, library: &str) -> Vec<String> {
 
 /// Holds the session against the workload's tally, and gives the one library that was probed.
 #[track_caller]
-fn assert_exact(bed: &Bed, ran: Ran, api: &str) -> Value {
-    let (tally, payload) = (ran.ok().json(), bed.payload());
+fn assert_exact(bed: &TestBed, output: RunOutput, api: &str) -> Value {
+    let (tally, payload) = (output.ok().json(), bed.payload());
     assert_eq!(tally["launches"]["count"], THREADS * ROUNDS);
     assert_totals(&payload, &tally);
     let seen = process(&payload, &tally["pid"]);
@@ -46,18 +46,18 @@ fn assert_exact(bed: &Bed, ran: Ran, api: &str) -> Value {
             .extend(codes.map(|(code, count)| format!("{function} gave {code}, {count} times")));
     }
     let calls = list(&seen["failed_calls"]);
-    let described = |it: &Value| {
+    let described = |call: &Value| {
         format!(
             "{} gave {}, {} times",
-            it["function"].as_str().unwrap(),
-            it["code"],
-            it["recorded"]
+            call["function"].as_str().unwrap(),
+            call["code"],
+            call["recorded"]
         )
     };
-    let whole = calls.iter().filter(|it| is_whole(it["function"].as_str().unwrap()));
+    let whole = calls.iter().filter(|call| is_whole(call["function"].as_str().unwrap()));
     assert_eq!(whole.map(described).collect::<BTreeSet<_>>(), failures);
-    let sized = calls.iter().filter(|it| !it["requested_bytes"].is_null());
-    let sized = sized.map(|it| json!({"bytes": it["requested_bytes"], "code": it["code"]}));
+    let sized = calls.iter().filter(|call| !call["requested_bytes"].is_null());
+    let sized = sized.map(|call| json!({"bytes": call["requested_bytes"], "code": call["code"]}));
     assert_eq!(sized.collect::<Vec<_>>(), Vec::from_iter(list(&tally["failures"]).last().cloned()));
 
     let [library] = list(&seen["libraries"]) else { panic!("{seen:#}") };
@@ -68,8 +68,8 @@ fn assert_exact(bed: &Bed, ran: Ran, api: &str) -> Value {
 #[track_caller]
 fn check(libraries: &[&str], options: &str, api: &str) -> Value {
     let bed = bed_with(libraries);
-    let ran = bed.run(&format!("--budget off {options}"), &calls("", libraries[0]));
-    let library = assert_exact(&bed, ran, api);
+    let output = bed.run(&format!("--budget off {options}"), &calls("", libraries[0]));
+    let library = assert_exact(&bed, output, api);
     assert_eq!(bed.payload()["coverage"]["gaps"], json!([]));
     library
 }

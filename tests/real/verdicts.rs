@@ -10,7 +10,7 @@ use crate::{asset, real_bed};
 const MARKS: &str = "--mark starting=load --mark warmup=warm-up --mark generation.run=decode";
 
 /// Decodes for a few seconds at least, on a disk and a CPU of any speed.
-fn bench(bed: &Bed, marks: &str, within: impl Fn(Vec<String>) -> Vec<String>) -> Value {
+fn bench(bed: &TestBed, marks: &str, within: impl Fn(Vec<String>) -> Vec<String>) -> Value {
     let mut bench = vec![asset("llama/bin/llama-bench"), "--model".into(), cold_model(bed).0];
     bench.extend("-p 0 -n 1 -r 100000 -t 1 --progress".split(' ').map(String::from));
     let job = Running::until(
@@ -26,9 +26,9 @@ fn bench(bed: &Bed, marks: &str, within: impl Fn(Vec<String>) -> Vec<String>) ->
 
 fn phase<'a>(report: &'a Value, name: &str) -> &'a Value {
     let phases = &report["payload"]["phases"];
-    let found = list(phases).iter().find(|it| it["name"] == name);
+    let found = list(phases).iter().find(|phase| phase["name"] == name);
     found
-        .inspect(|it| eprintln!("{}: {}", it["limit"], it["why"]))
+        .inspect(|phase| eprintln!("{}: {}", phase["limit"], phase["why"]))
         .unwrap_or_else(|| panic!("{phases:#}"))
 }
 

@@ -6,14 +6,14 @@ use rustix::process::Signal;
 
 use crate::harness::*;
 
-fn reload(node: &Node, agent: &mut Running, config: &str, answer: &str) {
+fn reload(node: &TestNode, agent: &mut Running, config: &str, answer: &str) {
     fs::write(node.path("agent.toml"), config).unwrap();
     agent.signal(Signal::HUP);
     agent.wait_for(answer);
 }
 
-fn configured(config: &str) -> (Node, Running) {
-    let node = Node::new(Bed::new());
+fn configured(config: &str) -> (TestNode, Running) {
+    let node = TestNode::new(TestBed::new());
     fs::write(node.path("agent.toml"), config).unwrap();
     let agent = node.agent("--config agent.toml");
     (node, agent)
@@ -69,13 +69,19 @@ fn a_reload_ends_only_the_jobs_that_are_excluded_now_and_a_wrong_file_ends_none(
         script(&["load", name, "ready", "touch 8M", "ready", "touch 8M", "ready", "touch 8M"])
     };
     let [mut kept, mut dropped] =
-        ["name kept", "name dropped"].map(|it| node.job(&mut agent, work(it)));
+        ["name kept", "name dropped"].map(|name| node.job(&mut agent, work(name)));
     reload(&node, &mut agent, "enabld = false", "error: ");
-    [&mut kept, &mut dropped].into_iter().for_each(Running::step);
+    for job in [&mut kept, &mut dropped] {
+        job.step();
+    }
     reload(&node, &mut agent, "[exclude]\ncommands = ['dropped']", "reloaded: 1 job");
-    [&mut kept, &mut dropped].into_iter().for_each(Running::step);
+    for job in [&mut kept, &mut dropped] {
+        job.step();
+    }
     reload(&node, &mut agent, "", "reloaded: 2 jobs");
-    [kept, dropped].into_iter().for_each(|it| _ = it.finish().ok());
+    for job in [kept, dropped] {
+        job.finish().ok();
+    }
 
     let pages = (8 << 20) / rustix::param::page_size() as u64;
     for (report, touches) in node.reports(3).iter().zip([3, 1, 1]) {
@@ -93,8 +99,8 @@ fn a_job_past_the_limit_waits_for_a_place() {
     let (node, mut agent) = configured("max_jobs = 1\nlisten = 0");
     let first = node.job(&mut agent, script(&["load", "ready"]));
     let second = Running::until("ready", &mut node.job_command(script(&["load", "ready"])));
-    agent.endpoint().until("the second waits", |it| {
-        it.value("stormlog_agent_unobserved_processes", &[("reason", "too_many_jobs")]) == Some(1.0)
+    agent.endpoint().until("the second waits", |scrape| {
+        scrape.value("stormlog_agent_unobserved_processes", &[("reason", "too_many_jobs")]) == Some(1.0)
     });
     assert_eq!(node.sessions().len(), 1);
     first.finish().ok();
@@ -108,7 +114,7 @@ fn many_short_jobs_each_get_a_session_and_leave_nothing_open() {
     let (node, mut agent) = configured("");
     let held = |agent: &Running| {
         ["fd", "task"]
-            .map(|it| fs::read_dir(format!("/proc/{}/{it}", agent.pid())).unwrap().count())
+            .map(|folder| fs::read_dir(format!("/proc/{}/{folder}", agent.pid())).unwrap().count())
     };
     // The sources have all begun by the time that a job has been written.
     node.job(&mut agent, script(&["load", "ready"])).finish().ok();
@@ -128,7 +134,7 @@ fn many_short_jobs_each_get_a_session_and_leave_nothing_open() {
 
 #[test]
 fn it_stops_by_itself_after_its_duration() {
-    let node = Node::new(Bed::new());
+    let node = TestNode::new(TestBed::new());
     let job = Running::until("ready", &mut node.job_command(script(&["load", "ready"])));
     node.agent("--duration 1s").finish().ok();
     assert_eq!(node.payload()["session"]["end_reason"], "duration");

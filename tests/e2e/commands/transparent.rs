@@ -20,12 +20,12 @@ pub fn counted(mut job: Running) -> Vec<i32> {
     kill(job.pid().into(), libc::SIGCONT);
     sleep(SECOND_COPY);
     let said = job.finish().stderr;
-    said.lines().filter_map(|it| it.strip_prefix("signal ")?.trim().parse().ok()).collect()
+    said.lines().filter_map(|line| line.strip_prefix("signal ")?.trim().parse().ok()).collect()
 }
 
-fn bed_with_counter() -> Bed {
-    let bed = Bed::new();
-    Ran::of(bed.command(&["cc", "-o", "counter"]).arg(source(COUNTER))).ok();
+fn bed_with_counter() -> TestBed {
+    let bed = TestBed::new();
+    RunOutput::of(bed.command(&["cc", "-o", "counter"]).arg(source(COUNTER))).ok();
     bed
 }
 
@@ -37,17 +37,17 @@ fn kill(pid: i64, signal: i32) {
 
 fn children(pid: u32) -> Vec<i64> {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
-    let lists = threads.filter_map(|it| fs::read_to_string(it.ok()?.path().join("children")).ok());
-    lists.collect::<String>().split_whitespace().map(|it| it.parse().unwrap()).collect()
+    let lists = threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("children")).ok());
+    lists.collect::<String>().split_whitespace().map(|child| child.parse().unwrap()).collect()
 }
 
 fn is_alive(pid: &str) -> bool {
     fs::read_to_string(format!("/proc/{}/status", pid.trim()))
-        .is_ok_and(|it| !it.contains("zombie"))
+        .is_ok_and(|status| !status.contains("zombie"))
 }
 
 /// A line of bash, in which `$0` is the observer.
-fn bash(bed: &Bed, line: &str) -> std::process::Command {
+fn bash(bed: &TestBed, line: &str) -> std::process::Command {
     let mut command = bed.command(&["env", "--default-signal=INT", "bash", "-c", line]);
     command.arg(&*OBSERVER).process_group(0);
     command
@@ -64,7 +64,7 @@ fn a_signal_arrives_once_whether_it_is_sent_to_us_to_the_group_or_to_each_proces
     let each = [vec![pid], children(job.pid())].concat();
     // As `pidof` and `killall` find them.
     let program = |pid: &i64| fs::read_link(format!("/proc/{pid}/exe")).unwrap();
-    let by_program = Vec::from_iter(each.iter().copied().filter(|it| program(it) == program(&pid)));
+    let by_program = Vec::from_iter(each.iter().copied().filter(|other| program(other) == program(&pid)));
     let steps = [
         (by_program, libc::SIGHUP),
         (vec![-pid], libc::SIGTERM),
@@ -74,12 +74,14 @@ fn a_signal_arrives_once_whether_it_is_sent_to_us_to_the_group_or_to_each_proces
         (vec![pid], libc::SIGXCPU),
     ];
     for (targets, signal) in &steps {
-        targets.iter().for_each(|&it| kill(it, *signal));
+        for &target in targets {
+            kill(target, *signal);
+        }
         job.wait_for("signal ");
         sleep(SECOND_COPY);
     }
     kill(pid, libc::SIGRTMIN() + 3);
-    let sent = steps.iter().map(|it| it.1).chain([libc::SIGRTMIN() + 3]);
+    let sent = steps.iter().map(|step| step.1).chain([libc::SIGRTMIN() + 3]);
     assert_eq!(counted(job), Vec::from_iter(sent));
 }
 
@@ -103,8 +105,8 @@ fn a_command_that_has_left_the_group_still_gets_its_signal() {
 
 #[test]
 fn a_signal_from_the_command_to_its_parent_does_not_come_back() {
-    let ran = Bed::new().run("--no-ebpf", &["sh", "-c", "kill -USR1 $PPID; sleep 0.4; exit 3"]);
-    assert_eq!(ran.code, Some(3));
+    let output = TestBed::new().run("--no-ebpf", &["sh", "-c", "kill -USR1 $PPID; sleep 0.4; exit 3"]);
+    assert_eq!(output.code, Some(3));
 }
 
 #[test]
@@ -118,12 +120,12 @@ fn a_server_gets_no_second_sigterm_after_its_groups() {
 
 #[test]
 fn ignored_and_blocked_signals_stay_so() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     for options in ["", "--ignore-signal=PIPE,CHLD,XFSZ,HUP --block-signal=USR1,ALRM"] {
         let [plain, observed] = ["", r#""$0" run --no-ebpf --"#].map(|run| {
             let line = format!("env {options} {run} env --list-signal-handling true");
-            let said = Ran::of(&mut bash(&bed, &line)).ok().stderr;
-            let lines = said.lines().filter(|it| it.ends_with("IGNORE") || it.ends_with("BLOCK"));
+            let said = RunOutput::of(&mut bash(&bed, &line)).ok().stderr;
+            let lines = said.lines().filter(|line| line.ends_with("IGNORE") || line.ends_with("BLOCK"));
             Vec::from_iter(lines.map(String::from))
         });
         assert!(observed == plain && (options.is_empty() || plain.len() >= 6), "{observed:?}");
@@ -132,13 +134,13 @@ fn ignored_and_blocked_signals_stay_so() {
 
 #[test]
 fn each_run_of_compare_has_the_callers_priority_and_limits() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let line = r#"ulimit -Sn 500; show='echo $(nice) $(ulimit -n) >> seen'; sh -c "$show"
         "$0" compare --no-ebpf --runs 2 --wait-quiet off --noise 99% --a "$show" --b "$show""#;
-    Ran::of(&mut bash(&bed, line));
+    RunOutput::of(&mut bash(&bed, line));
     let seen = fs::read_to_string(bed.path("seen")).unwrap();
     let lines = Vec::from_iter(seen.lines());
-    assert!(lines.len() >= 5 && lines.iter().all(|it| *it == lines[0]), "{seen}");
+    assert!(lines.len() >= 5 && lines.iter().all(|line| *line == lines[0]), "{seen}");
 }
 
 #[test]
@@ -149,7 +151,7 @@ fn ctrl_c_stops_a_shells_loop() {
         format!("serve --no-ebpf -- sh -c '{job}'"),
         format!("compare --no-ebpf --wait-quiet off --a '{job}' --b true"),
     ] {
-        let bed = Bed::new();
+        let bed = TestBed::new();
         let line = format!(r#"for _ in 1; do "$0" {command}; echo went on; done"#);
         let shell = Running::until("ready", &mut bash(&bed, &line));
         kill(-i64::from(shell.pid()), libc::SIGINT);
@@ -160,7 +162,7 @@ fn ctrl_c_stops_a_shells_loop() {
 
 #[test]
 fn we_die_of_the_signal_that_the_command_died_of() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     for (line, end) in [("kill -SEGV $$", (None, Some(11))), ("exit 139", (Some(139), None))] {
         let mut command = bed.runner("--no-ebpf", &["sh", "-c", &format!("ulimit -c 0; {line}")]);
         let status = command.stderr(Stdio::null()).status().unwrap();
@@ -170,15 +172,15 @@ fn we_die_of_the_signal_that_the_command_died_of() {
 
 #[test]
 fn with_the_output_disk_full_the_command_runs_and_its_session_is_kept_elsewhere() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let setup = "mkdir disk spare && mount -t tmpfs -o size=64K none disk && \
                  ! cat /dev/zero > disk/filler";
     let space = Namespace::mounts(&bed, setup, "");
     let run = |spare| {
         let mut command = space.observer("run --no-ebpf --out disk/out -- sh -c");
-        let ran = Ran::of(command.arg("exit 7").env("TMPDIR", bed.path(spare)));
-        assert!(ran.code == Some(7) && ran.stderr.contains("No space left"), "{ran:?}");
-        ran.stderr
+        let output = RunOutput::of(command.arg("exit 7").env("TMPDIR", bed.path(spare)));
+        assert!(output.code == Some(7) && output.stderr.contains("No space left"), "{output:?}");
+        output.stderr
     };
     assert!(run("spare").contains(&format!("the report is {}", bed.path("spare"))));
     assert!(run("disk").contains("runs unobserved"));
@@ -189,16 +191,16 @@ fn under_a_limit_on_file_size_the_command_can_mark_and_its_exit_code_is_ours() {
     let marks = r#"for n in $(seq 300); do printf "%99s\n" a >> $STORMLOG_MARKERS; done"#;
     for blocks in [0, 8] {
         let line = format!(r#"ulimit -f {blocks}; "$0" run -- sh -c '{marks}; exit 7'"#);
-        let bed = Bed::new();
-        let ran =
-            Ran::of(bash(&bed, &line).env_remove("LD_LIBRARY_PATH").env("TMPDIR", bed.path("")));
-        assert_eq!(ran.code, Some(7), "{ran:?}");
+        let bed = TestBed::new();
+        let output =
+            RunOutput::of(bash(&bed, &line).env_remove("LD_LIBRARY_PATH").env("TMPDIR", bed.path("")));
+        assert_eq!(output.code, Some(7), "{output:?}");
     }
     // The file is cut short before it reaches a larger limit.
     let line = r#"ulimit -f 1024; "$0" run --no-ebpf -- sh -ec 'for n in 1 2 3 4; do
         yes "$(printf %999s)" | head -c 400000 >> $STORMLOG_MARKERS
         for _ in $(seq 100); do [ -s $STORMLOG_MARKERS ] || break; sleep 0.05; done; done'"#;
-    Ran::of(bash(&Bed::new(), line).env_remove("LD_LIBRARY_PATH")).ok();
+    RunOutput::of(bash(&TestBed::new(), line).env_remove("LD_LIBRARY_PATH")).ok();
 }
 
 #[test]
@@ -208,9 +210,9 @@ fn a_killed_serve_or_compare_leaves_no_process_and_no_file() {
         echo "$STORMLOG_MARKERS" > path; echo ready >&2; wait"#;
     for arguments in ["serve --no-ebpf -- sh -c", "compare --no-ebpf --wait-quiet off --b true --a"]
     {
-        let bed = Bed::new();
+        let bed = TestBed::new();
         drop(Running::until("ready", bed.observer(arguments).arg(job)));
-        let [pids, path] = ["pids", "path"].map(|it| fs::read_to_string(bed.path(it)).unwrap());
+        let [pids, path] = ["pids", "path"].map(|file| fs::read_to_string(bed.path(file)).unwrap());
         eventually("the file has gone", || !Path::new(path.trim()).exists());
         assert_eq!(pids.lines().map(is_alive).collect::<Vec<_>>(), [false; 3], "{arguments}");
     }

@@ -7,9 +7,9 @@ use super::*;
 
 /// The report on a job that was still hung when its observer was killed.
 fn replay_hung(name: &str, job: impl FnOnce() -> Vec<String>) -> Value {
-    let bed = Bed::replay(&format!("hangs/{name}"), || {
+    let bed = TestBed::replay(&format!("hangs/{name}"), || {
         let bed = bed();
-        let _job = Job::until("observing", &mut bed.runner("", &job()));
+        let _job = ProcessGroup::until("observing", &mut bed.runner("", &job()));
         bed.wait_for_hang();
         bed
     });
@@ -20,7 +20,7 @@ fn replay_hung(name: &str, job: impl FnOnce() -> Vec<String>) -> Value {
 
 #[test]
 fn a_rank_that_has_exited_is_named() {
-    let bed = Bed::replay("hangs/exited-rank", || {
+    let bed = TestBed::replay("hangs/exited-rank", || {
         let bed = bed();
         assert_eq!(bed.run("--stall-timeout 4s", &eight("block", "exit 7")).code, Some(143));
         bed
@@ -41,17 +41,17 @@ fn one_process_that_waits_for_its_gpu_is_a_hang() {
     assert!(finding["metrics"]["rank"].is_null());
 }
 
-fn analyze(bed: &Bed, folders: &str) -> Value {
-    Ran::of(&mut bed.observer(&format!("analyze {folders} --json"))).json()
+fn analyze(bed: &TestBed, folders: &str) -> Value {
+    RunOutput::of(&mut bed.observer(&format!("analyze {folders} --json"))).json()
 }
 
-fn is_stalled(bed: &Bed, host: &str) -> bool {
+fn is_stalled(bed: &TestBed, host: &str) -> bool {
     analyze(bed, host)["payload"]["hang"]["outcome"] == "ongoing"
 }
 
 #[test]
 fn two_directories_whose_clocks_differ_name_the_rank_that_neither_can_alone() {
-    let bed = Bed::replay("hangs/two-hosts", || {
+    let bed = TestBed::replay("hangs/two-hosts", || {
         let bed = bed();
         let jobs = [(0, STEPS), (1, FOR_EVER)].map(|(number, rest)| {
             Running::spawn(&mut bed.command(&rank(number, 2, &format!("{STEPS}; {rest}"))))

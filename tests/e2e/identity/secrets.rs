@@ -12,7 +12,7 @@ fn all_text(folder: &str) -> String {
 
 #[test]
 fn no_file_holds_a_secret_and_no_anonymous_copy_a_machine() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let markers = "get https://store.example/a?sig=sesame0\nsync 192.0.2.7\nask db.acme.internal\n\
                    {'peer': 'olympus'}\n";
     std::fs::write(bed.path("lines"), markers).unwrap();
@@ -20,11 +20,11 @@ fn no_file_holds_a_secret_and_no_anonymous_copy_a_machine() {
                      https://hooks.slack.com/services/sesame6 Zx9Qw8Er7Ty6Ui5sesame7Op4As3Df2 -p 8000";
     let mut words = vec!["sh", "-c", r#"cat lines >> "$STORMLOG_MARKERS"; sleep 0.2; true"#];
     words.extend(arguments.split(' '));
-    let ran = bed.run("--no-ebpf", &words).ok();
-    let stored = all_text(&bed.out()) + &ran.stderr;
-    assert_eq!(stored.split("sesame").nth(1).map(|it| &it[..1]), None);
+    let output = bed.run("--no-ebpf", &words).ok();
+    let stored = all_text(&bed.out()) + &output.stderr;
+    assert_eq!(stored.split("sesame").nth(1).map(|rest| &rest[..1]), None);
 
-    Ran::of(&mut bed.observer("anonymize stormlog-out --out copy")).ok();
+    RunOutput::of(&mut bed.observer("anonymize stormlog-out --out copy")).ok();
     let copy = all_text(&bed.path("copy"));
     for name in ["store.example", "192.0.2.7", "db.acme", "olympus", "-p 8000"] {
         assert!(stored.contains(name) && !copy.contains(name), "{name}");

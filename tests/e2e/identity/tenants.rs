@@ -57,7 +57,7 @@ fn a_program_that_was_not_its_users_leaves_no_trace_however_short_it_was() {
     agent.signal(Signal::CONT);
     job.step();
     eventually("the later child is recorded", || {
-        node.records("process").iter().any(|it| it["command"].to_string().contains("script pid"))
+        node.records("process").iter().any(|record| record["command"].to_string().contains("script pid"))
     });
     let children = job.finish().ok().lines();
     let payload = &node.reports(1)[0]["payload"];
@@ -65,7 +65,7 @@ fn a_program_that_was_not_its_users_leaves_no_trace_however_short_it_was() {
 
     assert_eq!(process(payload, &children[1]["pid"])["exit"]["code"], 0);
     for kind in ["process", "usage", "file_faults", "exit"] {
-        assert!(node.records(kind).iter().all(|it| it["pid"] != children[0]["pid"]), "{kind}");
+        assert!(node.records(kind).iter().all(|record| record["pid"] != children[0]["pid"]), "{kind}");
     }
     assert!(payload["coverage"].to_string().contains("programs_too_short"), "{payload:#}");
 }
@@ -73,14 +73,14 @@ fn a_program_that_was_not_its_users_leaves_no_trace_however_short_it_was() {
 #[test]
 fn with_the_daemon_sets_settings_only_the_holder_of_the_token_gets_metrics() {
     let read = |name| fs::read_to_string(source(&format!("../observer/deploy/kubernetes/{name}")));
-    let [manifest, monitor] = ["agent.yaml", "pod-monitor.yaml"].map(|it| read(it).unwrap());
+    let [manifest, monitor] = ["agent.yaml", "pod-monitor.yaml"].map(|name| read(name).unwrap());
     let secret = "{ name: stormlog-observe-metrics, key: token }";
     let variable = format!(
         "STORMLOG_METRICS_TOKEN\n              valueFrom:\n                secretKeyRef: {secret}"
     );
     assert!(manifest.contains(&variable) && monitor.contains(&format!("credentials: {secret}")));
 
-    let node = Node::new(Bed::new().with("STORMLOG_METRICS_TOKEN", "sesame\n"));
+    let node = TestNode::new(TestBed::new().with("STORMLOG_METRICS_TOKEN", "sesame\n"));
     let agent = node.agent("--no-ebpf --listen 0");
     let endpoint = agent.endpoint();
     let status = |authorization: &str| {
@@ -90,11 +90,11 @@ fn with_the_daemon_sets_settings_only_the_holder_of_the_token_gets_metrics() {
     };
     let tries = ["Bearer sesame", "bearer sesame", "Bearer sesam", "Bearer ", "Basic sesame"];
     assert_eq!(tries.map(status), [200, 200, 401, 401, 401]);
-    assert_eq!(["/metrics", "/healthz"].map(|it| endpoint.get(it).0), [401, 200]);
+    assert_eq!(["/metrics", "/healthz"].map(|path| endpoint.get(path).0), [401, 200]);
     agent.terminate();
 
     let mut blank = node.agent_command("--no-ebpf --listen 0 --duration 1s");
-    let refused = Ran::of(blank.env("STORMLOG_METRICS_TOKEN", " "));
+    let refused = RunOutput::of(blank.env("STORMLOG_METRICS_TOKEN", " "));
     assert!(refused.code == Some(1) && refused.stderr.contains("is blank"), "{refused:?}");
 }
 
@@ -105,5 +105,5 @@ fn grafana_gets_a_data_source_of_our_own_name() {
         let (key, value) = line.trim_start_matches([' ', '-']).split_once(": ")?;
         ["name", "uid", "isDefault"].contains(&key).then(|| value.to_lowercase())
     }));
-    assert!(names.len() == 2 && names.iter().all(|it| it.starts_with("stormlog")), "{names:?}");
+    assert!(names.len() == 2 && names.iter().all(|name| name.starts_with("stormlog")), "{names:?}");
 }

@@ -13,7 +13,7 @@ fn patches(steps: &str) -> Vec<String> {
 }
 
 fn reasons(payload: &Value) -> String {
-    Vec::from_iter(list(&payload["coverage"]["gaps"]).iter().map(|it| it["reason"].to_string()))
+    Vec::from_iter(list(&payload["coverage"]["gaps"]).iter().map(|gap| gap["reason"].to_string()))
         .concat()
 }
 
@@ -21,7 +21,7 @@ fn reasons(payload: &Value) -> String {
 fn hooks_on_allocations_and_our_probes_both_work_whichever_comes_first() {
     let hooks = "hook:cuMemAlloc_v2 hook:cuMemFree_v2";
     for steps in [format!("{hooks} ready work"), format!("ready {hooks} work")] {
-        let bed = Bed::new();
+        let bed = TestBed::new();
         bed.run_attached("", &patches(&steps)).ok();
         let payload = bed.payload();
         let memory = &payload["processes"][0]["device_memory"];
@@ -35,7 +35,7 @@ fn a_patch_over_a_probes_site_is_left_whole_and_is_a_gap() {
     for steps in
         ["overwrite:cuLaunchKernel ready work ready", "ready overwrite:cuLaunchKernel work ready"]
     {
-        let bed = Bed::new();
+        let bed = TestBed::new();
         let mut job = bed.start(&patches(steps));
         let observer = bed.attach(&job, "");
         job.step();
@@ -64,7 +64,7 @@ impl Debugger {
             assert_eq!(libc::ptrace(libc::PTRACE_ATTACH, pid, 0, 0), 0);
             assert_eq!(libc::waitpid(pid, std::ptr::null_mut(), 0), pid);
         }
-        let address = job.said().lines().find_map(|it| it.strip_prefix("address ")).unwrap();
+        let address = job.said().lines().find_map(|line| line.strip_prefix("address ")).unwrap();
         let memory =
             File::options().read(true).write(true).open(format!("/proc/{pid}/mem")).unwrap();
         Self { pid, memory, address: address.parse().unwrap(), saved: [0; _] }
@@ -83,7 +83,7 @@ impl Debugger {
 }
 
 /// Gives a job that has worked once under the observer, and whose debugger has set a breakpoint.
-fn debugged(bed: &Bed) -> (Running, Running, Debugger) {
+fn debugged(bed: &TestBed) -> (Running, Running, Debugger) {
     let mut job = bed.start(&patches("address:cuLaunchKernel ready work ready work"));
     let observer = bed.attach(&job, "");
     job.step();
@@ -97,7 +97,7 @@ fn debugged(bed: &Bed) -> (Running, Running, Debugger) {
 
 #[test]
 fn a_job_survives_a_debugger_that_outlasts_the_observer() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let (job, observer, debugger) = debugged(&bed);
     observer.signal(Signal::INT);
     observer.finish().ok();
@@ -108,11 +108,11 @@ fn a_job_survives_a_debugger_that_outlasts_the_observer() {
 
 #[test]
 fn probes_come_back_when_the_debugger_has_left() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let (job, observer, debugger) = debugged(&bed);
     debugger.detach();
-    bed.wait_for_record("gap", |it| {
-        it["reason"].to_string().contains("debugger") && !it["end_ns"].is_null()
+    bed.wait_for_record("gap", |gap| {
+        gap["reason"].to_string().contains("debugger") && !gap["end_ns"].is_null()
     });
     job.finish().ok();
     observer.finish().ok();

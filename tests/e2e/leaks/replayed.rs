@@ -4,7 +4,7 @@ use super::*;
 
 #[test]
 fn the_same_loop_without_its_leak_gets_no_finding() {
-    let bed = Bed::replay("leaks/hot-loop-without-leak", || {
+    let bed = TestBed::replay("leaks/hot-loop-without-leak", || {
         let bed = big_gpu();
         bed.run("", &tensors("python3", HOT)).ok();
         bed
@@ -15,8 +15,8 @@ fn the_same_loop_without_its_leak_gets_no_finding() {
 
 #[test]
 fn a_python_leak_ends_in_one_oom_at_its_line() {
-    let bed = Bed::replay("leaks/python-until-oom", || {
-        let bed = Bed::new().with("SIMGPU_MEMORY", &(4u64 << 30).to_string());
+    let bed = TestBed::replay("leaks/python-until-oom", || {
+        let bed = TestBed::new().with("SIMGPU_MEMORY", &(4u64 << 30).to_string());
         bed.run("", &tensors("python3", "--leak 8388608 --seconds 100"));
         bed
     });
@@ -27,5 +27,5 @@ fn a_python_leak_ends_in_one_oom_at_its_line() {
     assert_eq!(oom["metrics"]["requested_bytes"], 8 << 20);
     let place = format!("tensors.py:{}", marked_line(JOB, "LEAK"));
     assert!(oom["message"].as_str().unwrap().contains(&place), "{oom}");
-    assert_eq!(Ran::of(&mut bed.observer("analyze")).code, Some(3));
+    assert_eq!(RunOutput::of(&mut bed.observer("analyze")).code, Some(3));
 }

@@ -4,8 +4,8 @@ use std::os::unix::fs::{PermissionsExt, chown, symlink};
 
 use super::*;
 
-fn with_file(name: &str) -> Bed {
-    Bed::new().with("STORMLOG_MARKERS", name)
+fn with_file(name: &str) -> TestBed {
+    TestBed::new().with("STORMLOG_MARKERS", name)
 }
 
 #[test]
@@ -38,7 +38,7 @@ fn a_file_that_comes_later_is_written_anew_or_is_replaced_is_followed() {
 
 #[test]
 fn a_job_that_an_observed_shell_starts_later_names_its_own_file() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let job = "until [ -e go ]; do echo late >> marks || exit; sleep 0.05; done";
     let mut target = bed.start(&shell(&format!("ready; STORMLOG_MARKERS=marks sh -c '{job}'")));
     let observer = bed.attach(&target, "");
@@ -63,7 +63,7 @@ fn a_program_with_more_rights_than_its_caller_names_no_file() {
 
 #[test]
 fn the_path_is_the_one_that_the_job_sees() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     fs::create_dir(bed.path("private")).unwrap();
     let bed = {
         let path = bed.path("private/marks");
@@ -81,7 +81,9 @@ fn only_a_regular_file_that_the_jobs_user_can_read_is_read() {
     let path = |name: &str| folder.path().join(name);
     fs::create_dir(path("closed")).unwrap();
     let files = ["own", "roots", "closed/open"];
-    files.iter().for_each(|name| fs::write(path(name), "").unwrap());
+    for name in files {
+        fs::write(path(name), "").unwrap();
+    }
     for (name, mode) in
         [("own", 0o600), ("roots", 0o640), ("closed", 0o700), ("closed/open", 0o666)]
     {
@@ -89,7 +91,7 @@ fn only_a_regular_file_that_the_jobs_user_can_read_is_read() {
     }
     chown(path("own"), Some(NOBODY), None).unwrap();
     symlink(path("roots"), path("link")).unwrap();
-    Ran::of(Bed::new().command(&["mkfifo", "--mode=666"]).arg(path("pipe"))).ok();
+    RunOutput::of(TestBed::new().command(&["mkfifo", "--mode=666"]).arg(path("pipe"))).ok();
 
     let denied = "Permission denied";
     for (name, words) in
@@ -101,7 +103,7 @@ fn only_a_regular_file_that_the_jobs_user_can_read_is_read() {
         let observer = bed.attach(&target, "--no-ebpf");
         for file in files {
             let line = format!("echo {file} >> {}", path(file).display());
-            Ran::of(&mut bed.command(&shell(&line))).ok();
+            RunOutput::of(&mut bed.command(&shell(&line))).ok();
         }
         target.finish().ok();
         observer.finish().ok();

@@ -17,13 +17,13 @@ fn relays(observer: u32) -> Vec<String> {
         fs::read_to_string(format!("/proc/{observer}/task/{observer}/children")).unwrap();
     let folders = children.split_whitespace().map(|pid| format!("/proc/{pid}"));
     folders
-        .filter(|it| fs::read_to_string(format!("{it}/comm")).unwrap() == "mark-relay\n")
+        .filter(|folder| fs::read_to_string(format!("{folder}/comm")).unwrap() == "mark-relay\n")
         .collect()
 }
 
 #[test]
 fn either_stream_marks_phases_and_passes_through_unchanged() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let mut random = fastrand::Rng::with_seed(5);
     let mut bytes: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(1 << 20).collect();
     bytes.extend([b'x'; 3 << 20].iter().chain(b"\nlr=1 at 10%\rlr=1 at 90%\r\nno line end"));
@@ -40,11 +40,11 @@ fn either_stream_marks_phases_and_passes_through_unchanged() {
     assert_eq!(job.finish().code, Some(9));
     assert!(fs::read(bed.path("output")).unwrap() == bytes);
     assert_eq!(names(&bed), ["load", "train", "last"]);
-    assert!(phases(&bed).iter().all(|it| it["source"] == "output"));
+    assert!(phases(&bed).iter().all(|phase| phase["source"] == "output"));
 }
 
 /// The same command, with its standard output in the file `output`.
-fn behind_file(bed: &Bed, command: &mut std::process::Command) -> std::process::Command {
+fn behind_file(bed: &TestBed, command: &mut std::process::Command) -> std::process::Command {
     let mut shell = bed.command(&["sh", "-c", r#"exec "$@" > output"#, "sh"]);
     shell.arg(command.get_program()).args(command.get_args());
     shell
@@ -52,7 +52,7 @@ fn behind_file(bed: &Bed, command: &mut std::process::Command) -> std::process::
 
 #[test]
 fn a_prompt_is_shown_and_matched_before_its_line_ends() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let mut command = bed.runner("--mark Name:=ask", &shell("printf 'Name: '; ready; echo"));
     let job = Running::until("ready", &mut behind_file(&bed, &mut command));
     wait_for_phase(&bed, "ask");
@@ -63,7 +63,7 @@ fn a_prompt_is_shown_and_matched_before_its_line_ends() {
 
 #[test]
 fn both_streams_in_one_place_keep_their_order_and_come_before_the_summary() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     // The descendant keeps the streams open until the test ends.
     let line = "for n in $(seq 9000); do echo out $n; echo err $n >&2; done
                 (while [ -e output ]; do sleep 0.1; done) &";
@@ -77,7 +77,7 @@ fn both_streams_in_one_place_keep_their_order_and_come_before_the_summary() {
 
 #[test]
 fn a_stalled_or_killed_observer_costs_the_job_no_output() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let line = r#"ready; seq 100000 >&2; ready; seq 100000"#;
     let mut observer =
         Running::until("ready", &mut bed.runner("--mark 1$=a --mark 2$=b", &shell(line)));
@@ -95,14 +95,14 @@ fn a_stalled_or_killed_observer_costs_the_job_no_output() {
     observer.signal(Signal::KILL);
     observer.wait_for_state('Z');
     // This returns only once the relays have ended.
-    let ran = observer.finish();
+    let output = observer.finish();
     let numbers: String = (1..=100_000).map(|n| format!("{n}\n")).collect();
-    assert!(ran.stdout == numbers && ran.stderr.contains(&numbers));
+    assert!(output.stdout == numbers && output.stderr.contains(&numbers));
 }
 
 #[test]
 fn matches_that_a_stalled_observer_missed_are_counted_and_the_last_is_kept() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let line = r#"ready; printf 'a\nb\n%.0s' $(seq 20000) >&2; echo done >&2; ready"#;
     let mut command = bed.runner("--mark ^a=a --mark ^b=b --mark ^done=last", &shell(line));
     let mut observer = Running::until("ready", &mut command);
@@ -119,20 +119,20 @@ fn matches_that_a_stalled_observer_missed_are_counted_and_the_last_is_kept() {
 
 #[test]
 fn what_the_job_says_after_an_interrupt_arrives() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let line = "trap 'echo saving; exit 3' INT; echo ready >&2; while :; do sleep 0.05; done";
     let mut command = behind("env --default-signal=INT", shell(line).into());
     command = behind(&format!("{} run --mark saving=save --", OBSERVER.display()), command);
     let job = Running::until("ready", bed.command(&command).process_group(0));
     kill_process_group(Pid::from_raw(job.pid() as i32).unwrap(), Signal::INT).unwrap();
-    let ran = job.finish();
-    assert!(ran.code == Some(3) && ran.stdout.starts_with("saving\n"), "{ran:?}");
+    let output = job.finish();
+    assert!(output.code == Some(3) && output.stdout.starts_with("saving\n"), "{output:?}");
     assert_eq!(names(&bed), ["save"]);
 }
 
 #[test]
 fn a_reader_that_stops_early_ends_the_job_as_it_would_without_a_relay() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let mut command = bed.runner("--mark y=yes", &["yes"]);
     let mut job = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     job.stdout.take().unwrap().read_exact(&mut [0; 2]).unwrap();
@@ -141,7 +141,7 @@ fn a_reader_that_stops_early_ends_the_job_as_it_would_without_a_relay() {
 
 #[test]
 fn on_a_terminal_the_job_sees_a_terminal_of_the_same_size() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let mut screen = File::from(openpt(flags).unwrap());
     unlockpt(&screen).unwrap();
@@ -171,7 +171,7 @@ fn on_a_terminal_the_job_sees_a_terminal_of_the_same_size() {
 fn without_a_rule_the_job_has_the_observers_own_streams() {
     let line = "for n in 1 2; do [ /proc/$$/fd/$n -ef /proc/$PPID/fd/$n ] || exit 1; done";
     let codes =
-        ["--no-ebpf", "--no-ebpf --mark a=b"].map(|it| Bed::new().run(it, &shell(line)).code);
+        ["--no-ebpf", "--no-ebpf --mark a=b"].map(|options| TestBed::new().run(options, &shell(line)).code);
     assert_eq!(codes, [Some(0), Some(1)]);
 }
 
@@ -184,15 +184,15 @@ fn a_rule_that_cannot_work_is_a_usage_error_that_says_why() {
         ("run --mark (a{999}){999}=train -- true", "size limit"),
         ("--pid 4194305 --mark epoch=train", "only `run` can read a job's output"),
     ] {
-        let ran = Ran::of(&mut Bed::new().observer(arguments));
-        assert!(ran.code == Some(2) && ran.stderr.contains(words), "{ran:?}");
+        let output = RunOutput::of(&mut TestBed::new().observer(arguments));
+        assert!(output.code == Some(2) && output.stderr.contains(words), "{output:?}");
     }
 }
 
 #[test]
 fn output_that_a_full_disk_refuses_is_counted() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let full = File::options().write(true).open("/dev/full").unwrap();
-    Ran::of(bed.runner("--mark loading=load", &shell("echo loading")).stdout(full)).ok();
+    RunOutput::of(bed.runner("--mark loading=load", &shell("echo loading")).stdout(full)).ok();
     assert_eq!(bed.payload()["coverage"]["loss_causes"]["output_bytes_lost"], 8);
 }

@@ -11,19 +11,19 @@ use crate::harness::*;
 
 /// The TCP sockets that a process holds.
 fn sockets(pid: u64) -> usize {
-    let tables = ["tcp", "tcp6"].map(|it| fs::read_to_string(format!("/proc/{pid}/net/{it}")));
-    let rows = tables.iter().flatten().flat_map(|it| it.lines());
+    let tables = ["tcp", "tcp6"].map(|protocol| fs::read_to_string(format!("/proc/{pid}/net/{protocol}")));
+    let rows = tables.iter().flatten().flat_map(|table| table.lines());
     let inodes = rows.filter_map(|row| row.split_whitespace().nth(9));
     let known: BTreeSet<_> = inodes.map(|inode| format!("socket:[{inode}]")).collect();
     let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
-    let links = descriptors.filter_map(|it| fs::read_link(it.path()).ok());
-    links.filter(|it| known.contains(&*it.to_string_lossy())).count()
+    let links = descriptors.filter_map(|descriptor| fs::read_link(descriptor.path()).ok());
+    links.filter(|link| known.contains(&*link.to_string_lossy())).count()
 }
 
 #[test]
 fn only_an_observer_that_is_asked_listens_on_loopback_and_its_command_gets_no_socket() {
     for (options, expected) in [("", 0), ("--listen 0", 1), ("--listen localhost:0", 1)] {
-        let bed = Bed::new();
+        let bed = TestBed::new();
         let job = Running::until("ready", &mut bed.runner(options, &words("ready")));
         bed.wait_for_record("process", |_| true);
         let command = number(&bed.records("process")[0]["pid"]);
@@ -38,17 +38,17 @@ fn only_an_observer_that_is_asked_listens_on_loopback_and_its_command_gets_no_so
 
 #[test]
 fn a_port_in_use_is_named_and_the_command_does_not_start() {
-    let (bed, taken) = (Bed::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (bed, taken) = (TestBed::new(), TcpListener::bind("127.0.0.1:0").unwrap());
     let address = taken.local_addr().unwrap();
-    let ran = bed.run(&format!("--listen {address}"), &words("print started"));
-    assert_eq!((ran.code, ran.stdout.as_str()), (Some(1), ""));
-    assert!(ran.stderr.contains(&format!("cannot listen on {address}: Address")), "{ran:?}");
+    let output = bed.run(&format!("--listen {address}"), &words("print started"));
+    assert_eq!((output.code, output.stdout.as_str()), (Some(1), ""));
+    assert!(output.stderr.contains(&format!("cannot listen on {address}: Address")), "{output:?}");
     assert!(!Path::new(&bed.out()).exists());
 }
 
 #[test]
 fn the_socket_closes_with_the_session_though_the_command_goes_on() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let job = Running::until("ready", &mut bed.runner("--listen 0 --duration 1s", &words("ready")));
     assert!(job.said().contains("serving metrics at "));
     eventually("the socket is closed", || sockets(job.pid().into()) == 0);
@@ -57,7 +57,7 @@ fn the_socket_closes_with_the_session_though_the_command_goes_on() {
 
 #[test]
 fn stuck_clients_hold_up_no_scrape_no_probe_and_no_exit() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let (mut target, observer, endpoint) = attached(&bed, "", "load; ready; launch 8; ready");
     let clients = |_| {
         // One says nothing, one stops halfway, and one never reads.

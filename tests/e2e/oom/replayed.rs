@@ -5,7 +5,7 @@ use super::*;
 
 #[test]
 fn a_job_that_works_on_without_the_memory_has_no_oom() {
-    let bed = Bed::replay("oom/works-on", || {
+    let bed = TestBed::replay("oom/works-on", || {
         let bed = small_gpu();
         let job = script(&["alloc workspace 2G", "repeat 30", "launch 5", "sleep 100", "end"]);
         bed.run("", &job).ok();
@@ -30,7 +30,7 @@ print('ready', file=sys.stderr, flush=True)
 sys.stdin.readline()
 os._exit(0 if new(2 * hole) else 1)";
     for (hole, fragmented) in [("4", 0), ("80", 1)] {
-        let bed = Bed::replay(&format!("oom/holes-of-{hole}-mib"), || {
+        let bed = TestBed::replay(&format!("oom/holes-of-{hole}-mib"), || {
             let bed = small_gpu();
             let job = bed.start(&["python3", "-c", program, &sim("lib-torch/libc10.so"), hole]);
             let observer = bed.attach(&job, "");

@@ -7,8 +7,8 @@ fn without_markers_a_whole_life_is_inferred() {
     let load = ["repeat 30", "alloc weights 128M", "sleep 100", "end"];
     let steady = ["kernel-time 10", "for 5000", "launch 10", "sync", "end"];
     for (name, options) in [("whole-life", ""), ("whole-life-polled", "--no-ebpf")] {
-        let bed = Bed::replay(&format!("phases/{name}"), || {
-            let bed = Bed::new();
+        let bed = TestBed::replay(&format!("phases/{name}"), || {
+            let bed = TestBed::new();
             bed.run(options, &script(&[&load[..], &steady, &["sleep 3000"]].concat())).ok();
             bed
         });
@@ -31,8 +31,8 @@ fn without_markers_a_whole_life_is_inferred() {
 
 #[test]
 fn one_ranks_waiting_is_not_anothers() {
-    let bed = Bed::replay("phases/busy-and-idle-rank", || {
-        let bed = Bed::new();
+    let bed = TestBed::replay("phases/busy-and-idle-rank", || {
+        let bed = TestBed::new();
         let rank = |rank: u32, round: &str| {
             let mark = format!(r#"'mark {{"phase":"train","rank":{rank}}}'"#);
             let setup =

@@ -2,8 +2,8 @@
 
 use super::*;
 
-fn replay(name: &str, record: impl FnOnce() -> Bed) -> Value {
-    Bed::replay(&format!("ranks/{name}"), record).report()
+fn replay(name: &str, record: impl FnOnce() -> TestBed) -> Value {
+    TestBed::replay(&format!("ranks/{name}"), record).report()
 }
 
 #[test]
@@ -32,7 +32,7 @@ fn the_same_holds_for_two_directories_whose_clocks_differ() {
     for (name, slow, expected, ahead_s) in
         [("delayed", 6, &[6][..], -3600), ("balanced", RANKS, &[], 7)]
     {
-        let bed = Bed::replay(&format!("ranks/{name}-two-hosts"), || {
+        let bed = TestBed::replay(&format!("ranks/{name}-two-hosts"), || {
             let bed = bed();
             let (_ranks, pids) = running(&bed, late(slow));
             let pids = [pids[..4].join(","), pids[4..].join(",")];

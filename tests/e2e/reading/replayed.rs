@@ -4,7 +4,7 @@ use super::*;
 
 #[test]
 fn queries_group_and_filter() {
-    let bed = Bed::replay("reading/two-ranks", || two_ranks(""));
+    let bed = TestBed::replay("reading/two-ranks", || two_ranks(""));
     let query = |what, key| query(&bed, what, key);
     assert_eq!(query("sessions", "ranks"), json!([2]));
     assert_eq!(query("sessions --rank 5", "ranks"), json!([]));
@@ -22,11 +22,11 @@ fn queries_group_and_filter() {
     assert_eq!(query("events --kind allocation --rank 1", "data")[0]["bytes"], 2 * GIB);
     assert_eq!(query("events --limit 1", "kind"), json!(["session_start"]));
 
-    let text = |what: &str| Ran::of(&mut bed.observer(&format!("query {what}"))).ok().stdout;
+    let text = |what: &str| RunOutput::of(&mut bed.observer(&format!("query {what}"))).ok().stdout;
     assert!(
         text("summary --group-by rank").contains("2.0 GiB") && text("events").contains("64.0 GiB")
     );
     assert!(text("kernels --csv").starts_with("session_id,launches,"));
     let cut_short = format!("set -o pipefail; {} query events | head -1", OBSERVER.display());
-    assert_eq!(Ran::of(&mut bed.command(&["bash", "-c", &cut_short])).ok().stderr, "");
+    assert_eq!(RunOutput::of(&mut bed.command(&["bash", "-c", &cut_short])).ok().stderr, "");
 }

@@ -14,18 +14,18 @@ use crate::harness::*;
 const SMALL: &str = "--concurrency 1,2 --requests 8 --max-tokens 4 --warm-up 0";
 
 /// Gives the report.
-fn ended(ran: &Ran, code: i32, failure: &str) -> Value {
-    let report = ran.json();
+fn ended(output: &RunOutput, code: i32, failure: &str) -> Value {
+    let report = output.json();
     let payload = &report["payload"];
     assert_eq!(
-        (ran.code, &payload["serving"]["failure"]["kind"]),
+        (output.code, &payload["serving"]["failure"]["kind"]),
         (Some(code), &json!(failure)),
-        "{ran:?}"
+        "{output:?}"
     );
     assert!(!list(&payload["processes"]).is_empty(), "{payload:#}");
     for process in list(&payload["processes"]) {
         let status = fs::read_to_string(format!("/proc/{}/status", process["pid"]));
-        assert!(status.is_err() || status.is_ok_and(|it| it.contains("zombie")), "{process}");
+        assert!(status.is_err() || status.is_ok_and(|status| status.contains("zombie")), "{process}");
     }
     report
 }
@@ -33,7 +33,7 @@ fn ended(ran: &Ran, code: i32, failure: &str) -> Value {
 #[test]
 fn each_bad_answer_costs_only_its_request() {
     let script = "--faults 2=garbage,3=cut,4=error,5=429,6=500,7=stall,8=abort";
-    let report = serve(&Bed::new(), &format!("{SMALL} --timeout 3s"), script).ok().json();
+    let report = serve(&TestBed::new(), &format!("{SMALL} --timeout 3s"), script).ok().json();
     let [first, second] = list(&report["payload"]["cases"]) else { panic!("{report}") };
     let outcomes = json!({ "ok": 1, "timeout": 1, "rejected": 1, "error": 5, "cancelled": 0 });
     assert_eq!(
@@ -42,67 +42,67 @@ fn each_bad_answer_costs_only_its_request() {
     );
     assert_eq!(first["problems"].as_object().unwrap().len(), 7);
     assert_eq!(findings(&report, "failed_requests")[0]["metrics"]["failed"], 7);
-    assert_eq!(serve(&Bed::new(), SMALL, "--faults all=500").code, Some(3));
+    assert_eq!(serve(&TestBed::new(), SMALL, "--faults all=500").code, Some(3));
 }
 
 #[test]
 fn a_server_that_dies_leaves_its_figures_its_last_words_and_no_child() {
     for options in ["", "--no-ebpf"] {
-        let ran = serve(
-            &Bed::new(),
+        let output = serve(
+            &TestBed::new(),
             &format!("{SMALL} {options}"),
             "--faults 4=die --stubborn --load-ms 1200",
         );
-        let report = ended(&ran, 1, "died");
+        let report = ended(&output, 1, "died");
         assert_eq!(report["payload"]["cases"][0]["outcomes"]["ok"], 3);
         assert!(list(&report["payload"]["processes"]).len() >= 2);
         assert!(
-            ran.stderr.contains("the last words") && ran.stderr.contains("signal 9"),
-            "{ran:?}"
+            output.stderr.contains("the last words") && output.stderr.contains("signal 9"),
+            "{output:?}"
         );
     }
 }
 
 #[test]
 fn a_server_that_never_gets_ready_is_ended() {
-    let ran = serve(&Bed::new(), "--ready-timeout 2s", "--load-ms 600000");
-    ended(&ran, 1, "not_ready");
+    let output = serve(&TestBed::new(), "--ready-timeout 2s", "--load-ms 600000");
+    ended(&output, 1, "not_ready");
     // On a busy machine, the server may not even listen by then.
     assert!(
-        ran.stderr.contains("never got ready") && ran.stderr.contains("after 2.0 s"),
-        "{ran:?}"
+        output.stderr.contains("never got ready") && output.stderr.contains("after 2.0 s"),
+        "{output:?}"
     );
-    let ran = serve(&Bed::new(), "", "--no-such-option");
-    ended(&ran, 1, "died");
-    assert!(ran.stderr.contains("exited with 2 before it was ready"), "{ran:?}");
+    let output = serve(&TestBed::new(), "", "--no-such-option");
+    ended(&output, 1, "died");
+    assert!(output.stderr.contains("exited with 2 before it was ready"), "{output:?}");
 }
 
 #[test]
 fn a_server_that_is_still_loading_has_its_answer_quoted() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let (_server, url) = bed.start_chat_server("--load-ms 600000");
-    let ran = Ran::of(&mut bed.observer(&format!("load --url {url} {SMALL}")));
-    assert!(ran.code == Some(1) && ran.stderr.contains("answers 503"), "{ran:?}");
+    let output = RunOutput::of(&mut bed.observer(&format!("load --url {url} {SMALL}")));
+    assert!(output.code == Some(1) && output.stderr.contains("answers 503"), "{output:?}");
 }
 
 #[test]
 fn a_server_that_stalls_for_good_is_given_up() {
-    let ran = serve(&Bed::new(), &format!("{SMALL} --timeout 1500ms"), "--faults 1=,all=stall");
-    let report = ended(&ran, 1, "stalled");
+    let output = serve(&TestBed::new(), &format!("{SMALL} --timeout 1500ms"), "--faults 1=,all=stall");
+    let report = ended(&output, 1, "stalled");
     assert_eq!(report["payload"]["cases"][0]["outcomes"]["ok"], 1);
 }
 
 #[test]
 fn a_cache_that_cannot_be_reset_ends_the_run() {
-    ended(&serve(&Bed::new(), &format!("{SMALL} --reset-url /nowhere"), ""), 1, "cache_not_reset");
+    ended(&serve(&TestBed::new(), &format!("{SMALL} --reset-url /nowhere"), ""), 1, "cache_not_reset");
 }
 
 #[test]
 fn a_signal_cancels_what_is_in_flight() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let server = chat_server("--faults 3=stall");
     let observer = Running::until("case 1", &mut bed.server(SMALL, &server));
-    bed.wait_for_record("request", |it| it["index"] == 1);
+    bed.wait_for_record("request", |request| request["index"] == 1);
     observer.signal(Signal::TERM);
     let outcomes =
         &ended(&observer.finish(), 130, "interrupted")["payload"]["cases"][0]["outcomes"];
@@ -111,19 +111,19 @@ fn a_signal_cancels_what_is_in_flight() {
 
 #[test]
 fn load_says_so_when_nothing_listens_and_leaves_a_server_running() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let (server, url) = bed.start_chat_server("");
-    let load = || Ran::of(&mut bed.observer(&format!("load --url {url} {SMALL}")));
+    let load = || RunOutput::of(&mut bed.observer(&format!("load --url {url} {SMALL}")));
     assert!(load().ok().stdout.contains("c2_in128_out4") && load().code == Some(0));
     assert_eq!(serve(&bed, &format!("--url {url}"), "").code, Some(5));
     drop(server);
-    let ran = load();
-    assert!(ran.code == Some(1) && ran.stderr.contains("Connection refused"), "{ran:?}");
+    let output = load();
+    assert!(output.code == Some(1) && output.stderr.contains("Connection refused"), "{output:?}");
 }
 
 #[test]
 fn a_killed_serve_has_the_runtime_kill_its_container() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let client = "#!/bin/sh\n[ $1 = kill ] && echo $2 > killed && exit\n\
                   printf abc > \"${2#--cidfile=}\" && touch started && exec sleep 60";
     fs::write(bed.path("docker"), client).unwrap();

@@ -4,10 +4,10 @@ use super::*;
 
 /// Checks the job's limit alone and beside the neighbour, and gives the phase of both runs.
 #[track_caller]
-fn check_recordings(name: &str, limit: &str, observe: impl Fn(&Bed)) -> [Value; 2] {
+fn check_recordings(name: &str, limit: &str, observe: impl Fn(&TestBed)) -> [Value; 2] {
     let phases = ["alone", "beside"].map(|company| {
-        work_phase(&Bed::replay(&format!("verdicts/{name}-{company}"), || {
-            let bed = Bed::new();
+        work_phase(&TestBed::replay(&format!("verdicts/{name}-{company}"), || {
+            let bed = TestBed::new();
             let _neighbour = (company == "beside").then(|| Neighbour::start(&bed));
             observe(&bed);
             bed
@@ -100,9 +100,9 @@ fn idle() {
 
 #[test]
 fn without_ebpf_polling_gives_the_same_with_less_confidence() {
-    let check_polled = |name: &str, limit: &str, observe: &dyn Fn(&Bed)| {
-        let bed = Bed::replay(&format!("verdicts/polled-{name}"), || {
-            let bed = Bed::new();
+    let check_polled = |name: &str, limit: &str, observe: &dyn Fn(&TestBed)| {
+        let bed = TestBed::replay(&format!("verdicts/polled-{name}"), || {
+            let bed = TestBed::new();
             observe(&bed);
             bed
         });

@@ -20,11 +20,11 @@ pub struct Page {
 
 /// An `sh` block, and the quotes of its output.
 pub struct Example {
-    pub commands: Vec<Command>,
+    pub commands: Vec<GuideCommand>,
     pub quotes: Vec<String>,
 }
 
-pub struct Command {
+pub struct GuideCommand {
     pub line: String,
     pub exit_code: i32,
 }
@@ -41,7 +41,7 @@ impl Page {
             match part.split_once('\n').unwrap() {
                 ("sh", block) => {
                     let lines = block.replace("\\\n", "");
-                    let commands = lines.lines().map(Command::parse).collect();
+                    let commands = lines.lines().map(GuideCommand::parse).collect();
                     examples.push(Example { commands, quotes: Vec::new() });
                 }
                 ("text", block) => {
@@ -57,12 +57,12 @@ impl Page {
         Self { examples }
     }
 
-    pub fn commands(&self) -> impl Iterator<Item = &Command> {
+    pub fn commands(&self) -> impl Iterator<Item = &GuideCommand> {
         self.examples.iter().flat_map(|example| &example.commands)
     }
 }
 
-impl Command {
+impl GuideCommand {
     fn parse(line: &str) -> Self {
         let exit_code = match line.split_once("# exits with ") {
             Some((_, code)) => code.parse().expect("the exit code ends its line"),

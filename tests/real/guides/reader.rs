@@ -9,7 +9,7 @@ use std::{
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::page::Command;
+use super::page::GuideCommand;
 use crate::{asset, harness::*, real_bed};
 
 /// Only there so that a guide which would hang fails instead.
@@ -18,11 +18,11 @@ const TIME_LIMIT: &str = "3m";
 /// An ordinary user with sudo, whose shell is in a copy of `tests/guides` and has the observer,
 /// PyTorch and llama.cpp on its `PATH`. The shell has a cgroup of its own, and only loopback.
 pub struct Reader {
-    node: Node,
+    node: TestNode,
     has_gpu: bool,
 }
 
-pub struct Outcome {
+pub struct CommandOutcome {
     /// `None` if the command did not end, or an earlier one had the wrong code.
     pub exit_code: Option<i32>,
     /// Standard output and error. For a command in the background, all up to the guide's end.
@@ -31,18 +31,18 @@ pub struct Outcome {
 
 impl Reader {
     pub fn without_gpu() -> Self {
-        Self { node: Node::new(real_bed()), has_gpu: false }
+        Self { node: TestNode::new(real_bed()), has_gpu: false }
     }
 
     pub fn simulated_gpu() -> Self {
-        Self { node: Node::new(real_bed()), has_gpu: true }
+        Self { node: TestNode::new(real_bed()), has_gpu: true }
     }
 
     /// Types the commands into one shell, and stops at the first wrong exit code.
-    pub fn run<'a>(&self, commands: impl Iterator<Item = &'a Command>) -> Vec<Outcome> {
+    pub fn run<'a>(&self, commands: impl Iterator<Item = &'a GuideCommand>) -> Vec<CommandOutcome> {
         let mut script = String::from("set -o pipefail\n");
         let mut count = 0;
-        for Command { line, exit_code } in commands {
+        for GuideCommand { line, exit_code } in commands {
             let (line, log) = (self.confined(line), format!("/srv/log/{count}"));
             script += &format!("{{ {line}\n}} > {log}.out 2>&1\n");
             script += &format!("echo $? > {log}.code; [ $(< {log}.code) = {exit_code} ] || exit\n");
@@ -58,11 +58,11 @@ impl Reader {
         let start = ["timeout", TIME_LIMIT, "unshare", "--net", "--uts", "sh", "-c", isolate, "sh"];
         let words =
             start.into_iter().chain(shell.map(|word| word.to_str().unwrap())).map(String::from);
-        let ran = Ran::of(&mut self.node.job_command(words.collect()));
-        eprint!("{}", ran.stderr);
+        let output = RunOutput::of(&mut self.node.job_command(words.collect()));
+        eprint!("{}", output.stderr);
 
         let read = |name: String| fs::read_to_string(self.node.path(&name)).unwrap_or_default();
-        let outcome = |index| Outcome {
+        let outcome = |index| CommandOutcome {
             exit_code: read(format!("log/{index}.code")).trim().parse().ok(),
             printed: read(format!("log/{index}.out")),
         };
@@ -90,7 +90,7 @@ impl Reader {
         let copy =
             r#"mkdir guides log && cp -r "$0"/*.py "$0"/gpu-oom guides && chown -R $1 guides log"#;
         let user = Namespace::USER.to_string();
-        Ran::of(&mut bed.command(&["sh", "-c", copy, &source("guides"), &user])).ok();
+        RunOutput::of(&mut bed.command(&["sh", "-c", copy, &source("guides"), &user])).ok();
         symlink("/srv/model/smollm2.gguf", bed.path("guides/model.gguf")).unwrap();
         symlink("/srv/llama/bin/llama-server", bed.path("bin/llama-server")).unwrap();
         // The asset's own launcher names its interpreter by a path that this user cannot reach.
@@ -100,7 +100,7 @@ impl Reader {
 
         // torchrun's ranks look for each other under the host's name.
         fs::write(bed.path("hosts"), "127.0.0.1 localhost node1\n").unwrap();
-        Ran::of(&mut home.command(&["mount", "--bind", "hosts", "/etc/hosts"])).ok();
+        RunOutput::of(&mut home.command(&["mount", "--bind", "hosts", "/etc/hosts"])).ok();
 
         // A real driver is there for root and user alike, so sudo sets these variables too.
         let mut variables = String::from("export GLOO_SOCKET_IFNAME=lo\n");

@@ -1,7 +1,7 @@
 //! What each dashboard must show of the jobs in `fleet.rs`.
 
-use super::dashboard::Range;
-use super::fleet::{RELEASES, Truth};
+use super::dashboard::QueryRange;
+use super::fleet::{RELEASES, GroundTruth};
 
 const GIB: f64 = (1u64 << 30) as f64;
 
@@ -22,7 +22,7 @@ fn assert_about(seen: f64, truth: f64) {
     assert!((seen - truth).abs() <= 0.25 * truth.abs(), "{seen} is not about {truth}");
 }
 
-pub fn check(range: Range, truth: &Truth) {
+pub fn check(range: QueryRange, truth: &GroundTruth) {
     // On threads, so that one run shows what is wrong with each dashboard.
     std::thread::scope(|scope| {
         scope.spawn(|| fleet_and_node(range));
@@ -34,10 +34,10 @@ pub fn check(range: Range, truth: &Truth) {
     });
 }
 
-fn fleet_and_node(range: Range) {
+fn fleet_and_node(range: QueryRange) {
     let fleet = range.open("fleet", &[]);
     let counts = ["Nodes", "GPUs", "GPUs held", "Jobs running", "OOMs", "Xids"];
-    assert_eq!(counts.map(|it| fleet.value(it, "")), [2.0, 6.0, 5.0, 5.0, 1.0, 1.0]);
+    assert_eq!(counts.map(|panel| fleet.value(panel, "")), [2.0, 6.0, 5.0, 5.0, 1.0, 1.0]);
     assert_eq!(fleet.value("Nodes/GPU memory", "instance=a"), 10.5 * GIB);
     assert_eq!(
         fleet.cells("Jobs", "instance team"),
@@ -45,7 +45,7 @@ fn fleet_and_node(range: Range) {
     );
     let findings = fleet.cells("Findings", "key kind rank");
     for finding in ["greedy oom", "leaky leak", "stuck hang 1", "train straggler 2"] {
-        assert!(findings.iter().any(|it| it == finding), "no {finding} in {findings:?}");
+        assert!(findings.iter().any(|row| row == finding), "no {finding} in {findings:?}");
     }
     assert_eq!(range.open("fleet", &[("node", "b")]).value("GPUs", ""), 2.0);
 
@@ -59,11 +59,11 @@ fn fleet_and_node(range: Range) {
 }
 
 /// As "session=ID", of a job that has one.
-fn session(range: Range, job: &str) -> String {
+fn session(range: QueryRange, job: &str) -> String {
     format!("session={}", range.open("job", &[("job", job)]).choices["session"].concat())
 }
 
-fn job(range: Range, truth: &Truth) {
+fn job(range: QueryRange, truth: &GroundTruth) {
     let job = range.open("job", &[("job", "train")]);
     let [session] = &job.choices["session"][..] else { panic!("{:?}", job.choices) };
     assert!(truth.sessions.contains(session));
@@ -74,7 +74,7 @@ fn job(range: Range, truth: &Truth) {
     assert_eq!(job.value("GPU memory held", ""), 6.0 * GIB);
     assert_eq!(job.value("Figures", "name=loss"), 0.5);
     let [first, second, slow] =
-        [0, 1, 2].map(|it| job.value("Ranks/Share of work", &format!("rank={it}")));
+        [0, 1, 2].map(|rank| job.value("Ranks/Share of work", &format!("rank={rank}")));
     assert!(slow > 1.5 * first.max(second), "{first} {second} {slow}");
     // Each of the three ranks gives 100 tokens, and makes 5 launches, in a step of over 200 ms.
     let (step, tokens) = (job.value("Step time", ""), job.value("Tokens a second", ""));
@@ -90,11 +90,11 @@ fn job(range: Range, truth: &Truth) {
 
     // The fleet's link for a job that has no id opens it.
     let rows = range.open("fleet", &[]).rows("Jobs");
-    let key = rows.iter().find(|it| it.label("team").is_empty()).unwrap().label("key");
+    let key = rows.iter().find(|row| row.label("team").is_empty()).unwrap().label("key");
     assert_eq!(range.open("job", &[("job", key)]).value("GPU memory held", ""), 0.5 * GIB);
 }
 
-fn tenants(range: Range, truth: &Truth) {
+fn tenants(range: QueryRange, truth: &GroundTruth) {
     let tenants = range.open("tenants", &[]);
     let hours = truth.held_seconds / 3600.0;
     // The last two share one GPU.
@@ -109,12 +109,12 @@ fn tenants(range: Range, truth: &Truth) {
     assert_about(range.open("tenants", &[("team", "vision")]).value("GPU-hours", ""), 3.0 * hours);
     for by in &tenants.choices["by"] {
         let rows = range.open("tenants", &[("by", by)]).rows("Tenants");
-        let sum: f64 = rows.iter().map(|it| it.value).sum();
+        let sum: f64 = rows.iter().map(|row| row.value).sum();
         assert!((sum - tenants.value("GPU-hours", "")).abs() < 1e-9, "{rows:#?}");
     }
 }
 
-fn releases(range: Range, truth: &Truth) {
+fn releases(range: QueryRange, truth: &GroundTruth) {
     let releases = range.open("releases", &[("workload", "search")]);
     for ((name, _, launches), step) in RELEASES.into_iter().zip(truth.step_seconds) {
         let value =
@@ -130,25 +130,25 @@ fn releases(range: Range, truth: &Truth) {
     assert_eq!(releases.cells("Jobs compared", "release key"), ["v1 search-v1", "v2 search-v2"]);
 }
 
-fn agents(range: Range) {
+fn agents(range: QueryRange) {
     let agents = range.open("agents", &[]);
     let counts = ["Healthy", "Not answering", "Without eBPF", "Failed sessions", "Failed reloads"];
-    assert_eq!(counts.map(|it| agents.value(it, "")), [2.0, 0.0, 0.0, 0.0, 0.0]);
+    assert_eq!(counts.map(|panel| agents.value(panel, "")), [2.0, 0.0, 0.0, 0.0, 0.0]);
     let restarts =
-        ["instance=a", "instance=b"].map(|it| agents.value("Agents/Restarts in range", it));
+        ["instance=a", "instance=b"].map(|label| agents.value("Agents/Restarts in range", label));
     assert_eq!(restarts, [0.0, 1.0]);
     assert_eq!(agents.value("Agents/Processes", "instance=a"), 6.0);
 }
 
 /// The rules, on real series. Those with a `for` are only pending after so short a time.
-fn alerts(range: Range) {
+fn alerts(range: QueryRange) {
     let rows =
         range.prometheus.rows("query", &[("query", "ALERTS"), ("time", &range.end.to_string())]);
     let mut alerts: Vec<_> =
-        rows.iter().map(|it| it.cells("alertname alertstate instance job_id gpu rank")).collect();
+        rows.iter().map(|row| row.cells("alertname alertstate instance job_id gpu rank")).collect();
     alerts.sort();
     // Its rate is over five minutes, so it appears only if this test has taken more than one.
-    alerts.retain(|it| it != "StormlogGpuThrottled pending a 2");
+    alerts.retain(|alert| it != "StormlogGpuThrottled pending a 2");
     let expected = [
         "StormlogGpuEccError firing a 1",
         "StormlogGpuHeldIdle pending a notebook 3",

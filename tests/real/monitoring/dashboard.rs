@@ -6,7 +6,7 @@ use std::fs;
 use regex::{Captures, Regex};
 use serde_json::Value;
 
-use super::prometheus::{Prometheus, Row};
+use super::prometheus::{Prometheus, SeriesRow};
 use super::shipped;
 use crate::harness::{files_under, list};
 
@@ -27,18 +27,18 @@ impl Dashboard {
 
     pub fn all() -> Vec<Self> {
         let files = files_under(shipped("grafana"));
-        files.iter().map(|it| Self::named(it.file_stem().unwrap().to_str().unwrap())).collect()
+        files.iter().map(|path| Self::named(path.file_stem().unwrap().to_str().unwrap())).collect()
     }
 
     /// Without the rows, which are only headings.
     pub fn panels(&self) -> impl Iterator<Item = &Value> {
         let panels = list(&self.json["panels"]).iter();
         panels
-            .flat_map(|it| match &it["panels"] {
+            .flat_map(|panel| match &panel["panels"] {
                 Value::Array(collapsed) => collapsed,
-                _ => std::slice::from_ref(it),
+                _ => std::slice::from_ref(panel),
             })
-            .filter(|it| it["type"] != "row")
+            .filter(|panel| panel["type"] != "row")
     }
 
     pub fn variables(&self) -> &[Value] {
@@ -48,24 +48,24 @@ impl Dashboard {
 
 /// A time range, in Unix seconds, and the server that has it.
 #[derive(Clone, Copy)]
-pub struct Range<'a> {
+pub struct QueryRange<'a> {
     pub prometheus: &'a Prometheus,
     pub start: f64,
     pub end: f64,
 }
 
 /// A dashboard that is open.
-pub struct View<'a> {
-    range: Range<'a>,
+pub struct DashboardView<'a> {
+    range: QueryRange<'a>,
     pub dashboard: Dashboard,
     /// What each variable offers.
     pub choices: BTreeMap<String, Vec<String>>,
     values: BTreeMap<String, String>,
 }
 
-impl<'a> Range<'a> {
+impl<'a> QueryRange<'a> {
     /// A variable that is not `chosen` is "All" if it can be, and else its first choice.
-    pub fn open(self, name: &str, chosen: &[(&str, &str)]) -> View<'a> {
+    pub fn open(self, name: &str, chosen: &[(&str, &str)]) -> DashboardView<'a> {
         let seconds = (self.end - self.start).ceil();
         let built_in = [
             ("__range", format!("{seconds}s")),
@@ -73,7 +73,7 @@ impl<'a> Range<'a> {
             // Grafana's least is four scrapes. This leaves room for some that a slow machine misses.
             ("__rate_interval", "10s".into()),
         ];
-        let mut view = View {
+        let mut view = DashboardView {
             range: self,
             dashboard: Dashboard::named(name),
             choices: BTreeMap::new(),
@@ -88,12 +88,12 @@ impl<'a> Range<'a> {
             };
             assert!(!choices.is_empty(), "{}: ${name} offers nothing", view.dashboard.name);
             // Grafana's even orders are the descending ones.
-            if variable["sort"].as_u64().is_some_and(|it| it % 2 == 0) {
+            if variable["sort"].as_u64().is_some_and(|order| order % 2 == 0) {
                 choices.reverse();
             }
-            let value = match chosen.iter().find(|it| it.0 == name) {
+            let value = match chosen.iter().find(|choice| choice.0 == name) {
                 Some((_, value)) => {
-                    assert!(choices.iter().any(|it| it == value), "no {value} in {choices:?}");
+                    assert!(choices.iter().any(|choice| choice == value), "no {value} in {choices:?}");
                     value.to_string()
                 }
                 None if variable["allValue"].is_string() => text(&variable["allValue"]).into(),
@@ -107,7 +107,7 @@ impl<'a> Range<'a> {
     }
 }
 
-impl View<'_> {
+impl DashboardView<'_> {
     fn fill(&self, query: &str) -> String {
         let value = |found: &Captures| match self.values.get(&found[1]) {
             Some(value) => value.clone(),
@@ -118,26 +118,26 @@ impl View<'_> {
 
     /// The answers to a variable's query, in order.
     fn ask(&self, query: &str, regex: &Value) -> Vec<String> {
-        let Range { prometheus, end, .. } = self.range;
+        let QueryRange { prometheus, end, .. } = self.range;
         let (function, arguments) = query.strip_suffix(')').unwrap().split_once('(').unwrap();
         let mut answers: Vec<String> = if function == "label_values" {
             let (selector, label) = arguments.rsplit_once(", ").unwrap();
-            prometheus.series(selector).iter().filter_map(|it| it.get(label).cloned()).collect()
+            prometheus.series(selector).iter().filter_map(|labels| labels.get(label).cloned()).collect()
         } else {
             assert_eq!(function, "query_result");
             let regex = Regex::new(text(regex).trim_matches('/')).unwrap();
             let rows =
                 prometheus.rows("query", &[("query", arguments), ("time", &end.to_string())]);
-            let pairs = rows.iter().flat_map(|it| &it.labels).map(|(k, v)| format!("{k}=\"{v}\""));
-            pairs.filter_map(|it| Some(regex.captures(&it)?[1].into())).collect()
+            let pairs = rows.iter().flat_map(|row| &row.labels).map(|(key, value)| format!("{key}=\"{value}\""));
+            pairs.filter_map(|pair| Some(regex.captures(&pair)?[1].into())).collect()
         };
         answers.sort();
         answers.dedup();
         answers
     }
 
-    pub fn run(&self, target: &Value) -> Vec<Row> {
-        let Range { prometheus, start, end } = self.range;
+    pub fn run(&self, target: &Value) -> Vec<SeriesRow> {
+        let QueryRange { prometheus, start, end } = self.range;
         let query = self.fill(text(&target["expr"]));
         // So that the last point is at the end.
         let (start, end) = ((end - (end - start).ceil()).to_string(), end.to_string());
@@ -149,18 +149,18 @@ impl View<'_> {
     }
 
     /// `name` is a panel's title, for its first query, or "title/column".
-    pub fn rows(&self, name: &str) -> Vec<Row> {
+    pub fn rows(&self, name: &str) -> Vec<SeriesRow> {
         let (title, column) = name.split_once('/').unzip();
-        let panels = self.dashboard.panels().filter(|it| it["title"] == title.unwrap_or(name));
-        let mut targets = panels.flat_map(|it| list(&it["targets"]));
-        self.run(targets.find(|it| column.is_none_or(|id| it["refId"] == id)).expect(name))
+        let panels = self.dashboard.panels().filter(|panel| panel["title"] == title.unwrap_or(name));
+        let mut targets = panels.flat_map(|panel| list(&panel["targets"]));
+        self.run(targets.find(|target| column.is_none_or(|id| target["refId"] == id)).expect(name))
     }
 
     /// Of the only series that has this label, which is "name=value", or "" for any.
     #[track_caller]
     pub fn value(&self, name: &str, label: &str) -> f64 {
         let rows = self.rows(name);
-        let has = |row: &&Row| label.split_once('=').is_none_or(|(k, v)| row.label(k) == v);
+        let has = |row: &&SeriesRow| label.split_once('=').is_none_or(|(key, value)| row.label(key) == value);
         let found: Vec<_> = rows.iter().filter(has).collect();
         assert_eq!(found.len(), 1, "{name}, {label}: {rows:#?}");
         found[0].value
@@ -168,7 +168,7 @@ impl View<'_> {
 
     /// Each row's values of these labels, joined by spaces, and sorted.
     pub fn cells(&self, name: &str, labels: &str) -> Vec<String> {
-        let mut cells: Vec<_> = self.rows(name).iter().map(|it| it.cells(labels)).collect();
+        let mut cells: Vec<_> = self.rows(name).iter().map(|row| row.cells(labels)).collect();
         cells.sort();
         cells
     }

@@ -5,7 +5,7 @@ use std::fs;
 use std::time::{Instant, SystemTime};
 
 use super::answers;
-use super::dashboard::{Dashboard, Range, text};
+use super::dashboard::{Dashboard, QueryRange, text};
 use super::prometheus::{Prometheus, promtool};
 use crate::harness::*;
 
@@ -14,7 +14,7 @@ pub const RELEASES: [(&str, u32, u32); 2] = [("v1", 200, 10), ("v2", 100, 4)];
 const RELEASE_MS: u32 = 5000;
 
 /// What the test itself saw of its workloads.
-pub struct Truth {
+pub struct GroundTruth {
     /// Since the first jobs took their memory.
     pub held_seconds: f64,
     /// Of each release.
@@ -26,14 +26,14 @@ pub struct Truth {
 /// A node, and its agent.
 struct Host {
     agent: Running,
-    node: Node,
+    node: TestNode,
 }
 
 impl Host {
     const OPTIONS: &str = "--listen 0 --label cluster=east";
 
     fn new(gpus: &str) -> Self {
-        let node = Node::new(Bed::new().with("SIMGPU_DEVICES", gpus));
+        let node = TestNode::new(TestBed::new().with("SIMGPU_DEVICES", gpus));
         Self { agent: node.agent(Self::OPTIONS), node }
     }
 
@@ -48,7 +48,7 @@ impl Host {
             Some((rank, size)) => nccl_rank(rank, size, &[&["ready"], commands].concat()),
             None => script(&[&["load", "ready"], commands].concat()),
         };
-        let pairs = keys.split_whitespace().map(|it| it.split_once('=').unwrap());
+        let pairs = keys.split_whitespace().map(|pair| pair.split_once('=').unwrap());
         let markers = self.node.path(&format!("markers {keys}"));
         fs::File::options().append(true).create(true).open(&markers).unwrap();
         let mut command = self.node.job_command(words);
@@ -118,14 +118,14 @@ fn release(
 fn assert_promtool_accepts(host: &Host) {
     let path = host.node.path("scrape");
     fs::write(&path, host.agent.endpoint().scrape().text).unwrap();
-    Ran::of(promtool("check metrics").stdin(fs::File::open(path).unwrap())).ok();
+    RunOutput::of(promtool("check metrics").stdin(fs::File::open(path).unwrap())).ok();
 }
 
 /// Each query must have an answer in one of its dashboard's views: no one job has everything.
-fn assert_every_query_answers(range: Range) {
+fn assert_every_query_answers(range: QueryRange) {
     let mut silent = BTreeSet::new();
     // That one has a test of its own.
-    for dashboard in Dashboard::all().into_iter().filter(|it| it.name != "inference") {
+    for dashboard in Dashboard::all().into_iter().filter(|dashboard| dashboard.name != "inference") {
         let open = |chosen: &[(&str, &str)]| range.open(&dashboard.name, chosen);
         let views = match &*dashboard.name {
             "job" => vec![open(&[("job", "train")]), open(&[("job", "leaky")])],
@@ -134,7 +134,7 @@ fn assert_every_query_answers(range: Range) {
         };
         for panel in dashboard.panels() {
             for target in list(&panel["targets"]) {
-                if views.iter().all(|it| it.run(target).is_empty()) {
+                if views.iter().all(|view| view.run(target).is_empty()) {
                     let (title, id) = (text(&panel["title"]), text(&target["refId"]));
                     silent.insert(format!("{}: {title}/{id}", dashboard.name));
                 }
@@ -148,20 +148,24 @@ fn assert_every_query_answers(range: Range) {
 fn every_panel_has_data_and_the_known_answers_while_jobs_come_and_go() {
     let start = now();
     let (mut a, mut b) = (Host::new("4"), Host::new("2"));
-    let [at_a, at_b] = [&a, &b].map(|it| it.agent.endpoint());
+    let [at_a, at_b] = [&a, &b].map(|host| host.agent.endpoint());
     let prometheus = Prometheus::start(&[("a", at_a.address()), ("b", at_b.address())]);
 
     // Node a trains, while two idle jobs share GPU 3. One of them has no label at all.
     let mut staying = training(&a);
     staying.push(a.job("JOB_ID=notebook TEAM=speech", &["device 3", "alloc model 4G", "wait"]));
     staying.push(a.job("", &["device 3", "alloc model 512M", "wait"]));
-    staying[..3].iter_mut().for_each(|it| it.wait_for("ready"));
+    for job in &mut staying[..3] {
+        job.wait_for("ready");
+    }
     // A job on both nodes, which leaks 20 MiB/s on b.
     let leaky = "JOB_ID=leaky TEAM=search";
     staying.push(a.job(leaky, &["wait"]));
     staying.push(b.job(leaky, &["device 1", "repeat", "alloc leak 2M", "launch", "sleep 100"]));
     prometheus.wait_for("sum(stormlog_job_processes) == 7");
-    staying.iter_mut().for_each(Running::go_on);
+    for job in &mut staying {
+        job.go_on();
+    }
     let held_since = now();
 
     let faults = "xid 1 79\necc 1 double\nset throttle_reasons 64 2\nset pcie_replays 3 0\n";
@@ -182,22 +186,28 @@ fn every_panel_has_data_and_the_known_answers_while_jobs_come_and_go() {
     for (rank, commands) in (0..).zip(stuck) {
         staying.push(b.process("JOB_ID=stuck TEAM=search", Some((rank, 2)), commands));
     }
-    staying.iter_mut().rev().take(2).for_each(|it| it.wait_for("ready"));
+    for rank in staying.iter_mut().rev().take(2) {
+        rank.wait_for("ready");
+    }
     prometheus.wait_for(r#"sum(stormlog_job_processes{job_id="stuck"}) == 2"#);
-    staying.iter_mut().rev().take(2).for_each(Running::go_on);
+    for rank in staying.iter_mut().rev().take(2) {
+        rank.go_on();
+    }
     let after = release(&mut b, &prometheus, RELEASES[1]);
 
-    answers::SETTLED.iter().for_each(|it| prometheus.wait_for(it));
+    for query in answers::SETTLED {
+        prometheus.wait_for(query);
+    }
     let end = now();
     assert_promtool_accepts(&a);
     let sessions = a.node.sessions();
-    let truth = Truth { held_seconds: end - held_since, step_seconds: [before, after], sessions };
+    let truth = GroundTruth { held_seconds: end - held_since, step_seconds: [before, after], sessions };
     drop(staying);
     for host in [a, b] {
         host.agent.terminate();
     }
 
-    let range = Range { prometheus: &prometheus, start, end };
+    let range = QueryRange { prometheus: &prometheus, start, end };
     assert_every_query_answers(range);
     answers::check(range, &truth);
 }

@@ -14,19 +14,19 @@ pub type Labels = BTreeMap<String, String>;
 
 /// One series of an answer, with its latest value.
 #[derive(Debug)]
-pub struct Row {
+pub struct SeriesRow {
     pub labels: Labels,
     pub value: f64,
 }
 
-impl Row {
+impl SeriesRow {
     pub fn label(&self, name: &str) -> &str {
         self.labels.get(name).map_or("", String::as_str)
     }
 
     /// The values that it has of these labels. Both are lists with spaces between.
     pub fn cells(&self, labels: &str) -> String {
-        let values = labels.split(' ').filter_map(|it| self.labels.get(it).cloned());
+        let values = labels.split(' ').filter_map(|label| self.labels.get(label).cloned());
         values.collect::<Vec<_>>().join(" ")
     }
 }
@@ -40,13 +40,13 @@ pub fn promtool(arguments: &str) -> Command {
 pub struct Prometheus {
     url: String,
     _server: Running,
-    bed: Bed,
+    bed: TestBed,
 }
 
 impl Prometheus {
     /// With the shipped rules. It scrapes each node, given by its name and address, every second.
     pub fn start(nodes: &[(&str, &str)]) -> Self {
-        let bed = Bed::new();
+        let bed = TestBed::new();
         let config = json!({
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
             "rule_files": [shipped("prometheus/alerts.yml")],
@@ -67,7 +67,7 @@ impl Prometheus {
             assert!(!log.contains(r#""level":"error""#), "{log}");
             log.contains("Server is ready") && log.contains("Listening on")
         });
-        let line = log.lines().find(|it| it.contains("Listening on")).unwrap();
+        let line = log.lines().find(|line| line.contains("Listening on")).unwrap();
         let line: Value = serde_json::from_str(line).unwrap();
         let url = format!("http://{}/api/v1", line["address"].as_str().unwrap());
         Self { url, _server: server, bed }
@@ -88,18 +88,18 @@ impl Prometheus {
     }
 
     /// A series that never had a finite value is left out, as a panel would show nothing of it.
-    pub fn rows(&self, path: &str, parameters: &[(&str, &str)]) -> Vec<Row> {
+    pub fn rows(&self, path: &str, parameters: &[(&str, &str)]) -> Vec<SeriesRow> {
         let row = |series: &Value| {
             let instant = std::slice::from_ref(&series["value"]);
             let points = series["values"].as_array().map_or(instant, Vec::as_slice);
-            let mut values = points.iter().map(|it| it[1].as_str().unwrap().parse().unwrap());
-            let value = values.rfind(|it: &f64| it.is_finite())?;
-            Some(Row { labels: serde_json::from_value(series["metric"].clone()).unwrap(), value })
+            let mut values = points.iter().map(|point| point[1].as_str().unwrap().parse().unwrap());
+            let value = values.rfind(|value: &f64| value.is_finite())?;
+            Some(SeriesRow { labels: serde_json::from_value(series["metric"].clone()).unwrap(), value })
         };
         list(&self.get(path, parameters)["result"]).iter().filter_map(row).collect()
     }
 
-    pub fn query(&self, query: &str) -> Vec<Row> {
+    pub fn query(&self, query: &str) -> Vec<SeriesRow> {
         self.rows("query", &[("query", query)])
     }
 
@@ -118,7 +118,7 @@ impl Prometheus {
     }
 }
 
-fn list_nodes(bed: &Bed, nodes: &[(&str, &str)]) {
+fn list_nodes(bed: &TestBed, nodes: &[(&str, &str)]) {
     let group = |(name, address): &(&str, &str)| json!({"targets": [address], "labels": {"instance": name}});
     fs::write(bed.path("nodes.new"), Value::from_iter(nodes.iter().map(group)).to_string())
         .unwrap();

@@ -6,10 +6,10 @@ use super::{demo, leaking_line};
 use crate::harness::*;
 
 /// A tmux server of the test's own, 80 by 24, which runs `top` and then says how that ended.
-struct Terminal<'a>(&'a Bed);
+struct Terminal<'a>(&'a TestBed);
 
 impl<'a> Terminal<'a> {
-    fn top(bed: &'a Bed, arguments: &str) -> Self {
+    fn top(bed: &'a TestBed, arguments: &str) -> Self {
         let top = format!("sh -c 'echo $$ > pid; exec {} top {arguments}'", OBSERVER.display());
         let line =
             format!("{top}; echo ended with $?; stty -a | grep -ow -- '-\\?icanon'; sleep 600");
@@ -19,13 +19,13 @@ impl<'a> Terminal<'a> {
     }
 
     fn tmux(&self, words: &[&str]) -> String {
-        Ran::of(self.0.command(&["tmux", "-u", "-f/dev/null", "-Stmux"]).args(words)).ok().stdout
+        RunOutput::of(self.0.command(&["tmux", "-u", "-f/dev/null", "-Stmux"]).args(words)).ok().stdout
     }
 
     fn shows(&self, texts: &[&str]) {
         eventually(&format!("top shows {texts:?}"), || {
             let screen = self.tmux(&["capture-pane", "-p"]);
-            texts.iter().all(|it| screen.contains(it))
+            texts.iter().all(|text| screen.contains(text))
         });
     }
 
@@ -54,7 +54,7 @@ fn top_shows_a_saved_session_and_gives_the_terminal_back_when_it_is_killed() {
 
 #[test]
 fn top_follows_a_live_process_and_leaves_it_running() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let mut job =
         bed.start(&script(&["load", "ready", "alloc a 1G", "ready", "alloc b 2G", "ready"]));
     let terminal = Terminal::top(&bed, &format!("--pid {}", job.pid()));

@@ -4,41 +4,41 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-fn load(bed: &Bed, url: &str, options: &str) -> Ran {
-    Ran::of(&mut bed.observer(&format!("load --json --url {url} --warm-up 0 {options}")))
+fn load(bed: &TestBed, url: &str, options: &str) -> RunOutput {
+    RunOutput::of(&mut bed.observer(&format!("load --json --url {url} --warm-up 0 {options}")))
 }
 
-fn case(ran: &Ran) -> Value {
-    ran.json()["payload"]["cases"][0].take()
+fn case(output: &RunOutput) -> Value {
+    output.json()["payload"]["cases"][0].take()
 }
 
 #[test]
 fn rejected_requests_miss_a_latency_objective() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let (_server, url) = bed.start_chat_server("--faults 1=,2=,all=429");
-    let ran = load(&bed, &url, "--concurrency 1 --max-tokens 2 --slo ttft_p95=30s");
-    assert_eq!((ran.code, &case(&ran)["attainment"]), (Some(4), &json!(0.125)), "{ran:?}");
-    let message = findings(&ran.json(), "slo")[0]["message"].to_string();
+    let output = load(&bed, &url, "--concurrency 1 --max-tokens 2 --slo ttft_p95=30s");
+    assert_eq!((output.code, &case(&output)["attainment"]), (Some(4), &json!(0.125)), "{output:?}");
+    let message = findings(&output.json(), "slo")[0]["message"].to_string();
     assert!(message.contains("14 of 16 requests failed"), "{message}");
 }
 
 #[test]
 fn a_second_run_finds_none_of_its_prompts_in_the_cache_and_still_compares() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let (_server, url) = bed.start_chat_server("--first-ms 200 --cached-ms 0");
     for prompts in ["unique", "shared-prefix", "mix"] {
         let options = format!("--concurrency 4 --requests 4 --max-tokens 1 --prompts {prompts}");
         let [first, second] = [(); 2].map(|()| load(&bed, &url, &options).ok());
         let ttft_ms = case(&second)["ttft_ms"]["p50"].as_f64().unwrap();
         assert!(ttft_ms > 190.0, "{prompts}: {ttft_ms}");
-        let workload = |ran: &Ran| ran.json()["payload"]["serving"]["workload"].take();
+        let workload = |output: &RunOutput| output.json()["payload"]["serving"]["workload"].take();
         assert_eq!(workload(&first), workload(&second));
     }
 }
 
 #[test]
 fn tokens_without_text_take_their_time_too() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     for script in ["", "--silent", "--no-usage"] {
         let (_server, url) = bed.start_chat_server(&format!("--texts 4 --token-ms 20 {script}"));
         let case = case(&load(&bed, &url, "--concurrency 1 --requests 1 --max-tokens 32").ok());
@@ -53,19 +53,19 @@ fn tokens_without_text_take_their_time_too() {
 
 #[test]
 fn an_answer_with_no_token_has_failed() {
-    let bed = Bed::new();
+    let bed = TestBed::new();
     let (_server, url) = bed.start_chat_server("--faults all=empty");
     for options in ["", "--no-stream"] {
-        let ran = load(&bed, &url, &format!("--concurrency 1 --requests 2 {options}"));
+        let output = load(&bed, &url, &format!("--concurrency 1 --requests 2 {options}"));
         let problems = json!({ "the answer has no token": 2 });
-        assert_eq!((ran.code, &case(&ran)["problems"]), (Some(3), &problems), "{ran:?}");
+        assert_eq!((output.code, &case(&output)["problems"]), (Some(3), &problems), "{output:?}");
     }
 }
 
 #[test]
 fn the_environments_key_reaches_a_server_on_loopback() {
-    let bed = Bed::new().with("OPENAI_API_KEY", "sesame");
+    let bed = TestBed::new().with("OPENAI_API_KEY", "sesame");
     let (_server, url) = bed.start_chat_server("--key sesame");
-    let ran = load(&bed, &url, "--concurrency 1 --requests 1 --max-tokens 1").ok();
-    assert_eq!(case(&ran)["failed"], 0);
+    let output = load(&bed, &url, "--concurrency 1 --requests 1 --max-tokens 1").ok();
+    assert_eq!(case(&output)["failed"], 0);
 }
