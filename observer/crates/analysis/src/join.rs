@@ -11,14 +11,14 @@ pub(crate) fn join(mut first: Summary, others: Vec<Summary>) -> Summary {
     let hosts: Vec<&Summary> = [&first].into_iter().chain(&others).collect();
     let ranks = ranks::join(&hosts);
     let hang = hang::finding(&hosts);
-    let mut findings: Vec<_> = ranks.iter().flat_map(|it| it.findings.clone()).collect();
+    let mut findings: Vec<_> = ranks.iter().flat_map(|ranks| ranks.findings.clone()).collect();
     for host in &hosts {
         let is_replaced = |kind: FindingKind| {
             kind.compares_ranks() || kind == FindingKind::Hang && hang.is_some()
         };
-        findings.extend(host.findings.iter().filter(|it| !is_replaced(it.kind)).map(|it| {
+        findings.extend(host.findings.iter().filter(|finding| !is_replaced(finding.kind)).map(|finding| {
             let name = host.session.host.as_deref().unwrap_or("an unknown host");
-            Finding { title: format!("on {name}, {}", it.title), ..it.clone() }
+            Finding { title: format!("on {name}, {}", finding.title), ..finding.clone() }
         }));
     }
     let mut findings = hang.into_iter().chain(findings).collect();

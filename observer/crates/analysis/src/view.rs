@@ -102,7 +102,7 @@ impl ViewBuilder {
 
     pub fn view(&self, status: &str) -> SessionView {
         let summary = self.analysis.summary(status);
-        let chart = self.timeline.as_ref().map(|it| it.chart(&summary));
+        let chart = self.timeline.as_ref().map(|timeline| timeline.chart(&summary));
         let bounds = self.bounds.unwrap_or((0, u64::MAX));
         SessionView { summary, before: self.before.clone(), bounds, chart }
     }
@@ -118,10 +118,10 @@ impl SessionView {
     /// The hosts of one job.
     pub fn join(first: Self, others: Vec<Self>) -> Self {
         let (others, charts): (_, Vec<_>) =
-            others.into_iter().map(|it| (it.summary, it.chart)).unzip();
+            others.into_iter().map(|view| (view.summary, view.chart)).unzip();
         let summary = join(first.summary, others);
-        let clocks = summary.ranks.iter().flat_map(|it| &it.clocks);
-        let offsets = clocks.map(|it| it.offset_ns.unwrap_or(0)).chain(std::iter::repeat(0));
+        let clocks = summary.ranks.iter().flat_map(|ranks| &ranks.clocks);
+        let offsets = clocks.map(|clock| clock.offset_ns.unwrap_or(0)).chain(std::iter::repeat(0));
         let charts = [first.chart].into_iter().chain(charts).zip(offsets);
         let chart = Chart::join(charts.filter_map(|(chart, ns)| Some((chart?, ns))).collect());
         Self { summary, chart, ..first }
@@ -129,8 +129,8 @@ impl SessionView {
 
     /// Whether any of the session lies in the window.
     pub fn is_in_window(&self) -> bool {
-        let mut sessions = self.summary.hosts().map(|it| &it.session);
-        sessions.any(|it| self.overlaps(it.start_ns.unwrap_or(0), it.end_ns.unwrap_or(0)))
+        let mut sessions = self.summary.hosts().map(|host| &host.session);
+        sessions.any(|session| self.overlaps(session.start_ns.unwrap_or(0), session.end_ns.unwrap_or(0)))
     }
 
     pub fn overlaps(&self, start_ns: u64, end_ns: u64) -> bool {

@@ -41,7 +41,7 @@ pub fn is_journal_file(path: &Path) -> bool {
 
 /// Whether a session id is fit to be a folder's name, and to be printed.
 pub fn is_session_id(id: &str) -> bool {
-    id.starts_with(|c: char| c.is_ascii_alphanumeric())
+    id.starts_with(|character: char| character.is_ascii_alphanumeric())
         && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
 }
 

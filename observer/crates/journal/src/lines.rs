@@ -85,7 +85,7 @@ impl SegmentLines {
                     return Ok(None);
                 }
                 if self.checked.is_some() && !self.read_to_checksum()? {
-                    self.number += self.held.iter().filter(|&&it| it == b'\n').count() as u64;
+                    self.number += self.held.iter().filter(|&&byte| byte == b'\n').count() as u64;
                     self.held.clear();
                     return Ok(Some(SegmentLine::Damaged));
                 }
@@ -120,7 +120,7 @@ impl SegmentLines {
     /// Whether someone has changed the segment and compressed it again, so that its checksums no
     /// longer apply. zstd finds no fault in such a segment, as it would in a damaged one.
     fn was_edited(&mut self) -> bool {
-        let Some((folder, segment)) = self.checked.as_mut().filter(|it| it.1.sealed) else {
+        let Some((folder, segment)) = self.checked.as_mut().filter(|folder_and_segment| folder_and_segment.1.sealed) else {
             return false;
         };
         let is_whole = open_segment(folder, *segment).and_then(|file| {
@@ -193,6 +193,6 @@ mod tests {
         let endless = SegmentLines::of(Box::new(BufReader::new(io::repeat(b'\n'))));
         let mut lines = SegmentLines { bytes_left: 1, ..endless };
         assert!(lines.next().is_ok());
-        assert!(lines.next().is_err_and(|it| it.to_string().contains("expands past")));
+        assert!(lines.next().is_err_and(|error| error.to_string().contains("expands past")));
     }
 }

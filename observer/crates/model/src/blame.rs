@@ -68,7 +68,7 @@ impl Holder {
 /// Merges sites that blame the same line. Those that hold the most come first.
 pub fn holders<'a>(sites: impl IntoIterator<Item = &'a Site>) -> Vec<Holder> {
     let mut sites: Vec<_> = sites.into_iter().collect();
-    sites.sort_by_key(|site| Reverse((site.growth.map(|g| g.bytes_per_second), site.live_bytes)));
+    sites.sort_by_key(|site| Reverse((site.growth.map(|growth| growth.bytes_per_second), site.live_bytes)));
     let mut merged = BTreeMap::new();
     for site in sites {
         let holder =
@@ -124,7 +124,7 @@ fn author(frame: &Frame) -> Author {
 
 /// The part of a path that lies in a folder of packages.
 pub fn in_package(file: &str) -> Option<&str> {
-    ["site-packages/", "dist-packages/"].iter().find_map(|it| Some(file.rsplit_once(it)?.1))
+    ["site-packages/", "dist-packages/"].iter().find_map(|folder| Some(file.rsplit_once(folder)?.1))
 }
 
 pub fn author_of(file: &str, function: &str) -> Author {
@@ -148,7 +148,7 @@ fn is_library_code(frame: &Frame) -> bool {
     let name = qualified_name(&frame.function);
     let is_api = |prefix: &&str| {
         let rest = name.trim_start_matches('_').strip_prefix(prefix);
-        rest.is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_uppercase() || c == ':'))
+        rest.is_some_and(|rest| rest.starts_with(|character: char| character.is_ascii_uppercase() || character == ':'))
     };
     LIBRARIES.iter().any(|library| module.starts_with(library))
         || NAMESPACES.iter().any(|namespace| name.starts_with(namespace))

@@ -70,7 +70,7 @@ impl RecentNames {
         if self.0.len() >= MAX_RECENT_NAMES {
             self.0.clear();
         }
-        let stem = name.replace(|it: char| it.is_ascii_digit(), "");
+        let stem = name.replace(|character: char| character.is_ascii_digit(), "");
         !self.0.insert(stem, at_ns).is_some_and(is_recent)
     }
 }

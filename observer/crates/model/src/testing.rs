@@ -12,7 +12,7 @@ pub fn python_frame(file: &str, line: u32, function: &str) -> Frame {
 
 /// From `FUNCTION@LIBRARY` words.
 pub fn native(words: &str) -> Vec<Frame> {
-    let frames = words.split_whitespace().filter_map(|it| it.split_once('@'));
+    let frames = words.split_whitespace().filter_map(|word| word.split_once('@'));
     let frame = |(function, module): (&str, &str)| Frame {
         function: function.into(),
         module: Some(format!("/lib/{module}")),
@@ -25,7 +25,7 @@ pub fn native(words: &str) -> Vec<Frame> {
 /// `STORMLOG_FUZZ=N` runs N times as many, from another seed for each N.
 pub fn seeded(cases: u32) -> Config {
     let factor = std::env::var("STORMLOG_FUZZ")
-        .map_or(1, |it| it.parse::<u32>().expect("STORMLOG_FUZZ is a count"));
+        .map_or(1, |factor| factor.parse::<u32>().expect("STORMLOG_FUZZ is a count"));
     let (cases, rng_seed) =
         (cases.saturating_mul(factor), RngSeed::Fixed(0x5706 + u64::from(factor)));
     Config { cases, rng_seed, failure_persistence: None, ..Config::default() }

@@ -49,14 +49,14 @@ const GROUP_THREADS: &[&str] = &["pt_gloo", "gloo_", "pt_nccl", "NCCL"];
 pub fn of(python: &[Frame], native: &[Frame]) -> Option<Wait> {
     let wait = |kind, function: &str| Wait { kind, function: function.into() };
     let collective = in_torch_distributed(python).or_else(|| in_collective(native));
-    (collective.map(|it| wait(WaitKind::Collective, it)))
+    (collective.map(|function| wait(WaitKind::Collective, function)))
         .or_else(|| Some(wait(WaitKind::Gpu, &native[gpu_call(native)?].function)))
         .or_else(|| Some(wait(WaitKind::Input, for_input(native)?)))
 }
 
 fn in_torch_distributed(python: &[Frame]) -> Option<&str> {
     let is_inside = |frame: &&Frame| {
-        frame.file.as_ref().is_some_and(|file| PYTHON_FILES.iter().any(|it| file.ends_with(it)))
+        frame.file.as_ref().is_some_and(|file| PYTHON_FILES.iter().any(|ending| file.ends_with(ending)))
     };
     Some(&python.iter().rfind(is_inside)?.function)
 }
@@ -72,27 +72,27 @@ fn in_collective(native: &[Frame]) -> Option<&'static str> {
 /// Where the job's own code called a GPU library. The driver's threads have no such caller, and a
 /// query returns at once.
 fn gpu_call(native: &[Frame]) -> Option<usize> {
-    let index = native.iter().rposition(|it| is_from(it, GPU_LIBRARIES))?;
+    let index = native.iter().rposition(|frame| is_from(frame, GPU_LIBRARIES))?;
     let function = &native[index].function;
-    let has_caller = native[index + 1..].iter().any(|it| !is_system(it));
+    let has_caller = native[index + 1..].iter().any(|frame| !is_system(frame));
     let is_wait = function.contains("Synchronize") || has_caller && !function.contains("Query");
     (is_wait && !is_compiling(native)).then_some(index)
 }
 
 /// Whether the thread loads or compiles GPU code, which can take minutes in one call.
 pub fn is_compiling(native: &[Frame]) -> bool {
-    let loads = |frame: &Frame| LOADS.iter().any(|it| frame.function.contains(it));
-    native.iter().any(|it| is_from(it, COMPILERS) || is_from(it, GPU_LIBRARIES) && loads(it))
+    let loads = |frame: &Frame| LOADS.iter().any(|name| frame.function.contains(name));
+    native.iter().any(|frame| is_from(frame, COMPILERS) || is_from(frame, GPU_LIBRARIES) && loads(frame))
 }
 
 fn for_input(native: &[Frame]) -> Option<&str> {
-    let mut functions = native.iter().take_while(|it| is_system(it)).map(|it| &*it.function);
-    functions.find(|name| !name.contains("thread") && INPUT.iter().any(|it| name.contains(it)))
+    let mut functions = native.iter().take_while(|frame| is_system(frame)).map(|frame| &*frame.function);
+    functions.find(|name| !name.contains("thread") && INPUT.iter().any(|input| name.contains(input)))
 }
 
 /// Whether it is a Python thread that waits for input, and not for a pool's or a loader's pipe.
 pub fn is_listening(python: &[Frame], native: &[Frame]) -> bool {
-    let is_pool = |it: &Frame| it.file.as_ref().is_some_and(|it| it.contains("/multiprocessing/"));
+    let is_pool = |frame: &Frame| frame.file.as_ref().is_some_and(|file| file.contains("/multiprocessing/"));
     // A process that a pool started has its frames at the outer end.
     !python.is_empty() && !python.iter().take(3).any(is_pool) && for_input(native).is_some()
 }
@@ -100,7 +100,7 @@ pub fn is_listening(python: &[Frame], native: &[Frame]) -> bool {
 /// A native stack without the inner frames that differ each time a spinning thread is read.
 pub fn steady_part(native: &[Frame]) -> &[Frame] {
     &native
-        [gpu_call(native).unwrap_or_else(|| native.iter().take_while(|it| is_system(it)).count())..]
+        [gpu_call(native).unwrap_or_else(|| native.iter().take_while(|frame| is_system(frame)).count())..]
 }
 
 pub fn is_collective_library(file_name: &str) -> bool {
@@ -126,7 +126,7 @@ mod tests {
     use crate::testing::{native, python_frame};
 
     fn told(python: &[Frame], words: &str) -> Option<(WaitKind, String)> {
-        of(python, &native(words)).map(|it| (it.kind, it.function))
+        of(python, &native(words)).map(|wait| (wait.kind, wait.function))
     }
 
     #[test]

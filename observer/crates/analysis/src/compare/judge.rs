@@ -60,9 +60,9 @@ impl MeasureSide {
     }
 
     fn of<'a>(runs: impl IntoIterator<Item = &'a ComparedRun>, name: &str) -> Option<Self> {
-        let values = runs.into_iter().flat_map(|it| &it.values).filter(|it| it.0 == name);
-        Some(Vec::from_iter(values.map(|it| it.2)))
-            .filter(|it| it.len() >= LEAST_RUNS)
+        let values = runs.into_iter().flat_map(|run| &run.values).filter(|figure| figure.0 == name);
+        Some(Vec::from_iter(values.map(|figure| figure.2)))
+            .filter(|values| values.len() >= LEAST_RUNS)
             .map(Self::new)
     }
 
@@ -78,20 +78,20 @@ impl Measure {
         kind: MeasureKind,
         noise: &Noise,
     ) -> Option<Self> {
-        let a = MeasureSide::of(rounds.iter().flat_map(|it| &it.a), name)?;
-        let b = MeasureSide::of(rounds.iter().flat_map(|it| &it.b), name)?;
+        let a = MeasureSide::of(rounds.iter().flat_map(|round| &round.a), name)?;
+        let b = MeasureSide::of(rounds.iter().flat_map(|round| &round.b), name)?;
         let (share, least) = kind.floors();
         let floor = match noise {
             Noise::Usual => share * a.median,
             Noise::Given(share) => share * a.median,
             Noise::Measured(runs) => {
-                let (low, high) = MeasureSide::of(runs, name).map_or((0.0, 0.0), |it| it.range());
+                let (low, high) = MeasureSide::of(runs, name).map_or((0.0, 0.0), |side| side.range());
                 f64::max(share * a.median, high - low)
             }
         };
         let deviations = [&a, &b]
             .into_iter()
-            .flat_map(|side| side.values.iter().map(|it| (it - side.median).abs()));
+            .flat_map(|side| side.values.iter().map(|value| (value - side.median).abs()));
         let noise_floor =
             floor.max(least).max(SCATTER * MeasureSide::new(deviations.collect()).median);
         let (difference, is_apart) =
@@ -136,6 +136,6 @@ pub(super) fn measures(
         };
         Some(Measure { verdict, ..both })
     };
-    let fullest = first.a.iter().max_by_key(|it| it.values.len());
-    fullest.iter().flat_map(|it| &it.values).filter_map(measure).collect()
+    let fullest = first.a.iter().max_by_key(|run| run.values.len());
+    fullest.iter().flat_map(|run| &run.values).filter_map(measure).collect()
 }

@@ -63,14 +63,14 @@ impl Comparison {
     ) -> Self {
         let rounds = || [first].into_iter().chain(again);
         let ids = |side: fn(&ComparisonRound) -> &Vec<ComparedRun>| {
-            Vec::from_iter(rounds().flat_map(side).map(|it| it.session_id.clone()))
+            Vec::from_iter(rounds().flat_map(side).map(|run| run.session_id.clone()))
         };
-        let runs: Vec<_> = rounds().flat_map(|it| it.a.iter().chain(&it.b)).collect();
-        let unfit = runs.iter().filter_map(|it| {
-            Some(format!("session {} was left out: {}", it.session_id, it.unfit?))
+        let runs: Vec<_> = rounds().flat_map(|round| round.a.iter().chain(&round.b)).collect();
+        let unfit = runs.iter().filter_map(|run| {
+            Some(format!("session {} was left out: {}", run.session_id, run.unfit?))
         });
         let mut notes: Vec<_> = unfit.collect();
-        let busy = runs.iter().filter(|it| it.was_busy && it.unfit.is_none()).count();
+        let busy = runs.iter().filter(|run| run.was_busy && run.unfit.is_none()).count();
         notes
             .extend((busy > 0).then(|| {
                 format!("other work shared the machine in {busy} of {} runs", runs.len())
@@ -85,7 +85,7 @@ impl Comparison {
         };
         let outcome =
             if measures.is_empty() { ComparisonOutcome::Inconclusive } else { outcome(&measures) };
-        let (a_sessions, b_sessions) = (ids(|it| &it.a), ids(|it| &it.b));
+        let (a_sessions, b_sessions) = (ids(|round| &round.a), ids(|round| &round.b));
         Self {
             name,
             a,
@@ -108,7 +108,7 @@ impl Comparison {
 impl ComparisonRound {
     fn fit(&self) -> Self {
         let fit =
-            |runs: &[ComparedRun]| runs.iter().filter(|it| it.unfit.is_none()).cloned().collect();
+            |runs: &[ComparedRun]| runs.iter().filter(|run| run.unfit.is_none()).cloned().collect();
         Self { a: fit(&self.a), b: fit(&self.b) }
     }
 
@@ -119,7 +119,7 @@ impl ComparisonRound {
                 "each side needs {LEAST_RUNS} runs that are fit to compare; A has {a} and B has {b}"
             ));
         }
-        let is_mixed = self.a.iter().chain(&self.b).any(|it| it.digest != self.a[0].digest);
+        let is_mixed = self.a.iter().chain(&self.b).any(|run| run.digest != self.a[0].digest);
         is_mixed.then(|| {
             "the runs have different workloads; send each the same load with the same --seed".into()
         })
@@ -127,7 +127,7 @@ impl ComparisonRound {
 }
 
 fn outcome<'a>(measures: impl IntoIterator<Item = &'a Measure> + Clone) -> ComparisonOutcome {
-    let any = |verdict| measures.clone().into_iter().any(|it| it.verdict == verdict);
+    let any = |verdict| measures.clone().into_iter().any(|measure| measure.verdict == verdict);
     match (any(MeasureVerdict::Worse), any(MeasureVerdict::Better)) {
         (true, true) => ComparisonOutcome::Tradeoff,
         (true, false) => ComparisonOutcome::Regression,
@@ -142,7 +142,7 @@ fn outcome<'a>(measures: impl IntoIterator<Item = &'a Measure> + Clone) -> Compa
 
 /// Of all cases together.
 pub fn overall(cases: &[Comparison]) -> ComparisonOutcome {
-    let worst = cases.iter().map(|it| it.outcome).max().unwrap_or(ComparisonOutcome::Inconclusive);
-    let together = outcome(cases.iter().flat_map(|it| &it.measures));
+    let worst = cases.iter().map(|case| case.outcome).max().unwrap_or(ComparisonOutcome::Inconclusive);
+    let together = outcome(cases.iter().flat_map(|case| &case.measures));
     if together == ComparisonOutcome::Tradeoff { together } else { worst }
 }

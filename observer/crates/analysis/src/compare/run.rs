@@ -55,60 +55,60 @@ pub struct ComparedRun {
 impl ComparedRun {
     /// `host_peak` is of one process, by a closer watch than the session's samples.
     pub fn of(summary: &Summary, host_peak: Option<u64>) -> Self {
-        let setup = summary.serving.as_ref().map(|it| &it.setup);
-        let root = summary.processes.iter().find(|it| it.root).filter(|_| setup.is_none());
+        let setup = summary.serving.as_ref().map(|serving| &serving.setup);
+        let root = summary.processes.iter().find(|process| process.root).filter(|_| setup.is_none());
         let has_failed = root
-            .and_then(|it| it.exit)
-            .is_some_and(|it| it.signal.is_some() || it.code.is_some_and(|it| it != 0));
+            .and_then(|process| process.exit)
+            .is_some_and(|exit| exit.signal.is_some() || exit.code.is_some_and(|code| code != 0));
         let flaws = [
-            (summary.profile.as_ref().is_some_and(|it| it.perturbed), "--cpu-profile perturbed it"),
+            (summary.profile.as_ref().is_some_and(|profile| profile.perturbed), "--cpu-profile perturbed it"),
             (summary.status != "completed", "it is not complete"),
             (has_failed, "its command failed"),
-            (setup.is_some_and(|it| it.failure.is_some()), "its load ended early"),
+            (setup.is_some_and(|setup| setup.failure.is_some()), "its load ended early"),
             (setup.is_some() && summary.load_exit_code() == 3, "no request succeeded"),
         ];
-        let phases = || summary.phases.iter().flatten().filter(|it| it.depth == 0);
+        let phases = || summary.phases.iter().flatten().filter(|phase| phase.depth == 0);
         let ms = |ns: u64| ns as f64 / 1e6;
         // How long something was watched says nothing of its speed.
         let is_whole = summary.session.end_reason == Some(EndReason::Exited);
-        let life_ns = root.filter(|_| is_whole).and_then(|it| it.end_ns?.checked_sub(it.start_ns));
+        let life_ns = root.filter(|_| is_whole).and_then(|process| process.end_ns?.checked_sub(process.start_ns));
         let steps =
-            summary.phases.iter().flatten().filter_map(|it| it.steps).max_by_key(|it| it.count);
+            summary.phases.iter().flatten().filter_map(|phase| phase.steps).max_by_key(|steps| steps.count);
         let marked_load =
-            phases().find(|it| !it.inferred && it.name.to_lowercase().starts_with("load"));
-        let load_ns = setup.map_or(marked_load.map(|it| it.duration_ns), |it| it.load_ns);
+            phases().find(|phase| !phase.inferred && phase.name.to_lowercase().starts_with("load"));
+        let load_ns = setup.map_or(marked_load.map(|phase| phase.duration_ns), |setup| setup.load_ns);
         let energy = summary
             .devices
             .iter()
-            .filter(|device| phases().flat_map(|it| &it.gpus).any(|it| it.index == device.index));
-        let energy = energy.filter_map(|it| it.energy_joules).reduce(|a, b| a + b);
+            .filter(|device| phases().flat_map(|phase| &phase.gpus).any(|gpu| gpu.index == device.index));
+        let energy = energy.filter_map(|device| device.energy_joules).reduce(|a, b| a + b);
 
         // Phases have the sum over processes, and a process has its peak between two samples.
         let peak = |of: fn(&PhaseMemory) -> Option<PhaseLayer>| {
-            phases().filter_map(|it| of(&it.memory)).map(|it| it.peak_bytes).max()
+            phases().filter_map(|phase| of(&phase.memory)).map(|layer| layer.peak_bytes).max()
         };
         let processes = || summary.processes.iter();
         let traced =
-            processes().filter_map(|it| it.gpu.device_memory).map(|it| it.peak_bytes).max();
-        let device = traced.max(peak(|it| it.device)).max(peak(|it| it.driver));
+            processes().filter_map(|process| process.gpu.device_memory).map(|memory| memory.peak_bytes).max();
+        let device = traced.max(peak(|memory| memory.device)).max(peak(|memory| memory.driver));
         // Nothing that was seen is not nothing that was held.
-        let has_gap = summary.coverage.gaps.iter().any(|it| it.signal == "cuda");
+        let has_gap = summary.coverage.gaps.iter().any(|gap| gap.signal == "cuda");
         let is_watched = summary.coverage.ebpf || !summary.devices.is_empty();
         let none = (is_watched && !summary.processes.is_empty()).then_some(0);
-        let device = device.or(none).filter(|&it| it > 0 || !has_gap);
-        let host = summary.peak_host_bytes.max(host_peak).filter(|&it| it > 0);
+        let device = device.or(none).filter(|&bytes| bytes > 0 || !has_gap);
+        let host = summary.peak_host_bytes.max(host_peak).filter(|&bytes| bytes > 0);
 
         let mut values = vec![
             ("time".to_owned(), MeasureKind::Time, life_ns.map(ms)),
-            ("step time".into(), MeasureKind::Latency, steps.map(|it| ms(it.mean_ns))),
+            ("step time".into(), MeasureKind::Latency, steps.map(|steps| ms(steps.mean_ns))),
             ("load time".into(), MeasureKind::LoadTime, load_ns.map(ms)),
         ];
         for case in summary.cases.iter().flatten() {
             let figures = [
                 ("output", MeasureKind::Throughput, case.output_tokens_per_second),
-                ("first token", MeasureKind::Latency, case.ttft_ms.map(|it| it.p50)),
-                ("per token", MeasureKind::Latency, case.tpot_ms.map(|it| it.p50)),
-                ("request", MeasureKind::Latency, case.e2e_ms.map(|it| it.p50)),
+                ("first token", MeasureKind::Latency, case.ttft_ms.map(|latency| latency.p50)),
+                ("per token", MeasureKind::Latency, case.tpot_ms.map(|latency| latency.p50)),
+                ("request", MeasureKind::Latency, case.e2e_ms.map(|latency| latency.p50)),
                 ("failed", MeasureKind::Failures, share(case.failed, case.requests)),
             ];
             values.extend(
@@ -116,15 +116,15 @@ impl ComparedRun {
             );
         }
         values.extend([
-            ("device memory".into(), MeasureKind::Memory, device.map(|it| it as f64)),
-            ("host memory".into(), MeasureKind::Memory, host.map(|it| it as f64)),
+            ("device memory".into(), MeasureKind::Memory, device.map(|bytes| bytes as f64)),
+            ("host memory".into(), MeasureKind::Memory, host.map(|bytes| bytes as f64)),
             ("energy".into(), MeasureKind::Energy, energy.filter(|_| is_whole || setup.is_some())),
         ]);
         Self {
             session_id: summary.session.id.clone().unwrap_or_default(),
-            unfit: flaws.into_iter().find(|it| it.0).map(|it| it.1),
-            was_busy: summary.context.as_ref().is_some_and(|it| it.busy == Some(true)),
-            digest: setup.map(|it| it.workload.digest.clone()),
+            unfit: flaws.into_iter().find(|flaw| flaw.0).map(|flaw| flaw.1),
+            was_busy: summary.context.as_ref().is_some_and(|context| context.busy == Some(true)),
+            digest: setup.map(|setup| setup.workload.digest.clone()),
             values: values
                 .into_iter()
                 .filter_map(|(name, kind, value)| Some((name, kind, value?)))

@@ -11,7 +11,7 @@ fn runs(times: &[f64], mib: f64) -> Vec<ComparedRun> {
             ("host memory".into(), MeasureKind::Memory, mib * MIB),
         ]
     };
-    times.iter().map(|&it| ComparedRun { values: values(it), ..ComparedRun::default() }).collect()
+    times.iter().map(|&time| ComparedRun { values: values(time), ..ComparedRun::default() }).collect()
 }
 
 fn compare(first: &ComparisonRound, again: Option<&ComparisonRound>, noise: &Noise) -> Comparison {
@@ -42,7 +42,7 @@ fn speed_and_memory_are_judged_together() {
 fn the_second_round_settles_what_looked_worse() {
     let [worse, strayed, same] =
         [[1095.0, 1100.0, 1105.0], [1000.0, 1100.0, 1105.0], [995.0, 1000.0, 1005.0]]
-            .map(|it| against_a_second(&it, 100.0));
+            .map(|times| against_a_second(&times, 100.0));
     let outcome = |first, again| compare(first, Some(again), &Noise::Usual).outcome;
     assert_eq!(outcome(&strayed, &worse), ComparisonOutcome::Regression);
     assert_eq!(outcome(&worse, &same), ComparisonOutcome::Inconclusive);

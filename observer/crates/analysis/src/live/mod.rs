@@ -77,7 +77,7 @@ pub struct GpuOccupancy {
 
 impl GpuOccupancy {
     pub fn is_idle(self) -> Option<bool> {
-        self.utilization_percent.map(|it| it < IDLE_PERCENT).or(self.has_calls.map(|it| !it))
+        self.utilization_percent.map(|percent| percent < IDLE_PERCENT).or(self.has_calls.map(|has_calls| !has_calls))
     }
 }
 
@@ -123,11 +123,11 @@ impl LiveTracker {
         for totals_of_rank in self.live.ranks.values_mut() {
             *totals_of_rank = LiveRank { counts: totals_of_rank.counts, ..LiveRank::default() };
         }
-        state.processes.all().for_each(|process| self.process(process, &update));
+        for process in state.processes.all() { self.process(process, &update); }
         self.count_evicted(&state.processes.evicted_counters);
         if self.gpu_model.is_none() {
-            let used = devices.iter().find(|it| self.live.gpus.contains_key(&Some(it.index)));
-            self.gpu_model = used.and_then(|it| it.name.clone());
+            let used = devices.iter().find(|device| self.live.gpus.contains_key(&Some(device.index)));
+            self.gpu_model = used.and_then(|device| device.name.clone());
         }
 
         let live = &mut self.live;
@@ -163,20 +163,16 @@ impl LiveTracker {
         if let Some(calls) = &process.gpu.calls {
             let samplings = [calls.launches.sampling, calls.copies.sampling, calls.syncs.sampling];
             totals_of_rank.is_estimated =
-                totals_of_rank.is_estimated.max(Some(samplings.iter().any(|it| !it.exact)));
+                totals_of_rank.is_estimated.max(Some(samplings.iter().any(|sampling| !sampling.exact)));
         }
         if process.end_ns.is_some() {
             return;
         }
 
         totals_of_rank.processes += 1;
-        let pinned = process.gpu.memory.as_ref().map(|it| it.pinned.live_bytes);
+        let pinned = process.gpu.memory.as_ref().map(|memory| memory.pinned.live_bytes);
         let host_bytes = process.usage.resident.into_iter().chain([pinned]);
-        totals_of_rank
-            .host_bytes
-            .iter_mut()
-            .zip(host_bytes)
-            .for_each(|(sum, bytes)| add_measured(sum, bytes));
+        for (sum, bytes) in totals_of_rank.host_bytes.iter_mut().zip(host_bytes) { add_measured(sum, bytes); }
 
         if std::mem::replace(&mut seen.calls, process.gpu_calls()) < seen.calls {
             seen.called_ns = now_ns;
@@ -197,7 +193,7 @@ impl LiveTracker {
     fn count_evicted(&mut self, evicted_counters: &ProcessCounters) {
         let mut counted = ProcessCounters::default();
         let gone = self.seen.extract_if(|_, seen| seen.update != self.updates);
-        gone.for_each(|(_, seen)| counted.add(&seen.counts));
+        for (_, seen) in gone { counted.add(&seen.counts); }
         let missed = self.evicted_counters.rise_to(evicted_counters).beyond(&counted);
         if missed != ProcessCounters::default() {
             self.live.ranks.entry(None).or_default().counts.add(&missed);
@@ -219,5 +215,5 @@ impl GpuHolding {
 
 fn add_percent(sum: &mut Option<u64>, more: Option<u64>) {
     add_measured(sum, more);
-    *sum = sum.map(|it| it.min(100));
+    *sum = sum.map(|percent| percent.min(100));
 }

@@ -10,21 +10,21 @@ use crate::state::table::ENDED;
 
 /// Looks at a stream as it grows.
 #[derive(Default)]
-struct LiveSession {
+struct TrackedSession {
     analysis: Analysis,
     tracker: LiveTracker,
 }
 
-impl LiveSession {
+impl TrackedSession {
     fn look(&mut self, stream: &mut Stream) -> &LiveJob {
-        stream.records.drain(..).for_each(|record| self.analysis.push(&record));
+        for record in stream.records.drain(..) { self.analysis.push(&record); }
         self.tracker.follow(&self.analysis, stream.now_ns);
         &self.tracker.live
     }
 }
 
 fn live(stream: &mut Stream) -> LiveJob {
-    LiveSession::default().look(stream).clone()
+    TrackedSession::default().look(stream).clone()
 }
 
 fn phase(stream: &mut Stream, id: u64, name: &str, start_s: u64, end_s: Option<u64>) {
@@ -38,7 +38,7 @@ fn phase(stream: &mut Stream, id: u64, name: &str, start_s: u64, end_s: Option<u
 fn counters_are_those_of_the_summary() {
     let mut stream = training_job();
     let summary = stream.summary();
-    let rank = summary.processes.iter().find(|it| it.rank == Some(0)).unwrap();
+    let rank = summary.processes.iter().find(|process| process.rank == Some(0)).unwrap();
     let live = live(&mut stream);
     let counts = live.ranks[&Some(0)].counts;
     for (count, truth) in [
@@ -62,7 +62,7 @@ fn counters_are_those_of_the_summary() {
 
 #[test]
 fn a_counter_survives_a_lower_estimate_an_exit_and_a_new_holder_of_the_pid() {
-    let (mut stream, mut watcher) = (Stream::new(true), LiveSession::default());
+    let (mut stream, mut watcher) = (Stream::new(true), TrackedSession::default());
     let mut launches =
         |stream: &mut Stream| watcher.look(stream).ranks[&Some(0)].counts[CounterKind::Launches];
     assert_eq!(launches(stream.rank(2, 1, 0).launches(2, 100)), Some(100));
@@ -73,19 +73,19 @@ fn a_counter_survives_a_lower_estimate_an_exit_and_a_new_holder_of_the_pid() {
 
 #[test]
 fn what_a_process_did_before_it_had_a_rank_is_counted_once() {
-    let (mut stream, mut watcher) = (Stream::new(true), LiveSession::default());
+    let (mut stream, mut watcher) = (Stream::new(true), TrackedSession::default());
     watcher.look(stream.process(2, "python").faults(2, 30));
     let ranks = &watcher.look(stream.rank(2, 1, 4).faults(2, 50)).ranks;
     assert_eq!(
-        [None, Some(4)].map(|it| ranks[&it].counts[CounterKind::MinorFaults]),
+        [None, Some(4)].map(|rank| ranks[&rank].counts[CounterKind::MinorFaults]),
         [Some(30), Some(20)]
     );
-    assert_eq!([None, Some(4)].map(|it| ranks[&it].processes), [0, 1]);
+    assert_eq!([None, Some(4)].map(|rank| ranks[&rank].processes), [0, 1]);
 }
 
 #[test]
 fn a_fork_storm_is_counted_whole_in_bounded_state() {
-    let (mut stream, mut watcher) = (Stream::new(true), LiveSession::default());
+    let (mut stream, mut watcher) = (Stream::new(true), TrackedSession::default());
     for pid in 10..5010 {
         stream.process(pid, "true").faults(pid, 1);
         if pid % 700 == 0 {
@@ -103,14 +103,14 @@ fn a_fork_storm_is_counted_whole_in_bounded_state() {
 #[test]
 fn ranks_past_the_limit_count_as_having_none() {
     let mut stream = Stream::new(true);
-    (0..200).for_each(|rank| _ = stream.rank(10 + rank, 1, rank));
+    for rank in 0..200 { _ = stream.rank(10 + rank, 1, rank); }
     let ranks = live(&mut stream).ranks;
     assert_eq!((ranks.len(), ranks[&None].processes), (RANKS + 1, 200 - RANKS as u64));
 }
 
 #[test]
 fn the_drivers_figures_go_when_it_is_silent_and_the_gpu_stays_held() {
-    let (mut stream, mut watcher) = (Stream::on_gpu(true), LiveSession::default());
+    let (mut stream, mut watcher) = (Stream::on_gpu(true), TrackedSession::default());
     stream.ledger(1, 100).tensors(1, 60, 100).charged(1, 400);
     let fresh = watcher.look(&mut stream).ranks[&None].holdings[&Some(0)];
     let bytes = [fresh.held_bytes, fresh.driver_bytes, fresh.traced_bytes, fresh.allocated_bytes];
@@ -125,7 +125,7 @@ fn the_drivers_figures_go_when_it_is_silent_and_the_gpu_stays_held() {
 
 #[test]
 fn without_utilisation_idleness_goes_by_calls_and_without_probes_it_is_unknown() {
-    let (mut stream, mut watcher) = (Stream::on_gpu(true), LiveSession::default());
+    let (mut stream, mut watcher) = (Stream::on_gpu(true), TrackedSession::default());
     let mut is_idle = |stream: &mut Stream| watcher.look(stream).gpus[&Some(0)].is_idle();
     assert_eq!(is_idle(stream.charged(1, 400)), None);
     let (api, path) = (Api::CudaDriver, "libcuda.so.1".into());
@@ -156,10 +156,10 @@ fn overlapping_phases_count_once_and_make_one_checkpoint() {
     phase(&mut stream, 3, "Save_Checkpoint", 70, Some(73));
     phase(&mut stream, 4, "train", 73, None);
     let live = live(stream.at(80.0));
-    assert_eq!(live.reported.checkpoints_ns, [73, 13].map(|it| Some(START_NS + it * SECOND_NS)));
+    assert_eq!(live.reported.checkpoints_ns, [73, 13].map(|seconds| Some(START_NS + seconds * SECOND_NS)));
     assert_eq!(
         [live.phase_ns["Save_Checkpoint"], live.phase_ns["train"]],
-        [6, 7].map(|it| it * SECOND_NS)
+        [6, 7].map(|seconds| seconds * SECOND_NS)
     );
     assert!(
         live.reported.phases["train"].is_open()
@@ -169,7 +169,7 @@ fn overlapping_phases_count_once_and_make_one_checkpoint() {
 
 #[test]
 fn parts_that_follow_each_other_are_one_checkpoint_unless_a_step_parts_them() {
-    let (mut stream, mut watcher) = (Stream::new(true), LiveSession::default());
+    let (mut stream, mut watcher) = (Stream::new(true), TrackedSession::default());
     let at = |seconds| Some(START_NS + seconds * SECOND_NS);
     phase(&mut stream, 1, "checkpoint_model", 1, Some(2));
     phase(&mut stream, 2, "checkpoint_optimizer", 3, Some(4));
@@ -182,7 +182,7 @@ fn parts_that_follow_each_other_are_one_checkpoint_unless_a_step_parts_them() {
 #[test]
 fn numbered_phases_stop_making_names_and_hide_no_checkpoint() {
     let mut stream = Stream::new(true);
-    (1..=100).for_each(|it| phase(&mut stream, it, &format!("epoch {it}"), it, Some(it + 1)));
+    for epoch in 1..=100 { phase(&mut stream, epoch, &format!("epoch {epoch}"), epoch, Some(epoch + 1)); }
     phase(&mut stream, 101, "ckpt", 200, Some(201));
     let live = live(&mut stream);
     assert_eq!(live.phase_ns.len(), PHASES + 1);

@@ -69,8 +69,8 @@ impl Track {
 }
 
 fn peak(cells: &[TrackCell]) -> Option<(usize, f64)> {
-    let known = cells.iter().enumerate().filter_map(|(at, it)| Some((at, it.known()?.high)));
-    known.reduce(|best, it| if it.1 > best.1 { it } else { best })
+    let known = cells.iter().enumerate().filter_map(|(at, cell)| Some((at, cell.known()?.high)));
+    known.reduce(|best, next| if next.1 > best.1 { next } else { best })
 }
 
 impl Chart {
@@ -84,55 +84,55 @@ impl Chart {
         let TimeAxis { start_ns, step_ns } = grid.axis;
         let mut users = BTreeMap::<u32, BTreeSet<u32>>::new();
         for process in &summary.processes {
-            let by_layers = process.memory.layers.iter().map(|it| it.index);
-            for index in process.gpu.devices.iter().map(|it| it.index).chain(by_layers).flatten() {
+            let by_layers = process.memory.layers.iter().map(|layers| layers.index);
+            for index in process.gpu.devices.iter().map(|device| device.index).chain(by_layers).flatten() {
                 users.entry(index).or_default().extend(process.rank);
             }
         }
         // A node's other GPUs are other jobs'. Where none is known to be ours, any may be.
         let is_ours = |owner: TrackOwner| {
-            owner.gpu().is_none_or(|it| users.is_empty() || users.contains_key(&it))
+            owner.gpu().is_none_or(|index| users.is_empty() || users.contains_key(&index))
         };
-        let tracks = grid.series.into_iter().filter(|it| is_ours(it.0.1)).map(
+        let tracks = grid.series.into_iter().filter(|keyed_series| is_ours(keyed_series.0.1)).map(
             |((signal, owner), series)| {
-                let device = summary.devices.iter().find(|it| Some(it.index) == owner.gpu());
+                let device = summary.devices.iter().find(|device| Some(device.index) == owner.gpu());
                 Track {
                     signal,
                     owner,
                     host: summary.session.host.clone(),
-                    ranks: owner.gpu().and_then(|it| users.get(&it).cloned()).unwrap_or_default(),
+                    ranks: owner.gpu().and_then(|index| users.get(&index).cloned()).unwrap_or_default(),
                     limit: device
-                        .and_then(|it| it.total_bytes)
+                        .and_then(|device| device.total_bytes)
                         .filter(|_| signal == TrackSignal::DeviceUsed),
                     cells: series.cells,
                 }
             },
         );
 
-        let inferred = summary.phases.iter().flatten().filter(|it| it.inferred).map(|it| Band {
-            name: it.name.clone(),
-            rank: it.rank,
+        let inferred = summary.phases.iter().flatten().filter(|phase| phase.inferred).map(|phase| Band {
+            name: phase.name.clone(),
+            rank: phase.rank,
             is_nested: false,
-            start_ns: it.start_ns,
-            end_ns: it.end_ns,
+            start_ns: phase.start_ns,
+            end_ns: phase.end_ns,
         });
         let within = |at_ns: u64| at_ns.clamp(start_ns, end_ns);
         let clip =
-            |it: Band| Band { start_ns: within(it.start_ns), end_ns: within(it.end_ns), ..it };
-        let bands = marked.cloned().chain(inferred).map(clip).filter(|it| it.start_ns < it.end_ns);
-        let clip = |it: &GapSummary| GapSummary {
-            start_ns: within(it.start_ns),
-            end_ns: within(it.end_ns),
-            ..it.clone()
+            |band: Band| Band { start_ns: within(band.start_ns), end_ns: within(band.end_ns), ..band };
+        let bands = marked.cloned().chain(inferred).map(clip).filter(|band| band.start_ns < band.end_ns);
+        let clip = |gap: &GapSummary| GapSummary {
+            start_ns: within(gap.start_ns),
+            end_ns: within(gap.end_ns),
+            ..gap.clone()
         };
-        let gaps = summary.coverage.gaps.iter().map(clip).filter(|it| it.start_ns < it.end_ns);
+        let gaps = summary.coverage.gaps.iter().map(clip).filter(|gap| gap.start_ns < gap.end_ns);
 
         let (tracks, bands, gaps) = (tracks.collect(), bands.collect(), gaps.collect());
         let origin_ns = summary.session.start_ns.unwrap_or(start_ns);
         let mut chart = Self { origin_ns, start_ns, end_ns, step_ns, tracks, bands, gaps, stacks };
         chart.blank_gaps(summary);
-        chart.tracks.retain(|it| it.peak().is_some());
-        chart.bands.sort_by_key(|it| (it.start_ns, std::cmp::Reverse(it.end_ns)));
+        chart.tracks.retain(|track| track.peak().is_some());
+        chart.bands.sort_by_key(|band| (band.start_ns, std::cmp::Reverse(band.end_ns)));
         chart
     }
 
@@ -140,14 +140,14 @@ impl Chart {
     fn blank_gaps(&mut self, summary: &Summary) {
         let axis = TimeAxis { start_ns: self.start_ns, step_ns: self.step_ns };
         for gap in
-            self.gaps.iter().filter(|it| ["journal", "observer", "samples"].contains(&&*it.signal))
+            self.gaps.iter().filter(|gap| ["journal", "observer", "samples"].contains(&&*gap.signal))
         {
             let rank =
-                summary.processes.iter().find(|it| Some(it.pid) == gap.pid).and_then(|it| it.rank);
-            for track in self.tracks.iter_mut().filter(|it| it.is_of(rank)) {
+                summary.processes.iter().find(|process| Some(process.pid) == gap.pid).and_then(|process| process.rank);
+            for track in self.tracks.iter_mut().filter(|track| track.is_of(rank)) {
                 let inside =
                     track.cells.get_mut(axis.cell(gap.start_ns) + 1..axis.cell(gap.end_ns));
-                inside.into_iter().for_each(|it| it.fill(TrackCell::GAP));
+                if let Some(cells) = inside { cells.fill(TrackCell::GAP); }
             }
         }
     }
@@ -179,7 +179,7 @@ impl Chart {
             for (column, &cell) in track.cells.iter().enumerate() {
                 let [first, last] = [self.time_ns(column), self.time_ns(column + 1) - 1];
                 let touched = &mut cells[axis.cell(first)..=axis.cell(last.min(end_ns))];
-                touched.iter_mut().for_each(|it| *it = it.and(cell));
+                for covered in touched { *covered = covered.and(cell); }
             }
             Track { cells, host: track.host.clone(), ranks: track.ranks.clone(), ..*track }
         };
@@ -191,44 +191,44 @@ impl Chart {
     /// The hosts of one job on the first one's clock. Each comes with how far its own is ahead.
     pub fn join(mut hosts: Vec<(Self, i64)>) -> Option<Self> {
         if hosts.len() < 2 {
-            return hosts.pop().map(|it| it.0);
+            return hosts.pop().map(|chart_and_offset| chart_and_offset.0);
         }
         for (chart, ahead_ns) in &mut hosts {
             let length_ns = chart.end_ns - chart.start_ns;
-            let bands = chart.bands.iter_mut().flat_map(|it| [&mut it.start_ns, &mut it.end_ns]);
-            let gaps = chart.gaps.iter_mut().flat_map(|it| [&mut it.start_ns, &mut it.end_ns]);
+            let bands = chart.bands.iter_mut().flat_map(|band| [&mut band.start_ns, &mut band.end_ns]);
+            let gaps = chart.gaps.iter_mut().flat_map(|gap| [&mut gap.start_ns, &mut gap.end_ns]);
             for at_ns in bands.chain(gaps).chain([&mut chart.start_ns]) {
                 *at_ns = at_ns.saturating_add_signed(ahead_ns.saturating_neg());
             }
             chart.end_ns = chart.start_ns + length_ns;
         }
-        let charts = || hosts.iter().map(|it| &it.0);
-        let start_ns = charts().map(|it| it.start_ns).min()?;
-        let end_ns = charts().map(|it| it.end_ns).max()?;
+        let charts = || hosts.iter().map(|chart_and_offset| &chart_and_offset.0);
+        let start_ns = charts().map(|chart| chart.start_ns).min()?;
+        let end_ns = charts().map(|chart| chart.end_ns).max()?;
         let columns = charts().map(Self::columns).max()? as u64;
-        let step_ns = charts().map(|it| it.step_ns).max()?.max((end_ns - start_ns) / (2 * columns));
+        let step_ns = charts().map(|chart| chart.step_ns).max()?.max((end_ns - start_ns) / (2 * columns));
         let mut all =
-            charts().map(|it| it.resampled(start_ns, end_ns, step_ns)).reduce(|mut all, it| {
-                all.tracks.extend(it.tracks);
-                all.bands.extend(it.bands.into_iter().filter(|it| it.rank.is_some()));
-                all.gaps.extend(it.gaps);
-                all.stacks.extend(it.stacks);
+            charts().map(|chart| chart.resampled(start_ns, end_ns, step_ns)).reduce(|mut all, chart| {
+                all.tracks.extend(chart.tracks);
+                all.bands.extend(chart.bands.into_iter().filter(|band| band.rank.is_some()));
+                all.gaps.extend(chart.gaps);
+                all.stacks.extend(chart.stacks);
                 all
             })?;
         all.origin_ns = all.origin_ns.min(start_ns);
-        all.tracks.sort_by_key(|it| (it.signal, it.owner));
-        all.bands.sort_by_key(|it| it.start_ns);
+        all.tracks.sort_by_key(|track| (track.signal, track.owner));
+        all.bands.sort_by_key(|band| band.start_ns);
         Some(all)
     }
 
     pub fn ranks(&self) -> BTreeSet<u32> {
-        self.tracks.iter().filter_map(|it| it.owner.rank()).collect()
+        self.tracks.iter().filter_map(|track| track.owner.rank()).collect()
     }
 
     /// Those that have anything but zeros.
     pub fn panels(&self) -> BTreeSet<Panel> {
-        let drawn = self.tracks.iter().filter(|it| it.peak().is_some_and(|peak| peak.1 > 0.0));
-        drawn.map(|it| it.signal.panel()).collect()
+        let drawn = self.tracks.iter().filter(|track| track.peak().is_some_and(|peak| peak.1 > 0.0));
+        drawn.map(|track| track.signal.panel()).collect()
     }
 
     /// Each signal of a panel as one track, from the lowest of its owners to the highest. With a
@@ -236,11 +236,11 @@ impl Chart {
     pub fn envelopes(&self, panel: Panel, rank: Option<u32>) -> Vec<Track> {
         let mut envelopes = Vec::<Track>::new();
         let has_ranks =
-            |signal| self.tracks.iter().any(|it| it.signal == signal && it.owner.rank().is_some());
-        for track in self.tracks.iter().filter(|it| it.signal.panel() == panel && it.is_of(rank)) {
+            |signal| self.tracks.iter().any(|track| track.signal == signal && track.owner.rank().is_some());
+        for track in self.tracks.iter().filter(|track| track.signal.panel() == panel && track.is_of(rank)) {
             // A launcher's small figures would pull the lower edge of its ranks' down.
             let is_beside = track.owner == TrackOwner::Job && has_ranks(track.signal);
-            match envelopes.last_mut().filter(|it| it.signal == track.signal) {
+            match envelopes.last_mut().filter(|envelope| envelope.signal == track.signal) {
                 Some(all) => {
                     all.limit = all.limit.max(track.limit);
                     for (cell, &more) in all.cells.iter_mut().zip(&track.cells) {
@@ -267,10 +267,10 @@ impl Chart {
             TrackSignal::DeviceUsed,
             TrackSignal::Resident,
         ];
-        let is_used = |it: &&Track| it.peak().is_some_and(|peak| peak.1 > 0.0);
+        let is_used = |track: &&Track| track.peak().is_some_and(|peak| peak.1 > 0.0);
         order
             .iter()
-            .find_map(|&signal| layers.iter().filter(is_used).find(|it| it.signal == signal))
+            .find_map(|&signal| layers.iter().filter(is_used).find(|track| track.signal == signal))
             .cloned()
     }
 }

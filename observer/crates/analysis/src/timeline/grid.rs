@@ -89,7 +89,7 @@ impl Grid {
         self.reach(at_ns);
         let (axis, series) = (self.axis, self.series.entry(key).or_default());
         // A record that comes late adds to the past, and does not replace a newer reading.
-        if series.held.is_none_or(|it| it.since_ns <= at_ns) {
+        if series.held.is_none_or(|held| held.since_ns <= at_ns) {
             series.settle(axis, at_ns);
             series.held =
                 Some(HeldValue { since_ns: at_ns, until_ns: at_ns.saturating_add(hold_ns), value });
@@ -101,7 +101,7 @@ impl Grid {
     /// The series has no value from then on.
     pub fn release(&mut self, key: (TrackSignal, TrackOwner), at_ns: u64) {
         self.reach(at_ns);
-        self.series.get_mut(&key).into_iter().for_each(|it| it.settle(self.axis, at_ns));
+        if let Some(series) = self.series.get_mut(&key) { series.settle(self.axis, at_ns); }
     }
 
     pub fn finish(&mut self, end_ns: u64) {
@@ -117,7 +117,7 @@ impl Grid {
         while self.axis.cell(at_ns) >= self.columns.min(MAX_CELLS / (self.series.len() + 1)) {
             self.axis.step_ns *= 2;
             for GridSeries { cells, .. } in self.series.values_mut() {
-                *cells = cells.chunks(2).map(|it| it[0].and(it[it.len() - 1])).collect();
+                *cells = cells.chunks(2).map(|pair| pair[0].and(pair[pair.len() - 1])).collect();
             }
         }
     }
@@ -128,7 +128,7 @@ impl GridSeries {
     /// by then is not drawn at all: nobody knows when it stopped being true.
     fn settle(&mut self, axis: TimeAxis, at_ns: u64) {
         if let Some(held) =
-            self.held.take().filter(|it| it.since_ns < at_ns && at_ns <= it.until_ns)
+            self.held.take().filter(|held| held.since_ns < at_ns && at_ns <= held.until_ns)
         {
             self.cover(axis, held.since_ns, at_ns - 1, TrackCell::at(held.value));
         }
@@ -142,6 +142,6 @@ impl GridSeries {
         if self.cells.len() <= last {
             self.cells.resize(last + 1, TrackCell::GAP);
         }
-        self.cells[first..=last].iter_mut().for_each(|it| *it = it.and(range));
+        for cell in &mut self.cells[first..=last] { *cell = cell.and(range); }
     }
 }

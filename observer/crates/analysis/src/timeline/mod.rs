@@ -86,7 +86,7 @@ impl Timeline {
     /// From the session's first record, which has yet to be pushed.
     pub fn new(first: &Record, frame: ChartRange) -> Self {
         let start = if let Body::SessionStart(start) = &first.body { Some(start) } else { None };
-        let interval_ns = start.map_or(0, |it| it.interval_ms.min(3_600_000) * 1_000_000);
+        let interval_ns = start.map_or(0, |start| start.interval_ms.min(3_600_000) * 1_000_000);
         let origin_ns = first.timestamp_ns.min(LAST_TIME_NS);
         let step_ns = if interval_ns == 0 { STEP_NS } else { STEP_NS.min(interval_ns) };
         let axis = TimeAxis { start_ns: origin_ns.max(frame.since_ns), step_ns };
@@ -95,7 +95,7 @@ impl Timeline {
             rates: RateSeries::new(origin_ns, interval_ns),
             now_ns: origin_ns,
             // The silences of another collector come as gaps.
-            stale_ns: match start.is_some_and(|it| it.collector.is_some()) {
+            stale_ns: match start.is_some_and(|start| start.collector.is_some()) {
                 true => u64::MAX,
                 false => STALE_NS.max(STALE_INTERVALS * interval_ns),
             },
@@ -123,12 +123,12 @@ impl Timeline {
                     TrackSignal::DeviceUsed,
                     sample.index,
                     at_ns,
-                    sample.used_bytes.map(|it| it as f64),
+                    sample.used_bytes.map(|bytes| bytes as f64),
                 );
                 self.gpu(TrackSignal::Utilization, sample.index, at_ns, percent);
             }
             Body::DeviceDetail(detail) => {
-                let watts = detail.power_mw.map(|it| f64::from(it) / 1e3);
+                let watts = detail.power_mw.map(|milliwatts| f64::from(milliwatts) / 1e3);
                 self.gpu(TrackSignal::Power, detail.index, at_ns, watts);
             }
             Body::Progress(progress) if progress.steps > 0 => {
@@ -228,23 +228,19 @@ impl Timeline {
                     level(TrackSignal::Pinned, None, [pinned.live_bytes; 3]);
                 }
             }
-            Body::Allocator(it) if it.ordinal.is_some() => {
+            Body::Allocator(allocator) if allocator.ordinal.is_some() => {
                 level(
                     TrackSignal::Allocated,
-                    it.ordinal,
-                    [it.low_bytes, it.allocated_bytes, it.high_bytes],
+                    allocator.ordinal,
+                    [allocator.low_bytes, allocator.allocated_bytes, allocator.high_bytes],
                 );
-                it.reserved_bytes
-                    .into_iter()
-                    .for_each(|n| level(TrackSignal::Reserved, it.ordinal, [n; 3]));
+                if let Some(bytes) = allocator.reserved_bytes { level(TrackSignal::Reserved, allocator.ordinal, [bytes; 3]); }
             }
-            Body::DeviceProcess(it) => {
-                it.used_bytes
-                    .into_iter()
-                    .for_each(|n| level(TrackSignal::Driver, Some(it.index), [n; 3]));
+            Body::DeviceProcess(process) => {
+                if let Some(bytes) = process.used_bytes { level(TrackSignal::Driver, Some(process.index), [bytes; 3]); }
             }
-            Body::ProcessSample(it) => {
-                if let Some(bytes) = it.host_bytes() {
+            Body::ProcessSample(sample) => {
+                if let Some(bytes) = sample.host_bytes() {
                     level(TrackSignal::Resident, None, [bytes; 3]);
                     level(TrackSignal::JobResident, None, [bytes; 3]);
                 }
@@ -263,7 +259,7 @@ impl Timeline {
         let (sum, parts) = self.sums.entry(key).or_default();
         let others = *sum - u128::from(before.unwrap_or(0));
         (*sum, *parts) = (others + u128::from(range[1]), *parts + u32::from(before.is_none()));
-        let [low, now, high] = range.map(|it| (others + u128::from(it)) as f64);
+        let [low, now, high] = range.map(|bytes| (others + u128::from(bytes)) as f64);
         let hold_ns = if key.0.is_polled() { self.stale_ns } else { u64::MAX };
         let seen = if low < high { TrackCell { low, high } } else { TrackCell::GAP };
         self.grid.put(key, at_ns, seen, now, hold_ns);
@@ -299,7 +295,7 @@ impl Timeline {
         let end_ns = self.now_ns.max(grid.axis.start_ns);
         rates.finish(end_ns, &mut grid);
         grid.finish(end_ns);
-        if !grid.series.keys().any(|it| matches!(it, (TrackSignal::Resident, TrackOwner::Rank(_))))
+        if !grid.series.keys().any(|key| matches!(key, (TrackSignal::Resident, TrackOwner::Rank(_))))
         {
             grid.series.remove(&(TrackSignal::JobResident, TrackOwner::Job));
         }
@@ -318,23 +314,23 @@ fn each_count(body: &Body, mut each: impl FnMut(TrackSignal, u64)) {
     match body {
         Body::Calls(calls) => {
             let (copies, syncs) = (&calls.copies, &calls.syncs);
-            let waits = [syncs.stream, syncs.event, syncs.device].map(|it| it.total_ns);
+            let waits = [syncs.stream, syncs.event, syncs.device].map(|waits| waits.total_ns);
             each(TrackSignal::Launches, total([calls.launches.count, calls.launches.graphs]));
             each(TrackSignal::ToDevice, copies.to_device_bytes);
             each(TrackSignal::ToHost, copies.to_host_bytes);
             each(TrackSignal::OnDevice, copies.on_device_bytes);
             each(TrackSignal::SyncWait, total([total(waits), syncs.unfinished_ns]));
         }
-        Body::Usage(it) => {
-            let totals = [it.minor_faults, it.major_faults, it.read_bytes, it.written_bytes];
-            OF_HOST.into_iter().zip(totals).for_each(|(signal, total)| each(signal, total));
+        Body::Usage(usage) => {
+            let totals = [usage.minor_faults, usage.major_faults, usage.read_bytes, usage.written_bytes];
+            for (signal, total) in OF_HOST.into_iter().zip(totals) { each(signal, total); }
         }
-        Body::ProcessSample(it) => {
+        Body::ProcessSample(sample) => {
             let cpu =
-                it.cpu_user_ns.zip(it.cpu_system_ns).map(|(user, system)| total([user, system]));
-            let totals = [it.minor_faults, it.major_faults, it.read_bytes, it.written_bytes, cpu];
+                sample.cpu_user_ns.zip(sample.cpu_system_ns).map(|(user, system)| total([user, system]));
+            let totals = [sample.minor_faults, sample.major_faults, sample.read_bytes, sample.written_bytes, cpu];
             for (signal, total) in OF_HOST.into_iter().chain([TrackSignal::Cpu]).zip(totals) {
-                total.into_iter().for_each(|total| each(signal, total));
+                if let Some(total) = total { each(signal, total); }
             }
         }
         _ => {}

@@ -96,7 +96,7 @@ impl RateSeries {
         if amount == 0 {
             return;
         }
-        if let Some(last) = counter.last.filter(|it| self.belong_together(it, &rise)) {
+        if let Some(last) = counter.last.filter(|last| self.belong_together(last, &rise)) {
             self.add(key, last, -1);
             rise = CounterRise { from_ns: last.from_ns, to_ns, amount: last.amount + amount };
         }
@@ -120,7 +120,7 @@ impl RateSeries {
 
     /// Two sources, or the boundary of a phase, can give readings so close that a rate is noise.
     fn belong_together(&self, last: &CounterRise, next: &CounterRise) -> bool {
-        let is_short = |it: &CounterRise| it.to_ns - it.from_ns < self.period_ns / 2;
+        let is_short = |rise: &CounterRise| rise.to_ns - rise.from_ns < self.period_ns / 2;
         last.to_ns == next.from_ns
             && (is_short(last) || is_short(next))
             && next.to_ns - last.from_ns <= self.period_ns * 3 / 2
@@ -179,7 +179,7 @@ impl RateSeries {
     }
 
     fn draw_until(&mut self, end: u64, last_ns: u64, grid: &mut Grid) {
-        while let Some(entry) = self.changes.first_entry().filter(|it| it.key().0 < end) {
+        while let Some(entry) = self.changes.first_entry().filter(|change| change.key().0 < end) {
             let ((step, key), (rate, counters)) = entry.remove_entry();
             let at_ns = last_ns.min(self.origin_ns + step * STEP_NS);
             let sum = self.drawn.entry(key).or_default();

@@ -34,9 +34,9 @@ impl MemoryStacks {
     pub fn push(&mut self, record: &Record, rank: Option<u32>) {
         let Body::Sites(sites) = &record.body else { return };
         let (key, bytes) =
-            ((sites.pid, sites.pool), total(sites.sites.iter().map(|it| it.live_bytes)));
-        let fullest = self.0.take(&key).filter(|it| it.0 > bytes).unwrap_or_else(|| {
-            let held = sites.sites.iter().filter(|it| it.live_bytes > 0).take(SITES);
+            ((sites.pid, sites.pool), total(sites.sites.iter().map(|site| site.live_bytes)));
+        let fullest = self.0.take(&key).filter(|snapshot| snapshot.0 > bytes).unwrap_or_else(|| {
+            let held = sites.sites.iter().filter(|site| site.live_bytes > 0).take(SITES);
             let stacks = held.map(|site| MemoryStack {
                 pid: sites.pid,
                 rank,
@@ -53,6 +53,6 @@ impl MemoryStacks {
     }
 
     pub fn all(&self) -> Vec<MemoryStack> {
-        self.0.values().flat_map(|it| it.1.clone()).collect()
+        self.0.values().flat_map(|snapshot| snapshot.1.clone()).collect()
     }
 }

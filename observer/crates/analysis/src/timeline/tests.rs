@@ -10,7 +10,7 @@ use crate::view::{TimeBound, TimeWindow, ViewBuilder};
 
 fn chart_of(stream: &Stream, window: TimeWindow, columns: usize) -> Chart {
     let mut fold = ViewBuilder::new(window, Some(columns));
-    stream.records.iter().for_each(|record| fold.push(record));
+    for record in &stream.records { fold.push(record); }
     fold.view("completed").chart.unwrap()
 }
 
@@ -19,7 +19,7 @@ fn chart(stream: &Stream) -> Chart {
 }
 
 fn at(chart: &Chart, signal: TrackSignal, owner: TrackOwner, seconds: f64) -> Option<f64> {
-    let track = chart.tracks.iter().find(|it| (it.signal, it.owner) == (signal, owner))?;
+    let track = chart.tracks.iter().find(|track| (track.signal, track.owner) == (signal, owner))?;
     let column = (START_NS + (seconds * 1e9) as u64 - chart.start_ns) / chart.step_ns;
     Some(track.cells[column as usize].known()?.high)
 }
@@ -33,8 +33,8 @@ fn one_sample_of_a_long_run_survives_any_coarseness() {
             0,
             [(20_001, 70 * GIB), (30_001, GIB)]
                 .iter()
-                .find(|it| it.0 == tenths)
-                .map_or(10 * GIB, |it| it.1),
+                .find(|spike| spike.0 == tenths)
+                .map_or(10 * GIB, |spike| spike.1),
         );
     });
     let whole = chart(&stream);
@@ -46,7 +46,7 @@ fn one_sample_of_a_long_run_survives_any_coarseness() {
             (chart.time_ns(column)..chart.time_ns(column + 1))
                 .contains(&(START_NS + 2_000_100_001_000))
         );
-        assert_eq!(chart.tracks[0].cells.iter().filter(|it| it.low == GIB as f64).count(), 1);
+        assert_eq!(chart.tracks[0].cells.iter().filter(|cell| cell.low == GIB as f64).count(), 1);
     }
 }
 
@@ -58,9 +58,9 @@ fn a_ranks_processes_add_up_until_they_exit() {
     stream.at(30.0).exit(3, 0).at(60.0).exit(2, 0).at(90.0).exit(4, 0);
     let chart = chart(&stream);
     let gib = |rank, seconds| {
-        at(&chart, TrackSignal::Traced, TrackOwner::Rank(rank), seconds).map(|it| it / GIB as f64)
+        at(&chart, TrackSignal::Traced, TrackOwner::Rank(rank), seconds).map(|bytes| bytes / GIB as f64)
     };
-    assert_eq!([0.5, 20.0, 50.0, 70.0].map(|it| gib(0, it)), [None, Some(3.0), Some(1.0), None]);
+    assert_eq!([0.5, 20.0, 50.0, 70.0].map(|seconds| gib(0, seconds)), [None, Some(3.0), Some(1.0), None]);
     assert_eq!(gib(1, 70.0), Some(8.0));
     let all = &chart.envelopes(Panel::Memory, None)[0];
     assert_eq!(
@@ -77,7 +77,7 @@ fn a_source_that_falls_silent_leaves_a_gap() {
     }
     let chart = chart(&stream);
     let seen = [5.0, 12.0, 90.0, 105.0]
-        .map(|it| at(&chart, TrackSignal::DeviceUsed, TrackOwner::Gpu(0), it).is_some());
+        .map(|seconds| at(&chart, TrackSignal::DeviceUsed, TrackOwner::Gpu(0), seconds).is_some());
     assert_eq!(seen, [true, false, false, true]);
 }
 
@@ -85,13 +85,11 @@ fn a_source_that_falls_silent_leaves_a_gap() {
 fn a_burst_after_idleness_keeps_its_rate_and_idleness_is_zero() {
     let mut stream = Stream::new(true);
     stream.process(1, "job");
-    (1..=5_u32).for_each(|second| {
-        _ = stream.at(f64::from(second) + 0.3).launches(1, 1000 * u64::from(second))
-    });
+    for second in 1..=5_u32 { _ = stream.at(f64::from(second) + 0.3).launches(1, 1000 * u64::from(second)); }
     stream.at(60.3).launches(1, 55_000).at(90.0).exit(1, 0);
     let chart = chart(&stream);
     let rates = [3.5, 30.0, 59.5, 70.0]
-        .map(|it| at(&chart, TrackSignal::Launches, TrackOwner::Job, it).unwrap().round());
+        .map(|seconds| at(&chart, TrackSignal::Launches, TrackOwner::Job, seconds).unwrap().round());
     assert_eq!(rates, [1000.0, 0.0, 50_000.0, 0.0]);
 }
 
@@ -102,7 +100,7 @@ fn cpu(stream: &mut Stream, pid: u32, seconds: f64) -> &mut Stream {
 }
 
 fn tenths<const N: usize>(chart: &Chart, signal: TrackSignal, times: [f64; N]) -> [Option<f64>; N] {
-    times.map(|it| at(chart, signal, TrackOwner::Job, it).map(|it| (it * 10.0).round() / 10.0))
+    times.map(|seconds| at(chart, signal, TrackOwner::Job, seconds).map(|value| (value * 10.0).round() / 10.0))
 }
 
 #[test]
@@ -137,9 +135,9 @@ fn readings_that_come_close_together_give_no_spike() {
 #[test]
 fn a_crowd_that_is_read_seldom_keeps_its_rate() {
     let mut stream = Stream::new(true);
-    (1..=100).for_each(|pid| _ = stream.process(pid, "worker"));
+    for pid in 1..=100 { _ = stream.process(pid, "worker"); }
     for seconds in [1.0, 3.0, 5.0, 7.0, 9.0] {
-        (1..=100).for_each(|pid| _ = cpu(stream.at(seconds), pid, seconds / 10.0));
+        for pid in 1..=100 { _ = cpu(stream.at(seconds), pid, seconds / 10.0); }
     }
     assert_eq!(tenths(&chart(&stream), TrackSignal::Cpu, [3.5, 4.5, 5.5]), [Some(10.0); 3]);
 }
@@ -156,10 +154,9 @@ fn nothing_is_held_across_a_stopped_observer_and_no_burst_follows_it() {
     let (signal, start_ns) = (Gap::OBSERVER.into(), stream.now_ns);
     let end_ns = Some(start_ns + 10 * SECOND_NS);
     stream.add(Body::Gap(Gap { signal, start_ns, end_ns, ..Gap::default() }));
-    (11..15_u32)
-        .for_each(|it| busy(stream.at(f64::from(it) + 0.01).launches(1, 100 * u64::from(it)), 100));
+    for second in 11..15_u32 { busy(stream.at(f64::from(second) + 0.01).launches(1, 100 * u64::from(second)), 100); }
     let chart = chart(&stream);
-    let launches = chart.tracks.iter().find(|it| it.signal == TrackSignal::Launches).unwrap();
+    let launches = chart.tracks.iter().find(|track| track.signal == TrackSignal::Launches).unwrap();
     assert_eq!(launches.peak().unwrap().1.round(), 100.0);
     assert_eq!(at(&chart, TrackSignal::Launches, TrackOwner::Job, 6.0), None);
     assert_eq!(at(&chart, TrackSignal::Utilization, TrackOwner::Gpu(0), 6.0), None);
@@ -175,9 +172,9 @@ fn totals_across_removed_segments_are_no_burst() {
     stream.add(Body::Gap(gap.clone()));
     stream.process(1, "job").at(999.0).launches(1, 999_000).device_memory(1, GIB);
     stream.add(Body::Gap(Gap { end_ns: Some(stream.now_ns), ..gap }));
-    (1000..1010).for_each(|second| _ = stream.at(second.into()).launches(1, 1000 * second as u64));
+    for second in 1000..1010_i32 { _ = stream.at(second.into()).launches(1, 1000 * second as u64); }
     let chart = chart(&stream);
-    let launches = chart.tracks.iter().find(|it| it.signal == TrackSignal::Launches).unwrap();
+    let launches = chart.tracks.iter().find(|track| track.signal == TrackSignal::Launches).unwrap();
     assert_eq!(launches.peak().unwrap().1.round(), 1000.0);
     assert_eq!(at(&chart, TrackSignal::Launches, TrackOwner::Job, 500.0), None);
 }
@@ -188,7 +185,7 @@ fn a_window_has_the_levels_that_stood_at_its_start_and_nothing_from_outside() {
     stream.process(1, "job").device_memory(1, 9 * GIB).at(5.0).device_memory(1, GIB);
     let phase = Phase { id: 1, name: "eval".into(), start_ns: stream.now_ns, ..Phase::default() };
     stream.add(Body::Phase(phase.into())).at(15.0).faults(1, 1).at(25.0).device_memory(1, 7 * GIB);
-    let [since, until] = [10, 20].map(|it| Some(TimeBound::After(it * SECOND_NS)));
+    let [since, until] = [10, 20].map(|seconds| Some(TimeBound::After(seconds * SECOND_NS)));
     let chart = chart_of(&stream, TimeWindow { since, until }, COLUMNS);
     assert_eq!(chart.own_memory(None).unwrap().peak(), Some((0, GIB as f64)));
     assert_eq!((chart.bands[0].start_ns, chart.bands[0].end_ns), (chart.start_ns, chart.end_ns));
@@ -208,7 +205,7 @@ fn stacks_are_those_of_the_fullest_moment() {
             sites: vec![site],
         }));
     }
-    assert_eq!(Vec::from_iter(chart(&stream).stacks.iter().map(|it| it.live_bytes)), [5 * MIB]);
+    assert_eq!(Vec::from_iter(chart(&stream).stacks.iter().map(|stack| stack.live_bytes)), [5 * MIB]);
 }
 
 #[test]
@@ -227,8 +224,8 @@ fn hosts_are_joined_on_the_first_ones_clock() {
     let chart = Chart::join(vec![host(0, 0.0), host(1, 7.0)]).unwrap();
     for rank in [0, 1] {
         let levels =
-            [9.5, 10.5].map(|it| at(&chart, TrackSignal::Traced, TrackOwner::Rank(rank), it));
+            [9.5, 10.5].map(|seconds| at(&chart, TrackSignal::Traced, TrackOwner::Rank(rank), seconds));
         assert_eq!(levels, [Some(GIB as f64), Some((2 * GIB) as f64)]);
     }
-    assert!(chart.tracks.iter().all(|it| it.cells.len() == chart.columns()));
+    assert!(chart.tracks.iter().all(|track| track.cells.len() == chart.columns()));
 }

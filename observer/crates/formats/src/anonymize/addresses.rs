@@ -53,29 +53,29 @@ pub(super) fn find(text: &str) -> Vec<Range<usize>> {
 /// `at::cuda` and `12:30:45` are none.
 fn is_ipv6(text: &str, range: Range<usize>) -> bool {
     let address = text[range.clone()].split('%').next().unwrap_or_default();
-    let without_port = address.rsplit_once(':').map_or(address, |it| it.0);
-    let is_valid = |it: &str| {
-        it.parse::<Ipv6Addr>().is_ok() || it.split(':').any(|it| it.parse::<Ipv4Addr>().is_ok())
+    let without_port = address.rsplit_once(':').map_or(address, |halves| halves.0);
+    let is_valid = |candidate: &str| {
+        candidate.parse::<Ipv6Addr>().is_ok() || candidate.split(':').any(|group| group.parse::<Ipv4Addr>().is_ok())
     };
     (is_valid(address) || is_valid(without_port))
-        && address.contains(|it: char| it.is_ascii_digit())
+        && address.contains(|character: char| character.is_ascii_digit())
         && !text[range.end..].starts_with(char::is_alphanumeric)
 }
 
 fn is_host(name: &str, has_port: bool) -> bool {
-    let lists = |list: &str, word: &str| list.split(' ').any(|it| it.eq_ignore_ascii_case(word));
+    let lists = |list: &str, word: &str| list.split(' ').any(|listed| listed.eq_ignore_ascii_case(word));
     let (start, last) = name.rsplit_once('.').unwrap_or(("", name));
-    let is_word = last.len() >= 2 && last.bytes().all(|it| it.is_ascii_alphabetic());
+    let is_word = last.len() >= 2 && last.bytes().all(|byte| byte.is_ascii_alphabetic());
     let is_domain = is_word && (last.len() == 2 || start.contains('.') || lists(DOMAINS, last));
-    let is_name = name.contains(|it: char| it.is_ascii_alphabetic()) && !lists(NO_DOMAINS, last);
+    let is_name = name.contains(|character: char| character.is_ascii_alphabetic()) && !lists(NO_DOMAINS, last);
     IPV4.is_match(name) || is_name && (has_port || !start.is_empty() && is_domain)
 }
 
 /// The first label of the host in something that [`find`] found, by which it is known for short.
 pub(super) fn short_name(address: &str) -> Option<&str> {
-    let after_scheme = address.split_once("://").map_or(address, |it| it.1);
+    let after_scheme = address.split_once("://").map_or(address, |halves| halves.1);
     let host = after_scheme.split('/').next()?.rsplit('@').next()?;
-    host.split([':', '.']).next().filter(|it| it.starts_with(|it: char| it.is_ascii_alphabetic()))
+    host.split([':', '.']).next().filter(|label| label.starts_with(|character: char| character.is_ascii_alphabetic()))
 }
 
 #[cfg(test)]
@@ -96,7 +96,7 @@ mod tests {
             let (text, start) = (format!("{before} {address} {after}"), before.len() + 1);
             let found = find(&text);
             prop_assert!(found.contains(&(start..start + address.len())), "{found:?}");
-            prop_assert!(found.windows(2).all(|it| it[0].end <= it[1].start));
+            prop_assert!(found.windows(2).all(|pair| pair[0].end <= pair[1].start));
         }
     }
 }

@@ -36,7 +36,7 @@ impl Anonymizer {
                 let Identity { user, container_id, container, pod, namespace, slurm_job } =
                     &start.identity;
                 self.names.host(&start.host);
-                user.iter().for_each(|it| self.names.user(it));
+                if let Some(user) = user { self.names.user(user); }
                 let others = [
                     container_id,
                     container,
@@ -46,34 +46,30 @@ impl Anonymizer {
                     &start.job_id,
                     &start.run_id,
                 ];
-                others
-                    .into_iter()
-                    .flatten()
-                    .chain(start.labels.values())
-                    .for_each(|it| self.names.other(it));
+                for name in others.into_iter().flatten().chain(start.labels.values()) { self.names.other(name); }
             }
             Body::Process(process) => {
                 self.names.homes_in(&process.command);
                 self.learn_hosts(&process.command);
-                process.job_id.iter().for_each(|it| self.names.other(it));
+                if let Some(job_id) = &process.job_id { self.names.other(job_id); }
             }
             Body::Device(device) => {
-                if let Some(uuid) = device.uuid.as_ref().filter(|it| !self.uuids.contains(it)) {
+                if let Some(uuid) = device.uuid.as_ref().filter(|uuid| !self.uuids.contains(uuid)) {
                     self.names.other(uuid);
                     self.uuids.push(uuid.clone());
                 }
             }
-            Body::Serving(serving) => serving.url.iter().for_each(|it| self.learn_hosts(it)),
+            Body::Serving(serving) => { if let Some(url) = &serving.url { self.learn_hosts(url); } }
             Body::Phase(phase) => self.learn_hosts(&phase.name),
             Body::Library(library) => self.names.homes_in(&library.path),
             Body::FileFaults(file) => self.names.homes_in(&file.path),
             Body::Sites(sites) => {
-                let files = sites.sites.iter().flat_map(|it| &it.stack).flat_map(|it| &it.file);
-                files.for_each(|it| self.names.homes_in(it));
+                let files = sites.sites.iter().flat_map(|site| &site.stack).flat_map(|frame| &frame.file);
+                for file in files { self.names.homes_in(file); }
             }
             Body::Context(context) => {
                 let files = [&context.executable, &context.script].into_iter().flatten();
-                files.for_each(|it| self.names.homes_in(&it.path));
+                for file in files { self.names.homes_in(&file.path); }
             }
             _ => {}
         }
@@ -82,15 +78,15 @@ impl Anonymizer {
     /// So that a machine is known where only its short name stands.
     fn learn_hosts(&mut self, text: &str) {
         let words = Vec::from_iter(text.split([' ', '=']));
-        let takes_host = |it: &str| {
-            it.starts_with("--") && HOST_OPTION_ENDINGS.iter().any(|end| it.ends_with(end))
+        let takes_host = |option: &str| {
+            option.starts_with("--") && HOST_OPTION_ENDINGS.iter().any(|end| option.ends_with(end))
         };
         let values =
-            words.windows(2).filter(|it| takes_host(it[0])).flat_map(|it| it[1].split(','));
-        let found = addresses::find(text).into_iter().map(|it| &text[it]);
+            words.windows(2).filter(|pair| takes_host(pair[0])).flat_map(|pair| pair[1].split(','));
+        let found = addresses::find(text).into_iter().map(|range| &text[range]);
         // Without a digit, the first label is too often a word such as `data` or `train`.
         let numbered =
-            found.filter_map(addresses::short_name).filter(|it| it.contains(char::is_numeric));
+            found.filter_map(addresses::short_name).filter(|label| label.contains(char::is_numeric));
         for name in values.filter_map(addresses::short_name).chain(numbered) {
             self.names.peer(name);
         }
@@ -102,15 +98,15 @@ impl Anonymizer {
             Body::SessionStart(start) => self.session(start),
             // It quotes the job's lines, cut anywhere.
             Body::Health(health) if health.source == "markers" => {
-                health.detail.iter_mut().for_each(|it| *it = "some were not kept".into())
+                if let Some(detail) = &mut health.detail { *detail = "some were not kept".into(); }
             }
-            Body::Health(health) => health.detail.iter_mut().for_each(|it| self.prose(it)),
+            Body::Health(health) => { if let Some(detail) = &mut health.detail { self.prose(detail); } }
             Body::Gap(gap) => self.prose(&mut gap.reason),
             // It is the job's own text, and can hold anything.
             Body::Alert(alert) => alert.message.clear(),
             Body::Serving(serving) => {
                 serving.url = None;
-                serving.model = serving.model.as_deref().map(|it| self.paths.numbered("model", it));
+                serving.model = serving.model.as_deref().map(|name| self.paths.numbered("model", name));
                 if let Some(Failure { kind, detail, .. }) = &mut serving.failure {
                     match kind {
                         FailureKind::NotReady => *detail = "it did not answer".into(),
@@ -121,19 +117,19 @@ impl Anonymizer {
             }
             // An error of TLS can name hosts.
             Body::Request(request) if request.http_status.is_none() => {
-                request.problem.iter_mut().for_each(|it| *it = "no answer".into())
+                if let Some(problem) = &mut request.problem { *problem = "no answer".into(); }
             }
-            Body::Request(request) => request.problem.iter_mut().for_each(|it| self.problem(it)),
+            Body::Request(request) => { if let Some(problem) = &mut request.problem { self.problem(problem); } }
             Body::Context(context) => self.context(context),
             Body::Phase(phase) => self.prose(&mut phase.name),
             Body::Progress(progress) => {
                 let figures = std::mem::take(&mut progress.figures).into_iter();
                 progress.figures =
                     figures.map(|(name, value)| (self.words(&name), value)).collect();
-                progress.not_finite = progress.not_finite.iter().map(|it| self.words(it)).collect();
+                progress.not_finite = progress.not_finite.iter().map(|name| self.words(name)).collect();
             }
             Body::Stall(stall) => {
-                for place in stall.processes.iter_mut().flat_map(|it| &mut it.place) {
+                for place in stall.processes.iter_mut().flat_map(|process| &mut process.place) {
                     *place = self.paths.place(place, &mut self.names);
                 }
             }
@@ -143,7 +139,7 @@ impl Anonymizer {
             }
             Body::CallFailed(call) => self.stack(&mut call.stack),
             Body::AllocatorOom(oom) => self.stack(&mut oom.stack),
-            Body::Sites(sites) => sites.sites.iter_mut().for_each(|it| self.stack(&mut it.stack)),
+            Body::Sites(sites) => { for site in &mut sites.sites { self.stack(&mut site.stack); } }
             Body::Kernel(kernel) => {
                 kernel.name = match kernel.named_by {
                     NamedBy::CallSite => self.paths.place(&kernel.name, &mut self.names),
@@ -151,28 +147,25 @@ impl Anonymizer {
                 };
             }
             Body::Thread(thread) => {
-                thread.name.iter_mut().for_each(|it| self.prose(it));
+                if let Some(name) = &mut thread.name { self.prose(name); }
                 let stacks = [&mut thread.python_stack, &mut thread.native_stack];
-                stacks.into_iter().flatten().for_each(|it| self.stack(it));
+                for stack in stacks.into_iter().flatten() { self.stack(stack); }
             }
             Body::Profile(profile) => {
                 self.stack(&mut profile.frames);
-                profile.stacks.iter_mut().for_each(|it| self.prose(&mut it.thread));
+                for stack in &mut profile.stacks { self.prose(&mut stack.thread); }
             }
-            Body::Device(device) => device.uuid = device.uuid.as_deref().map(|it| self.uuid(it)),
+            Body::Device(device) => device.uuid = device.uuid.as_deref().map(|uuid| self.uuid(uuid)),
             Body::FileFaults(file) => file.path = self.paths.data(&file.path),
             Body::DiskIo(io) => io.disk = self.words(&io.disk),
             Body::ProcessSample(sample) => {
-                sample.busiest_threads.iter_mut().for_each(|it| self.prose(&mut it.name))
+                for thread in &mut sample.busiest_threads { self.prose(&mut thread.name); }
             }
             Body::CgroupSample(sample) => sample.path = self.paths.cgroup(&sample.path),
             Body::HostSample(sample) => {
-                sample.disks.iter_mut().for_each(|it| it.name = self.words(&it.name));
+                for disk in &mut sample.disks { disk.name = self.words(&disk.name); }
                 // An interface can be named for its hardware address.
-                sample
-                    .interfaces
-                    .iter_mut()
-                    .for_each(|it| it.name = self.paths.numbered("net", &it.name));
+                for interface in &mut sample.interfaces { interface.name = self.paths.numbered("net", &interface.name); }
             }
             Body::SessionEnd(_)
             | Body::Case(_)
@@ -213,11 +206,11 @@ impl Anonymizer {
             interval_ms: start.interval_ms,
             budget: start.budget,
             ebpf: start.ebpf,
-            job_id: start.job_id.as_deref().map(|it| self.paths.numbered("job", it)),
+            job_id: start.job_id.as_deref().map(|id| self.paths.numbered("job", id)),
             run_id: None,
             labels: BTreeMap::new(),
             identity: Identity::default(),
-            collector: start.collector.as_deref().map(|it| self.names.hide(it)),
+            collector: start.collector.as_deref().map(|name| self.names.hide(name)),
         };
     }
 
@@ -228,36 +221,36 @@ impl Anonymizer {
         let is_whole_path = !process.command.starts_with(['\'', '"']);
         let name = program.rsplit('/').next().filter(|_| is_whole_path).unwrap_or("program");
         process.command = self.words(name);
-        process.job_id = process.job_id.as_deref().map(|it| self.paths.numbered("job", it));
+        process.job_id = process.job_id.as_deref().map(|id| self.paths.numbered("job", id));
         for list in process.device_variables.values_mut() {
-            let is_plain = |it: &str| {
-                ["", "all", "none", "void", "PCI_BUS_ID", "FASTEST_FIRST"].contains(&it)
-                    || it.parse::<i16>().is_ok()
+            let is_plain = |entry: &str| {
+                ["", "all", "none", "void", "PCI_BUS_ID", "FASTEST_FIRST"].contains(&entry)
+                    || entry.parse::<i16>().is_ok()
             };
             let entries = list
                 .split(',')
                 .map(str::trim)
-                .map(|it| if is_plain(it) { it.into() } else { self.uuid(it) });
+                .map(|entry| if is_plain(entry) { entry.into() } else { self.uuid(entry) });
             *list = entries.collect::<Vec<_>>().join(",");
         }
     }
 
     /// Variables may give the start of one, which must lead to the same device as before.
     fn uuid(&self, start: &str) -> String {
-        let (old_form, start) = match start.strip_prefix("MIG-").filter(|it| it.starts_with("GPU-"))
+        let (old_form, start) = match start.strip_prefix("MIG-").filter(|rest| rest.starts_with("GPU-"))
         {
             Some(gpu) => ("MIG-", gpu.split('/').next().unwrap_or(gpu)),
             None => ("", start),
         };
-        let is_it = |uuid: &String| {
-            uuid.get(..start.len()).is_some_and(|it| it.eq_ignore_ascii_case(start))
+        let has_start = |uuid: &String| {
+            uuid.get(..start.len()).is_some_and(|prefix| prefix.eq_ignore_ascii_case(start))
         };
-        let exact = self.uuids.iter().position(|it| it == start);
+        let exact = self.uuids.iter().position(|uuid| uuid == start);
         let only = self
             .uuids
             .iter()
-            .position(is_it)
-            .filter(|_| self.uuids.iter().filter(|it| is_it(it)).count() == 1);
+            .position(has_start)
+            .filter(|_| self.uuids.iter().filter(|uuid| has_start(uuid)).count() == 1);
         let kind = if start.starts_with("MIG-") { "MIG" } else { "GPU" };
         exact.or(only).map_or("unknown".into(), |at| format!("{old_form}{kind}-{at:08}"))
     }
@@ -276,25 +269,19 @@ impl Anonymizer {
             truncated: _,
         } = context;
         (*executable, *script, *git, *variables) = (None, None, None, None);
-        wait_quiet.iter_mut().flat_map(|it| &mut it.why).for_each(|it| self.prose(it));
-        cold_start.iter_mut().flatten().for_each(|it| it.path = self.paths.data(&it.path));
-        storage
-            .iter_mut()
-            .flatten()
-            .for_each(|it| it.mount = self.paths.numbered("mount", &it.mount));
+        for reason in wait_quiet.iter_mut().flat_map(|wait| &mut wait.why) { self.prose(reason); }
+        for file in cold_start.iter_mut().flatten() { file.path = self.paths.data(&file.path); }
+        for storage in storage.iter_mut().flatten() { storage.mount = self.paths.numbered("mount", &storage.mount); }
         for library in library_versions.iter_mut().flatten() {
             library.path = self.paths.code(&library.path, &mut self.names);
-            library.version = library.version.as_deref().map(|it| self.names.hide(it));
+            library.version = library.version.as_deref().map(|version| self.names.hide(version));
         }
     }
 
     fn stack(&mut self, stack: &mut [Frame]) {
         for Frame { function, file, module, line: _ } in stack {
             *function = self.names.hide_in_code(function);
-            [file, module]
-                .into_iter()
-                .flatten()
-                .for_each(|it| *it = self.paths.code(it, &mut self.names));
+            for path in [file, module].into_iter().flatten() { *path = self.paths.code(path, &mut self.names); }
         }
     }
 
@@ -308,7 +295,7 @@ impl Anonymizer {
     fn words(&mut self, text: &str) -> String {
         let mut places = addresses::find(text);
         places.extend(self.names.hosts_in(text));
-        places.sort_by_key(|it| (it.start, std::cmp::Reverse(it.end)));
+        places.sort_by_key(|place| (place.start, std::cmp::Reverse(place.end)));
         let (mut hidden, mut done) = (String::new(), 0);
         for place in places {
             if place.start >= done {

@@ -38,13 +38,13 @@ impl HiddenNames {
     /// Where the short name of a known machine is, or of one that differs only in its numbers.
     pub fn hosts_in(&self, text: &str) -> Vec<Range<usize>> {
         let mut found = Vec::new();
-        let edges = text.match_indices(|it: char| !it.is_alphanumeric());
-        let ends = Vec::from_iter(edges.clone().map(|it| it.0).chain([text.len()]));
+        let edges = text.match_indices(|character: char| !character.is_alphanumeric());
+        let ends = Vec::from_iter(edges.clone().map(|edge| edge.0).chain([text.len()]));
         let starts = [0].into_iter().chain(edges.map(|(at, edge)| at + edge.len()));
         for (index, start) in starts.enumerate() {
             let places = ends[index..].iter().take(MAX_HOST_WORDS).map(|&end| start..end);
             found.extend(
-                places.filter(|it| self.host_patterns.contains(&pattern(&text[it.clone()]))),
+                places.filter(|place| self.host_patterns.contains(&pattern(&text[place.clone()]))),
             );
         }
         found
@@ -62,8 +62,8 @@ impl HiddenNames {
 
     pub fn homes_in(&mut self, text: &str) {
         for start in ["/home/", "/Users/", "/users/"] {
-            let names = text.split(start).skip(1).filter_map(|it| it.split(['/', ' ']).next());
-            names.for_each(|it| self.user(it));
+            let names = text.split(start).skip(1).filter_map(|rest| rest.split(['/', ' ']).next());
+            for name in names { self.user(name); }
         }
     }
 
@@ -88,9 +88,9 @@ impl HiddenNames {
     /// Whole words alone, in any case, and the longest first.
     fn replace(&self, text: &str, applies: impl Fn(&str) -> bool) -> String {
         let lower = text.to_ascii_lowercase();
-        let is_edge = |c: Option<char>| c.is_none_or(|it| !it.is_alphanumeric());
+        let is_edge = |neighbour: Option<char>| neighbour.is_none_or(|character| !character.is_alphanumeric());
         let mut found = Vec::new();
-        for (word, stand_in) in self.words.iter().filter(|it| applies(it.1)) {
+        for (word, stand_in) in self.words.iter().filter(|replacement| applies(replacement.1)) {
             let ranges = lower.match_indices(word).map(|(at, _)| (at, at + word.len()));
             let whole = ranges.filter(|&(at, end)| {
                 is_edge(text[..at].chars().next_back()) && is_edge(text[end..].chars().next())
@@ -112,7 +112,7 @@ impl HiddenNames {
 /// In lower case, with a zero for each number.
 fn pattern(name: &str) -> String {
     let each =
-        name.chars().map(|it| if it.is_ascii_digit() { '0' } else { it.to_ascii_lowercase() });
+        name.chars().map(|character| if character.is_ascii_digit() { '0' } else { character.to_ascii_lowercase() });
     let mut characters = Vec::from_iter(each);
     characters.dedup_by(|a, b| *a == '0' && *b == '0');
     String::from_iter(characters)

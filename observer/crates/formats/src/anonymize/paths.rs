@@ -41,15 +41,15 @@ impl PathReplacements {
     }
 
     pub fn data(&mut self, path: &str) -> String {
-        let extension = path.rsplit_once('.').map(|it| it.1).filter(|it| EXTENSIONS.contains(it));
-        self.numbered("file", path) + &extension.map(|it| format!(".{it}")).unwrap_or_default()
+        let extension = path.rsplit_once('.').map(|halves| halves.1).filter(|extension| EXTENSIONS.contains(extension));
+        self.numbered("file", path) + &extension.map(|extension| format!(".{extension}")).unwrap_or_default()
     }
 
     /// Keeps which is inside which.
     pub fn cgroup(&mut self, path: &str) -> String {
         let parts = path
             .split('/')
-            .map(|it| if it.is_empty() { String::new() } else { self.numbered("group", it) });
+            .map(|part| if part.is_empty() { String::new() } else { self.numbered("group", part) });
         parts.collect::<Vec<_>>().join("/")
     }
 
@@ -76,7 +76,7 @@ impl PathReplacements {
         let mut choices = (1..).map(|n| {
             if n == 1 { format!("{folder}{name}") } else { format!("{n}/{folder}{name}") }
         });
-        let chosen = choices.find(|it| !self.taken.contains(it)).unwrap_or_default();
+        let chosen = choices.find(|choice| !self.taken.contains(choice)).unwrap_or_default();
         self.taken.insert(chosen.clone());
         self.code.insert(path.into(), chosen.clone());
         chosen
@@ -88,7 +88,7 @@ impl PathReplacements {
             return names.hide(&self.within(place));
         };
         let (file, line) =
-            file.rsplit_once(':').map_or((file, String::new()), |it| (it.0, format!(":{}", it.1)));
+            file.rsplit_once(':').map_or((file, String::new()), |halves| (halves.0, format!(":{}", halves.1)));
         format!(
             "{}{} in {}",
             self.code(file, names),

@@ -7,8 +7,8 @@ use super::*;
 
 fn anonymized(mut stream: Stream) -> Stream {
     let mut anonymizer = Anonymizer::default();
-    stream.records.iter().for_each(|it| anonymizer.learn(it));
-    stream.records.iter_mut().for_each(|it| anonymizer.apply(it));
+    for record in &stream.records { anonymizer.learn(record); }
+    for record in &mut stream.records { anonymizer.apply(record); }
     stream
 }
 
@@ -59,11 +59,11 @@ fn the_same_frame_is_blamed_and_two_files_of_one_name_stay_two() {
         "/srv/a/train.py",
         "/srv/b/train.py",
     ];
-    let before = files.map(|it| python_frame(it, 1, "<module>"));
+    let before = files.map(|file| python_frame(file, 1, "<module>"));
     let mut after = before.clone();
     Anonymizer::default().stack(&mut after);
     for end in 1..=files.len() {
-        let blamed = |stack: &[Frame]| stack.iter().position(|it| Some(it) == blame::frame(stack));
+        let blamed = |stack: &[Frame]| stack.iter().position(|frame| Some(frame) == blame::frame(stack));
         assert_eq!(blamed(&after[..end]), blamed(&before[..end]), "{after:?}");
     }
     assert_eq!([6, 7].map(|at| after[at].file.as_deref()), [Some("train.py"), Some("2/train.py")]);
@@ -89,7 +89,7 @@ fn phases_after(names: &[&str]) -> Vec<String> {
     }
     let records = anonymized(stream).records;
     let last = records[records.len() - names.len()..].iter();
-    Vec::from_iter(last.map(|it| json!(it)["name"].as_str().unwrap().to_owned()))
+    Vec::from_iter(last.map(|record| json!(record)["name"].as_str().unwrap().to_owned()))
 }
 
 #[test]
@@ -114,12 +114,12 @@ fn a_phase_names_no_machine_and_stays_apart_from_the_others() {
         "zeus",
         "hera3",
     ];
-    let names = machines.map(|it| format!("sync {it} now"));
-    let after = phases_after(&names.each_ref().map(|it| &**it));
+    let names = machines.map(|machine| format!("sync {machine} now"));
+    let after = phases_after(&names.each_ref().map(|name| &**name));
     let traces = "10.1 10-1 db8 fe80 eth0 ac:11 acme filer redis ada rack zeus hera";
     for name in &after {
         assert!(name.starts_with("sync ") && name.ends_with(" now"), "{name}");
-        assert!(!traces.split(' ').any(|it| name.contains(it)), "{name}");
+        assert!(!traces.split(' ').any(|trace| name.contains(trace)), "{name}");
     }
     assert_eq!(std::collections::BTreeSet::from_iter(&after).len(), machines.len(), "{after:?}");
 }

@@ -54,7 +54,7 @@ impl PhaseEvents {
         events: &mut Vec<SinkEvent>,
     ) {
         let reading = |readings: &RankMemoryMap, rank| {
-            let own = readings.iter().find(|((of, _), _)| *of == rank).map(|(_, it)| it.clone());
+            let own = readings.iter().find(|((of, _), _)| *of == rank).map(|(_, memory)| memory.clone());
             own.unwrap_or_else(|| RankMemory { rank: identity(rank, memory), ..latest.clone() })
         };
         if let Some(end_ns) = phase.end_ns {
@@ -78,7 +78,7 @@ impl PhaseEvents {
             self.dropped += 1;
             return;
         }
-        let mut path = parent.flatten().map_or(Vec::new(), |it| it.path.clone());
+        let mut path = parent.flatten().map_or(Vec::new(), |parent| parent.path.clone());
         path.push(phase.name.clone());
         let (readings, first) = (memory.peek(at), phase.rank.unwrap_or(0));
         let open = EnteredPhase { phase: phase.clone(), path, entered: [first].into() };
@@ -94,7 +94,7 @@ impl PhaseEvents {
         readings: &RankMemoryMap,
         events: &mut Vec<SinkEvent>,
     ) {
-        for open in self.open.values_mut().filter(|it| it.phase.rank.is_none()) {
+        for open in self.open.values_mut().filter(|open| open.phase.rank.is_none()) {
             for (&(rank, _), reading) in readings {
                 if open.entered.insert(rank) {
                     self.rate.spend(at, 1);
@@ -154,7 +154,7 @@ mod tests {
         }
         assert_eq!((events.len(), phases.dropped), (2 * 2049, 3001 - 2049));
         assert!(
-            events.chunks(2).all(|it| [it[0].kind, it[1].kind] == ["phase_enter", "phase_exit"])
+            events.chunks(2).all(|pair| [pair[0].kind, pair[1].kind] == ["phase_enter", "phase_exit"])
         );
         assert_eq!(events[events.len() - 1].metadata["phase_scope"]["name"], "eval");
     }

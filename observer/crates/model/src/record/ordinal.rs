@@ -39,26 +39,26 @@ impl Ordinals {
     /// Takes any record of the process.
     pub fn push(&mut self, at_ns: u64, body: &Body) {
         match body {
-            Body::Library(it) if it.api.is_gpu() => {
-                self.vendor = Some(if it.api == Api::Hip { Vendor::Amd } else { Vendor::Nvidia });
+            Body::Library(library) if library.api.is_gpu() => {
+                self.vendor = Some(if library.api == Api::Hip { Vendor::Amd } else { Vendor::Nvidia });
             }
-            Body::Allocation(it) if it.kind != MemoryKind::Pinned => {
-                self.note_use(at_ns, it.ordinal, false);
+            Body::Allocation(allocation) if allocation.kind != MemoryKind::Pinned => {
+                self.note_use(at_ns, allocation.ordinal, false);
             }
             // Any other failed call may have left it with no context, which the driver would not list.
-            Body::CallFailed(it) if it.requested_bytes.is_some() => {
-                self.note_use(at_ns, it.ordinal, false);
+            Body::CallFailed(call) if call.requested_bytes.is_some() => {
+                self.note_use(at_ns, call.ordinal, false);
             }
-            Body::Memory(it) => {
-                it.by_device.iter().for_each(|it| self.note_use(at_ns, it.ordinal, false));
+            Body::Memory(memory) => {
+                for device in &memory.by_device { self.note_use(at_ns, device.ordinal, false); }
             }
-            Body::Allocator(it) => self.note_use(at_ns, it.ordinal, true),
-            Body::DeviceProcess(it)
-                if self.listed.len() < MAX_DEVICES || self.listed.contains_key(&it.index) =>
+            Body::Allocator(allocator) => self.note_use(at_ns, allocator.ordinal, true),
+            Body::DeviceProcess(process)
+                if self.listed.len() < MAX_DEVICES || self.listed.contains_key(&process.index) =>
             {
-                let listing = self.listed.entry(it.index).or_default();
+                let listing = self.listed.entry(process.index).or_default();
                 listing.last_ns = listing.last_ns.max(at_ns);
-                listing.peak_bytes = listing.peak_bytes.max(it.used_bytes);
+                listing.peak_bytes = listing.peak_bytes.max(process.used_bytes);
             }
             _ => {}
         }
@@ -102,36 +102,36 @@ impl Ordinals {
         fullest.sort_by_key(|index| Reverse(self.listed[index].peak_bytes));
         let fullest = fullest.get_mut(..self.used.len())?;
         fullest.sort_unstable();
-        self.used.keys().zip(fullest).find(|it| *it.0 == ordinal).map(|it| *it.1)
+        self.used.keys().zip(fullest).find(|ordinal_and_index| *ordinal_and_index.0 == ordinal).map(|ordinal_and_index| *ordinal_and_index.1)
     }
 
     /// A context that is older than the attach has no ordinal, unless PyTorch uses just one.
     pub fn ordinal(&self, given: Option<u32>) -> Option<u32> {
-        given.or_else(|| only(self.used.iter().filter(|it| it.1.has_tensors)).map(|it| *it.0))
+        given.or_else(|| only(self.used.iter().filter(|ordinal_and_use| ordinal_and_use.1.has_tensors)).map(|ordinal_and_use| *ordinal_and_use.0))
     }
 
     /// The indices behind ordinals 0, 1, 2 and on, by the variables. Empty where they do not tell.
     pub fn visible(&self, variables: &Variables, devices: &[Device]) -> Vec<u32> {
         let visible = match self.vendor {
             Some(Vendor::Nvidia) => cuda_devices(variables, devices),
-            None if devices.iter().any(|it| it.vendor == Vendor::Nvidia) => {
+            None if devices.iter().any(|device| device.vendor == Vendor::Nvidia) => {
                 cuda_devices(variables, devices)
             }
             _ => hip_devices(variables, devices),
         };
         // The driver lists a process on its MIG instance, and not on the whole GPU.
         let instance = |gpu: &Device| {
-            let instances = devices.iter().filter(|it| it.parent == Some(gpu.index));
-            only(instances.filter(|it| self.listed.contains_key(&it.index))).map(|it| it.index)
+            let instances = devices.iter().filter(|device| device.parent == Some(gpu.index));
+            only(instances.filter(|instance| self.listed.contains_key(&instance.index))).map(|instance| instance.index)
         };
-        visible.into_iter().map(|it| instance(it).unwrap_or(it.index)).collect()
+        visible.into_iter().map(|gpu| instance(gpu).unwrap_or(gpu.index)).collect()
     }
 
     /// Without another vendor's devices, on which it may draw.
     fn listed(&self, devices: &[Device]) -> Vec<u32> {
         let is_foreign = |index| {
-            let is_other = |it: &Device| self.vendor.is_some_and(|vendor| vendor != it.vendor);
-            devices.iter().any(|it| it.index == index && is_other(it))
+            let is_other = |device: &Device| self.vendor.is_some_and(|vendor| vendor != device.vendor);
+            devices.iter().any(|device| device.index == index && is_other(device))
         };
         self.listed.keys().copied().filter(|&index| !is_foreign(index)).collect()
     }
@@ -140,10 +140,10 @@ impl Ordinals {
     fn is_overruled(&self, visible: &[u32], listed: &[u32]) -> bool {
         let by_variables = |ordinal: u32| visible.get(ordinal as usize);
         let mut unexplained = (listed.iter())
-            .filter(|&index| self.used.keys().all(|&it| by_variables(it) != Some(index)));
+            .filter(|&index| self.used.keys().all(|&ordinal| by_variables(ordinal) != Some(index)));
         unexplained.any(|index| {
             self.used.iter().any(|(&ordinal, used)| {
-                let is_missed = by_variables(ordinal).is_none_or(|it| !listed.contains(it));
+                let is_missed = by_variables(ordinal).is_none_or(|expected| !listed.contains(expected));
                 // Many processes have a context on their first GPU before they turn to their own.
                 let may_be_stray =
                     visible.first() == Some(index) && self.listed[index].last_ns < used.first_ns;
@@ -215,13 +215,13 @@ fn granted<'a>(
     // Where Slurm does not constrain devices, it names the job's GPUs by the host's numbers.
     let is_constrained = |granted: &&str| {
         let chosen = get("ROCR_VISIBLE_DEVICES").or(get("CUDA_VISIBLE_DEVICES"));
-        chosen.is_none_or(|it| it.split(',').any(|n| granted.split(',').all(|it| it != n)))
+        chosen.is_none_or(|list| list.split(',').any(|number| granted.split(',').all(|allowed| allowed != number)))
     };
     let slurm = get("SLURM_STEP_GPUS").or(get("SLURM_JOB_GPUS")).filter(is_constrained);
-    let is_nvidia = gpus.iter().all(|it| it.vendor == Vendor::Nvidia);
-    let container = get("NVIDIA_VISIBLE_DEVICES").filter(|&it| is_nvidia && it != "all");
+    let is_nvidia = gpus.iter().all(|gpu| gpu.vendor == Vendor::Nvidia);
+    let container = get("NVIDIA_VISIBLE_DEVICES").filter(|&list| is_nvidia && list != "all");
     // When they are as many as we see, we are inside too, and the list's numbers are not ours.
-    let Some(list) = slurm.or(container).filter(|it| it.split(',').count() != gpus.len()) else {
+    let Some(list) = slurm.or(container).filter(|list| list.split(',').count() != gpus.len()) else {
         return gpus;
     };
     let mut granted =
@@ -293,7 +293,7 @@ mod tests {
 
     /// The indices behind ordinals 0, 1, 2 and on, as far as they are known.
     fn seen(api: Api, variables: &[(&str, &str)], devices: &[Device]) -> Vec<u32> {
-        let variables = variables.iter().map(|&(k, v)| (k.into(), v.into())).collect();
+        let variables = variables.iter().map(|&(name, value)| (name.into(), value.into())).collect();
         let vendor = Some(if api == Api::Hip { Vendor::Amd } else { Vendor::Nvidia });
         let ordinals = Ordinals { vendor, ..Ordinals::default() };
         (0..9).map_while(|n| ordinals.index(Some(n), &variables, devices)).collect()
@@ -390,7 +390,7 @@ mod tests {
     }
 
     fn indices(process: &Ordinals, devices: &[Device]) -> Vec<Option<u32>> {
-        process.used.keys().map(|&it| process.index(Some(it), &[].into(), devices)).collect()
+        process.used.keys().map(|&ordinal| process.index(Some(ordinal), &[].into(), devices)).collect()
     }
 
     #[test]
@@ -432,7 +432,7 @@ mod tests {
             listed in prop::collection::vec((0..3u32, 1..9u64), 0..4),
         ) {
             let (process, devices) = (process(&used, &listed, 20), three_alike());
-            let found = Vec::from_iter((0..5).filter_map(|it| process.index(Some(it), &variables, &devices)));
+            let found = Vec::from_iter((0..5).filter_map(|ordinal| process.index(Some(ordinal), &variables, &devices)));
             prop_assert_eq!(std::collections::BTreeSet::from_iter(&found).len(), found.len());
         }
     }

@@ -122,7 +122,7 @@ pub struct Request {
 
 impl Request {
     pub fn ttft_ms(&self) -> Option<f64> {
-        self.first_token_ns.map(|it| milliseconds(self.intended_ns, it))
+        self.first_token_ns.map(|token_ns| milliseconds(self.intended_ns, token_ns))
     }
 
     pub fn e2e_ms(&self) -> f64 {
@@ -145,7 +145,7 @@ impl Request {
     }
 
     pub fn tpot_ms(&self) -> Option<f64> {
-        self.decoding().map(|it| it.ms / it.tokens)
+        self.decoding().map(|decoding| decoding.ms / decoding.tokens)
     }
 }
 

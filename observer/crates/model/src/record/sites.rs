@@ -30,7 +30,7 @@ impl Allocator {
     /// Whether a tensor was made since the record before, which had `earlier_bytes` allocated.
     pub fn shows_new_tensor(&self, earlier_bytes: Option<u64>) -> bool {
         self.allocated_bytes > self.low_bytes
-            || earlier_bytes.is_some_and(|it| self.high_bytes > it)
+            || earlier_bytes.is_some_and(|earlier| self.high_bytes > earlier)
     }
 }
 

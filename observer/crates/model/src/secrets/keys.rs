@@ -24,12 +24,12 @@ const MAX_EXTENSION_CHARS: usize = 11;
 pub(super) fn prefixed(text: &str) -> impl Iterator<Item = &str> {
     runs(text).flat_map(|run| {
         let may_be_name = !run.contains('/') && !has_extension(run);
-        run.split(|it| !in_name(it)).filter(move |word| {
-            let long = Some(word).filter(|it| it.len() >= MIN_KEY_CHARS);
+        run.split(|character| !in_name(character)).filter(move |word| {
+            let long = Some(word).filter(|word| word.len() >= MIN_KEY_CHARS);
             let rest =
-                long.and_then(|word| PREFIXES.split(' ').find_map(|it| word.strip_prefix(it)));
+                long.and_then(|word| PREFIXES.split(' ').find_map(|prefix| word.strip_prefix(prefix)));
             rest.is_some_and(|rest| {
-                parts(rest).any(|it| it.len() >= MIN_KEY_CHARS)
+                parts(rest).any(|part| part.len() >= MIN_KEY_CHARS)
                     || may_be_name && (parts(rest).count() == 1 || rest.contains(is_not_lower_case))
             })
         })
@@ -47,14 +47,14 @@ pub(super) fn is_random(word: &str) -> bool {
     }
     let is_mixed = |part: &&str| {
         part.len() >= MIN_PART_CHARS
-            && part.contains(|it: char| it.is_ascii_lowercase())
-            && part.contains(|it: char| it.is_ascii_uppercase())
+            && part.contains(|character: char| character.is_ascii_lowercase())
+            && part.contains(|character: char| character.is_ascii_uppercase())
     };
     let mixed = || parts(word).filter(is_mixed);
     let length: usize = mixed().map(str::len).sum();
     let in_words: usize = mixed().map(length_of_words).sum();
     let is_mixed_noise = length >= MIN_RANDOM_CHARS
-        && mixed().any(|it| it.len() >= MIN_LONGEST_PART_CHARS)
+        && mixed().any(|part| part.len() >= MIN_LONGEST_PART_CHARS)
         && in_words as f64 <= MAX_SHARE_OF_WORDS * length as f64;
     is_mixed_noise || parts(word).any(is_noise_in_one_case)
 }
@@ -62,8 +62,8 @@ pub(super) fn is_random(word: &str) -> bool {
 /// Letters and digits take turns every two or three characters by chance, and rarely in a name.
 fn is_noise_in_one_case(part: &str) -> bool {
     let pairs = part.as_bytes().windows(2);
-    let turns = pairs.filter(|it| it[0].is_ascii_digit() != it[1].is_ascii_digit()).count();
-    let is_hash = part.trim_start_matches("0x").bytes().all(|it| it.is_ascii_hexdigit());
+    let turns = pairs.filter(|pair| pair[0].is_ascii_digit() != pair[1].is_ascii_digit()).count();
+    let is_hash = part.trim_start_matches("0x").bytes().all(|byte| byte.is_ascii_hexdigit());
     part.len() >= MIN_LONG_CHARS && turns >= part.len() / 5 && !is_hash
 }
 
@@ -74,7 +74,7 @@ fn length_of_words(part: &str) -> usize {
             || a.is_ascii_digit() && b.is_ascii_digit()
     };
     let is_word = |piece: &&[u8]| {
-        let vowels = piece.iter().filter(|it| b"aeiouy".contains(&it.to_ascii_lowercase())).count();
+        let vowels = piece.iter().filter(|letter| b"aeiouy".contains(&letter.to_ascii_lowercase())).count();
         piece.len() >= 3 && (vowels * 6 >= piece.len() || piece[0].is_ascii_digit())
     };
     part.as_bytes().chunk_by(continues).filter(is_word).map(<[u8]>::len).sum()
@@ -82,7 +82,7 @@ fn length_of_words(part: &str) -> usize {
 
 /// Base 64 has slashes too, but no plain word between two of them.
 fn is_path(run: &str) -> bool {
-    let is_folder = |it: &str| it.len() >= 3 && !it.contains(|it: char| it.is_ascii_uppercase());
+    let is_folder = |part: &str| part.len() >= 3 && !part.contains(|character: char| character.is_ascii_uppercase());
     run.starts_with(['/', '.', '~'])
         || has_extension(run)
         || run.contains('/')
@@ -94,8 +94,8 @@ fn is_path(run: &str) -> bool {
 pub(super) fn has_extension(name: &str) -> bool {
     name.rsplit_once('.').is_some_and(|(_, extension)| {
         (2..=MAX_EXTENSION_CHARS).contains(&extension.len())
-            && extension.starts_with(|it: char| it.is_ascii_lowercase())
-            && extension.bytes().all(|it| it.is_ascii_lowercase() || it.is_ascii_digit())
+            && extension.starts_with(|character: char| character.is_ascii_lowercase())
+            && extension.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())
     })
 }
 
@@ -105,9 +105,9 @@ fn is_not_lower_case(character: char) -> bool {
 
 /// Each may be a word, a path or base 64.
 fn runs(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|it| !in_name(it) && !"+/~".contains(it)).filter(|it| it.len() >= MIN_KEY_CHARS)
+    text.split(|character| !in_name(character) && !"+/~".contains(character)).filter(|run| run.len() >= MIN_KEY_CHARS)
 }
 
 fn parts(word: &str) -> impl Iterator<Item = &str> {
-    word.split(|it: char| !it.is_ascii_alphanumeric())
+    word.split(|character: char| !character.is_ascii_alphanumeric())
 }

@@ -19,13 +19,13 @@ pub const MASK: &str = "[redacted]";
 pub fn redact(arguments: &[String]) -> String {
     let line = arguments.join(" ");
     let mut start = 0;
-    let words = Vec::from_iter(arguments.iter().map(|it| {
-        let word = &line[start..start + it.len()];
-        start += it.len() + 1;
+    let words = Vec::from_iter(arguments.iter().map(|argument| {
+        let word = &line[start..start + argument.len()];
+        start += argument.len() + 1;
         word
     }));
     let mut secrets = labelled(&words);
-    secrets.extend(words.iter().flat_map(|it| keys::random(it)));
+    secrets.extend(words.iter().flat_map(|word| keys::random(word)));
     masked(&line, secrets)
 }
 
@@ -46,8 +46,8 @@ fn labelled<'a>(words: &[&'a str]) -> Vec<&'a str> {
 
 /// Each of `secrets` is a slice of `text`. They may overlap.
 fn masked(text: &str, mut secrets: Vec<&str>) -> String {
-    secrets.retain(|it| !it.is_empty());
-    secrets.sort_unstable_by_key(|it| it.as_ptr());
+    secrets.retain(|secret| !secret.is_empty());
+    secrets.sort_unstable_by_key(|secret| secret.as_ptr());
     let (mut masked, mut done) = (String::new(), 0);
     for secret in secrets {
         let start = secret.as_ptr().addr() - text.as_ptr().addr();

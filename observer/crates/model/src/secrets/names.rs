@@ -16,7 +16,7 @@ const MAX_SETTING_DIGITS: usize = 3;
 
 /// Whether a list, which is separated by spaces, has the word in any case.
 pub(super) fn lists(list: &str, word: &str) -> bool {
-    list.split(' ').any(|it| it.eq_ignore_ascii_case(word))
+    list.split(' ').any(|listed| listed.eq_ignore_ascii_case(word))
 }
 
 pub(super) fn in_name(character: char) -> bool {
@@ -26,7 +26,7 @@ pub(super) fn in_name(character: char) -> bool {
 pub fn is_secret_name(name: &str) -> bool {
     let words = words(name);
     let is_secret = |word: &String| {
-        lists(SECRET_WORDS, word) || SECRET_ENDINGS.split(' ').any(|it| word.ends_with(it))
+        lists(SECRET_WORDS, word) || SECRET_ENDINGS.split(' ').any(|ending| word.ends_with(ending))
     };
     words.iter().any(is_secret)
         && !lists(ORDINARY_STARTS, &words[0])
@@ -36,7 +36,7 @@ pub fn is_secret_name(name: &str) -> bool {
 /// Servers take several keys after one option. Nobody has several passwords.
 pub(super) fn may_take_several(name: &str) -> bool {
     let is_key = |word: &String| {
-        ["key", "token", "secret"].iter().any(|it| word.trim_end_matches('s').ends_with(it))
+        ["key", "token", "secret"].iter().any(|ending| word.trim_end_matches('s').ends_with(ending))
     };
     words(name).iter().any(is_key)
 }
@@ -48,7 +48,7 @@ pub(super) fn is_setting(value: &str) -> bool {
 }
 
 pub(super) fn is_number(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|it| it.is_ascii_digit())
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
 /// In lower case, from `api-key`, `API_KEY` and `apiKey` alike.

@@ -77,7 +77,7 @@ fn find_nested<'a>(words: &[&'a str], depth: usize, secrets: &mut Vec<&'a str>) 
         }
         command.follows_option = word.starts_with('-') && !word.contains('=');
         if depth < MAX_NESTING
-            && word.contains(|it: char| it.is_whitespace() || QUOTES.contains(&it))
+            && word.contains(|character: char| character.is_whitespace() || QUOTES.contains(&character))
         {
             find_nested(&split(word), depth + 1, secrets);
         }
@@ -108,7 +108,7 @@ impl<'a> CommandScanner<'a> {
             ExpectedWord::Anything => {
                 self.program == "login"
                     && word.len() >= MIN_LOGIN_KEY_CHARS
-                    && word.chars().all(|it| in_name(it) && it != '.')
+                    && word.chars().all(|character| in_name(character) && character != '.')
             }
         };
         is_secret.then_some(word)
@@ -117,9 +117,9 @@ impl<'a> CommandScanner<'a> {
     /// Gives the secret, if it is joined to the option or the name.
     fn read_option(&mut self, word: &'a str) -> Option<&'a str> {
         let word = word.trim_start_matches('(');
-        let (name, value) = word.split_once('=').map_or((word, None), |it| (it.0, Some(it.1)));
-        let password = PASSWORD_OPTIONS.iter().find(|it| lists(it.1, self.program)).map(|it| it.0);
-        let joined = |option: &str| word.strip_prefix(option).filter(|it| !it.is_empty());
+        let (name, value) = word.split_once('=').map_or((word, None), |halves| (halves.0, Some(halves.1)));
+        let password = PASSWORD_OPTIONS.iter().find(|option_and_programs| lists(option_and_programs.1, self.program)).map(|option_and_programs| option_and_programs.0);
+        let joined = |option: &str| word.strip_prefix(option).filter(|rest| !rest.is_empty());
         let next = if value.is_none() && !word.starts_with('-') {
             return None;
         } else if name.chars().all(in_name) && is_secret_name(name) || password == Some(name) {
@@ -131,15 +131,15 @@ impl<'a> CommandScanner<'a> {
         } else if name == "-p" && password.is_none() {
             ExpectedWord::MaybePassword
         } else {
-            let user = joined("-u").filter(|it| it.contains(':'));
-            return user.and_then(|it| self.password_after_user(it));
+            let user = joined("-u").filter(|user| user.contains(':'));
+            return user.and_then(|user| self.password_after_user(user));
         };
         let Some(value) = value else {
             self.next = next;
             return None;
         };
         let secret = match next {
-            ExpectedWord::Secret { .. } => Some(value).filter(|it| !is_setting(it)),
+            ExpectedWord::Secret { .. } => Some(value).filter(|value| !is_setting(value)),
             next => self.secret_in_value(value, next),
         };
         self.next = ExpectedWord::Anything;
@@ -149,8 +149,8 @@ impl<'a> CommandScanner<'a> {
     fn read_program(&mut self, word: &'a str) {
         let name = word.rsplit('/').next().unwrap_or(word);
         let known =
-            PASSWORD_OPTIONS.iter().map(|it| it.1).chain([WITHOUT_PASSWORD, WITH_GROUP, "curl"]);
-        if known.flat_map(|it| it.split(' ')).any(|it| it == name) {
+            PASSWORD_OPTIONS.iter().map(|option_and_programs| option_and_programs.1).chain([WITHOUT_PASSWORD, WITH_GROUP, "curl"]);
+        if known.flat_map(|programs| programs.split(' ')).any(|program| program == name) {
             self.program = name;
         } else if self.begins_command(word) {
             self.program = "";
@@ -207,7 +207,7 @@ fn is_program(word: &str) -> bool {
 
 /// A model's name, such as `org/model`, counts as a file.
 fn is_file_or_program(word: &str) -> bool {
-    let is_plain = word.chars().all(|it| it.is_alphanumeric() || "-_./~:*".contains(it));
+    let is_plain = word.chars().all(|character| character.is_alphanumeric() || "-_./~:*".contains(character));
     is_plain && (word.contains('/') || has_extension(word) || is_program(word))
 }
 
@@ -216,14 +216,14 @@ fn is_file_or_program(word: &str) -> bool {
 fn split(mut rest: &str) -> Vec<&str> {
     let mut words = Vec::new();
     loop {
-        rest = rest.trim_start_matches(|it: char| it.is_whitespace() || it == ',');
+        rest = rest.trim_start_matches(|character: char| character.is_whitespace() || character == ',');
         let Some(first) = rest.chars().next() else { return words };
-        let quoted = rest.strip_prefix(QUOTES).and_then(|it| it.split_once(first));
+        let quoted = rest.strip_prefix(QUOTES).and_then(|inside| inside.split_once(first));
         let word;
         (word, rest) = quoted.unwrap_or_else(|| rest.split_at(length_of_word(rest)));
-        match word.strip_suffix(';').filter(|it| quoted.is_none() && !it.is_empty()) {
+        match word.strip_suffix(';').filter(|last| quoted.is_none() && !last.is_empty()) {
             Some(last) => words.extend([last, ";"]),
-            None => words.extend(Some(word).filter(|&it| it != "\\")),
+            None => words.extend(Some(word).filter(|&word| word != "\\")),
         }
     }
 }
@@ -231,8 +231,8 @@ fn split(mut rest: &str) -> Vec<&str> {
 /// Up to a space, or to a quote that opens a string.
 fn length_of_word(text: &str) -> usize {
     let mut pairs = text.chars().zip(text.char_indices().skip(1));
-    let end = pairs.find(|&(before, (_, it))| {
-        it.is_whitespace() || QUOTES.contains(&it) && "=([{:".contains(before)
+    let end = pairs.find(|&(before, (_, character))| {
+        character.is_whitespace() || QUOTES.contains(&character) && "=([{:".contains(before)
     });
     end.map_or(text.len(), |(_, (at, _))| at)
 }

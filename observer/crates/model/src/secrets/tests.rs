@@ -3,7 +3,7 @@ use proptest::prelude::*;
 use super::*;
 
 fn redacted(arguments: &[&str]) -> String {
-    redact(&arguments.iter().map(|it| it.to_string()).collect::<Vec<_>>())
+    redact(&arguments.iter().map(|argument| argument.to_string()).collect::<Vec<_>>())
 }
 
 #[test]
@@ -144,7 +144,7 @@ fn ports_paths_hashes_and_the_names_of_models_stay() {
         "train --token-budget 40000 --sort-key loss",
         "echo second pass: eval",
     ] {
-        assert!(both_ways(line).iter().all(|it| it.contains(line)), "{:?}", both_ways(line));
+        assert!(both_ways(line).iter().all(|redacted| redacted.contains(line)), "{:?}", both_ways(line));
     }
 }
 

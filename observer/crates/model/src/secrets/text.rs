@@ -24,16 +24,16 @@ pub(super) fn find<'a>(text: &'a str, secrets: &mut Vec<&'a str>) {
         let from_word = &rest[start..];
         let word;
         (word, rest) =
-            from_word.split_at(from_word.find(|it| !in_name(it)).unwrap_or(from_word.len()));
+            from_word.split_at(from_word.find(|character| !in_name(character)).unwrap_or(from_word.len()));
         if let Some(url) = rest.strip_prefix("://") {
-            secrets.extend(up_to(url, |it| it == '/').rsplit_once('@').map(|it| it.0));
+            secrets.extend(up_to(url, |character| character == '/').rsplit_once('@').map(|halves| halves.0));
             if url.len() <= after_url {
-                let whole = up_to(url, |it| "\"'<>".contains(it));
+                let whole = up_to(url, |character| "\"'<>".contains(character));
                 after_url = url.len() - whole.len();
                 in_url(whole, secrets);
             }
         } else if let Some(value) = value_after(word, rest) {
-            secrets.extend(Some(value).filter(|it| !is_setting(it)));
+            secrets.extend(Some(value).filter(|value| !is_setting(value)));
             rest = &rest[value.as_ptr().addr() - rest.as_ptr().addr() + value.len()..];
         } else {
             secrets.extend(rest.strip_prefix(':').and_then(password_before_host));
@@ -43,7 +43,7 @@ pub(super) fn find<'a>(text: &'a str, secrets: &mut Vec<&'a str>) {
 
 /// Or up to the first space.
 fn up_to(text: &str, ends: impl Fn(char) -> bool) -> &str {
-    &text[..text.find(|it: char| it.is_whitespace() || ends(it)).unwrap_or(text.len())]
+    &text[..text.find(|character: char| character.is_whitespace() || ends(character)).unwrap_or(text.len())]
 }
 
 /// `url` is without its scheme.
@@ -52,16 +52,16 @@ fn in_url<'a>(url: &'a str, secrets: &mut Vec<&'a str>) {
     let (authority, path) = place.split_at(place.find('/').unwrap_or(place.len()));
     let host = authority.rsplit('@').next().unwrap_or(authority);
     // What is no port is the start of a password that has a slash in it.
-    if !host.starts_with('[') && host.split_once(':').is_some_and(|it| !is_number(it.1)) {
-        secrets.extend(url.rsplit_once('@').map(|it| it.0));
+    if !host.starts_with('[') && host.split_once(':').is_some_and(|halves| !is_number(halves.1)) {
+        secrets.extend(url.rsplit_once('@').map(|halves| halves.0));
     }
 
     let mut rest = path.trim_start_matches('/');
-    let mut is_hook = host.split('.').any(|it| it.contains("hook")) || lists(HOOK_HOSTS, host);
+    let mut is_hook = host.split('.').any(|label| label.contains("hook")) || lists(HOOK_HOSTS, host);
     while !is_hook && !rest.is_empty() {
         let folder;
         (folder, rest) = rest.split_once('/').unwrap_or((rest, ""));
-        secrets.extend(Some(folder).filter(|it| is_random(it) && !has_extension(it)));
+        secrets.extend(Some(folder).filter(|folder| is_random(folder) && !has_extension(folder)));
         is_hook = lists(HOOK_FOLDERS, folder);
     }
     secrets.push(rest);
@@ -78,7 +78,7 @@ fn in_url<'a>(url: &'a str, secrets: &mut Vec<&'a str>) {
 /// In `password@host`, but not in an image's `tag@sha256:...`.
 fn password_before_host(text: &str) -> Option<&str> {
     let start = &text[..text.floor_char_boundary(PASSWORD_CHARS.end)];
-    let (password, host) = up_to(start, |it| "/\"',".contains(it)).rsplit_once('@')?;
+    let (password, host) = up_to(start, |character| "/\"',".contains(character)).rsplit_once('@')?;
     (PASSWORD_CHARS.contains(&password.len()) && !host.starts_with("sha256:")).then_some(password)
 }
 
@@ -94,9 +94,9 @@ fn value_after<'a>(name: &str, rest: &'a str) -> Option<&'a str> {
         None if name.eq_ignore_ascii_case("bearer") && rest.starts_with(' ') => rest.trim_start(),
         _ => return None,
     };
-    let quoted = Some(value.trim_start_matches('\\')).filter(|it| it.starts_with(QUOTES));
-    let quote = quoted.and_then(|it| it.chars().next());
-    value = quoted.map_or(value, |it| &it[1..]);
+    let quoted = Some(value.trim_start_matches('\\')).filter(|rest| rest.starts_with(QUOTES));
+    let quote = quoted.and_then(|quoted| quoted.chars().next());
+    value = quoted.map_or(value, |quoted| &quoted[1..]);
     // Searching for the space instead would scan the rest of the text once for each secret in it.
     let after_scheme = |scheme: &&str| {
         let (start, after) = value.split_at_checked(scheme.len())?;
@@ -105,6 +105,6 @@ fn value_after<'a>(name: &str, rest: &'a str) -> Option<&'a str> {
     value = SCHEMES.iter().find_map(after_scheme).unwrap_or(value);
     match quote {
         Some(quote) => value.split(quote).next(),
-        None => Some(up_to(value, |it| "&;\"'".contains(it))),
+        None => Some(up_to(value, |character| "&;\"'".contains(character))),
     }
 }

@@ -32,12 +32,12 @@ impl ImportedBundle {
             host: text(&session["host"]),
             job_id: text(&session["job_id"]),
             collector: text(&session["source"]),
-            pid: session["pid"].as_u64().and_then(|it| it.try_into().ok()),
+            pid: session["pid"].as_u64().and_then(|pid| pid.try_into().ok()),
             rank: None,
             interval_ms: (seconds.unwrap_or(0.0) * 1e3) as u64,
         };
         let created = manifest["created_at_utc"].as_str().map(humantime::parse_rfc3339);
-        let at_ns = created.and_then(|it| it.ok()?.duration_since(UNIX_EPOCH).ok());
+        let at_ns = created.and_then(|time| time.ok()?.duration_since(UNIX_EPOCH).ok());
         let bytes = metadata["exception_message"].as_str().and_then(requested_bytes);
         let (name, syntax) = match is_oom {
             true => ("events.json", FileSyntax::Document),
@@ -53,5 +53,5 @@ fn requested_bytes(message: &str) -> Option<u64> {
     let mut words = message.split_once("ried to allocate ")?.1.split(' ');
     let (number, unit) = (words.next()?, words.next()?.trim_end_matches(['.', ',']));
     let size = format!("{number} {}", if unit == "bytes" { "B" } else { unit });
-    size.parse::<bytesize::ByteSize>().ok().map(|it| it.0)
+    size.parse::<bytesize::ByteSize>().ok().map(|size| size.0)
 }

@@ -133,7 +133,7 @@ struct RowMetadata<'a> {
 struct RowText<'a>(#[serde(borrow)] Cow<'a, str>);
 
 fn text<'a>(first: &'a Option<RowText>, second: &'a Option<RowText>) -> Option<&'a str> {
-    first.as_ref().or(second.as_ref()).map(|it| &*it.0).filter(|it| !it.trim().is_empty())
+    first.as_ref().or(second.as_ref()).map(|cell| &*cell.0).filter(|text| !text.trim().is_empty())
 }
 
 /// An integer or null. pandas writes `5.0` once a column has a null.
@@ -175,7 +175,7 @@ impl Visitor<'_> for RowInteger {
 
 /// The first of these that the row has. A negative number stands for none.
 fn first<T: TryFrom<i64>>(choices: &[RowInteger]) -> Option<T> {
-    choices.iter().find_map(|it| it.0)?.try_into().ok()
+    choices.iter().find_map(|choice| choice.0)?.try_into().ok()
 }
 
 impl EventRow<'_> {
@@ -185,13 +185,13 @@ impl EventRow<'_> {
         last: &mut Arc<EventOrigin>,
         defaults: Option<&EventOrigin>,
     ) -> Result<ImportedEvent, String> {
-        if let Some(version) = self.schema_version.0.filter(|it| !(2..=4).contains(it)) {
+        if let Some(version) = self.schema_version.0.filter(|version| !(2..=4).contains(version)) {
             return Err(format!("its schema version is {version}, and 2 to 4 are known"));
         }
-        let seconds = self.timestamp.filter(|it| *it >= 0.0).map(|it| (it * 1e9) as u64);
+        let seconds = self.timestamp.filter(|seconds| *seconds >= 0.0).map(|seconds| (seconds * 1e9) as u64);
         let at_ns = first(&[self.timestamp_ns])
             .or(seconds)
-            .filter(|&it| it > 0)
+            .filter(|&at_ns| at_ns > 0)
             .ok_or("it has no timestamp")?;
         if at_ns > LAST_NS {
             return Err("its timestamp is after 2116; timestamp is in seconds".into());
@@ -217,21 +217,21 @@ impl EventRow<'_> {
             text(&self.collector, &None).or_else(|| defaults?.collector.as_deref()),
         ];
         // Plain torchrun gives every job this id.
-        let names = [names[0], names[1], names[2].filter(|&it| it != "none"), names[3]];
+        let names = [names[0], names[1], names[2].filter(|&job_id| job_id != "none"), names[3]];
         let rank = first(&[self.rank, metadata.rank]).unwrap_or(0);
         let size = first(&[self.world_size, metadata.world_size]).unwrap_or(1);
         let local_rank = first(&[self.local_rank, metadata.local_rank]).unwrap_or(rank);
         let world_size = u32::max(size, u32::saturating_add(rank, 1));
         let rank = (world_size > 1).then_some(Rank { rank, local_rank, world_size });
         let pid = first(&[self.pid, metadata.pid]).or_else(|| defaults?.pid);
-        let interval_ms = first(&[self.sampling_interval_ms]).or(defaults.map(|it| it.interval_ms));
+        let interval_ms = first(&[self.sampling_interval_ms]).or(defaults.map(|origin| origin.interval_ms));
         let interval_ms = interval_ms.unwrap_or(0);
 
         let before = [&last.session_id, &last.host, &last.job_id, &last.collector];
         if before.map(Option::as_deref) != names
             || (last.pid, last.rank, last.interval_ms) != (pid, rank, interval_ms)
         {
-            let [session_id, host, job_id, collector] = names.map(|it| it.map(String::from));
+            let [session_id, host, job_id, collector] = names.map(|name| name.map(String::from));
             *last =
                 EventOrigin { session_id, host, job_id, collector, pid, rank, interval_ms }.into();
         }
@@ -243,17 +243,17 @@ impl EventRow<'_> {
         }
         match text(&self.device, &self.backend).map(str::to_lowercase) {
             Some(name) if name.contains("cpu") => None,
-            Some(name) => Some(name.rsplit(':').next().and_then(|it| it.parse().ok()).unwrap_or(0)),
+            Some(name) => Some(name.rsplit(':').next().and_then(|index| index.parse().ok()).unwrap_or(0)),
             None => self.memory_mb.map(|_| 0),
         }
     }
 
     fn figures(&self, metadata: &RowMetadata) -> Result<MemoryFigures, String> {
-        let bytes = |name: &str, choices: &[RowInteger]| match choices.iter().find_map(|it| it.0) {
+        let bytes = |name: &str, choices: &[RowInteger]| match choices.iter().find_map(|choice| choice.0) {
             Some(n @ ..0) => Err(format!("its {name} bytes are {n}")),
-            n => Ok(n.map(|it| it as u64)),
+            n => Ok(n.map(|bytes| bytes as u64)),
         };
-        let mib = RowInteger(self.memory_mb.map(|it| (it * f64::from(1 << 20)) as i64));
+        let mib = RowInteger(self.memory_mb.map(|mib| (mib * f64::from(1 << 20)) as i64));
         let allocated =
             [self.allocator_allocated_bytes, self.memory_allocated, mib, metadata.allocated_bytes];
         let totals = [
@@ -271,7 +271,7 @@ impl EventRow<'_> {
             reserved: bytes("reserved", &[self.allocator_reserved_bytes, self.memory_reserved])?,
             used: bytes("used", &[self.device_used_bytes, self.device_used])?,
             free: bytes("free", &[self.device_free_bytes, self.device_free])?,
-            total: bytes("total", &totals)?.filter(|&it| it > 0),
+            total: bytes("total", &totals)?.filter(|&total| total > 0),
         })
     }
 

@@ -60,7 +60,7 @@ impl<'a> RowScanner<'a> {
 
     /// Fails when the file is not worth reading on.
     pub fn row(&mut self, line: u64, row: Result<EventRow, String>) -> io::Result<()> {
-        match row.and_then(|it| it.event(&mut self.last, self.defaults)) {
+        match row.and_then(|row| row.event(&mut self.last, self.defaults)) {
             Ok(event) => {
                 self.bad_in_a_row = 0;
                 (self.each)(event);
@@ -93,7 +93,7 @@ pub(super) fn too_long() -> String {
 /// The message without serde's position, which counts from the event and not from the file.
 pub(super) fn cause(error: serde_json::Error) -> String {
     let message = error.to_string();
-    message.rsplit_once(" at line ").map_or(&*message, |it| it.0).into()
+    message.rsplit_once(" at line ").map_or(&*message, |halves| halves.0).into()
 }
 
 /// As UTF-8, also if a byte order mark says that the file is UTF-16.

@@ -38,11 +38,11 @@ pub(super) fn read(mut text: impl BufRead, scanner: &mut RowScanner) -> io::Resu
             return Ok(());
         }
         let (cells, mut taken) = (cells(&record, delimiter), lines);
-        if cells.iter().any(|it| !it.is_empty()) && names(&cells) != columns {
+        if cells.iter().any(|cell| !cell.is_empty()) && names(&cells) != columns {
             let is_cut = is_open || cells.len() < columns.len() && !record.ends_with(b"\n");
             let keys = if is_cut { Err("it is cut short".into()) } else { keys(&columns, cells) };
             let row = keys.as_ref().map_err(Clone::clone);
-            let row = row.and_then(|it| EventRow::deserialize(it).map_err(cause));
+            let row = row.and_then(|keys| EventRow::deserialize(keys).map_err(cause));
             // A line that was cut inside a quote has swallowed good ones.
             taken = if row.is_ok() { lines } else { 1 };
             scanner.row(number + 1, row)?;
@@ -68,7 +68,7 @@ fn next_record(
                 _ => ahead.push_back(line),
             }
         }
-        is_open ^= ahead[lines].iter().filter(|&&it| it == b'"').count() % 2 == 1;
+        is_open ^= ahead[lines].iter().filter(|&&byte| byte == b'"').count() % 2 == 1;
         record.extend(&ahead[lines]);
         lines += 1;
     }
@@ -85,7 +85,7 @@ fn header(text: &mut impl BufRead) -> io::Result<(u64, u8, Vec<String>)> {
         }
         for delimiter in DELIMITERS {
             let names = names(&cells(&line, delimiter));
-            if names.len() > 1 && names.iter().any(|it| it == "timestamp_ns" || it == "timestamp") {
+            if names.len() > 1 && names.iter().any(|name| name == "timestamp_ns" || name == "timestamp") {
                 return Ok((number, delimiter, names));
             }
         }
@@ -94,22 +94,22 @@ fn header(text: &mut impl BufRead) -> io::Result<(u64, u8, Vec<String>)> {
 }
 
 fn names(cells: &[String]) -> Vec<String> {
-    cells.iter().map(|it| it.to_lowercase().replace([' ', '-'], "_")).collect()
+    cells.iter().map(|cell| cell.to_lowercase().replace([' ', '-'], "_")).collect()
 }
 
 fn cells(record: &[u8], delimiter: u8) -> Vec<String> {
     let mut builder = csv::ReaderBuilder::new();
     let mut reader = builder.has_headers(false).delimiter(delimiter).from_reader(record);
     let cells = reader.byte_records().next().and_then(Result::ok).unwrap_or_default();
-    cells.iter().map(|it| String::from_utf8_lossy(it).trim().into()).collect()
+    cells.iter().map(|cell| String::from_utf8_lossy(cell).trim().into()).collect()
 }
 
 fn keys(columns: &[String], cells: Vec<String>) -> Result<Value, String> {
-    if cells.iter().skip(columns.len()).any(|it| !it.is_empty()) {
+    if cells.iter().skip(columns.len()).any(|cell| !cell.is_empty()) {
         return Err(format!("it has {} cells under {} columns", cells.len(), columns.len()));
     }
     let mut keys = Map::new();
-    for (name, cell) in columns.iter().zip(cells).filter(|it| !it.1.is_empty()) {
+    for (name, cell) in columns.iter().zip(cells).filter(|named_cell| !named_cell.1.is_empty()) {
         let value = match name.as_str() {
             "metadata" => metadata(&cell)?,
             name if TEXT_COLUMNS.contains(&name) => cell.into(),
@@ -158,7 +158,7 @@ fn python_as_json(python: &str) -> String {
         let mut chars = rest[at..].chars();
         let quote = chars.next();
         json.push('"');
-        while let Some(c) = chars.next().filter(|&it| Some(it) != quote) {
+        while let Some(c) = chars.next().filter(|&character| Some(character) != quote) {
             match (c, if c == '\\' { chars.next() } else { None }) {
                 ('"', _) => json += "\\\"",
                 (_, Some('\'')) => json.push('\''),
@@ -174,7 +174,7 @@ fn python_as_json(python: &str) -> String {
 }
 
 fn constants(python: &str) -> String {
-    let nulls = ["None", "nan", "-inf", "inf"].map(|it| (it, "null"));
+    let nulls = ["None", "nan", "-inf", "inf"].map(|word| (word, "null"));
     [("True", "true"), ("False", "false"), ("(", "["), (")", "]")]
         .iter()
         .chain(&nulls)

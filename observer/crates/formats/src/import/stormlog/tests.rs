@@ -29,7 +29,7 @@ fn leak() -> Vec<Value> {
 }
 
 fn lines(events: &[Value]) -> String {
-    events.iter().map(|it| format!("{it}\n")).collect()
+    events.iter().map(|event| format!("{event}\n")).collect()
 }
 
 fn table(events: &[Value], delimiter: u8) -> String {
@@ -45,9 +45,7 @@ fn table(events: &[Value], delimiter: u8) -> String {
             .replace(", }", "}"),
         number => number.to_string(),
     };
-    events
-        .iter()
-        .for_each(|it| writer.write_record(it.as_object().unwrap().values().map(cell)).unwrap());
+    for event in events { writer.write_record(event.as_object().unwrap().values().map(cell)).unwrap(); }
     String::from_utf8(writer.into_inner().unwrap()).unwrap()
 }
 
@@ -66,12 +64,12 @@ fn read(name: &str, contents: impl AsRef<[u8]>) -> Result<(Vec<Record>, Vec<Stri
 
 fn summary(records: &[Record]) -> Summary {
     let mut analysis = Analysis::default();
-    records.iter().for_each(|it| analysis.push(it));
+    for record in records { analysis.push(record); }
     analysis.summary("completed")
 }
 
 fn titles(records: &[Record]) -> Vec<String> {
-    summary(records).findings.into_iter().map(|it| it.title).collect()
+    summary(records).findings.into_iter().map(|finding| finding.title).collect()
 }
 
 #[test]
@@ -163,7 +161,7 @@ fn one_bad_line_costs_that_line_and_is_named() {
     }
     let with_wrong = [&events[..9], &[wrong], &events[9..]].concat();
     let pretty = format!("{:#}", json!(with_wrong));
-    let line = 1 + pretty.lines().position(|it| it.contains(r#""pid": "x""#)).unwrap();
+    let line = 1 + pretty.lines().position(|line| line.contains(r#""pid": "x""#)).unwrap();
     for (name, text, line) in
         [("run.json", pretty, line), ("run.csv", table(&with_wrong, b','), 20)]
     {
@@ -179,7 +177,7 @@ fn one_bad_line_costs_that_line_and_is_named() {
 fn a_document_that_is_cut_short_keeps_its_whole_events() {
     let text = format!("{:#}", json!(leak()));
     let (records, warnings) = read("run.json", &text[..text.len() - 50]).unwrap();
-    assert_eq!(records.iter().filter(|it| matches!(it.body, Body::Allocator(_))).count(), 60);
+    assert_eq!(records.iter().filter(|record| matches!(record.body, Body::Allocator(_))).count(), 60);
     assert!(warnings[0].contains("read only up to line"), "{warnings:?}");
 }
 
@@ -217,7 +215,7 @@ fn ranks_in_one_session_keep_apart_though_their_pids_and_devices_are_the_same() 
     let leaks = Vec::from_iter(
         summary(&records).findings.into_iter().filter(|finding| finding.kind == FindingKind::Leak),
     );
-    assert_eq!(Vec::from_iter(leaks.iter().map(|it| it.rank())), [Some(1)]);
+    assert_eq!(Vec::from_iter(leaks.iter().map(|leak| leak.rank())), [Some(1)]);
 }
 
 #[test]
@@ -225,7 +223,7 @@ fn a_trackers_silence_is_a_gap() {
     let mut events = leak();
     events.drain(20..40);
     let gaps = summary(&read("run.jsonl", lines(&events)).unwrap().0).coverage.gaps;
-    assert_eq!(Vec::from_iter(gaps.iter().map(|it| it.end_ns - it.start_ns)), [21_000_000_000]);
+    assert_eq!(Vec::from_iter(gaps.iter().map(|gap| gap.end_ns - gap.start_ns)), [21_000_000_000]);
 }
 
 #[test]
@@ -258,7 +256,7 @@ fn pythons_nan_and_infinity_cost_nothing() {
 #[test]
 fn a_row_that_is_cut_costs_only_itself() {
     let mut events = leak();
-    events.iter_mut().for_each(|it| it["context"] = "".into());
+    for event in &mut events { event["context"] = "".into(); }
     let text = table(&events, b',');
     let mut rows: Vec<_> = text.lines().collect();
     rows[30] = rows[30].split("False").next().unwrap();
@@ -266,7 +264,7 @@ fn a_row_that_is_cut_costs_only_itself() {
     let (records, warnings) = read("a.csv", rows.join("\n")).unwrap();
     assert!(warnings.len() == 2 && warnings[0].contains("a.csv:31:"), "{warnings:?}");
     assert!(warnings[1].ends_with("a.csv:63: skipped: it is cut short"), "{warnings:?}");
-    assert!(records.iter().any(|it| matches!(it.body, Body::AllocatorOom(_))));
+    assert!(records.iter().any(|record| matches!(record.body, Body::AllocatorOom(_))));
 }
 
 proptest! {

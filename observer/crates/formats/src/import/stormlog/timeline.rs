@@ -27,7 +27,7 @@ pub(super) fn read(text: impl BufRead, scanner: &mut RowScanner) -> io::Result<(
     };
     for (at, timestamp) in timeline.timestamps.iter().enumerate() {
         let [allocated, reserved] =
-            [&timeline.allocated, &timeline.reserved].map(|it| it.get(at).copied().flatten());
+            [&timeline.allocated, &timeline.reserved].map(|column| column.get(at).copied().flatten());
         emit(
             json!({ "timestamp": timestamp, "memory_allocated": allocated, "memory_reserved": reserved }),
         )?;
@@ -35,7 +35,7 @@ pub(super) fn read(text: impl BufRead, scanner: &mut RowScanner) -> io::Result<(
     let Some(timestamp) = timeline.timestamps.last() else {
         return Err(io::Error::other("the timeline is empty; give diagnose a --duration"));
     };
-    if summary["num_ooms"].as_u64().is_some_and(|it| it > 0) {
+    if summary["num_ooms"].as_u64().is_some_and(|count| count > 0) {
         emit(json!({ "timestamp": timestamp, "type": "error", "metadata_oom_reason": "torch" }))?;
     }
     emit(json!({ "timestamp": timestamp, "type": "stop" }))
