@@ -128,7 +128,7 @@ pub struct Operand {
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Row {
+pub struct FunctionSpec {
     /// An [`Action`].
     pub action: u32,
     /// A [`Group`].

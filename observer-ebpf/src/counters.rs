@@ -32,7 +32,7 @@ pub struct ProcessState {
     /// `calls` as it was at the last exec.
     pub calls_before_image: CallCounters,
     /// Calls that allocate or free.
-    pub memory_calls: Timed,
+    pub memory_calls: CountAndTime,
     /// When a collective was last enqueued, until a sync that began later has returned.
     pub enqueued_ns: u64,
     /// When each lane's thread entered the copy, and the sync, that it is still in.
@@ -41,7 +41,7 @@ pub struct ProcessState {
     pub pace: Pace,
     /// Kept only under a budget.
     pub last_hit_ns: [u64; LANES],
-    pub hits: [[Timed; LANES]; Group::COUNT],
+    pub hits: [[CountAndTime; LANES]; Group::COUNT],
     /// Bit `n` is set once the waits of group `n` are so many that they are to end in their callers.
     pub hot_waits: u64,
     /// When the observer was last told that a tracer had stopped a thread.
@@ -69,7 +69,7 @@ pub struct Pace {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
-pub struct Timed {
+pub struct CountAndTime {
     pub count: u64,
     pub total_ns: u64,
 }
@@ -86,7 +86,7 @@ pub struct CallCounters {
     pub copy_ns: u64,
     /// The part of `copy_ns` in which the thread was not asleep.
     pub copy_spin_ns: u64,
-    pub syncs: [Timed; SyncKind::COUNT],
+    pub syncs: [CountAndTime; SyncKind::COUNT],
     pub sync_spin_ns: u64,
 }
 
@@ -95,10 +95,10 @@ pub struct CallCounters {
 pub struct UsageCounters {
     /// The whole-life figures of every thread that was seen to run.
     pub accounted: Accounted,
-    pub run_queue: Timed,
-    pub off_cpu: Timed,
-    pub uninterruptible: Timed,
-    pub reclaim: Timed,
+    pub run_queue: CountAndTime,
+    pub off_cpu: CountAndTime,
+    pub uninterruptible: CountAndTime,
+    pub reclaim: CountAndTime,
 }
 
 /// What the kernel itself counts for each thread.
@@ -127,7 +127,7 @@ pub struct Key {
 pub struct DiskCounters {
     pub read_bytes: u64,
     pub written_bytes: u64,
-    pub requests: Timed,
+    pub requests: CountAndTime,
     /// Entry `n` counts latencies whose number of microseconds has `n` bits.
     pub latency: [u64; LATENCY_BUCKETS],
 }

@@ -6,7 +6,7 @@ use crate::{Accounted, EVENT_OPERANDS};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Thread {
+pub struct ThreadProbeState {
     /// Non-zero while the thread is off its CPU.
     pub left_cpu_ns: u64,
     pub woken_ns: u64,

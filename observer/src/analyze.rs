@@ -1,6 +1,6 @@
 //! `analyze`: a recorded session's summary.
 
-use observer_analysis::{Severity, Window};
+use observer_analysis::{Severity, TimeWindow};
 use observer_report::{report, text};
 
 use super::input::{Inputs, variant};
@@ -20,7 +20,7 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> Result<u8, Error> {
-    let summary = arguments.inputs.job(Window::default(), None)?.summary;
+    let summary = arguments.inputs.job(TimeWindow::default(), None)?.summary;
     print(&if arguments.json {
         report::json(&summary, "analyze", arguments.fail_on)
     } else {

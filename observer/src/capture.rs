@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use observer_capture::Preparation;
 use observer_capture::session::{DEFAULT_KILL_GRACE, Session, SessionSettings};
-use observer_host::target::{Naming, User};
+use observer_host::target::{JobNamingRules, User};
 use observer_journal::layout::PAGE;
 use observer_metrics::MetricsRegistry;
 use observer_probe::{ApiChoice, ProbeOptions};
@@ -98,7 +98,7 @@ impl Arguments {
     }
 
     pub fn settings(self, user: Option<&User>) -> SessionSettings {
-        let mut naming = Naming::default();
+        let mut naming = JobNamingRules::default();
         for (key, value) in self.labels() {
             naming.set(&key, value);
         }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use observer_capture::health_without_ebpf;
 use observer_host::{Clock, source};
 use observer_probe::{ProbeOptions, Probes};
-use observer_report::check::Check;
+use observer_report::check::CheckReport;
 
 use super::capture::DEFAULT_OUT;
 use super::{Error, print};
@@ -30,7 +30,7 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8, Error> {
     let survey = source::survey();
     health.extend(survey.health);
     health.push(observer_store::check_writable(&arguments.out));
-    let check = Check {
+    let check = CheckReport {
         kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
         ebpf: probes.is_ok(),
         hit_cost_ns: probes.as_ref().ok().and_then(|probes| probes.overhead(None).hit_cost_ns),

@@ -103,7 +103,10 @@ pub(super) fn run(arguments: Arguments) -> Result<u8, Error> {
 fn saved(a: &Path, b: &Path, noise: Noise) -> Result<Comparison, Error> {
     let runs = |dir: &Path| -> Result<Vec<_>, Error> {
         let run = |session| {
-            Ok(ComparedRun::of(&input::picture(session, TimeWindow::default(), None)?.summary, None))
+            Ok(ComparedRun::of(
+                &input::picture(session, TimeWindow::default(), None)?.summary,
+                None,
+            ))
         };
         observer_formats::import::find_sessions(dir, &Default::default())?.iter().map(run).collect()
     };

@@ -15,7 +15,8 @@ const INTERRUPTED: u8 = 130;
 
 pub(super) fn run(arguments: attach::Arguments) -> Result<u8, Error> {
     let signals = Signals::catch()?;
-    let mut session = attach::start(arguments, |settings| _ = settings.duration.get_or_insert(DURATION))?;
+    let mut session =
+        attach::start(arguments, |settings| _ = settings.duration.get_or_insert(DURATION))?;
     session.read_stacks(DURATION)?;
     let reason = session.run(&signals, None)?;
     if reason != EndReason::Signal {

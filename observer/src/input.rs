@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressStyle};
 use observer_analysis::timeline::Chart;
-use observer_analysis::{Fold, Moment, Picture, Window};
+use observer_analysis::{SessionView, TimeBound, TimeWindow, ViewBuilder};
 use observer_formats::import::find_sessions;
 use observer_journal::layout::is_journal_file;
 use observer_journal::{ReadError, ReadProgress, SessionEntry};
@@ -47,21 +47,21 @@ pub(super) struct Inputs {
 pub(super) struct TimeRange {
     /// From this long into the session, such as 90s, or from a time such as 2026-03-01T14:00:00Z
     #[arg(long, value_name = "TIME", value_parser = values::moment)]
-    since: Option<Moment>,
+    since: Option<TimeBound>,
     /// Up to then
     #[arg(long, value_name = "TIME", value_parser = values::moment)]
-    until: Option<Moment>,
+    until: Option<TimeBound>,
 }
 
 impl TimeRange {
-    pub fn window(self) -> Window {
-        if let (Some(Moment::After(since)), Some(Moment::After(until)))
-        | (Some(Moment::Unix(since)), Some(Moment::Unix(until))) = (self.since, self.until)
+    pub fn window(self) -> TimeWindow {
+        if let (Some(TimeBound::After(since)), Some(TimeBound::After(until)))
+        | (Some(TimeBound::Unix(since)), Some(TimeBound::Unix(until))) = (self.since, self.until)
             && since > until
         {
             usage("--since is later than --until");
         }
-        Window { since: self.since, until: self.until }
+        TimeWindow { since: self.since, until: self.until }
     }
 }
 
@@ -69,7 +69,11 @@ impl Inputs {
     /// The sessions of each path, oldest first.
     pub fn find(&self) -> Result<Vec<Vec<SessionEntry>>, Error> {
         let find = |dir: &PathBuf| {
-            let bytes = dir.metadata().ok().filter(|metadata| metadata.is_file()).map(|metadata| metadata.len());
+            let bytes = dir
+                .metadata()
+                .ok()
+                .filter(|metadata| metadata.is_file())
+                .map(|metadata| metadata.len());
             with_bar(bytes, |progress| find_sessions(dir, progress))
         };
         Ok(self.dirs.iter().map(find).collect::<Result<_, _>>()?)
@@ -129,7 +133,7 @@ impl Inputs {
     }
 
     /// The chosen session, joined with those of its job's other ranks.
-    pub fn job(&self, window: Window, columns: Option<usize>) -> Result<Picture, Error> {
+    pub fn job(&self, window: TimeWindow, columns: Option<usize>) -> Result<SessionView, Error> {
         let dirs = self.find()?;
         let sessions = dirs.concat();
         let chosen = self.choose(&sessions)?;
@@ -148,7 +152,7 @@ impl Inputs {
     }
 
     /// The same for an output that draws.
-    pub fn chart(&self, range: TimeRange, columns: usize) -> Result<(Picture, Chart), Error> {
+    pub fn chart(&self, range: TimeRange, columns: usize) -> Result<(SessionView, Chart), Error> {
         let mut picture = self.job(range.window(), Some(columns))?;
         let session = &picture.summary.session;
         let hint = match session.start_ns.filter(|&start_ns| start_ns > picture.bounds.1) {
@@ -173,13 +177,13 @@ where
 
 pub(super) fn picture(
     session: &SessionEntry,
-    window: Window,
+    window: TimeWindow,
     columns: Option<usize>,
-) -> Result<Picture, Error> {
-    let mut fold = Fold::new(window, columns);
+) -> Result<SessionView, Error> {
+    let mut fold = ViewBuilder::new(window, columns);
     read(session, |record| fold.push(&record))?;
     fold.recall(|| session.saved_report());
-    Ok(fold.picture(session.status.name()))
+    Ok(fold.view(session.status.name()))
 }
 
 /// Reads a session with a progress bar, and then prints its warnings.

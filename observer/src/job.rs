@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use observer_analysis::Picture;
+use observer_analysis::SessionView;
 use observer_journal::SessionEntry;
 use observer_model::SECOND_NS;
 
@@ -16,8 +16,8 @@ const START_SPREAD_NS: u64 = 60 * SECOND_NS;
 pub(super) fn read(
     chosen: &SessionEntry,
     dirs: &[Vec<SessionEntry>],
-    mut picture: impl FnMut(&SessionEntry) -> Result<Picture, Error>,
-) -> Result<(Picture, Option<String>), Error> {
+    mut picture: impl FnMut(&SessionEntry) -> Result<SessionView, Error>,
+) -> Result<(SessionView, Option<String>), Error> {
     let newest = picture(chosen)?;
     let Some(job_id) = newest.summary.session.job_id.clone() else {
         let warning =
@@ -33,8 +33,9 @@ pub(super) fn read(
         // Another host's clock may be far off, so there the nearest start stands for ours.
         let mut nearest_ns = holds_chosen.then_some(chosen.started_ns);
         // On one host, another user's job is another job, whatever it calls itself.
-        let may_join =
-            |session: &&SessionEntry| session.id != chosen.id && (!holds_chosen || session.owner == chosen.owner);
+        let may_join = |session: &&SessionEntry| {
+            session.id != chosen.id && (!holds_chosen || session.owner == chosen.owner)
+        };
         let mut nearest_first: Vec<_> = sessions.iter().filter(may_join).collect();
         nearest_first.sort_by_key(|session| session.started_ns.abs_diff(chosen.started_ns));
         for session in nearest_first {
@@ -55,9 +56,9 @@ pub(super) fn read(
     let warning =
         format!("only {joined} of {named} directories hold distinct ranks of job {job_id}");
     hosts.sort_by_key(|host| ranks(host).first().copied());
-    Ok((Picture::join(hosts.remove(0), hosts), (named > joined).then_some(warning)))
+    Ok((SessionView::join(hosts.remove(0), hosts), (named > joined).then_some(warning)))
 }
 
-fn ranks(Picture { summary, .. }: &Picture) -> BTreeSet<u32> {
+fn ranks(SessionView { summary, .. }: &SessionView) -> BTreeSet<u32> {
     summary.ranks.iter().flat_map(|group| &group.members).map(|member| member.rank).collect()
 }

@@ -3,11 +3,11 @@
 use std::io::{self, BufWriter, IsTerminal, Write};
 
 use clap::builder::PossibleValuesParser;
-use observer_analysis::{Picture, Severity, Window};
+use observer_analysis::{SessionView, Severity, TimeWindow};
 use observer_journal::{ReadProgress, SessionEntry};
 use observer_model::KINDS;
 use observer_report::query::events;
-use observer_report::table::{Rows, Table};
+use observer_report::table::{RowWriter, Table};
 use observer_report::{query, report};
 use serde_json::Value;
 
@@ -103,10 +103,10 @@ pub(super) fn run(arguments: &Arguments) -> Result<u8, Error> {
 
 impl QueryOptions {
     /// `None` if the table is to be printed as text.
-    fn rows<W: Write>(&self, out: W, keys: &[&'static str]) -> io::Result<Option<Rows<W>>> {
+    fn rows<W: Write>(&self, out: W, keys: &[&'static str]) -> io::Result<Option<RowWriter<W>>> {
         Ok(match (self.json, self.csv) {
-            (true, _) => Some(Rows::json(out, keys)),
-            (_, true) => Some(Rows::csv(out, keys)?),
+            (true, _) => Some(RowWriter::json(out, keys)),
+            (_, true) => Some(RowWriter::csv(out, keys)?),
             _ => None,
         })
     }
@@ -160,7 +160,7 @@ impl QueryOptions {
         &self,
         keys: &[&'static str],
         columns: Option<usize>,
-        add: impl Fn(&mut Table, &Picture, &[u32]),
+        add: impl Fn(&mut Table, &SessionView, &[u32]),
     ) -> Result<(), Error> {
         self.table(keys, |table, session| {
             let picture = input::picture(session, self.range.window(), columns)?;
@@ -175,7 +175,7 @@ impl QueryOptions {
         let report: Value = match session.saved_report().filter(|_| !session.lacks_its_end()) {
             Some(report) => report,
             None => {
-                let summary = input::picture(session, Window::default(), None)?.summary;
+                let summary = input::picture(session, TimeWindow::default(), None)?.summary;
                 serde_json::from_str(&report::json(&summary, "query", Severity::Warning))
                     .map_err(io::Error::from)?
             }
@@ -234,6 +234,6 @@ impl QueryOptions {
         if rows.is_none() && heading.is_some() {
             say("no rows");
         }
-        Ok(rows.map_or_else(|| text.flush(), Rows::finish)?)
+        Ok(rows.map_or_else(|| text.flush(), RowWriter::finish)?)
     }
 }

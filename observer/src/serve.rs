@@ -128,7 +128,9 @@ pub(super) fn load(
             names,
         )?
     } else {
-        attach::start(attach::Arguments::of(pid, container, capture), |settings| settings.has_page = true)?
+        attach::start(attach::Arguments::of(pid, container, capture), |settings| {
+            settings.has_page = true
+        })?
     };
     let (summary, folder) = send(session, plan, (LoadChannel::new(say)?, None), &signals)?;
     print_result(&summary, &folder, "load", json)
@@ -161,7 +163,7 @@ fn write_infer_files(
     folder: &Path,
     owner: Option<FileOwner>,
 ) -> Result<(), Error> {
-    let Some(mut infer) = infer::Infer::new(summary) else { return Ok(()) };
+    let Some(mut infer) = infer::InferExporter::new(summary) else { return Ok(()) };
     let [client, server] = observer_journal::layout::INFER
         .map(|name| observer_store::add_file(folder, owner, name).map(BufWriter::new));
     let (mut files, mut written) = ([client?, server?], Ok(()));

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use observer_analysis::{Fold, Picture, Window};
+use observer_analysis::{SessionView, TimeWindow, ViewBuilder};
 use observer_capture::Signals;
 use observer_journal::{ReadProgress, SessionEntry, SessionStatus};
 use observer_model::EndReason;
@@ -108,7 +108,9 @@ fn show(
             // Imported sessions are not looked for again: they do not come and go, and are slow to find.
             if let Ok(mut ours) = observer_journal::list_sessions(dir) {
                 ours.reverse();
-                ours.extend(screen.sessions.iter().filter(|session| session.imported.is_some()).cloned());
+                ours.extend(
+                    screen.sessions.iter().filter(|session| session.imported.is_some()).cloned(),
+                );
                 screen.sessions = ours;
             }
         }
@@ -149,7 +151,7 @@ fn next_event() -> io::Result<Option<Event>> {
 }
 
 /// What is shown of a session, and the first warning about it.
-type LoadedSession = Result<(Picture, Option<String>), Error>;
+type LoadedSession = Result<(SessionView, Option<String>), Error>;
 
 /// Reads one session on a thread of its own, until it is dropped.
 struct SessionLoader {
@@ -157,7 +159,7 @@ struct SessionLoader {
     bytes: u64,
     progress: Arc<ReadProgress>,
     /// The records so far, which are shown while a running session is still being read.
-    fold: Arc<Mutex<Fold>>,
+    fold: Arc<Mutex<ViewBuilder>>,
     thread: Option<thread::JoinHandle<LoadedSession>>,
     shown: Option<Instant>,
 }
@@ -165,19 +167,19 @@ struct SessionLoader {
 impl SessionLoader {
     fn start(session: &SessionEntry, all: &[SessionEntry]) -> Self {
         let progress = Arc::new(ReadProgress::following());
-        let fold = Arc::new(Mutex::new(Fold::new(Window::default(), COLUMNS)));
+        let fold = Arc::new(Mutex::new(ViewBuilder::new(TimeWindow::default(), COLUMNS)));
         let shared = (session.clone(), vec![all.to_vec()], progress.clone(), fold.clone());
         let thread = thread::spawn(move || {
             let (chosen, dirs, progress, shown) = shared;
             let mut warning = None;
             let (picture, other) = job::read(&chosen, &dirs, |session| {
-                let own = Mutex::new(Fold::new(Window::default(), COLUMNS));
+                let own = Mutex::new(ViewBuilder::new(TimeWindow::default(), COLUMNS));
                 let fold = if *session == chosen { &*shown } else { &own };
                 let lock = || fold.lock().unwrap_or_else(PoisonError::into_inner);
                 let warnings = session.read_with(&progress, |record| lock().push(&record))?;
                 warning = warning.take().or(warnings.into_iter().next());
                 lock().recall(|| session.saved_report());
-                Ok(lock().picture(session.status_now().name()))
+                Ok(lock().view(session.status_now().name()))
             })?;
             Ok((picture, warning.or(other)))
         });
@@ -200,13 +202,13 @@ impl SessionLoader {
                 }
                 Err(error) => screen.notice = Some(error.to_string()),
             }
-        } else if self.thread.is_some() && self.shown.is_none_or(|shown| shown.elapsed() >= REFRESH) {
+        } else if self.thread.is_some() && self.shown.is_none_or(|shown| shown.elapsed() >= REFRESH)
+        {
             let percent = 100 * self.progress.bytes() / self.bytes.max(1);
             screen.notice = (percent < 100).then(|| format!("reading: {percent}%"));
             if self.session.status == SessionStatus::Running && percent >= 100 {
                 let fold = self.fold.lock().unwrap_or_else(PoisonError::into_inner);
-                (screen.picture, self.shown) =
-                    (Some(fold.picture("running")), Some(Instant::now()));
+                (screen.picture, self.shown) = (Some(fold.view("running")), Some(Instant::now()));
             }
         }
     }

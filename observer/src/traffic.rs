@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use observer_host::target::Caller;
 use observer_load::{Address, ApiKey, Arrival, LoadPlan, Matrix, Prompts};
-use observer_model::{Figure, Objective, Serving};
+use observer_model::{LatencyMetric, Objective, Serving};
 
 use super::{Error, usage, values};
 
@@ -83,8 +83,10 @@ impl Arguments {
             seed: self.seed,
         };
         matrix.check().unwrap_or_else(|why| usage(&why));
-        let needs_stream =
-            |objective: &Objective| [Figure::Ttft, Figure::Tpot, Figure::Itl].contains(&objective.figure);
+        let needs_stream = |objective: &Objective| {
+            [LatencyMetric::Ttft, LatencyMetric::Tpot, LatencyMetric::Itl]
+                .contains(&objective.figure)
+        };
         if self.no_stream && self.slo.iter().any(needs_stream) {
             usage("with --no-stream, e2e is the only latency that --slo can hold");
         }
@@ -111,15 +113,19 @@ fn objective(text: &str) -> Result<Objective, String> {
     let text = text.trim().to_ascii_lowercase();
     let (name, limit) = text.split_once('=').ok_or(OBJECTIVES)?;
     let (name, limit) = (name.trim().replace(['-', '.'], "_"), limit.trim());
-    let percentile = [50, 95, 99].into_iter().find(|percentile| name.ends_with(&format!("_p{percentile}")));
+    let percentile =
+        [50, 95, 99].into_iter().find(|percentile| name.ends_with(&format!("_p{percentile}")));
     let figure = name[..name.len() - percentile.map_or(0, |_| "_p50".len())].parse();
-    let figure: Figure = figure.map_err(|_| OBJECTIVES)?;
-    let number = |text: &str| text.trim().parse().ok().filter(|number: &f64| (0.0..1e12).contains(number));
+    let figure: LatencyMetric = figure.map_err(|_| OBJECTIVES)?;
+    let number =
+        |text: &str| text.trim().parse().ok().filter(|number: &f64| (0.0..1e12).contains(number));
     let limit = match (figure, percentile) {
-        (Figure::Failed, None) if limit == "0" => Some(0.0),
-        (Figure::Failed, None) => limit.strip_suffix('%').and_then(number).map(|percent| percent / 100.0),
-        (Figure::OutputTokensPerSecond, None) => number(limit),
-        (Figure::Failed | Figure::OutputTokensPerSecond, Some(_)) | (_, None) => None,
+        (LatencyMetric::Failed, None) if limit == "0" => Some(0.0),
+        (LatencyMetric::Failed, None) => {
+            limit.strip_suffix('%').and_then(number).map(|percent| percent / 100.0)
+        }
+        (LatencyMetric::OutputTokensPerSecond, None) => number(limit),
+        (LatencyMetric::Failed | LatencyMetric::OutputTokensPerSecond, Some(_)) | (_, None) => None,
         // A bare number could be seconds or milliseconds.
         _ => humantime::parse_duration(limit).ok().map(|duration| duration.as_secs_f64() * 1e3),
     };
@@ -134,7 +140,8 @@ mod tests {
 
     #[test]
     fn an_objective_needs_its_percentile_and_its_unit() {
-        let expected = Objective { figure: Figure::Ttft, percentile: Some(95), limit: 1500.0 };
+        let expected =
+            Objective { figure: LatencyMetric::Ttft, percentile: Some(95), limit: 1500.0 };
         assert_eq!(objective(" TTFT-p95 = 1.5s"), Ok(expected));
         assert_eq!(objective("failed=2%").unwrap().limit, 0.02);
         for text in

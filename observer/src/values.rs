@@ -16,7 +16,8 @@ const MAX_TEXT_BYTES: usize = 1024;
 
 /// A bare number is seconds.
 pub(super) fn duration(text: &str) -> Result<Duration, String> {
-    let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let seconds =
+        text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let duration = seconds.or_else(|| humantime::parse_duration(text).ok());
     let duration = duration.ok_or("expected a time such as 500ms, 30s or 2h")?;
     let is_sensible = !duration.is_zero() && duration <= MAX_DURATION;
@@ -38,7 +39,8 @@ pub(super) fn moment(text: &str) -> Result<TimeBound, String> {
     let minute = format!("{}:00", text.trim_end_matches('Z'));
     let dates = [text, &minute].into_iter().chain(day.as_deref());
     let date = dates.filter_map(|date| humantime::parse_rfc3339_weak(date).ok()).next();
-    let unix = date.and_then(|date| date.duration_since(UNIX_EPOCH).ok()?.as_nanos().try_into().ok());
+    let unix =
+        date.and_then(|date| date.duration_since(UNIX_EPOCH).ok()?.as_nanos().try_into().ok());
     // No session lasts for so many seconds, so this is a `timestamp_ns`.
     let unix = unix.or(text.parse().ok().filter(|&ns: &u64| ns > 1 << 56));
     let after = || match text {
@@ -51,7 +53,8 @@ pub(super) fn moment(text: &str) -> Result<TimeBound, String> {
 }
 
 pub(super) fn interval(text: &str) -> Result<Duration, String> {
-    let interval = Some(duration(text)?).filter(|interval| (INTERVALS.0..=INTERVALS.1).contains(interval));
+    let interval =
+        Some(duration(text)?).filter(|interval| (INTERVALS.0..=INTERVALS.1).contains(interval));
     interval.ok_or("expected 10ms to 60s".into())
 }
 
@@ -62,7 +65,8 @@ pub(super) fn budget(text: &str) -> Result<BudgetOption, String> {
     if text.trim().eq_ignore_ascii_case("off") {
         return Ok(BudgetOption(None));
     }
-    let percent = text.trim().strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
+    let percent =
+        text.trim().strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
     let percent = percent.filter(|percent| (0.01..=100.0).contains(percent));
     percent
         .map(|percent| BudgetOption(Some(percent / 100.0)))
@@ -105,8 +109,10 @@ pub(super) fn name(text: &str) -> Result<String, String> {
 }
 
 pub(super) fn label(text: &str) -> Result<(String, String), String> {
-    let (key, value) =
-        text.split_once('=').filter(|pair| !pair.0.trim().is_empty()).ok_or("expected KEY=VALUE")?;
+    let (key, value) = text
+        .split_once('=')
+        .filter(|pair| !pair.0.trim().is_empty())
+        .ok_or("expected KEY=VALUE")?;
     name(text).map(|_| (key.trim().into(), value.into()))
 }
 

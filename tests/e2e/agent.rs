@@ -10,8 +10,9 @@ use crate::harness::*;
 const MIB: u64 = 1 << 20;
 
 fn pids(report: &Value) -> Vec<u64> {
-    let mut pids =
-        Vec::from_iter(list(&report["payload"]["processes"]).iter().map(|process| number(&process["pid"])));
+    let mut pids = Vec::from_iter(
+        list(&report["payload"]["processes"]).iter().map(|process| number(&process["pid"])),
+    );
     pids.sort_unstable();
     pids
 }
@@ -95,7 +96,8 @@ fn descendants_and_the_ranks_of_one_world_share_a_session() {
     for job in [first, second, again] {
         job.finish().ok();
     }
-    let family = Vec::from_iter(family.finish().ok().lines().iter().map(|line| number(&line["pid"])));
+    let family =
+        Vec::from_iter(family.finish().ok().lines().iter().map(|line| number(&line["pid"])));
     let expected = [ranks, alone, family].map(|mut pids| {
         pids.sort_unstable();
         pids
@@ -114,7 +116,8 @@ fn two_jobs_on_one_gpu_see_each_other_only_as_an_outsider() {
         job.step();
     }
     let outsiders = |id: &String| {
-        let report = RunOutput::of(&mut node.observer(&format!("analyze --json --session {id}"))).json();
+        let report =
+            RunOutput::of(&mut node.observer(&format!("analyze --json --session {id}"))).json();
         report["payload"]["devices"][0]["outside_peak_bytes"].as_u64()
     };
     eventually("each has seen the other", || {
@@ -149,8 +152,9 @@ fn a_child_that_opts_out_leaves_the_job() {
     let output = job.finish().ok();
 
     let report = &node.reports(1)[0];
-    let child =
-        list(&report["payload"]["processes"]).iter().find(|process| process["pid"] == output.json()["pid"]);
+    let child = list(&report["payload"]["processes"])
+        .iter()
+        .find(|process| process["pid"] == output.json()["pid"]);
     assert!(child.is_none_or(|child| child["exit"]["code"].is_null()), "{child:#?}");
     agent.terminate();
     assert_eq!(node.sessions().len(), 1);
@@ -178,7 +182,8 @@ fn an_oom_and_a_jobs_own_phases_are_found_as_under_run() {
     let report = &node.reports(1)[0];
     let oom = list(&report["findings"]).iter().find(|finding| finding["kind"] == "oom").unwrap();
     assert_eq!(oom["metrics"]["requested_bytes"], 2048 * MIB);
-    let phases = Vec::from_iter(list(&report["payload"]["phases"]).iter().map(|phase| &phase["name"]));
+    let phases =
+        Vec::from_iter(list(&report["payload"]["phases"]).iter().map(|phase| &phase["name"]));
     assert!(phases.contains(&&json!("warm")) && phases.contains(&&json!("grow")), "{phases:?}");
     assert!(agent.terminate().stderr.contains("findings: oom"));
 }
@@ -216,8 +221,11 @@ fn a_hung_rank_is_named_while_its_neighbour_job_works_on() {
         job.go_on();
     }
 
-    let report = || RunOutput::of(&mut node.observer(&format!("analyze --json --session {hung}"))).json();
-    eventually("a hang is found", || hang(&report()).is_some_and(|finding| finding["metrics"]["rank"] == 1));
+    let report =
+        || RunOutput::of(&mut node.observer(&format!("analyze --json --session {hung}"))).json();
+    eventually("a hang is found", || {
+        hang(&report()).is_some_and(|finding| finding["metrics"]["rank"] == 1)
+    });
     agent.terminate();
     assert_eq!(hang(&node.reports(2)[1]), None);
 }
@@ -249,11 +257,14 @@ fn a_dry_run_lists_jobs_and_touches_nothing() {
     let _outside = node.start(&script(&["load", "ready"]));
 
     let plan = RunOutput::of(&mut node.agent_command("--dry-run --json")).ok().json();
-    let rows =
-        list(&plan["processes"]).iter().map(|process| json!([process["pid"], process["job"], process["reason"]]));
+    let rows = list(&plan["processes"])
+        .iter()
+        .map(|process| json!([process["pid"], process["job"], process["reason"]]));
     let verdicts = [(Some(1), None), (Some(1), None), (Some(2), None), (None, Some("opted_out"))];
-    let expected =
-        jobs.iter().zip(verdicts).map(|(running, (job, reason))| json!([running.pid(), job, reason]));
+    let expected = jobs
+        .iter()
+        .zip(verdicts)
+        .map(|(running, (job, reason))| json!([running.pid(), job, reason]));
     assert_eq!(Vec::from_iter(rows), Vec::from_iter(expected));
     let text = RunOutput::of(&mut node.agent_command("--dry-run")).ok().stdout;
     assert!(text.lines().last().unwrap().contains("opted out with STORMLOG_OBSERVE"), "{text}");

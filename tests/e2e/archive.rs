@@ -51,7 +51,9 @@ fn each_user_reads_their_own_sessions_and_no_others() {
 
     let analyze = |uid, dir: &Path| {
         let mut command = Command::new(&observer);
-        RunOutput::of(command.args(["analyze", "--json"]).arg(dir).current_dir("/").uid(uid).gid(uid))
+        RunOutput::of(
+            command.args(["analyze", "--json"]).arg(dir).current_dir("/").uid(uid).gid(uid),
+        )
     };
     for (own, other) in [(0, 1), (1, 0)] {
         let output = analyze(USERS[own], &out);
@@ -100,7 +102,8 @@ fn after_a_kill_the_session_is_interrupted_and_its_oom_outlives_newer_sessions()
         observe(&node, &mut agent, &["alloc a 1G"]);
         !node.sessions().contains(&first)
     });
-    let blocks = |path: &Path| path.metadata().map_or(0, |metadata| metadata.len().next_multiple_of(4096));
+    let blocks =
+        |path: &Path| path.metadata().map_or(0, |metadata| metadata.len().next_multiple_of(4096));
     eventually("the budget holds", || {
         files_under(node.out()).iter().map(|path| blocks(path)).sum::<u64>() <= SMALL_BUDGET
     });

@@ -11,8 +11,10 @@ fn the_journal_has_every_allocation_in_order_and_ends_with_the_report() {
     let bed = TestBed::new();
     bed.run("", &script(&["alloc a 1M", "alloc b 2M pinned", "free a"])).ok();
     let (allocations, frees) = (bed.records("allocation"), bed.records("free"));
-    let described: Vec<_> =
-        allocations.iter().map(|allocation| (allocation["kind"].as_str().unwrap(), number(&allocation["bytes"]))).collect();
+    let described: Vec<_> = allocations
+        .iter()
+        .map(|allocation| (allocation["kind"].as_str().unwrap(), number(&allocation["bytes"])))
+        .collect();
     assert_eq!(described, [("plain", 1 << 20), ("pinned", 2 << 20)]);
     assert_eq!(frees[0]["address"], allocations[0]["address"]);
     let [start, exit, end] =

@@ -44,7 +44,8 @@ fn an_observer_in_a_time_namespace_keeps_the_kernels_events_on_its_axis() {
         let unshare = format!("unshare --time --fork --monotonic={seconds} --boottime=200000");
         let mut command = bed.command(&behind(&unshare, Vec::new()));
         let job = script(&["alloc a 1M", "launch 5", "free a", "tally"]);
-        let tally = RunOutput::of(command.arg(&*OBSERVER).args(["run", "--"]).args(job)).ok().json();
+        let tally =
+            RunOutput::of(command.arg(&*OBSERVER).args(["run", "--"]).args(job)).ok().json();
         assert_one_axis(&bed);
         let payload = bed.payload();
         assert_totals(&payload, &tally);

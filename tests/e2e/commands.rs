@@ -118,8 +118,9 @@ fn analyze_takes_the_newest_session_unless_one_is_named() {
 fn bad_input_gets_one_line_and_leaves_nothing_behind() {
     let bed = TestBed::new();
     fs::write(bed.path("file"), "").unwrap();
-    let refused =
-        |arguments, code, words| assert_refused(RunOutput::of(&mut bed.observer(arguments)), code, words);
+    let refused = |arguments, code, words| {
+        assert_refused(RunOutput::of(&mut bed.observer(arguments)), code, words)
+    };
     refused("--pid 4194305", 5, "no process has pid 4194305");
     refused("--container 0123456789ab", 5, "no running process is in container");
     refused("run -- no-such-command", 5, "cannot run no-such-command");

@@ -20,8 +20,10 @@ fn compare(bed: &TestBed, options: &str, [a, b]: [&str; 2]) -> RunOutput {
 /// The exit code, the outcome, and the measures that are worse.
 fn verdict(output: &RunOutput) -> Value {
     let payload = &output.json()["payload"];
-    let measures = list(&payload["comparisons"]).iter().flat_map(|comparison| list(&comparison["measures"]));
-    let worse = measures.filter(|measure| measure["verdict"] == "worse").map(|measure| &measure["name"]);
+    let measures =
+        list(&payload["comparisons"]).iter().flat_map(|comparison| list(&comparison["measures"]));
+    let worse =
+        measures.filter(|measure| measure["verdict"] == "worse").map(|measure| &measure["name"]);
     json!([output.code, payload["outcome"], Vec::from_iter(worse)])
 }
 
@@ -71,7 +73,8 @@ fn servers_are_compared_case_by_case() {
         "--runs 2 --noise 50% --no-ebpf --serve --concurrency 2 --requests 4 --max-tokens 8";
     let output = compare(&TestBed::new(), options, [&a, &b]);
     assert!(
-        output.code == Some(4) && list(&verdict(&output)[2]).contains(&json!("c2_in128_out8 per token")),
+        output.code == Some(4)
+            && list(&verdict(&output)[2]).contains(&json!("c2_in128_out8 per token")),
         "{output:?}"
     );
 }
@@ -92,10 +95,9 @@ fn saved_sessions_are_compared_unless_perturbed_or_of_another_workload() {
         }
     }
     let saved = |baseline, candidate| {
-        RunOutput::of(
-            &mut bed
-                .observer(&format!("compare --json --noise 40% --a-sessions {baseline} --b-sessions {candidate}")),
-        )
+        RunOutput::of(&mut bed.observer(&format!(
+            "compare --json --noise 40% --a-sessions {baseline} --b-sessions {candidate}"
+        )))
     };
     assert_eq!(verdict(&saved("small", "large")), json!([4, "regression", ["device memory"]]));
     for (a, b, why) in [("small", "profiled", "perturbed"), ("1", "2", "different workloads")] {

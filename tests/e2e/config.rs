@@ -60,7 +60,8 @@ fn a_cgroup_confines_the_agent_in_either_form() {
     for path in [&format!("{}/a/", node.cgroup.path()), shown.unwrap()] {
         let found = reasons(&mut node.observer(&format!("agent --cgroup {path}")));
         assert_eq!(Vec::from_iter(found.into_keys()), [jobs[0].pid()], "{path}");
-        let output = RunOutput::of(&mut node.observer(&format!("agent --dry-run --cgroup {path}none")));
+        let output =
+            RunOutput::of(&mut node.observer(&format!("agent --dry-run --cgroup {path}none")));
         assert!(output.code == Some(5) && output.stderr.contains("no such cgroup"), "{output:?}");
     }
 }

@@ -40,9 +40,15 @@ fn context(bed: &TestBed) -> Value {
 }
 
 /// Runs a job that waits, until its context record holds each of these.
-fn run_until_recorded(bed: &TestBed, mut command: std::process::Command, wanted: &[&str]) -> RunOutput {
+fn run_until_recorded(
+    bed: &TestBed,
+    mut command: std::process::Command,
+    wanted: &[&str],
+) -> RunOutput {
     let job = Running::until("observing", &mut command);
-    bed.wait_for_record("context", |record| wanted.iter().all(|text| record.to_string().contains(text)));
+    bed.wait_for_record("context", |record| {
+        wanted.iter().all(|text| record.to_string().contains(text))
+    });
     job.finish().ok()
 }
 
@@ -100,8 +106,9 @@ fn an_attach_finds_the_script_and_its_childrens_libraries_and_variables_but_no_s
         [&context["executable"], &context["script"]],
         [&hashed(&bed, "/bin/sh"), &hashed(&bed, &job)]
     );
-    let versions =
-        list(&context["library_versions"]).iter().map(|library| [&library["name"], &library["version"]]);
+    let versions = list(&context["library_versions"])
+        .iter()
+        .map(|library| [&library["name"], &library["version"]]);
     assert_eq!(versions.collect::<Vec<_>>(), [["CUDA driver", "595.45.04"], ["NCCL", "2.32.3"]]);
     assert_eq!(context["driver_version"], bed.records("device")[0]["driver_version"]);
     let variables =
@@ -196,7 +203,10 @@ fn past_its_limit_wait_quiet_warns_of_the_jobs_own_gpus_and_goes_on() {
     let bed = TestBed::new().with("CUDA_VISIBLE_DEVICES", "1");
     bed.steer_nvml("set utilization 90\n");
     let output = bed.run("--no-ebpf --wait-quiet 3s", &["sh", "-c", "exit 7"]);
-    assert!(output.code == Some(7) && output.stderr.contains("warning: starting after"), "{output:?}");
+    assert!(
+        output.code == Some(7) && output.stderr.contains("warning: starting after"),
+        "{output:?}"
+    );
     let wait = context(&bed)["wait_quiet"].take();
     let why = wait["why"].as_str().unwrap();
     assert!(wait["settled"] == false && why.contains("GPU 1") && !why.contains("GPU 0"), "{wait}");
@@ -266,8 +276,9 @@ fn a_cold_start_path_that_cannot_be_read_is_refused_before_anything_starts() {
     ] {
         let mut command =
             bed.runner(&format!("--wait-quiet --cold-start {path}"), &["echo", "started"]);
-        let output =
-            RunOutput::of(command.envs(["SUDO_UID", "SUDO_GID"].map(|name| (name, NOBODY.to_string()))));
+        let output = RunOutput::of(
+            command.envs(["SUDO_UID", "SUDO_GID"].map(|name| (name, NOBODY.to_string()))),
+        );
         assert!(
             output.code == Some(5) && output.stderr.contains(path) && output.stderr.contains(cause),
             "{output:?}"

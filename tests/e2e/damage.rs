@@ -40,7 +40,10 @@ fn a_journal_cut_anywhere_gives_its_whole_records_or_names_the_cause() {
         let expected = if is_whole { (Some(0), "completed") } else { (Some(3), "incomplete") };
         assert_eq!((output.code, payload["status"].as_str().unwrap()), expected, "{cut}");
         let seen = payload["processes"][0]["device_memory"]["allocations"].as_u64().unwrap_or(0);
-        let last = bed.records("memory").pop().map_or(0, |record| number(&record["device"]["allocations"]));
+        let last = bed
+            .records("memory")
+            .pop()
+            .map_or(0, |record| number(&record["device"]["allocations"]));
         assert_eq!(seen, last, "{cut}");
         allocations.push(seen);
     }
@@ -50,7 +53,9 @@ fn a_journal_cut_anywhere_gives_its_whole_records_or_names_the_cause() {
 /// The kind and severity of each finding that fails `analyze`.
 fn grave(report: &Value) -> Vec<String> {
     let findings = list(&report["findings"]).iter().filter(|finding| finding["severity"] != "info");
-    findings.map(|finding| format!("{} {}", finding["kind"], finding["severity"]).replace('"', "")).collect()
+    findings
+        .map(|finding| format!("{} {}", finding["kind"], finding["severity"]).replace('"', ""))
+        .collect()
 }
 
 #[test]
@@ -91,7 +96,10 @@ fn a_flipped_bit_in_an_open_segment_changes_no_figure_in_silence() {
         bytes[random.usize(..whole.len())] ^= 1 << random.u8(..8);
         fs::write(segment, bytes).unwrap();
         let output = RunOutput::of(&mut bed.observer("analyze --json"));
-        assert!(matches!(output.code, Some(3 | 5)) || output.json()["payload"] == truth, "{output:?}");
+        assert!(
+            matches!(output.code, Some(3 | 5)) || output.json()["payload"] == truth,
+            "{output:?}"
+        );
     }
 }
 
@@ -158,7 +166,10 @@ fn edited(from: &str, to: &str) -> TestBed {
 fn a_newer_format_version_is_refused_by_name() {
     let output = RunOutput::of(&mut edited(r#""version":1"#, r#""version":2"#).observer("analyze"));
     assert_eq!((output.code, output.stderr.lines().count(), &*output.stdout), (Some(5), 1, ""));
-    assert!(output.stderr.contains("journal format 2") && output.stderr.contains("upgrade"), "{output:?}");
+    assert!(
+        output.stderr.contains("journal format 2") && output.stderr.contains("upgrade"),
+        "{output:?}"
+    );
 }
 
 #[test]

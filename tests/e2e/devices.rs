@@ -6,7 +6,9 @@ use crate::harness::*;
 
 pub fn nvml_state(bed: &TestBed) -> Value {
     let all = bed.records("health");
-    all.iter().rfind(|health| health["source"] == "nvml").map_or(Value::Null, |health| health["state"].clone())
+    all.iter()
+        .rfind(|health| health["source"] == "nvml")
+        .map_or(Value::Null, |health| health["state"].clone())
 }
 
 /// Runs a job that waits, until the journal has what is wanted.
@@ -86,7 +88,8 @@ fn without_ebpf_nvml_and_procfs_make_a_session_that_says_what_it_lacks() {
 
 #[test]
 fn an_nvml_with_only_old_symbols_still_gives_memory() {
-    let bed = TestBed::new().with("LD_LIBRARY_PATH", &format!("{}:{}", sim("lib-oldnvml"), sim("lib")));
+    let bed =
+        TestBed::new().with("LD_LIBRARY_PATH", &format!("{}:{}", sim("lib-oldnvml"), sim("lib")));
     let payload = run_until(&bed, "", &["alloc a 1G"], || has_process_memory(&bed));
     assert!(number(&payload["devices"][0]["peak_bytes"]) >= 1 << 30);
 }

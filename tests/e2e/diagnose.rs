@@ -39,7 +39,8 @@ fn a_blocked_thread_is_unwound_without_waking_it_and_a_running_one_without_stopp
     let pid = target.pid();
     eventually("one thread sleeps and the other spins", || {
         let tasks = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
-        let calls = tasks.map(|task| fs::read_to_string(task.unwrap().path().join("syscall")).unwrap());
+        let calls =
+            tasks.map(|task| fs::read_to_string(task.unwrap().path().join("syscall")).unwrap());
         let wchan = fs::read_to_string(format!("/proc/{pid}/wchan")).unwrap();
         calls.filter(|call| call.starts_with("running")).count() == 1 && wchan.contains("nanosleep")
     });
@@ -54,7 +55,10 @@ fn a_blocked_thread_is_unwound_without_waking_it_and_a_running_one_without_stopp
         ["sleeping", "running", "spinner"]
     );
     assert!(main["wchan"].as_str().unwrap().contains("nanosleep"), "{main:#}");
-    assert!(list(&main["native_stack"]).iter().any(|frame| frame["function"] == "main"), "{main:#}");
+    assert!(
+        list(&main["native_stack"]).iter().any(|frame| frame["function"] == "main"),
+        "{main:#}"
+    );
     assert!(
         list(&spinner["native_stack"]).iter().any(|frame| frame["function"] == "spin"),
         "{spinner:#}"
@@ -66,7 +70,9 @@ fn a_blocked_thread_is_unwound_without_waking_it_and_a_running_one_without_stopp
     let manifest = read(&bed, "manifest.json");
     assert!(list(&manifest["files"]).contains(&"report.json".into()), "{manifest:#}");
     assert!(
-        list(&manifest["files"]).iter().all(|file| bundle(&bed).join(file.as_str().unwrap()).is_file())
+        list(&manifest["files"])
+            .iter()
+            .all(|file| bundle(&bed).join(file.as_str().unwrap()).is_file())
     );
     assert_eq!(
         (manifest["risk_detected"].as_bool(), number(&manifest["exit_code"])),

@@ -88,7 +88,8 @@ fn after_a_late_attach_the_absent_rank_is_named_and_the_jobs_death_does_not_hide
 #[test]
 fn a_job_that_hung_before_the_attach_has_its_stopped_rank_named() {
     let bed = bed();
-    let mut job = ProcessGroup::until("ready", &mut bed.command(&eight("block", "ready; kill STOP")));
+    let mut job =
+        ProcessGroup::until("ready", &mut bed.command(&eight("block", "ready; kill STOP")));
     job.0.go_on();
     let observer = bed.attach(&job.0, "");
     bed.wait_for_hang();
@@ -106,7 +107,8 @@ fn diagnose_prints_the_odd_rank_first_and_the_others_once() {
     let output = RunOutput::of(&mut bed.observer(&format!("diagnose --pid {}", job.0.pid())));
     assert_eq!(output.code, Some(3), "{output:?}");
     assert_rank_5_is_absent(&bed.report());
-    let titles: Vec<_> = output.stdout.lines().filter(|line| line.starts_with("Threads of")).collect();
+    let titles: Vec<_> =
+        output.stdout.lines().filter(|line| line.starts_with("Threads of")).collect();
     let ranks = ["Threads of rank 5: did not arrive", "Threads of ranks 0-4, 6, 7: entered"];
     assert_eq!(titles[..2], ranks, "{}", output.stdout);
     let (_, waiting) = output.stdout.split_once(ranks[1]).unwrap();

@@ -115,7 +115,8 @@ fn whatever_else_bears_the_drivers_name_is_passed_over_and_read_at_most_once() {
     DriverCopy::new(&bed, "blank").with_blank_exports(TABLE_BYTES);
 
     // The observer looks through these at each exec. The job loads its driver by its full path.
-    let search = format!("env LD_LIBRARY_PATH={}", folders.map(|folder| bed.path(folder)).join(":"));
+    let search =
+        format!("env LD_LIBRARY_PATH={}", folders.map(|folder| bed.path(folder)).join(":"));
     let load = format!("load {}", sim("lib/libcuda.so.1"));
     let commands = [&["ready", "reexec"].repeat(4)[..], &[&load, "ready", "launch 2", "tally"]];
     let mut target = bed.start(&behind(&search, script(&commands.concat())));

@@ -52,7 +52,8 @@ fn pods_identity() -> Value {
 
 /// The payload of the session that holds this process, and the owner of its folder.
 fn session_of(node: &TestNode, reports: &[Value], pid: u32) -> (Value, u32) {
-    let report = reports.iter().find(|report| report["payload"]["processes"][0]["pid"] == pid).unwrap();
+    let report =
+        reports.iter().find(|report| report["payload"]["processes"][0]["pid"] == pid).unwrap();
     let folder = format!("{}/observe/{}", node.out(), report["session_id"].as_str().unwrap());
     (report["payload"]["session"].clone(), fs::metadata(folder).unwrap().uid())
 }
@@ -82,9 +83,11 @@ fn an_attached_pod_has_the_same_names_in_the_summary_and_in_stormlogs_events() {
     assert_eq!(session["identity"], pods_identity());
 
     let files = files_under(node.out()).into_iter();
-    let segments = files.filter(|path| path.extension().is_some_and(|extension| extension == "jsonl"));
+    let segments =
+        files.filter(|path| path.extension().is_some_and(|extension| extension == "jsonl"));
     let lines: String = segments.map(|path| fs::read_to_string(path).unwrap()).collect();
-    let events: Vec<Value> = lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let events: Vec<Value> =
+        lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     for kind in ["start", "stop"] {
         let event = events.iter().find(|event| event["event_type"] == kind).unwrap();
         assert_eq!(event["job_id"], "j1");
@@ -99,7 +102,8 @@ fn run_names_the_commands_variables_and_the_user_behind_sudo() {
     let node = node();
     let mut command = node.runner("--node-root root --label run_id=r1", &["true"]);
     command.env("STORMLOG_RELEASE", "v2").env("MLFLOW_RUN_ID", "m").env("STORMLOG_JOB_ID", "j");
-    RunOutput::of(command.env("SUDO_UID", ALICE.to_string()).env("SUDO_GID", ALICE.to_string())).ok();
+    RunOutput::of(command.env("SUDO_UID", ALICE.to_string()).env("SUDO_GID", ALICE.to_string()))
+        .ok();
     let session = node.payload()["session"].take();
     assert_eq!(names(&session), json!(["j", "r1", {"release": "v2"}]));
     assert_eq!(session["identity"]["user"], "alice");

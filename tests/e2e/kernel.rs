@@ -17,8 +17,10 @@ fn minor_faults_count_from_the_attach() {
 fn major_faults_name_their_file_and_reads_their_disk() {
     let bed = TestBed::new();
     let path = bed.path("weights.bin");
-    RunOutput::of(&mut bed.command(&script(&[&format!("write {path} 8M"), &format!("evict {path}")])))
-        .ok();
+    RunOutput::of(
+        &mut bed.command(&script(&[&format!("write {path} 8M"), &format!("evict {path}")])),
+    )
+    .ok();
     let accounted = vec!["python3".into(), source("real/rusage.py")];
     let job = [accounted, script(&[&format!("map {path} random")])].concat();
     let (truth, payload) = (bed.run("", &job).ok().json(), bed.payload());

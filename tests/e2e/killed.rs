@@ -27,10 +27,15 @@ fn kill(observer: Running, target: Running) -> usize {
     observer.stop();
     let objects = observer.kernel_objects();
     drop(observer);
-    eventually("nothing of it is in the kernel", || !objects.iter().any(|object| object.is_in_kernel()));
+    eventually("nothing of it is in the kernel", || {
+        !objects.iter().any(|object| object.is_in_kernel())
+    });
     eventually("the breakpoints are gone", || !has_patched_code(&target));
     let output = target.finish();
-    assert_eq!((output.code, number(&output.json()["device_memory"]["allocations"])), (Some(7), 2000));
+    assert_eq!(
+        (output.code, number(&output.json()["device_memory"]["allocations"])),
+        (Some(7), 2000)
+    );
     objects.len()
 }
 

@@ -24,9 +24,14 @@ fn assert_everything(bed: &TestBed, output: RunOutput, api: &str) {
     for (ordinal, truth) in tally["live_bytes_by_device"].as_object().unwrap() {
         let ordinal: u64 = ordinal.parse().unwrap();
         let device = list(&seen["devices"]).iter().find(|device| device["ordinal"] == ordinal);
-        assert_eq!(device.map_or(&json!(0), |device| &device["live_bytes"]), truth, "device {ordinal}");
+        assert_eq!(
+            device.map_or(&json!(0), |device| &device["live_bytes"]),
+            truth,
+            "device {ordinal}"
+        );
     }
-    let mut layers: Vec<_> = list(&seen["libraries"]).iter().map(|library| &library["api"]).collect();
+    let mut layers: Vec<_> =
+        list(&seen["libraries"]).iter().map(|library| &library["api"]).collect();
     // A runtime is listed too if the observer happened to report before it had loaded the driver.
     layers.retain(|&layer| (layer.as_str(), api) != (Some("cuda_runtime"), "cuda_driver"));
     assert_eq!(layers, [api]);
@@ -145,7 +150,8 @@ fn workers_are_still_seen_after_the_main_thread_has_left() {
     target.go_on();
     target.wait_for("ready");
     // Another observer's leaving takes out every breakpoint that no living thread is filtered for.
-    RunOutput::of(&mut bed.observer(&format!("--pid {} --duration 1s --out other", target.pid()))).ok();
+    RunOutput::of(&mut bed.observer(&format!("--pid {} --duration 1s --out other", target.pid())))
+        .ok();
     let tally = target.finish().ok().json();
     observer.finish().ok();
     assert_totals(&bed.payload(), &tally);

@@ -76,7 +76,8 @@ fn a_cpp_leak_gets_its_line_and_its_callers_without_frame_pointers() {
 fn peak_host_bytes(bed: &TestBed) -> u64 {
     let payload = bed.payload();
     let phases = list(&payload["phases"]).iter();
-    let peak = phases.filter_map(|phase| phase["memory"]["host"]["peak_bytes"].as_u64()).max().unwrap();
+    let peak =
+        phases.filter_map(|phase| phase["memory"]["host"]["peak_bytes"].as_u64()).max().unwrap();
     let queried = RunOutput::of(&mut bed.observer("query summary --json")).ok().json();
     RunOutput::of(&mut bed.observer("export --format csv --out chart.csv")).ok();
     let csv = std::fs::read_to_string(bed.path("chart.csv")).unwrap();

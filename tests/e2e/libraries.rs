@@ -155,7 +155,8 @@ pub fn has_patched_code(target: &Running) -> bool {
     let maps = fs::read_to_string(format!("/proc/{}/maps", target.pid())).unwrap();
     let line = maps.lines().find(|line| line.contains("r-xp") && line.contains("libcuda")).unwrap();
     let fields: Vec<&str> = line.split([' ', '-']).filter(|field| !field.is_empty()).collect();
-    let [start, end, offset] = [0, 1, 4].map(|index| u64::from_str_radix(fields[index], 16).unwrap());
+    let [start, end, offset] =
+        [0, 1, 4].map(|index| u64::from_str_radix(fields[index], 16).unwrap());
     let read = |path: String, at| {
         let mut bytes = vec![0; (end - start) as usize];
         fs::File::open(path).unwrap().read_exact_at(&mut bytes, at).unwrap();

@@ -73,8 +73,10 @@ fn a_process_whose_main_thread_left_before_the_attach_is_seen_after_the_next_lea
     // The observer has heard of the thread's exit once it has written what came before.
     bed.wait_for_record("calls", |record| record["launches"]["count"] == 5);
     // Another observer's leaving takes out every breakpoint that no living thread is filtered for.
-    RunOutput::of(&mut bed.observer(&format!("--pid {} --duration 100ms --out other", target.pid())))
-        .ok();
+    RunOutput::of(
+        &mut bed.observer(&format!("--pid {} --duration 100ms --out other", target.pid())),
+    )
+    .ok();
     let tally = target.finish().ok().json();
     observer.finish().ok();
     let payload = bed.payload();

@@ -17,7 +17,8 @@ fn past_the_rings_limit_recorded_plus_lost_equals_calls_made() {
 
     let payload = bed.payload();
     let (seen, lost) = (&payload["processes"][0], number(&payload["coverage"]["lost_events"]));
-    let calls = |counts: &serde_json::Value| number(&counts["allocations"]) + number(&counts["frees"]);
+    let calls =
+        |counts: &serde_json::Value| number(&counts["allocations"]) + number(&counts["frees"]);
     assert!(lost > 0);
     assert_eq!(calls(&seen["device_memory"]) + lost, calls(&tally));
     assert_eq!(seen["device_memory"]["exact"], false);

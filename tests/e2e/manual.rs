@@ -1,10 +1,8 @@
 //! The links between the pages of the manual.
 
-use std::{
-    collections::BTreeSet,
-    fs,
-    path::{Path, PathBuf},
-};
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use regex::Regex;
 

@@ -40,7 +40,8 @@ fn wait_for_phase(bed: &TestBed, name: &str) {
 /// What the summary says is wrong with the markers.
 fn problem(bed: &TestBed) -> String {
     let payload = bed.payload();
-    let source = list(&payload["coverage"]["sources"]).iter().find(|source| source["name"] == "markers");
+    let source =
+        list(&payload["coverage"]["sources"]).iter().find(|source| source["name"] == "markers");
     source.map_or("", |source| source["last_problem"].as_str().unwrap()).into()
 }
 
@@ -142,7 +143,9 @@ fn under_sudo_the_file_and_the_streams_are_the_users_and_its_name_is_hidden() {
     let (bed, folder) = (TestBed::new(), public_folder());
     let line = r#"mark load; stat -c '%u %a %F' "$STORMLOG_MARKERS" "${STORMLOG_MARKERS%/*}" > /dev/stdout"#;
     let mut command = bed.runner(&format!("--mark regular=seen --out {}", bed.out()), &shell(line));
-    command.current_dir(&folder).envs(["SUDO_UID", "SUDO_GID"].map(|name| (name, NOBODY.to_string())));
+    command
+        .current_dir(&folder)
+        .envs(["SUDO_UID", "SUDO_GID"].map(|name| (name, NOBODY.to_string())));
     assert_eq!(
         RunOutput::of(&mut command).ok().stdout,
         format!("{NOBODY} 622 regular file\n{NOBODY} 711 directory\n")
@@ -215,8 +218,10 @@ fn the_python_in_the_docs_never_raises() {
     let code = doc.split("```python\n").nth(1).unwrap().split("```").next().unwrap();
     for path in ["/dev/full", "/no/such/file"] {
         let program = format!("{code}\nwith phase('a'): mark(step=1, loss=object())");
-        RunOutput::of(TestBed::new().command(&["python3", "-c", &program]).env("STORMLOG_MARKERS", path))
-            .ok();
+        RunOutput::of(
+            TestBed::new().command(&["python3", "-c", &program]).env("STORMLOG_MARKERS", path),
+        )
+        .ok();
     }
 }
 
@@ -242,10 +247,13 @@ fn an_open_phase_and_the_latest_progress_outlast_the_first_segments() {
     let words = script(&[&marks[..], &churn, &["ready"]].concat());
     let job = Running::until("ready", &mut bed.runner("--max-size 64KiB --budget off", &words));
     eventually("the first segment has gone", || {
-        bed.segments().first().is_some_and(|segment| !segment.to_string_lossy().contains("000001.jsonl"))
+        bed.segments()
+            .first()
+            .is_some_and(|segment| !segment.to_string_lossy().contains("000001.jsonl"))
     });
     job.finish().ok();
-    let carried = |kind| bed.records(kind).into_iter().rfind(|record| record["carried"] == true).unwrap();
+    let carried =
+        |kind| bed.records(kind).into_iter().rfind(|record| record["carried"] == true).unwrap();
     assert_eq!(
         (&carried("phase")["name"], &carried("progress")["step"]),
         (&json!("train"), &json!(9))

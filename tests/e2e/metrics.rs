@@ -112,8 +112,8 @@ fn what_is_not_measured_is_absent() {
     let (_target, _observer, endpoint) =
         attached(&bed, "--no-ebpf", "alloc a 64M; launch 3; ready");
     endpoint.wait_for("job_gpu_memory_bytes", &[("gpu", "0")], Some(64.0 * MIB));
-    let scrape =
-        endpoint.until("both GPUs are read", |scrape| scrape.count("stormlog_gpu_power_limit") == 2);
+    let scrape = endpoint
+        .until("both GPUs are read", |scrape| scrape.count("stormlog_gpu_power_limit") == 2);
     assert_eq!(scrape.value("stormlog_gpu_power_watts", &[]), Some(70.0), "only GPU 1 has it");
     for absent in ["job_launches", "job_allocations", "job_steps", "observer_probe", "agent_"] {
         assert_eq!(scrape.count(&format!("stormlog_{absent}")), 0, "{absent}");
@@ -174,7 +174,10 @@ fn a_slow_rank_stands_out_by_its_work_and_the_hang_after_its_exit_lowers_no_coun
             &["repeat 20", sleep, "launch", "allreduce 1M", "sync", "end", then, "sync"],
         )
     };
-    let job = ProcessGroup::until("observing", &mut bed.runner("--listen 0", &together((0..3).map(rank))));
+    let job = ProcessGroup::until(
+        "observing",
+        &mut bed.runner("--listen 0", &together((0..3).map(rank))),
+    );
     let endpoint = job.0.endpoint();
     let found = |kind| [("kind", kind), ("rank", "1"), ("severity", "warning")];
     endpoint.wait_for("job_findings", &found("straggler"), Some(1.0));
@@ -194,7 +197,8 @@ fn a_leak_is_forecast_and_the_oom_of_a_job_that_lives_on_is_told() {
         "load; ready; thread; repeat; alloc leak 1M; launch; sleep 50; end; end; ready; exit 0";
     let (mut target, _observer, endpoint) = attached(&bed, "", work);
     target.step();
-    let scrape = endpoint.until("a leak is found", |scrape| scrape.count("stormlog_job_memory_full") > 0);
+    let scrape =
+        endpoint.until("a leak is found", |scrape| scrape.count("stormlog_job_memory_full") > 0);
     let [rate, full_in] = ["leak_bytes_per_second", "memory_full_in_seconds"]
         .map(|name| scrape.value(&format!("stormlog_job_{name}"), &[("gpu", "0")]).unwrap());
     assert_near((rate * full_in) as u64, 4 << 30, 0.5);

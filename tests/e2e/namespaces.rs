@@ -29,8 +29,12 @@ fn a_pid_that_is_reused_within_the_job_starts_another_process() {
     let payload = bed.payload();
     let holders = list(&payload["processes"]).iter().filter(|process| process["pid"] == 5000);
     let figures = |process: &Value| {
-        [&process["launches"]["count"], &process["device_memory"]["live_bytes"], &process["exit"]["code"]]
-            .map(number)
+        [
+            &process["launches"]["count"],
+            &process["device_memory"]["live_bytes"],
+            &process["exit"]["code"],
+        ]
+        .map(number)
     };
     assert_eq!(holders.map(figures).collect::<Vec<_>>(), [[3, 3 << 20, 3], [5, 5 << 20, 5]]);
 }
@@ -75,7 +79,8 @@ fn assert_attributed(bed: &TestBed, mut job: Running, observer: Running, pid: u3
             record["pid"] == pid && record["used_bytes"].as_u64() >= Some(bytes)
         });
     }
-    let strangers = bed.records("device_process").into_iter().filter(|record| record["pid"].is_null());
+    let strangers =
+        bed.records("device_process").into_iter().filter(|record| record["pid"].is_null());
     assert_eq!(strangers.collect::<Vec<_>>(), [] as [Value; 0]);
     let mut tally = job.finish().ok().json();
     observer.finish().ok();
@@ -111,6 +116,9 @@ fn a_proc_of_another_pid_namespace_is_refused() {
     for arguments in ["--pid 1", "run -- true"] {
         let mut command = bed.command(&["unshare", "--pid", "--kill-child"]);
         let output = RunOutput::of(command.arg(&*OBSERVER).args(arguments.split(' ')));
-        assert!(output.code == Some(1) && output.stderr.contains("another pid namespace"), "{output:?}");
+        assert!(
+            output.code == Some(1) && output.stderr.contains("another pid namespace"),
+            "{output:?}"
+        );
     }
 }

@@ -32,7 +32,8 @@ fn recover(bed: &TestBed, job: Running) -> (Value, String) {
     wait_for_health(bed, true);
     let (tally, payload) = (job.finish().ok().json(), bed.payload());
     assert_totals(&payload, &tally);
-    let source = list(&payload["coverage"]["sources"]).iter().find(|source| source["name"] == "nvml");
+    let source =
+        list(&payload["coverage"]["sources"]).iter().find(|source| source["name"] == "nvml");
     assert_eq!(source.unwrap()["state"], "healthy");
     let problem = source.unwrap()["last_problem"].as_str().unwrap().into();
     (payload, problem)
@@ -81,7 +82,9 @@ fn a_failing_call_changes_health_and_costs_only_its_own_figure() {
     let job = job(&bed);
     bed.steer_nvml("fail nvmlDeviceGetMemoryInfo 999\n");
     wait_for_health(&bed, false);
-    wait_for_sample(&bed, 0, |sample| sample["used_bytes"].is_null() && sample["utilization_percent"].is_u64());
+    wait_for_sample(&bed, 0, |sample| {
+        sample["used_bytes"].is_null() && sample["utilization_percent"].is_u64()
+    });
     let (_, problem) = recover(&bed, job);
     assert!(problem.contains("memory"), "{problem}");
 }

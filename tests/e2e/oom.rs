@@ -17,7 +17,11 @@ fn small_gpu() -> TestBed {
 }
 
 fn findings(bed: &TestBed, kind: &str) -> Vec<Value> {
-    list(&bed.report()["findings"]).iter().filter(|finding| finding["kind"] == kind).cloned().collect()
+    list(&bed.report()["findings"])
+        .iter()
+        .filter(|finding| finding["kind"] == kind)
+        .cloned()
+        .collect()
 }
 
 #[track_caller]
@@ -29,7 +33,10 @@ fn finding(bed: &TestBed, kind: &str) -> Value {
 /// Those that are whole.
 fn bundles(bed: &TestBed) -> Vec<PathBuf> {
     let files = files_under(bed.path("stormlog-out/oom_dumps")).into_iter();
-    files.filter(|path| path.ends_with("manifest.json")).map(|manifest| manifest.parent().unwrap().into()).collect()
+    files
+        .filter(|path| path.ends_with("manifest.json"))
+        .map(|manifest| manifest.parent().unwrap().into())
+        .collect()
 }
 
 fn read(path: PathBuf) -> Value {
@@ -163,7 +170,9 @@ fn a_host_oom_kill_names_the_limit_with_and_without_ebpf() {
         let observer = Running::until("observing", &mut bed.runner(options, &job));
         eventually("the job is sampled in its cgroup", || {
             let holds = |sample: &Value| sample["anonymous_bytes"].as_u64() >= Some(16 * MIB);
-            bed.records("cgroup_sample").iter().any(|sample| sample["memory_limit_bytes"] == 48 * MIB)
+            bed.records("cgroup_sample")
+                .iter()
+                .any(|sample| sample["memory_limit_bytes"] == 48 * MIB)
                 && bed.records("process_sample").iter().any(holds)
         });
         assert_eq!(observer.finish().code, Some(128 + 9));

@@ -50,7 +50,10 @@ fn each_marked_phase_has_its_own_memory_copies_kernels_and_steps() {
         ["change_bytes", "peak_bytes"].map(|key| number(&phase["memory"]["device"][key]))
     };
     assert_eq!([device(load), device(train)], [[2 * GIB, 3 * GIB], [0, 2 * GIB]]);
-    assert_eq!([load, train].map(|phase| number(&phase["copies"]["to_device_bytes"])), [GIB / 2, 0]);
+    assert_eq!(
+        [load, train].map(|phase| number(&phase["copies"]["to_device_bytes"])),
+        [GIB / 2, 0]
+    );
     assert_eq!([load, train].map(|phase| number(&phase["launches"]["count"])), [0, 300]);
     assert_eq!((number(&train["steps"]["count"]), number(&train["tokens"])), (50, 200));
     assert_eq!(train["kernels"][0]["per_step"], 6.0);

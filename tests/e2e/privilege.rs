@@ -63,7 +63,10 @@ impl SharedFolder {
 fn assert_private(out: &Path, uid: u32) {
     let files = files_under(out);
     assert!(files.len() >= 6, "{files:?}");
-    for path in files.iter().flat_map(|file| file.ancestors().take_while(|ancestor| ancestor.starts_with(out))) {
+    for path in files
+        .iter()
+        .flat_map(|file| file.ancestors().take_while(|ancestor| ancestor.starts_with(out)))
+    {
         let file = path.metadata().unwrap();
         assert_eq!((file.uid(), file.gid(), file.mode() & 0o077), (uid, uid, 0), "{path:?}");
     }
@@ -85,7 +88,10 @@ fn under_sudo_the_command_runs_as_the_user_who_alone_can_read_the_artifacts() {
     }
     assert_private(&shared.0.path().join("stormlog-out"), NOBODY);
     RunOutput::of(&mut shared.as_user(NOBODY, "-all", "./observer analyze")).ok();
-    assert_eq!(RunOutput::of(&mut shared.as_user(STRANGER, "-all", "./observer analyze")).code, Some(5));
+    assert_eq!(
+        RunOutput::of(&mut shared.as_user(STRANGER, "-all", "./observer analyze")).code,
+        Some(5)
+    );
 
     let tally = RunOutput::of(
         shared.command(&sudo).args([r#"./observer run -- ./script "$@""#, "sh"]).args(WORK),
@@ -120,20 +126,27 @@ fn root_follows_no_link_that_another_user_planted() {
         lchown(&link, Some(STRANGER), None).unwrap();
         let mut command =
             bed.runner(&format!("--no-ebpf --max-age 1ms --out out{case}"), &["true"]);
-        let output = RunOutput::of(command.env("SUDO_UID", NOBODY.to_string()).env("SUDO_GID", "0"));
-        let is_refused = output.code == Some(1) && output.stderr.contains(&format!("out{case}{name}"));
+        let output =
+            RunOutput::of(command.env("SUDO_UID", NOBODY.to_string()).env("SUDO_GID", "0"));
+        let is_refused =
+            output.code == Some(1) && output.stderr.contains(&format!("out{case}{name}"));
         assert!(is_refused || (output.code == Some(0) && case > 1), "{name}: {output:?}");
         assert_eq!(files_under(&folder), [Path::new(&file)], "{name}");
         assert_eq!(fs::read_to_string(&file).unwrap(), "kept", "{name}");
-        assert_eq!([&folder, &file].map(|path| fs::metadata(path).unwrap().uid()), [0, 0], "{name}");
+        assert_eq!(
+            [&folder, &file].map(|path| fs::metadata(path).unwrap().uid()),
+            [0, 0],
+            "{name}"
+        );
     }
 }
 
 #[test]
 fn bpf_and_perfmon_are_enough_for_ones_own_processes() {
     let shared = SharedFolder::new();
-    let output =
-        RunOutput::of(shared.as_user(NOBODY, "+bpf,+perfmon", "./observer run -- ./script").args(WORK));
+    let output = RunOutput::of(
+        shared.as_user(NOBODY, "+bpf,+perfmon", "./observer run -- ./script").args(WORK),
+    );
     assert_totals(&shared.payload(), &output.ok().json());
     let (tally, output) = shared.attach(NOBODY, "+bpf,+perfmon");
     assert_totals(&shared.payload(), &tally);
@@ -158,7 +171,10 @@ fn another_users_process_takes_ptrace_and_dac_read_search_too() {
     let (tally, output) = shared.attach(STRANGER, "+bpf,+perfmon,+sys_ptrace,+dac_read_search");
     let payload = shared.payload();
     assert_totals(&payload, &tally);
-    assert!(payload["processes"][0]["rank"] == 1 && !output.stderr.contains("warning"), "{output:?}");
+    assert!(
+        payload["processes"][0]["rank"] == 1 && !output.stderr.contains("warning"),
+        "{output:?}"
+    );
 
     let (tally, output) = shared.attach(STRANGER, "+bpf,+perfmon,+sys_ptrace");
     let payload = shared.payload();

@@ -28,8 +28,11 @@ fn each_thread_and_function_gets_its_share_and_system_calls_count() {
     assert_share(&entry(process, "threads", "reader")["share"], 0.3);
 
     let records = bed.records("profile");
-    let stacks =
-        || records.iter().flat_map(|record| list(&record["stacks"]).iter().map(move |stack| (record, stack)));
+    let stacks = || {
+        records
+            .iter()
+            .flat_map(|record| list(&record["stacks"]).iter().map(move |stack| (record, stack)))
+    };
     assert_eq!(
         stacks().map(|(_, stack)| number(&stack["count"])).sum::<u64>(),
         number(&profile["samples"])
@@ -59,8 +62,12 @@ fn where_perf_events_are_refused_it_says_so_and_the_command_runs() {
     let bed = TestBed::new();
     let mut command = bed.runner("--cpu-profile", &script(&["spin 100"]));
     let output =
-        RunOutput::of(forbid_loading(&mut command, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32)).ok();
-    assert!(output.stderr.contains("no CPU profile, since perf events are not permitted"), "{output:?}");
+        RunOutput::of(forbid_loading(&mut command, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32))
+            .ok();
+    assert!(
+        output.stderr.contains("no CPU profile, since perf events are not permitted"),
+        "{output:?}"
+    );
     let profile = bed.payload()["profile"].take();
     assert_eq!(profile["perturbed"], false);
     assert!(profile["problem"].as_str().unwrap().contains("CAP_PERFMON"));

@@ -22,7 +22,8 @@ fn rank(rank: u32, repeat: &str, (host, kernel): (u32, u32), step: &[&str]) -> V
 
 /// Observes 40 steps of all the ranks.
 fn observe(bed: TestBed, step: &[&str], times: impl Fn(u32) -> (u32, u32)) -> TestBed {
-    bed.run("", &together((0..RANKS).map(|index| rank(index, "repeat 40", times(index), step)))).ok();
+    bed.run("", &together((0..RANKS).map(|index| rank(index, "repeat 40", times(index), step))))
+        .ok();
     bed
 }
 
@@ -32,7 +33,8 @@ fn late(slow: u32) -> impl Fn(u32) -> (u32, u32) {
 
 /// A job that is at work, and its ranks' pids.
 fn running(bed: &TestBed, times: impl Fn(u32) -> (u32, u32)) -> (Vec<Running>, Vec<String>) {
-    let start = |index| Running::spawn(&mut bed.command(&rank(index, "repeat", times(index), ALL_REDUCE)));
+    let start =
+        |index| Running::spawn(&mut bed.command(&rank(index, "repeat", times(index), ALL_REDUCE)));
     let mut ranks: Vec<_> = (0..RANKS).map(start).collect();
     for rank in &mut ranks {
         rank.wait_for("ready");
@@ -48,7 +50,10 @@ fn a_delayed_rank_is_named_and_every_collective_is_counted() {
     assert_eq!(named(&report, "straggler"), [5], "{report:#}");
     let members = list(&report["payload"]["ranks"]["members"]);
     let truth = json!({"count": 120, "bytes": 120 << 20, "blocked_ns": null, "exact": true, "covered": 1.0});
-    assert_eq!(members.iter().map(|member| &member["collectives"]).collect::<Vec<_>>(), [&truth; 8]);
+    assert_eq!(
+        members.iter().map(|member| &member["collectives"]).collect::<Vec<_>>(),
+        [&truth; 8]
+    );
 }
 
 fn matched_rounds(report: &Value) -> u64 {
@@ -93,7 +98,11 @@ fn hot_collectives_are_matched_in_windows_that_the_ranks_share() {
     assert_eq!(report["payload"]["ranks"]["members"][0]["collectives"]["exact"], false);
     // A rank's first round in a window has no previous one.
     let rounds = bed.records("round");
-    assert!(rounds.iter().filter(|round| round["away_ns"].is_null()).count() >= 4, "{}", rounds.len());
+    assert!(
+        rounds.iter().filter(|round| round["away_ns"].is_null()).count() >= 4,
+        "{}",
+        rounds.len()
+    );
     assert_eq!(named(&report, "straggler"), [1], "{report:#}");
 }
 
@@ -109,7 +118,10 @@ fn ranks_without_variables_are_known_by_their_communicator_and_groups_stay_apart
     bed.run("", &together(ranks)).ok();
     let report = bed.report();
     let members = list(&report["payload"]["ranks"]["members"]);
-    assert_eq!(members.iter().map(|member| number(&member["rank"])).collect::<Vec<_>>(), [0, 1, 2, 3]);
+    assert_eq!(
+        members.iter().map(|member| number(&member["rank"])).collect::<Vec<_>>(),
+        [0, 1, 2, 3]
+    );
     assert_eq!(named(&report, "straggler"), [0; 0]);
     let mut ids: Vec<_> =
         bed.records("round").iter().map(|round| number(&round["communicator"])).collect();

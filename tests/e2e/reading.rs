@@ -74,7 +74,10 @@ fn an_anonymous_copy_has_the_same_findings_and_none_of_the_names() {
     let after = RunOutput::of(&mut bed.observer("analyze copy --json")).json();
     let essence = |report: &Value| {
         let findings = list(&report["findings"]).iter();
-        Vec::from_iter(findings.map(|finding| json!([finding["title"], finding["severity"], finding["metrics"]])))
+        Vec::from_iter(
+            findings
+                .map(|finding| json!([finding["title"], finding["severity"], finding["metrics"]])),
+        )
     };
     assert!(!essence(&before).is_empty());
     assert_eq!(essence(&after), essence(&before));
@@ -116,7 +119,10 @@ fn a_path_with_nothing_to_read_exits_5_and_leaves_the_output_alone() {
     ] {
         for command in commands {
             let output = RunOutput::of(&mut bed.observer(&format!("{command} {path}")));
-            assert!(output.code == Some(5) && output.stderr.contains(why), "{command} {path}: {output:?}");
+            assert!(
+                output.code == Some(5) && output.stderr.contains(why),
+                "{command} {path}: {output:?}"
+            );
         }
     }
     assert_eq!(fs::read_to_string(bed.path("kept")).unwrap(), "old");
@@ -125,7 +131,8 @@ fn a_path_with_nothing_to_read_exits_5_and_leaves_the_output_alone() {
 #[test]
 fn a_file_that_was_not_named_is_replaced_only_if_it_is_as_we_wrote_it() {
     let bed = TestBed::new();
-    let code = |arguments: &str| RunOutput::of(bed.observer(arguments).arg(source("sessions/v1"))).code;
+    let code =
+        |arguments: &str| RunOutput::of(bed.observer(arguments).arg(source("sessions/v1"))).code;
     let figure = "export --format figure --out results";
     for (name, command) in [("results.csv", figure), ("report.html", "report")] {
         fs::write(bed.path(name), "mine").unwrap();

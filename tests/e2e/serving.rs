@@ -84,13 +84,15 @@ fn a_servers_whole_life_is_told_with_the_bend_and_its_queue() {
     let bed = TestBed::new();
     let options =
         "--concurrency 1,2,6 --requests 12 --max-tokens 8 --reset-url /reset --slo ttft_p50=250ms";
-    let output = serve(&bed, options, "--slots 2 --first-ms 60 --token-ms 20 --load-ms 300 --log log");
+    let output =
+        serve(&bed, options, "--slots 2 --first-ms 60 --token-ms 20 --load-ms 300 --log log");
     let report = output.json();
     let (payload, serving) = (&report["payload"], &report["payload"]["serving"]);
     assert_eq!((output.code, &report["verdict"]["exit_code"]), (Some(4), &json!(4)), "{output:?}");
     let cases = ["c1_in128_out8", "c2_in128_out8", "c6_in128_out8"];
-    let phases =
-        Vec::from_iter(list(&payload["phases"]).iter().map(|phase| phase["name"].as_str().unwrap()));
+    let phases = Vec::from_iter(
+        list(&payload["phases"]).iter().map(|phase| phase["name"].as_str().unwrap()),
+    );
     assert_eq!(phases, [&["load", "warm-up"][..], &cases, &["shutdown"]].concat());
     for case in list(&payload["cases"]) {
         let counts =
@@ -161,7 +163,8 @@ fn a_trace_and_a_file_of_prompts_are_sent_as_they_are_and_no_secret_is_stored() 
     assert_eq!(output.json()["payload"]["cases"][0]["output_tokens"], 8);
     let log = log(&bed);
     assert_eq!(log[0]["body"]["messages"][0]["content"], "secret-prompt é");
-    let requests = RunOutput::of(&mut bed.observer("query events --kind request --json")).ok().json();
+    let requests =
+        RunOutput::of(&mut bed.observer("query events --kind request --json")).ok().json();
     let mut times = Vec::new();
     for request in list(&requests) {
         times.push(["intended_ns", "sent_ns"].map(|key| number(&request["data"][key])));

@@ -8,7 +8,8 @@ use serde_json::Value;
 use crate::harness::*;
 
 fn payload_of(bed: &TestBed, arguments: &str) -> Value {
-    RunOutput::of(&mut bed.observer(&format!("analyze --json {arguments}"))).ok().json()["payload"].take()
+    RunOutput::of(&mut bed.observer(&format!("analyze --json {arguments}"))).ok().json()["payload"]
+        .take()
 }
 
 #[test]
@@ -71,9 +72,15 @@ fn an_idle_job_is_not_given_the_use_of_its_busy_neighbour() {
     let is_busy = |record: &Value| record["utilization_percent"].as_u64() > Some(0);
     bed.wait_for_record("device_process", |record| record["pid"].is_null() && is_busy(record));
     bed.wait_for_record("device_sample", is_busy);
-    let own: Vec<_> =
-        bed.records("device_process").into_iter().filter(|record| record["pid"] == idle.pid()).collect();
-    assert!(!own.is_empty() && own.iter().all(|record| record["utilization_percent"] == 0), "{own:?}");
+    let own: Vec<_> = bed
+        .records("device_process")
+        .into_iter()
+        .filter(|record| record["pid"] == idle.pid())
+        .collect();
+    assert!(
+        !own.is_empty() && own.iter().all(|record| record["utilization_percent"] == 0),
+        "{own:?}"
+    );
     idle.finish().ok();
     observer.finish().ok();
     busy.finish().ok();

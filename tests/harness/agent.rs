@@ -8,7 +8,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use super::{TestBed, TestCgroup, RunOutput, Running, eventually};
+use super::{RunOutput, Running, TestBed, TestCgroup, eventually};
 
 pub struct TestNode {
     pub cgroup: TestCgroup,

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use super::{TestBed, Running, source};
+use super::{Running, TestBed, source};
 
 pub fn chat_server(options: &str) -> Vec<String> {
     let program = ["python3".into(), "-B".into(), source("workloads/chat_server.py")];

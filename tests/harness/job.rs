@@ -6,7 +6,7 @@ use std::process::Command;
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::Value;
 
-use super::{TestBed, Running, eventually, list};
+use super::{Running, TestBed, eventually, list};
 
 /// Its whole process group is killed when it is dropped.
 pub struct ProcessGroup(pub Running);

@@ -26,8 +26,10 @@ pub fn assert_blames_leak(report: &Value, file: &str) -> u64 {
     let [leak] = findings(report, "leak")[..] else { panic!("{:#}", report["findings"]) };
     let message = leak["message"].as_str().unwrap();
     let name = format!("{}:", file.rsplit('/').next().unwrap());
-    let lines =
-        message.split(&name).skip(1).map(|rest| rest.split(|character: char| !character.is_ascii_digit()).next());
+    let lines = message
+        .split(&name)
+        .skip(1)
+        .map(|rest| rest.split(|character: char| !character.is_ascii_digit()).next());
     let mut lines: Vec<u64> = lines.map(|digits| digits.unwrap().parse().unwrap()).collect();
     lines.dedup();
     assert_eq!(lines, [marked_line(file, "LEAK")], "{message}");
@@ -37,5 +39,8 @@ pub fn assert_blames_leak(report: &Value, file: &str) -> u64 {
 #[track_caller]
 pub fn assert_no_warning(report: &Value) {
     let all = list(&report["findings"]);
-    assert!(all.iter().all(|finding| finding["severity"] == "info" && finding["kind"] != "leak"), "{all:#?}");
+    assert!(
+        all.iter().all(|finding| finding["severity"] == "info" && finding["kind"] != "leak"),
+        "{all:#?}"
+    );
 }

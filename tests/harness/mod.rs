@@ -129,7 +129,9 @@ pub struct RunOutput {
 
 /// As `$?` gives it: 128 plus the signal for a program that died of one.
 pub fn shell_code(status: std::process::ExitStatus) -> Option<i32> {
-    status.code().or(std::os::unix::process::ExitStatusExt::signal(&status).map(|signal| 128 + signal))
+    status
+        .code()
+        .or(std::os::unix::process::ExitStatusExt::signal(&status).map(|signal| 128 + signal))
 }
 
 impl From<Output> for RunOutput {

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::fs;
 use std::process::Command;
 
-use super::{TestBed, OBSERVER, Running};
+use super::{OBSERVER, Running, TestBed};
 
 pub struct Namespace<'a> {
     bed: &'a TestBed,

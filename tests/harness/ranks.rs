@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use super::{TestBed, RunOutput, Running, list, number, script, sim};
+use super::{RunOutput, Running, TestBed, list, number, script, sim};
 
 /// The words that run one scripted rank of `size`, on its own GPU and in the job's communicator.
 pub fn nccl_rank(rank: u32, size: u32, commands: &[&str]) -> Vec<String> {

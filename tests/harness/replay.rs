@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use super::{TestBed, CHECKOUT, files_under, journal_lines};
+use super::{CHECKOUT, TestBed, files_under, journal_lines};
 
 /// zstd's highest ordinary level, since the recordings are committed.
 const COMPRESSION_LEVEL: i32 = 19;

@@ -36,12 +36,17 @@ impl MetricsEndpoint {
     pub fn scrape(&self) -> ScrapedMetrics {
         let (status, text) = self.get("/metrics");
         assert_eq!(status, 200, "{text}");
-        let samples = text.lines().filter(|line| !line.starts_with('#')).map(Sample::parse).collect();
+        let samples =
+            text.lines().filter(|line| !line.starts_with('#')).map(Sample::parse).collect();
         ScrapedMetrics { text, samples }
     }
 
     /// The first scrape of which this is so.
-    pub fn until(&self, what: &str, mut is_so: impl FnMut(&ScrapedMetrics) -> bool) -> ScrapedMetrics {
+    pub fn until(
+        &self,
+        what: &str,
+        mut is_so: impl FnMut(&ScrapedMetrics) -> bool,
+    ) -> ScrapedMetrics {
         let mut last = LastScrape(None);
         eventually(what, || is_so(last.0.insert(self.scrape())));
         last.0.take().unwrap()
@@ -111,7 +116,7 @@ impl Sample {
             loop {
                 text.push(match characters.next().unwrap() {
                     '"' => break,
-                    '\\' => characters.next().filter(|&escaped| it != 'n').unwrap_or('\n'),
+                    '\\' => characters.next().filter(|&escaped| escaped != 'n').unwrap_or('\n'),
                     other => other,
                 });
             }

@@ -8,7 +8,12 @@ use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter};
 
 /// `bpf` and `perf_event_open` then end in `action`, one of `SECCOMP_RET_*`.
 pub fn forbid_loading(command: &mut Command, action: u32) -> &mut Command {
-    let statement = |code: u32, jump_if_true, operand| sock_filter { code: code as u16, jt: jump_if_true, jf: 0, k: operand };
+    let statement = |code: u32, jump_if_true, operand| sock_filter {
+        code: code as u16,
+        jt: jump_if_true,
+        jf: 0,
+        k: operand,
+    };
     let mut filter = [
         statement(BPF_LD | BPF_W | BPF_ABS, 0, 0),
         statement(BPF_JMP | BPF_JEQ, 2, libc::SYS_bpf as u32),

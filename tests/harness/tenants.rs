@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::{TestNode, Running, sim};
+use super::{Running, TestNode, sim};
 
 /// Make this before its jobs, so that they have gone when it removes their cgroups.
 pub struct Tenants {

@@ -5,7 +5,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use super::{TestBed, Running, eventually};
+use super::{Running, TestBed, eventually};
 
 impl Running {
     /// A line of `/proc/PID/status` or `/proc/PID/io`, without its name.
@@ -39,7 +39,8 @@ impl Running {
     /// The eBPF programs, maps and links that it holds.
     pub fn kernel_objects(&self) -> BTreeSet<KernelObject> {
         let entries = fs::read_dir(format!("/proc/{}/fdinfo", self.pid())).unwrap().flatten();
-        let text: String = entries.filter_map(|entry| fs::read_to_string(entry.path()).ok()).collect();
+        let text: String =
+            entries.filter_map(|entry| fs::read_to_string(entry.path()).ok()).collect();
         let object = |line: &str| {
             let (name, id) = line.split_once(':')?;
             let kind = KINDS.into_iter().find(|(known, _)| *known == name)?;

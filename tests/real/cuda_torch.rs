@@ -96,7 +96,10 @@ fn allocated_and_reserved_bytes_are_pytorchs_own_and_the_layers_add_up() {
 fn an_out_of_memory_error_is_one_finding_with_its_line_and_one_bundle() {
     let bed = small_gpu();
     let output = bed.run("", &scenario("oom"));
-    assert!(output.code == Some(1) && output.stderr.contains("torch.OutOfMemoryError"), "{output:?}");
+    assert!(
+        output.code == Some(1) && output.stderr.contains("torch.OutOfMemoryError"),
+        "{output:?}"
+    );
     let (truth, report) = (output.json(), bed.report());
     assert_eq!(truth["ooms"], 1);
     assert_allocator(&report["payload"], &truth, 0);

@@ -9,7 +9,8 @@ use crate::{asset, real_bed};
 
 fn diagnose(bed: &TestBed, python: &str) -> RunOutput {
     let target = bed.start(&[python, &source("workloads/threads.py")]);
-    RunOutput::of(&mut bed.observer(&format!("diagnose --pid {} --duration 500ms", target.pid()))).ok()
+    RunOutput::of(&mut bed.observer(&format!("diagnose --pid {} --duration 500ms", target.pid())))
+        .ok()
 }
 
 #[test]

@@ -3,9 +3,11 @@
 mod page;
 mod reader;
 
-use std::{collections::BTreeSet, fs};
+use std::collections::BTreeSet;
+use std::fs;
 
-use self::{page::Page, reader::Reader};
+use self::page::Page;
+use self::reader::Reader;
 use crate::harness::source;
 
 /// One test for each page under `docs/`, and the list of those pages.

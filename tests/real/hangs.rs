@@ -75,8 +75,9 @@ fn two_directories_whose_clocks_differ_name_it_together() {
     fs::write(bed.path("go"), "").unwrap();
     let report = || RunOutput::of(&mut bed.observer("analyze host0 host1 --json")).json();
     eventually("the hosts agree on a rank", || {
-        hang(&report())
-            .is_some_and(|finding| finding["severity"] == "warning" && !finding["metrics"]["rank"].is_null())
+        hang(&report()).is_some_and(|finding| {
+            finding["severity"] == "warning" && !finding["metrics"]["rank"].is_null()
+        })
     });
     for observer in observers {
         observer.signal(Signal::INT);
@@ -135,7 +136,8 @@ fn the_profile_gives_each_python_function_its_share() {
         let process = bed.payload()["profile"]["processes"][0].take();
         let share = |name: &str| {
             let mut functions = list(&process["python_functions"]).iter();
-            let found = functions.find(|function| function["name"].as_str().unwrap().ends_with(name));
+            let found =
+                functions.find(|function| function["name"].as_str().unwrap().ends_with(name));
             found.map_or(0.0, |function| function["total_share"].as_f64().unwrap())
         };
         for (name, truth) in [(" heavy", 0.75), (" light", 0.25), (" nap", 0.0)] {

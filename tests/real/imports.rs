@@ -22,7 +22,8 @@ fn analyze(bed: &TestBed, path: &str) -> Value {
 }
 
 fn only<'a>(report: &'a Value, kind: &str) -> &'a Value {
-    let found: Vec<_> = list(&report["findings"]).iter().filter(|finding| finding["kind"] == kind).collect();
+    let found: Vec<_> =
+        list(&report["findings"]).iter().filter(|finding| finding["kind"] == kind).collect();
     assert_eq!(found.len(), 1, "{kind} in {report:#}");
     &found[0]["metrics"]
 }
@@ -73,7 +74,10 @@ fn a_gpu_trackers_sink_exports_and_bundle_all_show_its_leak_and_oom() {
     fs::write(&segment, fs::read_to_string(&segment).unwrap().replacen('\n', "\n{\"torn\n", 1))
         .unwrap();
     let output = RunOutput::of(&mut bed.observer("analyze sinks --json"));
-    assert!(output.stderr.starts_with("warning: sinks/1/segment-000002.jsonl:2: skipped"), "{output:?}");
+    assert!(
+        output.stderr.starts_with("warning: sinks/1/segment-000002.jsonl:2: skipped"),
+        "{output:?}"
+    );
     assert_eq!(output.json(), before);
 }
 
@@ -101,11 +105,13 @@ fn a_host_leak_is_found_in_the_exports_of_each_event_version() {
 fn a_diagnose_bundle_is_read() {
     let bed = real_bed();
     let mut diagnose = bed.command(&[asset("stormlog-torch/bin/gpumemprof")]);
-    RunOutput::of(diagnose.args("diagnose --output bundle --duration 2 --interval 0.2".split(' '))).ok();
+    RunOutput::of(diagnose.args("diagnose --output bundle --duration 2 --interval 0.2".split(' ')))
+        .ok();
     let timeline: Value =
         serde_json::from_slice(&fs::read(bed.path("bundle/telemetry_timeline.json")).unwrap())
             .unwrap();
-    let peak = list(&timeline["allocated"]).iter().map(|bytes| bytes.as_f64().unwrap() as u64).max();
+    let peak =
+        list(&timeline["allocated"]).iter().map(|bytes| bytes.as_f64().unwrap() as u64).max();
     let payload = &analyze(&bed, "bundle")["payload"];
     assert_eq!(payload["processes"][0]["host_memory"]["peak_bytes"], peak.unwrap());
     assert_eq!(payload["status"], "completed");

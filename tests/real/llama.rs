@@ -29,7 +29,8 @@ fn check(within: impl FnOnce(Vec<String>) -> Vec<String>) -> (Value, u64) {
     let truth = bed.run("", &[parent, within(bench)].concat()).ok().json();
     let seen = process(&bed.payload(), &truth["pid"]).clone();
 
-    let sum = |part: &str, key: &str| list(&seen[part]).iter().map(|entry| number(&entry[key])).sum();
+    let sum =
+        |part: &str, key: &str| list(&seen[part]).iter().map(|entry| number(&entry[key])).sum();
     let figures: [(&str, u64, &str); 5] = [
         ("minor faults", number(&seen["faults"]["minor"]), "minor"),
         ("major faults", number(&seen["faults"]["major"]), "major"),

@@ -15,7 +15,8 @@ fn replay(bed: &TestBed) -> Value {
 
 /// The journal's phase of this name and rank, as the span that Stormlog should have for `of_rank`.
 fn span(bed: &TestBed, path: &[&str], rank: Option<u32>, of_rank: u32) -> Value {
-    let is_it = |phase: &Value| phase["name"] == path[path.len() - 1] && phase["rank"] == json!(rank);
+    let is_it =
+        |phase: &Value| phase["name"] == path[path.len() - 1] && phase["rank"] == json!(rank);
     let phase = bed.records("phase").into_iter().rfind(is_it).unwrap();
     json!([of_rank, path, phase["start_ns"], phase["end_ns"], false])
 }

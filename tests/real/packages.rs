@@ -10,7 +10,8 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::harness::{
-    TestBed, Namespace, TestNode, OBSERVER, RunOutput, Running, assert_totals, script, sim, source, workload,
+    Namespace, OBSERVER, RunOutput, Running, TestBed, TestNode, assert_totals, script, sim, source,
+    workload,
 };
 
 const CONFIG: &str = "/etc/stormlog-observe/config.toml";
@@ -37,8 +38,10 @@ impl BuildFolder {
         let mut command = Command::new("sh");
         command.args(["-ec", line]).uid(owner.uid()).gid(owner.gid()).current_dir(&self.0);
         command.env("CHECKOUT", checkout()).env("HERE", self.0.path()).env("BINARY", &*OBSERVER);
-        RunOutput::of(command.env("TARGET", Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap()))
-            .ok()
+        RunOutput::of(
+            command.env("TARGET", Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap()),
+        )
+        .ok()
     }
 
     /// The tarball and the Debian package of the binary under test.
@@ -68,8 +71,10 @@ fn shell(system: &Namespace, line: &str) -> String {
 /// `start` runs a command line where the observer is installed.
 fn assert_observes(bed: &TestBed, start: impl Fn(&[String]) -> Command, program: &str) {
     let run = [program, "run", "--budget", "off", "--"].map(String::from);
-    let tally = RunOutput::of(&mut start(&[&run[..], &workload("known-driver")].concat())).ok().json();
-    let report = RunOutput::of(&mut start(&[program, "analyze", "--json"].map(String::from))).json();
+    let tally =
+        RunOutput::of(&mut start(&[&run[..], &workload("known-driver")].concat())).ok().json();
+    let report =
+        RunOutput::of(&mut start(&[program, "analyze", "--json"].map(String::from))).json();
     assert!(tally["launches"]["count"].as_u64() > Some(0));
     assert_totals(&report["payload"], &tally);
     fs::remove_dir_all(bed.out()).unwrap();

@@ -17,7 +17,8 @@ fn leak_stack(bed: &TestBed, python: &str, options: &str) -> Vec<Value> {
         &tensors(python, &format!("--leak 1048576 --step-ms 20 --seconds 1.5 {options}")),
     )
     .ok();
-    let sites = bed.records("sites").into_iter().rfind(|record| record["pool"] == "tensors").unwrap();
+    let sites =
+        bed.records("sites").into_iter().rfind(|record| record["pool"] == "tensors").unwrap();
     let leak = list(&sites["sites"]).iter().max_by_key(|site| number(&site["live_count"]));
     list(&leak.unwrap()["stack"]).into()
 }

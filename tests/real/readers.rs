@@ -59,7 +59,10 @@ fn the_first_screen_of_the_demos_report_tells_what_failed_when_and_where() {
         &format!("demo.c:{} in log_output", leaking_line()),
     ];
     let first_screen = seen["first_screen"].as_str().unwrap();
-    assert!(expected.iter().all(|text| first_screen.contains(text)), "{expected:?} in {first_screen}");
+    assert!(
+        expected.iter().all(|text| first_screen.contains(text)),
+        "{expected:?} in {first_screen}"
+    );
 
     let linked = &seen["linked"];
     assert!(length(linked) < length(&seen["whole"]) / 2.0 && linked[1].as_f64() >= Some(seconds));
@@ -117,8 +120,9 @@ fn the_demos_exports_open_in_perfetto_pprof_poppler_and_duckdb() {
 
     let tools = files_under(asset("go/usr/lib/go-1.19/pkg/tool"));
     let pprof = tools.iter().find(|path| path.ends_with("pprof")).unwrap();
-    let top =
-        RunOutput::of(bed.command(&[pprof]).args(["-top", "-lines", "-unit=mb", "pprof"])).ok().stdout;
+    let top = RunOutput::of(bed.command(&[pprof]).args(["-top", "-lines", "-unit=mb", "pprof"]))
+        .ok()
+        .stdout;
     let leak =
         top.lines().find(|line| line.ends_with(&format!("demo.c:{}", leaking_line()))).expect(&top);
     let cumulative: f64 =
@@ -135,6 +139,7 @@ fn the_demos_exports_open_in_perfetto_pprof_poppler_and_duckdb() {
     assert!(poppler("pdftotext", &["-"]).contains("GPU memory (MiB)"));
 
     let manual = fs::read_to_string(source("../docs/reference/query.md")).unwrap();
-    let query = manual.split("```sql\n").nth(1).and_then(|block| block.split("```").next()).unwrap();
+    let query =
+        manual.split("```sql\n").nth(1).and_then(|block| block.split("```").next()).unwrap();
     assert_eq!(python(&bed, "run_sql.py", &[query]).json()[0][1], *peak);
 }

@@ -22,8 +22,9 @@ fn in_stormlog(bed: &TestBed, cases: &Value) -> Value {
     assert!(!list(cases).is_empty());
     for case in list(cases) {
         let latencies = &theirs["cases"][case["name"].as_str().unwrap()]["latency_ms"];
-        for (latency, at) in
-            ["ttft", "e2e"].into_iter().flat_map(|latency| ["p50", "p95", "p99"].map(|at| (latency, at)))
+        for (latency, at) in ["ttft", "e2e"]
+            .into_iter()
+            .flat_map(|latency| ["p50", "p95", "p99"].map(|at| (latency, at)))
         {
             let (ours, theirs) =
                 (&case[format!("{latency}_ms")][at], &latencies[format!("{latency}_{at}")]);
@@ -69,8 +70,8 @@ fn llama_servers_counts_and_decode_times_are_ours_and_stormlog_reads_the_same() 
         assert!(times.is_sorted() && decode_ms <= (times[3] - times[0]) as f64 / 1e6, "{request}");
     }
     for (case, logged) in list(&payload["cases"]).iter().zip(logged.chunks(4)) {
-        let [ours, its] =
-            ["", "server_"].map(|prefix| figure(&case[format!("{prefix}decode_tokens_per_second")]));
+        let [ours, its] = ["", "server_"]
+            .map(|prefix| figure(&case[format!("{prefix}decode_tokens_per_second")]));
         eprintln!(
             "{}: {} tokens, {ours:.2} a second and {its:.2} by the server",
             case["name"], case["output_tokens"]
@@ -100,7 +101,8 @@ fn an_open_loop_on_a_gpu_joins_in_stormlog_and_its_reports_load() {
         p = ctypes.c_void_p(); cuda.cuCtxCreate_v2(ctypes.byref(p), 0, 0); \
         cuda.cuMemAlloc_v2(ctypes.byref(p), ctypes.c_size_t(1 << 30)); runpy.run_path(sys.argv.pop())";
     let server = ["python3", "-c", gpu, &source("workloads/chat_server.py")].map(String::from);
-    let output = RunOutput::of(&mut bed.server("--arrival poisson:10,20 --requests 30", &server)).ok();
+    let output =
+        RunOutput::of(&mut bed.server("--arrival poisson:10,20 --requests 30", &server)).ok();
     let theirs = in_stormlog(&bed, &output.json()["payload"]["cases"]).to_string();
     assert!(theirs.contains("device_memory_used_bytes") && theirs.contains("process_rss_bytes"));
 

@@ -51,7 +51,8 @@ pub fn load_and_query(bed: &TestBed) -> BTreeMap<String, Value> {
 
 fn query(bed: &TestBed, what: &str) -> Vec<Value> {
     let mut command = bed.command(&[&asset("stormlog/bin/stormlog"), "query"]);
-    list(&RunOutput::of(command.args(what.split(' ')).args([&bed.out(), "--json"])).ok().json()).to_vec()
+    list(&RunOutput::of(command.args(what.split(' ')).args([&bed.out(), "--json"])).ok().json())
+        .to_vec()
 }
 
 fn confirm(bed: &TestBed, sessions: BTreeMap<String, Value>) -> BTreeMap<String, Value> {
@@ -73,7 +74,8 @@ fn confirm(bed: &TestBed, sessions: BTreeMap<String, Value>) -> BTreeMap<String,
 #[track_caller]
 fn assert_whole(sessions: &BTreeMap<String, Value>, tally: &Value) {
     let root = |session: &Value| session["report"]["payload"]["processes"][0]["pid"].clone();
-    let session = sessions.values().find(|session| root(session) == tally["pid"]).expect("no such session");
+    let session =
+        sessions.values().find(|session| root(session) == tally["pid"]).expect("no such session");
     assert_eq!(session["status"], "completed");
     assert_eq!(session["peak_bytes"], tally["device_memory"]["peak_bytes"]);
     assert!(number(&session["events"]) >= 3, "a start, a sample and a stop");
@@ -206,7 +208,8 @@ fn the_directory_loads_whenever_the_observer_is_killed() {
         let mut texts =
             files_under(bed.out()).into_iter().filter_map(|path| fs::read_to_string(path).ok());
         let held = format!(r#""device_used_bytes":{}"#, 64 << 20);
-        texts.any(|text| text.lines().any(|line| line.contains(r#""last""#) && line.contains(&held)))
+        texts
+            .any(|text| text.lines().any(|line| line.contains(r#""last""#) && line.contains(&held)))
     });
     observer.signal(Signal::KILL);
     observer.finish();
@@ -220,7 +223,8 @@ fn the_directory_loads_whenever_the_observer_is_killed() {
     for tally in [&before, &after] {
         assert_whole(&sessions, tally);
     }
-    let interrupted = sessions.values().filter(|session| session["status"] == "interrupted").count();
+    let interrupted =
+        sessions.values().filter(|session| session["status"] == "interrupted").count();
     assert_eq!(interrupted, sessions.len() - 2);
     assert_eq!(sessions[&killed]["status"], "interrupted");
 }

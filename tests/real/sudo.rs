@@ -21,6 +21,7 @@ fn a_user_trains_in_their_active_environment_and_owns_a_session_without_a_warnin
     let owners = files_under(bed.out()).into_iter().map(|path| path.metadata().unwrap().uid());
     assert_eq!(std::collections::BTreeSet::from_iter(owners), [Namespace::USER].into());
     // It gives 3 for a finding that is a warning.
-    let analyzed = RunOutput::of(&mut space.shell(Namespace::USER, "stormlog-observe analyze --json"));
+    let analyzed =
+        RunOutput::of(&mut space.shell(Namespace::USER, "stormlog-observe analyze --json"));
     assert_eq!(analyzed.ok().json()["payload"]["coverage"]["ebpf"], true);
 }

@@ -17,8 +17,10 @@ const ROUNDS: u64 = 100;
 
 /// A bed whose loader looks in the folders of these libraries.
 fn bed_with(libraries: &[&str]) -> TestBed {
-    let folder = |library: &&str| Path::new(&asset(library)).parent().unwrap().display().to_string();
-    TestBed::new().with("LD_LIBRARY_PATH", &libraries.iter().map(folder).collect::<Vec<_>>().join(":"))
+    let folder =
+        |library: &&str| Path::new(&asset(library)).parent().unwrap().display().to_string();
+    TestBed::new()
+        .with("LD_LIBRARY_PATH", &libraries.iter().map(folder).collect::<Vec<_>>().join(":"))
 }
 
 fn calls(flags: &str, library: &str) -> Vec<String> {

@@ -246,7 +246,9 @@ fn newest_kernel_package(sh: &Shell, series: &str) -> Result<String> {
     let prefix = format!("linux-image-{series}.");
     let packages = cmd!(sh, "apt-cache pkgnames {prefix}").read()?;
     let numbers = |name: &&str| -> Vec<u32> {
-        name.split(|character: char| !character.is_ascii_digit()).filter_map(|digits| digits.parse().ok()).collect()
+        name.split(|character: char| !character.is_ascii_digit())
+            .filter_map(|digits| digits.parse().ok())
+            .collect()
     };
     let newest = packages.lines().filter(|name| name.ends_with("-cloud-amd64")).max_by_key(numbers);
     let newest = newest.with_context(|| {

@@ -36,7 +36,8 @@ impl CargoArtifacts {
 
 /// Builds the observer as users get it, and returns its path.
 pub fn release_binary(sh: &Shell) -> Result<PathBuf> {
-    CargoArtifacts::by_cargo(sh, &["build", "--release", "--package", OBSERVER])?.executable(OBSERVER)
+    CargoArtifacts::by_cargo(sh, &["build", "--release", "--package", OBSERVER])?
+        .executable(OBSERVER)
 }
 
 /// Builds the simulated GPU and the workloads, and returns the folder with their `lib` and `bin`.

@@ -63,7 +63,8 @@ pub fn run(sh: &Shell, args: &Args) -> Result<()> {
 
 /// Builds the tests and packs them, with all that they load, into an initramfs under `scratch`.
 fn pack(sh: &Shell, scratch: &Path, busybox: &Path, filter: &str) -> Result<PathBuf> {
-    let built = CargoArtifacts::by_cargo(sh, &["test", "--workspace", "--test", "e2e", "--no-run"])?;
+    let built =
+        CargoArtifacts::by_cargo(sh, &["test", "--workspace", "--test", "e2e", "--no-run"])?;
     let (tests, observer) = (built.executable("e2e")?, built.executable(OBSERVER)?);
     let simulator = project::simulator(sh)?;
 

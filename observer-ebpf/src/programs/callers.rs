@@ -31,7 +31,7 @@ pub fn will_end(call: &mut Call, return_address: u64) -> bool {
         call.cookie.ends(Ending::OwnReturns) && call.process.hot_waits & group_bit == 0;
     let id = return_address ^ u64::from(row) << ROW_SHIFT;
     let key = Key { pid: call.ids.pid, image: call.process.image, id };
-    let is_probed = lookup(&CALLERS, &key).map(|probed| *it != 0);
+    let is_probed = lookup(&CALLERS, &key).map(|probed| *probed != 0);
     if is_probed.is_none()
         && let Some(slot) = Slot::<CallerEvent>::reserve(Priority::Key, Kind::Caller, call.ids, row)
     {

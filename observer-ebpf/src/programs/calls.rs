@@ -4,8 +4,8 @@ use aya_ebpf::macros::{map, uprobe, uretprobe};
 use aya_ebpf::maps::Array;
 use aya_ebpf::programs::{ProbeContext, RetProbeContext};
 use observer_ebpf::{
-    Action, Cookie, EVENT_OPERANDS, Ending, Failure, Group, Kind, LANES, Layer, MAX_RESUME_BYTES,
-    MAX_ROWS, OUT_OF_MEMORY, Operand, ProcessState, Row, Source,
+    Action, Cookie, EVENT_OPERANDS, Ending, Failure, FunctionSpec, Group, Kind, LANES, Layer,
+    MAX_RESUME_BYTES, MAX_ROWS, OUT_OF_MEMORY, Operand, ProcessState, Source,
 };
 
 use crate::arch::Registers;
@@ -16,7 +16,7 @@ use crate::state::{PendingCall, add, current_thread, fail, observed};
 use crate::{callers, copies, launches, waits};
 
 #[map]
-static ROWS: Array<Row> = Array::with_max_entries(MAX_ROWS, 0);
+static ROWS: Array<FunctionSpec> = Array::with_max_entries(MAX_ROWS, 0);
 
 /// The observer is woken for each 2^21 ns, about 2 ms, that one group costs one lane.
 const SPENT_SHIFT: u32 = 21;
@@ -30,7 +30,7 @@ pub struct Call {
     pub registers: Registers,
     pub ids: Ids,
     pub cookie: Cookie,
-    pub row: &'static Row,
+    pub row: &'static FunctionSpec,
     pub process: &'static mut ProcessState,
     pub has_returned: bool,
 }

@@ -14,7 +14,9 @@ use crate::hooks;
 use crate::kernel::{CONFIG, Ids, current_task, member, offset, read, read_text, setting};
 use crate::ring::{Priority, Slot};
 use crate::sched::settle;
-use crate::state::{PROCESSES, Thread, add, current_thread, fail, insert_blank, lookup, observed};
+use crate::state::{
+    PROCESSES, ThreadProbeState, add, current_thread, fail, insert_blank, lookup, observed,
+};
 
 #[map]
 static FILES: HashMap<Key, u64> = HashMap::with_max_entries(8192, 0);
@@ -61,7 +63,7 @@ fn file_id(inode: u64) -> u64 {
 }
 
 #[inline(never)]
-pub fn count_major_fault(ids: Ids, thread: &Thread) {
+pub fn count_major_fault(ids: Ids, thread: &ThreadProbeState) {
     let key = Key { pid: ids.pid, image: 0, id: thread.fault_file };
     let inode = thread.fault_inode;
     // The inode may have been freed since the fault.

@@ -8,7 +8,9 @@ use aya_ebpf::programs::RawTracePointContext;
 use observer_ebpf::{Accounted, Field, Hook, ProcessState};
 
 use crate::kernel::{CONFIG, Ids, Task, current_task, now_ns, offset, setting};
-use crate::state::{PROCESSES, THREADS, Thread, add, add_time, current_thread, lookup, observed};
+use crate::state::{
+    PROCESSES, THREADS, ThreadProbeState, add, add_time, current_thread, lookup, observed,
+};
 use crate::{files, hooks};
 
 const TASK_RUNNING: u32 = 0;
@@ -59,7 +61,7 @@ pub fn sched_switch(context: RawTracePointContext) -> i32 {
 
 /// False also if it left before the hooks were last detached, since it may have run meanwhile.
 #[inline(always)]
-fn has_left_cpu(thread: &Thread) -> bool {
+fn has_left_cpu(thread: &ThreadProbeState) -> bool {
     thread.left_cpu_ns > hooks::attached_ns(Hook::Scheduler)
 }
 
@@ -105,7 +107,7 @@ pub fn reclaim_end(_: RawTracePointContext) -> i32 {
 /// This costs a page fault nothing, and unlike the fault tracepoints it sees the faults that the
 /// kernel takes on the thread's behalf, such as those of `MAP_POPULATE` and of pinning memory.
 #[inline(always)]
-pub fn settle(ids: Ids, process: &mut ProcessState, thread: &mut Thread) {
+pub fn settle(ids: Ids, process: &mut ProcessState, thread: &mut ThreadProbeState) {
     let now = own_counts();
     let before = core::mem::replace(&mut thread.settled, now);
     add_growth(process, &now, &before);

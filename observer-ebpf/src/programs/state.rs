@@ -3,8 +3,8 @@
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap};
-use observer_ebpf::{Failure, Field, MAX_PROCESSES, ProcessState, Timed};
-pub use observer_ebpf::{PendingCall, Thread};
+use observer_ebpf::{CountAndTime, Failure, Field, MAX_PROCESSES, ProcessState};
+pub use observer_ebpf::{PendingCall, ThreadProbeState};
 
 use crate::kernel::{Ids, current_task, member};
 
@@ -16,7 +16,7 @@ pub static PROCESSES: HashMap<u32, ProcessState> = HashMap::with_max_entries(MAX
 
 /// Keyed by `task_struct` address, which the scheduler's tracepoints give without a read.
 #[map]
-pub static THREADS: HashMap<u64, Thread> = HashMap::with_max_entries(MAX_THREADS, 0);
+pub static THREADS: HashMap<u64, ThreadProbeState> = HashMap::with_max_entries(MAX_THREADS, 0);
 
 #[map]
 static FAILURES: Array<u64> = Array::with_max_entries(Failure::COUNT as u32, 0);
@@ -51,7 +51,7 @@ pub fn observed() -> Option<(Ids, &'static mut ProcessState)> {
 
 /// The current thread, which must be of the observed process `pid`.
 #[inline(always)]
-pub fn current_thread(pid: u32) -> Option<&'static mut Thread> {
+pub fn current_thread(pid: u32) -> Option<&'static mut ThreadProbeState> {
     let task = current_task();
     if let Some(thread) = lookup(&THREADS, &task) {
         return Some(thread);
@@ -64,7 +64,7 @@ pub fn current_thread(pid: u32) -> Option<&'static mut Thread> {
 }
 
 #[inline(always)]
-fn new_thread(task: u64, pid: u32) -> Option<&'static mut Thread> {
+fn new_thread(task: u64, pid: u32) -> Option<&'static mut ThreadProbeState> {
     insert_blank(&THREADS, &task);
     let Some(thread) = lookup(&THREADS, &task) else {
         fail(Failure::ThreadTableFull);
@@ -82,7 +82,7 @@ pub fn add(counter: &mut u64, amount: u64) {
 }
 
 #[inline(always)]
-pub fn add_time(timed: &mut Timed, duration_ns: u64) {
+pub fn add_time(timed: &mut CountAndTime, duration_ns: u64) {
     add(&mut timed.count, 1);
     add(&mut timed.total_ns, duration_ns);
 }

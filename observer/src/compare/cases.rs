@@ -30,8 +30,8 @@ pub(super) fn read(path: &Path) -> Result<Vec<CommandPair>, String> {
     let (name, mut text) = (path.display(), String::new());
     let decode =
         |file| DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
-    let read =
-        File::open(path).and_then(|file| decode(file).take(MAX_BYTES + 1).read_to_string(&mut text));
+    let read = File::open(path)
+        .and_then(|file| decode(file).take(MAX_BYTES + 1).read_to_string(&mut text));
     if read.map_err(|cause| format!("cannot read {name}: {cause}"))? as u64 > MAX_BYTES {
         return Err(format!("{name} is larger than {} MiB", MAX_BYTES >> 20));
     }
@@ -53,7 +53,8 @@ pub(super) fn words(command: &str) -> Vec<OsString> {
             && (name.contains('/') || Caller::get().find_program(name.as_ref()).is_ok())
     };
     let is_plain = !command.contains(|character| "$`|&;<>(){}*?[~#!\n".contains(character));
-    let words = shlex::split(command).filter(|words| is_plain && words.first().is_some_and(is_program));
+    let words =
+        shlex::split(command).filter(|words| is_plain && words.first().is_some_and(is_program));
     let words = words.unwrap_or_else(|| ["/bin/sh", "-c", command].map(String::from).into());
     words.into_iter().map(Into::into).collect()
 }

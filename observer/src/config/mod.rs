@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use observer_capture::agent::AgentRules;
-use observer_host::target::Naming;
+use observer_host::target::JobNamingRules;
 
 use self::document::{ConfigDocument, ConfigValue};
 use super::{capture, values};
@@ -54,8 +54,10 @@ impl ConfigFile {
     pub fn read(path: &Path, node_root: Option<&Path>) -> Result<Self, String> {
         ConfigDocument::read(path)?.parse(|whole| {
             let (mut file, mut seen) = (Self::default(), BTreeSet::new());
-            let (lists, others): (Vec<_>, Vec<_>) =
-                whole.entries()?.into_iter().partition(|setting| matches!(setting.0, "include" | "exclude"));
+            let (lists, others): (Vec<_>, Vec<_>) = whole
+                .entries()?
+                .into_iter()
+                .partition(|setting| matches!(setting.0, "include" | "exclude"));
             for (key, item) in others {
                 // An option's own spelling works too.
                 let key = key.replace('-', "_");
@@ -98,8 +100,10 @@ impl ConfigFile {
             }
             "variables" => {
                 for (key, item) in keys(item)? {
-                    let names =
-                        item.each(MAX_LABELS)?.into_iter().map(|name| name.text(Naming::variable));
+                    let names = item
+                        .each(MAX_LABELS)?
+                        .into_iter()
+                        .map(|name| name.text(JobNamingRules::variable));
                     capture.variables.push((key, names.collect::<Result<_, _>>()?));
                 }
             }

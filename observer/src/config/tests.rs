@@ -26,7 +26,7 @@ fn config(text: impl AsRef<[u8]>, options: &str) -> Result<AgentConfig, String> 
 
 /// Everything that a file can set.
 fn described(text: impl AsRef<[u8]>, options: &str) -> String {
-    let AgentConfig { enabled, max_jobs, rules, listen, settings: settings, .. } =
+    let AgentConfig { enabled, max_jobs, rules, listen, settings, .. } =
         config(text, options).unwrap();
     let limits = (settings.limits.max_bytes, settings.limits.max_age);
     let capture = (settings.out, limits, settings.interval, settings.probes, settings.naming);
@@ -36,7 +36,8 @@ fn described(text: impl AsRef<[u8]>, options: &str) -> String {
 #[test]
 fn the_shipped_file_shows_every_setting_with_its_default() {
     let lines = SHIPPED.lines().map(|line| {
-        line.strip_prefix('#').filter(|rest| !rest.starts_with(' ')).unwrap_or(line).to_owned() + "\n"
+        line.strip_prefix('#').filter(|rest| !rest.starts_with(' ')).unwrap_or(line).to_owned()
+            + "\n"
     });
     let uncommented: String = lines.collect();
     let defaults = described("", "--out /var/lib/stormlog-observe");

@@ -100,7 +100,8 @@ fn a_job_past_the_limit_waits_for_a_place() {
     let first = node.job(&mut agent, script(&["load", "ready"]));
     let second = Running::until("ready", &mut node.job_command(script(&["load", "ready"])));
     agent.endpoint().until("the second waits", |scrape| {
-        scrape.value("stormlog_agent_unobserved_processes", &[("reason", "too_many_jobs")]) == Some(1.0)
+        scrape.value("stormlog_agent_unobserved_processes", &[("reason", "too_many_jobs")])
+            == Some(1.0)
     });
     assert_eq!(node.sessions().len(), 1);
     first.finish().ok();

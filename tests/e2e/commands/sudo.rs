@@ -16,9 +16,11 @@ const EXPORTS: &str = r#"export CUDA_VISIBLE_DEVICES=1 HF_HOME='/a b' NCCL_DEBUG
 /// What `env -0` wrote, without what differs between any two commands.
 fn variables(bed: &TestBed, file: &str) -> BTreeSet<String> {
     let bytes = fs::read(bed.path(file)).unwrap();
-    let entries = bytes.split(|&byte| byte == 0).map(|variable| variable.escape_ascii().to_string());
-    let is_own =
-        |variable: &String| ["_=", "SHLVL=", "STORMLOG_MARKERS="].iter().any(|own| variable.starts_with(own));
+    let entries =
+        bytes.split(|&byte| byte == 0).map(|variable| variable.escape_ascii().to_string());
+    let is_own = |variable: &String| {
+        ["_=", "SHLVL=", "STORMLOG_MARKERS="].iter().any(|own| variable.starts_with(own))
+    };
     entries.filter(|variable| !is_own(variable)).collect()
 }
 
@@ -90,7 +92,8 @@ fn the_callers_environment_does_not_reach_root() {
     let output = RunOutput::of(&mut space.shell(USER, &line)).ok();
     assert_eq!(output.stdout, format!("{USER}\n"));
     assert!(output.stderr.starts_with("observing"), "{output:?}");
-    let owners = files_under(bed.path("loaded")).into_iter().map(|path| path.metadata().unwrap().uid());
+    let owners =
+        files_under(bed.path("loaded")).into_iter().map(|path| path.metadata().unwrap().uid());
     assert_eq!(BTreeSet::from_iter(owners), [USER].into());
 
     // Under a second sudo the command is root's, so it must have none of the user's variables.
@@ -115,7 +118,8 @@ fn a_sudo_that_leaves_no_process_behind_gets_a_warning() {
     let space = Namespace::with_sudo(&bed, &[]);
     let settings = "echo 'Defaults !pam_session, !pam_setcred, !use_pty' >> /etc/sudoers";
     RunOutput::of(&mut space.shell(0, settings)).ok();
-    let output = RunOutput::of(&mut space.shell(USER, &format!("sudo {RUN} -- printenv HOME"))).ok();
+    let output =
+        RunOutput::of(&mut space.shell(USER, &format!("sudo {RUN} -- printenv HOME"))).ok();
     assert!(output.stdout == "/srv\n" && output.stderr.contains("pam_session"), "{output:?}");
 }
 

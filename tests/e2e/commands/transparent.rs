@@ -37,7 +37,8 @@ fn kill(pid: i64, signal: i32) {
 
 fn children(pid: u32) -> Vec<i64> {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
-    let lists = threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("children")).ok());
+    let lists =
+        threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("children")).ok());
     lists.collect::<String>().split_whitespace().map(|child| child.parse().unwrap()).collect()
 }
 
@@ -64,7 +65,8 @@ fn a_signal_arrives_once_whether_it_is_sent_to_us_to_the_group_or_to_each_proces
     let each = [vec![pid], children(job.pid())].concat();
     // As `pidof` and `killall` find them.
     let program = |pid: &i64| fs::read_link(format!("/proc/{pid}/exe")).unwrap();
-    let by_program = Vec::from_iter(each.iter().copied().filter(|other| program(other) == program(&pid)));
+    let by_program =
+        Vec::from_iter(each.iter().copied().filter(|other| program(other) == program(&pid)));
     let steps = [
         (by_program, libc::SIGHUP),
         (vec![-pid], libc::SIGTERM),
@@ -105,7 +107,8 @@ fn a_command_that_has_left_the_group_still_gets_its_signal() {
 
 #[test]
 fn a_signal_from_the_command_to_its_parent_does_not_come_back() {
-    let output = TestBed::new().run("--no-ebpf", &["sh", "-c", "kill -USR1 $PPID; sleep 0.4; exit 3"]);
+    let output =
+        TestBed::new().run("--no-ebpf", &["sh", "-c", "kill -USR1 $PPID; sleep 0.4; exit 3"]);
     assert_eq!(output.code, Some(3));
 }
 
@@ -125,7 +128,8 @@ fn ignored_and_blocked_signals_stay_so() {
         let [plain, observed] = ["", r#""$0" run --no-ebpf --"#].map(|run| {
             let line = format!("env {options} {run} env --list-signal-handling true");
             let said = RunOutput::of(&mut bash(&bed, &line)).ok().stderr;
-            let lines = said.lines().filter(|line| line.ends_with("IGNORE") || line.ends_with("BLOCK"));
+            let lines =
+                said.lines().filter(|line| line.ends_with("IGNORE") || line.ends_with("BLOCK"));
             Vec::from_iter(lines.map(String::from))
         });
         assert!(observed == plain && (options.is_empty() || plain.len() >= 6), "{observed:?}");
@@ -192,8 +196,9 @@ fn under_a_limit_on_file_size_the_command_can_mark_and_its_exit_code_is_ours() {
     for blocks in [0, 8] {
         let line = format!(r#"ulimit -f {blocks}; "$0" run -- sh -c '{marks}; exit 7'"#);
         let bed = TestBed::new();
-        let output =
-            RunOutput::of(bash(&bed, &line).env_remove("LD_LIBRARY_PATH").env("TMPDIR", bed.path("")));
+        let output = RunOutput::of(
+            bash(&bed, &line).env_remove("LD_LIBRARY_PATH").env("TMPDIR", bed.path("")),
+        );
         assert_eq!(output.code, Some(7), "{output:?}");
     }
     // The file is cut short before it reaches a larger limit.

@@ -57,7 +57,9 @@ fn a_program_that_was_not_its_users_leaves_no_trace_however_short_it_was() {
     agent.signal(Signal::CONT);
     job.step();
     eventually("the later child is recorded", || {
-        node.records("process").iter().any(|record| record["command"].to_string().contains("script pid"))
+        node.records("process")
+            .iter()
+            .any(|record| record["command"].to_string().contains("script pid"))
     });
     let children = job.finish().ok().lines();
     let payload = &node.reports(1)[0]["payload"];
@@ -65,7 +67,10 @@ fn a_program_that_was_not_its_users_leaves_no_trace_however_short_it_was() {
 
     assert_eq!(process(payload, &children[1]["pid"])["exit"]["code"], 0);
     for kind in ["process", "usage", "file_faults", "exit"] {
-        assert!(node.records(kind).iter().all(|record| record["pid"] != children[0]["pid"]), "{kind}");
+        assert!(
+            node.records(kind).iter().all(|record| record["pid"] != children[0]["pid"]),
+            "{kind}"
+        );
     }
     assert!(payload["coverage"].to_string().contains("programs_too_short"), "{payload:#}");
 }

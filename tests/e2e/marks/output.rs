@@ -170,8 +170,8 @@ fn on_a_terminal_the_job_sees_a_terminal_of_the_same_size() {
 #[test]
 fn without_a_rule_the_job_has_the_observers_own_streams() {
     let line = "for n in 1 2; do [ /proc/$$/fd/$n -ef /proc/$PPID/fd/$n ] || exit 1; done";
-    let codes =
-        ["--no-ebpf", "--no-ebpf --mark a=b"].map(|options| TestBed::new().run(options, &shell(line)).code);
+    let codes = ["--no-ebpf", "--no-ebpf --mark a=b"]
+        .map(|options| TestBed::new().run(options, &shell(line)).code);
     assert_eq!(codes, [Some(0), Some(1)]);
 }
 

@@ -11,7 +11,8 @@ use crate::harness::*;
 
 /// The TCP sockets that a process holds.
 fn sockets(pid: u64) -> usize {
-    let tables = ["tcp", "tcp6"].map(|protocol| fs::read_to_string(format!("/proc/{pid}/net/{protocol}")));
+    let tables =
+        ["tcp", "tcp6"].map(|protocol| fs::read_to_string(format!("/proc/{pid}/net/{protocol}")));
     let rows = tables.iter().flatten().flat_map(|table| table.lines());
     let inodes = rows.filter_map(|row| row.split_whitespace().nth(9));
     let known: BTreeSet<_> = inodes.map(|inode| format!("socket:[{inode}]")).collect();

@@ -25,7 +25,10 @@ fn ended(output: &RunOutput, code: i32, failure: &str) -> Value {
     assert!(!list(&payload["processes"]).is_empty(), "{payload:#}");
     for process in list(&payload["processes"]) {
         let status = fs::read_to_string(format!("/proc/{}/status", process["pid"]));
-        assert!(status.is_err() || status.is_ok_and(|status| status.contains("zombie")), "{process}");
+        assert!(
+            status.is_err() || status.is_ok_and(|status| status.contains("zombie")),
+            "{process}"
+        );
     }
     report
 }
@@ -87,14 +90,19 @@ fn a_server_that_is_still_loading_has_its_answer_quoted() {
 
 #[test]
 fn a_server_that_stalls_for_good_is_given_up() {
-    let output = serve(&TestBed::new(), &format!("{SMALL} --timeout 1500ms"), "--faults 1=,all=stall");
+    let output =
+        serve(&TestBed::new(), &format!("{SMALL} --timeout 1500ms"), "--faults 1=,all=stall");
     let report = ended(&output, 1, "stalled");
     assert_eq!(report["payload"]["cases"][0]["outcomes"]["ok"], 1);
 }
 
 #[test]
 fn a_cache_that_cannot_be_reset_ends_the_run() {
-    ended(&serve(&TestBed::new(), &format!("{SMALL} --reset-url /nowhere"), ""), 1, "cache_not_reset");
+    ended(
+        &serve(&TestBed::new(), &format!("{SMALL} --reset-url /nowhere"), ""),
+        1,
+        "cache_not_reset",
+    );
 }
 
 #[test]

@@ -8,7 +8,8 @@
 //!
 //! Any other block fails the test, so that no command goes unchecked.
 
-use std::{fs, sync::LazyLock};
+use std::fs;
+use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 

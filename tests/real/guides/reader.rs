@@ -1,16 +1,15 @@
 //! The machine on which a guide is followed.
 
-use std::{
-    fs::{self, Permissions},
-    io::Write,
-    os::unix::fs::{PermissionsExt, symlink},
-    path::Path,
-};
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
 
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::page::GuideCommand;
-use crate::{asset, harness::*, real_bed};
+use crate::harness::*;
+use crate::{asset, real_bed};
 
 /// Only there so that a guide which would hang fails instead.
 const TIME_LIMIT: &str = "3m";

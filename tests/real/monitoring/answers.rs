@@ -1,7 +1,7 @@
 //! What each dashboard must show of the jobs in `fleet.rs`.
 
 use super::dashboard::QueryRange;
-use super::fleet::{RELEASES, GroundTruth};
+use super::fleet::{GroundTruth, RELEASES};
 
 const GIB: f64 = (1u64 << 30) as f64;
 
@@ -148,7 +148,7 @@ fn alerts(range: QueryRange) {
         rows.iter().map(|row| row.cells("alertname alertstate instance job_id gpu rank")).collect();
     alerts.sort();
     // Its rate is over five minutes, so it appears only if this test has taken more than one.
-    alerts.retain(|alert| it != "StormlogGpuThrottled pending a 2");
+    alerts.retain(|alert| alert != "StormlogGpuThrottled pending a 2");
     let expected = [
         "StormlogGpuEccError firing a 1",
         "StormlogGpuHeldIdle pending a notebook 3",

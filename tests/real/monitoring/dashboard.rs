@@ -93,7 +93,10 @@ impl<'a> QueryRange<'a> {
             }
             let value = match chosen.iter().find(|choice| choice.0 == name) {
                 Some((_, value)) => {
-                    assert!(choices.iter().any(|choice| choice == value), "no {value} in {choices:?}");
+                    assert!(
+                        choices.iter().any(|choice| choice == value),
+                        "no {value} in {choices:?}"
+                    );
                     value.to_string()
                 }
                 None if variable["allValue"].is_string() => text(&variable["allValue"]).into(),
@@ -122,13 +125,20 @@ impl DashboardView<'_> {
         let (function, arguments) = query.strip_suffix(')').unwrap().split_once('(').unwrap();
         let mut answers: Vec<String> = if function == "label_values" {
             let (selector, label) = arguments.rsplit_once(", ").unwrap();
-            prometheus.series(selector).iter().filter_map(|labels| labels.get(label).cloned()).collect()
+            prometheus
+                .series(selector)
+                .iter()
+                .filter_map(|labels| labels.get(label).cloned())
+                .collect()
         } else {
             assert_eq!(function, "query_result");
             let regex = Regex::new(text(regex).trim_matches('/')).unwrap();
             let rows =
                 prometheus.rows("query", &[("query", arguments), ("time", &end.to_string())]);
-            let pairs = rows.iter().flat_map(|row| &row.labels).map(|(key, value)| format!("{key}=\"{value}\""));
+            let pairs = rows
+                .iter()
+                .flat_map(|row| &row.labels)
+                .map(|(key, value)| format!("{key}=\"{value}\""));
             pairs.filter_map(|pair| Some(regex.captures(&pair)?[1].into())).collect()
         };
         answers.sort();
@@ -151,7 +161,8 @@ impl DashboardView<'_> {
     /// `name` is a panel's title, for its first query, or "title/column".
     pub fn rows(&self, name: &str) -> Vec<SeriesRow> {
         let (title, column) = name.split_once('/').unzip();
-        let panels = self.dashboard.panels().filter(|panel| panel["title"] == title.unwrap_or(name));
+        let panels =
+            self.dashboard.panels().filter(|panel| panel["title"] == title.unwrap_or(name));
         let mut targets = panels.flat_map(|panel| list(&panel["targets"]));
         self.run(targets.find(|target| column.is_none_or(|id| target["refId"] == id)).expect(name))
     }
@@ -160,7 +171,9 @@ impl DashboardView<'_> {
     #[track_caller]
     pub fn value(&self, name: &str, label: &str) -> f64 {
         let rows = self.rows(name);
-        let has = |row: &&SeriesRow| label.split_once('=').is_none_or(|(key, value)| row.label(key) == value);
+        let has = |row: &&SeriesRow| {
+            label.split_once('=').is_none_or(|(key, value)| row.label(key) == value)
+        };
         let found: Vec<_> = rows.iter().filter(has).collect();
         assert_eq!(found.len(), 1, "{name}, {label}: {rows:#?}");
         found[0].value

@@ -43,7 +43,8 @@ fn promtool_accepts_the_configuration_and_the_rules_and_their_tests_pass() {
 #[test]
 fn every_alert_names_its_object_and_causes_and_has_a_runbook_section_and_both_tests() {
     let (rules, runbook) = (read("prometheus/alerts.yml"), read("../docs/runbook.md"));
-    let tests: String = rule_tests().iter().map(|file| read(&format!("prometheus/{file}"))).collect();
+    let tests: String =
+        rule_tests().iter().map(|file| read(&format!("prometheus/{file}"))).collect();
     let fired = matches(r"alertname: (\w+)\s+eval_time: \w+\s+exp_alerts:\s+- ", &tests);
     let quiet = matches(r"alertname: (\w+), eval_time: \w+, exp_alerts: \[\]", &tests);
     let alerts = matches(r"- alert: (\w+)", &rules);
@@ -55,9 +56,13 @@ fn every_alert_names_its_object_and_causes_and_has_a_runbook_section_and_both_te
             assert!(rule.contains(part), "{name} lacks {part}");
         }
         let anchor = matches(r"runbook: docs/runbook\.md#(\S+)", rule).pop_first().expect(name);
-        let heading = |section: &str| section.lines().next().unwrap().to_lowercase().replace(' ', "-");
+        let heading =
+            |section: &str| section.lines().next().unwrap().to_lowercase().replace(' ', "-");
         let section = runbook.split("\n## ").find(|section| heading(section) == anchor);
-        assert!(section.is_some_and(|section| section.contains(name)), "no section {anchor} on {name}");
+        assert!(
+            section.is_some_and(|section| section.contains(name)),
+            "no section {anchor} on {name}"
+        );
     }
 }
 
@@ -122,7 +127,12 @@ fn panels_are_described_do_not_overlap_and_link_to_what_exists() {
         }
         for link in matches(r"/d/stormlog-([^=]+)=", &dashboard.json.to_string()) {
             let (name, variable) = link.split_once("?var-").unwrap();
-            assert!(Dashboard::named(name).variables().iter().any(|defined| defined["name"] == variable));
+            assert!(
+                Dashboard::named(name)
+                    .variables()
+                    .iter()
+                    .any(|defined| defined["name"] == variable)
+            );
         }
     }
 }

@@ -125,7 +125,8 @@ fn assert_promtool_accepts(host: &Host) {
 fn assert_every_query_answers(range: QueryRange) {
     let mut silent = BTreeSet::new();
     // That one has a test of its own.
-    for dashboard in Dashboard::all().into_iter().filter(|dashboard| dashboard.name != "inference") {
+    for dashboard in Dashboard::all().into_iter().filter(|dashboard| dashboard.name != "inference")
+    {
         let open = |chosen: &[(&str, &str)]| range.open(&dashboard.name, chosen);
         let views = match &*dashboard.name {
             "job" => vec![open(&[("job", "train")]), open(&[("job", "leaky")])],
@@ -201,7 +202,8 @@ fn every_panel_has_data_and_the_known_answers_while_jobs_come_and_go() {
     let end = now();
     assert_promtool_accepts(&a);
     let sessions = a.node.sessions();
-    let truth = GroundTruth { held_seconds: end - held_since, step_seconds: [before, after], sessions };
+    let truth =
+        GroundTruth { held_seconds: end - held_since, step_seconds: [before, after], sessions };
     drop(staying);
     for host in [a, b] {
         host.agent.terminate();

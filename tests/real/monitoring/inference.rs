@@ -18,7 +18,8 @@ fn every_panel_has_data_while_a_queue_grows() {
     prometheus.wait_for(r#"increase(stormlog_job_requests_total{outcome="ok"}[1m]) > 50"#);
     prometheus.wait_for(r#"ALERTS{alertname="StormlogFirstTokenSlow"}"#);
     fs::write(bed.path("scrape"), endpoint.scrape().text).unwrap();
-    RunOutput::of(promtool("check metrics").stdin(fs::File::open(bed.path("scrape")).unwrap())).ok();
+    RunOutput::of(promtool("check metrics").stdin(fs::File::open(bed.path("scrape")).unwrap()))
+        .ok();
 
     let view = QueryRange { prometheus: &prometheus, start, end: now() }.open("inference", &[]);
     for target in Dashboard::named("inference").panels().flat_map(|panel| list(&panel["targets"])) {

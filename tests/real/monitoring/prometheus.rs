@@ -94,7 +94,10 @@ impl Prometheus {
             let points = series["values"].as_array().map_or(instant, Vec::as_slice);
             let mut values = points.iter().map(|point| point[1].as_str().unwrap().parse().unwrap());
             let value = values.rfind(|value: &f64| value.is_finite())?;
-            Some(SeriesRow { labels: serde_json::from_value(series["metric"].clone()).unwrap(), value })
+            Some(SeriesRow {
+                labels: serde_json::from_value(series["metric"].clone()).unwrap(),
+                value,
+            })
         };
         list(&self.get(path, parameters)["result"]).iter().filter_map(row).collect()
     }

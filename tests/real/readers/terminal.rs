@@ -19,7 +19,9 @@ impl<'a> Terminal<'a> {
     }
 
     fn tmux(&self, words: &[&str]) -> String {
-        RunOutput::of(self.0.command(&["tmux", "-u", "-f/dev/null", "-Stmux"]).args(words)).ok().stdout
+        RunOutput::of(self.0.command(&["tmux", "-u", "-f/dev/null", "-Stmux"]).args(words))
+            .ok()
+            .stdout
     }
 
     fn shows(&self, texts: &[&str]) {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::rig::{Estimate, GPUS, AgentNode, ChildProcess, Rig, ResultRow, TargetRange, Training};
+use super::rig::{AgentNode, ChildProcess, Estimate, GPUS, ResultRow, Rig, TargetRange, Training};
 
 const PROCESSES: usize = 64;
 /// Until the budget's windows are as rare as they stay.
@@ -58,7 +58,8 @@ fn measure(rig: &Rig, ranks: usize, what: &str) -> Result<Vec<ResultRow>> {
     let times = (0..rig.repeats(SCRAPES)).map(scrape).collect::<Result<Vec<_>>>()?;
     let slowest = times.iter().copied().fold(0.0, f64::max);
     let (_, samples) = node.scrape()?;
-    let launching = samples.values("stormlog_job_launches_total").filter(|&launches| launches > 0.0).count();
+    let launching =
+        samples.values("stormlog_job_launches_total").filter(|&launches| launches > 0.0).count();
     ensure!(launching == PROCESSES, "only {launching} processes were seen to launch");
     let (rss, maps) = (agent.memory_mib("VmHWM")?, node.agent.maps_mib()?);
     agent.signal(libc::SIGTERM)?;
@@ -67,10 +68,15 @@ fn measure(rig: &Rig, ranks: usize, what: &str) -> Result<Vec<ResultRow>> {
     }
     drop(processes);
     Ok(vec![
-        ResultRow::new(format!("Share of a core, {what}"), percent, "%").target(TargetRange::AtMost(3.0)),
-        ResultRow::new(format!("Peak RSS and eBPF maps, {what}"), Estimate::single(rss + maps), " MiB")
-            .target(TargetRange::AtMost(150.0))
-            .beside(format!("{rss:.1} MiB is RSS")),
+        ResultRow::new(format!("Share of a core, {what}"), percent, "%")
+            .target(TargetRange::AtMost(3.0)),
+        ResultRow::new(
+            format!("Peak RSS and eBPF maps, {what}"),
+            Estimate::single(rss + maps),
+            " MiB",
+        )
+        .target(TargetRange::AtMost(150.0))
+        .beside(format!("{rss:.1} MiB is RSS")),
         ResultRow::new(format!("A scrape, {what}"), Estimate::median(times), " ms")
             .target(TargetRange::AtMost(20.0))
             .beside(format!("{} series; slowest {slowest:.1} ms", samples.0.len())),

@@ -3,7 +3,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::rig::{Estimate, SlicedJob, Observer, Rig, ResultRow, Slice, TargetRange, number};
+use super::rig::{Estimate, Observer, ResultRow, Rig, Slice, SlicedJob, TargetRange, number};
 
 const EVENTS_A_SECOND: f64 = 200_000.0;
 /// The paced run aims this much higher, so that it does not fall short by chance.
@@ -88,8 +88,10 @@ impl EventCounts {
     fn row(&self, measure: &str, events: f64) -> ResultRow {
         let Self { made: Slice { calls, .. }, recorded, lost, dropped, exact } = self;
         let ledger = if *exact { "exact" } else { "inexact" };
-        ResultRow::new(measure, Estimate::single(events), " events").target(TargetRange::Within(0.0)).beside(
-            format!("{calls} made, {recorded} recorded, {lost} lost, {dropped} dropped; {ledger}"),
-        )
+        ResultRow::new(measure, Estimate::single(events), " events")
+            .target(TargetRange::Within(0.0))
+            .beside(format!(
+                "{calls} made, {recorded} recorded, {lost} lost, {dropped} dropped; {ledger}"
+            ))
     }
 }

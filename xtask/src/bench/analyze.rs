@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-use super::rig::{Estimate, Rig, ResultRow, TargetRange};
+use super::rig::{Estimate, ResultRow, Rig, TargetRange};
 
 const EVENTS: usize = 200_000;
 const PAIRS: usize = 3;
@@ -53,10 +53,18 @@ pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
         ResultRow::new("Peak RSS", over(|costs| costs[1].mib), " MiB")
             .target(TargetRange::AtMost(100.0))
             .beside(format!("against {:.0} MiB", over(|costs| costs[0].mib).value)),
-        ResultRow::new("Time at ten times the size", over(|costs| costs[2].seconds / costs[1].seconds), "x")
-            .target(TargetRange::AtMost(12.0)),
-        ResultRow::new("Peak RSS at ten times the size", over(|costs| costs[2].mib / costs[1].mib), "x")
-            .target(TargetRange::AtMost(1.2)),
+        ResultRow::new(
+            "Time at ten times the size",
+            over(|costs| costs[2].seconds / costs[1].seconds),
+            "x",
+        )
+        .target(TargetRange::AtMost(12.0)),
+        ResultRow::new(
+            "Peak RSS at ten times the size",
+            over(|costs| costs[2].mib / costs[1].mib),
+            "x",
+        )
+        .target(TargetRange::AtMost(1.2)),
     ])
 }
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::rig::{Estimate, LaunchFunction, Observer, Rig, ResultRow, TargetRange, Training};
+use super::rig::{Estimate, LaunchFunction, Observer, ResultRow, Rig, TargetRange, Training};
 
 const RUNS: usize = 10;
 
@@ -31,7 +31,9 @@ pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
         {
             let slowest = times.iter().copied().fold(0.0, f64::max);
             let row = ResultRow::new(format!("{measure}, {what}"), Estimate::median(times), " ms");
-            rows.push(row.target(TargetRange::AtMost(most)).beside(format!("slowest {slowest:.0} ms")));
+            rows.push(
+                row.target(TargetRange::AtMost(most)).beside(format!("slowest {slowest:.0} ms")),
+            );
         }
     }
     Ok(rows)

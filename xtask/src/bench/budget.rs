@@ -4,7 +4,9 @@ use anyhow::Result;
 
 use super::rig::bpftrace::Bpftrace;
 use super::rig::paired::{Pairs, SLICE_SECONDS};
-use super::rig::{Estimate, SlicedJob, LaunchFunction, Observer, Rig, ResultRow, TargetRange, number, twins};
+use super::rig::{
+    Estimate, LaunchFunction, Observer, ResultRow, Rig, SlicedJob, TargetRange, number, twins,
+};
 
 const THOUSANDS_A_SECOND: [f64; 3] = [10.0, 100.0, 400.0];
 const PAIRS: usize = 6;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::rig::paired::Pairs;
-use super::rig::{SlicedJob, Rig, ResultRow, Training};
+use super::rig::{ResultRow, Rig, SlicedJob, Training};
 
 const PAIRS: usize = 24;
 const SLICE_SECONDS: f64 = 0.08;

@@ -5,7 +5,7 @@ use std::{fs, thread};
 
 use anyhow::{Result, ensure};
 
-use super::rig::{Estimate, GPUS, AgentNode, ChildProcess, Rig, ResultRow, TargetRange};
+use super::rig::{AgentNode, ChildProcess, Estimate, GPUS, ResultRow, Rig, TargetRange};
 
 const JOBS: usize = 1000;
 const AT_ONCE: usize = 4;
@@ -56,7 +56,11 @@ pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
         );
         rows.push(more.target(TargetRange::AtMost(0.0)).beside(format!("{} in all", after[index])));
     }
-    rows.push(ResultRow::new("The agent's CPU time for each job", Estimate::single(each_ms), " ms"));
+    rows.push(ResultRow::new(
+        "The agent's CPU time for each job",
+        Estimate::single(each_ms),
+        " ms",
+    ));
     Ok(rows)
 }
 

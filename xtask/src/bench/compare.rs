@@ -5,7 +5,7 @@ use std::process::Stdio;
 use anyhow::Result;
 use serde_json::Value;
 
-use super::rig::{Estimate, Rig, ResultRow, TargetRange};
+use super::rig::{Estimate, ResultRow, Rig, TargetRange};
 
 const SAME_TRIALS: usize = 20;
 const PLANTED_TRIALS: usize = 3;
@@ -43,8 +43,12 @@ pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
     let slower = share_worse(PLANTED_TRIALS, job(110, 16), Some("time"))?;
     let larger = share_worse(PLANTED_TRIALS, job(100, 22), Some("host memory"))?;
     Ok(vec![
-        ResultRow::new(format!("Worse than itself, of {} trials", rig.repeats(SAME_TRIALS)), same, "%")
-            .target(TargetRange::AtMost(0.0)),
+        ResultRow::new(
+            format!("Worse than itself, of {} trials", rig.repeats(SAME_TRIALS)),
+            same,
+            "%",
+        )
+        .target(TargetRange::AtMost(0.0)),
         ResultRow::new(format!("10% more work is found, of {PLANTED_TRIALS}"), slower, "%")
             .target(TargetRange::AtLeast(100.0)),
         ResultRow::new(format!("6 MiB more is found, of {PLANTED_TRIALS}"), larger, "%")

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::rig::{Estimate, Rig, ResultRow, TargetRange, Training, growth};
+use super::rig::{Estimate, ResultRow, Rig, TargetRange, Training, growth};
 
 const WINDOWS: usize = 3;
 /// Many flushes, so that one more or less changes little.
@@ -19,6 +19,7 @@ pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
     job.finish(observer)?;
     ensure!(0.0 < share && share < 100.0, "the journal or the Stormlog sink did not grow");
     let daily = Estimate::mean(bytes_a_second.iter().map(|bytes| bytes * SECONDS_A_DAY / 1e6));
-    let row = ResultRow::new("Written in a day for one GPU", daily, " MB").target(TargetRange::AtMost(200.0));
+    let row = ResultRow::new("Written in a day for one GPU", daily, " MB")
+        .target(TargetRange::AtMost(200.0));
     Ok(vec![row.beside(format!("{share:.0}% is journal, the rest Stormlog events"))])
 }

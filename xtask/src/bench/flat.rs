@@ -4,7 +4,7 @@ use std::thread;
 
 use anyhow::Result;
 
-use super::rig::{Estimate, Rig, ResultRow, TargetRange, Training};
+use super::rig::{Estimate, ResultRow, Rig, TargetRange, Training};
 
 const USUAL_SECONDS: f64 = 8.0;
 /// Not 0, since fixed buffers, such as the compressor's window, become resident only as they fill.
@@ -20,7 +20,8 @@ pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
     job.finish(observer)?;
     let growth = Estimate::single(100.0 * (ten / one - 1.0));
     let usual = rig.seconds(USUAL_SECONDS).as_secs_f64();
-    let row = ResultRow::new(format!("Growth of RSS from {usual} s to {} s", 10.0 * usual), growth, "%");
+    let row =
+        ResultRow::new(format!("Growth of RSS from {usual} s to {} s", 10.0 * usual), growth, "%");
     let readings = format!("{one:.2} MiB, {five:.2} MiB halfway, then {ten:.2} MiB");
     Ok(vec![row.target(TargetRange::AtMost(GROWTH_PERCENT)).beside(readings)])
 }

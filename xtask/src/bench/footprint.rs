@@ -5,7 +5,7 @@ use std::thread;
 
 use anyhow::Result;
 
-use super::rig::{Estimate, ChildProcess, Rig, ResultRow, TargetRange, Training, growth};
+use super::rig::{ChildProcess, Estimate, ResultRow, Rig, TargetRange, Training, growth};
 
 const WINDOWS: usize = 3;
 const WINDOW_SECONDS: f64 = 5.0;

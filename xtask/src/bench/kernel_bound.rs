@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use super::rig::paired::SLICE_SECONDS;
-use super::rig::{Estimate, SlicedJob, Rig, ResultRow, TargetRange, twins};
+use super::rig::{Estimate, ResultRow, Rig, SlicedJob, TargetRange, twins};
 
 const ALLOCATIONS_A_SECOND: f64 = 100_000.0;
 const SHORT_PROCESSES: &str = "60";

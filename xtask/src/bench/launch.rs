@@ -4,7 +4,9 @@ use anyhow::{Context, Result, ensure};
 
 use super::rig::bpftrace::Bpftrace;
 use super::rig::empty::EmptyProbe;
-use super::rig::{Estimate, SlicedJob, LaunchFunction, Observer, Rig, ResultRow, Slice, TargetRange, number};
+use super::rig::{
+    Estimate, LaunchFunction, Observer, ResultRow, Rig, Slice, SlicedJob, TargetRange, number,
+};
 
 const ROUNDS: usize = 40;
 /// A turn is the median of several short slices, which leaves out the first touch and preemption.
@@ -66,7 +68,8 @@ pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
     let row = |measure: &str, unit, figure: fn([f64; 4]) -> f64| {
         let by = |time: fn(&Slice) -> f64| {
             Estimate::median(rounds.iter().map(|round| {
-                let ns = round.each_ref().map(|slices| Estimate::median(slices.iter().map(time)).value);
+                let ns =
+                    round.each_ref().map(|slices| Estimate::median(slices.iter().map(time)).value);
                 figure(ns.map(|turn_ns| turn_ns - ns[ALONE]))
             }))
         };
@@ -81,6 +84,7 @@ pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
         row("By bpftrace", " us", |ns| ns[BPFTRACE] / 1e3),
         row("Ours over the empty program's", "x", |ns| ns[OURS] / ns[EMPTY])
             .target(TargetRange::AtMost(1.25)),
-        row("bpftrace's over ours", "x", |ns| ns[BPFTRACE] / ns[OURS]).target(TargetRange::AtLeast(8.0)),
+        row("bpftrace's over ours", "x", |ns| ns[BPFTRACE] / ns[OURS])
+            .target(TargetRange::AtLeast(8.0)),
     ])
 }

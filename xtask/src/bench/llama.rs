@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 
 use super::rig::twins::{self, TwinJob};
-use super::rig::{ChildProcess, Rig, ResultRow, Slice};
+use super::rig::{ChildProcess, ResultRow, Rig, Slice};
 
 const SLICE_SECONDS: f64 = 1.5;
 /// It never stops decoding, and announces each token, so the slices are timed from outside.

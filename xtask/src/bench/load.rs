@@ -5,7 +5,7 @@ use std::process::Stdio;
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use super::rig::{Estimate, Rig, ResultRow, TargetRange, number};
+use super::rig::{Estimate, ResultRow, Rig, TargetRange, number};
 
 /// 250 arrivals a second that each last 4.1 s, with ten tokens a second.
 const LOAD: &str = "--arrival fixed:250 --requests 3000 --max-tokens 41";
@@ -34,10 +34,16 @@ pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
     let runs = (0..RUNS).map(once).collect::<Result<Vec<_>>>()?;
     let over = |figure: fn(&[f64; 4]) -> f64| Estimate::median(runs.iter().map(figure));
     Ok(vec![
-        ResultRow::new("Streams at once", over(|run| run[0]), "").target(TargetRange::AtLeast(1000.0)),
-        ResultRow::new("Send lateness, p99", over(|run| run[1]), " ms").target(TargetRange::AtMost(5.0)),
-        ResultRow::new("Median first token, over the scripted 100 ms", over(|run| run[2] - 100.0), " ms")
-            .target(TargetRange::AtMost(2.0)),
+        ResultRow::new("Streams at once", over(|run| run[0]), "")
+            .target(TargetRange::AtLeast(1000.0)),
+        ResultRow::new("Send lateness, p99", over(|run| run[1]), " ms")
+            .target(TargetRange::AtMost(5.0)),
+        ResultRow::new(
+            "Median first token, over the scripted 100 ms",
+            over(|run| run[2] - 100.0),
+            " ms",
+        )
+        .target(TargetRange::AtMost(2.0)),
         ResultRow::new(
             "Median between tokens, off the scripted 100 ms",
             over(|run| (run[3] - 100.0).abs()),

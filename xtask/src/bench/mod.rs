@@ -28,7 +28,7 @@ use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
 use xshell::{Shell, cmd};
 
-use self::rig::{Rig, ResultRow, table};
+use self::rig::{ResultRow, Rig, table};
 use crate::{fetch, project};
 
 struct Benchmark {
@@ -73,7 +73,9 @@ pub struct Args {
 }
 
 pub fn run(sh: &Shell, args: &Args) -> Result<()> {
-    let wanted = |benchmark: &&Benchmark| args.names.is_empty() || args.names.iter().any(|name| name == benchmark.name);
+    let wanted = |benchmark: &&Benchmark| {
+        args.names.is_empty() || args.names.iter().any(|name| name == benchmark.name)
+    };
     let chosen = || BENCHMARKS.iter().filter(wanted);
     let observer = match &args.binary {
         Some(binary) => path::absolute(binary)?,

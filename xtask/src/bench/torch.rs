@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::rig::{SlicedJob, Rig, ResultRow, twins};
+use super::rig::{ResultRow, Rig, SlicedJob, twins};
 
 const SLICE_SECONDS: f64 = 1.5;
 /// Left to trim its heap, each twin faults pages in again at a rate that wanders, and that moves its

@@ -20,7 +20,8 @@ pub fn build(sh: &Shell, profile: &str, crates: &Crates) -> Result<PathBuf> {
         (sysroot.join("lib/rustlib/src/rust"), format!("/rustc/{commit}")),
     ];
     let registries = BTreeSet::from_iter(crates.folders().filter_map(|folder| folder.parent()));
-    prefixes.extend(registries.into_iter().map(|registry| (registry.to_owned(), "/crates".to_owned())));
+    prefixes
+        .extend(registries.into_iter().map(|registry| (registry.to_owned(), "/crates".to_owned())));
     let flags =
         prefixes.iter().map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display()));
 
@@ -29,7 +30,8 @@ pub fn build(sh: &Shell, profile: &str, crates: &Crates) -> Result<PathBuf> {
     // A folder of its own, since these flags and the usual ones would evict each other's work.
     let target = ["--target-dir", "target/package-build"];
     let build = ["build", "--locked", "--package", OBSERVER, "--profile", profile];
-    let binary = CargoArtifacts::by_cargo(sh, &[&build[..], &target].concat())?.executable(OBSERVER)?;
+    let binary =
+        CargoArtifacts::by_cargo(sh, &[&build[..], &target].concat())?.executable(OBSERVER)?;
 
     // Stripped first, since the C compiler's debug information is not remapped.
     let stripped = binary.with_extension("stripped");

@@ -92,7 +92,8 @@ fn deb(sh: &Shell, contents: &Contents, out: &Path) -> Result<PathBuf> {
 
     // As dpkg-gencontrol counts, which does not depend on the file system.
     let sizes = cmd!(sh, "find {root} -type d -printf '1\\n' -o -printf '%s\\n'").read()?;
-    let kib = sizes.lines().filter_map(|line| line.parse::<u64>().ok()).map(|bytes| bytes.div_ceil(1024));
+    let kib =
+        sizes.lines().filter_map(|line| line.parse::<u64>().ok()).map(|bytes| bytes.div_ceil(1024));
     let sums = {
         let _cwd = sh.push_dir(&root);
         let files = cmd!(sh, "find usr -type f").read()?;

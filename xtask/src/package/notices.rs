@@ -67,7 +67,8 @@ impl Crates {
             notices += &format!("{name}: {licence}\n");
             // A font has its own licence, beside it.
             let fonts = sh.read_dir(folder.join("assets")).unwrap_or_default();
-            let beside_fonts = fonts.iter().flat_map(|folder| sh.read_dir(folder).unwrap_or_default());
+            let beside_fonts =
+                fonts.iter().flat_map(|folder| sh.read_dir(folder).unwrap_or_default());
             for path in sh.read_dir(folder)?.into_iter().chain(beside_fonts) {
                 let file = path.file_name().unwrap_or_default().to_string_lossy().to_uppercase();
                 if path.is_file() && LICENCE_FILES.iter().any(|prefix| file.starts_with(prefix)) {

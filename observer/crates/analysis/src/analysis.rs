@@ -1,6 +1,6 @@
 //! [`Analysis`], which joins the state of a session to the detectors.
 
-use observer_model::{Gap, Loss, Outcome, Pid, Record, SessionStart};
+use observer_model::{Gap, Loss, Pid, Record, RequestOutcome, SessionStart};
 
 use crate::detectors;
 use crate::detectors::oom::alarm::OomAlarm;
@@ -78,7 +78,7 @@ impl Analysis {
     }
 
     pub fn last_request_failed(&self) -> bool {
-        self.state.serving.last_outcome != Outcome::Ok
+        self.state.serving.last_outcome != RequestOutcome::Ok
     }
 
     /// The processes that the context is read from: the first that the user named, and the latest

@@ -80,7 +80,8 @@ impl Curve {
 
     /// Those that overlap `from_ns..to_ns`.
     pub fn buckets(&self, from_ns: u64, to_ns: u64) -> &[Bucket] {
-        let first = self.buckets.partition_point(|bucket| bucket.start_ns <= from_ns).saturating_sub(1);
+        let first =
+            self.buckets.partition_point(|bucket| bucket.start_ns <= from_ns).saturating_sub(1);
         let end = self.buckets.partition_point(|bucket| bucket.start_ns < to_ns);
         &self.buckets[first.min(end)..end]
     }

@@ -16,10 +16,12 @@ pub(crate) fn join(mut first: Summary, others: Vec<Summary>) -> Summary {
         let is_replaced = |kind: FindingKind| {
             kind.compares_ranks() || kind == FindingKind::Hang && hang.is_some()
         };
-        findings.extend(host.findings.iter().filter(|finding| !is_replaced(finding.kind)).map(|finding| {
-            let name = host.session.host.as_deref().unwrap_or("an unknown host");
-            Finding { title: format!("on {name}, {}", finding.title), ..finding.clone() }
-        }));
+        findings.extend(host.findings.iter().filter(|finding| !is_replaced(finding.kind)).map(
+            |finding| {
+                let name = host.session.host.as_deref().unwrap_or("an unknown host");
+                Finding { title: format!("on {name}, {}", finding.title), ..finding.clone() }
+            },
+        ));
     }
     let mut findings = hang.into_iter().chain(findings).collect();
     job_failure::join(&mut findings, &hosts);

@@ -43,25 +43,3 @@ pub use self::state::oom::OomSource;
 pub use self::state::process::layers::{GpuRef, MemoryLevel};
 pub use self::summary::{Confidence, Finding, FindingKind, Severity, Summary};
 pub use self::view::{SessionView, TimeBound, TimeWindow, ViewBuilder};
-
-pub type Alarm = OomAlarm; // TEMPORARY
-pub type Fold = ViewBuilder; // TEMPORARY
-pub type Level = MemoryLevel; // TEMPORARY
-pub type Moment = TimeBound; // TEMPORARY
-pub type Picture = SessionView; // TEMPORARY
-pub type Place = GpuRef; // TEMPORARY
-pub type Window = TimeWindow; // TEMPORARY
-pub type Witness = OomSource; // TEMPORARY
-
-// TEMPORARY
-pub mod context {
-    pub use crate::summary::{GpuLoad, MachineLoad as Load};
-}
-// TEMPORARY
-pub mod serving {
-    pub use crate::summary::SHUTDOWN;
-}
-// TEMPORARY
-pub mod hang {
-    pub use crate::HangState;
-}

@@ -95,11 +95,6 @@ impl ViewBuilder {
         self.analysis.recall(report);
     }
 
-    // TEMPORARY
-    pub fn picture(&self, status: &str) -> SessionView {
-        self.view(status)
-    }
-
     pub fn view(&self, status: &str) -> SessionView {
         let summary = self.analysis.summary(status);
         let chart = self.timeline.as_ref().map(|timeline| timeline.chart(&summary));
@@ -130,7 +125,9 @@ impl SessionView {
     /// Whether any of the session lies in the window.
     pub fn is_in_window(&self) -> bool {
         let mut sessions = self.summary.hosts().map(|host| &host.session);
-        sessions.any(|session| self.overlaps(session.start_ns.unwrap_or(0), session.end_ns.unwrap_or(0)))
+        sessions.any(|session| {
+            self.overlaps(session.start_ns.unwrap_or(0), session.end_ns.unwrap_or(0))
+        })
     }
 
     pub fn overlaps(&self, start_ns: u64, end_ns: u64) -> bool {

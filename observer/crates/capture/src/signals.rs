@@ -104,7 +104,8 @@ impl Signals {
         // If this were ignored, the command's exit code would be thrown away.
         set_action(libc::SIGCHLD, libc::SIG_DFL);
         // Under nohup, a closed terminal must not end the session.
-        let caught = || CAUGHT.into_iter().filter(|&signal| signal != libc::SIGHUP || !is_under_nohup);
+        let caught =
+            || CAUGHT.into_iter().filter(|&signal| signal != libc::SIGHUP || !is_under_nohup);
         mask(libc::SIG_BLOCK, caught());
         Self::read(caught())
     }

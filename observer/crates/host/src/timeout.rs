@@ -110,7 +110,8 @@ impl HelperThreads {
         let timed_out =
             || io::Error::new(io::ErrorKind::TimedOut, "its file system does not answer");
         self.stuck.retain(|call| !(call.has_returned)());
-        if self.stuck.len() >= MAX_STUCK || self.stuck.iter().any(|call| call.resource == resource) {
+        if self.stuck.len() >= MAX_STUCK || self.stuck.iter().any(|call| call.resource == resource)
+        {
             return Err(timed_out());
         }
         let helper = self.idle.take().map_or_else(HelperThread::start, Ok)?;

@@ -120,7 +120,9 @@ impl SegmentLines {
     /// Whether someone has changed the segment and compressed it again, so that its checksums no
     /// longer apply. zstd finds no fault in such a segment, as it would in a damaged one.
     fn was_edited(&mut self) -> bool {
-        let Some((folder, segment)) = self.checked.as_mut().filter(|folder_and_segment| folder_and_segment.1.sealed) else {
+        let Some((folder, segment)) =
+            self.checked.as_mut().filter(|folder_and_segment| folder_and_segment.1.sealed)
+        else {
             return false;
         };
         let is_whole = open_segment(folder, *segment).and_then(|file| {

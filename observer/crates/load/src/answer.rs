@@ -72,8 +72,9 @@ impl StreamedAnswer {
         times_ns.sort_unstable();
         let has_silent_tokens = sent.is_some_and(|tokens| tokens > times_ns.len() + unseen);
         request.first_token_ns = times_ns.first().copied();
-        request.last_token_ns =
-            times_ns.last().map(|&last_ns| last_ns.max(finish_ns.filter(|_| has_silent_tokens).unwrap_or(0)));
+        request.last_token_ns = times_ns
+            .last()
+            .map(|&last_ns| last_ns.max(finish_ns.filter(|_| has_silent_tokens).unwrap_or(0)));
         request.tokens_before_first = unseen as u32 + counted.map_or(0, |_| unsent_reasoning);
         request.output.count = counted.unwrap_or(times_ns.len() as u32);
         let gap_us = |pair: &[u64]| ((pair[1] - pair[0]) / 1000).try_into().unwrap_or(u32::MAX);

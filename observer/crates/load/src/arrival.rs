@@ -43,7 +43,9 @@ impl Arrival {
         let (kind, rest) = text.split_once([':', '=']).unwrap_or((&text, ""));
         let rates = || {
             let rate = |text: &str| text.trim().trim_end_matches("/s").parse().ok();
-            let rates = rest.split(',').map(|text| rate(text).filter(|per_second| RATES.contains(per_second)));
+            let rates = rest
+                .split(',')
+                .map(|text| rate(text).filter(|per_second| RATES.contains(per_second)));
             rates.collect::<Option<_>>().ok_or(format!(
                 "expected requests a second from {} to {}, as in {kind}:2,4,8",
                 RATES.start(),

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use observer_host::Clock;
 use observer_model::units::duration;
-use observer_model::{Body, FailureKind, Outcome, Request, Tokens};
+use observer_model::{Body, FailureKind, Request, RequestOutcome, Tokens};
 use tokio::sync::{Semaphore, watch};
 
 use crate::plan::PlannedCase;
@@ -111,9 +111,9 @@ impl RequestSender {
         let problem = match unless_stopped(&self.stop, exchange.run(&self.server, body)).await {
             Ok(result) => result.err(),
             Err((FailureKind::Died, _)) => {
-                Some(RequestProblem::new(Outcome::Error, "the server died"))
+                Some(RequestProblem::new(RequestOutcome::Error, "the server died"))
             }
-            Err(_) => Some(RequestProblem::new(Outcome::Cancelled, "the load was stopped")),
+            Err(_) => Some(RequestProblem::new(RequestOutcome::Cancelled, "the load was stopped")),
         };
         let end_ns = self.clock.now_ns();
         let problem = exchange.finish(problem);
@@ -125,12 +125,16 @@ impl RequestSender {
         self.events.send(LoadEvent::Record(request.end_ns, Body::Request(request.into())));
     }
 
-    /// Returns up on a server that has gone or fallen silent.
+    /// Gives up on a server that has gone or fallen silent.
     fn check_server_health(&self, request: &Request, problem: Option<&RequestProblem>) {
         let health = &mut *self.health.lock().unwrap_or_else(PoisonError::into_inner);
-        health.refused =
-            if problem.is_some_and(|problem| problem.is_unreachable) { health.refused + 1 } else { 0 };
-        let silent_ns = if problem.is_some_and(|problem| problem.outcome == Outcome::Timeout) {
+        health.refused = if problem.is_some_and(|problem| problem.is_unreachable) {
+            health.refused + 1
+        } else {
+            0
+        };
+        let silent_ns = if problem.is_some_and(|problem| problem.outcome == RequestOutcome::Timeout)
+        {
             request.end_ns
                 - *health.silent_since_ns.get_or_insert(request.sent_ns.max(health.heard_ns))
         } else {
@@ -138,13 +142,15 @@ impl RequestSender {
             0
         };
         let Some(RequestProblem { outcome, summary, server_text, .. }) = problem else { return };
-        if *outcome != Outcome::Cancelled
+        if *outcome != RequestOutcome::Cancelled
             && health.shown.len() < SHOWN.0
             && health.shown.insert(summary.clone())
         {
-            let quote =
-                |text: &String| format!(": {}", String::from_iter(text.trim().chars().take(SHOWN.1)));
-            let server_text = server_text.as_ref().filter(|text| !text.trim().is_empty()).map(quote);
+            let quote = |text: &String| {
+                format!(": {}", String::from_iter(text.trim().chars().take(SHOWN.1)))
+            };
+            let server_text =
+                server_text.as_ref().filter(|text| !text.trim().is_empty()).map(quote);
             self.events.send(LoadEvent::Say(format!(
                 "a request failed: {summary}{}",
                 server_text.unwrap_or_default()

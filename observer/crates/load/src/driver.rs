@@ -52,8 +52,11 @@ async fn run(
     let stop = watch::Sender::new(None);
     let (mut watched, relay) = (control.clone(), stop.clone());
     tokio::spawn(async move {
-        let requested =
-            watched.wait_for(|control| control.stop.is_some()).await.ok().and_then(|control| control.stop.clone());
+        let requested = watched
+            .wait_for(|control| control.stop.is_some())
+            .await
+            .ok()
+            .and_then(|control| control.stop.clone());
         relay.send_modify(|reason| *reason = reason.take().or(requested));
     });
     let server = unless_stopped(&stop, ready::wait(&plan, &control)).await?;
@@ -132,7 +135,8 @@ impl RequestSender {
             return Ok(());
         };
         let failed = |why| (FailureKind::CacheNotReset, why);
-        let url = endpoint.address.root("").join(place).map_err(|error| failed(error.to_string()))?;
+        let url =
+            endpoint.address.root("").join(place).map_err(|error| failed(error.to_string()))?;
         match endpoint.fetch(Method::POST, url).await.map_err(failed)? {
             (_, text) if text.replace(' ', "").contains(r#""success":false"#) => {
                 Err(failed("--reset-url says that it failed".into()))

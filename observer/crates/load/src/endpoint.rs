@@ -57,7 +57,10 @@ impl Address {
     /// Whether something on this host already listens there.
     pub fn is_taken(&self) -> bool {
         let addresses = self.is_local().then(|| self.0.socket_addrs(|| None).ok()).flatten();
-        addresses.iter().flatten().any(|address| TcpStream::connect_timeout(address, TIMEOUT).is_ok())
+        addresses
+            .iter()
+            .flatten()
+            .any(|address| TcpStream::connect_timeout(address, TIMEOUT).is_ok())
     }
 
     fn is_local(&self) -> bool {
@@ -90,7 +93,8 @@ impl ApiKey {
         match self {
             Self::Given(key) => Some(key),
             Self::Inherited { key, base } => {
-                let is_base = base.as_ref().is_some_and(|base| base.0.origin() == server.0.origin());
+                let is_base =
+                    base.as_ref().is_some_and(|base| base.0.origin() == server.0.origin());
                 (is_base || server.is_local()).then_some(key)
             }
         }

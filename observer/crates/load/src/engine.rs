@@ -108,7 +108,9 @@ const QUERIES: [&str; 2] = ["vllm:prefix_cache_queries_total", "sglang:prompt_to
 /// `None` if the page has nothing that we know. Replicas are summed, and the fullest cache counts.
 pub(super) fn sample(metrics: &str) -> Option<EngineSample> {
     let read = |names: &[&str], join: fn(f64, f64) -> f64| {
-        names.iter().find_map(|name| metrics.lines().filter_map(|line| value(line, name)).reduce(join))
+        names
+            .iter()
+            .find_map(|name| metrics.lines().filter_map(|line| value(line, name)).reduce(join))
     };
     let sum = |names| read(names, |a, b| a + b);
     let sample = EngineSample {
@@ -150,8 +152,10 @@ pub fn memory_part(line: &str) -> Option<(&'static str, String, u64)> {
             .map(|part| Regex::new(&part.1.replace("SIZE", size)).expect("a constant"))
             .collect()
     });
-    let (part, found) =
-        PARTS.iter().zip(&*PATTERNS).find_map(|pattern| Some((pattern.0.0, pattern.1.captures(line)?)))?;
+    let (part, found) = PARTS
+        .iter()
+        .zip(&*PATTERNS)
+        .find_map(|pattern| Some((pattern.0.0, pattern.1.captures(line)?)))?;
     let unit = if &found["unit"] == "G" { 1 << 30 } else { 1 << 20 };
     let halves = if found.name("half").is_some() { 2.0 } else { 1.0 };
     let bytes = found["size"].parse::<f64>().ok()? * f64::from(unit) * halves;
@@ -185,7 +189,11 @@ mod tests {
             ("ollama serve", Some("ollama")),
             ("/home/vllm/server.py --model vllms", None),
         ] {
-            assert_eq!(Engine::of_command(&[command.into()]).map(|engine| engine.name), name, "{command}");
+            assert_eq!(
+                Engine::of_command(&[command.into()]).map(|engine| engine.name),
+                name,
+                "{command}"
+            );
         }
     }
 

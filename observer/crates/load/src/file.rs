@@ -30,13 +30,14 @@ pub(super) fn read<T>(
         Err(cause) => return Err(format!("cannot read {name}: {cause}")),
     }
     let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}').trim()).zip(1..);
-    let entries = lines.filter(|numbered| !numbered.0.is_empty()).map(|(line, number): (_, u64)| {
-        let not_json = |error: serde_json::Error| {
-            format!("expected one JSON object on each line; see column {}", error.column())
-        };
-        let entry = serde_json::from_str(line).map_err(not_json).and_then(&entry);
-        entry.map_err(|why| format!("{name}:{number}: {why}"))
-    });
+    let entries =
+        lines.filter(|numbered| !numbered.0.is_empty()).map(|(line, number): (_, u64)| {
+            let not_json = |error: serde_json::Error| {
+                format!("expected one JSON object on each line; see column {}", error.column())
+            };
+            let entry = serde_json::from_str(line).map_err(not_json).and_then(&entry);
+            entry.map_err(|why| format!("{name}:{number}: {why}"))
+        });
     let entries = entries.collect::<Result<Vec<_>, _>>()?;
     if entries.is_empty() { Err(format!("{name} is empty")) } else { Ok(entries) }
 }
@@ -44,10 +45,13 @@ pub(super) fn read<T>(
 /// An optional number of tokens. pandas writes `5.0` once a column has a null.
 pub(super) fn tokens(entry: &Value, key: &str) -> Result<Option<u32>, String> {
     let most = MAX_TOKENS;
-    let is_sensible = |number: &f64| number.fract() == 0.0 && (1.0..=f64::from(most)).contains(number);
+    let is_sensible =
+        |number: &f64| number.fract() == 0.0 && (1.0..=f64::from(most)).contains(number);
     let given = Some(&entry[key]).filter(|field| !field.is_null());
     let whole = |field: &Value| field.as_f64().filter(is_sensible).map(|number| number as u32);
     given
-        .map(|field| whole(field).ok_or(format!("\"{key}\" must be a whole number from 1 to {most}")))
+        .map(|field| {
+            whole(field).ok_or(format!("\"{key}\" must be a whole number from 1 to {most}"))
+        })
         .transpose()
 }

@@ -81,7 +81,8 @@ impl Matrix {
         if cases > MAX_CASES || self.planned_cases().len() > MAX_CASES {
             return Err(format!("the matrix has more than {MAX_CASES} cases; split it into runs"));
         }
-        let requests = self.planned_cases().iter().map(|case| u64::from(case.requests)).sum::<u64>();
+        let requests =
+            self.planned_cases().iter().map(|case| u64::from(case.requests)).sum::<u64>();
         match requests + u64::from(self.warm_up) > MAX_REQUESTS {
             true => Err(format!("a run takes at most {MAX_REQUESTS} requests")),
             false => Ok(()),
@@ -107,9 +108,9 @@ impl Matrix {
                         let case = Case { name: self.name(&case), ..case };
                         if planned_cases.iter().all(|planned| planned.case.name != case.name) {
                             let seed = seed_of(self.seed, planned_cases.len() as u32);
-                            let before = planned_cases
-                                .last()
-                                .map_or(self.warm_up, |previous| previous.before.saturating_add(previous.requests));
+                            let before = planned_cases.last().map_or(self.warm_up, |previous| {
+                                previous.before.saturating_add(previous.requests)
+                            });
                             planned_cases.push(PlannedCase {
                                 case,
                                 requests: self.requests(concurrency),

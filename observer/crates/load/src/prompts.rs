@@ -49,14 +49,16 @@ impl Prompts {
     /// Text that names no kind of prompts is taken as a file's path.
     pub fn parse(text: &str) -> Result<Self, String> {
         let lower = text.trim().to_ascii_lowercase().replace('_', "-");
-        let (kind, share) = lower.split_once(':').map_or((&*lower, None), |parts| (parts.0, Some(parts.1)));
+        let (kind, share) =
+            lower.split_once(':').map_or((&*lower, None), |parts| (parts.0, Some(parts.1)));
         match (kind, share) {
             ("repeated" | "repeat", None) => Ok(Self::Repeated),
             ("unique", None) => Ok(Self::Unique),
             ("mix", None) => Ok(Self::Mix),
             ("shared-prefix", None) => Ok(Self::SharedPrefix(DEFAULT_PREFIX)),
             ("shared-prefix", Some(share)) => {
-                let percent = share.strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
+                let percent =
+                    share.strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
                 let percent = percent.filter(|percent| (0.0..=100.0).contains(percent));
                 let expected = "expected a share up to 100%, as in shared-prefix:80%";
                 percent.map(|percent| Self::SharedPrefix(percent / 100.0)).ok_or(expected.into())
@@ -109,7 +111,8 @@ impl Prompts {
 
 impl Prompt {
     pub fn estimate(&self) -> u32 {
-        let contents = self.messages.as_array().into_iter().flatten().map(|message| &message["content"]);
+        let contents =
+            self.messages.as_array().into_iter().flatten().map(|message| &message["content"]);
         let texts = contents.flat_map(|content| {
             content.as_array().into_iter().flatten().map(|part| &part["text"]).chain([content])
         });
@@ -138,7 +141,9 @@ fn from_user(text: &str) -> Value {
 
 fn entry(mut entry: Value) -> Result<(Value, Option<u32>), String> {
     let max_tokens = file::tokens(&entry, "max_tokens")?;
-    let is_chat = |messages: &Vec<Value>| !messages.is_empty() && messages.iter().all(|message| message["role"].is_string());
+    let is_chat = |messages: &Vec<Value>| {
+        !messages.is_empty() && messages.iter().all(|message| message["role"].is_string())
+    };
     if entry["messages"].as_array().is_some_and(is_chat) {
         return Ok((entry["messages"].take(), max_tokens));
     }
@@ -161,7 +166,8 @@ mod tests {
     fn each_kind_shares_what_it_says_and_has_the_length_that_was_asked_for() {
         for (kind, shared) in [("repeated", 40), ("unique", 0), ("shared-prefix:75%", 30)] {
             let (a, b) = (text(kind, 1, 0), text(kind, 1, 1));
-            let common = a.split(' ').zip(b.split(' ')).take_while(|words| words.0 == words.1).count();
+            let common =
+                a.split(' ').zip(b.split(' ')).take_while(|words| words.0 == words.1).count();
             assert_eq!((common, estimate(&a)), (shared, 40), "{kind}");
             assert!(a == text(kind, 1, 0) && a != text(kind, 2, 0));
         }
@@ -173,6 +179,8 @@ mod tests {
         let lengths = Vec::from_iter(texts.iter().map(|text| estimate(text)));
         assert!(texts.iter().any(|text| text.contains('山')));
         assert!(lengths.iter().sum::<u32>().abs_diff(1600) < 200, "{lengths:?}");
-        assert!(lengths.iter().any(|&length| length < 20) && lengths.iter().any(|&length| length > 70));
+        assert!(
+            lengths.iter().any(|&length| length < 20) && lengths.iter().any(|&length| length > 70)
+        );
     }
 }

@@ -35,7 +35,12 @@ pub(super) async fn wait(
     loop {
         let addresses = match &plan.address {
             Some(address) => vec![address.clone()],
-            None => control.borrow().listeners.iter().flat_map(|&listener| Address::of(listener)).collect(),
+            None => control
+                .borrow()
+                .listeners
+                .iter()
+                .flat_map(|&listener| Address::of(listener))
+                .collect(),
         };
         let asks = addresses.into_iter().map(|address| Box::pin(ask(plan, address)));
         // A port that is not the API may never answer.

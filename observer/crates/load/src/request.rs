@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use observer_host::Clock;
 use observer_model::units::duration;
-use observer_model::{Outcome, Request, Stage, Tokens};
+use observer_model::{Request, RequestOutcome, TimedTokens, Tokens};
 use reqwest::header::CONTENT_TYPE;
 use reqwest::{Method, Response};
 use serde::Deserialize;
@@ -27,7 +27,7 @@ const SPARE_EVENTS: usize = 65_536;
 const NO_TOKEN: &str = "the answer has no token";
 
 pub(super) struct RequestProblem {
-    pub outcome: Outcome,
+    pub outcome: RequestOutcome,
     pub summary: String,
     /// The server's own words. They are never stored, since they can quote the prompt or a key.
     pub server_text: Option<String>,
@@ -35,13 +35,13 @@ pub(super) struct RequestProblem {
 }
 
 impl RequestProblem {
-    pub fn new(outcome: Outcome, summary: impl Into<String>) -> Self {
+    pub fn new(outcome: RequestOutcome, summary: impl Into<String>) -> Self {
         Self { outcome, summary: summary.into(), server_text: None, is_unreachable: false }
     }
 }
 
 fn error(summary: impl Into<String>) -> RequestProblem {
-    RequestProblem::new(Outcome::Error, summary)
+    RequestProblem::new(RequestOutcome::Error, summary)
 }
 
 fn count(value: &Value) -> Option<u32> {
@@ -90,12 +90,16 @@ impl ApiMessage {
     }
 
     fn has_reasoning(&self) -> bool {
-        [&self.reasoning_content, &self.reasoning].into_iter().flatten().any(|text| !text.is_empty())
+        [&self.reasoning_content, &self.reasoning]
+            .into_iter()
+            .flatten()
+            .any(|text| !text.is_empty())
     }
 
     fn estimate(&self) -> u32 {
         let calls = self.tool_calls.as_ref().map_or(0, |calls| calls.len() as u32);
-        self.texts().filter(|text| !text.is_empty()).map(|text| estimate(text).max(1)).sum::<u32>() + calls
+        self.texts().filter(|text| !text.is_empty()).map(|text| estimate(text).max(1)).sum::<u32>()
+            + calls
     }
 }
 
@@ -130,8 +134,10 @@ impl Exchange<'_> {
         let post = endpoint.ask(Method::POST, endpoint.address.api("chat/completions"));
         let sent = post.header(CONTENT_TYPE, "application/json").body(body).send();
         let response = timeout_at(deadline, sent).await.map_err(|_| self.timed_out())?;
-        let response = response
-            .map_err(|failure| RequestProblem { is_unreachable: failure.is_connect(), ..error(cause(failure)) })?;
+        let response = response.map_err(|failure| RequestProblem {
+            is_unreachable: failure.is_connect(),
+            ..error(cause(failure))
+        })?;
         let status = response.status();
         self.request.http_status = Some(status.as_u16());
         let kind = response.headers().get(CONTENT_TYPE).map_or(&[][..], |header| header.as_bytes());
@@ -141,7 +147,7 @@ impl Exchange<'_> {
         let text = timeout_at(deadline, whole(response)).await.map_err(|_| self.timed_out());
         if !status.is_success() {
             let is_busy = matches!(status.as_u16(), 429 | 503);
-            let outcome = if is_busy { Outcome::Rejected } else { Outcome::Error };
+            let outcome = if is_busy { RequestOutcome::Rejected } else { RequestOutcome::Error };
             let server_text = text.ok().and_then(Result::ok);
             return Err(RequestProblem {
                 server_text,
@@ -150,7 +156,8 @@ impl Exchange<'_> {
         }
         let answer = self.take(&text?.map_err(error)?)?;
         let choice = answer.choices.into_iter().flatten().next();
-        let message = choice.and_then(|choice| choice.message).ok_or(error("the answer has no message"))?;
+        let message =
+            choice.and_then(|choice| choice.message).ok_or(error("the answer has no message"))?;
         let output = &mut self.request.output;
         if !output.from_server {
             output.count = message.estimate();
@@ -239,19 +246,22 @@ impl Exchange<'_> {
         if let Some(usage) = &answer.usage {
             let given = |key| count(&usage[key]).map(|count| Tokens { count, from_server: true });
             request.input = given("prompt_tokens").unwrap_or(request.input);
-            request.output =
-                given("completion_tokens").filter(|tokens| tokens.count > 0).unwrap_or(request.output);
+            request.output = given("completion_tokens")
+                .filter(|tokens| tokens.count > 0)
+                .unwrap_or(request.output);
             request.cached_tokens = count(&usage["prompt_tokens_details"]["cached_tokens"]);
         }
         if let Some(timings) = &answer.timings {
             // Its versions differ in whether the first token counts, so its own rate decides.
             let stage = |name| {
                 let figure = |key| {
-                    timings[format!("{name}_{key}")].as_f64().filter(|number| (0.0..1e12).contains(number))
+                    timings[format!("{name}_{key}")]
+                        .as_f64()
+                        .filter(|number| (0.0..1e12).contains(number))
                 };
                 figure("ms")
                     .zip(figure("per_second"))
-                    .map(|(ms, rate)| Stage { tokens: rate * ms / 1e3, ms })
+                    .map(|(ms, rate)| TimedTokens { tokens: rate * ms / 1e3, ms })
             };
             (request.prefill, request.decode) = (stage("prompt"), stage("predicted"));
             request.cached_tokens = request.cached_tokens.or(count(&timings["cache_n"]));
@@ -263,7 +273,7 @@ impl Exchange<'_> {
         let has_begun = self.streamed.as_ref().is_some_and(StreamedAnswer::has_text);
         let what = if has_begun { "the stream stalled" } else { "no answer" };
         RequestProblem::new(
-            Outcome::Timeout,
+            RequestOutcome::Timeout,
             format!("{what} for {}", duration(self.timeout.as_nanos() as u64)),
         )
     }

@@ -13,7 +13,8 @@ pub(super) async fn unless_stopped<T>(
     work: impl Future<Output = T>,
 ) -> Result<T, LoadFailure> {
     let mut stop = stop.subscribe();
-    let stopped = async { stop.wait_for(Option::is_some).await.ok().and_then(|reason| reason.clone()) };
+    let stopped =
+        async { stop.wait_for(Option::is_some).await.ok().and_then(|reason| reason.clone()) };
     match select(pin!(stopped), pin!(work)).await {
         Either::Left((Some(failure), _)) => Err(failure),
         Either::Left((None, work)) => Ok(work.await),

@@ -35,14 +35,20 @@ struct LeakFigures {
 impl FindingFigures {
     pub fn of(summary: &Summary, at_ns: u64) -> Self {
         let members = summary.ranks.iter().flat_map(|ranks| &ranks.members);
-        let lost_shares = members.filter_map(|member| Some((member.rank, member.lost_share?))).collect();
+        let lost_shares =
+            members.filter_map(|member| Some((member.rank, member.lost_share?))).collect();
         let mut findings = Self { at_ns: Some(at_ns), lost_shares, ..Self::default() };
         findings.count(&summary.findings);
         let is_running = |finding: &&Finding| {
-            summary.processes.iter().any(|process| Some(process.pid) == finding.pid() && process.end_ns.is_none())
+            summary
+                .processes
+                .iter()
+                .any(|process| Some(process.pid) == finding.pid() && process.end_ns.is_none())
         };
         let leaks = summary.findings.iter().filter(|finding| finding.kind == FindingKind::Leak);
-        for finding in leaks.filter(|finding| finding.severity >= Severity::Warning).filter(is_running) {
+        for finding in
+            leaks.filter(|finding| finding.severity >= Severity::Warning).filter(is_running)
+        {
             let leak = findings.leaks.entry((finding.rank(), finding.device())).or_default();
             leak.bytes_per_second += figure(finding, "bytes_per_second").unwrap_or(0.0);
             let forecasts = [leak.full_in_seconds, figure(finding, "seconds_until_full")];
@@ -71,7 +77,8 @@ impl FindingFigures {
 
     pub fn write_figures(&self, set: &mut SeriesSet, now_ns: u64) {
         set.put(JobFindingsTime, &[], seconds(self.at_ns));
-        let freshness = seconds(self.at_ns.map(|at_ns| now_ns.saturating_sub(at_ns))).unwrap_or(0.0);
+        let freshness =
+            seconds(self.at_ns.map(|at_ns| now_ns.saturating_sub(at_ns))).unwrap_or(0.0);
         for (&(rank, gpu), leak) in &self.leaks {
             let labels = [rank.into(), gpu.into()];
             set.put(JobLeakBytesPerSecond, &labels, Some(leak.bytes_per_second));

@@ -136,7 +136,9 @@ impl GpuSnapshot {
             DeviceEventKind::Xid => {
                 if !event.kind.is_program_error(event.code) {
                     (*last_xid, *faulted) = (event.code, Some(now));
-                } else if faulted.is_none_or(|fault_time| now.saturating_duration_since(fault_time) > FAULT_SHOWN) {
+                } else if faulted.is_none_or(|fault_time| {
+                    now.saturating_duration_since(fault_time) > FAULT_SHOWN
+                }) {
                     *last_xid = event.code;
                 }
                 xids
@@ -150,14 +152,18 @@ impl GpuSnapshot {
     }
 
     fn fresh_sample(&self, freshness: Freshness) -> Option<&DeviceSample> {
-        self.sample.as_ref().filter(|latest| freshness.is_fresh(latest.0, STALE_SAMPLE)).map(|latest| &latest.1)
+        self.sample
+            .as_ref()
+            .filter(|latest| freshness.is_fresh(latest.0, STALE_SAMPLE))
+            .map(|latest| &latest.1)
     }
 
     /// `None` while its first sample may be on its way.
     pub fn is_up(&self, freshness: Freshness) -> Option<bool> {
         let is_new = self.sample.is_none() && freshness.is_fresh(self.found, STALE_SAMPLE);
-        let has_figures =
-            |sample: &DeviceSample| sample.used_bytes.is_some() || sample.utilization_percent.is_some();
+        let has_figures = |sample: &DeviceSample| {
+            sample.used_bytes.is_some() || sample.utilization_percent.is_some()
+        };
         (!is_new).then(|| self.fresh_sample(freshness).is_some_and(has_figures))
     }
 
@@ -194,12 +200,17 @@ fn readings(set: &mut SeriesSet, detail: &DeviceDetail) {
     set.each(GpuActivityRatio, &[], activities.map(|(unit, percent)| (unit, ratio(percent))));
     set.put(GpuPowerWatts, &[], watts(detail.power_mw));
     set.put(GpuPowerLimitWatts, &[], watts(detail.power_limit_mw));
-    let sensors = [("gpu", number(detail.temperature_c)), ("memory", number(detail.memory_temperature_c))];
+    let sensors =
+        [("gpu", number(detail.temperature_c)), ("memory", number(detail.memory_temperature_c))];
     set.each(GpuTemperatureCelsius, &[], sensors);
-    let clocks =
-        [("sm", detail.sm_clock_mhz), ("sm_max", detail.max_sm_clock_mhz), ("memory", detail.memory_clock_mhz)];
+    let clocks = [
+        ("sm", detail.sm_clock_mhz),
+        ("sm_max", detail.max_sm_clock_mhz),
+        ("memory", detail.memory_clock_mhz),
+    ];
     set.each(GpuClockHertz, &[], clocks.map(|(clock, mhz)| (clock, hertz(mhz))));
-    let (sent, received) = (detail.pcie_sent_bytes_per_second, detail.pcie_received_bytes_per_second);
+    let (sent, received) =
+        (detail.pcie_sent_bytes_per_second, detail.pcie_received_bytes_per_second);
     set.each(GpuPcieBytesPerSecond, &[], [("sent", count(sent)), ("received", count(received))]);
     for (metric, active, most) in [
         (GpuPcieLanes, detail.pcie_width, detail.max_pcie_width),
@@ -211,7 +222,11 @@ fn readings(set: &mut SeriesSet, detail: &DeviceDetail) {
 
 impl GpuTotals {
     fn write(&self, set: &mut SeriesSet) {
-        set.put(GpuEnergyJoules, &[], count(self.energy_mj.total()).map(|millijoules| millijoules / 1000.0));
+        set.put(
+            GpuEnergyJoules,
+            &[],
+            count(self.energy_mj.total()).map(|millijoules| millijoules / 1000.0),
+        );
         for (&ns, (_, reason)) in self.throttled_ns.iter().flatten().zip(REASONS) {
             set.put(GpuThrottledSeconds, &[reason.into()], seconds(ns));
         }

@@ -141,7 +141,11 @@ fn holdings(set: &mut SeriesSet, live: &LiveJob) {
                 ("reserved", holding.reserved_bytes),
                 ("allocated", holding.allocated_bytes),
             ];
-            set.each(JobGpuMemoryLayerBytes, &labels, layers.map(|layer| (layer.0, count(layer.1))));
+            set.each(
+                JobGpuMemoryLayerBytes,
+                &labels,
+                layers.map(|layer| (layer.0, count(layer.1))),
+            );
         }
     }
 }
@@ -155,7 +159,9 @@ fn steps(set: &mut SeriesSet, reported: &MarkTotals) {
         set.put(JobLastStep, rank, count(report.step));
         set.put(JobTokens, rank, count(report.tokens));
     }
-    if let Some(ns) = reported.reports.values().filter_map(|report| report.step_ns).reduce(|a, b| a + b) {
+    if let Some(ns) =
+        reported.reports.values().filter_map(|report| report.step_ns).reduce(|a, b| a + b)
+    {
         // Rounding the running sum, and not each bucket, keeps the count that of the steps.
         let (mut sum, mut given) = (0.0, 0);
         let counts = reported.step_counts.iter().map(|count| {

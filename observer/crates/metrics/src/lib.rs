@@ -36,10 +36,6 @@ use self::server::MetricsServer;
 use self::state::RegistryState;
 use self::token::Token;
 
-pub type Board = MetricsRegistry; // TEMPORARY
-pub type Vitals = ObserverStatus; // TEMPORARY
-pub type AgentVitals = AgentStatus; // TEMPORARY
-
 /// What scrapes read. Clones are the same registry, and it is served until they and its meters are
 /// gone.
 #[derive(Clone)]

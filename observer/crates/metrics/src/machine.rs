@@ -40,7 +40,7 @@ pub struct AgentStatus {
     /// Processes with a GPU library that are not observed now, by reason.
     pub unobserved: Vec<(&'static str, usize)>,
     pub last_reload_succeeded: bool,
-    pub disk: observer_store::Usage,
+    pub disk: observer_store::ArchiveUsage,
 }
 
 #[derive(Clone, Default)]
@@ -89,11 +89,15 @@ impl MachineMeter {
                 let earlier = gpus.remove(&device.index);
                 gpus.insert(device.index, GpuSnapshot::new(device, earlier, now));
             }
-            Body::DeviceSample(sample) => _ = gpus.get_mut(&sample.index).map(|gpu| gpu.sample(sample, now)),
+            Body::DeviceSample(sample) => {
+                _ = gpus.get_mut(&sample.index).map(|gpu| gpu.sample(sample, now))
+            }
             Body::DeviceDetail(detail) => {
                 _ = gpus.get_mut(&detail.index).map(|gpu| gpu.detail(detail, freshness))
             }
-            Body::DeviceEvent(event) => _ = gpus.get_mut(&event.index).map(|gpu| gpu.event(event, now)),
+            Body::DeviceEvent(event) => {
+                _ = gpus.get_mut(&event.index).map(|gpu| gpu.event(event, now))
+            }
             Body::Health(health) => _ = sources.insert(health.source.clone(), health.state),
             Body::HostSample(sample) => host.sample(sample, now),
             _ => {}
@@ -184,7 +188,8 @@ impl MachineSnapshot {
 impl HostSnapshot {
     fn sample(&mut self, sample: &HostSample, now: Instant) {
         self.memory_bytes = Some((now, [sample.memory_total_bytes, sample.memory_available_bytes]));
-        let cpu_ns = [sample.cpu_busy_ns, sample.cpu_idle_ns, sample.cpu_iowait_ns, sample.cpu_steal_ns];
+        let cpu_ns =
+            [sample.cpu_busy_ns, sample.cpu_idle_ns, sample.cpu_iowait_ns, sample.cpu_steal_ns];
         MonotonicCounter::take_all(&mut self.cpu_ns, cpu_ns);
         MonotonicCounter::take_all(
             &mut self.pressure_ns,

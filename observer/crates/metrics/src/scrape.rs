@@ -40,7 +40,8 @@ impl HostTotals {
         };
         rise(&mut self.loss.dropped_records, &mut told.dropped_records, now.dropped_records);
         for (cause, &now) in &now.causes {
-            let [sum, told] = [&mut self.loss, &mut *told].map(|loss| loss.causes.entry(cause.clone()));
+            let [sum, told] =
+                [&mut self.loss, &mut *told].map(|loss| loss.causes.entry(cause.clone()));
             rise(sum.or_default(), told.or_default(), now);
         }
     }

@@ -130,8 +130,9 @@ impl<'a> SeriesSet<'a> {
 
     /// Keeps the first series, up to this size.
     pub fn cut(&mut self, mut size: usize) {
-        let fits =
-            |series: &&MetricSeries| size.checked_sub(series.size()).map(|left| size = left).is_some();
+        let fits = |series: &&MetricSeries| {
+            size.checked_sub(series.size()).map(|left| size = left).is_some()
+        };
         let kept = self.series.iter().take_while(fits).count();
         self.series.truncate(kept);
     }

@@ -1,7 +1,7 @@
 //! The series of a server under load.
 
 use observer_analysis::live::{LATENCY_BUCKETS, RequestTotals};
-use observer_model::{Outcome, SECOND_NS};
+use observer_model::{RequestOutcome, SECOND_NS};
 
 use super::catalog::Metric::*;
 use super::series::{SeriesSet, count};
@@ -10,7 +10,7 @@ use super::series::{SeriesSet, count};
 const FRESH_NS: u64 = 15 * SECOND_NS;
 
 pub(super) fn write(set: &mut SeriesSet, served: &RequestTotals, now_ns: u64) {
-    for (outcome, requests) in Outcome::ALL.into_iter().zip(served.requests) {
+    for (outcome, requests) in RequestOutcome::ALL.into_iter().zip(served.requests) {
         set.put(JobRequests, &[<&str>::from(outcome).into()], count(requests));
     }
     let [input, output] = served.tokens.map(count);
@@ -20,7 +20,9 @@ pub(super) fn write(set: &mut SeriesSet, served: &RequestTotals, now_ns: u64) {
         let bounds = LATENCY_BUCKETS.into_iter().chain([f64::INFINITY]);
         set.histogram(metric, sum, bounds.zip(counts).collect());
     }
-    if let Some((_, engine)) = served.engine.filter(|latest| now_ns.saturating_sub(latest.0) < FRESH_NS) {
+    if let Some((_, engine)) =
+        served.engine.filter(|latest| now_ns.saturating_sub(latest.0) < FRESH_NS)
+    {
         set.each(
             JobEngineRequests,
             &[],

@@ -104,7 +104,10 @@ impl Routes {
             return response;
         }
         if path == "/metrics" {
-            if self.token.as_ref().is_some_and(|token| !token.is_in(request.headers().get(AUTHORIZATION)))
+            if self
+                .token
+                .as_ref()
+                .is_some_and(|token| !token.is_in(request.headers().get(AUTHORIZATION)))
             {
                 let mut response = plain(StatusCode::UNAUTHORIZED, "send the bearer token\n");
                 response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));

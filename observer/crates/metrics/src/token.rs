@@ -23,7 +23,8 @@ impl Token {
     }
 
     pub fn is_in(&self, authorization: Option<&HeaderValue>) -> bool {
-        let parts = authorization.and_then(|header| header.as_bytes().split_at_checked(SCHEME.len()));
+        let parts =
+            authorization.and_then(|header| header.as_bytes().split_at_checked(SCHEME.len()));
         parts.is_some_and(|(scheme, token)| {
             scheme.eq_ignore_ascii_case(SCHEME) && Sha256::digest(token.trim_ascii())[..] == self.0
         })

@@ -39,7 +39,7 @@ const API_PREFIXES: &[&str] = &["cuda", "cudart", "cu", "hip"];
 
 /// All the sites that blame one line.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Holder {
+pub struct BlamedLine {
     /// As [`place`] writes it.
     pub place: String,
     pub live_bytes: u64,
@@ -51,7 +51,7 @@ pub struct Holder {
     pub stack: Vec<Frame>,
 }
 
-impl Holder {
+impl BlamedLine {
     /// A single call, such as the one that failed, which holds nothing.
     pub fn of_call(stack: &[Frame]) -> Self {
         Self {
@@ -66,13 +66,15 @@ impl Holder {
 }
 
 /// Merges sites that blame the same line. Those that hold the most come first.
-pub fn holders<'a>(sites: impl IntoIterator<Item = &'a Site>) -> Vec<Holder> {
+pub fn holders<'a>(sites: impl IntoIterator<Item = &'a Site>) -> Vec<BlamedLine> {
     let mut sites: Vec<_> = sites.into_iter().collect();
-    sites.sort_by_key(|site| Reverse((site.growth.map(|growth| growth.bytes_per_second), site.live_bytes)));
+    sites.sort_by_key(|site| {
+        Reverse((site.growth.map(|growth| growth.bytes_per_second), site.live_bytes))
+    });
     let mut merged = BTreeMap::new();
     for site in sites {
         let holder =
-            merged.entry(place(&site.stack)).or_insert_with(|| Holder::of_call(&site.stack));
+            merged.entry(place(&site.stack)).or_insert_with(|| BlamedLine::of_call(&site.stack));
         holder.live_bytes = holder.live_bytes.saturating_add(site.live_bytes);
         holder.live_count = holder.live_count.saturating_add(site.live_count);
         if let Some(growth) = site.growth {
@@ -148,7 +150,9 @@ fn is_library_code(frame: &Frame) -> bool {
     let name = qualified_name(&frame.function);
     let is_api = |prefix: &&str| {
         let rest = name.trim_start_matches('_').strip_prefix(prefix);
-        rest.is_some_and(|rest| rest.starts_with(|character: char| character.is_ascii_uppercase() || character == ':'))
+        rest.is_some_and(|rest| {
+            rest.starts_with(|character: char| character.is_ascii_uppercase() || character == ':')
+        })
     };
     LIBRARIES.iter().any(|library| module.starts_with(library))
         || NAMESPACES.iter().any(|namespace| name.starts_with(namespace))

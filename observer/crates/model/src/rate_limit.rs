@@ -9,8 +9,6 @@ const RARE_AFTER_NS: u64 = 10 * SECOND_NS;
 /// More than the parts of one step.
 const MAX_RECENT_NAMES: usize = 64;
 
-pub use self::{RecentNames as Rarity, TokenBucket as Ration}; // TEMPORARY
-
 /// Holds up to `burst` tokens, which can be spent at once and come back at a steady rate.
 #[derive(Debug)]
 pub struct TokenBucket {

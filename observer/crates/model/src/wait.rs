@@ -56,7 +56,10 @@ pub fn of(python: &[Frame], native: &[Frame]) -> Option<Wait> {
 
 fn in_torch_distributed(python: &[Frame]) -> Option<&str> {
     let is_inside = |frame: &&Frame| {
-        frame.file.as_ref().is_some_and(|file| PYTHON_FILES.iter().any(|ending| file.ends_with(ending)))
+        frame
+            .file
+            .as_ref()
+            .is_some_and(|file| PYTHON_FILES.iter().any(|ending| file.ends_with(ending)))
     };
     Some(&python.iter().rfind(is_inside)?.function)
 }
@@ -82,25 +85,30 @@ fn gpu_call(native: &[Frame]) -> Option<usize> {
 /// Whether the thread loads or compiles GPU code, which can take minutes in one call.
 pub fn is_compiling(native: &[Frame]) -> bool {
     let loads = |frame: &Frame| LOADS.iter().any(|name| frame.function.contains(name));
-    native.iter().any(|frame| is_from(frame, COMPILERS) || is_from(frame, GPU_LIBRARIES) && loads(frame))
+    native
+        .iter()
+        .any(|frame| is_from(frame, COMPILERS) || is_from(frame, GPU_LIBRARIES) && loads(frame))
 }
 
 fn for_input(native: &[Frame]) -> Option<&str> {
-    let mut functions = native.iter().take_while(|frame| is_system(frame)).map(|frame| &*frame.function);
-    functions.find(|name| !name.contains("thread") && INPUT.iter().any(|input| name.contains(input)))
+    let mut functions =
+        native.iter().take_while(|frame| is_system(frame)).map(|frame| &*frame.function);
+    functions
+        .find(|name| !name.contains("thread") && INPUT.iter().any(|input| name.contains(input)))
 }
 
 /// Whether it is a Python thread that waits for input, and not for a pool's or a loader's pipe.
 pub fn is_listening(python: &[Frame], native: &[Frame]) -> bool {
-    let is_pool = |frame: &Frame| frame.file.as_ref().is_some_and(|file| file.contains("/multiprocessing/"));
+    let is_pool =
+        |frame: &Frame| frame.file.as_ref().is_some_and(|file| file.contains("/multiprocessing/"));
     // A process that a pool started has its frames at the outer end.
     !python.is_empty() && !python.iter().take(3).any(is_pool) && for_input(native).is_some()
 }
 
 /// A native stack without the inner frames that differ each time a spinning thread is read.
 pub fn steady_part(native: &[Frame]) -> &[Frame] {
-    &native
-        [gpu_call(native).unwrap_or_else(|| native.iter().take_while(|frame| is_system(frame)).count())..]
+    &native[gpu_call(native)
+        .unwrap_or_else(|| native.iter().take_while(|frame| is_system(frame)).count())..]
 }
 
 pub fn is_collective_library(file_name: &str) -> bool {

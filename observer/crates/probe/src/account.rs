@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use observer_ebpf::{Failure, Timed};
+use observer_ebpf::{CountAndTime, Failure};
 use observer_model::rate_limit::TokenBucket;
 use observer_model::{Loss, SECOND_NS};
 
@@ -22,7 +22,7 @@ struct AccountState {
     lost_calls: u64,
     /// What was left out, by cause.
     counts: BTreeMap<&'static str, u64>,
-    hits: Timed,
+    hits: CountAndTime,
     early_attaches: TokenBucket,
     idle_attaches: TokenBucket,
     details: TokenBucket,
@@ -34,7 +34,7 @@ impl Default for AccountState {
             failures_before: None,
             lost_calls: 0,
             counts: BTreeMap::new(),
-            hits: Timed::default(),
+            hits: CountAndTime::default(),
             // This is enough for a launcher and its ranks, and limits a flood of short-lived
             // children.
             early_attaches: TokenBucket::per_second(48, 4),
@@ -80,13 +80,13 @@ impl ProbeAccount {
     }
 
     /// One process's hits have gone from `before` to `now`.
-    pub(crate) fn add_hits(&self, before: Timed, now: Timed) {
+    pub(crate) fn add_hits(&self, before: CountAndTime, now: CountAndTime) {
         let hits = &mut self.0.borrow_mut().hits;
         hits.count += now.count.saturating_sub(before.count);
         hits.total_ns += now.total_ns.saturating_sub(before.total_ns);
     }
 
-    pub(crate) fn hits(&self) -> Timed {
+    pub(crate) fn hits(&self) -> CountAndTime {
         self.0.borrow().hits
     }
 
@@ -100,7 +100,8 @@ impl ProbeAccount {
             }
             failures[Failure::CallLost as usize] = state.lost_calls;
         }
-        let named = Failure::ALL.iter().zip(failures).map(|(&failure, count)| (name(failure), count));
+        let named =
+            Failure::ALL.iter().zip(failures).map(|(&failure, count)| (name(failure), count));
         let causes = named.chain(state.counts.iter().map(|(&name, &count)| (name, count)));
         let mut loss = Loss::default();
         for (name, count) in causes.filter(|(_, count)| *count > 0) {

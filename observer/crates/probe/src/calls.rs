@@ -69,8 +69,10 @@ pub(crate) fn unfinished_ns(
 ) -> u64 {
     let lanes = [Group::Copy, Group::Sync].into_iter().zip(state.waiting_since_ns);
     let waits = lanes.flat_map(|(group, lanes)| {
-        let entered =
-            lanes.into_iter().filter(|&entered_ns| it != 0).map(|entered_ns| context.clock.at_monotonic(entered_ns));
+        let entered = lanes
+            .into_iter()
+            .filter(|&entered_ns| entered_ns != 0)
+            .map(|entered_ns| context.clock.at_monotonic(entered_ns));
         let since_ns = on_since_ns(group);
         entered.filter(move |&entered_ns| since_ns.is_some_and(|since_ns| entered_ns >= since_ns))
     });
@@ -99,8 +101,10 @@ pub(crate) fn record(
     let to_and_from = |bytes: &dyn Fn(Direction) -> u64| {
         bytes(Direction::ToDevice).saturating_add(bytes(Direction::ToHost))
     };
-    let as_counted =
-        |direction| counted.copy_bytes[direction as usize].saturating_add(copy_directions.bytes[direction as usize]);
+    let as_counted = |direction| {
+        counted.copy_bytes[direction as usize]
+            .saturating_add(copy_directions.bytes[direction as usize])
+    };
     let pageable_bytes =
         scaled(copy_directions.pageable_bytes, to_and_from(&bytes), to_and_from(&as_counted));
     let [stream, event, device] = calls.syncs.map(waits);

@@ -119,14 +119,17 @@ impl CollectiveTracker {
                 self.has_enqueued = true;
                 let communicator = self.communicators.get(&handle).copied().flatten();
                 self.has_unknown |= communicator.is_none();
-                let bytes =
-                    NCCL_TYPE_BYTES.get(third as usize).and_then(|type_bytes| type_bytes.checked_mul(second));
+                let bytes = NCCL_TYPE_BYTES
+                    .get(third as usize)
+                    .and_then(|type_bytes| type_bytes.checked_mul(second));
                 let entered = self.enter(op, communicator, bytes, call.at_ns);
                 self.enqueued.extend(entered.map(|collective| (handle, collective)));
             }
             Operation::Block(op) => {
                 let size = self.communicators.get(&handle).copied().unwrap_or_else(|| {
-                    gloo_rank(handle).inspect(|&rank| self.note_rank(rank)).map(|rank| rank.size.into())
+                    gloo_rank(handle)
+                        .inspect(|&rank| self.note_rank(rank))
+                        .map(|rank| rank.size.into())
                 });
                 self.communicators.insert(handle, size);
                 let bytes = GLOO_TYPE_BYTES.contains(&third).then(|| third.checked_mul(second));
@@ -305,8 +308,9 @@ mod tests {
     #[test]
     fn two_splits_with_one_colour_are_two_communicators() {
         let mut tracker = CollectiveTracker::default();
-        let listed =
-            |tracker: &mut CollectiveTracker| tracker.report(Sampling::default(), 0).unwrap().communicators;
+        let listed = |tracker: &mut CollectiveTracker| {
+            tracker.report(Sampling::default(), 0).unwrap().communicators
+        };
         apply(&mut tracker, Operation::MakeCommunicator, [1, 77, 0], 1);
         apply(&mut tracker, Operation::SplitCommunicator, [2, 1, 0], 2);
         apply(&mut tracker, Operation::SplitCommunicator, [3, 1, 0], 3);

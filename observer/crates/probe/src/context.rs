@@ -79,7 +79,9 @@ impl ProbeContext {
     }
 
     pub fn has(&self, signal: &str) -> bool {
-        self.health.iter().any(|health| health.source == signal && health.state == HealthState::Healthy)
+        self.health
+            .iter()
+            .any(|health| health.source == signal && health.state == HealthState::Healthy)
     }
 
     /// Whether to attach in advance. This is false while the job starts processes that end without

@@ -114,7 +114,8 @@ impl KernelLaunches {
             match self.names.get(&handle) {
                 Some(KernelName::Text(text)) => return Ok(demangle(text)),
                 Some(&KernelName::At(pointer)) => {
-                    let text = space.view.memory(pointer, MAX_NAME_LENGTH).map(|bytes| c_text(&bytes));
+                    let text =
+                        space.view.memory(pointer, MAX_NAME_LENGTH).map(|bytes| c_text(&bytes));
                     return text
                         .ok()
                         .filter(|name| !name.is_empty())

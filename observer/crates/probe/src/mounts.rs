@@ -25,8 +25,9 @@ impl MountsByDevice {
             mounts.iter().map(|mount| (trimmed(&mount.root), trimmed(&mount.point))).collect()
         });
         let through = |(root, point): &(String, String)| {
-            let rest =
-                within.strip_prefix(root).filter(|rest| rest.is_empty() || rest.starts_with('/'))?;
+            let rest = within
+                .strip_prefix(root)
+                .filter(|rest| rest.is_empty() || rest.starts_with('/'))?;
             Some(format!("{point}{rest}"))
         };
         mounts.iter().find_map(through).unwrap_or(within)

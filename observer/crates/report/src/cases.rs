@@ -46,8 +46,9 @@ pub(super) fn latencies(cases: &[CaseSummary]) -> Table {
         "ITL p99",
         "e2e p50",
     ]);
-    let at =
-        |spread: Option<Percentiles>, percentile| spread.map(|spread| milliseconds(spread.at(percentile)));
+    let at = |spread: Option<Percentiles>, percentile| {
+        spread.map(|spread| milliseconds(spread.at(percentile)))
+    };
     for case in cases {
         table.push(json!([
             case.name,
@@ -98,7 +99,8 @@ pub(super) fn work(cases: &[CaseSummary]) -> Table {
 }
 
 pub(super) fn notes(cases: &[CaseSummary]) -> Vec<&'static str> {
-    let sources = cases.iter().flat_map(|case| [case.input_tokens_source, case.output_tokens_source]);
+    let sources =
+        cases.iter().flat_map(|case| [case.input_tokens_source, case.output_tokens_source]);
     let notes = [
         (true, "TTFT is the time to the first token, TPOT per later token, and ITL between tokens"),
         (true, "prefill/s and decode/s are tokens a second within one request"),

@@ -28,7 +28,7 @@ const SOURCES: [(&str, &str); 17] = [
 ];
 
 #[derive(Serialize)]
-pub struct Check {
+pub struct CheckReport {
     pub kernel: String,
     pub ebpf: bool,
     pub hit_cost_ns: Option<u64>,
@@ -36,7 +36,7 @@ pub struct Check {
     pub devices: Vec<Device>,
 }
 
-impl Check {
+impl CheckReport {
     pub fn json(&self) -> String {
         serde_json::to_string_pretty(self).unwrap_or_default()
     }
@@ -48,7 +48,8 @@ impl Check {
         }
         text += "\n\n";
         let place = |health: &Health| SOURCES.iter().position(|(name, _)| *name == health.source);
-        let mut sources: Vec<_> = self.sources.iter().map(|health| (place(health), health)).collect();
+        let mut sources: Vec<_> =
+            self.sources.iter().map(|health| (place(health), health)).collect();
         sources.sort_by_key(|(place, _)| place.unwrap_or(usize::MAX));
         for (place, Health { source, state, detail }) in sources {
             let verdict = match state {
@@ -69,7 +70,8 @@ impl Check {
             text += "\nNo GPU was found, so a session will have no device readings.\n";
         }
         for Device { index, name, uuid, .. } in &self.devices {
-            let [name, uuid] = [name, uuid].map(|text| printable(text.as_deref().unwrap_or("unknown")));
+            let [name, uuid] =
+                [name, uuid].map(|text| printable(text.as_deref().unwrap_or("unknown")));
             let _ = write!(text, "\n{}: {name} ({uuid})", gpu_name(*index));
         }
         text

@@ -32,7 +32,11 @@ pub fn text(cases: &[Comparison]) -> String {
         );
         text.push(b'\n');
         let mut table = Table::new(&["measure", "A", "B", "change", "noise floor", "verdict"]);
-        for measure in case.measures.iter().filter(|measure| measure.a.range().1 > 0.0 || measure.b.range().1 > 0.0) {
+        for measure in case
+            .measures
+            .iter()
+            .filter(|measure| measure.a.range().1 > 0.0 || measure.b.range().1 > 0.0)
+        {
             let [a, b] = [&measure.a, &measure.b].map(|side| {
                 let [median, low, high] = [side.median, side.range().0, side.range().1]
                     .map(|value| words(measure.kind, value));
@@ -93,8 +97,8 @@ fn headline(cases: &[Comparison]) -> String {
             (!names.is_empty()).then(|| format!("{}: {}", <&str>::from(verdict), names.join(", ")))
         });
     let refusals = cases.iter().filter_map(|case| case.refusal.clone());
-    let reasons =
-        Some(Vec::from_iter(lists.chain(refusals)).join("; ")).filter(|reasons| !reasons.is_empty());
+    let reasons = Some(Vec::from_iter(lists.chain(refusals)).join("; "))
+        .filter(|reasons| !reasons.is_empty());
     let outcome: &str = overall(cases).into();
     format!(
         "Outcome: {outcome} ({})",
@@ -108,9 +112,13 @@ fn named(
 ) -> impl Iterator<Item = (String, &Measure)> {
     cases.iter().flat_map(move |case| {
         let name = |measure: &Measure| {
-            Vec::from_iter(case.name.iter().chain([&measure.name]).cloned().chain(change(measure))).join(" ")
+            Vec::from_iter(case.name.iter().chain([&measure.name]).cloned().chain(change(measure)))
+                .join(" ")
         };
-        case.measures.iter().filter(move |measure| measure.verdict == verdict).map(move |measure| (name(measure), measure))
+        case.measures
+            .iter()
+            .filter(move |measure| measure.verdict == verdict)
+            .map(move |measure| (name(measure), measure))
     })
 }
 

@@ -32,7 +32,10 @@ impl AllocatorTimeline {
             _ if self.timestamps.len() >= MAX_POINTS => {}
             Body::Exit(exit) => self.latest.retain(|&(pid, _), _| pid != exit.pid),
             Body::Allocator(allocator) => {
-                let Some((ordinal, reserved)) = allocator.ordinal.zip(allocator.reserved_bytes) else { return };
+                let Some((ordinal, reserved)) = allocator.ordinal.zip(allocator.reserved_bytes)
+                else {
+                    return;
+                };
                 self.latest.insert((allocator.pid, ordinal), (allocator.allocated_bytes, reserved));
                 self.timestamps.push(record.timestamp_ns as f64 / 1e9);
                 self.allocated.push(total(self.latest.values().map(|bytes| bytes.0)));
@@ -55,7 +58,11 @@ pub fn bundle(summary: &Summary, timeline: &AllocatorTimeline, exit_code: u8) ->
         "gpu": { "devices": summary.devices },
         "fragmentation": {},
     });
-    let roots = summary.processes.iter().filter(|process| process.root).map(|process| process.pid.to_string());
+    let roots = summary
+        .processes
+        .iter()
+        .filter(|process| process.root)
+        .map(|process| process.pid.to_string());
     DiagnoseBundle {
         session_id: session.id.clone().unwrap_or_default(),
         created_ns: session.end_ns.unwrap_or(0),
@@ -86,10 +93,14 @@ fn risks(summary: &Summary) -> Value {
     let allocated = sum(allocators().map(|allocator| allocator.allocated_bytes).collect());
     let reserved = sum(allocators().filter_map(|allocator| allocator.reserved_bytes).collect());
 
-    let is_used =
-        |index| processes().flat_map(|process| &process.memory.layers).any(|layers| layers.index == Some(index));
+    let is_used = |index| {
+        processes()
+            .flat_map(|process| &process.memory.layers)
+            .any(|layers| layers.index == Some(index))
+    };
     let devices = || summary.devices.iter().filter(|device| is_used(device.index));
-    let shares = devices().filter_map(|device| Some(device.peak_bytes? as f64 / device.total_bytes? as f64));
+    let shares =
+        devices().filter_map(|device| Some(device.peak_bytes? as f64 / device.total_bytes? as f64));
     let utilization = shares.reduce(f64::max);
     let backend = match devices().find_map(|device| device.vendor) {
         Some(observer_model::Vendor::Amd) => "rocm",

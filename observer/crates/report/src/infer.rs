@@ -6,12 +6,12 @@ use std::io::{
 
 use observer_analysis::summary::ProcessSummary;
 use observer_analysis::{Summary, total};
-use observer_model::{Body, Case, Outcome, Record, Request, Serving, Tokens};
+use observer_model::{Body, Case, Record, Request, RequestOutcome, Serving, Tokens};
 use serde_json::{Value, json};
 
 const PRODUCER: &str = observer_model::PRODUCT;
 
-pub struct Infer<'a> {
+pub struct InferExporter<'a> {
     summary: &'a Summary,
     setup: &'a Serving,
     /// Stormlog joins one process, on one device. This is the one that holds the most.
@@ -21,11 +21,14 @@ pub struct Infer<'a> {
     case: Case,
 }
 
-impl<'a> Infer<'a> {
+impl<'a> InferExporter<'a> {
     pub fn new(summary: &'a Summary) -> Option<Self> {
         let size = |process: &&ProcessSummary| {
-            let on_gpu =
-                process.gpu.devices.iter().filter_map(|device| device.driver_peak_bytes.max(device.peak_bytes));
+            let on_gpu = process
+                .gpu
+                .devices
+                .iter()
+                .filter_map(|device| device.driver_peak_bytes.max(device.peak_bytes));
             (total(on_gpu), process.host.host_memory.map(|memory| memory.peak_rss_bytes))
         };
         let (setup, engine) =
@@ -125,7 +128,7 @@ impl<'a> Infer<'a> {
         let first_case = self.summary.cases.iter().flatten().next().map(|case| &case.name);
         let case = request.case.as_ref().or(first_case).map_or("warm-up", |name| name);
         let phase = if request.case.is_some() { "measured" } else { "warmup" };
-        let is_ok = request.outcome == Outcome::Ok;
+        let is_ok = request.outcome == RequestOutcome::Ok;
         json!({
             "request_id": format!("{case}_{phase}_{}", request.index),
             "request_index": request.index,
@@ -160,7 +163,9 @@ impl<'a> Infer<'a> {
 
     fn samples(&self, Record { timestamp_ns, body }: &Record) -> Vec<Value> {
         let is_other = |process: &&ProcessSummary| body.pid().is_some_and(|pid| pid != process.pid);
-        let Some(engine) = self.engine.filter(|engine| !is_other(engine)) else { return Vec::new() };
+        let Some(engine) = self.engine.filter(|engine| !is_other(engine)) else {
+            return Vec::new();
+        };
         let device = engine.gpu.devices.iter().find(|device| device.uuid.is_some());
         let is_on = |index: u32| device.is_some_and(|device| device.index == Some(index));
         let figures = match body {
@@ -170,7 +175,9 @@ impl<'a> Infer<'a> {
             Body::DeviceProcess(process) if process.pid.is_some() && is_on(process.index) => {
                 vec![("process_gpu_used_bytes", "gpu_process", process.used_bytes)]
             }
-            Body::Allocator(allocator) if device.is_some_and(|device| device.ordinal == allocator.ordinal) => {
+            Body::Allocator(allocator)
+                if device.is_some_and(|device| device.ordinal == allocator.ordinal) =>
+            {
                 vec![
                     ("allocator_allocated_bytes", "allocator", Some(allocator.allocated_bytes)),
                     ("allocator_reserved_bytes", "allocator", allocator.reserved_bytes),

@@ -137,8 +137,8 @@ pub(super) fn ascii(json: &str) -> String {
 #[cfg(test)]
 mod tests {
     use observer_analysis::Confidence;
-    use observer_analysis::fixture::{Stream, training_job, two_slots};
-    use observer_model::blame::Holder;
+    use observer_analysis::fixture::{RecordStream, training_job, two_slots};
+    use observer_model::blame::BlamedLine;
     use observer_model::testing::python_frame;
     use observer_model::{Body, Pid, Thread};
 
@@ -156,7 +156,7 @@ mod tests {
         .evidence("memory", (1, 2), "it rose")
         .about(Pid(7), None)
         .metric("bytes_per_second", f64::INFINITY)
-        .sites(vec![Holder::of_call(&[python_frame("train.py", 41, "step")])])
+        .sites(vec![BlamedLine::of_call(&[python_frame("train.py", 41, "step")])])
     }
 
     fn parsed(summary: &Summary) -> Value {
@@ -166,7 +166,7 @@ mod tests {
     #[test]
     fn any_name_survives_as_ascii() {
         let command = "naïve \u{1f600} \u{1b}[2J \u{7f} \u{202e} \"\\";
-        let summary = Stream::new(true).process(1, command).summary();
+        let summary = RecordStream::new(true).process(1, command).summary();
         let text = json(&summary, "analyze", Severity::Warning);
         assert!(text.bytes().all(|byte| byte == b'\n' || (b' '..=b'~').contains(&byte)));
         assert_eq!(parsed(&summary)["payload"]["processes"][0]["command"], command);
@@ -174,13 +174,13 @@ mod tests {
 
     #[test]
     fn a_report_is_dated_by_its_last_record() {
-        let report = parsed(&Stream::new(true).wait_seconds(90).process(1, "job").summary());
+        let report = parsed(&RecordStream::new(true).wait_seconds(90).process(1, "job").summary());
         assert_eq!(report["generated_at_utc"], "2027-01-15T08:01:30Z");
     }
 
     #[test]
     fn what_was_not_measured_is_null_and_not_absent() {
-        let report = parsed(&Stream::new(false).process(1, "job").summary());
+        let report = parsed(&RecordStream::new(false).process(1, "job").summary());
         let payload = &report["payload"];
         assert_eq!([payload.get("ranks"), payload.get("cases")], [Some(&Value::Null); 2]);
         for key in ["rank", "device_memory", "launches", "copies", "faults", "disk", "kernels"] {
@@ -190,7 +190,7 @@ mod tests {
 
     #[test]
     fn the_verdict_follows_the_findings() {
-        let mut summary = Stream::new(true).summary();
+        let mut summary = RecordStream::new(true).summary();
         assert_eq!(parsed(&summary)["verdict"]["status"], "pass");
         summary.findings.push(leak());
         let report = parsed(&summary);
@@ -205,7 +205,7 @@ mod tests {
 
     #[test]
     fn a_finding_has_only_the_keys_that_stormlog_knows() {
-        let mut summary = Stream::new(true).summary();
+        let mut summary = RecordStream::new(true).summary();
         summary.findings = vec![leak(), leak()];
         let report = parsed(&summary);
         let expected = json!({

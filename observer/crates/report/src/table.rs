@@ -14,8 +14,6 @@ use unicode_width::UnicodeWidthStr;
 use super::report::ascii;
 use super::shorten::shortened;
 
-pub type Worded = TextTable; // TEMPORARY
-
 /// Of a cell that is not the last of its row.
 const CELL_COLUMNS: usize = 60;
 
@@ -51,8 +49,10 @@ impl Table {
 
     /// Only these columns, in this order.
     pub fn only(&self, keys: &[&'static str]) -> Self {
-        let places: Vec<_> =
-            keys.iter().filter_map(|key| self.keys.iter().position(|own_key| own_key == key)).collect();
+        let places: Vec<_> = keys
+            .iter()
+            .filter_map(|key| self.keys.iter().position(|own_key| own_key == key))
+            .collect();
         let rows = self.rows.iter().map(|row| places.iter().map(|&at| row[at].clone()).collect());
         Self { keys: places.iter().map(|&at| self.keys[at]).collect(), rows: rows.collect() }
     }
@@ -121,12 +121,12 @@ pub fn utc(at_ns: u64) -> String {
 }
 
 /// Writes rows for programs as they come, so that any number takes no memory.
-pub enum Rows<W: Write> {
+pub enum RowWriter<W: Write> {
     Json { out: W, keys: Vec<&'static str>, has_begun: bool },
     Csv(Box<csv::Writer<W>>),
 }
 
-impl<W: Write> Rows<W> {
+impl<W: Write> RowWriter<W> {
     pub fn json(out: W, keys: &[&'static str]) -> Self {
         Self::Json { out, keys: keys.into(), has_begun: false }
     }
@@ -212,9 +212,10 @@ mod tests {
     #[test]
     fn a_name_is_no_formula_in_csv_and_is_whole_in_json() {
         let (table, mut csv, mut json) = (table(), Vec::new(), Vec::new());
-        for mut rows in
-            [Rows::csv(&mut csv, &table.keys).unwrap(), Rows::json(&mut json, &table.keys)]
-        {
+        for mut rows in [
+            RowWriter::csv(&mut csv, &table.keys).unwrap(),
+            RowWriter::json(&mut json, &table.keys),
+        ] {
             for row in &table.rows {
                 rows.write(row).unwrap();
             }

@@ -30,7 +30,6 @@ mod syncer;
 mod writable;
 mod writer;
 
-pub use self::archive::ArchiveUsage as Usage; // TEMPORARY
 pub use self::archive::{Archive, ArchiveUsage};
 pub use self::copy::SessionCopy;
 pub use self::dir::FileOwner;

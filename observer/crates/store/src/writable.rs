@@ -12,8 +12,9 @@ pub fn check_writable(dir: &Path) -> Health {
     // The dot makes a file that is in the way fail as "not a directory".
     let access =
         accessat(CWD, existing.join("."), Access::WRITE_OK | Access::EXEC_OK, AtFlags::EACCESS);
-    let detail =
-        access.err().map(|errno| WriteError::Write { path: dir.into(), cause: errno.into() }.to_string());
+    let detail = access
+        .err()
+        .map(|errno| WriteError::Write { path: dir.into(), cause: errno.into() }.to_string());
     let state = if detail.is_none() { HealthState::Healthy } else { HealthState::Failed };
     Health { source: "output".into(), state, detail }
 }

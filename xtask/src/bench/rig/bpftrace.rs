@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use super::site::SYMBOL;
-use super::{LaunchFunction, ChildProcess};
+use super::{ChildProcess, LaunchFunction};
 use crate::cache;
 
 /// It says that it has attached before it has, and sets the breakpoint before the program.

@@ -23,9 +23,9 @@ use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 pub use self::estimate::Estimate;
-pub use self::job::{SlicedJob, Slice};
-pub use self::node::{GPUS, AgentNode};
-pub use self::observer::{Observer, BenchSession, number};
+pub use self::job::{Slice, SlicedJob};
+pub use self::node::{AgentNode, GPUS};
+pub use self::observer::{BenchSession, Observer, number};
 pub use self::process::{ChildProcess, growth};
 pub use self::site::LaunchFunction;
 pub use self::table::{ResultRow, TargetRange};

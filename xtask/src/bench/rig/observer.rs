@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{MIB, ChildProcess, Rig, field};
+use super::{ChildProcess, MIB, Rig, field};
 
 pub struct Observer {
     pub process: ChildProcess,
@@ -63,8 +63,14 @@ impl Observer {
     /// The size of those of its files whose name contains `part`.
     pub fn bytes_in(&self, part: &str) -> Result<f64> {
         let mut files = files(self.out.path())?;
-        files.retain(|path| path.file_name().is_some_and(|name| name.to_string_lossy().contains(part)));
-        Ok(files.iter().filter_map(|path| path.metadata().ok()).map(|metadata| metadata.len() as f64).sum())
+        files.retain(|path| {
+            path.file_name().is_some_and(|name| name.to_string_lossy().contains(part))
+        });
+        Ok(files
+            .iter()
+            .filter_map(|path| path.metadata().ok())
+            .map(|metadata| metadata.len() as f64)
+            .sum())
     }
 
     /// What the kernel charges for its eBPF maps.
@@ -77,7 +83,9 @@ impl Observer {
     }
 
     pub fn has_multi_links(&self) -> Result<bool> {
-        let is_multi = |info: &String| field(info, "link_type").is_ok_and(|link_type| link_type == "uprobe_multi");
+        let is_multi = |info: &String| {
+            field(info, "link_type").is_ok_and(|link_type| link_type == "uprobe_multi")
+        };
         Ok(self.descriptors()?.iter().any(is_multi))
     }
 

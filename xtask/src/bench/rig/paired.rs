@@ -5,7 +5,7 @@
 
 use anyhow::Result;
 
-use super::{Estimate, Observer, Rig, ResultRow, Slice};
+use super::{Estimate, Observer, ResultRow, Rig, Slice};
 
 /// Long enough to hold several of the budget's windows.
 pub const SLICE_SECONDS: f64 = 0.5;
@@ -54,7 +54,9 @@ impl Pairs {
 
     /// By wall time. `calls` names what the job does.
     pub fn slowdown(&self, measure: impl Into<String>, calls: &str) -> ResultRow {
-        let by = |time: fn(&Slice) -> f64| self.median(|alone, attached| 100.0 * (time(attached) / time(alone) - 1.0));
+        let by = |time: fn(&Slice) -> f64| {
+            self.median(|alone, attached| 100.0 * (time(attached) / time(alone) - 1.0))
+        };
         let Estimate { value, low, high, .. } = by(Slice::cpu_ns_per_call);
         let rate = self.median(|alone, _| alone.calls_per_second()).value;
         ResultRow::new(measure, by(Slice::wall_ns_per_call), "%").beside(format!(

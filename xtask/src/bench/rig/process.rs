@@ -34,7 +34,10 @@ impl ChildProcess {
         let child = child.with_context(|| format!("cannot start `{name}`"))?;
         let (sender, lines) = mpsc::channel();
         thread::spawn(move || {
-            BufReader::new(output).lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+            BufReader::new(output)
+                .lines()
+                .map_while(Result::ok)
+                .try_for_each(|line| sender.send(line))
         });
         Ok(Self { child, command: name, lines })
     }

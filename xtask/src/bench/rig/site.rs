@@ -31,14 +31,17 @@ impl LaunchFunction {
         let symbol = elf.dynamic_symbols().find(|symbol| symbol.name() == Ok(SYMBOL));
         let linked_at = symbol.with_context(|| format!("the driver has no {SYMBOL}"))?.address();
         let segment = (elf.segments())
-            .find(|segment| (segment.address()..segment.address() + segment.size()).contains(&linked_at))
+            .find(|segment| {
+                (segment.address()..segment.address() + segment.size()).contains(&linked_at)
+            })
             .context("the function is in no segment")?;
         let file_offset = linked_at - segment.address() + segment.file_range().0;
 
         // A shared library is linked at 0, so its first mapping is its base.
         let maps = fs::read_to_string(format!("/proc/{pid}/maps"))?;
         let first = maps.lines().find(|line| line.ends_with(&*library.to_string_lossy()));
-        let (base, _) = first.and_then(|line| line.split_once('-')).context("no driver is mapped")?;
+        let (base, _) =
+            first.and_then(|line| line.split_once('-')).context("no driver is mapped")?;
         let address = u64::from_str_radix(base, 16)? + linked_at;
         let prologue = bytes[file_offset as usize..][..PROLOGUE_BYTES].to_vec();
         Ok(Self { pid, library, file_offset, address, prologue })

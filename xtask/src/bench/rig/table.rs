@@ -119,7 +119,8 @@ mod tests {
 
     #[test]
     fn a_verdict_needs_the_whole_spread_on_one_side_of_the_target() {
-        let of = |ends: [f64; 2], target| ResultRow::new("", Estimate::mean(ends), "").target(target);
+        let of =
+            |ends: [f64; 2], target| ResultRow::new("", Estimate::mean(ends), "").target(target);
         assert_eq!(of([-2.0, 1.0], TargetRange::AtMost(1.0)).verdict(), "held");
         assert_eq!(of([0.9, 5.0], TargetRange::AtMost(1.0)).verdict(), "too noisy to tell");
         assert!(of([1.1, 1.2], TargetRange::AtMost(1.0)).is_missed());

@@ -5,7 +5,7 @@ use std::thread;
 
 use anyhow::{Result, ensure};
 
-use super::{Observer, ChildProcess, Rig, BenchSession, number};
+use super::{BenchSession, ChildProcess, Observer, Rig, number};
 
 /// Until the observer has named the kernels and the budget has settled.
 const START_UP_SECONDS: f64 = 4.0;

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::{Estimate, Observer, Rig, ResultRow, Slice, TargetRange};
+use super::{Estimate, Observer, ResultRow, Rig, Slice, TargetRange};
 
 /// The default budget.
 const SLOWDOWN: TargetRange = TargetRange::AtMost(1.0);
@@ -53,7 +53,8 @@ where
         twins.reverse();
     }
     let [first, second] = ratios;
-    let slowdowns = first.iter().zip(second).map(|(ratio, swapped)| 100.0 * ((ratio * swapped).sqrt() - 1.0));
+    let slowdowns =
+        first.iter().zip(second).map(|(ratio, swapped)| 100.0 * ((ratio * swapped).sqrt() - 1.0));
     let accounted = Estimate::mean(accounted).value;
     Ok(ResultRow::new(measure, Estimate::mean(slowdowns), "%")
         .target(SLOWDOWN)

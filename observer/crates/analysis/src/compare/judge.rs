@@ -85,7 +85,8 @@ impl Measure {
             Noise::Usual => share * a.median,
             Noise::Given(share) => share * a.median,
             Noise::Measured(runs) => {
-                let (low, high) = MeasureSide::of(runs, name).map_or((0.0, 0.0), |side| side.range());
+                let (low, high) =
+                    MeasureSide::of(runs, name).map_or((0.0, 0.0), |side| side.range());
                 f64::max(share * a.median, high - low)
             }
         };

@@ -11,9 +11,6 @@ use strum::IntoStaticStr;
 pub use self::judge::{Measure, MeasureVerdict, Noise};
 pub use self::run::{ComparedRun, MeasureKind};
 
-pub type Round = ComparisonRound; // TEMPORARY
-pub type Run = ComparedRun; // TEMPORARY
-
 /// With one run there is no telling a difference from chance.
 pub const LEAST_RUNS: usize = 2;
 
@@ -142,7 +139,8 @@ fn outcome<'a>(measures: impl IntoIterator<Item = &'a Measure> + Clone) -> Compa
 
 /// Of all cases together.
 pub fn overall(cases: &[Comparison]) -> ComparisonOutcome {
-    let worst = cases.iter().map(|case| case.outcome).max().unwrap_or(ComparisonOutcome::Inconclusive);
+    let worst =
+        cases.iter().map(|case| case.outcome).max().unwrap_or(ComparisonOutcome::Inconclusive);
     let together = outcome(cases.iter().flat_map(|case| &case.measures));
     if together == ComparisonOutcome::Tradeoff { together } else { worst }
 }

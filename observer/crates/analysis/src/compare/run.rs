@@ -56,12 +56,16 @@ impl ComparedRun {
     /// `host_peak` is of one process, by a closer watch than the session's samples.
     pub fn of(summary: &Summary, host_peak: Option<u64>) -> Self {
         let setup = summary.serving.as_ref().map(|serving| &serving.setup);
-        let root = summary.processes.iter().find(|process| process.root).filter(|_| setup.is_none());
+        let root =
+            summary.processes.iter().find(|process| process.root).filter(|_| setup.is_none());
         let has_failed = root
             .and_then(|process| process.exit)
             .is_some_and(|exit| exit.signal.is_some() || exit.code.is_some_and(|code| code != 0));
         let flaws = [
-            (summary.profile.as_ref().is_some_and(|profile| profile.perturbed), "--cpu-profile perturbed it"),
+            (
+                summary.profile.as_ref().is_some_and(|profile| profile.perturbed),
+                "--cpu-profile perturbed it",
+            ),
             (summary.status != "completed", "it is not complete"),
             (has_failed, "its command failed"),
             (setup.is_some_and(|setup| setup.failure.is_some()), "its load ended early"),
@@ -71,16 +75,22 @@ impl ComparedRun {
         let ms = |ns: u64| ns as f64 / 1e6;
         // How long something was watched says nothing of its speed.
         let is_whole = summary.session.end_reason == Some(EndReason::Exited);
-        let life_ns = root.filter(|_| is_whole).and_then(|process| process.end_ns?.checked_sub(process.start_ns));
-        let steps =
-            summary.phases.iter().flatten().filter_map(|phase| phase.steps).max_by_key(|steps| steps.count);
+        let life_ns = root
+            .filter(|_| is_whole)
+            .and_then(|process| process.end_ns?.checked_sub(process.start_ns));
+        let steps = summary
+            .phases
+            .iter()
+            .flatten()
+            .filter_map(|phase| phase.steps)
+            .max_by_key(|steps| steps.count);
         let marked_load =
             phases().find(|phase| !phase.inferred && phase.name.to_lowercase().starts_with("load"));
-        let load_ns = setup.map_or(marked_load.map(|phase| phase.duration_ns), |setup| setup.load_ns);
-        let energy = summary
-            .devices
-            .iter()
-            .filter(|device| phases().flat_map(|phase| &phase.gpus).any(|gpu| gpu.index == device.index));
+        let load_ns =
+            setup.map_or(marked_load.map(|phase| phase.duration_ns), |setup| setup.load_ns);
+        let energy = summary.devices.iter().filter(|device| {
+            phases().flat_map(|phase| &phase.gpus).any(|gpu| gpu.index == device.index)
+        });
         let energy = energy.filter_map(|device| device.energy_joules).reduce(|a, b| a + b);
 
         // Phases have the sum over processes, and a process has its peak between two samples.
@@ -88,8 +98,10 @@ impl ComparedRun {
             phases().filter_map(|phase| of(&phase.memory)).map(|layer| layer.peak_bytes).max()
         };
         let processes = || summary.processes.iter();
-        let traced =
-            processes().filter_map(|process| process.gpu.device_memory).map(|memory| memory.peak_bytes).max();
+        let traced = processes()
+            .filter_map(|process| process.gpu.device_memory)
+            .map(|memory| memory.peak_bytes)
+            .max();
         let device = traced.max(peak(|memory| memory.device)).max(peak(|memory| memory.driver));
         // Nothing that was seen is not nothing that was held.
         let has_gap = summary.coverage.gaps.iter().any(|gap| gap.signal == "cuda");

@@ -11,7 +11,10 @@ fn runs(times: &[f64], mib: f64) -> Vec<ComparedRun> {
             ("host memory".into(), MeasureKind::Memory, mib * MIB),
         ]
     };
-    times.iter().map(|&time| ComparedRun { values: values(time), ..ComparedRun::default() }).collect()
+    times
+        .iter()
+        .map(|&time| ComparedRun { values: values(time), ..ComparedRun::default() })
+        .collect()
 }
 
 fn compare(first: &ComparisonRound, again: Option<&ComparisonRound>, noise: &Noise) -> Comparison {

@@ -44,13 +44,13 @@ pub(super) fn detect(input: &DetectorInput, view: &ProcessView) -> Option<Findin
 mod tests {
     use observer_model::{Allocation, Body, MemoryKind, MemoryTotals, Pid};
 
-    use crate::fixture::{MIB, Stream, holding};
+    use crate::fixture::{MIB, RecordStream, holding};
     use crate::summary::FindingKind;
 
-    fn freeing(frees: u64, kind: MemoryKind) -> Stream {
+    fn freeing(frees: u64, kind: MemoryKind) -> RecordStream {
         let totals = MemoryTotals { allocations: frees, frees, ..holding(MIB) };
         let made = Allocation { pid: Pid(1), tid: 1, kind, ordinal: None, address: 1, bytes: MIB };
-        let mut stream = Stream::new(true);
+        let mut stream = RecordStream::new(true);
         stream.process(1, "job").add(Body::Allocation(made));
         stream.at(100.0).totals(1, totals, MemoryTotals::default());
         stream

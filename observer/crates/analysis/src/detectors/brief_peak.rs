@@ -76,13 +76,13 @@ impl MemoryPeak {
 mod tests {
     use observer_model::MemoryTotals;
 
-    use crate::fixture::{GIB, Stream, holding};
+    use crate::fixture::{GIB, RecordStream, holding};
     use crate::summary::FindingKind;
 
     #[test]
     fn a_peak_between_two_readings_is_brief() {
         let totals = MemoryTotals { peak_bytes: 14 * GIB, ..holding(10 * GIB) };
-        let mut stream = Stream::new(true);
+        let mut stream = RecordStream::new(true);
         stream.device_memory(1, 10 * GIB).at(5.0).totals(1, totals, MemoryTotals::default());
         let metrics = stream.at(60.0).exit(1, 0).finding(FindingKind::BriefPeak).metrics;
         assert_eq!([&metrics["peak_bytes"], &metrics["usual_bytes"]], [14 * GIB, 10 * GIB]);
@@ -91,7 +91,7 @@ mod tests {
     #[test]
     fn the_peak_of_every_step_and_a_late_step_up_are_not() {
         for level in [|seconds: f64| seconds.fract() < 0.05, |seconds: f64| seconds > 58.0] {
-            let mut stream = Stream::new(true);
+            let mut stream = RecordStream::new(true);
             stream.during(0..60, |stream, seconds| {
                 _ = stream.device_memory(1, if level(seconds) { 14 } else { 10 } * GIB)
             });

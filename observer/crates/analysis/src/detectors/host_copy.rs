@@ -43,11 +43,11 @@ pub(super) fn detect(_: &DetectorInput, view: &ProcessView) -> Option<Finding> {
 
 #[cfg(test)]
 mod tests {
-    use crate::fixture::{GIB, Stream};
+    use crate::fixture::{GIB, RecordStream};
     use crate::summary::FindingKind;
 
-    fn loaded(later_bytes: u64) -> Stream {
-        let mut stream = Stream::new(true);
+    fn loaded(later_bytes: u64) -> RecordStream {
+        let mut stream = RecordStream::new(true);
         stream.resident(1, 15 * GIB).at(5.0).device_memory(1, 14 * GIB);
         stream.at(6.0).resident(1, later_bytes).at(60.0).exit(1, 0);
         stream

@@ -36,7 +36,8 @@ pub(super) fn review(input: &DetectorInput, findings: &mut Vec<Finding>) {
         return;
     }
     for (first, command) in failures(deaths(host, stop_asked_ns)) {
-        let causes = findings.iter_mut().filter(|finding| explains(finding, &first, command.as_ref()));
+        let causes =
+            findings.iter_mut().filter(|finding| explains(finding, &first, command.as_ref()));
         match causes.max_by_key(|cause| cause.severity) {
             Some(cause) if command.is_some() => return cause.severity = Severity::Critical,
             Some(_) => {}
@@ -53,10 +54,12 @@ pub(crate) fn join(findings: &mut Vec<Finding>, hosts: &[&Summary]) {
     // A hang and a failed rank are judged anew for the whole job, without what followed.
     let of_hosts = hosts.iter().flat_map(|host| &host.findings);
     let deaths = of_hosts.filter(|finding| {
-        [FindingKind::JobFailure, FindingKind::Hang, FindingKind::RankFailure].contains(&finding.kind)
+        [FindingKind::JobFailure, FindingKind::Hang, FindingKind::RankFailure]
+            .contains(&finding.kind)
     });
     let Some(severity) = deaths.map(|death| death.severity).max() else { return };
-    let is_cause = |finding: &&mut Finding| finding.kind.explains_death() && finding.severity > Severity::Info;
+    let is_cause =
+        |finding: &&mut Finding| finding.kind.explains_death() && finding.severity > Severity::Info;
     match findings.iter_mut().filter(is_cause).max_by_key(|cause| cause.severity) {
         Some(cause) => cause.severity = cause.severity.max(severity),
         None => findings.extend(first),
@@ -80,13 +83,17 @@ fn failures(deaths: Vec<FailedProcess<'_>>) -> Vec<(FailedProcess<'_>, Option<Fa
         || recent.iter().any(|death| death.signal() == Some(SIGINT));
     let first = recent.into_iter().find(|death| !death.was_told());
     let first = first.filter(|_| !was_stopped);
-    first.map(|&first| (first, Some(command).filter(|command| !command.was_told()))).into_iter().collect()
+    first
+        .map(|&first| (first, Some(command).filter(|command| !command.was_told())))
+        .into_iter()
+        .collect()
 }
 
 /// Of the processes that matter, in order, without those that we or the user brought about.
 fn deaths(host: &Summary, stop_asked_ns: Option<u64>) -> Vec<FailedProcess<'_>> {
-    let cpu_ns =
-        |process: &ProcessSummary| process.host.cpu.map_or(0, |cpu| total([cpu.user_ns, cpu.system_ns]));
+    let cpu_ns = |process: &ProcessSummary| {
+        process.host.cpu.map_or(0, |cpu| total([cpu.user_ns, cpu.system_ns]))
+    };
     let worker_ns = WORKER_CPU_NS.max(total(host.processes.iter().map(cpu_ns)) / 2);
     let was_asked = |at_ns: u64| {
         let since_ns = |asked_ns| at_ns.saturating_add(SIGNAL_DELAY_NS).checked_sub(asked_ns);
@@ -154,7 +161,8 @@ fn finding(first: &FailedProcess, command: Option<&FailedProcess>) -> Finding {
     let (name, ending) = (who(process.pid, process.rank), first.in_words());
     let subject = if process.root { "the job" } else { &name };
     let severity = if command.is_some() { Severity::Critical } else { Severity::Warning };
-    let program = process.command.as_deref().map(|command| format!(", `{command}`,")).unwrap_or_default();
+    let program =
+        process.command.as_deref().map(|command| format!(", `{command}`,")).unwrap_or_default();
     let mut finding = Finding::new(
         FindingKind::JobFailure,
         severity,
@@ -175,10 +183,12 @@ fn finding(first: &FailedProcess, command: Option<&FailedProcess>) -> Finding {
             call.in_words()
         ));
     }
-    let is_its_own =
-        |device: &&DeviceSummary| process.gpu.devices.iter().any(|own| own.index == Some(device.index));
+    let is_its_own = |device: &&DeviceSummary| {
+        process.gpu.devices.iter().any(|own| own.index == Some(device.index))
+    };
     let devices = first.host.devices.iter().filter(is_its_own);
-    let events = devices.flat_map(|device| device.events.iter().map(move |event| (device.index, event)));
+    let events =
+        devices.flat_map(|device| device.events.iter().map(move |event| (device.index, event)));
     let events = events.filter(|(_, event)| {
         event.kind != DeviceEventKind::EccCorrected && event.last_ns.abs_diff(at_ns) <= FOLLOWS_NS
     });
@@ -186,7 +196,9 @@ fn finding(first: &FailedProcess, command: Option<&FailedProcess>) -> Finding {
         let (when, gpu) = (first.when(event.last_ns), gpu_name(index));
         finding = finding.say(format!("At {when}, on {gpu}, {}.", event.in_words()));
     }
-    let has_passed = |process: &ProcessSummary| process.root && process.exit.is_some_and(|exit| exit.code == Some(0));
+    let has_passed = |process: &ProcessSummary| {
+        process.root && process.exit.is_some_and(|exit| exit.code == Some(0))
+    };
     let sequel = match command {
         _ if process.root => String::new(),
         Some(command) => format!("The job's command then {}.", command.in_words()),
@@ -212,18 +224,18 @@ mod tests {
     use observer_model::{Body, EndReason, OomKill, Pid, SessionEnd, Stall};
 
     use super::*;
-    use crate::fixture::{Stream, training_job};
+    use crate::fixture::{RecordStream, training_job};
     use crate::summary::{
         FindingKind, SIGINT, SIGKILL, SIGPIPE, SIGSEGV, SIGTERM, Severity, Summary,
     };
 
-    fn job() -> Stream {
-        let mut stream = Stream::new(true);
+    fn job() -> RecordStream {
+        let mut stream = RecordStream::new(true);
         stream.process(1, "python train.py").wait_seconds(5);
         stream
     }
 
-    fn kill(stream: &mut Stream, pid: u32, signal: i32) -> &mut Stream {
+    fn kill(stream: &mut RecordStream, pid: u32, signal: i32) -> &mut RecordStream {
         stream.add(Body::Exit(observer_model::Exit {
             pid: Pid(pid),
             code: None,
@@ -349,8 +361,9 @@ mod tests {
 
     #[test]
     fn hosts_that_each_lost_their_rank_give_one_finding() {
-        let host =
-            |rank, seconds| Stream::new(true).rank(1, 0, rank).at(seconds).exit(1, 1).summary();
+        let host = |rank, seconds| {
+            RecordStream::new(true).rank(1, 0, rank).at(seconds).exit(1, 1).summary()
+        };
         assert_eq!(grave(&host(0, 5.0)), [(FindingKind::JobFailure, Severity::Critical)]);
         let job = crate::join::join(host(0, 9.0), vec![host(1, 5.0)]);
         assert_eq!(grave(&job), [(FindingKind::RankFailure, Severity::Critical)]);

@@ -60,11 +60,11 @@ pub(super) fn detect(
 
 #[cfg(test)]
 mod tests {
-    use crate::fixture::{GIB, Stream};
+    use crate::fixture::{GIB, RecordStream};
     use crate::summary::FindingKind;
 
-    fn ended(used_after: u64) -> Stream {
-        let mut stream = Stream::new(true);
+    fn ended(used_after: u64) -> RecordStream {
+        let mut stream = RecordStream::new(true);
         stream.device_used(0, GIB).at(5.0).by_driver(Some(2), 0, 9 * GIB).device_used(0, 10 * GIB);
         stream.at(20.0).exit(2, 0).at(21.0).device_used(0, used_after);
         stream
@@ -79,7 +79,8 @@ mod tests {
 
     #[test]
     fn a_slow_teardown_and_a_newcomer_are_not() {
-        let none = |stream: &Stream| stream.findings(FindingKind::MemoryNotReturned).is_empty();
+        let none =
+            |stream: &RecordStream| stream.findings(FindingKind::MemoryNotReturned).is_empty();
         assert!(none(&ended(4 * GIB)));
         assert!(none(ended(4 * GIB).at(25.0).device_used(0, GIB)));
         assert!(none(ended(4 * GIB).at(25.0).by_driver(None, 0, 3 * GIB).device_used(0, 4 * GIB)));

@@ -12,7 +12,9 @@ const EXCESS_SHARE: f64 = 0.3;
 const EXCESS_BYTES: u64 = 512 * MIB;
 
 pub(super) fn detect(_: &DetectorInput, view: &ProcessView) -> Option<Finding> {
-    let unused = |allocator: &Allocator| allocator.peak_reserved_bytes?.checked_sub(allocator.peak_allocated_bytes);
+    let unused = |allocator: &Allocator| {
+        allocator.peak_reserved_bytes?.checked_sub(allocator.peak_allocated_bytes)
+    };
     let allocator = view.history.allocators.values().max_by_key(|allocator| unused(allocator))?;
     let (excess, allocated) = (unused(allocator)?, allocator.peak_allocated_bytes);
     if excess < EXCESS_BYTES || (excess as f64) < EXCESS_SHARE * allocated as f64 {
@@ -48,13 +50,14 @@ pub(super) fn detect(_: &DetectorInput, view: &ProcessView) -> Option<Finding> {
 #[cfg(test)]
 mod tests {
 
-    use crate::fixture::{GIB, MIB, Stream};
+    use crate::fixture::{GIB, MIB, RecordStream};
     use crate::summary::{Confidence, FindingKind};
 
     #[test]
     fn a_cache_twice_its_tensors_is_noted_as_unsure_when_sampled() {
-        let finding =
-            Stream::new(true).allocator(1, 10 * GIB, 20 * GIB).finding(FindingKind::ReservedUnused);
+        let finding = RecordStream::new(true)
+            .allocator(1, 10 * GIB, 20 * GIB)
+            .finding(FindingKind::ReservedUnused);
         assert_eq!(finding.title, "pid 1 reserves 10.0 GiB that it does not use");
         assert_eq!(finding.confidence, Confidence::Low);
     }
@@ -62,7 +65,7 @@ mod tests {
     #[test]
     fn a_small_share_or_a_small_amount_is_not() {
         for (allocated, reserved) in [(10 * GIB, 12 * GIB), (MIB, 400 * MIB)] {
-            let findings = Stream::new(true)
+            let findings = RecordStream::new(true)
                 .allocator(1, allocated, reserved)
                 .findings(FindingKind::ReservedUnused);
             assert_eq!(findings, []);

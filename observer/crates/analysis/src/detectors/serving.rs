@@ -2,7 +2,7 @@
 //! `failed_requests`, `kv_cache_full`, `kv_cache_unused`, `late_load` and `bend`.
 
 use observer_model::units::{bytes, count, milliseconds, number, percent};
-use observer_model::{Failure, FailureKind, Figure, Objective, Outcome};
+use observer_model::{Failure, FailureKind, LatencyMetric, Objective, RequestOutcome};
 
 use super::input::DetectorInput;
 use crate::numbers::share;
@@ -74,7 +74,7 @@ fn failure(Failure { kind, at_ns, detail }: &Failure, cases: &[CaseSummary]) -> 
 }
 
 fn failed_requests(cases: &[CaseSummary]) -> Option<Finding> {
-    let failures = |case: &CaseSummary| case.failed - case.outcomes[&Outcome::Cancelled];
+    let failures = |case: &CaseSummary| case.failed - case.outcomes[&RequestOutcome::Cancelled];
     let worst = cases.iter().filter(|case| failures(case) > 0).max_by_key(|case| failures(case))?;
     let (failed, all) =
         cases.iter().fold((0, 0), |sum, case| (sum.0 + failures(case), sum.1 + case.requests));
@@ -93,11 +93,11 @@ fn failed_requests(cases: &[CaseSummary]) -> Option<Finding> {
 fn missed(objective: &Objective, cases: &[CaseSummary]) -> Option<Finding> {
     let Objective { figure, percentile, limit } = *objective;
     let value = |case: &CaseSummary| measured(objective, case);
-    let is_least = figure == Figure::OutputTokensPerSecond;
+    let is_least = figure == LatencyMetric::OutputTokensPerSecond;
     let keeps = |value| if is_least { value >= limit } else { value <= limit };
     let words = |value: f64| match figure {
-        Figure::Failed => percent(value),
-        Figure::OutputTokensPerSecond => format!("{value:.1}"),
+        LatencyMetric::Failed => percent(value),
+        LatencyMetric::OutputTokensPerSecond => format!("{value:.1}"),
         _ => milliseconds(value),
     };
     let missing: Vec<_> = cases.iter().filter(|case| !value(case).is_some_and(keeps)).collect();
@@ -200,12 +200,12 @@ fn bend(bend: &Bend, cases: &[CaseSummary]) -> Option<Finding> {
 fn measured(objective: &Objective, case: &CaseSummary) -> Option<f64> {
     let latencies = &case.of_all_requests;
     let spread = match objective.figure {
-        Figure::Failed => return share(case.failed, case.requests),
-        Figure::OutputTokensPerSecond => return case.output_tokens_per_second,
-        Figure::Ttft => latencies.ttft_ms,
-        Figure::Tpot => latencies.tpot_ms,
-        Figure::Itl => latencies.itl_ms,
-        Figure::E2e => latencies.e2e_ms,
+        LatencyMetric::Failed => return share(case.failed, case.requests),
+        LatencyMetric::OutputTokensPerSecond => return case.output_tokens_per_second,
+        LatencyMetric::Ttft => latencies.ttft_ms,
+        LatencyMetric::Tpot => latencies.tpot_ms,
+        LatencyMetric::Itl => latencies.itl_ms,
+        LatencyMetric::E2e => latencies.e2e_ms,
     };
     Some(spread?.at(objective.percentile?))
 }

@@ -55,11 +55,11 @@ fn finding(views: &[ProcessView]) -> Option<Finding> {
 
 #[cfg(test)]
 mod tests {
-    use crate::fixture::{GIB, Stream};
+    use crate::fixture::{GIB, RecordStream};
     use crate::summary::FindingKind;
 
-    fn ranks(first_gib: u64) -> Stream {
-        let mut stream = Stream::new(true);
+    fn ranks(first_gib: u64) -> RecordStream {
+        let mut stream = RecordStream::new(true);
         stream.by_driver(Some(1), 0, first_gib * GIB).by_driver(Some(2), 1, 20 * GIB);
         stream.by_driver(Some(2), 0, GIB / 2).by_driver(None, 2, GIB);
         stream

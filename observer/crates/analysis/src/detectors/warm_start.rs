@@ -17,7 +17,8 @@ pub(super) fn detect(input: &DetectorInput) -> Vec<Finding> {
 fn warm_start(
     ColdStart { path, size_bytes, still_cached_bytes, .. }: &ColdStart,
 ) -> Option<Finding> {
-    let stayed = still_cached_bytes.filter(|&cached| cached as f64 > WARM_SHARE * *size_bytes as f64)?;
+    let stayed =
+        still_cached_bytes.filter(|&cached| cached as f64 > WARM_SHARE * *size_bytes as f64)?;
     let finding = Finding::new(
         FindingKind::WarmStart,
         Severity::Info,

@@ -19,7 +19,7 @@ use crate::numbers::add_measured;
 use crate::state::SessionState;
 pub use crate::state::marks::{MarkTotals, STEP_BUCKETS};
 use crate::state::oom::OomCounts;
-use crate::state::process::ProcessState;
+use crate::state::process::TrackedProcess;
 pub use crate::state::process::counters::CounterKind;
 use crate::state::process::counters::ProcessCounters;
 use crate::state::process::layers::OrdinalMap;
@@ -77,7 +77,9 @@ pub struct GpuOccupancy {
 
 impl GpuOccupancy {
     pub fn is_idle(self) -> Option<bool> {
-        self.utilization_percent.map(|percent| percent < IDLE_PERCENT).or(self.has_calls.map(|has_calls| !has_calls))
+        self.utilization_percent
+            .map(|percent| percent < IDLE_PERCENT)
+            .or(self.has_calls.map(|has_calls| !has_calls))
     }
 }
 
@@ -123,10 +125,13 @@ impl LiveTracker {
         for totals_of_rank in self.live.ranks.values_mut() {
             *totals_of_rank = LiveRank { counts: totals_of_rank.counts, ..LiveRank::default() };
         }
-        for process in state.processes.all() { self.process(process, &update); }
+        for process in state.processes.all() {
+            self.process(process, &update);
+        }
         self.count_evicted(&state.processes.evicted_counters);
         if self.gpu_model.is_none() {
-            let used = devices.iter().find(|device| self.live.gpus.contains_key(&Some(device.index)));
+            let used =
+                devices.iter().find(|device| self.live.gpus.contains_key(&Some(device.index)));
             self.gpu_model = used.and_then(|device| device.name.clone());
         }
 
@@ -142,7 +147,7 @@ impl LiveTracker {
         live.cgroup.follow(&state.host, update.fresh_ns);
     }
 
-    fn process(&mut self, process: &ProcessState, update: &UpdateContext) {
+    fn process(&mut self, process: &TrackedProcess, update: &UpdateContext) {
         let UpdateContext { state, devices, now_ns, fresh_ns } = *update;
         let LiveJob { ranks, gpus, .. } = &mut self.live;
         let has_room = |rank: &u32| {
@@ -162,8 +167,9 @@ impl LiveTracker {
             .add(&seen.counts.rise_to(&ProcessCounters::of(process, is_probed && !has_gaps)));
         if let Some(calls) = &process.gpu.calls {
             let samplings = [calls.launches.sampling, calls.copies.sampling, calls.syncs.sampling];
-            totals_of_rank.is_estimated =
-                totals_of_rank.is_estimated.max(Some(samplings.iter().any(|sampling| !sampling.exact)));
+            totals_of_rank.is_estimated = totals_of_rank
+                .is_estimated
+                .max(Some(samplings.iter().any(|sampling| !sampling.exact)));
         }
         if process.end_ns.is_some() {
             return;
@@ -172,7 +178,9 @@ impl LiveTracker {
         totals_of_rank.processes += 1;
         let pinned = process.gpu.memory.as_ref().map(|memory| memory.pinned.live_bytes);
         let host_bytes = process.usage.resident.into_iter().chain([pinned]);
-        for (sum, bytes) in totals_of_rank.host_bytes.iter_mut().zip(host_bytes) { add_measured(sum, bytes); }
+        for (sum, bytes) in totals_of_rank.host_bytes.iter_mut().zip(host_bytes) {
+            add_measured(sum, bytes);
+        }
 
         if std::mem::replace(&mut seen.calls, process.gpu_calls()) < seen.calls {
             seen.called_ns = now_ns;
@@ -193,7 +201,9 @@ impl LiveTracker {
     fn count_evicted(&mut self, evicted_counters: &ProcessCounters) {
         let mut counted = ProcessCounters::default();
         let gone = self.seen.extract_if(|_, seen| seen.update != self.updates);
-        for (_, seen) in gone { counted.add(&seen.counts); }
+        for (_, seen) in gone {
+            counted.add(&seen.counts);
+        }
         let missed = self.evicted_counters.rise_to(evicted_counters).beyond(&counted);
         if missed != ProcessCounters::default() {
             self.live.ranks.entry(None).or_default().counts.add(&missed);

@@ -86,7 +86,8 @@ impl CapacityHistory {
                 (is_single || cgroup.pids.contains(&pid)) && Path::new(home).starts_with(path)
             })
         };
-        let limits = self.cgroups.iter().filter(|(path, _)| holds(path)).map(|(_, cgroup)| &cgroup.left);
+        let limits =
+            self.cgroups.iter().filter(|(path, _)| holds(path)).map(|(_, cgroup)| &cgroup.left);
         limits.chain([&self.host]).filter_map(|left| left.floor(from_ns, to_ns)).min()
     }
 }
@@ -100,13 +101,13 @@ fn left_in(sample: &CgroupSample) -> Option<u64> {
 mod tests {
     use observer_model::{Body, DeviceSample};
 
-    use crate::fixture::{MIB, Stream};
+    use crate::fixture::{MIB, RecordStream};
     use crate::summary::FindingKind;
 
     #[test]
     fn a_forecast_does_not_count_on_what_the_driver_reserves() {
         let seconds_left = |reserved: u64| {
-            let mut stream = Stream::on_gpu(true);
+            let mut stream = RecordStream::on_gpu(true);
             for used in 1..900 {
                 let [used_bytes, free_bytes, total_bytes] =
                     [used, 2000 - reserved - used, 2000].map(|mib| Some(mib * MIB));

@@ -97,7 +97,8 @@ impl MarkState {
         report.step = progress.step;
         let finite = progress.figures.iter().map(|(name, &value)| (name, value));
         let figures = finite.chain(progress.not_finite.iter().map(|name| (name, f64::NAN)));
-        report.figures = figures.take(FIGURES).map(|(name, value)| (clipped(name), value)).collect();
+        report.figures =
+            figures.take(FIGURES).map(|(name, value)| (clipped(name), value)).collect();
     }
 
     pub fn phase(&mut self, phase: &Phase) {

@@ -212,8 +212,9 @@ impl SessionState {
         ]));
         let lacks_end = self.end.is_none() && coverage.gaps.iter().any(GapSummary::is_damage);
         let status = if status == "completed" && lacks_end { "incomplete" } else { status };
-        let text =
-            |of: fn(&SessionStart) -> &String| start.map(of).filter(|text| !text.is_empty()).cloned();
+        let text = |of: fn(&SessionStart) -> &String| {
+            start.map(of).filter(|text| !text.is_empty()).cloned()
+        };
         Summary {
             status: status.into(),
             session: SessionSummary {

@@ -90,8 +90,11 @@ impl ProcessSamples {
     fn add(&mut self, profile: &observer_model::Profile) -> bool {
         let name = |frame: Frame| blame::place(&[frame]).unwrap_or_default();
         let lines: Vec<_> = profile.frames.iter().cloned().map(name).collect();
-        let functions: Vec<_> =
-            profile.frames.iter().map(|frame| name(Frame { line: None, ..frame.clone() })).collect();
+        let functions: Vec<_> = profile
+            .frames
+            .iter()
+            .map(|frame| name(Frame { line: None, ..frame.clone() }))
+            .collect();
         for stack in &profile.stacks {
             let named = |indices: &[u32], names: &[String]| -> Vec<String> {
                 indices.iter().filter_map(|&index| names.get(index as usize).cloned()).collect()
@@ -106,12 +109,15 @@ impl ProcessSamples {
             self.threads.add(&[clipped(&stack.thread)], cpu_ns);
             self.python_functions.add(&named(&stack.python, &functions), cpu_ns);
             self.python_lines.add(&python, cpu_ns);
-            let frames = stack.python.iter().filter_map(|&index| profile.frames.get(index as usize));
+            let frames =
+                stack.python.iter().filter_map(|&index| profile.frames.get(index as usize));
             self.own_lines
                 .add(blame::place(&frames.cloned().collect::<Vec<_>>()).as_slice(), cpu_ns);
             self.native_functions.add(&native, cpu_ns);
-            self.stacks
-                .add(&[[python, native].map(|frames| frames.into_iter().take(FRAMES).collect())], cpu_ns);
+            self.stacks.add(
+                &[[python, native].map(|frames| frames.into_iter().take(FRAMES).collect())],
+                cpu_ns,
+            );
         }
         let lists = [
             &mut self.threads,
@@ -132,11 +138,16 @@ impl ProcessSamples {
                 total_share: part(total_ns),
             };
             // Those that spend the time themselves, and then the callers that it is spent under.
-            let own =
-                tally.by(|(own_ns, _)| own_ns).into_iter().take(ENTRIES.0).filter(|timed| timed.1 > 0);
+            let own = tally
+                .by(|(own_ns, _)| own_ns)
+                .into_iter()
+                .take(ENTRIES.0)
+                .filter(|timed| timed.1 > 0);
             let own: Vec<_> = own.collect();
-            let callers =
-                tally.by(|(_, total_ns)| total_ns).into_iter().filter(|caller| !own.contains(caller));
+            let callers = tally
+                .by(|(_, total_ns)| total_ns)
+                .into_iter()
+                .filter(|caller| !own.contains(caller));
             own.iter().copied().chain(callers.take(ENTRIES.0)).map(entry).collect()
         };
         let stacks = self.stacks.by(|(own_ns, _)| own_ns).into_iter().take(STACKS.0);
@@ -174,7 +185,8 @@ impl<K: Ord + Clone> CpuTimeByKey<K> {
 
     /// The heaviest first.
     fn by(&self, weight: impl Fn((u64, u64)) -> u64) -> Vec<(&K, u64, u64)> {
-        let mut entries: Vec<_> = self.0.iter().map(|(key, times)| (key, times.0, times.1)).collect();
+        let mut entries: Vec<_> =
+            self.0.iter().map(|(key, times)| (key, times.0, times.1)).collect();
         entries.sort_by_key(|&(_, own_ns, total_ns)| Reverse(weight((own_ns, total_ns))));
         entries
     }
@@ -198,11 +210,11 @@ mod tests {
     use observer_model::{Health, SampledStack};
 
     use super::*;
-    use crate::fixture::Stream;
+    use crate::fixture::RecordStream;
     use crate::summary::{ProfileEntry, ProfileSummary};
 
     fn profiled(records: impl IntoIterator<Item = observer_model::Profile>) -> ProfileSummary {
-        let mut stream = Stream::new(true);
+        let mut stream = RecordStream::new(true);
         let state = HealthState::Healthy;
         stream.add(Body::Health(Health { source: PROFILER.into(), state, detail: None }));
         for profile in records {

@@ -150,7 +150,8 @@ impl RankRecorder {
         let mut now = *before;
         match &record.body {
             Body::Collectives(collectives) => {
-                let (count, bytes, blocked_ns) = (collectives.count, collectives.bytes, collectives.blocked_ns);
+                let (count, bytes, blocked_ns) =
+                    (collectives.count, collectives.bytes, collectives.blocked_ns);
                 let (exact, covered) = (collectives.sampling.exact, collectives.sampling.covered);
                 self.trace.collectives =
                     Some(CollectiveTotals { count, bytes, blocked_ns, exact, covered });
@@ -158,8 +159,8 @@ impl RankRecorder {
                     (Some(collectives.pid), at_ns, collectives.last);
             }
             // The stages of a pipeline wait for each other by design.
-            Body::Round(round) if matches!(round.call.op, CollectiveOp::Send | CollectiveOp::Receive) => {
-            }
+            Body::Round(round)
+                if matches!(round.call.op, CollectiveOp::Send | CollectiveOp::Receive) => {}
             Body::Round(round) if round.call.entered_ns <= at_ns => {
                 let (call, enqueued, away_ns) = (round.call, round.enqueued, round.away_ns);
                 self.add_round(TracedRound { call, end_ns: at_ns, enqueued, away_ns });
@@ -267,7 +268,8 @@ impl RankLoad {
 
 impl NetworkTotals {
     fn of(sample: &HostSample) -> Self {
-        let errors = sample.infiniband.iter().flat_map(|counters| [counters.errors, counters.link_downs]);
+        let errors =
+            sample.infiniband.iter().flat_map(|counters| [counters.errors, counters.link_downs]);
         Self {
             sent_segments: sample.tcp_sent_segments.unwrap_or(0),
             retransmits: sample.tcp_retransmits.unwrap_or(0),
@@ -282,9 +284,15 @@ impl RankMemoryCurves {
         fn fullest<'a>(curves: impl Iterator<Item = &'a Curve>) -> Option<&'a Curve> {
             curves.max_by_key(|curve| curve.ceiling(0, u64::MAX))
         }
-        let device = fullest(history.tensors.iter().filter(|by_device| by_device.0.is_some()).map(|by_device| by_device.1))
-            .or_else(|| fullest(history.driver.iter().map(|by_device| by_device.1)))
-            .or_else(|| fullest(history.ledger.iter().map(|by_device| by_device.1)));
+        let device = fullest(
+            history
+                .tensors
+                .iter()
+                .filter(|by_device| by_device.0.is_some())
+                .map(|by_device| by_device.1),
+        )
+        .or_else(|| fullest(history.driver.iter().map(|by_device| by_device.1)))
+        .or_else(|| fullest(history.ledger.iter().map(|by_device| by_device.1)));
         let all = |curve: &Curve| curve.buckets(0, u64::MAX).to_vec();
         Self { device: device.map(all).unwrap_or_default(), host: all(&history.resident) }
     }

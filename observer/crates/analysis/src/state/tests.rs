@@ -5,7 +5,7 @@ use observer_model::{
 
 use super::table::evicted::REMEMBERED;
 use super::table::{ENDED, RUNNING};
-use crate::fixture::{MIB, START_NS, Stream, training_job};
+use crate::fixture::{MIB, RecordStream, START_NS, training_job};
 use crate::summary::{Faults, ProcessSummary, SIGKILL, Summary};
 
 fn pid(summary: &Summary, pid: u32) -> &ProcessSummary {
@@ -17,7 +17,7 @@ fn minor_faults(process: &ProcessSummary) -> Option<u64> {
 }
 
 /// What the journal does at the start of a segment.
-fn repeat_standing(stream: &mut Stream) {
+fn repeat_standing(stream: &mut RecordStream) {
     let mut seen = std::collections::HashSet::new();
     let is_latest = |record: &&Record| record.body.carry_key().is_some_and(|key| seen.insert(key));
     let latest: Vec<_> = stream.records.iter().rev().filter(is_latest).cloned().collect();
@@ -29,7 +29,7 @@ fn a_new_segment_at_any_point_changes_nothing() {
     let mut whole = training_job();
     whole.process(3, "second holder").launches(3, 4).process(3, "after exec").exit(3, 2);
     for cut in 0..=whole.records.len() {
-        let mut stream = Stream { records: whole.records[..cut].to_vec(), now_ns: 0 };
+        let mut stream = RecordStream { records: whole.records[..cut].to_vec(), now_ns: 0 };
         repeat_standing(&mut stream);
         stream.records.extend_from_slice(&whole.records[cut..]);
         assert_eq!(stream.summary(), whole.summary(), "cut at {cut}");
@@ -38,7 +38,8 @@ fn a_new_segment_at_any_point_changes_nothing() {
 
 #[test]
 fn an_exec_keeps_the_totals_and_takes_the_new_command() {
-    let summary = Stream::new(true).process(1, "sh").faults(1, 7).process(1, "python").summary();
+    let summary =
+        RecordStream::new(true).process(1, "sh").faults(1, 7).process(1, "python").summary();
     let [process] = &summary.processes[..] else { panic!("{:?}", summary.processes) };
     assert_eq!((process.command.as_deref(), minor_faults(process)), (Some("python"), Some(7)));
     assert_eq!(process.start_ns, START_NS + 1000);
@@ -46,7 +47,7 @@ fn an_exec_keeps_the_totals_and_takes_the_new_command() {
 
 #[test]
 fn a_reused_pid_inherits_nothing() {
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     stream.process(1, "old").faults(1, 7).gap(Some(1), START_NS, None).exit(1, 3).process(1, "new");
     repeat_standing(&mut stream);
     let summary = stream.summary();
@@ -58,14 +59,17 @@ fn a_reused_pid_inherits_nothing() {
 
 #[test]
 fn roots_come_first_and_the_rest_by_start() {
-    let summary = Stream::new(true).process(9, "").process(5, "").process(1, "").summary();
-    assert_eq!(summary.processes.iter().map(|process| process.pid.0).collect::<Vec<_>>(), [1, 9, 5]);
+    let summary = RecordStream::new(true).process(9, "").process(5, "").process(1, "").summary();
+    assert_eq!(
+        summary.processes.iter().map(|process| process.pid.0).collect::<Vec<_>>(),
+        [1, 9, 5]
+    );
 }
 
 #[test]
 fn a_fork_storm_keeps_what_matters_and_counts_the_rest_once() {
     let children = 3 * REMEMBERED as u64;
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     stream.process(1, "root").exit(1, 0).rank(2, 1, 0);
     stream.process(3, "gpu").launches(3, 1).exit(3, 0);
     stream.process(4, "heavy").faults(4, 1_000_000).exit(4, 0);
@@ -78,7 +82,10 @@ fn a_fork_storm_keeps_what_matters_and_counts_the_rest_once() {
     let summary = stream.exit(2, 0).summary();
 
     assert!(summary.processes.len() <= 2 * ENDED);
-    assert_eq!(summary.processes[..5].iter().map(|process| process.pid.0).collect::<Vec<_>>(), [1, 2, 3, 4, 5]);
+    assert_eq!(
+        summary.processes[..5].iter().map(|process| process.pid.0).collect::<Vec<_>>(),
+        [1, 2, 3, 4, 5]
+    );
     let others = summary.other_processes;
     assert_eq!(others.count + summary.processes.len() as u64, children + 5);
     assert_eq!(others.minor_faults, Some(10 * others.count));
@@ -90,7 +97,7 @@ fn a_fork_storm_keeps_what_matters_and_counts_the_rest_once() {
 
 #[test]
 fn processes_that_never_exit_are_bounded_too() {
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     for child in 1..=5 * RUNNING as u32 {
         stream.process(child, "sleep");
     }
@@ -102,24 +109,27 @@ fn processes_that_never_exit_are_bounded_too() {
 
 #[test]
 fn no_gpu_calls_is_zero_only_where_they_would_have_been_seen() {
-    let launches = |stream: &mut Stream| {
+    let launches = |stream: &mut RecordStream| {
         let summary = stream.process(1, "job").summary();
         pid(&summary, 1).gpu.launches.map(|launches| launches.count)
     };
-    assert_eq!(launches(&mut Stream::new(true)), Some(0));
-    assert_eq!(launches(&mut Stream::new(false)), None);
-    assert_eq!(launches(Stream::new(true).gap(Some(1), START_NS, None)), None);
-    assert_eq!(launches(Stream::new(true).gap(None, START_NS, None)), None);
-    assert_eq!(launches(Stream::new(true).gap(Some(2), START_NS, None)), Some(0));
-    assert_eq!(launches(Stream::new(true).gap(Some(1), START_NS, None).launches(1, 4)), Some(4));
+    assert_eq!(launches(&mut RecordStream::new(true)), Some(0));
+    assert_eq!(launches(&mut RecordStream::new(false)), None);
+    assert_eq!(launches(RecordStream::new(true).gap(Some(1), START_NS, None)), None);
+    assert_eq!(launches(RecordStream::new(true).gap(None, START_NS, None)), None);
+    assert_eq!(launches(RecordStream::new(true).gap(Some(2), START_NS, None)), Some(0));
+    assert_eq!(
+        launches(RecordStream::new(true).gap(Some(1), START_NS, None).launches(1, 4)),
+        Some(4)
+    );
 }
 
 #[test]
 fn a_gap_is_open_until_it_is_replaced_or_withdrawn() {
-    let ends = |stream: &Stream| -> Vec<_> {
+    let ends = |stream: &RecordStream| -> Vec<_> {
         stream.summary().coverage.gaps.iter().map(|gap| gap.end_ns).collect()
     };
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     stream.gap(Some(1), START_NS, None).wait_seconds(5).faults(1, 1);
     assert_eq!(ends(&stream), [stream.records.last().unwrap().timestamp_ns]);
     assert_eq!(ends(stream.gap(Some(1), START_NS, Some(START_NS + 9))), [START_NS + 9]);
@@ -138,7 +148,7 @@ fn faults_and_disk_are_the_larger_of_procfs_and_ebpf() {
         ..Default::default()
     };
     let summary =
-        Stream::new(true).add(Body::ProcessSample(sample.into())).faults(1, 100).summary();
+        RecordStream::new(true).add(Body::ProcessSample(sample.into())).faults(1, 100).summary();
     let host = &pid(&summary, 1).host;
     assert_eq!(host.faults, Some(Faults { minor: 100, major: 3 }));
     assert_eq!(host.disk.unwrap().read_bytes, MIB);
@@ -146,7 +156,7 @@ fn faults_and_disk_are_the_larger_of_procfs_and_ebpf() {
 
 #[test]
 fn kernels_merge_by_name_and_unlisted_launches_count_as_unnamed() {
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     stream
         .kernel(1, 0, "add", 1)
         .kernel(1, 1, "mul", 4)
@@ -154,13 +164,14 @@ fn kernels_merge_by_name_and_unlisted_launches_count_as_unnamed() {
         .kernel(1, 0, "add", 2);
     let summary = stream.launches(1, 10).summary();
     let gpu = &pid(&summary, 1).gpu;
-    let kernels: Vec<_> = gpu.kernels.iter().flatten().map(|kernel| (&*kernel.name, kernel.launches)).collect();
+    let kernels: Vec<_> =
+        gpu.kernels.iter().flatten().map(|kernel| (&*kernel.name, kernel.launches)).collect();
     assert_eq!((kernels, gpu.kernels_named_share), (vec![("add", 5), ("mul", 4)], Some(0.9)));
 }
 
 #[test]
 fn long_lists_keep_what_matters_and_say_that_they_were_cut() {
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     for n in 1..=5000 {
         stream.kernel(1, n, &format!("k{n}"), n.into()).failure(1, "cuLaunchKernel", n);
         stream.gap(None, START_NS + u64::from(n), None);
@@ -193,7 +204,7 @@ fn a_latency_percentile_is_the_top_of_its_bucket() {
 
 #[test]
 fn a_power_cap_counts_only_near_the_limit_and_with_a_real_loss_of_clock() {
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     for (watts, mhz) in [(70, 345), (690, 1200), (690, 1905), (70, 345), (690, 1905)] {
         stream.add(Body::DeviceDetail(Box::new(DeviceDetail {
             power_mw: Some(watts * 1000),
@@ -212,7 +223,7 @@ fn a_power_cap_counts_only_near_the_limit_and_with_a_real_loss_of_clock() {
 #[test]
 fn a_source_that_recovered_keeps_its_last_problem() {
     let health = |state, detail| Body::Health(Health { source: "nvml".into(), state, detail });
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     stream
         .add(health(HealthState::Failed, Some("hung".into())))
         .add(health(HealthState::Healthy, None));
@@ -226,13 +237,13 @@ fn a_source_that_recovered_keeps_its_last_problem() {
 #[test]
 fn a_signal_that_the_session_lacked_is_null() {
     let killed = || Body::Exit(Exit { pid: Pid(1), code: None, signal: Some(SIGKILL) });
-    let seen = |stream: &mut Stream| {
+    let seen = |stream: &mut RecordStream| {
         let summary = stream.faults(1, 1).add(killed()).summary();
         let process = pid(&summary, 1);
         (process.host.disks.clone(), process.exit.unwrap().oom_killed)
     };
-    assert_eq!(seen(&mut Stream::new(true)), (Some(vec![]), Some(false)));
-    let mut stream = Stream::new(true);
+    assert_eq!(seen(&mut RecordStream::new(true)), (Some(vec![]), Some(false)));
+    let mut stream = RecordStream::new(true);
     for source in ["block_io", "oom_kills"] {
         let (source, state) = (source.into(), HealthState::Unsupported);
         stream.add(Body::Health(Health { source, state, detail: None }));

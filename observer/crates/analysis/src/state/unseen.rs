@@ -12,7 +12,8 @@ pub(super) fn qualify(summary: &mut Summary) {
         let stops = coverage.gaps.iter().filter(|gap| gap.signal == observer_model::Gap::OBSERVER);
         let overlap_ns =
             |gap: &GapSummary| gap.end_ns.min(end_ns).saturating_sub(gap.start_ns.max(start_ns));
-        Some(total(stops.map(overlap_ns))).filter(|&unseen_ns| unseen_ns > end_ns.saturating_sub(start_ns) / 2)
+        Some(total(stops.map(overlap_ns)))
+            .filter(|&unseen_ns| unseen_ns > end_ns.saturating_sub(start_ns) / 2)
     };
     if mostly_unseen(session.start_ns.unwrap_or(0), session.end_ns.unwrap_or(0)).is_some() {
         for device in devices.iter_mut() {

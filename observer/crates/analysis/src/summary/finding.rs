@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use observer_model::Pid;
-use observer_model::blame::Holder;
+use observer_model::blame::BlamedLine;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use strum::{EnumString, IntoStaticStr, VariantNames};
@@ -81,7 +81,7 @@ pub struct Finding {
     /// Each is a finite number, or null for what was not measured.
     pub metrics: BTreeMap<&'static str, Value>,
     /// The lines that the message names, with their stacks.
-    pub sites: Vec<Holder>,
+    pub sites: Vec<BlamedLine>,
 }
 
 /// What was seen, and when. The fields are among those that Stormlog allows.
@@ -155,7 +155,7 @@ impl Finding {
         self.metric("pid", pid.0).metric("rank", rank)
     }
 
-    pub fn sites(self, sites: Vec<Holder>) -> Self {
+    pub fn sites(self, sites: Vec<BlamedLine>) -> Self {
         Self { sites, ..self }
     }
 

@@ -111,7 +111,8 @@ pub struct FailedCall {
 
 impl FailedCall {
     pub fn in_words(&self) -> String {
-        let size = self.requested_bytes.map(|size| format!(" of {}", bytes(size))).unwrap_or_default();
+        let size =
+            self.requested_bytes.map(|size| format!(" of {}", bytes(size))).unwrap_or_default();
         let times = if self.recorded > 1 {
             format!(" {}+ times", number(self.recorded))
         } else {

@@ -39,9 +39,6 @@ pub use self::serving::*;
 pub use self::session::*;
 pub use self::usage::*;
 
-pub type Gap = GapSummary; // TEMPORARY
-pub type Process = ProcessSummary; // TEMPORARY
-
 /// All that is known of one session: the `payload` of its report, and its findings.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Summary {

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use observer_model::Outcome;
+use observer_model::RequestOutcome;
 use serde::Serialize;
 
 use super::phase::PhaseLimit;
@@ -42,7 +42,7 @@ pub struct CaseSummary {
     pub end_ns: u64,
     pub requests: u64,
     pub failed: u64,
-    pub outcomes: BTreeMap<Outcome, u64>,
+    pub outcomes: BTreeMap<RequestOutcome, u64>,
     pub problems: BTreeMap<String, u64>,
     /// The share of all requests that kept every objective. `None` without objectives.
     pub attainment: Option<f64>,
@@ -116,8 +116,9 @@ impl CaseSummary {
 
 /// The cases that differ only in their load, each by rising load.
 pub fn curves(cases: &[CaseSummary]) -> Vec<Vec<&CaseSummary>> {
-    let shape =
-        |case: &CaseSummary| (case.input_length, case.max_tokens, case.rate.map(|_| case.concurrency));
+    let shape = |case: &CaseSummary| {
+        (case.input_length, case.max_tokens, case.rate.map(|_| case.concurrency))
+    };
     let mut curves = Vec::<Vec<&CaseSummary>>::new();
     for case in cases.iter().filter(|case| case.e2e_ms.is_some()) {
         match curves.iter_mut().find(|curve| shape(curve[0]) == shape(case)) {

@@ -85,7 +85,9 @@ impl Chart {
         let mut users = BTreeMap::<u32, BTreeSet<u32>>::new();
         for process in &summary.processes {
             let by_layers = process.memory.layers.iter().map(|layers| layers.index);
-            for index in process.gpu.devices.iter().map(|device| device.index).chain(by_layers).flatten() {
+            for index in
+                process.gpu.devices.iter().map(|device| device.index).chain(by_layers).flatten()
+            {
                 users.entry(index).or_default().extend(process.rank);
             }
         }
@@ -95,12 +97,16 @@ impl Chart {
         };
         let tracks = grid.series.into_iter().filter(|keyed_series| is_ours(keyed_series.0.1)).map(
             |((signal, owner), series)| {
-                let device = summary.devices.iter().find(|device| Some(device.index) == owner.gpu());
+                let device =
+                    summary.devices.iter().find(|device| Some(device.index) == owner.gpu());
                 Track {
                     signal,
                     owner,
                     host: summary.session.host.clone(),
-                    ranks: owner.gpu().and_then(|index| users.get(&index).cloned()).unwrap_or_default(),
+                    ranks: owner
+                        .gpu()
+                        .and_then(|index| users.get(&index).cloned())
+                        .unwrap_or_default(),
                     limit: device
                         .and_then(|device| device.total_bytes)
                         .filter(|_| signal == TrackSignal::DeviceUsed),
@@ -109,17 +115,22 @@ impl Chart {
             },
         );
 
-        let inferred = summary.phases.iter().flatten().filter(|phase| phase.inferred).map(|phase| Band {
-            name: phase.name.clone(),
-            rank: phase.rank,
-            is_nested: false,
-            start_ns: phase.start_ns,
-            end_ns: phase.end_ns,
-        });
+        let inferred =
+            summary.phases.iter().flatten().filter(|phase| phase.inferred).map(|phase| Band {
+                name: phase.name.clone(),
+                rank: phase.rank,
+                is_nested: false,
+                start_ns: phase.start_ns,
+                end_ns: phase.end_ns,
+            });
         let within = |at_ns: u64| at_ns.clamp(start_ns, end_ns);
-        let clip =
-            |band: Band| Band { start_ns: within(band.start_ns), end_ns: within(band.end_ns), ..band };
-        let bands = marked.cloned().chain(inferred).map(clip).filter(|band| band.start_ns < band.end_ns);
+        let clip = |band: Band| Band {
+            start_ns: within(band.start_ns),
+            end_ns: within(band.end_ns),
+            ..band
+        };
+        let bands =
+            marked.cloned().chain(inferred).map(clip).filter(|band| band.start_ns < band.end_ns);
         let clip = |gap: &GapSummary| GapSummary {
             start_ns: within(gap.start_ns),
             end_ns: within(gap.end_ns),
@@ -139,15 +150,22 @@ impl Chart {
     /// No level is held across a time from which nothing at all is known.
     fn blank_gaps(&mut self, summary: &Summary) {
         let axis = TimeAxis { start_ns: self.start_ns, step_ns: self.step_ns };
-        for gap in
-            self.gaps.iter().filter(|gap| ["journal", "observer", "samples"].contains(&&*gap.signal))
+        for gap in self
+            .gaps
+            .iter()
+            .filter(|gap| ["journal", "observer", "samples"].contains(&&*gap.signal))
         {
-            let rank =
-                summary.processes.iter().find(|process| Some(process.pid) == gap.pid).and_then(|process| process.rank);
+            let rank = summary
+                .processes
+                .iter()
+                .find(|process| Some(process.pid) == gap.pid)
+                .and_then(|process| process.rank);
             for track in self.tracks.iter_mut().filter(|track| track.is_of(rank)) {
                 let inside =
                     track.cells.get_mut(axis.cell(gap.start_ns) + 1..axis.cell(gap.end_ns));
-                if let Some(cells) = inside { cells.fill(TrackCell::GAP); }
+                if let Some(cells) = inside {
+                    cells.fill(TrackCell::GAP);
+                }
             }
         }
     }
@@ -179,7 +197,9 @@ impl Chart {
             for (column, &cell) in track.cells.iter().enumerate() {
                 let [first, last] = [self.time_ns(column), self.time_ns(column + 1) - 1];
                 let touched = &mut cells[axis.cell(first)..=axis.cell(last.min(end_ns))];
-                for covered in touched { *covered = covered.and(cell); }
+                for covered in touched {
+                    *covered = covered.and(cell);
+                }
             }
             Track { cells, host: track.host.clone(), ranks: track.ranks.clone(), ..*track }
         };
@@ -195,7 +215,8 @@ impl Chart {
         }
         for (chart, ahead_ns) in &mut hosts {
             let length_ns = chart.end_ns - chart.start_ns;
-            let bands = chart.bands.iter_mut().flat_map(|band| [&mut band.start_ns, &mut band.end_ns]);
+            let bands =
+                chart.bands.iter_mut().flat_map(|band| [&mut band.start_ns, &mut band.end_ns]);
             let gaps = chart.gaps.iter_mut().flat_map(|gap| [&mut gap.start_ns, &mut gap.end_ns]);
             for at_ns in bands.chain(gaps).chain([&mut chart.start_ns]) {
                 *at_ns = at_ns.saturating_add_signed(ahead_ns.saturating_neg());
@@ -206,15 +227,17 @@ impl Chart {
         let start_ns = charts().map(|chart| chart.start_ns).min()?;
         let end_ns = charts().map(|chart| chart.end_ns).max()?;
         let columns = charts().map(Self::columns).max()? as u64;
-        let step_ns = charts().map(|chart| chart.step_ns).max()?.max((end_ns - start_ns) / (2 * columns));
-        let mut all =
-            charts().map(|chart| chart.resampled(start_ns, end_ns, step_ns)).reduce(|mut all, chart| {
+        let step_ns =
+            charts().map(|chart| chart.step_ns).max()?.max((end_ns - start_ns) / (2 * columns));
+        let mut all = charts().map(|chart| chart.resampled(start_ns, end_ns, step_ns)).reduce(
+            |mut all, chart| {
                 all.tracks.extend(chart.tracks);
                 all.bands.extend(chart.bands.into_iter().filter(|band| band.rank.is_some()));
                 all.gaps.extend(chart.gaps);
                 all.stacks.extend(chart.stacks);
                 all
-            })?;
+            },
+        )?;
         all.origin_ns = all.origin_ns.min(start_ns);
         all.tracks.sort_by_key(|track| (track.signal, track.owner));
         all.bands.sort_by_key(|band| band.start_ns);
@@ -227,7 +250,8 @@ impl Chart {
 
     /// Those that have anything but zeros.
     pub fn panels(&self) -> BTreeSet<Panel> {
-        let drawn = self.tracks.iter().filter(|track| track.peak().is_some_and(|peak| peak.1 > 0.0));
+        let drawn =
+            self.tracks.iter().filter(|track| track.peak().is_some_and(|peak| peak.1 > 0.0));
         drawn.map(|track| track.signal.panel()).collect()
     }
 
@@ -235,9 +259,12 @@ impl Chart {
     /// rank, only that one and its GPUs count.
     pub fn envelopes(&self, panel: Panel, rank: Option<u32>) -> Vec<Track> {
         let mut envelopes = Vec::<Track>::new();
-        let has_ranks =
-            |signal| self.tracks.iter().any(|track| track.signal == signal && track.owner.rank().is_some());
-        for track in self.tracks.iter().filter(|track| track.signal.panel() == panel && track.is_of(rank)) {
+        let has_ranks = |signal| {
+            self.tracks.iter().any(|track| track.signal == signal && track.owner.rank().is_some())
+        };
+        for track in
+            self.tracks.iter().filter(|track| track.signal.panel() == panel && track.is_of(rank))
+        {
             // A launcher's small figures would pull the lower edge of its ranks' down.
             let is_beside = track.owner == TrackOwner::Job && has_ranks(track.signal);
             match envelopes.last_mut().filter(|envelope| envelope.signal == track.signal) {

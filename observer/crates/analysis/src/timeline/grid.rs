@@ -101,7 +101,9 @@ impl Grid {
     /// The series has no value from then on.
     pub fn release(&mut self, key: (TrackSignal, TrackOwner), at_ns: u64) {
         self.reach(at_ns);
-        if let Some(series) = self.series.get_mut(&key) { series.settle(self.axis, at_ns); }
+        if let Some(series) = self.series.get_mut(&key) {
+            series.settle(self.axis, at_ns);
+        }
     }
 
     pub fn finish(&mut self, end_ns: u64) {
@@ -142,6 +144,8 @@ impl GridSeries {
         if self.cells.len() <= last {
             self.cells.resize(last + 1, TrackCell::GAP);
         }
-        for cell in &mut self.cells[first..=last] { *cell = cell.and(range); }
+        for cell in &mut self.cells[first..=last] {
+            *cell = cell.and(range);
+        }
     }
 }

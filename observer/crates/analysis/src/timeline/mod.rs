@@ -30,12 +30,6 @@ use crate::numbers::{LAST_TIME_NS, total};
 use crate::state::table::per_process::{Attribution, PerProcess};
 use crate::summary::Summary;
 
-pub type Cell = TrackCell; // TEMPORARY
-pub type Frame = ChartRange; // TEMPORARY
-pub type Owner = TrackOwner; // TEMPORARY
-pub type Signal = TrackSignal; // TEMPORARY
-pub type Unit = PanelUnit; // TEMPORARY
-
 /// How many ranks that mark steps are drawn.
 const MARKING_RANKS: usize = 4096;
 /// For each process.
@@ -234,10 +228,14 @@ impl Timeline {
                     allocator.ordinal,
                     [allocator.low_bytes, allocator.allocated_bytes, allocator.high_bytes],
                 );
-                if let Some(bytes) = allocator.reserved_bytes { level(TrackSignal::Reserved, allocator.ordinal, [bytes; 3]); }
+                if let Some(bytes) = allocator.reserved_bytes {
+                    level(TrackSignal::Reserved, allocator.ordinal, [bytes; 3]);
+                }
             }
             Body::DeviceProcess(process) => {
-                if let Some(bytes) = process.used_bytes { level(TrackSignal::Driver, Some(process.index), [bytes; 3]); }
+                if let Some(bytes) = process.used_bytes {
+                    level(TrackSignal::Driver, Some(process.index), [bytes; 3]);
+                }
             }
             Body::ProcessSample(sample) => {
                 if let Some(bytes) = sample.host_bytes() {
@@ -295,7 +293,10 @@ impl Timeline {
         let end_ns = self.now_ns.max(grid.axis.start_ns);
         rates.finish(end_ns, &mut grid);
         grid.finish(end_ns);
-        if !grid.series.keys().any(|key| matches!(key, (TrackSignal::Resident, TrackOwner::Rank(_))))
+        if !grid
+            .series
+            .keys()
+            .any(|key| matches!(key, (TrackSignal::Resident, TrackOwner::Rank(_))))
         {
             grid.series.remove(&(TrackSignal::JobResident, TrackOwner::Job));
         }
@@ -322,15 +323,28 @@ fn each_count(body: &Body, mut each: impl FnMut(TrackSignal, u64)) {
             each(TrackSignal::SyncWait, total([total(waits), syncs.unfinished_ns]));
         }
         Body::Usage(usage) => {
-            let totals = [usage.minor_faults, usage.major_faults, usage.read_bytes, usage.written_bytes];
-            for (signal, total) in OF_HOST.into_iter().zip(totals) { each(signal, total); }
+            let totals =
+                [usage.minor_faults, usage.major_faults, usage.read_bytes, usage.written_bytes];
+            for (signal, total) in OF_HOST.into_iter().zip(totals) {
+                each(signal, total);
+            }
         }
         Body::ProcessSample(sample) => {
-            let cpu =
-                sample.cpu_user_ns.zip(sample.cpu_system_ns).map(|(user, system)| total([user, system]));
-            let totals = [sample.minor_faults, sample.major_faults, sample.read_bytes, sample.written_bytes, cpu];
+            let cpu = sample
+                .cpu_user_ns
+                .zip(sample.cpu_system_ns)
+                .map(|(user, system)| total([user, system]));
+            let totals = [
+                sample.minor_faults,
+                sample.major_faults,
+                sample.read_bytes,
+                sample.written_bytes,
+                cpu,
+            ];
             for (signal, total) in OF_HOST.into_iter().chain([TrackSignal::Cpu]).zip(totals) {
-                if let Some(total) = total { each(signal, total); }
+                if let Some(total) = total {
+                    each(signal, total);
+                }
             }
         }
         _ => {}

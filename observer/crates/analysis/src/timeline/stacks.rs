@@ -35,20 +35,21 @@ impl MemoryStacks {
         let Body::Sites(sites) = &record.body else { return };
         let (key, bytes) =
             ((sites.pid, sites.pool), total(sites.sites.iter().map(|site| site.live_bytes)));
-        let fullest = self.0.take(&key).filter(|snapshot| snapshot.0 > bytes).unwrap_or_else(|| {
-            let held = sites.sites.iter().filter(|site| site.live_bytes > 0).take(SITES);
-            let stacks = held.map(|site| MemoryStack {
-                pid: sites.pid,
-                rank,
-                pool: sites.pool,
-                exact: sites.exact,
-                frames: code::bounded(&site.stack),
-                live_bytes: site.live_bytes,
-                live_count: site.live_count,
-                is_growing: site.growth.is_some(),
+        let fullest =
+            self.0.take(&key).filter(|snapshot| snapshot.0 > bytes).unwrap_or_else(|| {
+                let held = sites.sites.iter().filter(|site| site.live_bytes > 0).take(SITES);
+                let stacks = held.map(|site| MemoryStack {
+                    pid: sites.pid,
+                    rank,
+                    pool: sites.pool,
+                    exact: sites.exact,
+                    frames: code::bounded(&site.stack),
+                    live_bytes: site.live_bytes,
+                    live_count: site.live_count,
+                    is_growing: site.growth.is_some(),
+                });
+                (bytes, stacks.collect())
             });
-            (bytes, stacks.collect())
-        });
         self.0.put(key, fullest.0, fullest);
     }
 

@@ -61,7 +61,8 @@ impl AdmissionState {
     }
 
     pub fn counts(&self) -> Vec<(&'static str, usize)> {
-        let count = |name| (name, self.unobserved.values().filter(|reason| **reason == name).count());
+        let count =
+            |name| (name, self.unobserved.values().filter(|reason| **reason == name).count());
         RuleRefusal::NAMES.into_iter().chain([TOO_MANY_JOBS, FAILED]).map(count).collect()
     }
 
@@ -116,7 +117,8 @@ impl Agent {
         }
         self.admissions.refusals.remember_or_restore(&mut process);
         let takes = |job: &ObservedJob| !job.pids.is_empty() && job.group.takes(&group);
-        let id = ancestor.or_else(|| self.jobs.all.iter().find(|job| takes(job.1)).map(|job| *job.0));
+        let id =
+            ancestor.or_else(|| self.jobs.all.iter().find(|job| takes(job.1)).map(|job| *job.0));
         let has_room = match id {
             _ if process.refusal.is_some() => false,
             Some(id) => self.jobs.all[&id].pids.len() < MAX_JOB_PROCESSES,

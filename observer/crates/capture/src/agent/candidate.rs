@@ -50,7 +50,10 @@ impl CandidateProcess {
         };
         let lineage =
             ancestors(self.pid).map_while(|pid| in_scope(pid, rules).ok().filter(has_same_user));
-        lineage.map(Invocation::of).find(|invocation| !invocation.is_wiped()).is_some_and(|invocation| opts_out(&invocation))
+        lineage
+            .map(Invocation::of)
+            .find(|invocation| !invocation.is_wiped())
+            .is_some_and(|invocation| opts_out(&invocation))
     }
 }
 
@@ -71,5 +74,6 @@ fn in_scope(pid: Pid, rules: &AgentRules) -> Result<ProcView, SkipReason> {
 pub(super) fn uses_gpu(pid: Pid, rules: &AgentRules) -> bool {
     let mappings = in_scope(pid, rules).ok().and_then(|view| Mappings::read(view).ok());
     // A program that only reads the file, as ldconfig does, maps it in one piece.
-    mappings.is_some_and(|all| all.later_segments().any(|segment| is_gpu_library(segment.file_name())))
+    mappings
+        .is_some_and(|all| all.later_segments().any(|segment| is_gpu_library(segment.file_name())))
 }

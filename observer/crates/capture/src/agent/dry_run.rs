@@ -87,7 +87,8 @@ impl DryRun {
         let line = |process: &DryRunProcess| {
             let command: String = process.command.chars().take(MAX_COMMAND_CHARS).collect();
             let verdict = process.job.map_or("skip".into(), |job| format!("job {job}"));
-            let why = process.detail.as_ref().map(|detail| format!(" ({detail})")).unwrap_or_default();
+            let why =
+                process.detail.as_ref().map(|detail| format!(" ({detail})")).unwrap_or_default();
             let user = process.user.as_deref().unwrap_or("?");
             printable(&format!("{verdict:7} pid {:<7} {user:10} {command}{why}", process.pid))
                 .to_string()

@@ -105,12 +105,15 @@ impl JobSampleFilter {
         out: &mut Vec<Record>,
         change: impl FnOnce(&mut Self),
     ) {
-        let missed =
-            machine.devices.iter().filter(|device| !self.gets_readings_of(*device.0, machine, now_ns));
+        let missed = machine
+            .devices
+            .iter()
+            .filter(|device| !self.gets_readings_of(*device.0, machine, now_ns));
         let missed: Vec<_> =
             missed.flat_map(|(_, device)| [&device.sample, &device.detail]).flatten().collect();
         change(self);
-        for record in missed.into_iter().filter(|record| record.timestamp_ns + LIST_AGE_NS > now_ns) {
+        for record in missed.into_iter().filter(|record| record.timestamp_ns + LIST_AGE_NS > now_ns)
+        {
             let record = Record { timestamp_ns: now_ns, ..record.clone() };
             out.extend(self.apply(&record, machine, &[].into()));
         }
@@ -121,7 +124,8 @@ impl JobSampleFilter {
         let now_ns = record.timestamp_ns;
         match &record.body {
             Body::DeviceProcess(usage) if !self.uses(usage.index) => {
-                let identity = machine.devices.get(&usage.index).and_then(|device| device.identity.as_ref());
+                let identity =
+                    machine.devices.get(&usage.index).and_then(|device| device.identity.as_ref());
                 let indexes = [Some(usage.index), identity.and_then(|identity| identity.parent)];
                 self.change(machine, now_ns, out, |this| {
                     for index in indexes.into_iter().flatten() {
@@ -147,7 +151,9 @@ impl JobSampleFilter {
                     false => {}
                 });
             }
-            Body::Calls(calls) => self.is_working |= calls.launches.count + calls.launches.graphs > 0,
+            Body::Calls(calls) => {
+                self.is_working |= calls.launches.count + calls.launches.graphs > 0
+            }
             Body::Exit(exit) => _ = self.ordinals.remove(&exit.pid),
             _ => {}
         }
@@ -166,12 +172,19 @@ impl JobSampleFilter {
             Body::DeviceSample(sample) if self.gets_readings_of(sample.index, machine, at_ns) => {
                 record.body.clone()
             }
-            Body::DeviceDetail(original) if self.gets_readings_of(original.index, machine, at_ns) => {
+            Body::DeviceDetail(original)
+                if self.gets_readings_of(original.index, machine, at_ns) =>
+            {
                 let mut detail = original.clone();
-                baseline::device(&mut detail, &mut self.devices.entry(original.index).or_default().first);
+                baseline::device(
+                    &mut detail,
+                    &mut self.devices.entry(original.index).or_default().first,
+                );
                 Body::DeviceDetail(detail)
             }
-            Body::DeviceEvent(event) if self.uses(event.index) || self.may_use(event.index, machine) => {
+            Body::DeviceEvent(event)
+                if self.uses(event.index) || self.may_use(event.index, machine) =>
+            {
                 record.body.clone()
             }
             Body::HostSample(original)
@@ -286,8 +299,9 @@ mod tests {
         assert_eq!(out, [at(0, sample(0)), at(0, sample(2))]);
 
         let mut seconds = |body: Body| {
-            let gets =
-                |&second: &u64| filter.apply(&at(second, body.clone()), &machine, &[].into()).is_some();
+            let gets = |&second: &u64| {
+                filter.apply(&at(second, body.clone()), &machine, &[].into()).is_some()
+            };
             Vec::from_iter((4..9).filter(gets))
         };
         let xid = |index| {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use observer_host::target::{Naming, ProcessOrigin, identify};
+use observer_host::target::{JobNamingRules, ProcessOrigin, identify};
 use observer_model::Pid;
 
 use super::candidate::CandidateProcess;
@@ -55,13 +55,14 @@ impl JobGroup {
     pub fn of(
         process: &CandidateProcess,
         parent: Option<Pid>,
-        naming: &Naming,
+        naming: &JobNamingRules,
         own: &ProcessOrigin,
     ) -> Self {
         let CandidateProcess { pid, origin, invocation, .. } = process;
         let (tenant, rank) = (JobTenant::from(origin), identify(*pid, None, invocation).rank);
         let world = rank.map(|rank| {
-            let rendezvous = RENDEZVOUS_VARIABLES.iter().filter_map(|name| invocation.variable(name));
+            let rendezvous =
+                RENDEZVOUS_VARIABLES.iter().filter_map(|name| invocation.variable(name));
             let rendezvous: Vec<_> = rendezvous.map(String::from).collect();
             let parent = parent.filter(|_| rendezvous.is_empty());
             JoinKey::World { size: rank.world_size, rendezvous, parent }
@@ -116,7 +117,7 @@ mod tests {
         let invocation = Invocation { environment, ..Invocation::default() };
         let process =
             CandidateProcess { pid: Pid(9), origin: origin.clone(), invocation, refusal: None };
-        JobGroup::of(&process, Some(Pid(1)), &Naming::default(), own)
+        JobGroup::of(&process, Some(Pid(1)), &JobNamingRules::default(), own)
     }
 
     fn are_one(a: &str, b: &str) -> bool {

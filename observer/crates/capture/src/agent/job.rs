@@ -97,8 +97,7 @@ impl SessionLauncher {
         queue: Arc<DeliveryQueue>,
     ) -> Result<(), Box<dyn Error>> {
         let (pid, settings) = (start.roots[0], SessionSettings { owner, ..self.settings.clone() });
-        let mut session =
-            Session::start_for_agent(settings, start, queue, (&self.archive, user))?;
+        let mut session = Session::start_for_agent(settings, start, queue, (&self.archive, user))?;
         let path = session.path().display().to_string();
         if let Some(denial) = &session.denial {
             self.log.say(format!("warning: {denial}"));
@@ -109,8 +108,9 @@ impl SessionLauncher {
         outcome.written?;
         // Others besides the job's owner read the log, so it gets no finding's title, which may
         // name a file.
-        let kinds =
-            BTreeSet::from_iter(outcome.summary.findings.iter().map(|finding| finding.kind.to_string()));
+        let kinds = BTreeSet::from_iter(
+            outcome.summary.findings.iter().map(|finding| finding.kind.to_string()),
+        );
         let kinds = if kinds.is_empty() { "none".into() } else { Vec::from_iter(kinds).join(", ") };
         self.log.say(format!("finished {path}; findings: {kinds}"));
         Ok(())

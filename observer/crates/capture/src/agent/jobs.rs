@@ -66,7 +66,9 @@ impl JobTable {
     /// Gives each session its totals, which is its signal that a second has passed.
     pub fn each_second(&mut self, collector: &Collector, agent: &Overhead) {
         let now_ns = collector.clock.now_ns();
-        while let Some((pid, _)) = self.departed.pop_front_if(|departure| departure.1 + REMEMBER_NS < now_ns) {
+        while let Some((pid, _)) =
+            self.departed.pop_front_if(|departure| departure.1 + REMEMBER_NS < now_ns)
+        {
             if self.living(pid).is_none() {
                 self.owners.remove(&pid);
             }
@@ -97,7 +99,8 @@ impl JobTable {
         let (began, before) = (Instant::now(), self.closing.len());
         loop {
             let ended = self.closing.extract_if(.., |thread| thread.is_finished());
-            self.failed += ended.map(|thread| u64::from(!thread.join().unwrap_or(false))).sum::<u64>();
+            self.failed +=
+                ended.map(|thread| u64::from(!thread.join().unwrap_or(false))).sum::<u64>();
             if self.closing.is_empty() || began.elapsed() >= timeout {
                 return self.closing.len() < before;
             }

@@ -23,7 +23,9 @@ impl MachineState {
     pub fn push(&mut self, record: &Record) {
         match &record.body {
             Body::Health(health) => _ = self.health.insert(health.source.clone(), health.clone()),
-            Body::Device(identity) => self.device(identity.index).identity = Some(*identity.clone()),
+            Body::Device(identity) => {
+                self.device(identity.index).identity = Some(*identity.clone())
+            }
             Body::DeviceSample(sample) => self.device(sample.index).sample = Some(record.clone()),
             Body::DeviceDetail(detail) => self.device(detail.index).detail = Some(record.clone()),
             Body::DeviceProcess(usage)
@@ -54,10 +56,14 @@ impl MachineState {
 impl LatestDeviceRecords {
     /// What all but one job's processes use of the device, if there are any.
     pub fn outsiders(&self, is_in_job: impl Fn(Pid) -> bool) -> Option<DeviceProcess> {
-        let others = self.occupants.values().filter(|occupant| !occupant.pid.is_some_and(&is_in_job));
-        let bytes = others.clone().filter_map(|occupant| occupant.used_bytes).reduce(u64::saturating_add);
-        let percent =
-            others.clone().filter_map(|occupant| occupant.utilization_percent).reduce(u32::saturating_add);
+        let others =
+            self.occupants.values().filter(|occupant| !occupant.pid.is_some_and(&is_in_job));
+        let bytes =
+            others.clone().filter_map(|occupant| occupant.used_bytes).reduce(u64::saturating_add);
+        let percent = others
+            .clone()
+            .filter_map(|occupant| occupant.utilization_percent)
+            .reduce(u32::saturating_add);
         Some(DeviceProcess {
             index: others.clone().next()?.index,
             pid: None,

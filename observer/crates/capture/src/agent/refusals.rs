@@ -43,7 +43,9 @@ impl RefusalCache {
     }
 
     pub fn forget_exited(&mut self) {
-        self.0.retain(|&pid, (start, ..)| start_ticks(pid).is_some_and(|ticks| Some(ticks) == *start));
+        self.0.retain(|&pid, (start, ..)| {
+            start_ticks(pid).is_some_and(|ticks| Some(ticks) == *start)
+        });
     }
 }
 

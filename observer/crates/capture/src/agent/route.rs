@@ -119,7 +119,9 @@ impl Agent {
     fn judge(&self, pid: Pid) -> Membership {
         let Some(id) = self.jobs.living(pid) else { return Membership::Leaves };
         match CandidateProcess::of(pid, &self.rules, true) {
-            Ok(process) if process.refusal.is_none() && self.jobs.all[&id].group.keeps(&process.origin) => {
+            Ok(process)
+                if process.refusal.is_none() && self.jobs.all[&id].group.keeps(&process.origin) =>
+            {
                 Membership::Stays
             }
             Err(SkipReason::Gone) => Membership::Unknown,

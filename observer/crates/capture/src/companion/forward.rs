@@ -60,7 +60,8 @@ fn forward(command: Pid, companion: &Companion, signals: &Signals, stopped: &Pip
     let mut held = VecDeque::<(u64, _)>::new();
     let mut copies = DuplicateDetector { sudo: Caller::get().sudo_pid, senders: BTreeMap::new() };
     loop {
-        let left_ns = held.front().map(|oldest| (oldest.0 + HOLD_NS).saturating_sub(monotonic_ns()));
+        let left_ns =
+            held.front().map(|oldest| (oldest.0 + HOLD_NS).saturating_sub(monotonic_ns()));
         let left = left_ns.and_then(|left_ns| Duration::from_nanos(left_ns).try_into().ok());
         let wanted = if held.len() < MAX_HELD { PollFlags::IN } else { PollFlags::empty() };
         let mut both = [PollFd::new(stopped, PollFlags::IN), PollFd::new(signals, wanted)];
@@ -70,8 +71,12 @@ fn forward(command: Pid, companion: &Companion, signals: &Signals, stopped: &Pip
             return;
         }
         let new = std::iter::from_fn(|| signals.next()).take(MAX_HELD - held.len());
-        held.extend(new.filter(|signal| signal.is_for(command)).map(|signal| (monotonic_ns(), signal)));
-        while let Some((at_ns, signal)) = held.pop_front_if(|oldest| oldest.0 + HOLD_NS <= monotonic_ns()) {
+        held.extend(
+            new.filter(|signal| signal.is_for(command)).map(|signal| (monotonic_ns(), signal)),
+        );
+        while let Some((at_ns, signal)) =
+            held.pop_front_if(|oldest| oldest.0 + HOLD_NS <= monotonic_ns())
+        {
             let was_sent_to_group = match companion.receipt(signal.number) {
                 Some(receipt) => {
                     copies.is_duplicate((signal.number, signal.sender), at_ns, receipt)

@@ -29,7 +29,8 @@ pub fn serve() -> io::Result<()> {
     rustix::thread::set_name(NAME)?;
     let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let setup: CompanionSetup = receive(&socket)?;
-    let markers = setup.markers.as_ref().and_then(|path| CommandMarkerFile::open(path.as_ref()).ok());
+    let markers =
+        setup.markers.as_ref().and_then(|path| CommandMarkerFile::open(path.as_ref()).ok());
     let cleanup_command = answer(&socket, markers.as_ref())?;
 
     let mut survivors = SurvivingProcesses::find(&setup);

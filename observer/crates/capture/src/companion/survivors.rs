@@ -40,7 +40,8 @@ impl<'a> SurvivingProcesses<'a> {
     pub fn rescan(&mut self) {
         self.known.retain(|&pid, &mut ticks| is_alive(pid, ticks));
         let stats = all_pids().filter_map(|pid| Process::new(pid.0 as i32).ok()?.stat().ok());
-        let mut stats = Vec::from_iter(stats.filter(|stat| stat.starttime >= self.setup.start_ticks));
+        let mut stats =
+            Vec::from_iter(stats.filter(|stat| stat.starttime >= self.setup.start_ticks));
         // So that parents come before their children.
         stats.sort_by_key(|stat| (stat.starttime, stat.pid));
         for stat in stats {

@@ -36,9 +36,9 @@ impl CommandMarkerFile {
         }
         let others = FOLDERS[1..].iter().map(PathBuf::from).chain([env::temp_dir()]);
         Self::create_in(FOLDERS[0].as_ref(), user).or_else(|cause| {
-            others.filter_map(|folder| Self::create_in(&folder, user).ok()).next().ok_or_else(|| {
-                io::Error::other(format!("no file can be made in {}: {cause}", FOLDERS[0]))
-            })
+            others.filter_map(|folder| Self::create_in(&folder, user).ok()).next().ok_or_else(
+                || io::Error::other(format!("no file can be made in {}: {cause}", FOLDERS[0])),
+            )
         })
     }
 

@@ -62,7 +62,8 @@ impl MarkerFiles {
     /// Follows the file that this process names, from its end.
     pub fn add(&mut self, pid: Pid, read_time: ReadTime, shared: &SharedTracker) {
         let Some(named_file) = NamedFile::of(pid) else { return };
-        let mut named_files = self.followed.iter_mut().filter_map(|followed| followed.named_file.as_mut());
+        let mut named_files =
+            self.followed.iter_mut().filter_map(|followed| followed.named_file.as_mut());
         if let Some(known) = named_files.find(|known| known.is_same_place(&named_file)) {
             if ProcView::live(known.pid).is_none() {
                 known.pid = pid;
@@ -131,7 +132,10 @@ impl MarkerFiles {
     fn has_moved(&self) -> bool {
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut events = inotify::Reader::new(&self.inotify, &mut buffer);
-        let names = self.followed.iter().filter_map(|followed| followed.named_file.as_ref()?.path.file_name());
+        let names = self
+            .followed
+            .iter()
+            .filter_map(|followed| followed.named_file.as_ref()?.path.file_name());
         let mut has_moved = false;
         // Only one read's worth is taken, since a flood would never let this end.
         while let Ok(event) = events.next() {
@@ -170,7 +174,8 @@ impl MarkerFiles {
 
     /// Gives the tracker the last lines, which will get no line end now.
     pub fn read_unfinished(&self, read_time: ReadTime, shared: &SharedTracker) {
-        let lines = self.followed.iter().filter_map(|followed| followed.tail.as_ref()?.lines.partial());
+        let lines =
+            self.followed.iter().filter_map(|followed| followed.tail.as_ref()?.lines.partial());
         for line in lines {
             shared.tracker().line(line, read_time);
         }
@@ -207,7 +212,8 @@ impl FollowedFile {
 
     /// Any user could make the next file of that name, so ours is not looked for again.
     fn check_command_file(&mut self, shared: &SharedTracker) {
-        let is_removed = |tail: &FileTail| tail.file.metadata().is_ok_and(|metadata| metadata.nlink() == 0);
+        let is_removed =
+            |tail: &FileTail| tail.file.metadata().is_ok_and(|metadata| metadata.nlink() == 0);
         if self.named_file.is_none() && self.tail.as_ref().is_some_and(is_removed) {
             self.fail(&io::Error::other("it was removed or replaced; only append to it"), shared);
         }

@@ -122,7 +122,8 @@ impl ReaderThread {
         let outputs = self.outputs.iter().map(AsFd::as_fd);
         let all = [self.waker.as_fd(), self.files.inotify.as_fd()].into_iter().chain(outputs);
         let mut all = Vec::from_iter(all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
-        let left = until_ns.map(|until_ns| Duration::from_nanos(until_ns.saturating_sub(self.clock.now_ns())));
+        let left = until_ns
+            .map(|until_ns| Duration::from_nanos(until_ns.saturating_sub(self.clock.now_ns())));
         // An interrupted wait only leads to another turn.
         let _ = poll(&mut all, left.and_then(|left| left.try_into().ok()).as_ref());
         if !all[0].revents().is_empty() {

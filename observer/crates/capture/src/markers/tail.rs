@@ -76,7 +76,8 @@ impl FileTail {
         }
         // Truncating can lose a line that is appended just then. We do it only near `ulimit -f`,
         // where the job would otherwise die of SIGXFSZ.
-        let is_all_read = || self.file.metadata().is_ok_and(|metadata| metadata.len() == self.offset);
+        let is_all_read =
+            || self.file.metadata().is_ok_and(|metadata| metadata.len() == self.offset);
         if self.offset > self.size_limit / 4 && is_all_read() && self.file.set_len(0).is_ok() {
             (self.offset, self.overlap, self.freed) = (0, Vec::new(), Some(0));
         }
@@ -117,7 +118,9 @@ mod tests {
 
     fn lines(tail: &mut FileTail, kept: u64) -> Vec<String> {
         let (mut found, (_, size)) = (Vec::new(), tail.skip(kept).unwrap());
-        while let Some(piece) = Some(tail.next_piece(size).unwrap()).filter(|piece| !piece.is_empty()) {
+        while let Some(piece) =
+            Some(tail.next_piece(size).unwrap()).filter(|piece| !piece.is_empty())
+        {
             tail.lines.feed(&piece, |line| found.push(String::from_utf8_lossy(line).into_owned()));
         }
         found

@@ -128,7 +128,9 @@ impl<'a> CacheEviction<'a> {
     fn visit(&mut self, path: &Path) -> Result<(), PreparationError> {
         check_for_stop(self.signals)?;
         let is_done = match fs::symlink_metadata(path) {
-            Ok(metadata) if metadata.is_dir() => metadata.dev() == self.device && self.enter(path)?,
+            Ok(metadata) if metadata.is_dir() => {
+                metadata.dev() == self.device && self.enter(path)?
+            }
             // Hugging Face's cache names each of a model's files by a link.
             Ok(metadata) if metadata.is_symlink() => path.canonicalize().is_ok_and(|target| {
                 target.starts_with(&self.top)
@@ -194,7 +196,8 @@ fn cached_bytes(file: &File, size: u64) -> io::Result<u64> {
             munmap(start, length)?;
             error.map_or(Ok(()), Err)?;
         }
-        cached += (pages.iter().filter(|&page| page & 1 == 1).count() * page_bytes).min(length) as u64;
+        cached +=
+            (pages.iter().filter(|&page| page & 1 == 1).count() * page_bytes).min(length) as u64;
     }
     Ok(cached)
 }

@@ -78,7 +78,9 @@ impl LoadMonitor {
     /// Gives the load at each host sample.
     fn push(&mut self, Record { timestamp_ns, body }: Record) -> Option<MachineLoad> {
         match body {
-            Body::Health(health) if health.source == "nvml" => _ = self.nvml_ns.get_or_insert(timestamp_ns),
+            Body::Health(health) if health.source == "nvml" => {
+                _ = self.nvml_ns.get_or_insert(timestamp_ns)
+            }
             Body::Device(device) => _ = self.devices.insert(device.index, *device),
             Body::DeviceSample(sample) => {
                 let highest = self.percents.entry(sample.index).or_default();

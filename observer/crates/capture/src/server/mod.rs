@@ -44,20 +44,26 @@ impl ServerLaunch {
             // This is the table of our own network namespace, so it holds only ports that we can
             // reach.
             let table = [procfs::net::tcp(), procfs::net::tcp6()].into_iter().flatten().flatten();
-            let own = table.filter(|socket| socket.state == TcpState::Listen && inodes.contains(&socket.inode));
+            let own = table.filter(|socket| {
+                socket.state == TcpState::Listen && inodes.contains(&socket.inode)
+            });
             found.extend(own.map(|socket| (socket.local_address.port(), socket.local_address)));
         } else if found.iter().all(|listener| Some(listener.0) != self.port) {
             return found.into_iter().map(|listener| reachable(listener.1)).collect();
         }
-        let wanted = found.into_iter().filter(|listener| self.port.is_none_or(|port| port == listener.0));
+        let wanted =
+            found.into_iter().filter(|listener| self.port.is_none_or(|port| port == listener.0));
         wanted.map(|listener| reachable(listener.1)).collect()
     }
 }
 
 fn sockets(pid: Pid) -> Vec<u64> {
-    let files = Process::new(pid.0 as i32).and_then(|process| process.fd()).into_iter().flatten().flatten();
+    let files =
+        Process::new(pid.0 as i32).and_then(|process| process.fd()).into_iter().flatten().flatten();
     files
-        .filter_map(|file| if let FDTarget::Socket(inode) = file.target { Some(inode) } else { None })
+        .filter_map(
+            |file| if let FDTarget::Socket(inode) = file.target { Some(inode) } else { None },
+        )
         .collect()
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use observer_analysis::timeline::Timeline;
 use observer_analysis::{OomAlarm, Summary};
 use observer_formats::stormlog::OomDump;
-use observer_host::target::Naming;
+use observer_host::target::JobNamingRules;
 use observer_metrics::MetricsRegistry;
 use observer_store::{FileOwner, StoreLimits};
 
@@ -27,7 +27,7 @@ pub struct SessionSettings {
     pub interval: Duration,
     /// `None` to load nothing into the kernel.
     pub probes: Option<observer_probe::ProbeOptions>,
-    pub naming: Naming,
+    pub naming: JobNamingRules,
     /// Where Prometheus metrics are published, under `--listen`.
     pub registry: Option<MetricsRegistry>,
     pub cpu_profile: bool,

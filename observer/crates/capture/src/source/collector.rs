@@ -12,7 +12,7 @@ use observer_probe::{GpuLibraryLoad, ProbeAccount, Probes};
 
 use super::RecordSource;
 use super::processes::ObservedProcesses;
-use super::schedule::{TickSchedule, DueTicks};
+use super::schedule::{DueTicks, TickSchedule};
 use crate::footprint::{self, CpuAffinity};
 use crate::markers;
 

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use observer_host::queue::{DroppingQueue, QueueSize};
 use observer_model::{EndReason, Loss, Overhead, Pid, Record};
 
-use super::{RecordSource, DueTicks};
+use super::{DueTicks, RecordSource};
 use crate::poller::Waker;
 
 /// A session that has this many records waiting is woken before its second is up.

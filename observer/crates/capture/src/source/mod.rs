@@ -12,9 +12,9 @@ use observer_model::{EndReason, Loss, Overhead, Pid, Record};
 pub(crate) use self::collector::Collector;
 pub use self::collector::health_without_ebpf;
 pub(crate) use self::feed::{AgentFeed, Delivery, DeliveryQueue};
+pub(crate) use self::schedule::DueTicks;
 #[cfg(test)]
 pub(crate) use self::schedule::TickSchedule;
-pub(crate) use self::schedule::DueTicks;
 
 /// Gives the loop its records and its ticks. A [`Collector`] reads them from the machine, an
 /// [`AgentFeed`] gets them from the agent, and tests play them from a script.

@@ -97,8 +97,10 @@ impl ObservedProcesses {
             ProcessChange::Exited { pid, status } => {
                 self.remove(pid, sources)?;
                 let status = status.map(ExitStatus::from_raw);
-                let (code, signal) =
-                    (status.and_then(|status| status.code()), status.and_then(|status| status.signal()));
+                let (code, signal) = (
+                    status.and_then(|status| status.code()),
+                    status.and_then(|status| status.signal()),
+                );
                 return Some(Body::Exit(Exit { pid, code, signal }));
             }
         };

@@ -55,7 +55,8 @@ fn is_ipv6(text: &str, range: Range<usize>) -> bool {
     let address = text[range.clone()].split('%').next().unwrap_or_default();
     let without_port = address.rsplit_once(':').map_or(address, |halves| halves.0);
     let is_valid = |candidate: &str| {
-        candidate.parse::<Ipv6Addr>().is_ok() || candidate.split(':').any(|group| group.parse::<Ipv4Addr>().is_ok())
+        candidate.parse::<Ipv6Addr>().is_ok()
+            || candidate.split(':').any(|group| group.parse::<Ipv4Addr>().is_ok())
     };
     (is_valid(address) || is_valid(without_port))
         && address.contains(|character: char| character.is_ascii_digit())
@@ -63,11 +64,13 @@ fn is_ipv6(text: &str, range: Range<usize>) -> bool {
 }
 
 fn is_host(name: &str, has_port: bool) -> bool {
-    let lists = |list: &str, word: &str| list.split(' ').any(|listed| listed.eq_ignore_ascii_case(word));
+    let lists =
+        |list: &str, word: &str| list.split(' ').any(|listed| listed.eq_ignore_ascii_case(word));
     let (start, last) = name.rsplit_once('.').unwrap_or(("", name));
     let is_word = last.len() >= 2 && last.bytes().all(|byte| byte.is_ascii_alphabetic());
     let is_domain = is_word && (last.len() == 2 || start.contains('.') || lists(DOMAINS, last));
-    let is_name = name.contains(|character: char| character.is_ascii_alphabetic()) && !lists(NO_DOMAINS, last);
+    let is_name = name.contains(|character: char| character.is_ascii_alphabetic())
+        && !lists(NO_DOMAINS, last);
     IPV4.is_match(name) || is_name && (has_port || !start.is_empty() && is_domain)
 }
 
@@ -75,7 +78,9 @@ fn is_host(name: &str, has_port: bool) -> bool {
 pub(super) fn short_name(address: &str) -> Option<&str> {
     let after_scheme = address.split_once("://").map_or(address, |halves| halves.1);
     let host = after_scheme.split('/').next()?.rsplit('@').next()?;
-    host.split([':', '.']).next().filter(|label| label.starts_with(|character: char| character.is_ascii_alphabetic()))
+    host.split([':', '.'])
+        .next()
+        .filter(|label| label.starts_with(|character: char| character.is_ascii_alphabetic()))
 }
 
 #[cfg(test)]

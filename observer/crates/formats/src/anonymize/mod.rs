@@ -36,7 +36,9 @@ impl Anonymizer {
                 let Identity { user, container_id, container, pod, namespace, slurm_job } =
                     &start.identity;
                 self.names.host(&start.host);
-                if let Some(user) = user { self.names.user(user); }
+                if let Some(user) = user {
+                    self.names.user(user);
+                }
                 let others = [
                     container_id,
                     container,
@@ -46,12 +48,16 @@ impl Anonymizer {
                     &start.job_id,
                     &start.run_id,
                 ];
-                for name in others.into_iter().flatten().chain(start.labels.values()) { self.names.other(name); }
+                for name in others.into_iter().flatten().chain(start.labels.values()) {
+                    self.names.other(name);
+                }
             }
             Body::Process(process) => {
                 self.names.homes_in(&process.command);
                 self.learn_hosts(&process.command);
-                if let Some(job_id) = &process.job_id { self.names.other(job_id); }
+                if let Some(job_id) = &process.job_id {
+                    self.names.other(job_id);
+                }
             }
             Body::Device(device) => {
                 if let Some(uuid) = device.uuid.as_ref().filter(|uuid| !self.uuids.contains(uuid)) {
@@ -59,17 +65,26 @@ impl Anonymizer {
                     self.uuids.push(uuid.clone());
                 }
             }
-            Body::Serving(serving) => { if let Some(url) = &serving.url { self.learn_hosts(url); } }
+            Body::Serving(serving) => {
+                if let Some(url) = &serving.url {
+                    self.learn_hosts(url);
+                }
+            }
             Body::Phase(phase) => self.learn_hosts(&phase.name),
             Body::Library(library) => self.names.homes_in(&library.path),
             Body::FileFaults(file) => self.names.homes_in(&file.path),
             Body::Sites(sites) => {
-                let files = sites.sites.iter().flat_map(|site| &site.stack).flat_map(|frame| &frame.file);
-                for file in files { self.names.homes_in(file); }
+                let files =
+                    sites.sites.iter().flat_map(|site| &site.stack).flat_map(|frame| &frame.file);
+                for file in files {
+                    self.names.homes_in(file);
+                }
             }
             Body::Context(context) => {
                 let files = [&context.executable, &context.script].into_iter().flatten();
-                for file in files { self.names.homes_in(&file.path); }
+                for file in files {
+                    self.names.homes_in(&file.path);
+                }
             }
             _ => {}
         }
@@ -85,8 +100,9 @@ impl Anonymizer {
             words.windows(2).filter(|pair| takes_host(pair[0])).flat_map(|pair| pair[1].split(','));
         let found = addresses::find(text).into_iter().map(|range| &text[range]);
         // Without a digit, the first label is too often a word such as `data` or `train`.
-        let numbered =
-            found.filter_map(addresses::short_name).filter(|label| label.contains(char::is_numeric));
+        let numbered = found
+            .filter_map(addresses::short_name)
+            .filter(|label| label.contains(char::is_numeric));
         for name in values.filter_map(addresses::short_name).chain(numbered) {
             self.names.peer(name);
         }
@@ -98,15 +114,22 @@ impl Anonymizer {
             Body::SessionStart(start) => self.session(start),
             // It quotes the job's lines, cut anywhere.
             Body::Health(health) if health.source == "markers" => {
-                if let Some(detail) = &mut health.detail { *detail = "some were not kept".into(); }
+                if let Some(detail) = &mut health.detail {
+                    *detail = "some were not kept".into();
+                }
             }
-            Body::Health(health) => { if let Some(detail) = &mut health.detail { self.prose(detail); } }
+            Body::Health(health) => {
+                if let Some(detail) = &mut health.detail {
+                    self.prose(detail);
+                }
+            }
             Body::Gap(gap) => self.prose(&mut gap.reason),
             // It is the job's own text, and can hold anything.
             Body::Alert(alert) => alert.message.clear(),
             Body::Serving(serving) => {
                 serving.url = None;
-                serving.model = serving.model.as_deref().map(|name| self.paths.numbered("model", name));
+                serving.model =
+                    serving.model.as_deref().map(|name| self.paths.numbered("model", name));
                 if let Some(Failure { kind, detail, .. }) = &mut serving.failure {
                     match kind {
                         FailureKind::NotReady => *detail = "it did not answer".into(),
@@ -117,16 +140,23 @@ impl Anonymizer {
             }
             // An error of TLS can name hosts.
             Body::Request(request) if request.http_status.is_none() => {
-                if let Some(problem) = &mut request.problem { *problem = "no answer".into(); }
+                if let Some(problem) = &mut request.problem {
+                    *problem = "no answer".into();
+                }
             }
-            Body::Request(request) => { if let Some(problem) = &mut request.problem { self.problem(problem); } }
+            Body::Request(request) => {
+                if let Some(problem) = &mut request.problem {
+                    self.problem(problem);
+                }
+            }
             Body::Context(context) => self.context(context),
             Body::Phase(phase) => self.prose(&mut phase.name),
             Body::Progress(progress) => {
                 let figures = std::mem::take(&mut progress.figures).into_iter();
                 progress.figures =
                     figures.map(|(name, value)| (self.words(&name), value)).collect();
-                progress.not_finite = progress.not_finite.iter().map(|name| self.words(name)).collect();
+                progress.not_finite =
+                    progress.not_finite.iter().map(|name| self.words(name)).collect();
             }
             Body::Stall(stall) => {
                 for place in stall.processes.iter_mut().flat_map(|process| &mut process.place) {
@@ -139,7 +169,11 @@ impl Anonymizer {
             }
             Body::CallFailed(call) => self.stack(&mut call.stack),
             Body::AllocatorOom(oom) => self.stack(&mut oom.stack),
-            Body::Sites(sites) => { for site in &mut sites.sites { self.stack(&mut site.stack); } }
+            Body::Sites(sites) => {
+                for site in &mut sites.sites {
+                    self.stack(&mut site.stack);
+                }
+            }
             Body::Kernel(kernel) => {
                 kernel.name = match kernel.named_by {
                     NamedBy::CallSite => self.paths.place(&kernel.name, &mut self.names),
@@ -147,25 +181,39 @@ impl Anonymizer {
                 };
             }
             Body::Thread(thread) => {
-                if let Some(name) = &mut thread.name { self.prose(name); }
+                if let Some(name) = &mut thread.name {
+                    self.prose(name);
+                }
                 let stacks = [&mut thread.python_stack, &mut thread.native_stack];
-                for stack in stacks.into_iter().flatten() { self.stack(stack); }
+                for stack in stacks.into_iter().flatten() {
+                    self.stack(stack);
+                }
             }
             Body::Profile(profile) => {
                 self.stack(&mut profile.frames);
-                for stack in &mut profile.stacks { self.prose(&mut stack.thread); }
+                for stack in &mut profile.stacks {
+                    self.prose(&mut stack.thread);
+                }
             }
-            Body::Device(device) => device.uuid = device.uuid.as_deref().map(|uuid| self.uuid(uuid)),
+            Body::Device(device) => {
+                device.uuid = device.uuid.as_deref().map(|uuid| self.uuid(uuid))
+            }
             Body::FileFaults(file) => file.path = self.paths.data(&file.path),
             Body::DiskIo(io) => io.disk = self.words(&io.disk),
             Body::ProcessSample(sample) => {
-                for thread in &mut sample.busiest_threads { self.prose(&mut thread.name); }
+                for thread in &mut sample.busiest_threads {
+                    self.prose(&mut thread.name);
+                }
             }
             Body::CgroupSample(sample) => sample.path = self.paths.cgroup(&sample.path),
             Body::HostSample(sample) => {
-                for disk in &mut sample.disks { disk.name = self.words(&disk.name); }
+                for disk in &mut sample.disks {
+                    disk.name = self.words(&disk.name);
+                }
                 // An interface can be named for its hardware address.
-                for interface in &mut sample.interfaces { interface.name = self.paths.numbered("net", &interface.name); }
+                for interface in &mut sample.interfaces {
+                    interface.name = self.paths.numbered("net", &interface.name);
+                }
             }
             Body::SessionEnd(_)
             | Body::Case(_)
@@ -237,11 +285,11 @@ impl Anonymizer {
 
     /// Variables may give the start of one, which must lead to the same device as before.
     fn uuid(&self, start: &str) -> String {
-        let (old_form, start) = match start.strip_prefix("MIG-").filter(|rest| rest.starts_with("GPU-"))
-        {
-            Some(gpu) => ("MIG-", gpu.split('/').next().unwrap_or(gpu)),
-            None => ("", start),
-        };
+        let (old_form, start) =
+            match start.strip_prefix("MIG-").filter(|rest| rest.starts_with("GPU-")) {
+                Some(gpu) => ("MIG-", gpu.split('/').next().unwrap_or(gpu)),
+                None => ("", start),
+            };
         let has_start = |uuid: &String| {
             uuid.get(..start.len()).is_some_and(|prefix| prefix.eq_ignore_ascii_case(start))
         };
@@ -269,9 +317,15 @@ impl Anonymizer {
             truncated: _,
         } = context;
         (*executable, *script, *git, *variables) = (None, None, None, None);
-        for reason in wait_quiet.iter_mut().flat_map(|wait| &mut wait.why) { self.prose(reason); }
-        for file in cold_start.iter_mut().flatten() { file.path = self.paths.data(&file.path); }
-        for storage in storage.iter_mut().flatten() { storage.mount = self.paths.numbered("mount", &storage.mount); }
+        for reason in wait_quiet.iter_mut().flat_map(|wait| &mut wait.why) {
+            self.prose(reason);
+        }
+        for file in cold_start.iter_mut().flatten() {
+            file.path = self.paths.data(&file.path);
+        }
+        for storage in storage.iter_mut().flatten() {
+            storage.mount = self.paths.numbered("mount", &storage.mount);
+        }
         for library in library_versions.iter_mut().flatten() {
             library.path = self.paths.code(&library.path, &mut self.names);
             library.version = library.version.as_deref().map(|version| self.names.hide(version));
@@ -281,7 +335,9 @@ impl Anonymizer {
     fn stack(&mut self, stack: &mut [Frame]) {
         for Frame { function, file, module, line: _ } in stack {
             *function = self.names.hide_in_code(function);
-            for path in [file, module].into_iter().flatten() { *path = self.paths.code(path, &mut self.names); }
+            for path in [file, module].into_iter().flatten() {
+                *path = self.paths.code(path, &mut self.names);
+            }
         }
     }
 

@@ -63,7 +63,9 @@ impl HiddenNames {
     pub fn homes_in(&mut self, text: &str) {
         for start in ["/home/", "/Users/", "/users/"] {
             let names = text.split(start).skip(1).filter_map(|rest| rest.split(['/', ' ']).next());
-            for name in names { self.user(name); }
+            for name in names {
+                self.user(name);
+            }
         }
     }
 
@@ -88,7 +90,9 @@ impl HiddenNames {
     /// Whole words alone, in any case, and the longest first.
     fn replace(&self, text: &str, applies: impl Fn(&str) -> bool) -> String {
         let lower = text.to_ascii_lowercase();
-        let is_edge = |neighbour: Option<char>| neighbour.is_none_or(|character| !character.is_alphanumeric());
+        let is_edge = |neighbour: Option<char>| {
+            neighbour.is_none_or(|character| !character.is_alphanumeric())
+        };
         let mut found = Vec::new();
         for (word, stand_in) in self.words.iter().filter(|replacement| applies(replacement.1)) {
             let ranges = lower.match_indices(word).map(|(at, _)| (at, at + word.len()));
@@ -111,8 +115,9 @@ impl HiddenNames {
 
 /// In lower case, with a zero for each number.
 fn pattern(name: &str) -> String {
-    let each =
-        name.chars().map(|character| if character.is_ascii_digit() { '0' } else { character.to_ascii_lowercase() });
+    let each = name.chars().map(|character| {
+        if character.is_ascii_digit() { '0' } else { character.to_ascii_lowercase() }
+    });
     let mut characters = Vec::from_iter(each);
     characters.dedup_by(|a, b| *a == '0' && *b == '0');
     String::from_iter(characters)

@@ -41,8 +41,12 @@ impl PathReplacements {
     }
 
     pub fn data(&mut self, path: &str) -> String {
-        let extension = path.rsplit_once('.').map(|halves| halves.1).filter(|extension| EXTENSIONS.contains(extension));
-        self.numbered("file", path) + &extension.map(|extension| format!(".{extension}")).unwrap_or_default()
+        let extension = path
+            .rsplit_once('.')
+            .map(|halves| halves.1)
+            .filter(|extension| EXTENSIONS.contains(extension));
+        self.numbered("file", path)
+            + &extension.map(|extension| format!(".{extension}")).unwrap_or_default()
     }
 
     /// Keeps which is inside which.
@@ -87,8 +91,9 @@ impl PathReplacements {
         let Some((file, function)) = place.rsplit_once(" in ") else {
             return names.hide(&self.within(place));
         };
-        let (file, line) =
-            file.rsplit_once(':').map_or((file, String::new()), |halves| (halves.0, format!(":{}", halves.1)));
+        let (file, line) = file
+            .rsplit_once(':')
+            .map_or((file, String::new()), |halves| (halves.0, format!(":{}", halves.1)));
         format!(
             "{}{} in {}",
             self.code(file, names),

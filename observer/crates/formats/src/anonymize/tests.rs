@@ -1,14 +1,18 @@
-use observer_analysis::fixture::{Stream, training_job};
+use observer_analysis::fixture::{RecordStream, training_job};
 use observer_model::blame;
 use observer_model::testing::python_frame;
 use serde_json::json;
 
 use super::*;
 
-fn anonymized(mut stream: Stream) -> Stream {
+fn anonymized(mut stream: RecordStream) -> RecordStream {
     let mut anonymizer = Anonymizer::default();
-    for record in &stream.records { anonymizer.learn(record); }
-    for record in &mut stream.records { anonymizer.apply(record); }
+    for record in &stream.records {
+        anonymizer.learn(record);
+    }
+    for record in &mut stream.records {
+        anonymizer.apply(record);
+    }
     stream
 }
 
@@ -28,8 +32,11 @@ fn no_name_is_left_wherever_it_was() {
     stream.add(Body::CallFailed(CallFailed { stack, ..CallFailed::default() }));
     let place = Some("/scratch/secret proj/t.py:4 in step".into());
     stream.add(Body::Stall(
-        Stall { processes: vec![Stalled { place, ..Stalled::default() }], ..Stall::default() }
-            .into(),
+        Stall {
+            processes: vec![StalledProcess { place, ..StalledProcess::default() }],
+            ..Stall::default()
+        }
+        .into(),
     ));
 
     let text = json!(anonymized(stream).records).to_string().to_lowercase();
@@ -63,7 +70,8 @@ fn the_same_frame_is_blamed_and_two_files_of_one_name_stay_two() {
     let mut after = before.clone();
     Anonymizer::default().stack(&mut after);
     for end in 1..=files.len() {
-        let blamed = |stack: &[Frame]| stack.iter().position(|frame| Some(frame) == blame::frame(stack));
+        let blamed =
+            |stack: &[Frame]| stack.iter().position(|frame| Some(frame) == blame::frame(stack));
         assert_eq!(blamed(&after[..end]), blamed(&before[..end]), "{after:?}");
     }
     assert_eq!([6, 7].map(|at| after[at].file.as_deref()), [Some("train.py"), Some("2/train.py")]);
@@ -71,7 +79,7 @@ fn the_same_frame_is_blamed_and_two_files_of_one_name_stay_two() {
 
 #[test]
 fn a_device_that_is_chosen_by_the_start_of_its_serial_is_still_chosen() {
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     let device_variables = [("CUDA_VISIBLE_DEVICES".into(), "GPU-7,0".into())].into();
     stream
         .add(Body::Process(Process { pid: Pid(1), device_variables, ..Process::default() }.into()));

@@ -148,7 +148,8 @@ pub(super) fn valid_rank(rank: Rank) -> Rank {
 
 /// Python counts some control characters as white space too.
 fn not_blank(text: &str) -> Option<&str> {
-    text.contains(|character: char| !character.is_whitespace() && !character.is_control()).then_some(text)
+    text.contains(|character: char| !character.is_whitespace() && !character.is_control())
+        .then_some(text)
 }
 
 #[cfg(test)]

@@ -185,7 +185,9 @@ impl MemoryByRank {
                 let is_one = memory.by_device.iter().all(|device| device.ordinal.unwrap_or(0) == 0);
                 let whole_peak = if is_one { memory.device.peak_bytes } else { 0 };
                 self.attributed |= !memory.by_device.is_empty();
-                for level in tracked.traced.values_mut() { level.now = 0; }
+                for level in tracked.traced.values_mut() {
+                    level.now = 0;
+                }
                 for DeviceMemory { ordinal, totals } in &memory.by_device {
                     let level = bounded_entry(&mut tracked.traced, *ordinal, MAX_DEVICES)?;
                     level.set(totals.live_bytes, totals.peak_bytes.max(whole_peak), at);
@@ -258,7 +260,11 @@ impl MemoryByRank {
                 let reading = self.entry(&mut readings, tracked, self.location(tracked, ordinal));
                 BytesAndPeak::add(&mut reading.traced, held(level, alive), at);
             }
-            for (&ordinal, &allocator) in tracked.allocators.iter().filter(|ordinal_and_allocator| ordinal_and_allocator.0.is_some()) {
+            for (&ordinal, &allocator) in tracked
+                .allocators
+                .iter()
+                .filter(|ordinal_and_allocator| ordinal_and_allocator.0.is_some())
+            {
                 let reading = self.entry(&mut readings, tracked, self.location(tracked, ordinal));
                 TorchBytes::add(&mut reading.allocator, allocator, alive, at);
             }

@@ -54,7 +54,8 @@ impl PhaseEvents {
         events: &mut Vec<SinkEvent>,
     ) {
         let reading = |readings: &RankMemoryMap, rank| {
-            let own = readings.iter().find(|((of, _), _)| *of == rank).map(|(_, memory)| memory.clone());
+            let own =
+                readings.iter().find(|((of, _), _)| *of == rank).map(|(_, memory)| memory.clone());
             own.unwrap_or_else(|| RankMemory { rank: identity(rank, memory), ..latest.clone() })
         };
         if let Some(end_ns) = phase.end_ns {
@@ -154,7 +155,9 @@ mod tests {
         }
         assert_eq!((events.len(), phases.dropped), (2 * 2049, 3001 - 2049));
         assert!(
-            events.chunks(2).all(|pair| [pair[0].kind, pair[1].kind] == ["phase_enter", "phase_exit"])
+            events
+                .chunks(2)
+                .all(|pair| [pair[0].kind, pair[1].kind] == ["phase_enter", "phase_exit"])
         );
         assert_eq!(events[events.len() - 1].metadata["phase_scope"]["name"], "eval");
     }

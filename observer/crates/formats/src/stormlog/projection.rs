@@ -164,7 +164,9 @@ mod tests {
         let mut records: Vec<_> = [start("a"), process(0, 7)].into_iter().chain(records).collect();
         records.push(end(records[records.len() - 1].timestamp_ns / 1_000_000));
         let (mut projection, mut events) = (Projection::default(), Vec::new());
-        for record in &records { projection.apply(record, &mut events); }
+        for record in &records {
+            projection.apply(record, &mut events);
+        }
         events
     }
 
@@ -267,7 +269,8 @@ mod tests {
 
     #[test]
     fn gpus_that_may_be_the_jobs_share_one_line_a_second() {
-        let samples = (0..=100).flat_map(|second| (0..8).map(move |index| used(second * 1000, index, 5)));
+        let samples =
+            (0..=100).flat_map(|second| (0..8).map(move |index| used(second * 1000, index, 5)));
         let events = project((0..8).map(gpu).chain(samples));
         assert_eq!(events.len(), 1 + 100 + 8 + 1);
     }
@@ -281,7 +284,9 @@ mod tests {
         };
         let events = project([rank(0), rank(1)].concat());
         let samples = events.iter().filter(|event| event.kind == "sample");
-        assert!(samples.map(|event| (event.reading.rank.rank, event.used_bytes)).eq([(0, 5), (1, 6)]));
+        assert!(
+            samples.map(|event| (event.reading.rank.rank, event.used_bytes)).eq([(0, 5), (1, 6)])
+        );
     }
 
     #[test]
@@ -355,7 +360,8 @@ mod tests {
     #[test]
     fn only_a_change_of_health_is_an_event() {
         use HealthState::*;
-        let events = project([Unsupported, Healthy, Failed, Failed, Healthy].map(|state| nvml(1, state)));
+        let events =
+            project([Unsupported, Healthy, Failed, Failed, Healthy].map(|state| nvml(1, state)));
         let kinds: Vec<_> = events.iter().map(|event| event.kind).collect();
         assert_eq!(kinds, ["start", "collector_degraded", "collector_recovered", "sample", "stop"]);
     }

@@ -31,26 +31,35 @@ impl Elf {
         for section in &self.sections {
             let name =
                 names.get(section.sh_name.get(Le) as usize..)?.split(|&byte| byte == 0).next()?;
-            let Some(name) = NEEDED.into_iter().find(|needed| needed.as_bytes() == name) else { continue };
+            let Some(name) = NEEDED.into_iter().find(|needed| needed.as_bytes() == name) else {
+                continue;
+            };
             let is_plain = !section.sh_flags.get(Le).contains(elf::SHF_COMPRESSED);
             left = left.checked_sub(section.sh_size.get(Le)).filter(|_| is_plain)?;
             sections.push((name, section));
         }
         let read = |(name, header): (_, &elf::SectionHeader64<Le>)| {
-            Some((name, self.bytes_at(header.sh_offset.get(Le), header.sh_size.get(Le) as usize).ok()?))
+            Some((
+                name,
+                self.bytes_at(header.sh_offset.get(Le), header.sh_size.get(Le) as usize).ok()?,
+            ))
         };
         let sections: Vec<_> = sections.into_iter().map(read).collect::<Option<_>>()?;
         let dwarf = Dwarf::load(|id| {
-            let bytes =
-                sections.iter().find(|(name, _)| *name == id.name()).map_or(&[][..], |section| &section.1);
+            let bytes = sections
+                .iter()
+                .find(|(name, _)| *name == id.name())
+                .map_or(&[][..], |section| &section.1);
             Ok::<_, ()>(EndianSlice::new(bytes, LittleEndian))
         });
         let context = addr2line::Context::from_dwarf(dwarf.ok()?).ok()?;
         let line = |&address: &u64| {
             // Inlined code from a system's or a toolkit's header is blamed on the line that used it.
             let mut frames = context.find_frames(address).skip_all_loads().ok()?;
-            let locations = std::iter::from_fn(|| frames.next().ok()?).filter_map(|frame| frame.location);
-            let mut places = locations.filter_map(|location| Some((location.file?.to_owned(), location.line?)));
+            let locations =
+                std::iter::from_fn(|| frames.next().ok()?).filter_map(|frame| frame.location);
+            let mut places =
+                locations.filter_map(|location| Some((location.file?.to_owned(), location.line?)));
             let innermost = places.next()?;
             let is_own = |(file, _): &(String, u32)| !file.contains("/include/");
             Some(if is_own(&innermost) {

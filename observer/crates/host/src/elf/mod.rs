@@ -119,8 +119,9 @@ impl Elf {
                 read_table(&self.file, segment.p_offset.get(Le), count.min(MAX_HEADERS)).ok()
             })
             .unwrap_or_default();
-        let value =
-            |tag| entries.iter().find(|entry| entry.d_tag.get(Le) == tag).map(|entry| entry.d_val.get(Le));
+        let value = |tag| {
+            entries.iter().find(|entry| entry.d_tag.get(Le) == tag).map(|entry| entry.d_val.get(Le))
+        };
         let list = |tag| {
             let (_, strings) = self.locate(value(elf::DT_STRTAB)?)?;
             self.string_at(strings.checked_add(value(tag)?)?)

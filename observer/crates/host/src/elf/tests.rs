@@ -36,7 +36,8 @@ static TABLES: LazyLock<Vec<Range<usize>>> = LazyLock::new(|| {
         range(start + index.p_filesz.get(Le), 64),
         start as usize..(segment.p_offset.get(Le) + segment.p_filesz.get(Le)) as usize,
     ];
-    tables.extend(sections.map(|section| range(section.sh_offset.get(Le), section.sh_size.get(Le))));
+    tables
+        .extend(sections.map(|section| range(section.sh_offset.get(Le), section.sh_size.get(Le))));
     tables
 });
 
@@ -65,12 +66,17 @@ fn every_export_of_a_whole_library_is_code_with_a_name() {
     assert!(
         addresses
             .iter()
-            .all(|&address| elf.code_offset(address).and_then(|offset| elf.address_at(offset)) == Some(address))
+            .all(|&address| elf.code_offset(address).and_then(|offset| elf.address_at(offset))
+                == Some(address))
     );
     let names = elf.names_at(&addresses);
     assert!(names.iter().all(Option::is_some) && names.contains(&Some("_Unwind_Resume".into())));
     if cfg!(target_arch = "x86_64") {
-        assert!(addresses.iter().all(|&address| caller(&elf, address, 800).unwrap().stack_pointer == 808));
+        assert!(
+            addresses
+                .iter()
+                .all(|&address| caller(&elf, address, 800).unwrap().stack_pointer == 808)
+        );
     }
 }
 

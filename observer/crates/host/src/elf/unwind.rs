@@ -90,7 +90,9 @@ impl Elf {
 
         let (register, offset) = match *row.cfa() {
             CfaRule::RegisterAndOffset { register, offset } => (register, offset),
-            CfaRule::Expression(expression) => (REGISTERS.0, in_stub(expression.get(&frames).ok()?.0, address)?),
+            CfaRule::Expression(expression) => {
+                (REGISTERS.0, in_stub(expression.get(&frames).ok()?.0, address)?)
+            }
         };
         let saved_at = |register| match row.register(register) {
             Some(RegisterRule::Offset(offset)) => Some(offset),

@@ -34,7 +34,8 @@ impl CodeObject {
         let member = |offset| memory.member(frame.code, offset);
         member(OBJECT_TYPE).filter(|object_type| object_type == code_type)?;
         let table = member(objects.code_lines)?;
-        let length = memory.member(table, OBJECT_LENGTH).filter(|&length| length <= MAX_TABLE_BYTES)?;
+        let length =
+            memory.member(table, OBJECT_LENGTH).filter(|&length| length <= MAX_TABLE_BYTES)?;
         let code = Self {
             function: text(interpreter, memory, member(objects.code_name)?)?,
             file: text(interpreter, memory, member(objects.code_file)?)?,

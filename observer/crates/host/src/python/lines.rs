@@ -4,7 +4,7 @@
 pub(super) fn in_3_10(table: &[u8], first_line: i32, index: u64) -> Option<u32> {
     let (mut line, mut end) = (i64::from(first_line), 0);
     for &[length, step] in table.as_chunks().0 {
-        let step = Some(step as i8).filter(|&step| it != i8::MIN);
+        let step = Some(step as i8).filter(|&step| step != i8::MIN);
         line += i64::from(step.unwrap_or(0));
         end += u64::from(length);
         if index < end / 2 {

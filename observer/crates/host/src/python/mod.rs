@@ -65,12 +65,14 @@ impl Interpreter {
         view: ProcView,
         mappings: &Mappings,
     ) -> Option<Result<Self, UnsupportedInterpreter>> {
-        let is_named =
-            |mapping: &&Mapping| mapping.file_name().trim_start_matches("lib").starts_with("python");
+        let is_named = |mapping: &&Mapping| {
+            mapping.file_name().trim_start_matches("lib").starts_with("python")
+        };
         // A program of any name can have the interpreter linked in.
         let program = std::fs::read_link(view.path("exe")).ok()?;
         let is_program = |mapping: &&Mapping| program.to_string_lossy().starts_with(&*mapping.path);
-        let mut files = mappings.files().filter(|mapping| is_named(mapping) || is_program(mapping)).take(8);
+        let mut files =
+            mappings.files().filter(|mapping| is_named(mapping) || is_program(mapping)).take(8);
         files.find_map(|mapping| Self::in_file(view, mapping))
     }
 
@@ -90,9 +92,10 @@ impl Interpreter {
         any?;
         let memory = ProcessMemory::open(view)?;
         let minor = match version {
-            Some(address) => {
-                memory.value::<u32>(address).filter(|version| version >> 24 == 3).map(|version| (version >> 16) as u8)
-            }
+            Some(address) => memory
+                .value::<u32>(address)
+                .filter(|version| version >> 24 == 3)
+                .map(|version| (version >> 16) as u8),
             None => new_in_3_10.map(|_| 10),
         };
         let known = || {

@@ -48,7 +48,8 @@ impl PythonStacks {
     }
 
     pub fn of(&mut self, thread: u64) -> Vec<Frame> {
-        let stacks = self.states().filter(|(id, _)| *id == thread).map(|(_, state)| self.walk(state));
+        let stacks =
+            self.states().filter(|(id, _)| *id == thread).map(|(_, state)| self.walk(state));
         let stack = { stacks }.find(|stack| !stack.is_empty());
         self.describe(stack.unwrap_or_default())
     }
@@ -58,7 +59,10 @@ impl PythonStacks {
         let Interpreter { layout, objects, minor, .. } = self.interpreter;
         let interpreters = self.list(self.word(layout.interpreters), layout.interpreter_next);
         let states = interpreters.take(MAX_THREADS).flat_map(move |interpreter| {
-            self.list(self.word(interpreter.wrapping_add(layout.interpreter_threads)), layout.thread_next)
+            self.list(
+                self.word(interpreter.wrapping_add(layout.interpreter_threads)),
+                layout.thread_next,
+            )
         });
         states.take(MAX_THREADS).map(move |state| {
             let id = self.word(state.wrapping_add(objects.thread_number));
@@ -73,7 +77,8 @@ impl PythonStacks {
         let (layout, word) = (&self.interpreter.layout, |address| self.word(address));
         let mut next = layout.top_frame(state, word);
         let step = || {
-            let (code, position, previous) = layout.frame(Some(next).filter(|&address| it != 0)?, word);
+            let (code, position, previous) =
+                layout.frame(Some(next).filter(|&address| address != 0)?, word);
             next = previous;
             Some((code, position))
         };
@@ -105,6 +110,6 @@ impl PythonStacks {
 
     fn list(&self, first: u64, next: u64) -> impl Iterator<Item = u64> {
         std::iter::successors(Some(first), move |node| self.memory.member(*node, next))
-            .take_while(|&node| it != 0)
+            .take_while(|&node| node != 0)
     }
 }

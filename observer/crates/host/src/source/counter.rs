@@ -58,7 +58,8 @@ mod tests {
     #[test]
     fn a_counter_survives_a_missed_reading_and_a_reset() {
         let mut counter = RebasedCounter::default();
-        let totals = [Some(100), Some(130), None, Some(150), Some(5)].map(|reading| counter.advance(reading));
+        let totals = [Some(100), Some(130), None, Some(150), Some(5)]
+            .map(|reading| counter.advance(reading));
         assert_eq!(totals, [Some(0), Some(30), None, Some(50), Some(55)]);
     }
 }

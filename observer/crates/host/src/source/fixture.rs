@@ -63,7 +63,8 @@ impl FakeMachine {
 
     /// Writes a `stat` file whose fields are 0 but for those given, by number.
     pub fn write_stat(&self, directory: &str, state: char, fields: &[(usize, u64)]) {
-        let value = |number| fields.iter().find(|field| field.0 == number).map_or(0, |field| field.1);
+        let value =
+            |number| fields.iter().find(|field| field.0 == number).map_or(0, |field| field.1);
         let rest: String = (4..=52).map(|number| format!(" {}", value(number))).collect();
         let name = b"1 (a) R 1 \xff\n)";
         let text = [name, format!(" {state}{rest}\n").as_bytes()].concat();

@@ -168,7 +168,7 @@ impl Drop for Sources {
 
 /// What polling can measure on this machine.
 #[derive(Debug, Default)]
-pub struct Survey {
+pub struct SourceSurvey {
     /// One for each source.
     pub health: Vec<Health>,
     /// By index.
@@ -176,7 +176,7 @@ pub struct Survey {
 }
 
 /// Tries every source once, on our own process. A driver that hangs is reported as such.
-pub fn survey() -> Survey {
+pub fn survey() -> SourceSurvey {
     let mut sources = Sources::start(Clock::start(), Duration::from_secs(1));
     sources.watch(Pid(std::process::id()), false);
     let mut records = Vec::new();
@@ -190,7 +190,7 @@ pub fn survey() -> Survey {
             _ => {}
         }
     }
-    Survey { health, devices: devices.into_values().collect() }
+    SourceSurvey { health, devices: devices.into_values().collect() }
 }
 
 #[cfg(test)]

@@ -40,7 +40,8 @@ impl AccessDenial {
 /// Says which of these capabilities we lack, and what to do about it. `None` if we have them all.
 pub fn lacking(wanted: CapabilitySet) -> Option<String> {
     let held = capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
-    let names: Vec<_> = (wanted - held).iter_names().map(|(name, _)| format!("CAP_{name}")).collect();
+    let names: Vec<_> =
+        (wanted - held).iter_names().map(|(name, _)| format!("CAP_{name}")).collect();
     let advice = "run as root, for example with sudo, or add what is missing";
     (!names.is_empty()).then(|| format!("the observer lacks {}; {advice}", names.join(" and ")))
 }

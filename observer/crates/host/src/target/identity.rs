@@ -72,7 +72,8 @@ fn value<'a>(invocation: &'a Invocation, name: &str) -> Option<&'a str> {
 }
 
 fn parse_rank(rank: &str, local_rank: &str, world_size: &str) -> Option<Rank> {
-    let [rank, local_rank, world_size] = [rank, local_rank, world_size].map(|text| text.parse().ok());
+    let [rank, local_rank, world_size] =
+        [rank, local_rank, world_size].map(|text| text.parse().ok());
     let rank = Rank { rank: rank?, local_rank: local_rank?, world_size: world_size? };
     (rank.rank.max(rank.local_rank) < rank.world_size).then_some(rank)
 }

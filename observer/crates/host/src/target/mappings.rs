@@ -75,7 +75,10 @@ impl Mapping {
         let inode = fields.next()?.parse().ok()?;
         let path = fields.next().unwrap_or_default().trim_start();
         let path = path.strip_suffix(DELETED).unwrap_or(path);
-        let shared = previous.map(|mapping| &mapping.path).filter(|previous_path| ***previous_path == *path).cloned();
+        let shared = previous
+            .map(|mapping| &mapping.path)
+            .filter(|previous_path| ***previous_path == *path)
+            .cloned();
         let path = shared.unwrap_or_else(|| path.into());
         Some(Self { range: hex(start)?..hex(end)?, offset, device, inode, readable, path })
     }

@@ -33,7 +33,7 @@ pub use self::environ::current_device_variables;
 pub use self::identity::identify;
 pub use self::invocation::Invocation;
 pub use self::mappings::{Mapping, Mappings};
-pub use self::naming::{JobNames, Naming};
+pub use self::naming::{JobNames, JobNamingRules};
 pub use self::node::user_id;
 pub use self::origin::ProcessOrigin;
 pub use self::poller::ProcessPoller;

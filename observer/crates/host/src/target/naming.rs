@@ -26,7 +26,7 @@ const KEYS: [(&str, &[&str]); 10] = [
 
 /// What the user gave for every session, and which variables of a job give the rest.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Naming {
+pub struct JobNamingRules {
     /// The values that the user gave, including the job id and the run id.
     given: BTreeMap<String, String>,
     variables: BTreeMap<String, Vec<String>>,
@@ -43,7 +43,7 @@ pub struct JobNames {
     pub identity: Identity,
 }
 
-impl Default for Naming {
+impl Default for JobNamingRules {
     fn default() -> Self {
         let owned = |(key, names): (&str, &[&str])| {
             (key.into(), names.iter().map(|&name| name.into()).collect())
@@ -52,7 +52,7 @@ impl Default for Naming {
     }
 }
 
-impl Naming {
+impl JobNamingRules {
     /// Sets a key for every session. It overrides the job's variables and any earlier call.
     pub fn set(&mut self, key: &str, value: String) {
         let is_secret = secrets::is_secret_name(key) && !value.is_empty();
@@ -67,7 +67,8 @@ impl Naming {
 
     /// The name, if it is that of a variable that may be recorded.
     pub fn variable(name: &str) -> Result<String, String> {
-        if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
+        if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+        {
             return Err("expected a variable's name, such as SLURM_JOB_ACCOUNT".into());
         }
         match secrets::is_secret_name(name) {
@@ -110,7 +111,7 @@ fn spelled(key: &str) -> String {
 mod tests {
     use super::*;
 
-    fn names(naming: &Naming, environment: &str) -> JobNames {
+    fn names(naming: &JobNamingRules, environment: &str) -> JobNames {
         let environment = environment.split(',').map(String::from).collect();
         let origin = ProcessOrigin { slurm_job: Some("cgroup".into()), ..ProcessOrigin::default() };
         naming.names(&origin, &Invocation { environment, ..Invocation::default() })
@@ -122,7 +123,7 @@ mod tests {
 
     #[test]
     fn the_job_id_is_the_jobs_then_the_launchers_then_the_cgroups() {
-        let id = |environment| names(&Naming::default(), environment).job_id.unwrap();
+        let id = |environment| names(&JobNamingRules::default(), environment).job_id.unwrap();
         assert_eq!(id("SLURM_JOB_ID=7,TORCHELASTIC_RUN_ID=t,STORMLOG_JOB_ID=mine"), "mine");
         assert_eq!(id("SLURM_JOB_ID=7,TORCHELASTIC_RUN_ID=t,STORMLOG_JOB_ID= "), "t");
         assert_eq!(id("SLURM_JOB_ID=7,TORCHELASTIC_RUN_ID=none"), "7");
@@ -132,7 +133,7 @@ mod tests {
     #[test]
     fn only_named_variables_are_read() {
         let environment = "STORMLOG_TEAM=vision,STORMLOG_X=1,MLFLOW_RUN_ID=m,ACCOUNT=a,OWNER=o";
-        let mut naming = Naming::default();
+        let mut naming = JobNamingRules::default();
         let found = names(&naming, environment);
         assert_eq!((labels(&found), found.run_id.unwrap()), ("team=vision".into(), "m".into()));
         naming.read_from("team", vec!["UNSET".into(), "ACCOUNT".into()]);
@@ -144,7 +145,7 @@ mod tests {
 
     #[test]
     fn the_operator_wins_but_does_not_change_how_jobs_are_told_apart() {
-        let mut naming = Naming::default();
+        let mut naming = JobNamingRules::default();
         for (key, value) in
             [("Team", "a"), ("job_id", "j"), ("model-revision", "r"), ("My-Key", "")]
         {
@@ -163,16 +164,16 @@ mod tests {
              STORMLOG_RUN_ID=hf_AbCdEfGhhunter2IjKlMnOp,WANDB_RUN_ID=w",
             "\u{e9}".repeat(100_000)
         );
-        let found = names(&Naming::default(), &environment);
+        let found = names(&JobNamingRules::default(), &environment);
         assert_eq!(found.labels["team"].len(), crate::target::identity::MAX_LABEL_BYTES - 1);
         assert_eq!(found.labels["model"], "https://[redacted]@host/m");
         assert_eq!(found.run_id.unwrap(), "w");
-        let mut naming = Naming::default();
+        let mut naming = JobNamingRules::default();
         naming.set("data", "https://host/d?sig=hunter2".into());
         naming.set("api_key", "hunter2".into());
         assert!(!labels(&names(&naming, "")).contains("hunter2"));
         for name in ["WANDB_API_KEY", "$TEAM", ""] {
-            assert!(Naming::variable(name).is_err(), "{name}");
+            assert!(JobNamingRules::variable(name).is_err(), "{name}");
         }
     }
 }

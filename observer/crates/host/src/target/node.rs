@@ -76,7 +76,8 @@ fn from_container_log(root: &Path, id: &str) -> Option<[String; 3]> {
 /// The link comes only after the container has started, but `NAMESPACE_POD_UID/CONTAINER/` before.
 fn from_pod_logs(root: &Path, uid: &str, identity: &mut Identity) {
     let pods = root.join("var/log/pods");
-    let found = names_in(&pods).find_map(|folder| Some((three(&folder).filter(|parts| parts[2] == uid)?, folder)));
+    let found = names_in(&pods)
+        .find_map(|folder| Some((three(&folder).filter(|parts| parts[2] == uid)?, folder)));
     let Some(([namespace, pod, _], folder)) = found else { return };
     (identity.pod, identity.namespace) = (Some(pod), Some(namespace));
     let mut containers = names_in(&pods.join(folder));
@@ -103,7 +104,8 @@ fn podman_name(root: &Path, id: &str) -> Option<String> {
     let folder = root.join("var/lib/containers/storage/overlay-containers");
     // The second holds those that were started with `--rm`.
     let lists = ["containers.json", "volatile-containers.json"].into_iter();
-    let mut all = lists.filter_map(|list| json::<Vec<PodmanContainer>>(&folder.join(list))).flatten();
+    let mut all =
+        lists.filter_map(|list| json::<Vec<PodmanContainer>>(&folder.join(list))).flatten();
     all.find(|container| container.id == id)?.names.into_iter().next()
 }
 
@@ -189,7 +191,10 @@ mod tests {
         assert_eq!(user(root.path(), Some(8)).unwrap(), "8");
         assert_eq!(user(root.path(), None), None);
         assert_eq!(user(Path::new("/"), Some(0)).unwrap(), "root");
-        assert_eq!([root.path(), Path::new("/")].map(|folder| user_id(folder, "root")), [None, Some(0)]);
+        assert_eq!(
+            [root.path(), Path::new("/")].map(|folder| user_id(folder, "root")),
+            [None, Some(0)]
+        );
         assert_eq!(user_id(root.path(), "alice"), Some(7));
     }
 }

@@ -85,7 +85,7 @@ fn owner(status: &str, files_uid: u32, is_confined: impl Fn() -> bool) -> Option
         ids.next().filter(|first| ids.all(|id| id == *first))?.parse().ok()
     };
     let (uid, gid) = (only_id("Uid:")?, only_id("Gid:")?);
-    let has_capabilities = words(status, "CapPrm:").next()?.contains(|digit| it != '0');
+    let has_capabilities = words(status, "CapPrm:").next()?.contains(|digit| digit != '0');
     (uid == files_uid && (!has_capabilities || is_confined())).then_some((uid, gid))
 }
 

@@ -71,9 +71,11 @@ fn pod_uid(part: &str) -> Option<String> {
 /// `uid_N/job_N` under cgroup v1. Under v2, `[NODE_]slurmstepd.scope/` and then `job_N` or, from
 /// Slurm 26.05, the job's unique id.
 fn slurm_job(parent: &str, part: &str) -> Option<String> {
-    let is_number = |text: &&str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
+    let is_number =
+        |text: &&str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
     let is_sluid = |text: &str| {
-        text.len() == SLUID_CHARS && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'A'..=b'Z'))
+        text.len() == SLUID_CHARS
+            && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'A'..=b'Z'))
     };
     let is_v1 = parent.strip_prefix("uid_").filter(is_number).is_some();
     let is_v2 = parent.ends_with("slurmstepd.scope");

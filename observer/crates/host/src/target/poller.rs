@@ -45,11 +45,13 @@ impl ProcessPoller {
         let mut exits = Vec::new();
         self.followed.retain(|&pid, followed| {
             let stat = followed.handle.stat().ok();
-            let is_alive = stat.as_ref().is_some_and(|stat| stat.state != 'Z' || stat.num_threads > 1);
+            let is_alive =
+                stat.as_ref().is_some_and(|stat| stat.state != 'Z' || stat.num_threads > 1);
             if !is_alive {
                 // Another user's shows as 0, which must not pass for success.
                 let may_see = followed.handle.io().is_ok();
-                let status = stat.and_then(|stat| stat.exit_code).filter(|&code| may_see || it != 0);
+                let status =
+                    stat.and_then(|stat| stat.exit_code).filter(|&code| may_see || code != 0);
                 exits.push(ProcessChange::Exited { pid, status });
             }
             is_alive

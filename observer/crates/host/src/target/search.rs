@@ -62,9 +62,11 @@ impl LibrarySearch {
         kind: fn(&str) -> Option<K>,
     ) -> Vec<(K, TargetFile)> {
         let absolute = |path: &str| invocation.directory.join(path);
-        let list = |name| invocation.variable(name).into_iter().flat_map(|paths| paths.split([':', ' ']));
+        let list =
+            |name| invocation.variable(name).into_iter().flat_map(|paths| paths.split([':', ' ']));
         let origin = invocation.program.parent().unwrap_or(Path::new("/"));
-        let program = view.open_file(&invocation.program).ok().and_then(|file| Elf::parse(file).ok());
+        let program =
+            view.open_file(&invocation.program).ok().and_then(|file| Elf::parse(file).ok());
 
         let library_path = invocation.variable("LD_LIBRARY_PATH");
         let folders = (library_path.into_iter().flat_map(|paths| paths.split(':')).map(absolute))
@@ -104,9 +106,14 @@ impl LibrarySearch {
             // A partial read predicts less, and what is missed is noticed when it is loaded.
             let _ = file.take(MAX_CACHE_BYTES).read_to_end(&mut bytes);
             // Every version of the format keeps its paths as plain strings.
-            let strings = bytes.split(|&byte| byte == 0).filter_map(|string| str::from_utf8(string).ok());
+            let strings =
+                bytes.split(|&byte| byte == 0).filter_map(|string| str::from_utf8(string).ok());
             let paths = strings.map(Path::new).filter(|path| path.is_absolute());
-            paths.filter(|path| has_name(path, &wanted)).take(MAX_FOUND).map(Path::to_owned).collect()
+            paths
+                .filter(|path| has_name(path, &wanted))
+                .take(MAX_FOUND)
+                .map(Path::to_owned)
+                .collect()
         }))
     }
 }
@@ -129,7 +136,9 @@ fn wheel_folders(view: ProcView, invocation: &Invocation) -> Vec<PathBuf> {
     }
     let mut folders = Vec::new();
     for lib in prefixes.iter().map(|prefix| prefix.join("lib")) {
-        for version in view.list(&lib, MAX_ENTRIES).iter().filter(|name| name.starts_with("python3")) {
+        for version in
+            view.list(&lib, MAX_ENTRIES).iter().filter(|name| name.starts_with("python3"))
+        {
             let packages = lib.join(version).join("site-packages");
             folders.extend(WHEEL_FOLDERS.map(|folder| packages.join(folder)));
         }

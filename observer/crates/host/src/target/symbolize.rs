@@ -97,7 +97,8 @@ impl CodeLocation {
     pub fn frames_without_lines(locations: &[&Self]) -> Vec<Frame> {
         let frames =
             locations.iter().zip(Self::functions(locations)).map(|(location, name)| Frame {
-                function: name.map_or_else(|| location.file_and_offset(), |symbol| demangle(&symbol)),
+                function: name
+                    .map_or_else(|| location.file_and_offset(), |symbol| demangle(&symbol)),
                 module: Some(location.path.to_string()),
                 ..Frame::default()
             });
@@ -113,7 +114,8 @@ impl CodeLocation {
         order.sort_by_key(|&index| file(index));
         let mut answers = vec![None; locations.len()];
         for same_file in order.chunk_by(|&a, &b| file(a) == file(b)) {
-            let addresses: Vec<u64> = same_file.iter().map(|&index| locations[index].address).collect();
+            let addresses: Vec<u64> =
+                same_file.iter().map(|&index| locations[index].address).collect();
             let found = look_up(&locations[same_file[0]].elf, &addresses);
             for (&index, answer) in same_file.iter().zip(found) {
                 answers[index] = answer;

@@ -26,7 +26,8 @@ pub fn compare(pid: Pid, first: &ProcessStacks, second: Option<&ProcessStacks>) 
     let pairs: Vec<_> = pairs.collect();
     let mut waiters: Vec<_> = pairs.iter().filter_map(|pair| Some((pair, pair.wait()?))).collect();
     // A worker of gloo's knows which collective it is, and the thread that called has the line.
-    let named = waiters.iter().map(|(_, wait)| wait).find(|wait| is_named_collective(wait)).cloned();
+    let named =
+        waiters.iter().map(|(_, wait)| wait).find(|wait| is_named_collective(wait)).cloned();
     waiters.retain(|(_, wait)| wait.kind != WaitKind::Input);
     waiters.sort_by_key(|(pair, wait)| (python(pair.now).is_empty(), wait.kind));
     let main = pairs.iter().find(|pair| pair.now.state.as_deref() != Some("zombie"));
@@ -34,7 +35,10 @@ pub fn compare(pid: Pid, first: &ProcessStacks, second: Option<&ProcessStacks>) 
     let mut stalled = StalledProcess {
         pid,
         has_nccl: latest.has_nccl,
-        listens: latest.threads.iter().any(|thread| wait::is_listening(python(thread), native(thread))),
+        listens: latest
+            .threads
+            .iter()
+            .any(|thread| wait::is_listening(python(thread), native(thread))),
         has_group: (latest.threads.iter().filter_map(|thread| thread.name.as_deref()))
             .any(wait::is_group_thread),
         ..StalledProcess::default()
@@ -46,8 +50,9 @@ pub fn compare(pid: Pid, first: &ProcessStacks, second: Option<&ProcessStacks>) 
     let with_line = [thread, main.map(|pair| pair.now)].into_iter().flatten();
     stalled.place = with_line.min_by_key(|thread| python(thread).is_empty()).and_then(place);
     let Some(key) = key else { return stalled };
-    stalled.wait =
-        key.wait().map(|own| if own.function == wait::UNNAMED { named.unwrap_or(own) } else { own });
+    stalled.wait = key
+        .wait()
+        .map(|own| if own.function == wait::UNNAMED { named.unwrap_or(own) } else { own });
     stalled.activity = key.activity();
     let moved = latest.moved_bytes.zip(first.moved_bytes).map(|(a, b)| a.saturating_sub(b));
     let computes = |pair: &ThreadPair| is_running(pair.now) && pair.activity() == Activity::Working;

@@ -48,7 +48,7 @@ fn copy_blocked(thread: ProcView) -> Option<(elf::FrameRegisters, Vec<u8>)> {
 fn top_frame(syscall: &str) -> Option<elf::FrameRegisters> {
     let mut words = syscall.split_whitespace().rev();
     let mut hex = || u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok();
-    let (counter, stack_pointer) = (hex()?, hex().filter(|&address| it != 0)?);
+    let (counter, stack_pointer) = (hex()?, hex().filter(|&address| address != 0)?);
     // After a system call it points past its instruction, as a return address does.
     let return_address = counter.checked_add(u64::from(syscall.starts_with('-')))?;
     Some(elf::FrameRegisters { return_address, stack_pointer, frame_pointer: UNKNOWN })

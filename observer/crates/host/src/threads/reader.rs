@@ -42,8 +42,9 @@ impl StackReader {
         let (mut threads, mut stacks, mut switches) = (Vec::new(), Vec::new(), BTreeMap::new());
         for view in views {
             let Some(status) = ThreadStatus::of(view) else { continue };
-            let python_stack =
-                python.as_mut().map(|by_thread| by_thread.remove(&status.inner_tid).unwrap_or_default());
+            let python_stack = python
+                .as_mut()
+                .map(|by_thread| by_thread.remove(&status.inner_tid).unwrap_or_default());
             stacks.push(space.and_then(|space| {
                 let copies = std::iter::from_fn(|| native::copy(view, sample_until)).take(ATTEMPTS);
                 let mut last = None;

@@ -70,9 +70,11 @@ impl Unwinder {
         let (mut next, mut ends_at_probe) = (Some(top), false);
         let step = || {
             let mut frame = next.take()?;
-            ends_at_probe = mappings.at(frame.return_address).is_some_and(|mapping| *mapping.path == *PROBES);
+            ends_at_probe =
+                mappings.at(frame.return_address).is_some_and(|mapping| *mapping.path == *PROBES);
             let address = frame.return_address.checked_sub(1).filter(|_| !ends_at_probe)?;
-            let mapping = mappings.at(address).filter(|mapping| mapping.inode != 0 || mapping.is_vdso())?;
+            let mapping =
+                mappings.at(address).filter(|mapping| mapping.inode != 0 || mapping.is_vdso())?;
             let mut location =
                 self.symbolizer.locate(view, mapping, address).filter(CodeLocation::is_code)?;
             let rule = self.rule(mapping.inode, &location);
@@ -105,7 +107,9 @@ impl Unwinder {
         if self.names.len() >= MAX_REMEMBERED {
             self.names.clear();
         }
-        let places = stacks.flat_map(|stack| &stack.places).map(|(inode, location)| (key(*inode, location), location));
+        let places = stacks
+            .flat_map(|stack| &stack.places)
+            .map(|(inode, location)| (key(*inode, location), location));
         let new: BTreeMap<_, _> = places.filter(|(key, _)| !self.names.contains_key(key)).collect();
         let locations: Vec<_> = new.values().copied().collect();
         let frames = match self.detail {
@@ -120,7 +124,10 @@ impl Unwinder {
     }
 
     pub fn frames(&self, stack: &UnwoundStack) -> Vec<Frame> {
-        let named = stack.places.iter().filter_map(|(inode, location)| self.names.get(&key(*inode, location)));
+        let named = stack
+            .places
+            .iter()
+            .filter_map(|(inode, location)| self.names.get(&key(*inode, location)));
         let probe = stack.ends_at_probe.then(|| Frame {
             function: format!("{PROBES}, which hides the callers"),
             module: Some(PROBES.into()),

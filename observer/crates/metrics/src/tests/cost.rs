@@ -9,8 +9,8 @@ use observer_host::source::cpu_time_of;
 use super::*;
 
 /// These ranks, on eight GPUs, after so many seconds of ten steps each.
-fn job(ranks: Range<u32>, seconds: u64) -> Stream {
-    let mut stream = Stream::new(true);
+fn job(ranks: Range<u32>, seconds: u64) -> RecordStream {
+    let mut stream = RecordStream::new(true);
     let keys = ["cluster", "environment", "team", "workload", "release"];
     start_of(&mut stream).labels = keys.map(|key| (key.into(), format!("some-{key}"))).into();
     for index in 0..8 {
@@ -30,13 +30,15 @@ fn job(ranks: Range<u32>, seconds: u64) -> Stream {
             ));
         }
         if step % 10 == 0 {
-            for rank in ranks.clone() { report(&mut stream, rank, step); }
+            for rank in ranks.clone() {
+                report(&mut stream, rank, step);
+            }
         }
     }
     stream
 }
 
-fn report(stream: &mut Stream, rank: u32, steps: u64) {
+fn report(stream: &mut RecordStream, rank: u32, steps: u64) {
     let (pid, some, waits) = (10 + rank, Some(GIB), Some(Waits::default()));
     stream.launches(pid, steps).device_memory(pid, GIB).allocator(pid, GIB, GIB);
     stream.by_driver(Some(pid), rank % 8, 2 * GIB);
@@ -81,7 +83,7 @@ fn report(stream: &mut Stream, rank: u32, steps: u64) {
     }
 }
 
-fn jobs_by_gpu(registry: &MetricsRegistry, jobs: u32, seconds: u64) -> Vec<MeteredJob> {
+fn metered_jobs(registry: &MetricsRegistry, jobs: u32, seconds: u64) -> Vec<MeteredJob> {
     let tenant = |number: u32| {
         let stream = job(number * 64 / jobs..(number + 1) * 64 / jobs, seconds);
         let mut tenant = MeteredJob::new(registry, &uuid::Uuid::new_v4().to_string(), stream);
@@ -95,7 +97,7 @@ fn jobs_by_gpu(registry: &MetricsRegistry, jobs: u32, seconds: u64) -> Vec<Meter
 fn sixty_four_ranks_fit_under_the_cap_as_one_job_and_as_many() {
     for jobs in [1, 64] {
         let (registry, _) = serve();
-        let _tenants = jobs_by_gpu(&registry, jobs, 2);
+        let _metered = metered_jobs(&registry, jobs, 2);
         let text = ScrapedText::of(&registry);
         assert_eq!(text.all("observer_dropped_series"), [0.0]);
         assert_eq!(text.all("job_round_work_seconds_total"), [1.98; 64]);
@@ -113,10 +115,17 @@ fn on_demand_what_publishing_a_summary_and_a_scrape_cost() {
     }
     for (jobs, seconds) in [(1, 10), (1, 400), (8, 400), (64, 400)] {
         let (registry, _) = serve();
-        let mut jobs_by_gpu = jobs_by_gpu(&registry, jobs, seconds);
-        let publish = median(|| { for job in &mut jobs_by_gpu { job.publish(); } });
-        let summary =
-            median(|| { for job in &jobs_by_gpu { drop(job.analysis.summary("running")); } });
+        let mut metered = metered_jobs(&registry, jobs, seconds);
+        let publish = median(|| {
+            for job in &mut metered {
+                job.publish();
+            }
+        });
+        let summary = median(|| {
+            for job in &metered {
+                drop(job.analysis.summary("running"));
+            }
+        });
         let scrape = median(|| registry.state().scrape(Instant::now()).text());
         let text = ScrapedText::of(&registry);
         assert_eq!(text.all("job_info").len(), jobs as usize);

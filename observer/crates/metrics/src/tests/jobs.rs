@@ -9,8 +9,8 @@ use crate::state::{LINGER, LINGERING, SILENCE};
 
 const MOMENT: Duration = Duration::from_secs(1);
 
-fn on_gpu(percent: u32) -> Stream {
-    let (mut stream, pid) = (Stream::on_gpu(true), Some(Pid(1)));
+fn on_gpu(percent: u32) -> RecordStream {
+    let (mut stream, pid) = (RecordStream::on_gpu(true), Some(Pid(1)));
     let (used_bytes, utilization_percent) = (Some(GIB), Some(percent));
     stream.add(Body::DeviceProcess(DeviceProcess {
         index: 0,
@@ -21,7 +21,7 @@ fn on_gpu(percent: u32) -> Stream {
     stream
 }
 
-fn with_figures(ranks: u32) -> Stream {
+fn with_figures(ranks: u32) -> RecordStream {
     let mut stream = on_gpu(50);
     for rank in (0..ranks).map(Some) {
         let figures = (0..32).map(|index| (format!("figure{index}"), 1.0)).collect();
@@ -93,7 +93,7 @@ fn a_flood_of_crashes_is_bounded_and_does_not_push_out_an_oom() {
     let (registry, _) = serve();
     MeteredJob::new(&registry, "oom", training_job()).finish();
     for number in 0..100 {
-        let mut stream = Stream::new(true);
+        let mut stream = RecordStream::new(true);
         stream.rank(2, 1, 0).rank(3, 1, 1).exit(2, 1).wait_seconds(1).exit(3, 1);
         MeteredJob::new(&registry, &format!("crash{number}"), stream).finish();
     }
@@ -107,7 +107,7 @@ fn a_flood_of_crashes_is_bounded_and_does_not_push_out_an_oom() {
 
 #[test]
 fn a_leak_has_its_rate_and_a_forecast_that_counts_down_between_renewals() {
-    let ((registry, _), mut stream) = (serve(), Stream::new(true));
+    let ((registry, _), mut stream) = (serve(), RecordStream::new(true));
     stream.device(0).process(1, "job").by_driver(Some(1), 0, GIB);
     for second in 0..=660 {
         let bytes = GIB + second * 100 * MIB;
@@ -129,13 +129,13 @@ fn a_leak_has_its_rate_and_a_forecast_that_counts_down_between_renewals() {
 
 #[test]
 fn an_oom_and_a_hang_show_and_the_hang_clears_while_a_costly_summary_rests() {
-    let ((registry, _), mut stream) = (serve(), Stream::new(true));
+    let ((registry, _), mut stream) = (serve(), RecordStream::new(true));
     let (api, path) = (Api::CudaDriver, "libcuda.so.1".into());
     let library = Library { pid: Pid(2), api, path, functions: 1, single_stepped: 0 };
     stream.rank(2, 1, 3).add(Body::Library(library.into())).launches(2, 1);
     let mut tenant = MeteredJob::new(&registry, "s", stream);
     tenant.meter.refresher.summary = Some(TimedRun { at_ns: START_NS, cost_ns: 100 * SECOND_NS });
-    let mut after = |change: &dyn Fn(&mut Stream)| {
+    let mut after = |change: &dyn Fn(&mut RecordStream)| {
         change(tenant.stream.wait_seconds(1000));
         tenant.publish();
         ScrapedText::of(&registry)
@@ -143,8 +143,12 @@ fn an_oom_and_a_hang_show_and_the_hang_clears_while_a_costly_summary_rests() {
 
     let text = after(&|stream| {
         let wait = Some(Wait { kind: WaitKind::Gpu, function: "cuStreamSynchronize".into() });
-        let stalled =
-            Stalled { pid: Pid(2), activity: Activity::Sleeping, wait, ..Stalled::default() };
+        let stalled = StalledProcess {
+            pid: Pid(2),
+            activity: Activity::Sleeping,
+            wait,
+            ..StalledProcess::default()
+        };
         let stall = Stall { since_ns: START_NS, timeout_ns: None, processes: vec![stalled] };
         stream.add(Body::Stall(stall.into()));
     });
@@ -216,7 +220,7 @@ fn long_labels_are_cut_and_cost_their_own_job_its_series() {
 
 #[test]
 fn names_that_read_alike_once_escaped_make_one_series_and_nan_is_told() {
-    let ((registry, _), mut stream) = (serve(), Stream::new(true));
+    let ((registry, _), mut stream) = (serve(), RecordStream::new(true));
     let figures = [("a\n".into(), 1.0), ("a\\n".into(), 1.0)].into();
     let progress = Progress { figures, not_finite: ["loss".into()].into(), ..Progress::default() };
     stream.add(Body::Progress(progress.into()));

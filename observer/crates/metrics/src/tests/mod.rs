@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use observer_analysis::Analysis;
-use observer_analysis::fixture::{START_NS, Stream};
+use observer_analysis::fixture::{RecordStream, START_NS};
 use observer_model::*;
 
 use super::catalog::{MetricKind, SPECS};
@@ -35,7 +35,10 @@ impl ScrapedText {
     }
 
     fn samples(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.0.lines().filter(|line| !line.starts_with('#')).map(|line| line.rsplit_once(' ').unwrap())
+        self.0
+            .lines()
+            .filter(|line| !line.starts_with('#'))
+            .map(|line| line.rsplit_once(' ').unwrap())
     }
 
     /// `query` is a name without its prefix, and then labels as in `rank=1`, with spaces between.
@@ -47,7 +50,10 @@ impl ScrapedText {
             series.split('{').next().unwrap().strip_prefix("stormlog_") == Some(name)
                 && labels.iter().all(|label| series.contains(label))
         };
-        self.samples().filter(|sample| fits(sample.0)).map(|sample| sample.1.parse().unwrap()).collect()
+        self.samples()
+            .filter(|sample| fits(sample.0))
+            .map(|sample| sample.1.parse().unwrap())
+            .collect()
     }
 
     fn count(&self, part: &str) -> usize {
@@ -57,13 +63,13 @@ impl ScrapedText {
 
 /// A job's records, its analysis and its meter.
 struct MeteredJob {
-    stream: Stream,
+    stream: RecordStream,
     analysis: Analysis,
     meter: JobMeter,
 }
 
 impl MeteredJob {
-    fn new(registry: &MetricsRegistry, session: &str, mut stream: Stream) -> Self {
+    fn new(registry: &MetricsRegistry, session: &str, mut stream: RecordStream) -> Self {
         start_of(&mut stream).session_id = session.into();
         Self { stream, analysis: Analysis::default(), meter: registry.job() }
     }
@@ -90,7 +96,7 @@ impl MeteredJob {
     }
 }
 
-fn start_of(stream: &mut Stream) -> &mut SessionStart {
+fn start_of(stream: &mut RecordStream) -> &mut SessionStart {
     let Body::SessionStart(start) = &mut stream.records[0].body else { unreachable!() };
     start
 }

@@ -17,7 +17,7 @@ impl MeteredNode {
         let (registry, _) = serve();
         let (meter, status, now) = (registry.machine(), ObserverStatus::default(), Instant::now());
         let mut node = Self { registry, meter, status, now };
-        node.push(Stream::new(true).device(0).records.pop().unwrap().body);
+        node.push(RecordStream::new(true).device(0).records.pop().unwrap().body);
         node
     }
 
@@ -97,7 +97,7 @@ fn throttled_time_leaves_out_an_idle_power_cap_and_a_hang_of_the_driver() {
 #[test]
 fn a_mig_instance_that_is_gone_leaves_no_series() {
     let mut node = MeteredNode::new();
-    let Body::Device(whole) = Stream::new(true).device(0).records.pop().unwrap().body else {
+    let Body::Device(whole) = RecordStream::new(true).device(0).records.pop().unwrap().body else {
         panic!()
     };
     node.push(Body::Device(Device { index: 1000, parent: Some(0), ..*whole }.into()));
@@ -139,7 +139,8 @@ fn the_probes_follow_the_main_loop() {
 fn counters_go_on_when_a_reload_replaces_the_probes_and_the_sources() {
     let mut node = MeteredNode::new();
     let totals = [500, 700, 0, 100].map(|reading| {
-        let (some, hits) = (Some(reading * SECOND_NS), Some(reading).filter(|&reading| reading > 0));
+        let (some, hits) =
+            (Some(reading * SECOND_NS), Some(reading).filter(|&reading| reading > 0));
         node.detail(&DeviceDetail { energy_mj: Some(reading * 1000), ..Default::default() });
         node.push(Body::HostSample(HostSample { cpu_busy_ns: some, ..Default::default() }.into()));
         let causes = hits.map(|lost| ("ring_full".into(), lost)).into_iter().collect();
@@ -163,7 +164,7 @@ fn what_sessions_lose_is_summed_and_outlives_them_and_a_shared_loss_counts_once(
     let mut node = MeteredNode::new();
     node.status.loss.causes.insert("samples_dropped".into(), 3);
     for session in ["a", "b"] {
-        let mut tenant = MeteredJob::new(&node.registry, session, Stream::new(true));
+        let mut tenant = MeteredJob::new(&node.registry, session, RecordStream::new(true));
         let causes = [("disk_full".into(), 5), ("samples_dropped".into(), 3)].into();
         tenant.stream.add(Body::Loss(Loss { lost_events: 0, dropped_records: 5, causes }));
         tenant.publish();

@@ -51,8 +51,6 @@ pub struct Collective {
     pub entered_ns: u64,
 }
 
-pub use self::CommunicatorRank as Seat; // TEMPORARY
-
 /// A process's rank in a communicator, and the number of ranks in that communicator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CommunicatorRank {

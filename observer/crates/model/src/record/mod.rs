@@ -121,8 +121,6 @@ impl Body {
         self.into()
     }
 
-    #[rustfmt::skip]    pub fn standing_key(&self) -> Option<String> { self.carry_key() } // TEMPORARY
-
     /// The key of a record that stays true until a later record with the same key replaces it.
     /// The journal carries the latest record of each key into each new segment, so that a session
     /// whose oldest segments were removed still knows its processes, devices and totals.

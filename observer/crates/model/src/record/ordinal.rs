@@ -40,7 +40,8 @@ impl Ordinals {
     pub fn push(&mut self, at_ns: u64, body: &Body) {
         match body {
             Body::Library(library) if library.api.is_gpu() => {
-                self.vendor = Some(if library.api == Api::Hip { Vendor::Amd } else { Vendor::Nvidia });
+                self.vendor =
+                    Some(if library.api == Api::Hip { Vendor::Amd } else { Vendor::Nvidia });
             }
             Body::Allocation(allocation) if allocation.kind != MemoryKind::Pinned => {
                 self.note_use(at_ns, allocation.ordinal, false);
@@ -50,7 +51,9 @@ impl Ordinals {
                 self.note_use(at_ns, call.ordinal, false);
             }
             Body::Memory(memory) => {
-                for device in &memory.by_device { self.note_use(at_ns, device.ordinal, false); }
+                for device in &memory.by_device {
+                    self.note_use(at_ns, device.ordinal, false);
+                }
             }
             Body::Allocator(allocator) => self.note_use(at_ns, allocator.ordinal, true),
             Body::DeviceProcess(process)
@@ -102,12 +105,19 @@ impl Ordinals {
         fullest.sort_by_key(|index| Reverse(self.listed[index].peak_bytes));
         let fullest = fullest.get_mut(..self.used.len())?;
         fullest.sort_unstable();
-        self.used.keys().zip(fullest).find(|ordinal_and_index| *ordinal_and_index.0 == ordinal).map(|ordinal_and_index| *ordinal_and_index.1)
+        self.used
+            .keys()
+            .zip(fullest)
+            .find(|ordinal_and_index| *ordinal_and_index.0 == ordinal)
+            .map(|ordinal_and_index| *ordinal_and_index.1)
     }
 
     /// A context that is older than the attach has no ordinal, unless PyTorch uses just one.
     pub fn ordinal(&self, given: Option<u32>) -> Option<u32> {
-        given.or_else(|| only(self.used.iter().filter(|ordinal_and_use| ordinal_and_use.1.has_tensors)).map(|ordinal_and_use| *ordinal_and_use.0))
+        given.or_else(|| {
+            only(self.used.iter().filter(|ordinal_and_use| ordinal_and_use.1.has_tensors))
+                .map(|ordinal_and_use| *ordinal_and_use.0)
+        })
     }
 
     /// The indices behind ordinals 0, 1, 2 and on, by the variables. Empty where they do not tell.
@@ -122,7 +132,8 @@ impl Ordinals {
         // The driver lists a process on its MIG instance, and not on the whole GPU.
         let instance = |gpu: &Device| {
             let instances = devices.iter().filter(|device| device.parent == Some(gpu.index));
-            only(instances.filter(|instance| self.listed.contains_key(&instance.index))).map(|instance| instance.index)
+            only(instances.filter(|instance| self.listed.contains_key(&instance.index)))
+                .map(|instance| instance.index)
         };
         visible.into_iter().map(|gpu| instance(gpu).unwrap_or(gpu.index)).collect()
     }
@@ -130,7 +141,8 @@ impl Ordinals {
     /// Without another vendor's devices, on which it may draw.
     fn listed(&self, devices: &[Device]) -> Vec<u32> {
         let is_foreign = |index| {
-            let is_other = |device: &Device| self.vendor.is_some_and(|vendor| vendor != device.vendor);
+            let is_other =
+                |device: &Device| self.vendor.is_some_and(|vendor| vendor != device.vendor);
             devices.iter().any(|device| device.index == index && is_other(device))
         };
         self.listed.keys().copied().filter(|&index| !is_foreign(index)).collect()
@@ -143,7 +155,8 @@ impl Ordinals {
             .filter(|&index| self.used.keys().all(|&ordinal| by_variables(ordinal) != Some(index)));
         unexplained.any(|index| {
             self.used.iter().any(|(&ordinal, used)| {
-                let is_missed = by_variables(ordinal).is_none_or(|expected| !listed.contains(expected));
+                let is_missed =
+                    by_variables(ordinal).is_none_or(|expected| !listed.contains(expected));
                 // Many processes have a context on their first GPU before they turn to their own.
                 let may_be_stray =
                     visible.first() == Some(index) && self.listed[index].last_ns < used.first_ns;
@@ -215,13 +228,16 @@ fn granted<'a>(
     // Where Slurm does not constrain devices, it names the job's GPUs by the host's numbers.
     let is_constrained = |granted: &&str| {
         let chosen = get("ROCR_VISIBLE_DEVICES").or(get("CUDA_VISIBLE_DEVICES"));
-        chosen.is_none_or(|list| list.split(',').any(|number| granted.split(',').all(|allowed| allowed != number)))
+        chosen.is_none_or(|list| {
+            list.split(',').any(|number| granted.split(',').all(|allowed| allowed != number))
+        })
     };
     let slurm = get("SLURM_STEP_GPUS").or(get("SLURM_JOB_GPUS")).filter(is_constrained);
     let is_nvidia = gpus.iter().all(|gpu| gpu.vendor == Vendor::Nvidia);
     let container = get("NVIDIA_VISIBLE_DEVICES").filter(|&list| is_nvidia && list != "all");
     // When they are as many as we see, we are inside too, and the list's numbers are not ours.
-    let Some(list) = slurm.or(container).filter(|list| list.split(',').count() != gpus.len()) else {
+    let Some(list) = slurm.or(container).filter(|list| list.split(',').count() != gpus.len())
+    else {
         return gpus;
     };
     let mut granted =
@@ -293,7 +309,8 @@ mod tests {
 
     /// The indices behind ordinals 0, 1, 2 and on, as far as they are known.
     fn seen(api: Api, variables: &[(&str, &str)], devices: &[Device]) -> Vec<u32> {
-        let variables = variables.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+        let variables =
+            variables.iter().map(|&(name, value)| (name.into(), value.into())).collect();
         let vendor = Some(if api == Api::Hip { Vendor::Amd } else { Vendor::Nvidia });
         let ordinals = Ordinals { vendor, ..Ordinals::default() };
         (0..9).map_while(|n| ordinals.index(Some(n), &variables, devices)).collect()
@@ -390,7 +407,11 @@ mod tests {
     }
 
     fn indices(process: &Ordinals, devices: &[Device]) -> Vec<Option<u32>> {
-        process.used.keys().map(|&ordinal| process.index(Some(ordinal), &[].into(), devices)).collect()
+        process
+            .used
+            .keys()
+            .map(|&ordinal| process.index(Some(ordinal), &[].into(), devices))
+            .collect()
     }
 
     #[test]

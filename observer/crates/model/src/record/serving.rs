@@ -34,7 +34,7 @@ pub struct Workload {
 /// A limit that each case must keep.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Objective {
-    pub figure: Figure,
+    pub figure: LatencyMetric,
     /// Of a latency.
     pub percentile: Option<u8>,
     /// In the figure's own unit: milliseconds, a share, or tokens a second.
@@ -44,7 +44,7 @@ pub struct Objective {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, EnumString, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum Figure {
+pub enum LatencyMetric {
     Ttft,
     Tpot,
     Itl,
@@ -102,7 +102,7 @@ pub struct Request {
     pub first_token_ns: Option<u64>,
     pub last_token_ns: Option<u64>,
     pub end_ns: u64,
-    pub outcome: Outcome,
+    pub outcome: RequestOutcome,
     pub http_status: Option<u16>,
     /// In our own words.
     pub problem: Option<String>,
@@ -116,8 +116,8 @@ pub struct Request {
     /// Between one token's event and the next.
     pub gaps_us: Vec<u32>,
     /// By the server's own clock.
-    pub prefill: Option<Stage>,
-    pub decode: Option<Stage>,
+    pub prefill: Option<TimedTokens>,
+    pub decode: Option<TimedTokens>,
 }
 
 impl Request {
@@ -134,10 +134,10 @@ impl Request {
     }
 
     /// The tokens after the first, and the time that they took. Unknown if all came in one event.
-    pub fn decoding(&self) -> Option<Stage> {
+    pub fn decoding(&self) -> Option<TimedTokens> {
         let ms = milliseconds(self.first_token_ns?, self.last_token_ns?);
         let tokens = f64::from(self.tokens_after_first());
-        (ms > 0.0 && tokens > 0.0).then_some(Stage { tokens, ms })
+        (ms > 0.0 && tokens > 0.0).then_some(TimedTokens { tokens, ms })
     }
 
     pub fn tokens_after_first(&self) -> u32 {
@@ -168,7 +168,7 @@ fn milliseconds(from_ns: u64, to_ns: u64) -> f64 {
 )]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum Outcome {
+pub enum RequestOutcome {
     #[default]
     Ok,
     Timeout,
@@ -177,7 +177,7 @@ pub enum Outcome {
     Cancelled,
 }
 
-impl Outcome {
+impl RequestOutcome {
     pub const ALL: [Self; 5] =
         [Self::Ok, Self::Timeout, Self::Rejected, Self::Error, Self::Cancelled];
 }
@@ -190,7 +190,7 @@ pub struct Tokens {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Stage {
+pub struct TimedTokens {
     pub tokens: f64,
     pub ms: f64,
 }

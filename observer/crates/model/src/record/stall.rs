@@ -17,8 +17,6 @@ pub struct Stall {
     pub processes: Vec<StalledProcess>,
 }
 
-pub use self::StalledProcess as Stalled; // TEMPORARY
-
 /// One process of a stalled job, described by the thread that waits, or else by its main thread.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StalledProcess {

@@ -26,8 +26,8 @@ pub(super) fn prefixed(text: &str) -> impl Iterator<Item = &str> {
         let may_be_name = !run.contains('/') && !has_extension(run);
         run.split(|character| !in_name(character)).filter(move |word| {
             let long = Some(word).filter(|word| word.len() >= MIN_KEY_CHARS);
-            let rest =
-                long.and_then(|word| PREFIXES.split(' ').find_map(|prefix| word.strip_prefix(prefix)));
+            let rest = long
+                .and_then(|word| PREFIXES.split(' ').find_map(|prefix| word.strip_prefix(prefix)));
             rest.is_some_and(|rest| {
                 parts(rest).any(|part| part.len() >= MIN_KEY_CHARS)
                     || may_be_name && (parts(rest).count() == 1 || rest.contains(is_not_lower_case))
@@ -74,7 +74,8 @@ fn length_of_words(part: &str) -> usize {
             || a.is_ascii_digit() && b.is_ascii_digit()
     };
     let is_word = |piece: &&[u8]| {
-        let vowels = piece.iter().filter(|letter| b"aeiouy".contains(&letter.to_ascii_lowercase())).count();
+        let vowels =
+            piece.iter().filter(|letter| b"aeiouy".contains(&letter.to_ascii_lowercase())).count();
         piece.len() >= 3 && (vowels * 6 >= piece.len() || piece[0].is_ascii_digit())
     };
     part.as_bytes().chunk_by(continues).filter(is_word).map(<[u8]>::len).sum()
@@ -82,7 +83,9 @@ fn length_of_words(part: &str) -> usize {
 
 /// Base 64 has slashes too, but no plain word between two of them.
 fn is_path(run: &str) -> bool {
-    let is_folder = |part: &str| part.len() >= 3 && !part.contains(|character: char| character.is_ascii_uppercase());
+    let is_folder = |part: &str| {
+        part.len() >= 3 && !part.contains(|character: char| character.is_ascii_uppercase())
+    };
     run.starts_with(['/', '.', '~'])
         || has_extension(run)
         || run.contains('/')
@@ -105,7 +108,8 @@ fn is_not_lower_case(character: char) -> bool {
 
 /// Each may be a word, a path or base 64.
 fn runs(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|character| !in_name(character) && !"+/~".contains(character)).filter(|run| run.len() >= MIN_KEY_CHARS)
+    text.split(|character| !in_name(character) && !"+/~".contains(character))
+        .filter(|run| run.len() >= MIN_KEY_CHARS)
 }
 
 fn parts(word: &str) -> impl Iterator<Item = &str> {

@@ -77,7 +77,9 @@ fn find_nested<'a>(words: &[&'a str], depth: usize, secrets: &mut Vec<&'a str>) 
         }
         command.follows_option = word.starts_with('-') && !word.contains('=');
         if depth < MAX_NESTING
-            && word.contains(|character: char| character.is_whitespace() || QUOTES.contains(&character))
+            && word.contains(|character: char| {
+                character.is_whitespace() || QUOTES.contains(&character)
+            })
         {
             find_nested(&split(word), depth + 1, secrets);
         }
@@ -117,8 +119,12 @@ impl<'a> CommandScanner<'a> {
     /// Gives the secret, if it is joined to the option or the name.
     fn read_option(&mut self, word: &'a str) -> Option<&'a str> {
         let word = word.trim_start_matches('(');
-        let (name, value) = word.split_once('=').map_or((word, None), |halves| (halves.0, Some(halves.1)));
-        let password = PASSWORD_OPTIONS.iter().find(|option_and_programs| lists(option_and_programs.1, self.program)).map(|option_and_programs| option_and_programs.0);
+        let (name, value) =
+            word.split_once('=').map_or((word, None), |halves| (halves.0, Some(halves.1)));
+        let password = PASSWORD_OPTIONS
+            .iter()
+            .find(|option_and_programs| lists(option_and_programs.1, self.program))
+            .map(|option_and_programs| option_and_programs.0);
         let joined = |option: &str| word.strip_prefix(option).filter(|rest| !rest.is_empty());
         let next = if value.is_none() && !word.starts_with('-') {
             return None;
@@ -148,8 +154,10 @@ impl<'a> CommandScanner<'a> {
 
     fn read_program(&mut self, word: &'a str) {
         let name = word.rsplit('/').next().unwrap_or(word);
-        let known =
-            PASSWORD_OPTIONS.iter().map(|option_and_programs| option_and_programs.1).chain([WITHOUT_PASSWORD, WITH_GROUP, "curl"]);
+        let known = PASSWORD_OPTIONS
+            .iter()
+            .map(|option_and_programs| option_and_programs.1)
+            .chain([WITHOUT_PASSWORD, WITH_GROUP, "curl"]);
         if known.flat_map(|programs| programs.split(' ')).any(|program| program == name) {
             self.program = name;
         } else if self.begins_command(word) {
@@ -207,7 +215,8 @@ fn is_program(word: &str) -> bool {
 
 /// A model's name, such as `org/model`, counts as a file.
 fn is_file_or_program(word: &str) -> bool {
-    let is_plain = word.chars().all(|character| character.is_alphanumeric() || "-_./~:*".contains(character));
+    let is_plain =
+        word.chars().all(|character| character.is_alphanumeric() || "-_./~:*".contains(character));
     is_plain && (word.contains('/') || has_extension(word) || is_program(word))
 }
 
@@ -216,7 +225,8 @@ fn is_file_or_program(word: &str) -> bool {
 fn split(mut rest: &str) -> Vec<&str> {
     let mut words = Vec::new();
     loop {
-        rest = rest.trim_start_matches(|character: char| character.is_whitespace() || character == ',');
+        rest = rest
+            .trim_start_matches(|character: char| character.is_whitespace() || character == ',');
         let Some(first) = rest.chars().next() else { return words };
         let quoted = rest.strip_prefix(QUOTES).and_then(|inside| inside.split_once(first));
         let word;

@@ -144,7 +144,11 @@ fn ports_paths_hashes_and_the_names_of_models_stay() {
         "train --token-budget 40000 --sort-key loss",
         "echo second pass: eval",
     ] {
-        assert!(both_ways(line).iter().all(|redacted| redacted.contains(line)), "{:?}", both_ways(line));
+        assert!(
+            both_ways(line).iter().all(|redacted| redacted.contains(line)),
+            "{:?}",
+            both_ways(line)
+        );
     }
 }
 

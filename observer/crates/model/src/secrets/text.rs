@@ -23,10 +23,12 @@ pub(super) fn find<'a>(text: &'a str, secrets: &mut Vec<&'a str>) {
     while let Some(start) = rest.find(in_name) {
         let from_word = &rest[start..];
         let word;
-        (word, rest) =
-            from_word.split_at(from_word.find(|character| !in_name(character)).unwrap_or(from_word.len()));
+        (word, rest) = from_word
+            .split_at(from_word.find(|character| !in_name(character)).unwrap_or(from_word.len()));
         if let Some(url) = rest.strip_prefix("://") {
-            secrets.extend(up_to(url, |character| character == '/').rsplit_once('@').map(|halves| halves.0));
+            secrets.extend(
+                up_to(url, |character| character == '/').rsplit_once('@').map(|halves| halves.0),
+            );
             if url.len() <= after_url {
                 let whole = up_to(url, |character| "\"'<>".contains(character));
                 after_url = url.len() - whole.len();
@@ -43,7 +45,9 @@ pub(super) fn find<'a>(text: &'a str, secrets: &mut Vec<&'a str>) {
 
 /// Or up to the first space.
 fn up_to(text: &str, ends: impl Fn(char) -> bool) -> &str {
-    &text[..text.find(|character: char| character.is_whitespace() || ends(character)).unwrap_or(text.len())]
+    &text[..text
+        .find(|character: char| character.is_whitespace() || ends(character))
+        .unwrap_or(text.len())]
 }
 
 /// `url` is without its scheme.
@@ -57,7 +61,8 @@ fn in_url<'a>(url: &'a str, secrets: &mut Vec<&'a str>) {
     }
 
     let mut rest = path.trim_start_matches('/');
-    let mut is_hook = host.split('.').any(|label| label.contains("hook")) || lists(HOOK_HOSTS, host);
+    let mut is_hook =
+        host.split('.').any(|label| label.contains("hook")) || lists(HOOK_HOSTS, host);
     while !is_hook && !rest.is_empty() {
         let folder;
         (folder, rest) = rest.split_once('/').unwrap_or((rest, ""));
@@ -78,7 +83,8 @@ fn in_url<'a>(url: &'a str, secrets: &mut Vec<&'a str>) {
 /// In `password@host`, but not in an image's `tag@sha256:...`.
 fn password_before_host(text: &str) -> Option<&str> {
     let start = &text[..text.floor_char_boundary(PASSWORD_CHARS.end)];
-    let (password, host) = up_to(start, |character| "/\"',".contains(character)).rsplit_once('@')?;
+    let (password, host) =
+        up_to(start, |character| "/\"',".contains(character)).rsplit_once('@')?;
     (PASSWORD_CHARS.contains(&password.len()) && !host.starts_with("sha256:")).then_some(password)
 }
 

@@ -22,7 +22,7 @@ pub(crate) fn start(traced: &[ProcView]) -> io::Result<PipeWriter> {
             .iter()
             .any(|name| target.as_os_str() == *name);
         let number = entry.file_name().to_string_lossy().parse::<i32>().ok();
-        others.extend(number.filter(|&fd| !is_link && it != gate_reader.as_raw_fd()));
+        others.extend(number.filter(|&fd| !is_link && fd != gate_reader.as_raw_fd()));
     }
     // SAFETY: the child takes no lock but the allocator's, which a fork leaves usable, and leaves by `_exit`.
     unsafe {

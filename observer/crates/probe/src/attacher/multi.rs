@@ -35,9 +35,10 @@ impl MultiLinks {
         let mut object = Object::parse(OBJECT)?;
         let declared: Vec<_> = object.maps.drain().collect();
         let maps = declared.iter().filter_map(|(name, map)| match ebpf.map(name)? {
-            Map::Array(loaded) | Map::HashMap(loaded) | Map::LruHashMap(loaded) | Map::RingBuf(loaded) => {
-                Some((name.as_str(), loaded.fd().as_fd().as_raw_fd(), map))
-            }
+            Map::Array(loaded)
+            | Map::HashMap(loaded)
+            | Map::LruHashMap(loaded)
+            | Map::RingBuf(loaded) => Some((name.as_str(), loaded.fd().as_fd().as_raw_fd(), map)),
             _ => None,
         });
         let text = object.functions.keys().map(|(section, _)| *section).collect();

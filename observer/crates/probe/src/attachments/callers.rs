@@ -30,7 +30,8 @@ impl Attachments {
             return;
         }
         for attachment in &mut self.list {
-            let cold = |held: &mut GroupLink| (held.group, held.part) == (group, LinkPart::ColdExits);
+            let cold =
+                |held: &mut GroupLink| (held.group, held.part) == (group, LinkPart::ColdExits);
             let links = attachment.links.extract_if(.., cold).map(|held| held.link);
             context.attacher.detacher.close_first(links, &self.closing);
         }
@@ -39,9 +40,11 @@ impl Attachments {
     /// Removes the probes in callers whose file was overwritten, since their offsets no longer mean
     /// anything. Returns the callers' return addresses.
     pub fn remove_overwritten_callers(&mut self, context: &ProbeContext) -> Vec<u64> {
-        let stale: Vec<_> = self.callers.extract_if(.., |caller| !caller.library.is_current()).collect();
-        let address =
-            |caller: &Attachment| Some(caller.bias?.wrapping_add(caller.library.points.first()?.address));
+        let stale: Vec<_> =
+            self.callers.extract_if(.., |caller| !caller.library.is_current()).collect();
+        let address = |caller: &Attachment| {
+            Some(caller.bias?.wrapping_add(caller.library.points.first()?.address))
+        };
         let addresses = stale.iter().filter_map(address).collect();
         discard(context, stale, None);
         addresses

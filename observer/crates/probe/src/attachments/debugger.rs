@@ -35,9 +35,9 @@ impl Attachments {
     /// back.
     pub fn return_after_debugger(&mut self, context: &mut ProbeContext) -> Option<u64> {
         let pid = self.pid;
-        let DebuggedThread { since_ns, .. } = self
-            .debugged
-            .take_if(|thread| !is_debugged(thread.view) && !ProcView::threads(pid).any(is_debugged))?;
+        let DebuggedThread { since_ns, .. } = self.debugged.take_if(|thread| {
+            !is_debugged(thread.view) && !ProcView::threads(pid).any(is_debugged)
+        })?;
         self.reconcile(context);
         self.resumed_ns = context.clock.now_ns();
         self.debugged_ns += self.resumed_ns.saturating_sub(since_ns);
@@ -49,6 +49,8 @@ impl Attachments {
     /// it after the probe has gone.
     pub(super) fn frozen_for(&self) -> Option<ProcView> {
         let mut links = self.list.iter().flat_map(|attachment| &attachment.links);
-        self.debugged.filter(|_| links.any(|held| held.link.is_slow_to_detach())).map(|thread| thread.view)
+        self.debugged
+            .filter(|_| links.any(|held| held.link.is_slow_to_detach()))
+            .map(|thread| thread.view)
     }
 }

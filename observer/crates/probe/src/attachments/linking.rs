@@ -79,7 +79,8 @@ impl Attachments {
             return false;
         }
         self.has_lost_main_thread = true;
-        let Some(view) = ProcView::threads(self.pid).find(|thread| thread.tid != tid && thread.has_memory())
+        let Some(view) =
+            ProcView::threads(self.pid).find(|thread| thread.tid != tid && thread.has_memory())
         else {
             return false;
         };
@@ -130,7 +131,9 @@ impl Attachments {
     ) -> Result<(), Box<dyn Error>> {
         let has = |group| attachment.library.points.iter().any(|point| group_of(point) == group);
         let mut missing = Group::ALL.to_vec();
-        missing.retain(|&group| self.is_wanted(group) && !attachment.groups.contains(&group) && has(group));
+        missing.retain(|&group| {
+            self.is_wanted(group) && !attachment.groups.contains(&group) && has(group)
+        });
         // A file that was overwritten, and is not a mapped library, is about to be removed.
         if missing.is_empty() || !attachment.is_mapped && !attachment.library.is_current() {
             return Ok(());
@@ -164,15 +167,16 @@ impl Attachments {
                 continue;
             }
             let points = library.points.iter().enumerate();
-            let points =
-                points.filter(|(index, point)| group_of(point) == group && !patched.contains(index));
+            let points = points
+                .filter(|(index, point)| group_of(point) == group && !patched.contains(index));
             let policy = context.attacher.end_policy();
             let probes = points
                 .flat_map(|(_, point)| plan::probes(point, part, self.pid, policy, &context.costs));
             let generation = self.generations[group as usize];
             // The forms of one function can share a return.
-            let probes: BTreeSet<_> =
-                probes.map(|(offset, cookie)| (offset, cookie.of_generation(generation).0)).collect();
+            let probes: BTreeSet<_> = probes
+                .map(|(offset, cookie)| (offset, cookie.of_generation(generation).0))
+                .collect();
             let batch = ProbeBatch {
                 program: part.program(),
                 path: &path,

@@ -118,7 +118,8 @@ impl Attachments {
     /// How long something other than the budget has kept this group's probes away, if anything has.
     pub fn missing_ns(&self, group: Group, now_ns: u64) -> Option<u64> {
         let since = [self.debugged.map(|thread| thread.since_ns), self.broken.get(&group).copied()];
-        let still_ns = since.into_iter().flatten().min().map(|since_ns| now_ns.saturating_sub(since_ns));
+        let still_ns =
+            since.into_iter().flatten().min().map(|since_ns| now_ns.saturating_sub(since_ns));
         (still_ns.is_some() || self.resumed_ns != 0)
             .then(|| self.debugged_ns + still_ns.unwrap_or(0))
     }
@@ -130,7 +131,9 @@ impl Attachments {
         library: &Rc<ProbedLibrary>,
         bias: Option<u64>,
     ) -> Result<&mut Attachment, Box<dyn Error>> {
-        if let Some(index) = self.list.iter().position(|attachment| Rc::ptr_eq(&attachment.library, library)) {
+        if let Some(index) =
+            self.list.iter().position(|attachment| Rc::ptr_eq(&attachment.library, library))
+        {
             return Ok(&mut self.list[index]);
         }
         if self.list.len() >= MAX_LIBRARIES {
@@ -165,7 +168,9 @@ impl Attachments {
         // The thread that called exec has taken the main thread's place, but not its links.
         let is_stale = std::mem::take(&mut self.has_lost_main_thread);
         // An exec undoes patches, so a patched library is removed and later probed in full.
-        self.remove(context, |attachment| is_stale || !attachment.library.is_current() || !attachment.patched.is_empty());
+        self.remove(context, |attachment| {
+            is_stale || !attachment.library.is_current() || !attachment.patched.is_empty()
+        });
         discard(context, std::mem::take(&mut self.callers), None);
         self.anchor = self.pid.0;
         for attachment in &mut self.list {
@@ -183,7 +188,8 @@ fn discard(
     attachments: impl IntoIterator<Item = Attachment>,
     outlast: Option<ProcView>,
 ) {
-    let links = attachments.into_iter().flat_map(|attachment| attachment.links).map(|held| held.link);
+    let links =
+        attachments.into_iter().flat_map(|attachment| attachment.links).map(|held| held.link);
     match outlast {
         Some(thread) => context.attacher.detacher.close_after_tracer(links.collect(), thread),
         None => context.attacher.detacher.close(links, &DetachProgress::default()),

@@ -56,7 +56,8 @@ impl Attachment {
         is_chosen: impl Fn(&ProbePoint) -> bool,
     ) -> io::Result<Vec<usize>> {
         let chosen = self.library.points.iter().enumerate();
-        let chosen = chosen.filter(|(index, point)| is_chosen(point) && !self.patched.contains(index));
+        let chosen =
+            chosen.filter(|(index, point)| is_chosen(point) && !self.patched.contains(index));
         let chosen: Vec<usize> = chosen.map(|(index, _)| index).collect();
         if chosen.is_empty() {
             return Ok(chosen);
@@ -68,15 +69,16 @@ impl Attachment {
         let mappings = Mappings::read(view).or_else(unless_hung)?;
         let path = self.library.path();
         let mut files = mappings.files();
-        let start = files.find(|mapping| mapping.inode == self.library.inode() || *mapping.path == *path);
+        let start =
+            files.find(|mapping| mapping.inode == self.library.inode() || *mapping.path == *path);
         self.bias = start.and_then(|mapping| self.library.bias(mapping.range.start));
         // While it is being loaded, other parts of the file are where its code will be.
         let is_in_place = |&index: &usize| {
             let point = &self.library.points[index];
             let address = point.address.wrapping_add(self.bias.unwrap_or(0));
-            mappings
-                .at(address)
-                .is_some_and(|mapping| address - mapping.range.start + mapping.offset == point.offset)
+            mappings.at(address).is_some_and(|mapping| {
+                address - mapping.range.start + mapping.offset == point.offset
+            })
         };
         self.changed(view, &Vec::from_iter(chosen.into_iter().filter(is_in_place)))
     }
@@ -84,7 +86,8 @@ impl Attachment {
     fn changed(&self, view: ProcView, chosen: &[usize]) -> io::Result<Vec<usize>> {
         let Some(bias) = self.bias else { return Ok(Vec::new()) };
         let points = chosen.iter().map(|&index| &self.library.points[index]);
-        let pieces = points.clone().map(|point| (point.address.wrapping_add(bias), point.code.len()));
+        let pieces =
+            points.clone().map(|point| (point.address.wrapping_add(bias), point.code.len()));
         let pieces = view.memory_pieces(pieces.collect()).or_else(unless_hung)?;
         let mut changed = Vec::new();
         for ((&index, point), bytes) in chosen.iter().zip(points).zip(pieces) {

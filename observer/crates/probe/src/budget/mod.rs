@@ -211,7 +211,8 @@ impl ProbeBudget {
     fn update_leak_scan(&mut self, has_spent: bool, is_attached: bool, now: &CallReading) {
         let is_windowed = self.is_windowed(Group::Tensor);
         if let Some((start, _)) = self.leak_scan.take_if(|_| has_spent || !is_windowed) {
-            self.leak_scan_own_share = estimate::own_share(&start, now, |group| group == Group::Tensor);
+            self.leak_scan_own_share =
+                estimate::own_share(&start, now, |group| group == Group::Tensor);
         } else if is_attached && is_windowed && self.leak_scan.is_none() {
             let affordable = self
                 .leak_scan_cost_ns

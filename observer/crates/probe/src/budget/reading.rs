@@ -49,7 +49,8 @@ impl CallReading {
         }
         let Pace { queued_ns, queued_since_ns, .. } = state.pace;
         let since_ns = (queued_since_ns != 0).then(|| clock.at_monotonic(queued_since_ns));
-        let since_ns = since_ns.filter(|&since_ns| scheduler_ns.is_some_and(|attached_ns| since_ns >= attached_ns));
+        let since_ns = since_ns
+            .filter(|&since_ns| scheduler_ns.is_some_and(|attached_ns| since_ns >= attached_ns));
         let still_ns = since_ns.map_or(0, |since_ns| at_ns.saturating_sub(since_ns));
         Self {
             at_ns,
@@ -78,9 +79,12 @@ impl CallReading {
     /// sums it in [`LANES`] slots, and a thread's id picks its slot.
     pub(super) fn spent_since(&self, earlier: &Self, chosen: impl Fn(Group) -> bool) -> f64 {
         let in_lane = |lane: usize| -> u64 {
-            let groups = Group::ALL.iter().filter(|&&group| chosen(group)).map(|&group| group as usize);
+            let groups =
+                Group::ALL.iter().filter(|&&group| chosen(group)).map(|&group| group as usize);
             groups
-                .map(|group| self.spent_ns[group][lane].saturating_sub(earlier.spent_ns[group][lane]))
+                .map(|group| {
+                    self.spent_ns[group][lane].saturating_sub(earlier.spent_ns[group][lane])
+                })
                 .sum()
         };
         (0..LANES).map(in_lane).max().unwrap_or(0) as f64

@@ -47,7 +47,12 @@ fn run_among(
     let end_ns = seconds * SECOND_NS;
     for now_ns in (STEP_NS..=end_ns).step_by(STEP_NS as usize) {
         let rates = Group::ALL.iter().map(|&group| rate(group, now_ns as f64 / 1e9) / 1e9);
-        let probed: f64 = rates.clone().zip(attached).filter(|group_rate| group_rate.1).map(|group_rate| group_rate.0).sum();
+        let probed: f64 = rates
+            .clone()
+            .zip(attached)
+            .filter(|group_rate| group_rate.1)
+            .map(|group_rate| group_rate.0)
+            .sum();
         let mut noticed = false;
         for (group, rate) in rates.enumerate() {
             let calls = rate * STEP_NS as f64 / (1.0 + probed * HIT_NS);
@@ -66,13 +71,17 @@ fn run_among(
         if !std::mem::replace(&mut saw_rounds, budget.sees_rounds()) && saw_rounds {
             shared_windows.push(now_ns);
         }
-        if noticed || now_ns % TICK_NS == 0 || budget.due_ns().is_some_and(|due_ns| due_ns <= now_ns) {
+        if noticed
+            || now_ns % TICK_NS == 0
+            || budget.due_ns().is_some_and(|due_ns| due_ns <= now_ns)
+        {
             let reading = CallReading::of(&state, clock, Some(0), now_ns);
             match budget.review(&reading, true) {
                 BudgetDecision::Keep => {}
                 BudgetDecision::Detach => {
-                    attached =
-                        std::array::from_fn(|index| !budget.detached().contains(&Group::ALL[index]));
+                    attached = std::array::from_fn(|index| {
+                        !budget.detached().contains(&Group::ALL[index])
+                    });
                 }
                 BudgetDecision::Attach => {
                     attached = [true; _];
@@ -231,6 +240,7 @@ fn ranks_whose_collectives_are_hot_share_their_windows_and_keep_the_budget() {
         assert!(outcome.slowdown < 0.01, "{}", outcome.slowdown);
         assert!(outcome.error(Group::Collective, outcome.collectives) < 0.1);
     }
-    let shared = hot.shared_windows.iter().filter(|start_ns| calm.shared_windows.contains(start_ns));
+    let shared =
+        hot.shared_windows.iter().filter(|start_ns| calm.shared_windows.contains(start_ns));
     assert!(shared.count() >= 6, "{:?} {:?}", calm.shared_windows, hot.shared_windows);
 }

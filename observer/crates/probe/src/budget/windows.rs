@@ -40,7 +40,8 @@ impl ProbeBudget {
         }
         let rates = CallRates::between(before, now, |group| hot.contains(&group));
         for &group in hot {
-            let share = now.spent_since(before, |other| other == group) / now.ns_since(before).max(1.0);
+            let share =
+                now.spent_since(before, |other| other == group) / now.ns_since(before).max(1.0);
             let last = LastWindow { reading: *now, rates, is_extrapolated: false };
             self.windowed[group as usize] = Some(WindowedGroup {
                 last,
@@ -74,8 +75,8 @@ impl ProbeBudget {
                 windowed.last.is_extrapolated && start.at_ns < self.rates_fixed_until_ns;
             let rates = if keeps_rates { windowed.last.rates } else { rates };
             windowed.last = LastWindow { reading: *now, rates, is_extrapolated };
-            let taken =
-                now.spent_since(&start, |other| other == group) / now.running_ns_since(&start).max(1.0);
+            let taken = now.spent_since(&start, |other| other == group)
+                / now.running_ns_since(&start).max(1.0);
             windowed.is_fading = taken < COST_DECAY * windowed.share;
             windowed.is_quiet = taken < QUIET * windowed.share;
             windowed.share = taken.min(1.0).max(COST_DECAY * windowed.share);

@@ -43,7 +43,8 @@ pub(super) fn nccl() -> Vec<CatalogRow> {
 /// PyTorch completes the work. Every options structure starts with a pointer to its context.
 pub(super) fn gloo() -> Vec<CatalogRow> {
     let call = |names, op, elements: Option<u32>| -> CatalogRow {
-        let sizes = elements.map_or([UNKNOWN; 2], |offset| [field(0, offset), field(0, offset + 8)]);
+        let sizes =
+            elements.map_or([UNKNOWN; 2], |offset| [field(0, offset), field(0, offset + 8)]);
         (names, Block(op), vec![field(0, 0), sizes[0], sizes[1]])
     };
     vec![

@@ -82,7 +82,8 @@ fn stem(name: &str) -> &str {
 fn every_catalogued_name_is_exported() {
     for vendor in VENDORS {
         let exports = vendor.exports();
-        let absent: BTreeSet<_> = vendor.catalogued().filter(|&name| !exports.contains(name)).collect();
+        let absent: BTreeSet<_> =
+            vendor.catalogued().filter(|&name| !exports.contains(name)).collect();
         assert_eq!(absent, vendor.too_new.split_whitespace().collect());
     }
 }

@@ -10,7 +10,9 @@ mod torch;
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use observer_ebpf::{Action, Direction, Group, Layer, OPERANDS, Operand, Row, Source, SyncKind};
+use observer_ebpf::{
+    Action, Direction, FunctionSpec, Group, Layer, OPERANDS, Operand, Source, SyncKind,
+};
 use observer_model::{Api, CollectiveOp, MemoryKind};
 
 pub(crate) use self::collectives::gloo_rank;
@@ -115,8 +117,10 @@ pub(crate) static CATALOG: LazyLock<Vec<CatalogEntry>> = LazyLock::new(|| {
 /// The row of every exported name in one API.
 pub(crate) fn symbols(api: Api) -> HashMap<Vec<u8>, u16> {
     let rows = (0..).zip(CATALOG.iter()).filter(|(_, entry)| entry.api == api);
-    rows.flat_map(|(row, entry)| VARIANTS.map(|suffix| ((entry.name.clone() + suffix).into_bytes(), row)))
-        .collect()
+    rows.flat_map(|(row, entry)| {
+        VARIANTS.map(|suffix| ((entry.name.clone() + suffix).into_bytes(), row))
+    })
+    .collect()
 }
 
 /// Which API a file offers, going by its name. Wheels add a hash: `libcudart-9335f6a2.so.12`.
@@ -195,7 +199,7 @@ impl CatalogEntry {
         self.api == Api::CudaDriver && keeps_memory && self.name.starts_with("cuMem")
     }
 
-    pub fn row(&self) -> Row {
+    pub fn row(&self) -> FunctionSpec {
         let mut operands = [constant(0); OPERANDS];
         operands[..self.operands.len()].copy_from_slice(&self.operands);
         use Operation::*;
@@ -206,7 +210,7 @@ impl CatalogEntry {
             Api::Nccl | Api::Gloo => Layer::Collective,
             Api::Hip | Api::Torch => Layer::Other,
         };
-        Row {
+        FunctionSpec {
             action: self.action() as u32,
             group: self.group() as u32,
             layer: layer as u32,

@@ -131,7 +131,11 @@ pub(crate) fn decode(bytes: &[u8]) -> Option<(Header, RingEvent<'_>)> {
         Kind::File => {
             let event: &FileEvent = front(bytes)?;
             let components = event.components.get(..header.detail as usize)?;
-            let path = components.iter().rev().map(|component| format!("/{}", c_text(component))).collect();
+            let path = components
+                .iter()
+                .rev()
+                .map(|component| format!("/{}", c_text(component)))
+                .collect();
             RingEvent::File { key: event.key, device: event.device, path }
         }
         Kind::Disk => {

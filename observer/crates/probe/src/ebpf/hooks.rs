@@ -54,8 +54,9 @@ impl Hooks {
     }
 
     pub fn due(&self, now_ns: u64) -> Option<Hook> {
-        let is_due =
-            |hook: &Hook| self.schedules[*hook as usize].resume_ns.is_some_and(|resume_ns| resume_ns <= now_ns);
+        let is_due = |hook: &Hook| {
+            self.schedules[*hook as usize].resume_ns.is_some_and(|resume_ns| resume_ns <= now_ns)
+        };
         Hook::ALL.iter().copied().find(is_due)
     }
 
@@ -63,7 +64,8 @@ impl Hooks {
     /// attached for a while.
     pub fn windowed(&self, hook: Hook, now_ns: u64) -> Option<SampledSpan> {
         let start_ns = self.schedules[hook as usize].first_paused_ns?;
-        let end_ns = self.attached_ns(hook).filter(|attached_ns| now_ns >= attached_ns + SETTLED_NS);
+        let end_ns =
+            self.attached_ns(hook).filter(|attached_ns| now_ns >= attached_ns + SETTLED_NS);
         Some(SampledSpan { start_ns, end_ns })
     }
 

@@ -3,7 +3,9 @@
 use aya::Ebpf;
 use aya::maps::{Array, HashMap, Map, MapData, MapError, RingBuf};
 use bytemuck::{Pod, Zeroable};
-use observer_ebpf::{DiskCounters, Failure, Hook, Key, ProcessState, PythonLayout, Thread};
+use observer_ebpf::{
+    DiskCounters, Failure, Hook, Key, ProcessState, PythonLayout, ThreadProbeState,
+};
 use observer_model::Pid;
 
 use crate::catalog::CATALOG;
@@ -40,7 +42,7 @@ impl<V: Pod> CounterMap<V> {
 pub(crate) struct Maps {
     processes: HashMap<MapData, u32, AyaPod<ProcessState>>,
     pythons: HashMap<MapData, u32, AyaPod<PythonLayout>>,
-    threads: HashMap<MapData, u64, AyaPod<Thread>>,
+    threads: HashMap<MapData, u64, AyaPod<ThreadProbeState>>,
     failures: Array<MapData, u64>,
     hooks: Array<MapData, u64>,
     pub callers: CounterMap<u64>,

@@ -24,7 +24,8 @@ pub(crate) fn load(options: &ProbeOptions) -> Result<(Ebpf, FieldOffsets), Probe
     let offsets = fs::read(btf::PATH)
         .and_then(|bytes| FieldOffsets::parse(&bytes).ok_or(io::ErrorKind::InvalidData.into()))
         .map_err(|cause| ProbeError::NoBtf { path: btf::PATH, cause })?;
-    let namespace = fs::metadata("/proc/self/ns/pid").map_or(HOST_PID_NAMESPACE, |metadata| metadata.ino());
+    let namespace =
+        fs::metadata("/proc/self/ns/pid").map_or(HOST_PID_NAMESPACE, |metadata| metadata.ino());
     let prefix = |index| catalog::LIBRARY_PREFIXES.get(index).copied().map(Prefix::new);
     let config = Config {
         pid_namespace: if namespace == HOST_PID_NAMESPACE { 0 } else { namespace },

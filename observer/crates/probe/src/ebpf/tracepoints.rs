@@ -159,7 +159,8 @@ pub(crate) fn attach_tracepoints(
         .map_err(|cause| ProbeError::Kernel { step: "follow processes", cause })?;
     let (mut health, mut attached) = (Vec::new(), vec![lifecycle]);
     for signal in &SIGNALS {
-        let detail = signal.attach(ebpf, offsets).map(|tracepoints| attached.push(tracepoints)).err();
+        let detail =
+            signal.attach(ebpf, offsets).map(|tracepoints| attached.push(tracepoints)).err();
         let state = if detail.is_none() { HealthState::Healthy } else { HealthState::Unsupported };
         health.push(Health { source: signal.name.into(), state, detail });
     }

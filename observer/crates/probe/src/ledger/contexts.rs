@@ -28,8 +28,10 @@ impl GpuContext {
     const UNKNOWN: Self = Self { id: ContextId::UNKNOWN, ordinal: None };
 
     fn primary(device: u64) -> Self {
-        ordinal(device)
-            .map_or(Self::UNKNOWN, |ordinal| Self { id: ContextId(ordinal.into()), ordinal: Some(ordinal) })
+        ordinal(device).map_or(Self::UNKNOWN, |ordinal| Self {
+            id: ContextId(ordinal.into()),
+            ordinal: Some(ordinal),
+        })
     }
 }
 

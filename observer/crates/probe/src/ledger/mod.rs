@@ -140,7 +140,8 @@ impl MemoryLedger {
 
     fn block_at(&self, pointer: u64) -> Option<LedgerBlock> {
         let below = self.blocks.range(..=pointer).next_back();
-        let inside = below.filter(|(start, block)| pointer - **start < block.bytes).map(|found| *found.1);
+        let inside =
+            below.filter(|(start, block)| pointer - **start < block.bytes).map(|found| *found.1);
         inside.or_else(|| self.physical.mapped_at(pointer))
     }
 
@@ -260,7 +261,9 @@ impl MemoryLedger {
             tid,
             function: call.function.into(),
             code: call.result,
-            ordinal: asked.map_or(self.contexts.current(tid).1, |block| block.ordinal).map(u32::from),
+            ordinal: asked
+                .map_or(self.contexts.current(tid).1, |block| block.ordinal)
+                .map(u32::from),
             requested_bytes: asked.map(|block| block.bytes),
             calls_before: None,
             stack: Vec::new(),

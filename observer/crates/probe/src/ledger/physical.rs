@@ -138,7 +138,11 @@ impl PhysicalMemory {
     }
 
     fn collect(&mut self, id: BackingId, undo: &mut PhysicalUndo) {
-        if self.backings.get(&id).is_some_and(|backing| backing.references == 0 && backing.mappings == 0) {
+        if self
+            .backings
+            .get(&id)
+            .is_some_and(|backing| backing.references == 0 && backing.mappings == 0)
+        {
             undo.freed.extend(self.backings.remove_entry(&id));
         }
     }

@@ -23,7 +23,8 @@ impl LedgerTotals {
     }
 
     pub fn take_high_bytes(&mut self) -> Option<u64> {
-        Some(std::mem::take(&mut self.high_bytes)).filter(|&high_bytes| high_bytes > self.device.live_bytes)
+        Some(std::mem::take(&mut self.high_bytes))
+            .filter(|&high_bytes| high_bytes > self.device.live_bytes)
     }
 
     pub fn allocate(&mut self, block: LedgerBlock) {
@@ -49,7 +50,9 @@ impl LedgerTotals {
     }
 
     pub fn forget(&mut self, block: LedgerBlock) {
-        self.update(block, |totals| totals.live_bytes = totals.live_bytes.saturating_sub(block.bytes));
+        self.update(block, |totals| {
+            totals.live_bytes = totals.live_bytes.saturating_sub(block.bytes)
+        });
     }
 
     pub fn fail(&mut self, block: LedgerBlock) {

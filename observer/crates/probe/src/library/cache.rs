@@ -30,12 +30,16 @@ impl LibraryCache {
         table: SymbolTable,
     ) -> Result<Rc<ProbedLibrary>, Rc<LibraryError>> {
         let version = file.version();
-        if let Some(known) =
-            self.known.iter().find(|library| library.file().version() == version && library.api == api)
+        if let Some(known) = self
+            .known
+            .iter()
+            .find(|library| library.file().version() == version && library.api == api)
         {
             return Ok(known.clone());
         }
-        if let Some((.., cause)) = self.refused.iter().find(|refusal| (refusal.0, refusal.1) == (version, api)) {
+        if let Some((.., cause)) =
+            self.refused.iter().find(|refusal| (refusal.0, refusal.1) == (version, api))
+        {
             return Err(cause.clone());
         }
         if self.known.len() >= MAX_CACHED {

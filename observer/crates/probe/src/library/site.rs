@@ -72,8 +72,9 @@ fn choose_x86(code: &[u8]) -> ProbeSite {
 /// A site past [`PATCH_BYTES`], where a probe and a patch work together whichever comes first.
 pub(crate) fn choose_past_patch(code: &[u8]) -> Option<ProbeSite> {
     let (mut depth_bytes, mut best) = (0, None::<ProbeSite>);
-    let within_reach =
-        |instruction: &Instruction| cfg!(target_arch = "x86_64") && instruction.ip() <= 3 * PATCH_BYTES;
+    let within_reach = |instruction: &Instruction| {
+        cfg!(target_arch = "x86_64") && instruction.ip() <= 3 * PATCH_BYTES
+    };
     for instruction in instructions(code).take_while(within_reach) {
         let site = ProbeSite { depth_bytes, ..ProbeSite::at(&instruction, code) };
         if site.offset >= PATCH_BYTES && (site.emulated || best.is_none()) {
@@ -93,15 +94,17 @@ pub(crate) fn choose_past_patch(code: &[u8]) -> Option<ProbeSite> {
             _ => break,
         }
     }
-    let fits =
-        |site: &ProbeSite| site.depth_bytes <= MAX_DEPTH_BYTES && site.depth_bytes.is_multiple_of(8);
+    let fits = |site: &ProbeSite| {
+        site.depth_bytes <= MAX_DEPTH_BYTES && site.depth_bytes.is_multiple_of(8)
+    };
     best.filter(|site| fits(site) && is_passed_once(code, site.offset))
 }
 
 /// For `code` that starts at a return address: a site at which the call's result is still there.
 pub(crate) fn choose_after_call(code: &[u8]) -> ProbeSite {
-    let within_reach =
-        |instruction: &Instruction| cfg!(target_arch = "x86_64") && instruction.ip() <= MAX_RESUME_BYTES;
+    let within_reach = |instruction: &Instruction| {
+        cfg!(target_arch = "x86_64") && instruction.ip() <= MAX_RESUME_BYTES
+    };
     for instruction in instructions(code).take(2 * MAX_SKIPPED).take_while(within_reach) {
         let site = ProbeSite::at(&instruction, code);
         if site.emulated {
@@ -115,14 +118,16 @@ pub(crate) fn choose_after_call(code: &[u8]) -> ProbeSite {
 }
 
 fn is_passed_once(code: &[u8], offset: u64) -> bool {
-    let jumps_back = |instruction: Instruction| (1..=offset).contains(&instruction.near_branch_target());
+    let jumps_back =
+        |instruction: Instruction| (1..=offset).contains(&instruction.near_branch_target());
     offset == 0 || code.len() < MAX_FUNCTION_BYTES && !instructions(code).any(jumps_back)
 }
 
 fn returns_at_once(code: &[u8], offset: u64) -> bool {
     let rest = code.get(offset as usize..).unwrap_or_default();
-    let mut flows = instructions(rest).take(MAX_SKIPPED).map(|instruction| instruction.flow_control());
-    flows.find(|&flow| it != FlowControl::Next) == Some(FlowControl::Return)
+    let mut flows =
+        instructions(rest).take(MAX_SKIPPED).map(|instruction| instruction.flow_control());
+    flows.find(|&flow| flow != FlowControl::Next) == Some(FlowControl::Return)
 }
 
 /// Only the forms without prefixes, which every kernel since 4.15 emulates.
@@ -190,7 +195,8 @@ mod tests {
     }
 
     fn past_patch(parts: &[&[u8]]) -> Option<(u64, bool, u64)> {
-        choose_past_patch(&parts.concat()).map(|site| (site.offset, site.emulated, site.depth_bytes))
+        choose_past_patch(&parts.concat())
+            .map(|site| (site.offset, site.emulated, site.depth_bytes))
     }
 
     #[test]

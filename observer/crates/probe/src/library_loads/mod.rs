@@ -131,8 +131,11 @@ impl LibraryLoads {
         if !self.wants(context, api) || self.refused.contains(&inode) {
             return;
         }
-        attachments.remove(context, |attachment| attachment.library.inode() == inode && !attachment.library.is_current());
-        if let Some(attachment) = attachments.list.iter_mut().find(|attachment| attachment.library.inode() == inode)
+        attachments.remove(context, |attachment| {
+            attachment.library.inode() == inode && !attachment.library.is_current()
+        });
+        if let Some(attachment) =
+            attachments.list.iter_mut().find(|attachment| attachment.library.inode() == inode)
         {
             let path = attachment.library.path();
             self.mapped(attachment, path, at_ns, reason);

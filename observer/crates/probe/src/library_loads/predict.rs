@@ -46,7 +46,9 @@ impl LibraryLoads {
                 context.libraries.get(file?, Api::CudaRuntime, SymbolTable::Full).ok()
             });
         libraries.extend(linked.clone());
-        libraries.retain(|library| !attachments.list.iter().any(|known| Rc::ptr_eq(&known.library, library)));
+        libraries.retain(|library| {
+            !attachments.list.iter().any(|known| Rc::ptr_eq(&known.library, library))
+        });
         if !libraries.is_empty() && (is_urgent || linked.is_some() || context.may_attach_early()) {
             self.has_idle_probes = true;
             for library in &libraries {
@@ -94,7 +96,9 @@ impl LibraryLoads {
                 let _ = attachments.add(context, library, is_mapped.then(|| bias.unwrap_or(0)));
             }
         }
-        for Attachment { library, .. } in parent.list.iter().filter(|attachment| attachment.is_mapped) {
+        for Attachment { library, .. } in
+            parent.list.iter().filter(|attachment| attachment.is_mapped)
+        {
             self.loaded(context, attachments, PendingLoad::of(library, at_ns, INHERITED));
         }
         // Most children exec or exit at once, and need no probes.

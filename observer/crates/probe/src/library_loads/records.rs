@@ -50,16 +50,19 @@ impl LibraryLoads {
         end_ns: Option<u64>,
         reason: &str,
     ) {
-        for attachment in
-            attachments.list.iter().filter(|attachment| attachment.is_mapped && !attachment.library.api.is_collective())
+        for attachment in attachments
+            .list
+            .iter()
+            .filter(|attachment| attachment.is_mapped && !attachment.library.api.is_collective())
         {
             self.gap(attachment.library.api, start_ns, end_ns, reason.into());
         }
     }
 
-    /// Returns up on the loads that were announced by `before_ns`.
+    /// Gives up on the loads that were announced by `before_ns`.
     pub fn abandon(&mut self, now_ns: u64, before_ns: u64) {
-        for load in self.pending.extract_if(.., |load| load.at_ns <= before_ns).collect::<Vec<_>>() {
+        for load in self.pending.extract_if(.., |load| load.at_ns <= before_ns).collect::<Vec<_>>()
+        {
             if !load.api.is_collective() {
                 self.gap(load.api, load.at_ns, Some(now_ns), load.reason.into());
             }

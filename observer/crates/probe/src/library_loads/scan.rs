@@ -57,7 +57,8 @@ impl LibraryLoads {
         self.abandon(now_ns, now_ns.saturating_sub(GIVE_UP_NS));
         let period_ns = if context.has(LIBRARY_LOADS) { SCAN_PERIOD_NS } else { SECOND_NS };
         let waited_ns = self.pending.iter().map(|load| now_ns.saturating_sub(load.at_ns)).min();
-        self.due_ns = now_ns + waited_ns.map_or(period_ns, |waited_ns| waited_ns.max(FIRST_RETRY_NS));
+        self.due_ns =
+            now_ns + waited_ns.map_or(period_ns, |waited_ns| waited_ns.max(FIRST_RETRY_NS));
     }
 
     fn found(
@@ -82,7 +83,8 @@ impl LibraryLoads {
         let file = mapping.open(attachments.view()).and_then(TargetFile::new).ok();
         let attached = file.map(|file| attach(context, attachments, file, api, mapping));
         // A file system that does not answer is tried again too.
-        let Some(attached) = attached.filter(|result| !result.as_ref().is_err_and(|cause| is_timeout(&**cause)))
+        let Some(attached) =
+            attached.filter(|result| !result.as_ref().is_err_and(|cause| is_timeout(&**cause)))
         else {
             if !is_pending && self.pending.len() < MAX_REMEMBERED {
                 let name = mapping.file_name().into();
@@ -101,7 +103,9 @@ impl LibraryLoads {
             Err(cause) => {
                 // NCCL's plugins bear its name, and PyTorch can be built without gloo.
                 let unusable = cause.downcast_ref::<UnusableLibrary>();
-                if !(api.is_collective() && unusable.is_some_and(|unusable| unusable.0.is_unrelated())) {
+                if !(api.is_collective()
+                    && unusable.is_some_and(|unusable| unusable.0.is_unrelated()))
+                {
                     let cause = crate::error::root_cause(&*cause);
                     self.gap(api, at_ns, None, format!("cannot probe {}: {cause}", mapping.path));
                 }
@@ -111,8 +115,9 @@ impl LibraryLoads {
             }
         };
         // Another copy under the same name may still be on its way.
-        self.pending
-            .retain(|load| load.inode != mapping.inode && !(is_new && load.at_ns == at_ns && is_this_load(load)));
+        self.pending.retain(|load| {
+            load.inode != mapping.inode && !(is_new && load.at_ns == at_ns && is_this_load(load))
+        });
     }
 }
 
@@ -130,13 +135,18 @@ fn attach(
     mapping: &Mapping,
 ) -> Result<usize, Box<dyn Error>> {
     // A file that was only touched would pass for a new one, and get every probe twice.
-    if let Some(index) =
-        attachments.list.iter().position(|attachment| attachment.is_mapped && attachment.library.is_file(&file))
+    if let Some(index) = attachments
+        .list
+        .iter()
+        .position(|attachment| attachment.is_mapped && attachment.library.is_file(&file))
     {
         return Ok(index);
     }
-    attachments.remove(context, |attachment| attachment.library.is_file(&file) && !attachment.library.is_current());
-    let library = context.libraries.get(file, api, SymbolTable::Exports).map_err(UnusableLibrary)?;
+    attachments.remove(context, |attachment| {
+        attachment.library.is_file(&file) && !attachment.library.is_current()
+    });
+    let library =
+        context.libraries.get(file, api, SymbolTable::Exports).map_err(UnusableLibrary)?;
     let bias = library.bias(mapping.range.start);
     attachments.add(context, &library, bias)?.bias = bias;
     Ok(attachments

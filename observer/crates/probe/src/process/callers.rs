@@ -47,7 +47,8 @@ impl Callers {
         let CallerEvent { header, key, return_address, has_own_returns } = *event;
         let mut caller =
             WaitCaller { key, row: header.detail as u16, return_address, is_covered: false };
-        let is_among = |groups: &[Group]| caller.group().is_some_and(|group| groups.contains(&group));
+        let is_among =
+            |groups: &[Group]| caller.group().is_some_and(|group| groups.contains(&group));
         let (has_moved, is_staying) = (is_among(&self.moved), is_among(&self.staying));
         caller.is_covered = has_own_returns != 0 && !has_moved;
         if caller.is_covered {
@@ -75,7 +76,8 @@ impl Callers {
             return;
         }
         let known = std::mem::take(&mut self.known);
-        let covered = || known.iter().filter(|caller| caller.is_covered && caller.group() == Some(group));
+        let covered =
+            || known.iter().filter(|caller| caller.is_covered && caller.group() == Some(group));
         let can_move = self.probed + covered().count() <= MAX_PROBED;
         if can_move && covered().all(|caller| self.probe(context, attachments, space, caller)) {
             attachments.end_in_callers(context, group);
@@ -100,7 +102,9 @@ impl Callers {
             return false;
         }
         let location = space.locate(context, caller.return_address);
-        let Some(file) = location.and_then(|location| ProbedLibrary::of_caller(location, caller.row)) else {
+        let Some(file) =
+            location.and_then(|location| ProbedLibrary::of_caller(location, caller.row))
+        else {
             return false;
         };
         self.probed += 1;
@@ -115,7 +119,8 @@ impl Callers {
     ) {
         let addresses = attachments.remove_overwritten_callers(context);
         self.probed = self.probed.saturating_sub(addresses.len());
-        for caller in self.known.extract_if(.., |caller| addresses.contains(&caller.return_address)) {
+        for caller in self.known.extract_if(.., |caller| addresses.contains(&caller.return_address))
+        {
             context.maps.callers.remove(caller.key);
         }
     }

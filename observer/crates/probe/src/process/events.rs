@@ -97,7 +97,9 @@ impl ObservedProcess {
         // This happens only where there are no return probes. The call may have ended before its
         // caller was probed.
         let entry = CATALOG.get(event.header.detail as usize);
-        if entry.is_some_and(|entry| entry.action() == Action::Acquire && !entry.api.is_collective()) {
+        if entry
+            .is_some_and(|entry| entry.action() == Action::Acquire && !entry.api.is_collective())
+        {
             let at_ns = context.clock.at_monotonic(event.header.time_ns);
             let reason = "this kernel's return probes are unsafe, and the first call was missed";
             self.loads.interrupted(&self.attachments, at_ns, Some(context.clock.now_ns()), reason);
@@ -188,7 +190,9 @@ impl ObservedProcess {
 
     fn collective(&mut self, context: &mut ProbeContext, call: &collectives::CollectiveCall) {
         let view = self.space.view;
-        if let Some(round) = self.collectives.apply(call, |address| catalog::gloo_rank(view, address)) {
+        if let Some(round) =
+            self.collectives.apply(call, |address| catalog::gloo_rank(view, address))
+        {
             context.emit(call.at_ns, Body::Round(round.into()));
         }
         let groups = self.collectives.groups();

@@ -101,7 +101,8 @@ impl ObservedProcess {
 
     /// Opens or closes the gap in OOM detection, as the budget takes allocations or gives them back.
     pub(super) fn declare_sampled_allocations(&mut self, context: &mut ProbeContext, now_ns: u64) {
-        let is_sampled = [Group::Ledger, Group::Pool].iter().any(|&group| self.budget.is_windowed(group));
+        let is_sampled =
+            [Group::Ledger, Group::Pool].iter().any(|&group| self.budget.is_windowed(group));
         let (start_ns, end_ns) = match self.declared.sampled_since_ns {
             None if is_sampled => (now_ns, None),
             Some(start_ns) if !is_sampled => (start_ns, Some(now_ns)),
@@ -121,13 +122,16 @@ impl ObservedProcess {
         for &hook in Hook::ALL {
             let Some(windowed) = context.hooks.windowed(hook, now_ns) else { continue };
             let before = self.declared.hooks[hook as usize].replace(windowed);
-            if before == Some(windowed) || windowed.end_ns.is_some_and(|end_ns| end_ns <= self.began_ns) {
+            if before == Some(windowed)
+                || windowed.end_ns.is_some_and(|end_ns| end_ns <= self.began_ns)
+            {
                 continue;
             }
             // It ended, and another began, between two reports.
             let earlier =
                 before.filter(|span| span.end_ns.is_none() && span.start_ns != windowed.start_ns);
-            let earlier = earlier.map(|span| SampledSpan { end_ns: Some(windowed.start_ns), ..span });
+            let earlier =
+                earlier.map(|span| SampledSpan { end_ns: Some(windowed.start_ns), ..span });
             for span in earlier.into_iter().chain([windowed]) {
                 self.emit_gap(context, now_ns, signal_of(hook), span, reason(hook));
             }

@@ -5,7 +5,7 @@ mod events;
 mod gaps;
 mod report;
 
-use observer_ebpf::{Group, Hook, ProcessState, Timed};
+use observer_ebpf::{CountAndTime, Group, Hook, ProcessState};
 use observer_host::target::{Invocation, ProcView, started_ago_ns};
 use observer_model::rate_limit::TokenBucket;
 use observer_model::{Calls, Pid};
@@ -56,7 +56,7 @@ pub(crate) struct ObservedProcess {
     lost_calls: u64,
     usage: UsageTracker,
     lingering_cost_ns: u64,
-    hits: Timed,
+    hits: CountAndTime,
 }
 
 impl ObservedProcess {
@@ -89,7 +89,7 @@ impl ObservedProcess {
             lost_calls: 0,
             usage: UsageTracker::new(context, now_ns),
             lingering_cost_ns: 0,
-            hits: Timed::default(),
+            hits: CountAndTime::default(),
         }
     }
 
@@ -160,8 +160,11 @@ impl ObservedProcess {
 
     /// Catches up after events were lost. Returns the new invocation if an exec was among them.
     pub fn resynchronize(&mut self, context: &mut ProbeContext, now_ns: u64) -> Option<Invocation> {
-        let image =
-            context.maps.process(self.pid).map(|state| state.image).filter(|&image| it != self.image);
+        let image = context
+            .maps
+            .process(self.pid)
+            .map(|state| state.image)
+            .filter(|&image| image != self.image);
         let invocation = image.map(|image| self.exec(context, image, now_ns));
         if invocation.is_some() {
             self.ledger.note_loss();

@@ -1,6 +1,6 @@
 //! Writing one process's totals.
 
-use observer_ebpf::{Group, Hook, ProcessState, Timed};
+use observer_ebpf::{CountAndTime, Group, Hook, ProcessState};
 use observer_model::{Body, SECOND_NS};
 
 use super::{ObservedProcess, reading};
@@ -30,13 +30,15 @@ impl ObservedProcess {
         let now_ns = context.clock.now_ns();
         self.declare_gaps(context, now_ns, false);
         // Offsets into a file that was overwritten are no longer those of instructions.
-        self.attachments.remove(context, |attachment| !attachment.is_mapped && !attachment.library.is_current());
+        self.attachments.remove(context, |attachment| {
+            !attachment.is_mapped && !attachment.library.is_current()
+        });
         self.callers.forget_overwritten(context, &mut self.attachments);
         self.space.forget();
         self.sites.report(context, &mut self.space, now_ns);
         let state = context.maps.process(self.pid)?;
         self.report_state(context, &state, now_ns);
-        Some(state.host_pid as u32).filter(|&host_pid| it != 0)
+        Some(state.host_pid as u32).filter(|&host_pid| host_pid != 0)
     }
 
     pub fn snapshot(&mut self, context: &mut ProbeContext) {
@@ -49,10 +51,11 @@ impl ObservedProcess {
 
     fn report_state(&mut self, context: &mut ProbeContext, state: &ProcessState, at_ns: u64) {
         let all = state.hits.as_flattened();
-        let hook_ns =
-            |&hook: &Hook| hook_cost_ns(hook, state.hook_hits[hook as usize], context.costs.emulated_ns);
+        let hook_ns = |&hook: &Hook| {
+            hook_cost_ns(hook, state.hook_hits[hook as usize], context.costs.emulated_ns)
+        };
         let hooks_ns = Hook::ALL.iter().map(hook_ns).sum::<f64>() as u64;
-        let hits = Timed {
+        let hits = CountAndTime {
             count: all.iter().map(|lane| lane.count).sum(),
             total_ns: all.iter().map(|lane| lane.total_ns).sum::<u64>()
                 + self.lingering_cost_ns

@@ -48,7 +48,10 @@ impl Allocators {
     }
 
     pub fn peak_reserved_bytes(&self) -> u64 {
-        self.0.values().filter_map(|totals| totals.record.peak_reserved_bytes).fold(0, u64::saturating_add)
+        self.0
+            .values()
+            .filter_map(|totals| totals.record.peak_reserved_bytes)
+            .fold(0, u64::saturating_add)
     }
 
     pub fn report(

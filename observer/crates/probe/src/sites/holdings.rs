@@ -227,9 +227,9 @@ impl PoolHoldings {
         let class = |bytes| if has_sizes { bytes } else { 0 };
         let early = || self.young.iter().filter(|(_, born_ns)| *born_ns <= end_ns - half_ns);
         let mut survivors = HashMap::<u64, usize>::new();
-        for block in early()
-            .filter_map(|(address, born_ns)| self.blocks.get(address).filter(|block| block.born_ns == *born_ns))
-        {
+        for block in early().filter_map(|(address, born_ns)| {
+            self.blocks.get(address).filter(|block| block.born_ns == *born_ns)
+        }) {
             *survivors.entry(class(block.bytes)).or_default() += 1;
         }
         let unfinished = late.values().sum::<usize>().max(survivors.values().sum::<usize>() / 4);

@@ -239,8 +239,9 @@ impl AllocationSites {
         };
         self.is_sampled |= is_windowed;
         self.is_windowed = is_windowed;
-        let results =
-            self.pools[2..].iter_mut().filter_map(|pool| pool.set_visibility(visibility, own_share));
+        let results = self.pools[2..]
+            .iter_mut()
+            .filter_map(|pool| pool.set_visibility(visibility, own_share));
         let either = |a: LeakScanResult, b: LeakScanResult| LeakScanResult {
             any_rose: a.any_rose || b.any_rose,
             too_short: a.too_short || b.too_short,
@@ -296,7 +297,9 @@ impl AllocationSites {
     fn report_sites(&mut self, context: &mut ProbeContext, at_ns: u64, period_ns: u64) {
         for ((holdings, written), pool) in self.pools.iter().zip(&mut self.written).zip(POOLS) {
             let mut all: Vec<_> = holdings.sites().collect();
-            all.sort_by_key(|(id, _, growth)| (Reverse(growth.map(|growth| growth.bytes_per_second)), *id));
+            all.sort_by_key(|(id, _, growth)| {
+                (Reverse(growth.map(|growth| growth.bytes_per_second)), *id)
+            });
             let growing = all.iter().take(LISTED).filter(|(.., growth)| growth.is_some()).count();
             all[growing..].sort_by_key(|(id, tally, _)| (Reverse(tally.live_bytes), *id));
             all.truncate(growing + LISTED);

@@ -28,8 +28,9 @@ pub(super) fn inspect(
     });
     *interpreter = found.and_then(Result::ok);
     context.maps.set_python(pid, interpreter.as_ref().map(|interpreter| interpreter.layout));
-    let loaded =
-        OPAQUE_POOLS.iter().filter(|(_, file)| mappings.files().any(|mapping| mapping.path.contains(file)));
+    let loaded = OPAQUE_POOLS
+        .iter()
+        .filter(|(_, file)| mappings.files().any(|mapping| mapping.path.contains(file)));
     let opaque_pools = loaded.map(|(name, _)| name.to_string()).collect();
     Some(Runtime { pid, python, python_frames: interpreter.is_some(), opaque_pools })
 }

@@ -76,7 +76,9 @@ impl StackTable {
             }
             CallTrace::Native(stack) => {
                 let locations: Vec<_> = space.unwind(context, *stack).collect();
-                let places = locations.iter().map(|location| (Rc::as_ptr(&location.path).addr(), location.address));
+                let places = locations
+                    .iter()
+                    .map(|location| (Rc::as_ptr(&location.path).addr(), location.address));
                 (self.recent.hasher.hash_one(places.collect::<Vec<_>>()), locations)
             }
         };
@@ -156,8 +158,9 @@ impl StackTable {
     }
 
     pub fn frames(&mut self, sites: &[SiteId]) -> Vec<Vec<Frame>> {
-        let stack =
-            |site: &SiteId| site.checked_sub(1).map_or(&[][..], |index| &self.stacks[index as usize]);
+        let stack = |site: &SiteId| {
+            site.checked_sub(1).map_or(&[][..], |index| &self.stacks[index as usize])
+        };
         let mut unnamed: Vec<(usize, &CodeLocation)> =
             (sites.iter().flat_map(stack).map(|&place| usize::from(place)))
                 .filter_map(|index| {

@@ -2,7 +2,7 @@
 
 mod sampled_waits;
 
-use observer_ebpf::{Accounted, DiskCounters, Hook, Key, Timed, UsageCounters};
+use observer_ebpf::{Accounted, CountAndTime, DiskCounters, Hook, Key, UsageCounters};
 use observer_model::{Body, DiskIo, FileFaults, Pid, SECOND_NS, Waits};
 use procfs::process::Process;
 
@@ -21,7 +21,7 @@ pub(crate) struct UsageTracker {
     disks: Vec<(Key, String, DiskCounters)>,
 }
 
-pub(crate) fn waits(timed: Timed) -> Waits {
+pub(crate) fn waits(timed: CountAndTime) -> Waits {
     Waits { count: timed.count, total_ns: timed.total_ns }
 }
 
@@ -39,7 +39,10 @@ pub(crate) fn cpu_ns(pid: Pid) -> u64 {
 
 /// The process's minor and major faults.
 fn faults(pid: Pid) -> Option<[u64; 2]> {
-    Process::new(pid.0 as i32).and_then(|process| process.stat()).ok().map(|stat| [stat.minflt, stat.majflt])
+    Process::new(pid.0 as i32)
+        .and_then(|process| process.stat())
+        .ok()
+        .map(|stat| [stat.minflt, stat.majflt])
 }
 
 impl UsageTracker {
@@ -82,10 +85,13 @@ impl UsageTracker {
         let (total, baseline, reported) =
             (&mut now.accounted, self.baseline, self.reported.accounted);
         // A thread's counts are added up as it leaves its CPU, so they can be far behind.
-        let is_sampled =
-            context.hooks.windowed(Hook::Scheduler, at_ns).is_some_and(|span| span.end_ns.is_none());
+        let is_sampled = context
+            .hooks
+            .windowed(Hook::Scheduler, at_ns)
+            .is_some_and(|span| span.end_ns.is_none());
         let polled = is_sampled.then(|| faults(pid)).flatten().unwrap_or_default();
-        let [minor, major] = [0, 1].map(|kind| polled[kind].saturating_sub(self.faults_before[kind]));
+        let [minor, major] =
+            [0, 1].map(|kind| polled[kind].saturating_sub(self.faults_before[kind]));
         *total = Accounted {
             minor_faults: total
                 .minor_faults
@@ -136,8 +142,11 @@ impl UsageTracker {
             context.emit(at_ns, Body::Usage(usage.into()));
         }
         let any_faults = before.accounted.major_faults != now.accounted.major_faults;
-        for (key, path, reported) in self.files.iter_mut().filter(|file| any_faults || file.2 == 0) {
-            if let Some(major_faults) = context.maps.files.get(*key).filter(|faults| it != reported) {
+        for (key, path, reported) in self.files.iter_mut().filter(|file| any_faults || file.2 == 0)
+        {
+            if let Some(major_faults) =
+                context.maps.files.get(*key).filter(|faults| faults != reported)
+            {
                 *reported = major_faults;
                 context.emit(
                     at_ns,
@@ -146,10 +155,12 @@ impl UsageTracker {
             }
         }
         for (key, name, reported) in &mut self.disks {
-            if let Some(counters) = context.maps.disks.get(*key).filter(|counters| it != reported) {
+            if let Some(counters) =
+                context.maps.disks.get(*key).filter(|counters| counters != reported)
+            {
                 *reported = counters;
                 let DiskCounters { read_bytes, written_bytes, requests, latency } = counters;
-                let used = latency.iter().rposition(|&count| it != 0).map_or(0, |last| last + 1);
+                let used = latency.iter().rposition(|&count| count != 0).map_or(0, |last| last + 1);
                 let (disk, latency_histogram) = (name.clone(), latency[..used].to_vec());
                 let io = DiskIo {
                     pid,

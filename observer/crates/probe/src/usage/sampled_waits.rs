@@ -1,13 +1,13 @@
 //! Filling in a process's waits for the time in which the scheduler's hooks were paused.
 
-use observer_ebpf::{Timed, UsageCounters};
+use observer_ebpf::{CountAndTime, UsageCounters};
 
 /// The count and the time of waits for a CPU, of sleeps, and of uninterruptible sleeps.
 type WaitFigures = [f64; 6];
 
 fn figures(usage: &UsageCounters) -> WaitFigures {
     let kinds = [usage.run_queue, usage.off_cpu, usage.uninterruptible];
-    bytemuck::cast::<[Timed; 3], [u64; 6]>(kinds).map(|figure| figure as f64)
+    bytemuck::cast::<[CountAndTime; 3], [u64; 6]>(kinds).map(|figure| figure as f64)
 }
 
 pub(crate) struct SampledWaits {
@@ -42,7 +42,8 @@ impl SampledWaits {
     }
 
     pub fn estimate(&self, usage: &UsageCounters, now_ns: u64) -> UsageCounters {
-        let unseen: [Timed; 3] = bytemuck::cast(self.unseen_until(now_ns).map(|figure| figure as u64));
+        let unseen: [CountAndTime; 3] =
+            bytemuck::cast(self.unseen_until(now_ns).map(|figure| figure as u64));
         let mut usage = *usage;
         let kinds = [&mut usage.run_queue, &mut usage.off_cpu, &mut usage.uninterruptible];
         for (waits, unseen) in kinds.into_iter().zip(unseen) {
@@ -60,7 +61,7 @@ mod tests {
     #[test]
     fn a_pause_goes_on_at_the_rate_of_the_window_before_it() {
         let queued = |count| UsageCounters {
-            run_queue: Timed { count, total_ns: 10 * count },
+            run_queue: CountAndTime { count, total_ns: 10 * count },
             ..UsageCounters::default()
         };
         let mut waits = SampledWaits::new(0, true);

@@ -7,7 +7,7 @@ use observer_analysis::timeline::{Chart, Track};
 use serde_json::{Value, json};
 
 use super::format::{ExportError, ExportFormat, ExportOutput};
-use crate::table::Rows;
+use crate::table::RowWriter;
 
 pub(super) const FORMAT: ExportFormat = ExportFormat {
     name: "csv",
@@ -25,7 +25,7 @@ const KEYS: [&str; 9] =
 
 /// One row for each step of each track. A step that was not measured has no values.
 pub(super) fn write(chart: &Chart, tracks: &[Track], out: impl Write) -> io::Result<()> {
-    let mut rows = Rows::csv(out, &KEYS)?;
+    let mut rows = RowWriter::csv(out, &KEYS)?;
     for track in tracks {
         let (signal, owner) = (track.signal, track.owner);
         let about = [
@@ -40,7 +40,8 @@ pub(super) fn write(chart: &Chart, tracks: &[Track], out: impl Write) -> io::Res
             let range = [cell.known().map(|cell| cell.low), cell.known().map(|cell| cell.high)];
             let when = [at_ns.into(), rounded(chart.seconds(at_ns))];
             rows.write(
-                &[&when[..], &about, &range.map(|bound| bound.map_or(Value::Null, rounded))].concat(),
+                &[&when[..], &about, &range.map(|bound| bound.map_or(Value::Null, rounded))]
+                    .concat(),
             )?;
         }
     }

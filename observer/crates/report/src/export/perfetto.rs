@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use observer_analysis::Summary;
-use observer_analysis::timeline::{Chart, Owner, Unit};
+use observer_analysis::timeline::{Chart, PanelUnit, TrackOwner};
 use observer_model::text::printable;
 use prost::Message;
 
@@ -113,7 +113,8 @@ fn write(summary: &Summary, chart: &Chart, out: impl Write) -> io::Result<()> {
     for band in &chart.bands {
         let mut phases = summary.hosts().flat_map(|host| host.phases.iter().flatten());
         let phase = phases.find(|phase| phase.name == band.name && phase.rank == band.rank);
-        let (limit, why) = phase.map(|phase| (phase.limit.to_string(), &*phase.why)).unwrap_or_default();
+        let (limit, why) =
+            phase.map(|phase| (phase.limit.to_string(), &*phase.why)).unwrap_or_default();
         let notes = [("limit", &*limit), ("why", why)];
         trace.slice(
             (group(band.rank), "Phases"),
@@ -134,12 +135,14 @@ fn write(summary: &Summary, chart: &Chart, out: impl Write) -> io::Result<()> {
 
     let has_hosts = !summary.other_hosts.is_empty();
     for track in &chart.tracks {
-        let host =
-            track.host.as_ref().filter(|_| has_hosts && !matches!(track.owner, Owner::Rank(_)));
+        let host = track
+            .host
+            .as_ref()
+            .filter(|_| has_hosts && !matches!(track.owner, TrackOwner::Rank(_)));
         let whose = track.whose() + &host.map(|host| format!(" on {host}")).unwrap_or_default();
         let panel = track.signal.panel();
         let counter = match panel.unit() {
-            Unit::Bytes => CounterDescriptor { unit: Some(UNIT_BYTES), unit_name: None },
+            PanelUnit::Bytes => CounterDescriptor { unit: Some(UNIT_BYTES), unit_name: None },
             unit => CounterDescriptor {
                 unit: None,
                 unit_name: serde_json::json!(unit).as_str().map(|name| name.replace('_', " ")),
@@ -218,8 +221,9 @@ impl<W: Write> PerfettoWriter<W> {
         for (_, open) in &mut slice_tracks {
             open.retain(|&end_ns| end_ns > start_ns);
         }
-        let fitting =
-            slice_tracks.iter().position(|(_, open)| open.last().is_none_or(|&open_end_ns| end_ns <= open_end_ns));
+        let fitting = slice_tracks
+            .iter()
+            .position(|(_, open)| open.last().is_none_or(|&open_end_ns| end_ns <= open_end_ns));
         if fitting.is_none() {
             slice_tracks.push((self.track(&key.0, key.1, None)?, Vec::new()));
         }
@@ -229,8 +233,9 @@ impl<W: Write> PerfettoWriter<W> {
         self.slice_tracks.insert(key, slice_tracks);
 
         let notes = notes.iter().filter(|note| !note.1.is_empty());
-        let annotations =
-            notes.map(|note| DebugAnnotation { name: note.0.into(), value: printable(note.1) }).collect();
+        let annotations = notes
+            .map(|note| DebugAnnotation { name: note.0.into(), value: printable(note.1) })
+            .collect();
         let kind = if start_ns < end_ns { BEGIN } else { INSTANT };
         self.event(
             start_ns,

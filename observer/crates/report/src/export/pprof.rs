@@ -136,7 +136,8 @@ fn write(chart: &Chart, out: impl Write) -> io::Result<()> {
         let locations = stack.frames.iter().map(|frame| builder.location(frame)).collect();
         builder.profile.samples.push(PprofSample { locations, values, labels });
     }
-    let default_sample_type = builder.profile.sample_types.first().map_or(0, |sample_type| sample_type.kind);
+    let default_sample_type =
+        builder.profile.sample_types.first().map_or(0, |sample_type| sample_type.kind);
     let profile = PprofProfile { time_ns: chart.end_ns, default_sample_type, ..builder.profile };
     let mut gzip = GzEncoder::new(out, Compression::default());
     gzip.write_all(&profile.encode_to_vec())?;

@@ -53,8 +53,12 @@ pub(super) fn json(summary: &Summary, chart: &Chart) -> String {
         "gaps": Vec::from_iter(gaps),
         "ooms": Vec::from_iter(summary.ooms().map(|(ns, oom)| json!({ "at": at(ns), "rank": oom.rank() }))),
     });
-    let tracks =
-        chart.tracks.iter().filter(|track| panels.contains(&track.signal.panel())).map(drawn).collect();
+    let tracks = chart
+        .tracks
+        .iter()
+        .filter(|track| panels.contains(&track.signal.panel()))
+        .map(drawn)
+        .collect();
     let text = serde_json::to_string(&PageData { frame, tracks }).expect("every key is a string");
     // Nothing in a script element is escaped, so no name may be able to end it.
     ascii(&text).replace('<', "\\u003c")
@@ -62,8 +66,10 @@ pub(super) fn json(summary: &Summary, chart: &Chart) -> String {
 
 fn drawn(track: &Track) -> DrawnTrack {
     let list = |side: fn(TrackCell) -> f64| {
-        let values =
-            track.cells.iter().map(|cell| cell.known().map_or("null".into(), |cell| brief(side(cell))));
+        let values = track
+            .cells
+            .iter()
+            .map(|cell| cell.known().map_or("null".into(), |cell| brief(side(cell))));
         format!("[{}]", values.collect::<Vec<_>>().join(","))
     };
     let (high, low) = (list(|cell| cell.high), list(|cell| cell.low));

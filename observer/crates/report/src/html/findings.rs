@@ -4,7 +4,7 @@ use maud::{Markup, html};
 use observer_analysis::timeline::Chart;
 use observer_analysis::{Finding, Summary};
 use observer_model::blame;
-use observer_model::blame::Holder;
+use observer_model::blame::BlamedLine;
 use observer_model::units::{count, duration};
 
 use super::{moment, name};
@@ -19,11 +19,18 @@ const FRAMES: usize = 24;
 pub(super) fn section(summary: &Summary, chart: &Chart) -> Markup {
     let findings = &summary.findings;
     // The same finding in each rank must not push another kind off the screen.
-    let is_first = |at: usize| findings[..at].iter().all(|earlier| earlier.kind != findings[at].kind);
+    let is_first =
+        |at: usize| findings[..at].iter().all(|earlier| earlier.kind != findings[at].kind);
     let cards: Vec<_> = (0..findings.len()).filter(|&at| is_first(at)).take(CARDS).collect();
-    let rest = findings.iter().enumerate().filter(|numbered| !cards.contains(&numbered.0)).map(|numbered| numbered.1);
-    let failed =
-        summary.processes.iter().find(|process| process.root && process.exit.is_some_and(|exit| exit.is_failure()));
+    let rest = findings
+        .iter()
+        .enumerate()
+        .filter(|numbered| !cards.contains(&numbered.0))
+        .map(|numbered| numbered.1);
+    let failed = summary
+        .processes
+        .iter()
+        .find(|process| process.root && process.exit.is_some_and(|exit| exit.is_failure()));
     html! {
         section #findings aria-label="Findings" {
             @if findings.is_empty() {
@@ -100,7 +107,7 @@ fn body(finding: &Finding, chart: &Chart) -> Markup {
 }
 
 /// The file's own name and the line stand out, and its folder does not.
-fn line(site: &Holder) -> Markup {
+fn line(site: &BlamedLine) -> Markup {
     let frame = blame::frame(&site.stack);
     match frame.and_then(|frame| Some((frame.file.as_deref()?, frame.line?, &frame.function))) {
         Some((file, line, function)) => html! {

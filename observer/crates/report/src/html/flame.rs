@@ -69,8 +69,11 @@ fn tree<'a>(stacks: impl Iterator<Item = &'a MemoryStack>) -> FlameNode {
 
 fn boxes(label: &str, node: &FlameNode, parent_bytes: u64, all_bytes: u64) -> Markup {
     let share = |of: u64, whole: u64| of as f64 / whole as f64;
-    let mut children: Vec<_> =
-        node.children.iter().filter(|child| share(child.1.bytes, all_bytes) >= LEAST_SHARE).collect();
+    let mut children: Vec<_> = node
+        .children
+        .iter()
+        .filter(|child| share(child.1.bytes, all_bytes) >= LEAST_SHARE)
+        .collect();
     children.sort_by_key(|child| std::cmp::Reverse(child.1.bytes));
     let text =
         format!("{}{label} · {}", if node.is_growing { "▲ " } else { "" }, bytes(node.bytes));

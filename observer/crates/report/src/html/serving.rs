@@ -64,7 +64,8 @@ fn plot(
         ))
     };
     let points: Vec<_> = curve.iter().enumerate().filter_map(point).collect();
-    let bend = curve.iter().position(|case| serving.bends.iter().any(|bend| bend.before == case.name));
+    let bend =
+        curve.iter().position(|case| serving.bends.iter().any(|bend| bend.before == case.name));
     let load = if curve[0].rate.is_some() { "requests a second" } else { "concurrency" };
     let input = curve[0].input_length.map(|length| format!("{length} in, ")).unwrap_or_default();
     html! {

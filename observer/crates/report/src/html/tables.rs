@@ -19,7 +19,8 @@ const SPARK: (usize, f64) = (160, 28.0);
 
 pub(super) fn phases(view: &SessionView, chart: &Chart) -> Markup {
     let all = view.summary.phases.iter().flatten();
-    let mut phases: Vec<_> = all.filter(|phase| view.overlaps(phase.start_ns, phase.end_ns)).collect();
+    let mut phases: Vec<_> =
+        all.filter(|phase| view.overlaps(phase.start_ns, phase.end_ns)).collect();
     phases.sort_by_key(|phase| std::cmp::Reverse(phase.duration_ns));
     phases.truncate(PHASES.1);
     let mut shorter = phases.split_off(PHASES.0.min(phases.len()));
@@ -67,9 +68,11 @@ pub(super) fn ranks(view: &SessionView, chart: &Chart) -> Markup {
         return html! {};
     }
     let coarse = chart.coarsened(SPARK.0);
-    let ranks = table.only(&["rank"]).rows.into_iter().map(|row| row[0].as_u64().map(|rank| rank as u32));
+    let ranks =
+        table.only(&["rank"]).rows.into_iter().map(|row| row[0].as_u64().map(|rank| rank as u32));
     let tracks: Vec<_> = ranks.map(|rank| coarse.own_memory(rank)).collect();
-    let top = tracks.iter().flatten().filter_map(Track::peak).fold(1.0, |top, peak| peak.1.max(top));
+    let top =
+        tracks.iter().flatten().filter_map(Track::peak).fold(1.0, |top, peak| peak.1.max(top));
     let mut keys =
         vec!["rank", "findings", "late_ns", "gpu_wait_share", "peak_gpu_bytes", "peak_host_bytes"];
     keys.extend(["launches", "estimated", "cpu_ns", "major_faults", "read_bytes"]);

@@ -1,4 +1,4 @@
-use observer_analysis::fixture::{Stream, training_job};
+use observer_analysis::fixture::{RecordStream, training_job};
 use observer_analysis::timeline::{COLUMNS, Panel};
 use observer_analysis::{TimeWindow, ViewBuilder};
 use observer_model::testing::python_frame;
@@ -9,7 +9,7 @@ use crate::export::figure;
 
 const HOSTILE: &str = "</script><img src=x onerror=alert(1)>\u{202e}\u{ffff}\"'&";
 
-fn drawn(stream: &Stream) -> (SessionView, Chart) {
+fn drawn(stream: &RecordStream) -> (SessionView, Chart) {
     let mut fold = ViewBuilder::new(TimeWindow::default(), Some(COLUMNS));
     for record in &stream.records {
         fold.push(record);
@@ -21,7 +21,7 @@ fn drawn(stream: &Stream) -> (SessionView, Chart) {
 
 #[test]
 fn names_from_the_target_stay_text_in_the_page_and_in_a_figure() {
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     let phase = Phase { name: HOSTILE.into(), start_ns: stream.now_ns, ..Phase::default() };
     let stack = vec![python_frame(HOSTILE, 1, HOSTILE)];
     let site = Site { stack: stack.clone(), live_bytes: 1, ..Site::default() };

@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 
-use observer_analysis::Window;
+use observer_analysis::TimeWindow;
 use observer_model::{Body, Pid, Record};
 use serde_json::{Value, json};
 
 use super::is_among;
+use crate::shorten::shortened;
 use crate::table::in_words;
-use crate::text::shortened;
 
 pub const KEYS: [&str; 7] =
     ["session_id", "timestamp_ns", "elapsed_ns", "kind", "pid", "rank", "data"];
@@ -19,7 +19,7 @@ const DATA_COLUMNS: usize = 400;
 /// Picks the records of one session that match a query, and makes rows of them.
 pub struct EventFilter<'a> {
     session_id: &'a str,
-    window: Window,
+    window: TimeWindow,
     ranks: &'a [u32],
     kinds: &'a [String],
     start_ns: Option<u64>,
@@ -27,7 +27,12 @@ pub struct EventFilter<'a> {
 }
 
 impl<'a> EventFilter<'a> {
-    pub fn new(session_id: &'a str, window: Window, ranks: &'a [u32], kinds: &'a [String]) -> Self {
+    pub fn new(
+        session_id: &'a str,
+        window: TimeWindow,
+        ranks: &'a [u32],
+        kinds: &'a [String],
+    ) -> Self {
         Self { session_id, window, ranks, kinds, start_ns: None, rank_of: HashMap::new() }
     }
 
@@ -120,8 +125,10 @@ fn flatten(path: &str, value: &Value, facts: &mut Vec<String>) {
             }
         }
         _ => {
-            let name =
-                ["_bytes", "_ns"].iter().find_map(|suffix| path.strip_suffix(suffix)).unwrap_or(path);
+            let name = ["_bytes", "_ns"]
+                .iter()
+                .find_map(|suffix| path.strip_suffix(suffix))
+                .unwrap_or(path);
             facts.push(format!(
                 "{name} {}",
                 in_words(path.rsplit('.').next().unwrap_or(path), value)

@@ -6,8 +6,8 @@ mod totals;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use observer_analysis::summary::Gap;
-use observer_analysis::{Finding, Picture, Summary, total};
+use observer_analysis::summary::GapSummary;
+use observer_analysis::{Finding, SessionView, Summary, total};
 use observer_journal::SessionEntry;
 use serde_json::{Value, json};
 
@@ -80,9 +80,10 @@ pub fn is_among(ranks: &[u32], rank: Option<u32>) -> bool {
 fn has_gap(summary: &Summary, ranks: &[u32], (since_ns, until_ns): (u64, u64)) -> bool {
     summary.hosts().any(|host| {
         let last_ns = host.session.end_ns.unwrap_or(0);
-        let is_chosen =
-            |pid| host.processes.iter().any(|process| process.pid == pid && is_among(ranks, process.rank));
-        let matters = |gap: &Gap| match &*gap.signal {
+        let is_chosen = |pid| {
+            host.processes.iter().any(|process| process.pid == pid && is_among(ranks, process.rank))
+        };
+        let matters = |gap: &GapSummary| match &*gap.signal {
             "cuda" | "hip" => {
                 gap.pid.is_none_or(is_chosen) && gap.start_ns <= until_ns && gap.end_ns >= since_ns
             }
@@ -100,7 +101,7 @@ fn has_gap(summary: &Summary, ranks: &[u32], (since_ns, until_ns): (u64, u64)) -
     })
 }
 
-pub fn ooms(table: &mut Table, picture: &Picture, ranks: &[u32], kinds: &[String]) {
+pub fn ooms(table: &mut Table, picture: &SessionView, ranks: &[u32], kinds: &[String]) {
     let (summary, session) = (&picture.summary, &picture.summary.session);
     let mut ooms: Vec<_> =
         summary.ooms().filter(|(at_ns, _)| picture.overlaps(*at_ns, *at_ns)).collect();
@@ -135,11 +136,13 @@ pub fn ooms(table: &mut Table, picture: &Picture, ranks: &[u32], kinds: &[String
 }
 
 /// Summed over processes, the most launched first.
-pub fn kernels(table: &mut Table, picture: &Picture, ranks: &[u32]) {
+pub fn kernels(table: &mut Table, picture: &SessionView, ranks: &[u32]) {
     let sums = |summary: &'_ Summary| {
         let mut sums = BTreeMap::<_, (u64, bool)>::new();
-        for process in
-            summary.hosts().flat_map(|host| &host.processes).filter(|process| is_among(ranks, process.rank))
+        for process in summary
+            .hosts()
+            .flat_map(|host| &host.processes)
+            .filter(|process| is_among(ranks, process.rank))
         {
             for kernel in process.gpu.kernels.iter().flatten() {
                 let (launches, estimated) =
@@ -168,20 +171,20 @@ pub fn kernels(table: &mut Table, picture: &Picture, ranks: &[u32]) {
 
 #[cfg(test)]
 mod tests {
-    use observer_analysis::fixture::{START_NS, Stream};
-    use observer_analysis::{Fold, Moment, Window};
+    use observer_analysis::fixture::{RecordStream, START_NS};
+    use observer_analysis::{TimeBound, TimeWindow, ViewBuilder};
     use observer_model::{Body, SECOND_NS};
 
     use super::*;
 
     /// Of the session's row and of its kernel's, between these seconds.
-    fn estimated(stream: &Stream, seconds: [Option<u64>; 2]) -> bool {
-        let [since, until] = seconds.map(|second| Some(Moment::After(second? * SECOND_NS)));
-        let mut fold = Fold::new(Window { since, until }, Some(64));
+    fn estimated(stream: &RecordStream, seconds: [Option<u64>; 2]) -> bool {
+        let [since, until] = seconds.map(|second| Some(TimeBound::After(second? * SECOND_NS)));
+        let mut fold = ViewBuilder::new(TimeWindow { since, until }, Some(64));
         for record in &stream.records {
             fold.push(record);
         }
-        let picture = fold.picture("completed");
+        let picture = fold.view("completed");
         let (mut totals, mut named) = (Table::new(&TOTALS), Table::new(&KERNELS));
         by_session(&mut totals, &picture, &[]);
         kernels(&mut named, &picture, &[]);
@@ -192,7 +195,7 @@ mod tests {
 
     #[test]
     fn launches_that_a_gap_may_have_hidden_are_not_called_exact() {
-        let mut stream = Stream::new(true);
+        let mut stream = RecordStream::new(true);
         stream.process(1, "job").at(5.0).launches(1, 25).kernel(1, 0, "k", 25);
         assert!(!estimated(&stream, [None, None]));
         stream.gap(Some(1), START_NS, Some(START_NS + SECOND_NS)).at(9.0).launches(1, 30);
@@ -201,7 +204,7 @@ mod tests {
 
     #[test]
     fn a_time_without_readings_matters_only_at_the_ends_of_a_count() {
-        let mut stream = Stream::new(true);
+        let mut stream = RecordStream::new(true);
         stream.process(1, "job").at(1.0).launches(1, 25).at(2.0);
         let (start_ns, signal) = (stream.now_ns, observer_model::Gap::OBSERVER.into());
         let end_ns = Some(start_ns + 10 * SECOND_NS);

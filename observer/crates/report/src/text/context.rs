@@ -22,14 +22,18 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
     page.row("Busy machine", [busy]);
     other_load(page, context);
     page.row("Waited", [setup.wait_quiet.as_ref().map(wait)]);
-    let cold = setup.cold_start.iter().flatten().map(|cold| ("Cold start".into(), cold_start(cold)));
+    let cold =
+        setup.cold_start.iter().flatten().map(|cold| ("Cold start".into(), cold_start(cold)));
     page.first_rows(COLD_PATHS, cold.collect());
 
     for (label, file) in [("Executable", &setup.executable), ("Script", &setup.script)] {
         if let Some(HashedFile { path, sha256 }) = file {
             page.row(
                 label,
-                [Some(path.clone()), sha256.as_ref().map(|digest| format!("SHA-256 {}", short(digest)))],
+                [
+                    Some(path.clone()),
+                    sha256.as_ref().map(|digest| format!("SHA-256 {}", short(digest))),
+                ],
             );
         }
     }
@@ -66,7 +70,8 @@ fn other_load(
         let busy = gpu.utilization_percent.filter(|&utilization| utilization > 0.0)?;
         Some(format!("{} of {}", percent(busy / 100.0), gpu_name(gpu.index)))
     });
-    let before = setup.load_average.map(|average| format!("load average {average:.1} at the start"));
+    let before =
+        setup.load_average.map(|average| format!("load average {average:.1} at the start"));
     page.row("Other load", cpu.into_iter().chain(gpus).chain([before]));
 }
 

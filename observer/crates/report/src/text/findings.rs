@@ -19,6 +19,9 @@ pub(super) fn write(page: &mut TextPage, Summary { findings, .. }: &Summary) {
         page.row("Next step", [Some(finding.next_step.clone())]);
     }
     page.section("More findings");
-    let rest = findings.iter().skip(SHOWN).map(|finding| (finding.kind.to_string(), finding.title.clone()));
+    let rest = findings
+        .iter()
+        .skip(SHOWN)
+        .map(|finding| (finding.kind.to_string(), finding.title.clone()));
     page.first_rows(SHOWN, rest.collect());
 }

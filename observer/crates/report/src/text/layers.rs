@@ -66,8 +66,9 @@ fn write_layers(page: &mut TextPage, layers: &MemoryLayers, start_ns: u64) {
         let what = if size < 0 { "of that not on the device" } else { "unexplained" };
         format!("{} {what}", bytes(size.unsigned_abs()))
     });
-    let older =
-        if_any(layers.before_attach_bytes, |size| format!("{} from before the attach", bytes(size)));
+    let older = if_any(layers.before_attach_bytes, |size| {
+        format!("{} from before the attach", bytes(size))
+    });
     page.row("", [figure(layers.traced_bytes, "traced"), older, unexplained]);
     page.row(
         "",
@@ -79,7 +80,8 @@ fn write_layers(page: &mut TextPage, layers: &MemoryLayers, start_ns: u64) {
 }
 
 fn write_allocator(allocator: &AllocatorSummary) -> [Option<String>; 4] {
-    let place = allocator.ordinal.map_or("the CPU".into(), |ordinal| format!("its device {ordinal}"));
+    let place =
+        allocator.ordinal.map_or("the CPU".into(), |ordinal| format!("its device {ordinal}"));
     let least = if allocator.exact { "" } else { "at least " };
     [
         Some(format!(

@@ -29,7 +29,9 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
     if let Some(machine) = &summary.host {
         host(page, machine);
     }
-    let limited = |cgroup: &&CgroupSummary| cgroup.memory_limit_bytes.or(cgroup.cpu_quota_millicores).is_some();
+    let limited = |cgroup: &&CgroupSummary| {
+        cgroup.memory_limit_bytes.or(cgroup.cpu_quota_millicores).is_some()
+    };
     for limits in summary.cgroups.iter().filter(limited).take(CGROUPS) {
         cgroup(page, limits);
     }
@@ -39,11 +41,14 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
 }
 
 fn gpu(page: &mut TextPage, device: &DeviceSummary) {
-    let of_total = device.total_bytes.map(|size| format!(" of {}", bytes(size))).unwrap_or_default();
+    let of_total =
+        device.total_bytes.map(|size| format!(" of {}", bytes(size))).unwrap_or_default();
     let facts = [
         Some(device.name.clone().unwrap_or_else(|| "unnamed".into())),
         device.peak_bytes.map(|size| format!("peak {}{of_total}", bytes(size))),
-        if_any(device.outside_peak_bytes, |size| format!("up to {} held outside the job", bytes(size))),
+        if_any(device.outside_peak_bytes, |size| {
+            format!("up to {} held outside the job", bytes(size))
+        }),
         device.utilization_percent.map(|level| format!("{} busy", percent(level.mean / 100.0))),
         device.power_watts.map(|level| format!("{:.0} W", level.mean)),
         device.energy_joules.map(energy),
@@ -104,7 +109,9 @@ fn cgroup(page: &mut TextPage, cgroup: &CgroupSummary) {
             if_any(cgroup.memory_limit_hits, |n| format!("at its limit {}", count(n, "time"))),
             if_any(cgroup.oom_kills, |n| count(n, "out-of-memory kill")),
             if_any(cgroup.refault_bytes, |size| format!("{} evicted and read again", bytes(size))),
-            cgroup.cpu_quota_millicores.map(|millicores| format!("CPU quota {}", millicores as f64 / 1000.0)),
+            cgroup
+                .cpu_quota_millicores
+                .map(|millicores| format!("CPU quota {}", millicores as f64 / 1000.0)),
             if_any(cgroup.throttled_ns, |ns| format!("throttled for {}", duration(ns))),
         ],
     );

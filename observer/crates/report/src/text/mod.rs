@@ -23,7 +23,6 @@ use observer_model::units::duration;
 use observer_model::{EndReason, Identity};
 
 use self::page::TextPage;
-pub(crate) use crate::shorten::shortened; // TEMPORARY
 
 /// Findings and what went wrong, then what each process did, the machine, and what was not measured.
 pub fn summary(summary: &Summary) -> String {

@@ -85,7 +85,9 @@ fn memory(PhaseSummary { memory, .. }: &PhaseSummary) -> Vec<Option<String>> {
 
 fn write_figures(page: &mut TextPage, phase: &PhaseSummary) {
     let moved = |amount: Option<u64>, what: &str| {
-        amount.filter(|&amount| amount >= LEAST_BYTES).map(|amount| format!("{} {what}", bytes(amount)))
+        amount
+            .filter(|&amount| amount >= LEAST_BYTES)
+            .map(|amount| format!("{} {what}", bytes(amount)))
     };
     let (disk, copies) = (phase.disk, phase.copies);
     let over_gpus = |amounts: fn(&PhaseGpu) -> [Option<u64>; 2]| {
@@ -98,7 +100,9 @@ fn write_figures(page: &mut TextPage, phase: &PhaseSummary) {
         moved(copies.map(|copies| copies.to_host_bytes), "from the GPU"),
         moved(over_gpus(|gpu| [gpu.pcie_sent_bytes, gpu.pcie_received_bytes]), "over PCIe"),
         moved(over_gpus(|gpu| [gpu.nvlink_sent_bytes, gpu.nvlink_received_bytes]), "over NVLink"),
-        if_any(phase.energy_joules.map(|joules| joules as u64), |joules| format!("{} J on GPUs", number(joules))),
+        if_any(phase.energy_joules.map(|joules| joules as u64), |joules| {
+            format!("{} J on GPUs", number(joules))
+        }),
     ];
     page.row("", under("data", data));
     page.row("", phase.steps.iter().flat_map(|summary| steps(summary, phase.tokens)));
@@ -117,7 +121,8 @@ fn write_figures(page: &mut TextPage, phase: &PhaseSummary) {
     let about = if phase.launches.is_some_and(|launches| launches.estimated) { "~" } else { "" };
     let kernels = phase.kernels.iter().flatten().take(NAMES).map(|kernel| {
         let each = [(kernel.per_token, "token"), (kernel.per_step, "step")];
-        let each = each.iter().find_map(|(rate, unit)| rate.map(|rate| format!(" ({rate:.1} a {unit})")));
+        let each =
+            each.iter().find_map(|(rate, unit)| rate.map(|rate| format!(" ({rate:.1} a {unit})")));
         format!(
             "{about}{}{} of {}",
             count(kernel.launches, "launch"),

@@ -48,8 +48,11 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
 
 /// Only where no one process's figure is the job's.
 fn whole_job(page: &mut TextPage, summary: &Summary) {
-    let largest =
-        summary.processes.iter().filter_map(|process| Some(process.host.host_memory?.peak_bytes)).max();
+    let largest = summary
+        .processes
+        .iter()
+        .filter_map(|process| Some(process.host.host_memory?.peak_bytes))
+        .max();
     if let Some(peak) = summary.peak_host_bytes.filter(|&peak| Some(peak) != largest) {
         page.section("All processes together");
         page.row(
@@ -63,7 +66,8 @@ fn whole_job(page: &mut TextPage, summary: &Summary) {
 fn choose(Summary { processes, other_processes, .. }: &Summary) -> Vec<usize> {
     let weights = processes.iter().map(|process| process.host.weight_ns());
     let heavy_ns = total(weights.chain(other_processes.cpu_ns)) / HEAVY_PARTS;
-    let standing = |process: &ProcessSummary| (process.gpu.active, process.root, process.leads_rank);
+    let standing =
+        |process: &ProcessSummary| (process.gpu.active, process.root, process.leads_rank);
     let mut ranked: Vec<_> = processes.iter().enumerate().collect();
     ranked.sort_by_key(|(_, process)| Reverse((standing(process), process.host.weight_ns())));
     let (notable, plain): (Vec<_>, Vec<_>) =
@@ -106,7 +110,9 @@ fn gpu_memory(page: &mut TextPage, gpu: &GpuUse) {
             page.row("", [device_use(device)]);
         }
     }
-    if let Some(pinned) = gpu.pinned_memory.filter(|memory| memory.allocations > 0 || memory.failed > 0) {
+    if let Some(pinned) =
+        gpu.pinned_memory.filter(|memory| memory.allocations > 0 || memory.failed > 0)
+    {
         page.row("Pinned memory", ledger(pinned));
     }
 }
@@ -216,13 +222,15 @@ fn host_use(page: &mut TextPage, host: &HostUse, detailed: bool) {
         ],
     );
     let swap = host.host_memory.and_then(|memory| memory.peak_swap_bytes);
-    let sharing =
-        host.host_memory.filter(|memory| memory.peak_rss_bytes - memory.peak_bytes >= NOTABLE_SHARED_BYTES);
+    let sharing = host
+        .host_memory
+        .filter(|memory| memory.peak_rss_bytes - memory.peak_bytes >= NOTABLE_SHARED_BYTES);
     page.row(
         "Host memory",
         [
             host.host_memory.map(|memory| format!("peak {}", bytes(memory.peak_bytes))),
-            sharing.map(|memory| format!("RSS {} with others' pages", bytes(memory.peak_rss_bytes))),
+            sharing
+                .map(|memory| format!("RSS {} with others' pages", bytes(memory.peak_rss_bytes))),
             if_any(swap, |size| format!("{} swapped out", bytes(size))),
             host.faults.map(|faults| count(faults.minor, "minor fault")),
             host.faults.map(|faults| count(faults.major, "major fault")),
@@ -233,7 +241,9 @@ fn host_use(page: &mut TextPage, host: &HostUse, detailed: bool) {
         let files = host.fault_files.iter().flatten().take(FILES);
         page.list(
             "",
-            files.map(|file| format!("{} in {}", count(file.major_faults, "major fault"), file.path)),
+            files.map(|file| {
+                format!("{} in {}", count(file.major_faults, "major fault"), file.path)
+            }),
         );
     }
 

@@ -36,7 +36,8 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
         if process.threads.len() > 1 {
             page.row(
                 "Threads",
-                top(&process.threads).map(|thread| Some(format!("{} {}", thread.name, percent(thread.share)))),
+                top(&process.threads)
+                    .map(|thread| Some(format!("{} {}", thread.name, percent(thread.share)))),
             );
         }
         for (label, entries) in [
@@ -46,7 +47,8 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
         ] {
             page.list(
                 label,
-                top(entries).map(|entry| format!("{:>4}  {}", percent(entry.share), short(&entry.name))),
+                top(entries)
+                    .map(|entry| format!("{:>4}  {}", percent(entry.share), short(&entry.name))),
             );
         }
     }

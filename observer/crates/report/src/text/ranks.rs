@@ -36,8 +36,10 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
 fn member(member: &RankSummary, has_hosts: bool) -> String {
     let host = member.host.as_ref().filter(|_| has_hosts).map(|host| format!(" on {host}"));
     let collectives = member.collectives.map(|collectives| {
-        let (mark, size) =
-            (if collectives.exact { "" } else { "~" }, if_any(collectives.bytes, |size| format!(" of {}", bytes(size))));
+        let (mark, size) = (
+            if collectives.exact { "" } else { "~" },
+            if_any(collectives.bytes, |size| format!(" of {}", bytes(size))),
+        );
         format!("{mark}{}{}", count(collectives.count, "collective"), size.unwrap_or_default())
     });
     let late = if_any(member.matched_rounds, |rounds| match member.late_ns {

@@ -2,7 +2,7 @@ use observer_analysis::Analysis;
 use observer_analysis::fixture::job::{busy_job, feeding, marked_training};
 use observer_analysis::fixture::leak::torch_leak;
 use observer_analysis::fixture::stall::absent_rank;
-use observer_analysis::fixture::{Stream, torch_on_cpu, training_job, with_numbers_replaced};
+use observer_analysis::fixture::{RecordStream, torch_on_cpu, training_job, with_numbers_replaced};
 use observer_model::{Body, FileFaults, Health, HealthState, Pid};
 
 use super::*;
@@ -18,7 +18,7 @@ fn names_from_the_target_neither_steer_the_terminal_nor_overflow_it() {
     let name = "a\u{1b}[2J\r\n\u{9b}\u{202e}\u{2066}é".repeat(40);
     let detail = Some(name.clone());
     let text = summary(
-        &Stream::new(true)
+        &RecordStream::new(true)
             .process(1, &name)
             .launches(1, 5)
             .kernel(1, 0, &name, 5)
@@ -34,7 +34,7 @@ fn names_from_the_target_neither_steer_the_terminal_nor_overflow_it() {
 
 #[test]
 fn a_script_with_500_children_takes_a_few_lines() {
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     stream.process(1, "sh build.sh");
     for pid in 2..502 {
         stream.process(pid, "grep").faults(pid, 100).exit(pid, (pid % 2) as i32);
@@ -47,7 +47,7 @@ fn a_script_with_500_children_takes_a_few_lines() {
 
 #[test]
 fn a_session_without_ebpf_says_what_it_lacks_and_shows_no_zeros() {
-    let text = summary(&Stream::new(false).process(1, "job").summary());
+    let text = summary(&RecordStream::new(false).process(1, "job").summary());
     assert!(text.contains("Without eBPF   GPU allocations"), "{text}");
     assert!(!text.contains("0 B") && !text.contains("Launches"), "{text}");
 }
@@ -94,14 +94,16 @@ fn the_absent_rank_is_named_with_its_line_as_the_docs_show() {
     let finding = text.split("\n\n").nth(1).unwrap();
     assert!(reference.contains(finding), "{finding}");
     let json = serde_json::to_value(&summary.hang).unwrap();
-    for key in [&json, &json["ranks"][0]].iter().flat_map(|object| object.as_object().unwrap().keys()) {
+    for key in
+        [&json, &json["ranks"][0]].iter().flat_map(|object| object.as_object().unwrap().keys())
+    {
         assert!(reference.contains(&format!("`{key}`")), "the docs lack {key}");
     }
 }
 
 #[test]
 fn memory_that_is_allocated_and_not_on_the_device_is_not_told_as_a_negative_size() {
-    let mut stream = Stream::on_gpu(true);
+    let mut stream = RecordStream::on_gpu(true);
     stream.allocate(1, 500).ledger(1, 500).wait_seconds(1).charged(1, 450);
     let text = super::summary(&stream.summary());
     assert!(text.contains("500.0 MiB traced, 50.0 MiB of that not on the device"), "{text}");
@@ -119,7 +121,7 @@ fn phases_with_damaged_numbers_are_still_printed() {
         [0, 1, 1 << 32, 1 << 61, 1 << 63, u64::MAX].into_iter().cycle().take(60).enumerate()
     {
         let damage = (0..40).map(|nth| (first + nth * 97, number));
-        let damaged = Stream { records: with_numbers_replaced(&records, damage), now_ns: 0 };
+        let damaged = RecordStream { records: with_numbers_replaced(&records, damage), now_ns: 0 };
         assert!(summary(&damaged.summary()).contains("Session"));
     }
 }

@@ -34,7 +34,8 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
     if summary.hang.as_ref().is_some_and(is_past) {
         return;
     }
-    let subjects: Vec<_> = summary.processes.iter().filter_map(|process| subject(process, summary)).collect();
+    let subjects: Vec<_> =
+        summary.processes.iter().filter_map(|process| subject(process, summary)).collect();
     let mut groups = alike(&subjects, |a, b| {
         (a.matters, a.member.arrival) == (b.matters, b.member.arrival) && is_alike(a.lead, b.lead)
     });
@@ -42,7 +43,8 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
         let ProcessThreads { member, process, matters, .. } = group[0];
         (!matters, member.arrival, !(process.root || process.gpu.active), group.len())
     });
-    let has_waiters = subjects.iter().any(|subject| subject.member.arrival == CollectiveArrival::Entered);
+    let has_waiters =
+        subjects.iter().any(|subject| subject.member.arrival == CollectiveArrival::Entered);
     for group in groups.iter().take(GROUPS) {
         page.section(title(group, has_waiters));
         threads(page, group);
@@ -54,7 +56,8 @@ pub(super) fn write(page: &mut TextPage, summary: &Summary) {
 
 fn subject<'a>(process: &'a ProcessSummary, summary: &Summary) -> Option<ProcessThreads<'a>> {
     let threads = process.threads.as_ref()?;
-    let stalled = summary.hang.iter().flat_map(|hang| &hang.ranks).find(|member| member.pid == process.pid);
+    let stalled =
+        summary.hang.iter().flat_map(|hang| &hang.ranks).find(|member| member.pid == process.pid);
     let rank = process.rank.filter(|_| process.leads_rank && summary.hang.is_none());
     let member =
         stalled.cloned().unwrap_or(HangMember { rank, pid: process.pid, ..HangMember::default() });
@@ -77,7 +80,8 @@ fn title(group: &[&ProcessThreads], has_waiters: bool) -> String {
 fn threads(page: &mut TextPage, group: &[&ProcessThreads]) {
     let all = group.iter().flat_map(|subject| subject.process.threads.iter().flatten());
     let mut kinds = alike(all, |a, b| a.name == b.name && is_alike(a, b));
-    let is_lead = |kind: &[&ThreadSummary]| kind.iter().any(|&thread| std::ptr::eq(thread, group[0].lead));
+    let is_lead =
+        |kind: &[&ThreadSummary]| kind.iter().any(|&thread| std::ptr::eq(thread, group[0].lead));
     kinds.sort_by_key(|kind| (!is_lead(kind), python(kind[0]).is_empty()));
     let (whole, pools): (Vec<_>, Vec<_>) = kinds.iter().partition(|kind| {
         let thread = kind[0];

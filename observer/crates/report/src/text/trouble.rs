@@ -33,7 +33,13 @@ fn moments(summary: &Summary) -> Vec<(u64, String, String)> {
 
     let who = |process: &ProcessSummary| format!("pid {}", process.pid);
     let mut deaths: Vec<_> = (summary.processes.iter().filter(|process| died(process)))
-        .filter_map(|process| Some((process.end_ns.or(summary.session.end_ns)?, who(process), process.exit?.in_words())))
+        .filter_map(|process| {
+            Some((
+                process.end_ns.or(summary.session.end_ns)?,
+                who(process),
+                process.exit?.in_words(),
+            ))
+        })
         .collect();
     deaths.retain(|death| !summary.is_in_shutdown(death.0));
     deaths.sort();

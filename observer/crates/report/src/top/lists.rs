@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use observer_analysis::{Finding, Picture, Severity};
+use observer_analysis::{Finding, SessionView, Severity};
 use observer_journal::SessionEntry;
 use observer_model::text::printable;
 use observer_model::units::duration;
@@ -14,7 +14,7 @@ use ratatui::widgets::{self, Paragraph, Row, TableState, Wrap};
 use serde_json::json;
 
 use crate::query;
-use crate::table::{Table, Worded};
+use crate::table::{Table, TextTable};
 
 /// The room for a site's figures. Its place gets the rest, and is cut at the front to fit.
 const SITE_FIGURES_COLUMNS: usize = 50;
@@ -32,7 +32,7 @@ pub(super) fn headline(finding: &Finding) -> Line<'static> {
     .into()
 }
 
-pub(super) fn findings(frame: &mut Frame, area: Rect, picture: &Picture, first: &mut usize) {
+pub(super) fn findings(frame: &mut Frame, area: Rect, picture: &SessionView, first: &mut usize) {
     let (summary, mut lines) = (&picture.summary, Vec::new());
     for finding in &summary.findings {
         let step = vec!["Try: ".bold(), printable(&finding.next_step).into()];
@@ -64,7 +64,7 @@ pub(super) fn findings(frame: &mut Frame, area: Rect, picture: &Picture, first: 
     frame.render_widget(Paragraph::new(lines).wrap(Wrap { trim: true }).scroll(scroll), area);
 }
 
-pub(super) fn ranks(frame: &mut Frame, area: Rect, picture: &Picture, chosen: &mut usize) {
+pub(super) fn ranks(frame: &mut Frame, area: Rect, picture: &SessionView, chosen: &mut usize) {
     let mut table = Table::new(&query::TOTALS);
     query::by_rank(&mut table, picture, &[]);
     let keys =
@@ -76,7 +76,7 @@ pub(super) fn ranks(frame: &mut Frame, area: Rect, picture: &Picture, chosen: &m
 pub(super) fn sites(
     frame: &mut Frame,
     area: Rect,
-    picture: &Picture,
+    picture: &SessionView,
     rank: Option<u32>,
     chosen: &mut usize,
 ) {
@@ -85,8 +85,9 @@ pub(super) fn sites(
         .hosts()
         .flat_map(|host| &host.processes)
         .filter(|process| rank.is_none() || process.rank == rank);
-    let mut sites: Vec<_> =
-        processes.flat_map(|of| of.memory.sites.iter().flatten().map(move |site| (of, site))).collect();
+    let mut sites: Vec<_> = processes
+        .flat_map(|of| of.memory.sites.iter().flatten().map(move |site| (of, site)))
+        .collect();
     sites.sort_by_key(|owned_site| Reverse(owned_site.1.live_bytes));
     let mut table = Table::new(&["live_bytes", "blocks", "pool", "rank", "sampled", "place"]);
     let room = usize::from(area.width).saturating_sub(SITE_FIGURES_COLUMNS).max(20);
@@ -124,7 +125,7 @@ pub(super) fn sessions(
 
 /// Columns that do not fit are left out, from the right.
 fn draw(frame: &mut Frame, area: Rect, table: &Table, chosen: &mut usize, if_empty: &str) {
-    let Worded { mut columns, rows } = table.worded();
+    let TextTable { mut columns, rows } = table.worded();
     if rows.is_empty() {
         return frame.render_widget(Paragraph::new(if_empty), area);
     }

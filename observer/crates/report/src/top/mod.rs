@@ -5,7 +5,7 @@ mod lists;
 mod tests;
 mod timeline;
 
-use observer_analysis::Picture;
+use observer_analysis::SessionView;
 use observer_journal::SessionEntry;
 use observer_model::text::printable;
 use observer_model::units::duration;
@@ -43,7 +43,7 @@ pub struct Screen {
     pub sessions: Vec<SessionEntry>,
     /// The id of the one that is shown.
     pub open: String,
-    pub picture: Option<Picture>,
+    pub picture: Option<SessionView>,
     /// How far reading has come, or what went wrong with it.
     pub notice: Option<String>,
     tab: Tab,
@@ -77,7 +77,11 @@ impl Screen {
             KeyCode::PageUp => self.row = self.row.saturating_sub(PAGE),
             KeyCode::Home => self.row = 0,
             KeyCode::Char('r') => {
-                let ranks = self.picture.iter().flat_map(|view| &view.chart).flat_map(|chart| chart.ranks());
+                let ranks = self
+                    .picture
+                    .iter()
+                    .flat_map(|view| &view.chart)
+                    .flat_map(|chart| chart.ranks());
                 self.rank = ranks.into_iter().find(|&rank| Some(rank) > self.rank);
             }
             KeyCode::Enter if self.tab == Tab::Sessions => {
@@ -107,7 +111,8 @@ impl Screen {
         );
         self.body(frame, body);
         let rank = self.rank.map_or("all".into(), |rank| rank.to_string());
-        let has_ranks = self.picture.iter().flat_map(|view| &view.chart).any(|chart| chart.ranks().len() > 1);
+        let has_ranks =
+            self.picture.iter().flat_map(|view| &view.chart).any(|chart| chart.ranks().len() > 1);
         let keys = match self.tab {
             Tab::Sessions => "  Enter open".into(),
             Tab::Timeline | Tab::Sites if has_ranks => format!("  r rank: {rank}"),
@@ -122,7 +127,7 @@ impl Screen {
 
     fn heading(&self) -> Line<'static> {
         let id = printable(&self.open.chars().take(8).collect::<String>());
-        let Some(Picture { summary, .. }) = &self.picture else { return id.bold().into() };
+        let Some(SessionView { summary, .. }) = &self.picture else { return id.bold().into() };
         let facts = [
             Some(summary.status.clone()),
             summary.session.duration_ns().map(duration),

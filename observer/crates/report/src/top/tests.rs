@@ -1,17 +1,17 @@
 use observer_analysis::fixture::training_job;
-use observer_analysis::{Fold, Window};
+use observer_analysis::{TimeWindow, ViewBuilder};
 use ratatui::Terminal;
 use ratatui::backend::TestBackend;
 
 use super::*;
 
 fn screen() -> Screen {
-    let (mut fold, mut job) = (Fold::new(Window::default(), Some(1024)), training_job());
+    let (mut fold, mut job) = (ViewBuilder::new(TimeWindow::default(), Some(1024)), training_job());
     job.process(1, "evil\u{1b}[2J");
     for record in &job.records {
         fold.push(record);
     }
-    Screen { picture: Some(fold.picture("completed")), ..Screen::default() }
+    Screen { picture: Some(fold.view("completed")), ..Screen::default() }
 }
 
 fn shown(screen: &mut Screen, width: u16, height: u16) -> String {

@@ -1,7 +1,7 @@
 //! The most severe findings, a chart of memory, and a strip for each other signal, on one time axis.
 
-use observer_analysis::Picture;
-use observer_analysis::timeline::{Cell, Chart, Panel, Signal, Track};
+use observer_analysis::SessionView;
+use observer_analysis::timeline::{Chart, Panel, Track, TrackCell, TrackSignal};
 use observer_model::text::printable;
 use observer_model::units::duration;
 use ratatui::Frame;
@@ -21,7 +21,7 @@ const STEPS: f64 = 1e6;
 pub(super) fn draw(
     frame: &mut Frame,
     area: Rect,
-    picture: &Picture,
+    picture: &SessionView,
     rank: Option<u32>,
     first: &mut usize,
 ) {
@@ -33,8 +33,9 @@ pub(super) fn draw(
     let lead = chart.own_memory(rank);
     let tracks = chart.panels().into_iter().flat_map(|panel| chart.envelopes(panel, rank));
     let is_other = |track: &Track| lead.as_ref().is_none_or(|lead| lead.signal != track.signal);
-    let others: Vec<_> =
-        tracks.filter(|track| is_other(track) && track.peak().is_some_and(|peak| peak.1 > 0.0)).collect();
+    let others: Vec<_> = tracks
+        .filter(|track| is_other(track) && track.peak().is_some_and(|peak| peak.1 > 0.0))
+        .collect();
     let spare = area.height.saturating_sub((headlines.len() + 2 + others.len()) as u16);
     let heights = [headlines.len() as u16, 1, spare.clamp(6, 12), 1].map(Constraint::Length);
     let [top, phases, tall, axis, strips] =
@@ -68,7 +69,7 @@ fn columns(row: Rect) -> [Rect; 3] {
     .areas(row)
 }
 
-fn label(signal: Signal) -> String {
+fn label(signal: TrackSignal) -> String {
     match signal.panel() {
         Panel::Copies => format!("copy {}", signal.label().replace("the ", "")),
         Panel::Faults => format!("{} faults", signal.label()),
@@ -83,15 +84,17 @@ fn strip(frame: &mut Frame, row: Rect, track: &Track, is_live: bool) {
     let (panel, peak) = (track.signal.panel(), track.peak().map_or(0.0, |peak| peak.1));
     let top = if panel == Panel::Utilization { 100.0 } else { peak };
     let least = STEPS / 8.0 / f64::from(row.height.max(1));
-    let height =
-        |cell: Cell| if cell.high > 0.0 { (STEPS * cell.high / top).max(least).ceil() as u64 } else { 0 };
+    let height = |cell: TrackCell| {
+        if cell.high > 0.0 { (STEPS * cell.high / top).max(least).ceil() as u64 } else { 0 }
+    };
     let heights = spread(&track.cells, bars.width.into())
         .map(|cell| SparklineBar::from(cell.known().map(height)));
     let colour =
         if matches!(panel, Panel::Memory | Panel::HostMemory) { Color::Cyan } else { Color::Blue };
     let sparkline = Sparkline::default().data(heights).max(STEPS as u64).absent_value_symbol("·");
     // Rates are a second or two behind.
-    let latest = track.cells.iter().rev().find_map(|cell| cell.known()).map_or(0.0, |cell| cell.high);
+    let latest =
+        track.cells.iter().rev().find_map(|cell| cell.known()).map_or(0.0, |cell| cell.high);
     frame.render_widget(Line::from(label(track.signal)), name);
     frame.render_widget(sparkline.fg(colour).absent_value_style(Color::DarkGray), bars);
     frame.render_widget(
@@ -101,10 +104,10 @@ fn strip(frame: &mut Frame, row: Rect, track: &Track, is_live: bool) {
 }
 
 /// Exactly `width` cells, none of which loses a peak.
-fn spread(cells: &[Cell], width: usize) -> impl Iterator<Item = Cell> {
+fn spread(cells: &[TrackCell], width: usize) -> impl Iterator<Item = TrackCell> {
     (0..width).map(move |column| {
         let (first, end) = (column * cells.len() / width, (column + 1) * cells.len() / width);
-        cells[first..end.max(first + 1)].iter().fold(Cell::GAP, |all, &cell| all.and(cell))
+        cells[first..end.max(first + 1)].iter().fold(TrackCell::GAP, |all, &cell| all.and(cell))
     })
 }
 
@@ -117,8 +120,10 @@ fn column(chart: &Chart, at_ns: u64, width: usize) -> usize {
 fn phase_names(chart: &Chart, rank: Option<u32>, width: usize) -> Line<'static> {
     let lead = rank.or_else(|| chart.bands.iter().filter_map(|band| band.rank).min());
     let mut line = Line::default();
-    for band in
-        chart.bands.iter().filter(|band| !band.is_nested && (band.rank.is_none() || band.rank == lead))
+    for band in chart
+        .bands
+        .iter()
+        .filter(|band| !band.is_nested && (band.rank.is_none() || band.rank == lead))
     {
         let [left, right] = [band.start_ns, band.end_ns].map(|at_ns| column(chart, at_ns, width));
         if left >= line.width() && right > left {
@@ -129,7 +134,7 @@ fn phase_names(chart: &Chart, rank: Option<u32>, width: usize) -> Line<'static> 
     line
 }
 
-fn time_axis(frame: &mut Frame, area: Rect, picture: &Picture, chart: &Chart) {
+fn time_axis(frame: &mut Frame, area: Rect, picture: &SessionView, chart: &Chart) {
     let [start, end] =
         [chart.start_ns, chart.end_ns].map(|at_ns| duration(at_ns.saturating_sub(chart.origin_ns)));
     let mut marks = vec![Span::from("─").dim(); area.width.into()];

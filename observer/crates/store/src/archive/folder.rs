@@ -68,7 +68,9 @@ pub(super) fn is_emptied(folder: &WritableDir) -> bool {
 pub(super) fn measure(folder: &WritableDir) -> u64 {
     let size_of = |dir: &WritableDir, name: &str| dir.stat(name).as_ref().map_or(0, size);
     let mut sizes = vec![BASE_BYTES, size_of(folder, REPORT)];
-    sizes.extend(segments(folder).iter().flatten().map(|segment| size_of(folder, segment) + LISTING_BYTES));
+    sizes.extend(
+        segments(folder).iter().flatten().map(|segment| size_of(folder, segment) + LISTING_BYTES),
+    );
     if let Ok(dumps) = folder.child(DUMPS) {
         for bundle in bundles(&dumps).filter_map(|name| dumps.child(name).ok()) {
             sizes.extend(FILES.map(|name| size_of(&bundle, name)));

@@ -33,7 +33,8 @@ pub(super) struct ArchiveIndex {
 pub(super) fn read(sessions: &WritableDir) -> Vec<IndexEntry> {
     let us = rustix::process::geteuid().as_raw();
     let file = sessions.read(AGENT_INDEX).ok();
-    let Some(file) = file.filter(|file| file.metadata().is_ok_and(|metadata| metadata.uid() == us)) else {
+    let Some(file) = file.filter(|file| file.metadata().is_ok_and(|metadata| metadata.uid() == us))
+    else {
         return Vec::new();
     };
     // Each with the line that settles its place among those that ended in the same second.

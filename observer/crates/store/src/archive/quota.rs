@@ -211,11 +211,13 @@ impl DiskQuota {
     pub fn next_step(&self, now_s: u64) -> Option<RetentionStep> {
         let is_old = |since_s: u64| now_s.saturating_sub(since_s) > self.limits.max_age.as_secs();
         let remove = |entry: &IndexEntry| RetentionStep::Remove { id: entry.id.to_string() };
-        if let Some(old) = self.ended.front().filter(|session| session.ended_s.is_some_and(is_old)) {
+        if let Some(old) = self.ended.front().filter(|session| session.ended_s.is_some_and(is_old))
+        {
             return Some(remove(old));
         }
-        let has_old =
-            |live: &&LiveSessionUsage| live.segments.front().is_some_and(|segment| is_old(segment.closed_s));
+        let has_old = |live: &&LiveSessionUsage| {
+            live.segments.front().is_some_and(|segment| is_old(segment.closed_s))
+        };
         if let Some(live) = self.live.values().find(has_old) {
             return shorten(live);
         }
@@ -246,9 +248,9 @@ impl DiskQuota {
         for entry in &self.ended {
             *counts.entry(entry.uid).or_default() += 1;
         }
-        self.ended
-            .iter()
-            .min_by_key(|session| (!session.unindexed, std::cmp::Reverse(counts[&session.uid]), session.oom))
+        self.ended.iter().min_by_key(|session| {
+            (!session.unindexed, std::cmp::Reverse(counts[&session.uid]), session.oom)
+        })
     }
 
     /// The oldest session of the user whose OOMs take the most, since anyone can cause an OOM.

@@ -51,9 +51,10 @@ impl SessionQuota {
         let entry = IndexEntry { id: id.into(), uid, bytes: fixed_bytes, ..IndexEntry::default() };
         let limits = {
             let mut quota = state.quota();
-            quota
-                .live
-                .insert(id.into(), LiveSessionUsage { entry, fixed_bytes, ..LiveSessionUsage::default() });
+            quota.live.insert(
+                id.into(),
+                LiveSessionUsage { entry, fixed_bytes, ..LiveSessionUsage::default() },
+            );
             quota.share()
         };
         // The entry comes first, so that no kill leaves a folder without one.
@@ -129,7 +130,8 @@ impl SessionQuota {
         bundles.push((name, bytes));
         while bundles.len() > 2 * KEPT_AT_EACH_END
             || bundles.len() > 1
-                && bundles.iter().map(|bundle| bundle.1).sum::<u64>() > limits.max_bytes / BUNDLE_PARTS
+                && bundles.iter().map(|bundle| bundle.1).sum::<u64>()
+                    > limits.max_bytes / BUNDLE_PARTS
         {
             let middle = KEPT_AT_EACH_END.min(bundles.len() - 2);
             let (name, _) = bundles.remove(middle);

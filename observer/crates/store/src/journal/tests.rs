@@ -100,7 +100,8 @@ fn no_flipped_bit_changes_or_hides_a_record_unseen() {
         }
         let (entry, file) = (session(folder.path(), "a"), &journal.segment.file);
         let mut kept_later_records = false;
-        for (at, bit) in (0..journal.segment.bytes).flat_map(|at| (0..8).map(move |bit| (at, bit))) {
+        for (at, bit) in (0..journal.segment.bytes).flat_map(|at| (0..8).map(move |bit| (at, bit)))
+        {
             let mut byte = [0];
             file.read_exact_at(&mut byte, at).unwrap();
             file.write_all_at(&[byte[0] ^ 1 << bit], at).unwrap();

@@ -46,11 +46,13 @@ pub(crate) fn prune(
     let mut bundles: Vec<_> = names.filter_map(|name| describe(&dumps, name)).collect();
     bundles.sort();
     let is_anothers_and_live = |bundle: &StoredBundle| {
-        let folder = root.readable().child(SESSIONS).and_then(|sessions| sessions.child(&bundle.session_id));
+        let folder =
+            root.readable().child(SESSIONS).and_then(|sessions| sessions.child(&bundle.session_id));
         bundle.session_id != id && folder.is_ok_and(|folder| is_live(&folder))
     };
-    let has_expired =
-        |bundle: &mut StoredBundle| limits.has_expired(bundle.modified) && !is_anothers_and_live(bundle);
+    let has_expired = |bundle: &mut StoredBundle| {
+        limits.has_expired(bundle.modified) && !is_anothers_and_live(bundle)
+    };
     for bundle in bundles.extract_if(.., has_expired) {
         remove(&bundle, "which is older than --max-age");
     }

@@ -78,7 +78,8 @@ fn expire_others(
 ) {
     // Only the agent removes its sessions, which are not in this manifest.
     let is_agents = folder::is_agents(&parent.readable());
-    let listed: BTreeSet<_> = manifest.sessions.iter().map(|session| session.session_id.as_str()).collect();
+    let listed: BTreeSet<_> =
+        manifest.sessions.iter().map(|session| session.session_id.as_str()).collect();
     for id in folder::session_ids(&parent.readable()).unwrap_or_default() {
         let Ok(folder) = parent.child(&id) else { continue };
         // Every session has a lock file, so a folder without one is somebody else's.
@@ -87,8 +88,11 @@ fn expire_others(
             continue;
         }
         let mut files = segment_files(root, &folder, manifest, &id);
-        let is_all = files.iter().all(|file| file.number.is_none() || limits.has_expired(file.modified));
-        files.retain(|file| (is_all || limits.has_expired(file.modified)) && file.dir.remove(&file.name));
+        let is_all =
+            files.iter().all(|file| file.number.is_none() || limits.has_expired(file.modified));
+        files.retain(|file| {
+            (is_all || limits.has_expired(file.modified)) && file.dir.remove(&file.name)
+        });
         if files.is_empty() {
             continue;
         }
@@ -108,8 +112,11 @@ fn segment_files<'a>(
     id: &str,
 ) -> Vec<SegmentFile<'a>> {
     let journal = folder::segments(&folder.readable()).unwrap_or_default().into_iter();
-    let journal = journal.map(|segment| (folder, segment.file(), Some(segment.number), segment.sealed));
-    let events = manifest.segments_of(id).map(|segment| (root, segment.filename.clone(), None, segment.closed));
+    let journal =
+        journal.map(|segment| (folder, segment.file(), Some(segment.number), segment.sealed));
+    let events = manifest
+        .segments_of(id)
+        .map(|segment| (root, segment.filename.clone(), None, segment.closed));
     let mut files = Vec::new();
     for (dir, name, number, is_closed) in journal.chain(events) {
         let Some(stat) = dir.stat(&name) else { continue };
@@ -191,7 +198,8 @@ mod tests {
             announcements(),
             [format!("removed the session {}, for --max-age", folder.display())]
         );
-        let ids: Vec<_> = list_sessions(out.path()).unwrap().into_iter().map(|session| session.id).collect();
+        let ids: Vec<_> =
+            list_sessions(out.path()).unwrap().into_iter().map(|session| session.id).collect();
         assert_eq!(ids, ["live", "new"]);
         assert!(theirs.iter().all(|name| out.path().join(name).exists()));
         assert!(!out.path().join("segment-000001.jsonl").exists());

@@ -165,7 +165,10 @@ mod tests {
             }
         });
         let manifest = load(out.path());
-        assert_eq!(manifest.sessions.iter().filter(|session| session.status == "completed").count(), 4);
+        assert_eq!(
+            manifest.sessions.iter().filter(|session| session.status == "completed").count(),
+            4
+        );
         assert_eq!(manifest.segments.iter().map(|segment| segment.event_count).sum::<u64>(), 4 * 7);
         for segment in &manifest.segments {
             let text = std::fs::read_to_string(out.path().join(&segment.filename)).unwrap();

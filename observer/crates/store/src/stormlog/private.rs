@@ -59,8 +59,9 @@ pub(crate) fn repair(folder: &WritableDir, status: SessionStatus) -> Option<()> 
     let [session] = &mut sessions[..] else { return None };
     let (listed, is_open) = (segments.len(), session.status == json!(SessionStatus::Running));
     // Only one of our names is sure to lie inside the folder.
-    segments
-        .retain(|segment| segment_number(&segment.filename).is_some() && folder.stat(&segment.filename).is_some());
+    segments.retain(|segment| {
+        segment_number(&segment.filename).is_some() && folder.stat(&segment.filename).is_some()
+    });
     if is_open {
         session.status = json!(status);
         session.ended_at_ns =

@@ -109,9 +109,12 @@ impl SinkWriter {
         let id = self.encoder.start().session_id.clone();
         let restored = self.edit(|manifest| {
             let is_gone = |segment: &ManifestSegment| {
-                segment.filename == open.entry.filename || self.root.stat(&segment.filename).is_none()
+                segment.filename == open.entry.filename
+                    || self.root.stat(&segment.filename).is_none()
             };
-            manifest.segments.retain(|segment| segment.session_id.as_ref() != Some(&id) || !is_gone(segment));
+            manifest
+                .segments
+                .retain(|segment| segment.session_id.as_ref() != Some(&id) || !is_gone(segment));
             // Another observer may have taken its name.
             let taken = self.root.names().map_err(|cause| self.root.write_error("", cause))?;
             if self.private.is_none() {

@@ -31,12 +31,15 @@ pub(super) enum HangCause<'a> {
 }
 
 pub(super) fn of(members: &[HangMember], world_size: Option<u32>) -> HangCause<'_> {
-    let with = |arrival| members.iter().filter(move |member| member.arrival == arrival).collect::<Vec<_>>();
+    let with = |arrival| {
+        members.iter().filter(move |member| member.arrival == arrival).collect::<Vec<_>>()
+    };
     let entered = with(CollectiveArrival::Entered);
     let on_gpu = members.iter().filter(|member| member.waits_for == Some(WaitKind::Gpu));
     // PyTorch maps NCCL whether or not it has a use for it.
     let has_peers = world_size > Some(1)
-        || members.len() > 1 && members.iter().any(|member| member.waits_for != Some(WaitKind::Gpu));
+        || members.len() > 1
+            && members.iter().any(|member| member.waits_for != Some(WaitKind::Gpu));
     if entered.is_empty() || !has_peers && entered.iter().all(|member| is_only_sync(member)) {
         let waiters: Vec<_> = on_gpu.collect();
         return if waiters.is_empty() { HangCause::Idle } else { HangCause::Gpu(waiters) };
@@ -56,12 +59,14 @@ pub(super) fn of(members: &[HangMember], world_size: Option<u32>) -> HangCause<'
     if is_serving(&absent, &entered) {
         return HangCause::Serving;
     }
-    let is_late = |member: &&HangMember| is_working(member.state) && member.waits_for != Some(WaitKind::Gpu);
+    let is_late =
+        |member: &&HangMember| is_working(member.state) && member.waits_for != Some(WaitKind::Gpu);
     if absent.iter().all(is_late) {
         return HangCause::Late(absent);
     }
-    absent
-        .sort_by_key(|member| (is_late(member), !matches!(member.state, Activity::Exited | Activity::Stopped)));
+    absent.sort_by_key(|member| {
+        (is_late(member), !matches!(member.state, Activity::Exited | Activity::Stopped))
+    });
     HangCause::Absent(absent)
 }
 
@@ -72,10 +77,15 @@ pub(super) fn is_only_sync(member: &HangMember) -> bool {
 
 fn is_serving(absent: &[&HangMember], entered: &[&HangMember]) -> bool {
     let follows = |member: &&HangMember| {
-        member.collective.as_ref().is_some_and(|name| FROM_LEADER.iter().any(|prefix| name.starts_with(prefix)))
+        member
+            .collective
+            .as_ref()
+            .is_some_and(|name| FROM_LEADER.iter().any(|prefix| name.starts_with(prefix)))
     };
     let listens = |member: &HangMember| {
-        member.listens || member.waits_for == Some(WaitKind::Input) || member.state == Activity::Polling
+        member.listens
+            || member.waits_for == Some(WaitKind::Input)
+            || member.state == Activity::Polling
     };
     matches!(absent, [leader] if leader.rank.unwrap_or(0) == 0 && listens(leader))
         && entered.iter().all(follows)
@@ -131,7 +141,10 @@ fn mismatch<'a>(entered: &[&'a HangMember]) -> Option<Vec<Vec<&'a HangMember>>> 
             }
             Some(call) if call.op == CollectiveOp::AllToAll => (call.op.name(), None),
             Some(call) => (call.op.name(), call.bytes),
-            None => (member.waits_in.as_deref().filter(|function| is_comparable(member, function))?, None),
+            None => (
+                member.waits_in.as_deref().filter(|function| is_comparable(member, function))?,
+                None,
+            ),
         };
         groups.entry(key).or_default().push(member);
     }

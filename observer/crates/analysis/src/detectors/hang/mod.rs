@@ -36,7 +36,12 @@ pub(crate) fn finding(hosts: &[&Summary]) -> Option<Finding> {
     // The hosts that wait know best how it went.
     let waits = |hang: &Hang| hang.ranks.iter().any(HangMember::waits);
     let hang = stalls().max_by_key(|hang| {
-        (hang.outcome != HangOutcome::Resumed && waits(hang), hang.outcome, waits(hang), hang.duration_ns)
+        (
+            hang.outcome != HangOutcome::Resumed && waits(hang),
+            hang.outcome,
+            waits(hang),
+            hang.duration_ns,
+        )
     })?;
     let is_over = hang.outcome == HangOutcome::Resumed;
     let mut members: Vec<_> = hosts.iter().flat_map(|host| members_of(host, is_over)).collect();
@@ -114,7 +119,11 @@ fn members_of(host: &Summary, is_over: bool) -> Vec<HangMember> {
                 };
                 (
                     process.rank,
-                    if process.end_ns.is_some() && !is_over { HangMember::exited(process) } else { working },
+                    if process.end_ns.is_some() && !is_over {
+                        HangMember::exited(process)
+                    } else {
+                        working
+                    },
                 )
             });
             ranks.collect::<BTreeMap<_, _>>().into_values().collect()

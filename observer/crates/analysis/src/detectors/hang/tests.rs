@@ -3,7 +3,7 @@ use serde_json::Value;
 
 use super::*;
 use crate::fixture::stall::*;
-use crate::fixture::{MIB, START_NS, Stream};
+use crate::fixture::{MIB, RecordStream, START_NS};
 use crate::summary::{FindingKind, HangOutcome, Severity};
 
 fn in_call(rank: u32, function: &str) -> StalledProcess {
@@ -11,7 +11,7 @@ fn in_call(rank: u32, function: &str) -> StalledProcess {
 }
 
 /// All wait in a sync but rank 3, which does this.
-fn without_3(activity: Activity) -> Stream {
+fn without_3(activity: Activity) -> RecordStream {
     let mut stream = job(0..8);
     stall(
         &mut stream,
@@ -20,7 +20,7 @@ fn without_3(activity: Activity) -> Stream {
     stream
 }
 
-fn verdict(stream: &Stream) -> Option<(Severity, Value)> {
+fn verdict(stream: &RecordStream) -> Option<(Severity, Value)> {
     let finding = stream.findings(FindingKind::Hang).pop()?;
     Some((finding.severity, finding.metrics["rank"].clone()))
 }
@@ -45,7 +45,9 @@ fn a_stall_takes_five_seconds_or_ten_periods_and_the_pauses_of_a_start_are_no_pe
     assert_eq!(threshold(&[9, 4, 1, 1]), Some(5));
     assert_eq!(threshold(&[3; 20]), Some(30));
     assert_eq!(threshold(&[1, 1, 1, 20].repeat(5)), Some(40));
-    assert!(!Stream::new(true).process(1, "sleep").analysis().state.hangs.is_stalled(u64::MAX));
+    assert!(
+        !RecordStream::new(true).process(1, "sleep").analysis().state.hangs.is_stalled(u64::MAX)
+    );
 }
 
 #[test]
@@ -103,7 +105,7 @@ fn a_data_loader_neither_stands_for_its_rank_nor_is_its_work_overlooked() {
 
 #[test]
 fn a_stall_that_ends_is_at_most_a_note_but_one_drifting_estimate_does_not_end_it() {
-    let estimate = |stream: &mut Stream, count| {
+    let estimate = |stream: &mut RecordStream, count| {
         let launches =
             Launches { count, graphs: 0, sampling: Sampling { exact: false, covered: 0.1 } };
         stream
@@ -137,7 +139,8 @@ fn the_rank_with_another_size_or_another_call_is_the_odd_one() {
     assert_eq!(verdict(stall(&mut stream, (0..8).map(in_sync))), warns_of(6));
     assert!(stream.finding(FindingKind::Hang).message.contains("all_reduce of 1.0 MiB"));
 
-    let calls = |odd| (0..8).map(move |rank| in_call(rank, if rank == 2 { odd } else { "all_reduce" }));
+    let calls =
+        |odd| (0..8).map(move |rank| in_call(rank, if rank == 2 { odd } else { "all_reduce" }));
     assert_eq!(verdict(stall(&mut job(0..8), calls("barrier"))), warns_of(2));
     assert_eq!(verdict(stall(&mut job(0..8), calls("all_reduce"))), warns_of(Value::Null));
 }
@@ -171,7 +174,11 @@ fn without_probes_a_waiter_that_woke_is_not_stuck() {
     stream.records.retain(|record| !matches!(record.body, Body::Library(_)));
     let woke = StalledProcess { activity: Activity::Polling, ..in_call(0, "all_reduce") };
     let is_telling = |process| {
-        stream.analysis().state.hangs.is_telling(&Stall { processes: vec![process], ..Stall::default() })
+        stream
+            .analysis()
+            .state
+            .hangs
+            .is_telling(&Stall { processes: vec![process], ..Stall::default() })
     };
     assert!(!is_telling(woke) && is_telling(in_call(0, "all_reduce")));
 }
@@ -196,8 +203,11 @@ fn hosts_together_name_a_rank_that_sleeps_has_exited_or_works_on_another() {
 fn standing_records_that_come_again_change_nothing() {
     let mut stream = without_3(Activity::Sleeping);
     let before = stream.summary();
-    let latest: BTreeMap<_, _> =
-        stream.records.iter().filter_map(|record| Some((record.body.carry_key()?, record.clone()))).collect();
+    let latest: BTreeMap<_, _> = stream
+        .records
+        .iter()
+        .filter_map(|record| Some((record.body.carry_key()?, record.clone())))
+        .collect();
     stream.records.extend(latest.into_values());
     assert_eq!(stream.summary(), before);
 }
@@ -225,8 +235,9 @@ fn the_ranks_of_an_earlier_job_are_not_absent_from_the_next() {
     for rank in 0..4 {
         stream.rank(pid(20 + rank).0, 1, rank);
     }
-    let waits =
-        |rank| if rank == 22 { doing(rank, Activity::Sleeping, None) } else { in_call(rank, "barrier") };
+    let waits = |rank| {
+        if rank == 22 { doing(rank, Activity::Sleeping, None) } else { in_call(rank, "barrier") }
+    };
     assert_eq!(verdict(stall(&mut stream, (20..24).map(waits))), warns_of(2));
     assert_eq!(stream.summary().hang.unwrap().ranks.len(), 4);
 }
@@ -239,17 +250,22 @@ fn half(rank: u32) -> u64 {
 }
 
 /// Each rank waits in a call of this communicator and size, or else sleeps.
-fn in_halves(call: fn(u32) -> Option<(u64, u64)>) -> Stream {
+fn in_halves(call: fn(u32) -> Option<(u64, u64)>) -> RecordStream {
     let mut stream = job(0..8);
     for rank in 0..8 {
         let (communicator, bytes) = call(rank).unwrap_or((WORLD, 1));
         called(&mut stream, rank, bytes, call(rank).is_some());
-        let Body::Collectives(collectives) = &mut stream.records.last_mut().unwrap().body else { panic!() };
+        let Body::Collectives(collectives) = &mut stream.records.last_mut().unwrap().body else {
+            panic!()
+        };
         collectives.communicators = Some(vec![WORLD, half(rank)]);
         collectives.last.as_mut().unwrap().communicator = Some(communicator);
     }
     let asleep = |rank| doing(rank, Activity::Sleeping, None);
-    stall(&mut stream, (0..8).map(|rank| if call(rank).is_some() { in_sync(rank) } else { asleep(rank) }));
+    stall(
+        &mut stream,
+        (0..8).map(|rank| if call(rank).is_some() { in_sync(rank) } else { asleep(rank) }),
+    );
     stream
 }
 

@@ -32,8 +32,10 @@ pub(super) fn seconds_until_full(
 
 fn spare_in_cache(view: &ProcessView, index: u32, from_ns: u64, to_ns: u64) -> Option<u64> {
     let ProcessView { history, .. } = view;
-    let (ordinal, reserved) =
-        history.reserved.iter().find(|device_curve| view.index_of(device_curve.0) == Some(index))?;
+    let (ordinal, reserved) = history
+        .reserved
+        .iter()
+        .find(|device_curve| view.index_of(device_curve.0) == Some(index))?;
     let allocated = history.tensors.get(ordinal)?.ceiling(from_ns, to_ns)?;
     reserved.ceiling(from_ns, to_ns)?.checked_sub(allocated)
 }

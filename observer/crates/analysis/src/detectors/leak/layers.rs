@@ -1,7 +1,7 @@
 //! Which layer explains a rise best. A leak shows in every layer below its own, and is told once.
 
 use observer_model::SECOND_NS;
-use observer_model::blame::Holder;
+use observer_model::blame::BlamedLine;
 
 use super::rise::{CurveResolution, FloorRise, seconds};
 use super::{DetectedLeak, LeakLayer, onset, rise};
@@ -49,7 +49,8 @@ fn on_devices(view: &ProcessView, capacity: &CapacityHistory) -> Vec<DetectedLea
     let driver = history.driver.iter().map(|(index, curve)| (Some(index), curve, polled));
     // Stormlog has no figure for one process, so the whole device's stands in.
     let tracked = view.process.gpu.devices.iter().filter(|_| view.is_imported());
-    let whole = tracked.filter_map(|device| Some((device.index, capacity.devices.get(device.index?)?, polled)));
+    let whole = tracked
+        .filter_map(|device| Some((device.index, capacity.devices.get(device.index?)?, polled)));
     let below = (by_curve(view, LeakLayer::Device, "memory", ledger()))
         .filter(|leak| !is_an_artifact(view, leak))
         .or_else(|| by_curve(view, LeakLayer::Driver, "device_process", driver))
@@ -193,7 +194,7 @@ fn by_curve<'a>(
     leak.map(|leak| DetectedLeak { sites: plausible_sites(view, layer, &leak.rise), ..leak })
 }
 
-fn plausible_sites(view: &ProcessView, layer: LeakLayer, rise: &FloorRise) -> Vec<Holder> {
+fn plausible_sites(view: &ProcessView, layer: LeakLayer, rise: &FloorRise) -> Vec<BlamedLine> {
     let Some(growing_sites) = view.history.growing_sites.get(&layer.pool()) else {
         return Vec::new();
     };
@@ -259,7 +260,7 @@ fn by_sites<'a>(
     })
 }
 
-pub(super) fn rate_of(site: &Holder) -> f64 {
+pub(super) fn rate_of(site: &BlamedLine) -> f64 {
     site.bytes_per_second.unwrap_or(0) as f64
 }
 

@@ -17,7 +17,7 @@ mod verdict;
 mod wording;
 
 use observer_model::Pool;
-use observer_model::blame::Holder;
+use observer_model::blame::BlamedLine;
 
 use self::rise::FloorRise;
 use super::input::{DetectorInput, ProcessView};
@@ -66,7 +66,7 @@ struct DetectedLeak {
     shown_by: Option<&'static str>,
     /// The index of each device that it fills, and how fast.
     devices: Vec<(Option<u32>, f64)>,
-    sites: Vec<Holder>,
+    sites: Vec<BlamedLine>,
     /// When memory ran out, if that ended the rise.
     oom_ns: Option<u64>,
     /// A rise of resident memory that is taken for part of the same leak.

@@ -237,14 +237,16 @@ impl<'a> CurveStretch<'a> {
     fn jitter(&self) -> f64 {
         let changes = self.changes();
         let usual = median(&changes);
-        let squares = sorted(&changes.iter().map(|change| (change - usual).powi(2)).collect::<Vec<_>>());
+        let squares =
+            sorted(&changes.iter().map(|change| (change - usual).powi(2)).collect::<Vec<_>>());
         let kept = &squares[..squares.len() - squares.len() / 8];
         (kept.iter().sum::<f64>() / kept.len() as f64 / 2.0).sqrt()
     }
 
     fn climbs(&self, clearance: f64) -> bool {
         // An uneven stair is all jitter by that measure, but noise would also go down.
-        let never_falls = || self.floors.len() >= 20 && self.changes().iter().all(|&change| change >= 0.0);
+        let never_falls =
+            || self.floors.len() >= 20 && self.changes().iter().all(|&change| change >= 0.0);
         self.gains.iter().all(|&gain| gain > 0.0 && gain >= LEAST_GAIN * self.usual_gain)
             && (self.usual_gain >= clearance * self.jitter() || never_falls())
     }
@@ -334,14 +336,19 @@ impl<'a> CurveStretch<'a> {
     /// Theil and Sen's: the median over all pairs of slices. Each low is dated by when it was reached,
     /// which puts the corners of a stair or a sawtooth on one line.
     fn slope(&self, skipped: usize) -> Option<f64> {
-        let lowest = |(from, to)| self.curve.buckets(from, to).iter().min_by_key(|bucket| bucket.low);
+        let lowest =
+            |(from, to)| self.curve.buckets(from, to).iter().min_by_key(|bucket| bucket.low);
         let cut = slices(self.since_ns, self.until_ns, self.floors.len());
         let mut lows: Vec<_> = cut.skip(skipped).filter_map(lowest).collect();
         lows.dedup();
-        let pairs =
-            lows.iter().enumerate().flat_map(|(n, later)| lows[..n].iter().map(move |earlier| (earlier, later)));
+        let pairs = lows
+            .iter()
+            .enumerate()
+            .flat_map(|(n, later)| lows[..n].iter().map(move |earlier| (earlier, later)));
         let slopes: Vec<_> = pairs
-            .map(|(earlier, later)| (later.low as f64 - earlier.low as f64) / seconds(later.start_ns - earlier.start_ns))
+            .map(|(earlier, later)| {
+                (later.low as f64 - earlier.low as f64) / seconds(later.start_ns - earlier.start_ns)
+            })
             .collect();
         (!slopes.is_empty()).then(|| median(&slopes))
     }
@@ -358,5 +365,7 @@ fn sorted(values: &[f64]) -> Vec<f64> {
 }
 
 fn extremes(values: &[f64]) -> (f64, f64) {
-    values.iter().fold((f64::MAX, f64::MIN), |(low, high), &value| (low.min(value), high.max(value)))
+    values
+        .iter()
+        .fold((f64::MAX, f64::MIN), |(low, high), &value| (low.min(value), high.max(value)))
 }

@@ -134,7 +134,8 @@ fn form(shape: &str, rng: &mut Rng, count: usize, seconds: f64) -> (ShapeFunctio
     fn healthy(level: impl FnMut(f64, &mut Rng) -> f64 + 'static) -> (ShapeFunction, Option<f64>) {
         (Box::new(level), None)
     }
-    let passed = |times: &[f64], progress: f64| times.iter().filter(|&&at| at <= progress).count() as f64;
+    let passed =
+        |times: &[f64], progress: f64| times.iter().filter(|&&at| at <= progress).count() as f64;
     let (phase, tall, readings) = (rng.f64(), spread(rng, 0.5, 10.0), count as f64);
     let tooth = move |progress: f64, teeth: f64| (progress * teeth + phase).fract();
     let mut pick = |low, high| between(rng, low, high);
@@ -180,7 +181,9 @@ fn form(shape: &str, rng: &mut Rng, count: usize, seconds: f64) -> (ShapeFunctio
         }
         "with dips" => {
             let times = [pick(0.1, 0.5), pick(0.5, 0.85)];
-            leak(1.0, move |progress, _| progress - 0.5 * (passed(&times, progress) - passed(&times, progress - 0.01)))
+            leak(1.0, move |progress, _| {
+                progress - 0.5 * (passed(&times, progress) - passed(&times, progress - 0.01))
+            })
         }
         "after an overshoot" => {
             let end = pick(0.02, 0.15);
@@ -190,7 +193,9 @@ fn form(shape: &str, rng: &mut Rng, count: usize, seconds: f64) -> (ShapeFunctio
         "in bursts" => {
             let bursts = pick(6.0, 20.0);
             let done = move |progress: f64| (progress * bursts + phase).floor();
-            leak(1.0, move |progress, _| (done(progress) + (3.0 * tooth(progress, bursts)).min(1.0)) / bursts)
+            leak(1.0, move |progress, _| {
+                (done(progress) + (3.0 * tooth(progress, bursts)).min(1.0)) / bursts
+            })
         }
         "flat" => healthy(|_, _| 0.0),
         "warm-up" | "cache that fills" => {
@@ -236,7 +241,9 @@ fn form(shape: &str, rng: &mut Rng, count: usize, seconds: f64) -> (ShapeFunctio
         "recurring climb" => {
             // The run ends at the top of one.
             let (climbs, share) = (pick(3.0, 12.0), pick(0.05, 0.3));
-            healthy(move |progress, _| (1.0 - ((1.001 - progress) * climbs).fract() / share).max(0.0))
+            healthy(move |progress, _| {
+                (1.0 - ((1.001 - progress) * climbs).fract() / share).max(0.0)
+            })
         }
         "final checkpoint" => {
             let share = pick(0.01, 0.15).min(pick(10.0, 120.0) / seconds);

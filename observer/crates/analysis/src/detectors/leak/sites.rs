@@ -1,7 +1,7 @@
 //! Which lines were still growing at a given time.
 
 use observer_model::SECOND_NS;
-use observer_model::blame::{Holder, holders};
+use observer_model::blame::{BlamedLine, holders};
 
 use super::rise::SHUTDOWN_NS;
 use crate::state::process::growing_sites::{GrowingSite, GrowingSites};
@@ -14,7 +14,7 @@ const QUIET_RECORDS: u32 = 3;
 
 impl GrowingSites {
     /// The lines that were growing at `until_ns` and had grown since `from_ns`, the fastest first.
-    pub(super) fn growing(&self, from_ns: u64, until_ns: u64) -> Vec<Holder> {
+    pub(super) fn growing(&self, from_ns: u64, until_ns: u64) -> Vec<BlamedLine> {
         let stands = |growing: &&GrowingSite| {
             let began = growing.site.growth.is_some_and(|growth| growth.since_ns < until_ns);
             let lasted = growing.cleared.is_none_or(|(at_ns, freed)| {

@@ -7,14 +7,14 @@ use super::shapes::{CurveSource, ShapeCase};
 use super::{findings, shapes};
 use crate::detectors::input::ProcessView;
 use crate::fixture::leak::{KIB, grown, sites, torch_leak};
-use crate::fixture::{GIB, MIB, START_NS, Stream, holding};
+use crate::fixture::{GIB, MIB, RecordStream, START_NS, holding};
 use crate::state::capacity::CapacityHistory;
 use crate::state::process::history::MemoryHistory;
 use crate::summary::{Confidence, Finding, FindingKind, Severity};
 
 /// Only the curve and the detector take part, since the other folds would cost ten times as much.
 fn findings_on(case: &ShapeCase) -> Vec<Finding> {
-    let (mut stream, mut history) = (Stream::new(true), MemoryHistory::default());
+    let (mut stream, mut history) = (RecordStream::new(true), MemoryHistory::default());
     stream.process(1, "job");
     for &(seconds, bytes) in &case.readings {
         stream.at(seconds);
@@ -122,10 +122,14 @@ fn a_leak_that_ends_in_an_oom_is_critical_even_if_the_job_lingers() {
 
 #[test]
 fn an_oom_that_the_job_got_over_does_not_make_its_warm_up_a_leak() {
-    let mut stream = Stream::new(true);
-    stream.launches(1, 1).during(0..20, |stream, seconds| _ = stream.device_memory(1, grown(seconds, 100 * MIB)));
+    let mut stream = RecordStream::new(true);
+    stream
+        .launches(1, 1)
+        .during(0..20, |stream, seconds| _ = stream.device_memory(1, grown(seconds, 100 * MIB)));
     stream.failure(1, "cuMemAlloc_v2", 2);
-    stream.during(20..60, |stream, seconds| _ = stream.launches(1, grown(seconds, 1000))).exit(1, 0);
+    stream
+        .during(20..60, |stream, seconds| _ = stream.launches(1, grown(seconds, 1000)))
+        .exit(1, 0);
     assert_eq!(
         (stream.findings(FindingKind::OomRetry).len(), stream.findings(FindingKind::Leak)),
         (1, Vec::new())
@@ -136,7 +140,8 @@ fn an_oom_that_the_job_got_over_does_not_make_its_warm_up_a_leak() {
 fn repeated_standing_records_change_nothing() {
     let mut stream = torch_leak();
     let whole = stream.summary();
-    let repeats = stream.records[100..120].iter().filter(|record| record.body.carry_key().is_some());
+    let repeats =
+        stream.records[100..120].iter().filter(|record| record.body.carry_key().is_some());
     let repeats: Vec<_> = repeats.cloned().collect();
     stream.records.splice(120..120, repeats);
     assert_eq!(stream.summary(), whole);
@@ -144,7 +149,7 @@ fn repeated_standing_records_change_nothing() {
 
 #[test]
 fn a_growing_cache_never_names_the_lines_that_made_it_grow() {
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     stream.during(0..60, |stream, seconds| {
         let reserved = GIB + grown(seconds, 10 * MIB);
         stream.allocator(1, GIB, reserved).device_memory(1, reserved);
@@ -157,7 +162,7 @@ fn a_growing_cache_never_names_the_lines_that_made_it_grow() {
 
 #[test]
 fn an_extension_that_leaks_beside_pytorch_is_named_by_its_driver_site() {
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     stream.during(0..60, |stream, seconds| {
         stream.allocator(1, GIB, 2 * GIB).device_memory(1, 2 * GIB + grown(seconds, MIB));
         sites(stream, Pool::Device, &[(99, grown(seconds, MIB), Some(MIB))]);
@@ -167,8 +172,10 @@ fn an_extension_that_leaks_beside_pytorch_is_named_by_its_driver_site() {
 
 #[test]
 fn a_clean_device_leak_is_found_in_five_seconds_at_any_pace() {
-    for (seconds, per_second) in (5..=8).flat_map(|seconds| [1, 2, 3, 4, 5, 10, 50].map(|n| (seconds, n))) {
-        let mut stream = Stream::new(true);
+    for (seconds, per_second) in
+        (5..=8).flat_map(|seconds| [1, 2, 3, 4, 5, 10, 50].map(|n| (seconds, n)))
+    {
+        let mut stream = RecordStream::new(true);
         stream.during(0..seconds, |stream, elapsed| {
             stream.device_memory(1, GIB + grown(elapsed, per_second) * 4 * MIB);
         });
@@ -179,7 +186,7 @@ fn a_clean_device_leak_is_found_in_five_seconds_at_any_pace() {
 
 #[test]
 fn without_ebpf_the_drivers_figure_shows_it_and_says_why_there_is_no_line() {
-    let mut stream = Stream::new(false);
+    let mut stream = RecordStream::new(false);
     for second in 0..7 {
         let held = GIB + second * 100 * MIB;
         stream.at(second as f64).by_driver(Some(1), 0, held).device_used(0, held);
@@ -189,8 +196,8 @@ fn without_ebpf_the_drivers_figure_shows_it_and_says_why_there_is_no_line() {
 }
 
 /// Host memory grows by 10 MiB a second from a process's birth, on a host with 20 GiB left.
-fn growing_host(seconds: u64, mut each: impl FnMut(&mut Stream, u64)) -> Stream {
-    let mut stream = Stream::new(true);
+fn growing_host(seconds: u64, mut each: impl FnMut(&mut RecordStream, u64)) -> RecordStream {
+    let mut stream = RecordStream::new(true);
     for second in 0..=seconds {
         let host = HostSample { memory_available_bytes: Some(20 * GIB), ..Default::default() };
         stream.at(second as f64).resident(1, (second + 1) * 10 * MIB);
@@ -207,7 +214,7 @@ fn rank(finding: &Finding) -> (Severity, Confidence) {
 fn short_growth_without_a_line_is_a_note_with_no_forecast_in_every_layer() {
     let mut streams = vec![growing_host(24, |_, _| ())];
     for layer in 0..4 {
-        let mut stream = Stream::new(true);
+        let mut stream = RecordStream::new(true);
         stream.launches(1, 1).during(0..24, |stream, seconds| {
             let bytes = GIB + grown(seconds, 100 * MIB);
             match layer {
@@ -263,8 +270,9 @@ fn libraries_that_were_read_at_the_start_do_not_make_a_leak_pass_for_loading() {
 #[test]
 fn the_hosts_growth_is_never_given_as_that_of_its_tensors() {
     let finding = |tensor_rate| {
-        let line =
-            |stream: &mut Stream, second| sites(stream, Pool::HostTensors, &[(41, second * MIB, Some(tensor_rate))]);
+        let line = |stream: &mut RecordStream, second| {
+            sites(stream, Pool::HostTensors, &[(41, second * MIB, Some(tensor_rate))])
+        };
         growing_host(24, line).finding(FindingKind::Leak)
     };
     assert_eq!(finding(8 * MIB).title, "pid 1 leaks 10.0 MiB/s of host memory");
@@ -275,7 +283,7 @@ fn the_hosts_growth_is_never_given_as_that_of_its_tensors() {
 
 /// The finding on a minute of host memory, and the second at which it is said to begin.
 fn dated(mib: impl Fn(u64) -> u64) -> (Finding, u64) {
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     for second in 0..=60 {
         stream.at(second as f64).resident(1, GIB + mib(second) * MIB);
     }
@@ -309,7 +317,8 @@ fn a_leak_that_begins_later_keeps_its_start() {
 #[test]
 fn a_line_that_is_confirmed_anew_keeps_its_start_and_sampling_names_none() {
     let message = |first_confirmed| {
-        let mut stream = noisy_host(|second| (second * MIB, (second >= first_confirmed).then_some(MIB)));
+        let mut stream =
+            noisy_host(|second| (second * MIB, (second >= first_confirmed).then_some(MIB)));
         for record in &mut stream.records {
             let at_ns = record.timestamp_ns;
             let Body::Sites(Sites { sites, .. }) = &mut record.body else { continue };
@@ -326,8 +335,8 @@ fn a_line_that_is_confirmed_anew_keeps_its_start_and_sampling_names_none() {
 }
 
 /// Fifteen seconds of resident memory that jumps by up to 200 MiB, and line 41's state each second.
-fn noisy_host(site: impl Fn(u64) -> (u64, Option<u64>)) -> Stream {
-    let (mut stream, mut rng) = (Stream::new(true), fastrand::Rng::with_seed(4));
+fn noisy_host(site: impl Fn(u64) -> (u64, Option<u64>)) -> RecordStream {
+    let (mut stream, mut rng) = (RecordStream::new(true), fastrand::Rng::with_seed(4));
     for second in 0..=15 {
         stream.at(second as f64).resident(1, 300 * MIB + rng.u64(..200 * MIB));
         let (live_bytes, rate) = site(second);
@@ -338,31 +347,38 @@ fn noisy_host(site: impl Fn(u64) -> (u64, Option<u64>)) -> Stream {
 
 #[test]
 fn a_confirmed_site_carries_a_leak_that_noise_hides() {
-    let finding =
-        noisy_host(|second| (second * 30 * KIB, (second > 4).then_some(30 * KIB))).finding(FindingKind::Leak);
+    let finding = noisy_host(|second| (second * 30 * KIB, (second > 4).then_some(30 * KIB)))
+        .finding(FindingKind::Leak);
     assert_eq!((places(&finding), rate(&finding)), (vec!["train.py:41 in step"], 30.0 * 1024.0));
     assert_eq!((finding.severity, finding.confidence), (Severity::Warning, Confidence::Medium));
 }
 
 #[test]
 fn a_site_that_stopped_or_keeps_only_scalars_carries_none() {
-    assert_eq!(noisy_host(|second| (second.min(7) * MIB, (second < 14).then_some(MIB))).summary().findings, []);
+    assert_eq!(
+        noisy_host(|second| (second.min(7) * MIB, (second < 14).then_some(MIB))).summary().findings,
+        []
+    );
     assert_eq!(noisy_host(|second| (second.min(7) * MIB, Some(MIB))).summary().findings, []);
     assert_eq!(noisy_host(|second| (second * 400, Some(400))).summary().findings, []);
 }
 
 #[test]
 fn a_flat_curve_overrules_a_confirmed_site() {
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     stream.during(0..15, |stream, seconds| {
-        sites(stream.allocator(1, GIB, GIB), Pool::Tensors, &[(41, grown(seconds, MIB), Some(MIB))]);
+        sites(
+            stream.allocator(1, GIB, GIB),
+            Pool::Tensors,
+            &[(41, grown(seconds, MIB), Some(MIB))],
+        );
     });
     assert_eq!(stream.findings(FindingKind::Leak), []);
 }
 
 #[test]
 fn host_tensors_and_pinned_memory_are_not_told_again_as_resident_memory() {
-    let (mut tensors, mut pinned) = (Stream::new(true), Stream::new(true));
+    let (mut tensors, mut pinned) = (RecordStream::new(true), RecordStream::new(true));
     tensors.during(0..15, |stream, seconds| {
         stream.resident(1, GIB + grown(seconds, 8 * MIB));
         sites(stream, Pool::HostTensors, &[(41, grown(seconds, MIB), Some(5 * MIB))]);
@@ -377,13 +393,14 @@ fn host_tensors_and_pinned_memory_are_not_told_again_as_resident_memory() {
 
 #[test]
 fn the_cgroups_limit_decides_when_host_memory_is_full() {
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     stream.during(0..20, |stream, seconds| {
         let held = GIB + grown(seconds, 10 * MIB);
         let (anonymous_bytes, memory_limit_bytes) = (Some(held), Some(2 * GIB));
         let cgroup = CgroupSample { anonymous_bytes, memory_limit_bytes, ..Default::default() };
         let host = HostSample { memory_available_bytes: Some(500 * GIB), ..Default::default() };
-        stream.resident(1, held)
+        stream
+            .resident(1, held)
             .add(Body::CgroupSample(cgroup.into()))
             .add(Body::HostSample(host.into()));
         sites(stream, Pool::HostTensors, &[(41, held, Some(10 * MIB))]);
@@ -396,7 +413,7 @@ fn the_cgroups_limit_decides_when_host_memory_is_full() {
 #[test]
 fn loading_and_compiling_are_not_accused() {
     let growing = |pid, reads: u64| {
-        let mut stream = Stream::new(true);
+        let mut stream = RecordStream::new(true);
         stream.during(0..20, |stream, seconds| {
             let bytes = grown(seconds, 100 * MIB);
             let (anonymous_bytes, read_bytes) = (Some(bytes), Some(bytes * reads));
@@ -418,7 +435,7 @@ fn loading_and_compiling_are_not_accused() {
 #[test]
 fn a_ledger_that_missed_frees_is_checked_against_the_driver() {
     let seen = |true_rate: u64| {
-        let mut stream = Stream::new(true);
+        let mut stream = RecordStream::new(true);
         stream.launches(1, 1).during(0..20, |stream, seconds| {
             let device = holding(grown(seconds, 10 * MIB));
             stream.add(Body::Memory(Memory { pid: Pid(1), device, ..Default::default() }.into()));
@@ -434,7 +451,7 @@ fn a_ledger_that_missed_frees_is_checked_against_the_driver() {
 fn absurd_figures_and_times_do_not_panic() {
     let mut rng = fastrand::Rng::with_seed(9);
     for _ in 0..200 {
-        let (mut stream, step) = (Stream::new(true), u64::MAX >> rng.u32(7..40));
+        let (mut stream, step) = (RecordStream::new(true), u64::MAX >> rng.u32(7..40));
         for n in 0..40 {
             stream.now_ns += step;
             let bytes = if rng.u8(..20) == 0 { u64::MAX } else { (u64::MAX >> 6) * n };
@@ -448,7 +465,7 @@ fn absurd_figures_and_times_do_not_panic() {
 
 #[test]
 fn a_sampled_site_stands_while_it_is_not_looked_at_again() {
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     sites(stream.resident(1, GIB).at(5.0), Pool::HostTensors, &[(41, 5 * MIB, Some(MIB))]);
     assert_eq!(
         places(&stream.at(15.0).resident(1, GIB).finding(FindingKind::Leak)),

@@ -101,7 +101,10 @@ fn has_launched(view: &ProcessView) -> bool {
 }
 
 fn is_at_work(view: &ProcessView) -> bool {
-    view.process.gpu.launches.is_some_and(|launches| launches.count.saturating_add(launches.graphs) >= WORK_LAUNCHES)
+    view.process
+        .gpu
+        .launches
+        .is_some_and(|launches| launches.count.saturating_add(launches.graphs) >= WORK_LAUNCHES)
 }
 
 /// Such as a compiler, whose memory grows until it is done.

@@ -45,14 +45,16 @@ pub(super) fn finding(view: &ProcessView, leak: DetectedLeak, verdict: LeakVerdi
         .say(leak.resident.map_or_else(String::new, |rise| {
             format!("Its host memory as a whole grows by {}.", per_second(rise.bytes_per_second))
         }))
-        .say(match (leak.oom_ns, seconds_until_full.filter(|&seconds| seconds < FORECAST_SECONDS)) {
-            (Some(at_ns), _) => format!("Memory ran out at {}.", view.when(at_ns)),
-            (None, Some(seconds)) => format!(
-                "At this rate memory is full in {}.",
-                duration((seconds.ceil().max(1.0) * 1e9) as u64)
-            ),
-            (None, None) => String::new(),
-        })
+        .say(
+            match (leak.oom_ns, seconds_until_full.filter(|&seconds| seconds < FORECAST_SECONDS)) {
+                (Some(at_ns), _) => format!("Memory ran out at {}.", view.when(at_ns)),
+                (None, Some(seconds)) => format!(
+                    "At this rate memory is full in {}.",
+                    duration((seconds.ceil().max(1.0) * 1e9) as u64)
+                ),
+                (None, None) => String::new(),
+            },
+        )
         .say(caveats.join(" "))
         .next_step(next_step)
         .about(view.process.pid, view.process.rank)
@@ -140,7 +142,9 @@ fn whose(view: &ProcessView, leak: &DetectedLeak) -> String {
             (_, false) => "Part of it",
         };
         let runtime = view.history.runtime.as_ref();
-        let note = match runtime.is_some_and(|runtime| runtime.python.is_some() && !runtime.python_frames) {
+        let note = match runtime
+            .is_some_and(|runtime| runtime.python.is_some() && !runtime.python_frames)
+        {
             true => " This Python's frames cannot be read, so the stacks are native.",
             false => "",
         };

@@ -20,8 +20,10 @@ pub(super) fn detect_on_device(
 ) -> Option<Finding> {
     let capacity = &input.state.capacity;
     let (index, total_bytes) = (device.index, device.total_bytes?);
-    let span =
-        (users.iter().map(|user| user.span().0).min()?, users.iter().map(|user| user.end_ns()).max()?);
+    let span = (
+        users.iter().map(|user| user.span().0).min()?,
+        users.iter().map(|user| user.end_ns()).max()?,
+    );
     let used = capacity.devices.get(index)?.ceiling(span.0, span.1.saturating_add(1))?;
     let free = capacity.left_on_device(index, span.0, span.1.saturating_add(1))?;
     // What a cache holds beyond its tensors' peak is given back before anything fails.
@@ -30,7 +32,9 @@ pub(super) fn detect_on_device(
             allocator.ordinal.is_some() && user.index_of(allocator.ordinal) == Some(device.index)
         };
         let allocators = user.history.allocators.values().filter(here);
-        allocators.filter_map(|allocator| allocator.peak_reserved_bytes?.checked_sub(allocator.peak_allocated_bytes))
+        allocators.filter_map(|allocator| {
+            allocator.peak_reserved_bytes?.checked_sub(allocator.peak_allocated_bytes)
+        })
     });
     let left = free.saturating_add(total(cached));
     let outside = device.outside_peak_bytes.filter(|&bytes| bytes > 0);
@@ -91,11 +95,11 @@ mod tests {
     use observer_model::testing::python_frame;
     use observer_model::{Body, CgroupSample, DeviceSample, Pool};
 
-    use crate::fixture::{GIB, MIB, Stream};
+    use crate::fixture::{GIB, MIB, RecordStream};
     use crate::summary::FindingKind;
 
-    fn filled(gib: u64) -> Stream {
-        let mut stream = Stream::new(true);
+    fn filled(gib: u64) -> RecordStream {
+        let mut stream = RecordStream::new(true);
         stream.by_driver(Some(1), 0, gib * GIB).device_used(0, gib * GIB);
         stream
     }
@@ -120,7 +124,7 @@ mod tests {
         let findings = |limit| {
             let (anonymous_bytes, memory_limit_bytes) = (Some(8 * GIB), Some(limit));
             let sample = CgroupSample { anonymous_bytes, memory_limit_bytes, ..Default::default() };
-            let mut stream = Stream::new(true);
+            let mut stream = RecordStream::new(true);
             stream.resident(1, 8 * GIB).add(Body::CgroupSample(sample.into())).wait_seconds(1);
             stream.exit(1, 0).findings(FindingKind::LowHeadroom)
         };
@@ -130,7 +134,8 @@ mod tests {
 
     #[test]
     fn what_the_driver_reserves_is_not_left() {
-        let [used_bytes, free_bytes, total_bytes] = [77_200, 3880, 81_559].map(|mib| Some(mib * MIB));
+        let [used_bytes, free_bytes, total_bytes] =
+            [77_200, 3880, 81_559].map(|mib| Some(mib * MIB));
         let sample = DeviceSample { used_bytes, free_bytes, total_bytes, ..Default::default() };
         let finding =
             filled(1).add(Body::DeviceSample(sample.into())).finding(FindingKind::LowHeadroom);

@@ -49,7 +49,9 @@ fn is_engine(process: &ProcessSummary) -> bool {
     let programs = words.filter_map(|word| word.rsplit('/').next()?.split(['.', ':']).next());
     let packages = (process.memory.sites.iter().flatten())
         .filter_map(|site| site.place.rsplit_once("-packages/")?.1.split('/').next());
-    programs.chain(packages).any(|name| ENGINES.iter().any(|engine| engine.eq_ignore_ascii_case(name)))
+    programs
+        .chain(packages)
+        .any(|name| ENGINES.iter().any(|engine| engine.eq_ignore_ascii_case(name)))
 }
 
 fn has_steady_need(
@@ -69,7 +71,13 @@ fn has_steady_need(
         let is_here = |ordinal: Option<u32>| {
             ordinal.is_some() && user.index_of(ordinal) == Some(device.index)
         };
-        needs.extend(user.history.tensors.iter().filter(|device_curve| is_here(device_curve.0)).map(|device_curve| device_curve.1));
+        needs.extend(
+            user.history
+                .tensors
+                .iter()
+                .filter(|device_curve| is_here(device_curve.0))
+                .map(|device_curve| device_curve.1),
+        );
     }
     needs.extend(capacity.devices.get(device.index));
     span.1 - span.0 >= if has_worked { LEAST_WORKING_NS } else { LEAST_IDLE_NS }

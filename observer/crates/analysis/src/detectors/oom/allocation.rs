@@ -96,7 +96,10 @@ pub(super) fn oom(failure: &AllocationFailure, start_ns: u64) -> Finding {
     finding = with_failure_evidence(finding, failure)
         .metric("free_bytes", snapshot.free_bytes())
         .metric("total_bytes", snapshot.total_bytes())
-        .metric("process_bytes", Some(snapshot.own.held_bytes).filter(|&held| on_device && held > 0))
+        .metric(
+            "process_bytes",
+            Some(snapshot.own.held_bytes).filter(|&held| on_device && held > 0),
+        )
         .metric("other_bytes", snapshot.other_bytes())
         .metric("reserved_bytes", snapshot.own.reserved_bytes)
         .metric("allocated_bytes", snapshot.own.allocated_bytes)

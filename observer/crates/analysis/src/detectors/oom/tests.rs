@@ -3,10 +3,10 @@ use observer_model::*;
 use serde_json::{Value, json};
 
 use crate::analysis::Analysis;
-use crate::fixture::{MIB, Stream};
+use crate::fixture::{MIB, RecordStream};
 use crate::summary::{Confidence, Finding, FindingKind, SIGTERM, Severity};
 
-impl Stream {
+impl RecordStream {
     fn refused(&mut self, mib: u64) -> &mut Self {
         self.add(Body::CallFailed(CallFailed {
             pid: Pid(1),
@@ -96,8 +96,8 @@ impl Stream {
 }
 
 /// A job that holds 800 of the device's 1,000 MiB.
-fn nearly_full() -> Stream {
-    let mut stream = Stream::on_gpu(true);
+fn nearly_full() -> RecordStream {
+    let mut stream = RecordStream::on_gpu(true);
     stream.allocate(1, 800).ledger(1, 800).used(800).charged(1, 800);
     stream
 }
@@ -112,7 +112,7 @@ fn verdict(finding: &Finding) -> (FindingKind, Severity, Confidence) {
 
 #[test]
 fn one_pytorch_error_is_one_finding_that_says_who_held_what() {
-    let mut stream = Stream::on_gpu(true);
+    let mut stream = RecordStream::on_gpu(true);
     stream.process(2, "peer").allocate(2, 100).ledger(2, 100).tensors(1, 100, 100).wait_seconds(9);
     stream.allocate(1, 700).ledger(1, 700).used(900).charged(1, 750).charged(2, 100);
     stream
@@ -157,13 +157,13 @@ fn repeats_are_counted_and_raise_one_alarm_a_minute() {
 
 #[test]
 fn what_was_free_counts_allocations_since_the_last_sample() {
-    let oom = Stream::on_gpu(true).used(600).allocate(1, 300).refused(300).exit(1, 1).oom();
+    let oom = RecordStream::on_gpu(true).used(600).allocate(1, 300).refused(300).exit(1, 1).oom();
     assert_eq!(mib(&oom, ["free_bytes", "process_bytes", "other_bytes"]), json!([100, 300, 600]));
 }
 
 #[test]
 fn a_failure_that_the_job_gets_over_is_a_retry() {
-    let sequels: [fn(&mut Stream) -> &mut Stream; 5] = [
+    let sequels: [fn(&mut RecordStream) -> &mut RecordStream; 5] = [
         |stream| stream.free(1, 800).allocate(1, 300).exit(1, 1),
         |stream| stream.launches(1, 5).idle(1).launches(1, 9).exit(1, 0),
         |stream| stream.idle(2).launches(1, 5).idle(60).exit(1, 1),
@@ -222,7 +222,7 @@ fn pinned_memory_is_no_retry_of_device_memory() {
 
 #[test]
 fn a_kill_names_the_limit_and_the_holders_once() {
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     stream
         .process(1, "job")
         .process(2, "loader")
@@ -241,7 +241,7 @@ fn a_kill_names_the_limit_and_the_holders_once() {
 #[test]
 fn without_ebpf_a_kill_is_a_death_beside_a_rise_in_the_counter() {
     let job = || {
-        let mut stream = Stream::new(false);
+        let mut stream = RecordStream::new(false);
         stream.process(1, "job").process(2, "loader").cgroup(&[1, 2], 0);
         stream
     };
@@ -257,7 +257,7 @@ fn without_ebpf_a_kill_is_a_death_beside_a_rise_in_the_counter() {
 
 #[test]
 fn a_storm_of_failing_processes_is_bounded() {
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     for pid in 1..1000 {
         stream.process(pid, "job").failure(pid, "cuMemAlloc", 2).exit(pid, 1);
     }
@@ -268,7 +268,7 @@ fn a_storm_of_failing_processes_is_bounded() {
 
 #[test]
 fn a_pytorch_error_that_the_job_gets_over_is_a_retry() {
-    let sequels: [fn(&mut Stream) -> &mut Stream; 5] = [
+    let sequels: [fn(&mut RecordStream) -> &mut RecordStream; 5] = [
         |stream| stream.allocate(1, 50).exit(1, 0),
         |stream| stream.tensors_moved([700, 750, 700]).exit(1, 0),
         |stream| stream.tensors_moved([750; 3]).idle(4).tensors_moved([600, 700, 650]).exit(1, 1),
@@ -287,7 +287,7 @@ fn a_pytorch_error_that_the_job_gets_over_is_a_retry() {
 
 #[test]
 fn neither_unwinding_nor_a_handler_nor_an_earlier_recovery_gets_a_job_over_an_error() {
-    let sequels: [fn(&mut Stream) -> &mut Stream; 4] = [
+    let sequels: [fn(&mut RecordStream) -> &mut RecordStream; 4] = [
         |stream| stream.tensors_moved([100, 690, 100]).idle(20),
         |stream| stream.allocate(1, 2).idle(2).exit(1, 1),
         |stream| stream.allocate(1, 50).torch_oom(260, 750, 850).killed(1, Some(SIGTERM)),
@@ -322,7 +322,7 @@ fn the_little_cache_that_a_full_gpu_has_left_is_no_fragmentation() {
     let fragmented = |allocated| {
         let [used_bytes, free_bytes, total_bytes] = [24_207, 11, 24_218].map(|mib| Some(mib * MIB));
         let sample = DeviceSample { used_bytes, free_bytes, total_bytes, ..Default::default() };
-        let mut stream = Stream::on_gpu(true);
+        let mut stream = RecordStream::on_gpu(true);
         stream.add(Body::DeviceSample(sample.into())).torch_oom(22, allocated, 23_645);
         stream.exit(1, 1).oom().metrics["fragmented"].clone()
     };
@@ -332,7 +332,7 @@ fn the_little_cache_that_a_full_gpu_has_left_is_no_fragmentation() {
 #[test]
 fn the_device_is_the_one_on_which_the_driver_lists_the_process_before_or_after() {
     for is_listed_before in [true, false] {
-        let mut stream = Stream::on_gpu(true);
+        let mut stream = RecordStream::on_gpu(true);
         stream.device(1).device_used(1, 800 * MIB).allocate(1, 800).ledger(1, 800);
         if is_listed_before {
             stream.by_driver(Some(1), 1, 800 * MIB);
@@ -342,7 +342,13 @@ fn the_device_is_the_one_on_which_the_driver_lists_the_process_before_or_after()
         assert!(oom.title.contains("on GPU 1,"), "{}", oom.title);
         assert_eq!(mib(&oom, ["total_bytes"]), json!([80 * 1024]));
         let process = &summary.processes[0];
-        assert_eq!(Vec::from_iter(process.gpu.devices.iter().map(|device| device.index)), [Some(1)]);
-        assert_eq!(Vec::from_iter(process.memory.layers.iter().map(|layers| layers.index)), [Some(1)]);
+        assert_eq!(
+            Vec::from_iter(process.gpu.devices.iter().map(|device| device.index)),
+            [Some(1)]
+        );
+        assert_eq!(
+            Vec::from_iter(process.memory.layers.iter().map(|layers| layers.index)),
+            [Some(1)]
+        );
     }
 }

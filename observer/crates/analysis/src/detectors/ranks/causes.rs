@@ -46,8 +46,8 @@ pub(super) fn of(ranks: &[ComparedRank], index: usize, lost_share: f64) -> Vec<S
         let sentence = format!("CPU contention: its threads waited for a CPU {shares}.");
         cause(sentence, "Give it CPUs of its own, and check its affinity and its cgroup's quota.")
     });
-    let io =
-        excess(|load| load.io_wait_ns.saturating_add(load.reclaim_ns)).and_then(|shares| stalls(rank, &shares));
+    let io = excess(|load| load.io_wait_ns.saturating_add(load.reclaim_ns))
+        .and_then(|shares| stalls(rank, &shares));
     let known =
         [of_device(ranks, index), contention, io, numa(ranks, index), network(ranks, index)];
     let mut causes: Vec<_> = known.into_iter().flatten().collect();
@@ -67,7 +67,8 @@ pub(super) fn of(ranks: &[ComparedRank], index: usize, lost_share: f64) -> Vec<S
 fn stalls(rank: &ComparedRank, shares: &str) -> Option<SlowRankCause> {
     let each_second =
         |figure: fn(&RankLoad) -> u64| Some((rank.rate(figure)? * SECOND_NS as f64) as u64);
-    let (faults, read) = (each_second(|load| load.major_faults)?, each_second(|load| load.read_bytes)?);
+    let (faults, read) =
+        (each_second(|load| load.major_faults)?, each_second(|load| load.read_bytes)?);
     let RankLoad { reclaim_ns, io_wait_ns, .. } = rank.trace.load;
     if faults > 0 || reclaim_ns > io_wait_ns {
         let file = rank.process.host.fault_files.iter().flatten().next();
@@ -90,10 +91,12 @@ fn stalls(rank: &ComparedRank, shares: &str) -> Option<SlowRankCause> {
 /// A throttled GPU, or a degraded link.
 pub(super) fn of_device(ranks: &[ComparedRank], index: usize) -> Option<SlowRankCause> {
     let throttled = |rank: &ComparedRank| {
-        let reasons = rank.devices().filter_map(|device| Some((device.index, device.throttled.as_ref()?)));
+        let reasons =
+            rank.devices().filter_map(|device| Some((device.index, device.throttled.as_ref()?)));
         let shares = reasons.flat_map(|(index, reasons)| {
-            let slowing =
-                reasons.iter().filter_map(move |(&reason, &share)| Some((share, index, words(reason)?)));
+            let slowing = reasons
+                .iter()
+                .filter_map(move |(&reason, &share)| Some((share, index, words(reason)?)));
             slowing.chain([(0.0, index, "")])
         });
         shares.max_by(|a, b| a.0.total_cmp(&b.0))
@@ -161,7 +164,11 @@ fn numa(ranks: &[ComparedRank], index: usize) -> Option<SlowRankCause> {
     let misplaced = |rank: &ComparedRank| {
         let numa = rank.trace.numa.get(&rank.process.pid)?;
         let gpu = rank.trace.links.values().find_map(|link| link.numa_node);
-        let memory = numa.resident.iter().max_by_key(|resident| resident.bytes).map(|resident| resident.node);
+        let memory = numa
+            .resident
+            .iter()
+            .max_by_key(|resident| resident.bytes)
+            .map(|resident| resident.node);
         let is_far = |node: &u32| !numa.cpu_nodes.is_empty() && !numa.cpu_nodes.contains(node);
         let far = [("its GPU", gpu), ("most of its memory", memory)];
         far.into_iter().find_map(|(what, node)| Some((what, node.filter(is_far)?)))
@@ -183,7 +190,8 @@ fn network(ranks: &[ComparedRank], index: usize) -> Option<SlowRankCause> {
     let own = rank.trace.network;
     let resent = share(own.retransmits, own.sent_segments).unwrap_or(0.0);
     let usual_resent = usual(ranks, index, |other| {
-        elsewhere(other).map(|network| share(network.retransmits, network.sent_segments).unwrap_or(0.0))
+        elsewhere(other)
+            .map(|network| share(network.retransmits, network.sent_segments).unwrap_or(0.0))
     });
     let usual_errors = usual(ranks, index, |other| Some(elsewhere(other)?.errors));
     let sentence = if resent >= RETRANSMIT_SHARE.max(4.0 * usual_resent?) {

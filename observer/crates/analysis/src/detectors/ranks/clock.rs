@@ -34,14 +34,14 @@ pub(super) fn offsets(hosts: &[&[RankTrace]]) -> Vec<Option<ClockOffset>> {
     offsets[0] = Some(ClockOffset::default());
     let mut solved = VecDeque::from([(0, ClockOffset::default())]);
     while let Some((known, base)) = solved.pop_front() {
-        for (host, offset) in offsets.iter_mut().enumerate().filter(|(_, offset)| offset.is_none()) {
-            *offset =
-                partners(hosts[known], hosts[host]).find_map(|(ours, theirs)| between(ours, theirs)).map(|relative| {
-                    ClockOffset {
-                        ahead_ns: base.ahead_ns.saturating_add(relative.ahead_ns),
-                        scatter_ns: base.scatter_ns.saturating_add(relative.scatter_ns),
-                        uncertainty_ns: base.uncertainty_ns.saturating_add(relative.uncertainty_ns),
-                    }
+        for (host, offset) in offsets.iter_mut().enumerate().filter(|(_, offset)| offset.is_none())
+        {
+            *offset = partners(hosts[known], hosts[host])
+                .find_map(|(ours, theirs)| between(ours, theirs))
+                .map(|relative| ClockOffset {
+                    ahead_ns: base.ahead_ns.saturating_add(relative.ahead_ns),
+                    scatter_ns: base.scatter_ns.saturating_add(relative.scatter_ns),
+                    uncertainty_ns: base.uncertainty_ns.saturating_add(relative.uncertainty_ns),
                 });
             solved.extend(offset.map(|offset| (host, offset)));
         }
@@ -55,9 +55,12 @@ fn partners<'a>(
     other: &'a [RankTrace],
 ) -> impl Iterator<Item = (&'a [TracedRound], &'a [TracedRound])> {
     let latest = |rounds: &'a [TracedRound]| rounds.iter().rev().take(LATEST);
-    let pairs = first.iter().flat_map(|ours| other.iter().map(|theirs| (&ours.rounds[..], &theirs.rounds[..])));
-    let are_partners =
-        move |&(ours, theirs): &_| latest(ours).any(|ours| latest(theirs).any(|theirs| are_alike(&ours.call, &theirs.call)));
+    let pairs = first
+        .iter()
+        .flat_map(|ours| other.iter().map(|theirs| (&ours.rounds[..], &theirs.rounds[..])));
+    let are_partners = move |&(ours, theirs): &_| {
+        latest(ours).any(|ours| latest(theirs).any(|theirs| are_alike(&ours.call, &theirs.call)))
+    };
     pairs.filter(are_partners).take(PAIRS)
 }
 
@@ -68,7 +71,9 @@ fn between(first: &[TracedRound], other: &[TracedRound]) -> Option<ClockOffset> 
         .flat_map(|theirs| {
             let wait_ns = |round: &TracedRound| round.end_ns - round.call.entered_ns;
             let alike = first.iter().filter(|ours| are_alike(&ours.call, &theirs.call));
-            alike.map(move |ours| (theirs.end_ns as i64 - ours.end_ns as i64, wait_ns(ours).min(wait_ns(theirs))))
+            alike.map(move |ours| {
+                (theirs.end_ns as i64 - ours.end_ns as i64, wait_ns(ours).min(wait_ns(theirs)))
+            })
         })
         .collect();
     pairs.sort_unstable();
@@ -80,10 +85,12 @@ fn between(first: &[TracedRound], other: &[TracedRound]) -> Option<ClockOffset> 
         .iter()
         .map(|pair| WIDTHS_NS.iter().map(|&width| near(pair.0, width).len()).sum())
         .collect();
-    let (&height, &(peak_ns, _)) = heights.iter().zip(&pairs).max_by_key(|candidate| candidate.0)?;
+    let (&height, &(peak_ns, _)) =
+        heights.iter().zip(&pairs).max_by_key(|candidate| candidate.0)?;
 
-    let step_ns =
-        lower_median(first.windows(2).map(|rounds| rounds[1].end_ns.saturating_sub(rounds[0].end_ns)))?;
+    let step_ns = lower_median(
+        first.windows(2).map(|rounds| rounds[1].end_ns.saturating_sub(rounds[0].end_ns)),
+    )?;
     let widest_ns = WIDTHS_NS[WIDTHS_NS.len() - 1];
     let pile = near(peak_ns, (step_ns as i64 / 4).clamp(WIDTHS_NS[1], widest_ns));
     if pile.len() < LEAST_AGREEING {
@@ -95,8 +102,10 @@ fn between(first: &[TracedRound], other: &[TracedRound]) -> Option<ClockOffset> 
     let scatter_ns = strays[strays.len() * 9 / 10];
     // One host may always leave first, by as much as the exchange itself takes.
     let exchange_ns = lower_median(pile.iter().map(|pair| pair.1))?;
-    let rivals =
-        heights.iter().zip(&pairs).filter(|candidate| *candidate.0 as f64 >= RIVAL_SHARE * height as f64);
+    let rivals = heights
+        .iter()
+        .zip(&pairs)
+        .filter(|candidate| *candidate.0 as f64 >= RIVAL_SHARE * height as f64);
     let farthest_ns = rivals.map(|(_, pair)| pair.0.abs_diff(ahead_ns)).max()?;
     let uncertainty_ns = scatter_ns.saturating_add(exchange_ns).saturating_add(farthest_ns);
     Some(ClockOffset { ahead_ns, scatter_ns, uncertainty_ns })

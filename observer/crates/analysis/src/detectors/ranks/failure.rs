@@ -38,10 +38,12 @@ impl<'a> FailedRank<'a> {
         let ProcessSummary { exit, end_ns, gpu, .. } = rank.process;
         let (exit, end_ns) = (exit.filter(|exit| exit.is_failure())?, (*end_ns)?);
         let calls = || gpu.failed_calls.iter().flatten();
-        let fatal =
-            calls().filter(|call| FATAL_CODES.contains(&call.code)).min_by_key(|call| call.first_ns);
-        let recent =
-            calls().filter(|call| call.last_ns + RECENT_NS >= end_ns).max_by_key(|call| call.last_ns);
+        let fatal = calls()
+            .filter(|call| FATAL_CODES.contains(&call.code))
+            .min_by_key(|call| call.first_ns);
+        let recent = calls()
+            .filter(|call| call.last_ns + RECENT_NS >= end_ns)
+            .max_by_key(|call| call.last_ns);
         Some(Self {
             exit,
             error: fatal.or(recent),
@@ -69,7 +71,10 @@ impl<'a> FailedRank<'a> {
         ranks.iter().any(|other| {
             let Some(hang) = &other.summary.hang else { return false };
             let waited = other.host == self.rank.host
-                && hang.ranks.iter().any(|member| member.pid == self.rank.process.pid && member.waits());
+                && hang
+                    .ranks
+                    .iter()
+                    .any(|member| member.pid == self.rank.process.pid && member.waits());
             let end_ns = hang.since_ns.saturating_add(hang.duration_ns).saturating_add(TEARDOWN_NS);
             (other.common_ns(hang.seen_ns)..=other.common_ns(end_ns)).contains(&self.began_ns)
                 && match hang.outcome {
@@ -118,7 +123,9 @@ pub(super) fn find<'a>(
     let (first, rest) = deaths.split_first()?;
     let was_killed = first.exit.signal == Some(SIGKILL) && !first.exit.is_oom_kill();
     let together = deaths.len() == ranks.len()
-        && rest.iter().all(|death| death.exit == first.exit && death.end_ns <= first.end_ns + TOGETHER_NS);
+        && rest
+            .iter()
+            .all(|death| death.exit == first.exit && death.end_ns <= first.end_ns + TOGETHER_NS);
     // Some ranks may catch the signal, and exit cleanly.
     let all_ended = ranks.iter().all(|rank| rank.process.end_ns.is_some());
     let is_from_outside = first.began_ns == first.end_ns
@@ -136,8 +143,8 @@ pub(super) fn find<'a>(
     }
     let lead_ns = next.map(|next| next.began_ns - first.began_ns);
     let uncertainty_ns = next.filter(|next| next.rank.host != rank.host).map_or(0, |next| {
-        let uncertainties =
-            [rank, &next.rank].map(|rank| rank.offset.map_or(SECOND_NS, |offset| offset.uncertainty_ns));
+        let uncertainties = [rank, &next.rank]
+            .map(|rank| rank.offset.map_or(SECOND_NS, |offset| offset.uncertainty_ns));
         uncertainties[0].saturating_add(uncertainties[1])
     });
     let is_clear = lead_ns.is_none_or(|lead_ns| lead_ns > uncertainty_ns.max(CLEAR_LEAD_NS));
@@ -164,8 +171,9 @@ pub(super) fn find<'a>(
         let at_ns = rank.common_ns(call.first_ns);
         finding = finding.say(format!("At {}, {}.", rank.when(at_ns), call.in_words()));
     }
-    let events =
-        rank.devices().flat_map(|device| device.events.iter().map(move |event| (device.index, event)));
+    let events = rank
+        .devices()
+        .flat_map(|device| device.events.iter().map(move |event| (device.index, event)));
     let events = events.filter(|(_, event)| event.kind != DeviceEventKind::EccCorrected);
     let times = events.flat_map(|(index, event)| {
         [event.first_ns, event.last_ns].map(|ns| (rank.common_ns(ns), index, event))
@@ -195,7 +203,8 @@ pub(super) fn find<'a>(
         finding =
             finding.say(format!("Rank {} had already exited without an error.", early.number()));
     }
-    let xid = event.and_then(|(.., event)| event.code.filter(|_| event.kind == DeviceEventKind::Xid));
+    let xid =
+        event.and_then(|(.., event)| event.code.filter(|_| event.kind == DeviceEventKind::Xid));
     let finding = finding
         .metric("signal", first.exit.signal.map(|signal| signal as u32))
         .metric("exit_code", first.exit.code.map(|code| code as u32))

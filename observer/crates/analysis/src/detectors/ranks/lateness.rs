@@ -71,12 +71,15 @@ fn excesses(values: &[i64]) -> impl Iterator<Item = i64> {
     sorted.sort_unstable();
     let middle = (sorted.len() - 1) / 2;
     let (lower, upper) = (sorted[middle], sorted[middle + 1]);
-    values.iter().map(move |&value| value.saturating_sub(if value <= lower { upper } else { lower }))
+    values
+        .iter()
+        .map(move |&value| value.saturating_sub(if value <= lower { upper } else { lower }))
 }
 
 pub(super) fn sum(arrivals: &[RoundArrival]) -> Lateness {
-    let is_late =
-        |arrival: &&RoundArrival| arrival.late_ns > 0 && arrival.late_ns as u64 >= arrival.step_ns / LATE_PARTS;
+    let is_late = |arrival: &&RoundArrival| {
+        arrival.late_ns > 0 && arrival.late_ns as u64 >= arrival.step_ns / LATE_PARTS
+    };
     let late = || arrivals.iter().filter(is_late);
     let mut usual = arrivals.to_vec();
     usual.sort_by_key(|arrival| arrival.late_ns);

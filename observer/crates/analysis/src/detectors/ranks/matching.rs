@@ -76,9 +76,9 @@ impl RankRound {
         };
         // Nobody leaves before the last has come.
         self.round.call.entered_ns <= first.round.end_ns.saturating_add(slack_ns)
-            && matched
-                .iter()
-                .all(|other| other.index != self.index && are_alike(&other.round.call, &self.round.call))
+            && matched.iter().all(|other| {
+                other.index != self.index && are_alike(&other.round.call, &self.round.call)
+            })
             && (self.round.end_ns - first.round.end_ns).saturating_sub(slack_ns)
                 <= matched.iter().chain([self]).map(leeway_ns).fold(WAKE_NS, u64::max)
     }

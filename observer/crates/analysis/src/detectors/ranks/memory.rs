@@ -29,9 +29,10 @@ struct MemoryDivergence {
 }
 
 pub(super) fn find(ranks: &[ComparedRank]) -> Option<Finding> {
-    let device = divergence(ranks, |curves| &curves.device).map(|found| ("device", "memory", found));
-    let (place, records, MemoryDivergence { index, at_ns, bytes: excess, drifts }) =
-        device.or_else(|| Some(("host", "process_sample", divergence(ranks, |curves| &curves.host)?)))?;
+    let device =
+        divergence(ranks, |curves| &curves.device).map(|found| ("device", "memory", found));
+    let (place, records, MemoryDivergence { index, at_ns, bytes: excess, drifts }) = device
+        .or_else(|| Some(("host", "process_sample", divergence(ranks, |curves| &curves.host)?)))?;
     let (rank, excess_bytes) = (&ranks[index], bytes(excess));
     let (what, course) = match drifts {
         true => ("drifts from the others", format!("ended {excess_bytes} further above")),
@@ -57,13 +58,17 @@ fn divergence(
     ranks: &[ComparedRank],
     layer: fn(&RankMemoryCurves) -> &Vec<Bucket>,
 ) -> Option<MemoryDivergence> {
-    let ranks: Vec<_> =
-        ranks.iter().enumerate().map(|(index, rank)| (index, rank, layer(&rank.trace.memory))).collect();
+    let ranks: Vec<_> = ranks
+        .iter()
+        .enumerate()
+        .map(|(index, rank)| (index, rank, layer(&rank.trace.memory)))
+        .collect();
     let ranks: Vec<_> = ranks.into_iter().filter(|rank_curve| !rank_curve.2.is_empty()).collect();
     // Ranks load at their own pace, until they first meet or have most of their memory.
     let began = ranks.iter().map(|(_, rank, buckets)| {
         let half = lower_median(buckets.iter().map(|bucket| bucket.high)).unwrap_or(0) / 2;
-        let loaded_ns = buckets.iter().find(|bucket| bucket.high >= half).map(|bucket| bucket.start_ns);
+        let loaded_ns =
+            buckets.iter().find(|bucket| bucket.high >= half).map(|bucket| bucket.start_ns);
         rank.common_ns(rank.trace.load_span.map(|span| span.0).or(loaded_ns).unwrap_or(0))
     });
     let ended = ranks.iter().filter_map(|(_, rank, _)| {
@@ -77,7 +82,9 @@ fn divergence(
     }
     let slices: Vec<_> = curve::slices(from_ns, to_ns, count as usize).collect();
     let peaks: Vec<Vec<f64>> = (ranks.iter())
-        .map(|(_, rank, buckets)| slices.iter().map(|&slice| peak(rank, buckets, slice) as f64).collect())
+        .map(|(_, rank, buckets)| {
+            slices.iter().map(|&slice| peak(rank, buckets, slice) as f64).collect()
+        })
         .collect();
 
     let divergences = peaks.iter().enumerate().filter_map(|(place, own)| {
@@ -113,8 +120,10 @@ fn divergence(
 }
 
 fn peak(rank: &ComparedRank, buckets: &[Bucket], (from_ns, to_ns): (u64, u64)) -> u64 {
-    let first =
-        buckets.partition_point(|bucket| rank.common_ns(bucket.start_ns) <= from_ns).saturating_sub(1);
-    let within = buckets[first..].iter().take_while(|bucket| rank.common_ns(bucket.start_ns) < to_ns);
+    let first = buckets
+        .partition_point(|bucket| rank.common_ns(bucket.start_ns) <= from_ns)
+        .saturating_sub(1);
+    let within =
+        buckets[first..].iter().take_while(|bucket| rank.common_ns(bucket.start_ns) < to_ns);
     within.map(|bucket| bucket.high).max().unwrap_or(0)
 }

@@ -40,7 +40,9 @@ pub(crate) fn of_session(summary: &Summary, traces: Vec<RankTrace>) -> Option<Ra
 
 /// The ranks of all these sessions, on the first one's clock.
 pub(crate) fn join(hosts: &[&Summary]) -> Option<Ranks> {
-    let traces = hosts.iter().map(|&host| (host, host.ranks.as_ref().map_or(&[][..], |ranks| &ranks.traces)));
+    let traces = hosts
+        .iter()
+        .map(|&host| (host, host.ranks.as_ref().map_or(&[][..], |ranks| &ranks.traces)));
     compare(&traces.collect::<Vec<_>>())
 }
 
@@ -103,7 +105,12 @@ fn usual<R, T: Copy + PartialOrd>(
     except: usize,
     figure: impl Fn(&R) -> Option<T>,
 ) -> Option<T> {
-    lower_median(all.iter().enumerate().filter(|&(index, _)| index != except).filter_map(|(_, rank)| figure(rank)))
+    lower_median(
+        all.iter()
+            .enumerate()
+            .filter(|&(index, _)| index != except)
+            .filter_map(|(_, rank)| figure(rank)),
+    )
 }
 
 /// What is not known of a call, such as a communicator older than the attach, fits anything.

@@ -30,7 +30,9 @@ impl<'a> ComparedRank<'a> {
         offset: Option<ClockOffset>,
         origin_ns: u64,
     ) -> Option<Self> {
-        let is_it = |process: &&ProcessSummary| Some(process.pid) == trace.pid && process.rank == Some(trace.rank);
+        let is_it = |process: &&ProcessSummary| {
+            Some(process.pid) == trace.pid && process.rank == Some(trace.rank)
+        };
         let process = summary.processes.iter().rfind(is_it)?;
         Some(Self { trace, process, summary, host, offset, origin_ns })
     }
@@ -41,8 +43,13 @@ impl<'a> ComparedRank<'a> {
 
     /// The rank as each process that has been it: a launcher may start it again.
     pub fn lives(self) -> impl Iterator<Item = Self> {
-        let own = self.summary.processes.iter().filter(move |process| process.rank == Some(self.number()));
-        let workers = own.filter(move |process| process.leads_rank || process.pid == self.process.pid);
+        let own = self
+            .summary
+            .processes
+            .iter()
+            .filter(move |process| process.rank == Some(self.number()));
+        let workers =
+            own.filter(move |process| process.leads_rank || process.pid == self.process.pid);
         workers.map(move |process| Self { process, ..self })
     }
 

@@ -64,7 +64,8 @@ pub(super) fn find(
     }
     let replays = ranks.iter().all(replays_graphs);
     let has_rounds = arrivals.iter().any(|own| own.len() as u64 >= LATE_ROUNDS);
-    let enqueues = replays || ranks.iter().flat_map(|rank| &rank.trace.rounds).any(|round| round.enqueued);
+    let enqueues =
+        replays || ranks.iter().flat_map(|rank| &rank.trace.rounds).any(|round| round.enqueued);
     let mut suspects = if replays { Vec::new() } else { by_arrivals(arrivals) };
     // A rank that is slow between a call and its sync does not end its rounds with the others.
     if enqueues && suspects.iter().all(|suspect| suspect.gpu_part > GPU_PART) {
@@ -81,8 +82,11 @@ pub(super) fn find(
         let other_is_faulty = faulty.iter().any(|(index, ..)| *index != suspect.index);
         suspect.gpu_part <= if other_is_faulty { GPU_PART_BESIDE_FAULT } else { GPU_PART }
     };
-    let mut found: Vec<_> =
-        suspects.iter().filter(is_to_blame).map(|suspect| (suspect.index, late(ranks, suspect))).collect();
+    let mut found: Vec<_> = suspects
+        .iter()
+        .filter(is_to_blame)
+        .map(|suspect| (suspect.index, late(ranks, suspect)))
+        .collect();
     if found.is_empty() {
         found.extend(
             faulty
@@ -106,7 +110,8 @@ fn by_arrivals(arrivals: &[Vec<RoundArrival>]) -> Vec<LateRank> {
                 && lateness.significance >= SIGNIFICANCE
         };
         let stretches = own.rchunks(STRETCH_ROUNDS).map(lateness::sum).filter(|stretch| {
-            stands_out(stretch, STRETCH_LOST_SHARE) && stretch.late_rounds >= STRETCH_ROUNDS as u64 / 2
+            stands_out(stretch, STRETCH_LOST_SHARE)
+                && stretch.late_rounds >= STRETCH_ROUNDS as u64 / 2
         });
         let lateness = Some(wholes[index]).filter(|whole| stands_out(whole, LOST_SHARE));
         let lateness =
@@ -156,7 +161,9 @@ fn late(
     let (rank, lost) = (&ranks[index], percent(lost_share));
     let confidence = match lateness {
         None => Confidence::Low,
-        Some(lateness) if lateness.late_rounds >= CERTAIN_LATE_ROUNDS && gpu_part <= GPU_PART_BESIDE_FAULT => {
+        Some(lateness)
+            if lateness.late_rounds >= CERTAIN_LATE_ROUNDS && gpu_part <= GPU_PART_BESIDE_FAULT =>
+        {
             Confidence::High
         }
         Some(_) => Confidence::Medium,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use observer_model::*;
 
-use crate::fixture::{GIB, MIB, START_NS, Stream};
+use crate::fixture::{GIB, MIB, RecordStream, START_NS};
 use crate::join::join;
 use crate::summary::{Confidence, FindingKind, SIGABRT, SIGKILL, SIGSEGV, SIGTERM, Summary};
 
@@ -33,8 +33,8 @@ fn nccl<F: Fn(u32, u64) -> (u64, u64)>(time: F) -> RankedJob<F> {
 
 impl<F: Fn(u32, u64) -> (u64, u64)> RankedJob<F> {
     /// What a host with these ranks records of these steps, by a clock that is `ahead_ns` ahead.
-    fn on_host(&self, ranks: Range<u32>, steps: Range<u64>, ahead_ns: u64) -> Stream {
-        let mut stream = Stream::new(true);
+    fn on_host(&self, ranks: Range<u32>, steps: Range<u64>, ahead_ns: u64) -> RecordStream {
+        let mut stream = RecordStream::new(true);
         for rank in ranks.clone() {
             stream.rank(pid(rank), 1, rank);
         }
@@ -48,7 +48,8 @@ impl<F: Fn(u32, u64) -> (u64, u64)> RankedJob<F> {
                     (host * MS + random.u64(..MS / 2), gpu * MS, random.u64(..MS / 20))
                 })
                 .collect();
-            let end_ns = began_ns + times.iter().map(|time| time.0 + time.1).max().unwrap() + MS / 5;
+            let end_ns =
+                began_ns + times.iter().map(|time| time.0 + time.1).max().unwrap() + MS / 5;
             for rank in ranks.clone().filter(|_| steps.contains(&step)) {
                 let (away_ns, _, wake_ns) = times[rank as usize];
                 let (op, entered_ns) = (CollectiveOp::AllReduce, began_ns + away_ns);
@@ -67,7 +68,7 @@ impl<F: Fn(u32, u64) -> (u64, u64)> RankedJob<F> {
         stream
     }
 
-    fn stream(&self) -> Stream {
+    fn stream(&self) -> RecordStream {
         self.on_host(0..self.ranks, 0..self.steps, 0)
     }
 }
@@ -91,7 +92,7 @@ fn late_by(ms: u64, slow: u32) -> impl Fn(u32, u64) -> (u64, u64) {
 }
 
 /// Gives each rank a GPU of its own, with these readings.
-fn with_devices(stream: &mut Stream, detail: impl Fn(u32) -> DeviceDetail) {
+fn with_devices(stream: &mut RecordStream, detail: impl Fn(u32) -> DeviceDetail) {
     for index in 0..8 {
         stream.device(index).by_driver(Some(pid(index)), index, GIB);
         for _ in 0..2 {
@@ -226,7 +227,7 @@ fn a_narrow_link_names_its_rank() {
 #[test]
 fn under_graph_replay_the_rank_that_waits_least_is_named_with_low_confidence() {
     let replay = |wait_ms: fn(u32) -> u64| {
-        let mut stream = Stream::new(true);
+        let mut stream = RecordStream::new(true);
         for rank in 0..4 {
             stream.rank(pid(rank), 1, rank);
         }
@@ -300,7 +301,7 @@ fn retransmits_on_one_host_are_a_cause() {
     );
 }
 
-fn kill(stream: &mut Stream, rank: u32, signal: i32) {
+fn kill(stream: &mut RecordStream, rank: u32, signal: i32) {
     stream.add(Body::Exit(Exit { pid: Pid(pid(rank)), code: None, signal: Some(signal) }));
 }
 
@@ -330,8 +331,8 @@ fn a_job_that_was_cancelled_has_no_first_rank() {
     }
 }
 
-fn memory_job(extra: impl Fn(u32, f64) -> u64) -> Stream {
-    let mut stream = Stream::new(true);
+fn memory_job(extra: impl Fn(u32, f64) -> u64) -> RecordStream {
+    let mut stream = RecordStream::new(true);
     for rank in 0..4 {
         stream.rank(pid(rank), 1, rank);
     }
@@ -350,7 +351,7 @@ fn memory_job(extra: impl Fn(u32, f64) -> u64) -> Stream {
 
 #[test]
 fn the_rank_that_drifts_or_spikes_first_is_found() {
-    let title = |stream: Stream| stream.finding(FindingKind::RankMemory).title;
+    let title = |stream: RecordStream| stream.finding(FindingKind::RankMemory).title;
     let drift = memory_job(|rank, seconds| if rank == 2 { seconds as u64 * 100 * MIB } else { 0 });
     assert_eq!(title(drift), "rank 2 drifts from the others in device memory");
     let spike = memory_job(|rank, seconds| {
@@ -378,8 +379,10 @@ fn a_long_job_keeps_few_rounds_and_the_same_in_each_rank() {
 fn a_process_without_variables_gets_its_rank_from_its_communicator() {
     let (pid, seat) = (Pid(2), Some(CommunicatorRank { rank: 3, size: 4 }));
     let totals = Collectives { pid, seat, count: 1, ..Collectives::default() };
-    let summary =
-        Stream::new(true).process(2, "python").add(Body::Collectives(totals.into())).summary();
+    let summary = RecordStream::new(true)
+        .process(2, "python")
+        .add(Body::Collectives(totals.into()))
+        .summary();
     assert_eq!((summary.processes[0].rank, summary.ranks.unwrap().world_size), (Some(3), Some(4)));
 }
 
@@ -397,7 +400,7 @@ fn a_rank_that_is_late_because_it_waited_in_another_group_is_not_blamed() {
 
 #[test]
 fn a_rank_that_never_syncs_is_not_blamed_for_waiting_less() {
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     stream.rank(pid(0), 1, 0).rank(pid(1), 1, 1);
     for second in 1..6 {
         stream.at(second as f64).add(calls(0, 20 * second, 20 * second, 900 * MS * second));
@@ -408,7 +411,7 @@ fn a_rank_that_never_syncs_is_not_blamed_for_waiting_less() {
 
 #[test]
 fn a_launcher_that_slurm_has_numbered_is_no_rank() {
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     for (pid, parent) in [(1, None), (2, Some(Pid(1))), (3, Some(Pid(1)))] {
         let rank = Some(Rank { rank: 1, local_rank: 0, world_size: 2 });
         stream.add(Body::Process(
@@ -433,7 +436,8 @@ fn a_host_that_shares_a_communicator_only_with_a_third_gets_its_offset_through_t
         }
         stream.summary()
     };
-    let others = vec![host(2, 9 * SECOND_NS, |_| 1), host(1, 5 * SECOND_NS, |index| index as u64 % 2)];
+    let others =
+        vec![host(2, 9 * SECOND_NS, |_| 1), host(1, 5 * SECOND_NS, |index| index as u64 % 2)];
     let joined = join(host(0, 0, |_| 0), others);
     assert_eq!(straggler(&joined), Some(2));
     assert!(joined.ranks.unwrap().clocks[1].offset_ns.unwrap().abs_diff(9_000_000_000) < MS);
@@ -468,7 +472,7 @@ fn only_an_xid_of_the_gpus_own_brings_advice_to_check_it() {
 
 #[test]
 fn a_timeout_too_short_for_a_stall_names_the_rank_that_did_not_arrive() {
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     for (rank, count) in [(0, 8), (1, 7)] {
         let process = Process {
             pid: Pid(pid(rank)),

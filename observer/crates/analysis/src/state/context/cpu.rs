@@ -90,7 +90,8 @@ impl OtherCpu {
     fn sample(&mut self, at_ns: u64, sample: &HostSample) {
         let Some(busy_ns) = sample.cpu_busy_ns else { return };
         // Their parents know better of children that had many threads, or were never seen.
-        self.ended_ns = self.ended_ns.max(total(self.living.values().map(|process| process.reaped_ns)));
+        self.ended_ns =
+            self.ended_ns.max(total(self.living.values().map(|process| process.reaped_ns)));
         let living = self.living.values().map(|process| self.estimate(process, at_ns));
         let ours_ns = total(living.chain([self.ended_ns, self.observer_ns]));
         let now = CpuTotals { at_ns, busy_ns, stolen_ns: sample.cpu_steal_ns, ours_ns };
@@ -136,7 +137,8 @@ impl ProcessCpu {
 
 impl CpuTotals {
     fn cores_since(self, start: Self, least_ns: u64) -> Option<f64> {
-        let elapsed_ns = self.at_ns.checked_sub(start.at_ns).filter(|&elapsed_ns| elapsed_ns >= least_ns)?;
+        let elapsed_ns =
+            self.at_ns.checked_sub(start.at_ns).filter(|&elapsed_ns| elapsed_ns >= least_ns)?;
         let ours_ns = self.ours_ns.saturating_sub(start.ours_ns);
         let others_ns = self.busy_ns.saturating_sub(start.busy_ns).saturating_sub(ours_ns);
         Some(others_ns as f64 / elapsed_ns as f64)

@@ -47,10 +47,10 @@ impl ContextState {
         match &record.body {
             Body::Context(setup) => self.setup = Some(observer_model::Context::clone(setup)),
             Body::Library(library) => self.last_loader = Some(library.pid),
-            Body::DeviceProcess(usage) => {
-                if self.gpus.len() < DEVICES || self.gpus.contains_key(&usage.index) {
-                    self.gpus.entry(usage.index).or_default().push(record.timestamp_ns, usage);
-                }
+            Body::DeviceProcess(usage)
+                if self.gpus.len() < DEVICES || self.gpus.contains_key(&usage.index) =>
+            {
+                self.gpus.entry(usage.index).or_default().push(record.timestamp_ns, usage);
             }
             _ => {}
         }

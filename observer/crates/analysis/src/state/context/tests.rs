@@ -3,12 +3,12 @@ use observer_model::{
 };
 
 use super::*;
-use crate::fixture::{START_NS, Stream};
+use crate::fixture::{RecordStream, START_NS};
 use crate::summary::ContextSummary;
 
 /// A session on 8 CPUs. `each` is given the second, and returns the cores that were busy in it.
-fn session(seconds: u32, mut each: impl FnMut(&mut Stream, u32) -> f64) -> Stream {
-    let (mut stream, mut busy_ns) = (Stream::new(true), 0);
+fn session(seconds: u32, mut each: impl FnMut(&mut RecordStream, u32) -> f64) -> RecordStream {
+    let (mut stream, mut busy_ns) = (RecordStream::new(true), 0);
     stream.add(Body::Context(Box::default())).process(1, "job");
     for second in 0..=seconds {
         stream.at(second.into());
@@ -22,17 +22,22 @@ fn session(seconds: u32, mut each: impl FnMut(&mut Stream, u32) -> f64) -> Strea
     stream
 }
 
-fn used(stream: &mut Stream, pid: u32, seconds: u32) {
+fn used(stream: &mut RecordStream, pid: u32, seconds: u32) {
     let (cpu_user_ns, cpu_system_ns) = (Some(u64::from(seconds) * SECOND_NS), Some(0));
     let sample = ProcessSample { pid: Pid(pid), cpu_user_ns, cpu_system_ns, ..Default::default() };
     stream.add(Body::ProcessSample(sample.into()));
 }
 
-fn context(stream: &Stream) -> ContextSummary {
+fn context(stream: &RecordStream) -> ContextSummary {
     stream.summary().context.unwrap()
 }
 
-fn on_gpu(stream: &mut Stream, index: u32, pid: Option<u32>, utilization_percent: Option<u32>) {
+fn on_gpu(
+    stream: &mut RecordStream,
+    index: u32,
+    pid: Option<u32>,
+    utilization_percent: Option<u32>,
+) {
     let (pid, used_bytes) = (pid.map(Pid), Some(1));
     stream.add(Body::DeviceProcess(DeviceProcess { index, pid, used_bytes, utilization_percent }));
 }
@@ -106,8 +111,11 @@ fn records_that_a_segment_repeats_change_nothing() {
         3.0
     });
     let before = context(&stream);
-    let cut =
-        stream.records.iter().position(|record| record.timestamp_ns >= START_NS + 6 * SECOND_NS).unwrap();
+    let cut = stream
+        .records
+        .iter()
+        .position(|record| record.timestamp_ns >= START_NS + 6 * SECOND_NS)
+        .unwrap();
     let standing = stream.records[..cut].iter().filter(|record| record.body.carry_key().is_some());
     let repeated: Vec<_> = standing.cloned().collect();
     stream.records.splice(cut..cut, repeated);
@@ -127,7 +135,8 @@ fn a_neighbour_counts_on_the_jobs_gpus_and_for_as_long_as_it_is_there() {
         on_gpu(stream, 3, None, Some(100));
         0.0
     }));
-    let percents = context.other_load.gpus.iter().map(|gpu| gpu.utilization_percent.map(f64::round));
+    let percents =
+        context.other_load.gpus.iter().map(|gpu| gpu.utilization_percent.map(f64::round));
     assert_eq!(percents.collect::<Vec<_>>(), [Some(40.0), None, Some(0.0)]);
     assert_eq!(context.why.unwrap(), "other work kept GPU 0 40% busy");
 }
@@ -149,7 +158,7 @@ fn every_key_is_in_the_reference() {
         storage: Some(vec![Storage::default()]),
         ..Default::default()
     };
-    let mut stream = Stream::new(true);
+    let mut stream = RecordStream::new(true);
     on_gpu(stream.add(Body::Context(setup.into())), 0, Some(1), None);
     let json = serde_json::to_string_pretty(&context(&stream)).unwrap();
     let (_, reference) =

@@ -34,7 +34,8 @@ impl HangMember {
 
     fn new(rank: Option<u32>, process: &StalledProcess, probed: Option<&Collectives>) -> Self {
         let is_open = probed.and_then(|collectives| collectives.is_open);
-        let call = probed.and_then(|collectives| collectives.last).filter(|_| is_open == Some(true));
+        let call =
+            probed.and_then(|collectives| collectives.last).filter(|_| is_open == Some(true));
         let wait = process.wait.as_ref();
         let arrival = match wait.map(|wait| wait.kind) {
             _ if process.activity == Activity::Stopped => CollectiveArrival::Absent,
@@ -48,7 +49,8 @@ impl HangMember {
             _ => CollectiveArrival::Absent,
         };
         let call = call.filter(|_| arrival != CollectiveArrival::Absent);
-        let by_stack = wait.filter(|wait| wait.kind == WaitKind::Collective && wait.function != UNNAMED);
+        let by_stack =
+            wait.filter(|wait| wait.kind == WaitKind::Collective && wait.function != UNNAMED);
         Self {
             rank,
             pid: process.pid,
@@ -83,11 +85,14 @@ pub(super) fn of(episode: &StallEpisode, summary: &Summary) -> Vec<HangMember> {
         summary.processes.iter().filter(|process| process.start_ns <= episode.at_ns).collect();
     then.sort_by_key(|process| process.start_ns);
     let holders: BTreeMap<_, _> = then.iter().map(|&process| (process.pid, process)).collect();
-    let has_ended = |process: &ProcessSummary| process.end_ns.is_some_and(|end_ns| end_ns <= episode.at_ns);
-    let member =
-        |rank, stalled: &StalledProcess| HangMember::new(rank, stalled, episode.collectives.get(&stalled.pid));
-    let communicates =
-        |stalled: &StalledProcess| stalled.has_group || episode.collectives.contains_key(&stalled.pid);
+    let has_ended =
+        |process: &ProcessSummary| process.end_ns.is_some_and(|end_ns| end_ns <= episode.at_ns);
+    let member = |rank, stalled: &StalledProcess| {
+        HangMember::new(rank, stalled, episode.collectives.get(&stalled.pid))
+    };
+    let communicates = |stalled: &StalledProcess| {
+        stalled.has_group || episode.collectives.contains_key(&stalled.pid)
+    };
 
     // A rank's wrapper and its data loaders have its number too.
     let mut families = BTreeMap::<u32, Vec<(&StalledProcess, &ProcessSummary)>>::new();
@@ -108,17 +113,23 @@ pub(super) fn of(episode: &StallEpisode, summary: &Summary) -> Vec<HangMember> {
         .filter(|(_, process)| process.leads_rank)
         .map(|(_, process)| process.start_ns)
         .min();
-    let exited = then.iter().filter(|process| process.leads_rank && has_ended(process) && process.end_ns >= began_ns);
-    let mut ranks: BTreeMap<_, _> = exited.map(|process| (process.rank, HangMember::exited(process))).collect();
+    let exited = then
+        .iter()
+        .filter(|process| process.leads_rank && has_ended(process) && process.end_ns >= began_ns);
+    let mut ranks: BTreeMap<_, _> =
+        exited.map(|process| (process.rank, HangMember::exited(process))).collect();
     for (rank, mut family) in families {
         family.sort_by_key(|(stalled, process)| {
             let is_python = process.memory.python.is_some();
-            let signs = (waits_for_work(stalled), communicates(stalled), process.gpu.active, is_python);
+            let signs =
+                (waits_for_work(stalled), communicates(stalled), process.gpu.active, is_python);
             (Reverse(signs), process.start_ns)
         });
         let (first, process) = family[0];
         // The data loaders of a rank that has exited can linger.
-        if ranks.contains_key(&Some(rank)) && !family.iter().any(|(_, relative)| relative.leads_rank) {
+        if ranks.contains_key(&Some(rank))
+            && !family.iter().any(|(_, relative)| relative.leads_rank)
+        {
             continue;
         }
         let mut member = member(Some(rank), first);
@@ -153,9 +164,13 @@ pub(crate) fn is_working(activity: Activity) -> bool {
 /// Where probes see the collective, a rank that syncs without having called it waits for its own
 /// GPU. Where they see none, as under graph replay, the sync is all that there is to go by.
 pub(crate) fn settle(members: &mut [HangMember]) {
-    if members.iter().any(|member| member.arrival == CollectiveArrival::Entered && member.call.is_some()) {
-        let own =
-            members.iter_mut().filter(|member| member.has_returned && member.waits_for == Some(WaitKind::Gpu));
+    if members
+        .iter()
+        .any(|member| member.arrival == CollectiveArrival::Entered && member.call.is_some())
+    {
+        let own = members
+            .iter_mut()
+            .filter(|member| member.has_returned && member.waits_for == Some(WaitKind::Gpu));
         for member in own {
             member.arrival = CollectiveArrival::Absent;
         }

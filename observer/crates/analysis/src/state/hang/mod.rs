@@ -139,7 +139,10 @@ impl HangState {
         let cpu_ns = total([sample.cpu_user_ns, sample.cpu_system_ns].into_iter().flatten());
         known.cpu = (at_ns, cpu_ns);
         let is_busy = cpu_ns.saturating_sub(before_ns) > elapsed_ns / WOKEN_PARTS;
-        if is_busy && then_ns > episode.at_ns && episode.waiters().any(|waiter| waiter.pid == sample.pid) {
+        if is_busy
+            && then_ns > episode.at_ns
+            && episode.waiters().any(|waiter| waiter.pid == sample.pid)
+        {
             episode.note_progress(ProgressSign { at_ns, is_work: true, is_certain: false });
         }
     }
@@ -153,7 +156,8 @@ impl HangState {
             _ => {
                 let processes = stall.processes.iter().take(PROCESSES);
                 let processes: Vec<_> = processes.map(|process| self.confirmed(process)).collect();
-                let watched = processes.iter().filter(|process| !self.progress.is_blind_to(process.pid));
+                let watched =
+                    processes.iter().filter(|process| !self.progress.is_blind_to(process.pid));
                 let collectives = watched.filter_map(|process| {
                     Some((process.pid, *self.processes.get(process.pid)?.collectives.clone()?))
                 });
@@ -171,13 +175,14 @@ impl HangState {
     /// Two stack snapshots can find a healthy rank in the same call. It was one call only if the
     /// thread never woke, as in gloo, or if the GPU's probes would have counted another.
     fn confirmed(&self, process: &StalledProcess) -> StalledProcess {
-        let is_on_gpu =
-            process.has_nccl || process.wait.as_ref().is_some_and(|wait| wait.kind == WaitKind::Gpu);
+        let is_on_gpu = process.has_nccl
+            || process.wait.as_ref().is_some_and(|wait| wait.kind == WaitKind::Gpu);
         let is_probed = is_on_gpu
             && !self.progress.is_blind_to(process.pid)
             && self.processes.get(process.pid).is_some_and(|known| known.has_gpu_probes);
         let place = process.place.as_deref().map(clipped);
-        let wait = process.wait.as_ref().map(|wait| Wait { function: clipped(&wait.function), ..*wait });
+        let wait =
+            process.wait.as_ref().map(|wait| Wait { function: clipped(&wait.function), ..*wait });
         let (wait, activity) = match process.activity {
             Activity::Stopped => (None, Activity::Stopped),
             activity @ (Activity::Sleeping | Activity::DiskSleep) => (wait, activity),
@@ -240,8 +245,9 @@ impl HangState {
 
     /// Whether the probes know of a sync or a collective that has not returned.
     pub fn has_open_call(&self) -> bool {
-        let is_open =
-            |process: &KnownProcess| process.collectives.as_ref().and_then(|collectives| collectives.is_open) == Some(true);
+        let is_open = |process: &KnownProcess| {
+            process.collectives.as_ref().and_then(|collectives| collectives.is_open) == Some(true)
+        };
         self.processes.values().any(|process| process.is_in_sync || is_open(process))
     }
 
@@ -249,10 +255,15 @@ impl HangState {
     /// for ours, and a second stack snapshot at a stall may clear it.
     pub fn is_telling(&self, stall: &Stall) -> bool {
         let is_in_gloo = |process: &StalledProcess| {
-            let collectives = self.processes.get(process.pid).and_then(|known| known.collectives.as_ref());
-            !self.progress.is_blind_to(process.pid) && collectives.is_some_and(|collectives| members::blocks(collectives))
+            let collectives =
+                self.processes.get(process.pid).and_then(|known| known.collectives.as_ref());
+            !self.progress.is_blind_to(process.pid)
+                && collectives.is_some_and(|collectives| members::blocks(collectives))
         };
-        stall.processes.iter().any(|process| waits_for_work(&self.confirmed(process)) || is_in_gloo(process))
+        stall
+            .processes
+            .iter()
+            .any(|process| waits_for_work(&self.confirmed(process)) || is_in_gloo(process))
             || self.world_size().is_some_and(|size| size as usize > self.ranks.len())
             || self.episode.as_ref().is_some_and(|episode| episode.stall.since_ns == stall.since_ns)
     }

@@ -139,7 +139,8 @@ impl ProgressTracker {
                     return None;
                 }
                 let steps = self.steps.entry(progress.rank).or_default();
-                rises(steps, total([progress.steps, progress.tokens.unwrap_or(0)])).then_some(work(true))
+                rises(steps, total([progress.steps, progress.tokens.unwrap_or(0)]))
+                    .then_some(work(true))
             }
             Body::Gap(gap) => {
                 let signal = PROBED_SIGNALS.iter().position(|&signal| signal == gap.signal)?;
@@ -151,7 +152,8 @@ impl ProgressTracker {
             Body::Request(request) if request.first_token_ns.is_some() => Some(other(true)),
             Body::Collectives(collectives) => {
                 let counts = self.processes.entry(attribution)?;
-                rises(&mut counts.collectives, collectives.count).then_some(work(collectives.sampling.exact))
+                rises(&mut counts.collectives, collectives.count)
+                    .then_some(work(collectives.sampling.exact))
             }
             Body::Calls(calls) => {
                 let (launches, copies, syncs) = (&calls.launches, &calls.copies, &calls.syncs);
@@ -164,12 +166,16 @@ impl ProgressTracker {
                     ),
                 ];
                 let kinds = self.processes.entry(attribution)?.calls.iter_mut().zip(now);
-                let risen = kinds.filter_map(|(last, (count, sampling))| rises(last, count).then_some(sampling.exact));
+                let risen = kinds.filter_map(|(last, (count, sampling))| {
+                    rises(last, count).then_some(sampling.exact)
+                });
                 risen.max().map(work)
             }
             Body::Memory(memory) => {
-                let calls =
-                    total([memory.device, memory.pinned].map(|totals| total([totals.allocations, totals.frees])));
+                let calls = total(
+                    [memory.device, memory.pinned]
+                        .map(|totals| total([totals.allocations, totals.frees])),
+                );
                 let counts = self.processes.entry(attribution)?;
                 rises(&mut counts.allocations, calls).then_some(other(memory.exact))
             }
@@ -183,7 +189,9 @@ impl ProgressTracker {
                 last.grows(total([usage.read_bytes, usage.written_bytes]), IO_BYTES)
                     .then_some(other(false))
             }
-            Body::ProcessSample(sample) => self.sample(at_ns, sample, attribution)?.then_some(other(false)),
+            Body::ProcessSample(sample) => {
+                self.sample(at_ns, sample, attribution)?.then_some(other(false))
+            }
             body => {
                 self.note_life(at_ns, body);
                 None
@@ -227,7 +235,9 @@ impl ProgressTracker {
             sample.counted_elsewhere_bytes,
         ]);
         let did_io = io.is_some_and(|bytes| counts.io_bytes[1].grows(bytes, IO_BYTES));
-        Some(did_io | resident.is_some_and(|bytes| counts.resident_bytes.grows(bytes, GROWTH_BYTES)))
+        Some(
+            did_io | resident.is_some_and(|bytes| counts.resident_bytes.grows(bytes, GROWTH_BYTES)),
+        )
     }
 
     fn note_life(&mut self, at_ns: u64, body: &Body) {

@@ -90,8 +90,11 @@ impl AllocationFailures {
             if follows {
                 open.work.saw(record.timestamp_ns);
             }
-            let is_as_large =
-                open.failure.snapshot.requested_bytes.is_none_or(|requested| block.bytes >= requested);
+            let is_as_large = open
+                .failure
+                .snapshot
+                .requested_bytes
+                .is_none_or(|requested| block.bytes >= requested);
             follows && source == OomSource::Driver && wanted.may_be(got) && is_as_large
         });
         for open in recovered {
@@ -116,7 +119,8 @@ impl AllocationFailures {
             Body::DeviceProcess(usage) => {
                 let open = self.open.values_mut().map(|open| &mut open.failure);
                 let all = open.chain(self.ooms.values_mut()).chain(self.retries.values_mut());
-                for failure in all.filter(|failure| Some(failure.snapshot.process.pid) == usage.pid) {
+                for failure in all.filter(|failure| Some(failure.snapshot.process.pid) == usage.pid)
+                {
                     failure.snapshot.correct_place(at_ns, context);
                 }
             }

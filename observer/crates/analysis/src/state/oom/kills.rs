@@ -174,19 +174,22 @@ impl OomKills {
         context: &OomContext,
     ) -> Option<OomVictim> {
         let victim = context.processes.holder(pid, at_ns)?;
-        let is_repeat = |earlier: &OomVictim| earlier.process.pid == pid && earlier.at_ns >= victim.start_ns;
+        let is_repeat =
+            |earlier: &OomVictim| earlier.process.pid == pid && earlier.at_ns >= victim.start_ns;
         if self.kills.iter().chain(&self.possible_kills).any(is_repeat) {
             return None;
         }
         let others = context.processes.running().filter(|process| process.pid != pid);
-        let mut holders: Vec<_> =
-            others.filter_map(|process| Some((process.pid, process.rank(), process.resident_bytes()?))).collect();
+        let mut holders: Vec<_> = others
+            .filter_map(|process| Some((process.pid, process.rank(), process.resident_bytes()?)))
+            .collect();
         holders.sort_by_key(|&(.., bytes)| Reverse(bytes));
         holders.truncate(HOLDERS - 1);
         let process = victim.who();
         let limiters = self.cgroups.values().filter(|cgroup| cgroup.may_hold(&process));
-        let bytes_left =
-            |cgroup: &KillCgroup| Some(cgroup.limit_bytes?.saturating_sub(cgroup.used_bytes.unwrap_or(0)));
+        let bytes_left = |cgroup: &KillCgroup| {
+            Some(cgroup.limit_bytes?.saturating_sub(cgroup.used_bytes.unwrap_or(0)))
+        };
         let fullest = limiters
             .filter_map(|cgroup| Some((bytes_left(cgroup)?, cgroup)))
             .min_by_key(|&(bytes_left, _)| bytes_left);

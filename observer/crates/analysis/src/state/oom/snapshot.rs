@@ -2,14 +2,14 @@
 
 use std::cmp::Reverse;
 
-use observer_model::blame::Holder;
+use observer_model::blame::BlamedLine;
 use observer_model::{AllocatorOom, CallFailed, Frame, Pid, Pool, Process, SECOND_NS};
 
 use super::{OomContext, OomSource};
 use crate::numbers::total;
 use crate::state::process::code::PoolHolders;
 use crate::state::process::layers::{GpuRef, MemoryLevel, OrdinalMap};
-use crate::state::process::{ProcessState, code};
+use crate::state::process::{TrackedProcess, code};
 
 /// How many other processes are named.
 const NEIGHBOURS: usize = 3;
@@ -59,7 +59,7 @@ pub(crate) struct FailureSnapshot {
     pub requested_bytes: Option<u64>,
     /// The process's launches and copies until then, if they were counted.
     pub calls_before: Option<u64>,
-    pub call: Option<Holder>,
+    pub call: Option<BlamedLine>,
     pub own: MemoryLevel,
     pub holders: PoolHolders,
     pub pool_note: Option<String>,
@@ -114,7 +114,7 @@ impl FailureSnapshot {
 
     fn new(
         at_ns: u64,
-        of: &ProcessState,
+        of: &TrackedProcess,
         wanted: RequestedMemory,
         stack: &[Frame],
         context: &OomContext,
@@ -151,7 +151,7 @@ impl FailureSnapshot {
             is_foreign: false,
             requested_bytes: None,
             calls_before: None,
-            call: (!stack.is_empty()).then(|| Holder::of_call(&code::bounded(stack))),
+            call: (!stack.is_empty()).then(|| BlamedLine::of_call(&code::bounded(stack))),
             own,
             holders: of.code.holders(pool),
             pool_note: of.code.pool_note(),

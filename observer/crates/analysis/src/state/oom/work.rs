@@ -3,7 +3,7 @@
 use observer_model::{Body, Record, SECOND_NS};
 
 use super::snapshot::{FailureSnapshot, RequestedMemory};
-use crate::state::process::ProcessState;
+use crate::state::process::TrackedProcess;
 
 /// Calls are reported once a second, so a first report within this may be of work done before.
 const REPORT_NS: u64 = SECOND_NS * 3 / 2;
@@ -31,10 +31,10 @@ impl WorkSinceFailure {
     /// `on_the_way` is that of a call which led to this failure, and at which calls were counted.
     pub fn after(
         snapshot: &FailureSnapshot,
-        process: Option<&ProcessState>,
+        process: Option<&TrackedProcess>,
         on_the_way: Option<&Self>,
     ) -> Self {
-        let calls = process.map_or(0, ProcessState::gpu_calls);
+        let calls = process.map_or(0, TrackedProcess::gpu_calls);
         let as_reported = (calls, on_the_way.is_some_and(|work| work.calls.1));
         Self {
             failed_ns: snapshot.at_ns,
@@ -54,7 +54,7 @@ impl WorkSinceFailure {
     }
 
     /// Takes a record that `process` has already seen.
-    pub fn push(&mut self, record: &Record, process: &ProcessState) {
+    pub fn push(&mut self, record: &Record, process: &TrackedProcess) {
         let at_ns = record.timestamp_ns;
         let Some(since_ns) = at_ns.checked_sub(self.failed_ns) else { return };
         match &record.body {
@@ -72,7 +72,8 @@ impl WorkSinceFailure {
             }
             // A new tensor may come from the cache, with no call to the driver.
             Body::Allocator(allocator)
-                if since_ns > 0 && self.wanted.may_be(RequestedMemory::for_tensors(allocator.ordinal)) =>
+                if since_ns > 0
+                    && self.wanted.may_be(RequestedMemory::for_tensors(allocator.ordinal)) =>
             {
                 let before = self.tensor_bytes.replace(allocator.allocated_bytes);
                 if allocator.shows_new_tensor(before) {

@@ -117,7 +117,9 @@ impl ChangeQueue {
         amounts: impl IntoIterator<Item = (Quantity, Option<f64>)>,
     ) {
         let known = amounts.into_iter().filter_map(|(quantity, amount)| Some((quantity, amount?)));
-        let noted = known.inspect(|amount| self.topology.note_measured(amount.0)).filter(|amount| amount.1 != 0.0);
+        let noted = known
+            .inspect(|amount| self.topology.note_measured(amount.0))
+            .filter(|amount| amount.1 != 0.0);
         let sums: Vec<_> = noted.map(|(quantity, amount)| ((subject, quantity), amount)).collect();
         if !sums.is_empty() {
             self.put(scope, span, ChangeKind::Sums(sums));

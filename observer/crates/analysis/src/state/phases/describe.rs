@@ -22,7 +22,8 @@ pub(super) fn phase(&view: &PhaseView, name: &str, [start_ns, end_ns]: [u64; 2])
     let sum = |quantity| whole(view.sum(quantity));
     let measured = |quantity| view.measured(quantity).map(whole);
     let [device, driver, allocator, host, swap] =
-        [DeviceMemory, DriverMemory, AllocatorMemory, HostMemory, Swap].map(|quantity| layer(view, quantity));
+        [DeviceMemory, DriverMemory, AllocatorMemory, HostMemory, Swap]
+            .map(|quantity| layer(view, quantity));
     let (gpus, has_calls) = (gpus(view), topology.measures(Quantity::Launches));
     let files = top(view, NamedList::Files)
         .map(|(path, faults)| FaultFile { path: path.into(), major_faults: whole(faults) });
@@ -127,7 +128,8 @@ fn kernels(view: PhaseView) -> Vec<PhaseKernel> {
 /// The busiest first.
 fn disks(view: PhaseView) -> Vec<PhaseDisk> {
     let all = (0..).zip(&view.topology.disks).map(|(id, disk)| {
-        let [read_bytes, written_bytes] = [Read, Written].map(|direction| whole(view.requests(id, direction)));
+        let [read_bytes, written_bytes] =
+            [Read, Written].map(|direction| whole(view.requests(id, direction)));
         let kind = disk.backing_kind.or(disk.kind);
         PhaseDisk { name: disk.name.clone(), kind, bytes: DiskBytes { read_bytes, written_bytes } }
     });

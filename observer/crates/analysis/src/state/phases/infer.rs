@@ -39,7 +39,8 @@ pub(super) fn phases(
     life: JobLifetime,
 ) -> Vec<(&'static str, TimeSlice)> {
     let all = &history.slices[..];
-    let count = all.iter().take_while(|slice| slice.from_ns < life.end_ns).count().max(1).min(all.len());
+    let count =
+        all.iter().take_while(|slice| slice.from_ns < life.end_ns).count().max(1).min(all.len());
     let time_at =
         |place: usize| all.get(place).map_or(life.end_ns, |slice| slice.from_ns).min(life.end_ns);
     let length = |from: usize, to: usize| time_at(to).saturating_sub(time_at(from));

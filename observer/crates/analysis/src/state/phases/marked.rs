@@ -93,7 +93,9 @@ impl MarkedPhases {
     fn place_of(&mut self, phase: &Phase) -> usize {
         let parent = phase.parent.and_then(|id| self.open.get(&id).copied());
         let (name, rank) = (clipped(&phase.name), phase.rank);
-        let is_it = |marked: &MarkedPhase| (marked.parent, marked.rank) == (parent, rank) && marked.name == name;
+        let is_it = |marked: &MarkedPhase| {
+            (marked.parent, marked.rank) == (parent, rank) && marked.name == name
+        };
         self.entries.iter().position(is_it).unwrap_or_else(|| {
             if self.entries.len() < ENTRIES {
                 self.entries.push(MarkedPhase { name, parent, rank, ..MarkedPhase::default() });
@@ -106,8 +108,11 @@ impl MarkedPhases {
 
     /// A moment inside the phases that this rank, or the whole job, has open now.
     pub fn now_open(&self, rank: Option<u32>) -> Option<TimeSpan> {
-        let own = self.entries.iter().filter(|phase| phase.rank.zip(rank).is_none_or(|(a, b)| a == b));
-        own.map(|phase| phase.stopwatch.last_ns()).max().map(|at_ns| TimeSpan::between(at_ns, at_ns + 1))
+        let own =
+            self.entries.iter().filter(|phase| phase.rank.zip(rank).is_none_or(|(a, b)| a == b));
+        own.map(|phase| phase.stopwatch.last_ns())
+            .max()
+            .map(|at_ns| TimeSpan::between(at_ns, at_ns + 1))
     }
 
     pub fn is_cut(&self) -> bool {
@@ -125,7 +130,8 @@ impl MarkedPhases {
         };
         let earlier = self.boundaries.range(..=span.to_ns.saturating_sub(LATEST_SNAPSHOT_NS)).rev();
         let mut within = earlier.take_while(|boundary| *boundary.0 > span.from_ns);
-        let unchanged_ns = within.find(|boundary| boundary.1.is_sampled).map_or(0, |boundary| *boundary.0);
+        let unchanged_ns =
+            within.find(|boundary| boundary.1.is_sampled).map_or(0, |boundary| *boundary.0);
         // A wait is counted when it ends, and one that is too long for that began earlier.
         let fits = |ns: &u64| *ns > span.from_ns && least_ns <= (span.to_ns - ns).saturating_mul(2);
         let from_ns = Some(unchanged_ns).filter(fits).unwrap_or(span.from_ns);

@@ -58,7 +58,10 @@ impl PhaseState {
             Body::Gap(gap)
                 if gap.hides_everything()
                     && (gap.signal != "journal"
-                        || self.totals.start_ns.is_some_and(|start_ns| start_ns < gap.start_ns)) =>
+                        || self
+                            .totals
+                            .start_ns
+                            .is_some_and(|start_ns| start_ns < gap.start_ns)) =>
             {
                 self.queue.unseen = gap.start_ns..gap.end_ns.unwrap_or(u64::MAX);
             }
@@ -79,7 +82,8 @@ impl PhaseState {
         let ChangeQueue { pending, topology, .. } = &mut self.queue;
         loop {
             let is_full = pending.len() > PENDING;
-            let Some(change) = pending.pop_front_if(|change| is_full || change.span.to_ns <= until_ns)
+            let Some(change) =
+                pending.pop_front_if(|change| is_full || change.span.to_ns <= until_ns)
             else {
                 return;
             };
@@ -107,8 +111,11 @@ impl PhaseState {
                 let life = infer::JobLifetime { end_ns, saw_birth, has_exited };
                 let inferred = infer::phases(&all.totals.history, topology, life);
                 let describe = |(name, slice): (&str, TimeSlice)| {
-                    let view =
-                        PhaseView::whole(topology, &slice.tally, slice.to_ns.saturating_sub(slice.from_ns));
+                    let view = PhaseView::whole(
+                        topology,
+                        &slice.tally,
+                        slice.to_ns.saturating_sub(slice.from_ns),
+                    );
                     PhaseSummary {
                         inferred: true,
                         ..describe::phase(&view, name, [slice.from_ns, slice.to_ns])

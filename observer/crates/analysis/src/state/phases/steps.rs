@@ -22,12 +22,17 @@ fn reporters(view: PhaseView, quantity: Quantity) -> Vec<(RankGroup, f64)> {
 
 /// Ranks take the same steps, so this is the count of the one that took the most.
 pub(super) fn count(view: PhaseView) -> Option<f64> {
-    reporters(view, Steps).iter().map(|reporter| reporter.1).reduce(f64::max).filter(|&steps| steps >= 0.5)
+    reporters(view, Steps)
+        .iter()
+        .map(|reporter| reporter.1)
+        .reduce(f64::max)
+        .filter(|&steps| steps >= 0.5)
 }
 
 /// Each rank has tokens of its own.
 pub(super) fn tokens(view: PhaseView) -> Option<f64> {
-    Some(reporters(view, Tokens).iter().map(|reporter| reporter.1).sum()).filter(|&tokens| tokens >= 0.5)
+    Some(reporters(view, Tokens).iter().map(|reporter| reporter.1).sum())
+        .filter(|&tokens| tokens >= 0.5)
 }
 
 pub(super) fn of(view: PhaseView) -> Option<StepSummary> {

@@ -45,7 +45,8 @@ impl Stopwatch {
 
     pub fn reading(&self, at_ns: u64) -> u64 {
         let next = self.points.partition_point(|point| point.0 <= at_ns);
-        let Some(&(from_ns, open_ns)) = next.checked_sub(1).and_then(|previous| self.points.get(previous))
+        let Some(&(from_ns, open_ns)) =
+            next.checked_sub(1).and_then(|previous| self.points.get(previous))
         else {
             return 0;
         };

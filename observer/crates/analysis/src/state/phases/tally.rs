@@ -196,7 +196,8 @@ impl PhaseTally {
     /// Summed over these rank groups, the largest first.
     pub fn named(&self, list: NamedList, groups: RankGroups) -> Vec<(&str, f64)> {
         let mut by_name = BTreeMap::<_, f64>::new();
-        for ((_, name), amount) in self.lists[list as usize].iter().filter(|sum| groups.has(sum.0.0))
+        for ((_, name), amount) in
+            self.lists[list as usize].iter().filter(|sum| groups.has(sum.0.0))
         {
             *by_name.entry(&**name).or_default() += amount;
         }

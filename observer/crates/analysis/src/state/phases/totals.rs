@@ -50,14 +50,20 @@ impl PhaseTotals {
                 share_out(moment, &|tally, _| tally.note_figure(&key, [(span.to_ns, value); 2]));
             }
             ChangeKind::Move(movement) => {
-                let counts =
-                    movement.cause == MoveCause::Work || (movement.cause == MoveCause::Exit && !is_ending);
+                let counts = movement.cause == MoveCause::Work
+                    || (movement.cause == MoveCause::Exit && !is_ending);
                 self.shift(topology, span, movement, if counts { movement.by_bytes } else { 0.0 });
             }
         }
     }
 
-    fn shift(&mut self, topology: &Topology, span: TimeSpan, movement: MemoryMove, change_bytes: f64) {
+    fn shift(
+        &mut self,
+        topology: &Topology,
+        span: TimeSpan,
+        movement: MemoryMove,
+        change_bytes: f64,
+    ) {
         for subject in [TallySubject::Job, TallySubject::Lane(movement.group)] {
             let key = (subject, movement.layer);
             let (old, since_ns) = self.levels.get(&key).copied().unwrap_or((0.0, span.from_ns));

@@ -51,7 +51,7 @@ impl<'a> PhaseView<'a> {
             .topology
             .populated
             .iter()
-            .filter(|&group| it != RankGroup::UNRANKED && self.groups.has(group));
+            .filter(|&group| group != RankGroup::UNRANKED && self.groups.has(group));
         let mut ranks: Vec<_> = groups.map(|group| self.of_group(group)).collect();
         ranks.sort_by_key(|view| view.rank);
         ranks

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use observer_model::blame::Holder;
+use observer_model::blame::BlamedLine;
 use observer_model::text::clipped;
 use observer_model::{Body, Frame, Pool, Runtime, blame};
 
@@ -28,7 +28,7 @@ pub(crate) struct CodeState {
 /// The lines that hold the most of one pool, the largest first.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct PoolHolders {
-    pub lines: Vec<Holder>,
+    pub lines: Vec<BlamedLine>,
     /// If not, each holds at least its figure, and others may hold more.
     pub exact: bool,
 }
@@ -50,7 +50,8 @@ impl CodeState {
                 });
             }
             Body::Sites(sites) => {
-                let mut lines = blame::holders(sites.sites.iter().filter(|site| site.live_bytes > 0));
+                let mut lines =
+                    blame::holders(sites.sites.iter().filter(|site| site.live_bytes > 0));
                 lines.truncate(HOLDERS);
                 for line in &mut lines {
                     line.stack = bounded(&line.stack);

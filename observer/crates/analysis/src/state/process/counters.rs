@@ -4,7 +4,7 @@ use std::ops::Index;
 
 use observer_model::{Calls, Memory};
 
-use super::ProcessState;
+use super::TrackedProcess;
 use crate::numbers::{add_measured, total};
 
 /// The counters that metrics give for each rank.
@@ -54,13 +54,14 @@ impl Index<CounterKind> for ProcessCounters {
 
 impl ProcessCounters {
     /// `is_watched` says that every GPU call would have been seen, so that no record means none.
-    pub(crate) fn of(process: &ProcessState, is_watched: bool) -> Self {
+    pub(crate) fn of(process: &TrackedProcess, is_watched: bool) -> Self {
         let mut counts = Self::default();
         let mut set = |count: CounterKind, value: Option<u64>| counts.0[count as usize] = value;
         let (no_memory, no_calls) = (Memory::default(), Calls::default());
-        let ProcessState { gpu, usage, collectives, .. } = process;
+        let TrackedProcess { gpu, usage, collectives, .. } = process;
 
-        let memory = gpu.memory.as_deref().or(is_watched.then_some(&no_memory)).map(|memory| memory.device);
+        let memory =
+            gpu.memory.as_deref().or(is_watched.then_some(&no_memory)).map(|memory| memory.device);
         set(CounterKind::Allocations, memory.map(|totals| totals.allocations));
         set(CounterKind::Frees, memory.map(|totals| totals.frees));
         set(CounterKind::FailedAllocations, memory.map(|totals| totals.failed));

@@ -87,14 +87,14 @@ impl GpuState {
 
     pub fn is_active(&self) -> bool {
         let used = |totals: MemoryTotals| totals != MemoryTotals::default();
-        let waited = |syncs: &Syncs| [syncs.stream, syncs.event, syncs.device].iter().any(|waits| waits.count > 0);
-        self.memory
-            .as_ref()
-            .is_some_and(|memory| used(memory.device) || used(memory.pinned) || memory.untracked_frees > 0)
-            || self.calls.as_deref().is_some_and(|Calls { launches, copies, syncs, .. }| {
-                launches.count > 0 || launches.graphs > 0 || copies.count > 0 || waited(syncs)
-            })
-            || self.has_tensors
+        let waited = |syncs: &Syncs| {
+            [syncs.stream, syncs.event, syncs.device].iter().any(|waits| waits.count > 0)
+        };
+        self.memory.as_ref().is_some_and(|memory| {
+            used(memory.device) || used(memory.pinned) || memory.untracked_frees > 0
+        }) || self.calls.as_deref().is_some_and(|Calls { launches, copies, syncs, .. }| {
+            launches.count > 0 || launches.graphs > 0 || copies.count > 0 || waited(syncs)
+        }) || self.has_tensors
             || self.failures.values().next().is_some()
             || self.driver_peaks.values().next().is_some()
     }
@@ -107,7 +107,11 @@ impl GpuState {
     /// Launches and copies so far.
     pub fn calls(&self) -> u64 {
         let calls = self.calls.iter();
-        total(calls.flat_map(|calls| [calls.launches.count, calls.launches.graphs, calls.copies.count]))
+        total(
+            calls.flat_map(|calls| {
+                [calls.launches.count, calls.launches.graphs, calls.copies.count]
+            }),
+        )
     }
 
     pub fn cut_lists(&self) -> impl Iterator<Item = &'static str> {
@@ -199,7 +203,9 @@ impl GpuState {
             let (index, MemoryTotals { live_bytes, peak_bytes, .. }) =
                 (index_of(held.ordinal), held.totals);
             // After a late attach, one device can be in the ledger with and without its ordinal.
-            if let Some(same) = joined.iter_mut().find(|device| index.is_some() && device.index == index) {
+            if let Some(same) =
+                joined.iter_mut().find(|device| index.is_some() && device.index == index)
+            {
                 same.ordinal = same.ordinal.or(held.ordinal);
                 same.live_bytes = same.live_bytes.map(|bytes| bytes.saturating_add(live_bytes));
                 same.peak_bytes = same.peak_bytes.max(same.live_bytes).max(Some(peak_bytes));

@@ -41,7 +41,8 @@ impl GrowingSites {
             return;
         }
         (self.last_ns, self.exact) = (at_ns, sites.exact);
-        for (id, growing) in self.by_id.iter_mut().filter(|(_, growing)| growing.cleared.is_none()) {
+        for (id, growing) in self.by_id.iter_mut().filter(|(_, growing)| growing.cleared.is_none())
+        {
             growing.quiet = growing.quiet.saturating_add(1);
             let now = sites.sites.iter().find(|site| site.id == *id);
             let freed = now.is_none_or(|now| now.live_bytes < growing.site.live_bytes / 2);
@@ -68,8 +69,10 @@ impl GrowingSites {
             }
         }
         while self.by_id.len() > SITES {
-            let weight = |growing: &GrowingSite| (growing.cleared.is_none(), growing.site.live_bytes);
-            let lightest = self.by_id.iter().min_by_key(|(_, growing)| weight(growing)).map(|(&id, _)| id);
+            let weight =
+                |growing: &GrowingSite| (growing.cleared.is_none(), growing.site.live_bytes);
+            let lightest =
+                self.by_id.iter().min_by_key(|(_, growing)| weight(growing)).map(|(&id, _)| id);
             self.by_id.retain(|&id, _| Some(id) != lightest);
         }
     }

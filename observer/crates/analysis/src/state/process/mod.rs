@@ -43,7 +43,7 @@ pub(crate) struct MeasuredSignals<'a> {
 
 /// What is known of one process. The process table owns these.
 #[derive(Debug, Default)]
-pub(crate) struct ProcessState {
+pub(crate) struct TrackedProcess {
     pub pid: Pid,
     pub start_ns: u64,
     pub end_ns: Option<u64>,
@@ -68,7 +68,7 @@ pub(crate) struct ProcessState {
     pub collectives: CollectiveState,
 }
 
-impl ProcessState {
+impl TrackedProcess {
     pub fn new(pid: Pid, start_ns: u64, reused: bool, not_before_ns: u64) -> Self {
         Self { pid, start_ns, reused, not_before_ns, ..Self::default() }
     }
@@ -149,8 +149,12 @@ impl ProcessState {
 
     /// The rank that its environment gives, unless it is in a larger communicator than that names.
     pub fn communicator_rank(&self) -> Option<CommunicatorRank> {
-        let given = self.identity.as_ref().and_then(|process| process.rank).map(CommunicatorRank::from);
-        [self.communicator_rank, given].into_iter().flatten().max_by_key(|communicator| communicator.size)
+        let given =
+            self.identity.as_ref().and_then(|process| process.rank).map(CommunicatorRank::from);
+        [self.communicator_rank, given]
+            .into_iter()
+            .flatten()
+            .max_by_key(|communicator| communicator.size)
     }
 
     pub fn rank(&self) -> Option<u32> {
@@ -173,7 +177,9 @@ impl ProcessState {
             root,
             rank: self.rank(),
             job_id: identity.and_then(|process| process.job_id.clone()),
-            command: identity.map(|process| process.command.clone()).filter(|command| !command.is_empty()),
+            command: identity
+                .map(|process| process.command.clone())
+                .filter(|command| !command.is_empty()),
             start_ns: self.start_ns,
             end_ns: self.end_ns,
             exit: self.exit.map(|exit| {

@@ -19,8 +19,12 @@ const QUEUE: f64 = 0.5;
 pub(super) fn find(curve: &[&CaseSummary]) -> Option<Bend> {
     let output = |case: &&CaseSummary| case.throughput().unwrap_or(0.0);
     let best = curve.iter().map(output).fold(0.0, f64::max);
-    let bends = || curve.windows(2).filter_map(|pair| Some((output(&pair[0]), between(pair[0], pair[1])?)));
-    bends().find(|bend| bend.0 >= NEAR_BEST * best).or_else(|| bends().next_back()).map(|bend| bend.1)
+    let bends =
+        || curve.windows(2).filter_map(|pair| Some((output(&pair[0]), between(pair[0], pair[1])?)));
+    bends()
+        .find(|bend| bend.0 >= NEAR_BEST * best)
+        .or_else(|| bends().next_back())
+        .map(|bend| bend.1)
 }
 
 fn between(before: &CaseSummary, after: &CaseSummary) -> Option<Bend> {
@@ -67,7 +71,8 @@ fn between(before: &CaseSummary, after: &CaseSummary) -> Option<Bend> {
     ];
     let cause = evidence.iter().find(|clue| clue.1.is_some()).map_or("unknown", |clue| clue.0);
     sentences.extend(evidence.into_iter().filter_map(|clue| clue.1));
-    let is_telling = |limit: &PhaseLimit| ![PhaseLimit::TooShort, PhaseLimit::Unknown].contains(limit);
+    let is_telling =
+        |limit: &PhaseLimit| ![PhaseLimit::TooShort, PhaseLimit::Unknown].contains(limit);
     let verdict = after.limit.filter(is_telling).zip(after.why.as_deref());
     sentences.extend(verdict.map(|(limit, why)| {
         format!("The server's limit there is {limit}: {}.", why.trim_end_matches('.'))

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use observer_model::text::clipped;
-use observer_model::{EngineSample, Objective, Outcome, Request, Stage, Tokens};
+use observer_model::{EngineSample, Objective, Request, RequestOutcome, TimedTokens, Tokens};
 
 use super::latency::{RequestCounts, TokenGaps};
 use super::objectives;
@@ -17,7 +17,7 @@ const PROBLEMS: usize = 16;
 #[derive(Debug, Default)]
 pub(super) struct CaseState {
     pub case: observer_model::Case,
-    outcomes: BTreeMap<Outcome, u64>,
+    outcomes: BTreeMap<RequestOutcome, u64>,
     problems: BTreeMap<String, u64>,
     /// When each was sent, and was over.
     flights: Vec<(u64, u64)>,
@@ -33,7 +33,7 @@ pub(super) struct CaseState {
     lateness: Vec<f64>,
     gaps: TokenGaps,
     /// Our decode, and the server's prefill and decode.
-    stages: [Stage; 3],
+    stages: [TimedTokens; 3],
     /// The last before the case.
     baseline: Option<EngineSample>,
     /// It may turn out to be after the case.
@@ -105,11 +105,11 @@ impl CaseState {
         }
         self.lateness.extend((!request.held).then(|| request.lateness_ms()));
         if !objectives.is_empty() {
-            let is_good = request.outcome == Outcome::Ok
+            let is_good = request.outcome == RequestOutcome::Ok
                 && objectives.iter().all(|objective| objectives::is_kept_by(objective, request));
             *self.attained.get_or_insert(0) += u64::from(is_good);
         }
-        if request.outcome != Outcome::Ok {
+        if request.outcome != RequestOutcome::Ok {
             return;
         }
         self.input.add(request.input);
@@ -126,7 +126,7 @@ impl CaseState {
         }
         let stages = [request.decoding(), request.prefill, request.decode];
         for (sum, stage) in self.stages.iter_mut().zip(stages.map(Option::unwrap_or_default)) {
-            *sum = Stage { tokens: sum.tokens + stage.tokens, ms: sum.ms + stage.ms };
+            *sum = TimedTokens { tokens: sum.tokens + stage.tokens, ms: sum.ms + stage.ms };
         }
     }
 
@@ -142,7 +142,8 @@ impl CaseState {
         } = self.case.clone();
         let end_ns = end_ns.or(self.flights.last().map(|flight| flight.1)).unwrap_or(start_ns);
         let (requests, succeeded) = (self.flights.len() as u64, self.e2e.len() as u64);
-        let seconds = Some(end_ns.saturating_sub(start_ns) as f64 / 1e9).filter(|&seconds| seconds > 0.0);
+        let seconds =
+            Some(end_ns.saturating_sub(start_ns) as f64 / 1e9).filter(|&seconds| seconds > 0.0);
         let per_second = |count: u64| seconds.map(|seconds| count as f64 / seconds);
         let [decode, server_prefill, server_decode] =
             self.stages.map(|stage| (stage.ms > 0.0).then(|| stage.tokens / stage.ms * 1e3));
@@ -157,7 +158,7 @@ impl CaseState {
             end_ns,
             requests,
             failed: failures.failed,
-            outcomes: Outcome::ALL
+            outcomes: RequestOutcome::ALL
                 .map(|outcome| (outcome, self.outcomes.get(&outcome).copied().unwrap_or(0)))
                 .into(),
             problems: self.problems.clone(),
@@ -187,9 +188,10 @@ impl CaseState {
             server_prefill_ms: Percentiles::of(&self.prefill),
             send_lateness_ms: Percentiles::of(&self.lateness),
             peak_in_flight: self.peak_in_flight(),
-            engine: self
-                .latest
-                .map(|latest| EngineSummary { prefix_hit_share: self.hit_share(latest.1), ..self.engine }),
+            engine: self.latest.map(|latest| EngineSummary {
+                prefix_hit_share: self.hit_share(latest.1),
+                ..self.engine
+            }),
             limit: phase.map(|phase| phase.limit),
             why: phase.map(|phase| phase.why.clone()),
             pace: self.pace(),
@@ -198,7 +200,8 @@ impl CaseState {
 
     fn pace(&self) -> Option<f64> {
         let ends = || self.flights.iter().map(|flight| flight.1);
-        let seconds = Some((ends().max()? - ends().min()?) as f64 / 1e9).filter(|&seconds| seconds > 0.0)?;
+        let seconds =
+            Some((ends().max()? - ends().min()?) as f64 / 1e9).filter(|&seconds| seconds > 0.0)?;
         Some(self.output.tokens as f64 * (1.0 - 1.0 / self.flights.len() as f64) / seconds)
     }
 

@@ -8,7 +8,7 @@ mod objectives;
 mod tests;
 pub(crate) mod totals;
 
-use observer_model::{Body, EngineSample, Outcome, Record};
+use observer_model::{Body, EngineSample, Record, RequestOutcome};
 
 use self::case::CaseState;
 use self::totals::RequestTotals;
@@ -23,7 +23,7 @@ pub(crate) struct ServingState {
     cases: Vec<CaseState>,
     warm_up_requests: u64,
     engine: Option<EngineSample>,
-    pub last_outcome: Outcome,
+    pub last_outcome: RequestOutcome,
     pub served: Option<RequestTotals>,
 }
 
@@ -34,19 +34,25 @@ impl ServingState {
                 self.setup = Some(observer_model::Serving::clone(setup));
                 self.served.get_or_insert_default();
             }
-            Body::Case(case) => match self.cases.iter().position(|known| known.case.name == case.name) {
-                Some(at) => self.cases[at].end(case.end_ns),
-                None if self.cases.len() < CASES => {
-                    self.cases.push(CaseState::new(case, self.engine))
+            Body::Case(case) => {
+                match self.cases.iter().position(|known| known.case.name == case.name) {
+                    Some(at) => self.cases[at].end(case.end_ns),
+                    None if self.cases.len() < CASES => {
+                        self.cases.push(CaseState::new(case, self.engine))
+                    }
+                    None => {}
                 }
-                None => {}
-            },
+            }
             Body::Request(request) => {
                 self.last_outcome = request.outcome;
                 self.warm_up_requests += u64::from(request.case.is_none());
-                let is_its = |state: &&mut CaseState| Some(&state.case.name) == request.case.as_ref();
+                let is_its =
+                    |state: &&mut CaseState| Some(&state.case.name) == request.case.as_ref();
                 if let Some(tally) = self.cases.iter_mut().rfind(is_its) {
-                    tally.request(request, self.setup.as_ref().map_or(&[], |setup| &setup.objectives));
+                    tally.request(
+                        request,
+                        self.setup.as_ref().map_or(&[], |setup| &setup.objectives),
+                    );
                     self.served.get_or_insert_default().request(request);
                 }
             }
@@ -68,7 +74,8 @@ impl ServingState {
         // The server is elsewhere, and this machine says nothing of what limits it.
         summary.phases.take_if(|_| summary.processes.is_empty());
         let phase = |name| summary.phases.iter().flatten().find(|phase| phase.name == name);
-        let cases: Vec<_> = self.cases.iter().map(|state| state.summary(phase(&*state.case.name))).collect();
+        let cases: Vec<_> =
+            self.cases.iter().map(|state| state.summary(phase(&*state.case.name))).collect();
         let bends = curves(&cases).iter().filter_map(|curve| bend::find(curve)).collect();
         summary.serving =
             Some(ServingSummary { setup, warm_up_requests: self.warm_up_requests, bends });

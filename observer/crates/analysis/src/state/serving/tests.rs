@@ -1,8 +1,8 @@
-use observer_model::{Figure, Objective, Request, Tokens};
+use observer_model::{LatencyMetric, Objective, Request, Tokens};
 
 use super::latency::TokenGaps;
 use super::*;
-use crate::fixture::{Stream, two_slots};
+use crate::fixture::{RecordStream, two_slots};
 use crate::summary::{FindingKind, Percentiles, Summary};
 
 const MS: u64 = 1_000_000;
@@ -12,7 +12,8 @@ fn a_case_has_its_own_requests_and_none_of_the_warm_up() {
     let summary = two_slots(Default::default(), 0.5).summary();
     let case = &summary.cases.unwrap()[2];
     assert_eq!((case.requests, case.output_tokens, case.peak_in_flight), (8, 88, 4));
-    let medians = [case.ttft_ms, case.tpot_ms, case.itl_ms, case.e2e_ms].map(|latency| latency.unwrap().p50);
+    let medians =
+        [case.ttft_ms, case.tpot_ms, case.itl_ms, case.e2e_ms].map(|latency| latency.unwrap().p50);
     assert_eq!(medians, [300.0, 10.0, 10.0, 400.0]);
     assert_eq!(
         [case.output_tokens_per_second, case.decode_tokens_per_second],
@@ -45,9 +46,9 @@ fn the_bend_is_where_throughput_stops_and_its_cause_is_the_queue_or_a_full_cache
 fn an_objective_names_the_cases_that_miss_it() {
     let objective = |figure, percentile, limit| Objective { figure, percentile, limit };
     let objectives = vec![
-        objective(Figure::Ttft, Some(95), 150.0),
-        objective(Figure::Failed, None, 0.0),
-        objective(Figure::OutputTokensPerSecond, None, 60.0),
+        objective(LatencyMetric::Ttft, Some(95), 150.0),
+        objective(LatencyMetric::Failed, None, 0.0),
+        objective(LatencyMetric::OutputTokensPerSecond, None, 60.0),
     ];
     let missed = two_slots(observer_model::Serving { objectives, ..Default::default() }, 0.5)
         .findings(FindingKind::Slo);
@@ -68,19 +69,19 @@ fn percentiles_are_interpolated_and_gaps_give_the_same() {
 
 /// One case of 100 requests. Those that succeed take 100 ms to the first of three tokens, or as
 /// long as `slow` of them do, 900 ms.
-fn with_failures(objective: (Figure, u8), failed: u32, slow: u32) -> Summary {
+fn with_failures(objective: (LatencyMetric, u8), failed: u32, slow: u32) -> Summary {
     let (figure, percentile) = objective;
     let objectives = vec![Objective { figure, percentile: Some(percentile), limit: 500.0 }];
     let case =
         observer_model::Case { name: "c".into(), end_ns: Some(2000 * MS), ..Default::default() };
-    let mut stream = Stream::new(false);
+    let mut stream = RecordStream::new(false);
     stream.add(Body::Serving(observer_model::Serving { objectives, ..Default::default() }.into()));
     stream.add(Body::Case(case.into()));
     for index in 0..100 {
         let first_ns = if index < failed + slow { 900 * MS } else { 100 * MS };
         let request = Request {
             case: Some("c".into()),
-            outcome: if index < failed { Outcome::Rejected } else { Outcome::Ok },
+            outcome: if index < failed { RequestOutcome::Rejected } else { RequestOutcome::Ok },
             first_token_ns: Some(first_ns),
             last_token_ns: Some(first_ns + 20 * MS),
             end_ns: first_ns + 20 * MS,
@@ -95,7 +96,8 @@ fn with_failures(objective: (Figure, u8), failed: u32, slow: u32) -> Summary {
 
 #[test]
 fn a_failed_request_misses_every_latency_objective() {
-    for figure in [Figure::Ttft, Figure::Tpot, Figure::Itl, Figure::E2e] {
+    for figure in [LatencyMetric::Ttft, LatencyMetric::Tpot, LatencyMetric::Itl, LatencyMetric::E2e]
+    {
         for (percentile, failed, code) in
             [(95, 0, 0), (95, 4, 0), (95, 6, 4), (50, 49, 0), (50, 51, 4), (99, 2, 4), (50, 100, 4)]
         {
@@ -107,7 +109,7 @@ fn a_failed_request_misses_every_latency_objective() {
 
 #[test]
 fn slow_and_failed_requests_share_one_allowance_and_neither_is_attained() {
-    let summary = with_failures((Figure::Ttft, 95), 3, 3);
+    let summary = with_failures((LatencyMetric::Ttft, 95), 3, 3);
     let case = &summary.cases.as_ref().unwrap()[0];
     assert_eq!((case.attainment, case.goodput_per_second), (Some(0.94), Some(47.0)));
     assert_eq!((case.ttft_ms.unwrap().p95, summary.load_exit_code()), (100.0, 4));

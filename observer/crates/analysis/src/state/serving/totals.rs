@@ -1,6 +1,6 @@
 //! The measured requests so far, for `--listen`.
 
-use observer_model::{EngineSample, Outcome, Request};
+use observer_model::{EngineSample, Request, RequestOutcome};
 
 /// Upper bounds in seconds. One more bucket holds the rest.
 pub const LATENCY_BUCKETS: [f64; 14] =
@@ -9,7 +9,7 @@ pub const LATENCY_BUCKETS: [f64; 14] =
 #[derive(Clone, Debug, Default)]
 pub struct RequestTotals {
     /// By [`Outcome::ALL`].
-    pub requests: [u64; Outcome::ALL.len()],
+    pub requests: [u64; RequestOutcome::ALL.len()],
     /// Input and output.
     pub tokens: [u64; 2],
     /// To the first token, for each later one, and for the whole request: seconds, and counts.
@@ -21,7 +21,7 @@ pub struct RequestTotals {
 impl RequestTotals {
     pub(super) fn request(&mut self, request: &Request) {
         self.requests[request.outcome as usize] += 1;
-        if request.outcome != Outcome::Ok {
+        if request.outcome != RequestOutcome::Ok {
             return;
         }
         for (sum, tokens) in self.tokens.iter_mut().zip([request.input, request.output]) {
@@ -32,7 +32,9 @@ impl RequestTotals {
             request.tpot_ms(),
             Some(request.e2e_ms()),
         ]);
-        for ((sum, counts), seconds) in each.filter_map(|latency| Some((latency.0, latency.1? / 1e3))) {
+        for ((sum, counts), seconds) in
+            each.filter_map(|latency| Some((latency.0, latency.1? / 1e3)))
+        {
             *sum += seconds;
             counts[LATENCY_BUCKETS.partition_point(|&bound| bound < seconds)] += 1;
         }

@@ -4,7 +4,7 @@
 //! processes are kept, and which are evicted. An evicted process is added to the summary's
 //! `other_processes`.
 //!
-//! What a summary lists of a process is a field of its [`ProcessState`]. A topic that follows
+//! What a summary lists of a process is a field of its [`TrackedProcess`]. A topic that follows
 //! processes only while they run keeps a [`PerProcess`], which has no limit or lifetime of its own.
 
 pub(crate) mod evicted;
@@ -19,7 +19,7 @@ use self::evicted::EvictedPids;
 use self::per_process::Attribution;
 use super::process::counters::ProcessCounters;
 use super::process::history::MemoryHistory;
-use super::process::{MeasuredSignals, ProcessState};
+use super::process::{MeasuredSignals, TrackedProcess};
 use crate::summary::{OtherProcesses, ProcessSummary, Summary};
 
 /// How many ended processes stay listed. Twice as many may gather, so that eviction is rare.
@@ -32,9 +32,9 @@ pub(super) const RUNNING: usize = 2048;
 pub(crate) struct ProcessTable {
     roots: BTreeSet<Pid>,
     /// The latest holder of each pid.
-    current: BTreeMap<Pid, Box<ProcessState>>,
+    current: BTreeMap<Pid, Box<TrackedProcess>>,
     /// Earlier holders.
-    replaced: Vec<ProcessState>,
+    replaced: Vec<TrackedProcess>,
     ended: usize,
     /// Slurm numbers the launchers that it starts, whose workers then have ranks in a larger world.
     /// A place in a world of up to this size is no rank.
@@ -115,7 +115,7 @@ impl ProcessTable {
     }
 
     /// `None` when the record is about a process that was evicted, or an earlier holder of the pid.
-    fn owner(&mut self, pid: Pid, record: &Record) -> Option<&mut ProcessState> {
+    fn owner(&mut self, pid: Pid, record: &Record) -> Option<&mut TrackedProcess> {
         let at_ns = record.timestamp_ns;
         let succeeds = |end_ns: Option<u64>| {
             matches!(record.body, Body::Process(_)) && end_ns.is_some_and(|end_ns| at_ns > end_ns)
@@ -136,23 +136,29 @@ impl ProcessTable {
             },
         };
         let not_before_ns = if reused { at_ns } else { self.evicted.complete_from_ns };
-        let process = ProcessState::new(pid, at_ns, reused, not_before_ns);
+        let process = TrackedProcess::new(pid, at_ns, reused, not_before_ns);
         let earlier = self.current.insert(pid, Box::new(process));
         self.replaced.extend(earlier.map(|earlier| *earlier));
         self.current.get_mut(&pid).map(Box::as_mut)
     }
 
     /// Of the processes in `class`, keeps the `keep` most important and sums the rest.
-    fn evict(&mut self, keep: usize, class: fn(&ProcessState) -> bool) {
+    fn evict(&mut self, keep: usize, class: fn(&TrackedProcess) -> bool) {
         let mut ranked: Vec<_> = self
             .all()
             .filter(|process| class(process))
-            .map(|process| (Reverse((self.is_root(process), process.importance())), process.start_ns, process.pid))
+            .map(|process| {
+                (
+                    Reverse((self.is_root(process), process.importance())),
+                    process.start_ns,
+                    process.pid,
+                )
+            })
             .collect();
         ranked.sort_unstable();
         let surplus: BTreeSet<_> =
             ranked.iter().skip(keep).map(|&(_, start_ns, pid)| (start_ns, pid)).collect();
-        let goes = |process: &ProcessState| surplus.contains(&(process.start_ns, process.pid));
+        let goes = |process: &TrackedProcess| surplus.contains(&(process.start_ns, process.pid));
 
         let mut gone: Vec<_> = self.replaced.extract_if(.., |process| goes(process)).collect();
         for (pid, process) in self.current.extract_if(.., |_, process| goes(process)) {
@@ -172,29 +178,32 @@ impl ProcessTable {
     }
 
     /// The process that had this pid at that time, unless another has had it since.
-    pub fn holder(&self, pid: Pid, at_ns: u64) -> Option<&ProcessState> {
+    pub fn holder(&self, pid: Pid, at_ns: u64) -> Option<&TrackedProcess> {
         self.current.get(&pid).map(Box::as_ref).filter(|process| at_ns >= process.not_before_ns)
     }
 
-    pub fn holder_mut(&mut self, pid: Pid, at_ns: u64) -> Option<&mut ProcessState> {
+    pub fn holder_mut(&mut self, pid: Pid, at_ns: u64) -> Option<&mut TrackedProcess> {
         self.current.get_mut(&pid).map(Box::as_mut).filter(|process| at_ns >= process.not_before_ns)
     }
 
-    pub fn running(&self) -> impl Iterator<Item = &ProcessState> {
+    pub fn running(&self) -> impl Iterator<Item = &TrackedProcess> {
         self.current.values().map(Box::as_ref).filter(|process| process.end_ns.is_none())
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &ProcessState> {
+    pub fn all(&self) -> impl Iterator<Item = &TrackedProcess> {
         self.replaced.iter().chain(self.current.values().map(Box::as_ref))
     }
 
-    fn is_root(&self, process: &ProcessState) -> bool {
+    fn is_root(&self, process: &TrackedProcess) -> bool {
         !process.reused && self.roots.contains(&process.pid)
     }
 
     /// A launcher has none.
-    pub fn rank_of(&self, process: &ProcessState) -> Option<u32> {
-        process.communicator_rank().filter(|communicator| communicator.size > self.launchers).map(|communicator| communicator.rank)
+    pub fn rank_of(&self, process: &TrackedProcess) -> Option<u32> {
+        process
+            .communicator_rank()
+            .filter(|communicator| communicator.size > self.launchers)
+            .map(|communicator| communicator.rank)
     }
 
     /// A summary that has only what is known here.
@@ -208,9 +217,12 @@ impl ProcessTable {
     }
 
     fn summaries(&self, context: &MeasuredSignals) -> Vec<ProcessSummary> {
-        let summary = |process: &ProcessState| {
+        let summary = |process: &TrackedProcess| {
             let summary = process.summary(self.is_root(process), context);
-            match process.communicator_rank().is_some_and(|communicator| communicator.size <= self.launchers) {
+            match process
+                .communicator_rank()
+                .is_some_and(|communicator| communicator.size <= self.launchers)
+            {
                 true => ProcessSummary { rank: None, leads_rank: false, ..summary },
                 false => summary,
             }

@@ -86,11 +86,11 @@ impl<T> PerProcess<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fixture::Stream;
+    use crate::fixture::RecordStream;
     use crate::state::table::{ProcessTable, RUNNING};
 
     /// A topic that counts the records of each process.
-    fn record_counts(stream: &Stream) -> (ProcessTable, PerProcess<u32>) {
+    fn record_counts(stream: &RecordStream) -> (ProcessTable, PerProcess<u32>) {
         let (mut table, mut counts) = (ProcessTable::default(), PerProcess::default());
         for record in &stream.records {
             table.push(record);
@@ -105,14 +105,14 @@ mod tests {
     #[test]
     fn a_late_record_does_not_bring_a_process_back() {
         let (_, counts) = record_counts(
-            Stream::new(true).process(1, "job").exit(1, 0).charged(1, 0).allocate(1, 1),
+            RecordStream::new(true).process(1, "job").exit(1, 0).charged(1, 0).allocate(1, 1),
         );
         assert!(counts.is_empty());
     }
 
     #[test]
     fn an_exec_keeps_the_entry_and_a_reused_pid_starts_afresh() {
-        let mut stream = Stream::new(true);
+        let mut stream = RecordStream::new(true);
         stream.process(1, "sh").process(1, "python").process(2, "old").exit(2, 0).process(2, "new");
         let (_, counts) = record_counts(&stream);
         assert_eq!((counts.get(Pid(1)), counts.get(Pid(2))), (Some(&2), Some(&1)));
@@ -120,7 +120,7 @@ mod tests {
 
     #[test]
     fn a_process_that_the_table_evicts_is_gone_from_the_topic_too() {
-        let mut stream = Stream::new(true);
+        let mut stream = RecordStream::new(true);
         for pid in 1..=3 * RUNNING as u32 {
             stream.process(pid, "sleep");
         }

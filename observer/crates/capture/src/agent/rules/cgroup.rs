@@ -125,8 +125,10 @@ impl HierarchyMounts {
             Some(start.canonicalize().ok()?.join(directory.strip_prefix(start).ok()?))
         };
         let Some(real) = directory.ancestors().find_map(resolved) else { return Ok(None) };
-        let mounts =
-            self.list.iter().filter_map(|mount| Some((mount, real.strip_prefix(&mount.point).ok()?)));
+        let mounts = self
+            .list
+            .iter()
+            .filter_map(|mount| Some((mount, real.strip_prefix(&mount.point).ok()?)));
         match mounts.max_by_key(|(mount, _)| mount.point.as_os_str().len()) {
             Some((mount, _)) if goes_up(&mount.top) => Err(OUTSIDE.into()),
             found => Ok(found.map(|(mount, below)| (mount, mount.top.join(below)))),

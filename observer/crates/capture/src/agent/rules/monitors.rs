@@ -37,7 +37,9 @@ pub(super) fn name(invocation: &Invocation) -> Option<&'static str> {
     // A daemon outlives the upgrade that replaces its file.
     let program = file_name(&invocation.program)?.trim_end_matches(" (deleted)");
     let name = match program.starts_with("python") {
-        true => file_name(invocation.arguments.iter().skip(1).find(|argument| !argument.starts_with('-'))?)?,
+        true => file_name(
+            invocation.arguments.iter().skip(1).find(|argument| !argument.starts_with('-'))?,
+        )?,
         false => program,
     };
     NAMES.into_iter().find(|&monitor| monitor == name)

@@ -136,7 +136,9 @@ fn any_entry_includes_and_exclusion_wins() {
 
 #[test]
 fn a_job_opts_out_in_any_usual_spelling() {
-    let said = |spelling| verdict(&AgentRules::default(), 0, &format!("STORMLOG_OBSERVE={spelling} a"), true);
+    let said = |spelling| {
+        verdict(&AgentRules::default(), 0, &format!("STORMLOG_OBSERVE={spelling} a"), true)
+    };
     assert_eq!(["0", "off", "False", "NO\r"].map(said), ["opted_out"; 4]);
     assert_eq!(["1", "on", "", "nothing"].map(said), ["observed"; 4]);
 }

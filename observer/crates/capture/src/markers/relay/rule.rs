@@ -80,7 +80,9 @@ mod tests {
     use super::*;
 
     fn matcher() -> LineMatcher {
-        LineMatcher::new(["^lr=.* go$=train", "(?i)lr=load"].map(|rule| rule.parse().unwrap()).into())
+        LineMatcher::new(
+            ["^lr=.* go$=train", "(?i)lr=load"].map(|rule| rule.parse().unwrap()).into(),
+        )
     }
 
     fn feed(matcher: &mut LineMatcher, bytes: &[u8]) -> Vec<usize> {

@@ -137,7 +137,8 @@ impl MarkerTracker {
         }
         if let Some(name) = &marker.end {
             let depth = self.stack(rank).find(name);
-            result = result.and(depth.map(|found| found.map_or((), |depth| self.close(rank, depth, at_ns))));
+            result = result
+                .and(depth.map(|found| found.map_or((), |depth| self.close(rank, depth, at_ns))));
         }
         if let Some(name) = &marker.begin {
             result = result.and(self.begin(phase(name), false));
@@ -212,7 +213,8 @@ impl MarkerTracker {
 
     /// Writes the progress that is due by `until_ns`.
     fn write_progress(&mut self, now_ns: u64, until_ns: u64) {
-        let is_due = |steps: &&mut StepTracker| steps.due_ns().is_some_and(|due_ns| due_ns <= until_ns);
+        let is_due =
+            |steps: &&mut StepTracker| steps.due_ns().is_some_and(|due_ns| due_ns <= until_ns);
         self.now_ns = self.now_ns.max(now_ns);
         for steps in self.steps.values_mut().filter(is_due) {
             let body = Body::Progress(steps.write(self.now_ns).into());

@@ -82,11 +82,15 @@ impl StepTracker {
         }
         self.end_batch();
         let new_phase = phase.filter(|phase| Some(phase.start_ns) >= previous_ns);
-        let before = std::mem::replace(&mut self.was_first_in, new_phase.map(|phase| phase.name.clone()));
+        let before =
+            std::mem::replace(&mut self.was_first_in, new_phase.map(|phase| phase.name.clone()));
         // A phase that begins anew for each step is only a part of the step.
-        let start_ns = new_phase.filter(|_| before != self.was_first_in).map(|phase| phase.start_ns);
+        let start_ns =
+            new_phase.filter(|_| before != self.was_first_in).map(|phase| phase.start_ns);
         let total_ns = start_ns.or(previous_ns).map(|start_ns| at_ns.saturating_sub(start_ns));
-        self.batch = total_ns.filter(|&total_ns| total_ns > 0).map(|total_ns| StepBatch { count: 1, total_ns });
+        self.batch = total_ns
+            .filter(|&total_ns| total_ns > 0)
+            .map(|total_ns| StepBatch { count: 1, total_ns });
     }
 
     fn end_batch(&mut self) {

@@ -148,7 +148,8 @@ impl ContextBuilder {
     fn add_libraries(&mut self, process: &ProcessInfo) {
         let Some(mapped) = &process.mapped else { return };
         let known = self.context.library_versions.get_or_insert_default();
-        for (path, kind) in mapped.iter().filter_map(|path| Some((path, libraries::kind_of(path)?))) {
+        for (path, kind) in mapped.iter().filter_map(|path| Some((path, libraries::kind_of(path)?)))
+        {
             if known.iter().any(|library| library.path == *path) {
                 continue;
             } else if known.len() == MAX_LIBRARIES {
@@ -182,8 +183,12 @@ impl ContextBuilder {
         let directory = &root.invocation.directory;
         if directory.is_absolute() && *directory != self.directory {
             self.directory.clone_from(directory);
-            let is_known = |path: &str| self.context.git.as_ref().is_some_and(|checkout| checkout.path == path);
-            if let Some(found) = git::find(root.view, directory).filter(|found| !is_known(&found.path)) {
+            let is_known = |path: &str| {
+                self.context.git.as_ref().is_some_and(|checkout| checkout.path == path)
+            };
+            if let Some(found) =
+                git::find(root.view, directory).filter(|found| !is_known(&found.path))
+            {
                 self.context.git = Some(found);
             }
         }

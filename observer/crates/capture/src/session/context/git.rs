@@ -56,7 +56,8 @@ fn lines(view: ProcView, path: &Path, limit: u64) -> Option<impl Iterator<Item =
 
 /// SHA-1 or SHA-256.
 fn commit(text: &str) -> Option<String> {
-    let is_hash = matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let is_hash =
+        matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit());
     is_hash.then(|| text.into())
 }
 

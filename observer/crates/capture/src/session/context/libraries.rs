@@ -42,7 +42,8 @@ pub(super) fn kind_of(path: &str) -> Option<&'static LibraryKind> {
     let stem =
         &path[..path.len() - file.len() + file.find('.').filter(|_| file.contains(".so"))?];
     // A wheel that bundles a library adds a hash to its name.
-    let bundled = stem.rsplit_once('-').filter(|parts| parts.1.bytes().all(|byte| byte.is_ascii_hexdigit()));
+    let bundled =
+        stem.rsplit_once('-').filter(|parts| parts.1.bytes().all(|byte| byte.is_ascii_hexdigit()));
     KINDS.iter().find(|kind| bundled.map_or(stem, |parts| parts.0).ends_with(kind.stem))
 }
 
@@ -54,7 +55,8 @@ impl LibraryKind {
     pub fn describe(&self, view: ProcView, path: &str) -> LibraryVersion {
         let by_name = || Some(path.rsplit('/').next()?.split_once(".so.")?.1.into());
         // Every release of a driver is `libcuda.so.1`.
-        let version = self.wheel_version(view, path).or_else(by_name).filter(|version| version != "1");
+        let version =
+            self.wheel_version(view, path).or_else(by_name).filter(|version| version != "1");
         LibraryVersion { name: self.name.into(), version, path: path.into() }
     }
 

@@ -58,10 +58,12 @@ impl StorageMounts {
 
     /// The mounts that hold these paths, each once, in the order of the paths.
     pub fn holding<'a>(&self, paths: impl Iterator<Item = &'a Path>) -> Vec<&StorageMount> {
-        let is_stored =
-            |path: &&Path| !NOT_STORAGE.iter().any(|prefix| path.to_string_lossy().starts_with(prefix));
-        let mounts =
-            paths.filter(is_stored).filter_map(|path| path.ancestors().find_map(|ancestor| self.0.get(ancestor)));
+        let is_stored = |path: &&Path| {
+            !NOT_STORAGE.iter().any(|prefix| path.to_string_lossy().starts_with(prefix))
+        };
+        let mounts = paths
+            .filter(is_stored)
+            .filter_map(|path| path.ancestors().find_map(|ancestor| self.0.get(ancestor)));
         let mut seen = BTreeSet::new();
         mounts.filter(|mount| seen.insert(&mount.point)).collect()
     }

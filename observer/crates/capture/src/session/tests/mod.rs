@@ -9,7 +9,7 @@ mod turns;
 use std::fs;
 use std::time::Duration;
 
-use observer_host::target::{JobNames, Naming};
+use observer_host::target::{JobNames, JobNamingRules};
 use observer_model::{Body, Calls, EndReason, Exit, Launches, Pid, Process, Record, SessionEnd};
 use observer_store::{SessionWriter, StoreLimits};
 use tempfile::TempDir;
@@ -55,7 +55,7 @@ impl SessionTest {
             duration: None,
             interval,
             probes: None,
-            naming: Naming::default(),
+            naming: JobNamingRules::default(),
             registry: None,
             cpu_profile: false,
             has_page: false,

@@ -19,7 +19,7 @@ use crate::poller::Poller;
 use crate::session::control::{ProcessControl, SignalSender};
 use crate::session::stacks::StackSnapshot;
 use crate::signals::{ReceivedSignal, SignalSource};
-use crate::source::{Delivery, DeliveryQueue, RecordSource, TickSchedule, DueTicks};
+use crate::source::{Delivery, DeliveryQueue, DueTicks, RecordSource, TickSchedule};
 
 const MS: u64 = 1_000_000;
 /// A session that lasts longer than this has missed its end.

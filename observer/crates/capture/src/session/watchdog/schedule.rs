@@ -41,13 +41,13 @@ impl SnapshotSchedule {
 
 #[cfg(test)]
 mod tests {
-    use observer_analysis::fixture::Stream;
+    use observer_analysis::fixture::RecordStream;
 
     use super::*;
 
     #[test]
     fn a_server_that_idles_between_requests_gets_a_burst_of_snapshots_and_then_few() {
-        let (mut schedule, mut stream) = (SnapshotSchedule::default(), Stream::new(true));
+        let (mut schedule, mut stream) = (SnapshotSchedule::default(), RecordStream::new(true));
         let mut snapshots = 0;
         for request in 1..=180 {
             let analysis = stream.launches(1, request).wait_seconds(20).analysis();

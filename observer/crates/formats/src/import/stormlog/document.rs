@@ -88,7 +88,8 @@ impl<'de> Visitor<'de> for EventVisitor<'_, '_> {
             let Some(event) = list.next_element::<Box<RawValue>>()? else { break };
             let row = serde_json::from_str(event.get());
             let (lines, last) = (event.get().lines().count() as u64, self.position.line.get());
-            let within = row.as_ref().err().map_or(1, |error: &serde_json::Error| error.line() as u64);
+            let within =
+                row.as_ref().err().map_or(1, |error: &serde_json::Error| error.line() as u64);
             let line = (last + within).saturating_sub(lines);
             self.scanner.row(line, row.map_err(cause)).map_err(de::Error::custom)?;
         }
@@ -107,7 +108,8 @@ impl<'de> Visitor<'de> for EventVisitor<'_, '_> {
                 object.next_value::<IgnoredAny>()?;
             } else {
                 let value: Box<RawValue> = object.next_value()?;
-                let small = Some(value.get()).filter(|json| json.len() as u64 <= MAX_EVENT_BYTES / 16);
+                let small =
+                    Some(value.get()).filter(|json| json.len() as u64 <= MAX_EVENT_BYTES / 16);
                 keys.extend(small.and_then(|json| Some((key, serde_json::from_str(json).ok()?))));
             }
         }

@@ -188,7 +188,8 @@ impl EventRow<'_> {
         if let Some(version) = self.schema_version.0.filter(|version| !(2..=4).contains(version)) {
             return Err(format!("its schema version is {version}, and 2 to 4 are known"));
         }
-        let seconds = self.timestamp.filter(|seconds| *seconds >= 0.0).map(|seconds| (seconds * 1e9) as u64);
+        let seconds =
+            self.timestamp.filter(|seconds| *seconds >= 0.0).map(|seconds| (seconds * 1e9) as u64);
         let at_ns = first(&[self.timestamp_ns])
             .or(seconds)
             .filter(|&at_ns| at_ns > 0)
@@ -224,7 +225,8 @@ impl EventRow<'_> {
         let world_size = u32::max(size, u32::saturating_add(rank, 1));
         let rank = (world_size > 1).then_some(Rank { rank, local_rank, world_size });
         let pid = first(&[self.pid, metadata.pid]).or_else(|| defaults?.pid);
-        let interval_ms = first(&[self.sampling_interval_ms]).or(defaults.map(|origin| origin.interval_ms));
+        let interval_ms =
+            first(&[self.sampling_interval_ms]).or(defaults.map(|origin| origin.interval_ms));
         let interval_ms = interval_ms.unwrap_or(0);
 
         let before = [&last.session_id, &last.host, &last.job_id, &last.collector];
@@ -243,16 +245,19 @@ impl EventRow<'_> {
         }
         match text(&self.device, &self.backend).map(str::to_lowercase) {
             Some(name) if name.contains("cpu") => None,
-            Some(name) => Some(name.rsplit(':').next().and_then(|index| index.parse().ok()).unwrap_or(0)),
+            Some(name) => {
+                Some(name.rsplit(':').next().and_then(|index| index.parse().ok()).unwrap_or(0))
+            }
             None => self.memory_mb.map(|_| 0),
         }
     }
 
     fn figures(&self, metadata: &RowMetadata) -> Result<MemoryFigures, String> {
-        let bytes = |name: &str, choices: &[RowInteger]| match choices.iter().find_map(|choice| choice.0) {
-            Some(n @ ..0) => Err(format!("its {name} bytes are {n}")),
-            n => Ok(n.map(|bytes| bytes as u64)),
-        };
+        let bytes =
+            |name: &str, choices: &[RowInteger]| match choices.iter().find_map(|choice| choice.0) {
+                Some(n @ ..0) => Err(format!("its {name} bytes are {n}")),
+                n => Ok(n.map(|bytes| bytes as u64)),
+            };
         let mib = RowInteger(self.memory_mb.map(|mib| (mib * f64::from(1 << 20)) as i64));
         let allocated =
             [self.allocator_allocated_bytes, self.memory_allocated, mib, metadata.allocated_bytes];

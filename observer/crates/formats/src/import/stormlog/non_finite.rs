@@ -21,7 +21,10 @@ pub(super) fn as_null(
         if !is_start {
             return Some(Ok(byte));
         }
-        while bytes.next_if(|next| next.as_ref().is_ok_and(|byte| b"aNInfity".contains(byte))).is_some() {}
+        while bytes
+            .next_if(|next| next.as_ref().is_ok_and(|byte| b"aNInfity".contains(byte)))
+            .is_some()
+        {}
         pending = "ull".bytes();
         Some(Ok(b'n'))
     })

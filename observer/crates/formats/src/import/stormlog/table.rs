@@ -85,7 +85,9 @@ fn header(text: &mut impl BufRead) -> io::Result<(u64, u8, Vec<String>)> {
         }
         for delimiter in DELIMITERS {
             let names = names(&cells(&line, delimiter));
-            if names.len() > 1 && names.iter().any(|name| name == "timestamp_ns" || name == "timestamp") {
+            if names.len() > 1
+                && names.iter().any(|name| name == "timestamp_ns" || name == "timestamp")
+            {
                 return Ok((number, delimiter, names));
             }
         }

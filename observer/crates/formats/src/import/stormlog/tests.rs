@@ -45,7 +45,9 @@ fn table(events: &[Value], delimiter: u8) -> String {
             .replace(", }", "}"),
         number => number.to_string(),
     };
-    for event in events { writer.write_record(event.as_object().unwrap().values().map(cell)).unwrap(); }
+    for event in events {
+        writer.write_record(event.as_object().unwrap().values().map(cell)).unwrap();
+    }
     String::from_utf8(writer.into_inner().unwrap()).unwrap()
 }
 
@@ -64,7 +66,9 @@ fn read(name: &str, contents: impl AsRef<[u8]>) -> Result<(Vec<Record>, Vec<Stri
 
 fn summary(records: &[Record]) -> Summary {
     let mut analysis = Analysis::default();
-    for record in records { analysis.push(record); }
+    for record in records {
+        analysis.push(record);
+    }
     analysis.summary("completed")
 }
 
@@ -177,7 +181,10 @@ fn one_bad_line_costs_that_line_and_is_named() {
 fn a_document_that_is_cut_short_keeps_its_whole_events() {
     let text = format!("{:#}", json!(leak()));
     let (records, warnings) = read("run.json", &text[..text.len() - 50]).unwrap();
-    assert_eq!(records.iter().filter(|record| matches!(record.body, Body::Allocator(_))).count(), 60);
+    assert_eq!(
+        records.iter().filter(|record| matches!(record.body, Body::Allocator(_))).count(),
+        60
+    );
     assert!(warnings[0].contains("read only up to line"), "{warnings:?}");
 }
 
@@ -256,7 +263,9 @@ fn pythons_nan_and_infinity_cost_nothing() {
 #[test]
 fn a_row_that_is_cut_costs_only_itself() {
     let mut events = leak();
-    for event in &mut events { event["context"] = "".into(); }
+    for event in &mut events {
+        event["context"] = "".into();
+    }
     let text = table(&events, b',');
     let mut rows: Vec<_> = text.lines().collect();
     rows[30] = rows[30].split("False").next().unwrap();

@@ -26,8 +26,8 @@ pub(super) fn read(text: impl BufRead, scanner: &mut RowScanner) -> io::Result<(
         scanner.row(1, EventRow::deserialize(&keys).map_err(cause))
     };
     for (at, timestamp) in timeline.timestamps.iter().enumerate() {
-        let [allocated, reserved] =
-            [&timeline.allocated, &timeline.reserved].map(|column| column.get(at).copied().flatten());
+        let [allocated, reserved] = [&timeline.allocated, &timeline.reserved]
+            .map(|column| column.get(at).copied().flatten());
         emit(
             json!({ "timestamp": timestamp, "memory_allocated": allocated, "memory_reserved": reserved }),
         )?;

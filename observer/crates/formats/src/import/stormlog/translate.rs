@@ -103,11 +103,13 @@ impl<'a, F: FnMut(Record)> EventTranslator<'a, F> {
             }
             Some(EventDetail::Oom { reason, requested_bytes }) => {
                 let distance = |request: &&(u64, u64)| request.0.abs_diff(event.at_ns);
-                let near = self.failed_requests.iter().filter(|request| distance(request) < BUNDLE_NS);
+                let near =
+                    self.failed_requests.iter().filter(|request| distance(request) < BUNDLE_NS);
                 let oom = AllocatorOom {
                     pid,
                     ordinal: event.device,
-                    requested_bytes: requested_bytes.or(near.min_by_key(distance).map(|request| request.1)),
+                    requested_bytes: requested_bytes
+                        .or(near.min_by_key(distance).map(|request| request.1)),
                     allocated_bytes: event.figures.allocated,
                     reserved_bytes: event.figures.reserved,
                     is_foreign: !reason.starts_with("torch"),
@@ -128,11 +130,16 @@ impl<'a, F: FnMut(Record)> EventTranslator<'a, F> {
 
     /// Makes the event's process the current one. Returns false if there is no room for another.
     fn select_process(&mut self, origin: &Arc<EventOrigin>) -> bool {
-        if self.processes.get(self.current).is_some_and(|process| Arc::ptr_eq(&process.origin, origin)) {
+        if self
+            .processes
+            .get(self.current)
+            .is_some_and(|process| Arc::ptr_eq(&process.origin, origin))
+        {
             return true;
         }
-        let is_same =
-            |process: &TrackerProcess| (process.origin.pid, process.origin.rank) == (origin.pid, origin.rank);
+        let is_same = |process: &TrackerProcess| {
+            (process.origin.pid, process.origin.rank) == (origin.pid, origin.rank)
+        };
         if let Some(at) = self.processes.iter().position(is_same) {
             (self.current, self.processes[at].origin) = (at, origin.clone());
             return true;
@@ -141,7 +148,10 @@ impl<'a, F: FnMut(Record)> EventTranslator<'a, F> {
             return false;
         }
         // Ranks on several hosts, or in containers, can have the same pid.
-        let own = origin.pid.map(Pid).filter(|&pid| self.processes.iter().all(|process| process.pid != pid));
+        let own = origin
+            .pid
+            .map(Pid)
+            .filter(|&pid| self.processes.iter().all(|process| process.pid != pid));
         let pid = own.unwrap_or(Pid::unknown(self.processes.len() as u32));
         if self.processes.is_empty() {
             self.out.emit(Body::SessionStart(Box::new(SessionStart {
@@ -197,7 +207,8 @@ impl<'a, F: FnMut(Record)> EventTranslator<'a, F> {
                 return;
             }
             // Each rank may call its own GPU 0, and nothing tells whether two mean the same one.
-            let free = device.and_then(|own| (own..=u32::MAX).find(|&index| self.indices.insert(index)));
+            let free =
+                device.and_then(|own| (own..=u32::MAX).find(|&index| self.indices.insert(index)));
             if let Some(index) = free {
                 let pid = Some(pid);
                 out.emit(Body::DeviceProcess(DeviceProcess { index, pid, ..Default::default() }));
@@ -209,7 +220,8 @@ impl<'a, F: FnMut(Record)> EventTranslator<'a, F> {
         }
         let Some(state) = devices.get_mut(&device) else { return };
         // A tracker writes several events for one reading.
-        let before = state.written.filter(|written| at_ns - written.0 < SECOND_NS).map(|written| written.1);
+        let before =
+            state.written.filter(|written| at_ns - written.0 < SECOND_NS).map(|written| written.1);
         if figures == MemoryFigures::default() || before == Some(figures) {
             return;
         }
@@ -251,7 +263,8 @@ impl<'a, F: FnMut(Record)> EventTranslator<'a, F> {
             return;
         }
         self.phases += 1;
-        let outer = self.open.iter().rfind(|open| (open.0, open.1.thread_id) == (pid, scope.thread_id));
+        let outer =
+            self.open.iter().rfind(|open| (open.0, open.1.thread_id) == (pid, scope.thread_id));
         let phase = Phase {
             id: self.phases,
             name: scope.name.clone(),
@@ -265,7 +278,8 @@ impl<'a, F: FnMut(Record)> EventTranslator<'a, F> {
     }
 
     fn exit(&mut self, pid: Pid, scope: &PhaseScope) {
-        let is_same_scope = |open: &(Pid, PhaseScope, Phase)| open.0 == pid && open.1.scope_id == scope.scope_id;
+        let is_same_scope =
+            |open: &(Pid, PhaseScope, Phase)| open.0 == pid && open.1.scope_id == scope.scope_id;
         if let Some(at) = self.open.iter().rposition(is_same_scope) {
             let phase = Phase { end_ns: Some(self.out.now_ns), ..self.open.remove(at).2 };
             self.out.emit(Body::Phase(phase.into()));

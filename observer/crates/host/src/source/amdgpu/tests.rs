@@ -37,7 +37,11 @@ fn shares(
     source: &mut AmdgpuProcesses,
 ) -> Vec<(u32, Option<Pid>, u64, Option<u32>)> {
     let records = only!(DeviceProcess, machine.poll(source)).into_iter();
-    records.map(|process| (process.index, process.pid, process.used_bytes.unwrap(), process.utilization_percent)).collect()
+    records
+        .map(|process| {
+            (process.index, process.pid, process.used_bytes.unwrap(), process.utilization_percent)
+        })
+        .collect()
 }
 
 #[test]
@@ -48,7 +52,8 @@ fn cards_are_numbered_in_rocms_order_and_each_reading_is_optional() {
     machine.hub.wait_for_threads(TEST_TIMEOUT);
     let records = machine.take();
     let devices = only!(Device, records);
-    let devices: Vec<_> = devices.iter().map(|device| (device.index, device.uuid.as_deref())).collect();
+    let devices: Vec<_> =
+        devices.iter().map(|device| (device.index, device.uuid.as_deref())).collect();
     assert_eq!(devices, [(0, Some("GPU-00ab")), (1, None)]);
     let sample = only!(DeviceSample, records).into_iter().find(|sample| sample.index == 0).unwrap();
     assert_eq!((sample.free_bytes, sample.utilization_percent), (Some(700), None));

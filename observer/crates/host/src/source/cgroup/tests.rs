@@ -22,8 +22,10 @@ fn v2(path: &str) -> (FakeMachine, CgroupSource) {
 fn an_ancestor_is_sampled_when_it_holds_the_limit() {
     let (mut machine, mut source) = v2("/job/step/task");
     let samples = only!(CgroupSample, machine.poll(&mut source));
-    let found: Vec<_> =
-        samples.iter().map(|sample| (&*sample.path, sample.ancestor, sample.memory_limit_bytes)).collect();
+    let found: Vec<_> = samples
+        .iter()
+        .map(|sample| (&*sample.path, sample.ancestor, sample.memory_limit_bytes))
+        .collect();
     assert_eq!(found, [("/job", true, Some(4096)), ("/job/step/task", false, None)]);
     assert_eq!((&samples[0].pids[..], samples[0].cpu_quota_millicores), (&[Pid(9)][..], None));
 }

@@ -181,7 +181,8 @@ mod tests {
             machine.write("proc/diskstats", format!("252 0 dm-0 {row}\n259 4 nvme1n1 {row}\n"));
             only!(HostSample, machine.poll(&mut source))
         });
-        let kinds: Vec<_> = samples[0].disks.iter().map(|disk| (disk.kind, disk.backing_kind)).collect();
+        let kinds: Vec<_> =
+            samples[0].disks.iter().map(|disk| (disk.kind, disk.backing_kind)).collect();
         let volume = (Some(DiskKind::Stacked), Some(DiskKind::Nvme));
         assert_eq!(kinds, [volume, (Some(DiskKind::Network), None)]);
     }

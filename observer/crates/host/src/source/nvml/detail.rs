@@ -122,7 +122,8 @@ fn read_sensors(
     detail.temperature_c = calls.ask("temperature", raw::temperature_c(device));
     let memory_c = calls.ask("memory temperature", raw::field(device, NVML_FI_DEV_MEMORY_TEMP));
     // A board without the sensor says 0.
-    detail.memory_temperature_c = memory_c.and_then(|celsius| celsius.try_into().ok()).filter(|&celsius| celsius > 0);
+    detail.memory_temperature_c =
+        memory_c.and_then(|celsius| celsius.try_into().ok()).filter(|&celsius| celsius > 0);
     detail.sm_clock_mhz = calls.ask("SM clock", device.clock_info(Clock::SM));
     detail.memory_clock_mhz = calls.ask("memory clock", device.clock_info(Clock::Memory));
     let throttle_bits = calls.ask("throttle reasons", raw::throttle_bits(device));

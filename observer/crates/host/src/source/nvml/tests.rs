@@ -51,13 +51,15 @@ simulated!(
         let idle = Some(sources.job(&["alloc a 2G"], &[]));
         let of_idle = next!(sources, DeviceProcess, |process| process.pid == idle);
         assert_eq!((of_idle.used_bytes, of_idle.utilization_percent), (Some(2 * GIB), Some(0)));
-        let of_busy =
-            next!(sources, DeviceProcess, |process| process.pid == busy && process.utilization_percent > Some(0));
+        let of_busy = next!(sources, DeviceProcess, |process| process.pid == busy
+            && process.utilization_percent > Some(0));
         assert_eq!(of_busy.used_bytes, Some(GIB));
-        let unwatched = only!(DeviceProcess, sources.seen).into_iter().rfind(|process| process.pid.is_none());
+        let unwatched =
+            only!(DeviceProcess, sources.seen).into_iter().rfind(|process| process.pid.is_none());
         assert_eq!(unwatched.unwrap().used_bytes, Some(320));
         sources.end_jobs();
-        next!(sources, DeviceProcess, |process| process.pid == idle && process.used_bytes == Some(0));
+        next!(sources, DeviceProcess, |process| process.pid == idle
+            && process.used_bytes == Some(0));
     }
 );
 
@@ -68,7 +70,10 @@ simulated!(
             (0..70).map(|n| format!("process 1 {} 1\n", 4_000_000 + n)).collect();
         let mut sources = SimulatedSources::start(&format!("{unwatched}set process_memory -1 0\n"));
         let job = Some(sources.job(&["alloc a 1G"], &[]));
-        assert_eq!(next!(sources, DeviceProcess, |process| process.index == 1).used_bytes, Some(70));
+        assert_eq!(
+            next!(sources, DeviceProcess, |process| process.index == 1).used_bytes,
+            Some(70)
+        );
         assert_eq!(next!(sources, DeviceProcess, |process| process.pid == job).used_bytes, None);
     }
 );
@@ -78,7 +83,10 @@ simulated!(
     fn a_driver_with_only_old_symbols_is_healthy() {
         let mut sources = SimulatedSources::start("xid 0 31\n");
         let job = Some(sources.job(&["alloc a 1G"], &[]));
-        assert_eq!(next!(sources, DeviceProcess, |process| process.pid == job).used_bytes, Some(GIB));
+        assert_eq!(
+            next!(sources, DeviceProcess, |process| process.pid == job).used_bytes,
+            Some(GIB)
+        );
         assert_eq!(
             next!(sources, DeviceSample, |sample| sample.index == 0).used_bytes,
             Some(GIB + (96 << 20)),
@@ -90,7 +98,9 @@ simulated!(
         assert!(only!(Device, sources.seen)[0].driver_version.as_ref().unwrap().starts_with("470"));
         assert_eq!(only!(DeviceEvent, sources.seen)[0].code, Some(31));
         assert!(
-            only!(Health, sources.seen).iter().all(|health| health.source != "nvml" || health.state == Healthy)
+            only!(Health, sources.seen)
+                .iter()
+                .all(|health| health.source != "nvml" || health.state == Healthy)
         );
     }
 );
@@ -119,8 +129,10 @@ simulated!(
         sources.job(&["alloc a 1G"], &[]);
         assert_eq!(sources.until_health(Degraded), "the process list of GPU 0 does not answer");
         set_nvml_conf(&format!("{hang}set utilization 41\nset temperature 90\n"));
-        next!(sources, DeviceSample, |sample| sample.index == 0 && sample.utilization_percent == Some(41));
-        next!(sources, DeviceDetail, |detail| detail.index == 0 && detail.temperature_c == Some(90));
+        next!(sources, DeviceSample, |sample| sample.index == 0
+            && sample.utilization_percent == Some(41));
+        next!(sources, DeviceDetail, |detail| detail.index == 0
+            && detail.temperature_c == Some(90));
         set_nvml_conf("");
         sources.until_health(Healthy);
     }
@@ -141,8 +153,10 @@ simulated!(
         if only!(DeviceEvent, sources.seen).len() < 2 {
             next!(sources, DeviceEvent, |event| event.index == 1);
         }
-        let mut events: Vec<_> =
-            only!(DeviceEvent, sources.seen).iter().map(|event| (event.index, event.kind, event.code)).collect();
+        let mut events: Vec<_> = only!(DeviceEvent, sources.seen)
+            .iter()
+            .map(|event| (event.index, event.kind, event.code))
+            .collect();
         events.sort();
         assert_eq!(events, [(1, DeviceEventKind::Xid, Some(79)), (1, DeviceEventKind::Lost, None)]);
     }
@@ -158,11 +172,14 @@ simulated!(
         assert_eq!((sample.used_bytes, sample.utilization_percent), (Some(GIB), None));
         let detail = next!(sources, DeviceDetail, |detail| detail.index == 1000);
         assert_eq!((detail.sm_active_percent, detail.power_mw), (Some(12), None));
-        let instances = only!(Device, sources.seen).into_iter().filter(|device| device.parent == Some(0));
+        let instances =
+            only!(Device, sources.seen).into_iter().filter(|device| device.parent == Some(0));
         assert_eq!(Vec::from_iter(instances.map(|device| device.index)), [1000, 1001]);
         assert!(only!(DeviceProcess, sources.seen).iter().all(|process| process.index == 1000));
         assert!(
-            only!(Health, sources.seen).iter().all(|health| health.source != "nvml" || health.state == Healthy)
+            only!(Health, sources.seen)
+                .iter()
+                .all(|health| health.source != "nvml" || health.state == Healthy)
         );
     }
 );

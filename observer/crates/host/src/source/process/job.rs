@@ -70,7 +70,8 @@ pub(super) fn emit(poll: &Poll, job: &mut JobProcesses) {
             let ProcessPages { private: [anonymous, swap], mapped: [file, shared] } = counted;
             (sample.anonymous_bytes, sample.swap_bytes) = (Some(anonymous), Some(swap));
             (sample.file_bytes, sample.shared_bytes) = (Some(file), Some(shared));
-            sample.counted_elsewhere_bytes = Some(held.resident() - bytes).filter(|&elsewhere| elsewhere > 0);
+            sample.counted_elsewhere_bytes =
+                Some(held.resident() - bytes).filter(|&elsewhere| elsewhere > 0);
         }
         samples.push((
             bytes > std::mem::replace(&mut tracked.emitted_bytes, bytes),

@@ -47,7 +47,11 @@ pub(super) struct ProcessSource {
 
 impl ProcessSource {
     pub fn new(root: &Path) -> Self {
-        Self { proc: root.join("proc"), walks: BTreeMap::new(), tracked: PerWatchedProcess::default() }
+        Self {
+            proc: root.join("proc"),
+            walks: BTreeMap::new(),
+            tracked: PerWatchedProcess::default(),
+        }
     }
 
     /// Returns whether any process's IO is closed to us, and the CPU time that it took without walks.
@@ -64,7 +68,9 @@ impl ProcessSource {
         let multi_process_jobs = jobs.values().filter(|job| job.len() > 1).count().max(1) as u32;
         let ((), emitting) = pace::cpu_time_of(|| {
             for job in jobs.values_mut() {
-                job.sort_by_key(|(_, tracked)| tracked.latest.as_ref().map(|reading| reading.0.start_ticks));
+                job.sort_by_key(|(_, tracked)| {
+                    tracked.latest.as_ref().map(|reading| reading.0.start_ticks)
+                });
                 job::find_families(job);
                 job::emit(poll, job);
             }
@@ -174,8 +180,7 @@ impl SampledProcess {
         found: &ProcEntry,
     ) -> ProcessSample {
         let ProcEntry { stat, directory, is_zombie } = found;
-        let totals =
-            self.totals.get_or_insert_with(|| ProcessTotals::new(watched.born_in_session));
+        let totals = self.totals.get_or_insert_with(|| ProcessTotals::new(watched.born_in_session));
         let status = text::read(directory.join("status"));
         let cpu_ns = totals.user_ns.step(stat.user_ns) + totals.system_ns.step(stat.system_ns);
         let io = totals.io.advance(directory, stat);

@@ -171,7 +171,8 @@ mod tests {
 
     /// As the kernel would do it.
     fn walk(all: &[PageSets], of: &PageSets) -> PageWalk {
-        let sharers = |kind: usize, page| all.iter().filter(|process| process[kind].contains(page)).count();
+        let sharers =
+            |kind: usize, page| all.iter().filter(|process| process[kind].contains(page)).count();
         let own = |kind: usize| {
             of[kind].iter().map(|page| PAGE / sharers(kind, page) as u64).sum::<u64>()
         };
@@ -197,11 +198,13 @@ mod tests {
                 let anonymous = (0..100).map(page).collect();
                 all.push([anonymous, (0..50).filter(|_| rng.u8(..) < mapped).collect()]);
             }
-            let distinct = |kind: usize| BTreeSet::from_iter(all.iter().flat_map(|process| &process[kind]));
+            let distinct =
+                |kind: usize| BTreeSet::from_iter(all.iter().flat_map(|process| &process[kind]));
             let truth = (distinct(0).len() + distinct(1).len()) as u64 * PAGE;
 
             let parent = MemorySharer::unforked(1, member(&all[0]));
-            let children = all[1..].iter().map(|child| MemorySharer::child_of(&parent, member(child), 0));
+            let children =
+                all[1..].iter().map(|child| MemorySharer::child_of(&parent, member(child), 0));
             let mut members = Vec::from_iter([parent].into_iter().chain(children));
             assert!(total(&members) <= truth, "seed {seed}");
 
@@ -219,7 +222,8 @@ mod tests {
         let parent = MemorySharer::unforked(1, member(&all[0]));
         let mut members = [parent; 3];
         correct(&mut members, &[None, Some(walk(&all, &all[1])), Some(walk(&all, &all[2]))]);
-        let pages = Vec::from_iter(counted(&members).into_iter().map(|share| share.resident() / PAGE));
+        let pages =
+            Vec::from_iter(counted(&members).into_iter().map(|share| share.resident() / PAGE));
         assert_eq!(pages, [100, 30, 30]);
     }
 

@@ -161,7 +161,8 @@ fn forked_workers(machine: &FakeMachine, faults: u64, copied_mib: u64) {
 /// Each process's latest figure in MiB, after some polls.
 fn host_mib(machine: &mut FakeMachine, source: &mut ProcessSource, polls: usize) -> Vec<u64> {
     let samples = (0..polls).flat_map(|_| only!(ProcessSample, machine.poll(source)));
-    let latest = BTreeMap::from_iter(samples.map(|sample| (sample.pid, sample.host_bytes().unwrap())));
+    let latest =
+        BTreeMap::from_iter(samples.map(|sample| (sample.pid, sample.host_bytes().unwrap())));
     latest.into_values().map(|bytes| (bytes + MIB / 2) / MIB).collect()
 }
 

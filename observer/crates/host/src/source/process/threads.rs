@@ -65,7 +65,8 @@ impl ThreadTimes {
             self.read_the_rest(&tasks);
         }
 
-        let mut busy: Vec<_> = self.by_tid.iter().filter(|(_, thread)| thread.recent_ns > 0).collect();
+        let mut busy: Vec<_> =
+            self.by_tid.iter().filter(|(_, thread)| thread.recent_ns > 0).collect();
         busy.sort_by_key(|(_, thread)| Reverse(thread.recent_ns));
         let describe = |(&tid, thread): (&u32, &ThreadTime)| {
             let name = text::read(tasks.join(format!("{tid}/comm")));

@@ -108,11 +108,14 @@ impl WalkSchedule {
             round.walks.extend(found.map(|found| (serial, found)));
             round.cost += cost;
         }
-        let Some(WalkRound { walks, cost, .. }) = self.round.take_if(|round| round.waiting.is_empty())
+        let Some(WalkRound { walks, cost, .. }) =
+            self.round.take_if(|round| round.waiting.is_empty())
         else {
             return;
         };
-        let walks = Vec::from_iter(candidates.iter().map(|candidate| walks.get(&candidate.serial).copied()));
+        let walks = Vec::from_iter(
+            candidates.iter().map(|candidate| walks.get(&candidate.serial).copied()),
+        );
         sharing::correct(members, &walks);
         let (corrected_bytes, uncertain_bytes) = total_and_uncertainty(members);
         let has_moved = corrected_bytes.abs_diff(total_bytes) > total_bytes / UNCERTAINTY_PARTS;

@@ -23,8 +23,8 @@ pub(super) fn restore(sudo: &Sudo, ours: Environment, is_direct: bool) -> Enviro
     let mut environment = parse(&sudo.environment);
     for (name, value) in ours {
         let is_given = sudo.words.iter().any(|word| split(word) == Some((&name, &value)));
-        let is_sudos =
-            SET_BY_SUDO.iter().any(|variable| name == *variable) || name.as_bytes().starts_with(b"SUDO_");
+        let is_sudos = SET_BY_SUDO.iter().any(|variable| name == *variable)
+            || name.as_bytes().starts_with(b"SUDO_");
         if is_given || !(is_direct || is_sudos) {
             environment.insert(name, value);
         } else if name == "PATH" && !is_direct {

@@ -62,7 +62,8 @@ impl Sudo {
         }
         // With `use_pty` there are two: the nearer one is its monitor, a fork of the other.
         let parent = ancestors.find(|ancestor| !is_sudo(ancestor));
-        let parent = parent.filter(|process| process.status().is_ok_and(|status| status.euid == uid));
+        let parent =
+            parent.filter(|process| process.status().is_ok_and(|status| status.euid == uid));
         Some(Self { pid: sudo.pid as u32, environment: read("environ")?, words, parent })
     }
 }

@@ -71,7 +71,8 @@ fn unwind(
         spaces.insert(*pid, (Instant::now(), mappings));
     }
     let stack = std::mem::take(&mut sample.stack);
-    let unwound = spaces.get(pid).map(|(_, mappings)| unwinder.unwind((view, mappings), sample.top, &stack));
+    let unwound =
+        spaces.get(pid).map(|(_, mappings)| unwinder.unwind((view, mappings), sample.top, &stack));
     unwound.unwrap_or_default()
 }
 

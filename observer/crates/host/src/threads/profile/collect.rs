@@ -162,8 +162,12 @@ impl SampleCollector {
             state.processes.get_mut(&thread.pid).and_then(|slot| slot.stacks(ProcView { tid }));
         let python = stacks.map(|stacks| stacks.of(thread.inner_tid)).unwrap_or_default();
         thread.sampled = Instant::now();
-        let read =
-            || ThreadStatus::of(ProcView { tid }).and_then(|status| status.name).unwrap_or_default().into();
+        let read = || {
+            ThreadStatus::of(ProcView { tid })
+                .and_then(|status| status.name)
+                .unwrap_or_default()
+                .into()
+        };
         let name = thread.name.get_or_insert_with(read).clone();
         while let Some(sample) = thread.sampler.take() {
             state.samples += 1;
@@ -217,7 +221,8 @@ impl InterpreterSlot {
         let is_due = |at: Instant| at.elapsed() >= (at - self.found).min(REVIEW);
         if self.stacks.is_none() && self.sought.is_none_or(is_due) {
             let mappings = Mappings::read(view).ok();
-            let interpreter = mappings.and_then(|mappings| Interpreter::find(view, &mappings)?.ok());
+            let interpreter =
+                mappings.and_then(|mappings| Interpreter::find(view, &mappings)?.ok());
             self.stacks = interpreter.and_then(|interpreter| PythonStacks::new(interpreter, view));
             self.sought = Some(Instant::now());
         }

@@ -1,6 +1,6 @@
 //! Round ticks, in a unit that suits the figures.
 
-use observer_analysis::timeline::Unit;
+use observer_analysis::timeline::PanelUnit;
 
 pub(super) struct FigureAxis {
     pub from: f64,
@@ -12,18 +12,18 @@ pub(super) struct FigureAxis {
 
 impl FigureAxis {
     /// From 0 to a little above `top`.
-    pub fn of_values(unit: Unit, top: f64) -> Self {
+    pub fn of_values(unit: PanelUnit, top: f64) -> Self {
         let binary = ["B", "KiB", "MiB", "GiB", "TiB"].map(String::from).into_iter().zip(0..);
         let binary = binary.map(|(name, power)| (name, 1024_f64.powi(power)));
         let units: Vec<(String, f64)> = match unit {
-            Unit::Bytes => binary.collect(),
-            Unit::BytesPerSecond => binary.map(|(name, size)| (name + "/s", size)).collect(),
-            Unit::PerSecond => vec![("1/s".into(), 1.0), ("1000/s".into(), 1e3)],
-            Unit::Percent => vec![("%".into(), 1.0)],
-            Unit::Watts => vec![("W".into(), 1.0)],
-            Unit::Cores => vec![("cores".into(), 1.0)],
+            PanelUnit::Bytes => binary.collect(),
+            PanelUnit::BytesPerSecond => binary.map(|(name, size)| (name + "/s", size)).collect(),
+            PanelUnit::PerSecond => vec![("1/s".into(), 1.0), ("1000/s".into(), 1e3)],
+            PanelUnit::Percent => vec![("%".into(), 1.0)],
+            PanelUnit::Watts => vec![("W".into(), 1.0)],
+            PanelUnit::Cores => vec![("cores".into(), 1.0)],
         };
-        let top = if unit == Unit::Percent { 100.0 } else { top };
+        let top = if unit == PanelUnit::Percent { 100.0 } else { top };
         Self::new(0.0, top * 1.06, units, 5.0)
     }
 
@@ -39,12 +39,16 @@ impl FigureAxis {
         let (unit, size) = units.swap_remove(at);
         let rough = (to - from) / size / most_ticks;
         let decade = 10_f64.powf(rough.log10().floor());
-        let step =
-            decade * [1.0, 2.0, 5.0].into_iter().find(|multiple| multiple * decade >= rough).unwrap_or(10.0);
+        let step = decade
+            * [1.0, 2.0, 5.0]
+                .into_iter()
+                .find(|multiple| multiple * decade >= rough)
+                .unwrap_or(10.0);
         let decimals = (-step.log10().floor()).max(0.0) as usize;
         let numbers = (from / size / step).ceil() as u64..=(to / size / step) as u64;
-        let ticks =
-            numbers.map(|n| n as f64 * step).map(|tick| (tick * size, format!("{tick:.decimals$}")));
+        let ticks = numbers
+            .map(|n| n as f64 * step)
+            .map(|tick| (tick * size, format!("{tick:.decimals$}")));
         Self { from, to, unit, ticks: ticks.collect() }
     }
 
@@ -65,10 +69,13 @@ mod tests {
     #[test]
     fn ticks_are_round_in_the_unit_that_is_shown() {
         assert_eq!(
-            labels(&FigureAxis::of_values(Unit::Bytes, (80_u64 << 30) as f64)),
+            labels(&FigureAxis::of_values(PanelUnit::Bytes, (80_u64 << 30) as f64)),
             "0 20 40 60 80 GiB"
         );
-        assert_eq!(labels(&FigureAxis::of_values(Unit::Cores, 0.42)), "0.0 0.1 0.2 0.3 0.4 cores");
+        assert_eq!(
+            labels(&FigureAxis::of_values(PanelUnit::Cores, 0.42)),
+            "0.0 0.1 0.2 0.3 0.4 cores"
+        );
         assert_eq!(labels(&FigureAxis::of_seconds(0.0, 86_400.0, 5.0)), "0 5 10 15 20 h");
         assert_eq!(labels(&FigureAxis::of_seconds(95.0, 105.0, 5.0)), "96 98 100 102 104 s");
     }

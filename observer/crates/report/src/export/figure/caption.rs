@@ -14,7 +14,8 @@ pub(super) fn of(FigureData { summary, chart, panels }: &FigureData) -> String {
     let titles: Vec<_> = panels.iter().map(|panel| panel.0.title()).collect();
     let ranks = Some(chart.ranks().len() as u64).filter(|&ranks| ranks > 1);
     let is_used = |index| chart.tracks.iter().any(|track| track.owner.gpu() == Some(index));
-    let devices = summary.hosts().flat_map(|host| &host.devices).filter(|device| is_used(device.index));
+    let devices =
+        summary.hosts().flat_map(|host| &host.devices).filter(|device| is_used(device.index));
     let models: BTreeSet<_> = devices.filter_map(|device| device.name.as_deref()).collect();
     let mut sentences = vec![format!(
         "{} over {}{}{}.",
@@ -44,8 +45,10 @@ pub(super) fn of(FigureData { summary, chart, panels }: &FigureData) -> String {
         ));
     }
     let mut kinds = BTreeSet::new();
-    let severe =
-        summary.findings.iter().filter(|finding| finding.severity > Severity::Info && kinds.insert(finding.kind));
+    let severe = summary
+        .findings
+        .iter()
+        .filter(|finding| finding.severity > Severity::Info && kinds.insert(finding.kind));
     sentences.extend(severe.take(FINDINGS).map(|finding| format!("Finding: {}.", finding.title)));
     let across = if ranks.is_some() { ", over all ranks" } else { "" };
     sentences.push(format!(

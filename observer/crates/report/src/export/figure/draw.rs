@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use maud::{Markup, html};
-use observer_analysis::timeline::{Cell, Chart, Panel, Track};
+use observer_analysis::timeline::{Chart, Panel, Track, TrackCell};
 use observer_model::text::printable;
 
 use super::axis::FigureAxis;
@@ -123,10 +123,15 @@ fn legend(tracks: &[Track], top: f64, right: f64) -> (Markup, f64) {
 fn background(area: &PlotArea, panel: Panel, is_first: bool) -> Markup {
     let chart = area.chart;
     let lead = chart.bands.iter().filter_map(|band| band.rank).min();
-    let bands =
-        chart.bands.iter().filter(|band| !band.is_nested && (band.rank.is_none() || band.rank == lead));
+    let bands = chart
+        .bands
+        .iter()
+        .filter(|band| !band.is_nested && (band.rank.is_none() || band.rank == lead));
     let hides = |gap: &str| {
-        chart.tracks.iter().any(|track| track.signal.panel() == panel && track.signal.is_hidden_by(gap))
+        chart
+            .tracks
+            .iter()
+            .any(|track| track.signal.panel() == panel && track.signal.is_hidden_by(gap))
     };
     html! {
         @for (number, band) in bands.enumerate() {
@@ -144,8 +149,11 @@ fn background(area: &PlotArea, panel: Panel, is_first: bool) -> Markup {
 
 fn plot(area: &PlotArea, panel: Panel, tracks: &[Track]) -> Markup {
     let peak = tracks.iter().filter_map(Track::peak).fold(0.0, |top, peak| peak.1.max(top));
-    let limit =
-        tracks.iter().find_map(|track| track.limit).map(|limit| limit as f64).filter(|&limit| peak > limit / 2.0);
+    let limit = tracks
+        .iter()
+        .find_map(|track| track.limit)
+        .map(|limit| limit as f64)
+        .filter(|&limit| peak > limit / 2.0);
     let axis = &FigureAxis::of_values(panel.unit(), peak.max(limit.unwrap_or(0.0)));
     let middle = (area.top + area.bottom) / 2.0;
     html! {
@@ -172,7 +180,7 @@ fn plot(area: &PlotArea, panel: Panel, tracks: &[Track]) -> Markup {
 }
 
 /// The highs as a line, and the range below it. Both break at a gap.
-fn outline(area: &PlotArea, axis: &FigureAxis, cells: &[Cell]) -> (String, String) {
+fn outline(area: &PlotArea, axis: &FigureAxis, cells: &[TrackCell]) -> (String, String) {
     let (mut line, mut shade) = (String::new(), String::new());
     let numbered: Vec<_> = cells.iter().enumerate().collect();
     for run in numbered.split(|column| column.1.known().is_none()).filter(|run| !run.is_empty()) {

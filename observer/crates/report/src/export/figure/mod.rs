@@ -12,7 +12,6 @@ use observer_analysis::timeline::{Chart, Panel, Track};
 use resvg::{tiny_skia, usvg};
 use sha2::{Digest, Sha256};
 
-pub use super::format::FigureWidth as Width; // TEMPORARY
 use super::format::{ExportError, ExportFormat, ExportInput, ExportOutput, FigureWidth};
 
 const POINTS_PER_INCH: f64 = 72.0;
@@ -66,9 +65,9 @@ pub(crate) fn files(
     // Two steps to a point are finer than print shows.
     let chart = chart.coarsened(2 * points as usize);
     let has_values = |track: &Track| track.peak().is_some_and(|peak| peak.1 > 0.0);
-    let panels = panels
-        .iter()
-        .map(|&panel| (panel, chart.envelopes(panel, None).into_iter().filter(has_values).collect()));
+    let panels = panels.iter().map(|&panel| {
+        (panel, chart.envelopes(panel, None).into_iter().filter(has_values).collect())
+    });
     let figure = FigureData { summary, panels: panels.collect(), chart };
 
     let svg = draw::svg(&figure, points);
@@ -82,7 +81,11 @@ pub(crate) fn files(
 
     let mut csv = Vec::new();
     let drawn = figure.chart.tracks.iter().filter(|track| {
-        figure.panels.iter().flat_map(|panel| &panel.1).any(|shown: &Track| shown.signal == track.signal)
+        figure
+            .panels
+            .iter()
+            .flat_map(|panel| &panel.1)
+            .any(|shown: &Track| shown.signal == track.signal)
     });
     super::csv::write(&figure.chart, &drawn.cloned().collect::<Vec<_>>(), &mut csv)?;
     let caption = caption::of(&figure).into_bytes();

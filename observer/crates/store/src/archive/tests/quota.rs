@@ -18,7 +18,10 @@ fn tiny_sessions_count_in_blocks_and_an_older_oom_outlives_them() {
     assert_eq!((usage.sessions, usage.removed_sessions), (ids.len() as u64, 301 - usage.sessions));
     assert_eq!(ids.pop().unwrap(), "oom");
     let removals = test.archive.take_removals();
-    assert!(removals.iter().any(|removal| removal.starts_with("removed the session 100,")), "{removals:?}");
+    assert!(
+        removals.iter().any(|removal| removal.starts_with("removed the session 100,")),
+        "{removals:?}"
+    );
     assert!(ids.iter().map(|id| id.parse::<usize>().unwrap()).eq(400 - ids.len()..400));
     let taken = du(test.out.path());
     assert!((MIB * 3 / 4..=MIB).contains(&taken) && usage.bytes <= MIB, "{taken}, {usage:?}");
@@ -42,11 +45,9 @@ fn a_flood_costs_neither_a_live_neighbour_nor_an_oom() {
     assert_eq!(read(test.out.path(), "quiet").0.len(), 15_002);
     let (records, warnings) = read(test.out.path(), "loud");
     assert!(warnings[0].contains("were removed") && records.contains(&at(0, free(119_999).body)));
-    assert!(
-        records
-            .iter()
-            .any(|record| matches!(&record.body, Body::Loss(loss) if loss.causes["records_expired"] > 0))
-    );
+    assert!(records.iter().any(
+        |record| matches!(&record.body, Body::Loss(loss) if loss.causes["records_expired"] > 0)
+    ));
 }
 
 #[test]

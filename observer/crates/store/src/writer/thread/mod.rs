@@ -199,9 +199,13 @@ impl WriterThread {
 
     /// The segments that were closed since the last time, with their lengths.
     fn take_closed(&mut self) -> Vec<(SegmentId, u64)> {
-        let journal =
-            self.journal.closed.drain(..).map(|(number, bytes)| (SegmentId::Journal(number), bytes));
-        let events = self.sink.closed.drain(..).map(|(name, bytes)| (SegmentId::Events(name), bytes));
+        let journal = self
+            .journal
+            .closed
+            .drain(..)
+            .map(|(number, bytes)| (SegmentId::Journal(number), bytes));
+        let events =
+            self.sink.closed.drain(..).map(|(name, bytes)| (SegmentId::Events(name), bytes));
         journal.chain(events).collect()
     }
 

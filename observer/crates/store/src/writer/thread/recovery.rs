@@ -111,7 +111,9 @@ mod tests {
             wait_until(|| out.join("segment-000002.jsonl").exists());
             wait_until(|| fs::remove_dir_all(out.join(deleted)).is_ok());
 
-            wait_until(|| announcements().iter().any(|announcement| announcement.contains("written again")));
+            wait_until(|| {
+                announcements().iter().any(|announcement| announcement.contains("written again"))
+            });
             assert_eq!(session(&out, "a").status, SessionStatus::Running);
             assert_eq!(json(&out.join("observe/a/status.json"))["status"], "running");
             finish(writer, 3);
@@ -120,7 +122,9 @@ mod tests {
             let manifest = json(&out.join("manifest.json"));
             assert_eq!(manifest["sessions"][0]["status"], "completed");
             let mut listed = manifest["segments"].as_array().unwrap().iter();
-            assert!(listed.all(|segment| out.join(segment["filename"].as_str().unwrap()).is_file()));
+            assert!(
+                listed.all(|segment| out.join(segment["filename"].as_str().unwrap()).is_file())
+            );
         }
     }
 

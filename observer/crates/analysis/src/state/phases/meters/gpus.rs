@@ -63,7 +63,8 @@ impl GpuMeters {
     pub fn outsiders(&mut self, queue: &mut ChangeQueue, at_ns: u64, usage: &DeviceProcess) {
         let Some(gpu) = self.gpu(usage.index) else { return };
         let is_there = usage.used_bytes != Some(0);
-        let may_work = usage.utilization_percent.map_or(is_there, |percent| percent >= OUTSIDER_PERCENT);
+        let may_work =
+            usage.utilization_percent.map_or(is_there, |percent| percent >= OUTSIDER_PERCENT);
         let read_ns = at_ns.saturating_sub(POLL_NS);
         gpu.shared_since_ns = gpu.shared_since_ns.or(may_work.then_some(read_ns));
         gpu.settle_sharing(queue, usage.index, at_ns);
@@ -85,8 +86,14 @@ impl GpuMeters {
             gpu.counters.step(NvlinkSent, detail.nvlink_sent_bytes),
             gpu.counters.step(NvlinkReceived, detail.nvlink_received_bytes),
             (PcieSent, over_span(detail.pcie_sent_bytes_per_second.map(|rate| rate as f64))),
-            (PcieReceived, over_span(detail.pcie_received_bytes_per_second.map(|rate| rate as f64))),
-            (SmActive, detail.sm_active_percent.map(|percent| span.ns() * f64::from(percent) / 100.0)),
+            (
+                PcieReceived,
+                over_span(detail.pcie_received_bytes_per_second.map(|rate| rate as f64)),
+            ),
+            (
+                SmActive,
+                detail.sm_active_percent.map(|percent| span.ns() * f64::from(percent) / 100.0),
+            ),
         ];
         queue.sums(ChangeScope::Gpu(index), span, TallySubject::Gpu(index), amounts);
 

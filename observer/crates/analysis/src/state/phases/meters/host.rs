@@ -99,7 +99,12 @@ impl HostMeter {
         }
         let span = TimeSpan::polled(held.from_ns, at_ns, POLL_NS.max(queue.interval_ns), 0);
         let subject = TallySubject::Cgroup(id);
-        queue.sums(scope, span, subject, amounts.map(|reading| counters.step(reading.0, reading.1)));
+        queue.sums(
+            scope,
+            span,
+            subject,
+            amounts.map(|reading| counters.step(reading.0, reading.1)),
+        );
         if let Some(bytes) = sample.file_bytes {
             queue.put(scope, held, ChangeKind::Peak((subject, PageCache), bytes as f64));
         }

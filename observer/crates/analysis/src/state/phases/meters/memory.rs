@@ -66,11 +66,13 @@ impl MemoryMeter {
         let period_ns = queue.interval_ns;
         let readings = match body {
             Body::Allocation(allocation) if allocation.kind != MemoryKind::Pinned => {
-                return self.call(queue, group, at_ns, |held| held.saturating_add(allocation.bytes));
+                return self
+                    .call(queue, group, at_ns, |held| held.saturating_add(allocation.bytes));
             }
             Body::Free(free) if !free.pinned => {
-                return self
-                    .call(queue, group, at_ns, |held| held.saturating_sub(free.bytes.unwrap_or(0)));
+                return self.call(queue, group, at_ns, |held| {
+                    held.saturating_sub(free.bytes.unwrap_or(0))
+                });
             }
             Body::Memory(memory) => {
                 let high_bytes = memory.high_bytes.unwrap_or(0);
@@ -78,7 +80,9 @@ impl MemoryMeter {
                 [Some(MemoryReading { high_bytes, period_ns, may_be_old: false, ..reading }), None]
             }
             Body::Allocator(allocator) => {
-                let reading = allocator.ordinal.map(|ordinal| polled((AllocatorMemory, ordinal), allocator.allocated_bytes));
+                let reading = allocator
+                    .ordinal
+                    .map(|ordinal| polled((AllocatorMemory, ordinal), allocator.allocated_bytes));
                 [
                     reading.map(|new| MemoryReading {
                         high_bytes: allocator.high_bytes,
@@ -90,11 +94,14 @@ impl MemoryMeter {
             }
             Body::DeviceProcess(usage) => {
                 let may_be_old = predates && at_ns < self.born_ns + DRIVER_DELAY_NS;
-                let reading = usage.used_bytes.map(|bytes| polled((DriverMemory, usage.index), bytes));
+                let reading =
+                    usage.used_bytes.map(|bytes| polled((DriverMemory, usage.index), bytes));
                 [reading.map(|new| MemoryReading { may_be_old, ..new }), None]
             }
-            Body::ProcessSample(sample) => [(HostMemory, sample.host_bytes()), (Swap, sample.swap_bytes)]
-                .map(|(layer, bytes)| Some(polled((layer, 0), bytes?))),
+            Body::ProcessSample(sample) => {
+                [(HostMemory, sample.host_bytes()), (Swap, sample.swap_bytes)]
+                    .map(|(layer, bytes)| Some(polled((layer, 0), bytes?)))
+            }
             _ => return,
         };
         for reading in readings.into_iter().flatten() {

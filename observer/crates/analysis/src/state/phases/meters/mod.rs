@@ -92,14 +92,15 @@ impl CumulativeCounters {
         quantity: Quantity,
         reading: impl Into<Option<u64>>,
     ) -> (Quantity, Option<f64>) {
-        let growth =
-            reading.into().map(|reading| match self.0.iter_mut().find(|counter| counter.0 == quantity) {
+        let growth = reading.into().map(|reading| {
+            match self.0.iter_mut().find(|counter| counter.0 == quantity) {
                 Some((_, highest)) => grow(highest, reading),
                 None => {
                     self.0.push((quantity, reading));
                     reading as f64
                 }
-            });
+            }
+        });
         (quantity, growth)
     }
 

@@ -87,7 +87,8 @@ impl ProcessGpus {
             return;
         }
         let ordinals = self.ordinals.used().map(Some).chain([None]);
-        let meant: Vec<_> = ordinals.filter_map(|ordinal| self.index_of(ordinal, &queue.topology)).collect();
+        let meant: Vec<_> =
+            ordinals.filter_map(|ordinal| self.index_of(ordinal, &queue.topology)).collect();
         let is_wrong = |index: &u32, gpu: &mut ProcessGpu| {
             !gpu.is_listed && *index != listed && !meant.contains(index)
         };
@@ -147,7 +148,10 @@ impl ProcessGpu {
                 (Quantity::Time, Some(span.ns())),
                 (Quantity::Held, Some(span.ns() * self.bytes as f64)),
                 (Quantity::Measured, percent.map(|_| span.ns())),
-                (Quantity::Busy, percent.map(|percent| span.ns() * f64::from(percent.min(100)) / 100.0)),
+                (
+                    Quantity::Busy,
+                    percent.map(|percent| span.ns() * f64::from(percent.min(100)) / 100.0),
+                ),
             ];
             queue.sums(group, span, TallySubject::GroupGpu(group, index), amounts);
         }

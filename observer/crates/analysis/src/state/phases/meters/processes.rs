@@ -95,7 +95,7 @@ impl ProcessMeters {
         let is_news = |meter: &&mut Box<ProcessMeter>| meter.introduced_ns < Some(at_ns);
         let Some(meter) = self.running.get_mut(process.pid).filter(is_news) else { return };
         let group =
-            own.or(inherited.filter(|&group| it != RankGroup::UNRANKED)).unwrap_or(meter.group);
+            own.or(inherited.filter(|&group| group != RankGroup::UNRANKED)).unwrap_or(meter.group);
         meter.introduce(queue, at_ns, process, group);
         meter.leads = inherited != Some(group);
         queue.topology.populated = queue.topology.populated.and(RankGroups::only(group));

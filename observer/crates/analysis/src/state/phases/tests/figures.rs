@@ -58,7 +58,10 @@ fn reading_during_inference_is_a_warning_only_where_it_limits() {
             .does(5.0, doing)
             .stream
             .findings(FindingKind::DiskReads);
-        findings.first().inspect(|finding| assert!(finding.message.contains(MODEL))).map(|finding| finding.severity)
+        findings
+            .first()
+            .inspect(|finding| assert!(finding.message.contains(MODEL)))
+            .map(|finding| finding.severity)
     };
     assert_eq!(severity("Decode-1", READING), Some(Severity::Warning));
     assert_eq!(severity("decode", ProcessLoad { user: 12.0, ..READING }), Some(Severity::Info));

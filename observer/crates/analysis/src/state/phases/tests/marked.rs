@@ -23,8 +23,9 @@ fn each_phase_gets_what_happened_between_its_snapshots() {
     job.mark("load").does(2.5, READING).mark("wait").does(1.25, IDLE);
     job.mark("decode").does(4.25, feeding(0, Some(99))).exit();
     assert_eq!(job.limits(), ["load: disk (nvme)", "wait: idle", "decode: gpu"]);
-    let figures =
-        |phase: &PhaseSummary| (phase.disk.unwrap().read_bytes, phase.launches.unwrap().count, phase.inferred);
+    let figures = |phase: &PhaseSummary| {
+        (phase.disk.unwrap().read_bytes, phase.launches.unwrap().count, phase.inferred)
+    };
     let figures: Vec<_> = job.phases().iter().map(figures).collect();
     assert_eq!(figures, [(500 * MIB, 0, false), (0, 0, false), (0, 2125, false)]);
 }
@@ -125,8 +126,9 @@ fn memory_is_exact_even_where_the_snapshot_comes_after_the_first_allocation() {
     job.pause(0.5).stream.add(free(3 * GIB)).add(allocation(GIB));
     job.pause(0.5).mark("rest").stream.device_memory(1, 2 * GIB);
     job.pause(9.0).exit();
-    let device =
-        |phase: &PhaseSummary| phase.memory.device.map(|layer| (layer.change_bytes as u64, layer.peak_bytes));
+    let device = |phase: &PhaseSummary| {
+        phase.memory.device.map(|layer| (layer.change_bytes as u64, layer.peak_bytes))
+    };
     let seen: Vec<_> = job.phases().iter().filter_map(device).collect();
     assert_eq!(seen, [(GIB, GIB), (GIB, 4 * GIB), (0, 2 * GIB)]);
 }

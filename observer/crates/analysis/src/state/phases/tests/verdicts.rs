@@ -1,7 +1,7 @@
 use observer_model::{DeviceDetail, DeviceProcess, ProcessSample, ThrottleReason};
 
 use super::*;
-use crate::fixture::{GIB, MIB, Stream};
+use crate::fixture::{GIB, MIB, RecordStream};
 use crate::summary::{Confidence, PhaseLimit, PhaseSummary};
 
 fn beside(ebpf: bool, around: BackgroundLoad, doing: ProcessLoad) -> PhaseSummary {
@@ -288,11 +288,12 @@ fn children_too_brief_to_be_sampled_count_through_their_parent() {
 
 #[test]
 fn a_job_does_not_count_on_the_gpu_where_only_its_variables_put_it() {
-    let mut stream = Stream::on_gpu(true);
+    let mut stream = RecordStream::on_gpu(true);
     stream.device(1).ledger(1, 500).wait_seconds(1).resident(1, 1).by_driver(Some(1), 1, 500 << 20);
     let phases = stream.wait_seconds(2).resident(1, 1).exit(1, 0).summary().phases.unwrap();
     let phases = serde_json::to_value(phases).unwrap();
-    let gpus = phases.as_array().unwrap().iter().filter_map(|phase| phase["gpus"].as_array()).flatten();
+    let gpus =
+        phases.as_array().unwrap().iter().filter_map(|phase| phase["gpus"].as_array()).flatten();
     let indices: std::collections::BTreeSet<_> = gpus.map(|gpu| gpu["index"].as_u64()).collect();
     assert_eq!(indices, [Some(1)].into());
 }

@@ -49,7 +49,10 @@ impl<'a> CpuEvidence<'a> {
         let (running, queued) =
             (view.share(UserTime) + view.share(SystemTime), view.share(QueueTime));
         let working = 1.0 - (view.share(Spinning) / (running + queued).max(f64::EPSILON)).min(1.0);
-        let threads = view.named(NamedList::Threads).into_iter().map(|thread| (thread.0, thread.1 / view.ns()));
+        let threads = view
+            .named(NamedList::Threads)
+            .into_iter()
+            .map(|thread| (thread.0, thread.1 / view.ns()));
         let (computing, threads) = (running * working, threads.collect());
         Self { view, computing, queued: queued * working, running, threads }
     }
@@ -118,8 +121,10 @@ impl<'a> CpuEvidence<'a> {
     fn allowed_cpus(&self) -> Option<u32> {
         let lists = self.view.named(NamedList::Cpus);
         let most_ns = lists.first().map_or(0.0, |list| list.1);
-        let ranges =
-            lists.iter().filter(|list| list.1 >= NOTABLE * most_ns).flat_map(|list| list.0.split(','));
+        let ranges = lists
+            .iter()
+            .filter(|list| list.1 >= NOTABLE * most_ns)
+            .flat_map(|list| list.0.split(','));
         let cpus = ranges.filter_map(|range| {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
             Some(first.parse::<u32>().ok()?..=last.parse::<u32>().ok()?.min(CPUS))

@@ -240,8 +240,9 @@ fn used_by(view: PhaseView, group: RankGroup) -> impl Iterator<Item = u32> {
         own.map(|gpu| *gpu.0).filter(move |&index| get(index, Time) > least_ns)
     };
     let most = gpus().map(|index| get(index, Held)).fold(0.0, f64::max);
-    let is_used =
-        move |&index: &u32| get(index, Held) > STRAY * most || get(index, Busy) >= TRACE * view.ns();
+    let is_used = move |&index: &u32| {
+        get(index, Held) > STRAY * most || get(index, Busy) >= TRACE * view.ns()
+    };
     let has_any = gpus().any(|index| is_used(&index));
     gpus().filter(move |index| is_used(index) || !has_any)
 }
@@ -274,7 +275,8 @@ fn gpu(view: PhaseView, index: u32, groups: &[RankGroup]) -> UsedGpu {
 
 fn has_other_ranks(view: PhaseView, index: u32) -> bool {
     let users = &view.topology.gpu_users;
-    let most = |group| users.values().filter_map(|held| held.get(group)).max().copied().unwrap_or(0);
+    let most =
+        |group| users.values().filter_map(|held| held.get(group)).max().copied().unwrap_or(0);
     let others = users.get(&index).into_iter().flatten().filter(|user| !view.groups.has(*user.0));
     others.into_iter().any(|(group, &bytes)| bytes as f64 >= STRAY * most(group) as f64)
 }

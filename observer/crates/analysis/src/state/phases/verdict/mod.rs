@@ -84,7 +84,8 @@ fn alone(view: PhaseView) -> LimitVerdict {
     let starved = storage.verdict(&cpu).filter(|_| saturated.is_none());
     if view.duration_ns < SHORTEST_NS {
         let why = format!("It lasted {}, and a verdict takes 1 s.", duration(view.duration_ns));
-        return starved.map_or_else(|| too_short(why), |verdict| verdict.at_most(Confidence::Medium));
+        return starved
+            .map_or_else(|| too_short(why), |verdict| verdict.at_most(Confidence::Medium));
     }
     let on_host = |verdict| gpu.qualify(verdict);
     (starved.or_else(|| gpu.throttled()))

@@ -37,11 +37,14 @@ pub(super) fn combine(job: PhaseView, ranks: &[PhaseView]) -> LimitVerdict {
     let gpus = GpuEvidence::of(job);
     let is_starved = precedence(verdict.limit) <= precedence(PhaseLimit::Throttled);
     let together = gpus.imbalance().or_else(|| gpus.full()).filter(|_| !is_starved);
-    let launcher =
-        || Some(alone(job.of_group(RankGroup::UNRANKED))).filter(|verdict| verdict.limit != PhaseLimit::Idle);
+    let launcher = || {
+        Some(alone(job.of_group(RankGroup::UNRANKED)))
+            .filter(|verdict| verdict.limit != PhaseLimit::Idle)
+    };
     let outside = || launcher().filter(|_| verdict.limit == PhaseLimit::Idle);
-    let outside =
-        || outside().map(|verdict| verdict.but(Confidence::Medium, "The ranks themselves were idle."));
+    let outside = || {
+        outside().map(|verdict| verdict.but(Confidence::Medium, "The ranks themselves were idle."))
+    };
     together.or_else(outside).unwrap_or_else(|| {
         let (count, all) = (agreeing(verdict.limit), each.len());
         let (who, confidence) = match count {

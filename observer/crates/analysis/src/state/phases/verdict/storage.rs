@@ -229,8 +229,10 @@ impl<'a> StorageEvidence<'a> {
     /// Words for the tightest limit that a cgroup of the job's ran into.
     fn limit_reached(&self) -> Option<String> {
         let get = |subject, quantity| self.view.tally.get(subject, quantity);
-        let pressed =
-            self.view.cgroups().filter(|cgroup| get(cgroup.0, LimitHits) + get(cgroup.0, MemoryStall) > 0.0);
+        let pressed = self
+            .view
+            .cgroups()
+            .filter(|cgroup| get(cgroup.0, LimitHits) + get(cgroup.0, MemoryStall) > 0.0);
         let limit = pressed.filter_map(|(_, cgroup)| cgroup.memory_limit_bytes).min()?;
         Some(format!(" under its cgroup's limit of {}", bytes(limit)))
     }
@@ -239,7 +241,8 @@ impl<'a> StorageEvidence<'a> {
     fn reclaiming(&self) -> Option<LimitVerdict> {
         let view = self.view;
         let stalls = view.cgroups().filter(|cgroup| cgroup.1.memory_limit_bytes.is_some());
-        let pressure = stalls.map(|cgroup| view.tally.get(cgroup.0, MemoryStall)).fold(0.0, f64::max);
+        let pressure =
+            stalls.map(|cgroup| view.tally.get(cgroup.0, MemoryStall)).fold(0.0, f64::max);
         let held_ns = pressure.min(view.sum(ReadWait) + view.sum(WriteWait));
         let share = ((view.sum(ReclaimTime) + held_ns) / view.ns()).min(1.0);
         let limit = self.limit_reached().unwrap_or_default();

@@ -45,7 +45,9 @@ impl LayerTracker {
                 traced_bytes: self.ledger_ns.map(|_| snapshot.traced_bytes),
                 reserved_bytes: level.reserved_bytes,
                 allocated_bytes: level.allocated_bytes,
-                utilization_percent: fresh.and_then(|reading| reading.utilization_percent).map(u64::from),
+                utilization_percent: fresh
+                    .and_then(|reading| reading.utilization_percent)
+                    .map(u64::from),
             };
             (place.index(), holding)
         })

@@ -240,7 +240,10 @@ impl LayerTracker {
     }
 
     fn gpu_allocators(&self) -> impl Iterator<Item = &Allocator> {
-        self.allocators.values().map(|(_, allocator)| allocator).filter(|allocator| allocator.ordinal.is_some())
+        self.allocators
+            .values()
+            .map(|(_, allocator)| allocator)
+            .filter(|allocator| allocator.ordinal.is_some())
     }
 
     fn ordinals(&self) -> impl Iterator<Item = Option<u32>> {
@@ -321,7 +324,8 @@ impl LayerTracker {
         map: &OrdinalMap,
         devices: &DeviceTable,
     ) -> LayerSnapshot {
-        let allocator = self.gpu_allocators().find(|allocator| self.place(allocator.ordinal, map) == place);
+        let allocator =
+            self.gpu_allocators().find(|allocator| self.place(allocator.ordinal, map) == place);
         let reserved_bytes = allocator.and_then(|allocator| allocator.reserved_bytes);
         let reading = place.index().and_then(|index| self.readings.get(&index)).copied();
         let held_bytes = match reading {
@@ -337,7 +341,10 @@ impl LayerTracker {
         });
         LayerSnapshot {
             at_ns,
-            ordinal: self.ordinals().flatten().find(|&ordinal| self.place(Some(ordinal), map) == place),
+            ordinal: self
+                .ordinals()
+                .flatten()
+                .find(|&ordinal| self.place(Some(ordinal), map) == place),
             level: MemoryLevel {
                 used_bytes,
                 held_bytes,
@@ -375,15 +382,17 @@ impl LayerTracker {
     /// stops for good once calls go unseen, and then says nothing of the run.
     pub fn allocators(&self) -> Option<Vec<AllocatorSummary>> {
         let latest = self.allocators.values().map(|(_, allocator)| allocator);
-        let all = latest.filter(|allocator| allocator.ordinal.is_some() || allocator.exact).map(|allocator| AllocatorSummary {
-            ordinal: allocator.ordinal,
-            allocated_bytes: allocator.allocated_bytes,
-            reserved_bytes: allocator.reserved_bytes,
-            peak_allocated_bytes: allocator.peak_allocated_bytes,
-            peak_reserved_bytes: allocator.peak_reserved_bytes,
-            largest_bytes: Some(allocator.largest_bytes).filter(|&bytes| bytes > 0),
-            exact: allocator.exact,
-        });
+        let all = latest.filter(|allocator| allocator.ordinal.is_some() || allocator.exact).map(
+            |allocator| AllocatorSummary {
+                ordinal: allocator.ordinal,
+                allocated_bytes: allocator.allocated_bytes,
+                reserved_bytes: allocator.reserved_bytes,
+                peak_allocated_bytes: allocator.peak_allocated_bytes,
+                peak_reserved_bytes: allocator.peak_reserved_bytes,
+                largest_bytes: Some(allocator.largest_bytes).filter(|&bytes| bytes > 0),
+                exact: allocator.exact,
+            },
+        );
         if_measured(all.collect(), false)
     }
 
