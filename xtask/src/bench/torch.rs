@@ -12,7 +12,7 @@ const KEEP_THE_HEAP: &str =
 
 pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
     let start = || {
-        let mut command = rig.script(rig.assets.join("torch/bin/python"), "train.py");
+        let mut command = rig.script(rig.assets.join("torch/bin/python"), "torch_loop.py");
         command.env("GLIBC_TUNABLES", KEEP_THE_HEAP);
         SlicedJob::start(command.arg(rig.seconds(SLICE_SECONDS).as_secs_f64().to_string()))
     };
