@@ -5,7 +5,7 @@ mod cases;
 use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use observer_analysis::TimeWindow;
 use observer_analysis::compare::{ComparedRun, Comparison, ComparisonRound, LEAST_RUNS, Noise};
@@ -96,7 +96,11 @@ pub(super) fn run(arguments: Arguments) -> Result<u8, Error> {
             }
         })?,
     }
-    print(&if json { compare::json(&comparisons) } else { compare::text(&comparisons) })?;
+    print(&if json {
+        compare::json(&comparisons, SystemTime::now())
+    } else {
+        compare::text(&comparisons)
+    })?;
     Ok(compare::exit_code(&comparisons))
 }
 

@@ -60,7 +60,7 @@ pub fn text(cases: &[Comparison]) -> String {
     String::from_utf8_lossy(&text).into_owned() + &printable(&headline(cases))
 }
 
-pub fn json(cases: &[Comparison]) -> String {
+pub fn json(cases: &[Comparison], now: SystemTime) -> String {
     let exit_code = exit_code(cases);
     let findings = named(cases, MeasureVerdict::Worse).enumerate().map(|(number, (title, measure))| {
         let (a, b) = (words(measure.kind, measure.a.median), words(measure.kind, measure.b.median));
@@ -78,7 +78,7 @@ pub fn json(cases: &[Comparison]) -> String {
         "schema_version": 1,
         "format": "stormlog.report",
         "report_kind": "compare",
-        "generated_at_utc": humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+        "generated_at_utc": humantime::format_rfc3339_seconds(now).to_string(),
         "tool": report::tool("compare"),
         "session_id": null,
         "run_id": null,

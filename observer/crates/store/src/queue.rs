@@ -20,8 +20,8 @@ const DETAIL_LIMIT: QueueSize = QueueSize { items: 200_000, bytes: 16 << 20 };
 const LIMIT: QueueSize = QueueSize { items: 250_000, bytes: 20 << 20 };
 /// Below this the writer sleeps until its next flush, so that a quiet session costs no wake-ups.
 const WAKE: QueueSize = QueueSize { items: 2_000, bytes: 256 << 10 };
-/// The writer applies the disk's limits after each batch. This many are some tens of kB on disk.
-const BATCH_RECORDS: usize = 2_000;
+/// The writer applies the disk's limits after each batch. A full one is some tens of kB on disk.
+const BATCH: QueueSize = QueueSize { items: 2_000, bytes: 1 << 20 };
 /// About what a record of figures takes on the heap.
 const SAMPLE_BYTES: usize = 512;
 /// All the ranks of a host can run out of memory at once.
@@ -164,10 +164,9 @@ impl WriteQueue {
         if state.records.is_empty() {
             return state.end.take().map_or(WriterTask::Timeout, WriterTask::End);
         }
-        let most =
-            state.dumps.front().map_or(BATCH_RECORDS, |(_, ahead)| BATCH_RECORDS.min(*ahead));
+        let items = state.dumps.front().map_or(BATCH.items, |(_, ahead)| BATCH.items.min(*ahead));
         let before = state.records.size();
-        let batch = state.records.pop_batch(most);
+        let batch = state.records.pop_batch(QueueSize { items, ..BATCH });
         self.backlog.0.fetch_sub(before.bytes - state.records.size().bytes, Relaxed);
         for (_, ahead) in &mut state.dumps {
             *ahead -= batch.len();

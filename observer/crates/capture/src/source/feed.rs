@@ -128,7 +128,7 @@ impl RecordSource for AgentFeed {
 
     fn take(&mut self, out: &mut Vec<Record>) -> Vec<Pid> {
         let mut pending = self.queue.lock();
-        let mut records = pending.records.pop_batch(MAX_RECORDS);
+        let mut records = pending.records.pop_batch(QueueSize::items(MAX_RECORDS));
         let (delivery, dropped) = (std::mem::take(&mut pending.rest), pending.records.dropped());
         drop(pending);
         out.append(&mut records);

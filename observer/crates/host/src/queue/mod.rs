@@ -75,10 +75,16 @@ impl<T> DroppingQueue<T> {
         Some(item)
     }
 
-    /// Removes the oldest items, up to `max_items` of them.
-    pub fn pop_batch(&mut self, max_items: usize) -> Vec<T> {
-        let mut batch = Vec::with_capacity(max_items.min(self.entries.len()));
-        batch.extend(std::iter::from_fn(|| self.pop()).take(max_items));
+    /// Removes the oldest items, until they reach the count or the bytes of `size`.
+    pub fn pop_batch(&mut self, size: QueueSize) -> Vec<T> {
+        let bytes_before = self.bytes;
+        let mut batch = Vec::with_capacity(size.items.min(self.entries.len()));
+        while batch.len() < size.items
+            && bytes_before - self.bytes < size.bytes
+            && let Some(item) = self.pop()
+        {
+            batch.push(item);
+        }
         batch
     }
 
@@ -115,7 +121,21 @@ mod tests {
         let mut queue = DroppingQueue::new(QueueSize::items(3));
         let minor = [1, 2, 3].map(|item| queue.push_within(item, 0, QueueSize::items(2)));
         assert_eq!((minor, queue.push(4), queue.push(5)), ([true, true, false], true, false));
-        assert_eq!((queue.pop_batch(2), queue.pop(), queue.dropped()), (vec![1, 2], Some(4), 2));
+        assert_eq!(
+            (queue.pop_batch(QueueSize::items(2)), queue.pop(), queue.dropped()),
+            (vec![1, 2], Some(4), 2)
+        );
+    }
+
+    #[test]
+    fn a_batch_ends_with_the_item_that_reaches_its_bytes() {
+        let limit = QueueSize::items(10);
+        let mut queue = DroppingQueue::new(limit);
+        for bytes in [500, 60, 60, 60] {
+            queue.push_within(bytes, bytes, limit);
+        }
+        let batches = [(); 3].map(|()| queue.pop_batch(QueueSize { bytes: 100, ..limit }));
+        assert_eq!(batches, [vec![500], vec![60, 60], vec![60]]);
     }
 
     #[test]

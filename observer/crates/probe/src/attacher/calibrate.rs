@@ -5,6 +5,7 @@ use std::hint::black_box;
 use std::io;
 use std::io::{Read, Write};
 use std::path::Path;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use observer_ebpf::{Action, Cookie, Ending};
@@ -177,7 +178,9 @@ fn time(function: TimedFunction) -> u64 {
         times.min()
     };
     // On a thread of its own, since a job would inherit this thread's CPUs.
-    let fastest = std::thread::scope(|scope| scope.spawn(on_each_cpu).join().ok().flatten());
+    let fastest = thread::scope(|scope| {
+        thread::Builder::new().spawn_scoped(scope, on_each_cpu).ok()?.join().ok()?
+    });
     fastest.unwrap_or_else(|| time_here(function))
 }
 

@@ -8,9 +8,6 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
-use procfs::FromRead;
-use procfs::process::Io;
-
 use crate::source::task::TaskStat;
 use crate::text;
 
@@ -23,8 +20,9 @@ pub(super) struct IoBytes {
 impl IoBytes {
     fn of(directory: &Path) -> io::Result<Self> {
         let text = text::try_read(directory.join("io"))?;
-        let counts = Io::from_read(text.as_bytes()).map_err(|_| io::ErrorKind::InvalidData)?;
-        Ok(Self { read: counts.read_bytes, written: counts.write_bytes })
+        // procfs's parser needs every key, and gVisor spells one of the others differently.
+        let field = |key| text::field(&text, key).ok_or(io::ErrorKind::InvalidData);
+        Ok(Self { read: field("read_bytes")?, written: field("write_bytes")? })
     }
 
     fn with(self, other: Self, combine: fn(u64, u64) -> u64) -> Self {
@@ -86,5 +84,18 @@ impl OwnIo {
             }
         }
         explained
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_two_counters_have_to_be_there() {
+        let directory = tempfile::tempdir().unwrap();
+        let text = "char: 1\nread_bytes: 20\nwrite_bytes: 30\ncancelled_write_bytes: 4\n";
+        std::fs::write(directory.path().join("io"), text).unwrap();
+        assert_eq!(IoBytes::of(directory.path()).unwrap(), IoBytes { read: 20, written: 30 });
     }
 }
