@@ -11,7 +11,7 @@ use super::rig::{
 const THOUSANDS_A_SECOND: [f64; 3] = [10.0, 100.0, 400.0];
 const PAIRS: usize = 6;
 const BPFTRACE_PAIRS: usize = 4;
-const COUNTED_RUNS: usize = 4;
+const COUNTED_RUNS: usize = 9;
 const COUNTED_SECONDS: f64 = 6.0;
 
 pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
@@ -46,10 +46,12 @@ pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
             errors.push(100.0 * (number(launches, "/count")? / made - 1.0));
             covered.push(100.0 * number(launches, "/covered")?);
         }
+        let worst = errors.iter().map(|error| error.abs()).fold(0.0, f64::max);
+        let covered = Estimate::mean(covered).value;
         rows.push(
             ResultRow::new(format!("Error of the count {at}"), Estimate::median(errors), "%")
                 .target(TargetRange::Within(10.0))
-                .beside(format!("probes on for {:.1}% of the time", Estimate::mean(covered).value)),
+                .beside(format!("worst {worst:.1}%; probes on for {covered:.1}% of the time")),
         );
     }
     Ok(rows)
