@@ -68,6 +68,8 @@ pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
     ])
 }
 
+const RESET_PEAK_RSS: &str = "5";
+
 struct CommandCost {
     code: i32,
     seconds: f64,
@@ -76,6 +78,10 @@ struct CommandCost {
 
 impl CommandCost {
     fn of(command: &mut Command, output: &Path) -> Result<Self> {
+        // A child's peak starts at its parent's, and earlier benchmarks have raised ours.
+        // SAFETY: it only gives free memory back.
+        unsafe { libc::malloc_trim(0) };
+        std::fs::write("/proc/self/clear_refs", RESET_PEAK_RSS)?;
         let start = Instant::now();
         let pid = command.stdout(File::create(output)?).stderr(Stdio::null()).spawn()?.id() as i32;
         // SAFETY: all zeros are a valid `rusage`.

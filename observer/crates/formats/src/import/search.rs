@@ -27,9 +27,10 @@ pub(super) fn find(
     let mut search = SessionSearch::new(kinds, progress);
     if path.metadata().is_ok_and(|metadata| !metadata.is_dir()) {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        if OUR_FILES.contains(&&*name) || SegmentName::parse(&name).is_some() {
-            let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-            return find(folder.unwrap_or(Path::new(".")), kinds, progress);
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
+        let folder = folder.unwrap_or(Path::new("."));
+        if SegmentName::parse(&name).is_some() || OUR_FILES.contains(&&*name) && is_output(folder) {
+            return find(folder, kinds, progress);
         }
         search.offer_file(path, true);
         return search.finish(path);
@@ -48,6 +49,12 @@ pub(super) fn find(
     }
     sessions.sort_by_key(|session| session.started_ns);
     Ok(sessions)
+}
+
+/// A report that was saved anywhere else says nothing about the sessions that lie below it.
+fn is_output(folder: &Path) -> bool {
+    folder.join(MANIFEST).exists()
+        || !matches!(list_sessions(folder), Err(ReadError::NothingToRead { .. }))
 }
 
 struct SessionSearch<'a> {

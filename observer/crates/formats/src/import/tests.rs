@@ -117,3 +117,13 @@ fn a_gzip_file_that_is_cut_short_is_known_by_its_start() {
     fs::write(folder.path().join("rank0"), &whole[..whole.len() / 2]).unwrap();
     assert_eq!(find(folder.path()).unwrap()[0].id, "toy");
 }
+
+#[test]
+fn a_report_saved_outside_an_output_folder_does_not_stand_for_its_neighbours() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("rank0"), "toy 1\n1 40\n").unwrap();
+    for (name, contents) in [("report.html", "<!doctype html>"), ("report.json", "{}")] {
+        fs::write(folder.path().join(name), contents).unwrap();
+        assert!(find(&folder.path().join(name)).is_err(), "{name}");
+    }
+}

@@ -17,7 +17,8 @@ pub(super) const FORMAT: ExportFormat = ExportFormat {
     about: "Live memory by call stack",
     prepare: |input| {
         if input.chart.stacks.is_empty() {
-            let why = "no call site in the session holds memory; sites are recorded only with eBPF";
+            let why = "no call site in the session holds memory; sites are recorded with eBPF, \
+                       for allocations that are made while the job is observed";
             return Err(ExportError::NoData(why.into()));
         }
         Ok(ExportOutput::file(|out| write(input.chart, out)))

@@ -44,7 +44,11 @@ fn prepare(input: ExportInput) -> Result<ExportOutput, ExportError> {
         if input.panels.is_empty() { &measured[..measured.len().min(1)] } else { input.panels };
     let lacking = panels.iter().find(|panel| !measured.contains(panel));
     if panels.is_empty() || lacking.is_some() {
-        let what = lacking.map(|panel| format!(" for {}", panel.name())).unwrap_or_default();
+        let names = Vec::from_iter(measured.iter().map(|panel| panel.name())).join(", ");
+        let what = match lacking {
+            Some(panel) if !measured.is_empty() => format!(" for {}; it has {names}", panel.name()),
+            _ => String::new(),
+        };
         return Err(ExportError::NoData(format!("the session has nothing to draw{what}")));
     }
     let files = files(input.summary, input.chart, panels, input.width);
