@@ -21,7 +21,7 @@ fn hot_launches_are_estimated_while_rare_copies_allocations_and_the_exit_stay_ex
     assert!(number(&payload["overhead"]["hits"]) < number(&tally["launches"]["count"]));
     assert!(output.stderr.contains("estimated from"), "{}", output.stderr);
     for part in ["device_memory", "copies"] {
-        assert_eq!(seen[part]["exact"], true, "{part}");
+        assert_eq!(seen[part]["exact"], true, "{part}: {seen:#}\n{:#}", payload["coverage"]);
         for (key, truth) in tally[part].as_object().unwrap() {
             assert_eq!(seen[part][key], *truth, "{part}.{key}");
         }

@@ -111,3 +111,15 @@ impl ProbeContext {
         self.total.count(cause, 1);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn calibration_leaves_no_thread_for_a_job_to_inherit() {
+        let loaded = ProbeContext::load(ProbeOptions::default(), Clock::start());
+        let (context, _ring) = loaded.expect("this test needs root");
+        assert_eq!(context.maps.thread_count(), 0);
+    }
+}

@@ -76,6 +76,9 @@ impl Attacher {
         maps.observe(own)?;
         let costs = calibration.run(own);
         maps.release(own);
+        // No hook saw the timing threads exit. A job's thread can get the same task address, and
+        // would then inherit their entries.
+        maps.forget_threads(own);
         calibration.attacher.detacher.close(calibration.links, &DetachProgress::default());
         costs
     }

@@ -99,6 +99,11 @@ impl Maps {
         }
     }
 
+    #[cfg(test)]
+    pub fn thread_count(&self) -> usize {
+        self.threads.keys().count()
+    }
+
     /// `None` once the process has exited.
     pub fn process(&self, pid: Pid) -> Option<ProcessState> {
         self.processes.get(&pid.0, 0).ok().map(|state| state.0)
