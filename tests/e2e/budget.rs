@@ -11,8 +11,9 @@ use crate::harness::*;
 #[test]
 fn hot_launches_are_estimated_while_rare_copies_allocations_and_the_exit_stay_exact() {
     let bed = TestBed::new();
-    let round = ["launch 20000", "alloc a 1M", "copy to-device 4K", "free a", "alloc b 1K"];
-    let words = script(&[&["repeat 200"], &round[..], &["end", "tally", "exit 9"]].concat());
+    // A simulated launch takes almost no time, so it takes this many to make a copy rare.
+    let round = ["launch 200000", "alloc a 1M", "copy to-device 4K", "free a", "alloc b 1K"];
+    let words = script(&[&["repeat 20"], &round[..], &["end", "tally", "exit 9"]].concat());
     let output = bed.run("", &words);
     let (tally, payload) = (output.json(), bed.payload());
     let seen = process(&payload, &tally["pid"]);
