@@ -355,14 +355,12 @@ mod tests {
         make(None).unwrap();
         assert!(real.join("out").is_dir());
 
-        if rustix::process::geteuid().is_root() {
-            let owner = Some(FileOwner { uid: 4242, gid: 4242 });
-            lchown(&link, Some(4242), None).unwrap();
-            assert!(matches!(make(None), Err(WriteError::ForeignLink { uid: 4242, .. })));
-            assert!(matches!(make(owner), Err(WriteError::ForeignLink { .. })));
-            chown(&real, Some(4242), None).unwrap();
-            make(owner).unwrap();
-        }
+        let owner = Some(FileOwner { uid: 4242, gid: 4242 });
+        lchown(&link, Some(4242), None).expect("this test needs root");
+        assert!(matches!(make(None), Err(WriteError::ForeignLink { uid: 4242, .. })));
+        assert!(matches!(make(owner), Err(WriteError::ForeignLink { .. })));
+        chown(&real, Some(4242), None).unwrap();
+        make(owner).unwrap();
     }
 
     #[test]
