@@ -32,6 +32,8 @@ numbered! {
         Tensor,
         /// NCCL, RCCL and gloo.
         Collective,
+        /// PyTorch's training loop.
+        Step,
     }
 }
 
@@ -49,6 +51,9 @@ numbered! {
         Alarm,
         /// As `Report`, and the return of the next sync is an event too.
         Enqueue,
+        /// Name pointer, of one of PyTorch's profiler ranges. An optimizer's step is reported with
+        /// its stack and a second operand of 1, and a loader's batch with 0. Others are dropped.
+        Range,
         /// Handle, name pointer: sent when the call returns.
         Resolve,
         /// Handle, name pointer: sent at entry.
@@ -62,7 +67,7 @@ numbered! {
         CopyTyped,
         /// Arrays of destinations, sources and sizes, and their length.
         CopyBatch,
-        /// [`SyncKind`].
+        /// [`SyncKind`]. A few are also reported at entry, with their stack and a second operand of 1.
         Sync,
     }
 }

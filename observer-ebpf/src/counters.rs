@@ -46,6 +46,8 @@ pub struct ProcessState {
     pub hot_waits: u64,
     /// When the observer was last told that a tracer had stopped a thread.
     pub traced_ns: u64,
+    /// When a sync was last sent with its stack.
+    pub sync_traced_ns: u64,
     pub hook_hits: [u64; Hook::COUNT],
 }
 

@@ -22,6 +22,8 @@ use self::cases::CommandPair;
 use super::{Error, capture, input, prepare, print, run, say, serve, traffic, usage, values};
 
 const MAX_RUNS: i64 = 1000;
+/// The least and the most pairs without `--runs`.
+const PAIRS: (u32, u32) = (5, 30);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -43,9 +45,9 @@ pub(super) struct Arguments {
     /// And those of the change from here
     #[arg(long, value_name = "DIR", requires = "a_sessions")]
     b_sessions: Option<PathBuf>,
-    /// For each side. A case that looks worse gets as many again
-    #[arg(long, value_name = "N", default_value = "5", value_parser = clap::value_parser!(u32).range(LEAST_RUNS as i64..=MAX_RUNS))]
-    runs: u32,
+    /// For each side, and as many again if B looks worse [default: from 5 until it is clear, at most 30]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(LEAST_RUNS as i64..=MAX_RUNS))]
+    runs: Option<u32>,
     /// The least difference that counts, or `measure` to first run A against itself
     #[arg(long, value_name = "PERCENT|measure", value_parser = noise)]
     noise: Option<Noise>,
@@ -114,10 +116,10 @@ fn saved(a: &Path, b: &Path, noise: Noise) -> Result<Comparison, Error> {
         };
         observer_formats::import::find_sessions(dir, &Default::default())?.iter().map(run).collect()
     };
-    let round = ComparisonRound { a: runs(a)?, b: runs(b)? };
+    let round = ComparisonRound { a: runs(a)?, b: runs(b)?, are_paired: false };
     let noise =
         if matches!(noise, Noise::Measured(_)) { Noise::Measured(round.a.clone()) } else { noise };
-    Ok(Comparison::new(None, [a, b].map(|dir| dir.display().to_string()), &round, None, &noise))
+    Ok(Comparison::new(None, [a, b].map(|dir| dir.display().to_string()), &round, &noise))
 }
 
 fn fresh(arguments: Arguments, comparisons: &mut Vec<Comparison>) -> Result<(), Error> {
@@ -164,7 +166,7 @@ struct ComparisonRunner {
     /// Set if the commands are servers.
     plan: Option<(LoadPlan, Serving)>,
     server_options: serve::ServerOptions,
-    runs: u32,
+    runs: Option<u32>,
 }
 
 impl ComparisonRunner {
@@ -173,37 +175,35 @@ impl ComparisonRunner {
             say(&format!("case {name}"));
         }
         if let Noise::Measured(runs) = &mut noise {
-            *runs = (1..=self.runs)
+            *runs = (1..=self.runs.unwrap_or(PAIRS.0))
                 .map(|run| self.once("noise", &case.a, run))
                 .collect::<Result<_, _>>()?;
         }
-        let judge = |first, again| {
-            let sides = [&case.a, &case.b].map(|command| cases::shown(command));
-            Comparison::new(case.name.clone(), sides, first, again, &noise)
-        };
-        let first = self.round(case, 0)?;
-        if !judge(&first, None).looks_worse() {
-            return Ok(judge(&first, None));
-        }
-        say("B looks worse, so both are run again");
-        Ok(judge(&first, Some(&self.round(case, self.runs)?)))
-    }
-
-    /// Runs the sides in the order A B B A, so that a drift of the machine falls on both alike.
-    fn round(&self, case: &CommandPair, done: u32) -> Result<ComparisonRound, Error> {
-        let mut round = ComparisonRound::default();
-        for pair in 1..=self.runs {
-            let mut sides = [("a", &case.a, &mut round.a), ("b", &case.b, &mut round.b)];
-            sides.rotate_left(usize::from((done + pair).is_multiple_of(2)));
-            for (side, command, runs) in sides {
-                runs.push(self.once(side, command, pair)?);
+        let sides = [&case.a, &case.b].map(|command| cases::shown(command));
+        let (least, most) = self.runs.map_or(PAIRS, |runs| (runs, 2 * runs));
+        let mut round = ComparisonRound { are_paired: true, ..ComparisonRound::default() };
+        let mut pairs = 0;
+        loop {
+            pairs += 1;
+            // In the order A B B A, so that a drift of the machine falls on both alike.
+            let mut turns = [("a", &case.a, &mut round.a), ("b", &case.b, &mut round.b)];
+            turns.rotate_left(usize::from(pairs % 2 == 0));
+            for (side, command, runs) in turns {
+                runs.push(self.once(side, command, pairs)?);
+            }
+            let comparison = Comparison::new(case.name.clone(), sides.clone(), &round, &noise);
+            let is_done = match self.runs {
+                Some(_) => pairs == least && !comparison.looks_worse(),
+                None => pairs >= least && comparison.is_settled(),
+            };
+            if is_done || pairs == most {
+                return Ok(Comparison { was_run_again: pairs > least, ..comparison });
             }
         }
-        Ok(round)
     }
 
     fn once(&self, side: &str, command: &str, number: u32) -> Result<ComparedRun, Error> {
-        say(&format!("run {number} of {} for {side}", self.runs));
+        say(&format!("run {number} for {side}"));
         let mut settings = self.settings.clone();
         settings.naming.set("side", side.into());
         settings.preparation = prepare::run(

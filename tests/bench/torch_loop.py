@@ -1,6 +1,14 @@
-"""Trains a small transformer on the CPU. Usage: train.py SECONDS_PER_SLICE"""
+"""Trains a small transformer on the CPU.
+
+Usage: torch_loop.py SECONDS_PER_SLICE FLAG
+
+A slice that begins while the file FLAG exists runs under torch.profiler. With a slice of 0 seconds,
+the loop runs until it is killed.
+"""
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 
 import torch
 
@@ -30,7 +38,14 @@ def main() -> None:
         optimizer.step()
         return 1
 
-    serve(float(sys.argv[1]), step)
+    def around_slice() -> AbstractContextManager[object]:
+        return torch.profiler.profile() if Path(sys.argv[2]).exists() else nullcontext()
+
+    if float(sys.argv[1]) == 0:
+        print("ready", file=sys.stderr, flush=True)
+        while True:
+            step()
+    serve(float(sys.argv[1]), step, around_slice)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,8 @@ SLOWDOWN_LIMIT = 0.01
 SLOWDOWN_PAIRS = 8
 # The workload's own figure includes Python's part of each call.
 SYNC_SLACK = 0.1
+# For a count of steps that is an estimate, for their median, and for a share of a few hundred samples.
+ESTIMATE_SLACK, MEDIAN_SLACK, SHARE_SLACK = 0.1, 0.03, 0.1
 
 
 @dataclass
@@ -159,6 +161,19 @@ def training(harness: Harness) -> Iterator[Row]:
     yield judge("kernel names", bool(ours) and not strangers, detail)
 
 
+def steps(workload: str, harness: Harness) -> Iterator[Row]:
+    """Steps after a late attach and under the default budget, and the host's wait for the GPU."""
+    with harness.warmed_up(workload) as child, harness.attached(child, "late"):
+        answer = harness.step(child)
+    seen, source = harness.report("late")["payload"]["steps"] or {}, "torch.profiler"
+    count, median_ns = answer["count"], answer["p50_ns"]
+    slack = 1 if seen.get("exact") else ESTIMATE_SLACK * count
+    yield same("steps", seen.get("count"), count, source, slack)
+    yield same("median step", seen.get("p50_ns"), median_ns, source, MEDIAN_SLACK * median_ns)
+    waited = at(seen, "shares.gpu_wait")
+    yield same("share of gpu_wait", waited, answer["gpu_wait"], source, SHARE_SLACK)
+
+
 def against_nvml(answer: Any, seen: Any) -> Iterator[Row]:
     devices = [device for device in seen.get("devices") or () if device["ordinal"] == 0]
     device = devices[0] if devices else {}
@@ -277,6 +292,9 @@ CHECKS: dict[str, Check] = {
     "oom": oom,
     "leak": leak,
     "verdicts": verdicts,
+    "steps": partial(steps, "launch_bound"),
+    "steps-syncs": partial(steps, "waits_in_syncs"),
+    "steps-queue": partial(steps, "waits_in_launches"),
     "collectives": collectives,
     "slowdown": slowdown,
     "cublas": partial(library, "cublas"),

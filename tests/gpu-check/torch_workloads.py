@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -29,6 +30,9 @@ HOLD_PEAK_S = 2.5
 SETTLE_S, MEASURE_S = 1.0, 4.0
 # The observer promises the leaking line within 15 seconds.
 LEAK_STEPS, LEAK_STEP_S = 300, 0.05
+STEPS_S = 6.0
+# A call that takes longer than this is waiting for the GPU.
+WAIT_US = 100
 
 COPY_FIGURES = {
     "Memcpy HtoD": "copies.to_device_bytes",
@@ -37,8 +41,8 @@ COPY_FIGURES = {
 }
 
 
-def profiled(work: Callable[[], object], times: int) -> dict[str, Any]:
-    """Does the work, and returns the kernels and copies that the GPU says it ran."""
+def trace_of(work: Callable[[], object], times: int = 1) -> Any:
+    """Does the work under torch.profiler, and returns the events of its trace."""
     activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
     with torch.profiler.profile(activities=activities) as profiler:
         for _ in range(times):
@@ -47,8 +51,12 @@ def profiled(work: Callable[[], object], times: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         trace = Path(folder, "trace.json")
         profiler.export_chrome_trace(str(trace))
-        events = json.loads(trace.read_bytes())["traceEvents"]
+        return json.loads(trace.read_bytes())["traceEvents"]
 
+
+def profiled(work: Callable[[], object], times: int) -> dict[str, Any]:
+    """Does the work, and returns the kernels and copies that the GPU says it ran."""
+    events = trace_of(work, times)
     kernels = Counter(event["name"] for event in events if event.get("cat") == "kernel")
     copies = [event for event in events if event.get("cat") == "gpu_memcpy"]
     if not kernels and not copies:
@@ -198,6 +206,52 @@ def timed_training() -> Step:
     train()
     seconds_per_step(SETTLE_S)
     return step
+
+
+def stepped(width: int, rows: int, end_step: Callable[[torch.Tensor], object]) -> Step:
+    """Trains under torch.profiler, which gives the steps and how long the host waited for the GPU."""
+    layers = (layer for _ in range(12) for layer in (nn.Linear(width, width), nn.GELU()))
+    model = nn.Sequential(*layers).to(DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters())
+    batch = torch.randn(rows, width, device=DEVICE)
+
+    def train(seconds: float) -> None:
+        end = time.perf_counter() + seconds
+        while time.perf_counter() < end:
+            optimizer.zero_grad()
+            loss = model(batch).square().mean()
+            loss.backward()
+            optimizer.step()
+            end_step(loss)
+
+    def step() -> dict[str, Any]:
+        events = trace_of(lambda: train(STEPS_S))
+        ranges = [event for event in events if event.get("cat") == "user_annotation"]
+        starts = sorted(e["ts"] for e in ranges if e["name"].startswith("Optimizer.step"))
+        calls = [e for e in events if e.get("cat") in ("cuda_runtime", "cuda_driver")]
+        waits = [
+            e["dur"] for e in calls if starts[0] <= e["ts"] < starts[-1] and e["dur"] > WAIT_US
+        ]
+        return {
+            "count": len(starts),
+            "p50_ns": 1000 * statistics.median(b - a for a, b in zip(starts, starts[1:])),
+            "gpu_wait": sum(waits) / (starts[-1] - starts[0]),
+        }
+
+    train(SETTLE_S)
+    return step
+
+
+def launch_bound() -> Step:
+    return stepped(64, 8, torch.Tensor.item)
+
+
+def waits_in_syncs() -> Step:
+    return stepped(2048, 4096, torch.Tensor.item)
+
+
+def waits_in_launches() -> Step:
+    return stepped(2048, 4096, id)
 
 
 def memory() -> Step:

@@ -16,6 +16,7 @@ mod python;
 mod ranks;
 mod readers;
 mod serving;
+mod steps;
 mod stormlog;
 mod sudo;
 mod torchrun;

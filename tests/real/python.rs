@@ -1,5 +1,6 @@
 //! Lines of real interpreters, and of real PyTorch.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
@@ -41,8 +42,28 @@ fn check_version(version: &str) {
             outermost.ends_with(if is_stripped { "_bootstrap" } else { "<module>" }),
             "{stack:#?}"
         );
-        assert_eq!(bed.records("runtime").pop().unwrap()["python"], version);
+        assert_eq!(bed.records("runtime").pop().unwrap()["python"], version.trim_end_matches('t'));
     }
+    check_samples(&format!("{home}/bin/python"));
+}
+
+/// The sampler tells sleep and garbage collection, each with its line.
+fn check_samples(python: &str) {
+    const COLLECTS: &str = "workloads/collects.py";
+    let bed = TestBed::new();
+    bed.run("", &[python, &source(COLLECTS)]).ok();
+    let mut seen = BTreeSet::new();
+    for profile in bed.records("wall_profile") {
+        for stack in list(&profile["stacks"]).iter().filter(|stack| !list(&stack[1]).is_empty()) {
+            let line = &profile["frames"][number(&stack[1][0]) as usize]["line"];
+            seen.insert((stack[0].as_str().unwrap().to_owned(), number(line)));
+        }
+    }
+    let has = |state: &str, mark| seen.contains(&(state.into(), marked_line(COLLECTS, mark)));
+    assert!(
+        has("asleep", "SLEEP") && has("collecting", "COLLECT") && !has("collecting", "SLEEP"),
+        "{seen:?}"
+    );
 }
 
 #[test]
@@ -68,6 +89,16 @@ fn python_3_13() {
 #[test]
 fn python_3_14() {
     check_version("3.14");
+}
+
+#[test]
+fn free_threaded_python_3_13() {
+    check_version("3.13t");
+}
+
+#[test]
+fn free_threaded_python_3_14() {
+    check_version("3.14t");
 }
 
 #[test]

@@ -97,6 +97,11 @@ const ASSETS: &[Asset] = &[
         file: "bin/accelerate",
         source: Source::VenvOverTorch(&["transformers==5.27.1", "accelerate==1.16.0"]),
     },
+    Asset {
+        name: "frameworks",
+        file: "bin/py-spy",
+        source: Source::VenvOverTorch(&["lightning==2.6.6", "jax==0.12.2", "py-spy==0.4.4"]),
+    },
     // Releases that wrote events of versions 2 and 3.
     Asset {
         name: "stormlog-v2",
@@ -126,6 +131,16 @@ const ASSETS: &[Asset] = &[
     Asset { name: "python-3.12", file: "bin/python", source: Source::Conda(&["python=3.12"]) },
     Asset { name: "python-3.13", file: "bin/python", source: Source::Conda(&["python=3.13"]) },
     Asset { name: "python-3.14", file: "bin/python", source: Source::Conda(&["python=3.14"]) },
+    Asset {
+        name: "python-3.13t",
+        file: "bin/python",
+        source: Source::Conda(&["python-freethreading=3.13"]),
+    },
+    Asset {
+        name: "python-3.14t",
+        file: "bin/python",
+        source: Source::Conda(&["python-freethreading=3.14"]),
+    },
     Asset { name: "prometheus", file: "usr/bin/prometheus", source: Source::Debian("prometheus") },
     Asset {
         name: "grafana-sdk",

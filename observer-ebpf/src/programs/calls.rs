@@ -9,7 +9,7 @@ use observer_ebpf::{
 };
 
 use crate::arch::Registers;
-use crate::kernel::{CONFIG, Ids, current_task, now_ns, read_user, setting};
+use crate::kernel::{CONFIG, Ids, current_task, now_ns, read_user, read_user_bytes, setting};
 use crate::ring::notify;
 use crate::stacks::{self, Report};
 use crate::state::{PendingCall, add, current_thread, fail, observed};
@@ -24,6 +24,9 @@ const SPENT_SHIFT: u32 = 21;
 const COLD_NS: u64 = 1 << 17;
 /// The answer to a query about unfinished work. It is no failure.
 const NOT_READY: u32 = 600;
+/// How the names of two of PyTorch's profiler ranges begin.
+const OPTIMIZER_STEP: &[u8; 12] = b"Optimizer.st";
+const LOADER_BATCH: &[u8; 12] = b"enumerate(Da";
 
 /// One probe hit in an observed process.
 pub struct Call {
@@ -97,16 +100,34 @@ impl Call {
     fn enter(&mut self) {
         let cost_ns = self.cost_ns();
         self.charge(1, cost_ns);
-        match Action::from_number(self.row.action) {
-            Some(Action::Launch) => launches::launch(self),
-            Some(Action::GraphLaunch) => add(&mut self.process.calls.graphs, 1),
-            Some(Action::Register) => launches::name(self, self.operand(0), self.operand(1)),
-            Some(Action::Copy | Action::CopyTyped) => self.copy(),
-            Some(Action::CopyBatch) => copies::batch(self),
-            Some(Action::Report | Action::Alarm) => self.report_entry(),
-            Some(Action::Enqueue) => self.enqueue(),
-            _ => self.remember(),
-        }
+        // All that is reported goes through one place, which the verifier then reads only once.
+        let is_traced = match Action::from_number(self.row.action) {
+            Some(Action::Launch) => return launches::launch(self),
+            Some(Action::GraphLaunch) => return add(&mut self.process.calls.graphs, 1),
+            Some(Action::Register) => {
+                return launches::name(self, self.operand(0), self.operand(1));
+            }
+            Some(Action::Copy | Action::CopyTyped) => return self.copy(),
+            Some(Action::CopyBatch) => return copies::batch(self),
+            Some(Action::Report | Action::Alarm) => false,
+            Some(Action::Enqueue) => {
+                self.process.enqueued_ns = now_ns();
+                false
+            }
+            Some(Action::Range) => match range_name(self.operand(0)) {
+                name if begins(&name, OPTIMIZER_STEP) => true,
+                name if begins(&name, LOADER_BATCH) => false,
+                _ => return,
+            },
+            _ => {
+                self.remember();
+                if self.row.action != Action::Sync as u32 || !waits::is_picked(self) {
+                    return;
+                }
+                true
+            }
+        };
+        self.report_entry(is_traced);
     }
 
     #[inline(never)]
@@ -117,12 +138,6 @@ impl Call {
             waits::begin(self, pending, thread.asleep_ns);
         }
         copies::copy(self);
-    }
-
-    #[inline(always)]
-    fn enqueue(&mut self) {
-        self.process.enqueued_ns = now_ns();
-        self.report_entry();
     }
 
     /// A hit costs more the longer the last one is past, as the kernel's path goes cold: measured,
@@ -293,7 +308,7 @@ impl Call {
     }
 
     #[inline(always)]
-    fn report_entry(&mut self) {
+    fn report_entry(&mut self, is_traced: bool) {
         let Some(thread) = current_thread(self.ids.pid) else {
             add(&mut self.process.lost_calls, 1);
             return fail(Failure::CallLost);
@@ -303,6 +318,7 @@ impl Call {
         for (index, value) in thread.operands.iter_mut().enumerate() {
             *value = self.operand(index);
         }
+        thread.operands[1] |= u64::from(is_traced);
         let [operands @ .., result] = *core::hint::black_box(&thread.operands);
         let is_urgent = self.row.action == Action::Alarm as u32;
         stacks::send(self, &Report { operands, result, is_urgent });
@@ -313,6 +329,20 @@ impl Call {
     pub fn operand(&self, index: usize) -> u64 {
         evaluate(self.registers, &self.row.operands[index])
     }
+}
+
+#[inline(always)]
+fn range_name(pointer: u64) -> [u32; 3] {
+    let mut name = [0; 3];
+    read_user_bytes(pointer, bytemuck::must_cast_slice_mut(&mut name));
+    name
+}
+
+/// Word by word, since the compiler would make `==` a call to `memcmp`.
+#[inline(always)]
+fn begins(name: &[u32; 3], start: &[u8; 12]) -> bool {
+    let start: [u32; 3] = bytemuck::must_cast(*start);
+    (name[0] ^ start[0]) | (name[1] ^ start[1]) | (name[2] ^ start[2]) == 0
 }
 
 #[inline(never)]

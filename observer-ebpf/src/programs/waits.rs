@@ -6,7 +6,26 @@ use crate::calls::Call;
 use crate::hooks;
 use crate::kernel::{Task, now_ns};
 use crate::ring::{Priority, Slot};
-use crate::state::{PendingCall, add};
+use crate::stacks::PYTHONS;
+use crate::state::{PendingCall, add, lookup};
+
+/// The least time between two syncs that are sent with their stacks.
+const TRACED_EVERY_NS: u64 = 100_000_000;
+/// After that time, one sync in this many is picked, so that it is not always a step's first.
+const PICKED_ONE_IN: u64 = 8;
+
+/// Whether to send this sync with its Python stack.
+#[inline(never)]
+pub fn is_picked(call: &mut Call) -> bool {
+    let now_ns = now_ns();
+    let is_picked = now_ns - call.process.sync_traced_ns >= TRACED_EVERY_NS
+        && (now_ns >> 6).is_multiple_of(PICKED_ONE_IN)
+        && lookup(&PYTHONS, &call.ids.pid).is_some();
+    if is_picked {
+        call.process.sync_traced_ns = now_ns;
+    }
+    is_picked
+}
 
 #[inline(always)]
 fn waiting_since_ns(call: &mut Call) -> &mut u64 {

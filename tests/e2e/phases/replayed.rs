@@ -6,27 +6,25 @@ use super::*;
 fn without_markers_a_whole_life_is_inferred() {
     let load = ["repeat 30", "alloc weights 128M", "sleep 100", "end"];
     let steady = ["kernel-time 10", "for 5000", "launch 10", "sync", "end"];
-    for (name, options) in [("whole-life", ""), ("whole-life-polled", "--no-ebpf")] {
+    let payload = |name, options| {
         let bed = TestBed::replay(&format!("phases/{name}"), || {
             let bed = TestBed::new();
             bed.run(options, &script(&[&load[..], &steady, &["sleep 3000"]].concat())).ok();
             bed
         });
-        let payload = bed.payload();
-        // Counters that come once a second can make the start of the work look like a warm-up.
-        let phases = list(&payload["phases"]).iter().filter(|phase| phase["name"] != "warm-up");
-        let [load, steady, shutdown] = phases.collect::<Vec<_>>()[..] else {
-            panic!("{:#}", payload["phases"])
-        };
-        let names = [load, steady, shutdown].map(|phase| &phase["name"]);
-        assert_eq!(names, ["load", "steady", "shutdown"]);
-        assert!(steady["limit"].as_str().unwrap().starts_with("gpu"), "{steady:#}");
-        assert_eq!(shutdown["memory"]["driver"]["peak_bytes"], 30 * GIB / 8);
-        assert_eq!(
-            [&shutdown["limit"], &shutdown["inferred"]],
-            [&Value::from("idle"), &true.into()]
-        );
-    }
+        bed.payload()
+    };
+    // Without probes there is no evidence.
+    assert_eq!(names(&payload("whole-life-polled", "--no-ebpf")), ["steady"]);
+
+    let payload = payload("whole-life", "");
+    assert_eq!(names(&payload), ["start-up", "steady", "shutdown"]);
+    let [_, steady, shutdown] = list(&payload["phases"]) else { unreachable!() };
+    assert!(steady["limit"].as_str().unwrap().starts_with("gpu"), "{steady:#}");
+    assert_eq!(shutdown["memory"]["driver"]["peak_bytes"], 30 * GIB / 8);
+    assert_eq!([&shutdown["limit"], &shutdown["inferred"]], [&Value::from("idle"), &true.into()]);
+    assert_eq!(payload["steps"]["source"], "syncs");
+    assert_near(number(&payload["steps"]["count"]), 50, 0.1);
 }
 
 #[test]

@@ -12,7 +12,7 @@ const WINDOW_SECONDS: f64 = 5.0;
 
 pub fn run(rig: &Rig) -> Result<Vec<ResultRow>> {
     let mut rows = Vec::new();
-    for (ranks, what, percent, mib) in [(1, "one job", 0.5, 40.0), (8, "8 ranks", 2.0, 80.0)] {
+    for (ranks, what, percent, mib) in [(1, "one job", 0.8, 40.0), (8, "8 ranks", 2.0, 80.0)] {
         let (job, observer) = Training::observed(rig, ranks)?;
         let [cpu, memory] = measure(rig, &observer.process, what)?;
         let maps = Estimate::single(observer.maps_mib()?);

@@ -43,7 +43,7 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark { name: "budget", assets: &[], run: budget::run },
     Benchmark { name: "kernel-bound", assets: &[], run: kernel_bound::run },
     Benchmark { name: "llama", assets: &["llama", "model"], run: llama::run },
-    Benchmark { name: "torch", assets: &["torch"], run: torch::run },
+    Benchmark { name: "torch", assets: &["torch", "frameworks"], run: torch::run },
     Benchmark { name: "bystander", assets: &[], run: bystander::run },
     Benchmark { name: "footprint", assets: &["stormlog"], run: footprint::run },
     Benchmark { name: "disk", assets: &[], run: disk::run },

@@ -120,8 +120,13 @@ pub enum Author {
     Torch,
 }
 
-fn author(frame: &Frame) -> Author {
+pub fn author(frame: &Frame) -> Author {
     frame.file.as_deref().map_or(Author::Python, |file| author_of(file, &frame.function))
+}
+
+/// Whether the job's author wrote this Python frame.
+pub fn is_users(frame: &Frame) -> bool {
+    author(frame) == Author::User
 }
 
 /// The part of a path that lies in a folder of packages.

@@ -3,7 +3,7 @@
 //! - A [`Record`] is one observation, and its [`Body`] says of what. A session is a list of them.
 //! - [`units`] writes sizes, times and counts for people.
 //! - [`blame`] picks the frame of a stack that the job's author can change, and [`wait`] tells from
-//!   a stack what its thread waits for.
+//!   a stack what its thread waits for. [`parts`] tells which part of a training step it is in.
 //! - [`secrets`] masks keys and passwords, and [`text`] makes a job's other text safe to keep and
 //!   to print.
 //! - [`rate_limit`] bounds how often something is recorded.
@@ -11,6 +11,7 @@
 //! Nothing here reads a file or a clock.
 
 pub mod blame;
+pub mod parts;
 pub mod rate_limit;
 mod record;
 pub mod secrets;

@@ -1,11 +1,12 @@
 //! What a thread waits for, as far as its stack tells.
 
+use crate::parts::bare_name;
 use crate::{Frame, Wait, WaitKind};
 
 /// The starts of file names.
-const GPU_LIBRARIES: &[&str] = &["libcuda.", "libcudart", "libamdhip", "libhsa-runtime"];
+pub const GPU_LIBRARIES: &[&str] = &["libcuda.", "libcudart", "libamdhip", "libhsa-runtime"];
 const COLLECTIVE_LIBRARIES: &[&str] = &["libnccl.", "librccl."];
-const SYSTEM_LIBRARIES: &[&str] =
+pub const SYSTEM_LIBRARIES: &[&str] =
     &["libc.", "libc-", "libpthread", "libstdc++", "libgcc", "ld-", "[vdso]"];
 
 /// The files of `torch.distributed` whose functions return only once the other ranks have come.
@@ -51,6 +52,7 @@ pub fn of(python: &[Frame], native: &[Frame]) -> Option<Wait> {
     let collective = in_torch_distributed(python).or_else(|| in_collective(native));
     (collective.map(|function| wait(WaitKind::Collective, function)))
         .or_else(|| Some(wait(WaitKind::Gpu, &native[gpu_call(native)?].function)))
+        .or_else(|| waits_for_worker(python).then(|| wait(WaitKind::Worker, "a DataLoader")))
         .or_else(|| Some(wait(WaitKind::Input, for_input(native)?)))
 }
 
@@ -62,6 +64,13 @@ fn in_torch_distributed(python: &[Frame]) -> Option<&str> {
             .is_some_and(|file| PYTHON_FILES.iter().any(|ending| file.ends_with(ending)))
     };
     Some(&python.iter().rfind(is_inside)?.function)
+}
+
+fn waits_for_worker(python: &[Frame]) -> bool {
+    python.iter().any(|frame| {
+        bare_name(frame) == "_try_get_data"
+            && frame.file.as_ref().is_some_and(|file| file.ends_with("utils/data/dataloader.py"))
+    })
 }
 
 fn in_collective(native: &[Frame]) -> Option<&'static str> {

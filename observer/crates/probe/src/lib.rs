@@ -8,7 +8,8 @@
 //! - `attacher` attaches and detaches uprobes. It alone knows what an older kernel lacks.
 //! - `process` holds all that is known of one process. Its parts are `attachments` (the probes on
 //!   it), `library_loads` (when libraries come), `budget` (which probes may stay on), `ledger` (live
-//!   device memory), `sites` (which code holds it), `calls`, `kernels`, `collectives` and `usage`.
+//!   device memory), `sites` (which code holds it), `calls`, `kernels`, `collectives`, `steps` and
+//!   `usage`.
 //!
 //! The invariant is that probes never harm the job. They cost no more than the budget, they vanish
 //! when the observer dies, and any time in which they were off is declared as a gap or an estimate.
@@ -34,6 +35,7 @@ mod privilege;
 mod probes;
 mod process;
 mod sites;
+mod steps;
 mod usage;
 
 pub use self::account::ProbeAccount;

@@ -24,14 +24,18 @@ pub fn exit_code(cases: &[Comparison]) -> u8 {
 pub fn text(cases: &[Comparison]) -> String {
     let mut text = Vec::new();
     for case in cases {
-        let again = case.was_run_again.then(|| "B looked worse, so both were run again".into());
+        let again = case
+            .was_run_again
+            .then(|| format!("to be sure, each side was run {} times", case.b_sessions.len()));
+        let unsettled = (!case.is_settled()).then(|| "more runs may change this outcome".into());
         let sides = [format!("A: {}", case.a), format!("B: {}", case.b)];
         let name = case.name.as_ref().map(|name| format!("Case {name}"));
         text.extend(
             name.into_iter().chain(sides).flat_map(|line| (printable(&line) + "\n").into_bytes()),
         );
         text.push(b'\n');
-        let mut table = Table::new(&["measure", "A", "B", "change", "noise floor", "verdict"]);
+        let mut table =
+            Table::new(&["measure", "A", "B", "change", "interval", "noise floor", "verdict"]);
         for measure in case
             .measures
             .iter()
@@ -47,12 +51,17 @@ pub fn text(cases: &[Comparison]) -> String {
                 a,
                 b,
                 change(measure),
+                measure.interval.map(|[low, high]| format!(
+                    "{:+.1}% to {:+.1}%",
+                    low * 100.0,
+                    high * 100.0
+                )),
                 words(measure.kind, measure.noise_floor),
                 measure.verdict
             ]));
         }
         let _ = table.write_text(&mut text);
-        for note in case.notes.iter().cloned().chain(again) {
+        for note in case.notes.iter().cloned().chain(again).chain(unsettled) {
             text.extend(format!("Note: {}\n", printable(&note)).bytes());
         }
         text.push(b'\n');
@@ -128,7 +137,10 @@ fn change(measure: &Measure) -> Option<String> {
 
 fn words(kind: MeasureKind, value: f64) -> String {
     match kind {
-        MeasureKind::Time | MeasureKind::LoadTime | MeasureKind::Latency => milliseconds(value),
+        MeasureKind::Time
+        | MeasureKind::LoadTime
+        | MeasureKind::StepTime
+        | MeasureKind::Latency => milliseconds(value),
         MeasureKind::Throughput => format!("{value:.1}/s"),
         MeasureKind::Memory => bytes(value as u64),
         MeasureKind::Energy => format!("{value:.0} J"),

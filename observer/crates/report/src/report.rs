@@ -243,6 +243,7 @@ mod tests {
         let reference = [
             include_str!("../../../../docs/reference/summary.md"),
             include_str!("../../../../docs/reference/phases.md"),
+            include_str!("../../../../docs/reference/steps.md"),
             include_str!("../../../../docs/reference/ranks.md"),
             include_str!("../../../../docs/reference/hangs.md"),
             include_str!("../../../../docs/reference/cpu-profile.md"),

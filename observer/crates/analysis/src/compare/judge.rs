@@ -3,12 +3,13 @@
 use serde::Serialize;
 use strum::IntoStaticStr;
 
+use super::interval::{self, Estimate};
 use super::run::{ComparedRun, MeasureKind};
 use super::{ComparisonRound, LEAST_RUNS};
 use crate::percentile::median;
 
-/// Median deviations, which come to two standard deviations and ignore a stray run.
-const SCATTER: f64 = 3.0;
+/// A measure is settled as the same once its whole interval is within this many noise floors.
+const SETTLED_FLOORS: f64 = 1.5;
 
 #[derive(Clone, Debug, Default)]
 pub enum Noise {
@@ -27,7 +28,7 @@ pub enum MeasureVerdict {
     Same,
     Better,
     Worse,
-    /// The medians differ, and the runs overlap or a second round disagrees.
+    /// The difference passes the noise floor, but its interval holds zero.
     Unclear,
 }
 
@@ -39,11 +40,18 @@ pub struct Measure {
     pub kind: MeasureKind,
     pub a: MeasureSide,
     pub b: MeasureSide,
-    /// Of B's median, as a share of A's.
+    /// B less A, as a share of A's median.
     pub change: Option<f64>,
+    /// The least and the most that `change` may be.
+    pub interval: Option<[f64; 2]>,
     /// The least difference that counts, in the unit.
     pub noise_floor: f64,
     pub verdict: MeasureVerdict,
+    #[serde(skip)]
+    difference: f64,
+    /// Whether more runs would hardly change the verdict.
+    #[serde(skip)]
+    pub(super) is_settled: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -60,8 +68,7 @@ impl MeasureSide {
     }
 
     fn of<'a>(runs: impl IntoIterator<Item = &'a ComparedRun>, name: &str) -> Option<Self> {
-        let values = runs.into_iter().flat_map(|run| &run.values).filter(|figure| figure.0 == name);
-        Some(Vec::from_iter(values.map(|figure| figure.2)))
+        Some(Vec::from_iter(runs.into_iter().filter_map(|run| run.value(name))))
             .filter(|values| values.len() >= LEAST_RUNS)
             .map(Self::new)
     }
@@ -72,16 +79,10 @@ impl MeasureSide {
 }
 
 impl Measure {
-    fn of(
-        rounds: &[&ComparisonRound],
-        name: &str,
-        kind: MeasureKind,
-        noise: &Noise,
-    ) -> Option<Self> {
-        let a = MeasureSide::of(rounds.iter().flat_map(|round| &round.a), name)?;
-        let b = MeasureSide::of(rounds.iter().flat_map(|round| &round.b), name)?;
+    fn of(runs: &ComparisonRound, name: &str, kind: MeasureKind, noise: &Noise) -> Option<Self> {
+        let (a, b) = (MeasureSide::of(&runs.a, name)?, MeasureSide::of(&runs.b, name)?);
         let (share, least) = kind.floors();
-        let floor = match noise {
+        let noise_floor = least.max(match noise {
             Noise::Usual => share * a.median,
             Noise::Given(share) => share * a.median,
             Noise::Measured(runs) => {
@@ -89,27 +90,42 @@ impl Measure {
                     MeasureSide::of(runs, name).map_or((0.0, 0.0), |side| side.range());
                 f64::max(share * a.median, high - low)
             }
+        });
+        let pairs = runs.a.iter().zip(&runs.b).filter(|_| runs.are_paired);
+        let differences: Vec<_> =
+            pairs.filter_map(|(a, b)| Some(b.value(name)? - a.value(name)?)).collect();
+        let Estimate { difference, margin } = match differences.len() >= LEAST_RUNS {
+            true => interval::paired(differences),
+            false => interval::unpaired(&a.values, &b.values),
         };
-        let deviations = [&a, &b]
-            .into_iter()
-            .flat_map(|side| side.values.iter().map(|value| (value - side.median).abs()));
-        let noise_floor =
-            floor.max(least).max(SCATTER * MeasureSide::new(deviations.collect()).median);
-        let (difference, is_apart) =
-            (b.median - a.median, a.range().1 < b.range().0 || b.range().1 < a.range().0);
-        let verdict = if difference.abs() > noise_floor && is_apart {
-            if is_worse(kind, difference) { MeasureVerdict::Worse } else { MeasureVerdict::Better }
-        } else if difference.abs() > floor.max(least) {
-            MeasureVerdict::Unclear
-        } else {
-            MeasureVerdict::Same
+        let size = difference.abs();
+        let (verdict, is_settled) = match is_worse(kind, difference) {
+            _ if size <= noise_floor => {
+                (MeasureVerdict::Same, size + margin <= SETTLED_FLOORS * noise_floor)
+            }
+            _ if size <= margin => (MeasureVerdict::Unclear, false),
+            true => (MeasureVerdict::Worse, true),
+            false => (MeasureVerdict::Better, true),
         };
         let change = (a.median > 0.0).then(|| difference / a.median);
-        Some(Self { name: name.into(), kind, a, b, change, noise_floor, verdict })
+        let interval =
+            change.map(|change| [change - margin / a.median, change + margin / a.median]);
+        Some(Self {
+            name: name.into(),
+            kind,
+            a,
+            b,
+            change,
+            interval,
+            noise_floor,
+            verdict,
+            difference,
+            is_settled,
+        })
     }
 
     pub fn looks_worse(&self) -> bool {
-        self.verdict != MeasureVerdict::Same && is_worse(self.kind, self.b.median - self.a.median)
+        self.verdict != MeasureVerdict::Same && is_worse(self.kind, self.difference)
     }
 }
 
@@ -117,26 +133,8 @@ fn is_worse(kind: MeasureKind, difference: f64) -> bool {
     (difference > 0.0) != (kind == MeasureKind::Throughput)
 }
 
-/// Figures are of both rounds. A measure that looked worse in the first is settled by the second.
-pub(super) fn measures(
-    first: &ComparisonRound,
-    again: Option<&ComparisonRound>,
-    noise: &Noise,
-) -> Vec<Measure> {
-    let measure = |(name, kind, _): &(String, MeasureKind, f64)| {
-        let of = |rounds: &[&ComparisonRound]| Measure::of(rounds, name, *kind, noise);
-        let once = of(&[first])?;
-        let Some(again) = again else { return Some(once) };
-        let (twice, both) = (of(&[again])?, of(&[first, again])?);
-        let verdict = match (once.verdict, twice.verdict, both.verdict) {
-            (_, _, MeasureVerdict::Same) => MeasureVerdict::Same,
-            (_, MeasureVerdict::Worse, _) if once.looks_worse() => MeasureVerdict::Worse,
-            (MeasureVerdict::Better, MeasureVerdict::Better, _)
-            | (_, _, MeasureVerdict::Better) => MeasureVerdict::Better,
-            _ => MeasureVerdict::Unclear,
-        };
-        Some(Measure { verdict, ..both })
-    };
-    let fullest = first.a.iter().max_by_key(|run| run.values.len());
-    fullest.iter().flat_map(|run| &run.values).filter_map(measure).collect()
+pub(super) fn measures(runs: &ComparisonRound, noise: &Noise) -> Vec<Measure> {
+    let fullest = runs.a.iter().max_by_key(|run| run.values.len());
+    let names = fullest.iter().flat_map(|run| &run.values);
+    names.filter_map(|(name, kind, _)| Measure::of(runs, name, *kind, noise)).collect()
 }

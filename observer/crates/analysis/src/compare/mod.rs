@@ -1,5 +1,6 @@
 //! What a change cost: runs of A against runs of B. `docs/reference/compare.md` has the method.
 
+mod interval;
 mod judge;
 mod run;
 #[cfg(test)]
@@ -31,6 +32,8 @@ pub enum ComparisonOutcome {
 pub struct ComparisonRound {
     pub a: Vec<ComparedRun>,
     pub b: Vec<ComparedRun>,
+    /// Whether each run of A was made beside the run of B at the same place.
+    pub are_paired: bool,
 }
 
 /// Field names are the JSON keys.
@@ -42,6 +45,7 @@ pub struct Comparison {
     pub outcome: ComparisonOutcome,
     /// Why nothing was compared.
     pub refusal: Option<String>,
+    /// Whether the first runs did not decide, so that more were made.
     pub was_run_again: bool,
     pub measures: Vec<Measure>,
     pub notes: Vec<String>,
@@ -50,19 +54,15 @@ pub struct Comparison {
 }
 
 impl Comparison {
-    /// `again` is a second round, made because the first looked worse.
     pub fn new(
         name: Option<String>,
         [a, b]: [String; 2],
-        first: &ComparisonRound,
-        again: Option<&ComparisonRound>,
+        round: &ComparisonRound,
         noise: &Noise,
     ) -> Self {
-        let rounds = || [first].into_iter().chain(again);
-        let ids = |side: fn(&ComparisonRound) -> &Vec<ComparedRun>| {
-            Vec::from_iter(rounds().flat_map(side).map(|run| run.session_id.clone()))
-        };
-        let runs: Vec<_> = rounds().flat_map(|round| round.a.iter().chain(&round.b)).collect();
+        let ids =
+            |side: &[ComparedRun]| Vec::from_iter(side.iter().map(|run| run.session_id.clone()));
+        let runs: Vec<_> = round.a.iter().chain(&round.b).collect();
         let unfit = runs.iter().filter_map(|run| {
             Some(format!("session {} was left out: {}", run.session_id, run.unfit?))
         });
@@ -73,28 +73,50 @@ impl Comparison {
                 format!("other work shared the machine in {busy} of {} runs", runs.len())
             }));
 
-        let (first, again) = (first.fit(), again.map(ComparisonRound::fit));
-        let refusal = first.refusal();
-        let measures = if refusal.is_some() {
-            Vec::new()
-        } else {
-            judge::measures(&first, again.as_ref(), noise)
-        };
+        let fit = round.fit();
+        let refusal = fit.refusal();
+        let mut measures =
+            if refusal.is_some() { Vec::new() } else { judge::measures(&fit, noise) };
+        if fit
+            .a
+            .iter()
+            .chain(&fit.b)
+            .any(|run| run.step_source != fit.a.first().and_then(|first| first.step_source))
+        {
+            measures.retain(|measure| measure.kind != MeasureKind::StepTime);
+            notes.push(
+                "the runs' steps were counted in different ways, so they are not compared".into(),
+            );
+        }
         let outcome =
             if measures.is_empty() { ComparisonOutcome::Inconclusive } else { outcome(&measures) };
-        let (a_sessions, b_sessions) = (ids(|round| &round.a), ids(|round| &round.b));
+        let (a_sessions, b_sessions) = (ids(&round.a), ids(&round.b));
         Self {
             name,
             a,
             b,
             outcome,
             refusal,
-            was_run_again: again.is_some(),
+            was_run_again: false,
             measures,
             notes,
             a_sessions,
             b_sessions,
         }
+    }
+
+    /// Whether more runs would hardly change the outcome.
+    pub fn is_settled(&self) -> bool {
+        let has_steps = self.measures.iter().any(|measure| measure.kind == MeasureKind::StepTime);
+        // The whole time is mostly start-up in a short job, and its steps say more.
+        let is_beside_the_point = |measure: &Measure| {
+            has_steps && measure.kind == MeasureKind::Time && !measure.looks_worse()
+        };
+        self.outcome >= ComparisonOutcome::Tradeoff
+            || self
+                .measures
+                .iter()
+                .all(|measure| measure.is_settled || is_beside_the_point(measure))
     }
 
     pub fn looks_worse(&self) -> bool {
@@ -106,7 +128,9 @@ impl ComparisonRound {
     fn fit(&self) -> Self {
         let fit =
             |runs: &[ComparedRun]| runs.iter().filter(|run| run.unfit.is_none()).cloned().collect();
-        Self { a: fit(&self.a), b: fit(&self.b) }
+        let (a, b): (Vec<_>, Vec<_>) = (fit(&self.a), fit(&self.b));
+        let are_paired = self.are_paired && (a.len(), b.len()) == (self.a.len(), self.b.len());
+        Self { a, b, are_paired }
     }
 
     fn refusal(&self) -> Option<String> {

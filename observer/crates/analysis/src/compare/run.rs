@@ -1,10 +1,14 @@
 //! What is compared of one session.
 
-use observer_model::EndReason;
+use observer_model::{EndReason, StepSource};
 use serde::Serialize;
 
 use crate::numbers::share;
-use crate::summary::{PhaseLayer, PhaseMemory, Summary};
+use crate::percentile::nearest_rank;
+use crate::summary::{JobSteps, PhaseLayer, PhaseMemory, Summary};
+
+/// A run's step time is that which this share of its stretches beat.
+const FAST_STRETCHES: f64 = 0.25;
 
 /// What a measure counts, and so its unit.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -14,6 +18,8 @@ pub enum MeasureKind {
     /// A start is at the mercy of the disk and the page cache.
     #[serde(rename = "ms")]
     LoadTime,
+    #[serde(rename = "ms")]
+    StepTime,
     #[serde(rename = "ms")]
     Latency,
     #[serde(rename = "tokens/s")]
@@ -32,6 +38,7 @@ impl MeasureKind {
         match self {
             Self::Time => (0.03, 5.0),
             Self::LoadTime => (0.05, 50.0),
+            Self::StepTime => (0.03, 0.01),
             Self::Latency => (0.03, 0.2),
             Self::Throughput => (0.03, 0.0),
             Self::Memory => (0.02, (2 << 20) as f64),
@@ -49,10 +56,22 @@ pub struct ComparedRun {
     pub unfit: Option<&'static str>,
     pub was_busy: bool,
     pub digest: Option<String>,
+    pub step_source: Option<StepSource>,
     pub values: Vec<(String, MeasureKind, f64)>,
 }
 
+/// Other work on a machine only ever slows a job, so its faster stretches vary least between runs.
+/// Stalls are in the measure `time`.
+fn step_ns(steps: &JobSteps) -> Option<f64> {
+    let stretches = steps.trend.iter().map(|point| (point.mean_ns as f64, 1.0));
+    nearest_rank(stretches, FAST_STRETCHES).or(steps.p50_ns.map(|ns| ns as f64))
+}
+
 impl ComparedRun {
+    pub(super) fn value(&self, name: &str) -> Option<f64> {
+        self.values.iter().find(|figure| figure.0 == name).map(|figure| figure.2)
+    }
+
     /// `host_peak` is of one process, by a closer watch than the session's samples.
     pub fn of(summary: &Summary, host_peak: Option<u64>) -> Self {
         let setup = summary.serving.as_ref().map(|serving| &serving.setup);
@@ -78,12 +97,6 @@ impl ComparedRun {
         let life_ns = root
             .filter(|_| is_whole)
             .and_then(|process| process.end_ns?.checked_sub(process.start_ns));
-        let steps = summary
-            .phases
-            .iter()
-            .flatten()
-            .filter_map(|phase| phase.steps)
-            .max_by_key(|steps| steps.count);
         let marked_load =
             phases().find(|phase| !phase.inferred && phase.name.to_lowercase().starts_with("load"));
         let load_ns =
@@ -112,7 +125,16 @@ impl ComparedRun {
 
         let mut values = vec![
             ("time".to_owned(), MeasureKind::Time, life_ns.map(ms)),
-            ("step time".into(), MeasureKind::Latency, steps.map(|steps| ms(steps.mean_ns))),
+            (
+                "step time".into(),
+                MeasureKind::StepTime,
+                summary
+                    .steps
+                    .as_ref()
+                    .filter(|_| setup.is_none())
+                    .and_then(step_ns)
+                    .map(|ns| ns / 1e6),
+            ),
             ("load time".into(), MeasureKind::LoadTime, load_ns.map(ms)),
         ];
         for case in summary.cases.iter().flatten() {
@@ -136,6 +158,7 @@ impl ComparedRun {
             session_id: summary.session.id.clone().unwrap_or_default(),
             unfit: flaws.into_iter().find(|flaw| flaw.0).map(|flaw| flaw.1),
             was_busy: summary.context.as_ref().is_some_and(|context| context.busy == Some(true)),
+            step_source: summary.steps.as_ref().map(|steps| steps.source),
             digest: setup.map(|setup| setup.workload.digest.clone()),
             values: values
                 .into_iter()

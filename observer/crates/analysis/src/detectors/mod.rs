@@ -21,6 +21,7 @@ pub(crate) mod ranks;
 mod reserved_unused;
 pub(crate) mod saved;
 mod serving;
+mod slow;
 mod uneven_gpus;
 mod warm_start;
 
@@ -48,6 +49,7 @@ const DETECTORS: &[Detector] = &[
     Detector::Session(pageable_copies::detect),
     Detector::Session(warm_start::detect),
     Detector::Session(serving::detect),
+    Detector::Review(slow::review),
     Detector::Review(saved::review),
     Detector::Review(job_failure::review),
     Detector::Session(damaged_journal::detect),

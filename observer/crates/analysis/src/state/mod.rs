@@ -17,12 +17,14 @@ pub(crate) mod hang;
 pub(crate) mod host;
 pub(crate) mod marks;
 pub(crate) mod oom;
+mod phase_change;
 mod phases;
 pub(crate) mod process;
 mod profile;
 mod ranks;
 mod recent;
 pub(crate) mod serving;
+mod steps;
 pub(crate) mod table;
 #[cfg(test)]
 mod tests;
@@ -46,6 +48,7 @@ use self::process::MeasuredSignals;
 use self::profile::ProfileState;
 use self::ranks::RankState;
 use self::serving::ServingState;
+use self::steps::StepState;
 use self::table::ProcessTable;
 use crate::bounded::names_of_cut;
 use crate::numbers::LAST_TIME_NS;
@@ -68,6 +71,7 @@ pub(crate) struct SessionState {
     pub kinds: AllocationKinds,
     pub context: ContextState,
     pub phases: PhaseState,
+    pub steps: StepState,
     pub profile: ProfileState,
     pub ranks: RankState,
     pub marks: MarkState,
@@ -109,6 +113,7 @@ impl SessionState {
         if record.body.is_detail() {
             return self.kinds.push(&record.body);
         }
+        self.phases.infer(&self.steps.push(record));
         self.capacity.push(record);
         self.context.push(record, attribution);
         self.profile.push(record);
@@ -183,7 +188,8 @@ impl SessionState {
     pub fn summary(&self, status: &str) -> Summary {
         let mut summary = self.outline(status);
         summary.context = self.context.summary(&summary, &self.processes);
-        summary.phases = self.phases.summary(&summary);
+        let last_changes = self.steps.complete(&mut summary);
+        summary.phases = self.phases.summary(&summary, &last_changes);
         unseen::qualify(&mut summary);
         self.serving.complete(&mut summary);
         summary.profile = self.profile.summary(&summary);

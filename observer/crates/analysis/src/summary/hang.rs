@@ -44,6 +44,8 @@ pub struct HangMember {
     pub collective: Option<String>,
     pub bytes: Option<u64>,
     pub place: Option<String>,
+    /// The worker that it waits for, which does not get on.
+    pub worker: Option<StuckWorker>,
     /// The same call, as the probes saw it.
     #[serde(skip)]
     pub call: Option<Collective>,
@@ -58,6 +60,13 @@ pub struct HangMember {
     /// How it ended, such as `exited with code 1`.
     #[serde(skip)]
     pub end: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct StuckWorker {
+    pub pid: Pid,
+    pub state: Activity,
+    pub place: Option<String>,
 }
 
 /// How far a rank has got with the collective that the job is stuck in.
@@ -86,7 +95,9 @@ pub fn group_members<'a>(
 
 impl HangMember {
     pub fn waits(&self) -> bool {
-        self.arrival == CollectiveArrival::Entered || self.waits_for == Some(WaitKind::Gpu)
+        self.arrival == CollectiveArrival::Entered
+            || self.waits_for == Some(WaitKind::Gpu)
+            || self.worker.is_some()
     }
 
     /// Such as `spinning in cuStreamSynchronize after all_reduce of 4.0 MiB, at train.py:41 in step`.
@@ -114,7 +125,14 @@ impl HangMember {
             (None, None) => String::new(),
         };
         let place = self.place.as_ref().map(|place| format!(", at {place}")).unwrap_or_default();
-        format!("{state}{call}{place}")
+        let worker = self.worker.as_ref().map(|worker| {
+            let StuckWorker { pid, state, place } = worker.clone();
+            format!(
+                ", for its worker {pid}, which is {}",
+                Self { state, place, ..Self::default() }.doing()
+            )
+        });
+        format!("{state}{call}{place}{}", worker.unwrap_or_default())
     }
 }
 
@@ -126,7 +144,7 @@ pub fn member_names<'a>(members: impl Iterator<Item = &'a HangMember> + Clone) -
     lists.into_iter().flatten().collect::<Vec<_>>().join(" and ")
 }
 
-fn numbered(noun: &str, numbers: BTreeSet<u32>) -> Option<String> {
+pub(crate) fn numbered(noun: &str, numbers: BTreeSet<u32>) -> Option<String> {
     let numbers: Vec<_> = numbers.into_iter().collect();
     let runs = numbers.chunk_by(|a, b| b - a == 1).map(|run| match run {
         [first, _, .., last] => format!("{first}-{last}"),

@@ -44,6 +44,14 @@ pub enum FindingKind {
     RankMemory,
     JobFailure,
 
+    // Why steps are slow.
+    InputBound,
+    Stalls,
+    Slowdown,
+    Recompilation,
+    FrequentSyncs,
+    TooManyThreads,
+
     // Data that takes a slow way.
     DiskReads,
     PageableCopies,

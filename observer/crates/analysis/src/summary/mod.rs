@@ -18,6 +18,7 @@ mod rank_trace;
 mod ranks;
 mod serving;
 mod session;
+mod steps;
 mod usage;
 
 use observer_model::{EndReason, FailureKind};
@@ -37,6 +38,7 @@ pub use self::rank_trace::*;
 pub use self::ranks::*;
 pub use self::serving::*;
 pub use self::session::*;
+pub use self::steps::*;
 pub use self::usage::*;
 
 /// All that is known of one session: the `payload` of its report, and its findings.
@@ -56,6 +58,9 @@ pub struct Summary {
     pub overhead: Option<OverheadSummary>,
     pub context: Option<ContextSummary>,
     pub phases: Option<Vec<PhaseSummary>>,
+    pub steps: Option<JobSteps>,
+    /// The process that takes the steps first, and then the busiest.
+    pub wall_time: Option<Vec<WallTime>>,
     pub profile: Option<ProfileSummary>,
     pub ranks: Option<Ranks>,
     pub hang: Option<Hang>,
@@ -72,6 +77,20 @@ impl Summary {
     /// This one, and those that were joined to it.
     pub fn hosts(&self) -> impl Iterator<Item = &Self> {
         [self].into_iter().chain(&self.other_hosts)
+    }
+
+    /// `wall_time`, with the processes that the findings are about first.
+    pub fn wall_time_by_interest(&self) -> Vec<&WallTime> {
+        let is_about = |finding: &Finding, process: &WallTime| {
+            finding.pid() == Some(process.pid)
+                || process.rank.is_some() && finding.rank() == process.rank
+        };
+        let mut processes = Vec::from_iter(self.wall_time.iter().flatten());
+        processes.sort_by_key(|process| {
+            let is_blamed = self.findings.iter().any(|finding| is_about(finding, process));
+            !(is_blamed && (process.rank.is_some() || process.evidence.usual_step_ns.is_some()))
+        });
+        processes
     }
 
     /// Each finding of running out of memory, with when it last did.

@@ -43,6 +43,9 @@ pub struct PhaseSummary {
     pub tokens: Option<u64>,
     pub figures: BTreeMap<String, FirstAndLast>,
     pub truncated: Vec<&'static str>,
+    /// The occurrences of an inferred phase, for charts. Past a limit, some are left out.
+    #[serde(skip)]
+    pub spans_ns: Vec<(u64, u64)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -67,6 +70,8 @@ pub struct PhaseCpu {
     pub run_queue_ns: Option<u64>,
     pub uninterruptible_ns: Option<u64>,
     pub reclaim_ns: Option<u64>,
+    pub busy_threads: Option<u32>,
+    pub cores: Option<f64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]

@@ -115,14 +115,15 @@ impl Chart {
             },
         );
 
-        let inferred =
-            summary.phases.iter().flatten().filter(|phase| phase.inferred).map(|phase| Band {
+        let inferred = summary.phases.iter().flatten().flat_map(|phase| {
+            phase.spans_ns.iter().map(|&(start_ns, end_ns)| Band {
                 name: phase.name.clone(),
                 rank: phase.rank,
                 is_nested: false,
-                start_ns: phase.start_ns,
-                end_ns: phase.end_ns,
-            });
+                start_ns,
+                end_ns,
+            })
+        });
         let within = |at_ns: u64| at_ns.clamp(start_ns, end_ns);
         let clip = |band: Band| Band {
             start_ns: within(band.start_ns),

@@ -3,6 +3,8 @@
 use std::io;
 use std::time::Duration;
 
+use observer_host::Clock;
+use observer_host::threads::profile::Profiler;
 use observer_model::Pid;
 use rustix::process::{self, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
@@ -22,6 +24,9 @@ pub(super) trait ProcessControl {
         pause: Duration,
     ) -> io::Result<StackSnapshot>;
 
+    /// See [`Profiler::start`].
+    fn start_profiler(&self, clock: Clock, is_fast: bool) -> io::Result<Profiler>;
+
     /// `None` if the process has gone, or is in `spared_group`.
     fn open(&self, pid: Pid, spared_group: Option<process::Pid>) -> Option<SignalSender>;
 }
@@ -37,6 +42,10 @@ impl ProcessControl for HostProcessControl {
         pause: Duration,
     ) -> io::Result<StackSnapshot> {
         StackSnapshot::start(now_ns, pids, may_sample, pause)
+    }
+
+    fn start_profiler(&self, clock: Clock, is_fast: bool) -> io::Result<Profiler> {
+        Profiler::start(clock, is_fast)
     }
 
     fn open(&self, pid: Pid, spared_group: Option<process::Pid>) -> Option<SignalSender> {

@@ -102,7 +102,7 @@ impl Session {
                 .has_page
                 .then(|| Timeline::new(first, ChartRange { since_ns: 0, columns: COLUMNS })),
             context: ContextGatherer::new(std::mem::take(&mut settings.preparation)),
-            profiler: ProfilerState::new(settings.cpu_profile),
+            profiler: ProfilerState::default(),
             watchdog: Watchdog::new(settings.stall_timeout),
             metrics: SessionMetrics::new(settings.registry.as_ref()),
             markers: Markers::new(clock.for_threads()),
@@ -231,6 +231,7 @@ impl Session {
         self.batch.sort_by_key(|record| record.timestamp_ns);
         for record in &self.batch {
             self.analysis.push(record);
+            self.profiler.push(record);
             if let Some(timeline) = &mut self.timeline {
                 timeline.push(record, &self.analysis);
             }

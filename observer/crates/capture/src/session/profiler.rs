@@ -1,51 +1,77 @@
-//! `--cpu-profile`: tells the profiler which processes there are, and takes its records.
+//! Tells the stack sampler which processes there are, and takes its records.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use observer_host::threads::profile;
-use observer_host::threads::profile::Profiler;
-use observer_model::{Body, Health, HealthState, PROFILER, Pid};
+use observer_host::threads::profile::{Profiler, SampleTarget};
+use observer_model::{Body, Health, HealthState, PROFILER, Pid, Record, StepSource};
 
 use super::Session;
 
-/// How long the end of a session waits for the frames of the last samples to be named.
-const FINISH_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long the end of a session waits for the last samples, which a stuck process can hold up.
+const FINISH_TIMEOUT: Duration = Duration::from_millis(300);
+/// The same where native frames must be named.
+const NATIVE_FINISH_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) enum ProfilerState {
-    Off,
-    Wanted,
-    /// With the processes that the profiler was last told of.
-    On(Profiler, Vec<Pid>),
+#[derive(Default)]
+pub(super) struct ProfilerState {
+    profiler: Option<Profiler>,
+    was_started: bool,
+    /// What the records have said about each process.
+    known: BTreeMap<Pid, SampleTarget>,
+    /// What the profiler was last told.
+    told: Vec<SampleTarget>,
 }
 
 impl ProfilerState {
-    pub fn new(is_wanted: bool) -> Self {
-        if is_wanted { Self::Wanted } else { Self::Off }
+    pub fn push(&mut self, record: &Record) {
+        let Some(pid) = record.body.pid().filter(|_| !record.body.is_detail()) else { return };
+        match (&record.body, self.known.get_mut(&pid)) {
+            (Body::Process(_), Some(target)) => target.programs += 1,
+            (Body::Process(process), None) => {
+                self.known.insert(
+                    pid,
+                    SampleTarget { pid, parent: process.parent, ..Default::default() },
+                );
+            }
+            (Body::Steps(steps), Some(target)) => {
+                // Batches alone may be fetched by a thread in the background.
+                let trains = steps.source > StepSource::Batches;
+                target.stepping_tid = Some(if trains { steps.tid } else { pid.0 });
+            }
+            (Body::Calls(calls), Some(target)) => {
+                target.uses_gpu |= calls.launches.count > 0 || calls.launches.graphs > 0;
+            }
+            (Body::Exit(_), _) => _ = self.known.remove(&pid),
+            _ => {}
+        }
     }
 }
 
 impl Session {
     /// Call once an interval.
     pub(super) fn update_profile(&mut self) {
-        if matches!(self.profiler, ProfilerState::Wanted) {
+        if !std::mem::replace(&mut self.profiler.was_started, true) {
             self.start_profiler();
         }
-        let ProfilerState::On(profiling, pids) = &mut self.profiler else { return };
-        self.batch.extend(profiling.records.try_iter());
-        if !self.source.pids().eq(pids.iter().copied()) {
-            *pids = self.source.pids().collect();
-            // The profiler's thread ends only when this sender is dropped.
-            let _ = profiling.targets.send(pids.clone());
+        let ProfilerState { profiler: Some(profiler), known, told, .. } = &mut self.profiler else {
+            return;
+        };
+        self.batch.extend(profiler.records.try_iter());
+        known.retain(|&pid, _| self.source.contains(pid));
+        if !known.values().eq(told.iter()) {
+            *told = known.values().copied().collect();
+            profiler.set_targets(told);
         }
     }
 
     pub(super) fn finish_profile(&mut self) {
         self.update_profile();
-        let profiler = std::mem::replace(&mut self.profiler, ProfilerState::Off);
-        let ProfilerState::On(Profiler { targets, records }, _) = profiler else { return };
-        drop(targets);
-        let deadline = Instant::now() + FINISH_TIMEOUT;
+        let Some(records) = self.profiler.profiler.take().map(Profiler::stop) else { return };
+        let timeout =
+            if self.settings.cpu_profile { NATIVE_FINISH_TIMEOUT } else { FINISH_TIMEOUT };
+        let deadline = Instant::now() + timeout;
         let time_left = || deadline.saturating_duration_since(Instant::now());
         while let Ok(record) = records.recv_timeout(time_left()) {
             self.batch.push(record);
@@ -53,8 +79,15 @@ impl Session {
     }
 
     fn start_profiler(&mut self) {
-        let (profiler, state, detail) = match profile::start(self.clock.for_threads()) {
-            Ok(profiling) => (ProfilerState::On(profiling, Vec::new()), HealthState::Healthy, None),
+        let is_native = self.settings.cpu_profile;
+        let has_no_budget = self.settings.probes.is_some_and(|probes| probes.budget.is_none());
+        let started =
+            self.control.start_profiler(self.clock.for_threads(), is_native || has_no_budget);
+        self.profiler.profiler =
+            started.inspect_err(|cause| log::warn!("cannot sample stacks: {cause}")).ok();
+        let Some(profiler) = self.profiler.profiler.as_mut().filter(|_| is_native) else { return };
+        let (state, detail) = match profiler.add_native() {
+            Ok(()) => (HealthState::Healthy, None),
             Err(cause) => {
                 let detail = match cause.kind() {
                     io::ErrorKind::PermissionDenied => {
@@ -66,10 +99,9 @@ impl Session {
                 };
                 let _ =
                     writeln!(io::stderr(), "warning: there will be no CPU profile, since {detail}");
-                (ProfilerState::Off, HealthState::Unsupported, Some(detail))
+                (HealthState::Unsupported, Some(detail))
             }
         };
-        self.profiler = profiler;
         self.emit(Body::Health(Health { source: PROFILER.into(), state, detail }));
     }
 }

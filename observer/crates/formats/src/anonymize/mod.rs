@@ -195,6 +195,12 @@ impl Anonymizer {
                     self.prose(&mut stack.thread);
                 }
             }
+            Body::WallProfile(profile) => self.stack(&mut profile.frames),
+            Body::SyncLines(syncs) => {
+                for (frame, _) in &mut syncs.lines {
+                    self.stack(std::slice::from_mut(frame));
+                }
+            }
             Body::Device(device) => {
                 device.uuid = device.uuid.as_deref().map(|uuid| self.uuid(uuid))
             }
@@ -229,6 +235,7 @@ impl Anonymizer {
             | Body::Calls(_)
             | Body::Collectives(_)
             | Body::Round(_)
+            | Body::Steps(_)
             | Body::Runtime(_)
             | Body::Allocator(_)
             | Body::DeviceSample(_)

@@ -5,11 +5,14 @@ use observer_model::Frame;
 
 use super::{Interpreter, ProcessMemory, lines};
 
+// In a build with the GIL.
 const OBJECT_TYPE: u64 = 8;
 /// Of a string and of a `bytes` alike.
 const OBJECT_LENGTH: u64 = 16;
 const STRING_STATE: u64 = 32;
 const BYTES_CONTENT: u64 = 32;
+/// One for each thread that has run the code at one time.
+const MAX_COPIES: u64 = 256;
 const MAX_CHARACTERS: u64 = 512;
 /// Some ten thousand lines in one function.
 const MAX_TABLE_BYTES: u64 = 256 << 10;
@@ -19,8 +22,8 @@ pub struct CodeObject {
     file: String,
     first_line: i32,
     table: Vec<u8>,
-    /// The address of its first instruction. `None` where positions are indices.
-    start: Option<u64>,
+    /// The address of its first instruction, in each copy. Empty where positions are indices.
+    starts: Vec<u64>,
 }
 
 impl CodeObject {
@@ -32,20 +35,26 @@ impl CodeObject {
     ) -> Option<Self> {
         let Interpreter { layout, objects, code_type, .. } = interpreter;
         let member = |offset| memory.member(frame.code, offset);
-        member(OBJECT_TYPE).filter(|object_type| object_type == code_type)?;
+        let header = objects.wider_header;
+        member(header + OBJECT_TYPE).filter(|object_type| object_type == code_type)?;
         let table = member(objects.code_lines)?;
-        let length =
-            memory.member(table, OBJECT_LENGTH).filter(|&length| length <= MAX_TABLE_BYTES)?;
+        let length = memory
+            .member(table, header + OBJECT_LENGTH)
+            .filter(|&length| length <= MAX_TABLE_BYTES)?;
         let code = Self {
             function: text(interpreter, memory, member(objects.code_name)?)?,
             file: text(interpreter, memory, member(objects.code_file)?)?,
             first_line: member(objects.code_first_line)? as i32,
-            table: memory.bytes(table.checked_add(BYTES_CONTENT)?, length as usize)?,
-            start: (objects.code_instructions != 0)
-                .then(|| frame.code.wrapping_add(objects.code_instructions)),
+            table: memory.bytes(table.checked_add(header + BYTES_CONTENT)?, length as usize)?,
+            starts: match (objects.code_instructions, objects.code_copies) {
+                (0, _) => Vec::new(),
+                (offset, 0) => vec![frame.code.wrapping_add(offset)],
+                (_, offset) => copies(memory, member(offset)?)?,
+            },
         };
         // Last, so that it also shows that the object was not freed while we read.
-        let is_alive = member(0)? as u32 != 0;
+        // Without the GIL, an object does not start with its count of references.
+        let is_alive = header != 0 || member(0)? as u32 != 0;
         let now = stamp(&memory.value(frame.code.checked_add(layout.code_stamp)?)?);
         (is_alive && now == frame.stamp).then_some(code)
     }
@@ -56,10 +65,9 @@ impl CodeObject {
 
     /// `None` for the interpreter's own glue, whose instructions have no line.
     pub fn frame(&self, position: u64) -> Option<Frame> {
-        let line = match self.start {
-            Some(start) => {
-                lines::since_3_11(&self.table, self.first_line, position.checked_sub(start)? / 2)
-            }
+        let line = match self.starts.iter().filter(|&&start| start <= position).max() {
+            Some(start) => lines::since_3_11(&self.table, self.first_line, (position - start) / 2),
+            None if !self.starts.is_empty() => None,
             None => {
                 lines::in_3_10(&self.table, self.first_line, (position as i32).try_into().ok()?)
             }
@@ -74,17 +82,26 @@ impl CodeObject {
     }
 }
 
+/// A length, and as many pointers, of which some are null.
+fn copies(memory: &ProcessMemory, list: u64) -> Option<Vec<u64>> {
+    let length = memory.member(list, 0)?.min(MAX_COPIES) as usize;
+    let bytes = memory.bytes(list.checked_add(8)?, 8 * length)?;
+    let starts = bytes.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word));
+    Some(starts.filter(|&start| start != 0).collect())
+}
+
 /// A `str`, which keeps one, two or four bytes for each character.
 fn text(interpreter: &Interpreter, memory: &ProcessMemory, object: u64) -> Option<String> {
-    let state = memory.member(object, STRING_STATE)?;
+    let header = interpreter.objects.wider_header;
+    let state = memory.member(object, header + STRING_STATE)? >> interpreter.objects.width_bit;
     let (width, is_compact, is_ascii) =
-        ((state >> 2 & 7) as usize, state & 1 << 5 != 0, state & 1 << 6 != 0);
+        ((state & 7) as usize, state & 1 << 3 != 0, state & 1 << 4 != 0);
     if !is_compact || ![1, 2, 4].contains(&width) {
         return None;
     }
     let start =
         if is_ascii { interpreter.objects.ascii_text } else { interpreter.objects.wide_text };
-    let length = memory.member(object, OBJECT_LENGTH)?.min(MAX_CHARACTERS) as usize;
+    let length = memory.member(object, header + OBJECT_LENGTH)?.min(MAX_CHARACTERS) as usize;
     let bytes = memory.bytes(object.checked_add(start)?, length * width)?;
     let number = |unit: &[u8]| unit.iter().rfold(0, |number, &byte| number << 8 | u32::from(byte));
     Some(

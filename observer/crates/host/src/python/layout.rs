@@ -16,6 +16,14 @@ pub(super) struct ObjectOffsets {
     pub code_instructions: u64,
     pub ascii_text: u64,
     pub wide_text: u64,
+    /// Of the flag that the collector sets, in an interpreter.
+    pub collecting: u64,
+    /// What a free-threaded build adds to the start of every object, and else 0.
+    pub wider_header: u64,
+    /// The lowest of the bits of a string's state that give its width.
+    pub width_bit: u32,
+    /// Of a code object's list of its instructions' copies, one for each thread. 0 where it has none.
+    pub code_copies: u64,
 }
 
 /// `runtime` is the address of `_PyRuntime`.
@@ -61,6 +69,16 @@ pub(super) fn of(
         frame_position,
         code_stamp: (code_lines + 8).checked_sub(8 * STAMP_WORDS as u64)?,
     };
+    let published = |index: u64| memory.member(runtime, 8 * index).filter(|&word| word < 1 << 20);
+    let is_free_threaded = minor >= 13 && published(2)? != 0;
+    let has_copies = is_free_threaded && minor >= 14;
+    let collecting = match minor {
+        10 => 816,
+        11 => 848,
+        12 => 312,
+        13 => published(10)? + published(72)?,
+        _ => published(11)? + published(82)?,
+    };
     let wide_text = ascii_text + if minor < 12 { 24 } else { 16 };
     let objects = ObjectOffsets {
         thread_number,
@@ -71,6 +89,10 @@ pub(super) fn of(
         code_instructions,
         ascii_text,
         wide_text,
+        collecting,
+        wider_header: if is_free_threaded { 16 } else { 0 },
+        width_bit: if has_copies { 8 } else { 2 },
+        code_copies: if has_copies { published(49)? } else { 0 },
     };
     Some((layout, objects))
 }
@@ -78,11 +100,9 @@ pub(super) fn of(
 /// Since 3.13 the runtime starts with its own offsets. `words` says where in that table each one is.
 fn published(memory: &ProcessMemory, runtime: u64, words: [usize; 16]) -> Option<[u64; 16]> {
     let table: [u64; 96] = memory.value(runtime)?;
-    let [cookie, version, free_threaded, ..] = table;
-    // The table's own layout changes between pre-releases, and a free-threaded build copies its code
-    // for each thread.
-    let is_usual =
-        cookie.to_le_bytes() == *b"xdebugpy" && version & 0xf0 == 0xf0 && free_threaded == 0;
+    let [cookie, version, ..] = table;
+    // The table's own layout changes between pre-releases.
+    let is_usual = cookie.to_le_bytes() == *b"xdebugpy" && version & 0xf0 == 0xf0;
     Some(words.map(|index| table[index]))
         .filter(|offsets| is_usual && offsets.iter().all(|&offset| offset < 1 << 20))
 }

@@ -1,4 +1,4 @@
-//! Reading a CPython interpreter from outside: 3.10 to 3.14, stripped or not.
+//! Reading a CPython interpreter from outside: 3.10 to 3.14, stripped or not, with or without the GIL.
 //!
 //! Its memory changes while we read, and may be hostile. Whatever does not check out gives no frame,
 //! never a wrong one.
@@ -6,6 +6,7 @@
 mod code;
 mod layout;
 mod lines;
+mod pages;
 mod stacks;
 
 use std::fs::File;
@@ -16,7 +17,7 @@ use observer_ebpf::PythonLayout;
 
 pub use self::code::CodeObject;
 use self::layout::ObjectOffsets;
-pub(crate) use self::stacks::PythonStacks;
+pub(crate) use self::stacks::{PythonStacks, RawStack};
 use crate::elf::Elf;
 use crate::target::{Mapping, Mappings, ProcView};
 use crate::timeout::{BlockingResource, with_timeout};

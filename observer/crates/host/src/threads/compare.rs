@@ -1,6 +1,8 @@
 //! Comparing two snapshots of a process, to tell one that is stuck from one that works.
 
-use observer_model::{Activity, Frame, Pid, StalledProcess, Thread, Wait, WaitKind, blame, wait};
+use observer_model::{
+    Activity, Frame, Pid, StalledProcess, Thread, Wait, WaitKind, blame, parts, wait,
+};
 
 use super::ProcessStacks;
 
@@ -41,6 +43,8 @@ pub fn compare(pid: Pid, first: &ProcessStacks, second: Option<&ProcessStacks>) 
             .any(|thread| wait::is_listening(python(thread), native(thread))),
         has_group: (latest.threads.iter().filter_map(|thread| thread.name.as_deref()))
             .any(wait::is_group_thread),
+        has_task: (latest.threads.iter().filter_map(|thread| parts::inside_worker(python(thread))))
+            .any(|inside| !parts::is_idle_worker(inside)),
         ..StalledProcess::default()
     };
     let key = waiters.first().map(|(pair, _)| *pair).or(main);

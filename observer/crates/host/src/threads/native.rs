@@ -45,7 +45,7 @@ fn copy_blocked(thread: ProcView) -> Option<(elf::FrameRegisters, Vec<u8>)> {
 }
 
 /// From `NUMBER ARGUMENTS... SP PC`, or `-1 SP PC` outside a system call. `running` gives `None`.
-fn top_frame(syscall: &str) -> Option<elf::FrameRegisters> {
+pub(super) fn top_frame(syscall: &str) -> Option<elf::FrameRegisters> {
     let mut words = syscall.split_whitespace().rev();
     let mut hex = || u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok();
     let (counter, stack_pointer) = (hex()?, hex().filter(|&address| address != 0)?);

@@ -62,6 +62,19 @@ impl StackSampler {
         }
     }
 
+    pub fn pause(&mut self) -> io::Result<()> {
+        self.event.disable()
+    }
+
+    /// Samples for so long, and gives what it got. The sampler must be paused, and is so again after.
+    pub fn burst(&mut self, length: Duration) -> io::Result<Vec<StackSample>> {
+        while self.take().is_some() {}
+        self.event.enable()?;
+        std::thread::sleep(length);
+        self.pause()?;
+        Ok(std::iter::from_fn(|| self.take()).collect())
+    }
+
     /// The next sample, if one comes in time.
     pub fn wait(&mut self, timeout: Duration) -> Option<StackSample> {
         let timeout = timeout.try_into().ok();

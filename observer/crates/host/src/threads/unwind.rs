@@ -31,6 +31,11 @@ pub(super) struct UnwoundStack {
 }
 
 impl UnwoundStack {
+    /// The file of each frame.
+    pub fn paths(&self) -> impl Iterator<Item = &str> {
+        self.places.iter().map(|(_, location)| &*location.path)
+    }
+
     pub fn has_caller(&self) -> bool {
         self.places.len() + usize::from(self.ends_at_probe) > 1
     }

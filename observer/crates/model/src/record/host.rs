@@ -48,6 +48,9 @@ pub struct ProcessSample {
     /// The threads that used the most CPU since the last sample.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub busiest_threads: Vec<ThreadCpu>,
+    /// How many threads used a good part of what the second busiest did, as those of a pool do.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub busy_thread_count: Option<u32>,
 }
 
 impl ProcessSample {

@@ -20,6 +20,7 @@ mod serving;
 mod session;
 mod sites;
 mod stall;
+mod steps;
 mod thread;
 
 use serde::{Deserialize, Serialize};
@@ -39,6 +40,7 @@ pub use self::serving::*;
 pub use self::session::*;
 pub use self::sites::*;
 pub use self::stall::*;
+pub use self::steps::*;
 pub use self::thread::*;
 
 /// Nanoseconds in a second.
@@ -97,6 +99,9 @@ pub enum Body {
     Sites(Sites),
     Thread(Box<Thread>),
     Profile(Box<Profile>),
+    WallProfile(Box<WallProfile>),
+    Steps(Box<Steps>),
+    SyncLines(SyncLines),
 
     Device(Box<Device>),
     DeviceSample(Box<DeviceSample>),
@@ -159,6 +164,9 @@ impl Body {
             Self::Stall(_) => "stall".into(),
             Self::SessionEnd(_)
             | Self::Profile(_)
+            | Self::WallProfile(_)
+            | Self::Steps(_)
+            | Self::SyncLines(_)
             | Self::Alert(_)
             | Self::Request(_)
             | Self::EngineSample(_)
@@ -197,6 +205,9 @@ impl Body {
             Self::Collectives(record) => Some(record.pid),
             Self::Round(record) => Some(record.pid),
             Self::Profile(record) => Some(record.pid),
+            Self::WallProfile(record) => Some(record.pid),
+            Self::Steps(record) => Some(record.pid),
+            Self::SyncLines(record) => Some(record.pid),
             Self::Runtime(record) => Some(record.pid),
             Self::Allocator(record) => Some(record.pid),
             Self::AllocatorOom(record) => Some(record.pid),

@@ -84,9 +84,10 @@ pub enum Api {
     Hip,
     /// PyTorch's allocator in `libc10`, which a job on the CPU has too. Its gaps' signal is `torch`.
     Torch,
-    /// NCCL or RCCL. It and gloo get no [`Library`] record, since PyTorch maps them in every job.
+    /// NCCL or RCCL. It and the next get no [`Library`] record, since PyTorch maps them in every job.
     Nccl,
-    Gloo,
+    /// `libtorch_cpu`, which holds gloo and the training loop's functions.
+    TorchCore,
 }
 
 impl Api {
@@ -95,6 +96,6 @@ impl Api {
     }
 
     pub fn is_collective(self) -> bool {
-        matches!(self, Self::Nccl | Self::Gloo)
+        matches!(self, Self::Nccl | Self::TorchCore)
     }
 }

@@ -35,6 +35,9 @@ pub struct StalledProcess {
     /// One of its Python threads waits for a request.
     #[serde(default)]
     pub listens: bool,
+    /// It is a worker, such as a data loader's, in the middle of a piece of work.
+    #[serde(default)]
+    pub has_task: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,6 +70,8 @@ pub struct Wait {
 pub enum WaitKind {
     Collective,
     Gpu,
+    /// For a batch from a `DataLoader`'s worker process.
+    Worker,
     /// For a socket or a pipe, as an idle server does.
     Input,
 }

@@ -8,13 +8,14 @@
 //!
 //! A *leak scan* is a window on the tensor group alone, long enough to see which tensors outlive a
 //! step. Leak scans are rare, and have a third credit. A *shared window* is a window on collectives
-//! that all ranks open at once.
+//! that all ranks open at once. The group of steps is never windowed, and takes *turns* instead.
 
 mod credit;
 mod estimate;
 mod hooks;
 mod reading;
 mod shared_windows;
+mod step_turns;
 #[cfg(test)]
 mod tests;
 mod windows;
@@ -26,6 +27,7 @@ use self::estimate::{LastWindow, UnseenCalls};
 pub(crate) use self::hooks::{HookCredit, HookReading, hook_cost_ns};
 pub(crate) use self::reading::CallReading;
 use self::shared_windows::{SharedWindowLimits, SharedWindows};
+use self::step_turns::StepTurns;
 use self::windows::MIN_WINDOW_NS;
 
 #[derive(Debug, PartialEq)]
@@ -33,7 +35,7 @@ pub(crate) enum BudgetDecision {
     Keep,
     /// Leave exactly the groups of [`ProbeBudget::detached`] detached.
     Detach,
-    /// Attach every group, then call [`ProbeBudget::opened`].
+    /// Attach every group but those of [`ProbeBudget::paused`], then call [`ProbeBudget::opened`].
     Attach,
 }
 
@@ -67,6 +69,7 @@ pub(crate) struct ProbeBudget {
     /// The groups that shared windows attach. There are none until the process calls a collective.
     pub shared_window_groups: &'static [Group],
     shared_windows: SharedWindows,
+    step_turns: StepTurns,
     /// How many of the observer's processes are windowed.
     pub windowed_processes: usize,
     /// When windows are stretched far apart, one window's rates are used until this time, whatever
@@ -97,6 +100,7 @@ impl ProbeBudget {
             leak_scan_own_share: 1.0,
             shared_window_groups: &[],
             shared_windows: SharedWindows::default(),
+            step_turns: StepTurns::default(),
             windowed_processes: 0,
             rates_fixed_until_ns: 0,
             on_since_ns: [now_ns; _],
@@ -123,7 +127,13 @@ impl ProbeBudget {
             .iter()
             .copied()
             .filter(|&group| self.is_windowed(group) && !self.is_kept_attached(group))
+            .chain(self.paused())
             .collect()
+    }
+
+    /// The group that is detached even in a window.
+    pub fn paused(&self) -> Option<Group> {
+        self.step_turns.due_ns.map(|_| Group::Step)
     }
 
     /// Since when every call of a group has been seen. `None` while it is windowed.
@@ -149,7 +159,11 @@ impl ProbeBudget {
     }
 
     pub fn due_ns(&self) -> Option<u64> {
-        self.due_ns.into_iter().chain(self.shared_windows.due_ns).min()
+        self.due_ns
+            .into_iter()
+            .chain(self.shared_windows.due_ns)
+            .chain(self.step_turns.due_ns)
+            .min()
     }
 
     /// Decides what to do after a new reading. `detached` says that the last window's probes have
@@ -165,7 +179,8 @@ impl ProbeBudget {
             now.spent_since(&start, |group| group == Group::Tensor) >= cost_ns
         });
         let shared_window_changed = self.review_shared_windows(share, now, detached);
-        if closes || leak_scan_ends || shared_window_changed || !hot.is_empty() {
+        let turn_changed = self.step_turns.review(share, &before, now);
+        if closes || leak_scan_ends || shared_window_changed || turn_changed || !hot.is_empty() {
             let is_attached = self.open.is_some();
             self.close_window(share, now);
             self.start_windowing(&hot, &before, now);
@@ -203,6 +218,7 @@ impl ProbeBudget {
                 self.on_since_ns[group as usize] = now.at_ns;
             }
         }
+        self.step_turns = StepTurns::default();
         (self.due_ns, self.leak_scan, self.shared_windows) = (None, None, SharedWindows::default());
     }
 

@@ -13,7 +13,7 @@ struct VendorLibraries {
     /// Under the folder that `cargo xtask fetch` fills.
     libraries: &'static [&'static str],
     /// In the catalog, and in none of these libraries.
-    too_new: &'static str,
+    in_other_versions: &'static str,
     /// Forms of a catalogued function that get no probe.
     skipped: &'static str,
 }
@@ -22,7 +22,7 @@ const VENDORS: [VendorLibraries; 4] = [
     VendorLibraries {
         api: Api::CudaDriver,
         libraries: &["libcuda-595/libcuda.so.1", "libcuda-575/libcuda.so.1"],
-        too_new: "",
+        in_other_versions: "",
         // Headers have turned these names into `_v2` since CUDA 6.5 at the latest.
         skipped: "cuCtxCreate cuCtxDestroy cuCtxPopCurrent cuCtxPushCurrent \
                   cuMemAlloc cuMemAllocHost cuMemAllocPitch cuMemFree cuMemHostRegister \
@@ -33,20 +33,21 @@ const VENDORS: [VendorLibraries; 4] = [
     VendorLibraries {
         api: Api::CudaRuntime,
         libraries: &["cudart-12/libcudart.so.12", "cudart-13/libcudart.so.13"],
-        too_new: "",
+        in_other_versions: "",
         skipped: "",
     },
     VendorLibraries {
         api: Api::Hip,
         libraries: &["hip/lib/libamdhip64.so.6"],
-        too_new: "hipDrvLaunchKernelEx hipKernelGetFunction hipLaunchKernelExC \
+        in_other_versions: "hipDrvLaunchKernelEx hipKernelGetFunction hipLaunchKernelExC \
                   hipLibraryGetKernel hipMemcpyBatchAsync",
         skipped: "",
     },
     VendorLibraries {
-        api: Api::Gloo,
+        api: Api::TorchCore,
         libraries: &["torch/lib/libtorch_cpu.so"],
-        too_new: "",
+        in_other_versions: "_ZN5torch8autograd8profiler25record_function_enter_newERKSsRKSt8optionalISsE \
+                  _ZN5torch8autograd6Engine7executeERKSt6vectorINS0_4EdgeESaIS3_EERKS2_IN2at6TensorESaIS9_EEbbbS7_b",
         skipped: "",
     },
 ];
@@ -84,7 +85,7 @@ fn every_catalogued_name_is_exported() {
         let exports = vendor.exports();
         let absent: BTreeSet<_> =
             vendor.catalogued().filter(|&name| !exports.contains(name)).collect();
-        assert_eq!(absent, vendor.too_new.split_whitespace().collect());
+        assert_eq!(absent, vendor.in_other_versions.split_whitespace().collect());
     }
 }
 

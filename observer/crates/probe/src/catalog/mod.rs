@@ -82,6 +82,11 @@ pub(crate) enum Operation {
     /// Context, elements, bytes in each.
     Block(CollectiveOp),
     Unblock,
+    /// See [`Action::Range`].
+    Range,
+    Backward,
+    /// `torch.save` has written a file.
+    Saved,
     /// The programs act on these themselves. [`Action`] gives their operands.
     InKernel(Action),
 }
@@ -110,7 +115,7 @@ pub(crate) static CATALOG: LazyLock<Vec<CatalogEntry>> = LazyLock::new(|| {
         .chain(entries(Api::Hip, "hip", [runtime::shared(), runtime::hip()].concat()))
         .chain(entries(Api::Torch, "", torch::rows()))
         .chain(entries(Api::Nccl, "nccl", collectives::nccl()))
-        .chain(entries(Api::Gloo, "", collectives::gloo()))
+        .chain(entries(Api::TorchCore, "", [collectives::gloo(), torch::training()].concat()))
         .collect()
 });
 
@@ -131,7 +136,7 @@ pub(crate) fn api_of(file_name: &str) -> Option<Api> {
         "libamdhip64" => Some(Api::Hip),
         "libc10" => Some(Api::Torch),
         "libnccl" | "librccl" => Some(Api::Nccl),
-        "libtorch_cpu" => Some(Api::Gloo),
+        "libtorch_cpu" => Some(Api::TorchCore),
         _ => None,
     }
 }
@@ -149,7 +154,8 @@ impl CatalogEntry {
         match self.operation {
             InKernel(action) => action,
             Free | FreeAsync | ReleasePhysical | Unmap => Action::Release,
-            Tensor | HostTensor | Block(_) | Unblock => Action::Report,
+            Tensor | HostTensor | Block(_) | Unblock | Backward | Saved => Action::Report,
+            Range => Action::Range,
             Enqueue(_) => Action::Enqueue,
             TensorRefused | HostTensorRefused => Action::Alarm,
             _ => Action::Acquire,
@@ -168,6 +174,7 @@ impl CatalogEntry {
             InKernel(Action::Copy | Action::CopyTyped | Action::CopyBatch) => Group::Copy,
             InKernel(Action::Sync) => Group::Sync,
             Tensor | HostTensor => Group::Tensor,
+            Range | Backward | Saved => Group::Step,
             _ => Group::Ledger,
         }
     }
@@ -204,17 +211,18 @@ impl CatalogEntry {
         operands[..self.operands.len()].copy_from_slice(&self.operands);
         use Operation::*;
         let allocates = matches!(self.operation, Allocate(_) | AllocatePitched | CreatePhysical);
+        let names_line = matches!(self.operation, Range | InKernel(Action::Sync));
         let layer = match self.api {
             Api::CudaDriver => Layer::Driver,
             Api::CudaRuntime => Layer::Runtime,
-            Api::Nccl | Api::Gloo => Layer::Collective,
+            Api::Nccl | Api::TorchCore => Layer::Collective,
             Api::Hip | Api::Torch => Layer::Other,
         };
         FunctionSpec {
             action: self.action() as u32,
             group: self.group() as u32,
             layer: layer as u32,
-            traced: u32::from(allocates || self.api == Api::Torch),
+            traced: u32::from(allocates || names_line || self.api == Api::Torch),
             operands,
         }
     }
@@ -304,8 +312,9 @@ mod tests {
     #[test]
     fn rows_fit_their_map_and_no_name_has_two() {
         assert!(CATALOG.len() <= MAX_ROWS as usize);
-        let names = [Api::CudaDriver, Api::CudaRuntime, Api::Hip, Api::Torch, Api::Nccl, Api::Gloo]
-            .map(|api| symbols(api).len());
+        let names =
+            [Api::CudaDriver, Api::CudaRuntime, Api::Hip, Api::Torch, Api::Nccl, Api::TorchCore]
+                .map(|api| symbols(api).len());
         assert_eq!(names.iter().sum::<usize>(), CATALOG.len() * VARIANTS.len());
     }
 

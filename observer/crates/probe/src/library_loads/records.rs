@@ -93,6 +93,6 @@ fn signal(api: Api) -> &'static str {
         Api::CudaDriver | Api::CudaRuntime => "cuda",
         Api::Hip => "hip",
         Api::Torch => "torch",
-        Api::Nccl | Api::Gloo => "collectives",
+        Api::Nccl | Api::TorchCore => "collectives",
     }
 }

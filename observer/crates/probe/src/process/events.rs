@@ -9,6 +9,7 @@ use crate::catalog::{CATALOG, Operation};
 use crate::context::ProbeContext;
 use crate::ebpf::event::{CallTrace, RingEvent};
 use crate::ledger::LedgerCall;
+use crate::steps::LoopEvent;
 use crate::{catalog, collectives};
 
 impl ObservedProcess {
@@ -126,6 +127,20 @@ impl ObservedProcess {
         let has_counted = [Group::Launch, Group::Copy].map(|group| self.budget.on_since_ns(group));
         let calls_before = (has_counted == [Some(self.began_ns); 2]).then_some(event.calls_before);
         let (sites, space) = (&mut self.sites, &mut self.space);
+        let mut python_site = || sites.python_site(context, space, trace);
+        let loop_event = match operation {
+            Operation::Range if operands[1] == 0 => Some(LoopEvent::Batch),
+            Operation::Range => Some(LoopEvent::Optimizer(python_site())),
+            Operation::Backward => Some(LoopEvent::Backward),
+            Operation::Saved => Some(LoopEvent::Saved),
+            Operation::InKernel(Action::Sync) if result == 0 => {
+                return self.sync_sites.extend(python_site());
+            }
+            _ => None,
+        };
+        if let Some(loop_event) = loop_event {
+            return self.steps.push((self.pid, header.tid), at_ns, loop_event);
+        }
         match operation {
             _ if entry.api.is_collective() && result != 0 => return,
             _ if entry.api.is_collective() => {

@@ -62,6 +62,7 @@ impl ObservedProcess {
         }
         self.collectives.set_watched(end_ns.is_some() && self.budget.sees_rounds(), now_ns);
         self.sites.note_loss();
+        self.steps.note_gap();
         self.note_unseen_allocations();
     }
 

@@ -22,7 +22,8 @@ use crate::context::ProbeContext;
 use crate::kernels::KernelLaunches;
 use crate::ledger::MemoryLedger;
 use crate::library_loads::{GpuLibraryLoad, LATE_ATTACH, LibraryLoads};
-use crate::sites::AllocationSites;
+use crate::sites::{AllocationSites, SiteId};
+use crate::steps::StepTracker;
 use crate::usage::{UsageTracker, cpu_ns};
 
 pub(crate) struct ObservedProcess {
@@ -50,6 +51,9 @@ pub(crate) struct ObservedProcess {
     /// `None` until the process is known to have a GPU library.
     calls: Option<Calls>,
     collectives: CollectiveTracker,
+    steps: StepTracker,
+    /// The sites of the syncs that were sent with a stack, since the last report.
+    sync_sites: Vec<SiteId>,
     kernels: KernelLaunches,
     kernels_due_ns: u64,
     sites: AllocationSites,
@@ -83,6 +87,8 @@ impl ObservedProcess {
             copy_directions: CopyDirections::default(),
             calls: None,
             collectives: CollectiveTracker::new(pid),
+            steps: StepTracker::default(),
+            sync_sites: Vec::new(),
             kernels: KernelLaunches::default(),
             kernels_due_ns: now_ns,
             sites: AllocationSites::new(pid, now_ns),
@@ -142,6 +148,8 @@ impl ObservedProcess {
             self.budget.finish(&reading(context, &state, at_ns));
             self.declare_sampled_allocations(context, at_ns);
         }
+        self.report_steps(context, at_ns);
+        self.steps = StepTracker::default();
         self.callers.forget(context);
         self.image = image;
         self.sites.finish(context, at_ns);
@@ -228,10 +236,16 @@ impl ObservedProcess {
             [Group::Pool, Group::Ledger].map(|group| !self.budget.is_windowed(group));
         self.lingering_cost_ns +=
             self.budget.charge_for_slow_detach(self.attachments.take_lingering_ns());
-        match self.budget.review(&reading, all_closed) {
+        let was_paused = self.budget.paused().is_some();
+        let decision = self.budget.review(&reading, all_closed);
+        // Here and not at the pause, whose last events may still be in the ring then.
+        if was_paused && self.budget.paused().is_none() {
+            self.steps.note_gap();
+        }
+        match decision {
             BudgetDecision::Keep => {}
             BudgetDecision::Attach => {
-                self.attachments.set_detached(context, Vec::new());
+                self.attachments.set_detached(context, Vec::from_iter(self.budget.paused()));
                 self.budget.opened(&read(context).unwrap_or(reading));
             }
             BudgetDecision::Detach => {

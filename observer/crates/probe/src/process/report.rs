@@ -1,7 +1,7 @@
 //! Writing one process's totals.
 
 use observer_ebpf::{CountAndTime, Group, Hook, ProcessState};
-use observer_model::{Body, SECOND_NS};
+use observer_model::{Body, SECOND_NS, SyncLines, blame};
 
 use super::{ObservedProcess, reading};
 use crate::budget::hook_cost_ns;
@@ -49,7 +49,24 @@ impl ObservedProcess {
         self.report_memory(context, now_ns);
     }
 
+    pub(super) fn report_steps(&mut self, context: &mut ProbeContext, at_ns: u64) {
+        for steps in self.steps.take() {
+            context.emit(at_ns, Body::Steps(steps.into()));
+        }
+        let mut sites = std::mem::take(&mut self.sync_sites);
+        sites.sort_unstable();
+        let line = |same: &[_]| {
+            let stack = self.sites.frames(same[0]);
+            Some((blame::frame(&stack)?.clone(), same.len() as u64))
+        };
+        let lines: Vec<_> = sites.chunk_by(PartialEq::eq).filter_map(line).collect();
+        if !lines.is_empty() {
+            context.emit(at_ns, Body::SyncLines(SyncLines { pid: self.pid, lines }));
+        }
+    }
+
     fn report_state(&mut self, context: &mut ProbeContext, state: &ProcessState, at_ns: u64) {
+        self.report_steps(context, at_ns);
         let all = state.hits.as_flattened();
         let hook_ns = |&hook: &Hook| {
             hook_cost_ns(hook, state.hook_hits[hook as usize], context.costs.emulated_ns)
@@ -70,6 +87,7 @@ impl ObservedProcess {
         if lost_before != state.lost_calls {
             self.account.add_lost_calls(state.lost_calls.saturating_sub(lost_before));
             self.sites.note_loss();
+            self.steps.note_gap();
         }
         let reading = reading(context, state, at_ns);
         let mut sampling = self.budget.sampling(Group::Collective, &reading);
@@ -80,8 +98,8 @@ impl ObservedProcess {
             context.emit(at_ns, Body::Collectives(totals.into()));
         }
         // A job on the CPU has these too.
-        let host_hits =
-            [Group::Tensor, Group::Collective, Group::Rare].map(|group| state.hits[group as usize]);
+        let host_hits = [Group::Tensor, Group::Collective, Group::Step, Group::Rare]
+            .map(|group| state.hits[group as usize]);
         let host_hits: u64 = host_hits.as_flattened().iter().map(|lane| lane.count).sum();
         if !any_library && self.calls.is_none() && self.hits.count == host_hits {
             return;

@@ -17,7 +17,8 @@ use observer_model::{AllocatorOom, Body, MemoryKind, Pid, Pool, Runtime, SECOND_
 use self::allocator::Allocators;
 use self::holdings::{LeakScanResult, PoolHoldings, Visibility};
 use self::leak_scans::LeakScanSchedule;
-use self::stacks::{NO_SITE, SiteId, StackTable};
+pub(crate) use self::stacks::SiteId;
+use self::stacks::{NO_SITE, StackTable};
 use crate::address_space::AddressSpace;
 use crate::catalog::Operation;
 use crate::context::ProbeContext;
@@ -92,6 +93,22 @@ impl AllocationSites {
         if self.runtime.replace(runtime.clone()).as_ref() != Some(&runtime) {
             context.emit(context.clock.now_ns(), Body::Runtime(runtime));
         }
+    }
+
+    /// The number of a Python stack. `None` for any other.
+    pub fn python_site(
+        &mut self,
+        context: &mut ProbeContext,
+        space: &mut AddressSpace,
+        trace: &CallTrace,
+    ) -> Option<SiteId> {
+        let is_python = matches!(trace, CallTrace::Python(_));
+        is_python.then(|| self.stacks.site(context, space, trace)).filter(|&site| site != NO_SITE)
+    }
+
+    /// Innermost first.
+    pub fn frames(&mut self, site: SiteId) -> Vec<observer_model::Frame> {
+        self.stacks.frames(&[site]).concat()
     }
 
     /// Follows what the ledger made of a driver call, and gives a failure its stack.

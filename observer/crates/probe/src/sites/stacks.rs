@@ -1,4 +1,4 @@
-//! The call stacks of one process's allocations, each under a number.
+//! The call stacks of one process's allocations, steps and syncs, each under a number.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -20,7 +20,7 @@ const MAX_CODE_BYTES: usize = 2 << 20;
 /// With its number, a whole record of sites must fit the journal.
 const MAX_NAME_CHARS: usize = 256;
 
-pub(super) type SiteId = u32;
+pub(crate) type SiteId = u32;
 /// For an allocation whose stack is not known.
 pub(super) const NO_SITE: SiteId = 0;
 

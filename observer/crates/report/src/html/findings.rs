@@ -36,7 +36,7 @@ pub(super) fn section(summary: &Summary, chart: &Chart) -> Markup {
             @if findings.is_empty() {
                 article.card.clear {
                     h2 { "No findings" }
-                    p { "No leak, OOM, straggler or hang showed in what was measured." }
+                    p { "No leak, OOM, stall, straggler or hang showed in what was measured." }
                     @if let Some(exit) = failed.and_then(|process| process.exit) {
                         p {
                             "The job ended with "

@@ -1,27 +1,71 @@
-//! Live memory by call stack, as nested boxes with the callers on top.
+//! Wall-clock time and live memory by call stack, as nested boxes with the callers on top.
 
 use std::collections::BTreeMap;
 
 use maud::{Markup, html};
+use observer_analysis::Summary;
 use observer_analysis::timeline::MemoryStack;
-use observer_model::units::{bytes, percent};
+use observer_model::units::{bytes, duration, percent};
 use observer_model::{Pool, blame};
 
 use super::name;
+use crate::text::profile::short;
 
 /// A narrower box could not be seen or pointed at. This also bounds the page.
 const LEAST_SHARE: f64 = 0.004;
 /// From the outermost caller. Deeper frames are cut, but never the one that is blamed.
 const DEPTH: usize = 24;
+/// Processes whose time is drawn. Ranks mostly look alike.
+const PROCESSES: usize = 2;
 
 #[derive(Default)]
 struct FlameNode {
-    bytes: u64,
+    /// Bytes or nanoseconds.
+    amount: u64,
     is_growing: bool,
     children: BTreeMap<String, FlameNode>,
 }
 
-pub(super) fn section(stacks: &[MemoryStack]) -> Markup {
+pub(super) fn wall_time(summary: &Summary) -> Markup {
+    html! {
+        @if summary.wall_time.is_some() {
+            section #time {
+                h2 { "Where the time goes" }
+                p.quiet {
+                    "Your own lines by the wall clock, running or waiting. Callers are above what they call, and "
+                    "width is time. Click a box to widen it."
+                }
+                @for process in summary.wall_time_by_interest().into_iter().take(PROCESSES) {
+                    @let root = time_tree(&process.paths);
+                    @let rank = process.rank.map(|rank| format!(" (rank {rank})")).unwrap_or_default();
+                    div.flame { (boxes(&format!("pid {}{rank}", process.pid), &root, [root.amount; 2], duration)) }
+                }
+            }
+        }
+    }
+}
+
+fn time_tree(paths: &[(Vec<String>, u64)]) -> FlameNode {
+    let mut root = FlameNode::default();
+    for (path, ns) in paths {
+        root.add(path.iter().map(|place| short(place)), *ns);
+    }
+    root
+}
+
+impl FlameNode {
+    /// Adds to each node of a path from this one, and returns the last.
+    fn add(&mut self, labels: impl Iterator<Item = impl AsRef<str>>, amount: u64) -> &mut Self {
+        self.amount = self.amount.saturating_add(amount);
+        labels.fold(self, |caller, label| {
+            let node = caller.children.entry(name(label.as_ref(), 160)).or_default();
+            node.amount = node.amount.saturating_add(amount);
+            node
+        })
+    }
+}
+
+pub(super) fn memory(stacks: &[MemoryStack]) -> Markup {
     let pools = [Pool::Tensors, Pool::Device, Pool::Pinned, Pool::HostTensors];
     let of = |pool| stacks.iter().filter(move |stack| stack.pool == pool);
     html! {
@@ -35,7 +79,7 @@ pub(super) fn section(stacks: &[MemoryStack]) -> Markup {
                 @for pool in pools.into_iter().filter(|&pool| of(pool).next().is_some()) {
                     @let root = tree(of(pool));
                     @let sampled = if of(pool).all(|stack| stack.exact) { "" } else { ", of what was sampled" };
-                    div.flame { (boxes(&format!("{}{sampled}", pool.label()), &root, root.bytes, root.bytes)) }
+                    div.flame { (boxes(&format!("{}{sampled}", pool.label()), &root, [root.amount; 2], bytes)) }
                 }
             }
         }
@@ -51,36 +95,34 @@ fn tree<'a>(stacks: impl Iterator<Item = &'a MemoryStack>) -> FlameNode {
         let is_python = blamed.is_some_and(|frame| frame.module.is_none());
         let frames: Vec<_> =
             callers.filter(|frame| !is_python || frame.module.is_none()).take(DEPTH).collect();
-        let mut node = &mut root;
-        node.bytes = node.bytes.saturating_add(stack.live_bytes);
-        for frame in frames.into_iter().rev() {
+        let labels = frames.into_iter().rev().map(|frame| {
             let function = &frame.function;
-            let label = match (frame.file.as_deref().map(blame::file_name), frame.line) {
+            match (frame.file.as_deref().map(blame::file_name), frame.line) {
                 (Some(file), Some(line)) => format!("{function} {file}:{line}"),
                 _ => function.clone(),
-            };
-            node = node.children.entry(name(&label, 160)).or_default();
-            node.bytes = node.bytes.saturating_add(stack.live_bytes);
-        }
-        node.is_growing |= stack.is_growing;
+            }
+        });
+        root.add(labels, stack.live_bytes).is_growing |= stack.is_growing;
     }
     root
 }
 
-fn boxes(label: &str, node: &FlameNode, parent_bytes: u64, all_bytes: u64) -> Markup {
-    let share = |of: u64, whole: u64| of as f64 / whole as f64;
-    let mut children: Vec<_> = node
-        .children
-        .iter()
-        .filter(|child| share(child.1.bytes, all_bytes) >= LEAST_SHARE)
-        .collect();
-    children.sort_by_key(|child| std::cmp::Reverse(child.1.bytes));
+fn boxes(
+    label: &str,
+    node: &FlameNode,
+    [parent, all]: [u64; 2],
+    words: fn(u64) -> String,
+) -> Markup {
+    let share = |of: u64, whole: u64| of as f64 / whole.max(1) as f64;
+    let mut children: Vec<_> =
+        node.children.iter().filter(|child| share(child.1.amount, all) >= LEAST_SHARE).collect();
+    children.sort_by_key(|child| std::cmp::Reverse(child.1.amount));
     let text =
-        format!("{}{label} · {}", if node.is_growing { "▲ " } else { "" }, bytes(node.bytes));
+        format!("{}{label} · {}", if node.is_growing { "▲ " } else { "" }, words(node.amount));
     html! {
-        div.node style=(format!("width:{:.2}%", 100.0 * share(node.bytes, parent_bytes))) {
-            button.growing[node.is_growing] type="button" title={ (text) ", " (percent(share(node.bytes, all_bytes))) } { (text) }
-            div.callees { @for (label, child) in children { (boxes(label, child, node.bytes, all_bytes)) } }
+        div.node style=(format!("width:{:.2}%", 100.0 * share(node.amount, parent))) {
+            button.growing[node.is_growing] type="button" title={ (text) ", " (percent(share(node.amount, all))) } { (text) }
+            div.callees { @for (label, child) in children { (boxes(label, child, [node.amount, all], words)) } }
         }
     }
 }

@@ -6,6 +6,7 @@ mod data;
 mod findings;
 mod flame;
 mod serving;
+mod steps;
 mod tables;
 #[cfg(test)]
 mod tests;
@@ -52,10 +53,12 @@ pub fn page(view: &SessionView, chart: &Chart) -> String {
                 main {
                     (findings::section(summary, chart))
                     (serving::section(summary))
+                    (steps::section(summary))
                     (tables::phases(view, chart))
                     (timeline(chart))
                     (tables::ranks(view, chart))
-                    (flame::section(&chart.stacks))
+                    (flame::wall_time(summary))
+                    (flame::memory(&chart.stacks))
                     (tables::kernels(view))
                     section {
                         details {

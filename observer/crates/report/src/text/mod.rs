@@ -9,9 +9,10 @@ mod machine;
 mod page;
 mod phases;
 mod process;
-mod profile;
+pub(crate) mod profile;
 mod ranks;
 mod serving;
+pub(crate) mod steps;
 mod threads;
 mod trouble;
 
@@ -43,6 +44,7 @@ pub fn summary(summary: &Summary) -> String {
 
 fn details(page: &mut TextPage, summary: &Summary) {
     hang::write(page, summary);
+    steps::write(page, summary);
     phases::write(page, summary);
     process::write(page, summary);
     profile::write(page, summary);

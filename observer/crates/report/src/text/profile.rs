@@ -59,7 +59,7 @@ fn top(entries: &[ProfileEntry]) -> impl Iterator<Item = &ProfileEntry> {
 }
 
 /// A Python file without all but the last of its folders.
-fn short(name: &str) -> &str {
+pub(crate) fn short(name: &str) -> &str {
     let path = name.split_once(" in ").map_or("", |(path, _)| path);
     path.rmatch_indices('/').nth(1).map_or(name, |(at, _)| &name[at + 1..])
 }

@@ -27,6 +27,8 @@ pub(super) enum HangCause<'a> {
     AllEntered,
     /// These wait for a GPU, and nobody for a collective.
     Gpu(Vec<&'a HangMember>),
+    /// These wait for a worker that is stuck, and nobody for a collective.
+    Worker(Vec<&'a HangMember>),
     Idle,
 }
 
@@ -35,6 +37,10 @@ pub(super) fn of(members: &[HangMember], world_size: Option<u32>) -> HangCause<'
         members.iter().filter(move |member| member.arrival == arrival).collect::<Vec<_>>()
     };
     let entered = with(CollectiveArrival::Entered);
+    let starved: Vec<_> = members.iter().filter(|member| member.worker.is_some()).collect();
+    if entered.is_empty() && !starved.is_empty() {
+        return HangCause::Worker(starved);
+    }
     let on_gpu = members.iter().filter(|member| member.waits_for == Some(WaitKind::Gpu));
     // PyTorch maps NCCL whether or not it has a use for it.
     let has_peers = world_size > Some(1)
@@ -59,8 +65,7 @@ pub(super) fn of(members: &[HangMember], world_size: Option<u32>) -> HangCause<'
     if is_serving(&absent, &entered) {
         return HangCause::Serving;
     }
-    let is_late =
-        |member: &&HangMember| is_working(member.state) && member.waits_for != Some(WaitKind::Gpu);
+    let is_late = |member: &&HangMember| is_working(member.state) && !member.waits();
     if absent.iter().all(is_late) {
         return HangCause::Late(absent);
     }
@@ -87,7 +92,7 @@ fn is_serving(absent: &[&HangMember], entered: &[&HangMember]) -> bool {
             || member.waits_for == Some(WaitKind::Input)
             || member.state == Activity::Polling
     };
-    matches!(absent, [leader] if leader.rank.unwrap_or(0) == 0 && listens(leader))
+    matches!(absent, [leader] if leader.worker.is_none() && leader.rank.unwrap_or(0) == 0 && listens(leader))
         && entered.iter().all(follows)
 }
 

@@ -244,6 +244,12 @@ fn explain<'a>(
                 (waiters.len() == 1).then_some(waiters[0]),
             )
         }
+        HangCause::Worker(waiters) => {
+            let finding = new(Confidence::High, "The job waits for a worker that is stuck".into());
+            let next_step = "Find what that line waits for. A lock that another thread held at the fork is never \
+                             released, which multiprocessing_context=\"spawn\" avoids. Give reads from a network a timeout.";
+            (tell(finding, waiters).next_step(next_step), Some(waiters[0]))
+        }
         HangCause::Idle | HangCause::Serving => {
             let finding = new(Confidence::Medium, "The job stopped making progress".into());
             let next_step =

@@ -55,7 +55,8 @@ fn loading_is_progress_and_neither_a_log_nor_cpu_time_is() {
     let last_second = |sample: fn(u64) -> ProcessSample| {
         let mut stream = job(0..1);
         for second in 21..=30 {
-            stream.at(second as f64).add(Body::ProcessSample(sample(second).into()));
+            let sample = ProcessSample { pid: pid(0), ..sample(second) };
+            stream.at(second as f64).add(Body::ProcessSample(sample.into()));
         }
         let hangs = stream.analysis().state.hangs;
         assert_eq!(hangs.alive_ns(), hangs.progress_ns());
@@ -334,4 +335,36 @@ fn a_process_whose_probes_have_stepped_aside_is_not_stalled_by_that() {
 #[test]
 fn the_absent_rank_is_named() {
     assert_eq!(verdict(&absent_rank()), warns_of(3));
+}
+
+fn with_worker(activity: Activity, has_task: bool) -> RecordStream {
+    let mut stream = job(0..1);
+    let worker = Process { pid: pid(9), parent: Some(pid(0)), ..Default::default() };
+    stream.add(Body::Process(worker.into()));
+    let waiter = doing(0, Activity::Polling, Some((WaitKind::Worker, "a DataLoader")));
+    stall(&mut stream, [waiter, StalledProcess { has_task, ..doing(9, activity, None) }]);
+    stream
+}
+
+#[test]
+fn a_job_that_waits_for_a_stuck_worker_hangs_and_one_with_a_slow_worker_does_not() {
+    let finding = with_worker(Activity::Sleeping, true).finding(FindingKind::Hang);
+    assert_eq!(finding.severity, Severity::Warning);
+    assert!(finding.message.contains("worker 19, which is asleep, at train.py:30"), "{finding:#?}");
+    for (activity, has_task) in
+        [(Activity::Working, true), (Activity::Polling, true), (Activity::Sleeping, false)]
+    {
+        assert_eq!(with_worker(activity, has_task).findings(FindingKind::Hang), []);
+    }
+}
+
+#[test]
+fn a_helper_that_stays_busy_is_a_sign_of_life_and_not_of_progress() {
+    let mut stream = job(0..2);
+    stream.process(99, "monitor").during(21..40, |stream, seconds| {
+        stream.allocator(99, seconds as u64, 100);
+    });
+    let analysis = stream.analysis();
+    assert!(analysis.hangs().is_stalled(stream.now_ns));
+    assert!(stream.now_ns - analysis.hangs().alive_ns() < SECOND_NS);
 }

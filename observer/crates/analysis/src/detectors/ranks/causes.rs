@@ -53,7 +53,7 @@ pub(super) fn of(ranks: &[ComparedRank], index: usize, lost_share: f64) -> Vec<S
     let mut causes: Vec<_> = known.into_iter().flatten().collect();
     if causes.is_empty() {
         let next_step = "Compare its share of the work with the others', and see where its time goes \
-                         with --cpu-profile or diagnose.";
+                         in the wall-clock time of its lines, which the report has.";
         let sentence = match excess(|load| load.cpu_ns) {
             Some(shares) => format!("It computes more: it kept a CPU busy {shares}."),
             None => "Its faults, IO, waits for a CPU, NUMA placement and devices do not stand out."

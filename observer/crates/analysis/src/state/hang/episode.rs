@@ -25,6 +25,8 @@ pub(super) struct StallEpisode {
     pub stall: Stall,
     /// As they were then.
     pub collectives: BTreeMap<Pid, Collectives>,
+    /// By the process that waits for each.
+    pub stuck_workers: BTreeMap<Pid, StalledProcess>,
     pub world_size: Option<u32>,
     /// The first progress since, and whether it was real.
     resumed: Option<(u64, bool)>,
@@ -38,12 +40,14 @@ impl StallEpisode {
         at_ns: u64,
         stall: Stall,
         collectives: BTreeMap<Pid, Collectives>,
+        stuck_workers: BTreeMap<Pid, StalledProcess>,
         world_size: Option<u32>,
     ) -> Self {
         Self {
             at_ns,
             stall,
             collectives,
+            stuck_workers,
             world_size,
             resumed: None,
             worked_ns: None,
@@ -110,7 +114,7 @@ impl StallEpisode {
     }
 }
 
-/// Whether it waits for other ranks or for a GPU.
+/// Whether it waits for other ranks, a GPU or a worker.
 pub(super) fn waits_for_work(process: &StalledProcess) -> bool {
     process.wait.as_ref().is_some_and(|wait| wait.kind != WaitKind::Input)
 }

@@ -4,13 +4,15 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use observer_model::wait::UNNAMED;
-use observer_model::{Activity, Collectives, StalledProcess, WaitKind};
+use observer_model::{Activity, Collectives, SECOND_NS, StalledProcess, WaitKind};
 
 use super::episode::{StallEpisode, waits_for_work};
-use crate::summary::{CollectiveArrival, HangMember, ProcessSummary, Summary};
+use crate::summary::{CollectiveArrival, HangMember, ProcessSummary, StuckWorker, Summary};
 
 /// How many processes are listed when a timeout ends a job that has no ranks.
 const PLAIN_PROCESSES: usize = 16;
+/// Progress is counted once a second, so a helper that began with a stall can seem this much older.
+const HELPER_START_NS: u64 = 2 * SECOND_NS;
 
 impl HangMember {
     pub(crate) fn exited(process: &ProcessSummary) -> Self {
@@ -65,6 +67,7 @@ impl HangMember {
                 .map(String::from),
             bytes: call.and_then(|call| call.bytes),
             place: process.place.clone(),
+            worker: None,
             call,
             communicators: probed.and_then(|collectives| collectives.communicators.clone()),
             has_returned: is_open == Some(false),
@@ -88,7 +91,15 @@ pub(super) fn of(episode: &StallEpisode, summary: &Summary) -> Vec<HangMember> {
     let has_ended =
         |process: &ProcessSummary| process.end_ns.is_some_and(|end_ns| end_ns <= episode.at_ns);
     let member = |rank, stalled: &StalledProcess| {
-        HangMember::new(rank, stalled, episode.collectives.get(&stalled.pid))
+        let worker = episode.stuck_workers.get(&stalled.pid).map(|worker| StuckWorker {
+            pid: worker.pid,
+            state: worker.activity,
+            place: worker.place.clone(),
+        });
+        HangMember {
+            worker,
+            ..HangMember::new(rank, stalled, episode.collectives.get(&stalled.pid))
+        }
     };
     let communicates = |stalled: &StalledProcess| {
         stalled.has_group || episode.collectives.contains_key(&stalled.pid)
@@ -134,7 +145,10 @@ pub(super) fn of(episode: &StallEpisode, summary: &Summary) -> Vec<HangMember> {
         }
         let mut member = member(Some(rank), first);
         let helps = |(stalled, helper): &(&StalledProcess, &ProcessSummary)| {
-            helper.start_ns > process.start_ns && is_working(stalled.activity)
+            // A helper that was busy all along, such as a monitor, is not what the rank waits for.
+            let is_awaited = stalled.has_task
+                || helper.start_ns.saturating_add(HELPER_START_NS) >= episode.stall.since_ns;
+            helper.start_ns > process.start_ns && is_awaited && is_working(stalled.activity)
         };
         let waits = matches!(member.state, Activity::Sleeping | Activity::Polling);
         if waits && !waits_for_work(first) && family.iter().any(helps) {

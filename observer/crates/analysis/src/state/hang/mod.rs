@@ -33,6 +33,7 @@ const WOKEN_PARTS: u64 = 5;
 struct KnownProcess {
     /// Set for a rank.
     world_size: Option<u32>,
+    parent: Option<Pid>,
     uses_framework: bool,
     has_gpu_probes: bool,
     is_in_sync: bool,
@@ -84,6 +85,7 @@ impl HangState {
     fn learn(&mut self, body: &Body, attribution: &Attribution) -> Option<()> {
         match body {
             Body::Process(process) => {
+                self.processes.entry(attribution)?.parent = process.parent;
                 let Rank { rank, world_size, .. } = process.rank?;
                 self.note_rank(attribution, CommunicatorRank { rank, size: world_size });
             }
@@ -155,7 +157,12 @@ impl HangState {
             }
             _ => {
                 let processes = stall.processes.iter().take(PROCESSES);
-                let processes: Vec<_> = processes.map(|process| self.confirmed(process)).collect();
+                let processes: Vec<_> =
+                    processes.map(|process| self.confirmed(process, stall)).collect();
+                let workers = processes.iter().filter_map(|process| {
+                    Some((process.pid, self.confirmed(self.stuck_worker(process, stall)?, stall)))
+                });
+                let workers = workers.collect();
                 let watched =
                     processes.iter().filter(|process| !self.progress.is_blind_to(process.pid));
                 let collectives = watched.filter_map(|process| {
@@ -166,6 +173,7 @@ impl HangState {
                     at_ns,
                     Stall { processes, ..*stall },
                     collectives,
+                    workers,
                     self.world_size(),
                 ));
             }
@@ -174,7 +182,7 @@ impl HangState {
 
     /// Two stack snapshots can find a healthy rank in the same call. It was one call only if the
     /// thread never woke, as in gloo, or if the GPU's probes would have counted another.
-    fn confirmed(&self, process: &StalledProcess) -> StalledProcess {
+    fn confirmed(&self, process: &StalledProcess, stall: &Stall) -> StalledProcess {
         let is_on_gpu = process.has_nccl
             || process.wait.as_ref().is_some_and(|wait| wait.kind == WaitKind::Gpu);
         let is_probed = is_on_gpu
@@ -185,11 +193,30 @@ impl HangState {
             process.wait.as_ref().map(|wait| Wait { function: clipped(&wait.function), ..*wait });
         let (wait, activity) = match process.activity {
             Activity::Stopped => (None, Activity::Stopped),
+            activity if self.stuck_worker(process, stall).is_some() => (wait, activity),
+            // Its workers are only slow.
+            _ if waits_for_worker(process) => (None, Activity::Working),
             activity @ (Activity::Sleeping | Activity::DiskSleep) => (wait, activity),
             activity if is_probed || !waits_for_work(process) => (wait, activity),
             _ => (None, Activity::Working),
         };
         StalledProcess { place, wait, activity, ..*process }
+    }
+
+    /// One of the workers that a process waits for, which did not wake in the middle of its task.
+    fn stuck_worker<'a>(
+        &self,
+        waiter: &StalledProcess,
+        stall: &'a Stall,
+    ) -> Option<&'a StalledProcess> {
+        let parent_of = |pid| self.processes.get(pid)?.parent;
+        stall.processes.iter().take(PROCESSES).filter(|_| waits_for_worker(waiter)).find(|worker| {
+            // A fork server stands between a process and its workers.
+            let parents = [parent_of(worker.pid), parent_of(worker.pid).and_then(parent_of)];
+            let is_asleep = matches!(worker.activity, Activity::Sleeping | Activity::DiskSleep);
+            parents.contains(&Some(waiter.pid))
+                && (is_asleep && worker.has_task || worker.activity == Activity::Stopped)
+        })
     }
 
     pub(crate) fn summary(&self, summary: &Summary) -> Option<Hang> {
@@ -206,6 +233,10 @@ impl HangState {
             ranks: members::of(episode, summary),
         })
     }
+}
+
+fn waits_for_worker(process: &StalledProcess) -> bool {
+    process.wait.as_ref().is_some_and(|wait| wait.kind == WaitKind::Worker)
 }
 
 /// What a live session asks.
@@ -263,7 +294,7 @@ impl HangState {
         stall
             .processes
             .iter()
-            .any(|process| waits_for_work(&self.confirmed(process)) || is_in_gloo(process))
+            .any(|process| waits_for_work(&self.confirmed(process, stall)) || is_in_gloo(process))
             || self.world_size().is_some_and(|size| size as usize > self.ranks.len())
             || self.episode.as_ref().is_some_and(|episode| episode.stall.since_ns == stall.since_ns)
     }

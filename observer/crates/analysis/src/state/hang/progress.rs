@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use observer_model::{Body, Pid, ProcessSample, Record, SECOND_NS};
+use observer_model::{Body, Pid, ProcessSample, Record, SECOND_NS, ThreadState};
 
 use crate::numbers::total;
 use crate::state::table::per_process::{Attribution, PerProcess};
@@ -59,6 +59,9 @@ struct ProgressCounters {
     cpu: Option<(u64, u64)>,
     /// It makes tensors on the CPU too fast for them to be followed.
     hides_tensors: bool,
+    has_shown_work: bool,
+    /// Its leading thread has waited in one place for all of its latest stack samples.
+    is_parked: bool,
     /// For each of [`PROBED_SIGNALS`], whether a gap is open.
     open_gaps: [bool; PROBED_SIGNALS.len()],
 }
@@ -148,7 +151,14 @@ impl ProgressTracker {
                 let was_open = std::mem::replace(is_open, gap.end_ns.is_none());
                 (was_open && !*is_open).then_some(other(false))
             }
-            Body::Round(_) => Some(work(true)),
+            Body::Round(_) | Body::Steps(_) => Some(work(true)),
+            Body::WallProfile(profile) => {
+                let first = profile.samples.first()?.1;
+                let is_waiting = profile.stacks.get(first as usize)?.0 != ThreadState::Running;
+                self.processes.entry(attribution)?.is_parked =
+                    is_waiting && profile.samples.iter().all(|sample| sample.1 == first);
+                None
+            }
             Body::Request(request) if request.first_token_ns.is_some() => Some(other(true)),
             Body::Collectives(collectives) => {
                 let counts = self.processes.entry(attribution)?;
@@ -197,7 +207,17 @@ impl ProgressTracker {
                 None
             }
         }?;
-        self.has_shown_work |= sign.is_work;
+        // A loop on the CPU can be followed by long work that no probe sees.
+        self.has_shown_work |= sign.is_work && !matches!(record.body, Body::Steps(_));
+        if let Some(counts) = self.processes.entry(attribution) {
+            counts.has_shown_work |= sign.is_work;
+            // Another process's or thread's memory and IO say that the job lives, not that it gets on.
+            let is_helpers = !sign.is_work && (counts.is_parked || !counts.has_shown_work);
+            if is_helpers && self.processes.values().any(|process| process.has_shown_work) {
+                self.busy_ns = self.busy_ns.map(|busy_ns| busy_ns.max(at_ns));
+                return None;
+            }
+        }
         // A standing record that comes again is no news.
         (at_ns >= self.progress_ns).then_some(sign)
     }

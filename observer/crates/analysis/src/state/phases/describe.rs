@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::tally::{FigureEnds, NamedList, Quantity, TallySubject};
+use super::verdict::cpu::CpuEvidence;
 use super::verdict::gpu::{GpuEvidence, UsedGpu};
 use super::view::PhaseView;
 use super::{steps, verdict};
@@ -51,6 +52,10 @@ pub(super) fn phase(&view: &PhaseView, name: &str, [start_ns, end_ns]: [u64; 2])
             run_queue_ns: measured(QueueTime),
             uninterruptible_ns: view.measured(ReadWait).map(|ns| whole(ns + view.sum(WriteWait))),
             reclaim_ns: measured(ReclaimTime),
+            busy_threads: Some(view.sum(PoolTime).min(view.ns()))
+                .filter(|&ns| ns >= view.ns() / 2.0)
+                .map(|ns| (view.sum(PoolThreads) / ns).round() as u32),
+            cores: CpuEvidence::of(view).cores(),
         }),
         disk: measured(Read)
             .map(|read_bytes| DiskBytes { read_bytes, written_bytes: sum(Written) }),
@@ -90,6 +95,7 @@ pub(super) fn phase(&view: &PhaseView, name: &str, [start_ns, end_ns]: [u64; 2])
             ("fault_files", view.tally.is_cut(NamedList::Files)),
         ])
         .collect(),
+        spans_ns: Vec::new(),
     }
 }
 

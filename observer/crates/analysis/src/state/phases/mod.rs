@@ -1,8 +1,8 @@
 //! The job's phases, and what limits each.
 //!
 //! The meters turn cumulative records into changes over spans of time. `totals` shares each
-//! change among the phases that overlap it: the marked ones, or else the time slices from which
-//! phases are inferred. A phase is then a tally, and its verdict is read from that.
+//! change among the phases that overlap it: the marked ones, or else those that are inferred
+//! from the job's steps. A phase is then a tally, and its verdict is read from that.
 
 mod change;
 mod describe;
@@ -10,7 +10,6 @@ mod infer;
 mod marked;
 mod meters;
 mod rank_group;
-mod slices;
 mod steps;
 mod stopwatch;
 mod tally;
@@ -21,22 +20,26 @@ mod totals;
 mod verdict;
 mod view;
 
+use observer_model::parts::StepPart;
+use observer_model::units::percent;
 use observer_model::{Body, EndReason, Record, SECOND_NS};
 
 use self::change::ChangeQueue;
+use self::infer::InferredPhases;
+use self::marked::MarkedPhases;
 use self::meters::SessionMeters;
-use self::slices::{SliceHistory, TimeSlice};
 use self::totals::PhaseTotals;
 use self::view::PhaseView;
+use super::phase_change::{InferredPhase, JOIN_DELAY_NS, PhaseChange};
 use super::table::per_process::Attribution;
 use crate::bounded::names_of_cut;
-use crate::summary::{PhaseSummary, Summary};
+use crate::summary::{PhaseLimit, PhaseSummary, Summary};
 
 /// Changes wait this long for the markers that tell whose they are, and for the driver to say who
-/// is on a GPU.
+/// is on a GPU. Without markers, they first wait for the steps to be joined.
 const DELAY_NS: u64 = 2 * SECOND_NS;
 /// In a flood of allocations they wait less.
-const PENDING: usize = 4096;
+const PENDING: usize = 16_384;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct PhaseState {
@@ -52,7 +55,7 @@ impl PhaseState {
         match &record.body {
             Body::Phase(phase) => {
                 self.totals.marked.push(record.timestamp_ns, phase);
-                self.totals.history = SliceHistory::default();
+                self.totals.inferred = InferredPhases::default();
                 self.totals.start_ns.get_or_insert(record.timestamp_ns);
             }
             Body::Gap(gap)
@@ -75,7 +78,21 @@ impl PhaseState {
         }
         self.meters.processes.remove_departed(&mut self.queue, record, attribution);
         self.totals.start_ns = self.totals.start_ns.or(self.meters.processes.began_ns);
-        self.apply(self.now_ns.saturating_sub(DELAY_NS), false);
+        let delay_ns = DELAY_NS + if self.totals.is_marked() { 0 } else { JOIN_DELAY_NS };
+        self.apply(self.now_ns.saturating_sub(delay_ns), false);
+    }
+
+    pub(super) fn infer(&mut self, changes: &[PhaseChange]) {
+        let Some(start_ns) = self.totals.start_ns.filter(|_| !self.totals.is_marked()) else {
+            return;
+        };
+        let processes = &self.meters.processes;
+        for &change in changes {
+            self.totals.inferred.begin(start_ns);
+            self.totals
+                .inferred
+                .change(change, processes.saw_birth && processes.began_ns == Some(start_ns));
+        }
     }
 
     fn apply(&mut self, until_ns: u64, is_ending: bool) {
@@ -92,36 +109,28 @@ impl PhaseState {
     }
 
     /// `None` when no process was seen.
-    pub fn summary(&self, summary: &Summary) -> Option<Vec<PhaseSummary>> {
+    pub(super) fn summary(
+        &self,
+        summary: &Summary,
+        last_changes: &[PhaseChange],
+    ) -> Option<Vec<PhaseSummary>> {
         let start_ns = self.totals.start_ns?;
         let has_exited = summary.session.end_reason == Some(EndReason::Exited);
         let end_ns = self.meters.processes.ended_ns().unwrap_or(self.now_ns).max(start_ns);
         let mut all = self.clone();
+        all.infer(last_changes);
         all.meters.finish(&mut all.queue, end_ns);
         all.apply(u64::MAX, has_exited);
         all.totals.finish(&all.queue.topology, end_ns);
 
-        let (topology, processes) = (&all.queue.topology, &all.meters.processes);
+        let topology = &all.queue.topology;
         let mut phases = match all.totals.is_marked() {
-            true => all.marked(None, 0, end_ns),
+            true => all.described(&all.totals.marked, None, 0, end_ns),
             // Memory alone does not tell phases apart.
             false if summary.session.collector.is_some() => return None,
             false => {
-                let saw_birth = processes.saw_birth && processes.began_ns == Some(start_ns);
-                let life = infer::JobLifetime { end_ns, saw_birth, has_exited };
-                let inferred = infer::phases(&all.totals.history, topology, life);
-                let describe = |(name, slice): (&str, TimeSlice)| {
-                    let view = PhaseView::whole(
-                        topology,
-                        &slice.tally,
-                        slice.to_ns.saturating_sub(slice.from_ns),
-                    );
-                    PhaseSummary {
-                        inferred: true,
-                        ..describe::phase(&view, name, [slice.from_ns, slice.to_ns])
-                    }
-                };
-                inferred.into_iter().map(describe).collect()
+                all.totals.inferred.finish(end_ns, has_exited, summary.steps.as_ref());
+                all.inferred(summary, end_ns)
             }
         };
         let cut = names_of_cut([
@@ -137,9 +146,36 @@ impl PhaseState {
         Some(phases)
     }
 
+    fn inferred(&self, summary: &Summary, end_ns: u64) -> Vec<PhaseSummary> {
+        let mut phases = self.described(&self.totals.inferred.phases, None, 0, end_ns);
+        let steps = summary.steps.as_ref();
+        let ends = [InferredPhase::Pause, InferredPhase::Shutdown].map(InferredPhase::name);
+        phases.retain(|phase| phase.duration_ns >= SECOND_NS || !ends.contains(&&*phase.name));
+        for phase in &mut phases {
+            let data = steps.and_then(|steps| steps.shares.as_ref()?.get(&StepPart::Data));
+            let is_training = phase.name == InferredPhase::Training.name();
+            if let Some(&data @ 0.5..) =
+                data.filter(|_| is_training && phase.limit == PhaseLimit::Idle)
+            {
+                phase.why = format!(
+                    "It waited for its data {} of the time, and computed little meanwhile.",
+                    percent(data)
+                );
+            }
+            (phase.inferred, phase.spans_ns) = (true, self.totals.inferred.spans_of(&phase.name));
+        }
+        phases
+    }
+
     /// The entries directly in `parent` by their start, each followed by those in it.
-    fn marked(&self, parent: Option<usize>, depth: u32, end_ns: u64) -> Vec<PhaseSummary> {
-        let entries = &self.totals.marked.entries;
+    fn described(
+        &self,
+        all: &MarkedPhases,
+        parent: Option<usize>,
+        depth: u32,
+        end_ns: u64,
+    ) -> Vec<PhaseSummary> {
+        let entries = &all.entries;
         let mut inside: Vec<_> =
             entries.iter().enumerate().filter(|phase| phase.1.parent == parent).collect();
         inside.sort_by_key(|(_, entry)| entry.stopwatch.first_ns());
@@ -156,7 +192,7 @@ impl PhaseState {
                 depth,
                 ..describe::phase(&view, &entry.name, [first_ns, last_ns])
             });
-            phases.extend(self.marked(Some(place), depth + 1, end_ns));
+            phases.extend(self.described(all, Some(place), depth + 1, end_ns));
         }
         phases
     }

@@ -41,6 +41,9 @@ pub(super) enum Quantity {
     /// The CPU time of processes that feed another, such as data loaders.
     WorkerTime,
     QueueTime,
+    /// Time in which a process had several busy threads, and that time multiplied by their number.
+    PoolTime,
+    PoolThreads,
     /// Uninterruptible sleep, split by whether the process was last seen to read or to write.
     ReadWait,
     WriteWait,
@@ -122,7 +125,7 @@ type NamedSums = BTreeMap<(RankGroup, Arc<str>), f64>;
 /// The first and the last value of one of the job's own figures, each with its time.
 pub(super) type FigureEnds = [(u64, Option<f64>); 2];
 
-/// The sums and peaks of one phase or time slice.
+/// The sums and peaks of one phase.
 #[derive(Clone, Debug, Default)]
 pub(super) struct PhaseTally {
     /// A sum of 0 is left out.
@@ -159,24 +162,6 @@ impl PhaseTally {
             let ends = self.figures.entry(key.clone()).or_insert([first, last]);
             ends[0] = std::cmp::min_by_key(ends[0], first, |reading| reading.0);
             ends[1] = std::cmp::max_by_key(ends[1], last, |reading| reading.0);
-        }
-    }
-
-    pub fn merge(&mut self, other: &Self) {
-        for (&key, &amount) in &other.sums {
-            self.add(key, amount);
-        }
-        for (&key, &level) in &other.peaks {
-            self.raise(key, level);
-        }
-        for (key, &ends) in &other.figures {
-            self.note_figure(key, ends);
-        }
-        for list in [NamedList::Kernels, NamedList::Files, NamedList::Threads, NamedList::Cpus] {
-            self.cut[list as usize] |= other.is_cut(list);
-            for (key, &amount) in &other.lists[list as usize] {
-                self.add_named(list, key, amount);
-            }
         }
     }
 

@@ -3,18 +3,18 @@
 use std::collections::BTreeMap;
 
 use super::change::{ChangeKind, ChangeScope, MemoryMove, MeteredChange, MoveCause, TimeSpan};
+use super::infer::InferredPhases;
 use super::marked::MarkedPhases;
 use super::rank_group::RankGroups;
-use super::slices::SliceHistory;
 use super::tally::{PhaseTally, TallyKey, TallySubject};
 use super::topology::Topology;
 
-/// The tallies of the marked phases, or of the time slices while there are none.
+/// The tallies of the marked phases, or of the inferred ones while there are none.
 #[derive(Clone, Debug, Default)]
 pub(super) struct PhaseTotals {
     pub marked: MarkedPhases,
     /// Kept until the first marker.
-    pub history: SliceHistory,
+    pub inferred: InferredPhases,
     /// When phases begin: with the first process, or after a part of the journal that is gone.
     pub start_ns: Option<u64>,
     /// What the job and each rank group hold of each layer of memory, and since when.
@@ -96,32 +96,23 @@ impl PhaseTotals {
         let Some(start_ns) = self.start_ns.filter(|_| scope != RankGroups::default()) else {
             return;
         };
-        let offer = |tally: &mut PhaseTally, overlap_ns: u64| {
-            if overlap_ns > 0 {
-                give(tally, overlap_ns as f64 / span.ns());
-            }
-        };
-        if self.is_marked() {
-            for entry in &mut self.marked.entries {
-                let overlap_ns = entry.stopwatch.overlap_ns(span.from_ns, span.to_ns);
-                if overlap_ns > 0 && topology.groups_of(entry.rank).meets(scope) {
-                    offer(&mut entry.tally, overlap_ns);
-                }
-            }
+        let phases = if self.is_marked() {
+            &mut self.marked
         } else {
-            self.history.cover(start_ns, span.to_ns);
-            let recent = self.history.slices.iter_mut().rev();
-            for slice in recent.take_while(|slice| slice.to_ns > span.from_ns) {
-                let overlap_ns =
-                    slice.to_ns.min(span.to_ns).saturating_sub(slice.from_ns.max(span.from_ns));
-                offer(&mut slice.tally, overlap_ns);
+            self.inferred.begin(start_ns);
+            &mut self.inferred.phases
+        };
+        for entry in &mut phases.entries {
+            let overlap_ns = entry.stopwatch.overlap_ns(span.from_ns, span.to_ns);
+            if overlap_ns > 0 && topology.groups_of(entry.rank).meets(scope) {
+                give(&mut entry.tally, overlap_ns as f64 / span.ns());
             }
         }
     }
 
     /// Forgets all that came before, but for what is held.
     pub fn restart(&mut self, at_ns: u64) {
-        (self.start_ns, self.history) = (Some(at_ns), SliceHistory::default());
+        (self.start_ns, self.inferred) = (Some(at_ns), InferredPhases::default());
         for entry in &mut self.marked.entries {
             (entry.tally, entry.count) =
                 (PhaseTally::default(), entry.stopwatch.is_running().into());
@@ -135,7 +126,7 @@ impl PhaseTotals {
             self.hold(topology, key, level, [since_ns, end_ns]);
         }
         if let Some(start_ns) = self.start_ns.filter(|_| !self.is_marked()) {
-            self.history.cover(start_ns, end_ns);
+            self.inferred.begin(start_ns);
         }
     }
 }

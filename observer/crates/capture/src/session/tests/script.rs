@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use observer_host::Clock;
 use observer_host::threads::ProcessStacks;
+use observer_host::threads::profile::Profiler;
 use observer_model::{Body, Exit, Loss, Overhead, Pid, Record};
 use rustix::process::Signal;
 
@@ -286,6 +287,10 @@ impl SignalSource for Script {
 }
 
 impl ProcessControl for Script {
+    fn start_profiler(&self, _: Clock, _: bool) -> io::Result<Profiler> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     fn read_stacks(
         &self,
         began_ns: u64,

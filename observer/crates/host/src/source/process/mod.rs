@@ -207,6 +207,7 @@ impl SampledProcess {
             read_bytes: io.map(|io| io.read),
             written_bytes: io.map(|io| io.written),
             thread_count: Some(stat.thread_count.saturating_sub(stat.has_exited.into())),
+            busy_thread_count: totals.threads.pool_size().filter(|_| !busiest_threads.is_empty()),
             busiest_threads,
             ..ProcessSample::default()
         }

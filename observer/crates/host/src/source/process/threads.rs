@@ -15,6 +15,8 @@ use crate::{clock, text};
 
 /// Enough to tell one busy thread from a busy pool.
 const BUSIEST: usize = 4;
+/// The threads of one pool differ in their CPU time by less than this factor.
+const POOL_SPREAD: u64 = 4;
 
 /// A process's user and system times are each rounded to ticks, so this much can be no thread's.
 const ROUNDING_TICKS: u64 = 2;
@@ -74,6 +76,15 @@ impl ThreadTimes {
             ThreadCpu { tid, name, cpu_ns: thread.cpu_ns.total() }
         };
         busy.into_iter().take(BUSIEST).map(describe).collect()
+    }
+
+    /// The size of its pool of threads, as of the last [`Self::busiest`]. The main thread can do much
+    /// more than the others, so they are held against the second busiest. `None` without a pool.
+    pub fn pool_size(&self) -> Option<u32> {
+        let mut recent: Vec<_> = self.by_tid.values().map(|thread| thread.recent_ns).collect();
+        recent.sort_unstable();
+        let second_ns = *recent.iter().nth_back(1).filter(|&&ns| ns > 0)?;
+        Some(recent.iter().filter(|&&ns| ns >= second_ns / POOL_SPREAD).count() as u32)
     }
 
     fn read_the_rest(&mut self, tasks: &Path) {

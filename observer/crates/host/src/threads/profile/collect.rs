@@ -12,11 +12,11 @@ use observer_model::{Body, Health, HealthState, PROFILER, Pid, Record};
 use rustix::event::epoll;
 use rustix::event::epoll::{CreateFlags, EventData, EventFlags};
 
-use super::{PERIOD_NS, STACK_BYTES, ThreadSample};
+use super::interpreter::InterpreterSlot;
+use super::{PERIOD_NS, STACK_BYTES, SampleTarget, ThreadSample};
 use crate::Clock;
-use crate::python::{Interpreter, PythonStacks};
 use crate::queue::QueueSender;
-use crate::target::{Mappings, ProcView};
+use crate::target::ProcView;
 use crate::threads::sampler::StackSampler;
 use crate::threads::status::ThreadStatus;
 
@@ -47,13 +47,6 @@ struct SampledThread {
     sampled: Instant,
 }
 
-/// A process's interpreter, which can come and go with an exec or a library.
-struct InterpreterSlot {
-    stacks: Option<PythonStacks>,
-    found: Instant,
-    sought: Option<Instant>,
-}
-
 #[derive(Default)]
 struct CollectorState {
     processes: BTreeMap<Pid, InterpreterSlot>,
@@ -73,13 +66,15 @@ impl SampleCollector {
         Ok(Self { clock, epoll: epoll::create(CreateFlags::CLOEXEC)?, taken, records })
     }
 
-    pub fn run(self, wanted: &Receiver<Vec<Pid>>) {
+    pub fn run(self, wanted: &Receiver<Vec<SampleTarget>>) {
         let mut state = CollectorState::default();
         let (mut scan_at, mut reviewed) = (Instant::now(), Instant::now());
         let mut events = [const { MaybeUninit::uninit() }; 64];
         loop {
             match wanted.try_recv() {
-                Ok(pids) => state.set_targets(&pids),
+                Ok(targets) => {
+                    state.set_targets(&Vec::from_iter(targets.iter().map(|target| target.pid)))
+                }
                 Err(TryRecvError::Empty) => {}
                 Err(TryRecvError::Disconnected) => return,
             }
@@ -158,8 +153,10 @@ impl SampleCollector {
 
     fn take(&self, state: &mut CollectorState, tid: u32) {
         let Some(thread) = state.threads.get_mut(&tid) else { return };
-        let stacks =
-            state.processes.get_mut(&thread.pid).and_then(|slot| slot.stacks(ProcView { tid }));
+        let stacks = state.processes.get_mut(&thread.pid).and_then(|slot| {
+            slot.check();
+            slot.stacks(ProcView { tid })
+        });
         let python = stacks.map(|stacks| stacks.of(thread.inner_tid)).unwrap_or_default();
         thread.sampled = Instant::now();
         let read = || {
@@ -183,8 +180,7 @@ impl CollectorState {
         self.processes.retain(|pid, _| pids.binary_search(pid).is_ok());
         self.threads.retain(|_, thread| self.processes.contains_key(&thread.pid));
         for &pid in pids {
-            let new = || InterpreterSlot { stacks: None, found: Instant::now(), sought: None };
-            self.processes.entry(pid).or_insert_with(new);
+            self.processes.entry(pid).or_insert_with(InterpreterSlot::new);
         }
     }
 
@@ -209,23 +205,5 @@ impl CollectorState {
     fn drop_idle_thread(&mut self) -> bool {
         let idlest = self.threads.iter().map(|(&tid, thread)| (thread.sampled, tid)).min();
         idlest.is_some_and(|(at, tid)| at.elapsed() > REVIEW && self.threads.remove(&tid).is_some())
-    }
-}
-
-impl InterpreterSlot {
-    /// Looks for the interpreter ever more rarely while there is none.
-    fn stacks(&mut self, view: ProcView) -> Option<&mut PythonStacks> {
-        if self.stacks.take_if(|stacks| !stacks.is_current()).is_some() {
-            (self.found, self.sought) = (Instant::now(), None);
-        }
-        let is_due = |at: Instant| at.elapsed() >= (at - self.found).min(REVIEW);
-        if self.stacks.is_none() && self.sought.is_none_or(is_due) {
-            let mappings = Mappings::read(view).ok();
-            let interpreter =
-                mappings.and_then(|mappings| Interpreter::find(view, &mappings)?.ok());
-            self.stacks = interpreter.and_then(|interpreter| PythonStacks::new(interpreter, view));
-            self.sought = Some(Instant::now());
-        }
-        self.stacks.as_mut()
     }
 }

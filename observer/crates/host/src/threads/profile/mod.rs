@@ -1,10 +1,19 @@
-//! Samples the stacks of a job's threads, in proportion to their CPU time.
+//! The stack sampler.
 //!
-//! One thread takes each sample as it comes, since the Python frames must be read before they
-//! change. Another unwinds and names, which can take long.
+//! It always reads the Python stack of each process's leading thread by the wall clock, within a
+//! small budget: `wall` decides when, and `process` reads. [`Profiler::add_native`] makes that faster,
+//! and adds the native stacks of all threads in proportion to their CPU time. For those, one thread
+//! takes each sample as it comes, since the Python frames must be read before they change. Another
+//! unwinds and names, which can take long.
 
 mod aggregate;
+mod batch;
 mod collect;
+mod driver_wait;
+mod interpreter;
+mod process;
+mod thread_state;
+mod wall;
 
 use std::sync::mpsc::{Receiver, Sender};
 use std::sync::{Arc, mpsc};
@@ -33,23 +42,62 @@ struct ThreadSample {
     lost: u64,
 }
 
-/// The threads end once `targets` is dropped, and then so does `records`.
+/// A process to sample, and what the session knows of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct SampleTarget {
+    pub pid: Pid,
+    pub parent: Option<Pid>,
+    /// Rises when it starts another program.
+    pub programs: u32,
+    /// The thread that takes its steps, once it has taken one.
+    pub stepping_tid: Option<u32>,
+    /// Whether to look for waits in the GPU's driver, which takes perf events.
+    pub uses_gpu: bool,
+}
+
 pub struct Profiler {
-    /// Each list replaces the last.
-    pub targets: Sender<Vec<Pid>>,
+    clock: Clock,
+    targets: Vec<Sender<Vec<SampleTarget>>>,
+    written: Sender<Record>,
     pub records: Receiver<Record>,
 }
 
-pub fn start(clock: Clock) -> io::Result<Profiler> {
-    // To learn now whether it is permitted.
-    StackSampler::open(0, PERIOD_NS, STACK_BYTES)?;
-    let ((targets, wanted), (written, records)) = (mpsc::channel(), mpsc::channel());
-    let (taken, samples) = crate::queue::channel(BACKLOG);
-    let collector = collect::SampleCollector::new(clock, taken, written.clone())?;
-    let collector = move || collector.run(&wanted);
-    thread::Builder::new().name("samples".into()).spawn(collector)?;
-    thread::Builder::new()
-        .name("profile".into())
-        .spawn(move || aggregate::run(clock, &samples, &written))?;
-    Ok(Profiler { targets, records })
+impl Profiler {
+    /// `is_fast` lifts the sampler's budget.
+    pub fn start(clock: Clock, is_fast: bool) -> io::Result<Self> {
+        let ((targets, wanted), (written, records)) = (mpsc::channel(), mpsc::channel());
+        let output = written.clone();
+        let sample = move || wall::run(clock, is_fast, &wanted, &output);
+        thread::Builder::new().name("wall-clock".into()).spawn(sample)?;
+        Ok(Self { clock, targets: vec![targets], written, records })
+    }
+
+    pub fn add_native(&mut self) -> io::Result<()> {
+        // To learn now whether it is permitted.
+        StackSampler::open(0, PERIOD_NS, STACK_BYTES)?;
+        let (clock, written, (targets, wanted)) =
+            (self.clock, self.written.clone(), mpsc::channel());
+        let (taken, samples) = crate::queue::channel(BACKLOG);
+        let collector = collect::SampleCollector::new(clock, taken, written.clone())?;
+        let collector = move || collector.run(&wanted);
+        thread::Builder::new().name("samples".into()).spawn(collector)?;
+        thread::Builder::new()
+            .name("profile".into())
+            .spawn(move || aggregate::run(clock, &samples, &written))?;
+        self.targets.push(targets);
+        Ok(())
+    }
+
+    /// Each list replaces the last, and is in the order of pids.
+    pub fn set_targets(&self, targets: &[SampleTarget]) {
+        for sender in &self.targets {
+            // The threads end only once these senders are dropped.
+            let _ = sender.send(targets.to_vec());
+        }
+    }
+
+    /// Ends the threads. The receiver disconnects after their last records.
+    pub fn stop(self) -> Receiver<Record> {
+        self.records
+    }
 }

@@ -145,8 +145,11 @@ impl ProcessMeter {
         let unseen_ns = self.unseen_children(sample.children_cpu_ns, since_ns);
         let span = TimeSpan::polled(before_ns, at_ns, period_ns, least_ns.max(unseen_ns as u64));
         let worker_ns = if is_worker { own_ns + unseen_ns } else { 0.0 };
-        let sums =
+        let mut sums =
             vec![(UserTime, user_ns + unseen_ns), (SystemTime, system_ns), (WorkerTime, worker_ns)];
+        if let Some(threads) = sample.busy_thread_count {
+            sums.extend([(PoolTime, span.ns()), (PoolThreads, span.ns() * f64::from(threads))]);
+        }
         let mut used = CpuAmounts { sums, names: Vec::new() };
         for thread in sample.busiest_threads.iter().take(THREADS) {
             let known = self.threads.iter().position(|known| known.0 == thread.tid);

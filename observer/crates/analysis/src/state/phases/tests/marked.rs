@@ -170,7 +170,7 @@ proptest! {
             table.push(record);
             state.push(record, table.attribution());
         }
-        summary.phases = state.summary(&summary);
+        summary.phases = state.summary(&summary, &[]);
         prop_assert!(serde_json::to_string(&summary).is_ok());
     }
 }

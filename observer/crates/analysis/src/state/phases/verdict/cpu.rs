@@ -117,6 +117,13 @@ impl<'a> CpuEvidence<'a> {
         Some(LimitVerdict::new(PhaseLimit::Contention, sure_from(CLEARLY_QUEUED, waiting), why))
     }
 
+    /// How many cores it may use, by its CPUs and by its quotas.
+    pub fn cores(&self) -> Option<f64> {
+        let quotas = self.view.cgroups().filter_map(|(_, cgroup)| cgroup.cpu_quota_millicores);
+        let quotas = quotas.map(|millicores| millicores as f64 / 1000.0);
+        quotas.chain(self.allowed_cpus().map(f64::from)).reduce(f64::min)
+    }
+
     /// How many CPUs its busy processes may use between them.
     fn allowed_cpus(&self) -> Option<u32> {
         let lists = self.view.named(NamedList::Cpus);

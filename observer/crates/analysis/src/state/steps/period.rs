@@ -1,0 +1,107 @@
+//! Steps where no training loop is seen, from how often each kernel is launched.
+//!
+//! A loop launches each of its kernels a whole number of times in a round, and some of them once.
+//! So the rarest kernels that are still part of the loop have the count of its rounds.
+
+use std::collections::BTreeMap;
+
+use observer_model::{Calls, Collectives, Kernel, SECOND_NS, StepSource};
+
+use crate::numbers::total;
+use crate::percentile::lower_median;
+
+/// The rarest kernels that together make this share of the launches are start-up's, or a prompt's.
+const OUTSIDE_THE_LOOP: f64 = 0.005;
+/// Counts within this factor are the same but for sampling.
+const SAME_COUNT: f64 = 1.5;
+/// With fewer kernels than this, syncs or collectives say more.
+const LEAST_KERNELS: usize = 3;
+const LEAST_STEPS: u64 = 10;
+/// Work has begun once its calls rose in each reading for this long.
+const STEADY_NS: u64 = 5 * SECOND_NS / 2;
+/// Readings come each second, and only when they have changed.
+const QUIET_NS: u64 = 5 * SECOND_NS / 2;
+const KERNELS: usize = 1024;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct CallPeriod {
+    /// Launches, by the kernel's id.
+    kernels: BTreeMap<u32, u64>,
+    launches: u64,
+    graphs: u64,
+    syncs: u64,
+    pub collectives: u64,
+    /// From the reading before the calls began to rise, to the last in which they did.
+    rise: (u64, u64),
+    read_ns: u64,
+    /// The start of the first rise that lasted.
+    pub began_ns: Option<u64>,
+}
+
+impl CallPeriod {
+    pub fn calls(&mut self, at_ns: u64, Calls { launches, syncs, .. }: &Calls) {
+        self.note(at_ns, launches.count > self.launches || launches.graphs > self.graphs);
+        self.launches = self.launches.max(launches.count);
+        self.graphs = self.graphs.max(launches.graphs);
+        self.syncs = self
+            .syncs
+            .max(total([syncs.stream, syncs.event, syncs.device].map(|waits| waits.count)));
+    }
+
+    pub fn collectives(&mut self, at_ns: u64, collectives: &Collectives) {
+        self.note(at_ns, collectives.count > self.collectives);
+        self.collectives = self.collectives.max(collectives.count);
+    }
+
+    pub fn kernel(&mut self, kernel: &Kernel) {
+        if self.kernels.len() < KERNELS || self.kernels.contains_key(&kernel.id) {
+            self.kernels.insert(kernel.id, kernel.launches);
+        }
+    }
+
+    fn note(&mut self, at_ns: u64, has_risen: bool) {
+        let before_ns = std::mem::replace(&mut self.read_ns, at_ns);
+        if !has_risen {
+            return;
+        }
+        if at_ns.saturating_sub(self.rise.1) > QUIET_NS {
+            self.rise.0 = before_ns.max(at_ns.saturating_sub(SECOND_NS)).min(at_ns);
+        }
+        self.rise.1 = self.rise.1.max(at_ns);
+        if self.rise.1.saturating_sub(self.rise.0) >= STEADY_NS {
+            self.began_ns.get_or_insert(self.rise.0);
+        }
+    }
+
+    pub fn has_launched(&self) -> bool {
+        self.launches > 0 || self.graphs > 0
+    }
+
+    /// The start of the latest rise.
+    pub fn resumed_ns(&self) -> u64 {
+        self.rise.0
+    }
+
+    /// From when its work began to when it was last seen.
+    pub fn span(&self) -> Option<(u64, u64)> {
+        Some((self.began_ns?, self.rise.1))
+    }
+
+    pub fn steps(&self) -> Option<(StepSource, u64)> {
+        let mut counts: Vec<_> = self.kernels.values().copied().chain([self.graphs]).collect();
+        counts.sort_unstable();
+        let mut spare = OUTSIDE_THE_LOOP * total(counts.iter().copied()) as f64;
+        counts.retain(|&count| {
+            spare -= count as f64;
+            spare < 0.0 && count >= LEAST_STEPS
+        });
+        let rarest =
+            counts.iter().take_while(|&&count| count as f64 <= SAME_COUNT * counts[0] as f64);
+        let by_launches = (StepSource::Launches, lower_median(rarest.copied()).unwrap_or(0));
+        let by_calls =
+            [(StepSource::Syncs, self.syncs), (StepSource::Collectives, self.collectives)];
+        let is_telling = counts.len() >= LEAST_KERNELS || self.graphs >= LEAST_STEPS;
+        let candidates = by_calls.into_iter().filter(|_| !is_telling).chain([by_launches]);
+        candidates.filter(|&(_, count)| count >= LEAST_STEPS).min_by_key(|&(_, count)| count)
+    }
+}
