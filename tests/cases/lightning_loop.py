@@ -4,10 +4,11 @@ import tempfile
 import time
 
 import lightning
-import timers
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+
+import timers
 
 EPOCHS = 4
 

@@ -7,11 +7,12 @@ import os
 import sys
 import tempfile
 
-import timers
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+
+import timers
 
 EPOCHS, ACCUMULATION = 4, 2
 

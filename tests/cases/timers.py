@@ -12,7 +12,7 @@ counts = defaultdict(int)
 
 
 def add(part, seconds):
-    """The observer's steps run from one call of the optimizer to the next, so the first is left out."""
+    """Steps run from one call of the optimizer to the next, so the first is left out."""
     if ends:
         parts[part] += seconds
 

@@ -3,9 +3,10 @@
 import tempfile
 import time
 
-import timers
 import torch
 import transformers as hf
+
+import timers
 
 STEPS, EVERY = 120, 40
 

@@ -43,3 +43,4 @@ mod serving;
 mod sharing;
 mod verdicts;
 mod waits;
+mod wall_time;

@@ -25,7 +25,7 @@ SLOWDOWN_LIMIT = 0.01
 SLOWDOWN_PAIRS = 8
 # The workload's own figure includes Python's part of each call.
 SYNC_SLACK = 0.1
-# For a count of steps that is an estimate, for their median, and for a share of a few hundred samples.
+# For an estimated count of steps, for their median, and for a share of a few hundred samples.
 ESTIMATE_SLACK, MEDIAN_SLACK, SHARE_SLACK = 0.1, 0.03, 0.1
 
 

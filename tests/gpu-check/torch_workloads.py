@@ -209,7 +209,7 @@ def timed_training() -> Step:
 
 
 def stepped(width: int, rows: int, end_step: Callable[[torch.Tensor], object]) -> Step:
-    """Trains under torch.profiler, which gives the steps and how long the host waited for the GPU."""
+    """Trains under torch.profiler, which gives the steps and the waits for the GPU."""
     layers = (layer for _ in range(12) for layer in (nn.Linear(width, width), nn.GELU()))
     model = nn.Sequential(*layers).to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters())

@@ -40,6 +40,9 @@ impl ProfilerState {
                 let trains = steps.source > StepSource::Batches;
                 target.stepping_tid = Some(if trains { steps.tid } else { pid.0 });
             }
+            (Body::Memory(memory), Some(target)) => {
+                target.uses_gpu |= memory.device.allocations > 0
+            }
             (Body::Calls(calls), Some(target)) => {
                 target.uses_gpu |= calls.launches.count > 0 || calls.launches.graphs > 0;
             }

@@ -17,7 +17,10 @@ use crate::summary::{Finding, FindingKind};
 /// One cause gives one finding, so this also merges those of other detectors that follow from it.
 pub(super) fn review(input: &DetectorInput, findings: &mut Vec<Finding>) {
     let summary = input.summary;
-    let starved = input_bound::detect(summary);
+    let hangs = findings.iter().any(|finding| finding.kind == FindingKind::Hang);
+    let has_stuck_worker =
+        summary.hang.iter().flat_map(|hang| &hang.ranks).any(|rank| rank.worker.is_some());
+    let starved = input_bound::detect(summary).filter(|_| !(hangs && has_stuck_worker));
     let recompiled = recompilation::detect(summary)
         .map(|finding| recompilation::absorb_leaks(finding, findings));
     let stalls = stalls::detect(summary, starved.is_some(), recompiled.is_some());

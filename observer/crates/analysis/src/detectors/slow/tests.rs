@@ -164,7 +164,7 @@ fn frequent_syncs_are_a_finding_only_while_the_gpu_is_idle() {
         let mut job = PhasedJob::new(true);
         let mut training = TrainingLoop::new(&job.stream, 1);
         for _ in 0..100 {
-            training.step(&USUAL_STEP);
+            training.step(&[running(10, 2, FORWARD), running(90, 9, "")]);
         }
         let lines = vec![(python_frame("train.py", 9, "main"), 10)];
         let mut calls = Calls { pid: Pid(1), ..Calls::default() };

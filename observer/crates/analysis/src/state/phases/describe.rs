@@ -52,9 +52,7 @@ pub(super) fn phase(&view: &PhaseView, name: &str, [start_ns, end_ns]: [u64; 2])
             run_queue_ns: measured(QueueTime),
             uninterruptible_ns: view.measured(ReadWait).map(|ns| whole(ns + view.sum(WriteWait))),
             reclaim_ns: measured(ReclaimTime),
-            busy_threads: Some(view.sum(PoolTime).min(view.ns()))
-                .filter(|&ns| ns >= view.ns() / 2.0)
-                .map(|ns| (view.sum(PoolThreads) / ns).round() as u32),
+            busy_threads: busy_threads(view),
             cores: CpuEvidence::of(view).cores(),
         }),
         disk: measured(Read)
@@ -97,6 +95,12 @@ pub(super) fn phase(&view: &PhaseView, name: &str, [start_ns, end_ns]: [u64; 2])
         .collect(),
         spans_ns: Vec::new(),
     }
+}
+
+/// The size of the pool that a busy thread is usually in, times the pools that run at once.
+fn busy_threads(view: PhaseView) -> Option<u32> {
+    let pools = Some(view.share(PoolTime)).filter(|&pools| pools >= 0.5)?;
+    Some((view.sum(PoolSquares) / view.sum(PoolThreads) * pools.max(1.0)).round() as u32)
 }
 
 fn whole(amount: f64) -> u64 {

@@ -41,9 +41,11 @@ pub(super) enum Quantity {
     /// The CPU time of processes that feed another, such as data loaders.
     WorkerTime,
     QueueTime,
-    /// Time in which a process had several busy threads, and that time multiplied by their number.
+    /// Time in which a process had several busy threads, and that time multiplied by their number
+    /// and by its square.
     PoolTime,
     PoolThreads,
+    PoolSquares,
     /// Uninterruptible sleep, split by whether the process was last seen to read or to write.
     ReadWait,
     WriteWait,

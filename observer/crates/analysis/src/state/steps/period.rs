@@ -34,23 +34,27 @@ pub(super) struct CallPeriod {
     /// From the reading before the calls began to rise, to the last in which they did.
     rise: (u64, u64),
     read_ns: u64,
+    /// The first reading of the work that lasted, and its calls by then.
+    first: (u64, u64),
     /// The start of the first rise that lasted.
     pub began_ns: Option<u64>,
 }
 
 impl CallPeriod {
     pub fn calls(&mut self, at_ns: u64, Calls { launches, syncs, .. }: &Calls) {
-        self.note(at_ns, launches.count > self.launches || launches.graphs > self.graphs);
+        let has_risen = launches.count > self.launches || launches.graphs > self.graphs;
         self.launches = self.launches.max(launches.count);
         self.graphs = self.graphs.max(launches.graphs);
+        self.note(at_ns, has_risen);
         self.syncs = self
             .syncs
             .max(total([syncs.stream, syncs.event, syncs.device].map(|waits| waits.count)));
     }
 
     pub fn collectives(&mut self, at_ns: u64, collectives: &Collectives) {
-        self.note(at_ns, collectives.count > self.collectives);
+        let has_risen = collectives.count > self.collectives;
         self.collectives = self.collectives.max(collectives.count);
+        self.note(at_ns, has_risen);
     }
 
     pub fn kernel(&mut self, kernel: &Kernel) {
@@ -66,11 +70,25 @@ impl CallPeriod {
         }
         if at_ns.saturating_sub(self.rise.1) > QUIET_NS {
             self.rise.0 = before_ns.max(at_ns.saturating_sub(SECOND_NS)).min(at_ns);
+            if self.began_ns.is_none() {
+                self.first = (at_ns, self.all_calls());
+            }
         }
         self.rise.1 = self.rise.1.max(at_ns);
         if self.rise.1.saturating_sub(self.rise.0) >= STEADY_NS {
             self.began_ns.get_or_insert(self.rise.0);
         }
+    }
+
+    fn all_calls(&self) -> u64 {
+        total([self.launches, self.graphs, self.collectives])
+    }
+
+    /// The rate of a count that rose with the calls. It is not known when those of the first reading began.
+    pub fn per_second(&self, count: u64) -> Option<f64> {
+        let span_ns = self.span()?.1.checked_sub(self.first.0).filter(|&ns| ns > 0)?;
+        let later = 1.0 - self.first.1 as f64 / self.all_calls() as f64;
+        Some(count as f64 * later * 1e9 / span_ns as f64)
     }
 
     pub fn has_launched(&self) -> bool {

@@ -372,7 +372,7 @@ impl ProcessSteps {
             },
             None => {
                 let (source, count) = self.period.steps()?;
-                let per_second = rate(count, self.period.span()?)?;
+                let per_second = self.period.per_second(count)?;
                 JobSteps {
                     exact: false,
                     per_second: Some(per_second),

@@ -38,6 +38,8 @@ struct ThreadTime {
     cpu_ns: RebasedCounter,
     queued_ns: RebasedCounter,
     recent_ns: u64,
+    /// A fading sum of `recent_ns`. One second of a crowded pool is too uneven to count it by.
+    lately_ns: u64,
 }
 
 impl ThreadTimes {
@@ -67,6 +69,10 @@ impl ThreadTimes {
             self.read_the_rest(&tasks);
         }
 
+        for thread in self.by_tid.values_mut() {
+            thread.lately_ns = (thread.lately_ns / 4 * 3).saturating_add(thread.recent_ns);
+        }
+
         let mut busy: Vec<_> =
             self.by_tid.iter().filter(|(_, thread)| thread.recent_ns > 0).collect();
         busy.sort_by_key(|(_, thread)| Reverse(thread.recent_ns));
@@ -81,9 +87,9 @@ impl ThreadTimes {
     /// The size of its pool of threads, as of the last [`Self::busiest`]. The main thread can do much
     /// more than the others, so they are held against the second busiest. `None` without a pool.
     pub fn pool_size(&self) -> Option<u32> {
-        let mut recent: Vec<_> = self.by_tid.values().map(|thread| thread.recent_ns).collect();
+        let mut recent: Vec<_> = self.by_tid.values().map(|thread| thread.lately_ns).collect();
         recent.sort_unstable();
-        let second_ns = *recent.iter().nth_back(1).filter(|&&ns| ns > 0)?;
+        let second_ns = *recent.iter().nth_back(1).filter(|&&ns| ns >= clock::tick_ns())?;
         Some(recent.iter().filter(|&&ns| ns >= second_ns / POOL_SPREAD).count() as u32)
     }
 
@@ -96,6 +102,7 @@ impl ThreadTimes {
                 cpu_ns: start,
                 queued_ns: start,
                 recent_ns: 0,
+                lately_ns: 0,
             });
             if thread.recent_ns == 0 {
                 self.queued_ns = text::sum([self.queued_ns, thread.read(tasks, tid)]);

@@ -22,6 +22,8 @@ const LOOK_NS: u64 = 50_000;
 /// Time for at least [`LEAST_LOOKS`].
 const BURST: Duration = Duration::from_micros(160);
 const LEAST_LOOKS: usize = 3;
+/// On a busy machine a thread may not run during the first.
+const BURSTS: usize = 2;
 /// Enough to unwind out of the C library.
 const STACK_BYTES: u32 = 1024;
 /// JAX's caller sleeps in these while other threads wait in the driver.
@@ -37,6 +39,7 @@ pub(super) struct DriverWatch {
     samplers: BTreeMap<u32, Option<StackSampler>>,
     /// Found at the first backward pass. The one that ran last is first.
     autograd: Option<Vec<WatchedThread>>,
+    was_spinning: bool,
 }
 
 impl DriverWatch {
@@ -47,6 +50,7 @@ impl DriverWatch {
             unwinder: Unwinder::new(FrameDetail::Functions),
             samplers: BTreeMap::new(),
             autograd: None,
+            was_spinning: false,
         })
     }
 
@@ -75,18 +79,27 @@ impl DriverWatch {
     }
 
     fn spins(&mut self, thread: ProcView) -> bool {
-        let sampler = self.samplers.entry(thread.tid).or_insert_with(|| {
-            let mut sampler = StackSampler::open(thread.tid, LOOK_NS, STACK_BYTES).ok()?;
-            sampler.pause().ok()?;
-            Some(sampler)
-        });
-        let looks =
-            sampler.as_mut().and_then(|sampler| sampler.burst(BURST).ok()).unwrap_or_default();
-        looks.len() >= LEAST_LOOKS
-            && looks
-                .iter()
-                .take(LEAST_LOOKS)
-                .all(|look| self.is_in(wait::GPU_LIBRARIES, thread, look.top, &look.stack))
+        let mut looks = 0;
+        for _ in 0..BURSTS {
+            let sampler = self.samplers.entry(thread.tid).or_insert_with(|| {
+                let mut sampler = StackSampler::open(thread.tid, LOOK_NS, STACK_BYTES).ok()?;
+                sampler.pause().ok()?;
+                Some(sampler)
+            });
+            let Some(burst) = sampler.as_mut().and_then(|sampler| sampler.burst(BURST).ok()) else {
+                return false;
+            };
+            for look in burst {
+                looks += 1;
+                let is_inside = self.is_in(wait::GPU_LIBRARIES, thread, look.top, &look.stack);
+                if !is_inside || looks == LEAST_LOOKS {
+                    self.was_spinning = is_inside;
+                    return is_inside;
+                }
+            }
+        }
+        // It got no CPU meanwhile, so the last answer is the best guess.
+        self.was_spinning
     }
 
     /// Whether the innermost frame outside the system's libraries is in one of these.

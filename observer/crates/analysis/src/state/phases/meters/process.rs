@@ -148,7 +148,11 @@ impl ProcessMeter {
         let mut sums =
             vec![(UserTime, user_ns + unseen_ns), (SystemTime, system_ns), (WorkerTime, worker_ns)];
         if let Some(threads) = sample.busy_thread_count {
-            sums.extend([(PoolTime, span.ns()), (PoolThreads, span.ns() * f64::from(threads))]);
+            sums.extend([
+                (PoolTime, span.ns()),
+                (PoolThreads, span.ns() * f64::from(threads)),
+                (PoolSquares, span.ns() * f64::from(threads).powi(2)),
+            ]);
         }
         let mut used = CpuAmounts { sums, names: Vec::new() };
         for thread in sample.busiest_threads.iter().take(THREADS) {
