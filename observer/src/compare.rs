@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use observer_analysis::TimeWindow;
-use observer_analysis::compare::{ComparedRun, Comparison, ComparisonRound, LEAST_RUNS, Noise};
+use observer_analysis::compare::{
+    ComparedRun, Comparison, ComparisonRound, LEAST_RUNS, Noise, PAIRS,
+};
 use observer_capture::Signals;
 use observer_capture::markers::relay::Relays;
 use observer_capture::session::SessionSettings;
@@ -22,8 +24,6 @@ use self::cases::CommandPair;
 use super::{Error, capture, input, prepare, print, run, say, serve, traffic, usage, values};
 
 const MAX_RUNS: i64 = 1000;
-/// The least and the most pairs without `--runs`.
-const PAIRS: (u32, u32) = (5, 30);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -116,7 +116,7 @@ fn saved(a: &Path, b: &Path, noise: Noise) -> Result<Comparison, Error> {
         };
         observer_formats::import::find_sessions(dir, &Default::default())?.iter().map(run).collect()
     };
-    let round = ComparisonRound { a: runs(a)?, b: runs(b)?, are_paired: false };
+    let round = ComparisonRound { a: runs(a)?, b: runs(b)?, ..Default::default() };
     let noise =
         if matches!(noise, Noise::Measured(_)) { Noise::Measured(round.a.clone()) } else { noise };
     Ok(Comparison::new(None, [a, b].map(|dir| dir.display().to_string()), &round, &noise))
@@ -181,7 +181,11 @@ impl ComparisonRunner {
         }
         let sides = [&case.a, &case.b].map(|command| cases::shown(command));
         let (least, most) = self.runs.map_or(PAIRS, |runs| (runs, 2 * runs));
-        let mut round = ComparisonRound { are_paired: true, ..ComparisonRound::default() };
+        let mut round = ComparisonRound {
+            are_paired: true,
+            most_pairs: self.runs.is_none().then_some(most),
+            ..ComparisonRound::default()
+        };
         let mut pairs = 0;
         loop {
             pairs += 1;

@@ -140,6 +140,7 @@ fn words(kind: MeasureKind, value: f64) -> String {
         MeasureKind::Time
         | MeasureKind::LoadTime
         | MeasureKind::StepTime
+        | MeasureKind::FastestSteps
         | MeasureKind::Latency => milliseconds(value),
         MeasureKind::Throughput => format!("{value:.1}/s"),
         MeasureKind::Memory => bytes(value as u64),

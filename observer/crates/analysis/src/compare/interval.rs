@@ -1,7 +1,7 @@
 //! How large a difference is, and how far it can be off.
 
-/// Student's t that is exceeded once in 400 times, by its degrees of freedom. That is strict for one
-/// look, because a comparison looks again after each pair, and at several measures.
+/// Student's t that is exceeded once in 400 times, by its degrees of freedom. That is strict,
+/// because a comparison has several measures.
 const T: [(usize, f64); 14] = [
     (1, 127.3),
     (2, 14.09),
@@ -18,8 +18,9 @@ const T: [(usize, f64); 14] = [
     (30, 3.030),
     (60, 2.915),
 ];
-/// One pair in this many is trimmed at each end, so that a disturbed run does not decide.
-const TRIMMED: usize = 7;
+/// One pair in this many is trimmed at each end, so that a disturbed run does not decide. That
+/// begins once it trims two.
+const TRIMMED: usize = 5;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Estimate {
@@ -30,7 +31,8 @@ pub(super) struct Estimate {
 /// Of B less A, from at least two pairs of runs: Tukey and McLaughlin's interval of a trimmed mean.
 pub(super) fn paired(mut differences: Vec<f64>) -> Estimate {
     differences.sort_by(f64::total_cmp);
-    let (count, cut) = (differences.len(), differences.len() / TRIMMED);
+    let count = differences.len();
+    let cut = if count >= 2 * TRIMMED { count / TRIMMED } else { 0 };
     let kept = &differences[cut..count - cut];
     let held: Vec<_> =
         differences.iter().map(|value| value.max(kept[0]).min(kept[kept.len() - 1])).collect();

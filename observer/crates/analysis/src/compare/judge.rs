@@ -98,6 +98,9 @@ impl Measure {
             true => interval::paired(differences),
             false => interval::unpaired(&a.values, &b.values),
         };
+        // O'Brien and Fleming's boundary: a look before the last must find more.
+        let planned = runs.most_pairs.map_or(1.0, |most| f64::from(most) / a.values.len() as f64);
+        let margin = margin * planned.max(1.0).sqrt();
         let size = difference.abs();
         let (verdict, is_settled) = match is_worse(kind, difference) {
             _ if size <= noise_floor => {
@@ -136,5 +139,15 @@ fn is_worse(kind: MeasureKind, difference: f64) -> bool {
 pub(super) fn measures(runs: &ComparisonRound, noise: &Noise) -> Vec<Measure> {
     let fullest = runs.a.iter().max_by_key(|run| run.values.len());
     let names = fullest.iter().flat_map(|run| &run.values);
-    names.filter_map(|(name, kind, _)| Measure::of(runs, name, *kind, noise)).collect()
+    let mut measures: Vec<_> =
+        names.filter_map(|(name, kind, _)| Measure::of(runs, name, *kind, noise)).collect();
+    // The fastest steps speak only while noise hides the rest, and only if every run has them.
+    let is_settled =
+        measures.iter().any(|measure| measure.kind == MeasureKind::StepTime && measure.is_settled);
+    measures.retain(|measure| {
+        let is_whole =
+            measure.a.values.len() + measure.b.values.len() == runs.a.len() + runs.b.len();
+        measure.kind != MeasureKind::FastestSteps || is_whole && !is_settled
+    });
+    measures
 }

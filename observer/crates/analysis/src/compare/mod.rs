@@ -2,6 +2,8 @@
 
 mod interval;
 mod judge;
+#[cfg(test)]
+mod replayed;
 mod run;
 #[cfg(test)]
 mod tests;
@@ -14,6 +16,8 @@ pub use self::run::{ComparedRun, MeasureKind};
 
 /// With one run there is no telling a difference from chance.
 pub const LEAST_RUNS: usize = 2;
+/// The least and the most pairs of runs, where they go on until the outcome is settled.
+pub const PAIRS: (u32, u32) = (5, 30);
 
 /// From the best to the worst, as which the cases of one file come out together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, IntoStaticStr)]
@@ -34,6 +38,8 @@ pub struct ComparisonRound {
     pub b: Vec<ComparedRun>,
     /// Whether each run of A was made beside the run of B at the same place.
     pub are_paired: bool,
+    /// Set if the runs are judged after each pair, until there are this many.
+    pub most_pairs: Option<u32>,
 }
 
 /// Field names are the JSON keys.
@@ -83,7 +89,9 @@ impl Comparison {
             .chain(&fit.b)
             .any(|run| run.step_source != fit.a.first().and_then(|first| first.step_source))
         {
-            measures.retain(|measure| measure.kind != MeasureKind::StepTime);
+            measures.retain(|measure| {
+                ![MeasureKind::StepTime, MeasureKind::FastestSteps].contains(&measure.kind)
+            });
             notes.push(
                 "the runs' steps were counted in different ways, so they are not compared".into(),
             );
@@ -130,7 +138,7 @@ impl ComparisonRound {
             |runs: &[ComparedRun]| runs.iter().filter(|run| run.unfit.is_none()).cloned().collect();
         let (a, b): (Vec<_>, Vec<_>) = (fit(&self.a), fit(&self.b));
         let are_paired = self.are_paired && (a.len(), b.len()) == (self.a.len(), self.b.len());
-        Self { a, b, are_paired }
+        Self { a, b, are_paired, ..*self }
     }
 
     fn refusal(&self) -> Option<String> {

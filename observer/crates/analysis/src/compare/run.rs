@@ -1,5 +1,6 @@
 //! What is compared of one session.
 
+use observer_model::parts::StepPart;
 use observer_model::{EndReason, StepSource};
 use serde::Serialize;
 
@@ -9,6 +10,11 @@ use crate::summary::{JobSteps, PhaseLayer, PhaseMemory, Summary};
 
 /// A run's step time is that which this share of its stretches beat.
 const FAST_STRETCHES: f64 = 0.25;
+
+/// The fastest steps are compared if they take this much of the mean, and the host waits less than
+/// this share of the time for its GPU.
+const ALIKE: f64 = 0.5;
+const GPU_WAIT: f64 = 0.05;
 
 /// What a measure counts, and so its unit.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -20,6 +26,9 @@ pub enum MeasureKind {
     LoadTime,
     #[serde(rename = "ms")]
     StepTime,
+    /// On a shared machine these vary far less between runs than the usual step does.
+    #[serde(rename = "ms")]
+    FastestSteps,
     #[serde(rename = "ms")]
     Latency,
     #[serde(rename = "tokens/s")]
@@ -38,7 +47,7 @@ impl MeasureKind {
         match self {
             Self::Time => (0.03, 5.0),
             Self::LoadTime => (0.05, 50.0),
-            Self::StepTime => (0.03, 0.01),
+            Self::StepTime | Self::FastestSteps => (0.03, 0.01),
             Self::Latency => (0.03, 0.2),
             Self::Throughput => (0.03, 0.0),
             Self::Memory => (0.02, (2 << 20) as f64),
@@ -65,6 +74,15 @@ pub struct ComparedRun {
 fn step_ns(steps: &JobSteps) -> Option<f64> {
     let stretches = steps.trend.iter().map(|point| (point.mean_ns as f64, 1.0));
     nearest_rank(stretches, FAST_STRETCHES).or(steps.p50_ns.map(|ns| ns as f64))
+}
+
+/// `None` where the fastest steps are not like the others, as when the host runs ahead of its GPU or
+/// finds a batch waiting.
+fn fastest_ns(steps: &JobSteps) -> Option<u64> {
+    let waited = steps.shares.iter().flat_map(|shares| shares.get(&StepPart::GpuWait)).sum::<f64>();
+    steps
+        .p1_ns
+        .filter(|&ns| ns as f64 >= ALIKE * steps.mean_ns.unwrap_or(0) as f64 && waited < GPU_WAIT)
 }
 
 impl ComparedRun {
@@ -134,6 +152,11 @@ impl ComparedRun {
                     .filter(|_| setup.is_none())
                     .and_then(step_ns)
                     .map(|ns| ns / 1e6),
+            ),
+            (
+                "fastest steps".into(),
+                MeasureKind::FastestSteps,
+                summary.steps.as_ref().and_then(fastest_ns).map(ms),
             ),
             ("load time".into(), MeasureKind::LoadTime, load_ns.map(ms)),
         ];

@@ -26,6 +26,7 @@ fn against_a_second(times: &[f64], mib: f64) -> ComparisonRound {
         a: runs(&[995.0, 1000.0, 1005.0], 100.0),
         b: runs(times, mib),
         are_paired: true,
+        most_pairs: None,
     }
 }
 
@@ -50,7 +51,11 @@ fn pairs_show_what_a_drifting_machine_hides() {
     let drift = [1000.0, 1300.0, 1600.0, 1200.0, 900.0];
     let (a, b) = (runs(&drift, 100.0), runs(&drift.map(|time| time * 1.1), 100.0));
     let outcome = |are_paired| {
-        compare(&ComparisonRound { a: a.clone(), b: b.clone(), are_paired }, &Noise::Usual).outcome
+        compare(
+            &ComparisonRound { a: a.clone(), b: b.clone(), are_paired, most_pairs: None },
+            &Noise::Usual,
+        )
+        .outcome
     };
     assert_eq!(
         [true, false].map(outcome),

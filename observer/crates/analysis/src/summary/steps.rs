@@ -17,6 +17,8 @@ pub struct JobSteps {
     pub exact: bool,
     pub per_second: Option<f64>,
     pub mean_ns: Option<u64>,
+    #[serde(skip)]
+    pub p1_ns: Option<u64>,
     pub p50_ns: Option<u64>,
     pub p95_ns: Option<u64>,
     pub p99_ns: Option<u64>,
@@ -106,6 +108,10 @@ pub struct TimeEvidence {
     pub usual_step_ns: Option<u64>,
     /// The lines at which it got its data, with shares of the time for data.
     pub data_lines: Vec<TimeShare>,
+    /// Whether it gets its data from a framework's loader, and not from a queue of its own.
+    pub has_loader: bool,
+    /// Whether a worker was seen, busy or not.
+    pub has_workers: bool,
     /// How many steps started new workers, and their time for data.
     pub restarts: (u64, u64),
     /// For each part, the line that has lately had most of its time, if one has.

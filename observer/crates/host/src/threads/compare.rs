@@ -11,6 +11,11 @@ const MOVED_BYTES: u64 = 64 << 10;
 /// So that the record of a large job fits the journal.
 const MAX_PLACE_CHARS: usize = 400;
 
+/// Parts of the kernel's functions, and of Python's paths, in which a thread waits for a child.
+const CHILD_WAITS: [&str; 2] = ["do_wait", "pipe"];
+const CHILD_MODULES: [&str; 5] =
+    ["/subprocess.py", "/multiprocessing/", "/concurrent/", "/joblib/", "/utils/data/"];
+
 /// One thread in both snapshots.
 struct ThreadPair<'a> {
     before: &'a Thread,
@@ -54,6 +59,7 @@ pub fn compare(pid: Pid, first: &ProcessStacks, second: Option<&ProcessStacks>) 
     let with_line = [thread, main.map(|pair| pair.now)].into_iter().flatten();
     stalled.place = with_line.min_by_key(|thread| python(thread).is_empty()).and_then(place);
     let Some(key) = key else { return stalled };
+    stalled.ignores_children = ignores_children(key.now);
     stalled.wait = key
         .wait()
         .map(|own| if own.function == wait::UNNAMED { named.unwrap_or(own) } else { own });
@@ -98,6 +104,19 @@ impl ThreadPair<'_> {
         let name = |frame: &Frame| frame.function.split("+0x").next().map(String::from);
         before.iter().rev().zip(now.iter().rev()).any(|(a, b)| name(a) != name(b))
     }
+}
+
+fn ignores_children(thread: &Thread) -> bool {
+    let sleeps_in = |call| thread.wchan.as_ref().is_some_and(|wchan| wchan.contains(call));
+    let mut library = python(thread).iter().take_while(|frame| !blame::is_users(frame));
+    let is_in_wait = |frame: &Frame| {
+        CHILD_MODULES
+            .iter()
+            .any(|module| frame.file.as_ref().is_some_and(|file| file.contains(module)))
+    };
+    !python(thread).is_empty()
+        && !CHILD_WAITS.into_iter().any(sleeps_in)
+        && !library.any(is_in_wait)
 }
 
 fn is_named_collective(wait: &Wait) -> bool {
@@ -160,6 +179,21 @@ mod tests {
         assert_eq!(compared(outer, snapshot("running", 5, other)), Activity::Spinning);
         let writer = ProcessStacks { moved_bytes: Some(1 << 20), ..snapshot("sleeping", 9, nap) };
         assert_eq!(compared(snapshot("sleeping", 5, nap), writer), Activity::Working);
+    }
+
+    #[test]
+    fn only_a_wait_that_a_child_could_end_is_taken_for_one() {
+        let ignores = |file, wchan: &str| {
+            let python_stack = Some(vec![observer_model::testing::python_frame(file, 1, "wait")]);
+            ignores_children(&Thread {
+                python_stack,
+                wchan: Some(wchan.into()),
+                ..Thread::default()
+            })
+        };
+        assert!(ignores("train.py", "hrtimer_nanosleep"));
+        assert!(!ignores("train.py", "do_wait"));
+        assert!(!ignores("/usr/lib/python3.12/subprocess.py", "hrtimer_nanosleep"));
     }
 
     #[test]

@@ -38,6 +38,9 @@ pub struct StalledProcess {
     /// It is a worker, such as a data loader's, in the middle of a piece of work.
     #[serde(default)]
     pub has_task: bool,
+    /// Its Python code is in no wait that a child process could end.
+    #[serde(default)]
+    pub ignores_children: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

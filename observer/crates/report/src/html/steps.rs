@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 use observer_analysis::Summary;
 use observer_analysis::summary::TrendPoint;
-use observer_model::units::{milliseconds, percent};
+use observer_model::units::{duration, milliseconds, percent};
 
 use crate::text::steps::{counts, parts, times};
 
@@ -38,7 +38,7 @@ fn trend(points: &[TrendPoint]) -> Markup {
         format!("{x:.1},{:.1}", 1.0 + (SIZE.1 - 1.0) * (1.0 - point.mean_ns as f64 / longest_ns))
     };
     html! {
-        p.quiet { "Step time over the run, from 0 to " (milliseconds(longest_ns / 1e6)) }
+        p.quiet { "Mean step time over " (duration(span_ns as u64)) ", on a scale from 0 to " (milliseconds(longest_ns / 1e6)) }
         svg.trend viewBox=(format!("0 0 {} {}", SIZE.0, SIZE.1)) preserveAspectRatio="none" role="img" aria-label="Step time over the run" {
             polyline points=(Vec::from_iter(points.iter().map(place)).join(" ")) {}
         }

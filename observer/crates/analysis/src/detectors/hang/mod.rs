@@ -246,8 +246,9 @@ fn explain<'a>(
         }
         HangCause::Worker(waiters) => {
             let finding = new(Confidence::High, "The job waits for a worker that is stuck".into());
-            let next_step = "Find what that line waits for. A lock that another thread held at the fork is never \
-                             released, which multiprocessing_context=\"spawn\" avoids. Give reads from a network a timeout.";
+            let next_step = "Find what that line waits for. If it reads from a network, give it a timeout. If it \
+                             takes a lock, another thread may have held that at the fork, which \
+                             multiprocessing_context=\"spawn\" avoids.";
             (tell(finding, waiters).next_step(next_step), Some(waiters[0]))
         }
         HangCause::Idle | HangCause::Serving => {

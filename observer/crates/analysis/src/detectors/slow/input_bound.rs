@@ -1,6 +1,7 @@
 //! `input_bound`: the job waits for its data.
 
 use observer_model::SECOND_NS;
+use observer_model::blame::{self, Author};
 use observer_model::parts::StepPart;
 use observer_model::units::{duration, number, percent};
 
@@ -11,7 +12,8 @@ use crate::summary::{Confidence, Finding, FindingKind, Summary, TimeShare, WallT
 const LOST: (f64, f64) = (0.15, 0.3);
 /// Less time has too few samples.
 const LEAST_NS: u64 = 3 * SECOND_NS / 2;
-/// Workers start anew each epoch if they did so this often, and most of the wait fell in those steps.
+/// Workers start anew each epoch if they did so this often, and either most of the wait fell in those
+/// steps, or they were not seen in the user's code.
 const RESTARTS: u64 = 2;
 
 pub(super) fn detect(summary: &Summary) -> Option<Finding> {
@@ -47,9 +49,10 @@ pub(super) fn detect(summary: &Summary) -> Option<Finding> {
             );
 
     let (restarts, restart_ns) = evidence.restarts;
-    let (finding, line) = if restarts >= RESTARTS
-        && 2 * restart_ns >= evidence.parts.ns(StepPart::Data)
-    {
+    let is_mostly_restarts = 2 * restart_ns >= evidence.parts.ns(StepPart::Data);
+    let is_users = |line: &TimeShare| blame::author_of(&line.name, "") == Author::User;
+    let has_users_work = worst.workers.first().is_some_and(is_users);
+    let (finding, line) = if restarts >= RESTARTS && (is_mostly_restarts || !has_users_work) {
         let finding = finding
             .say(format!(
                 "The loader at {} started its workers anew {} times, and waited {} each time for their first batch.",
@@ -61,6 +64,9 @@ pub(super) fn detect(summary: &Summary) -> Option<Finding> {
         (finding, own)
     } else if let Some(line) = worst.workers.first() {
         let next_step = match waits(line) {
+            _ if !evidence.has_loader => {
+                "Add threads or processes that feed the queue, or make that line cheaper."
+            }
             true => {
                 "Raise num_workers, which may exceed the cores when workers wait, or copy the data to faster storage."
             }

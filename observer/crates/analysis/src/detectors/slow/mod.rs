@@ -27,7 +27,14 @@ pub(super) fn review(input: &DetectorInput, findings: &mut Vec<Finding>) {
     let syncs =
         frequent_syncs::detect(summary).filter(|_| starved.is_none() && recompiled.is_none());
     let slowdown = slowdown::detect(summary);
-    for cause in starved.into_iter().chain(stalls) {
+    let is_the_slowdown = |stall: &Finding| {
+        slowdown
+            .as_ref()
+            .is_some_and(|slower| !stall.sites.is_empty() && slower.sites == stall.sites)
+    };
+    for cause in
+        starved.into_iter().chain(stalls.into_iter().filter(|stall| !is_the_slowdown(stall)))
+    {
         let is_its_effect = |effect: &&mut Finding| {
             effect.kind == FindingKind::Straggler
                 && cause.rank().is_some()

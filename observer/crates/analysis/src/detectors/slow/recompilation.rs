@@ -34,7 +34,12 @@ pub(super) fn detect(summary: &Summary) -> Option<Finding> {
             "Pad the inputs to a few fixed shapes or pass dynamic=True, and pass changing numbers as tensors. TORCH_LOGS=recompiles says what changed.",
         ),
     };
-    let title = format!("{compiler} keeps compiling, which takes {} of the time", percent(lost));
+    // It has had all its shapes, or has given up.
+    let has_stopped = evidence.span.1.saturating_sub(site.span.1) > since_ns / 2;
+    let title = match has_stopped {
+        true => format!("{compiler} compiled {} times, and then stopped", number(site.count)),
+        false => format!("{compiler} keeps compiling, which takes {} of the time", percent(lost)),
+    };
     let mut finding =
         Finding::new(FindingKind::Recompilation, severity(lost, LOST)?, Confidence::High, title)
             .say(format!(
@@ -52,9 +57,13 @@ pub(super) fn detect(summary: &Summary) -> Option<Finding> {
                 format!("{} or more compilations", number(site.count)),
             )
             .metric("compilations", site.count);
-    // It has had all its shapes, and will lose nothing more.
-    if evidence.span.1.saturating_sub(site.span.1) > since_ns / 2 {
+    if has_stopped {
         finding.severity = Severity::Info;
+        finding = finding.say(if site.is_jax {
+            ""
+        } else {
+            "If it reached its limit of recompilations, that code now runs uncompiled."
+        });
     }
     Some(complete(finding, &processes, lost, Some(&site.line)))
 }

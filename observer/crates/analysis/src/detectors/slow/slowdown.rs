@@ -6,7 +6,7 @@ use observer_model::units::{duration, percent};
 
 use super::wording::{complete, severity};
 use crate::percentile::nearest_rank;
-use crate::summary::{Confidence, Finding, FindingKind, PartTimes, Summary, TrendPoint};
+use crate::summary::{Confidence, Finding, FindingKind, PartTimes, Severity, Summary, TrendPoint};
 
 /// Of each later step, for a note and for a warning. A shared machine alone can explain a note.
 const LOST: (f64, f64) = (0.2, 0.4);
@@ -16,6 +16,8 @@ const STRETCH: (usize, usize) = (5, 4);
 const LEAST_NS: u64 = 3 * SECOND_NS;
 /// Steps count as slower from this part of the way from the early length to the late one.
 const ONSET: f64 = 0.25;
+/// No part stands out if none gained this share of a step.
+const EVEN: f64 = 0.15;
 
 pub(super) fn detect(summary: &Summary) -> Option<Finding> {
     let steps = summary.steps.as_ref()?;
@@ -52,6 +54,11 @@ pub(super) fn detect(summary: &Summary) -> Option<Finding> {
     let grown = PartTimes::of_steps()
         .max_by(|a, b| growth(a).total_cmp(&growth(b)))
         .filter(|part| growth(part) > 0.0);
+    // Other work on the machine slows all parts alike.
+    let is_even = grown.is_none_or(|part| late_parts.share(part) - early_parts.share(part) < EVEN);
+    let is_crowded =
+        is_even && summary.context.as_ref().is_some_and(|context| context.busy == Some(true));
+    let severity = if is_crowded { Severity::Info } else { severity };
     let process = summary.wall_time.iter().flatten().find(|process| Some(process.pid) == steps.pid);
     let line =
         grown.zip(process).and_then(|(part, process)| process.evidence.late_lines.get(&part));
@@ -68,7 +75,9 @@ pub(super) fn detect(summary: &Summary) -> Option<Finding> {
             let place = line.map(|line| format!(", now mostly at {line}")).unwrap_or_default();
             format!("The part that grew most is `{}`, from {from} to {to}{place}.", part.label())
         }))
+        .say(if is_crowded { "All parts grew about alike, and other work shared the machine." } else { "" })
         .next_step(match grown {
+            _ if is_crowded => "Measure again on a quiet machine.",
             Some(StepPart::Data) => "Check whether the data has left the page cache, or its storage has become slower.",
             Some(StepPart::GpuWait) => "Check whether the GPU is throttled or shared, and whether the inputs have grown.",
             Some(StepPart::Collectives) => "Look for a rank or a link that has become slower.",

@@ -4,15 +4,13 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use observer_model::wait::UNNAMED;
-use observer_model::{Activity, Collectives, SECOND_NS, StalledProcess, WaitKind};
+use observer_model::{Activity, Collectives, StalledProcess, WaitKind};
 
 use super::episode::{StallEpisode, waits_for_work};
 use crate::summary::{CollectiveArrival, HangMember, ProcessSummary, StuckWorker, Summary};
 
 /// How many processes are listed when a timeout ends a job that has no ranks.
 const PLAIN_PROCESSES: usize = 16;
-/// Progress is counted once a second, so a helper that began with a stall can seem this much older.
-const HELPER_START_NS: u64 = 2 * SECOND_NS;
 
 impl HangMember {
     pub(crate) fn exited(process: &ProcessSummary) -> Self {
@@ -145,13 +143,11 @@ pub(super) fn of(episode: &StallEpisode, summary: &Summary) -> Vec<HangMember> {
         }
         let mut member = member(Some(rank), first);
         let helps = |(stalled, helper): &(&StalledProcess, &ProcessSummary)| {
-            // A helper that was busy all along, such as a monitor, is not what the rank waits for.
-            let is_awaited = stalled.has_task
-                || helper.start_ns.saturating_add(HELPER_START_NS) >= episode.stall.since_ns;
-            helper.start_ns > process.start_ns && is_awaited && is_working(stalled.activity)
+            helper.start_ns > process.start_ns && is_working(stalled.activity)
         };
         let waits = matches!(member.state, Activity::Sleeping | Activity::Polling);
-        if waits && !waits_for_work(first) && family.iter().any(helps) {
+        // A helper such as a monitor is busy whether or not the rank waits for it.
+        if waits && !first.ignores_children && !waits_for_work(first) && family.iter().any(helps) {
             member.state = Activity::Working;
         }
         ranks.insert(Some(rank), member);

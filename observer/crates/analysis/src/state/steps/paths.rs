@@ -36,6 +36,13 @@ impl PathTimes {
         }
     }
 
+    pub fn merge(&mut self, other: Self) {
+        for (path, time) in other.0 {
+            add_time(self.0.entry(path).or_default(), time);
+        }
+        self.prune();
+    }
+
     fn prune(&mut self) {
         while self.0.len() > KEPT {
             let mut all = Vec::from_iter(std::mem::take(&mut self.0));

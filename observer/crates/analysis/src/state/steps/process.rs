@@ -69,7 +69,9 @@ pub(super) struct ProcessSteps {
     sample_count: u64,
     running_ns: u64,
     has_imported: bool,
-    /// Before the first step, and from then on.
+    has_loader: bool,
+    has_workers: bool,
+    /// Before the first step, and from then on. Without steps, its imports and the rest.
     paths: [PathTimes; 2],
     workers: LineTimes,
     sync_lines: LineTimes,
@@ -142,6 +144,7 @@ impl ProcessSteps {
                 self.samples.push_back(PendingSample { span, stack: stack.clone() });
             }
         }
+        self.has_workers |= !profile.workers.is_empty();
         for (ns, stack) in profile.workers.iter().filter_map(known) {
             if !stack.is_idle_worker && !stack.is_importing {
                 self.workers.add(&stack.line, split(stack, ns.min(LONGEST_SAMPLE_NS)));
@@ -200,6 +203,10 @@ impl ProcessSteps {
         if self.stepped.is_some() && !was_idle {
             self.ledger.add(&step, at_ns, length_ns);
         }
+        if self.stepped.is_none() {
+            let [start_up, later] = &mut self.paths;
+            start_up.merge(std::mem::take(later));
+        }
         self.stepped.get_or_insert((at_ns, at_ns)).1 = at_ns;
         self.compiles.end_step();
         let next = self.events.iter().find(|event| matches!(event.1, LoopEvent::StepEnd(_)));
@@ -253,7 +260,9 @@ impl ProcessSteps {
         self.sample_count += 1;
         self.running_ns = self.running_ns.saturating_add(time.0 - time.1);
         self.sampled.get_or_insert(*span).1 = end_ns;
-        self.paths[usize::from(self.stepped.is_some())].add(stack, time);
+        let has_started = self.stepped.is_some() || self.counted.is_none() && !stack.is_importing;
+        self.paths[usize::from(has_started)].add(stack, time);
+        self.has_loader |= stack.work == StepPart::Data;
         self.compiles.add(stack, *span, self.counted.is_some());
         if stack.is_importing && self.stepped.is_none() {
             self.has_imported |= self.base == InferredPhase::StartUp;
@@ -277,6 +286,12 @@ impl ProcessSteps {
             StepPart::Compilation => InferredPhase::Compilation,
             StepPart::Evaluation if self.stepped.is_some() => InferredPhase::Evaluation,
             StepPart::Checkpoint if self.stepped.is_some() => InferredPhase::Checkpoint,
+            // A step that compiles does so in many pieces.
+            _ if self.phase == InferredPhase::Compilation
+                && self.source() > Some(StepSource::Batches) =>
+            {
+                self.phase
+            }
             _ => self.base,
         };
         self.enter(start_ns, phase);
@@ -408,6 +423,8 @@ impl ProcessSteps {
                 parts: *self.parts(),
                 usual_step_ns: self.ledger.series.percentile_ns(0.5),
                 data_lines: data_lines.map(LineTimes::shares).unwrap_or_default(),
+                has_loader: self.has_loader,
+                has_workers: self.has_workers,
                 restarts: self.ledger.restarts,
                 late_lines: self.ledger.late_lines(),
                 stalls: self.ledger.stalls(),

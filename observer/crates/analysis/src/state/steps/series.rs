@@ -75,6 +75,7 @@ impl StepSeries {
             exact: true,
             per_second: None,
             mean_ns: (timed > 0.0).then(|| (total_ns / timed).round() as u64),
+            p1_ns: self.percentile_ns(0.01),
             p50_ns: self.percentile_ns(0.5),
             p95_ns: self.percentile_ns(0.95),
             p99_ns: self.percentile_ns(0.99),
