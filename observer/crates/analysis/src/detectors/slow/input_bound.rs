@@ -80,6 +80,11 @@ pub(super) fn detect(summary: &Summary) -> Option<Finding> {
                 .next_step(next_step),
             line,
         )
+    } else if evidence.has_workers {
+        let finding = finding
+            .say(format!("Its workers keep up, so the time goes to receiving their batches at {}.", own.name))
+            .next_step("Pass fewer and larger tensors in each batch, or set num_workers=0 for data that is in memory.");
+        (finding, own)
     } else {
         let finding = finding
             .say(format!("No worker was seen. The loop loads for itself, and spends {}.", doing(own, "that")))
