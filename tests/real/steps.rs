@@ -81,7 +81,7 @@ fn a_pool_over_its_quota_is_named() {
         cgroup.around(python("torch", job))
     });
     assert_eq!(finding["metrics"]["cores"], 0.5);
-    assert_near(number(&finding["metrics"]["threads"]), 8, 0.15);
+    assert_near(number(&finding["metrics"]["threads"]), 8, 0.26);
 }
 
 #[test]

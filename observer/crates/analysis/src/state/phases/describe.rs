@@ -100,7 +100,10 @@ pub(super) fn phase(&view: &PhaseView, name: &str, [start_ns, end_ns]: [u64; 2])
 /// The size of the pool that a busy thread is usually in, times the pools that run at once.
 fn busy_threads(view: PhaseView) -> Option<u32> {
     let pools = Some(view.share(PoolTime)).filter(|&pools| pools >= 0.5)?;
-    Some((view.sum(PoolSquares) / view.sum(PoolThreads) * pools.max(1.0)).round() as u32)
+    let counted = view.sum(PoolSquares) / view.sum(PoolThreads) * pools.max(1.0);
+    // Threads that hardly get a CPU show only in the time that they wait for one.
+    let runnable = view.share(UserTime) + view.share(SystemTime) + view.share(QueueTime);
+    Some(counted.max(runnable).round() as u32)
 }
 
 fn whole(amount: f64) -> u64 {

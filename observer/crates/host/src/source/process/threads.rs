@@ -15,8 +15,9 @@ use crate::{clock, text};
 
 /// Enough to tell one busy thread from a busy pool.
 const BUSIEST: usize = 4;
-/// The threads of one pool differ in their CPU time by less than this factor.
-const POOL_SPREAD: u64 = 4;
+/// The threads of one pool differ in their CPU time by less than this factor, even when some
+/// wait behind the others for seconds.
+const POOL_SPREAD: u64 = 16;
 
 /// A process's user and system times are each rounded to ticks, so this much can be no thread's.
 const ROUNDING_TICKS: u64 = 2;
